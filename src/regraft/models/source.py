@@ -141,7 +141,9 @@ class Source:
     def follow(self, reference: dict[str, Any]) -> "Source":
         name = reference["name"]
         if "relative" in reference and not Path(name).exists():
-            name = str(Path(self.name, reference["relative"]))  # Both folders were moved together.
+            # Both folders were moved together. A checkpoint's path counts from the model that it was to become.
+            holder = re.sub(r"checkpoints[/\\]step-\d+(?=([/\\]encoder-\d+)?$)", "model", self.name)
+            name = os.path.normpath(Path(holder, reference["relative"]))
         try:
             base = Source.find(name, reference["revision"])
         except ModelError as error:
