@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from regraft import cells
 from regraft.columns.inference import guess_type
 from regraft.columns.targets import Classes, Objective
 from regraft.columns.types import Binary, Category, Number, Set
-from regraft.spelling import Spelling, Spellings
+from regraft.io import cells
+from regraft.io.spelling import Spelling, Spellings
 
 RANGE = range(200)
 

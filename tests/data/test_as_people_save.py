@@ -6,12 +6,12 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from regraft.data.formats import read_file
-from regraft.data.pairs import SCORED_PAIRS
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import read_examples
-from regraft.data.writers import write_rows
 from regraft.errors import DataError, SettingsError
+from regraft.io.formats import read_file
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import read_examples
+from regraft.io.writers import write_rows
+from regraft.retrieval.shapes import SCORED_PAIRS
 from regraft.settings import read_recipe
 
 CLEAN = [("NA", "café, or tea", 1.25), ("007", "null", 3.5), ("a; b", "two\nlines", 4.0)]
@@ -93,7 +93,7 @@ def test_input_past_a_limit_is_refused(monkeypatch):
         read("t.jsonl", '{"text1":' + "[" * 70 + "]" * 70 + "}")
     with zipfile.ZipFile("t.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", " " * 2000)
-    monkeypatch.setattr("regraft.data.grids.MAX_WORKBOOK_BYTES", 1000)
+    monkeypatch.setattr("regraft.io.grids.MAX_WORKBOOK_BYTES", 1000)
     with pytest.raises(DataError, match="unpacks to over"):
         read("t.xlsx")
     bomb = "k0: &k0 [a, a]\n" + "".join(f"k{i}: &k{i} [{f'*k{i - 1}, ' * 9}]\n" for i in range(1, 12))

@@ -7,14 +7,14 @@ import pandas as pd
 import pytest
 
 from regraft import DataError
-from regraft.data.collection import read_beir
-from regraft.data.formats import read_file
-from regraft.data.order import Order
-from regraft.data.pairs import QUERY_ROWS, SCORED_PAIRS
-from regraft.data.records import MAX_ROW_CHARACTERS
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import read_examples
-from regraft.data.writers import write_rows
+from regraft.io.formats import read_file
+from regraft.io.records import MAX_ROW_CHARACTERS
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import read_examples
+from regraft.io.writers import write_rows
+from regraft.retrieval.collection import read_beir
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS
+from regraft.training.order import Order
 
 import tiny
 

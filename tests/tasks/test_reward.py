@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 import regraft
-from regraft.data.dialogues import preferences
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import read_examples
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import read_examples
 from regraft.losses.scores import bradley_terry
+from regraft.preference.shapes import preferences
 
 import tiny
 from runs import assert_same_curve, close, train

@@ -10,8 +10,8 @@ import trl
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.data.prompts import PromptReadingSettings, policy_shapes
-from regraft.data.shapes import read_examples
+from regraft.io.shapes import read_examples
+from regraft.policy.shapes import PromptReadingSettings, policy_shapes
 
 import tiny
 from runs import assert_same_curve, train

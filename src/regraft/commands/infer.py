@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from regraft.commands.loading import ModelLike, Request
-from regraft.data.shapes import Reader
-from regraft.data.store import chunks
-from regraft.data.writers import check_output, write_rows
+from regraft.io.shapes import Reader
+from regraft.io.store import chunks
+from regraft.io.writers import check_output, write_rows
 from regraft.progress import log, track
 from regraft.team import Team
 from regraft.training.run import finite

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from regraft.commands.loading import ModelLike, Request
-from regraft.data.collection import collect, is_beir, read_beir, read_corpus
-from regraft.data.pairs import QUERY_ROWS
-from regraft.data.shapes import read_examples
-from regraft.data.sources import attached_corpus
-from regraft.data.writers import check_output, write_rows
 from regraft.errors import SettingsError
+from regraft.io.shapes import read_examples
+from regraft.io.sources import attached_corpus
+from regraft.io.writers import check_output, write_rows
 from regraft.models.embedder import Embedder
 from regraft.progress import log
 from regraft.retrieval import mining
+from regraft.retrieval.collection import collect, is_beir, read_beir, read_corpus
+from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.tasks.base import BaseTask
 from regraft.tasks.embed import EmbedTask, MineOptions
 from regraft.team import Team

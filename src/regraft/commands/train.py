@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from regraft.commands import ludwig
-from regraft.data.sources import is_named
 from regraft.engine.devices import default_precision
 from regraft.errors import RunError
+from regraft.io.sources import is_named
 from regraft.models.backbone import Placement
 from regraft.models.source import Source
 from regraft.parallel.launch import launch

@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from regraft.cells import BadRow, columns_named, frame_rows
 from regraft.columns.schema import Schema
 from regraft.columns.types import Category, Features
 from regraft.errors import DataError, ModelError, summarize
+from regraft.io.cells import BadRow, columns_named, frame_rows
+from regraft.io.spelling import DateOrder, Decimal, Spelling, Spellings
 from regraft.models.backbone import Backbone, Placement
 from regraft.models.embedder import Embedder
 from regraft.models.model import FilesWriter, Floats, Model
@@ -22,7 +23,6 @@ from regraft.models.table_encoders import EmbedFrozen, TextEncoders
 from regraft.models.table_layers import COMBINERS, ColumnLayer, Vectors
 from regraft.models.table_settings import CombinerSettings
 from regraft.progress import log
-from regraft.spelling import DateOrder, Decimal, Spelling, Spellings
 from regraft.tokens import Tokens
 
 WEIGHTS_FILE = "table.safetensors"

@@ -1,1 +1,1 @@
-"""Exact search over a corpus."""
+"""Embedders and rerankers: their data, losses, metrics, search and mining."""

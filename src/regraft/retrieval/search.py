@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from regraft.data.pairs import Text
-from regraft.data.store import Store, chunks
+from regraft.io.store import Store, chunks
 from regraft.progress import track
+from regraft.retrieval.shapes import Text
 
 Vectors = NDArray[np.float32]
 Embed = Callable[[list[str]], Vectors]

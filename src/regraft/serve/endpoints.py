@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 from scipy.special import expit
 
 from regraft.errors import SettingsError
+from regraft.io.spelling import Spelling
 from regraft.models.embedder import Embedder
 from regraft.models.policy import Decoding, Policy, own_seeds
 from regraft.models.scorer import Scorer
 from regraft.models.tabular import TabularModel
 from regraft.serve.bodies import Body, ChatBody, EmbeddingsBody, PredictBody, RerankBody, ScoreBody
-from regraft.spelling import Spelling
 
 
 class Result(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from regraft.data.settings import DataSettings, ReadingSettings
-from regraft.data.shapes import Shape
 from regraft.errors import SettingsError
+from regraft.io.settings import DataSettings, ReadingSettings
+from regraft.io.shapes import Shape
 from regraft.models import adapters
 from regraft.models.backbone import Placement
 from regraft.models.model import Model

@@ -6,14 +6,14 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from regraft.data.dialogues import Preference, preferences
-from regraft.data.settings import ChatDataSettings, ChatReadingSettings
-from regraft.data.shapes import Examples, read_examples
-from regraft.data.store import Store, chunks
 from regraft.engine.devices import put
+from regraft.io.settings import ChatDataSettings, ChatReadingSettings
+from regraft.io.shapes import Examples, read_examples
+from regraft.io.store import Store, chunks
 from regraft.losses.policy import preference_loss
 from regraft.models.backbone import Placement
 from regraft.models.policy import Policy
+from regraft.preference.shapes import Preference, preferences
 from regraft.progress import log, track
 from regraft.settings import Settings
 from regraft.tasks.base import Recipe, Shown

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import Field, PositiveInt
 
-from regraft.data.collection import Collection, is_beir, read_beir
-from regraft.data.pairs import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, Text
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import Examples, Shape, read_examples
 from regraft.errors import DataError, SettingsError
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.losses.nested import nested
 from regraft.models.backbone import Placement
 from regraft.models.embedder import Embedder, Role
 from regraft.models.settings import EmbedderSettings
+from regraft.retrieval.collection import Collection, is_beir, read_beir
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, Text
 from regraft.tasks import embed_metrics
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
 from regraft.tasks.embed_distill import EXAMPLES_TO_FIT, Distillation, Texts

@@ -6,10 +6,8 @@ from functools import partial
 import numpy as np
 from scipy.stats import rankdata
 
-from regraft.data.collection import Collection, collect
-from regraft.data.pairs import SCORED_PAIRS
-from regraft.data.shapes import Examples
-from regraft.data.store import chunks, text_hash
+from regraft.io.shapes import Examples
+from regraft.io.store import chunks, text_hash
 from regraft.metrics import portrait
 from regraft.metrics.correlation import correlations
 from regraft.metrics.portrait import Evaluation
@@ -17,7 +15,9 @@ from regraft.metrics.ranking import first_relevant, ranking_metrics
 from regraft.models.embedder import Embedder, Role
 from regraft.progress import track
 from regraft.retrieval.cache import cached_documents
+from regraft.retrieval.collection import Collection, collect
 from regraft.retrieval.search import Vectors, corpus_vectors, search
+from regraft.retrieval.shapes import SCORED_PAIRS
 from regraft.training.task import Metrics
 
 Embed = Callable[[list[str], Role], Vectors]

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from regraft.data.shapes import Examples
 from regraft.errors import SettingsError
+from regraft.io.shapes import Examples
 from regraft.losses.policy import group_advantages
 from regraft.tasks.rl import RlTask, Rollout
 from regraft.tasks.rl_settings import RlLoss, RlRecipe

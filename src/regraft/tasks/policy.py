@@ -8,16 +8,16 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from regraft.data.prompts import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
-from regraft.data.shapes import Examples, Shape, read_examples
-from regraft.data.store import chunks
 from regraft.errors import SettingsError
+from regraft.io.shapes import Examples, Shape, read_examples
+from regraft.io.store import chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
 from regraft.models.backbone import Placement
 from regraft.models.policy import Completion, Decoding, Policy, SeededDecoding, own_seeds
 from regraft.models.settings import ModelSettings
 from regraft.models.source import Source
+from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
 from regraft.progress import track
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe

@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.data.shapes import Examples
 from regraft.errors import SettingsError
+from regraft.io.shapes import Examples
 from regraft.losses.policy import clipped_value_loss, generalized_advantages, kl_estimate
 from regraft.models.backbone import Placement
 from regraft.models.critic import Critic

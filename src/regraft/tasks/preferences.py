@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from regraft.data.dialogues import Preference
-from regraft.data.shapes import Examples
-from regraft.data.store import Store, chunks
 from regraft.errors import DataError
+from regraft.io.shapes import Examples
+from regraft.io.store import Store, chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
+from regraft.preference.shapes import Preference
 from regraft.progress import log
 from regraft.tasks.base import Shown
 from regraft.tokens import Dialogue, Tokens, as_record, common_prefix, from_record

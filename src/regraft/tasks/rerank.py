@@ -7,18 +7,18 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from regraft.data.collection import Collection, is_beir, read_beir
-from regraft.data.pairs import LABELLED_PAIRS, PAIRS, QUERY_ROWS, SCORED_PAIRS
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import Examples, Shape, read_examples
-from regraft.data.store import Store
 from regraft.engine.devices import put
 from regraft.errors import SettingsError
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import Examples, Shape, read_examples
+from regraft.io.store import Store
 from regraft.losses.scores import by_query, divergence, listwise
 from regraft.models.backbone import Placement
 from regraft.models.embedder import Embedder
 from regraft.models.reranker import Reranker
 from regraft.models.settings import RerankerSettings
+from regraft.retrieval.collection import Collection, is_beir, read_beir
+from regraft.retrieval.shapes import LABELLED_PAIRS, PAIRS, QUERY_ROWS, SCORED_PAIRS
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
 from regraft.tasks.opening import locate, open_frozen

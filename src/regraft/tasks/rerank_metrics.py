@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regraft.data.collection import Collection
-from regraft.data.pairs import QUERY_ROWS
-from regraft.data.shapes import Examples
-from regraft.data.store import Store, chunks
 from regraft.errors import DataError
+from regraft.io.shapes import Examples
+from regraft.io.store import Store, chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
 from regraft.metrics.ranking import first_relevant, ranking_metrics
@@ -17,7 +15,9 @@ from regraft.models.embedder import Embedder
 from regraft.models.reranker import Reranker
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
+from regraft.retrieval.collection import Collection
 from regraft.retrieval.search import corpus_vectors, search
+from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.training.task import Metrics
 
 

@@ -6,16 +6,16 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from regraft.data.dialogues import Preference, Whole, preferences, whole_dialogues
-from regraft.data.settings import ChatDataSettings, ChatReadingSettings
-from regraft.data.shapes import Examples, Shape, read_examples
-from regraft.data.store import chunks
 from regraft.engine.devices import put
+from regraft.io.settings import ChatDataSettings, ChatReadingSettings
+from regraft.io.shapes import Examples, Shape, read_examples
+from regraft.io.store import chunks
 from regraft.losses.scores import bradley_terry
 from regraft.models.backbone import Placement
 from regraft.models.reward_model import RewardModel
 from regraft.models.settings import ScorerSettings
 from regraft.models.source import Source
+from regraft.preference.shapes import Preference, Whole, preferences, whole_dialogues
 from regraft.progress import track
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown

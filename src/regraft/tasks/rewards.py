@@ -15,8 +15,8 @@ import torch
 import xxhash
 from pydantic import Field, field_serializer, model_validator
 
-from regraft.data.dialogues import as_chat, join
 from regraft.errors import ModelError, RewardError, SettingsError, summarize
+from regraft.io.dialogues import as_chat, join
 from regraft.models.backbone import Placement, has_tokenizer
 from regraft.models.policy import Policy
 from regraft.models.reward_model import RewardModel

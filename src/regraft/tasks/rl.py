@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.data.prompts import PromptReadingSettings, policy_shapes, question_of
-from regraft.data.shapes import Examples, read_examples
 from regraft.engine.devices import put
+from regraft.io.shapes import Examples, read_examples
 from regraft.losses.policy import adapt_kl, clipped_policy_loss, kl_estimate, mean_and_deviation
 from regraft.models.backbone import Placement
 from regraft.models.policy import Completion, Policy
+from regraft.policy.shapes import PromptReadingSettings, policy_shapes, question_of
 from regraft.progress import log
 from regraft.tasks.base import Shown
 from regraft.tasks.policy import PolicyTask, attempts_of, measure_reward, named_scores

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from regraft.data.prompts import PromptDataSettings
 from regraft.models.policy import Decoding
+from regraft.policy.shapes import PromptDataSettings
 from regraft.settings import Settings
 from regraft.tasks.base import Recipe
 from regraft.tasks.policy import WithRewards

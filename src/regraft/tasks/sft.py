@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from regraft.data.prompts import PromptDataSettings, PromptReadingSettings, policy_shapes
-from regraft.data.shapes import Examples, read_examples
-from regraft.data.store import Store
 from regraft.errors import DataError
+from regraft.io.shapes import Examples, read_examples
+from regraft.io.store import Store
 from regraft.models.backbone import Placement
 from regraft.models.policy import Policy
+from regraft.policy.shapes import PromptDataSettings, PromptReadingSettings, policy_shapes
 from regraft.progress import log
 from regraft.tasks.base import Recipe, Shown
 from regraft.tasks.policy import PolicyTask

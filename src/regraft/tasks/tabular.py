@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from regraft.columns.types import Text
-from regraft.data.shapes import Shape
-from regraft.data.store import chunks
-from regraft.data.table import RawTable, Rows, table_shape
 from regraft.engine.devices import put
 from regraft.errors import DataError, SettingsError
+from regraft.io.shapes import Shape
+from regraft.io.store import chunks
 from regraft.metrics.portrait import Evaluation
 from regraft.models import adapters
 from regraft.models.backbone import Placement
@@ -26,6 +25,7 @@ from regraft.models.table_encoders import EncoderPlan, Reading, TextEncoders
 from regraft.models.tabular import Blueprint, Prepared, Row, TabularModel, read_schema
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
+from regraft.tables.reading import RawTable, Rows, table_shape
 from regraft.tasks import tabular_columns
 from regraft.tasks.base import BaseTask, LoadOptions, Shown
 from regraft.tasks.opening import locate

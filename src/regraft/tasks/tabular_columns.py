@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from regraft.cells import columns_named
 from regraft.columns.giveaways import give_away
 from regraft.columns.inference import guess_type, is_numeric
 from regraft.columns.schema import Schema
@@ -25,11 +24,12 @@ from regraft.columns.types import (
     TypeName,
     label,
 )
-from regraft.data.table import RawTable, Rows
 from regraft.errors import DataError, SettingsError
+from regraft.io.cells import columns_named
+from regraft.io.spelling import Spelling, Spellings
 from regraft.models.table_settings import Feature, InputFeature, OutputFeature
 from regraft.progress import log
-from regraft.spelling import Spelling, Spellings
+from regraft.tables.reading import RawTable, Rows
 
 HELD_OUT_SHARE = 0.1
 ONLY_FOR = {

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from regraft.cells import columns_named
 from regraft.columns.schema import Schema
 from regraft.columns.types import TypeName
-from regraft.data.settings import ReadingSettings
 from regraft.errors import SettingsError
+from regraft.io.cells import columns_named
+from regraft.io.settings import ReadingSettings
 from regraft.models.settings import AdapterSettings
 from regraft.models.table_settings import (
     CombinerSettings,

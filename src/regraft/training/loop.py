@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from regraft.data.order import Order
 from regraft.errors import GOING_ON, Interrupted, RegraftError, RewardError, RunError, SettingsError
 from regraft.metrics.direction import merit
 from regraft.progress import log, track
@@ -21,6 +20,7 @@ from regraft.team import Team
 from regraft.training.board import Board
 from regraft.training.checkpoints import Progress
 from regraft.training.optimizer import Optimizer, rate_factor
+from regraft.training.order import Order
 from regraft.training.run import Plan, Run, finite
 from regraft.training.settings import TrainSettings
 from regraft.training.task import Metrics, Task

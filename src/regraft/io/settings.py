@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
+from regraft.io.spelling import DateOrder, Decimal
 from regraft.settings import Settings
-from regraft.spelling import DateOrder, Decimal
 
 
 class FileSettings(Settings):

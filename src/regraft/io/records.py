@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from regraft.data.settings import FileSettings
 from regraft.errors import DataError
+from regraft.io.settings import FileSettings
 
 MAX_ROW_CHARACTERS = 1 << 24
 

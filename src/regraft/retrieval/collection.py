@@ -6,15 +6,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regraft import cells
-from regraft.data.formats import READERS, read_file
-from regraft.data.pairs import QUERY_ROWS, QueryRow, Text
-from regraft.data.settings import FileSettings, ReadingSettings
-from regraft.data.shapes import Examples, Reader, Shape
-from regraft.data.sources import Table, split_name
-from regraft.data.store import Store, text_hash
 from regraft.errors import DataError
+from regraft.io import cells
+from regraft.io.formats import READERS, read_file
+from regraft.io.settings import FileSettings, ReadingSettings
+from regraft.io.shapes import Examples, Reader, Shape
+from regraft.io.sources import Table, split_name
+from regraft.io.store import Store, text_hash
 from regraft.progress import log
+from regraft.retrieval.shapes import QUERY_ROWS, QueryRow, Text
 
 
 class JudgedQuery(NamedTuple):

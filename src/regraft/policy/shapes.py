@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
-from regraft import cells
-from regraft.cells import BadRow
-from regraft.data.dialogues import CHAT_NAMES, COMPLETION_NAMES, PROMPT_NAMES, as_chat, dialogue, preferences, prompt_of
-from regraft.data.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
-from regraft.data.shapes import Reader, Shape
 from regraft.errors import SettingsError
+from regraft.io import cells
+from regraft.io.cells import BadRow
+from regraft.io.dialogues import CHAT_NAMES, COMPLETION_NAMES, PROMPT_NAMES, as_chat, dialogue, prompt_of
+from regraft.io.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
+from regraft.io.shapes import Reader, Shape
+from regraft.preference.shapes import preferences
 from regraft.tokens import Chat, Dialogue
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regraft.cells import frame_rows, plain
-from regraft.data import nemo
-from regraft.data.formats import READERS, read_file
-from regraft.data.records import Record, format_of
-from regraft.data.settings import FileSettings
 from regraft.errors import DataError, summarize
+from regraft.io import nemo
+from regraft.io.cells import frame_rows, plain
+from regraft.io.formats import READERS, read_file
+from regraft.io.records import Record, format_of
+from regraft.io.settings import FileSettings
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from regraft.cells import Cell, ContinentalCell, is_blank
-from regraft.data.records import MAX_ROW_CHARACTERS, Record, format_of, open_file, read_lines
-from regraft.data.settings import FileSettings
 from regraft.errors import DataError, summarize
+from regraft.io.cells import Cell, ContinentalCell, is_blank
+from regraft.io.records import MAX_ROW_CHARACTERS, Record, format_of, open_file, read_lines
+from regraft.io.settings import FileSettings
 from regraft.progress import log
 
 OPENING_ROWS = 40

@@ -17,12 +17,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from regraft.cells import Cell
-from regraft.data.records import format_of, open_file
-from regraft.data.store import Store, chunks
 from regraft.errors import DataError, SettingsError, summarize
 from regraft.files import staged
-from regraft.spelling import numbers_in
+from regraft.io.cells import Cell
+from regraft.io.records import format_of, open_file
+from regraft.io.spelling import numbers_in
+from regraft.io.store import Store, chunks
 
 Rows = Iterable[dict[str, Any]]
 Writer = Callable[[Rows, IO[bytes]], None]

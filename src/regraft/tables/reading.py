@@ -9,12 +9,12 @@ from typing import Any
 
 import xxhash
 
-from regraft.cells import columns_named, is_blank
-from regraft.data.records import Record
-from regraft.data.settings import ReadingSettings
-from regraft.data.shapes import SPELLING, Reader, Shape
-from regraft.data.sources import Table, open_tables
 from regraft.errors import DataError
+from regraft.io.cells import columns_named, is_blank
+from regraft.io.records import Record
+from regraft.io.settings import ReadingSettings
+from regraft.io.shapes import SPELLING, Reader, Shape
+from regraft.io.sources import Table, open_tables
 
 SPLITS = {
     **dict.fromkeys(("train", "training", "0"), "train"),

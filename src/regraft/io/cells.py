@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import date, datetime
 from typing import Any
 
-from regraft.spelling import Spelling, dates_in, numbers_in
+from regraft.io.spelling import Spelling, dates_in, numbers_in
 
 UNKNOWN = Spelling()
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft import cells
-from regraft.data.shapes import Shape
-from regraft.data.store import text_hash
+from regraft.io import cells
+from regraft.io.shapes import Shape
+from regraft.io.store import text_hash
 
 QUERY_NAMES = ("query", "question", "anchor", "text")
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from regraft.cells import BadRow, columns_named, is_blank, normal_name, number
-from regraft.data.records import Record
-from regraft.data.settings import ReadingSettings
-from regraft.data.sources import Table, open_tables
-from regraft.data.store import Store
 from regraft.errors import DataError
+from regraft.io.cells import BadRow, columns_named, is_blank, normal_name, number
+from regraft.io.records import Record
+from regraft.io.settings import ReadingSettings
+from regraft.io.sources import Table, open_tables
+from regraft.io.spelling import Spelling, Spellings
+from regraft.io.store import Store
 from regraft.progress import log
-from regraft.spelling import Spelling, Spellings
 
 # Rows of JSON may differ in their columns, so a table's shape and spelling are judged from this many.
 SAMPLED_ROWS = 1000

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from regraft.data.formats import READERS, read_file
-from regraft.data.records import Record, format_of
 from regraft.errors import DataError
+from regraft.io.formats import READERS, read_file
+from regraft.io.records import Record, format_of
 
 METADATA = "merlin_metadata.json"
 

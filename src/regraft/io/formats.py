@@ -9,10 +9,10 @@ from zlib import error as ZlibError
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from regraft.data.grids import read_separated, read_sheet
-from regraft.data.records import Record, format_of, open_file, open_text, read_lines
-from regraft.data.settings import FileSettings
 from regraft.errors import DataError, summarize
+from regraft.io.grids import read_separated, read_sheet
+from regraft.io.records import Record, format_of, open_file, open_text, read_lines
+from regraft.io.settings import FileSettings
 
 MAX_DEPTH = 64
 MAX_JSON_CHARACTERS = 1 << 30

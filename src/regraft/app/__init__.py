@@ -1,0 +1,1 @@
+"""The command, the Python functions, the server and the report."""

@@ -1,0 +1,1 @@
+"""Finding, loading, adapting, quantizing and saving a network."""

@@ -1,0 +1,1 @@
+"""Language models: sampling, SFT, DPO, and the rewards that judge their samples."""

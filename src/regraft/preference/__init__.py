@@ -1,0 +1,1 @@
+"""Preference pairs, and the reward models that learn from them."""

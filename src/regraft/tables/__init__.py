@@ -1,0 +1,1 @@
+"""Table models: their columns, network, training and metrics."""
