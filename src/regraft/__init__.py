@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from regraft.models.policy import Policy
     from regraft.models.reranker import Reranker
     from regraft.models.reward_model import RewardModel
-    from regraft.models.tabular import TabularModel
+    from regraft.tables.model import TabularModel
 
 __all__ = [
     "DataError",
@@ -39,7 +39,7 @@ _MODEL_MODULES = {
     "Policy": "regraft.models.policy",
     "Reranker": "regraft.models.reranker",
     "RewardModel": "regraft.models.reward_model",
-    "TabularModel": "regraft.models.tabular",
+    "TabularModel": "regraft.tables.model",
 }
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from regraft.columns.inference import guess_type
-from regraft.columns.targets import Classes, Objective
-from regraft.columns.types import Binary, Category, Number, Set
 from regraft.io import cells
 from regraft.io.spelling import Spelling, Spellings
+from regraft.tables.columns.inference import guess_type
+from regraft.tables.columns.targets import Classes, Objective
+from regraft.tables.columns.types import Binary, Category, Number, Set
 
 RANGE = range(200)
 

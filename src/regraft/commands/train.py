@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from regraft.commands import ludwig
 from regraft.engine.devices import default_precision
 from regraft.errors import RunError
 from regraft.io.sources import is_named
@@ -21,6 +20,7 @@ from regraft.progress import log
 from regraft.report.page import write_report
 from regraft.run_files import RECORD, REPORT
 from regraft.settings import merge, read_recipe, split_assignments
+from regraft.tables import ludwig
 from regraft.tasks import find_task
 from regraft.tasks.base import BaseTask, Data, Recipe
 from regraft.team import Team

@@ -16,8 +16,8 @@ from regraft.io.spelling import Spelling
 from regraft.models.embedder import Embedder
 from regraft.models.policy import Decoding, Policy, own_seeds
 from regraft.models.scorer import Scorer
-from regraft.models.tabular import TabularModel
 from regraft.serve.bodies import Body, ChatBody, EmbeddingsBody, PredictBody, RerankBody, ScoreBody
+from regraft.tables.model import TabularModel
 
 
 class Result(NamedTuple):

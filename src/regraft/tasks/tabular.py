@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.columns.types import Text
 from regraft.engine.devices import put
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Shape
@@ -21,22 +20,18 @@ from regraft.models.embedder import Embedder
 from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, EmbedderSettings
 from regraft.models.source import Source
-from regraft.models.table_encoders import EncoderPlan, Reading, TextEncoders
-from regraft.models.tabular import Blueprint, Prepared, Row, TabularModel, read_schema
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
+from regraft.tables import fitting as tabular_columns
+from regraft.tables.columns.types import Text
+from regraft.tables.encoders import EncoderPlan, Reading, TextEncoders
+from regraft.tables.evaluation import Gold, importance
+from regraft.tables.fitting import TrainingRows
+from regraft.tables.model import Blueprint, Prepared, Row, TabularModel, read_schema
 from regraft.tables.reading import RawTable, Rows, table_shape
-from regraft.tasks import tabular_columns
+from regraft.tables.recipe import TableReadingSettings, TabularEvalOptions, TabularPredictOptions, TabularRecipe
 from regraft.tasks.base import BaseTask, LoadOptions, Shown
 from regraft.tasks.opening import locate
-from regraft.tasks.tabular_columns import TrainingRows
-from regraft.tasks.tabular_metrics import Gold, importance
-from regraft.tasks.tabular_settings import (
-    TableReadingSettings,
-    TabularEvalOptions,
-    TabularPredictOptions,
-    TabularRecipe,
-)
 from regraft.tokens import Tokens
 from regraft.training.task import Metrics, ParameterGroup, Update
 

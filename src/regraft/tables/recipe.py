@@ -5,21 +5,15 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from regraft.columns.schema import Schema
-from regraft.columns.types import TypeName
 from regraft.errors import SettingsError
 from regraft.io.cells import columns_named
 from regraft.io.settings import ReadingSettings
 from regraft.models.settings import AdapterSettings
-from regraft.models.table_settings import (
-    CombinerSettings,
-    EncoderSettings,
-    InputFeature,
-    OutputFeature,
-    TableModelSettings,
-)
 from regraft.progress import log
 from regraft.settings import merge
+from regraft.tables.columns.schema import Schema
+from regraft.tables.columns.types import TypeName
+from regraft.tables.settings import CombinerSettings, EncoderSettings, InputFeature, OutputFeature, TableModelSettings
 from regraft.tasks.base import DataOptions, Recipe
 
 MOST_EPOCHS = 200

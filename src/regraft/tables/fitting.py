@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from regraft.columns.giveaways import give_away
-from regraft.columns.inference import guess_type, is_numeric
-from regraft.columns.schema import Schema
-from regraft.columns.targets import TARGETS, Objective, Target
-from regraft.columns.types import (
+from regraft.errors import DataError, SettingsError
+from regraft.io.cells import columns_named
+from regraft.io.spelling import Spelling, Spellings
+from regraft.progress import log
+from regraft.tables.columns.giveaways import give_away
+from regraft.tables.columns.inference import guess_type, is_numeric
+from regraft.tables.columns.schema import Schema
+from regraft.tables.columns.targets import TARGETS, Objective, Target
+from regraft.tables.columns.types import (
     MOST_VALUES,
     SEPARATORS,
     TYPES,
@@ -24,12 +28,8 @@ from regraft.columns.types import (
     TypeName,
     label,
 )
-from regraft.errors import DataError, SettingsError
-from regraft.io.cells import columns_named
-from regraft.io.spelling import Spelling, Spellings
-from regraft.models.table_settings import Feature, InputFeature, OutputFeature
-from regraft.progress import log
 from regraft.tables.reading import RawTable, Rows
+from regraft.tables.settings import Feature, InputFeature, OutputFeature
 
 HELD_OUT_SHARE = 0.1
 ONLY_FOR = {

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from regraft.columns.targets import TARGETS, Objective, Target
-from regraft.columns.types import Column, restore_column
+from regraft.tables.columns.targets import TARGETS, Objective, Target
+from regraft.tables.columns.types import Column, restore_column
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.columns.targets import Classes, Labels, Quantity, Target
 from regraft.metrics import portrait
-from regraft.models.tabular import ROWS_AT_ONCE, Prepared, Row, TabularModel
+from regraft.tables.columns.targets import Classes, Labels, Quantity, Target
+from regraft.tables.model import ROWS_AT_ONCE, Prepared, Row, TabularModel
 from regraft.training.task import Metrics
 
 SHUFFLES = 5

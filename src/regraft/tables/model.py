@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from regraft.columns.schema import Schema
-from regraft.columns.types import Category, Features
 from regraft.errors import DataError, ModelError, summarize
 from regraft.io.cells import BadRow, columns_named, frame_rows
 from regraft.io.spelling import DateOrder, Decimal, Spelling, Spellings
@@ -19,10 +17,12 @@ from regraft.models.embedder import Embedder
 from regraft.models.model import FilesWriter, Floats, Model
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.models.source import Source
-from regraft.models.table_encoders import EmbedFrozen, TextEncoders
-from regraft.models.table_layers import COMBINERS, ColumnLayer, Vectors
-from regraft.models.table_settings import CombinerSettings
 from regraft.progress import log
+from regraft.tables.columns.schema import Schema
+from regraft.tables.columns.types import Category, Features
+from regraft.tables.encoders import EmbedFrozen, TextEncoders
+from regraft.tables.layers import COMBINERS, ColumnLayer, Vectors
+from regraft.tables.settings import CombinerSettings
 from regraft.tokens import Tokens
 
 WEIGHTS_FILE = "table.safetensors"

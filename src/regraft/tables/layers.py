@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.columns.types import Features
 from regraft.engine.devices import put
-from regraft.models.table_settings import CombinerSettings
+from regraft.tables.columns.types import Features
+from regraft.tables.settings import CombinerSettings
 
 Vectors = dict[str, Tensor]  # By column: [rows, that column's width].
 DEEP_SHARE = 0.1  # The dense layers have far more weights than the direct way, and would overfit before it has learned.

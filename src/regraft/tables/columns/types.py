@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy import sparse
 
-from regraft.columns.ngrams import Ngrams, count_matrix
 from regraft.io import cells
 from regraft.io.cells import BadRow
 from regraft.io.spelling import Spelling
+from regraft.tables.columns.ngrams import Ngrams, count_matrix
 
 TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text"]
 Floats = NDArray[np.float32]

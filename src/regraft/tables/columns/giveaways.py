@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from regraft.columns.types import Column
+from regraft.tables.columns.types import Column
 
 ROWS, FEWEST_ROWS = 4000, 20
 AUC, EXPLAINED = 0.97, 0.97

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.columns.types import SEPARATORS, TRUTHS, TypeName, is_missing_word, label
 from regraft.io import cells
 from regraft.io.spelling import dates_in, numbers_in
+from regraft.tables.columns.types import SEPARATORS, TRUTHS, TypeName, is_missing_word, label
 
 SAMPLE = 2000
 NEARLY_ALL = 0.8  # The rest are then mistakes to point out, not a reason to take numbers for categories.

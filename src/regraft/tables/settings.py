@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from regraft.columns.types import TypeName
 from regraft.models.pooling import check_pooling
 from regraft.models.settings import AdapterSettings, EmbedderSettings
 from regraft.settings import Settings
+from regraft.tables.columns.types import TypeName
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads a column called 2024 as a number.

@@ -11,7 +11,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional
 
-from regraft.columns.types import Binary, Category, Column, Set, Standardised, Vector
+from regraft.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
 
 
 class Objective(BaseModel):
