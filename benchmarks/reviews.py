@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import regraft
-from regraft.models.policy import Decoding, own_seeds
+from regraft.policy.model import Decoding, own_seeds
 from regraft.settings import read_recipe
 from regraft.tokens import predicting
 

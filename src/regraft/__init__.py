@@ -10,10 +10,10 @@ from regraft.errors import DataError, ModelError, RegraftError, RunError, Settin
 
 if TYPE_CHECKING:
     from regraft.api import evaluate, export, load, mine, train
-    from regraft.models.embedder import Embedder
-    from regraft.models.policy import Policy
-    from regraft.models.reranker import Reranker
-    from regraft.models.reward_model import RewardModel
+    from regraft.policy.model import Policy
+    from regraft.preference.reward_model import RewardModel
+    from regraft.retrieval.embedder import Embedder
+    from regraft.retrieval.reranker import Reranker
     from regraft.tables.model import TabularModel
 
 __all__ = [
@@ -35,10 +35,10 @@ __all__ = [
 ]
 
 _MODEL_MODULES = {
-    "Embedder": "regraft.models.embedder",
-    "Policy": "regraft.models.policy",
-    "Reranker": "regraft.models.reranker",
-    "RewardModel": "regraft.models.reward_model",
+    "Embedder": "regraft.retrieval.embedder",
+    "Policy": "regraft.policy.model",
+    "Reranker": "regraft.retrieval.reranker",
+    "RewardModel": "regraft.preference.reward_model",
     "TabularModel": "regraft.tables.model",
 }
 

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
+from regraft.policy.rewards import load_function
 from regraft.settings import flatten, read_recipe
-from regraft.tasks.rewards import load_function
 
 import tiny
 

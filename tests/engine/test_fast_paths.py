@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import regraft
 from regraft.engine import logprobs, products, sampler
 from regraft.engine.layout import deal
-from regraft.models.policy import Decoding
 from regraft.models.quick_lora import QuickLora
 from regraft.models.settings import AdapterSettings
+from regraft.policy.model import Decoding
 from regraft.tokens import Tokens
 
 import tiny

@@ -8,10 +8,10 @@ from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses as peer
 from sklearn.metrics import ndcg_score
 
-from regraft.losses.contrastive import angle_similarity, cosine, infonce, paired_contrast, rank
-from regraft.losses.nested import nested
-from regraft.metrics.ranking import ndcg, ranking_metrics
-from regraft.tasks.embed_loss import Candidates, EmbedLoss
+from regraft.retrieval.contrastive import angle_similarity, cosine, infonce, paired_contrast, rank
+from regraft.retrieval.embed_loss import Candidates, EmbedLoss
+from regraft.retrieval.nested import nested
+from regraft.retrieval.ranking import ndcg, ranking_metrics
 
 X, Y = [1.0, 0.0], [0.0, 1.0]
 

@@ -3,7 +3,7 @@ from math import e, exp, log
 import pytest
 import torch
 
-from regraft.losses import policy
+from regraft.rl import losses as policy
 
 from runs import close
 

@@ -12,7 +12,7 @@ import regraft
 from regraft.engine.engine import Engine
 from regraft.engine.logprobs import LOGITS_AT_ONCE, LanguageHead
 from regraft.engine.sampling import Chooser, Request, Rules
-from regraft.models.policy import Decoding
+from regraft.policy.model import Decoding
 from regraft.tokens import predicting
 
 import tiny

@@ -8,8 +8,8 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 import regraft
-from regraft.losses.scores import by_query, divergence, listwise
-from regraft.metrics.ranking import ndcg
+from regraft.retrieval.listwise import by_query, divergence, listwise
+from regraft.retrieval.ranking import ndcg
 
 import tiny
 from runs import assert_same_curve, close, train

@@ -10,8 +10,8 @@ from transformers import AutoModelForSequenceClassification
 import regraft
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import read_examples
-from regraft.losses.scores import bradley_terry
 from regraft.preference.shapes import preferences
+from regraft.retrieval.listwise import bradley_terry
 
 import tiny
 from runs import assert_same_curve, close, train

@@ -1,8 +1,8 @@
 import pytest
 
+from regraft.retrieval.pair_encoding import DECODER_TEMPLATE, encode_pairs
 from regraft.text.dialogues import DialogueEncoder
 from regraft.text.encoder import TextEncoder
-from regraft.text.pairs import DECODER_TEMPLATE, encode_pairs
 
 import tiny
 

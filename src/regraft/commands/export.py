@@ -7,11 +7,11 @@ from typing import Any
 
 from regraft.commands.loading import ModelLike, Request
 from regraft.errors import ModelError, SettingsError
-from regraft.models.embedder import Embedder
 from regraft.models.model import Model, check_replaceable
 from regraft.models.onnx import export_onnx
 from regraft.models.scorer import Scorer
 from regraft.progress import log
+from regraft.retrieval.embedder import Embedder
 
 FORMATS = ("hf", "onnx")
 

@@ -11,10 +11,10 @@ from regraft.errors import SettingsError
 from regraft.io.shapes import read_examples
 from regraft.io.sources import attached_corpus
 from regraft.io.writers import check_output, write_rows
-from regraft.models.embedder import Embedder
 from regraft.progress import log
 from regraft.retrieval import mining
 from regraft.retrieval.collection import collect, is_beir, read_beir, read_corpus
+from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.tasks.base import BaseTask
 from regraft.tasks.embed import EmbedTask, MineOptions

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from regraft.errors import ModelError, require_extra, summarize
 from regraft.files import staged
-from regraft.models.embedder import Embedder
 from regraft.models.model import write_manifest
 from regraft.models.pooling import pool, pool_padded
 from regraft.models.scorer import Scorer
+from regraft.retrieval.embedder import Embedder
 from regraft.tokens import Tokens
 
 TOLERANCE = 1e-3  # Relative to the largest output, or to 1.

@@ -6,8 +6,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from regraft.models.pooling import check_pooling
 from regraft.settings import Settings
-from regraft.text.encoder import PLACEHOLDER
-from regraft.text.pairs import split_template
 
 
 class Runtime(Settings):
@@ -60,39 +58,8 @@ class PooledSettings(ModelSettings):
         return None if name is None else check_pooling(name)
 
 
-class Prompts(Settings):
-    query: str | None = Field(None, description="A prefix, or a template with `{text}`. Default: the checkpoint's.")
-    document: str | None = Field(None, description="The same, for documents.")
-
-    @field_validator("query", "document")
-    @classmethod
-    def _one_placeholder(cls, prompt: str | None) -> str | None:
-        if prompt and prompt.count(PLACEHOLDER) > 1:
-            raise ValueError(f"a template holds {PLACEHOLDER} once.")
-        return prompt
-
-
-class EmbedderSettings(PooledSettings):
-    prompts: Prompts = Prompts()
-
-
 class ScorerSettings(PooledSettings):
     label: str | int | None = Field(None, description="The class of an existing classifier whose logit is the score.")
-
-
-class RerankerSettings(ScorerSettings):
-    template: str | None = Field(
-        None,
-        description="How a pair is written, with `{query}` and then `{document}`; empty for the tokenizer's own pair "
-        "encoding. Default: the checkpoint's, else a template for a decoder and empty for an encoder.",
-    )
-
-    @field_validator("template")
-    @classmethod
-    def _query_then_document(cls, template: str | None) -> str | None:
-        if template:
-            split_template(template)
-        return template
 
 
 class AdapterSettings(Settings):

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from regraft.errors import RunError
-from regraft.models.embedder import Embedder
+from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.search import Embed, Vectors
 from regraft.team import local_part
 from regraft.tokens import Tokens

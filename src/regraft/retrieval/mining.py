@@ -7,9 +7,9 @@ import numpy as np
 
 from regraft.io.shapes import Examples
 from regraft.io.store import chunks
-from regraft.models.embedder import Embedder
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection
+from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.search import corpus_vectors, search
 
 QUERIES_IN_MEMORY = 1 << 16

@@ -13,9 +13,9 @@ from scipy.special import expit
 
 from regraft.errors import SettingsError
 from regraft.io.spelling import Spelling
-from regraft.models.embedder import Embedder
-from regraft.models.policy import Decoding, Policy, own_seeds
 from regraft.models.scorer import Scorer
+from regraft.policy.model import Decoding, Policy, own_seeds
+from regraft.retrieval.embedder import Embedder
 from regraft.serve.bodies import Body, ChatBody, EmbeddingsBody, PredictBody, RerankBody, ScoreBody
 from regraft.tables.model import TabularModel
 

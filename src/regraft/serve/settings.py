@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt, create_model
 
-from regraft.models.policy import Decoding
+from regraft.policy.model import Decoding
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, LoadOptions
 

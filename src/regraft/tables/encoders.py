@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from regraft.engine.devices import put
 from regraft.models.backbone import Placement
-from regraft.models.embedder import Embedder
 from regraft.models.model import FilesWriter, Floats
-from regraft.models.settings import AdapterSettings, EmbedderSettings, OpeningSettings
+from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.models.sharing import share_equal_weights
 from regraft.models.source import Source
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.settings import EmbedderSettings
 from regraft.tokens import Tokens
 
 EmbedFrozen = Callable[[Embedder, list[str]], Floats]

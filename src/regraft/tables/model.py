@@ -13,11 +13,11 @@ from regraft.errors import DataError, ModelError, summarize
 from regraft.io.cells import BadRow, columns_named, frame_rows
 from regraft.io.spelling import DateOrder, Decimal, Spelling, Spellings
 from regraft.models.backbone import Backbone, Placement
-from regraft.models.embedder import Embedder
 from regraft.models.model import FilesWriter, Floats, Model
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.models.source import Source
 from regraft.progress import log
+from regraft.retrieval.embedder import Embedder
 from regraft.tables.columns.schema import Schema
 from regraft.tables.columns.types import Category, Features
 from regraft.tables.encoders import EmbedFrozen, TextEncoders

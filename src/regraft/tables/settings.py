@@ -13,7 +13,8 @@ from pydantic import (
 )
 
 from regraft.models.pooling import check_pooling
-from regraft.models.settings import AdapterSettings, EmbedderSettings
+from regraft.models.settings import AdapterSettings
+from regraft.retrieval.settings import EmbedderSettings
 from regraft.settings import Settings
 from regraft.tables.columns.types import TypeName
 

@@ -10,15 +10,15 @@ from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings, ChatReadingSettings
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store, chunks
-from regraft.losses.policy import preference_loss
 from regraft.models.backbone import Placement
-from regraft.models.policy import Policy
+from regraft.policy.evaluation import PolicyTask
+from regraft.policy.model import Policy
+from regraft.preference.pairs import Pair, encode_preferences, portray, preview_pair
 from regraft.preference.shapes import Preference, preferences
 from regraft.progress import log, track
+from regraft.rl.losses import preference_loss
 from regraft.settings import Settings
 from regraft.tasks.base import Recipe, Shown
-from regraft.tasks.policy import PolicyTask
-from regraft.tasks.preferences import Pair, encode_preferences, portray, preview_pair
 from regraft.tokens import Tokens
 from regraft.training.task import Metrics, Update
 

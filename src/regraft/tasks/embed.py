@@ -9,19 +9,19 @@ from pydantic import Field, PositiveInt
 from regraft.errors import DataError, SettingsError
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
-from regraft.losses.nested import nested
 from regraft.models.backbone import Placement
-from regraft.models.embedder import Embedder, Role
-from regraft.models.settings import EmbedderSettings
+from regraft.retrieval import embed_evaluation as embed_metrics
 from regraft.retrieval.collection import Collection, is_beir, read_beir
+from regraft.retrieval.distillation import EXAMPLES_TO_FIT, Distillation, Texts
+from regraft.retrieval.embed_evaluation import is_scored
+from regraft.retrieval.embed_loss import Candidates, EmbedLoss, Loss
+from regraft.retrieval.embedder import Embedder, Role
+from regraft.retrieval.nested import nested
+from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, Text
-from regraft.tasks import embed_metrics
+from regraft.retrieval.teacher import is_reranker, open_teacher
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
-from regraft.tasks.embed_distill import EXAMPLES_TO_FIT, Distillation, Texts
-from regraft.tasks.embed_loss import Candidates, EmbedLoss, Loss
-from regraft.tasks.embed_metrics import is_scored
 from regraft.tasks.opening import locate
-from regraft.tasks.teacher import is_reranker, open_teacher
 from regraft.training.task import Metrics, ParameterGroup, Update
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from regraft.errors import SettingsError
 from regraft.io.shapes import Examples
-from regraft.losses.policy import group_advantages
-from regraft.tasks.rl import RlTask, Rollout
-from regraft.tasks.rl_settings import RlLoss, RlRecipe
+from regraft.rl.losses import group_advantages
+from regraft.rl.objective import RlTask, Rollout
+from regraft.rl.settings import RlLoss, RlRecipe
 
 
 class GrpoLoss(RlLoss):

@@ -11,18 +11,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from regraft.errors import SettingsError
 from regraft.io.shapes import Examples
-from regraft.losses.policy import clipped_value_loss, generalized_advantages, kl_estimate
 from regraft.models.backbone import Placement
-from regraft.models.critic import Critic
-from regraft.models.policy import Policy
-from regraft.models.reward_model import RewardModel
 from regraft.models.settings import AdapterSettings, ScorerSettings
 from regraft.models.sharing import share_equal_weights
+from regraft.policy.model import Policy
+from regraft.policy.rewards import borrowed_tokenizer
+from regraft.preference.reward_model import RewardModel
+from regraft.rl.critic import Critic
+from regraft.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate
+from regraft.rl.objective import RlTask, Rollout
+from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.settings import Settings
 from regraft.tasks.opening import locate, told_kind
-from regraft.tasks.rewards import borrowed_tokenizer
-from regraft.tasks.rl import RlTask, Rollout
-from regraft.tasks.rl_settings import RlLoss, RlRecipe
 from regraft.training.task import ParameterGroup
 
 

@@ -12,18 +12,18 @@ from regraft.errors import SettingsError
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import Store
-from regraft.losses.scores import by_query, divergence, listwise
 from regraft.models.backbone import Placement
-from regraft.models.embedder import Embedder
-from regraft.models.reranker import Reranker
-from regraft.models.settings import RerankerSettings
 from regraft.retrieval.collection import Collection, is_beir, read_beir
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.listwise import by_query, divergence, listwise
+from regraft.retrieval.rerank_evaluation import Slate, measure_pipeline, measure_slates, slates
+from regraft.retrieval.reranker import Reranker
+from regraft.retrieval.settings import RerankerSettings
 from regraft.retrieval.shapes import LABELLED_PAIRS, PAIRS, QUERY_ROWS, SCORED_PAIRS
+from regraft.retrieval.teacher import open_teacher, teacher_logits
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
 from regraft.tasks.opening import locate, open_frozen
-from regraft.tasks.rerank_metrics import Slate, measure_pipeline, measure_slates, slates
-from regraft.tasks.teacher import open_teacher, teacher_logits
 from regraft.tokens import Tokens
 from regraft.training.task import Metrics, Update
 

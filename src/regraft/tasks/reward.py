@@ -10,16 +10,16 @@ from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings, ChatReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import chunks
-from regraft.losses.scores import bradley_terry
 from regraft.models.backbone import Placement
-from regraft.models.reward_model import RewardModel
 from regraft.models.settings import ScorerSettings
 from regraft.models.source import Source
+from regraft.preference.pairs import Pair, encode_preferences, portray, preview_pair
+from regraft.preference.reward_model import RewardModel
 from regraft.preference.shapes import Preference, Whole, preferences, whole_dialogues
 from regraft.progress import track
+from regraft.retrieval.listwise import bradley_terry
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
-from regraft.tasks.preferences import Pair, encode_preferences, portray, preview_pair
 from regraft.training.task import Metrics, Update
 
 

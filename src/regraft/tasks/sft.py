@@ -8,11 +8,11 @@ from regraft.errors import DataError
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store
 from regraft.models.backbone import Placement
-from regraft.models.policy import Policy
+from regraft.policy.evaluation import PolicyTask
+from regraft.policy.model import Policy
 from regraft.policy.shapes import PromptDataSettings, PromptReadingSettings, policy_shapes
 from regraft.progress import log
 from regraft.tasks.base import Recipe, Shown
-from regraft.tasks.policy import PolicyTask
 from regraft.tokens import Tokens, as_record, from_record
 from regraft.training.task import Update
 

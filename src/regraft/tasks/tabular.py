@@ -16,12 +16,13 @@ from regraft.io.store import chunks
 from regraft.metrics.portrait import Evaluation
 from regraft.models import adapters
 from regraft.models.backbone import Placement
-from regraft.models.embedder import Embedder
 from regraft.models.model import Floats
-from regraft.models.settings import AdapterSettings, EmbedderSettings
+from regraft.models.settings import AdapterSettings
 from regraft.models.source import Source
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.settings import EmbedderSettings
 from regraft.tables import fitting as tabular_columns
 from regraft.tables.columns.types import Text
 from regraft.tables.encoders import EncoderPlan, Reading, TextEncoders

@@ -18,9 +18,9 @@ from regraft.models.model import Floats, recorded_settings
 from regraft.models.network import body_class, load_config
 from regraft.models.pooling import choose_pooling, pool
 from regraft.models.sentence_format import Description
-from regraft.models.settings import EmbedderSettings, Prompts
 from regraft.models.source import Source
 from regraft.models.text_model import TextModel
+from regraft.retrieval.settings import EmbedderSettings, Prompts
 from regraft.settings import merge
 from regraft.text.encoder import TextEncoder, split_prompt
 from regraft.text.tokenizer import make_lowercase

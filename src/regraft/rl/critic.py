@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from regraft.engine.logprobs import at_reads
 from regraft.errors import ModelError
-from regraft.models.policy import Policy
-from regraft.models.reward_model import RewardModel
+from regraft.policy.model import Policy
+from regraft.preference.reward_model import RewardModel
 from regraft.tokens import Tokens
 
 

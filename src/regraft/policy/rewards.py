@@ -18,10 +18,10 @@ from pydantic import Field, field_serializer, model_validator
 from regraft.errors import ModelError, RewardError, SettingsError, summarize
 from regraft.io.dialogues import as_chat, join
 from regraft.models.backbone import Placement, has_tokenizer
-from regraft.models.policy import Policy
-from regraft.models.reward_model import RewardModel
 from regraft.models.sharing import share_equal_weights
 from regraft.models.source import Source
+from regraft.policy.model import Policy
+from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
 from regraft.tasks.opening import locate, open_frozen

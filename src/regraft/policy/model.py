@@ -24,9 +24,9 @@ from regraft.models.settings import ModelSettings
 from regraft.models.sharing import share_equal_weights, twin
 from regraft.models.source import Source
 from regraft.models.text_model import TextModel
+from regraft.policy.encoder import PolicyEncoder
 from regraft.settings import Settings
 from regraft.text.encoder import TextEncoder
-from regraft.text.supervised import PolicyEncoder
 from regraft.tokens import Dialogue, Tokens, is_dialogue
 
 

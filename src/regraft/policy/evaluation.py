@@ -14,14 +14,14 @@ from regraft.io.store import chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
 from regraft.models.backbone import Placement
-from regraft.models.policy import Completion, Decoding, Policy, SeededDecoding, own_seeds
 from regraft.models.settings import ModelSettings
 from regraft.models.source import Source
+from regraft.policy.model import Completion, Decoding, Policy, SeededDecoding, own_seeds
+from regraft.policy.rewards import Attempt, Rewards, RewardSettings, Scores
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
 from regraft.progress import track
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe
-from regraft.tasks.rewards import Attempt, Rewards, RewardSettings, Scores
 from regraft.training.task import Metrics
 
 PROMPTING = {"template", "target", "chat"}

@@ -10,12 +10,12 @@ from regraft.io.shapes import Examples
 from regraft.io.store import Store, chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
-from regraft.metrics.ranking import first_relevant, ranking_metrics
-from regraft.models.embedder import Embedder
-from regraft.models.reranker import Reranker
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.ranking import first_relevant, ranking_metrics
+from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.search import corpus_vectors, search
 from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.training.task import Metrics

@@ -7,9 +7,9 @@ from regraft.errors import DataError
 from regraft.models.backbone import Placement
 from regraft.models.scorer import Scorer
 from regraft.models.sentence_format import pair_template
-from regraft.models.settings import RerankerSettings
 from regraft.models.source import Source
-from regraft.text.pairs import DECODER_TEMPLATE, encode_pairs
+from regraft.retrieval.pair_encoding import DECODER_TEMPLATE, encode_pairs
+from regraft.retrieval.settings import RerankerSettings
 from regraft.tokens import Tokens
 
 

@@ -14,15 +14,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from regraft.engine.devices import put
 from regraft.io.shapes import Examples, read_examples
-from regraft.losses.policy import adapt_kl, clipped_policy_loss, kl_estimate, mean_and_deviation
 from regraft.models.backbone import Placement
-from regraft.models.policy import Completion, Policy
+from regraft.policy.evaluation import PolicyTask, attempts_of, measure_reward, named_scores
+from regraft.policy.model import Completion, Policy
+from regraft.policy.rewards import Rewards
 from regraft.policy.shapes import PromptReadingSettings, policy_shapes, question_of
 from regraft.progress import log
+from regraft.rl.losses import adapt_kl, clipped_policy_loss, kl_estimate, mean_and_deviation
+from regraft.rl.settings import RlRecipe
 from regraft.tasks.base import Shown
-from regraft.tasks.policy import PolicyTask, attempts_of, measure_reward, named_scores
-from regraft.tasks.rewards import Rewards
-from regraft.tasks.rl_settings import RlRecipe
 from regraft.tokens import Tokens, predicting
 from regraft.training.task import Metrics, Update
 

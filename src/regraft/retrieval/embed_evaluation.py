@@ -11,11 +11,11 @@ from regraft.io.store import chunks, text_hash
 from regraft.metrics import portrait
 from regraft.metrics.correlation import correlations
 from regraft.metrics.portrait import Evaluation
-from regraft.metrics.ranking import first_relevant, ranking_metrics
-from regraft.models.embedder import Embedder, Role
 from regraft.progress import track
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection, collect
+from regraft.retrieval.embedder import Embedder, Role
+from regraft.retrieval.ranking import first_relevant, ranking_metrics
 from regraft.retrieval.search import Vectors, corpus_vectors, search
 from regraft.retrieval.shapes import SCORED_PAIRS
 from regraft.training.task import Metrics

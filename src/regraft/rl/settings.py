@@ -4,11 +4,11 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from regraft.models.policy import Decoding
+from regraft.policy.evaluation import WithRewards
+from regraft.policy.model import Decoding
 from regraft.policy.shapes import PromptDataSettings
 from regraft.settings import Settings
 from regraft.tasks.base import Recipe
-from regraft.tasks.policy import WithRewards
 from regraft.training.settings import TrainSettings
 
 

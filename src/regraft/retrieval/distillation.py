@@ -5,12 +5,12 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from regraft.losses.contrastive import cosine
-from regraft.losses.scores import by_query, divergence
-from regraft.models.embedder import Embedder, Role
-from regraft.models.reranker import Reranker
-from regraft.tasks.embed_loss import Loss
-from regraft.tasks.teacher import teacher_logits
+from regraft.retrieval.contrastive import cosine
+from regraft.retrieval.embed_loss import Loss
+from regraft.retrieval.embedder import Embedder, Role
+from regraft.retrieval.listwise import by_query, divergence
+from regraft.retrieval.reranker import Reranker
+from regraft.retrieval.teacher import teacher_logits
 
 Texts = list[tuple[str, Role]]
 

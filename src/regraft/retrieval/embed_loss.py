@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from regraft.errors import SettingsError
-from regraft.losses.contrastive import angle_similarity, cosine, infonce, paired_contrast, rank
+from regraft.retrieval.contrastive import angle_similarity, cosine, infonce, paired_contrast, rank
 from regraft.settings import Settings
 
 Loss = Callable[[Tensor], Tensor]  # Of a batch's vectors, [texts, width].

@@ -1,0 +1,39 @@
+"""The `model.*` settings of embedders and rerankers."""
+
+from pydantic import Field, field_validator
+
+from regraft.models.settings import PooledSettings, ScorerSettings
+from regraft.retrieval.pair_encoding import split_template
+from regraft.settings import Settings
+from regraft.text.encoder import PLACEHOLDER
+
+
+class Prompts(Settings):
+    query: str | None = Field(None, description="A prefix, or a template with `{text}`. Default: the checkpoint's.")
+    document: str | None = Field(None, description="The same, for documents.")
+
+    @field_validator("query", "document")
+    @classmethod
+    def _one_placeholder(cls, prompt: str | None) -> str | None:
+        if prompt and prompt.count(PLACEHOLDER) > 1:
+            raise ValueError(f"a template holds {PLACEHOLDER} once.")
+        return prompt
+
+
+class EmbedderSettings(PooledSettings):
+    prompts: Prompts = Prompts()
+
+
+class RerankerSettings(ScorerSettings):
+    template: str | None = Field(
+        None,
+        description="How a pair is written, with `{query}` and then `{document}`; empty for the tokenizer's own pair "
+        "encoding. Default: the checkpoint's, else a template for a decoder and empty for an encoder.",
+    )
+
+    @field_validator("template")
+    @classmethod
+    def _query_then_document(cls, template: str | None) -> str | None:
+        if template:
+            split_template(template)
+        return template
