@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import regraft
-from regraft.parallel.local import PRELOADED
+from regraft.training.parallel.local import PRELOADED
 
 import tiny
 from recipes import TASKS, recipe

@@ -8,7 +8,7 @@ from regraft.commands import infer
 from regraft.commands import mine as mining
 from regraft.commands import train as training
 from regraft.commands.loading import ModelLike, Request
-from regraft.engine.allocator import hand_back_memory
+from regraft.engine.cpu.allocator import hand_back_memory
 from regraft.tasks.base import LoadOptions
 
 

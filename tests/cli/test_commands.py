@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import regraft
+from regraft.backbone import backbone as backbone_module
 from regraft.cli.reference import markdown
-from regraft.models import backbone as backbone_module
 
 import tiny
 from runs import command

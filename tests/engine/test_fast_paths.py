@@ -7,10 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.engine import logprobs, products, sampler
+from regraft.backbone.settings import AdapterSettings
+from regraft.engine import logprobs, sampler
+from regraft.engine.cpu import products
+from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import deal
-from regraft.models.quick_lora import QuickLora
-from regraft.models.settings import AdapterSettings
 from regraft.policy.model import Decoding
 from regraft.tokens import Tokens
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import masking_utils
 
 from regraft.engine import attention
-from regraft.engine.dropout import dropout
+from regraft.engine.cpu.dropout import dropout
 from regraft.engine.layout import like_sized, micro_batches, pack
 from regraft.tokens import Tokens
 

@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from regraft.models.settings import AdapterSettings
+from regraft.backbone.settings import AdapterSettings
 
 import tiny
 from runs import close, nudge

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 import regraft
+from regraft.backbone.pooling import POOLINGS, pool, pool_padded
 from regraft.engine.engine import Hidden
-from regraft.models.pooling import POOLINGS, pool, pool_padded
 from regraft.tokens import Tokens
 
 import tiny

@@ -1,8 +1,8 @@
 import pytest
 
+from regraft.backbone.text.dialogues import DialogueEncoder
+from regraft.backbone.text.encoder import TextEncoder
 from regraft.retrieval.pair_encoding import DECODER_TEMPLATE, encode_pairs
-from regraft.text.dialogues import DialogueEncoder
-from regraft.text.encoder import TextEncoder
 
 import tiny
 

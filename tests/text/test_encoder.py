@@ -1,7 +1,7 @@
 import pytest
 
 from regraft import SettingsError
-from regraft.text.encoder import TextEncoder
+from regraft.backbone.text.encoder import TextEncoder
 
 import tiny
 

@@ -19,9 +19,9 @@ import torch
 import regraft
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.passes import Body
-from regraft.parallel.launch import launch
-from regraft.parallel.settings import ParallelSettings
 from regraft.team import Team
+from regraft.training.parallel.launch import launch
+from regraft.training.parallel.settings import ParallelSettings
 
 import tiny
 from kills import kill_and_resume

@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from regraft.commands.train import prepare
-from regraft.parallel.launch import launch
 from regraft.tasks.base import BaseTask, Recipe
 from regraft.team import Team
 from regraft.tokens import Tokens
+from regraft.training.parallel.launch import launch
 from regraft.training.run import Run
 
 OPEN, CLOSE = "⟦", "⟧"

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from regraft.backbone.model import Model, check_replaceable
+from regraft.backbone.onnx import export_onnx
+from regraft.backbone.scorer import Scorer
 from regraft.commands.loading import ModelLike, Request
 from regraft.errors import ModelError, SettingsError
-from regraft.models.model import Model, check_replaceable
-from regraft.models.onnx import export_onnx
-from regraft.models.scorer import Scorer
 from regraft.progress import log
 from regraft.retrieval.embedder import Embedder
 

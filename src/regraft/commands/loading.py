@@ -4,19 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Model
+from regraft.backbone.opening import locate, told_kind
+from regraft.backbone.source import Source
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
-from regraft.models.backbone import Placement
-from regraft.models.model import Model
-from regraft.models.source import Source
-from regraft.parallel.joining import T, Work
-from regraft.parallel.launch import launch
-from regraft.parallel.settings import ParallelSettings
 from regraft.settings import flatten, merge, split_assignments
 from regraft.tasks import TASKS, find_task, task_of_kind
 from regraft.tasks.base import BaseTask, LoadOptions
-from regraft.tasks.opening import locate, told_kind
 from regraft.team import Team
+from regraft.training.parallel.joining import T, Work
+from regraft.training.parallel.launch import launch
+from regraft.training.parallel.settings import ParallelSettings
 
 Options = TypeVar("Options", bound=LoadOptions)
 ModelLike = Model | str | Path

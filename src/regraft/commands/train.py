@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.errors import RunError
 from regraft.io.sources import is_named
-from regraft.models.backbone import Placement
-from regraft.models.source import Source
-from regraft.parallel.launch import launch
 from regraft.progress import log
 from regraft.report.page import write_report
 from regraft.run_files import RECORD, REPORT
@@ -26,6 +25,7 @@ from regraft.tasks.base import BaseTask, Data, Recipe
 from regraft.team import Team
 from regraft.training.board import board_writer
 from regraft.training.loop import SAVE_MEMORY, Loop, count_steps
+from regraft.training.parallel.launch import launch
 from regraft.training.run import Plan, Run
 
 

@@ -17,8 +17,8 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from regraft.engine.cpu.dropout import dropout as drop
 from regraft.engine.devices import put
-from regraft.engine.dropout import dropout as drop
 from regraft.engine.layout import Indices, Row, like_sized
 
 NAME = "regraft_packed"

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import probe
-from regraft.engine.allocator import tune_allocator
+from regraft.engine.cpu.allocator import tune_allocator
+from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.devices import default_max_tokens, put
-from regraft.engine.dropout import use_quick_dropout
 from regraft.engine.layout import Indices, deal, like_sized, micro_batches
 from regraft.engine.passes import Body, Pass
 from regraft.errors import ModelError

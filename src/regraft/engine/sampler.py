@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.attention import Options, PackedMask, PackedRow, attend_to, carrier
+from regraft.engine.cpu.linear import has_onednn, prepacked
 from regraft.engine.layout import Row, micro_batches, pack
-from regraft.engine.linear import has_onednn, prepacked
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.passes import Pass
 from regraft.engine.sampling import Chooser, Request, Rules, Sample

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from regraft.engine.allocator import tune_allocator
+from regraft.engine.cpu.allocator import tune_allocator
 from regraft.errors import SettingsError
 from regraft.team import Team, is_split, split_along
 

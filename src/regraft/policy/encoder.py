@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from regraft.backbone.text.chat import render
+from regraft.backbone.text.dialogues import DialogueEncoder, Ids
+from regraft.backbone.text.tokenizer import plain_ids
 from regraft.errors import DataError
 from regraft.progress import log
-from regraft.text.chat import render
-from regraft.text.dialogues import DialogueEncoder, Ids
-from regraft.text.tokenizer import plain_ids
 from regraft.tokens import Chat, Dialogue, Tokens, common_prefix, predicting
 
 SENTINEL = "\ue000"  # Of Unicode's private use, so no template writes it.

@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.settings import ModelSettings
+from regraft.backbone.source import Source
 from regraft.errors import SettingsError
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import chunks
 from regraft.metrics import portrait
 from regraft.metrics.portrait import Evaluation
-from regraft.models.backbone import Placement
-from regraft.models.settings import ModelSettings
-from regraft.models.source import Source
 from regraft.policy.model import Completion, Decoding, Policy, SeededDecoding, own_seeds
 from regraft.policy.rewards import Attempt, Rewards, RewardSettings, Scores
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of

@@ -13,20 +13,20 @@ import xxhash
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
 
+from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.model import Floats, recorded_settings
+from regraft.backbone.network import load_config, refuse_missing
+from regraft.backbone.settings import ModelSettings
+from regraft.backbone.sharing import share_equal_weights, twin
+from regraft.backbone.source import Source
+from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text_model import TextModel
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.sampler import LocalSampler
 from regraft.engine.sampling import Request, Rules, Sample, Sampler
 from regraft.errors import DataError, ModelError
-from regraft.models.backbone import Backbone, Form, Placement
-from regraft.models.model import Floats, recorded_settings
-from regraft.models.network import load_config, refuse_missing
-from regraft.models.settings import ModelSettings
-from regraft.models.sharing import share_equal_weights, twin
-from regraft.models.source import Source
-from regraft.models.text_model import TextModel
 from regraft.policy.encoder import PolicyEncoder
 from regraft.settings import Settings
-from regraft.text.encoder import TextEncoder
 from regraft.tokens import Dialogue, Tokens, is_dialogue
 
 

@@ -15,16 +15,16 @@ import torch
 import xxhash
 from pydantic import Field, field_serializer, model_validator
 
+from regraft.backbone.backbone import Placement, has_tokenizer
+from regraft.backbone.opening import locate, open_frozen
+from regraft.backbone.sharing import share_equal_weights
+from regraft.backbone.source import Source
 from regraft.errors import ModelError, RewardError, SettingsError, summarize
 from regraft.io.dialogues import as_chat, join
-from regraft.models.backbone import Placement, has_tokenizer
-from regraft.models.sharing import share_equal_weights
-from regraft.models.source import Source
 from regraft.policy.model import Policy
 from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
-from regraft.tasks.opening import locate, open_frozen
 from regraft.team import Team
 from regraft.tokens import Dialogue
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Floats
+from regraft.backbone.scorer import Scorer
+from regraft.backbone.settings import ScorerSettings
+from regraft.backbone.source import Source
+from regraft.backbone.text.dialogues import DialogueEncoder
 from regraft.errors import DataError
-from regraft.models.backbone import Placement
-from regraft.models.model import Floats
-from regraft.models.scorer import Scorer
-from regraft.models.settings import ScorerSettings
-from regraft.models.source import Source
-from regraft.text.dialogues import DialogueEncoder
 from regraft.tokens import Tokens, is_dialogue
 
 

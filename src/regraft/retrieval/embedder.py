@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.backbone import sentence_format
+from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.model import Floats, recorded_settings
+from regraft.backbone.network import body_class, load_config
+from regraft.backbone.pooling import choose_pooling, pool
+from regraft.backbone.sentence_format import Description
+from regraft.backbone.source import Source
+from regraft.backbone.text.encoder import TextEncoder, split_prompt
+from regraft.backbone.text.tokenizer import make_lowercase
+from regraft.backbone.text_model import TextModel
 from regraft.errors import DataError, SettingsError
-from regraft.models import sentence_format
-from regraft.models.backbone import Backbone, Form, Placement
-from regraft.models.model import Floats, recorded_settings
-from regraft.models.network import body_class, load_config
-from regraft.models.pooling import choose_pooling, pool
-from regraft.models.sentence_format import Description
-from regraft.models.source import Source
-from regraft.models.text_model import TextModel
 from regraft.retrieval.settings import EmbedderSettings, Prompts
 from regraft.settings import merge
-from regraft.text.encoder import TextEncoder, split_prompt
-from regraft.text.tokenizer import make_lowercase
 from regraft.tokens import Tokens
 
 Role = Literal["query", "document"]

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from regraft.text.encoder import TextEncoder
-from regraft.text.tokenizer import plain_ids, well_formed
+from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.tokenizer import plain_ids, well_formed
 from regraft.tokens import Tokens
 
 DECODER_TEMPLATE = "Query: {query}\nDocument: {document}\nRelevance:"

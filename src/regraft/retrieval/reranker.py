@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.scorer import Scorer
+from regraft.backbone.sentence_format import pair_template
+from regraft.backbone.source import Source
 from regraft.errors import DataError
-from regraft.models.backbone import Placement
-from regraft.models.scorer import Scorer
-from regraft.models.sentence_format import pair_template
-from regraft.models.source import Source
 from regraft.retrieval.pair_encoding import DECODER_TEMPLATE, encode_pairs
 from regraft.retrieval.settings import RerankerSettings
 from regraft.tokens import Tokens

@@ -2,10 +2,10 @@
 
 from pydantic import Field, field_validator
 
-from regraft.models.settings import PooledSettings, ScorerSettings
+from regraft.backbone.settings import PooledSettings, ScorerSettings
+from regraft.backbone.text.encoder import PLACEHOLDER
 from regraft.retrieval.pair_encoding import split_template
 from regraft.settings import Settings
-from regraft.text.encoder import PLACEHOLDER
 
 
 class Prompts(Settings):

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.models.backbone import Placement
-from regraft.models.source import Source
+from regraft.backbone.backbone import Placement
+from regraft.backbone.opening import open_frozen, told_kind
+from regraft.backbone.source import Source
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.reranker import Reranker
-from regraft.tasks.opening import open_frozen, told_kind
 
 COSINE_SCALE = 20.0  # Turns an embedder's cosines into logits, as InfoNCE trained them.
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from regraft.backbone.backbone import Placement
 from regraft.engine.devices import put
 from regraft.io.shapes import Examples, read_examples
-from regraft.models.backbone import Placement
 from regraft.policy.evaluation import PolicyTask, attempts_of, measure_reward, named_scores
 from regraft.policy.model import Completion, Policy
 from regraft.policy.rewards import Rewards

@@ -11,12 +11,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import FilesWriter, Floats
+from regraft.backbone.settings import AdapterSettings, OpeningSettings
+from regraft.backbone.sharing import share_equal_weights
+from regraft.backbone.source import Source
 from regraft.engine.devices import put
-from regraft.models.backbone import Placement
-from regraft.models.model import FilesWriter, Floats
-from regraft.models.settings import AdapterSettings, OpeningSettings
-from regraft.models.sharing import share_equal_weights
-from regraft.models.source import Source
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.tokens import Tokens

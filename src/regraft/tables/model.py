@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from regraft.backbone.backbone import Backbone, Placement
+from regraft.backbone.model import FilesWriter, Floats, Model
+from regraft.backbone.settings import AdapterSettings, OpeningSettings
+from regraft.backbone.source import Source
 from regraft.errors import DataError, ModelError, summarize
 from regraft.io.cells import BadRow, columns_named, frame_rows
 from regraft.io.spelling import DateOrder, Decimal, Spelling, Spellings
-from regraft.models.backbone import Backbone, Placement
-from regraft.models.model import FilesWriter, Floats, Model
-from regraft.models.settings import AdapterSettings, OpeningSettings
-from regraft.models.source import Source
 from regraft.progress import log
 from regraft.retrieval.embedder import Embedder
 from regraft.tables.columns.schema import Schema

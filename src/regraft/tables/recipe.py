@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, field_validator
 
+from regraft.backbone.settings import AdapterSettings
 from regraft.errors import SettingsError
 from regraft.io.cells import columns_named
 from regraft.io.settings import ReadingSettings
-from regraft.models.settings import AdapterSettings
 from regraft.progress import log
 from regraft.settings import merge
 from regraft.tables.columns.schema import Schema

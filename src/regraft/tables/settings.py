@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from regraft.models.pooling import check_pooling
-from regraft.models.settings import AdapterSettings
+from regraft.backbone.pooling import check_pooling
+from regraft.backbone.settings import AdapterSettings
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.settings import Settings
 from regraft.tables.columns.types import TypeName

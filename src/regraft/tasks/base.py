@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from regraft.backbone import adapters
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Model
+from regraft.backbone.opening import locate
+from regraft.backbone.settings import AdapterSettings, ModelSettings, OpeningSettings, Runtime
+from regraft.backbone.source import Source
 from regraft.errors import SettingsError
 from regraft.io.settings import DataSettings, ReadingSettings
 from regraft.io.shapes import Shape
-from regraft.models import adapters
-from regraft.models.backbone import Placement
-from regraft.models.model import Model
-from regraft.models.settings import AdapterSettings, ModelSettings, OpeningSettings, Runtime
-from regraft.models.source import Source
-from regraft.parallel.settings import ParallelSettings
 from regraft.settings import Settings
-from regraft.tasks.opening import locate
 from regraft.tokens import Tokens
+from regraft.training.parallel.settings import ParallelSettings
 from regraft.training.settings import TrainSettings
 from regraft.training.task import Metrics, ParameterGroup, Update
 

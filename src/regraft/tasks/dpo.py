@@ -6,11 +6,11 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
+from regraft.backbone.backbone import Placement
 from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings, ChatReadingSettings
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store, chunks
-from regraft.models.backbone import Placement
 from regraft.policy.evaluation import PolicyTask
 from regraft.policy.model import Policy
 from regraft.preference.pairs import Pair, encode_preferences, portray, preview_pair

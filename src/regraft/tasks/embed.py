@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import Field, PositiveInt
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.opening import locate
 from regraft.errors import DataError, SettingsError
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
-from regraft.models.backbone import Placement
 from regraft.retrieval import embed_evaluation as embed_metrics
 from regraft.retrieval.collection import Collection, is_beir, read_beir
 from regraft.retrieval.distillation import EXAMPLES_TO_FIT, Distillation, Texts
@@ -21,7 +22,6 @@ from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, Text
 from regraft.retrieval.teacher import is_reranker, open_teacher
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
-from regraft.tasks.opening import locate
 from regraft.training.task import Metrics, ParameterGroup, Update
 
 

@@ -9,11 +9,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.opening import locate, told_kind
+from regraft.backbone.settings import AdapterSettings, ScorerSettings
+from regraft.backbone.sharing import share_equal_weights
 from regraft.errors import SettingsError
 from regraft.io.shapes import Examples
-from regraft.models.backbone import Placement
-from regraft.models.settings import AdapterSettings, ScorerSettings
-from regraft.models.sharing import share_equal_weights
 from regraft.policy.model import Policy
 from regraft.policy.rewards import borrowed_tokenizer
 from regraft.preference.reward_model import RewardModel
@@ -22,7 +23,6 @@ from regraft.rl.losses import clipped_value_loss, generalized_advantages, kl_est
 from regraft.rl.objective import RlTask, Rollout
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.settings import Settings
-from regraft.tasks.opening import locate, told_kind
 from regraft.training.task import ParameterGroup
 
 

@@ -7,12 +7,13 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.opening import locate, open_frozen
 from regraft.engine.devices import put
 from regraft.errors import SettingsError
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import Store
-from regraft.models.backbone import Placement
 from regraft.retrieval.collection import Collection, is_beir, read_beir
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.listwise import by_query, divergence, listwise
@@ -23,7 +24,6 @@ from regraft.retrieval.shapes import LABELLED_PAIRS, PAIRS, QUERY_ROWS, SCORED_P
 from regraft.retrieval.teacher import open_teacher, teacher_logits
 from regraft.settings import Settings
 from regraft.tasks.base import BaseTask, DataOptions, LoadOptions, Recipe, Shown
-from regraft.tasks.opening import locate, open_frozen
 from regraft.tokens import Tokens
 from regraft.training.task import Metrics, Update
 

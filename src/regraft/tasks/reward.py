@@ -6,13 +6,13 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.settings import ScorerSettings
+from regraft.backbone.source import Source
 from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings, ChatReadingSettings
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import chunks
-from regraft.models.backbone import Placement
-from regraft.models.settings import ScorerSettings
-from regraft.models.source import Source
 from regraft.preference.pairs import Pair, encode_preferences, portray, preview_pair
 from regraft.preference.reward_model import RewardModel
 from regraft.preference.shapes import Preference, Whole, preferences, whole_dialogues

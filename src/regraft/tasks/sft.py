@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from regraft.backbone.backbone import Placement
 from regraft.errors import DataError
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store
-from regraft.models.backbone import Placement
 from regraft.policy.evaluation import PolicyTask
 from regraft.policy.model import Policy
 from regraft.policy.shapes import PromptDataSettings, PromptReadingSettings, policy_shapes

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.backbone import adapters
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Floats
+from regraft.backbone.opening import locate
+from regraft.backbone.settings import AdapterSettings
+from regraft.backbone.source import Source
 from regraft.engine.devices import put
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Shape
 from regraft.io.store import chunks
 from regraft.metrics.portrait import Evaluation
-from regraft.models import adapters
-from regraft.models.backbone import Placement
-from regraft.models.model import Floats
-from regraft.models.settings import AdapterSettings
-from regraft.models.source import Source
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.embedder import Embedder
@@ -32,7 +33,6 @@ from regraft.tables.model import Blueprint, Prepared, Row, TabularModel, read_sc
 from regraft.tables.reading import RawTable, Rows, table_shape
 from regraft.tables.recipe import TableReadingSettings, TabularEvalOptions, TabularPredictOptions, TabularRecipe
 from regraft.tasks.base import BaseTask, LoadOptions, Shown
-from regraft.tasks.opening import locate
 from regraft.tokens import Tokens
 from regraft.training.task import Metrics, ParameterGroup, Update
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft.engine.cpu.products import QuickConv1D, QuickLinear
 from regraft.engine.passes import Body
-from regraft.engine.products import QuickConv1D, QuickLinear
 from regraft.errors import SettingsError
 
 # Products of seven bits by eight cannot overflow the 16-bit sums of processors without VNNI.

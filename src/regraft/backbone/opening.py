@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from regraft.backbone.backbone import Placement
+from regraft.backbone.scorer import is_classifier
+from regraft.backbone.sentence_format import angle_config, is_cross_encoder
+from regraft.backbone.source import Source
+from regraft.backbone.text_model import TextModel
 from regraft.errors import SettingsError
-from regraft.models.backbone import Placement
-from regraft.models.scorer import is_classifier
-from regraft.models.sentence_format import angle_config, is_cross_encoder
-from regraft.models.source import Source
-from regraft.models.text_model import TextModel
 from regraft.run_files import RECORD
 from regraft.training.run import Run
 

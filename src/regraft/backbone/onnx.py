@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.backbone.model import write_manifest
+from regraft.backbone.pooling import pool, pool_padded
+from regraft.backbone.scorer import Scorer
 from regraft.errors import ModelError, require_extra, summarize
 from regraft.files import staged
-from regraft.models.model import write_manifest
-from regraft.models.pooling import pool, pool_padded
-from regraft.models.scorer import Scorer
 from regraft.retrieval.embedder import Embedder
 from regraft.tokens import Tokens
 

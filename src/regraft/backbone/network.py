@@ -10,9 +10,9 @@ import transformers
 from transformers.activations import NewGELUActivation
 from transformers.utils import logging as transformers_logging
 
+from regraft.backbone.settings import ModelSettings
+from regraft.backbone.source import Source
 from regraft.errors import ModelError, summarize
-from regraft.models.settings import ModelSettings
-from regraft.models.source import Source
 from regraft.progress import is_verbose
 
 

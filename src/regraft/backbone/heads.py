@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regraft.backbone.pooling import pool
 from regraft.engine.engine import Engine
 from regraft.engine.probe import trial_sequences
 from regraft.engine.standin import head_logits
-from regraft.models.pooling import pool
 
 
 def native_logits(network: Any, pooled: Tensor) -> Tensor:

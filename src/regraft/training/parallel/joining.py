@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from regraft.engine.devices import choose_device
 from regraft.errors import SettingsError, summarize
-from regraft.parallel.settings import ParallelSettings
 from regraft.progress import log, show_notices
 from regraft.team import Team
+from regraft.training.parallel.settings import ParallelSettings
 
 T = TypeVar("T")
 Work = Callable[[Team], T]

@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from regraft.backbone.pooling import check_pooling
+from regraft.backbone.source import Source
+from regraft.backbone.text.chat import render
+from regraft.backbone.text.encoder import split_prompt
 from regraft.errors import ModelError, summarize
 from regraft.files import write_json
-from regraft.models.pooling import check_pooling
-from regraft.models.source import Source
 from regraft.progress import log
-from regraft.text.chat import render
-from regraft.text.encoder import split_prompt
 
 # Ours, then its name there, then the flag that older releases use, in the order in which they are joined.
 POOLING_NAMES = (

@@ -9,8 +9,8 @@ import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
-from regraft.engine.linear import plain_weight
-from regraft.engine.products import product, weight_gradient
+from regraft.engine.cpu.linear import plain_weight
+from regraft.engine.cpu.products import product, weight_gradient
 
 
 class _Adapted(torch.autograd.Function):

@@ -4,13 +4,13 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
+from regraft.backbone.backbone import Backbone
+from regraft.backbone.model import FilesWriter, Model
+from regraft.backbone.settings import AdapterSettings, ModelSettings
+from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.tokenizer import save_tokenizer
 from regraft.engine import sharding
-from regraft.models.backbone import Backbone
-from regraft.models.model import FilesWriter, Model
-from regraft.models.settings import AdapterSettings, ModelSettings
 from regraft.progress import log
-from regraft.text.encoder import TextEncoder
-from regraft.text.tokenizer import save_tokenizer
 from regraft.tokens import Tokens
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from regraft.errors import Interrupted, RegraftError, RunError, require_extra
-from regraft.parallel.joining import PATIENCE, Job, backend
 from regraft.signals import handling_stops
+from regraft.training.parallel.joining import PATIENCE, Job, backend
 
 MOST_RESTARTS = 3
 OWN_INSTANCE = {

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from regraft.text.chat import render
-from regraft.text.encoder import TextEncoder
-from regraft.text.tokenizer import plain_ids
+from regraft.backbone.text.chat import render
+from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.tokenizer import plain_ids
 from regraft.tokens import Dialogue, Tokens, common_prefix
 
 Ids = tuple[int, ...]

@@ -19,8 +19,8 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from regraft.errors import GOING_ON, Interrupted, RegraftError, RunError
-from regraft.parallel.joining import Job
 from regraft.signals import handling_stops
+from regraft.training.parallel.joining import Job
 
 GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
 PRELOADED = ["regraft.api", "regraft.rl.objective", "regraft.tasks.tabular", "torch.distributed.fsdp"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from regraft.backbone.text.tokenizer import end_token, find_frame, plain_ids
 from regraft.errors import DataError, SettingsError
-from regraft.text.tokenizer import end_token, find_frame, plain_ids
 from regraft.tokens import Tokens, common_prefix
 
 PLACEHOLDER = "{text}"

@@ -8,21 +8,21 @@ import peft
 import torch
 from torch import nn
 
+from regraft.backbone import adapters
+from regraft.backbone.network import body_of, head_names, load_network, make_rows, quietly, refuse_missing
+from regraft.backbone.quantize import quantize, round_weights
+from regraft.backbone.sentence_format import angle_config
+from regraft.backbone.settings import AdapterSettings, ModelSettings
+from regraft.backbone.source import Source
+from regraft.backbone.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 from regraft.engine import sharding
+from regraft.engine.cpu.linear import use_int8
+from regraft.engine.cpu.lora import use_quick_lora
+from regraft.engine.cpu.products import use_quick_products
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
-from regraft.engine.linear import use_int8
-from regraft.engine.products import use_quick_products
 from regraft.errors import ModelError, SettingsError
-from regraft.models import adapters
-from regraft.models.network import body_of, head_names, load_network, make_rows, quietly, refuse_missing
-from regraft.models.quantize import quantize, round_weights
-from regraft.models.quick_lora import use_quick_lora
-from regraft.models.sentence_format import angle_config
-from regraft.models.settings import AdapterSettings, ModelSettings
-from regraft.models.source import Source
 from regraft.team import Team
-from regraft.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 
 DEFAULT_LENGTH_CAP = 1024
 

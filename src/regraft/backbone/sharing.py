@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from regraft.models.backbone import Backbone
+from regraft.backbone.backbone import Backbone
 from regraft.team import is_split
 
 M = TypeVar("M", bound=nn.Module)

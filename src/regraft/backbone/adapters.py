@@ -8,11 +8,11 @@ import peft
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft.backbone.network import head_names, refuse_missing
+from regraft.backbone.quantize import linear_layers
+from regraft.backbone.settings import AdapterSettings
+from regraft.backbone.source import PEFT_PREFIX, Source
 from regraft.errors import ModelError, SettingsError, summarize
-from regraft.models.network import head_names, refuse_missing
-from regraft.models.quantize import linear_layers
-from regraft.models.settings import AdapterSettings
-from regraft.models.source import PEFT_PREFIX, Source
 
 
 def peft_task(network: Any) -> str | None:

@@ -11,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from regraft.backbone.backbone import Backbone, Placement
+from regraft.backbone.card import model_card
+from regraft.backbone.settings import AdapterSettings, OpeningSettings
+from regraft.backbone.source import FORMAT, MANIFEST, Source
 from regraft.engine.devices import default_precision
 from regraft.errors import ModelError, RunError
 from regraft.files import read_json, staged, write_json
-from regraft.models.backbone import Backbone, Placement
-from regraft.models.card import model_card
-from regraft.models.settings import AdapterSettings, OpeningSettings
-from regraft.models.source import FORMAT, MANIFEST, Source
 from regraft.progress import log
 
 Floats = NDArray[np.float32]

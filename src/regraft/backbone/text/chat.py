@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from regraft.backbone.text.tokenizer import find_frame
 from regraft.errors import DataError, summarize
 from regraft.progress import log
-from regraft.text.tokenizer import find_frame
 from regraft.tokens import Chat
 
 # For a base model, whose tokenizer has none. It is saved with the model.

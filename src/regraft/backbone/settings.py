@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from regraft.models.pooling import check_pooling
+from regraft.backbone.pooling import check_pooling
 from regraft.settings import Settings
 
 

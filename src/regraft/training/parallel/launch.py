@@ -6,12 +6,12 @@ import torch
 
 from regraft.engine.devices import choose_device
 from regraft.errors import SettingsError
-from regraft.parallel.joining import Job, T, Work, join
-from regraft.parallel.local import run_locally
-from regraft.parallel.on_ray import run_on_ray
-from regraft.parallel.settings import ParallelSettings
 from regraft.progress import log
 from regraft.team import Team
+from regraft.training.parallel.joining import Job, T, Work, join
+from regraft.training.parallel.local import run_locally
+from regraft.training.parallel.on_ray import run_on_ray
+from regraft.training.parallel.settings import ParallelSettings
 
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:

@@ -13,18 +13,18 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.heads import native_logits, native_pooling
+from regraft.backbone.model import Floats
+from regraft.backbone.network import body_class, head_names, load_config, make_rows, refuse_missing
+from regraft.backbone.pooling import choose_pooling, pool
+from regraft.backbone.sentence_format import is_cross_encoder, length_limit, logit_score
+from regraft.backbone.settings import ScorerSettings
+from regraft.backbone.source import Source
+from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text_model import TextModel
 from regraft.errors import ModelError, SettingsError
-from regraft.models.backbone import Backbone, Form, Placement
-from regraft.models.heads import native_logits, native_pooling
-from regraft.models.model import Floats
-from regraft.models.network import body_class, head_names, load_config, make_rows, refuse_missing
-from regraft.models.pooling import choose_pooling, pool
-from regraft.models.sentence_format import is_cross_encoder, length_limit, logit_score
-from regraft.models.settings import ScorerSettings
-from regraft.models.source import Source
-from regraft.models.text_model import TextModel
 from regraft.settings import merge
-from regraft.text.encoder import TextEncoder
 from regraft.tokens import Tokens
 
 HEAD_FILE = "head.safetensors"

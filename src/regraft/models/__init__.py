@@ -1,1 +1,0 @@
-"""Backbones with their adapters, pooling and heads; saving and loading."""
