@@ -27,4 +27,4 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python -m regraft.cli.reference > docs/settings.md
+	$(BIN)/python -m regraft.app.reference > docs/settings.md

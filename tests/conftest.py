@@ -8,7 +8,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import pytest
 from hypothesis import settings
 
-from regraft.cli.main import main
+from regraft.app.cli import main
 from regraft.progress import log
 
 import tiny

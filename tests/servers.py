@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from regraft.commands.loading import Request
-from regraft.serve.app import make_app
-from regraft.serve.endpoints import ENDPOINTS
-from regraft.serve.settings import serve_options
+from regraft.app.loading import Request
+from regraft.app.serve.app import make_app
+from regraft.app.serve.endpoints import ENDPOINTS
+from regraft.app.serve.settings import serve_options
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from regraft.errors import DataError, ModelError, RegraftError, RunError, SettingsError
 
 if TYPE_CHECKING:
-    from regraft.api import evaluate, export, load, mine, train
+    from regraft.app.api import evaluate, export, load, mine, train
     from regraft.policy.model import Policy
     from regraft.preference.reward_model import RewardModel
     from regraft.retrieval.embedder import Embedder
@@ -46,7 +46,7 @@ _MODEL_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-    return getattr(import_module(_MODEL_MODULES.get(name, "regraft.api")), name)
+    return getattr(import_module(_MODEL_MODULES.get(name, "regraft.app.api")), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-from regraft.cli.main import main
+from regraft.app.cli import main
 
 if __name__ == "__main__":
     main()

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import regraft
+from regraft.app.reference import markdown
 from regraft.backbone import backbone as backbone_module
-from regraft.cli.reference import markdown
 
 import tiny
 from runs import command
@@ -132,7 +132,7 @@ def test_a_model_that_is_not_on_the_hub_gets_no_traceback(rows, monkeypatch):
 
 
 def test_importing_regraft_and_its_command_does_not_import_torch():
-    check = "import sys, regraft, regraft.cli.main; assert 'torch' not in sys.modules"
+    check = "import sys, regraft, regraft.app.cli; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
     assert all(getattr(regraft, name) for name in regraft.__all__)
 

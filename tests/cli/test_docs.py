@@ -15,7 +15,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.commands import train
+from regraft.app import train
 
 import tiny
 from servers import serving

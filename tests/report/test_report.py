@@ -8,8 +8,8 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import regraft
-from regraft.report.concerns import concerns
-from regraft.report.history import History
+from regraft.app.report.concerns import concerns
+from regraft.app.report.history import History
 
 import tiny
 from recipes import TASKS, assignments, recipe

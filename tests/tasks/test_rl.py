@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.commands.train import make_recipe, prepare
+from regraft.app.train import make_recipe, prepare
 from regraft.errors import Interrupted
 from regraft.team import Team
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.commands.train import make_recipe, prepare
+from regraft.app.train import make_recipe, prepare
 from regraft.errors import DataError, ModelError, SettingsError
 from regraft.team import Team
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import regraft
-from regraft.commands.train import make_recipe, prepare
+from regraft.app.train import make_recipe, prepare
 from regraft.engine.passes import Body
 from regraft.team import Team
 from regraft.training.parallel.launch import launch

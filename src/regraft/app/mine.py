@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from regraft.commands.loading import ModelLike, Request
+from regraft.app.loading import ModelLike, Request
 from regraft.errors import SettingsError
 from regraft.io.shapes import read_examples
 from regraft.io.sources import attached_corpus

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 
 from scipy.special import expit
 
+from regraft.app.serve.bodies import Body, ChatBody, EmbeddingsBody, PredictBody, RerankBody, ScoreBody
 from regraft.backbone.scorer import Scorer
 from regraft.errors import SettingsError
 from regraft.io.spelling import Spelling
 from regraft.policy.model import Decoding, Policy, own_seeds
 from regraft.retrieval.embedder import Embedder
-from regraft.serve.bodies import Body, ChatBody, EmbeddingsBody, PredictBody, RerankBody, ScoreBody
 from regraft.tables.model import TabularModel
 
 

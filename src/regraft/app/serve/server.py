@@ -6,12 +6,12 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from regraft.commands.loading import Request
+from regraft.app.loading import Request
+from regraft.app.serve.app import make_app
+from regraft.app.serve.endpoints import ENDPOINTS
+from regraft.app.serve.settings import serve_options
 from regraft.errors import RunError, require_extra
 from regraft.progress import is_verbose, log
-from regraft.serve.app import make_app
-from regraft.serve.endpoints import ENDPOINTS
-from regraft.serve.settings import serve_options
 from regraft.signals import handling_stops
 
 KEY_VARIABLE = "REGRAFT_API_KEY"

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from regraft.app.serve.batcher import Batcher, QueueFull
+from regraft.app.serve.endpoints import Endpoint
+from regraft.app.serve.settings import ServeSettings
 from regraft.errors import DataError, RegraftError, SettingsError
-from regraft.serve.batcher import Batcher, QueueFull
-from regraft.serve.endpoints import Endpoint
-from regraft.serve.settings import ServeSettings
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
 

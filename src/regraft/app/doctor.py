@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.commands.loading import Request
+from regraft.app.loading import Request
 
 # What rounding can explain, relative to the outputs' size.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1}

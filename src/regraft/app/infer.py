@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from regraft.commands.loading import ModelLike, Request
+from regraft.app.loading import ModelLike, Request
 from regraft.io.shapes import Reader
 from regraft.io.store import chunks
 from regraft.io.writers import check_output, write_rows

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from regraft.app.report.page import write_report
 from regraft.backbone.backbone import Placement
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.errors import RunError
 from regraft.io.sources import is_named
 from regraft.progress import log
-from regraft.report.page import write_report
 from regraft.run_files import RECORD, REPORT
 from regraft.settings import merge, read_recipe, split_assignments
 from regraft.tables import ludwig

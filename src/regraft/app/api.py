@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from regraft.commands import export as exporting
-from regraft.commands import infer
-from regraft.commands import mine as mining
-from regraft.commands import train as training
-from regraft.commands.loading import ModelLike, Request
+from regraft.app import export as exporting
+from regraft.app import infer
+from regraft.app import mine as mining
+from regraft.app import train as training
+from regraft.app.loading import ModelLike, Request
 from regraft.engine.cpu.allocator import hand_back_memory
 from regraft.tasks.base import LoadOptions
 

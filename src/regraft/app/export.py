@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from regraft.app.loading import ModelLike, Request
 from regraft.backbone.model import Model, check_replaceable
 from regraft.backbone.onnx import export_onnx
 from regraft.backbone.scorer import Scorer
-from regraft.commands.loading import ModelLike, Request
 from regraft.errors import ModelError, SettingsError
 from regraft.progress import log
 from regraft.retrieval.embedder import Embedder

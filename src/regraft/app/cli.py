@@ -32,7 +32,7 @@ Assignments = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...
 
 class WithSettings(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from regraft.cli.reference import rows
+        from regraft.app.reference import rows
 
         with formatter.section("Settings" if self.name == "train" else "Settings, besides train's model.* and data.*"):
             formatter.write_dl(
@@ -52,13 +52,13 @@ def train(
     ] = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    from regraft.commands import train as command
+    from regraft.app import train as command
 
     words = words or []
     recipe = words.pop(0) if words and ("=" not in words[0] or os.path.isfile(words[0])) else None  # noqa: PTH113
     resolved = command.make_recipe(recipe, {}, words)
     if dry_run:
-        from regraft.commands.dry_run import dry_run as check
+        from regraft.app.dry_run import dry_run as check
 
         shown = check(resolved, overwrite)
         print(shown if is_first_process() else "")
@@ -72,7 +72,7 @@ def train(
 @app.command("eval", cls=WithSettings)
 def evaluate(model: ModelName, data: DataName, assignments: Assignments = None) -> None:
     """Print a model's metrics on a data set, as one JSON object."""
-    from regraft.commands import infer
+    from regraft.app import infer
 
     _print(infer.evaluate(model, data, {}, assignments or []))
 
@@ -85,7 +85,7 @@ def predict(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: JSON Lines on stdout.")] = None,
 ) -> None:
     """Write each row of a data set with the model's output added."""
-    from regraft.commands import infer
+    from regraft.app import infer
 
     infer.predict(model, data, output, assignments or [])
     if output:
@@ -100,7 +100,7 @@ def mine(
     assignments: Assignments = None,
 ) -> None:
     """Add hard negatives to queries with positives."""
-    from regraft.commands import mine as command
+    from regraft.app import mine as command
 
     command.mine(model, data, output, {}, assignments or [])
 
@@ -113,7 +113,7 @@ def export(
     format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or onnx.")] = "hf",
 ) -> None:
     """Write a stand-alone model, with any adapter merged."""
-    from regraft.commands import export as command
+    from regraft.app import export as command
 
     command.export(model, folder, format, {}, assignments or [])
     log.info("Wrote %s.", folder)
@@ -126,7 +126,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say how a model is run and why, and check it. Exits 1 if a check fails."""
-    from regraft.commands.doctor import examine
+    from regraft.app.doctor import examine
 
     findings = examine(model, assignments or [])
     if as_json:
@@ -153,7 +153,7 @@ def serve(
 ) -> None:
     """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
     require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
-    from regraft.serve.server import serve as run_server
+    from regraft.app.serve.server import serve as run_server
 
     run_server(model, host, port, assignments or [])
 
@@ -164,7 +164,7 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one page on a run, or one that compares several."""
-    from regraft.report.page import write_report
+    from regraft.app.report.page import write_report
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"The output {output} must be a file whose name ends in .html.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.report.history import Series
+from regraft.app.report.history import Series
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 348, 10, 170
 MOST_POINTS = 200

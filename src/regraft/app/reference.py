@@ -5,7 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from regraft.serve.settings import serve_options
+from regraft.app.serve.settings import serve_options
 from regraft.tasks import TASKS, find_task
 
 COMMANDS = {

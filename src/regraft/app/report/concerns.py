@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from statistics import fmean, median
 
+from regraft.app.report.history import History, Series
 from regraft.metrics.direction import merit
-from regraft.report.history import History, Series
 
 HIGH_KL = 20  # In nats for a completion.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from regraft.commands.train import prepare
+from regraft.app.train import prepare
 from regraft.tasks.base import BaseTask, Recipe
 from regraft.team import Team
 from regraft.tokens import Tokens

@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
+from regraft.app.report import charts
+from regraft.app.report.concerns import concerns
+from regraft.app.report.history import History
 from regraft.files import write_text
-from regraft.report import charts
-from regraft.report.concerns import concerns
-from regraft.report.history import History
 from regraft.settings import flatten
 
 NOT_CURVES = {
@@ -30,7 +30,7 @@ SAMPLES_SHOWN = 4
 def write_report(folders: Sequence[Path], target: Path) -> None:
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("regraft.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("regraft.app.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["shown"] = _shown
     settings = [flatten(run.recipe) for run in runs]
