@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import tiny
 
 TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "ppo", "grpo"]
-ROWS = 17  # In batches of 8, the last is smaller than any team.
+ROWS = 17  # In batches of 8, the last is smaller than any world.
 
 
 def recipe(task, backbone, kind="llama", **model):

@@ -7,7 +7,7 @@ import torch
 from regraft.io import cells
 from regraft.io.spelling import Spelling, Spellings
 from regraft.tables.columns.inference import guess_type
-from regraft.tables.columns.targets import Classes, Objective
+from regraft.tables.columns.targets import Classes, TargetFit
 from regraft.tables.columns.types import Binary, Category, Number, Set
 
 RANGE = range(200)
@@ -104,7 +104,7 @@ def test_calibration_undoes_overconfidence_and_class_weights():
     random = np.random.default_rng(0)
     logits = torch.tensor(random.normal(-1, 1.5, 20_000))
     gold = (torch.tensor(random.random(20_000)) < logits.sigmoid()).long()
-    target = Classes(Binary(name="y"), Objective(class_weights=[1, 4]))
+    target = Classes(Binary(name="y"), TargetFit(class_weights=[1, 4]))
     outputs = (3 * logits + np.log(4))[:, None]
     target.calibrate(outputs, gold)
     assert (target.probabilities(outputs)[:, 1] - logits.sigmoid()).abs().max() < 0.02

@@ -145,7 +145,7 @@ def test_layers_past_the_one_read_are_not_computed():
 def test_beginnings_are_computed_once_unless_dropout_is_on(dropout, tokens):
     engine = Engine(tiny.network("llama", dropout=dropout))
     engine.prepare_for_training()
-    engine.body.network.train()
+    engine.trunk.network.train()
     engine.map(sequences(), every_state)
     assert engine.tokens == tokens
 

@@ -11,7 +11,7 @@ from regraft.backbone.settings import AdapterSettings
 from regraft.engine import logprobs, sampler
 from regraft.engine.cpu import products
 from regraft.engine.cpu.lora import QuickLora
-from regraft.engine.layout import deal
+from regraft.engine.layout import partition
 from regraft.policy.model import Decoding
 from regraft.tokens import Tokens
 
@@ -120,12 +120,12 @@ def test_int8_serves_scorers_and_policies(backbone, kind):
     assert len(policy.generate(TEXTS, max_new_tokens=16)) == 6
 
 
-@pytest.mark.parametrize("hands", [2, 3, 5])
-def test_dealing_evens_out_tokens_and_keeps_common_beginnings_together(hands):
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_dealing_evens_out_tokens_and_keeps_common_beginnings_together(ranks):
     pairs = [Tokens((0,) * 50 + (prompt,) * 20 + (side,) * 5) for side in (1, 2) for prompt in range(1, 31)]
-    dealt = deal(pairs, hands, share=True)
-    assert sorted(index for hand in dealt for index in hand) == list(range(60))
-    assert all({(index + 30) % 60 for index in hand} == set(hand) for hand in dealt)
+    parts = partition(pairs, ranks, prefix_tree=True)
+    assert sorted(index for rank in parts for index in rank) == list(range(60))
+    assert all({(index + 30) % 60 for index in rank} == set(rank) for rank in parts)
     for share in (True, False):
-        sizes = list(map(len, deal(pairs, hands, share)))
+        sizes = list(map(len, partition(pairs, ranks, share)))
         assert max(sizes) - min(sizes) <= 6

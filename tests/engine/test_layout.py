@@ -84,7 +84,7 @@ def kernel_as_documented(query, key, value, query_bounds, key_bounds, longest_qu
 
 @given(batch, st.sampled_from(sorted(RULES)), st.booleans())
 def test_attention_over_a_row_equals_attention_over_each_sequence(sequences, rule, ragged):
-    row = pack(sequences, share=rule.startswith("causal"))
+    row = pack(sequences, prefix_tree=rule.startswith("causal"))
     mask = attention.PackedMask(attention.PackedRow(row, torch.device("cpu")), RULES[rule], False, False)
     torch.manual_seed(0)
     query, key, value = (torch.randn(len(row.ids), heads, 8) for heads in (4, 2, 2))

@@ -36,8 +36,8 @@ def test_mining_equals_the_rule_applied_to_the_whole_ranking(model, monkeypatch,
     mined = regraft.mine(
         model,
         rows,
-        corpus=[{"body": text} for text in CORPUS * 2],
-        data={"columns": {"document": "body"}},
+        corpus=[{"trunk": text} for text in CORPUS * 2],
+        data={"columns": {"document": "trunk"}},
         negatives=4,
         **settings,
     )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import regraft
 from regraft.app.train import make_recipe, prepare
 from regraft.errors import Interrupted
-from regraft.team import Team
+from regraft.world import World
 
 import tiny
 from runs import assert_same_curve, curve, train
@@ -140,7 +140,7 @@ def test_with_lora_all_four_roles_share_one_base(backbone):
     folder = backbone("llama", **LM)
     train(folder, tiny.preferences(8), "reward", "reward", adapter__rank=2)
     values = {"task": "ppo", "model": folder, "adapter.rank": 2, "data.train": PROMPTS, "rewards": ["reward"]}
-    task = prepare(make_recipe(None, values), Team(torch.device("cpu"))).task
+    task = prepare(make_recipe(None, values), World(torch.device("cpu"))).task
     roles = task.model, task.reference, task.critic, *task.rewards.models
     places = [
         {w.data_ptr() for name, w in role.named_parameters() if "proj" in name and "lora" not in name} for role in roles

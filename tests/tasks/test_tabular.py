@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.app.train import make_recipe, prepare
 from regraft.errors import DataError, ModelError, SettingsError
-from regraft.team import Team
+from regraft.world import World
 
 import tiny
 from runs import assert_same_curve, assert_same_weights, close, command, curve, train
@@ -174,7 +174,7 @@ def test_the_held_out_tenth_is_stratified_and_seeded():
     def held_out(seed):
         rows = [{"x": i / 7, "y": "rare" if i < 20 else "usual"} for i in range(200)]
         recipe = make_recipe(None, {"task": "tabular", "data.train": rows, "output_features": "y", "train.seed": seed})
-        return prepare(recipe, Team(torch.device("cpu"))).task.held_out.values
+        return prepare(recipe, World(torch.device("cpu"))).task.held_out.values
 
     assert [row["y"] for row in held_out(0)] == ["rare"] * 2 + ["usual"] * 18
     assert held_out(0) == held_out(0) != held_out(1)
@@ -197,7 +197,7 @@ def test_a_frozen_backbone_is_not_saved_and_encodes_each_text_once(bert):
     shutil.copytree(bert, "base")
     rows = [row | {"title": row["review"]} for row in tiny.table(30)]
     settings = {"task": "tabular", "model": "base", "data.train": rows, "data.eval": rows, "output_features": "liked"}
-    tasks = [prepare(make_recipe(None, settings), Team(torch.device("cpu"))).task for _ in range(2)]
+    tasks = [prepare(make_recipe(None, settings), World(torch.device("cpu"))).task for _ in range(2)]
     assert all(task.prepared.size == 30 for task in tasks)
     [engine], [again] = (task.engines for task in tasks)
     sequences = tasks[0].model.encoders.readers["review"].tokenize(list({row["review"] for row in rows}), "document")
@@ -221,7 +221,7 @@ def test_with_an_adapter_only_it_and_our_layers_change(backbone, quantize):
     inputs = [{"name": "review", "encoder": encoder}, {"name": "title", "encoder": encoder | {"pooling": "mean"}}]
     settings = {"model": folder, "data.train": rows, "input_features": inputs, "output_features": "liked"}
     settings |= {"task": "tabular", "train.max_steps": 3, "train.keep": "last"}  # The step that stays in memory.
-    loop = prepare(make_recipe(None, settings), Team(torch.device("cpu")))
+    loop = prepare(make_recipe(None, settings), World(torch.device("cpu")))
     model = loop.task.model
     model.prepare_for_training()
     assert len(model.backbones) == len(model.backbones[0].adapted.peft_config) == 1

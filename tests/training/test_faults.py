@@ -18,10 +18,10 @@ import torch
 
 import regraft
 from regraft.app.train import make_recipe, prepare
-from regraft.engine.passes import Body
-from regraft.team import Team
+from regraft.engine.passes import Trunk
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.settings import ParallelSettings
+from regraft.world import World
 
 import tiny
 from kills import kill_and_resume
@@ -132,23 +132,23 @@ def test_one_changed_bit_in_a_checkpoint_is_noticed(backbone, caplog):
     assert "Passing over run/checkpoints/step-000003" in caplog.text
 
 
-def short_of_memory(settings, most_tokens, team):
+def short_of_memory(settings, most_tokens, world):
     """Trains on a device that the last process's passes overflow, in the forward or the backward pass."""
-    recipe_, run = make_recipe(None, settings), Body.run
+    recipe_, run = make_recipe(None, settings), Trunk.run
 
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    def limited(body, call, layers=None):
-        states = run(body, call, layers)
-        if team.rank == team.size - 1 and call.size > 2 * most_tokens:
+    def limited(trunk, call, layers=None):
+        states = run(trunk, call, layers)
+        if world.rank == world.size - 1 and call.size > 2 * most_tokens:
             fail()
-        if team.rank == team.size - 1 and call.size > most_tokens and states.requires_grad:
+        if world.rank == world.size - 1 and call.size > most_tokens and states.requires_grad:
             states.register_hook(fail)
         return states
 
-    loop = prepare(recipe_, team)
-    with mock.patch.object(Body, "run", limited):
+    loop = prepare(recipe_, world)
+    with mock.patch.object(Trunk, "run", limited):
         loop.train()
     return loop.task.engines[0].max_tokens
 
@@ -166,4 +166,4 @@ def test_out_of_memory_the_step_is_made_on_a_smaller_budget(backbone, task, work
 
 def test_an_example_that_can_never_fit_is_an_error(backbone):
     with pytest.raises(regraft.RunError, match="even with one example at a time"):
-        short_of_memory(recipe("sft", backbone), 1, Team(torch.device("cpu")))
+        short_of_memory(recipe("sft", backbone), 1, World(torch.device("cpu")))

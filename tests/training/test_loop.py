@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 import regraft
 from regraft.errors import Interrupted
 from regraft.tasks.embed import EmbedTask
-from regraft.team import Team
 from regraft.training.optimizer import Optimizer, rate_factor
 from regraft.training.settings import TrainSettings
 from regraft.training.task import ParameterGroup, Update
+from regraft.world import World
 
 import tiny
 from runs import assert_same_weights, curve, snapshot, train
@@ -208,7 +208,7 @@ def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():
     ours, theirs, inputs = torch.nn.Linear(3, 1, bias=False), torch.nn.Linear(3, 1, bias=False), torch.randn(33, 3) * 9
     theirs.load_state_dict(ours.state_dict())
     group = ParameterGroup(dict(ours.named_parameters()), 0.1)
-    optimizer = Optimizer([group], TrainSettings(weight_decay=0.1), Team(torch.device("cpu")))
+    optimizer = Optimizer([group], TrainSettings(weight_decay=0.1), World(torch.device("cpu")))
     plain = torch.optim.AdamW(theirs.parameters(), 0.05, weight_decay=0.1)
     for _ in range(3):
         figures = optimizer.accumulate(

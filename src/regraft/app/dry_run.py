@@ -6,21 +6,21 @@ from typing import Any
 
 from regraft.app.train import prepare
 from regraft.tasks.base import BaseTask, Recipe
-from regraft.team import Team
 from regraft.tokens import Tokens
 from regraft.training.parallel.launch import launch
 from regraft.training.run import Run
+from regraft.world import World
 
 OPEN, CLOSE = "⟦", "⟧"
 
 
 def dry_run(recipe: Recipe, overwrite: bool) -> str:
     Run(str(recipe.output)).check_ownership()
-    return launch(lambda team: "\n".join(_lines(recipe, overwrite, team)), recipe.parallel, recipe.device)
+    return launch(lambda world: "\n".join(_lines(recipe, overwrite, world)), recipe.parallel, recipe.device)
 
 
-def _lines(recipe: Recipe, overwrite: bool, team: Team) -> Iterator[str]:
-    loop = prepare(recipe, team)
+def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
+    loop = prepare(recipe, world)
     if not overwrite:
         loop.run.compare(loop.plan)
     assert isinstance(loop.task, BaseTask)

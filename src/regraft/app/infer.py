@@ -11,9 +11,9 @@ from regraft.io.shapes import Reader
 from regraft.io.store import chunks
 from regraft.io.writers import check_output, write_rows
 from regraft.progress import log, track
-from regraft.team import Team
 from regraft.training.run import finite
 from regraft.training.task import Metrics
+from regraft.world import World
 
 ROWS_AT_ONCE = 1024
 
@@ -23,10 +23,10 @@ def evaluate(name: ModelLike, source: Any, values: Mapping[str, Any], assignment
     return request.launch(partial(_evaluate, request, source))
 
 
-def _evaluate(request: Request[Any], source: Any, team: Team) -> Metrics:
+def _evaluate(request: Request[Any], source: Any, world: World) -> Metrics:
     data = request.task.read(source, request.options.data, "test")
     request.task.check(data, request.options)
-    model = request.open(team)
+    model = request.open(world)
     cut_before = model.texts_cut
     metrics = finite(request.task.measure(model, data, request.options))
     model.report_cut(cut_before)
@@ -40,16 +40,16 @@ def predict(name: str, source: str, output: Path | None, assignments: Sequence[s
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 
-def _predict(request: Request[Any], source: str, output: Path | None, team: Team) -> None:
+def _predict(request: Request[Any], source: str, output: Path | None, world: World) -> None:
     task, options = request.task, request.options
     batches = chunks(
-        Reader(task.predict_shapes(options), options.data).rows(source, "test"), ROWS_AT_ONCE * team.shares
+        Reader(task.predict_shapes(options), options.data).rows(source, "test"), ROWS_AT_ONCE * world.dp_size
     )
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
     added = task.predict_columns(options)
     for name in first[0].record.cells.keys() & added:
         log.warning("The data's own %r column is replaced in the output.", name)
-    model = request.open(team)
+    model = request.open(world)
 
     def rows() -> Iterator[dict[str, Any]]:
         with track("Rows", None, drawn=output is not None) as advance:
@@ -61,5 +61,5 @@ def _predict(request: Request[Any], source: str, output: Path | None, team: Team
                     )
                 advance(len(batch), "")
 
-    write_rows(rows(), output, team.leads)
+    write_rows(rows(), output, world.is_main)
     model.report_cut()

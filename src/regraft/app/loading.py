@@ -6,17 +6,17 @@ from typing import Any, Generic, TypeVar
 
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Model
-from regraft.backbone.opening import locate, told_kind
+from regraft.backbone.opening import detect_kind, locate
 from regraft.backbone.source import Source
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
 from regraft.settings import flatten, merge, split_assignments
 from regraft.tasks import TASKS, find_task, task_of_kind
 from regraft.tasks.base import BaseTask, LoadOptions
-from regraft.team import Team
 from regraft.training.parallel.joining import T, Work
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.settings import ParallelSettings
+from regraft.world import World
 
 Options = TypeVar("Options", bound=LoadOptions)
 ModelLike = Model | str | Path
@@ -45,7 +45,7 @@ class Request(Generic[Options]):
             self.source, self.task = model.source, find_task(task_of_kind(model.kind))
         elif isinstance(model, str | Path):
             self.source = locate(model, given.get("model.revision"))
-            self.task = find_task(given.get("task") or _told_task(self.source, default_task))
+            self.task = find_task(given.get("task") or _detect_task(self.source, default_task))
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
         options_type = options_of(self.task)
@@ -58,20 +58,20 @@ class Request(Generic[Options]):
         parallel = getattr(self.options, "parallel", ParallelSettings())
         if to_stdout and parallel.launcher == "ray":
             raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
-        return work(self._loaded.team) if self._loaded else launch(work, parallel, self.options.device)
+        return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
-    def open(self, team: Team | None = None, merged: bool = False) -> Model:
+    def open(self, world: World | None = None, merged: bool = False) -> Model:
         if self._loaded is not None:
             return self._loaded
         options = self.options
         placement = Placement(
-            team or Team(choose_device(options.device)), options.engine == "padded", options.max_tokens, merged=merged
+            world or World(choose_device(options.device)), options.engine == "padded", options.max_tokens, merged=merged
         )
         return self.task.model_type(self.source, options.model, placement)
 
 
-def _told_task(source: Source, default: str | None) -> str:
-    if task := told_kind(source) or default:
+def _detect_task(source: Source, default: str | None) -> str:
+    if task := detect_kind(source) or default:
         return task_of_kind(task)
     options = ", ".join(f"task={name}" for name in TASKS)
     raise SettingsError(f"The files of {source.name} do not say what it is for. Add one of: {options}.")

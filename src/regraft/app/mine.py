@@ -18,7 +18,7 @@ from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.tasks.base import BaseTask
 from regraft.tasks.embed import EmbedTask, MineOptions
-from regraft.team import Team
+from regraft.world import World
 
 DEFAULT_RELATIVE_MARGIN = 0.05
 
@@ -32,7 +32,7 @@ def mine(
     return request.launch(partial(_mine, request, source, output))
 
 
-def _mine(request: Request[MineOptions], source: Any, output: Path | None, team: Team) -> list[dict[str, Any]] | None:
+def _mine(request: Request[MineOptions], source: Any, output: Path | None, world: World) -> list[dict[str, Any]] | None:
     options = request.options
     if options.margin is not None and options.relative_margin is not None:
         raise SettingsError("Give margin or relative_margin, not both.")
@@ -49,7 +49,7 @@ def _mine(request: Request[MineOptions], source: Any, output: Path | None, team:
     if options.corpus is not None:
         others = chain(others, read_corpus(options.corpus, corpus_settings))
     collection = collect(rows, filter(str.strip, others))
-    model = request.open(team)
+    model = request.open(world)
     assert isinstance(model, Embedder)
     margin = next(m for m in (options.margin, options.relative_margin, DEFAULT_RELATIVE_MARGIN) if m is not None)
     counts: list[int] = []
@@ -62,7 +62,7 @@ def _mine(request: Request[MineOptions], source: Any, output: Path | None, team:
 
     result = None if output else list(mined())
     if output:
-        write_rows(mined(), output, team.leads)
+        write_rows(mined(), output, world.is_main)
     model.report_cut(cut_before)
     log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(collection.corpus))
     if short := sum(count < options.negatives for count in counts):

@@ -22,11 +22,11 @@ from regraft.settings import merge, read_recipe, split_assignments
 from regraft.tables import ludwig
 from regraft.tasks import find_task
 from regraft.tasks.base import BaseTask, Data, Recipe
-from regraft.team import Team
 from regraft.training.board import board_writer
 from regraft.training.loop import SAVE_MEMORY, Loop, count_steps
 from regraft.training.parallel.launch import launch
 from regraft.training.run import Plan, Run
+from regraft.world import World
 
 
 def make_recipe(path: str | Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> Recipe:
@@ -45,18 +45,18 @@ def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
     return launch(partial(_train, recipe, uuid.uuid4().hex if overwrite else None), recipe.parallel, recipe.device)
 
 
-def _train(recipe: Recipe, overwrite: str | None, team: Team) -> dict[str, Any]:
+def _train(recipe: Recipe, overwrite: str | None, world: World) -> dict[str, Any]:
     run = Run(str(recipe.output))
     with ExitStack() as stack:
-        team.lead(lambda: stack.enter_context(run.claimed()))
-        if not all(team.exchange(run.is_claimed())):
+        world.on_main(lambda: stack.enter_context(run.claimed()))
+        if not all(world.all_gather(run.is_claimed())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
         try:
-            return prepare(recipe, team).train(overwrite)
+            return prepare(recipe, world).train(overwrite)
         except torch.OutOfMemoryError:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
         finally:  # Of a run that stopped too, which is when one wants to look.
-            if team.leads and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
+            if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
                 _report(run)
 
 
@@ -67,7 +67,7 @@ def _report(run: Run) -> None:
         log.warning("%s", error)
 
 
-def prepare(recipe: Recipe, team: Team) -> Loop:
+def prepare(recipe: Recipe, world: World) -> Loop:
     """`recipe` is resolved in place."""
     task_type, settings, run = find_task(recipe.task), recipe.train, Run(str(recipe.output))
     if settings.tensorboard:
@@ -80,7 +80,7 @@ def prepare(recipe: Recipe, team: Team) -> Loop:
     sources = task_type.locate_models(recipe)
     _protect(sources, run)
     free = frozenset({"train.precision"} if settings.precision == "auto" else ())
-    placement = _place(task_type, recipe, training, team)
+    placement = _place(task_type, recipe, training, world)
     torch.manual_seed(settings.seed)
     model = task_type.start_model(recipe, sources, training, placement)
     task = task_type(recipe, model, training, held_out, placement)
@@ -93,18 +93,18 @@ def prepare(recipe: Recipe, team: Team) -> Loop:
     rows = {"read": len(training) + training.skipped, "dropped": training.skipped + task.dropped}
     card = {"task": recipe.task, "bases": sorted({s.name for s in sources.values()}), "data": record["data"]["train"]}
     plan = Plan(record, fingerprints | task.code, count_steps(task.size, settings), free, rows, card)
-    _check_agreement(plan, team)
+    _check_agreement(plan, world)
     paths = "".join(f"on the {path} path " for path in {b.engine.verdict.path for b in model.backbones})
-    place = team.device if team.size == 1 else f"{team.size} {team.device.type} processes"
+    place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     log.info("%d examples, %d steps, %son %s.", task.size, plan.steps, paths, place)
     for caveat in task.model.caveats():
         log.warning(caveat)
-    return Loop(task, settings, plan, run, team)
+    return Loop(task, settings, plan, run, world)
 
 
-def _check_agreement(plan: Plan, team: Team) -> None:
+def _check_agreement(plan: Plan, world: World) -> None:
     own = plan.fingerprints, plan.recipe["train"]["precision"]
-    if any(other != own for other in team.exchange(own)):
+    if any(other != own for other in world.all_gather(own)):
         raise RunError(
             "The processes differ in their data, their weights, or the train.precision that suits their GPU."
         )
@@ -127,13 +127,13 @@ def _check_base(base: Source) -> None:
             log.warning("This adapter will need %s as it is now: do not extend or overwrite that run.", folder)
 
 
-def _place(task_type: type[BaseTask], recipe: Recipe, data: Data, team: Team) -> Placement:
+def _place(task_type: type[BaseTask], recipe: Recipe, data: Data, world: World) -> Placement:
     settings = recipe.train
     precision = settings.precision = (
-        default_precision(team.device) if settings.precision == "auto" else settings.precision
+        default_precision(world.device) if settings.precision == "auto" else settings.precision
     )
     return Placement(
-        team,
+        world,
         recipe.engine == "padded",
         settings.max_tokens,
         precision,

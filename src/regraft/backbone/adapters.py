@@ -21,9 +21,9 @@ def peft_task(network: Any) -> str | None:
     return "CAUSAL_LM" if network.can_generate() else None
 
 
-def fresh_config(network: Any, body: Any, settings: AdapterSettings, token_ids: list[int]) -> Any:
-    """Adapts `body`, which is `network` without its head. A classifier's head and added tokens train whole."""
-    layers = {layer for _, layer in linear_layers(body)}
+def fresh_config(network: Any, trunk: Any, settings: AdapterSettings, token_ids: list[int]) -> Any:
+    """Adapts `trunk`, which is `network` without its head. A classifier's head and added tokens train whole."""
+    layers = {layer for _, layer in linear_layers(trunk)}
     paths = {module: name for name, module in network.named_modules()}
     names = sorted(paths[layer] for layer in layers)
     for target in settings.targets or ():

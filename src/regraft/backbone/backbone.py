@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from regraft.backbone import adapters
-from regraft.backbone.network import body_of, head_names, load_network, make_rows, quietly, refuse_missing
+from regraft.backbone.network import head_names, load_network, make_rows, quietly, refuse_missing, trunk_of
 from regraft.backbone.quantize import quantize, round_weights
 from regraft.backbone.sentence_format import angle_config
 from regraft.backbone.settings import AdapterSettings, ModelSettings
@@ -22,7 +22,7 @@ from regraft.engine.cpu.products import use_quick_products
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
 from regraft.errors import ModelError, SettingsError
-from regraft.team import Team
+from regraft.world import World
 
 DEFAULT_LENGTH_CAP = 1024
 
@@ -34,7 +34,7 @@ ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward"), "CAUSAL_LM": ("policy",)}
 class Placement:
     """Where a model runs and what for, as opposed to what it computes."""
 
-    team: Team
+    world: World
     force_padded: bool = False
     max_tokens: int | None = None
     precision: str | None = None  # Training's, which overrides `model.precision`.
@@ -46,10 +46,10 @@ class Placement:
 
     @property
     def device(self) -> torch.device:
-        return self.team.device
+        return self.world.device
 
 
-class Form(NamedTuple):
+class NetworkSpec(NamedTuple):
     """What a kind of model wants built from a checkpoint."""
 
     kind: str
@@ -60,7 +60,7 @@ class Form(NamedTuple):
 
 class Backbone(nn.Module):
     @quietly()
-    def __init__(self, source: Source, settings: ModelSettings, placement: Placement, form: Form) -> None:
+    def __init__(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         super().__init__()
         self.source = source
         # For the models that serve this one: a teacher, a retriever, a reward.
@@ -70,7 +70,7 @@ class Backbone(nn.Module):
         )
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
         self.tokenizer, self.tokenizer_name = find_tokenizer(source, settings)
-        continued = _has_adapter_of(source, form.kind)
+        continued = _has_adapter_of(source, spec.kind)
         quantized = settings.quantize or (_quantization(source) if continued else "none")
         frozen = continued or placement.new_adapter or not placement.training
         if quantized != "none" and not frozen:
@@ -80,17 +80,17 @@ class Backbone(nn.Module):
         self.adapter_targets: list[str] | None = source.manifest.get("adapter_targets") if continued else None
         self._adapted: list[Any] = []  # In a list, or it would be a second parent of the same weights.
 
-        bidirectional = getattr(form.config, "is_causal", True) is False
+        bidirectional = getattr(spec.config, "is_causal", True) is False
         if bidirectional:
-            form.config.is_causal = True  # The engine opens the attention, once it knows that this is a decoder.
+            spec.config.is_causal = True  # The engine opens the attention, once it knows that this is a decoder.
         *stacked, whole = source.lineage
         dtype = DTYPES[self.precision if frozen else "fp32"]
-        team = placement.team
-        _check_sharding(team, form.config, quantized, bool(continued and source.adapter.get("use_dora")))
+        world = placement.world
+        _check_sharding(world, spec.config, quantized, bool(continued and source.adapter.get("use_dora")))
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
-        mapped = team.sharded and not stacked[continued:]
+        mapped = world.sharded and not stacked[continued:]
         self.network, missing = load_network(
-            whole, form.auto, form.config, "auto" if mapped else dtype, settings.trust_remote_code
+            whole, spec.auto, spec.config, "auto" if mapped else dtype, settings.trust_remote_code
         )
         head = (*(f"{name}." for name in head_names(self.network)), "pooler.")
         refuse_missing(whole, {name for name in missing if not name.startswith(head)})
@@ -102,22 +102,22 @@ class Backbone(nn.Module):
             self._attach(adapter, _quantization(adapter), placement.device, merge=True)
         self.new_token_ids = self._add_tokens(settings.new_tokens, placement.training and not continued)
         self._attach(source if continued else None, quantized, placement.device, placement.merged)
-        if team.sharded:
-            sharding.shard(self.network, body_of(self.network), dtype, team, heads)
+        if world.sharded:
+            sharding.shard(self.network, trunk_of(self.network), dtype, world, heads)
         else:
             self.network.to(placement.device)
         self.network.eval()
         self._use_quick_layers()
         self.engine = Engine(
-            body_of(self.network),
+            trunk_of(self.network),
             force_padded=placement.force_padded or self.network.config.is_encoder_decoder,
-            bidirectional=bidirectional if form.bidirectional is None else form.bidirectional,
+            bidirectional=bidirectional if spec.bidirectional is None else spec.bidirectional,
             autocast=None if self.precision in ("fp32", "int8") else DTYPES[self.precision],
             max_tokens=placement.max_tokens,
-            team=team,
+            world=world,
         )
         if self.precision == "int8":  # After the probe, whose tolerances are for exact products.
-            use_int8(self.engine.body)
+            use_int8(self.engine.trunk)
 
     @property
     def adapted(self) -> Any | None:
@@ -126,10 +126,10 @@ class Backbone(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.engine.body.device
+        return self.engine.trunk.device
 
     def max_length(self, asked: int | None, recorded: int | None) -> int:
-        limit = self.engine.body.limit
+        limit = self.engine.trunk.limit
         if asked and limit and asked > limit:
             raise SettingsError(f"model.max_length={asked} is over this model's limit of {limit} tokens.")
         usual = recorded or min(self.tokenizer.model_max_length, DEFAULT_LENGTH_CAP)
@@ -138,16 +138,16 @@ class Backbone(nn.Module):
     def prepare_for_training(self, asked: AdapterSettings, recompute: bool = False) -> AdapterSettings:
         """Attach the adapter, if one is asked for and none is there. Returns the adapter settings in force."""
         settings = adapters.resolve(asked, self.adapted, self.adapter_targets)
-        self.prepared_with, team = (asked, recompute), self.placement.team
-        _check_sharding(team, self.network.config, self.quantize, settings.kind == "dora")
+        self.prepared_with, world = (asked, recompute), self.placement.world
+        _check_sharding(world, self.network.config, self.quantize, settings.kind == "dora")
         if settings.rank and self.adapted is None:
             was_training = self.network.training
-            config = adapters.fresh_config(self.network, self.engine.body.network, settings, self.new_token_ids)
+            config = adapters.fresh_config(self.network, self.engine.trunk.network, settings, self.new_token_ids)
             self._adapted = [peft.get_peft_model(self.network, config)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
             self.network.train(was_training)
             self._use_quick_layers()
-            sharding.split_adapters(self.engine.body.network, team)
+            sharding.split_adapters(self.engine.trunk.network, world)
         elif self.adapted is not None and asked.dropout is not None:
             adapters.set_dropout(self.adapted, asked.dropout)
         for parameter in self.network.parameters():
@@ -191,16 +191,16 @@ class Backbone(nn.Module):
         return {"base": base, "adapter_targets": self.adapter_targets}
 
     def _use_quick_layers(self) -> None:
-        if not self.placement.team.sharded:
+        if not self.placement.world.sharded:
             use_quick_lora(self.network)
             use_quick_products(self.network)
 
     def _attach(self, adapter: Source | None, quantized: str, device: torch.device, merge: bool) -> None:
         """Make the base what `adapter` was trained on, and then attach it or fold it in."""
         if quantized != "none" and merge:
-            round_weights(body_of(self.network), quantized)
+            round_weights(trunk_of(self.network), quantized)
         elif quantized != "none":
-            quantize(self.network, body_of(self.network), quantized, device)
+            quantize(self.network, trunk_of(self.network), quantized, device)
         if adapter is None:
             return
         adapted, given = adapters.attach_saved(self.network, adapter)
@@ -236,12 +236,12 @@ class Backbone(nn.Module):
         return sorted(set(self.tokenizer.convert_tokens_to_ids(tokens)))
 
 
-def _check_sharding(team: Team, config: Any, quantized: str, dora: bool) -> None:
-    if team.sharded and (quantized != "none" or dora):
+def _check_sharding(world: World, config: Any, quantized: str, dora: bool) -> None:
+    if world.sharded and (quantized != "none" or dora):
         reason = "DoRA takes the norm of whole weights" if dora else "Quantized weights cannot be split"
         raise SettingsError(f"{reason}, so this runs only with parallel.strategy=ddp and parallel.tensor=1.")
-    if team.tensor > 1:
-        sharding.check_plan(config, team.tensor)
+    if world.tp_size > 1:
+        sharding.check_plan(config, world.tp_size)
 
 
 def _has_adapter_of(source: Source, kind: str) -> bool:

@@ -16,12 +16,12 @@ def native_logits(network: Any, pooled: Tensor) -> Tensor:
     """[sequences, classes], from pooled: [sequences, width]."""
     if hasattr(network, "score"):  # Decoders. Their own code would look for pad tokens.
         return torch.as_tensor(network.score(pooled))
-    body, states = network.base_model, pooled[:, None]
+    trunk, states = network.base_model, pooled[:, None]
     summary = None
-    if hasattr(body, "pooler_activation"):  # ALBERT.
-        summary = body.pooler_activation(body.pooler(pooled))
-    elif getattr(body, "pooler", None) is not None:
-        summary = body.pooler(states)
+    if hasattr(trunk, "pooler_activation"):  # ALBERT.
+        summary = trunk.pooler_activation(trunk.pooler(pooled))
+    elif getattr(trunk, "pooler", None) is not None:
+        summary = trunk.pooler(states)
     return head_logits(network, states, summary)  # As if each text were its one pooled token.
 
 
@@ -30,7 +30,7 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
     """The pooling under which `native_logits` gives the classifier's own logits. None if there is none."""
     if network.config.is_encoder_decoder:
         return None
-    sequences = trial_sequences(engine.body)
+    sequences = trial_sequences(engine.trunk)
     own = torch.cat([engine.alone(network, sequence).logits for sequence in sequences]).float()
     errors = {}
     for name in ("last",) if engine.decoder else ("cls", "mean", "last"):
@@ -41,6 +41,6 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
             return None
     best = min(errors, key=errors.__getitem__)
     tolerance = (
-        0.1 if engine.body.autocast or engine.body.int8 or getattr(network, "is_loaded_in_8bit", False) else 2e-3
+        0.1 if engine.trunk.autocast or engine.trunk.int8 or getattr(network, "is_loaded_in_8bit", False) else 2e-3
     )
     return best if errors[best] <= tolerance * max(1.0, float(own.abs().max())) else None

@@ -35,7 +35,7 @@ class Model(nn.Module, ABC):
         super().__init__()
         self.source, self.device, self.trusts_code = source, placement.device, settings.trust_remote_code
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
-        self.team = placement.team
+        self.world = placement.world
         self.history: dict[str, Any] = source.manifest.get("training", {})  # For its card.
         self.texts_cut = 0  # How many inputs have been cut to `max_length` so far.
 

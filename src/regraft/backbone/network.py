@@ -62,7 +62,7 @@ def load_config(source: Source, settings: ModelSettings) -> Any:
     return config
 
 
-def body_class(config: Any) -> Any:
+def trunk_class(config: Any) -> Any:
     """The class that gives hidden states: the model without a head, or an encoder-decoder's encoder."""
     if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(config, "num_decoder_layers"):
         return transformers.AutoModelForTextEncoding
@@ -97,7 +97,7 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
         raise ModelError(f"{source.name} lacks the weights {names}. They would be random, so it is not loaded.")
 
 
-def body_of(network: Any) -> Any:
+def trunk_of(network: Any) -> Any:
     """The part that the engine runs."""
     whole = network.base_model
     return whole.get_encoder() if whole is not network and network.config.is_encoder_decoder else whole

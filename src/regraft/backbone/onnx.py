@@ -28,9 +28,9 @@ class _Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         arguments = dict(zip(self.names, inputs, strict=True))
         pooled_tokens = arguments.pop("pooling_mask", arguments["attention_mask"])
-        body = self.model.backbone.engine.body
-        uncached = {"use_cache": False} if "use_cache" in body.parameters else {}
-        states = body.network(**arguments, **uncached).last_hidden_state
+        trunk = self.model.backbone.engine.trunk
+        uncached = {"use_cache": False} if "use_cache" in trunk.parameters else {}
+        states = trunk.network(**arguments, **uncached).last_hidden_state
         return self.model.finish(pool_padded(states, pooled_tokens, self.pooling))
 
 
@@ -68,7 +68,7 @@ def export_onnx(model: Embedder | Scorer, folder: Path) -> float:
 
 
 def _inputs(model: Embedder | Scorer, sequences: Sequence[Tokens], masked: bool) -> dict[str, Tensor]:
-    arguments = model.backbone.engine.body.padded(sequences).arguments
+    arguments = model.backbone.engine.trunk.padded(sequences).arguments
     names = ["input_ids", "attention_mask"]
     if "token_type_ids" in arguments and "token_type_ids" in model.backbone.tokenizer.model_input_names:
         names.append("token_type_ids")

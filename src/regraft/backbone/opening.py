@@ -23,7 +23,7 @@ def locate(name: str | Path, revision: str | None = None) -> Source:
     return Source.find(str(name), revision)
 
 
-def told_kind(source: Source) -> str | None:
+def detect_kind(source: Source) -> str | None:
     """The kind of model that the files describe. A classifier that says no more is taken as a reward model."""
     if source.manifest:
         return str(source.manifest["kind"])
@@ -41,7 +41,7 @@ def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, 
     """A model that serves another, on its device but with its own tokenizer. `key` is the setting that names it."""
     if source.manifest.get("kind", model_type.kind) != model_type.kind:
         raise SettingsError(
-            f"{key} must be a model of task={model_type.kind}; {source.name} is of {told_kind(source)}."
+            f"{key} must be a model of task={model_type.kind}; {source.name} is of {detect_kind(source)}."
         )
     placement = replace(like, training=False, new_adapter=False, chats=False)
     model = model_type(

@@ -10,27 +10,27 @@ from transformers.pytorch_utils import Conv1D
 from regraft.errors import require_extra
 
 
-def linear_layers(body: nn.Module) -> Iterator[tuple[str, Any]]:
+def linear_layers(trunk: nn.Module) -> Iterator[tuple[str, Any]]:
     """The layers that adapters and quantization apply to. A pooler belongs to the head."""
     # These are read as weights by their parent and never called, so a replacement would be passed by.
-    uncalled = ("out_proj", "dt_proj") if "mamba" in type(body).__name__.lower() else ()
-    for name, module in list(body.named_modules()):
+    uncalled = ("out_proj", "dt_proj") if "mamba" in type(trunk).__name__.lower() else ()
+    for name, module in list(trunk.named_modules()):
         if isinstance(module, nn.Linear | Conv1D) and "pooler" not in name and not name.endswith(uncalled):
             yield name, module
 
 
-def quantize(network: Any, body: nn.Module, kind: str, device: torch.device) -> None:
-    """Replace the linear layers of `body`, one at a time, so that the device never holds them whole."""
-    for name, layer in linear_layers(body):
-        body.set_submodule(name, _quantized(layer, kind, device))
+def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device) -> None:
+    """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole."""
+    for name, layer in linear_layers(trunk):
+        trunk.set_submodule(name, _quantized(layer, kind, device))
     setattr(network, "is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit", True)  # PEFT looks for this.
 
 
 @torch.no_grad()
-def round_weights(body: nn.Module, kind: str) -> None:
+def round_weights(trunk: nn.Module, kind: str) -> None:
     """Give plain layers the values that quantized ones have. An adapter trained on those merges into these."""
     functional = require_extra("bitsandbytes", "quantize").functional
-    for _, layer in linear_layers(body):
+    for _, layer in linear_layers(trunk):
         stored = _quantized(layer, kind, layer.weight.device).weight
         if kind == "nf4":
             weight = functional.dequantize_4bit(stored.data, stored.quant_state)

@@ -13,10 +13,10 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.heads import native_logits, native_pooling
 from regraft.backbone.model import Floats
-from regraft.backbone.network import body_class, head_names, load_config, make_rows, refuse_missing
+from regraft.backbone.network import head_names, load_config, make_rows, refuse_missing, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.sentence_format import is_cross_encoder, length_limit, logit_score
 from regraft.backbone.settings import ScorerSettings
@@ -51,7 +51,7 @@ class Scorer(TextModel):
             )
         auto = transformers.AutoModelForCausalLM if words else self._choose_class(source, config, saved)
         self.backbone = Backbone(
-            source, settings, placement, Form(self.kind, config, auto, self.chosen.get("bidirectional"))
+            source, settings, placement, NetworkSpec(self.kind, config, auto, self.chosen.get("bidirectional"))
         )
         if self.trained:
             refuse_missing(source, self.backbone.untrained_head)
@@ -72,7 +72,7 @@ class Scorer(TextModel):
         # transformers trained another's decoder to score the last token that is not its pad id, even an EOS.
         self.skipped_end: int | None = None
         if self._native_decoder and not (placement.training or self.settings.add_eos):
-            self.skipped_end = saved.get("skipped_end") if saved else engine.body.pad_id
+            self.skipped_end = saved.get("skipped_end") if saved else engine.trunk.pad_id
         if self._native_decoder and self.skipped_end is None:
             self._choose_pad(may_add=self.backbone.adapted is None and not placement.new_adapter)
         self.eval()
@@ -123,8 +123,10 @@ class Scorer(TextModel):
 
     def _choose_class(self, source: Source, config: Any, saved: dict[str, Any]) -> Any:
         classifies = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        if saved.get("own_head") or not (self.trained or (classifies and body_class(config) is transformers.AutoModel)):
-            return body_class(config)
+        if saved.get("own_head") or not (
+            self.trained or (classifies and trunk_class(config) is transformers.AutoModel)
+        ):
+            return trunk_class(config)
         # An adapter's base does not know how many classes it was given.
         outputs = [
             len(tensor)
@@ -158,7 +160,7 @@ class Scorer(TextModel):
             self.head.load_state_dict(source.tensors(HEAD_FILE))
         else:
             _start_small(self.head)
-        backbone.network = engine.body.network if head_names(network) else network
+        backbone.network = engine.trunk.network if head_names(network) else network
         return pooling
 
     def _find_column(self, label: str | int | None) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from regraft.backbone.backbone import Backbone
-from regraft.team import is_split
+from regraft.world import is_split
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -68,7 +68,7 @@ class TextModel(Model):
         return sequences
 
     def _files_writer(self) -> FilesWriter:
-        joined = sharding.join_trained(self, self.team)
+        joined = sharding.join_trained(self, self.world)
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
             with sharding.in_place(joined):

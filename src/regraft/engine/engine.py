@@ -14,18 +14,18 @@ from regraft.engine import probe
 from regraft.engine.cpu.allocator import tune_allocator
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.devices import default_max_tokens, put
-from regraft.engine.layout import Indices, deal, like_sized, micro_batches
-from regraft.engine.passes import Body, Pass
+from regraft.engine.layout import Indices, like_sized, micro_batches, partition
+from regraft.engine.passes import Pass, Trunk
 from regraft.errors import ModelError
-from regraft.team import Team
 from regraft.tokens import Tokens
+from regraft.world import World
 
 # What one more padded call costs, in tokens.
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048
 
 # Up to this many micro-batches, the last keeps its activations. Beyond it, that saves less time than memory.
 FEW_BATCHES = 8
-FILL = 0.85  # Shares never come out quite even, and one that is over the budget would be replayed.
+FILL = 0.85  # The ranks' parts never come out quite even, and one that is over the budget would be replayed.
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,21 @@ class Engine:
         bidirectional: bool = False,
         autocast: torch.dtype | None = None,
         max_tokens: int | None = None,
-        team: Team | None = None,
+        world: World | None = None,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
-        self.body = Body(network)
-        self.team = team or Team(self.body.device)
-        if self.body.device.type == "cpu":
-            tune_allocator(thrifty=self.team.sharded)
-        self.body.autocast = autocast
-        self.decoder = self.causal = probe.is_causal(self.body)
+        self.trunk = Trunk(network)
+        self.world = world or World(self.trunk.device)
+        if self.trunk.device.type == "cpu":
+            tune_allocator(thrifty=self.world.sharded)
+        self.trunk.autocast = autocast
+        self.decoder = self.causal = probe.is_causal(self.trunk)
         if bidirectional and self.decoder:
             self._open_attention()
-        self.verdict = probe.choose_path(self.body, self.causal, force_padded)
-        self.width = probe.width(self.body)
+        self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
+        self.width = probe.width(self.trunk)
         self.max_tokens = max_tokens or min(
-            self.team.exchange(default_max_tokens(self.body.device, self.body.depth * self.width))
+            self.world.all_gather(default_max_tokens(self.trunk.device, self.trunk.depth * self.width))
         )
         self.tokens = 0  # Computed so far, padding included and replays not.
         self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
@@ -75,18 +75,18 @@ class Engine:
 
     def prepare_for_training(self) -> None:
         """Call once adapters are attached, since they may bring dropout of their own."""
-        network = self.body.network
+        network = self.trunk.network
         use_quick_dropout(network)
         was_training = network.training
         network.train()
-        self._random_in_training = probe.is_random(self.body)
+        self._random_in_training = probe.is_random(self.trunk)
         network.train(was_training)
 
     def split(self, examples: Sequence[Sequence[Tokens]]) -> list[list[int]]:
         """Indices of examples, in batches that `map` runs without replays. An example's sequences stay together."""
-        shares = self.team.shares
+        dp_size = self.world.dp_size
         return micro_batches(
-            examples, self.max_tokens if shares == 1 else int(self.max_tokens * shares * FILL), self._shares_prefixes
+            examples, self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * FILL), self._shares_prefixes
         )
 
     def map(self, sequences: Sequence[Tokens], read: Reader, layers: Sequence[int] | None = None) -> Tensor:
@@ -94,7 +94,7 @@ class Engine:
 
         The result is differentiable, in the memory of one micro-batch: if there are several, they
         are replayed in the backward pass, with the random state that they first had.
-        Every process must ask for the same sequences. Each computes its share, and gets the whole result.
+        Every process must ask for the same sequences. Each computes its part, and gets the whole result.
         """
         places = list(range(len(sequences)))
         self.padded_tokens += len(sequences) * max(map(len, sequences))
@@ -102,16 +102,16 @@ class Engine:
             distinct: dict[Tokens, int] = {}
             places = [distinct.setdefault(sequence, len(distinct)) for sequence in sequences]
             sequences = list(distinct)
-        mine = deal(sequences, self.team.shares, self._shares_prefixes)[self.team.share]
+        mine = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
         batches = micro_batches([[sequences[i]] for i in mine], self.max_tokens, self._shares_prefixes)
         calls = [call for batch in batches for call in self._plan(sequences, [mine[i] for i in batch])]
         count, replays = len(calls), len(batches) > 1
-        if self.team.fsdp:  # Each pass fetches weights from all the others, so all must make as many, in one way.
-            count, replays = map(max, zip(*self.team.exchange((count, replays)), strict=True))
+        if self.world.fsdp:  # Each pass fetches weights from all the others, so all must make as many, in one way.
+            count, replays = map(max, zip(*self.world.all_gather((count, replays)), strict=True))
         # FSDP takes a replay that follows a kept pass's backward for part of that pass, and loses its gradient.
-        replayed = count if (self.team.fsdp and self.maps_several_times) else 0
+        replayed = count if (self.world.fsdp and self.maps_several_times) else 0
         if replays:
-            replayed = count if self.team.fsdp or count > FEW_BATCHES else count - 1
+            replayed = count if self.world.fsdp or count > FEW_BATCHES else count - 1
         shortest = min(range(len(sequences)), key=lambda i: len(sequences[i]))
         results = []
         for number in range(count):
@@ -120,19 +120,19 @@ class Engine:
             if torch.is_grad_enabled() and number < replayed:
                 # The reentrant kind builds no graph until it replays. The other's graphs, small as they are,
                 # pin the heap. It needs an input that wants a gradient, and keeps that device's random state.
-                anchor = torch.empty(0, device=self.body.device, requires_grad=True)
+                anchor = torch.empty(0, device=self.trunk.device, requires_grad=True)
                 result = checkpoint(work, anchor, use_reentrant=True)
             else:
                 result = work(None)
             results.append(result if number < len(calls) else result[:0])
         order = [i for members, _ in calls for i in members]
-        whole = self.team.gather(torch.cat(results) if results else None, order, len(sequences))
+        whole = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
         return whole.index_select(0, put(places, whole.device))
 
     def alone(self, network: Any, sequence: Tokens) -> Any:
-        """The output of `network`, which is this body under a head of its own, for one sequence."""
+        """The output of `network`, which is this trunk under a head of its own, for one sequence."""
         [(_, call)] = self._plan([sequence], [0])
-        with self.body.autocasting():
+        with self.trunk.autocasting():
             return network(**call.arguments)
 
     def _read(
@@ -143,26 +143,26 @@ class Engine:
         layers: Sequence[int] | None,
         _anchor: Tensor | None,
     ) -> Tensor:
-        if layers is not None and len(layers) == 1 and layers[0] < self.body.depth and self._can_stop_early:
-            return read(Hidden(self.body.run_until(call, layers[0]), sequences, call.paths))
-        return read(Hidden(self.body.run(call, layers), sequences, call.paths))
+        if layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early:
+            return read(Hidden(self.trunk.run_until(call, layers[0]), sequences, call.paths))
+        return read(Hidden(self.trunk.run(call, layers), sequences, call.paths))
 
     def _plan(self, sequences: Sequence[Tokens], batch: list[int]) -> list[tuple[list[int], Pass]]:
         """The calls that one micro-batch takes, each with the indices of its sequences."""
         longest = max(len(sequences[i]) for i in batch)
-        if self.body.limit is not None and longest > self.body.limit:
-            raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {self.body.limit}.")
+        if self.trunk.limit is not None and longest > self.trunk.limit:
+            raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {self.trunk.limit}.")
         plan: list[tuple[list[int], Pass]] = []
         regimes = {i: self._regime(sequences[i]) for i in batch}
         for _, group in groupby(sorted(batch, key=regimes.__getitem__), regimes.__getitem__):
             members = list(group)
             if self.verdict.path == "packed":
-                plan.append((members, self.body.packed([sequences[i] for i in members], self._shares_prefixes)))
+                plan.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
                 continue
-            slack = CPU_SLACK if self.body.device.type == "cpu" else ACCELERATOR_SLACK
+            slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
             for alike in like_sized([(len(sequences[i]), 1) for i in members], slack, self.max_tokens):
                 padded = [members[i] for i in alike]
-                plan.append((padded, self.body.padded([sequences[i] for i in padded])))
+                plan.append((padded, self.trunk.padded([sequences[i] for i in padded])))
         self.tokens += sum(call.size for _, call in plan)
         return plan
 
@@ -170,22 +170,22 @@ class Engine:
         """Sequences may be in one call only if this is equal."""
         if not self.verdict.pads:
             return len(sequence)
-        return sum(len(sequence) > length for length in self.body.rotary_switches)
+        return sum(len(sequence) > length for length in self.trunk.rotary_switches)
 
     def _open_attention(self) -> None:
-        network = self.body.network
-        network.config.is_causal = self.body.config.is_causal = False
+        network = self.trunk.network
+        network.config.is_causal = self.trunk.config.is_causal = False
         for module in network.modules():
             if hasattr(module, "is_causal"):
                 module.is_causal = False
-        self.causal = probe.is_causal(self.body)
+        self.causal = probe.is_causal(self.trunk)
         if self.causal:
-            kind = self.body.config.model_type
+            kind = self.trunk.config.model_type
             raise ModelError(f"A {kind} model cannot attend both ways. Leave model.bidirectional unset.")
 
     @property
     def _deterministic(self) -> bool:
-        return not (self.body.network.training and self._random_in_training)
+        return not (self.trunk.network.training and self._random_in_training)
 
     @property
     def _shares_prefixes(self) -> bool:
@@ -193,4 +193,4 @@ class Engine:
 
     @cached_property
     def _can_stop_early(self) -> bool:
-        return not self.team.fsdp and probe.can_stop_early(self.body)  # FSDP must see each pass to its end.
+        return not self.world.fsdp and probe.can_stop_early(self.trunk)  # FSDP must see each pass to its end.

@@ -33,10 +33,10 @@ class Row:
     spans: list[Span]  # In row order; together they cover the row once.
 
 
-def pack(sequences: Sequence[Tokens], share: bool) -> Row:
-    """Lay out a row. With `share`, it is the sequences' prefix tree in depth-first order."""
+def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> Row:
+    """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
     # In sorted order, no earlier sequence shares more with one than its neighbour does.
-    order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])) if share else None
+    order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])) if prefix_tree else None
     paths: dict[int, Indices] = {}
     spans: list[Span] = []
     ids: list[int] = []
@@ -44,7 +44,7 @@ def pack(sequences: Sequence[Tokens], share: bool) -> Row:
     previous, path = Tokens(()), np.empty(0, np.int64)
     for index in order or range(len(sequences)):
         sequence = sequences[index]
-        shared = _shared(previous, sequence) if share else 0
+        shared = _shared(previous, sequence) if prefix_tree else 0
         own = len(sequence) - shared
         path = paths[index] = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + own)])
         ids += sequence.ids[shared:]
@@ -56,9 +56,9 @@ def pack(sequences: Sequence[Tokens], share: bool) -> Row:
     return Row(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
 
 
-def micro_batches(examples: Sequence[Sequence[Tokens]], max_tokens: int, share: bool) -> list[list[int]]:
+def micro_batches(examples: Sequence[Sequence[Tokens]], max_tokens: int, prefix_tree: bool) -> list[list[int]]:
     """Indices of examples, in batches of at most `max_tokens`. An example over that is alone in its batch."""
-    if share:
+    if prefix_tree:
         examples = [sorted(example, key=_sort_key) or [Tokens(())] for example in examples]
         order = sorted(range(len(examples)), key=lambda i: _sort_key(examples[i][0]))
     else:
@@ -67,36 +67,36 @@ def micro_batches(examples: Sequence[Sequence[Tokens]], max_tokens: int, share: 
     used, previous = 0, Tokens(())
     for index in order:
         example = examples[index]
-        alone = sum(map(len, example)) - (sum(map(_shared, example, example[1:])) if share else 0)
-        added = alone - (_shared(previous, example[0]) if share else 0)
+        alone = sum(map(len, example)) - (sum(map(_shared, example, example[1:])) if prefix_tree else 0)
+        added = alone - (_shared(previous, example[0]) if prefix_tree else 0)
         if batches and used + added <= max_tokens:
             batches[-1].append(index)
             used += added
         else:
             batches.append([index])
             used = alone
-        previous = example[-1] if share else previous
+        previous = example[-1] if prefix_tree else previous
     return batches
 
 
-def deal(sequences: Sequence[Tokens], hands: int, share: bool) -> list[list[int]]:
-    """Indices of sequences, in `hands` lists of about as many tokens. With `share`, common beginnings stay together."""
-    if hands == 1:
+def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> list[list[int]]:
+    """Indices of sequences for each rank, with about as many tokens. In a prefix tree, a branch stays together."""
+    if ranks == 1:
         return [list(range(len(sequences)))]
-    if not share:
-        dealt: list[list[int]] = [[] for _ in range(hands)]
-        loads = [(0, hand) for hand in range(hands)]
+    if not prefix_tree:
+        parts: list[list[int]] = [[] for _ in range(ranks)]
+        loads = [(0, rank) for rank in range(ranks)]
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-            load, hand = loads[0]
-            heapq.heapreplace(loads, (load + len(sequences[index]), hand))
-            dealt[hand].append(index)
-        return dealt
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + len(sequences[index]), rank))
+            parts[rank].append(index)
+        return parts
     order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i]))
     common = np.array([0, *(_shared(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
     before = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, common, strict=False))])
     # A cut inside a common beginning has it computed twice, which costs more than as much unevenness.
     penalty = CUT_COST * (common - common[1:-1].min(initial=common.max())).clip(0)
-    cuts = sorted(int((np.abs(before - before[-1] * hand / hands) + penalty).argmin()) for hand in range(1, hands))
+    cuts = sorted(int((np.abs(before - before[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
     return [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
 
 

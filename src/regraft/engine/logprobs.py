@@ -18,7 +18,7 @@ from regraft.errors import ModelError
 from regraft.tokens import Tokens
 
 LOGITS_AT_ONCE = 1 << 24
-FEW_CHUNKS = 1.5  # So few logits are kept for the backward pass, since making them again costs more.
+FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
 
 
 def at_reads(engine: Engine, sequences: Sequence[Tokens], compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -43,22 +43,22 @@ class LanguageHead:
 
     def __init__(self, network: Any, engine: Engine) -> None:
         self.network, self.engine = network, engine
-        sequence = trial_sequences(engine.body)[0]
+        sequence = trial_sequences(engine.trunk)[0]
         with torch.no_grad():
             own = engine.alone(network, sequence).logits[0].float().log_softmax(-1)
             states = engine.map([sequence], lambda hidden: hidden.take(hidden.paths[0])[None, :, 0])[0]
-            # OPT reaches past its body's forward, so there only the output layer itself can be used.
+            # OPT reaches past its trunk's forward, so there only the output layer itself can be used.
             for self._by_forward in (True, False):
                 with suppress(AttributeError, IndexError, TypeError):
                     if (self.logits(states).log_softmax(-1) - own).abs().max() <= (
-                        0.5 if engine.body.autocast or engine.body.int8 else 1e-3
+                        0.5 if engine.trunk.autocast or engine.trunk.int8 else 1e-3
                     ):
                         return
-        raise ModelError(f"The logits of a {network.config.model_type} model cannot be computed apart from its body.")
+        raise ModelError(f"The logits of a {network.config.model_type} model cannot be computed apart from its trunk.")
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, from states: [tokens, width]."""
-        with self.engine.body.autocasting():
+        with self.engine.trunk.autocasting():
             if self._by_forward:
                 # Unlike indexing, squeeze has a gradient that copies nothing.
                 return head_logits(self.network, states[None]).squeeze(0).float()
@@ -78,27 +78,30 @@ class LanguageHead:
                 return of_chunk(states, labels)
             if entropy or not frozen:
                 return torch.as_tensor(checkpoint(of_chunk, states, labels, use_reentrant=False))
-            picked, slope = self._with_slope(states.detach(), labels[:, None], temperature)
-            return picked + ((states - states.detach()) * slope).sum(1, keepdim=True)
+            picked, gradient = self._with_gradient(states.detach(), labels[:, None], temperature)
+            return picked + ((states - states.detach()) * gradient).sum(1, keepdim=True)
 
         def compute(states: Tensor, labels: Tensor) -> Tensor:
-            size = max(1, LOGITS_AT_ONCE // self.engine.body.vocabulary)
+            size = max(1, LOGITS_AT_ONCE // self.engine.trunk.vocabulary)
             if len(states) <= FEW_CHUNKS * size and not frozen:
                 return of_chunk(states, labels)
             return torch.cat(list(map(differentiably, states.split(size), labels.split(size))))
 
         return at_reads(self.engine, sequences, compute)
 
-    def _with_slope(self, states: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability depends on one state alone, so its slope is taken while the logits are here."""
+    def _with_gradient(self, states: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each label's log-probability, and its gradient with respect to its state.
+
+        With a frozen head that gradient is all that backward needs, so the logits are neither kept nor recomputed.
+        """
         logits = self.logits(states.requires_grad_())
         with torch.no_grad():
             distribution = distribution_of(logits, temperature)
             picked = distribution.gather(1, labels)
             # In place, where autograd would make two more tensors of this size.
-            surplus = distribution.exp_().scatter_(1, labels, picked.expm1())
-        [slope] = torch.autograd.grad(logits, states, surplus)
-        return picked, slope / -temperature
+            softmax_less_label = distribution.exp_().scatter_(1, labels, picked.expm1())
+        [gradient] = torch.autograd.grad(logits, states, softmax_less_label)
+        return picked, gradient / -temperature
 
     def _weights(self) -> list[Tensor]:
         heads = [part for part in self.network.children() if part is not self.network.base_model]

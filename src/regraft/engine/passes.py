@@ -31,7 +31,7 @@ class _DeepEnough(Exception):
     """Carries a layer's input out of a forward call that need go no further."""
 
 
-class Body:
+class Trunk:
     """A transformers model that returns hidden states, and the facts about it that a call needs."""
 
     def __init__(self, network: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine import attention
-from regraft.engine.passes import Body, Pass
+from regraft.engine.passes import Pass, Trunk
 from regraft.errors import summarize
 from regraft.tokens import Tokens
 
@@ -21,96 +21,96 @@ class Verdict:
     pads: bool = True  # False where even masked padding changes results, so only equal lengths are batched.
 
 
-def trial_sequences(body: Body) -> list[Tokens]:
+def trial_sequences(trunk: Trunk) -> list[Tokens]:
     """Three sequences of different lengths, two of which begin alike."""
-    candidates = [i for i in range(min(body.vocabulary, 2000) // 4, min(body.vocabulary, 2000)) if i != body.pad_id]
+    candidates = [i for i in range(min(trunk.vocabulary, 2000) // 4, min(trunk.vocabulary, 2000)) if i != trunk.pad_id]
     first, second, ending = (np.random.default_rng(n).choice(candidates, n).tolist() for n in (11, 6, 4))
-    return [Tokens(tuple(ids[: body.limit])) for ids in (first, second, first[:5] + ending)]
+    return [Tokens(tuple(ids[: trunk.limit])) for ids in (first, second, first[:5] + ending)]
 
 
 @torch.no_grad()
-def is_causal(body: Body) -> bool:
+def is_causal(trunk: Trunk) -> bool:
     """Whether a token's state is untouched by the tokens after it."""
-    first, second, _ = trial_sequences(body)
+    first, second, _ = trial_sequences(trunk)
     changed = Tokens(first.ids[:2] + (second.ids * 2)[: len(first) - 2])
-    before, after = (body.run(body.padded([sequence]))[:2] for sequence in (first, changed))
-    return _difference([before], [after]) <= _rounding(body)
+    before, after = (trunk.run(trunk.padded([sequence]))[:2] for sequence in (first, changed))
+    return _difference([before], [after]) <= _rounding(trunk)
 
 
 @torch.no_grad()
-def is_random(body: Body) -> bool:
+def is_random(trunk: Trunk) -> bool:
     """Whether training mode adds noise, so that equal tokens must not share one computation."""
-    if any(isinstance(module, nn.Dropout) and module.p for module in body.network.modules()):
+    if any(isinstance(module, nn.Dropout) and module.p for module in trunk.network.modules()):
         return True
-    call = _call(body, trial_sequences(body))
-    return not torch.equal(body.run(call), body.run(call))
+    call = _call(trunk, trial_sequences(trunk))
+    return not torch.equal(trunk.run(call), trunk.run(call))
 
 
 @torch.no_grad()
-def width(body: Body) -> int:
+def width(trunk: Trunk) -> int:
     """The size of a final state, which is not `hidden_size` in models that project it."""
-    return body.run(_call(body, trial_sequences(body)[1:2])).shape[-1]
+    return trunk.run(_call(trunk, trial_sequences(trunk)[1:2])).shape[-1]
 
 
 @torch.no_grad()
-def can_stop_early(body: Body) -> bool:
-    call = _call(body, trial_sequences(body)[:2])
-    early, whole = body.run_until(call, 1), body.run(call, [1])
-    return early.shape == whole.shape and _difference([early], [whole]) <= _rounding(body)
+def can_stop_early(trunk: Trunk) -> bool:
+    call = _call(trunk, trial_sequences(trunk)[:2])
+    early, whole = trunk.run_until(call, 1), trunk.run(call, [1])
+    return early.shape == whole.shape and _difference([early], [whole]) <= _rounding(trunk)
 
 
 @torch.no_grad()
-def choose_path(body: Body, causal: bool, force_padded: bool) -> Verdict:
-    """Leave `body` set up for the packed path if that gives one-at-a-time results, else for the padded one."""
-    sequences = trial_sequences(body)
-    alone = [body.run(body.padded([sequence])) for sequence in sequences]
-    plain = body.network.config._attn_implementation
+def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
+    """Leave `trunk` set up for the packed path if that gives one-at-a-time results, else for the padded one."""
+    sequences = trial_sequences(trunk)
+    alone = [trunk.run(trunk.padded([sequence])) for sequence in sequences]
+    plain = trunk.network.config._attn_implementation
     try:
         if force_padded:
             raise attention.NotPackable("engine=padded asks for it")
-        error = _try_packed(body, sequences, alone, causal)
+        error = _try_packed(trunk, sequences, alone, causal)
         return Verdict("packed", f"packed and one-at-a-time states agree within {error:.0e}")
     except attention.NotPackable as refusal:
         reason = str(refusal)
     except Exception as failure:  # Any architecture may arrive here, and may fail in any way.
         reason = f"a packed row fails in the model's code ({summarize(failure)})"
-    body.network.set_attn_implementation(plain)
+    trunk.network.set_attn_implementation(plain)
     # Two calls that differ only in what the mask hides.
     first, second, _ = sequences
-    call = body.padded([first, second])
-    other = body.padded([first, second])
+    call = trunk.padded([first, second])
+    other = trunk.padded([first, second])
     other.arguments["input_ids"][1, len(second) :] = first.ids[0]
-    states = _states(body, call)
-    leaks = _difference(states, _states(body, other)) > _rounding(body)
-    if leaks or _difference(states, alone[:2]) > _agreement(body):
+    states = _states(trunk, call)
+    leaks = _difference(states, _states(trunk, other)) > _rounding(trunk)
+    if leaks or _difference(states, alone[:2]) > _agreement(trunk):
         return Verdict("padded", f"{reason}; padding changes its results, so only equal lengths are batched", False)
     return Verdict("padded", reason)
 
 
-def _try_packed(body: Body, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
-    if getattr(body.config, "attn_temperature_tuning", False):
+def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
+    if getattr(trunk.config, "attn_temperature_tuning", False):
         raise attention.NotPackable("it scales attention by a token's place in the row, not by its position")
-    body.network.set_attn_implementation(attention.NAME)
-    if body.network.config._attn_implementation != attention.NAME:
+    trunk.network.set_attn_implementation(attention.NAME)
+    if trunk.network.config._attn_implementation != attention.NAME:
         raise attention.NotPackable("the model does not use transformers' attention interface")
     # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.
     first, second, _ = sequences
-    beside = [_states(body, body.packed([Tokens(ids), second], False))[1] for ids in (first.ids, first.ids[::-1])]
-    if _difference(beside[:1], beside[1:]) > _rounding(body):
+    beside = [_states(trunk, trunk.packed([Tokens(ids), second], False))[1] for ids in (first.ids, first.ids[::-1])]
+    if _difference(beside[:1], beside[1:]) > _rounding(trunk):
         raise attention.NotPackable("layers other than attention carry one sequence into the next")
-    error = _difference(_states(body, body.packed(sequences, causal)), alone)
-    if not error <= _agreement(body):
+    error = _difference(_states(trunk, trunk.packed(sequences, causal)), alone)
+    if not error <= _agreement(trunk):
         raise attention.NotPackable(f"packed states differ from one-at-a-time ones by {error:.0e}")
     return error
 
 
-def _call(body: Body, sequences: Sequence[Tokens]) -> Pass:
-    packs = body.network.config._attn_implementation == attention.NAME
-    return body.packed(sequences, False) if packs else body.padded(sequences)
+def _call(trunk: Trunk, sequences: Sequence[Tokens]) -> Pass:
+    packs = trunk.network.config._attn_implementation == attention.NAME
+    return trunk.packed(sequences, False) if packs else trunk.padded(sequences)
 
 
-def _states(body: Body, call: Pass) -> list[Tensor]:
-    states = body.run(call)
+def _states(trunk: Trunk, call: Pass) -> list[Tensor]:
+    states = trunk.run(call)
     return [states[torch.from_numpy(path)] for path in call.paths]
 
 
@@ -120,11 +120,11 @@ def _difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float(((left - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-12)).max())
 
 
-def _rounding(body: Body) -> float:
+def _rounding(trunk: Trunk) -> float:
     """What may differ between calls of one shape. It is not zero, as a mixture's experts see other batches."""
-    return max(5e-6, torch.finfo(body.autocast or body.network.dtype).eps)
+    return max(5e-6, torch.finfo(trunk.autocast or trunk.network.dtype).eps)
 
 
-def _agreement(body: Body) -> float:
+def _agreement(trunk: Trunk) -> float:
     """What may differ between calls of different shapes, whose sums are taken in another order."""
-    return max(1e-3, 16 * torch.finfo(body.autocast or body.network.dtype).eps)
+    return max(1e-3, 16 * torch.finfo(trunk.autocast or trunk.network.dtype).eps)

@@ -76,25 +76,25 @@ class _Prefill(PackedRow):
 
 class LocalSampler:
     def __init__(self, head: LanguageHead) -> None:
-        self.head, self.engine, self.body = head, head.engine, head.engine.body
+        self.head, self.engine, self.trunk = head, head.engine, head.engine.trunk
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], rules: Rules) -> list[Sample]:
         chooser = Chooser(requests, rules)
         order = sorted(range(len(requests)), key=lambda row: (len(requests[row].prompt), requests[row].prompt))
         alike = [list(rows) for _, rows in groupby(order, key=lambda row: requests[row].prompt)]
-        switch = min(self.body.rotary_switches, default=np.inf) if self.engine.verdict.path == "packed" else 0
-        team, served = self.engine.team, [rows for rows in alike if _length(requests[rows[0]]) <= switch]
+        switch = min(self.trunk.rotary_switches, default=np.inf) if self.engine.verdict.path == "packed" else 0
+        world, served = self.engine.world, [rows for rows in alike if _length(requests[rows[0]]) <= switch]
         others = [rows for rows in alike if _length(requests[rows[0]]) > switch]
         # `generate` makes passes that we cannot keep in step, so under FSDP every process runs all of them.
-        for rows in others if team.fsdp else others[team.share :: team.shares]:
+        for rows in others if world.fsdp else others[world.dp_rank :: world.dp_size]:
             self._generate(rows, chooser)
         # Neighbours are of like length, so taking them in turn evens the tokens out.
-        for batch in self._batches(served[team.share :: team.shares], requests):
+        for batch in self._batches(served[world.dp_rank :: world.dp_size], requests):
             self._decode(batch, chooser)
         while self._any_process_goes_on(False):
-            self.body.run(self.body.packed([Tokens(requests[0].prompt[:1])], False))
-        made = team.of_shares({row: sample for row, sample in enumerate(chooser.samples) if sample.ids})
+            self.trunk.run(self.trunk.packed([Tokens(requests[0].prompt[:1])], False))
+        made = world.all_gather_dp({row: sample for row, sample in enumerate(chooser.samples) if sample.ids})
         samples = [next(own[row] for own in made if row in own) for row in range(len(requests))]
         longest = max((len(r.prompt) for r in requests), default=0) + max((len(s.ids) - 1 for s in samples), default=0)
         self.engine.padded_tokens += len(requests) * longest
@@ -102,7 +102,7 @@ class LocalSampler:
 
     def _any_process_goes_on(self, this_one: bool) -> bool:
         """Under FSDP each pass needs all processes, so those that have finished make idle ones."""
-        return self.engine.team.fsdp and any(self.engine.team.exchange(this_one))
+        return self.engine.world.fsdp and any(self.engine.world.all_gather(this_one))
 
     def _batches(self, groups: list[list[int]], requests: Sequence[Request]) -> Iterator[list[list[int]]]:
         batch: list[list[int]] = []
@@ -121,16 +121,16 @@ class LocalSampler:
         """`groups` are the rows of each distinct prompt."""
         rows = [row for group in groups for row in group]
         requests = [chooser.requests[row] for row in rows]
-        cache = _Cache([len(r.prompt) for r in requests], max(r.max_new_tokens for r in requests), self.body.device)
+        cache = _Cache([len(r.prompt) for r in requests], max(r.max_new_tokens for r in requests), self.trunk.device)
         logits = self._prefill([Tokens(chooser.requests[group[0]].prompt) for group in groups], groups, cache)
         steps = max(request.max_new_tokens for request in requests)
         pays = steps >= FEWEST_STEPS_TO_PREPACK and len(rows) in ROWS_TO_PREPACK
-        plain = has_onednn(self.body.device) and not (self.body.autocast or self.engine.team.sharded)
-        one_token = partial(self.body.run, self.body.packed([Tokens(requests[0].prompt[:1])], False))
+        plain = has_onednn(self.trunk.device) and not (self.trunk.autocast or self.engine.world.sharded)
+        one_token = partial(self.trunk.run, self.trunk.packed([Tokens(requests[0].prompt[:1])], False))
         with (
             prepacked(self.head.network, len(rows), one_token) if pays and plain else nullcontext(),
             # A step is many small operations, each a little cheaper in this mode. Sharded weights outlive it.
-            nullcontext() if self.engine.team.sharded else torch.inference_mode(),
+            nullcontext() if self.engine.world.sharded else torch.inference_mode(),
         ):
             self._extend(rows, logits, cache, chooser)
 
@@ -153,8 +153,8 @@ class LocalSampler:
         """[rows, vocabulary]: the logits of each row's first new token."""
         starts = np.cumsum([0, *map(len, groups)])
         logits: dict[int, Tensor] = {}
-        for members in micro_batches([[prompt] for prompt in prompts], self.engine.max_tokens, share=True):
-            row = pack([prompts[i] for i in members], share=True)
+        for members in micro_batches([[prompt] for prompt in prompts], self.engine.max_tokens, prefix_tree=True):
+            row = pack([prompts[i] for i in members], prefix_tree=True)
             places = [(r, path) for i, path in zip(members, row.paths, strict=True) for r in range(*starts[i : i + 2])]
             prefill = _Prefill(row, cache, [r for r, _ in places], [path for _, path in places])
             states = self._run(row.ids, torch.from_numpy(row.positions), prefill)
@@ -164,8 +164,8 @@ class LocalSampler:
     def _run(self, ids: np.ndarray, positions: Tensor, attends: _Cache | _Prefill) -> Tensor:
         self._any_process_goes_on(True)
         self.engine.tokens += len(ids)
-        arguments = self.body.row_arguments(ids, np.zeros_like(ids), positions, carrier(attends, len(ids)))
-        return self.body.run(Pass(arguments, []))[:, 0]
+        arguments = self.trunk.row_arguments(ids, np.zeros_like(ids), positions, carrier(attends, len(ids)))
+        return self.trunk.run(Pass(arguments, []))[:, 0]
 
     def _generate(self, rows: list[int], chooser: Chooser) -> None:
         """The rows of one prompt, so that there is no padding. Our choice of each token overrides `generate`'s."""
@@ -181,12 +181,12 @@ class LocalSampler:
         def done(ids: Tensor, scores: Any, **others: Any) -> Tensor:
             return torch.tensor([chooser.is_done(row) for row in rows], device=ids.device)
 
-        ids = torch.tensor([request.prompt] * len(rows), device=self.body.device)
+        ids = torch.tensor([request.prompt] * len(rows), device=self.trunk.device)
         self.engine.tokens += ids.numel() - len(rows)
         # The checkpoint's own penalties would change the distribution from the one that training sees.
         own, network.generation_config = network.generation_config, type(network.generation_config)()
         try:
-            with self.body.plain_attention(), self.body.autocasting():
+            with self.trunk.plain_attention(), self.trunk.autocasting():
                 network.generate(
                     ids,
                     attention_mask=torch.ones_like(ids),

@@ -1,7 +1,7 @@
 """Splits a network's layers over processes: their matrices by tensor parallelism, and what is left by FSDP2.
 
 What lies outside the layers (embeddings, heads) and all adapters stay whole in every process. Those are used apart
-from the body's forward, a varying number of times, which sharded weights do not allow.
+from the trunk's forward, a varying number of times, which sharded weights do not allow.
 """
 
 import re
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from regraft.engine.cpu.allocator import tune_allocator
 from regraft.errors import SettingsError
-from regraft.team import Team, is_split, split_along
+from regraft.world import World, is_split, split_along
 
 SUMMED = "replicated_with_grad_allreduce"  # Whole in each process, which sees only its own heads.
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
@@ -40,26 +40,26 @@ def check_plan(config: Any, width: int) -> None:
 
 
 @torch.no_grad()
-def shard(network: Any, body: Any, dtype: torch.dtype, team: Team, heads: Container[nn.Parameter]) -> None:
+def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Container[nn.Parameter]) -> None:
     """Take a network that is still mapped from its files, and cast, place and split it one layer at a time."""
     from torch.distributed.fsdp import fully_shard
 
-    depth = body.config.get_text_config().num_hidden_layers
-    layers = next((m for m in body.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
+    depth = trunk.config.get_text_config().num_hidden_layers
+    layers = next((m for m in trunk.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
     if layers is None:
         raise SettingsError(
-            f"A {body.config.model_type} model has no list of layers to shard. Use parallel.strategy=ddp."
+            f"A {trunk.config.model_type} model has no list of layers to shard. Use parallel.strategy=ddp."
         )
     tune_allocator(thrifty=True)
     stored = network.config.dtype
     _remake_buffers(network, stored, dtype)
-    styles = _styles(body) if team.tensor > 1 else {}
+    styles = _styles(trunk) if world.tp_size > 1 else {}
 
     def place(module: nn.Module) -> None:
         for name, weight in module.named_parameters():
             if not is_split(weight):
                 weight.data = weight.data.to(
-                    team.device,
+                    world.device,
                     dtype if weight.dtype == stored and not (weight in heads or ADAPTED.search(name)) else None,
                     copy=True,
                 )
@@ -69,35 +69,35 @@ def shard(network: Any, body: Any, dtype: torch.dtype, team: Team, heads: Contai
         whole = {weight for name, weight in layer.named_parameters() if "lora_" in name}
         for module in [module for module in layer.modules() if module in styles]:
             if styles[module] == SUMMED:
-                whole |= _sum_gradients(module, team)
+                whole |= _sum_gradients(module, world)
             else:
-                _split_linear(getattr(module, "base_layer", module), styles[module], team)
-        if team.fsdp:
-            fully_shard(layer, mesh=team.mesh["data"], reshard_after_forward=True, ignored_params=whole)
+                _split_linear(getattr(module, "base_layer", module), styles[module], world)
+        if world.fsdp:
+            fully_shard(layer, mesh=world.mesh["data"], reshard_after_forward=True, ignored_params=whole)
     place(network)
     for module in network.modules():
-        module._buffers.update({name: b.to(team.device, copy=True) for name, b in module.named_buffers(recurse=False)})
+        module._buffers.update({name: b.to(world.device, copy=True) for name, b in module.named_buffers(recurse=False)})
     network.config.dtype = dtype
-    if team.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
-        managed = {weight for weight in body.parameters() if "data" in split_along(weight)}
-        fully_shard(body, mesh=team.mesh["data"], ignored_params=set(body.parameters()) - managed)
-    split_adapters(body, team)
+    if world.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
+        managed = {weight for weight in trunk.parameters() if "data" in split_along(weight)}
+        fully_shard(trunk, mesh=world.mesh["data"], ignored_params=set(trunk.parameters()) - managed)
+    split_adapters(trunk, world)
 
 
-def split_adapters(body: Any, team: Team) -> None:
+def split_adapters(trunk: Any, world: World) -> None:
     """Of LoRA's two matrices, the one that faces its layer's split side is split in the same way."""
-    for module, style in _styles(body).items() if team.tensor > 1 else ():
+    for module, style in _styles(trunk).items() if world.tp_size > 1 else ():
         for matrix in getattr(module, "lora_B" if style.startswith("colwise") else "lora_A", {}).values():
             if not is_split(matrix.weight):
-                _split_linear(matrix, style, team)
+                _split_linear(matrix, style, world)
 
 
-def join_trained(model: nn.Module, team: Team) -> Weights:
+def join_trained(model: nn.Module, world: World) -> Weights:
     """The trained weights that are split, whole on the first process. All processes must call this."""
     owned = (
         (module, name, weight) for module in model.modules() for name, weight in module.named_parameters(recurse=False)
     )
-    return {(module, name): team.whole(w) for module, name, w in owned if w.requires_grad and is_split(w)}
+    return {(module, name): world.full_tensor(w) for module, name, w in owned if w.requires_grad and is_split(w)}
 
 
 @contextmanager
@@ -113,17 +113,17 @@ def in_place(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
             module._parameters[name] = own
 
 
-def _styles(body: Any) -> dict[Any, str]:
-    plan = body.config.get_text_config().base_model_tp_plan
+def _styles(trunk: Any) -> dict[Any, str]:
+    plan = trunk.config.get_text_config().base_model_tp_plan
     patterns = {
         re.compile(r"(.*\.)?" + re.escape(name).replace(r"\*", r"\d+")): s for name, s in plan.items() if "*" in name
     }
     return {
-        module: style for name, module in body.named_modules() for p, style in patterns.items() if p.fullmatch(name)
+        module: style for name, module in trunk.named_modules() for p, style in patterns.items() if p.fullmatch(name)
     }
 
 
-def _split_linear(linear: nn.Module, style: str, team: Team) -> None:
+def _split_linear(linear: nn.Module, style: str, world: World) -> None:
     from torch.distributed.tensor import Replicate, parallel
 
     made = {
@@ -132,13 +132,13 @@ def _split_linear(linear: nn.Module, style: str, team: Team) -> None:
         "colwise_gather_output": parallel.ColwiseParallel(output_layouts=Replicate()),
         "rowwise_split_input": parallel.RowwiseParallel(input_layouts=Replicate()),
     }
-    parallel.parallelize_module(linear, team.mesh["tensor"], made[style], src_data_rank=None)
+    parallel.parallelize_module(linear, world.mesh["tensor"], made[style], src_data_rank=None)
 
 
-def _sum_gradients(module: nn.Module, team: Team) -> set[nn.Parameter]:
+def _sum_gradients(module: nn.Module, world: World) -> set[nn.Parameter]:
     def summed(gradient: Tensor) -> Tensor:
         gradient = gradient.clone()
-        distributed.all_reduce(gradient, group=team.mesh.get_group("tensor"))
+        distributed.all_reduce(gradient, group=world.mesh.get_group("tensor"))
         return gradient
 
     for weight in module.parameters():

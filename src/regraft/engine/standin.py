@@ -30,7 +30,7 @@ class _Given(nn.Module):
 
 
 def head_logits(network: Any, states: Tensor, summary: Tensor | None = None) -> Tensor:
-    """What `network` makes of states: [batch, length, width], by its own forward on a shallow copy with no body."""
+    """What `network` makes of states: [batch, length, width], by its own forward on a shallow copy with no trunk."""
     headed = copy.copy(network)
     given = _Given(_Output(states, summary))
     headed._modules = {name: given if part is network.base_model else part for name, part in network._modules.items()}

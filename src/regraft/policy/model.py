@@ -13,7 +13,7 @@ import xxhash
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
 
-from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, recorded_settings
 from regraft.backbone.network import load_config, refuse_missing
 from regraft.backbone.settings import ModelSettings
@@ -72,7 +72,7 @@ class Policy(TextModel):
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise refusal
         self.backbone = Backbone(
-            source, settings, placement, Form(self.kind, config, transformers.AutoModelForCausalLM)
+            source, settings, placement, NetworkSpec(self.kind, config, transformers.AutoModelForCausalLM)
         )
         if not self.backbone.engine.causal:
             raise refusal
@@ -138,7 +138,7 @@ class Policy(TextModel):
 
     def twin(self) -> "Policy":
         """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""
-        if not self.backbone.placement.team.sharded:
+        if not self.backbone.placement.world.sharded:
             return twin(self, self.backbone)
         # Sharded modules cannot be copied, so the checkpoint is loaded again.
         with torch.random.fork_rng([]), torch.no_grad():

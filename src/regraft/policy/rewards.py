@@ -25,8 +25,8 @@ from regraft.policy.model import Policy
 from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
-from regraft.team import Team
 from regraft.tokens import Dialogue
+from regraft.world import World
 
 Scores = list[float | None]
 
@@ -78,7 +78,7 @@ class Rewards:
             if reward.model is None:
                 function = load_function(reward.function)
                 self.code[f"rewards[{number}].function"] = _fingerprint(reward.function)
-                name, scorer = _name_of(function), partial(_in_first_process, like.team, _function_scorer(function))
+                name, scorer = _name_of(function), partial(_in_first_process, like.world, _function_scorer(function))
             else:
                 source = self.sources[f"rewards[{number}]"] = locate(reward.model)
                 tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
@@ -107,7 +107,7 @@ def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
         return None
     backbone = policy.backbone
     size = source.lineage[-1].json("config.json").get("vocab_size")
-    if size not in (len(backbone.tokenizer), backbone.engine.body.vocabulary):
+    if size not in (len(backbone.tokenizer), backbone.engine.trunk.vocabulary):
         tried = ", ".join(place.name for place in source.lineage)
         raise ModelError(
             f"Found no tokenizer in: {tried}; and the policy's does not fit its {size} tokens. Set {mend}."
@@ -200,10 +200,10 @@ def _model_scorer(model: RewardModel) -> Callable[[Sequence[Attempt]], Any]:
 
 
 def _in_first_process(
-    team: Team, scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]
+    world: World, scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]
 ) -> Scores:
     """A function sees the whole step, as it would in one process, since it may compare completions."""
-    return team.lead(partial(_checked, scorer, name, attempts))
+    return world.on_main(partial(_checked, scorer, name, attempts))
 
 
 def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]) -> Scores:

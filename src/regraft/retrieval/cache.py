@@ -15,8 +15,8 @@ import xxhash
 from regraft.errors import RunError
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.search import Embed, Vectors
-from regraft.team import local_part
 from regraft.tokens import Tokens
+from regraft.world import local_part
 
 FORMAT = 1
 
@@ -44,11 +44,11 @@ def cached_documents(model: Embedder, dimensions: int | None = None, layers: int
         # Keyed by tokens, so the tokenizer, the prompt and the limit are all accounted for.
         sequences = model.tokenize(texts, "document")
         keys = [_text_key(sequence) for sequence in sequences]
-        found = model.team.lead(partial(look_up, keys))  # So that all processes go on to compute the same ones.
+        found = model.world.on_main(partial(look_up, keys))  # So that all processes go on to compute the same ones.
         if missing := {key: sequence for key, sequence in zip(keys, sequences, strict=True) if key not in found}:
             vectors = model.embed_tokens(list(missing.values()), dimensions, layers)
             fresh = {key: vector.tobytes() for key, vector in zip(missing, vectors, strict=True)}
-            model.team.lead(partial(keep, fresh))
+            model.world.on_main(partial(keep, fresh))
             found |= fresh
         return np.stack([np.frombuffer(found[key], np.float32) for key in keys])
 
@@ -81,5 +81,5 @@ def _model_key(model: Embedder, dimensions: int | None, layers: int | None) -> s
         # A pooler is never used, and is random where the checkpoint has none.
         if isinstance(tensor, torch.Tensor) and ".pooler." not in name:
             digest.update(local_part(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    parts = model.team.exchange(digest.digest()) if model.team.sharded else [digest.digest()]
+    parts = model.world.all_gather(digest.digest()) if model.world.sharded else [digest.digest()]
     return xxhash.xxh3_128_hexdigest(b"".join(parts))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from regraft.backbone import sentence_format
-from regraft.backbone.backbone import Backbone, Form, Placement
+from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, recorded_settings
-from regraft.backbone.network import body_class, load_config
+from regraft.backbone.network import load_config, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.sentence_format import Description
 from regraft.backbone.source import Source
@@ -50,8 +50,8 @@ class Embedder(TextModel):
         recorded = self.described.settings
         chosen = merge(recorded, settings.model_dump(exclude_none=True))
         config = load_config(source, settings)
-        form = Form(self.kind, config, body_class(config), chosen.get("bidirectional"))
-        self.backbone = Backbone(source, settings, placement, form)
+        spec = NetworkSpec(self.kind, config, trunk_class(config), chosen.get("bidirectional"))
+        self.backbone = Backbone(source, settings, placement, spec)
         engine = self.backbone.engine
         self.pooling = choose_pooling(chosen.get("pooling"), engine)
         self.settings = self._resolved(
@@ -71,7 +71,7 @@ class Embedder(TextModel):
         self.stages = nn.Sequential(*stages).to(placement.device)
         self.eval()
         self.width: int = self._find_width()
-        self.depth: int = engine.body.depth
+        self.depth: int = engine.trunk.depth
 
     def embed(
         self,

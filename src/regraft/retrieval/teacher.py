@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from regraft.backbone.backbone import Placement
-from regraft.backbone.opening import open_frozen, told_kind
+from regraft.backbone.opening import detect_kind, open_frozen
 from regraft.backbone.source import Source
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.reranker import Reranker
@@ -16,7 +16,7 @@ COSINE_SCALE = 20.0  # Turns an embedder's cosines into logits, as InfoNCE train
 
 
 def is_reranker(source: Source) -> bool:
-    return told_kind(source) in ("rerank", "reward")
+    return detect_kind(source) in ("rerank", "reward")
 
 
 def open_teacher(source: Source, like: Placement) -> Embedder | Reranker:

@@ -19,7 +19,7 @@ class Critic(nn.Module):
         self.scorer = scorer
         if scorer is None:
             self.backbone = policy.twin().backbone
-            self.backbone.network = self.backbone.engine.body.network
+            self.backbone.network = self.backbone.engine.trunk.network
             self.head = nn.Linear(self.backbone.engine.width, 1, device=self.backbone.device)
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
@@ -37,10 +37,10 @@ class Critic(nn.Module):
 
 
 def _check_fit(scorer: RewardModel, policy: Policy) -> None:
-    name, body = scorer.settings.name, scorer.backbone.engine.body
+    name, trunk = scorer.settings.name, scorer.backbone.engine.trunk
     if not policy.backbone.tokenizer.get_vocab().items() <= scorer.backbone.tokenizer.get_vocab().items():
         raise ModelError(f"The critic {name} has another vocabulary than the policy, whose token ids it must read.")
     if not scorer.backbone.engine.causal or scorer.pooling != "last":
         raise ModelError(f"The critic {name} must be a decoder that is read at its last token, or it would see ahead.")
-    if body.limit and body.limit < policy.max_length:
-        raise ModelError(f"The critic {name} reads at most {body.limit} tokens. Lower model.max_length to that.")
+    if trunk.limit and trunk.limit < policy.max_length:
+        raise ModelError(f"The critic {name} reads at most {trunk.limit} tokens. Lower model.max_length to that.")

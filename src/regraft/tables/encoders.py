@@ -22,8 +22,9 @@ from regraft.retrieval.settings import EmbedderSettings
 from regraft.tokens import Tokens
 
 EmbedFrozen = Callable[[Embedder, list[str]], Floats]
-FROZEN_LENGTH = 4.0  # Of a text's vector. At 1, a few standardised numbers beside it would be learned first.
-# A new decoder's weights are small, so a short vector caps the logits. At 4, held-out AUC after one epoch is lower.
+# The norm of a frozen text's vector. At 1, the few standardised numbers beside it would be learned first.
+FROZEN_LENGTH = 4.0
+# The norm of a trained text's vector. It is larger, so that a new decoder's small weights can give confident logits.
 TRAINED_LENGTH = 12.0
 
 

@@ -15,7 +15,7 @@ from regraft.progress import log
 from regraft.tables.columns.giveaways import give_away
 from regraft.tables.columns.inference import guess_type, is_numeric
 from regraft.tables.columns.schema import Schema
-from regraft.tables.columns.targets import TARGETS, Objective, Target
+from regraft.tables.columns.targets import TARGETS, Target, TargetFit
 from regraft.tables.columns.types import (
     MOST_VALUES,
     SEPARATORS,
@@ -168,7 +168,7 @@ def _note_habits(column: Column, cells: list[Any]) -> None:
 
 
 def _target(feature: OutputFeature, column: Column, values: list[Any]) -> Target:
-    objective = Objective(weight=feature.weight, loss=feature.loss)
+    objective = TargetFit(weight=feature.weight, loss=feature.loss)
     if isinstance(column, Binary | Labelled):
         counts = Counter(name for value in values for name in (value if isinstance(column, Set) else [value]))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels

@@ -230,7 +230,7 @@ class BaseTask(ABC):
 
     def counters(self) -> dict[str, int]:
         return {
-            "tokens": sum(self.model.team.of_shares(sum(engine.tokens for engine in self.engines))),
+            "tokens": sum(self.model.world.all_gather_dp(sum(engine.tokens for engine in self.engines))),
             "padded_tokens": sum(engine.padded_tokens for engine in self.engines),
             "texts_cut": self.model.texts_cut,
         }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.backbone.backbone import Placement
-from regraft.backbone.opening import locate, told_kind
+from regraft.backbone.opening import detect_kind, locate
 from regraft.backbone.settings import AdapterSettings, ScorerSettings
 from regraft.backbone.sharing import share_equal_weights
 from regraft.errors import SettingsError
@@ -113,7 +113,7 @@ class PpoTask(RlTask):
         """It goes on with an adapter of its own; else it gets one like the policy's, or is wholly trained too."""
         source = self.note_input("critic", locate(name))
         tokenizer = recipe.critic.tokenizer or borrowed_tokenizer(source, self.model, "critic.tokenizer")
-        continued = source.adapter and told_kind(source) == "reward"
+        continued = source.adapter and detect_kind(source) == "reward"
         adapter = AdapterSettings(dropout=0) if continued else recipe.adapter.model_copy(update={"targets": None})
         settings = ScorerSettings(
             name=name, tokenizer=tokenizer, dropout=recipe.model.dropout, trust_remote_code=placement.trust_remote_code

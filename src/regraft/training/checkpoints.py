@@ -69,7 +69,7 @@ class Checkpoints:
         """Bring the present step's checkpoint up to date, where its weights have not changed."""
         self._write_progress(self.path(progress.step), progress)
 
-    def sound(self, step: int) -> Progress | None:
+    def verified(self, step: int) -> Progress | None:
         """The checkpoint's progress, if all its files are as they were written. Else a notice."""
         try:
             progress = self._read_progress(step)
@@ -79,10 +79,10 @@ class Checkpoints:
             return None
         return progress
 
-    def newest_sound(self) -> Progress | None:
+    def newest_verified(self) -> Progress | None:
         """None if the run has no checkpoint yet."""
         steps = self.steps()
-        progress = next(filter(None, map(self.sound, steps)), None)
+        progress = next(filter(None, map(self.verified, steps)), None)
         if steps and progress is None:
             raise RunError(f"No checkpoint in {self.folder} can be read. Start afresh with --overwrite.")
         return progress

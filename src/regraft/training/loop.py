@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 from regraft.errors import GOING_ON, Interrupted, RegraftError, RewardError, RunError, SettingsError
-from regraft.metrics.direction import merit
+from regraft.metrics.direction import signed_metric
 from regraft.progress import log, track
 from regraft.signals import StopRequest
-from regraft.team import Team
 from regraft.training.board import Board
 from regraft.training.checkpoints import Progress
 from regraft.training.optimizer import Optimizer, rate_factor
@@ -24,6 +23,7 @@ from regraft.training.order import Order
 from regraft.training.run import Plan, Run, finite
 from regraft.training.settings import TrainSettings
 from regraft.training.task import Metrics, Task
+from regraft.world import World
 
 T = TypeVar("T")
 SAVE_MEMORY = "An adapter, a quantized base, or parallel.strategy=fsdp on more processes takes less."
@@ -36,10 +36,10 @@ def count_steps(size: int, settings: TrainSettings) -> int:
 
 
 class Loop:
-    def __init__(self, task: Task, settings: TrainSettings, plan: Plan, run: Run, team: Team) -> None:
-        self.task, self.settings, self.plan, self.run, self.team = task, settings, plan, run, team
+    def __init__(self, task: Task, settings: TrainSettings, plan: Plan, run: Run, world: World) -> None:
+        self.task, self.settings, self.plan, self.run, self.world = task, settings, plan, run, world
         self.order = Order(task.size, settings.batch_size, settings.seed, settings.shuffle)
-        self.optimizer = Optimizer(task.parameter_groups(), settings, team)
+        self.optimizer = Optimizer(task.parameter_groups(), settings, world)
         self.progress = Progress()
         self.stop = StopRequest()
         self._board: Board | None = None
@@ -48,10 +48,10 @@ class Loop:
     def train(self, overwrite: str | None = None) -> dict[str, Any]:
         """Start, resume or extend the run. Returns its result. `overwrite` names a command that replaces the run."""
         # Ray starts a command again when a worker dies, and that must not remove what it has done.
-        replaces = self.team.lead(
+        replaces = self.world.on_main(
             lambda: overwrite is not None and (self.run.record or {}).get("begun_by") != overwrite
         )
-        if not replaces and (result := self.team.lead(lambda: self.run.compare(self.plan))):
+        if not replaces and (result := self.world.on_main(lambda: self.run.compare(self.plan))):
             log.info("The run in %s is finished already.", self.run.folder)
             return result
         self._start(replaces, overwrite)
@@ -70,21 +70,23 @@ class Loop:
             if isinstance(error, RewardError) and progress.step:
                 if progress.step > self._saved_step:
                     self._save()
-                self.team.lead(self.run.allow_mended_rewards)
+                self.world.on_main(self.run.allow_mended_rewards)
                 log.warning("There is a checkpoint after step %d. %s", progress.step, GOING_ON)
-            if progress.step == 0 and self.team.leads:
+            if progress.step == 0 and self.world.is_main:
                 self.run.discard_if_empty()
             raise
         finally:
             if self._board:
                 self._board.close()
-        return self.team.lead(self._finish)
+        return self.world.on_main(self._finish)
 
     def step(self) -> dict[str, Any]:
         """Make the next step. Returns its line for metrics.jsonl."""
         started, step = time.perf_counter(), self.progress.step + 1
         # Seeded by the step, so that a checkpoint needs no random state and evaluation cannot disturb it.
-        torch.manual_seed(int(np.random.SeedSequence([self.settings.seed, step, self.team.share]).generate_state(1)[0]))
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.settings.seed, step, self.world.dp_rank]).generate_state(1)[0])
+        )
         self._set_mode(training=True)
         factor = rate_factor(self.settings, step, self.plan.steps)
         before = self.task.counters()
@@ -116,14 +118,14 @@ class Loop:
         while True:
             try:
                 result = work()
-                self.team.exchange(None)
+                self.world.all_gather(None)
                 return result
             except torch.OutOfMemoryError as error:
-                if self.team.sharded:  # The others are waiting inside a layer, where nothing can reach them.
+                if self.world.sharded:  # The others are waiting inside a layer, where nothing can reach them.
                     raise RunError(
                         "Out of device memory. Lower train.max_tokens, or set train.recompute=true."
                     ) from None
-                self.team.give_up(error)
+                self.world.give_up(error)
             if (budget := self.task.shrink()) is None:
                 raise RunError(
                     "Out of device memory, even with one example at a time. "
@@ -134,7 +136,7 @@ class Loop:
             torch.cuda.empty_cache()
 
     def _start(self, replaces: bool, command: str | None) -> None:
-        restored = None if replaces else self.team.lead(self.run.checkpoints.newest_sound)
+        restored = None if replaces else self.world.on_main(self.run.checkpoints.newest_verified)
         if restored:
             log.info("Resuming %s after step %d.", self.run.folder, restored.step)
             self.optimizer.restore(self.run.checkpoints.tensors(restored.step))
@@ -142,13 +144,13 @@ class Loop:
             self.progress, self._saved_step = restored, restored.step
             if self.plan.steps > (self.run.record or {}).get("steps", 0) and self._stopped_early:
                 restored.stale_evaluations = 0
-                self.team.lead(partial(self.run.checkpoints.amend, restored))
+                self.world.on_main(partial(self.run.checkpoints.amend, restored))
         else:
             # Before anything is written or removed, so that a mistake which shows here leaves no trace.
             self.progress.first = self._evaluate()
-        self.team.exchange(None)  # Every process has read the folder before the first one changes it.
-        self.team.lead(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
-        if self.settings.tensorboard and self.team.leads:
+        self.world.all_gather(None)  # Every process has read the folder before the first one changes it.
+        self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
+        if self.settings.tensorboard and self.world.is_main:
             self._board = Board(self.run.folder / "tensorboard", restored.step + 1 if restored else 0)
         if not restored and self.progress.first:
             self._log({"step": 0, "eval": self.progress.first})
@@ -165,19 +167,19 @@ class Loop:
         judged = False
         if scheduled and progress.first and progress.latest_step < progress.step and not self._stop_signal():
             with suppress(Interrupted):
-                with self.stop.at_once(safe=self.team.size == 1):
+                with self.stop.at_once(safe=self.world.size == 1):
                     metrics = self._evaluate()
                 self._judge(metrics)
                 judged = True
         overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
-        due = progress.step % settings.save_every == 0 if settings.save_every else any(self.team.exchange(overdue))
+        due = progress.step % settings.save_every == 0 if settings.save_every else any(self.world.all_gather(overdue))
         is_best = settings.keep == "best" and progress.best_step == progress.step
         stopping = self._stop_signal()
         if progress.step > self._saved_step:
             if due or is_best or stopping or self._done:
                 self._save()
         elif judged:
-            self.team.lead(lambda: self.run.checkpoints.amend(progress))
+            self.world.on_main(lambda: self.run.checkpoints.amend(progress))
         if stopping:
             log.warning("Stopped after step %d. %s", progress.step, GOING_ON)
             raise Interrupted(stopping)
@@ -185,7 +187,7 @@ class Loop:
     def _evaluate(self) -> Metrics | None:
         self._set_mode(training=False)
         own = self._within_memory(self.task.evaluate)
-        metrics = self.team.lead(lambda: own)  # So that all processes decide alike, whatever their rounding.
+        metrics = self.world.on_main(lambda: own)  # So that all processes decide alike, whatever their rounding.
         if metrics is None:
             return None
         if self.settings.best_metric not in metrics.keys() - {"count"}:
@@ -199,7 +201,7 @@ class Loop:
         progress = self.progress
         self._log({"step": progress.step, "eval": metrics})
         progress.latest, progress.latest_step = metrics, progress.step
-        if progress.best is None or self._merit(metrics) > self._merit(progress.best):
+        if progress.best is None or self._signed_metric(metrics) > self._signed_metric(progress.best):
             progress.best, progress.best_step, progress.stale_evaluations = metrics, progress.step, 0
         else:
             progress.stale_evaluations += 1
@@ -214,13 +216,13 @@ class Loop:
             self.run.checkpoints.save(self.progress, tensors, lambda draft: write(draft, self.run.model.resolve()))
             self.run.checkpoints.prune(self.progress.step, keep=2)
 
-        self.team.lead(save)
+        self.world.on_main(save)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
     def _finish(self) -> dict[str, Any]:
         progress = kept = self.progress
         if self.settings.keep == "best" and progress.best_step:
-            kept = self.run.checkpoints.sound(progress.best_step) or progress
+            kept = self.run.checkpoints.verified(progress.best_step) or progress
         step, after = kept.step, kept.latest
         result = {"model": str(self.run.model), "steps": progress.step, "kept_step": step, **progress.totals}
         result |= {"before": progress.first, "after": after} if after else {}
@@ -232,23 +234,23 @@ class Loop:
             log.warning("%d training inputs were cut to model.max_length.", cut)
         if skipped := progress.totals.get("skipped_updates"):
             log.warning("%d updates were not applied, because their loss or gradient was not finite.", skipped)
-        if after and self._merit(after) < self._merit(progress.first):
+        if after and self._signed_metric(after) < self._signed_metric(progress.first):
             log.warning("The run ended worse than it began, by held-out %s.", self.settings.best_metric)
         log.info("Saved step %d as %s.", step, self.run.model)
         return result
 
-    def _merit(self, metrics: Metrics | None) -> float:
-        return merit(self.settings.best_metric, metrics)
+    def _signed_metric(self, metrics: Metrics | None) -> float:
+        return signed_metric(self.settings.best_metric, metrics)
 
     def _log(self, line: dict[str, Any], name: str = "metrics.jsonl") -> None:
-        if self.team.leads:
+        if self.world.is_main:
             self.progress.log_sizes[name] = self.run.log(name, line)
             if self._board and name == "metrics.jsonl":
                 self._board.add(line)
 
     def _stop_signal(self) -> int:
         """The signal that asks the run to stop, whichever process got it; else 0."""
-        return max(self.team.exchange(self.stop.signal_number))
+        return max(self.world.all_gather(self.stop.signal_number))
 
     def _set_mode(self, training: bool) -> None:
         for module in self.task.modules():

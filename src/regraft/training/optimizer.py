@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regraft.team import Team, local_part, part_like
 from regraft.training.settings import TrainSettings
 from regraft.training.task import ParameterGroup, Update
+from regraft.world import World, local_part, part_like
 
 # fp16 gradients are scaled up so as not to vanish. The scale halves on overflow, and doubles after a calm.
 FIRST_SCALE, CALM_UPDATES = 1024.0, 1000
@@ -32,8 +32,8 @@ class Outcome(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, groups: list[ParameterGroup], settings: TrainSettings, team: Team) -> None:
-        self.groups, self.settings, self.team = groups, settings, team
+    def __init__(self, groups: list[ParameterGroup], settings: TrainSettings, world: World) -> None:
+        self.groups, self.settings, self.world = groups, settings, world
         self.parameters = {name: weight for group in groups for name, weight in group.parameters.items()}
         self.scale, self.calm = FIRST_SCALE if settings.precision == "fp16" else 1.0, 0
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
@@ -60,14 +60,14 @@ class Optimizer:
                 (part["loss"] * (self.scale / update.divisor)).backward()
             for name, value in part.items():
                 sums[name] = sums[name] + value.detach()
-        self.team.average_gradients(list(self.parameters.values()))
+        self.world.average_gradients(list(self.parameters.values()))
         return {"loss": 0.0} | {name: float(total) / (update.divisor or 1) for name, total in sums.items()}
 
     def apply(self, loss: float, factor: float) -> Outcome:
         """Take a step at `factor` x the peak rate, if `loss` and the gradient are finite in every process."""
         for name, weight in self.parameters.items():
             self._parts[name].grad = None if weight.grad is None else local_part(weight.grad).contiguous()
-        everyone = self.team.exchange([loss, *map(self._squared_norm, self.groups)])
+        everyone = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
         losses, *squares = zip(*everyone, strict=True)
         norms = [math.sqrt(sum(square)) / self.scale for square in squares]
         finite = all(map(math.isfinite, [*losses, *norms]))
@@ -87,10 +87,10 @@ class Optimizer:
         """The weights and all state, whole and by name, so that they do not depend on how the run is laid out."""
         tensors = {"scaling": torch.tensor([self.scale, self.calm])}
         for name, weight in self.parameters.items():
-            tensors[f"weight/{name}"] = self.team.whole(weight)
+            tensors[f"weight/{name}"] = self.world.full_tensor(weight)
             if state := self._adamw.state.get(self._parts[name]):
                 tensors[f"step/{name}"] = state["step"]
-                tensors |= {f"{key}/{name}": self.team.whole(weight, state[key]) for key in MOMENTS}
+                tensors |= {f"{key}/{name}": self.world.full_tensor(weight, state[key]) for key in MOMENTS}
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -110,8 +110,8 @@ class Optimizer:
         by_copies: dict[int, list[Tensor]] = defaultdict(list)
         for name, weight in group.parameters.items():
             if (gradient := self._parts[name].grad) is not None and gradient.numel():
-                by_copies[self.team.copies(weight)].append(gradient)
-        norm = partial(torch.nn.utils.get_total_norm, foreach=self.team.device.type != "mps")
+                by_copies[self.world.copies(weight)].append(gradient)
+        norm = partial(torch.nn.utils.get_total_norm, foreach=self.world.device.type != "mps")
         return sum(float(norm(gradients)) ** 2 / copies for copies, gradients in by_copies.items())
 
     def _unscale_and_clip(self, group: ParameterGroup, norm: float) -> None:

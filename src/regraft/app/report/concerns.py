@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from regraft.app.report.history import History, Series
-from regraft.metrics.direction import merit
+from regraft.metrics.direction import signed_metric
 
 HIGH_KL = 20  # In nats for a completion.
 
@@ -21,7 +21,7 @@ def _held_out(run: History) -> Iterator[str]:
     judge = run.recipe["train"]["best_metric"]
     if not run.evaluations:
         yield "There is no held-out data, so nothing shows whether the model generalises. Give data.eval."
-    if run.after and merit(judge, run.after) < merit(judge, run.before):
+    if run.after and signed_metric(judge, run.after) < signed_metric(judge, run.before):
         yield f"The model is worse than it began, by held-out {judge}. Check the data, or lower train.learning_rate."
     if losses := run.series("loss", held_out=True)[1:]:
         step, lowest = min(losses, key=lambda point: point[1])
@@ -31,7 +31,11 @@ def _held_out(run: History) -> Iterator[str]:
             yield f"The held-out loss was rising after step {step}, by overfitting. That step is the one that was kept."
     for name, baseline in run.after.items():
         own = "accuracy" if name == "longer_wins" else name.replace("/baseline_", "/")
-        if own != name and baseline is not None and merit(own, run.after) <= merit(own, {own: baseline}):
+        if (
+            own != name
+            and baseline is not None
+            and signed_metric(own, run.after) <= signed_metric(own, {own: baseline})
+        ):
             rival = "picking the longer answer" if name == "longer_wins" else "always giving the usual answer"
             yield f"By {own}, the model does no better than {rival}."
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.engine.cpu.products import QuickConv1D, QuickLinear
-from regraft.engine.passes import Body
+from regraft.engine.passes import Trunk
 from regraft.errors import SettingsError
 
 # Products of seven bits by eight cannot overflow the 16-bit sums of processors without VNNI.
@@ -101,14 +101,14 @@ def _whole_weight(layer: Any) -> Tensor:
 
 
 @torch.no_grad()
-def use_int8(body: Body) -> None:
+def use_int8(trunk: Trunk) -> None:
     """Each token is rounded on its own scale, so a result still does not depend on its batch."""
-    if not has_onednn(body.device):
+    if not has_onednn(trunk.device):
         raise SettingsError(
             "model.precision=int8 runs on the CPU, through oneDNN. On a GPU, use bf16 or model.quantize."
         )
-    body.int8 = True
-    for name, layer in body.network.named_modules():
+    trunk.int8 = True
+    for name, layer in trunk.network.named_modules():
         weight = plain_weight(layer)
         if weight is not None and "lora_" not in name and "pooler" not in name:
             scales = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LEVELS

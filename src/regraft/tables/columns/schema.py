@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from regraft.tables.columns.targets import TARGETS, Objective, Target
+from regraft.tables.columns.targets import TARGETS, Target, TargetFit
 from regraft.tables.columns.types import Column, restore_column
 
 
@@ -25,5 +25,5 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Schema":
-        targets = [TARGETS[t["column"]["type"]](restore_column(t["column"]), Objective(**t)) for t in saved["targets"]]
+        targets = [TARGETS[t["column"]["type"]](restore_column(t["column"]), TargetFit(**t)) for t in saved["targets"]]
         return cls(list(map(restore_column, saved["inputs"])), list(targets))

@@ -14,7 +14,7 @@ from torch.nn import functional
 from regraft.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
 
 
-class Objective(BaseModel):
+class TargetFit(BaseModel):
     """What is saved of a target, beside its column."""
 
     weight: float = 1.0
@@ -29,7 +29,7 @@ class Target(ABC):
 
     has_probability: ClassVar[bool] = False
 
-    def __init__(self, column: Column, objective: Objective) -> None:
+    def __init__(self, column: Column, objective: TargetFit) -> None:
         self.column, self.objective, self.name = column, objective, column.name
 
     @property

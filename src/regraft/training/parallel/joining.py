@@ -15,11 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from regraft.engine.devices import choose_device
 from regraft.errors import SettingsError, summarize
 from regraft.progress import log, show_notices
-from regraft.team import Team
 from regraft.training.parallel.settings import ParallelSettings
+from regraft.world import World
 
 T = TypeVar("T")
-Work = Callable[[Team], T]
+Work = Callable[[World], T]
 
 # The others wait while the first writes a large checkpoint or runs a slow reward. A death is noticed without this.
 PATIENCE = timedelta(hours=2)
@@ -39,7 +39,7 @@ def join(work: Work[T], settings: ParallelSettings, device_name: str, **meeting:
     size, tensor = distributed.get_world_size(), settings.tensor
     mesh = init_device_mesh(device.type, (size // tensor, tensor), mesh_dim_names=("data", "tensor"))
     result = work(
-        Team(device, distributed.get_rank(), size, tensor, settings.strategy == "fsdp" and size > tensor, mesh)
+        World(device, distributed.get_rank(), size, tensor, settings.strategy == "fsdp" and size > tensor, mesh)
     )
     if ours:
         distributed.destroy_process_group()

@@ -7,11 +7,11 @@ import torch
 from regraft.engine.devices import choose_device
 from regraft.errors import SettingsError
 from regraft.progress import log
-from regraft.team import Team
 from regraft.training.parallel.joining import Job, T, Work, join
 from regraft.training.parallel.local import run_locally
 from regraft.training.parallel.on_ray import run_on_ray
 from regraft.training.parallel.settings import ParallelSettings
+from regraft.world import World
 
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
@@ -32,7 +32,7 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
         return result
     device = choose_device(device_name)
     if workers == 1:
-        return work(Team(device))
+        return work(World(device))
     if device.type == "mps":
         raise SettingsError("torch cannot spread work over processes on MPS. Use one worker, or device=cpu.")
     if given > 1:

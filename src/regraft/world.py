@@ -1,6 +1,6 @@
-"""The processes that share the work. With one process, every operation here is the identity.
+"""The processes of a command. With one process, every operation here is the identity.
 
-All of them run the same code on the same batch. Only the engine deals sequences out, and it gives every process all
+All of them run the same code on the same batch. Only the engine splits a batch, and it gives every process all
 the results, so tasks and commands know nothing of processes.
 """
 
@@ -22,35 +22,35 @@ class ShortOfMemory(torch.OutOfMemoryError):
 
 
 @dataclass(frozen=True, eq=False)
-class Team:
+class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    tensor: int = 1  # How many neighbouring processes compute one share together, each with a part of the weights.
+    tp_size: int = 1  # Tensor parallelism: how many neighbouring ranks split each layer's matrices.
     fsdp: bool = False
     mesh: Any = None  # A DeviceMesh of "data" by "tensor".
 
-    def __deepcopy__(self, memo: object) -> "Team":
+    def __deepcopy__(self, memo: object) -> "World":
         return self
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
-    def shares(self) -> int:
-        """How many parts the work is dealt into."""
-        return self.size // self.tensor
+    def dp_size(self) -> int:
+        """Data parallelism: how many parts a batch is split into."""
+        return self.size // self.tp_size
 
     @property
-    def share(self) -> int:
-        return self.rank // self.tensor
+    def dp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
     def sharded(self) -> bool:
-        return self.fsdp or self.tensor > 1
+        return self.fsdp or self.tp_size > 1
 
-    def exchange(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every process's value. Each collective of ours begins with this, so that `give_up` reaches the others."""
         values = [value] * self.size
         if self.size > 1:
@@ -60,24 +60,24 @@ class Team:
                 raise other
         return values
 
-    def of_shares(self, value: T) -> list[T]:
-        return self.exchange(value)[:: self.tensor]
+    def all_gather_dp(self, value: T) -> list[T]:
+        return self.all_gather(value)[:: self.tp_size]
 
     def give_up(self, error: torch.OutOfMemoryError) -> None:
-        """Stand in for this process's next `exchange`, which then raises in the others."""
+        """Stand in for this process's next `all_gather`, which then raises in the others."""
         if self.size > 1 and not isinstance(error, ShortOfMemory):
             distributed.all_gather_object([None] * self.size, ShortOfMemory())
 
-    def lead(self, action: Callable[[], T]) -> T:
+    def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` in the first process alone. All get its result, or its error."""
         if self.size == 1:
             return action()
         outcome: Any = None
         try:
-            outcome = action() if self.leads else None
+            outcome = action() if self.is_main else None
         except RegraftError as error:
             outcome = error
-        outcome = self.exchange(outcome)[0]
+        outcome = self.all_gather(outcome)[0]
         if isinstance(outcome, RegraftError):
             raise outcome
         return outcome  # type: ignore[no-any-return]
@@ -88,31 +88,31 @@ class Team:
         Every process must take the same loss of the result. `average_gradients` then gives that loss's gradient.
         """
         indices = torch.tensor(places, dtype=torch.long).to(self.device, non_blocking=self.device.type == "cuda")
-        if self.shares == 1:
+        if self.dp_size == 1:
             assert rows is not None
             return rows.index_select(0, indices.argsort())
-        shape = next(shape for shape in self.exchange(None if rows is None else rows.shape[1:]) if shape is not None)
+        shape = next(shape for shape in self.all_gather(None if rows is None else rows.shape[1:]) if shape is not None)
         rows = torch.empty(0, *shape, device=self.device) if rows is None else rows
         whole = rows.new_zeros(count, *shape).index_copy_(0, indices, rows.detach())
-        self.exchange(None)
+        self.all_gather(None)
         distributed.all_reduce(whole, group=self.mesh.get_group("data"))
         # Each copy of the loss would send these rows the same gradient, so multiply instead of communicating.
-        return whole.index_add(0, indices, (rows - rows.detach()) * self.shares)
+        return whole.index_add(0, indices, (rows - rows.detach()) * self.dp_size)
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
         """Once for an update, over the processes that hold the same numbers. FSDP has done so for those it shards.
 
-        That includes processes with one share, whose copies would otherwise drift apart by a GPU's rounding.
+        That includes processes of one `dp_rank`, whose copies would otherwise drift apart by a GPU's rounding.
         """
         if self.size == 1:
             return
         # A weight that no process used keeps no gradient, so that the optimizer passes it by as it would alone.
-        users = zip(*self.exchange([weight.grad is not None for weight in weights]), strict=True)
+        users = zip(*self.all_gather([weight.grad is not None for weight in weights]), strict=True)
         used = [weight for weight, own in zip(weights, users, strict=True) if any(own)]
         for weight in used:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        self.exchange(None)
-        for axis, count in (("data", self.shares), ("tensor", self.tensor)):
+        self.all_gather(None)
+        for axis, count in (("data", self.dp_size), ("tensor", self.tp_size)):
             parts = [local_part(w.grad) for w in used if count > 1 and axis not in split_along(w)]
             group = self.mesh.get_group(axis)
             for reduction in [distributed.all_reduce(part.div_(count), group=group, async_op=True) for part in parts]:
@@ -121,9 +121,9 @@ class Team:
     def copies(self, weight: Tensor) -> int:
         """How many processes hold each of this weight's numbers."""
         split = split_along(weight)
-        return (1 if "data" in split else self.shares) * (1 if "tensor" in split else self.tensor)
+        return (1 if "data" in split else self.dp_size) * (1 if "tensor" in split else self.tp_size)
 
-    def whole(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
+    def full_tensor(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
         """A weight, or the `part` that is split as it is, joined on the first process's CPU. All must call this."""
         own = local_part(weight.detach()) if part is None else part
         if not is_split(weight):
@@ -133,7 +133,7 @@ class Team:
             own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
         joined: Tensor = split.full_tensor()
-        return joined.cpu() if self.leads else torch.empty(0)
+        return joined.cpu() if self.is_main else torch.empty(0)
 
 
 def is_split(weight: Tensor) -> bool:
