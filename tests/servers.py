@@ -8,16 +8,15 @@ import uvicorn
 
 from regraft.app.loading import Request
 from regraft.app.serve.app import make_app
-from regraft.app.serve.endpoints import ENDPOINTS
 from regraft.app.serve.settings import serve_options
 
 
 @contextmanager
 def serving(folder, *settings, gate=None):
     """In a thread, which spares importing torch. Gives the port, the model, and the size of each batch."""
-    request, sizes = Request(folder, serve_options, {}, settings), []
+    request, sizes = Request(folder, {}, settings, serve_options), []
     model = request.open()
-    endpoint = ENDPOINTS[model.kind](model, "tiny", request.options)
+    endpoint = request.kind.endpoint(model, "tiny", request.options)
     compute = endpoint.compute
     endpoint.compute = lambda options, items: (
         sizes.append(len(items)),

@@ -9,13 +9,9 @@ from typing import TYPE_CHECKING, Any
 from regraft.errors import DataError, ModelError, RegraftError, RunError, SettingsError
 
 if TYPE_CHECKING:
-    from regraft.app.api import evaluate, export, load, mine, train
-    from regraft.policy.model import Policy
-    from regraft.preference.reward_model import RewardModel
-    from regraft.retrieval.embedder import Embedder
-    from regraft.retrieval.reranker import Reranker
-    from regraft.tables.model import TabularModel
+    from regraft.app.api import *  # noqa: F403
 
+# ruff: noqa: F405
 __all__ = [
     "DataError",
     "Embedder",
@@ -34,19 +30,11 @@ __all__ = [
     "train",
 ]
 
-_MODEL_MODULES = {
-    "Embedder": "regraft.retrieval.embedder",
-    "Policy": "regraft.policy.model",
-    "Reranker": "regraft.retrieval.reranker",
-    "RewardModel": "regraft.preference.reward_model",
-    "TabularModel": "regraft.tables.model",
-}
-
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-    return getattr(import_module(_MODEL_MODULES.get(name, "regraft.app.api")), name)
+    return getattr(import_module("regraft.app.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from regraft.errors import SettingsError, summarize
@@ -20,7 +21,7 @@ SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `mod
 class Settings(BaseModel):
     """A group of settings. A field's description is its help text and its line in the reference."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True, frozen=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -33,6 +34,15 @@ class Settings(BaseModel):
                 key, message = cls._explain(problem)
                 problems.setdefault(key, message)
             raise SettingsError("\n".join(problems.values())) from None
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with these values, by dotted key. They are not checked."""
+        own = {key: value for key, value in changes.items() if "." not in key}
+        for key, value in changes.items():
+            group, dot, rest = key.partition(".")
+            if dot:
+                own[group] = own.get(group, getattr(self, group)).updated({rest: value})
+        return self.model_copy(update=own)
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:
@@ -77,6 +87,13 @@ class Settings(BaseModel):
             return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
         reason = "Input should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
         return key, f"{key}: {reason}, not {problem['input']!r:.80}."
+
+
+@cache
+def narrowed(settings: type[Settings], **groups: type[Settings]) -> Any:
+    """`settings` with these groups, in place of its own or beside them."""
+    fields: dict[str, Any] = {name: (group, ... if name == "model" else group()) for name, group in groups.items()}
+    return create_model(settings.__name__, __base__=settings, **fields)
 
 
 def split_assignments(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:

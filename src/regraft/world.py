@@ -15,6 +15,7 @@ from torch import Tensor
 from regraft.errors import RegraftError
 
 T = TypeVar("T")
+OutOfMemory = torch.OutOfMemoryError
 
 
 class ShortOfMemory(torch.OutOfMemoryError):

@@ -150,7 +150,7 @@ def short_of_memory(settings, most_tokens, world):
     loop = prepare(recipe_, world)
     with mock.patch.object(Trunk, "run", limited):
         loop.train()
-    return loop.task.engines[0].max_tokens
+    return loop.stepper.engines[0].max_tokens
 
 
 @pytest.mark.parametrize(("task", "workers"), [("embed", 1), ("ppo", 1), ("ppo", 2)])

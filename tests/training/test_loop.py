@@ -9,10 +9,13 @@ from safetensors.torch import load_file
 
 import regraft
 from regraft.errors import Interrupted
-from regraft.tasks.embed import EmbedTask
-from regraft.training.optimizer import Optimizer, rate_factor
+from regraft.evaluation.result import Evaluation
+from regraft.evaluation.statistics import means
+from regraft.retrieval.embed_task import EmbedObjective, EmbedTask
+from regraft.training.loop import Loop
+from regraft.training.objective import Update
+from regraft.training.optimizer import Optimizer, ParameterGroup, rate_factor
 from regraft.training.settings import TrainSettings
-from regraft.training.task import ParameterGroup, Update
 from regraft.world import World
 
 import tiny
@@ -22,14 +25,19 @@ ROWS = tiny.triplets(20)  # Three steps an epoch, the last one short.
 
 
 def during(patch, method, call, action):
-    """Run `action` at the start of the `call`-th call of the task's `method`."""
-    original, calls = getattr(EmbedTask, method), itertools.count(1)
-    patch.setattr(EmbedTask, method, lambda *given: (next(calls) == call and action(), original(*given))[1])
+    """Run `action` at the start of the `call`-th call of that `method`."""
+    owner = {"updates": EmbedObjective, "_evaluate": Loop, "writer": regraft.Embedder}[method]
+    original, calls = getattr(owner, method), itertools.count(1)
+    patch.setattr(owner, method, lambda *given: (next(calls) == call and action(), original(*given))[1])
 
 
 def scripted_scores(patch, scores):
     scores = iter(scores)
-    patch.setattr(EmbedTask, "evaluate", lambda self: {"ndcg@10": next(scores)})
+    patch.setattr(
+        EmbedTask,
+        "evaluator",
+        lambda *_: lambda model: Evaluation(1, means({"ndcg@10": [next(scores)]}), dict, dict, []),
+    )
 
 
 def press_ctrl_c():
@@ -42,8 +50,8 @@ def press_ctrl_c():
         ("updates", 2, {}),
         ("updates", 3, {"train__max_tokens": 64}),
         ("updates", 4, {"adapter__rank": 2, "adapter__dropout": 0.1}),
-        ("evaluate", 2, {}),
-        ("evaluate", 3, {}),
+        ("_evaluate", 2, {}),
+        ("_evaluate", 3, {}),
     ],
 )
 def test_a_stopped_run_resumes_bit_for_bit(backbone, monkeypatch, method, call, settings):
@@ -66,7 +74,7 @@ def test_a_crash_loses_only_the_steps_after_the_last_good_checkpoint(backbone, m
     folder, settings = backbone("bert", dropout=0.1), {"train__epochs": 2, "train__save_every": 2}
     unbroken, expected = train(folder, ROWS, "unbroken", **settings)
     with monkeypatch.context() as patch:
-        during(patch, "model_writer", 3, lambda: 1 / 0)
+        during(patch, "writer", 3, lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(folder, ROWS, **settings)
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-000002", "step-000004"]
@@ -139,13 +147,13 @@ def test_the_best_step_is_kept_and_a_run_stops_early(backbone, monkeypatch, capl
 
 
 def poison(patch, steps):
-    original = EmbedTask.updates
+    original = EmbedObjective.updates
 
     def updates(self, examples, step):
         [update] = original(self, examples, step)
         return [Update(1, lambda: ({"loss": p["loss"] * (torch.nan if step in steps else 1)} for p in update.parts()))]
 
-    patch.setattr(EmbedTask, "updates", updates)
+    patch.setattr(EmbedObjective, "updates", updates)
 
 
 def test_a_step_that_is_not_finite_is_not_applied(backbone, monkeypatch):

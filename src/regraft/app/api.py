@@ -9,7 +9,12 @@ from regraft.app import mine as mining
 from regraft.app import train as training
 from regraft.app.loading import ModelLike, Request
 from regraft.engine.cpu.allocator import hand_back_memory
-from regraft.tasks.base import LoadOptions
+from regraft.policy.model import Policy as Policy
+from regraft.preference.reward_model import RewardModel as RewardModel
+from regraft.retrieval.embedder import Embedder as Embedder
+from regraft.retrieval.reranker import Reranker as Reranker
+from regraft.tables.model import TabularModel as TabularModel
+from regraft.tasks import LoadOptions
 
 
 def train(recipe: str | Path | None = None, *, overwrite: bool = False, **settings: Any) -> Any:
@@ -26,7 +31,7 @@ def load(name: str | Path, **settings: Any) -> Any:
 
     `settings` are the `model.*` keys, and `task`, `device`, `engine` and `max_tokens`.
     """
-    return Request(name, lambda task: task.load_options, _with_model_prefix(settings)).open()
+    return Request(name, _with_model_prefix(settings)).open()
 
 
 def evaluate(model: ModelLike, data: Any, /, **settings: Any) -> dict[str, Any]:

@@ -34,13 +34,9 @@ class WithSettings(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from regraft.app.reference import rows
 
+        listed = ((k, text + f" [{d}]" * bool(d) + f" ({t})" * bool(t)) for k, d, text, t in rows(str(self.name)))
         with formatter.section("Settings" if self.name == "train" else "Settings, besides train's model.* and data.*"):
-            formatter.write_dl(
-                [
-                    (key, meaning + f" [{default}]" * bool(default) + f" ({tasks})" * bool(tasks))
-                    for key, default, meaning, tasks in rows(str(self.name))
-                ]
-            )
+            formatter.write_dl(list(listed))
 
 
 @app.command(cls=WithSettings)

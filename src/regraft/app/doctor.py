@@ -12,7 +12,7 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1}
 
 
 def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
-    request = Request(name, lambda task: task.load_options, {}, assignments)
+    request = Request(name, {}, assignments)
     model = request.open()
     batched = model.check_outputs(model.check_inputs)
     alone = np.concatenate([model.check_outputs([item]) for item in model.check_inputs])

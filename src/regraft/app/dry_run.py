@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from regraft.app.train import prepare
-from regraft.tasks.base import BaseTask, Recipe
+from regraft.tasks.recipe import Recipe
 from regraft.tokens import Tokens
 from regraft.training.parallel.launch import launch
 from regraft.training.run import Run
@@ -23,15 +23,18 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     loop = prepare(recipe, world)
     if not overwrite:
         loop.run.compare(loop.plan)
-    assert isinstance(loop.task, BaseTask)
-    yield f"The recipe and the data are in order: {loop.task.size:,} examples, {loop.plan.steps:,} steps."
-    yield f"This is the first example. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
-    for label, shown, tokenizer in loop.task.preview():
-        if isinstance(shown, Tokens):
-            count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.cut
-            yield f"\n{label} ({count}):\n{_marked(shown, tokenizer)}"
-        else:
-            yield f"{label}: {shown!r}"
+    streams = loop.stepper.streams
+    examples = sum(len(stream.data) for stream in streams.values())
+    yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
+    for name, (data, objective, _) in streams.items():
+        which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
+        yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
+        for label, shown, tokenizer in objective.preview(data[0]):
+            if isinstance(shown, Tokens):
+                count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.cut
+                yield f"\n{label} ({count}):\n{_marked(shown, tokenizer)}"
+            else:
+                yield f"{label}: {shown!r}"
 
 
 def _marked(sequence: Tokens, tokenizer: Any) -> str:

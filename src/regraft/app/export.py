@@ -8,10 +8,8 @@ from typing import Any
 from regraft.app.loading import ModelLike, Request
 from regraft.backbone.model import Model, check_replaceable
 from regraft.backbone.onnx import export_onnx
-from regraft.backbone.scorer import Scorer
 from regraft.errors import ModelError, SettingsError
 from regraft.progress import log
-from regraft.retrieval.embedder import Embedder
 
 FORMATS = ("hf", "onnx")
 
@@ -32,16 +30,16 @@ def export(
         return
     # On the CPU in fp32, so that merging loses nothing.
     exact = {"device": "cpu", "model.precision": "fp32", "engine": "padded"}
-    request = Request(model, lambda task: task.load_options, {**exact, **values}, assignments)
+    request = Request(model, {**exact, **values}, assignments)
     if any(Path(place.name) == target for place in request.source.lineage):
         raise ModelError(f"Exporting into {folder} would replace the model itself. Pick another folder.")
-    if format == "onnx" and not issubclass(request.task.model_type, Embedder | Scorer):
+    if format == "onnx" and not getattr(request.kind.model_type, "onnx_output", None):
         raise SettingsError("ONNX export is for embedders, rerankers and reward models.")
     merged, manifest = request.open(merged=True), request.source.manifest
     if request.source.adapter and manifest.get("kind") == merged.kind and not (values or assignments):
         report = log.warning if manifest["settings"].get("quantize") == "int8" else log.info
         report("Merged, the outputs differ from the adapter's by up to %.1e.", merged.drift(manifest["check"]))
-    if format == "onnx" and isinstance(merged, Embedder | Scorer):
+    if format == "onnx":
         log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))
     else:
         merged.save(target)

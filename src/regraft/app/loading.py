@@ -1,37 +1,35 @@
-"""From a name to a model: finds its files, works out its task, checks the settings, and builds it."""
+"""From a name to a model: finds its files, works out its kind, checks the settings, and builds it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
+from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Model
 from regraft.backbone.opening import detect_kind, locate
-from regraft.backbone.source import Source
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
-from regraft.settings import flatten, merge, split_assignments
-from regraft.tasks import TASKS, find_task, task_of_kind
-from regraft.tasks.base import BaseTask, LoadOptions
+from regraft.settings import flatten, merge, narrowed, split_assignments
+from regraft.tasks import Kind, LoadOptions
 from regraft.training.parallel.joining import T, Work
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.settings import ParallelSettings
 from regraft.world import World
 
-Options = TypeVar("Options", bound=LoadOptions)
 ModelLike = Model | str | Path
 
 
-class Request(Generic[Options]):
+class Request:
     """A command's model and settings, checked as far as they can be before any weight is loaded."""
 
     def __init__(
         self,
         model: ModelLike,
-        options_of: Callable[[type[BaseTask]], type[Options]],
         values: Mapping[str, Any],
         assignments: Sequence[str] = (),
-        default_task: str | None = None,
+        options_of: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
+        default_kind: str | None = None,
     ) -> None:
         """`values` are keyword arguments from Python, and `assignments` are `key=value` words."""
         values = merge({}, values)
@@ -42,16 +40,19 @@ class Request(Generic[Options]):
         if isinstance(model, Model):
             if late := [key for key in given if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
                 raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
-            self.source, self.task = model.source, find_task(task_of_kind(model.kind))
+            self.source, kind = model.source, model.kind
         elif isinstance(model, str | Path):
-            self.source = locate(model, given.get("model.revision"))
-            self.task = find_task(given.get("task") or _detect_task(self.source, default_task))
+            self.source, task = locate(model, given.get("model.revision")), given.get("task")
+            kind = find_task(task).model_type.kind if task else detect_kind(self.source) or default_kind or ""
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
-        options_type = options_of(self.task)
+        if not kind:
+            options = ", ".join(f"task={name}" for name in TASKS)
+            raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
+        self.kind = find_kind(kind)
+        options_type = narrowed(options_of(self.kind), model=self.kind.model_type.settings_type)
         values = merge(values, options_type.read_assignments(assignments))
-        self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
-        self.task.adopt(self.options, self.source)
+        self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
         """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""
@@ -60,18 +61,10 @@ class Request(Generic[Options]):
             raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
-    def open(self, world: World | None = None, merged: bool = False) -> Model:
+    def open(self, world: World | None = None, merged: bool = False) -> Any:
         if self._loaded is not None:
             return self._loaded
         options = self.options
-        placement = Placement(
-            world or World(choose_device(options.device)), options.engine == "padded", options.max_tokens, merged=merged
-        )
-        return self.task.model_type(self.source, options.model, placement)
-
-
-def _detect_task(source: Source, default: str | None) -> str:
-    if task := detect_kind(source) or default:
-        return task_of_kind(task)
-    options = ", ".join(f"task={name}" for name in TASKS)
-    raise SettingsError(f"The files of {source.name} do not say what it is for. Add one of: {options}.")
+        world = world or World(choose_device(options.device))
+        placement = Placement(world, options.engine == "padded", options.max_tokens, merged=merged)
+        return self.kind.model_type(self.source, options.model, placement)

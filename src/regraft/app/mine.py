@@ -14,10 +14,8 @@ from regraft.io.writers import check_output, write_rows
 from regraft.progress import log
 from regraft.retrieval import mining
 from regraft.retrieval.collection import collect, is_beir, read_beir, read_corpus
-from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.mining import MineOptions
 from regraft.retrieval.shapes import QUERY_ROWS
-from regraft.tasks.base import BaseTask
-from regraft.tasks.embed import EmbedTask, MineOptions
 from regraft.world import World
 
 DEFAULT_RELATIVE_MARGIN = 0.05
@@ -28,29 +26,31 @@ def mine(
 ) -> list[dict[str, Any]] | None:
     """Writes the rows to `output`, or returns them if there is none."""
     check_output(output)
-    request = Request(name, _options_of, values, assignments, default_task="embed")
+    request = Request(name, values, assignments, lambda kind: MineOptions, default_kind="embed")
+    if (kind := request.kind.model_type.kind) != "embed":
+        raise SettingsError(f"Mining searches with an embedder, and this model is of task={kind}.")
     return request.launch(partial(_mine, request, source, output))
 
 
-def _mine(request: Request[MineOptions], source: Any, output: Path | None, world: World) -> list[dict[str, Any]] | None:
+def _mine(request: Request, source: Any, output: Path | None, world: World) -> list[dict[str, Any]] | None:
     options = request.options
     if options.margin is not None and options.relative_margin is not None:
         raise SettingsError("Give margin or relative_margin, not both.")
     others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
     # `data.columns.document` is the corpus's column, and the other roles are the rows'.
-    corpus_settings = options.data.model_copy(update={"columns": {}, "limit": None})
-    if options.corpus is not None and "document" in options.data.columns:
-        corpus_settings.columns = {"document": options.data.columns.pop("document")}
+    columns = dict(options.data.columns)
+    of_corpus = {"document": columns.pop("document")} if options.corpus is not None and "document" in columns else {}
+    corpus_settings = options.data.updated({"columns": of_corpus, "limit": None})
+    row_settings = options.data.updated({"columns": columns})
     if is_beir(source):
-        beir = read_beir(source, options.data, "train")
+        beir = read_beir(source, row_settings, "train")
         rows, others = beir.as_rows(), (document.text for document in beir.corpus)
     else:
-        rows = read_examples(source, [QUERY_ROWS], options.data, "train")
+        rows = read_examples(source, [QUERY_ROWS], row_settings, "train")
     if options.corpus is not None:
         others = chain(others, read_corpus(options.corpus, corpus_settings))
     collection = collect(rows, filter(str.strip, others))
     model = request.open(world)
-    assert isinstance(model, Embedder)
     margin = next(m for m in (options.margin, options.relative_margin, DEFAULT_RELATIVE_MARGIN) if m is not None)
     counts: list[int] = []
     cut_before = model.texts_cut
@@ -68,9 +68,3 @@ def _mine(request: Request[MineOptions], source: Any, output: Path | None, world
     if short := sum(count < options.negatives for count in counts):
         log.warning("%d rows have fewer than %d negatives, %d of them none.", short, options.negatives, counts.count(0))
     return result
-
-
-def _options_of(task: type[BaseTask]) -> type[MineOptions]:
-    if task is not EmbedTask:
-        raise SettingsError(f"Mining searches with an embedder, and this model is of task={task.model_type.kind}.")
-    return MineOptions

@@ -5,26 +5,28 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.app.serve.settings import serve_options
-from regraft.tasks import TASKS, find_task
+from regraft.retrieval.mining import MineOptions
 
-COMMANDS = {
-    "train": "recipe_type",
-    "eval": "eval_options",
-    "predict": "predict_options",
-    "mine": "mine_options",
-    "serve": "",
-}
+COMMANDS = ("train", "eval", "predict", "mine", "serve")
+OPENING = """# Settings
+
+<!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
+
+Give settings in a YAML recipe, as `key=value` words, or as keyword arguments in Python. A value for a key
+that takes text is kept as typed; any other is YAML. The other commands also take the
+`model.*` keys, and those that read data take `parallel.*`, and `data.*` less `train` and `eval`."""
 
 
 def rows(command: str) -> list[tuple[str, str, str, str]]:
     """Key, default, meaning, and the tasks that have it unless all do."""
     found: dict[tuple[str, str, str], list[str]] = {}
-    for name in TASKS:
-        options = (
-            serve_options(find_task(name)) if command == "serve" else getattr(find_task(name), COMMANDS[command], None)
-        )
-        for key, field in options.fields().items() if options else ():
+    for name in ["embed"] if command == "mine" else TASKS:
+        task = find_task(name)
+        kind = find_kind(task.model_type.kind)
+        types = task.recipe_type, kind.eval_options, kind.predict_options, MineOptions, serve_options(kind)
+        for key, field in types[COMMANDS.index(command)].fields().items():
             # The other commands share these with `train`, where they are listed.
             if command == "train" or not key.startswith(("model.", "data.", "parallel.")):
                 found.setdefault((key, _default(field), _meaning(field)), []).append(name)
@@ -34,15 +36,7 @@ def rows(command: str) -> list[tuple[str, str, str, str]]:
 
 
 def markdown() -> str:
-    lines = [
-        "# Settings",
-        "",
-        "<!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->",
-        "",
-        "Give settings in a YAML recipe, as `key=value` words, or as keyword arguments in Python. A value for a key",
-        "that takes text is kept as typed; any other is YAML. The other commands also take the",
-        "`model.*` keys, and those that read data take `parallel.*`, and `data.*` less `train` and `eval`.",
-    ]
+    lines = [OPENING]
     for command in COMMANDS:
         lines += ["", f"## {command}", "", "| Key | Default | Meaning | Only for |", "|---|---|---|---|"]
         lines += [f"| `{key}` | {default} | {meaning} | {tasks} |" for key, default, meaning, tasks in rows(command)]

@@ -127,7 +127,7 @@ def resolve(asked: AdapterSettings, adapted: Any | None, recorded_targets: list[
         t.rpartition(".")[2] for t in config.target_modules
     }:
         del given["targets"]
-    present.dropout = given.get("dropout", present.dropout)  # It is no part of the weights, so it may change.
+    present = present.updated({"dropout": given.get("dropout", present.dropout)})  # It is no part of the weights.
     for key, value in given.items():
         if value != getattr(present, key):
             raise SettingsError(

@@ -6,18 +6,20 @@ from typing import Any
 
 import yaml
 
-KINDS = {
-    "embed": ("An embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'),
-    "rerank": ("A reranker", "text-ranking", 'model.score([("a query", "a document")])'),
-    "reward": ("A reward model", "text-classification", 'model.score(["a prompt and its answer"])'),
-    "policy": ("A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'),
-    "tabular": ("A table model", None, "model.predict([ROW])"),
-}
+USE = """
+## Use
+
+```python
+import regraft
+
+model = regraft.load(".")  # This folder.
+{}
+```
+"""
 
 
-def model_card(manifest: Mapping[str, Any]) -> str:
-    what, pipeline, use = KINDS[manifest["kind"]]
-    training, columns = manifest.get("training") or {}, manifest.get("schema", {}).get("inputs", ())
+def model_card(manifest: Mapping[str, Any], what: str, pipeline: str | None, use: str) -> str:
+    training = manifest.get("training") or {}
     bases = training.get("bases") or [manifest[key]["name"] for key in ("base",) if key in manifest]
     on_hub = [name for name in bases if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)]
     front = {"tags": ["regraft"], "pipeline_tag": pipeline, "base_model": on_hub}
@@ -27,22 +29,7 @@ def model_card(manifest: Mapping[str, Any]) -> str:
     if metrics := training.get("metrics"):
         lines += ["", "## On held-out data", ""]
         lines += [f"- {_code(name)}: {value:.4g}" for name, value in metrics.items() if value is not None]
-    use = use.replace("ROW", repr({column["name"]: None for column in columns}))
-    return "\n".join(
-        [
-            *lines,
-            "",
-            "## Use",
-            "",
-            "```python",
-            "import regraft",
-            "",
-            'model = regraft.load(".")  # This folder.',
-            use,
-            "```",
-            "",
-        ]
-    )
+    return "\n".join([*lines, USE.format(use)])
 
 
 def _code(value: Any) -> str:

@@ -28,6 +28,7 @@ class Model(nn.Module, ABC):
     kind: ClassVar[str]
     settings_type: ClassVar[type[OpeningSettings]]
 
+    card: tuple[str, str | None, str]  # What it is, its pipeline on the hub, and a line that uses it.
     check_inputs: Sequence[Any]  # Their outputs are saved with the model, for `doctor` to replay.
 
     @abstractmethod
@@ -62,6 +63,11 @@ class Model(nn.Module, ABC):
     def _files_writer(self) -> FilesWriter:
         """As `writer`, for all but the manifest. That returns what the manifest needs to read it back."""
 
+    def bases(self) -> list[Source]:
+        """The checkpoints that this model, once saved, is of no use without."""
+        frozen = (b for b in self.backbones if b.adapted is not None or not b.placement.training)
+        return [place for backbone in frozen for place in backbone.base.lineage]
+
     def caveats(self) -> list[str]:
         """Where the saved model would give other results in other libraries."""
         return []
@@ -94,7 +100,7 @@ class Model(nn.Module, ABC):
             draft.mkdir(parents=True, exist_ok=True)
             manifest = {"kind": self.kind, "settings": self.saved_settings(), **write_files(draft, final)}
             manifest |= {"training": self.history, "check": check}
-            (draft / "README.md").write_text(model_card(manifest), "utf-8", "replace")
+            (draft / "README.md").write_text(model_card(manifest, *self.card), "utf-8", "replace")
             write_manifest(draft, manifest)
 
         return write
@@ -119,7 +125,8 @@ class Model(nn.Module, ABC):
 
     def report_cut(self, since: int = 0) -> None:
         if self.texts_cut > since:
-            log.warning("%d inputs were cut to model.max_length.", self.texts_cut - since)
+            limit = f"={self.max_length} tokens" if hasattr(self, "max_length") else ""
+            log.warning("%d inputs were cut to model.max_length%s.", self.texts_cut - since, limit)
 
 
 def recorded_settings(source: Source, kind: str) -> dict[str, Any]:

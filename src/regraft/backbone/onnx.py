@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,40 +12,38 @@ from torch import Tensor, nn
 
 from regraft.backbone.model import write_manifest
 from regraft.backbone.pooling import pool, pool_padded
-from regraft.backbone.scorer import Scorer
 from regraft.errors import ModelError, require_extra, summarize
 from regraft.files import staged
-from regraft.retrieval.embedder import Embedder
 from regraft.tokens import Tokens
 
 TOLERANCE = 1e-3  # Relative to the largest output, or to 1.
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: Embedder | Scorer, pooling: str, names: list[str]) -> None:
+    def __init__(self, model: Any, pooling: str, names: list[str]) -> None:
         super().__init__()
         self.model, self.pooling, self.names = model, pooling, names
 
     def forward(self, *inputs: Tensor) -> Tensor:
         arguments = dict(zip(self.names, inputs, strict=True))
         pooled_tokens = arguments.pop("pooling_mask", arguments["attention_mask"])
-        trunk = self.model.backbone.engine.trunk
+        trunk = self.model.engine.trunk
         uncached = {"use_cache": False} if "use_cache" in trunk.parameters else {}
         states = trunk.network(**arguments, **uncached).last_hidden_state
-        return self.model.finish(pool_padded(states, pooled_tokens, self.pooling))
+        return torch.as_tensor(self.model.finish(pool_padded(states, pooled_tokens, self.pooling)))
 
 
-def export_onnx(model: Embedder | Scorer, folder: Path) -> float:
-    """`model` must be merged, on the padded path and on the CPU. Returns the largest difference found."""
+def export_onnx(model: Any, folder: Path) -> float:
+    """`model` has an `onnx_output`. It must be merged, on the padded path and on the CPU. Returns its error."""
     runtime = require_extra("onnxruntime", "onnx")
     require_extra("onnxscript", "onnx")
-    pooling, engine = model.pooling, model.backbone.engine
+    pooling, engine = model.pooling, model.engine
     if pooling is None or not engine.verdict.pads:
         raise ModelError("This architecture cannot be run on a padded batch with its head apart, so not as ONNX.")
     sequences = model.check_sequences()
     masked = any(sequence.start for sequence in sequences)
     sample = _inputs(model, sequences[:2], masked)
-    output = "sentence_embedding" if isinstance(model, Embedder) else "score"
+    output = model.onnx_output
     with staged(folder) as draft:
         draft.mkdir()
         _trace(_Graph(model, pooling, list(sample)).eval(), sample, output, draft / "model.onnx")
@@ -67,8 +66,8 @@ def export_onnx(model: Embedder | Scorer, folder: Path) -> float:
     return difference
 
 
-def _inputs(model: Embedder | Scorer, sequences: Sequence[Tokens], masked: bool) -> dict[str, Tensor]:
-    arguments = model.backbone.engine.trunk.padded(sequences).arguments
+def _inputs(model: Any, sequences: Sequence[Tokens], masked: bool) -> dict[str, Tensor]:
+    arguments = model.engine.trunk.padded(sequences).arguments
     names = ["input_ids", "attention_mask"]
     if "token_type_ids" in arguments and "token_type_ids" in model.backbone.tokenizer.model_input_names:
         names.append("token_type_ids")

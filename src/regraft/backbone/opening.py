@@ -9,18 +9,29 @@ from regraft.backbone.scorer import is_classifier
 from regraft.backbone.sentence_format import angle_config, is_cross_encoder
 from regraft.backbone.source import Source
 from regraft.backbone.text_model import TextModel
-from regraft.errors import SettingsError
-from regraft.run_files import RECORD
-from regraft.training.run import Run
+from regraft.errors import ModelError, SettingsError
+from regraft.files import read_versioned
+from regraft.progress import log
+from regraft.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps
 
 M = TypeVar("M", bound=TextModel)
 
 
 def locate(name: str | Path, revision: str | None = None) -> Source:
     """`name` is a run's folder, a checkpoint, a model folder or a hub id."""
-    if (Path(name).expanduser() / RECORD).is_file():
-        name = Run(name).usable_model()
-    return Source.find(str(name), revision)
+    folder = Path(name).expanduser()
+    return Source.find(str(_model_of_run(folder) if (folder / RECORD).is_file() else name), revision)
+
+
+def _model_of_run(folder: Path) -> Path:
+    """The final model, or the newest checkpoint of a run that has not finished."""
+    steps = checkpoint_steps(folder / "checkpoints")
+    if (read_versioned(folder / RECORD, FORMAT).get("result") or not steps) and (folder / "model").exists():
+        return folder / "model"
+    if not steps:
+        raise ModelError(f"The run in {folder} has no model or checkpoint yet.")
+    log.warning("The run in %s has not finished. Using its checkpoint of step %d.", folder, steps[0])
+    return checkpoint_path(folder / "checkpoints", steps[0])
 
 
 def detect_kind(source: Source) -> str | None:
@@ -44,9 +55,5 @@ def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, 
             f"{key} must be a model of task={model_type.kind}; {source.name} is of {detect_kind(source)}."
         )
     placement = replace(like, training=False, new_adapter=False, chats=False)
-    model = model_type(
-        source,
-        model_type.settings_type.parse({"name": source.name, "trust_remote_code": like.trust_remote_code, **settings}),
-        placement,
-    )
-    return model.requires_grad_(False)
+    own = model_type.settings_type.parse({"name": source.name, "trust_remote_code": like.trust_remote_code, **settings})
+    return model_type(source, own, placement).requires_grad_(False)

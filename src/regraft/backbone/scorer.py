@@ -33,6 +33,8 @@ ITEMS_AT_ONCE = 2048
 
 
 class Scorer(TextModel):
+    onnx_output = "score"
+
     settings: ScorerSettings
 
     def __init__(self, source: Source, settings: ScorerSettings, placement: Placement) -> None:
@@ -58,7 +60,7 @@ class Scorer(TextModel):
         self.head: nn.Linear | None = None  # Ours, where the architecture's own cannot serve.
         self.pooling = self._build_head(source, recorded.get("pooling"), words)
         self.column = self._find_column(self.chosen.get("label"))
-        engine = self.backbone.engine
+        engine = self.engine
         self.settings = self._resolved(
             settings,
             pooling=self.pooling,
@@ -94,7 +96,7 @@ class Scorer(TextModel):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]"""
-        engine = self.backbone.engine
+        engine = self.engine
         if self.pooling is None:
             logits = torch.cat([engine.alone(self.backbone.network, sequence).logits for sequence in sequences])
             return logits[:, self.column].float()
@@ -206,7 +208,7 @@ class Scorer(TextModel):
 
     @property
     def _native_decoder(self) -> bool:
-        return self.head is None and self.backbone.engine.decoder
+        return self.head is None and self.engine.decoder
 
 
 def is_classifier(source: Source) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import FilesWriter, Model
@@ -10,7 +10,7 @@ from regraft.backbone.settings import AdapterSettings, ModelSettings
 from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text.tokenizer import save_tokenizer
 from regraft.engine import sharding
-from regraft.progress import log
+from regraft.engine.engine import Engine
 from regraft.tokens import Tokens
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
@@ -18,6 +18,8 @@ NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_token
 
 
 class TextModel(Model):
+    onnx_output: ClassVar[str | None] = None  # The name of the graph's output, if it can be exported as one.
+
     backbone: Backbone
     encoder: TextEncoder
     settings: ModelSettings  # Resolved: as they are in force.
@@ -29,6 +31,10 @@ class TextModel(Model):
     @property
     def backbones(self) -> list[Backbone]:
         return [self.backbone]
+
+    @property
+    def engine(self) -> Engine:
+        return self.backbone.engine
 
     @property
     def max_length(self) -> int:
@@ -58,10 +64,6 @@ class TextModel(Model):
 
     def write_tokenizer(self, folder: Path) -> None:
         save_tokenizer(self.backbone.tokenizer, folder, self.encoder.frame, self.max_length)
-
-    def report_cut(self, since: int = 0) -> None:
-        if self.texts_cut > since:
-            log.warning("%d inputs were cut to model.max_length=%d tokens.", self.texts_cut - since, self.max_length)
 
     def counted(self, sequences: list[Tokens]) -> list[Tokens]:
         self.texts_cut += sum(sequence.cut for sequence in sequences)

@@ -8,12 +8,7 @@ import torch
 from regraft.errors import SettingsError
 
 Precision = Literal["fp32", "bf16", "fp16"]
-DTYPES: dict[str, torch.dtype] = {
-    "int8": torch.float32,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
+DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Roughly what the backward pass keeps for one token, for each unit of width in each layer.
 ACTIVATION_BYTES = 80
@@ -31,11 +26,8 @@ def choose_device(name: str) -> torch.device:
 def put(values: Any, device: torch.device) -> torch.Tensor:
     """A list, array or tensor on `device`, without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values)
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda" and tensor.is_cpu
-        else tensor.to(device)
-    )
+    pinned = device.type == "cuda" and tensor.is_cpu
+    return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
 
 
 def default_precision(device: torch.device) -> Precision:

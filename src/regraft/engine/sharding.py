@@ -58,11 +58,8 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
     def place(module: nn.Module) -> None:
         for name, weight in module.named_parameters():
             if not is_split(weight):
-                weight.data = weight.data.to(
-                    world.device,
-                    dtype if weight.dtype == stored and not (weight in heads or ADAPTED.search(name)) else None,
-                    copy=True,
-                )
+                cast = weight.dtype == stored and not (weight in heads or ADAPTED.search(name))
+                weight.data = weight.data.to(world.device, dtype if cast else None, copy=True)
 
     for layer in layers:
         place(layer)

@@ -63,11 +63,8 @@ def _under_header(where: str, rows: Iterator[Line], settings: FileSettings, ragg
             if repeated := next((name for name, count in Counter(header).items() if name.strip() and count > 1), None):
                 raise DataError(f"{place}: two columns are named {repeated!r}. Rename one.")
         elif (any(header[len(cells) :]) and not ragged) or _filled(cells[len(header) :]):
-            yield Record(
-                place,
-                {},
-                f"{len(cells)} cells under a header of {len(header)} ({', '.join(header):.200}; see data.header)",
-            )
+            names = f"{', '.join(header):.200}; see data.header"
+            yield Record(place, {}, f"{len(cells)} cells under a header of {len(header)} ({names})")
         else:
             filled = chain((Cell(cell) if type(cell) is str else cell for cell in cells), [None] * len(header))
             yield Record(

@@ -154,6 +154,12 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __getitem__(self, index: int) -> Any:
+        return self.rows[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
     @property
     def fingerprint(self) -> str:
         return self.rows.fingerprint

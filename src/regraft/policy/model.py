@@ -56,6 +56,7 @@ class Policy(TextModel):
     """Get one from `regraft.load` or `regraft.train`."""
 
     kind = "policy"
+    card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
     settings_type = ModelSettings
     check_inputs: Sequence[Any] = (
         ["How do I boil an egg?", " Lower it into simmering water for seven minutes."],
@@ -74,7 +75,7 @@ class Policy(TextModel):
         self.backbone = Backbone(
             source, settings, placement, NetworkSpec(self.kind, config, transformers.AutoModelForCausalLM)
         )
-        if not self.backbone.engine.causal:
+        if not self.engine.causal:
             raise refusal
         refuse_missing(source, self.backbone.untrained_head)
         recorded = recorded_settings(source, self.kind).get("max_length")
@@ -82,7 +83,7 @@ class Policy(TextModel):
         self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, add_eos=False)
         self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
         self.dialogues = PolicyEncoder(self.encoder)
-        self.head = LanguageHead(self.backbone.network, self.backbone.engine)
+        self.head = LanguageHead(self.backbone.network, self.engine)
         self.sampler: Sampler = LocalSampler(self.head)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()

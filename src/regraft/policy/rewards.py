@@ -13,15 +13,16 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import xxhash
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from regraft.backbone.backbone import Placement, has_tokenizer
+from regraft.backbone.backbone import has_tokenizer
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
 from regraft.errors import ModelError, RewardError, SettingsError, summarize
 from regraft.io.dialogues import as_chat, join
-from regraft.policy.model import Policy
+from regraft.policy.model import Completion, Policy
+from regraft.policy.shapes import Exchange, question_of
 from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
@@ -59,6 +60,17 @@ class RewardSettings(Settings):
         return f"<Python object {_name_of(function)}>" if callable(function) else function
 
 
+class WithRewards(Settings):
+    rewards: list[RewardSettings] = Field(
+        [], description="A list of `{model, tokenizer, label, weight}` or `{function: file.py:name, weight}`."
+    )
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else [given]
+
+
 class Attempt(NamedTuple):
     row: int  # In the data, from 1.
     prompt: Dialogue
@@ -67,8 +79,16 @@ class Attempt(NamedTuple):
     columns: Mapping[str, Any]
 
 
+def attempts_of(rows: Sequence[tuple[int, Exchange]], completions: Sequence[Completion]) -> list[Attempt]:
+    return [
+        Attempt(index + 1, question_of(row), completion.text, completion.sample.ids, row.columns)
+        for (index, row), completion in zip(rows, completions, strict=True)
+    ]
+
+
 class Rewards:
-    def __init__(self, settings: Sequence[RewardSettings], policy: Policy, like: Placement) -> None:
+    def __init__(self, settings: Sequence[RewardSettings], policy: Policy) -> None:
+        like = policy.backbone.placement
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
         self.models: list[RewardModel] = []
@@ -91,14 +111,14 @@ class Rewards:
                 name, scorer = Path(reward.model).name, partial(_checked, _model_scorer(model))
             self._parts[f"{name}#{number + 1}" if name in self._parts else name] = reward.weight, scorer
 
-    def score(self, attempts: Sequence[Attempt]) -> tuple[Scores, dict[str, Scores]]:
-        """The mix, which is None where no part gave a score, and each part's own scores."""
+    def score(self, attempts: Sequence[Attempt]) -> dict[str, Scores]:
+        """The mix as `reward`, which is None where no part gave a score; and each part's own as `reward/NAME`."""
         parts = {name: scorer(name, attempts) if attempts else [] for name, (_, scorer) in self._parts.items()}
         mixed: Scores = []
         for scores in zip(*parts.values(), strict=True):
             given = [weight * s for (weight, _), s in zip(self._parts.values(), scores, strict=True) if s is not None]
             mixed.append(sum(given) if given else None)
-        return mixed, parts
+        return {"reward": mixed, **{f"reward/{name}": scores for name, scores in parts.items()}}
 
 
 def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:

@@ -73,8 +73,12 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
             raise BadRow("the chat has no assistant's reply to an earlier message")
         return exchange(turns[: replies[0]], turns[replies[0] : replies[-1] + 1], row)
 
-    def completed(row: Mapping[str, Any]) -> Exchange:
-        return exchange(prompt_of(row["prompt"], chat), dialogue(row["completion"], "completion"), row)
+    def prompted(row: Mapping[str, Any]) -> Exchange:
+        completion = dialogue(row["completion"], "completion") if "completion" in row else None
+        return exchange(prompt_of(row["prompt"], chat), completion, row)
+
+    def plain(row: Mapping[str, Any]) -> Exchange:
+        return exchange("", cells.text(row["text"], "text"), row)
 
     def instructed(row: Mapping[str, Any]) -> Exchange:
         context = [] if cells.is_blank(row["input"]) else [cells.text(row["input"], "input")]
@@ -85,27 +89,18 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
         preference = pair.parse({**row, "margin": None})
         return exchange(preference.prompt, preference.chosen, row)
 
-    def shape(name: str, parse: Any, required: Any, optional: Any = None, last_resort: bool = False) -> Shape:
-        return Shape(name, Exchange, parse, required, optional or {}, last_resort=last_resort)
-
     instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context")}
     answered = [
-        shape("completed prompts", completed, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
-        shape("instructions", instructed, instruction | {"output": ("output", "response")}, context),
-        shape("preferences", preferred, pair.required, pair.optional, last_resort=True),
-        shape("texts", lambda row: exchange("", cells.text(row["text"], "text"), row), {"text": ("text",)}, None, True),
+        Shape("completed prompts", Exchange, prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
+        Shape("instructions", Exchange, instructed, instruction | {"output": ("output", "response")}, context),
+        Shape("preferences", Exchange, preferred, pair.required, pair.optional, last_resort=True),
+        Shape("texts", Exchange, plain, {"text": ("text",)}, last_resort=True),
     ]
     unanswered = [
-        shape(
-            "prompts",
-            lambda row: exchange(prompt_of(row["prompt"], chat), None, row),
-            {"prompt": PROMPT_NAMES},
-            None,
-            True,
-        ),
-        shape("bare instructions", instructed, instruction, context, last_resort=True),
+        Shape("prompts", Exchange, prompted, {"prompt": PROMPT_NAMES}, last_resort=True),
+        Shape("bare instructions", Exchange, instructed, instruction, context, last_resort=True),
     ]
-    chats = shape("chats", messages, {"messages": CHAT_NAMES})
+    chats = Shape("chats", Exchange, messages, {"messages": CHAT_NAMES})
     return [chats, *(unanswered if not answers else ()), *(answered if answers is not False else ())]
 
 

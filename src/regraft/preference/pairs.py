@@ -4,33 +4,33 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from regraft.errors import DataError
+from regraft.evaluation import pictures
+from regraft.evaluation.result import Evaluation
+from regraft.evaluation.statistics import means
 from regraft.io.shapes import Examples
 from regraft.io.store import Store, chunks
-from regraft.metrics import portrait
-from regraft.metrics.portrait import Evaluation
 from regraft.preference.shapes import Preference
 from regraft.progress import log
-from regraft.tasks.base import Shown
-from regraft.tokens import Dialogue, Tokens, as_record, common_prefix, from_record
+from regraft.tasks import Shown
+from regraft.tokens import Tokens, as_record, from_record
 
 
 class Pair(NamedTuple):
     sides: tuple[Tokens, Tokens]  # Chosen, then rejected.
     margin: float
-    chosen_is_longer: bool  # In characters, before any cut.
+    row: int  # In the data.
 
 
 def encode_preferences(
     data: Examples, encode: Callable[[list[Preference]], list[tuple[Tokens, Tokens]]]
 ) -> Store[Pair]:
     def records() -> Iterator[Any]:
-        for rows in chunks(data.rows):
-            for row, (chosen, rejected) in zip(rows, encode(rows), strict=True):
+        for rows in chunks(enumerate(data)):
+            for (number, row), (chosen, rejected) in zip(rows, encode([row for _, row in rows]), strict=True):
                 if chosen != rejected:
-                    sides = as_record(chosen), as_record(rejected)
-                    yield sides, row.margin, _characters(row.chosen) > _characters(row.rejected)
+                    yield (as_record(chosen), as_record(rejected)), row.margin, number
 
-    pairs = Store(records(), _pair)
+    pairs = Store(records(), lambda sides, *rest: Pair((from_record(*sides[0]), from_record(*sides[1])), *rest))
     if not pairs:
         raise DataError("In every pair, chosen and rejected are the same tokens, so no pair is left.")
     if len(pairs) < len(data):
@@ -38,25 +38,20 @@ def encode_preferences(
     return pairs
 
 
-def portray(metrics: Mapping[str, Any], margins: list[float], pairs: Store[Pair], tokenizer: Any) -> Evaluation:
-    def describe(i: int) -> dict[str, object]:
-        chosen, rejected = ((*side.ids, *side.labels[-1:]) for side in pairs[i].sides)
-        shared = common_prefix(chosen, rejected)
-        texts = map(tokenizer.decode, (chosen[:shared], chosen[shared:], rejected[shared:]))
-        return dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) | {"margin": margins[i]}
-
-    picture = portrait.histogram("Margins of the held-out pairs", "chosen less rejected", margins)
-    return Evaluation(metrics, [picture], portrait.worst([-margin for margin in margins], describe))
+def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -> Evaluation:
+    """`results` are by row, and hold a `margin`. A row that was dropped has none."""
+    rows = [results.get(row) or dict.fromkeys(next(iter(results.values()))) for row in range(len(data))]
+    margins = [result["margin"] for result in results.values()]
+    return Evaluation(
+        len(data),
+        means({name: [row[name] for row in rows] for name in rows[0]}),
+        lambda i: dict(zip(("prompt", "chosen", "rejected"), data[i], strict=False)),
+        rows.__getitem__,
+        [row["margin"] and -row["margin"] for row in rows],
+        [pictures.histogram("Margins of the held-out pairs", "chosen less rejected", margins)],
+        {"count": len(results)} | ({"dropped": len(data) - len(results)} if len(results) < len(data) else {}),
+    )
 
 
 def preview_pair(pair: Pair, tokenizer: Any) -> list[Shown]:
     return [("chosen", pair.sides[0], tokenizer), ("rejected", pair.sides[1], tokenizer)]
-
-
-def _pair(sides: list[Any], margin: float, chosen_is_longer: bool) -> Pair:
-    chosen, rejected = (from_record(*side) for side in sides)
-    return Pair((chosen, rejected), margin, chosen_is_longer)
-
-
-def _characters(answer: Dialogue) -> int:
-    return len(answer) if isinstance(answer, str) else sum(len(message["content"]) for message in answer)

@@ -18,6 +18,7 @@ class RewardModel(Scorer):
     """`score` takes strings and chats. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "reward"
+    card = "A reward model", "text-classification", 'model.score(["a prompt and its answer"])'
     settings_type = ScorerSettings
     check_inputs: Sequence[Any] = (
         "How do I boil an egg? Lower it into simmering water, and take it out after seven minutes.",

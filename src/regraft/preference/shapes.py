@@ -1,20 +1,12 @@
 """The shapes of preference pairs, and of what a reward model scores."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from regraft.io import cells
 from regraft.io.cells import BadRow
-from regraft.io.dialogues import (
-    CHAT_NAMES,
-    COMPLETION_NAMES,
-    PROMPT_NAMES,
-    as_chat,
-    dialogue,
-    join,
-    prompt_of,
-)
+from regraft.io.dialogues import CHAT_NAMES, COMPLETION_NAMES, PROMPT_NAMES, as_chat, dialogue, join, prompt_of
 from regraft.io.shapes import Shape
 from regraft.tokens import Dialogue, common_prefix
 
@@ -71,14 +63,11 @@ def whole_dialogues(chat: bool) -> tuple[Shape, ...]:
     def answered(row: Mapping[str, Any]) -> Whole:
         return Whole(join(prompt_of(row["prompt"], chat), dialogue(row["completion"], "completion", True)))
 
+    def alone(role: str, row: Mapping[str, Any]) -> Whole:
+        return Whole(dialogue(row[role], role, may_be_empty=role == "text"))
+
     return (
-        Shape("chats", Whole, lambda row: Whole(dialogue(row["messages"], "messages")), {"messages": CHAT_NAMES}),
+        Shape("chats", Whole, partial(alone, "messages"), {"messages": CHAT_NAMES}),
         Shape("answered prompts", Whole, answered, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
-        Shape(
-            "texts",
-            Whole,
-            lambda row: Whole(dialogue(row["text"], "text", True)),
-            {"text": ("text",)},
-            last_resort=True,
-        ),
+        Shape("texts", Whole, partial(alone, "text"), {"text": ("text",)}, last_resort=True),
     )

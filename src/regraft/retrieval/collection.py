@@ -1,6 +1,6 @@
 """A corpus with judged queries: a BEIR folder, or the same made from query-positive rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,7 @@ from regraft.errors import DataError
 from regraft.io import cells
 from regraft.io.formats import READERS, read_file
 from regraft.io.settings import FileSettings, ReadingSettings
-from regraft.io.shapes import Examples, Reader, Shape
+from regraft.io.shapes import Examples, Reader, Shape, read_examples
 from regraft.io.sources import Table, split_name
 from regraft.io.store import Store, text_hash
 from regraft.progress import log
@@ -74,7 +74,10 @@ def collect(examples: Examples, others: Iterable[str] = ()) -> Collection:
 
 
 def _document(row: Mapping[str, Any]) -> Text:
-    body = {"title": None if cells.is_blank(row["title"]) else row["title"], "text": row["text"]}
+    body = {
+        "title": None if cells.is_blank(row["title"]) else row["title"],
+        "text": row.get("document", row.get("text")),
+    }
     return Text(cells.text(body, "text", may_be_empty=True))
 
 
@@ -87,13 +90,7 @@ def _judgement(row: Mapping[str, Any]) -> tuple[str, str, float]:
     return query.strip(), document.strip(), cells.number(row["score"], "score")
 
 
-DOCUMENTS = Shape(
-    "documents",
-    Text,
-    lambda row: _document({**row, "text": row["document"]}),
-    {"document": ("document", "text", "passage")},
-    {"title": ("title",)},
-)
+DOCUMENTS = Shape("documents", Text, _document, {"document": ("document", "text", "passage")}, {"title": ("title",)})
 ENTRIES = Shape("texts with ids", tuple, _entry, {"id": ("_id", "id"), "text": ("text",)}, {"title": ("title",)})
 JUDGEMENTS = Shape(
     "judgements", tuple, _judgement, {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
@@ -149,6 +146,14 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
         raise DataError(f"No query in {paths[f'qrels/{split}']} has a relevant document.")
     reader.report()
     return Collection(corpus, list(islice(answered, settings.limit)), reader.skipped + len(gains) - len(answered))
+
+
+def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples | Collection:
+    """Rows of one of `shapes`, or a BEIR folder: as rows for training, and else whole."""
+    if not is_beir(source):
+        return read_examples(source, shapes, settings, split)
+    collection = read_beir(source, settings, split)
+    return collection.as_rows() if split == "train" else collection
 
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[str]:

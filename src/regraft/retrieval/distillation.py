@@ -1,26 +1,54 @@
-"""Distils an embedder: towards a teacher's vectors, or towards its scores of each query's candidates."""
+"""Teachers, which read text with their own tokenizers and prompts, and the distillation of embedders from them."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.retrieval.contrastive import cosine
-from regraft.retrieval.embed_loss import Loss
+from regraft.backbone.opening import detect_kind, locate, open_frozen
+from regraft.backbone.source import Source
 from regraft.retrieval.embedder import Embedder, Role
-from regraft.retrieval.listwise import by_query, divergence
+from regraft.retrieval.losses import Loss, by_query, cosine, divergence
 from regraft.retrieval.reranker import Reranker
-from regraft.retrieval.teacher import teacher_logits
+from regraft.tasks import Task
 
+COSINE_SCALE = 20.0  # Turns an embedder's cosines into logits, as InfoNCE trained them.
+EXAMPLES_TO_FIT, RIDGE = 512, 1e-2
+
+Teacher = Embedder | Reranker
 Texts = list[tuple[str, Role]]
 
-EXAMPLES_TO_FIT, RIDGE = 512, 1e-2
+
+def is_reranker(source: Source) -> bool:
+    return detect_kind(source) in ("rerank", "reward")
+
+
+def open_teacher(task: Task, name: str | None) -> Teacher | None:
+    if name is None:
+        return None
+    source = locate(name)
+    task.sources["loss.teacher" + f" {len(task.sources) + 1}" * bool(task.sources)] = source
+    if is_reranker(source):
+        return open_frozen(Reranker, source, task.model.backbone.placement, "loss.teacher")
+    return open_frozen(Embedder, source, task.model.backbone.placement, "loss.teacher")
+
+
+def teacher_logits(teacher: Teacher, pairs: Sequence[tuple[str, str]]) -> Tensor:
+    """[pairs]"""
+    if isinstance(teacher, Reranker):
+        scores = teacher.score(pairs)
+    else:
+        queries, documents = zip(*pairs, strict=True)
+        scores = COSINE_SCALE * np.sum(teacher.embed(queries, "query") * teacher.embed(documents, "document"), 1)
+    return torch.from_numpy(scores).to(teacher.backbone.device)
 
 
 class Distillation(nn.Module):
     """Holds the projection from the student's width to the teacher's, which is trained but not saved."""
 
-    def __init__(self, student: Embedder, teacher: Embedder | Reranker, sample: Texts | None) -> None:
+    def __init__(self, student: Embedder, teacher: Teacher, sample: Texts | None) -> None:
         """`sample` is some of the training texts, if it is vectors that are taught."""
         super().__init__()
         self._teacher = [teacher]  # In a list, so that it is never put in training mode.

@@ -1,101 +1,83 @@
 """Evaluates an embedder on scored pairs, query-positive rows or a BEIR folder."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
 
+from regraft.evaluation import pictures
+from regraft.evaluation.result import Evaluation
+from regraft.evaluation.statistics import Counts, Values, divide, pearson, spearman
 from regraft.io.shapes import Examples
 from regraft.io.store import chunks, text_hash
-from regraft.metrics import portrait
-from regraft.metrics.correlation import correlations
-from regraft.metrics.portrait import Evaluation
 from regraft.progress import track
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection, collect
-from regraft.retrieval.embedder import Embedder, Role
-from regraft.retrieval.ranking import first_relevant, ranking_metrics
-from regraft.retrieval.search import Vectors, corpus_vectors, search
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.ranking import DEPTH, evaluate_searches
+from regraft.retrieval.search import Embed, Vectors, corpus_vectors, search
 from regraft.retrieval.shapes import SCORED_PAIRS
-from regraft.training.task import Metrics
-
-Embed = Callable[[list[str], Role], Vectors]
-
-DEPTH = 100
 
 
 def is_scored(data: Examples | Collection) -> bool:
     return isinstance(data, Examples) and data.shape is SCORED_PAIRS
 
 
-def measure(
-    model: Embedder, data: Examples | Collection, dimensions: int | None, layers: int | None, cache: bool
-) -> Metrics:
-    """With `cache`, a BEIR corpus's vectors are kept on disk, for mining or reranking with the same model."""
-    embed = partial(model.embed, dimensions=dimensions, layers=layers)
-    documents = partial(embed, role="document")
+def evaluate_embedder(model: Embedder, data: Examples | Collection, cache: bool = False, **cut: Any) -> Evaluation:
+    """`cut` is `dimensions` and `layers`. With `cache`, a BEIR corpus's vectors are kept on disk for later commands."""
+    queries, documents = partial(model.embed, role="query", **cut), partial(model.embed, role="document", **cut)
     if isinstance(data, Examples):
-        return _similarity(embed, data) if is_scored(data) else _retrieval(embed, documents, collect(data), data)
-    cached = cached_documents(model, dimensions, layers) if cache else documents
-    return _retrieval(embed, cached, data, None)
+        return _similarity(queries, data) if is_scored(data) else _among_rows(queries, documents, data)
+    corpus = corpus_vectors(data.corpus, cached_documents(model, **cut) if cache else documents)
+    hits = search(model.embed([query.text for query in data.queries], "query", **cut), corpus, DEPTH)
+    return evaluate_searches(data, hits.places.tolist())
 
 
-def _similarity(embed: Embed, data: Examples) -> Metrics:
-    predicted, gold = [], []
+def _similarity(embed: Embed, data: Examples) -> Evaluation:
+    cosines: list[float] = []
     with track("Evaluating", len(data)) as advance:
-        for pairs in chunks(data.rows):
-            texts = [pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]
-            first, second = np.split(embed(texts, "query"), 2)
-            predicted += (first * second).sum(1).tolist()
-            gold += [pair.score for pair in pairs]
+        for pairs in chunks(data):
+            first, second = np.split(embed([pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]), 2)
+            cosines += (first * second).sum(1).tolist()
             advance(len(pairs), "")
-    picture = portrait.scatter(
-        "Similarity against the gold score", "gold score", "cosine", zip(gold, predicted, strict=True)
-    )
-    worst = portrait.worst(
-        np.abs(rankdata(predicted) - rankdata(gold)), lambda i: data.rows[i]._asdict() | {"cosine": predicted[i]}
-    )
-    return Evaluation({**correlations(predicted, gold), "count": len(data)}, [picture], worst)
+    predicted, gold = np.array(cosines), np.array([pair.score for pair in data])
+    picture = pictures.scatter("Similarity against the gold score", "gold", "cosine", zip(gold, cosines, strict=True))
+    faults = np.abs(rankdata(predicted) - rankdata(gold)).tolist()
+
+    def measure(counts: Counts) -> dict[str, Values]:
+        return {"spearman": spearman(counts, predicted, gold), "pearson": pearson(counts, predicted, gold)}
+
+    results = [{"cosine": cosine} for cosine in cosines]
+    return Evaluation(len(data), measure, lambda i: data[i]._asdict(), results.__getitem__, faults, [picture])
 
 
-def _retrieval(
-    embed: Embed, documents: Callable[[list[str]], Vectors], collection: Collection, rows: Examples | None
-) -> Metrics:
-    queries = embed([query.text for query in collection.queries], "query")
-    # Each row's own documents are scored as the corpus goes by, so that none is embedded twice.
+def _among_rows(embed_queries: Embed, embed_documents: Embed, rows: Examples) -> Evaluation:
+    """Each query against all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
+    collection, scores = collect(rows), dict[tuple[int, int], float]()
+    queries = embed_queries([query.text for query in collection.queries])
     askers: dict[int, list[int]] = {}
-    for number, row in enumerate(rows.rows if rows else ()):
+    for number, row in enumerate(rows):
         for text in (*row.positives, *row.negatives) if row.negatives else ():
             askers.setdefault(text_hash(text), []).append(number)
-    scores: dict[tuple[int, int], float] = {}
 
-    def embed_documents(texts: list[str]) -> Vectors:
-        vectors = documents(texts)
+    def embed_and_score(texts: list[str]) -> Vectors:
+        """Each row's own documents are scored as the corpus goes by, so that none is embedded twice."""
+        vectors = embed_documents(texts)
         for key, vector in zip(map(text_hash, texts), vectors, strict=True):
             scores.update({(number, key): float(queries[number] @ vector) for number in askers.get(key, ())})
         return vectors
 
-    hits = search(queries, corpus_vectors(collection.corpus, embed_documents), DEPTH)
-    gains = (query.gains for query in collection.queries)
-    metrics: Metrics = {**ranking_metrics(zip(hits.places.tolist(), gains, strict=True))}
-    wins = [
-        scores[number, text_hash(positive)] > max(scores[number, text_hash(text)] for text in row.negatives)
-        for number, row in enumerate(rows.rows if rows else ())
-        if row.negatives
-        for positive in row.positives
-    ]
-    metrics |= ({"accuracy": sum(wins) / len(wins)} if wins else {}) | {"count": len(collection)}
-    ranks = [
-        first_relevant(found, query.gains)
-        for found, query in zip(hits.places.tolist(), collection.queries, strict=True)
-    ]
+    hits = search(queries, corpus_vectors(collection.corpus, embed_and_score), DEPTH)
+    searches, (wins, contests) = evaluate_searches(collection, hits.places.tolist()), np.zeros((2, len(rows)))
+    for number, row in enumerate(rows):
+        if row.negatives:
+            rival = max(scores[number, text_hash(text)] for text in row.negatives)
+            wins[number] = sum(scores[number, text_hash(text)] > rival for text in row.positives)
+            contests[number] = len(row.positives)
 
-    def describe(i: int) -> dict[str, object]:
-        text, gains = collection.queries[i]
-        wanted, first = (
-            collection.corpus[place].text for place in (max(gains, key=gains.__getitem__), int(hits.places[i, 0]))
-        )
-        return {"query": text, "rank": ranks[i], "relevant": wanted, "found first": first}
+    def measure(counts: Counts) -> dict[str, Values]:
+        return searches.measure(counts) | {"accuracy": divide(counts @ wins, counts @ contests)}
 
-    return Evaluation(metrics, [portrait.rank_histogram(ranks)], portrait.worst(ranks, describe))
+    return replace(searches, measure=measure) if contests.any() else searches

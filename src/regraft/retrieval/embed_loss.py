@@ -1,21 +1,23 @@
 """The `loss.*` settings of embedders, and the loss that they make of one batch's vectors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
-from regraft.errors import SettingsError
-from regraft.retrieval.contrastive import angle_similarity, cosine, infonce, paired_contrast, rank
-from regraft.settings import Settings
+from regraft.backbone.opening import locate
+from regraft.errors import DataError, SettingsError
+from regraft.io.shapes import Examples
+from regraft.retrieval.distillation import is_reranker
+from regraft.retrieval.losses import Loss, angle_similarity, cosine, infonce, paired_contrast, rank
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS
+from regraft.tasks import LossSettings, Recipe
 
-Loss = Callable[[Tensor], Tensor]  # Of a batch's vectors, [texts, width].
+FOR_EVERY_LOSS = {"name", "scale", "teacher", "dimensions", "layers", *LossSettings.model_fields}
 
 
-class EmbedLoss(Settings):
+class EmbedLoss(LossSettings):
     name: Literal["infonce", "cosent", "angle", "distill"] | None = Field(
         None, description="Default: `distill` with a teacher, `cosent` for scored pairs, else `infonce`."
     )
@@ -46,44 +48,49 @@ class EmbedLoss(Settings):
             return value.split(",")
         return [value] if isinstance(value, int) else value
 
-    def resolve(self, scored: bool, has_negatives: bool, teacher_scores: bool = False) -> None:
-        """Fill in the defaults of the loss in force, and refuse whatever it would ignore."""
-        self.name = self.name or ("distill" if self.teacher else "cosent" if scored else "infonce")
-        if (self.name == "distill") != bool(self.teacher):
+    def resolve(self, data: Examples, recipe: Recipe) -> Self:
+        scored = data.shape is SCORED_PAIRS
+        if data.shape is TEXTS and not self.teacher:
+            raise DataError(
+                "data.train has no column for a positive or a score, and texts alone can only be distilled. "
+                "Name the column with data.columns.positive=COLUMN, or give a loss.teacher."
+            )
+        has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
+        loss = self.with_defaults(scored, has_negatives, bool(self.teacher and is_reranker(locate(self.teacher))))
+        if scored and not self.teacher and all(pair.score == data[0].score for pair in data):
+            raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
+        if recipe.train.batch_size == 1 and not (self.teacher or has_negatives):
+            raise SettingsError("With train.batch_size=1 an example has nothing to be compared with. Use 2 or more.")
+        return loss
+
+    def with_defaults(self, scored: bool, has_negatives: bool, teacher_scores: bool = False) -> Self:
+        """Those of the loss in force. Refuses whatever it would ignore."""
+        name = self.name or ("distill" if self.teacher else "cosent" if scored else "infonce")
+        if (name == "distill") != bool(self.teacher):
             raise SettingsError("loss.name=distill and loss.teacher go together.")
-        has_negatives = has_negatives and self.negatives != 0
-        defaults: dict[str, Any] = {} if scored else {"negatives": None}
-        if self.name == "infonce":
-            defaults |= {"symmetric": False, "in_batch": True}
-        if self.name == "distill":
-            defaults["target"] = "scores" if teacher_scores else "vectors"
-        if self.name == "angle":
-            defaults["contrastive_weight"] = 1.0
-            defaults |= {"cosine_weight": float(scored), "angle_weight": 0.02} if scored or has_negatives else {}
+        ranked = {"cosine_weight": float(scored), "angle_weight": 0.02} if scored or has_negatives else {}
+        by_name: dict[str, dict[str, Any]] = {
+            "infonce": {"symmetric": False, "in_batch": True},
+            "distill": {"target": "scores" if teacher_scores else "vectors"},
+            "angle": {"contrastive_weight": 1.0, **ranked},
+        }
+        defaults = by_name.get(name, {}) | ({} if scored else {"negatives": None})
         data = "scored pairs" if scored else f"rows with{'' if has_negatives else 'out'} negatives"
-        if self.name == ("infonce" if scored else None if has_negatives else "cosent"):
-            raise SettingsError(f"loss.name={self.name} cannot learn from {data}. Leave it unset, or use `angle`.")
-        for key in (
-            "symmetric",
-            "in_batch",
-            "negatives",
-            "target",
-            "cosine_weight",
-            "contrastive_weight",
-            "angle_weight",
-        ):
-            if getattr(self, key) is None:
-                setattr(self, key, defaults.get(key))
-            elif key not in defaults:
-                raise SettingsError(f"loss.{key} has no effect with loss.name={self.name} on {data}.")
-        if teacher_scores and self.target == "vectors":
+        if name == ("infonce" if scored else None if has_negatives else "cosent"):
+            raise SettingsError(f"loss.name={name} cannot learn from {data}. Leave it unset, or use `angle`.")
+        given = self.model_dump(exclude=FOR_EVERY_LOSS, exclude_none=True)
+        if stray := given.keys() - defaults.keys():
+            raise SettingsError(f"loss.{min(stray)} has no effect with loss.name={name} on {data}.")
+        loss = self.updated(defaults | given | {"name": name})
+        if teacher_scores and loss.target == "vectors":
             raise SettingsError("A reranker has no vectors to teach. Leave loss.target unset.")
-        if self.target == "scores" and not has_negatives:
+        if loss.target == "scores" and not has_negatives:
             raise SettingsError("A teacher's scores are taught over a query's negatives. Add them with `regraft mine`.")
-        if self.in_batch is False and (self.symmetric or not has_negatives):
+        if loss.in_batch is False and (loss.symmetric or not has_negatives):
             raise SettingsError("loss.in_batch=false needs negatives in the rows, and loss.symmetric=false.")
-        if self.name == "angle" and not (self.cosine_weight or self.contrastive_weight or self.angle_weight):
+        if name == "angle" and not (loss.cosine_weight or loss.contrastive_weight or loss.angle_weight):
             raise SettingsError("Every weight of loss.name=angle is 0, so there is nothing to learn.")
+        return loss
 
     def on_pairs(self, scores: Tensor, top_score: float) -> Loss:
         """For vectors that are all first texts, then all second texts. scores: [pairs]."""
@@ -99,11 +106,14 @@ class EmbedLoss(Settings):
 
         return loss
 
-    def on_queries(self, batch: "Candidates") -> Loss:
-        """For vectors that are the queries, then their positives, then the negatives."""
-        count = len(batch.known)
-        own = batch.owners[None] == torch.arange(count, device=batch.owners.device)[:, None]
-        excluded = (batch.known | ~own if self.in_batch is False else batch.known).clone()
+    def on_queries(self, owners: Tensor, known: Tensor) -> Loss:
+        """For vectors that are the queries, then their positives, then the negatives.
+
+        owners: [candidates], each one's query; known: [queries, candidates], true for a positive of that query.
+        """
+        count = len(known)
+        own = owners[None] == torch.arange(count, device=owners.device)[:, None]
+        excluded = (known | ~own if self.in_batch is False else known).clone()
         excluded.diagonal().fill_(False)
         # A row's negative that is a positive of its query elsewhere is no negative, in any loss.
         ranked = (own & ~excluded).any(0).nonzero()[:, 0]
@@ -112,7 +122,7 @@ class EmbedLoss(Settings):
             queries, candidates = vectors[:count], vectors[count:]
             if self.name == "infonce":
                 return infonce(queries, candidates, excluded, self.scale, bool(self.symmetric))
-            asking, answers = queries.index_select(0, batch.owners[ranked]), candidates.index_select(0, ranked)
+            asking, answers = queries.index_select(0, owners[ranked]), candidates.index_select(0, ranked)
             total = self._ranking(asking, answers, (ranked < count).float())
             if self.contrastive_weight:
                 hard = infonce(queries, candidates, excluded, self.scale)
@@ -126,11 +136,3 @@ class EmbedLoss(Settings):
         terms = ((1.0 if self.name == "cosent" else self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
         ranks = (weight * rank(similarity(first, second), labels, self.scale) for weight, similarity in terms if weight)
         return sum(ranks, first.new_zeros(()))
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """The documents of a batch: each query's positive in turn, then the negatives."""
-
-    owners: Tensor  # [candidates]: the query whose row it came from.
-    known: Tensor  # [queries, candidates]: whether the data gives it as a positive of that query.

@@ -35,6 +35,8 @@ class Embedder(TextModel):
     """Get one from `regraft.load` or `regraft.train`."""
 
     kind = "embed"
+    card = "An embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'
+    onnx_output = "sentence_embedding"
     settings_type = EmbedderSettings
     check_inputs: Sequence[Any] = (
         "A short text.",
@@ -52,7 +54,7 @@ class Embedder(TextModel):
         config = load_config(source, settings)
         spec = NetworkSpec(self.kind, config, trunk_class(config), chosen.get("bidirectional"))
         self.backbone = Backbone(source, settings, placement, spec)
-        engine = self.backbone.engine
+        engine = self.engine
         self.pooling = choose_pooling(chosen.get("pooling"), engine)
         self.settings = self._resolved(
             settings,
@@ -117,13 +119,13 @@ class Embedder(TextModel):
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], after each of `layers` or the last alone."""
-        vectors: Tensor = self.stages(self.backbone.engine.map(sequences, partial(pool, name=self.pooling), layers))
+        vectors: Tensor = self.stages(self.engine.map(sequences, partial(pool, name=self.pooling), layers))
         return vectors
 
     def variant(self, pooling: str | None, max_length: int | None) -> "Embedder":
         """The very same weights, read with another pooling or limit."""
         other = copy.copy(self)
-        other.pooling = choose_pooling(pooling or self.pooling, self.backbone.engine)
+        other.pooling = choose_pooling(pooling or self.pooling, self.engine)
         other.width = other._find_width()
         limit = self.backbone.max_length(max_length, self.max_length)
         other.settings = self.settings.model_copy(update={"pooling": other.pooling, "max_length": limit})
@@ -155,12 +157,12 @@ class Embedder(TextModel):
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         described = replace(self.described, settings=self.settings.model_dump())
-        stages = sentence_format.write(folder, described, list(self.stages), self.backbone.engine.width)  # type: ignore[arg-type]
+        stages = sentence_format.write(folder, described, list(self.stages), self.engine.width)  # type: ignore[arg-type]
         return {"embedder": {k: v for k, v in asdict(replace(described, stages=stages)).items() if k != "settings"}}
 
     @torch.no_grad()
     def _find_width(self) -> int:
-        pooled = torch.ones(1, self.backbone.engine.width * len(self.pooling.split("+")), device=self.backbone.device)
+        pooled = torch.ones(1, self.engine.width * len(self.pooling.split("+")), device=self.backbone.device)
         try:
             return int(self.stages(pooled).shape[-1])
         except RuntimeError:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from regraft.io.shapes import Examples
 from regraft.io.store import chunks
@@ -11,8 +12,18 @@ from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.search import corpus_vectors, search
+from regraft.tasks import DataOptions
 
 QUERIES_IN_MEMORY = 1 << 16
+
+
+class MineOptions(DataOptions):
+    corpus: Any = Field(None, description="Documents to search, besides those of the data: a table of `text`.")
+    negatives: PositiveInt = Field(5, description="The most to keep for a row.")
+    relative_margin: float | None = Field(
+        None, description="Drop what scores within this share of the lowest positive, or above it. Default: 0.05."
+    )
+    margin: float | None = Field(None, description="The same as a difference of cosines, in its place.")
 
 
 def mine(
@@ -33,8 +44,5 @@ def mine(
         hits = search(queries, corpus_vectors(corpus, embed), depth, ceilings.astype(np.float32))
         for (row, query), scores, places in zip(block, hits.scores.tolist(), hits.places.tolist(), strict=True):
             kept = [p for p, score in zip(places, scores, strict=True) if score > -np.inf and p not in query.gains]
-            yield {
-                "query": row.query,
-                "positive": row.positives,
-                "negative": [corpus[p].text for p in kept[:negatives]],
-            }
+            found = [corpus[place].text for place in kept[:negatives]]
+            yield {"query": row.query, "positive": row.positives, "negative": found}

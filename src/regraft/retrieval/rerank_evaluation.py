@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regraft.backbone.opening import open_frozen
+from regraft.backbone.source import Source
 from regraft.errors import DataError
+from regraft.evaluation.result import Evaluation
 from regraft.io.shapes import Examples
 from regraft.io.store import Store, chunks
-from regraft.metrics import portrait
-from regraft.metrics.portrait import Evaluation
 from regraft.progress import log, track
 from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.embedder import Embedder
-from regraft.retrieval.ranking import first_relevant, ranking_metrics
+from regraft.retrieval.ranking import DEPTH, evaluate_rankings, evaluate_searches, first_relevant, ranking_metrics
 from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.search import corpus_vectors, search
 from regraft.retrieval.shapes import QUERY_ROWS
-from regraft.training.task import Metrics
 
 
 class Slate(NamedTuple):
@@ -64,28 +64,24 @@ def slates(data: Examples, negatives: int | None = None, quiet: bool = False) ->
     return kept
 
 
-def measure_slates(model: Reranker, data: Examples) -> Metrics:
-    queries = slates(data)
+def evaluate_slates(model: Reranker, queries: Store[Slate]) -> Evaluation:
     # Reversed, so that a tie goes to the worse document and a constant model does not look perfect.
     orders = list(_orders(model, ((slate.query, slate.documents[::-1]) for slate in queries), len(queries)))
-    metrics = ranking_metrics(
-        (order, dict(enumerate(slate.gains[::-1]))) for order, slate in zip(orders, queries, strict=True)
+    judged = [(order, dict(enumerate(slate.gains[::-1]))) for order, slate in zip(orders, queries, strict=True)]
+    return evaluate_rankings(
+        [ranking_metrics(*own, recall_at=()) for own in judged],
+        [first_relevant(*own) for own in judged],
+        lambda i: {"query": queries[i].query, "relevant": queries[i].documents[0]},
+        lambda i: queries[i].documents[::-1][orders[i][0]],
     )
-    ranks = [first_relevant(order, dict(enumerate(s.gains[::-1]))) for order, s in zip(orders, queries, strict=True)]
-
-    def describe(i: int) -> dict[str, object]:
-        query, documents, _ = queries[i]
-        return {"query": query, "rank": ranks[i], "relevant": documents[0], "put first": documents[::-1][orders[i][0]]}
-
-    kept = {"ndcg@10": metrics["ndcg@10"], "mrr@10": metrics["mrr@10"], "count": len(queries)}
-    return Evaluation(kept, [portrait.rank_histogram(ranks)], portrait.worst(ranks, describe))
 
 
-def measure_pipeline(model: Reranker, retriever: Embedder, data: Collection, top_k: int) -> Metrics:
+def evaluate_pipeline(retrieving: Source, data: Collection, top_k: int, model: Reranker) -> Evaluation:
     """The retriever's figures, and those after its first `top_k` documents are put in the reranker's order."""
+    retriever = open_frozen(Embedder, retrieving, model.backbone.placement, "retriever")
     embed = cached_documents(retriever)
     queries = retriever.embed([query.text for query in data.queries], "query")
-    found = search(queries, corpus_vectors(data.corpus, embed), max(top_k, 100)).places.tolist()
+    found = search(queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH)).places.tolist()
     retriever.report_cut()
     tops = (
         (query.text, [data.corpus[p].text for p in places[:top_k]])
@@ -93,10 +89,7 @@ def measure_pipeline(model: Reranker, retriever: Embedder, data: Collection, top
     )
     orders = _orders(model, tops, len(data))
     reranked = [[places[i] for i in order] + places[top_k:] for order, places in zip(orders, found, strict=True)]
-    after, before = (
-        ranking_metrics(zip(lists, (q.gains for q in data.queries), strict=True)) for lists in (reranked, found)
-    )
-    return {**after, **{f"retriever/{name}": value for name, value in before.items()}, "count": len(data)}
+    return evaluate_searches(data, reranked, found)
 
 
 def _orders(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[list[int]]:

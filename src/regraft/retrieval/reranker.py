@@ -17,6 +17,7 @@ class Reranker(Scorer):
     """`score` takes (query, document) pairs. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "rerank"
+    card = "A reranker", "text-ranking", 'model.score([("a query", "a document")])'
     settings_type = RerankerSettings
     check_inputs: Sequence[Any] = (
         ["Where do owls sleep?", "Owls roost in hollow trees, barns and thick ivy during the day."],
@@ -32,8 +33,8 @@ class Reranker(Scorer):
         if template is None and self.trained and not source.manifest:
             template = pair_template(source, self.backbone.tokenizer)
         if template is None:
-            template = DECODER_TEMPLATE if self.backbone.engine.decoder else ""
-        self.template = self.settings.template = template
+            template = DECODER_TEMPLATE if self.engine.decoder else ""
+        self.template, self.settings = template, self.settings.updated({"template": template})
         self.tokenize([])  # Refuses a template that leaves no room for text.
 
     def tokenize(self, items: Sequence[Any]) -> list[Tokens]:

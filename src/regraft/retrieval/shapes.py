@@ -10,6 +10,7 @@ from regraft.io import cells
 from regraft.io.shapes import Shape
 from regraft.io.store import text_hash
 
+Names = dict[str, tuple[str, ...]]
 QUERY_NAMES = ("query", "question", "anchor", "text")
 
 
@@ -38,6 +39,10 @@ def _pair(row: Mapping[str, Any]) -> tuple[str, str]:
     return cells.text(row["query"], "query"), cells.text(row["document"], "document", may_be_empty=True)
 
 
+def _labelled_pair(row: Mapping[str, Any]) -> ScoredPair:
+    return ScoredPair(*_pair(row), cells.number(row["score"], "label"))
+
+
 def _query_row(row: Mapping[str, Any]) -> QueryRow:
     query, positives = cells.text(row["query"], "query"), cells.texts(row["positive"], "positive")
     if not positives:
@@ -45,33 +50,14 @@ def _query_row(row: Mapping[str, Any]) -> QueryRow:
     return QueryRow(query, positives, [text for cell in row["negative"] for text in cells.texts(cell, "negative")])
 
 
-SCORED_PAIRS = Shape(
-    "scored pairs",
-    ScoredPair,
-    _scored_pair,
-    {
-        "text1": ("text1", "text_1", "sentence1", "sentence_1"),
-        "text2": ("text2", "text_2", "sentence2", "sentence_2"),
-        "score": ("score", "label"),
-    },
-    numbers=("score",),
-)
-QUERY_ROWS = Shape(
-    "queries with positives",
-    QueryRow,
-    _query_row,
-    {"query": QUERY_NAMES, "positive": ("positive", "positives", "pos", "pos_doc")},
-    {"negative": ("negative", "neg", "neg_doc")},
-    numbered=("negative",),
-)
-PAIR_NAMES = {"query": ("query", "question"), "document": ("document", "passage")}
-LABELLED_PAIRS = Shape(
-    "labelled pairs",
-    ScoredPair,
-    lambda row: ScoredPair(*_pair(row), cells.number(row["score"], "label")),
-    {**PAIR_NAMES, "score": ("label", "score")},
-    numbers=("score",),
-)
+SCORED_NAMES: Names = {f"text{n}": (f"text{n}", f"text_{n}", f"sentence{n}", f"sentence_{n}") for n in (1, 2)}
+PAIR_NAMES: Names = {"query": ("query", "question"), "document": ("document", "passage")}
+POSITIVE_NAMES: Names = {"query": QUERY_NAMES, "positive": ("positive", "positives", "pos", "pos_doc")}
+SCORE, NEGATIVE = {"score": ("score", "label")}, {"negative": ("negative", "neg", "neg_doc")}
+
+SCORED_PAIRS = Shape("scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",))
+LABELLED_PAIRS = Shape("labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",))
+QUERY_ROWS = Shape("queries with positives", QueryRow, _query_row, POSITIVE_NAMES, NEGATIVE, numbered=("negative",))
 PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES)
 TEXTS = Shape(
     "texts", Text, lambda row: Text(cells.text(row["text"], "text", True)), {"text": ("text",)}, last_resort=True

@@ -1,19 +1,18 @@
-"""The mathematics of DPO, PPO and GRPO. Tensors are [sequences, tokens] unless said, with zeros past each end."""
+"""The mathematics of PPO and GRPO. Tensors are [sequences, tokens] unless said, with zeros past each end."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 
-def preference_loss(difference: Tensor, beta: float, name: str) -> Tensor:
-    """Summed over pairs. difference: [pairs], the chosen answer's log(pi / pi_ref) less the rejected one's."""
-    if name == "ipo":
-        return ((difference - 1 / (2 * beta)) ** 2).sum()
-    return (1 - beta * difference).relu().sum() if name == "hinge" else -logsigmoid(beta * difference).sum()
+def importance_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
+    """pi / pi_old of each token. At the `sequence` level it is GSPO's: their geometric mean, for every token."""
+    if level == "sequence":  # Each token keeps its own gradient (GSPO-token), so that advantages may differ by token.
+        mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True)
+        log_ratio = mean.detach() + log_ratio - log_ratio.detach()
+    return log_ratio.exp()
 
 
 def kl_estimate(difference: Tensor, estimator: str) -> Tensor:
@@ -59,7 +58,7 @@ def group_advantages(scores: Sequence[float], estimator: str) -> list[float]:
     return [(score - fmean(scores)) / divisor for score in scores]
 
 
-def mean_and_deviation(count: float, total: float, squares: float) -> tuple[float, float]:
-    """From sums, which can be added over processes. The deviation is over n - 1."""
-    mean = total / max(count, 1)
-    return mean, math.sqrt(max(squares - count * mean**2, 0) / max(count - 1, 1))
+def mean_and_deviation(values: Sequence[Tensor]) -> tuple[float, float]:
+    """Of all their numbers together. The deviation is over n - 1."""
+    flat = torch.cat([torch.empty(0), *values]).double()
+    return float(flat.mean()) if len(flat) else 0.0, float(flat.std()) if len(flat) > 1 else 0.0

@@ -12,21 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.backbone.backbone import Placement
 from regraft.engine.devices import put
-from regraft.io.shapes import Examples, read_examples
-from regraft.policy.evaluation import PolicyTask, attempts_of, measure_reward, named_scores
 from regraft.policy.model import Completion, Policy
-from regraft.policy.rewards import Rewards
-from regraft.policy.shapes import PromptReadingSettings, policy_shapes, question_of
-from regraft.progress import log
-from regraft.rl.losses import adapt_kl, clipped_policy_loss, kl_estimate, mean_and_deviation
-from regraft.rl.settings import RlRecipe
-from regraft.tasks.base import Shown
+from regraft.policy.rewards import Rewards, attempts_of
+from regraft.policy.shapes import Exchange, question_of
+from regraft.rl.losses import adapt_kl, clipped_policy_loss, importance_ratio, kl_estimate
+from regraft.rl.settings import RlLoss, RlRecipe
+from regraft.tasks import Objective, Shown, Update
 from regraft.tokens import Tokens, predicting
-from regraft.training.task import Metrics, Update
 
 SAMPLES_LOGGED = 4
+Prompt = tuple[int, Exchange]  # With its row in the data.
 
 
 @dataclass
@@ -42,35 +38,26 @@ class Rollout:
     values: Tensor = field(init=False)
     returns: Tensor = field(init=False)
 
+    @classmethod
+    def of(cls, completion: Completion, number: int = 0, score: float = 0.0) -> "Rollout":
+        ids = (*completion.prompt.ids, *completion.sample.ids)
+        sequence = predicting(ids, range(len(completion.prompt), len(ids)))
+        return cls(number, sequence, score, torch.tensor(completion.sample.uncut_logprobs))
+
     def __len__(self) -> int:
         return len(self.logprobs)
 
 
-class RlTask(PolicyTask):
-    default_dropout = 0.0
+class RlObjective(Objective):
     kl_in_loss = False  # PPO puts its KL term in the reward instead.
 
-    @classmethod
-    def read_for_run(cls, source: Any, settings: PromptReadingSettings, split: str) -> Examples:
-        return read_examples(source, policy_shapes(settings, answers=False), settings, split)
-
-    @classmethod
-    def first_metric(cls, data: Examples) -> str:
-        return "reward"
-
-    def __init__(self, recipe: RlRecipe, model: Policy, data: Examples, held_out: Any, placement: Placement) -> None:
-        super().__init__(recipe, model, data, held_out, placement)
-        self.loss, self.decoding, self.train = recipe.loss, recipe.rollout, recipe.train
+    def __init__(
+        self, model: Policy, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
+    ) -> None:
+        self.model, self.reference, self.rewards, self.reward_models = model, reference, rewards, rewards.models
+        self.loss, self.decoding, self.train = loss, recipe.rollout, recipe.train
         self.samples, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
-        self.kl = self._next_kl = recipe.loss.kl or 0.0
-        if self.decoding.max_new_tokens >= model.max_length:
-            log.warning("model.max_length=%d ends completions before rollout.max_new_tokens does.", model.max_length)
-        self.rewards = Rewards(recipe.rewards, model, placement)
-        self.inputs |= self.rewards.sources
-        self.code |= self.rewards.code
-        self.engines += [judge.backbone.engine for judge in self.rewards.models]
-        self.reference = model.reference() if self.kl else None
-        self.engines += [self.reference.backbone.engine] if self.reference else []
+        self.kl = self._next_kl = loss.kl or 0.0
 
     @abstractmethod
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
@@ -79,36 +66,30 @@ class RlTask(PolicyTask):
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
         return self.in_micro_batches(self._policy_loss, rollouts)
 
-    def preview(self) -> list[Shown]:
-        [prompt] = self.model.dialogues.prompts([question_of(self.data.rows[0])], self.decoding.max_new_tokens)
+    def preview(self, example: Prompt) -> list[Shown]:
+        [prompt] = self.model.dialogues.prompts([question_of(example[1])], self.decoding.max_new_tokens)
         return [("prompt, whose sampled completions are what is trained", prompt, self.model.backbone.tokenizer)]
 
-    def updates(self, examples: list[int], step: int) -> list[Update]:
-        self.kl = self._next_kl
-        rollouts, figures, samples = self._roll_out(examples, step)
-        figures |= self._measure_kl(rollouts)
+    def updates(self, batch: list[Prompt], step: int) -> list[Update]:
+        self.kl, sequences = self._next_kl, len(batch) * self.samples
+        rollouts, figures, samples = self._roll_out(batch, step)
+        figures["kl"] = math.nan
+        if self.reference is not None:
+            figures |= {
+                "kl": _mean(sequence_kls(self.reference, self.decoding.temperature, rollouts)),
+                "kl_coefficient": self.kl,
+            }
         figures |= self.assign_advantages(rollouts)
         updates: list[Update] = []
         for number in range(self.passes):
-            dealt = np.random.default_rng([self.train.seed, step, number]).permutation(len(examples) * self.samples)
-            for minibatch in range(min(self.train.minibatches, len(dealt))):
-                own = [rollout for rollout in rollouts if dealt[rollout.number] % self.train.minibatches == minibatch]
+            order = np.random.default_rng([self.train.seed, step, number]).permutation(sequences)
+            for minibatch in range(min(self.train.minibatches, sequences)):
+                own = [rollout for rollout in rollouts if order[rollout.number] % self.train.minibatches == minibatch]
                 parts = partial(self.parts, own, step)
                 updates.append(Update(sum(map(self._count, own)), parts, figures, [] if updates else samples))
         if self.loss.kl_target and self.loss.kl_horizon and math.isfinite(figures["kl"]):
-            sequences = len(examples) * self.samples
             self._next_kl = adapt_kl(self.kl, figures["kl"], self.loss.kl_target, sequences, self.loss.kl_horizon)
         return updates
-
-    def evaluate(self) -> Metrics | None:
-        if self.held_out is None:
-            return None
-        metrics, completions = measure_reward(self.model, self.held_out, self.rewards, self.decoding, self.train.seed)
-        if self.reference is not None:
-            rollouts = [_rollout(0, completion, 0.0) for completion in completions]
-            metrics["kl"] = self._measure_kl(rollouts)["kl"]
-        metrics["count"] = len(self.held_out)
-        return metrics
 
     def state(self) -> dict[str, Any]:
         return {"kl": self._next_kl}
@@ -119,7 +100,7 @@ class RlTask(PolicyTask):
     def in_micro_batches(
         self, loss: Callable[[list[Rollout]], dict[str, Tensor]], rollouts: list[Rollout]
     ) -> Iterator[dict[str, Tensor]]:
-        batches = self.model.backbone.engine.split([[rollout.sequence] for rollout in rollouts])
+        batches = self.model.engine.split([[rollout.sequence] for rollout in rollouts])
         return (loss([rollouts[i] for i in batch]) for batch in batches)
 
     def stacked(self, rollouts: Sequence[Rollout], name: str) -> Tensor:
@@ -131,31 +112,15 @@ class RlTask(PolicyTask):
         rows = [torch.full([len(r)], 1 / len(r) if self.loss.aggregate == "sequence" else 1.0) for r in rollouts]
         return put(pad_sequence(rows, batch_first=True), self.model.device)
 
-    @staticmethod
-    def read_into(rollouts: list[Rollout], name: str, model: Callable[[list[Tokens]], Tensor]) -> None:
-        if rollouts:
-            with torch.no_grad():
-                for rollout, row in zip(rollouts, model([r.sequence for r in rollouts]).cpu(), strict=True):
-                    setattr(rollout, name, row[: len(rollout)])
-
-    @staticmethod
-    def moments(values: Sequence[Tensor]) -> tuple[float, float]:
-        """The mean and deviation of the whole step's values."""
-        flat = torch.cat([torch.empty(0), *values]).double()
-        return mean_and_deviation(len(flat), float(flat.sum()), float(flat.square().sum()))
-
-    def _roll_out(self, examples: list[int], step: int) -> tuple[list[Rollout], dict[str, float], list[Any]]:
-        rows = [self.data.rows[index] for index in examples]
-        slots = [(place, sample) for place in range(len(rows)) for sample in range(self.samples)]
-        prompts = [question_of(rows[place]) for place, _ in slots]
-        completions = self.model.complete(prompts, self.decoding, [(self.train.seed, step, *slot) for slot in slots])
-        attempts = attempts_of([(examples[place], rows[place]) for place, _ in slots], completions)
-        scores = named_scores(*self.rewards.score(attempts))
+    def _roll_out(self, batch: list[Prompt], step: int) -> tuple[list[Rollout], dict[str, float], list[Any]]:
+        repeated = [prompt for prompt in batch for _ in range(self.samples)]
+        seeds = [(self.train.seed, step, *divmod(number, self.samples)) for number in range(len(repeated))]
+        completions = self.model.complete([question_of(row) for _, row in repeated], self.decoding, seeds)
+        attempts = attempts_of(repeated, completions)
+        scores = self.rewards.score(attempts)
         rollouts = [
-            _rollout(
-                place * self.samples + sample, made, score - self.loss.unfinished_penalty * (not made.sample.ended)
-            )
-            for (place, sample), made, score in zip(slots, completions, scores["reward"], strict=True)
+            Rollout.of(made, number, score - self.loss.unfinished_penalty * (not made.sample.ended))
+            for number, (made, score) in enumerate(zip(completions, scores["reward"], strict=True))
             if score is not None
         ]
         series: dict[str, Sequence[float | None]] = {
@@ -171,32 +136,17 @@ class RlTask(PolicyTask):
         ]
         return rollouts, {name: _mean(values) for name, values in series.items()}, samples
 
-    def _measure_kl(self, rollouts: list[Rollout]) -> dict[str, float]:
-        if self.reference is None:
-            return {"kl": math.nan}
-        self.read_into(rollouts, "reference", partial(self.reference, temperature=self.decoding.temperature))
-        return {
-            "kl": _mean([float((r.logprobs - r.reference).sum()) for r in rollouts]),
-            "kl_coefficient": self.kl,
-        }
-
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
         loss, sequences = self.loss, [rollout.sequence for rollout in rollouts]
         output = self.model.head.log_probabilities(sequences, self.decoding.temperature, entropy=bool(loss.entropy))
-        logprobs, weights = output[..., 0], self.weights(rollouts)
+        logprobs, weights, advantages = output[..., 0], self.weights(rollouts), self.stacked(rollouts, "advantages")
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
-        once = self.passes == self.train.minibatches == 1
-        log_ratio = logprobs - (logprobs.detach() if once else self.stacked(rollouts, "logprobs"))
-        token_ratio = ratio = log_ratio.exp()
-        if loss.ratio == "sequence":
-            # The sequence's value, with each token's own gradient, so that advantages may differ by token.
-            mean = log_ratio.sum(1, keepdim=True) / (weights > 0).sum(1, keepdim=True)
-            ratio = (mean.detach() + log_ratio - log_ratio.detach()).exp()
-        advantages = self.stacked(rollouts, "advantages")
+        old = logprobs.detach() if self.passes == self.train.minibatches == 1 else self.stacked(rollouts, "logprobs")
+        ratio = importance_ratio(logprobs - old, weights > 0, loss.ratio)
         losses, clipped = clipped_policy_loss(ratio, advantages, loss.clip, loss.clip_high or loss.clip, loss.dual_clip)
         if self.kl_in_loss and self.kl:
             estimate = kl_estimate(logprobs - self.stacked(rollouts, "reference"), str(loss.kl_estimator))
-            losses = losses + self.kl * token_ratio * estimate
+            losses = losses + self.kl * (logprobs - old).exp() * estimate
         if loss.entropy:
             losses = losses - loss.entropy * output[..., 1]
         return {"loss": (losses * weights).sum(), "clip_fraction": (clipped * weights).sum()}
@@ -205,10 +155,16 @@ class RlTask(PolicyTask):
         return {"token": len(rollout), "sequence": 1, "constant": self.decoding.max_new_tokens}[self.loss.aggregate]
 
 
-def _rollout(number: int, completion: Completion, score: float) -> Rollout:
-    ids = (*completion.prompt.ids, *completion.sample.ids)
-    sequence = predicting(ids, range(len(completion.prompt), len(ids)))
-    return Rollout(number, sequence, score, torch.tensor(completion.sample.uncut_logprobs))
+@torch.no_grad()
+def read_into(rollouts: list[Rollout], name: str, model: Callable[[list[Tokens]], Tensor]) -> None:
+    for rollout, row in zip(rollouts, model([r.sequence for r in rollouts]).cpu() if rollouts else (), strict=True):
+        setattr(rollout, name, row[: len(rollout)])
+
+
+def sequence_kls(reference: Policy, temperature: float, rollouts: list[Rollout]) -> list[float]:
+    """Each rollout's summed k1. It is left with the reference's log-probabilities."""
+    read_into(rollouts, "reference", partial(reference, temperature=temperature))
+    return [float((rollout.logprobs - rollout.reference).sum()) for rollout in rollouts]
 
 
 def _mean(values: Sequence[float | None]) -> float:

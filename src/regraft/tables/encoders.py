@@ -17,6 +17,9 @@ from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
 from regraft.engine.devices import put
+from regraft.io.store import chunks
+from regraft.progress import track
+from regraft.retrieval.cache import cached_documents
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.tokens import Tokens
@@ -135,3 +138,12 @@ class TextEncoders(nn.Module):
         for number, embedder in enumerate(self.embedders):
             for earlier in self.embedders[:number]:
                 share_equal_weights(embedder, earlier)
+
+
+def embed_cached(reader: Embedder, texts: list[str]) -> Floats:
+    embed, parts = cached_documents(reader), []
+    with track("Encoding texts", len(texts)) as advance:
+        for chunk in chunks(texts, 512):
+            parts.append(embed(chunk))
+            advance(len(chunk), "")
+    return np.concatenate(parts)

@@ -2,9 +2,8 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,21 +15,11 @@ from regraft.tables.columns.giveaways import give_away
 from regraft.tables.columns.inference import guess_type, is_numeric
 from regraft.tables.columns.schema import Schema
 from regraft.tables.columns.targets import TARGETS, Target, TargetFit
-from regraft.tables.columns.types import (
-    MOST_VALUES,
-    SEPARATORS,
-    TYPES,
-    Binary,
-    Category,
-    Column,
-    Labelled,
-    Set,
-    TypeName,
-    label,
-)
-from regraft.tables.reading import RawTable, Rows
+from regraft.tables.columns.types import MOST_VALUES, SEPARATORS, TYPES, Binary, Category, Column, Labelled, Set, label
+from regraft.tables.reading import RawTable
 from regraft.tables.settings import Feature, InputFeature, OutputFeature
 
+F = TypeVar("F", bound=Feature)
 HELD_OUT_SHARE = 0.1
 ONLY_FOR = {
     "true_label": ("binary",),
@@ -42,50 +31,45 @@ ONLY_FOR = {
 }
 
 
-@dataclass(frozen=True)
-class TrainingRows(Rows):
-    schema: Schema | None = None
-
-
 def choose_columns(
-    table: RawTable, inputs: list[InputFeature] | None, outputs: list[OutputFeature], types: dict[str, TypeName]
-) -> tuple[list[InputFeature], dict[str, Column]]:
-    """The inputs that are kept, and an unfitted column for each input and target. Features are given their types."""
-    for feature in (*outputs, *(inputs or ())):
-        feature.name = _find(feature.name, table)
+    table: RawTable, inputs: list[InputFeature] | None, outputs: list[OutputFeature], types: Mapping[str, Any]
+) -> tuple[list[InputFeature], list[OutputFeature], dict[str, Column]]:
+    """The inputs that are kept and the targets, each with its type; and an unfitted column for each."""
+    outputs = [feature.updated({"name": _find(feature.name, table)}) for feature in outputs]
+    inputs = inputs and [feature.updated({"name": _find(feature.name, table)}) for feature in inputs]
     names = [feature.name for feature in (*outputs, *(inputs or ()))]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise SettingsError(f"The column {repeated!r} is named twice among input_features and output_features.")
     if inputs is None:
         inputs = [InputFeature(name=name) for name in table.columns if name not in (*names, table.split_column)]
+    given = {feature.name: feature.type for feature in (*inputs, *outputs)}
     for name, kind in types.items():
-        given = [feature for feature in (*inputs, *outputs) if feature.name == _find(name, table)]
-        if not given or given[0].type not in (None, kind):
+        if given.get(_find(name, table), "unused") not in (None, kind):
             raise SettingsError(f"types.{name}={kind} is for a column that is not used, or that is given another type.")
-        given[0].type = kind
-    spellings = Spellings(
-        [record.cells for record in table.records], Spelling(table.settings.decimal, table.settings.dates)
-    )
+        given[_find(name, table)] = kind
+    spellings = Spellings([r.cells for r in table.records], Spelling(table.settings.decimal, table.settings.dates))
     columns, lines = {}, [("Column", "Use", "Type", "Why")]
-    for feature in (*inputs, *outputs):
-        target, reason = isinstance(feature, OutputFeature), "as given"
-        if feature.type is None:
-            feature.type, reason = guess_type(feature.name, table.cells(feature.name), target)
-            if feature.true_label or feature.separator or getattr(feature, "encoder", None):
-                feature.type = "binary" if feature.true_label else "set" if feature.separator else "text"
-                reason = "as its settings imply"
-        lines.append(
-            (feature.name, "target" if target else "input" if feature.type else "left out", feature.type or "", reason)
-        )
-        if feature.type or target:
-            columns[feature.name] = _column(feature, reason, spellings.of(feature.name))
-            _note_habits(columns[feature.name], table.cells(feature.name))
+
+    def typed(feature: F) -> F:
+        name, target = feature.name, isinstance(feature, OutputFeature)
+        kind, reason = (given[name], "as given") if given[name] else guess_type(name, table.cells(name), target)
+        if not given[name] and (feature.true_label or feature.separator or getattr(feature, "encoder", None)):
+            kind = "binary" if feature.true_label else "set" if feature.separator else "text"
+            reason = "as its settings imply"
+        feature = feature.updated({"type": kind})
+        lines.append((name, "target" if target else "input" if kind else "left out", kind or "", reason))
+        if kind or target:
+            columns[name] = _column(feature, reason, spellings.of(name))
+            _note_habits(columns[name], table.cells(name))
+        return feature
+
+    inputs, outputs = list(map(typed, inputs)), list(map(typed, outputs))
     log.info("%s", _aligned(lines))
     if left := [feature.name for feature in inputs if not feature.type]:
         log.warning("Left out as ids or as empty: %s. To use one, set types.COLUMN=TYPE.", ", ".join(map(repr, left)))
     if len(left) == len(inputs):
         raise DataError(f"{table.name} has no column left to predict from.")
-    return [feature for feature in inputs if feature.type], columns
+    return [feature for feature in inputs if feature.type], outputs, columns
 
 
 def hold_out(
@@ -142,11 +126,8 @@ def _find(name: str, table: RawTable) -> str:
 
 def _column(feature: Feature, reason: str, spelling: Spelling) -> Column:
     if isinstance(feature, OutputFeature) and feature.type not in TARGETS:
-        mend = (
-            "To write text, use task=sft with data.template and data.target; else give"
-            if feature.type == "text"
-            else "Give"
-        )
+        writing = "To write text, use task=sft with data.template and data.target; else give"
+        mend = writing if feature.type == "text" else "Give"
         raise SettingsError(
             f"The target {feature.name!r} is {feature.type or 'empty'} ({reason}), which a table model cannot predict. "
             f"{mend} it one of the types {', '.join(TARGETS)}."
@@ -168,7 +149,7 @@ def _note_habits(column: Column, cells: list[Any]) -> None:
 
 
 def _target(feature: OutputFeature, column: Column, values: list[Any]) -> Target:
-    objective = TargetFit(weight=feature.weight, loss=feature.loss)
+    fit = TargetFit(weight=feature.weight, loss=feature.loss)
     if isinstance(column, Binary | Labelled):
         counts = Counter(name for value in values for name in (value if isinstance(column, Set) else [value]))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels
@@ -180,9 +161,9 @@ def _target(feature: OutputFeature, column: Column, values: list[Any]) -> Target
             raise DataError(
                 f"The target {column.name!r} has {len(counts):,} values, over the limit of {MOST_VALUES:,}."
             )
-        objective.usual = [counts[name] / len(values) for name in names]
-        objective.class_weights = _class_weights(feature, column, names, objective.usual)
-    return TARGETS[column.type](column, objective)
+        fit.usual = [counts[name] / len(values) for name in names]
+        fit.class_weights = _class_weights(feature, column, names, fit.usual)
+    return TARGETS[column.type](column, fit)
 
 
 def _class_weights(feature: OutputFeature, column: Column, names: list[Any], shares: list[float]) -> list[float]:

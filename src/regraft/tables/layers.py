@@ -84,8 +84,4 @@ class Comparator(nn.Module):
         return torch.cat([(left * right).sum(1, keepdim=True), left * right, (left - right).abs()], 1)
 
 
-COMBINERS: dict[str, type[Concat | Transformer | Comparator]] = {
-    "concat": Concat,
-    "transformer": Transformer,
-    "comparator": Comparator,
-}
+COMBINERS = {combiner.__name__.lower(): combiner for combiner in (Concat, Transformer, Comparator)}

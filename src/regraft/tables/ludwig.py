@@ -7,16 +7,8 @@ from regraft.errors import SettingsError
 from regraft.settings import flatten, merge
 
 FEATURE_LISTS = ("input_features", "output_features")
-ANY_MODEL = (
-    *FEATURE_LISTS,
-    "model_type",
-    "backend",
-    "preprocessing",
-    "hyperopt",
-    "defaults",
-    "trainer",
-    "ludwig_version",
-)
+TOP_LEVEL = ("model_type", "backend", "preprocessing", "hyperopt", "defaults")
+ANY_MODEL = (*FEATURE_LISTS, *TOP_LEVEL, "trainer", "ludwig_version")
 LLM_ONLY = ("base_model", "prompt", "adapter", "quantization", "trust_remote_code")
 QUANTIZATIONS = {4: "nf4", 8: "int8"}
 # Ludwig's sum is the mean times the length, and a text's vector is brought to one length here anyway.
@@ -81,15 +73,7 @@ def translate(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     if not recipe:
         return {}
     groups: list[_Keys] = []
-    top = _Keys(
-        {
-            key: ours.pop(key)
-            for key in ("model_type", "backend", "preprocessing", "hyperopt", "defaults")
-            if key in ours
-        },
-        "",
-        groups,
-    )
+    top = _Keys({key: ours.pop(key) for key in TOP_LEVEL if key in ours}, "", groups)
     top.accept("model_type", "ecd", "llm")
     top.accept("backend.type", "local")
     ours.pop("ludwig_version", None)

@@ -1,6 +1,6 @@
 """A table model: an encoder for each input column, a combiner, and a decoder for each target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +62,8 @@ class TabularModel(Model):
         self.schema, self.encoders, self.combining, self.widths = fresh or _read_blueprint(source, settings, placement)
         dropout, sizes = self.combining.dropout or 0.0, {}
         self._noted: set[str] = set()
+        self.calibrate: Callable[[TabularModel], object] | None = None  # In a run that has held-out rows.
+        self.calibrated = False  # For the weights as they are now.
         self.columns = nn.ModuleList()
         for column in self.schema.inputs:
             self.columns.append(layer := ColumnLayer(column.features([None]), self.widths[column.name], dropout))
@@ -78,6 +80,7 @@ class TabularModel(Model):
             except RuntimeError as error:
                 raise ModelError(f"The weights in {source.name} do not fit its columns: {summarize(error)}") from None
         self._own_layers().to(self.device)
+        self.card = "A table model", None, f"model.predict([{dict.fromkeys(sizes)!r}])"
         self.check_inputs = [dict.fromkeys(self.encoders.readers, text) for text in (*CHECK_TEXTS, None)]
         self.eval()
 
@@ -188,6 +191,11 @@ class TabularModel(Model):
             "combiner": self.combining.type,
             "encoders": encoders,
         }
+
+    def writer(self) -> Callable[[Path, Path], None]:
+        if self.calibrate and not self.calibrated:
+            self.calibrate(self)
+        return super().writer()
 
     def _files_writer(self) -> FilesWriter:
         write_encoders = self.encoders.writer()

@@ -15,6 +15,8 @@ from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import SPELLING, Reader, Shape
 from regraft.io.sources import Table, open_tables
+from regraft.progress import log
+from regraft.tables.columns.schema import Schema
 
 SPLITS = {
     **dict.fromkeys(("train", "training", "0"), "train"),
@@ -27,6 +29,7 @@ SPLITS = {
 class Rows:
     values: list[dict[str, Any]]
     skipped: int = 0
+    schema: Schema | None = None  # Fitted on them, if they are training rows.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -93,3 +96,24 @@ def table_shape(columns: Sequence[Any]) -> Shape:
         return {c.name: c.read(row[c.name], row[SPELLING].get(c.name)) for c in columns}
 
     return Shape("the model's columns", dict, parse, {column.name: (column.name,) for column in columns}, literal=True)
+
+
+def of_split(rows: Rows, splits: list[str], wanted: str) -> list[dict[str, Any]]:
+    return [row for row, split in zip(rows.values, splits, strict=True) if split == wanted]
+
+
+def rows_to_evaluate(table: RawTable, shape: Shape, preferred: str) -> Rows:
+    rows, splits = table.read(shape)
+    chosen = next((split for split in (preferred, "validation", "test") if split in splits), "train")
+    if len(set(splits)) > 1:
+        log.info("Evaluating the %d rows whose %s is %s.", splits.count(chosen), table.split_column, chosen)
+    return Rows(of_split(rows, splits, chosen), rows.skipped)
+
+
+def with_targets(rows: Rows, targets: list[str], table: str) -> Rows:
+    kept = [row for row in rows.values if any(row[name] is not None for name in targets)]
+    if not kept:
+        raise DataError(f"{table} has no row with a value for {' or '.join(map(repr, targets))}.")
+    if len(kept) < len(rows):
+        log.warning("Left out %d rows that have no target.", len(rows) - len(kept))
+    return Rows(kept, rows.skipped + len(rows) - len(kept))

@@ -2,15 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.settings import AdapterSettings
@@ -81,7 +73,7 @@ class OutputFeature(Feature):
 class CombinerSettings(Settings):
     type: Literal["concat", "transformer", "comparator"] = Field("concat", description="`combiner=TYPE` is short.")
     width: PositiveInt = Field(128, description="Of its layers.")
-    layers: NonNegativeInt | None = Field(None, description="Dense layers or blocks. Default: 2, or 1 with text.")
+    layers: int | None = Field(None, ge=0, description="Dense layers or blocks. Default: 2, or 1 with text.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Default: `model.dropout`, else 0.2, or 0.4 with text.")
     heads: PositiveInt | None = Field(None, description="`transformer`: attention heads. Default: 4.")
     groups: list[list[Name]] | None = Field(None, description="`comparator`: the two lists of columns to compare.")

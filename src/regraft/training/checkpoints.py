@@ -1,6 +1,5 @@
 """Checkpoints: each a saved model with, in `training/`, what resuming needs. All safetensors and JSON."""
 
-import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from regraft.errors import ModelError, RunError, summarize
-from regraft.files import read_versioned, remove, staged, write_json
+from regraft.evaluation.result import Metrics
+from regraft.files import file_hash, read_versioned, remove, staged, write_json
 from regraft.progress import log
-from regraft.training.digests import check_files, digest_files
-from regraft.training.task import Metrics
+from regraft.run_files import checkpoint_path, checkpoint_steps
 
-FORMAT = 1
+FORMAT = 2
 STATE = "training"
 
 
@@ -33,8 +32,8 @@ class Progress:
     failed_steps: int = 0  # In a row, up to now.
     totals: dict[str, int] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)  # How much of each log belongs to the steps so far.
-    task: dict[str, Any] = field(default_factory=dict)
-    portrait: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
+    objectives: dict[str, Any] = field(default_factory=dict)  # Each stream's state, by its name.
+    details: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation, for the report.
     digests: dict[str, str] = field(default_factory=dict)  # Of the checkpoint's other files.
 
 
@@ -43,12 +42,10 @@ class Checkpoints:
         self.folder = folder
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:06d}"
+        return checkpoint_path(self.folder, step)
 
     def steps(self) -> list[int]:
-        """Newest first. A checkpoint has its name only once it is whole."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
+        return checkpoint_steps(self.folder)
 
     def save(self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None]) -> None:
         if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
@@ -58,7 +55,8 @@ class Checkpoints:
                 write_model(draft)
                 (draft / STATE).mkdir()
                 save_file(tensors, draft / STATE / "state.safetensors")
-                progress.digests = digest_files(draft)
+                files = filter(Path.is_file, sorted(draft.rglob("*")))
+                progress.digests = {path.relative_to(draft).as_posix(): file_hash(path) for path in files}
                 self._write_progress(draft, progress)
         except RunError as error:
             earlier = next((step for step in self.steps() if step < progress.step), None)
@@ -73,7 +71,9 @@ class Checkpoints:
         """The checkpoint's progress, if all its files are as they were written. Else a notice."""
         try:
             progress = self._read_progress(step)
-            check_files(self.path(step), progress.digests)
+            for name, digest in progress.digests.items():
+                if file_hash(self.path(step) / name) != digest:
+                    raise ModelError(f"{name} is not as it was written.")
         except (OSError, ModelError, TypeError) as error:
             log.warning("Passing over %s, which cannot be read: %s", self.path(step), summarize(error))
             return None
@@ -106,7 +106,9 @@ class Checkpoints:
 
     def _read_progress(self, step: int) -> Progress:
         values = read_versioned(self.path(step) / STATE / "progress.json", FORMAT)
-        return Progress(**{key: value for key, value in values.items() if key != "format"})
+        if values.pop("format") == 1:  # It had one stream.
+            values |= {"objectives": {"": values.pop("task", {})}, "details": values.pop("portrait", {})}
+        return Progress(**values)
 
     def _write_progress(self, folder: Path, progress: Progress) -> None:
         write_json(folder / STATE / "progress.json", {"format": FORMAT, **asdict(progress)})

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from regraft.training.objective import Update
 from regraft.training.settings import TrainSettings
-from regraft.training.task import ParameterGroup, Update
 from regraft.world import World, local_part, part_like
 
 # fp16 gradients are scaled up so as not to vanish. The scale halves on overflow, and doubles after a calm.
@@ -26,6 +27,11 @@ def rate_factor(settings: TrainSettings, step: int, steps: int) -> float:
     return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[settings.schedule]
 
 
+class ParameterGroup(NamedTuple):
+    parameters: dict[str, nn.Parameter]  # By names that are the same in every process and after a restart.
+    learning_rate: float
+
+
 class Outcome(NamedTuple):
     applied: bool
     norm: float  # Before clipping.
@@ -38,18 +44,12 @@ class Optimizer:
         self.scale, self.calm = FIRST_SCALE if settings.precision == "fp16" else 1.0, 0
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
         self._parts = {name: local_part(weight.detach()) for name, weight in self.parameters.items()}
-        self._adamw = torch.optim.AdamW(
-            [
-                {
-                    "params": [self._parts[name] for name, w in group.parameters.items() if (w.ndim > 1) == decays],
-                    "weight_decay": settings.weight_decay * decays,
-                    "peak": group.learning_rate,
-                }
-                for group in groups
-                for decays in (True, False)
-            ],
-            fused=True,
-        )
+        options = []
+        for group, decays in product(groups, (True, False)):
+            parts = [self._parts[name] for name, weight in group.parameters.items() if (weight.ndim > 1) == decays]
+            decay = settings.weight_decay * decays
+            options.append({"params": parts, "weight_decay": decay, "peak": group.learning_rate})
+        self._adamw = torch.optim.AdamW(options, fused=True)
 
     def accumulate(self, update: Update) -> dict[str, float]:
         """Leave the update's gradient, over all its parts and processes, on the weights. Returns its figures."""

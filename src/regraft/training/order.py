@@ -1,19 +1,43 @@
 """Which examples make up each step. It follows from the seed and the step alone, so resuming needs no state."""
 
+import heapq
 import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import count
+from typing import Any
 
 import numpy as np
 
+from regraft.training.objective import Stream
+from regraft.training.settings import TrainSettings
 
-class Order:
-    def __init__(self, size: int, batch_size: int, seed: int, shuffle: bool) -> None:
-        self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
-        self.steps_per_epoch = math.ceil(size / batch_size)
-        self._epoch, self._order = -1, np.arange(size)
 
-    def batch(self, step: int) -> list[int]:
-        """The examples of `step`, counted from 1. An epoch's last batch may be short."""
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
-        if self.shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.size)
-        return list(map(int, self._order[position * self.batch_size : (position + 1) * self.batch_size]))
+class Mixture:
+    """Takes the streams in turn. Each one's batches are spread evenly over an epoch, so no stretch lacks any."""
+
+    def __init__(self, streams: Mapping[str, Stream], settings: TrainSettings) -> None:
+        self._settings, self._sizes = settings, {name: len(stream.data) for name, stream in streams.items()}
+        self._batches = {name: math.ceil(size / settings.batch_size) for name, size in self._sizes.items()}
+        self._shuffled = lru_cache(2 * len(streams))(self._order)
+        rates = {name: stream.weight * self._batches[name] for name, stream in streams.items()}
+        self.steps_per_epoch = max(1, round(sum(rates.values())))
+        self.steps = settings.max_steps or max(1, round(settings.epochs * sum(rates.values())))
+        self._turns, self._step = heapq.merge(*map(_turns, rates, rates.values())), 0
+
+    def batch(self, step: int) -> tuple[str, list[int]]:
+        """The stream of `step`, and its examples, of which an epoch's last may be few. Steps only go forwards."""
+        while self._step < step:
+            self._step, self._turn = self._step + 1, next(self._turns)
+        _, name, number = self._turn
+        (epoch, position), size = divmod(number, self._batches[name]), self._settings.batch_size
+        return name, self._shuffled(name, epoch)[position * size : (position + 1) * size].tolist()
+
+    def _order(self, name: str, epoch: int) -> Any:
+        size, random = self._sizes[name], np.random.default_rng([self._settings.seed, epoch])
+        return random.permutation(size) if self._settings.shuffle else np.arange(size)
+
+
+def _turns(name: str, batches_in_an_epoch: float) -> Iterator[tuple[float, str, int]]:
+    """When each batch is due, in epochs."""
+    return (((number + 0.5) / batches_in_an_epoch, name, number) for number in count())

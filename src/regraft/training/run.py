@@ -1,11 +1,10 @@
 """A run's folder: whether it may be started or resumed, its log, and its final model."""
 
 import json
-import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +13,17 @@ from typing import Any
 import filelock
 import yaml
 
+from regraft.backbone.model import Model
+from regraft.backbone.source import Source
 from regraft.errors import ModelError, RunError
+from regraft.evaluation.result import finite
 from regraft.files import read_versioned, remove, staged, write_json, write_text
 from regraft.progress import log
-from regraft.run_files import FORMAT, LOCK, PORTRAIT, RECORD, REPORT
+from regraft.run_files import DETAILS, FORMAT, LOCK, RECORD, REPORT
 from regraft.settings import flatten
 from regraft.training.checkpoints import STATE, Checkpoints
 
-OUR_FILES = ("model", "checkpoints", "metrics.jsonl", "samples.jsonl", "recipe.yaml", "tensorboard", PORTRAIT, REPORT)
+OUR_FILES = ("model", "checkpoints", "metrics.jsonl", "samples.jsonl", "recipe.yaml", "tensorboard", DETAILS, REPORT)
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = {
@@ -113,12 +115,9 @@ class Run:
             for key in keys
             if before.get(key) != now.get(key) and key not in MAY_DIFFER | plan.free and not key.startswith("parallel.")
         ]
-        differences += [
-            f"the content of {key} has changed"
-            for key in record["fingerprints"] | plan.fingerprints
-            if record["fingerprints"].get(key) != plan.fingerprints.get(key)
-            and not (key.endswith(".function") and record.get("reward_failed"))
-        ]
+        mended = [key for key in plan.fingerprints if key.endswith(".function") and record.get("reward_failed")]
+        changed = dict(record["fingerprints"].items() ^ plan.fingerprints.items())
+        differences += [f"the content of {key} has changed" for key in sorted(changed) if key not in mended]
         if plan.steps < record["steps"] and not differences:
             differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
         if differences:
@@ -135,7 +134,7 @@ class Run:
         return result if self.model.exists() else None
 
     def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
-        for name in OUR_FILES if overwrite else (REPORT, PORTRAIT):
+        for name in OUR_FILES if overwrite else (REPORT, DETAILS):
             remove(self.folder / name)
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         write_json(self.folder / RECORD, {"format": FORMAT, **record, "rows": plan.rows, "begun_by": command})
@@ -156,13 +155,13 @@ class Run:
         except OSError as error:
             raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None
 
-    def finish(self, kept_step: int, result: dict[str, Any], portrait: dict[str, Any]) -> None:
+    def finish(self, kept_step: int, result: dict[str, Any], details: dict[str, Any]) -> None:
         with staged(self.model) as draft:
             shutil.copytree(self.checkpoints.path(kept_step), draft, ignore=shutil.ignore_patterns(STATE))
-        write_json(self.folder / PORTRAIT, {"format": FORMAT, **portrait})
+        write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
 
-    def allow_mended_rewards(self) -> None:
+    def allow_mended_code(self) -> None:
         write_json(self.folder / RECORD, {**(self.record or {}), "reward_failed": True})
 
     def discard_if_empty(self) -> None:
@@ -171,17 +170,13 @@ class Run:
             for name in (*OUR_FILES, RECORD):
                 remove(self.folder / name)
 
-    def usable_model(self) -> Path:
-        """The final model, or the newest checkpoint of a run that has not finished."""
-        record, steps = self.record or {}, self.checkpoints.steps()
-        if self.model.exists() and (record.get("result") or not steps):
-            return self.model
-        if not steps:
-            raise ModelError(f"The run in {self.folder} has no model or checkpoint yet.")
-        log.warning("The run in %s has not finished. Using its checkpoint of step %d.", self.folder, steps[0])
-        return self.checkpoints.path(steps[0])
-
-
-def finite(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so they become null."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+    def protect(self, inputs: Mapping[str, Source], model: Model) -> None:
+        """Refuse models that this run would remove, and bases that another run will."""
+        for key, source in inputs.items():
+            if any(Path(place.name).is_relative_to(self.folder.resolve()) for place in source.lineage):
+                raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
+        for folder in (Path(place.name) for place in model.bases() if place.revision is None):
+            if (folder.parent.parent / RECORD).exists():
+                raise RunError(f"An adapter cannot stand on {folder}, as checkpoints are pruned. Export it first.")
+            if (folder.parent / RECORD).exists():
+                log.warning("This adapter will need %s as it is now: do not extend or overwrite that run.", folder)

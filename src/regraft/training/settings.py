@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
+from regraft.errors import SettingsError
 from regraft.settings import Settings
 
 
@@ -42,3 +43,10 @@ class TrainSettings(Settings):
         if warmup > 1 and not float(warmup).is_integer():
             raise ValueError("give a fraction below 1, or a whole number of steps.")
         return warmup
+
+    def step_to_keep(self, held_out: bool) -> str:
+        """Refuses the settings that need held-out data, if there is none."""
+        for key in ("eval_every", "early_stop", "best_metric", "keep"):
+            if getattr(self, key) not in (None, "last") and not held_out:
+                raise SettingsError(f"train.{key}={getattr(self, key)} needs held-out data. Give it as data.eval.")
+        return self.keep or ("best" if held_out else "last")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from regraft.app.report.history import History, Series
-from regraft.metrics.direction import signed_metric
+from regraft.evaluation.result import signed_metric
 
 HIGH_KL = 20  # In nats for a completion.
 

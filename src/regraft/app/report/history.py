@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.errors import RunError
 from regraft.files import read_versioned
-from regraft.run_files import FORMAT, PORTRAIT, RECORD
+from regraft.run_files import DETAILS, FORMAT, RECORD
 
 Series = list[tuple[float, float]]
 
@@ -20,7 +20,7 @@ class History:
     steps: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]  # Each with its `step` among its metrics.
     samples: list[dict[str, Any]]
-    portrait: dict[str, Any]
+    details: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> "History":
@@ -33,7 +33,7 @@ class History:
             [line for line in lines if "eval" not in line],
             [{**line["eval"], "step": line["step"]} for line in lines if line.get("eval")],
             _lines(folder / "samples.jsonl"),
-            read_versioned(folder / PORTRAIT, FORMAT) if (folder / PORTRAIT).is_file() else {},
+            read_versioned(folder / DETAILS, FORMAT) if (folder / DETAILS).is_file() else {},
         )
 
     @property

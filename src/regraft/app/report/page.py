@@ -13,17 +13,7 @@ from regraft.app.report.history import History
 from regraft.files import write_text
 from regraft.settings import flatten
 
-NOT_CURVES = {
-    "step",
-    "count",
-    "seconds",
-    "tokens",
-    "padded_tokens",
-    "texts_cut",
-    "skipped_updates",
-    "dropped",
-    "longer_wins",
-}
+COUNTS = {"step", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
 SAMPLES_SHOWN = 4
 
 
@@ -73,18 +63,16 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     names = dict.fromkeys(
         name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line
     )
-    drawn = (name for name in names if not (name in NOT_CURVES or "/baseline_" in name or name.endswith("/count")))
+    drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
     series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
-    return [
-        charts.lines("held-out " * held_out + name, own)
-        for name, own in series.items()
-        if len({value for points in own for _, value in points}) > 1 or (any(own) and name in ("loss", "grad_norm"))
-    ]
+    moving = [name for name, own in series.items() if len({value for points in own for _, value in points}) > 1]
+    always = [name for name in ("loss", "grad_norm") if any(series.get(name, ()))]
+    return [charts.lines("held-out " * held_out + name, series[name]) for name in dict.fromkeys(always + moving)]
 
 
 def _pictures(run: History) -> list[dict[str, Any]]:
     made = []
-    for picture in run.portrait.get("pictures", ()):
+    for picture in run.details.get("pictures", ()):
         if picture.get("points"):
             made.append(charts.scatter(picture["title"], picture["points"], picture["x"], picture["y"]))
         elif picture.get("values"):

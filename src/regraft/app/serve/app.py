@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from regraft.app.serve.batcher import Batcher, QueueFull
-from regraft.app.serve.endpoints import Endpoint
 from regraft.app.serve.settings import ServeSettings
 from regraft.errors import DataError, RegraftError, SettingsError
+from regraft.tasks.routes import Endpoint
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
 
@@ -63,11 +63,9 @@ def make_app(endpoint: Endpoint, limits: ServeSettings, key: str | None) -> Fast
             raise Refusal(500, str(error)) from None
         answer, cut = endpoint.answer(body, results), sum(result.cut for result in results)
         headers = {"x-regraft-inputs-cut": str(cut)} if cut else {}
-        return (
-            Response(answer, 200, headers, "text/event-stream")
-            if isinstance(answer, str)
-            else JSONResponse(answer, 200, headers)
-        )
+        if isinstance(answer, str):
+            return Response(answer, 200, headers, "text/event-stream")
+        return JSONResponse(answer, 200, headers)
 
     for route in endpoint.routes:
         app.post(route)(respond)

@@ -4,11 +4,9 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from regraft.app.loading import Request
 from regraft.app.serve.app import make_app
-from regraft.app.serve.endpoints import ENDPOINTS
 from regraft.app.serve.settings import serve_options
 from regraft.errors import RunError, require_extra
 from regraft.progress import is_verbose, log
@@ -19,21 +17,16 @@ KEY_VARIABLE = "REGRAFT_API_KEY"
 
 def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
-    request: Request[Any] = Request(name, serve_options, {}, assignments)
+    request = Request(name, {}, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not (key or ipaddress.ip_address(address).is_loopback):
             log.warning("Anyone who can reach this address can use the model. Set %s to ask for a key.", KEY_VARIABLE)
         model = request.open()
-        endpoint = ENDPOINTS[model.kind](model, limits.name or name, request.options)
-        config = uvicorn.Config(
-            make_app(endpoint, limits, key),
-            log_level="info" if is_verbose() else "error",
-            lifespan="off",
-            timeout_keep_alive=75,
-        )
-        server = uvicorn.Server(config)
+        endpoint = request.kind.endpoint(model, limits.name or name, request.options)
+        app, level = make_app(endpoint, limits, key), "info" if is_verbose() else "error"
+        server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
         with handling_stops(lambda number, frame: setattr(server, "should_exit", True)):
             log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, endpoint.routes[0])

@@ -1,12 +1,9 @@
 """The settings of `serve`."""
 
-from typing import Any
+from pydantic import Field, PositiveInt
 
-from pydantic import Field, PositiveInt, create_model
-
-from regraft.policy.model import Decoding
-from regraft.settings import Settings
-from regraft.tasks.base import BaseTask, LoadOptions
+from regraft.settings import Settings, narrowed
+from regraft.tasks import Kind, LoadOptions
 
 
 class ServeSettings(Settings):
@@ -16,8 +13,6 @@ class ServeSettings(Settings):
     max_queue: PositiveInt = Field(256, description="With so many requests waiting, the next gets 429.")
 
 
-def serve_options(task: type[BaseTask]) -> type[LoadOptions]:
-    fields: dict[str, Any] = {"serve": (ServeSettings, ServeSettings())}
-    if task.model_type.kind == "policy":
-        fields["rollout"] = Decoding, Decoding()
-    return create_model("ServeOptions", __base__=task.load_options, **fields)
+def serve_options(kind: Kind) -> type[LoadOptions]:
+    options: type[LoadOptions] = narrowed(kind.serve_options, serve=ServeSettings)
+    return options

@@ -12,15 +12,8 @@ from regraft.files import read_json, write_json
 from regraft.progress import log
 
 # A folder with none of these has no tokenizer, though transformers would build an empty one from its config.
-VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-    "vocab.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-)
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES)
 
 
 class Frame(NamedTuple):

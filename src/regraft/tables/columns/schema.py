@@ -20,7 +20,7 @@ class Schema:
     def as_json(self) -> dict[str, Any]:
         return {
             "inputs": [column.model_dump() for column in self.inputs],
-            "targets": [{"column": t.column.model_dump(), **t.objective.model_dump()} for t in self.targets],
+            "targets": [{"column": t.column.model_dump(), **t.fit.model_dump()} for t in self.targets],
         }
 
     @classmethod

@@ -29,8 +29,8 @@ class Target(ABC):
 
     has_probability: ClassVar[bool] = False
 
-    def __init__(self, column: Column, objective: TargetFit) -> None:
-        self.column, self.objective, self.name = column, objective, column.name
+    def __init__(self, column: Column, fit: TargetFit) -> None:
+        self.column, self.fit, self.name = column, fit, column.name
 
     @property
     @abstractmethod
@@ -57,7 +57,7 @@ class Target(ABC):
 
     def calibrate(self, outputs: Tensor, gold: Tensor) -> None:
         def misfit(log_sharpness: float) -> float:
-            self.objective.sharpness = float(np.exp(log_sharpness))
+            self.fit.sharpness = float(np.exp(log_sharpness))
             # The second term keeps a few held-out rows, all of them right, from making the model certain.
             return float(self.held_out_losses(outputs.double(), gold).sum()) + 2 * log_sharpness**2
 
@@ -76,7 +76,7 @@ class Quantity(Target):
         return torch.from_numpy(self.column.standardised(values)), _given(values)
 
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        loss = functional.huber_loss if self.objective.loss == "huber" else functional.mse_loss
+        loss = functional.huber_loss if self.fit.loss == "huber" else functional.mse_loss
         return torch.as_tensor(loss(outputs, gold, reduction="none")).mean(1)
 
     def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
@@ -106,11 +106,11 @@ class Classes(Target):
         return gold.clamp(min=0), gold >= 0
 
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        weights = outputs.new_tensor(self.objective.class_weights)
+        weights = outputs.new_tensor(self.fit.class_weights)
         return functional.cross_entropy(self._logits(outputs), gold, weights, reduction="none")
 
     def start(self) -> Tensor:
-        logits = (torch.tensor(self.objective.usual) * torch.tensor(self.objective.class_weights)).log()
+        logits = (torch.tensor(self.fit.usual) * torch.tensor(self.fit.class_weights)).log()
         return logits[1:] - logits[:1] if self.width == 1 else logits - logits.mean()
 
     def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class Classes(Target):
 
     def choices(self, outputs: Tensor) -> Tensor:
         """Class weights tilt the choice, which is what they are for, and not the probability."""
-        return (self.probabilities(outputs) * outputs.new_tensor(self.objective.class_weights)).argmax(1)
+        return (self.probabilities(outputs) * outputs.new_tensor(self.fit.class_weights)).argmax(1)
 
     def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
         column, chosen, probabilities = self.column, self.choices(outputs), self.probabilities(outputs)
@@ -136,8 +136,8 @@ class Classes(Target):
 
     def _calibrated(self, outputs: Tensor) -> Tensor:
         # Training under a class weight adds its logarithm to that class's logit.
-        unweighted = self._logits(outputs) - outputs.new_tensor(self.objective.class_weights).log()
-        return unweighted * self.objective.sharpness
+        unweighted = self._logits(outputs) - outputs.new_tensor(self.fit.class_weights).log()
+        return unweighted * self.fit.sharpness
 
 
 class Labels(Target):
@@ -155,18 +155,18 @@ class Labels(Target):
         return torch.from_numpy(self.column.features(values).counts[:, : self.width].toarray()), _given(values)
 
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        weights = outputs.new_tensor(self.objective.class_weights)
+        weights = outputs.new_tensor(self.fit.class_weights)
         return functional.binary_cross_entropy_with_logits(outputs, gold, pos_weight=weights, reduction="none").mean(1)
 
     def start(self) -> Tensor:
-        return torch.tensor(self.objective.usual).logit(1e-4) + torch.tensor(self.objective.class_weights).log()
+        return torch.tensor(self.fit.usual).logit(1e-4) + torch.tensor(self.fit.class_weights).log()
 
     def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         logits = self._calibrated(outputs)
         return functional.binary_cross_entropy_with_logits(logits, gold.to(logits.dtype), reduction="none").mean(1)
 
     def choices(self, outputs: Tensor) -> Tensor:
-        return self._calibrated(outputs) + outputs.new_tensor(self.objective.class_weights).log() > 0
+        return self._calibrated(outputs) + outputs.new_tensor(self.fit.class_weights).log() > 0
 
     def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
         chosen = [row.nonzero()[:, 0].tolist() for row in self.choices(outputs)]
@@ -177,16 +177,11 @@ class Labels(Target):
         }
 
     def _calibrated(self, outputs: Tensor) -> Tensor:
-        return (outputs - outputs.new_tensor(self.objective.class_weights).log()) * self.objective.sharpness
+        return (outputs - outputs.new_tensor(self.fit.class_weights).log()) * self.fit.sharpness
 
 
-TARGETS: dict[str, type[Quantity | Classes | Labels]] = {
-    "number": Quantity,
-    "vector": Quantity,
-    "binary": Classes,
-    "category": Classes,
-    "set": Labels,
-}
+TARGETS: dict[str, type[Target]] = dict.fromkeys(("number", "vector"), Quantity)
+TARGETS |= {"binary": Classes, "category": Classes, "set": Labels}
 
 
 def _given(values: Sequence[Any]) -> Tensor:

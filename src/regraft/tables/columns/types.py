@@ -168,13 +168,9 @@ class Binary(Column):
 
     def written(self, truth: bool) -> Any:
         text = self.spelled.get(str(truth).lower(), "true")
-        return (
-            truth
-            if text.lower() in ("true", "false")
-            else int(truth)
-            if text[0] in "01" and not self.true_label
-            else text
-        )
+        if text.lower() in ("true", "false"):
+            return truth
+        return int(truth) if text[0] in "01" and not self.true_label else text
 
 
 class Labelled(Column):
@@ -253,13 +249,7 @@ class Text(Column):
 
 
 TYPES: dict[TypeName, type[Column]] = {
-    "number": Number,
-    "binary": Binary,
-    "category": Category,
-    "set": Set,
-    "date": Date,
-    "vector": Vector,
-    "text": Text,
+    kind.model_fields["type"].default: kind for kind in (Number, Binary, Category, Set, Date, Vector, Text)
 }
 
 

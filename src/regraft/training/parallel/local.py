@@ -23,7 +23,7 @@ from regraft.signals import handling_stops
 from regraft.training.parallel.joining import Job
 
 GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
-PRELOADED = ["regraft.app.api", "regraft.rl.objective", "regraft.tasks.tabular", "torch.distributed.fsdp"]
+PRELOADED = ["regraft.app.api", "regraft.rl.objective", "regraft.tables.task", "torch.distributed.fsdp"]
 
 
 def run_locally(job: Job, workers: int, device: torch.device) -> Any:

@@ -1,0 +1,75 @@
+"""An evaluation: each example's result, and metrics that are functions of how often each example is counted."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from regraft.evaluation.pictures import Picture, shortened
+from regraft.evaluation.statistics import Counts, Values
+
+LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")
+WORST_SHOWN = 8
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    size: int
+    measure: Callable[[Counts], dict[str, Values]]  # For each metric, [resamples]. NaN where it is undefined.
+    inputs: Callable[[int], Mapping[str, Any]]  # Of one example.
+    results: Callable[[int], Mapping[str, Any]]  # What the model made of it.
+    faults: Sequence[float | None]  # The larger, the worse the example went.
+    pictures: Sequence[Picture] = ()
+    facts: Mapping[str, float] = field(default_factory=dict)  # Reported beside the metrics, and never resampled.
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        measured = {name: float(values[0]) for name, values in self.measure(np.ones((1, self.size))).items()}
+        return finite(measured | {"count": self.size, **self.facts})
+
+    def worst(self) -> list[dict[str, Any]]:
+        judged = [place for place, fault in enumerate(self.faults) if fault is not None]
+        places = sorted(judged, key=lambda place: -(self.faults[place] or 0))[:WORST_SHOWN]
+        return [{name: shortened(cell) for name, cell in {**self.inputs(i), **self.results(i)}.items()} for i in places]
+
+
+def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) -> float:
+    """The metric, negated if lower is better."""
+    value = (metrics or {}).get(name or "")
+    return -math.inf if value is None else -value if str(name).endswith(LOWER_IS_BETTER) else value
+
+
+def finite(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+
+
+Evaluator = Callable[[Any], Evaluation]  # Of a model.
+
+
+class Findings:
+    """What all the evaluators found at one step. With a name, a metric is `NAME/metric`."""
+
+    def __init__(self, evaluators: Mapping[str, Evaluator], model: Any) -> None:
+        self.evaluations = {name: evaluate(model) for name, evaluate in evaluators.items()}
+        pairs = ((name, pair) for name, own in self.evaluations.items() for pair in own.metrics.items())
+        self.metrics: Metrics = {under(name, metric): value for name, (metric, value) in pairs}
+
+    def details(self) -> dict[str, Any]:
+        """For the report."""
+        pictures = [
+            picture | {"title": f"{name}: " * bool(name) + picture["title"]}
+            for name, own in self.evaluations.items()
+            for picture in own.pictures
+        ]
+        worst = {name: own.worst() for name, own in self.evaluations.items()}
+        return {"pictures": pictures, "worst": worst.pop("", []), "worst_by_set": worst}
+
+
+def under(name: str, metric: str) -> str:
+    return f"{name}/{metric}" if name else metric

@@ -1,0 +1,57 @@
+"""Statistics of examples that are each counted some number of times, as in a bootstrap's resamples.
+
+`counts` is [resamples, examples], other arguments are [examples], and each result is [resamples].
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Counts = NDArray[np.float64]
+Values = NDArray[np.float64]
+
+
+def divide(top: Values, bottom: Any) -> Values:
+    """NaN where the divisor is zero."""
+    return top / np.where(bottom == 0, np.nan, bottom)
+
+
+def mean(counts: Counts, values: Sequence[float | None] | NDArray[Any]) -> Values:
+    """Over the examples whose value is not None."""
+    given = np.ones(len(values), bool) if isinstance(values, np.ndarray) else np.not_equal(values, None)  # type: ignore[call-overload]
+    return divide(counts @ np.where(given, np.array(values, float), 0), counts @ given)
+
+
+def means(columns: Mapping[str, Sequence[float | None]]) -> Callable[[Counts], dict[str, Values]]:
+    return lambda counts: {name: mean(counts, values) for name, values in columns.items()}
+
+
+def pearson(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
+    """NaN where either side is constant. The sides may also be [resamples, examples]."""
+
+    def centred(side: Any) -> Any:
+        side = side - np.where(counts > 0, side, np.inf).min(1, keepdims=True)  # So that a constant is exactly zero.
+        return side - np.average(side, 1, counts, keepdims=True)
+
+    x, y = centred(first), centred(second)
+    return divide((counts * x * y).sum(1), np.sqrt((counts * x * x).sum(1) * (counts * y * y).sum(1)))
+
+
+def spearman(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
+    return pearson(counts, _midranks(counts, first), _midranks(counts, second))
+
+
+def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> Values:
+    """By Mann and Whitney's U. NaN where only one class is counted."""
+    positives, negatives = counts @ positive, counts @ ~positive
+    return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
+
+
+def _midranks(counts: Counts, values: ArrayLike) -> Counts:
+    """For each example, how many counted values are below its own, and half of those that are equal."""
+    _, levels, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    totals = np.add.reduceat(counts[:, np.argsort(values)], sizes.cumsum() - sizes, 1)
+    ranks: Counts = (totals.cumsum(1) - totals / 2)[:, levels]
+    return ranks

@@ -1,0 +1,81 @@
+"""`task=reward`: of two answers to one prompt, the preferred one gets the higher score."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from regraft import tasks
+from regraft.backbone.backbone import Placement
+from regraft.backbone.settings import ScorerSettings
+from regraft.engine.devices import put
+from regraft.io.settings import ChatDataSettings
+from regraft.io.shapes import Examples, read_examples
+from regraft.preference.pairs import Pair, preview_pair
+from regraft.preference.reward_model import RewardModel
+from regraft.preference.shapes import preferences
+from regraft.preference.usage import evaluate_reward_model, reward_pairs
+from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, summed
+
+
+class RewardLoss(LossSettings):
+    center: NonNegativeFloat = Field(0.0, description="Weight of a pull towards scores that average zero; try 0.01.")
+
+
+def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor, center: float) -> Tensor:
+    """All are [pairs]. `center` pulls the scores of a pair towards a sum of zero."""
+    return center * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected - margins)
+
+
+class RewardRecipe(Recipe):
+    model: ScorerSettings
+    data: ChatDataSettings
+    loss: RewardLoss = RewardLoss()
+
+
+class RewardTask(Task):
+    model_type = RewardModel
+    recipe_type = RewardRecipe
+    learning_rates = (1e-5, 2e-4)
+    defaults = tasks.NO_DROPOUT
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Examples:
+        return read_examples(source, [preferences(settings.chat)], settings, split)
+
+    @classmethod
+    def main_metric(cls, data: Examples) -> str:
+        return "accuracy"
+
+    @classmethod
+    def open_model(cls, recipe: Any, data: tasks.RunData, placement: Placement) -> tasks.Start:
+        chats = all(not isinstance(own.data[0].chosen, str) for own in data.train.values())
+        return super().open_model(recipe, data, replace(placement, chats=chats))
+
+    def stream(self, data: Examples, loss: RewardLoss) -> Stream:
+        pairs = reward_pairs(self.model, data)
+        self.dropped += len(data) - len(pairs)
+        return Stream(pairs, RewardObjective(self.model, loss))
+
+    def evaluator(self, data: Examples, loss: RewardLoss) -> Evaluator:
+        return partial(evaluate_reward_model, data=data)
+
+
+class RewardObjective(Objective):
+    def __init__(self, model: RewardModel, loss: RewardLoss) -> None:
+        self.model, self.loss = model, loss
+
+    def preview(self, example: Pair) -> list[Shown]:
+        return preview_pair(example, self.model.backbone.tokenizer)
+
+    def updates(self, batch: list[Pair], step: int) -> list[Update]:
+        return [summed(self.model.engine, batch, [pair.sides for pair in batch], self._sums, len(batch))]
+
+    def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
+        chosen, rejected = self.model(self.model.counted([side for pair in pairs for side in pair.sides])).view(-1, 2).T
+        margins = put([pair.margin for pair in pairs], chosen.device)
+        losses = bradley_terry(chosen, rejected, margins, self.loss.center)
+        return {"loss": losses.sum(), "accuracy": (chosen > rejected).sum(), "margin": (chosen - rejected).sum()}

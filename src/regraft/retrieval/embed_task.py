@@ -1,0 +1,124 @@
+"""`task=embed`: texts that belong together get vectors that lie together."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from regraft.engine.devices import put
+from regraft.errors import DataError, SettingsError
+from regraft.io.shapes import Examples
+from regraft.retrieval.collection import Collection, read_shapes
+from regraft.retrieval.distillation import EXAMPLES_TO_FIT, Distillation, Teacher, Texts, open_teacher
+from regraft.retrieval.embed_evaluation import evaluate_embedder, is_scored
+from regraft.retrieval.embed_loss import EmbedLoss
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.losses import Loss, nested
+from regraft.retrieval.settings import EmbedderSettings
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
+from regraft.tasks import Evaluator, Lazy, Objective, Recipe, Shown, Stream, Task, Update
+
+
+class EmbedRecipe(Recipe):
+    model: EmbedderSettings
+    loss: EmbedLoss = EmbedLoss()
+
+
+class EmbedTask(Task):
+    model_type = Embedder
+    recipe_type = EmbedRecipe
+    learning_rates = (5e-5, 2e-4)
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
+        return read_shapes(source, (SCORED_PAIRS, QUERY_ROWS, *[TEXTS] * (split == "train")), settings, split)
+
+    @classmethod
+    def main_metric(cls, data: Examples | Collection) -> str:
+        return "spearman" if is_scored(data) else "ndcg@10"
+
+    def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
+        objective = EmbedObjective(self.model, data, loss, open_teacher(self, loss.teacher))
+        return Stream(objective.examples, objective)
+
+    def evaluator(self, data: Examples | Collection, loss: EmbedLoss) -> Evaluator:
+        if isinstance(data, Examples) and data.shape is TEXTS:
+            raise DataError("Texts alone cannot be evaluated on. Give data.eval as scored pairs or as queries.")
+        return partial(evaluate_embedder, data=data)  # Uncached, since these weights will not be seen again.
+
+
+class Batch(NamedTuple):
+    queries: list[str]  # For scored pairs, all first texts and then all second ones.
+    documents: list[str]  # Each query's positive in turn, then the negatives.
+    owners: list[int]  # For each document, the query whose row it came from.
+    scores: list[float]
+
+    @property
+    def texts(self) -> Texts:
+        return [*((text, "query") for text in self.queries), *((text, "document") for text in self.documents)]
+
+
+class EmbedObjective(Objective):
+    """One loss on the vectors of the whole step. The engine makes them in micro-batches, as GradCache does."""
+
+    def __init__(self, model: Embedder, data: Examples, loss: EmbedLoss, teacher: Teacher | None) -> None:
+        self.model, self.shape, self.loss, self.teacher = model, data.shape, loss, teacher
+        layers = range(1, model.depth) if loss.layers == "all" else loss.layers or ()
+        model.check_cut("loss.dimensions", max(loss.dimensions or [1]), "loss.layers", max(layers, default=1))
+        self.earlier_layers = sorted(set(layers) - {model.depth})
+        if loss.angle_weight and any(width % 2 for width in loss.dimensions or [model.width]):
+            raise SettingsError("loss.name=angle halves each vector, so loss.dimensions must all be even.")
+        self.top_score = max(pair.score for pair in data) if is_scored(data) else 1.0
+        self.examples = Lazy(len(data), data.__getitem__)
+        if data.shape is QUERY_ROWS:  # Each positive of a row is an example.
+            self.positives = PositiveIndex(data)
+            self.examples = Lazy(len(self.positives), partial(self._with_one_positive, data))
+        if teacher is not None:
+            spread = range(0, len(self.examples), max(1, len(self.examples) // EXAMPLES_TO_FIT))
+            sample = self._batch([self.examples[i] for i in spread]).texts if loss.target == "vectors" else None
+            self.distillation = Distillation(model, teacher, sample)
+
+    def preview(self, example: Any) -> list[Shown]:
+        batch, tokenizer = self._batch([example]), self.model.backbone.tokenizer
+        shown: list[Shown] = [(role, self.model.tokenize([text], role)[0], tokenizer) for text, role in batch.texts]
+        return shown + [("score", score, None) for score in batch.scores]
+
+    def updates(self, batch: list[Any], step: int) -> list[Update]:
+        texts = self._batch(batch)
+        sequences = self.model.tokenize(texts.queries, "query") + self.model.tokenize(texts.documents, "document")
+        loss = self._loss(texts)
+
+        def parts() -> Iterator[dict[str, torch.Tensor]]:
+            vectors = self.model(sequences, [*self.earlier_layers, self.model.depth])
+            yield {"loss": nested(loss, vectors, self.loss.dimensions, self.earlier_layers)}
+
+        return [Update(1, parts)]
+
+    def _with_one_positive(self, data: Examples, place: int) -> QueryRow:
+        row: QueryRow = data[self.positives.rows[place]]
+        return row._replace(positives=[row.positives[self.positives.slots[place]]])
+
+    def _batch(self, rows: list[Any]) -> Batch:
+        if self.shape is TEXTS:
+            return Batch([], [row.text for row in rows], [], [])
+        if self.shape is not QUERY_ROWS:
+            firsts, seconds, scores = zip(*rows, strict=True)
+            return Batch([*firsts, *seconds], [], [], list(scores))
+        owned = [(number, row.positives[0]) for number, row in enumerate(rows)]
+        owned += [(number, text) for number, row in enumerate(rows) for text in row.negatives[: self.loss.negatives]]
+        return Batch([row.query for row in rows], [text for _, text in owned], [number for number, _ in owned], [])
+
+    def _loss(self, batch: Batch) -> Loss:
+        device = self.model.device
+        owners = put(batch.owners, device)
+        if self.loss.target == "vectors":
+            return self.distillation.on_vectors(batch.texts)
+        if self.loss.target == "scores":
+            return self.distillation.on_scores(batch.queries, batch.documents, owners, self.loss.scale)
+        if self.shape is QUERY_ROWS:
+            known = put(self.positives.known(batch.queries, batch.documents), device)
+            return self.loss.on_queries(owners, known)
+        # Scores become their places in sorted order, since two close ones could be equal in fp32.
+        order = {score: place for place, score in enumerate(sorted({*batch.scores, self.top_score}))}
+        return self.loss.on_pairs(put([order[score] for score in batch.scores], device), order[self.top_score])

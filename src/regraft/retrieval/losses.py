@@ -1,0 +1,83 @@
+"""The mathematics of embedders' and rerankers' losses. A `scale` of 20 is a temperature of 0.05."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+Loss = Callable[[Tensor], Tensor]  # Of a batch's vectors, [texts, width].
+
+
+def infonce(queries: Tensor, candidates: Tensor, excluded: Tensor, scale: float, symmetric: bool = False) -> Tensor:
+    """InfoNCE, or multiple negatives ranking: each query must pick its positive, candidate i, among all.
+
+    queries: [queries, width]; candidates: [candidates, width], positives first;
+    excluded: [queries, candidates], true for those that are not to count as negatives.
+    """
+    logits = (scale * normalize(queries, dim=-1)) @ normalize(candidates, dim=-1).T
+    logits = logits.masked_fill_(excluded, -torch.inf)
+    targets = torch.arange(len(queries), device=logits.device)
+    loss = cross_entropy(logits, targets)
+    return (loss + cross_entropy(logits[:, : len(queries)].T, targets)) / 2 if symmetric else loss
+
+
+def rank(similarities: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """CoSENT: log(1 + sum of exp(scale (s_i - s_j)) over pairs with y_i < y_j). Both are [pairs]."""
+    differences = scale * (similarities[:, None] - similarities[None, :])
+    differences = differences.masked_fill(labels[:, None] >= labels[None, :], -torch.inf)
+    return torch.cat([differences.new_zeros(1), differences.flatten()]).logsumexp(0)
+
+
+def cosine(first: Tensor, second: Tensor) -> Tensor:
+    """[pairs], from two of [pairs, width]."""
+    return (normalize(first, dim=-1) * normalize(second, dim=-1)).sum(-1)
+
+
+def angle_similarity(first: Tensor, second: Tensor) -> Tensor:
+    """AnglE's similarity, which reads a vector's halves as real and imaginary parts. [pairs], as `cosine`."""
+    (a, b), (c, d) = normalize(first, dim=-1).chunk(2, -1), normalize(second, dim=-1).chunk(2, -1)
+    return (a * c + b * d + b * c - a * d).sum(-1).abs()
+
+
+def paired_contrast(first: Tensor, second: Tensor, similar: Tensor, scale: float) -> Tensor:
+    """AnglE's in-batch term on scored pairs: each text of a `similar` pair must pick its partner among all.
+
+    first, second: [pairs, width]; similar: [pairs], boolean.
+    """
+    vectors = normalize(torch.cat([first, second]), dim=-1)
+    logits = (scale * vectors @ vectors.T).fill_diagonal_(-torch.inf)
+    partners = torch.arange(len(vectors), device=logits.device).roll(len(first))
+    return (cross_entropy(logits, partners, reduction="none") * similar.repeat(2)).mean()
+
+
+def nested(loss: Loss, vectors: Tensor, widths: Sequence[int] | None, layers: Sequence[int]) -> Tensor:
+    """Matryoshka over `widths`, and Espresso over the earlier `layers`, which are counted from 1.
+
+    vectors: [texts, layers + 1, width], the last layer's last. `loss` takes [texts, width].
+    """
+
+    def over_widths(layer: Tensor) -> Tensor:
+        return torch.stack([loss(layer[:, :width]) for width in widths or [layer.shape[-1]]]).mean()
+
+    *earlier, total = map(over_widths, vectors.unbind(1))
+    for number, value in zip(layers, earlier, strict=True):
+        total = total + value / (1 + math.log(number)) / len(layers)
+    return total
+
+
+def listwise(logits: Tensor) -> Tensor:
+    """Summed cross-entropy of each query's first candidate. logits: [queries, candidates], -inf where there is none."""
+    return -logits.log_softmax(1)[:, 0].sum()
+
+
+def divergence(logits: Tensor, teacher: Tensor) -> Tensor:
+    """KL from the teacher's softmax over each query's candidates to ours. Both are shaped as in `listwise`."""
+    ours, theirs = logits.log_softmax(1), teacher.log_softmax(1)
+    return (theirs.exp() * torch.where(teacher.isfinite(), theirs - ours, 0)).sum()
+
+
+def by_query(scores: Tensor, sizes: list[int]) -> Tensor:
+    """[queries, candidates], from the candidates' scores one query after another."""
+    return torch.nn.utils.rnn.pad_sequence(list(scores.split(sizes)), batch_first=True, padding_value=-torch.inf)

@@ -1,0 +1,130 @@
+"""`task=rerank`: a cross-encoder scores a query's better documents above its worse ones."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from regraft.backbone.opening import locate
+from regraft.engine.devices import put
+from regraft.errors import SettingsError
+from regraft.io.shapes import Examples
+from regraft.io.store import Store
+from regraft.retrieval.collection import Collection, read_shapes
+from regraft.retrieval.distillation import Teacher, open_teacher, teacher_logits
+from regraft.retrieval.losses import by_query, divergence, listwise
+from regraft.retrieval.rerank_evaluation import Slate, evaluate_slates, slates
+from regraft.retrieval.reranker import Reranker
+from regraft.retrieval.settings import RerankerSettings
+from regraft.retrieval.shapes import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS
+from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, summed
+from regraft.tokens import Tokens
+
+SHAPES = QUERY_ROWS, LABELLED_PAIRS, SCORED_PAIRS
+
+
+class RerankLoss(LossSettings):
+    name: Literal["listwise", "binary", "distill"] | None = Field(
+        None, description="Default: `distill` with a teacher, `binary` for labelled pairs, else `listwise`."
+    )
+    scale: PositiveFloat = Field(1.0, description="Multiplies the scores: 0.5 is a temperature of 2.")
+    negatives: PositiveInt | None = Field(None, description="The most used for a query. Default: all.")
+    teacher: str | None = Field(None, description="`distill`: a reranker or an embedder.")
+
+    def resolve(self, data: Examples, recipe: Recipe) -> Self:
+        labelled = data.shape is not QUERY_ROWS
+        name = self.name or ("distill" if self.teacher else "binary" if labelled else "listwise")
+        if (name == "distill") != bool(self.teacher):
+            raise SettingsError("loss.name=distill and loss.teacher go together.")
+        if name == "binary" and labelled and self.negatives:
+            raise SettingsError("loss.negatives has no effect with loss.name=binary on labelled pairs.")
+        if not (labelled or any(row.negatives for row in data)):
+            raise SettingsError("A reranker learns from negatives, and here are none. Add them with `regraft mine`.")
+        if self.teacher:
+            locate(self.teacher)
+        return self.updated({"name": name})
+
+
+class RerankRecipe(Recipe):
+    model: RerankerSettings
+    loss: RerankLoss = RerankLoss()
+
+
+class RerankTask(Task):
+    model_type = Reranker
+    recipe_type = RerankRecipe
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Examples:
+        data = read_shapes(source, SHAPES, settings, split)
+        if isinstance(data, Collection):
+            raise SettingsError("A reranker's data.eval must list its candidates. Make them with `regraft mine`.")
+        if split != "train":
+            slates(data, quiet=True)  # Refuses rows with nothing to put in order.
+        return data
+
+    @classmethod
+    def main_metric(cls, data: Examples) -> str:
+        return "ndcg@10"
+
+    def stream(self, data: Examples, loss: RerankLoss) -> Stream:
+        examples = Store(_examples(data, loss), Slate)
+        if data.shape is QUERY_ROWS:
+            self.dropped += len(data) - len(slates(data, loss.negatives, quiet=True))
+        return Stream(examples, RerankObjective(self.model, loss, open_teacher(self, loss.teacher)))
+
+    def evaluator(self, data: Examples, loss: RerankLoss) -> Evaluator:
+        return partial(evaluate_slates, queries=slates(data))
+
+
+class Item(NamedTuple):
+    slate: Slate
+    sequences: list[Tokens]
+
+
+class RerankObjective(Objective):
+    def __init__(self, model: Reranker, loss: RerankLoss, teacher: Teacher | None) -> None:
+        self.model, self.loss, self.teacher = model, loss, teacher
+
+    def preview(self, example: Slate) -> list[Shown]:
+        pairs = zip(example.gains, self._item(example).sequences, strict=True)
+        return [(f"pair of relevance {gain:g}", sequence, self.model.backbone.tokenizer) for gain, sequence in pairs]
+
+    def updates(self, batch: list[Slate], step: int) -> list[Update]:
+        items = list(map(self._item, batch))
+        sequences = [item.sequences for item in items]
+        divisor = sum(map(len, sequences)) if self.loss.name == "binary" else len(items)
+        return [summed(self.model.engine, items, sequences, lambda part: {"loss": self._loss(part)}, divisor)]
+
+    def _item(self, slate: Slate) -> Item:
+        return Item(slate, self.model.tokenize([(slate.query, text) for text in slate.documents]))
+
+    def _loss(self, items: list[Item]) -> Tensor:
+        logits = self.loss.scale * self.model([sequence for item in items for sequence in item.sequences])
+        sizes = [len(item.sequences) for item in items]
+        if self.teacher is not None:
+            taught = teacher_logits(self.teacher, [(s.query, text) for s, _ in items for text in s.documents])
+            return divergence(by_query(logits, sizes), by_query(self.loss.scale * taught, sizes))
+        if self.loss.name == "listwise":
+            return listwise(by_query(logits, sizes))
+        labels = put([gain for item in items for gain in item.slate.gains], logits.device)
+        return binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+
+
+def _examples(data: Examples, loss: RerankLoss) -> Iterator[Slate]:
+    if loss.name == "binary" and data.shape is not QUERY_ROWS:
+        # Labels are probabilities. Any other range is stretched to that one.
+        low, high = min(0.0, *(pair.score for pair in data)), max(1.0, *(pair.score for pair in data))
+        yield from (Slate(pair.text1, [pair.text2], [(pair.score - low) / (high - low)]) for pair in data)
+        return
+    for slate in slates(data, loss.negatives):
+        if loss.name != "listwise":
+            yield slate
+            continue
+        # Each relevant document is an example, set against those that are worse than it.
+        for document, gain in zip(slate.documents, slate.gains, strict=True):
+            if worse := [text for text, other in zip(slate.documents, slate.gains, strict=True) if other < gain]:
+                yield Slate(slate.query, [document, *worse], [1.0] + [0.0] * len(worse))

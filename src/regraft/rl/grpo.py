@@ -1,0 +1,61 @@
+"""`task=grpo`: a completion's advantage is how it scored against the others of its prompt."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from regraft.errors import SettingsError
+from regraft.io.shapes import Examples
+from regraft.rl.losses import group_advantages, mean_and_deviation
+from regraft.rl.objective import RlObjective, Rollout
+from regraft.rl.settings import RlLoss, RlRecipe
+from regraft.rl.task import RlTask
+from regraft.tasks import NO_DROPOUT
+
+
+class GrpoLoss(RlLoss):
+    advantage: Literal["normalized", "centered", "rloo", "reinforce++"] = Field(
+        "normalized",
+        description="The score less its group's mean: over the group's deviation (GRPO); as it is (Dr. GRPO); with "
+        "the mean of the others (RLOO); or whitened over the step (REINFORCE++).",
+    )
+
+    def resolve(self, data: Examples, recipe: RlRecipe) -> Self:
+        if recipe.rollout.samples == 1:
+            raise SettingsError("GRPO compares the samples of one prompt, so rollout.samples must be 2 or more.")
+        return super().resolve(data, recipe).with_defaults(0.0, "k3")
+
+
+class GrpoRecipe(RlRecipe):
+    loss: GrpoLoss = GrpoLoss()
+
+
+class GrpoObjective(RlObjective):
+    kl_in_loss = True
+    loss: GrpoLoss
+
+    def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
+        groups = (list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout.number // self.samples))
+        advantages = [a for group in groups for a in group_advantages([r.score for r in group], self.loss.advantage)]
+        if self.loss.advantage == "reinforce++":
+            _, deviation = mean_and_deviation([torch.tensor(advantages)])  # Each group is centred already.
+            advantages = [advantage / (deviation + 1e-4) for advantage in advantages]
+        for rollout, advantage in zip(rollouts, advantages, strict=True):
+            rollout.advantages = torch.full([len(rollout)], advantage)
+        return {}
+
+    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
+        # With no advantage and no other term, a completion has no gradient and need not be computed.
+        yield {"loss": torch.zeros(()), "clip_fraction": torch.zeros(())}
+        yield from super().parts([r for r in rollouts if self.kl or self.loss.entropy or r.advantages[0]], step)
+
+
+class GrpoTask(RlTask):
+    recipe_type = GrpoRecipe
+    make_objective = GrpoObjective
+    learning_rates = (2e-6, 5e-5)
+    defaults = NO_DROPOUT | {"rollout.samples": 8, "train.passes": 1}

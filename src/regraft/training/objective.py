@@ -1,0 +1,91 @@
+"""What the loop trains on: streams of examples, and the objectives that turn their batches into updates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from regraft.engine.engine import Engine
+from regraft.tokens import Tokens
+
+T = TypeVar("T")
+Shown = tuple[str, Any, Any]  # A label, with tokens and their tokenizer, or with any other value and None.
+
+
+class Update(NamedTuple):
+    """One change of the weights.
+
+    Each part holds sums over some of the examples: `loss`, and any figures to log. The loop runs backward on a part
+    before it asks for the next, and divides by `divisor`. If memory runs out, it asks for the parts anew.
+    """
+
+    divisor: float
+    parts: Callable[[], Iterable[Mapping[str, Tensor]]]
+    figures: Mapping[str, float] = MappingProxyType({})  # Logged as they are.
+    samples: Sequence[Mapping[str, Any]] = ()  # For people to read, in samples.jsonl.
+
+
+class Objective(ABC):
+    """Turns a batch into updates. It knows nothing of devices, processes or checkpoints.
+
+    The loop looks at its attributes. A torch module there, such as a critic or a head, is trained and checkpointed
+    under that attribute's name. Another regraft model, such as a teacher, is only run.
+    """
+
+    # Weights whose names begin so have a peak rate of their own, and are clipped on their own.
+    learning_rates: Mapping[str, float] = MappingProxyType({})
+
+    @abstractmethod
+    def updates(self, batch: list[Any], step: int) -> list[Update]:
+        """Every process is given the whole batch. Steps count from 1."""
+
+    def preview(self, example: Any) -> list[Shown]:
+        """An example as the model will see it, for a dry run."""
+        return [("row", example, None)]
+
+    def state(self) -> dict[str, Any]:
+        """Anything besides weights that resuming needs, as JSON values."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Stream(NamedTuple):
+    """Examples, and the objective that learns from them. An epoch goes through them `weight` times."""
+
+    data: Any  # Anything with a length and an item at each index: a list, a Dataset.
+    objective: Objective
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A data set whose examples are made when they are asked for."""
+
+    size: int
+    make: Callable[[int], Any]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Any:
+        return self.make(index)
+
+
+def summed(
+    engine: Engine,
+    items: Sequence[T],
+    sequences: Sequence[Sequence[Tokens]],
+    loss: Callable[[list[T]], Mapping[str, Tensor]],
+    divisor: float,
+) -> Update:
+    """The update for a loss that is a sum over items, each with its own `sequences`: one part for each micro-batch."""
+
+    def parts() -> Iterator[Mapping[str, Tensor]]:
+        return (loss([items[i] for i in batch]) for batch in engine.split(sequences))
+
+    return Update(divisor, parts)
