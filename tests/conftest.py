@@ -1,9 +1,28 @@
+# ruff: noqa: E402 - The environment is set before anything can read it.
 import os
 import sys
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+# The trackers' clients reach outside the machine unless told not to, and must not find the developer's accounts.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ |= {
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",  # Else on GitHub. The store is by default mlflow.db in the working folder.
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_BASE_URL": "http://127.0.0.1:9",
+    # Its system monitor may ask a cloud's metadata address.
+    "WANDB_X_DISABLE_STATS": "true",
+    "WANDB_X_DISABLE_META": "true",
+    "WANDB_X_DISABLE_MACHINE_INFO": "true",
+    "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9",
+}
 
 import pytest
 from hypothesis import settings
