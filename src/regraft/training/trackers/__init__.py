@@ -1,0 +1,95 @@
+"""The lines of metrics.jsonl, for TensorBoard, W&B and MLflow. No tracker can stop or hold up training."""
+
+import json
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import require_extra, summarize
+from regraft.progress import log
+from regraft.training.trackers.clients import CLIENTS, IDENTITY, Client, Point
+
+TRACKER_FILES = ("tensorboard", "wandb", IDENTITY)
+SECONDS_TO_CLOSE = 30.0
+SECONDS_BETWEEN_BATCHES = 1.0  # A client's own work takes the interpreter from training, and is mostly per call.
+LINES_PER_BATCH = 500
+
+
+def check_trackers(names: Iterable[str]) -> None:
+    for name in names:
+        require_extra(name, name)
+
+
+class Trackers:
+    """Make it when metrics.jsonl holds just the lines before `first_step`. Each tracker gets those that it lacks."""
+
+    def __init__(self, names: Iterable[str], folder: Path, recipe: dict[str, Any], first_step: int) -> None:
+        names, path = list(dict.fromkeys(names)), folder / "metrics.jsonl"
+        lines = path.read_bytes().splitlines() if names and path.exists() else []
+        self._feeds = [_Feed(name, folder.absolute(), recipe, first_step, lines) for name in names]
+        for feed in self._feeds:
+            feed.start()
+
+    def log(self, line: dict[str, Any]) -> None:
+        for feed in self._feeds:
+            if not feed.warned:
+                feed.lines.append(json.dumps(line).encode())
+
+    def close(self, failed: bool) -> None:
+        deadline = time.monotonic() + SECONDS_TO_CLOSE
+        for feed in self._feeds:
+            feed.run_failed = failed
+            feed.closing.set()
+        for feed in self._feeds:
+            feed.join(deadline - time.monotonic())
+            if feed.is_alive():
+                feed.warn(f"it did not finish within {SECONDS_TO_CLOSE:g} seconds")
+
+
+class _Feed(threading.Thread):
+    """Makes every call to one tracker. It is a daemon, so that one which hangs does not keep the process alive."""
+
+    def __init__(self, name: str, folder: Path, recipe: dict[str, Any], first_step: int, lines: list[bytes]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.lines, self.closing = deque(lines), threading.Event()
+        self.run_failed = self.warned = False
+        self._opening = folder, recipe, first_step
+
+    def run(self) -> None:
+        client, failed = None, True
+        try:
+            client = CLIENTS[self.name](*self._opening)
+            self._send(client)
+            while not self.closing.wait(SECONDS_BETWEEN_BATCHES):
+                self._send(client)
+            self._send(client)
+            failed = self.run_failed
+        except Exception as error:
+            self.warn(summarize(error))
+        try:
+            if client:
+                client.close(failed)
+        except Exception as error:
+            self.warn(summarize(error))
+
+    def warn(self, reason: str) -> None:
+        if not self.warned:
+            self.warned = True
+            log.warning("Gave up on the tracker %s: %s. Every step is in metrics.jsonl.", self.name, reason.rstrip("."))
+
+    def _send(self, client: Client) -> None:
+        while count := min(len(self.lines), LINES_PER_BATCH):
+            client.send([_point(json.loads(self.lines.popleft())) for _ in range(count)])
+
+
+def _point(line: dict[str, Any]) -> Point:
+    group = "eval" if "eval" in line else "train"
+    values = {f"{group}/{name}": value for name, value in line.get("eval", line).items() if name != "step"}
+    if line.get("set"):
+        values[f"train/{line['set']}/loss"] = line.get("loss")
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
+    return Point(line["step"], group == "eval", numbers)
