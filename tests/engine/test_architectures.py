@@ -11,6 +11,7 @@ from regraft.errors import ModelError
 from regraft.tokens import Tokens
 
 import tiny
+from gradients import assert_same_gradients, gradients_of
 
 LONGEST = 70
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
@@ -41,11 +42,7 @@ def assert_equals_plain(network, path, plain=None, **options):
     weights = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)).to(expected.device)
     for states in (found, expected):
         (states * weights).mean().backward()
-    scale = max(p.grad.abs().max() for p in plain.parameters() if p.grad is not None)
-    for (name, ours), theirs in zip(network.named_parameters(), plain.parameters(), strict=True):
-        assert (ours.grad is None) == (theirs.grad is None), name
-        if theirs.grad is not None:
-            assert (ours.grad - theirs.grad).abs().max() <= 1e-4 * scale, name
+    assert_same_gradients(gradients_of(network), gradients_of(plain))
     return engine
 
 
@@ -172,7 +169,7 @@ def test_a_replay_sees_the_dropout_of_the_first_pass():
     def gradient(states):
         network.zero_grad()
         states.pow(3).sum().backward()
-        return network.embeddings.word_embeddings.weight.grad
+        return gradients_of(network)
 
     torch.manual_seed(1)
     replayed = gradient(engine.map(batch, every_state))
@@ -180,4 +177,4 @@ def test_a_replay_sees_the_dropout_of_the_first_pass():
     parts = engine.split([[sequence] for sequence in batch])
     kept = gradient(torch.cat([engine.map([batch[i] for i in part], every_state) for part in parts]))
     assert len(parts) > 2
-    assert (replayed - kept).abs().max() <= 1e-5 * kept.abs().max()
+    assert_same_gradients(replayed, kept, 1e-5)

@@ -16,6 +16,7 @@ from regraft.policy.model import Decoding
 from regraft.tokens import predicting
 
 import tiny
+from gradients import assert_same_gradients, gradients_of
 from runs import close
 
 LM = AutoModelForCausalLM
@@ -52,8 +53,7 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(kind, frozen_h
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     for values in (found, expected):
         (values * torch.arange(4)).mean().backward()
-    gradients = ([p.grad for p in each.parameters() if p.requires_grad] for each in (network, plain))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert_same_gradients(gradients_of(network), gradients_of(plain), 1e-5)
 
 
 def test_the_logits_of_a_large_vocabulary_never_exist_at_once():
