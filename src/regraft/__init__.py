@@ -3,10 +3,9 @@
 `__all__` is the whole public surface. Its names load on first use, so importing this does not import torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from regraft.errors import DataError, ModelError, RegraftError, RunError, SettingsError
+from regraft.errors import DataError, ModelError, RegraftError, RunError, SettingsError, import_cleanly
 
 if TYPE_CHECKING:
     from regraft.app.api import *  # noqa: F403
@@ -28,13 +27,14 @@ __all__ = [
     "load",
     "mine",
     "train",
+    "tune_process",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-    return getattr(import_module("regraft.app.api"), name)
+    return getattr(import_cleanly("regraft.app.api"), name)
 
 
 def __dir__() -> list[str]:

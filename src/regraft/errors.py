@@ -1,5 +1,6 @@
 """The exceptions. A message names the cause and, where there is one, the mend."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -44,9 +45,19 @@ def summarize(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def require_extra(module: str, extra: str) -> Any:
+def import_cleanly(module: str) -> Any:
+    """Importing torch's compiler, as transformers and bitsandbytes do, sets a variable. torch sets it again at need."""
+    given = "TORCHINDUCTOR_CACHE_DIR" in os.environ
     try:
         return import_module(module)
+    finally:
+        if not given:
+            os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+
+
+def require_extra(module: str, extra: str) -> Any:
+    try:
+        return import_cleanly(module)
     except ImportError as error:
         mend = f"pip install '.[{extra}]' in a clone of regraft, or add [{extra}] to the wheel's name"
         raise SettingsError(f"This needs {module}, from the `{extra}` extra: {mend}. ({summarize(error)})") from error

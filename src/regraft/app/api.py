@@ -8,7 +8,8 @@ from regraft.app import infer
 from regraft.app import mine as mining
 from regraft.app import train as training
 from regraft.app.loading import ModelLike, Request
-from regraft.engine.cpu.allocator import hand_back_memory
+from regraft.engine.cpu.allocator import tune_process as tune_process
+from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.policy.model import Policy as Policy
 from regraft.preference.reward_model import RewardModel as RewardModel
 from regraft.retrieval.embedder import Embedder as Embedder
@@ -20,8 +21,8 @@ from regraft.tasks import LoadOptions
 def train(recipe: str | Path | None = None, *, overwrite: bool = False, **settings: Any) -> Any:
     """Start, resume or extend a run, and return the model that it kept. `settings` override the recipe file."""
     resolved = training.make_recipe(recipe, settings)
-    training.train(resolved, overwrite)
-    hand_back_memory()
+    with tuned_for_training():
+        training.train(resolved, overwrite)
     carried = resolved.model.model_dump(include={"precision", "trust_remote_code"})
     return load(str(resolved.output), device=resolved.device, engine=resolved.engine, **carried)
 

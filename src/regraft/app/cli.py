@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from typer.core import TyperCommand
 
+from regraft.engine.cpu.allocator import tune_process
 from regraft.errors import Interrupted, RegraftError, SettingsError, require_extra
 from regraft.progress import is_first_process, is_verbose, log, show_notices
 
@@ -182,6 +183,7 @@ def main() -> None:
         if not sys.warnoptions:
             warnings.simplefilter("ignore")
     show_notices()
+    tune_process()
     try:
         app(prog_name="regraft")
     except RegraftError as error:

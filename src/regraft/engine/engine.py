@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import probe
-from regraft.engine.cpu.allocator import tune_allocator
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.devices import default_max_tokens, put
 from regraft.engine.layout import Indices, like_sized, micro_batches, partition
@@ -57,8 +56,6 @@ class Engine:
         """`network` is a transformers model without a head, in evaluation mode."""
         self.trunk = Trunk(network)
         self.world = world or World(self.trunk.device)
-        if self.trunk.device.type == "cpu":
-            tune_allocator(thrifty=self.world.sharded)
         self.trunk.autocast = autocast
         self.decoder = self.causal = probe.is_causal(self.trunk)
         if bidirectional and self.decoder:

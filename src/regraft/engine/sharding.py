@@ -13,7 +13,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from regraft.engine.cpu.allocator import tune_allocator
+from regraft.engine.cpu.allocator import tune_for_sharding
 from regraft.errors import SettingsError
 from regraft.world import World, is_split, split_along
 
@@ -50,7 +50,7 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
         raise SettingsError(
             f"A {trunk.config.model_type} model has no list of layers to shard. Use parallel.strategy=ddp."
         )
-    tune_allocator(thrifty=True)
+    tune_for_sharding()
     stored = network.config.dtype
     _remake_buffers(network, stored, dtype)
     styles = _styles(trunk) if world.tp_size > 1 else {}

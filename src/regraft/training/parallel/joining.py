@@ -12,6 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch.distributed.device_mesh import init_device_mesh
 
+from regraft.engine.cpu.allocator import tune_process
 from regraft.engine.devices import choose_device
 from regraft.errors import SettingsError, summarize
 from regraft.progress import log, show_notices
@@ -67,6 +68,7 @@ class Job:
         return cls(pickled, settings, device, os.getcwd(), log.getEffectiveLevel())  # noqa: PTH109
 
     def run(self, **meeting: Any) -> Any:
+        tune_process()
         os.chdir(self.folder)
         show_notices(max(self.log_level, logging.INFO))
         return join(cloudpickle.loads(self.pickled), self.settings, self.device, **meeting)
