@@ -1,5 +1,8 @@
 """Each fast path against the plain one."""
 
+from functools import cache
+from types import SimpleNamespace
+
 import numpy as np
 import peft
 import pytest
@@ -8,14 +11,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import regraft
 from regraft.backbone.settings import AdapterSettings
-from regraft.engine import logprobs, sampler
-from regraft.engine.cpu import products
+from regraft.engine import logprobs, sampler, tuning
+from regraft.engine.cpu import dropout, products
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import partition
 from regraft.policy.model import Decoding
 from regraft.tokens import Tokens
 
 import tiny
+from gradients import assert_same_gradients, gradients_of
 from runs import close, nudge
 
 TEXTS = [row["positive"] for row in tiny.triplets(6)]
@@ -32,7 +36,12 @@ def outputs_and_gradients(model):
     model.zero_grad()
     outputs = model([model.dialogues.answer(text, " and so on") for text in TEXTS])
     (outputs * torch.linspace(-1, 1, outputs.numel()).view_as(outputs)).sum().backward()
-    return outputs.detach(), {name: w.grad.clone() for name, w in model.named_parameters() if w.grad is not None}
+    return outputs.detach(), gradients_of(model)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found[0], expected[0], atol=1e-5, rtol=1e-4)
+    assert_same_gradients(found[1], expected[1], 1e-5)
 
 
 @pytest.mark.parametrize(("kind", "adapter"), [("llama", "lora"), ("gpt2", "rslora"), ("llama", "dora")])
@@ -43,7 +52,7 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
     assert layers and all(layer.is_plain == (adapter != "dora") for layer in layers)
     for layer in layers:
         layer.__class__ = peft.tuners.lora.Linear
-    torch.testing.assert_close(found, outputs_and_gradients(model), atol=1e-5, rtol=1e-4)
+    assert_same(found, outputs_and_gradients(model))
 
 
 @pytest.fixture
@@ -64,13 +73,13 @@ def test_products_by_onednn_equal_torchs(backbone, onednn, monkeypatch, kind, ad
         found = outputs_and_gradients(model)
     assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
     monkeypatch.setattr(products, "PREFER_ONEDNN", False)
-    torch.testing.assert_close(found, outputs_and_gradients(model), atol=1e-5, rtol=1e-4)
+    assert_same(found, outputs_and_gradients(model))
 
 
 @pytest.mark.parametrize("shape", [(200, 48, 4), (200, 4, 48), (1, 8, 8)])
 def test_a_weights_gradient_is_the_same_either_way_round(onednn, shape):
     gradient, inputs = (torch.randn(shape[0], width, generator=torch.manual_seed(width)) for width in shape[1:])
-    torch.testing.assert_close(products.weight_gradient(gradient, inputs), gradient.T @ inputs, atol=1e-4, rtol=1e-5)
+    assert_same_gradients({"": products.weight_gradient(gradient, inputs)}, {"": gradient.T @ inputs}, 1e-6)
 
 
 def test_onednn_stays_out_of_an_onnx_export(backbone, onednn, cli):
@@ -95,11 +104,100 @@ def test_prepacked_decoding_equals_plain_decoding_and_leaves_nothing_behind(back
     assert packings == [1]
 
 
+def test_rows_of_every_length_make_few_shapes_and_the_same_products(onednn, monkeypatch):
+    monkeypatch.setattr(products, "is_tuned", lambda: False)
+    monkeypatch.setattr(products, "_row_counts", set())
+    layer = products.QuickLinear(8, 4)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        for rows in range(1, 513):
+            inputs = torch.randn(rows, 8)
+            found, expected = layer(inputs).relu_(), (inputs @ layer.weight.T + layer.bias).relu()
+            close(found.detach(), expected.detach())
+    shapes = {event.input_shapes[0][0] for event in profile.events() if event.name == "mkldnn::_linear_pointwise"}
+    assert len(shapes) == 16 + 5 * 8 + products.EXACT_ROW_COUNTS
+    ours, theirs = ({"": torch.autograd.grad(each.sum(), layer.weight)[0]} for each in (found, expected))
+    assert_same_gradients(ours, theirs, 1e-5)
+
+
+PRIVATE = [
+    "mkldnn::_linear_pointwise",
+    "mkldnn::_reorder_linear_weight",
+    "onednn::qlinear_prepack",
+    "onednn::qlinear_pointwise",
+]
+
+
+def use_every_fast_path(backbone, monkeypatch):
+    """Gives the results, and which of the private operations ran once their trials were over."""
+    monkeypatch.setattr(tuning, "_passes", cache(tuning._passes.__wrapped__))
+    torch.manual_seed(0)
+    model = adapted(backbone, "qwen2", "lora")
+    rounded = regraft.load(backbone("bert"), task="embed", precision="int8")
+
+    def use(texts):
+        made = model.complete(texts, Decoding(max_new_tokens=16), [(0,)] * len(texts))
+        return outputs_and_gradients(model), [completion.sample.ids for completion in made], rounded.embed(texts)
+
+    use(TEXTS)
+    with torch.profiler.profile() as profile:
+        results = use(TEXTS)
+    return results, {event.name() for event in profile.profiler.kineto_results.events()}
+
+
+def assert_same_results(found, expected):
+    assert_same(found[0], expected[0])
+    assert found[1] == expected[1]
+    close(found[2], expected[2])
+
+
+def test_one_switch_turns_every_fast_path_off(backbone, onednn, monkeypatch):
+    quick, operations = use_every_fast_path(backbone, monkeypatch)
+    assert operations >= {*PRIVATE, "_Adapted"} - {"onednn::qlinear_prepack"}
+    monkeypatch.setenv("REGRAFT_PLAIN", "1")
+    plain, operations = use_every_fast_path(backbone, monkeypatch)
+    assert not [name for name in operations if name.startswith(("mkldnn::", "onednn::", "_Adapted"))]
+    assert_same_results(quick, plain)
+    assert not [layer for layer in adapted(backbone, "gpt2", "lora").modules() if "Quick" in type(layer).__name__]
+    ones, seeded = torch.ones(99), lambda drop: (torch.manual_seed(0), drop(ones, 0.5))[1]
+    assert torch.equal(seeded(dropout.dropout), seeded(torch.nn.functional.dropout))
+
+
+@pytest.mark.parametrize("fault", ["missing", "other arguments", "other results"])
+@pytest.mark.parametrize("operation", PRIVATE)
+def test_a_private_operation_that_changed_gives_way_to_the_plain_path(backbone, onednn, monkeypatch, operation, fault):
+    space, name = operation.split("::")
+    owner = getattr(torch.ops, space)
+    real, warnings = getattr(owner, name), []
+    with monkeypatch.context() as plainly:
+        plainly.setenv("REGRAFT_PLAIN", "1")
+        plain, _ = use_every_fast_path(backbone, monkeypatch)
+
+    def changed(first, *others):
+        return real(first, *others, None, None) if fault == "other arguments" else real(first * 2, *others)
+
+    changed.default = changed
+    if fault != "missing":
+        monkeypatch.setattr(owner, name, changed)
+    else:  # A namespace would look a deleted operation up again.
+        kept = [other.split("::")[1] for other in PRIVATE if other.startswith(space) and other != operation]
+        monkeypatch.setattr(torch.ops, space, SimpleNamespace(**{other: getattr(owner, other) for other in kept}))
+    monkeypatch.setattr(tuning.log, "warning", lambda text, *parts: warnings.append(text % parts))
+    found, operations = use_every_fast_path(backbone, monkeypatch)
+    assert operation not in operations
+    assert_same_results(found, plain)
+    assert any("a slower one is used" in warning for warning in warnings)
+
+
+def test_a_torch_that_does_not_name_the_processor_keeps_its_own_products(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities")
+    assert not products._prefers_onednn()
+
+
 def test_kept_logits_equal_chunked_ones(backbone, monkeypatch):
     model = regraft.load(backbone("llama", auto=AutoModelForCausalLM))
     kept = outputs_and_gradients(model)
     monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
-    torch.testing.assert_close(kept, outputs_and_gradients(model), atol=1e-5, rtol=1e-4)
+    assert_same(kept, outputs_and_gradients(model))
 
 
 def test_int8_is_near_fp32_and_does_not_depend_on_the_batch(backbone):

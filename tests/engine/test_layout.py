@@ -1,10 +1,15 @@
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import masking_utils
 
-from regraft.engine import attention
+from regraft.engine import attention, tuning
 from regraft.engine.cpu.dropout import dropout
 from regraft.engine.layout import like_sized, micro_batches, pack
 from regraft.tokens import Tokens
@@ -89,17 +94,48 @@ def test_attention_over_a_row_equals_attention_over_each_sequence(sequences, rul
     torch.manual_seed(0)
     query, key, value = (torch.randn(len(row.ids), heads, 8) for heads in (4, 2, 2))
     options = attention.Options(0.5, 0.0, None, False)
-    kernel, attention.varlen_attn = attention.varlen_attn, kernel_as_documented
-    try:
+    with patch("torch.nn.attention.varlen.varlen_attn", kernel_as_documented):
         found = (attention.ragged_attention if ragged else attention.grouped_attention)(
             query, key, value, mask, options
         )
-    finally:
-        attention.varlen_attn = kernel
     for path in row.paths:
         positions = torch.arange(len(path))
         allowed = RULES[rule](0, 0, positions[:, None], positions[None]).expand(len(path), len(path))
         torch.testing.assert_close(found[path], plain_attention(query[path], key[path], value[path], allowed))
+
+
+def without_a_window(*given, **options):
+    return kernel_as_documented(*given, **options | {"window_size": (-1, -1)})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "plain", "used"),
+    [
+        (kernel_as_documented, "0", True),
+        (kernel_as_documented, "1", False),
+        (None, "0", False),
+        (lambda query, key, value: query, "0", False),
+        (without_a_window, "0", False),
+    ],
+)
+def test_the_variable_length_kernel_is_used_only_if_it_works(monkeypatch, kernel, plain, used):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    calls, ragged = [], attention.ragged_attention
+    monkeypatch.setenv("REGRAFT_PLAIN", plain)
+    monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", kernel and SimpleNamespace(varlen_attn=kernel))
+    monkeypatch.setattr(tuning, "_passes", tuning._passes.__wrapped__)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(attention, "ragged_attention", lambda *given: calls.append(1) or ragged(*given))
+    row = attention.PackedRow(pack([Tokens((1, 2, 3)), Tokens((1, 4))], True), torch.device("cpu"))
+    rest = attention.PackedMask(row, RULES["causal"], False, False), attention.Options(0.5, 0.0, None, False)
+    parts = torch.randn(3, 4, 2, 8, generator=torch.manual_seed(0)).half()
+    found = row.attend(None, *parts.as_subclass(OnGpu), *rest)
+    expected = attention.grouped_attention(*parts.float(), *rest)
+    torch.testing.assert_close(found.as_subclass(torch.Tensor).float(), expected, atol=2e-3, rtol=0)  # fp16's rounding.
+    assert bool(calls) == used
 
 
 def test_dropout_keeps_the_mean_and_follows_the_seed():

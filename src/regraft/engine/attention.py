@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from regraft.engine.cpu.dropout import dropout as drop
+from regraft.engine.cuda import varlen
 from regraft.engine.devices import put
 from regraft.engine.layout import Indices, Row, like_sized
 
@@ -62,7 +62,9 @@ class PackedRow:
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: Options
     ) -> Tensor:
         """query, key, value and the result: [tokens, heads, size]."""
-        attend = ragged_attention if _kernel_fits(query, value, mask, options) else grouped_attention
+        banded = not mask.custom and (options.windowed or not mask.local)
+        ragged = banded and not (options.dropout or options.softcap) and varlen.fits(query, value)
+        attend = ragged_attention if ragged else grouped_attention
         return attend(query, key, value, mask, options)
 
     @cached_property
@@ -200,37 +202,13 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
 
 
 def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
-    """The same through the variable-length kernel, which aligns a span's queries with its last keys."""
+    """The same through CUDA's variable-length kernel."""
     query_bounds, key_bounds, places = mask.row.ragged
     if places is not None:
         key, value = _take(key, places), _take(value, places)
-    result = varlen_attn(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
-        query_bounds,
-        key_bounds,
-        max(span.own for span in mask.row.row.spans),
-        mask.row.longest,
-        scale=options.scale,
-        window_size=(-1, 0) if mask.rule is causal_mask_function else mask.reach,
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
-    return cast(Tensor, result)
-
-
-def _kernel_fits(query: Tensor, value: Tensor, mask: PackedMask, options: Options) -> bool:
-    size = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype in (torch.float16, torch.bfloat16)
-        and not (options.dropout or options.softcap or mask.custom)
-        and (options.windowed or not mask.local)
-        and size == value.shape[-1] <= 256
-        and size % 8 == 0
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
+    longest = max(span.own for span in mask.row.row.spans), mask.row.longest
+    reach = (-1, 0) if mask.rule is causal_mask_function else mask.reach
+    return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, reach)
 
 
 def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.attention import Options, PackedMask, PackedRow, attend_to, carrier
-from regraft.engine.cpu.linear import has_onednn, prepacked
+from regraft.engine.cpu.linear import can_prepack, prepacked
 from regraft.engine.layout import Row, micro_batches, pack
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.passes import Pass
@@ -125,7 +125,7 @@ class LocalSampler:
         logits = self._prefill([Tokens(chooser.requests[group[0]].prompt) for group in groups], groups, cache)
         steps = max(request.max_new_tokens for request in requests)
         pays = steps >= FEWEST_STEPS_TO_PREPACK and len(rows) in ROWS_TO_PREPACK
-        plain = has_onednn(self.trunk.device) and not (self.trunk.autocast or self.engine.world.sharded)
+        plain = can_prepack(self.trunk.device) and not (self.trunk.autocast or self.engine.world.sharded)
         one_token = partial(self.trunk.run, self.trunk.packed([Tokens(requests[0].prompt[:1])], False))
         with (
             prepacked(self.head.network, len(rows), one_token) if pays and plain else nullcontext(),

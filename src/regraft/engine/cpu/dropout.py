@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.engine.tuning import is_plain
+
 LEVELS = 1 << 16
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:
     """`F.dropout`, with the rate rounded to 16 bits, so that one 64-bit draw serves four values."""
     threshold = round(rate * LEVELS)
-    if values.device.type != "cpu" or not 0 < threshold < LEVELS:
+    if values.device.type != "cpu" or not 0 < threshold < LEVELS or is_plain():
         return nn.functional.dropout(values, rate)
     # The seed comes from torch, so whatever restores torch's random state replays this mask too.
     generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
@@ -25,7 +27,7 @@ class QuickDropout(nn.Dropout):
 
 
 def use_quick_dropout(network: nn.Module) -> None:
-    for module in list(network.modules()):
+    for module in [] if is_plain() else list(network.modules()):
         for name, child in module.named_children():
             if type(child) is nn.Dropout:
                 setattr(module, name, QuickDropout(child.p).train(child.training))

@@ -10,16 +10,29 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from regraft.engine.cpu.products import QuickConv1D, QuickLinear
+from regraft.engine.cpu.products import QuickConv1D, QuickLinear, onednn_linear, with_few_plans
 from regraft.engine.passes import Trunk
+from regraft.engine.tuning import works
 from regraft.errors import SettingsError
 
 # Products of seven bits by eight cannot overflow the 16-bit sums of processors without VNNI.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
 
+Int8Product = Callable[[Tensor], Tensor]  # From [rows, inputs] in bytes, where 128 is zero, to [rows, outputs] in fp32.
 
-def has_onednn(device: torch.device) -> bool:
-    return device.type == "cpu" and torch.backends.mkldnn.is_available()
+
+def can_prepack(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and works(_try_prepacking)
+
+
+def _try_prepacking() -> bool:
+    inputs, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
+    return torch.equal(onednn_linear(inputs, _prepack(weight, 2), weight.sum(1)), (inputs + 1) @ weight.T)
+
+
+def _prepack(weight: Tensor, rows: int) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
 
 
 def plain_weight(layer: Any) -> Tensor | None:
@@ -57,14 +70,14 @@ class _Product:
         weights, biases = list(map(_whole_weight, layers)), [_base(layer).bias for layer in layers]
         self._sizes = [len(weight) for weight in weights]
         joined = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(joined, rows)
+        self._weight = _prepack(joined, rows)
         self._bias = None if biases[0] is None else torch.cat(biases)
         self._inputs: Tensor | None = None
         self._unread: dict[int, Tensor] = {}
 
     def part(self, place: int, inputs: Tensor) -> Tensor:
         if inputs is not self._inputs or place not in self._unread:
-            whole = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+            whole = onednn_linear(inputs, self._weight, self._bias)
             parts = [part.contiguous() for part in whole.split_with_sizes(self._sizes, -1)]
             self._inputs, self._unread = inputs, dict(enumerate(parts))
         return self._unread.pop(place)
@@ -103,24 +116,37 @@ def _whole_weight(layer: Any) -> Tensor:
 @torch.no_grad()
 def use_int8(trunk: Trunk) -> None:
     """Each token is rounded on its own scale, so a result still does not depend on its batch."""
-    if not has_onednn(trunk.device):
-        raise SettingsError(
-            "model.precision=int8 runs on the CPU, through oneDNN. On a GPU, use bf16 or model.quantize."
-        )
+    if trunk.device.type != "cpu":
+        raise SettingsError("model.precision=int8 runs on the CPU. On a GPU, use bf16 or model.quantize.")
     trunk.int8 = True
+    make_product = _onednn_int8 if torch.backends.mkldnn.is_available() and works(_try_int8) else _plain_int8
     for name, layer in trunk.network.named_modules():
         weight = plain_weight(layer)
         if weight is not None and "lora_" not in name and "pooler" not in name:
             scales = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LEVELS
             rounded = (weight / scales[:, None]).round().to(torch.int8).contiguous()
-            layer.forward = partial(_apply_int8, torch.ops.onednn.qlinear_prepack(rounded, None), scales, layer.bias)
+            layer.forward = partial(_apply_int8, make_product(rounded, scales), layer.bias)
 
 
-def _apply_int8(weight: Tensor, scales: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+def _apply_int8(multiply: Int8Product, bias: Any, inputs: Tensor) -> Tensor:
     own = torch.maximum(inputs.amax(-1, keepdim=True), -inputs.amin(-1, keepdim=True)).clamp(min=1e-12) / INPUT_LEVELS
     rounded = (inputs / own).add_(128.5).to(torch.uint8)
-    zeros = torch.zeros_like(scales, dtype=torch.long)
-    product: Tensor = torch.ops.onednn.qlinear_pointwise(
-        rounded, 1.0, 128, weight, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-    )
+    product = multiply(rounded.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
     return product.mul_(own) if bias is None else torch.addcmul(bias, product, own, out=product)
+
+
+def _onednn_int8(weight: Tensor, scales: Tensor) -> Int8Product:
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weight, None), torch.zeros_like(scales, dtype=torch.long)
+    arguments = 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", (), ""
+    return partial(with_few_plans, lambda inputs: torch.ops.onednn.qlinear_pointwise(inputs, *arguments))
+
+
+def _plain_int8(weight: Tensor, scales: Tensor) -> Int8Product:
+    """The same whole numbers, multiplied in fp32."""
+    return lambda inputs: nn.functional.linear(inputs.float() - 128, weight.float()).mul_(scales)
+
+
+def _try_int8() -> bool:
+    inputs = torch.arange(0, 256, 51, dtype=torch.uint8).view(2, 3)
+    weight, scales = torch.arange(-6, 6, dtype=torch.int8).view(4, 3), torch.arange(1.0, 5.0)
+    return torch.equal(_onednn_int8(weight, scales)(inputs), _plain_int8(weight, scales)(inputs))

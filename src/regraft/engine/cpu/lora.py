@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from regraft.engine.cpu.linear import plain_weight
 from regraft.engine.cpu.products import product, weight_gradient
+from regraft.engine.tuning import is_plain
 
 
 class _Adapted(torch.autograd.Function):
@@ -55,6 +56,6 @@ class QuickLora(Linear):  # type: ignore[misc]
 
 
 def use_quick_lora(network: nn.Module) -> None:
-    for layer in network.modules():
+    for layer in () if is_plain() else network.modules():
         if type(layer) is Linear:
             layer.__class__ = QuickLora

@@ -1,23 +1,59 @@
 """Products with weights in fp32, through oneDNN on the processors where torch's own choice is half as fast."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_FEATURES = torch.cpu.get_capabilities()
-# torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, the only ones with SSE4a.
-# This is not settled by timing the two, because a resumed run must round as the first did.
-PREFER_ONEDNN = bool(_FEATURES.get("avx512_f") and _FEATURES.get("sse4a") and torch.backends.mkldnn.is_available())
+from regraft.engine.cpu.allocator import is_tuned
+from regraft.engine.tuning import is_plain, works
+
+
+def _prefers_onednn() -> bool:
+    """torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, the only ones with SSE4a.
+
+    This is not settled by timing the two, because a resumed run must round as the first did.
+    """
+    with suppress(AttributeError, TypeError):
+        features = torch.cpu.get_capabilities()
+        return bool(features.get("avx512_f") and features.get("sse4a") and torch.backends.mkldnn.is_available())
+    return False
+
+
+PREFER_ONEDNN = _prefers_onednn()
 LEAST_WORK = 1 << 21  # Multiplications. With fewer, the dearer call outweighs the quicker product.
+EXACT_ROW_COUNTS = 32
+_row_counts: set[int] = set()
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without a gradient."""
+    """`F.linear` without a gradient. inputs: [rows, inputs]."""
     if _suits_onednn(inputs, weight):
-        return torch.as_tensor(torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], ""))
+        return with_few_plans(lambda rows: onednn_linear(rows, weight, bias), inputs)
     return nn.functional.linear(inputs, weight, bias)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.as_tensor(torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], ""))
+
+
+def with_few_plans(multiply: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """`multiply(inputs)`, with the rows padded to one of eight counts for each doubling. inputs: [rows, inputs].
+
+    oneDNN keeps a plan of about half a megabyte for each shape, and only a tuned process limits them.
+    Padding costs a copy, so the first counts that we meet are spared it.
+    """
+    rows = len(inputs)
+    extra = -rows % (1 << max(rows.bit_length() - 4, 0))
+    if extra and len(_row_counts) < EXACT_ROW_COUNTS:
+        _row_counts.add(rows)
+    if not extra or rows in _row_counts or is_tuned():
+        return multiply(inputs)
+    result = multiply(torch.cat([inputs, inputs.new_zeros(extra, inputs.shape[1])]))
+    return result.resize_(rows, result.shape[1])  # Not a view, which autograd would not let a model change in place.
 
 
 def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
@@ -38,7 +74,13 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and inputs.numel() * len(weight) >= LEAST_WORK
         and (weight.is_contiguous() or weight.T.is_contiguous())  # With other strides it is very slow.
+        and works(_try_linear)
     )
+
+
+def _try_linear() -> bool:
+    inputs, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
+    return torch.equal(onednn_linear(inputs, weight, weight.sum(1)), (inputs + 1) @ weight.T)
 
 
 class _Linear(torch.autograd.Function):
@@ -78,5 +120,5 @@ class QuickConv1D(Conv1D):  # type: ignore[misc]
 
 def use_quick_products(network: nn.Module) -> None:
     quicker: dict[type, type] = {nn.Linear: QuickLinear, Conv1D: QuickConv1D}
-    for layer in network.modules() if PREFER_ONEDNN else ():
+    for layer in network.modules() if PREFER_ONEDNN and not is_plain() else ():
         layer.__class__ = quicker.get(type(layer), type(layer))

@@ -1,0 +1,50 @@
+"""torch's variable-length attention kernel, which takes a packed row as it is."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from regraft.engine.tuning import works
+
+
+def fits(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype in (torch.float16, torch.bfloat16)
+        and size == value.shape[-1] <= 256
+        and size % 8 == 0
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and works(_try_varlen, query.device, query.dtype)
+    )
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float,
+    reach: tuple[int, int],
+) -> Tensor:
+    """query, key, value and the result: [tokens, heads, size]. A span's queries are aligned with its last keys.
+
+    `bounds` and `longest` are of the spans' queries, and of their keys. `reach` is back and ahead, with -1 for any.
+    """
+    from torch.nn.attention.varlen import varlen_attn  # Here, so that a torch without it fails only the trial.
+
+    parts = query.contiguous(), key.contiguous(), value.contiguous()
+    grouped = query.shape[1] != key.shape[1]
+    return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, enable_gqa=grouped))
+
+
+def _try_varlen(device: torch.device, dtype: torch.dtype) -> bool:
+    """With equal scores, each of two queries gets the mean of the values that it sees: 0 and 2, then 0, 2 and 4."""
+    query = torch.zeros(2, 2, 64, device=device, dtype=dtype)
+    value = torch.arange(0, 6, 2, device=device, dtype=dtype).view(3, 1, 1).expand(3, 1, 64)
+    queries, keys = (torch.tensor([0, end], device=device, dtype=torch.int32) for end in (2, 3))
+    result = attend(query, value, value, (queries, keys), (2, 3), 1.0, (-1, 0))
+    return result.float().mean((1, 2)).round(decimals=1).tolist() == [1, 2]
