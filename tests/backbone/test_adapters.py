@@ -11,8 +11,10 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 import regraft
+from regraft.tokens import Tokens
 
 import tiny
+from recipes import recipe
 from runs import close, train
 
 TEXTS = ["cat", "where is the <owl> <elk>"]
@@ -94,3 +96,40 @@ def test_anothers_adapter_may_bring_a_resized_embedding_table(backbone, rows):
     expected = theirs(torch.tensor([tokenizer(TEXTS[1]).input_ids]))[0][0, -1].detach()
     close(regraft.load("adapter", task="embed", add_eos=False).embed(TEXTS[1], normalize=False), expected)
     train("adapter", tiny.triplets(8), adapter__targets=["q_proj"])
+
+
+ENDS = {
+    "adapted": {"targets": "all-linear,embed_tokens,lm_head"},
+    "only the output": {"targets": ["lm_head"]},
+    "whole": {"targets": ["q_proj"], "modules_to_save": ["embed_tokens", "norm"]},
+    "both whole": {"modules_to_save": "embed_tokens,lm_head,o_proj"},
+}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("case", ENDS)
+def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_export(backbone, case, tied):
+    settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"adapter": {"rank": 2, **ENDS[case]}}
+    settings |= {"train.learning_rate": 3e-2, "model.new_tokens": ["where"] * ("whole" in case)}
+    model = regraft.train(output="run", **settings)
+    regraft.export("run", "merged")
+    ids = torch.tensor([[5, 9, 200, 17]])
+    expected = model.engine.alone(model.backbone.network, Tokens(tuple(ids[0].tolist()))).logits
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(ids).logits, expected, atol=1e-4, rtol=0)
+    assert regraft.load("merged").generate(["the cat"], max_new_tokens=20) == model.generate(
+        ["the cat"], max_new_tokens=20
+    )
+    start, end = AutoModelForCausalLM.from_pretrained(settings["model"]), merged.state_dict()
+    moved = {
+        name.split(".")[-2] for name, own in start.state_dict().items() if not torch.equal(own, end[name][: len(own)])
+    }
+    linear = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    ends = {"embed_tokens", "lm_head"}
+    wanted = {"only the output": {"lm_head"}, "whole": {"q_proj", "embed_tokens", "norm"}}.get(case, linear | ends)
+    assert moved == wanted
+    if "whole" not in case:
+        theirs = peft.PeftModel.from_pretrained(start, "run/model")
+        torch.testing.assert_close(theirs(ids).logits, expected, atol=1e-4, rtol=0)
+    regraft.train(output="further", **recipe("dpo", backbone) | {"model": "run", "adapter": settings["adapter"]})
+    assert tiny.read_metrics(Path("further"))[0][0]["loss"] == pytest.approx(0.693147, abs=1e-5)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import peft
@@ -13,6 +14,9 @@ from regraft.backbone.quantize import linear_layers
 from regraft.backbone.settings import AdapterSettings
 from regraft.backbone.source import PEFT_PREFIX, Source
 from regraft.errors import ModelError, SettingsError, summarize
+from regraft.world import is_split
+
+ALL_LINEAR = "all-linear"
 
 
 def peft_task(network: Any) -> str | None:
@@ -23,19 +27,27 @@ def peft_task(network: Any) -> str | None:
 
 def fresh_config(network: Any, trunk: Any, settings: AdapterSettings, token_ids: list[int]) -> Any:
     """Adapts `trunk`, which is `network` without its head. A classifier's head and added tokens train whole."""
-    layers = {layer for _, layer in linear_layers(trunk)}
     paths = {module: name for name, module in network.named_modules()}
-    names = sorted(paths[layer] for layer in layers)
-    for target in settings.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-            raise SettingsError(f"adapter.targets: there is no linear layer {target!r}. The model has: {known}.")
-    if settings.targets:
-        names = [name for name in names if any(f".{name}".endswith(f".{target}") for target in settings.targets)]
-    tokens: Any = token_ids or None
-    inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
-    if tokens and outputs is not None and outputs.weight is not inputs.weight:
-        tokens = {paths[inputs]: token_ids, paths[outputs]: token_ids}
+    linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
+    ends = [paths[own] for own in (network.get_input_embeddings(), network.get_output_embeddings()) if own is not None]
+    heads = head_names(network) if peft_task(network) == "SEQ_CLS" else []
+    weighted = [name for module, name in paths.items() if name and next(module.parameters(), None) is not None]
+    whole = [name for name in _named(settings.modules_to_save or (), weighted, "modules_to_save") if name not in heads]
+    for name in whole:
+        if any(is_split(own) or type(own) is not nn.Parameter for own in network.get_submodule(name).parameters()):
+            raise SettingsError(f"adapter.modules_to_save: {name} is sharded or quantized, so it cannot train whole.")
+    asked = settings.targets or [ALL_LINEAR]
+    names = _named([own for own in asked if own != ALL_LINEAR], [*linear, *ends], "targets")
+    names = sorted({*names, *(linear if ALL_LINEAR in asked else ())})
+    names = [name for name in names if not any(f"{name}.".startswith(f"{own}.") for own in whole)]
+    if not names:
+        raise SettingsError("adapter.modules_to_save holds every layer of adapter.targets, so none is left to adapt.")
+    if token_ids and (twice := {*ends} & {*names}):
+        raise SettingsError(
+            f"With model.new_tokens, {min(twice)} cannot be adapted. Name it in adapter.modules_to_save."
+        )
+    tied = len({network.get_submodule(name).weight for name in ends}) == 1
+    tokens = token_ids if tied and not {*ends} & {*whole} else {name: token_ids for name in ends if name not in whole}
     return peft.LoraConfig(
         task_type=peft_task(network),
         r=settings.rank,
@@ -44,10 +56,22 @@ def fresh_config(network: Any, trunk: Any, settings: AdapterSettings, token_ids:
         use_dora=settings.kind == "dora",
         use_rslora=settings.kind == "rslora",
         target_modules=names,
-        modules_to_save=head_names(network) if peft_task(network) == "SEQ_CLS" else None,
-        trainable_token_indices=tokens,
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers),
+        modules_to_save=[*heads, *whole] or None,
+        trainable_token_indices=(tokens or None) if token_ids else None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
+
+
+def _named(asked: Iterable[str], known: list[str], key: str) -> list[str]:
+    """The paths that end in one of the names."""
+    found = []
+    for name in asked:
+        if not (own := [path for path in known if f".{path}".endswith(f".{name}")]):
+            names = ", ".join(sorted({path.rpartition(".")[2] for path in known if not path[-1].isdigit()}))
+            what = "linear layer or embedding" if key == "targets" else "module"
+            raise SettingsError(f"adapter.{key}: there is no {what} {name!r}. The model has: {names}.")
+        found += own
+    return list(dict.fromkeys(found))
 
 
 def attach_saved(network: Any, source: Source) -> tuple[Any, set[str]]:
@@ -74,7 +98,7 @@ def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor
     if str(source.adapter.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda")):
         values["init_lora_weights"] = source.adapter["init_lora_weights"]  # These were trained on the changed base.
     tensors, prefix = source.adapter_tensors, f"{network.base_model_prefix}."
-    had_head = any(name.startswith(prefix) for name in tensors)
+    had_head = any(name.startswith((prefix, "lm_head.", "embed_out.")) for name in tensors)
     has_head = network.base_model is not network
     if had_head == has_head and (not has_head or values.get("task_type") == peft_task(network)):
         return values | {"task_type": peft_task(network)}, tensors
@@ -99,6 +123,18 @@ def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor
     }, renamed
 
 
+def untie(network: Any, source: Source) -> None:
+    """Before an adapter is merged that changes tied embeddings on one side, they become two matrices."""
+    inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
+    if outputs is None or outputs.weight is not inputs.weight or source.adapter.get("ensure_weight_tying"):
+        return
+    ends = {name.rpartition(".")[2] for name, module in network.named_modules() if module in (inputs, outputs)}
+    changed = [name.partition(".lora_")[0] for name in source.adapter_tensors if ".lora_" in name]
+    if ends & {name.rpartition(".")[2] for name in (*changed, *(source.adapter.get("modules_to_save") or ()))}:
+        outputs.weight = nn.Parameter(outputs.weight.detach().clone())
+        network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
+
+
 def set_dropout(adapted: Any, rate: float) -> None:
     adapted.peft_config["default"].lora_dropout = rate
     for module in list(adapted.modules()):
@@ -116,17 +152,23 @@ def resolve(asked: AdapterSettings, adapted: Any | None, recorded_targets: list[
             return asked
         return AdapterSettings(**{"kind": "lora", "alpha": 2 * asked.rank, "dropout": 0.0} | given)
     config = adapted.peft_config["default"]
+    heads = (*head_names(adapted.get_base_model()), "classifier", "score") if config.task_type == "SEQ_CLS" else ()
     present = AdapterSettings(
         kind="dora" if config.use_dora else "rslora" if config.use_rslora else "lora",
         rank=config.r,
         alpha=config.lora_alpha,
         dropout=config.lora_dropout,
         targets=recorded_targets,
+        modules_to_save=[own for own in config.modules_to_save or () if own not in heads] or None,
     )
     if asked.targets and {t.rpartition(".")[2] for t in asked.targets} == {
         t.rpartition(".")[2] for t in config.target_modules
     }:
         del given["targets"]
+    if asked.modules_to_save and {own.rpartition(".")[2] for own in asked.modules_to_save} - {*heads} == {
+        own.rpartition(".")[2] for own in present.modules_to_save or ()
+    }:
+        del given["modules_to_save"]
     present = present.updated({"dropout": given.get("dropout", present.dropout)})  # It is no part of the weights.
     for key, value in given.items():
         if value != getattr(present, key):

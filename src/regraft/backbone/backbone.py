@@ -203,6 +203,8 @@ class Backbone(nn.Module):
             quantize(self.network, trunk_of(self.network), quantized, device)
         if adapter is None:
             return
+        if merge:
+            adapters.untie(self.network, adapter)
         adapted, given = adapters.attach_saved(self.network, adapter)
         self.untrained_head -= given
         if merge:

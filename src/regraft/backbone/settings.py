@@ -67,9 +67,14 @@ class AdapterSettings(Settings):
     rank: PositiveInt | None = Field(None, description="Train a LoRA adapter of this rank, on a frozen base.")
     alpha: PositiveFloat | None = Field(None, description="Default: 2 x rank.")
     dropout: float | None = Field(None, ge=0, lt=1, description="On the adapter's input. Default: 0.")
-    targets: list[str] | str | None = Field(None, description="Names of layers to adapt. Default: all linear ones.")
+    targets: list[str] | str | None = Field(
+        None,
+        description="Names of layers to adapt, which may be the embeddings or the output layer. "
+        "Default: `all-linear`, which stands for the trunk's linear ones.",
+    )
+    modules_to_save: list[str] | str | None = Field(None, description="Names of modules to train whole beside it.")
 
-    @field_validator("targets")
+    @field_validator("targets", "modules_to_save")
     @classmethod
     def _as_list(cls, targets: Any) -> Any:
         return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets

@@ -121,7 +121,11 @@ class PpoTask(RlTask):
         recipe, placement = self.recipe, self.model.backbone.placement
         source = self.sources["critic"] = locate(name)
         tokenizer = recipe.critic.tokenizer or borrowed_tokenizer(source, self.model, "critic.tokenizer")
-        adapter = AdapterSettings(dropout=0) if _has_own_adapter(source) else recipe.adapter.updated({"targets": None})
+        adapter = (
+            AdapterSettings(dropout=0)
+            if _has_own_adapter(source)
+            else recipe.adapter.updated({"targets": None, "modules_to_save": None})
+        )
         like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
         settings = ScorerSettings(name=name, tokenizer=tokenizer, **like_policy)
         scorer = RewardModel(source, settings, replace(placement, new_adapter=adapter.rank is not None))
