@@ -6,8 +6,10 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import probe
@@ -35,11 +37,15 @@ class Hidden:
     sequences: Sequence[Tokens]
     paths: list[Indices]  # For each sequence, the rows of `states` that are its tokens.
 
+    def each(self) -> tuple[Tensor, ...]:
+        """For each sequence, [its tokens, layers, width]."""
+        return torch.split(self.take(np.concatenate(self.paths)), [len(path) for path in self.paths])
+
     def take(self, rows: Indices) -> Tensor:
         return self.states.index_select(0, put(rows, self.states.device))
 
 
-Reader = Callable[[Hidden], Tensor]
+Reader = Callable[[Hidden], Tensor | Sequence[Tensor]]
 
 
 class Engine:
@@ -86,9 +92,12 @@ class Engine:
             examples, self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * FILL), self._shares_prefixes
         )
 
-    def map(self, sequences: Sequence[Tokens], read: Reader, layers: Sequence[int] | None = None) -> Tensor:
+    def map(
+        self, sequences: Sequence[Tokens], read: Reader, layers: Sequence[int] | None = None, longest: int | None = None
+    ) -> Tensor:
         """[sequences, ...]: what `read` makes of each sequence's states after `layers` (default: the last).
 
+        With `longest`, each result may have a length of its own, and is filled up to that one with zeros.
         The result is differentiable, in the memory of one micro-batch: if there are several, they
         are replayed in the backward pass, with the random state that they first had.
         Every process must ask for the same sequences. Each computes its part, and gets the whole result.
@@ -113,7 +122,7 @@ class Engine:
         results = []
         for number in range(count):
             members, call = calls[number] if number < len(calls) else self._plan(sequences, [shortest])[0]
-            work = partial(self._read, [sequences[i] for i in members], call, read, layers)
+            work = partial(self._read, [sequences[i] for i in members], call, read, layers, longest)
             if torch.is_grad_enabled() and number < replayed:
                 # The reentrant kind builds no graph until it replays. The other's graphs, small as they are,
                 # pin the heap. It needs an input that wants a gradient, and keeps that device's random state.
@@ -138,11 +147,23 @@ class Engine:
         call: Pass,
         read: Reader,
         layers: Sequence[int] | None,
-        _anchor: Tensor | None,
+        longest: int | None,
+        anchor: Tensor | None,
     ) -> Tensor:
-        if layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early:
-            return read(Hidden(self.trunk.run_until(call, layers[0]), sequences, call.paths))
-        return read(Hidden(self.trunk.run(call, layers), sequences, call.paths))
+        early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
+        states = self.trunk.run_until(call, layers[0]) if layers and early else self.trunk.run(call, layers)
+        found = read(Hidden(states, sequences, call.paths))
+        if len(found) != len(sequences):
+            raise ValueError(f"`read` must give a result for each of {len(sequences)} sequences, not {len(found)}.")
+        if longest is not None:
+            found = pad_sequence([*found, found[0].new_zeros(longest, *found[0].shape[1:])], batch_first=True)[:-1]
+        result = found if isinstance(found, Tensor) else torch.stack(list(found))
+        # A replay must have something to differentiate, even where all the weights are frozen.
+        return (
+            result + anchor.sum()
+            if anchor is not None and torch.is_grad_enabled() and not result.requires_grad
+            else result
+        )
 
     def _plan(self, sequences: Sequence[Tokens], batch: list[int]) -> list[tuple[list[int], Pass]]:
         """The calls that one micro-batch takes, each with the indices of its sequences."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from regraft.engine.devices import put
@@ -26,16 +25,14 @@ def at_reads(engine: Engine, sequences: Sequence[Tokens], compute: Callable[[Ten
 
     `compute` is given the states that are read, [reads, width], and the tokens that follow them, [reads].
     """
-    most = max(len(sequence.reads) for sequence in sequences)
 
-    def read(hidden: Hidden) -> Tensor:
+    def read(hidden: Hidden) -> Sequence[Tensor]:
         rows = np.concatenate([path[list(s.reads)] for path, s in zip(hidden.paths, hidden.sequences, strict=True)])
         labels = put([label for s in hidden.sequences for label in s.labels], hidden.states.device)
         values = compute(hidden.take(rows)[:, 0], labels)
-        parts = values.split([len(sequence.reads) for sequence in hidden.sequences])
-        return pad_sequence([*parts, values.new_zeros(most, *values.shape[1:])], batch_first=True)[:-1]
+        return torch.split(values, [len(sequence.reads) for sequence in hidden.sequences])
 
-    return engine.map(sequences, read)
+    return engine.map(sequences, read, longest=max(len(sequence.reads) for sequence in sequences))
 
 
 class LanguageHead:
