@@ -27,8 +27,8 @@ class RunError(RegraftError):
     """A run cannot start or go on, or its result cannot be written."""
 
 
-class RewardError(RunError):
-    """A reward failed. It does so before a step's first update, so the weights are those of the step before."""
+class CodeError(RunError):
+    """A user's function failed. The run is checkpointed, and may go on once the function is mended."""
 
 
 class Interrupted(KeyboardInterrupt):

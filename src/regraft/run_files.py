@@ -5,6 +5,8 @@ from pathlib import Path
 
 FORMAT = 1
 RECORD, LOCK, DETAILS, REPORT = "run.json", ".lock", "portrait.json", "report.html"
+RESAMPLED = "resampled.safetensors"  # The bootstrap of the evaluation at step 0.
+BASE = re.compile("base-([0-9a-f]{32})")  # The folder of a model that was given as a Python object.
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

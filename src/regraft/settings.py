@@ -16,6 +16,7 @@ from regraft.errors import SettingsError, summarize
 
 MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES = 1 << 20, 32, 100_000
 SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `model.name=X`.
+SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
 class Settings(BaseModel):
@@ -24,14 +25,15 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True, frozen=True)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """`prefix` is how users reach this group, for messages."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             # A value that fits no member of a union fails once for each: keep the first.
             problems: dict[str, str] = {}
             for problem in error.errors():
-                key, message = cls._explain(problem)
+                key, message = cls._explain(problem, prefix)
                 problems.setdefault(key, message)
             raise SettingsError("\n".join(problems.values())) from None
 
@@ -68,9 +70,9 @@ class Settings(BaseModel):
         return values
 
     @classmethod
-    def _explain(cls, problem: Any) -> tuple[str, str]:
-        known = cls.fields()
-        key = ".".join(str(part) for part in problem["loc"])
+    def _explain(cls, problem: Any, prefix: str) -> tuple[str, str]:
+        known = [prefix + name for name in cls.fields()]
+        key = prefix + ".".join(str(part) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
             value = problem["input"]
             if isinstance(value, dict) and value:
@@ -104,20 +106,34 @@ def split_assignments(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:
         yield key, text
 
 
-def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = "") -> dict[str, Any]:
     """`base` with `overrides` laid over it. Keys of `overrides` may be dotted, or in a short form."""
     merged = dict(base)
     for key, value in overrides.items():
         head, dot, rest = str(key).partition(".")
+        if (group, head) in SOURCES:
+            for part in reversed(rest.split(".") if dot else []):
+                value = {part: value}
+            merged[head] = _overlaid(merged.get(head), str(value) if isinstance(value, Path) else value)
+            continue
         if dot:
             value = {rest: value}
-        elif head in SHORT_FORMS and isinstance(value, str | Path):
+        elif head in SHORT_FORMS and not isinstance(value, dict | None):
             value = {SHORT_FORMS[head]: value}
         if isinstance(value, dict):
             earlier = merged[head] if isinstance(merged.get(head), dict) else {}
-            value = earlier | value if head == "types" else merge(earlier, value)  # Its keys are users' columns.
+            value = earlier | value if head in ("types", "options") else merge(earlier, value, head)  # Users' keys.
         merged[head] = str(value) if isinstance(value, Path) else value
     return merged
+
+
+def _overlaid(earlier: Any, value: Any, depth: int = 0) -> Any:
+    """For data, whose keys are users' names of sets or columns, and stand for nothing else."""
+    if type(value) is not dict or earlier is None:
+        return value
+    if type(earlier) is not dict:
+        return {"source": earlier} | value if depth == 1 else value  # A set's source was given in its short form.
+    return earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -189,9 +205,10 @@ def _members(annotation: Any) -> list[Any]:
 def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
     members = _members(field.annotation)
     if dict in members:
-        return in_mapping and not text.startswith("[")
+        holds_text = get_args(field.annotation)[1] is not Any
+        return in_mapping and holds_text and not text.startswith("[")
     if text.startswith("[") and (list in members or Any in members):
         return False
-    if in_mapping and text.startswith("{"):
+    if text.startswith("{") and (in_mapping or Any in members):
         return False
     return str in members or Any in members or (Literal in members and text not in ("null", "true", "false"))

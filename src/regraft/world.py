@@ -6,7 +6,7 @@ the results, so tasks and commands know nothing of processes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as distributed
@@ -18,8 +18,8 @@ T = TypeVar("T")
 OutOfMemory = torch.OutOfMemoryError
 
 
-class ShortOfMemory(torch.OutOfMemoryError):
-    """Some process ran out of device memory, and all of them know."""
+class GaveUp(NamedTuple):
+    error: Exception
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,17 +57,18 @@ class World:
         if self.size > 1:
             distributed.all_gather_object(values, value)
         for other in values:
-            if isinstance(other, ShortOfMemory):
-                raise other
+            if isinstance(other, GaveUp):
+                vars(other.error)["known_to_all"] = True
+                raise other.error
         return values
 
     def all_gather_dp(self, value: T) -> list[T]:
         return self.all_gather(value)[:: self.tp_size]
 
-    def give_up(self, error: torch.OutOfMemoryError) -> None:
-        """Stand in for this process's next `all_gather`, which then raises in the others."""
-        if self.size > 1 and not isinstance(error, ShortOfMemory):
-            distributed.all_gather_object([None] * self.size, ShortOfMemory())
+    def give_up(self, error: Exception) -> None:
+        """Stand in for this process's next `all_gather`, which then raises `error` in the others."""
+        if self.size > 1 and not hasattr(error, "known_to_all"):
+            distributed.all_gather_object([None] * self.size, GaveUp(error))
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` in the first process alone. All get its result, or its error."""

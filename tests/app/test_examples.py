@@ -3,13 +3,15 @@
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.policy.rewards import load_function
 from regraft.settings import flatten, read_recipe
+from regraft.user_code import load
 
 import tiny
+from runs import train
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted((ROOT / "examples").glob("*.yaml"))
@@ -55,7 +57,35 @@ def test_an_example_recipe_trains(backbone, path):
 
 
 def test_the_gsm8k_checker_reads_the_final_number():
-    check = load_function(f"{ROOT}/examples/gsm8k.py:exact_answer")
+    check = load(f"{ROOT}/examples/gsm8k.py:exact_answer")
     texts = ["3 x 400 = 1,200.", "#### 1200.0 as 7 said", "1200 or 12", "none"]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     assert check(completions=completions, answer=["So #### 1200"] * 4) == [1, 1, 0, 0]
+
+
+def test_the_triplet_loss_is_short_and_is_sentence_transformers_own(backbone):
+    from sentence_transformers.sentence_transformer.losses import TripletDistanceMetric, TripletLoss
+
+    path, rows = ROOT / "examples/triplet_loss.py", tiny.triplets(8)
+    assert len(path.read_text().splitlines()) < 15
+    start = regraft.load(backbone("bert"), task="embed")
+    vectors = [torch.from_numpy(start.embed([row[column] for row in rows])) for column in rows[0]]
+    expected = TripletLoss(None, TripletDistanceMetric.COSINE, 0.3).compute_loss_from_embeddings(vectors, None)
+    _, steps = train(
+        backbone("bert"), rows, loss__function=f"{path}:triplet", loss__options__margin=0.3, train__epochs=9
+    )
+    assert steps[0]["loss"] == pytest.approx(float(expected), abs=1e-5)
+    assert steps[-1]["loss"] < 0.7 * steps[0]["loss"]
+
+
+def test_the_flat_script_is_short_and_learns_and_is_done_when_run_again(backbone, capsys):
+    path = ROOT / "examples/flat_script.py"
+    assert len(path.read_text().splitlines()) < 80
+    rows = [{"text": "good " * 3 if i % 2 else "bad " * (i % 5 + 1), "label": ["no", "yes"][i % 2]} for i in range(480)]
+    files = tiny.write_jsonl(Path("train.jsonl"), rows), tiny.write_jsonl(Path("held.jsonl"), rows[:10])
+    for _ in range(2):
+        load(f"{path}:main")(backbone("bert"), *files)
+        assert capsys.readouterr().out == "Held-out accuracy: 1.000\n"
+        steps, evaluations = tiny.read_metrics(Path("runs/classifier"))
+        assert len(steps) == 90 and evaluations[-1]["eval"]["loss"] < evaluations[0]["eval"]["loss"] - 0.1
+    assert regraft.load("runs/classifier").embed(["good"]).shape == (1, 32)

@@ -1,13 +1,17 @@
 """The Python API. Settings are keyword arguments: nested as `train={"epochs": 2}`, or dotted in a dict."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from regraft.app import export as exporting
-from regraft.app import infer
+from regraft.app import fitting, infer
 from regraft.app import mine as mining
 from regraft.app import train as training
+from regraft.app.dry_run import dry_run as check
 from regraft.app.loading import ModelLike, Request
+from regraft.app.objects import starting_from, without_objects
+from regraft.backbone.model import Model
 from regraft.engine.cpu.allocator import tune_process as tune_process
 from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.policy.model import Policy as Policy
@@ -16,28 +20,65 @@ from regraft.retrieval.embedder import Embedder as Embedder
 from regraft.retrieval.reranker import Reranker as Reranker
 from regraft.tables.model import TabularModel as TabularModel
 from regraft.tasks import LoadOptions
+from regraft.tasks import Objective as Objective
+from regraft.tasks import Stream as Stream
+from regraft.tasks import Task as Task
+from regraft.tasks import Update as Update
+
+M = TypeVar("M", bound=Model)
 
 
-def train(recipe: str | Path | None = None, *, overwrite: bool = False, **settings: Any) -> Any:
-    """Start, resume or extend a run, and return the model that it kept. `settings` override the recipe file."""
-    resolved = training.make_recipe(recipe, settings)
-    with tuned_for_training():
-        training.train(resolved, overwrite)
+def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run: bool = False, **settings: Any) -> Any:
+    """Start, resume or extend a run, and return the model that it kept. `settings` override the recipe file.
+
+    `model` may be a loaded model or a transformers model, which is copied and not changed.
+    A dry run checks everything, writes nothing, and returns a text that shows the first example.
+    """
+    settings, model, tokenizer = without_objects(settings)
+    with starting_from(training.make_recipe(recipe, settings), model, tokenizer, dry_run) as resolved:
+        if dry_run:
+            return check(resolved, overwrite)
+        with tuned_for_training():
+            training.train(resolved, overwrite)
     carried = resolved.model.model_dump(include={"precision", "trust_remote_code"})
     return load(str(resolved.output), device=resolved.device, engine=resolved.engine, **carried)
 
 
-def load(name: str | Path, **settings: Any) -> Any:
+def fit(
+    model: M,
+    streams: Stream | Sequence[Stream] | Mapping[str, Stream],
+    *,
+    output: str | Path = "runs/fit",
+    evaluators: Any = None,
+    callbacks: Any = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> M:
+    """Train `model` in place, in a run that resumes as any other. Returns it, with the weights of the kept step.
+
+    `evaluators` is a function from the model to a dict of metrics, or several by name. `settings` are `train.*` keys.
+    """
+    with tuned_for_training():
+        fitting.fit(model, streams, output, evaluators, callbacks, overwrite, settings)
+    return model
+
+
+def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any] | None = None, **settings: Any) -> Any:
     """Open a run, a checkpoint, a model folder or a hub model.
 
-    `settings` are the `model.*` keys, and `task`, `device`, `engine` and `max_tokens`.
+    `settings` are the `model.*` keys, and `task`, `device`, `engine` and `max_tokens`. With `training`, which is for
+    `fit`, a head or tokens may be new; so may an `adapter`, given by the `adapter.*` keys.
     """
-    return Request(name, _with_model_prefix(settings)).open()
+    request = Request(name, _with_model_prefix(settings))
+    return fitting.open_for_training(request, adapter or {}) if training or adapter else request.open()
 
 
-def evaluate(model: ModelLike, data: Any, /, **settings: Any) -> dict[str, Any]:
-    """Metrics of a model, or of the model so named, on a path, a list of dicts, a data frame or a Dataset."""
-    return infer.evaluate(model, data, settings)
+def evaluate(model: ModelLike, data: Any, /, output: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Metrics of a model, or of the model so named, on a path, a list of dicts, a data frame or a Dataset.
+
+    `baseline` is another model to compare it with. Each example's result is written to `output`, if that is given.
+    """
+    return infer.evaluate(model, data, Path(output) if output else None, settings)
 
 
 def mine(model: ModelLike, data: Any, /, output: str | Path | None = None, **settings: Any) -> Any:

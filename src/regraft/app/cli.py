@@ -52,8 +52,10 @@ def train(
     from regraft.app import train as command
 
     words = words or []
-    recipe = words.pop(0) if words and ("=" not in words[0] or os.path.isfile(words[0])) else None  # noqa: PTH113
-    resolved = command.make_recipe(recipe, {}, words)
+    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
+    # Of several bare words, the recipe is the one that is a file, so that the error names the stray one.
+    recipe = next(filter(os.path.isfile, files), words[0] if words[:1] == files[:1] != [] else None)
+    resolved = command.make_recipe(recipe, {}, [word for word in words if word is not recipe])
     if dry_run:
         from regraft.app.dry_run import dry_run as check
 
@@ -67,11 +69,16 @@ def train(
 
 
 @app.command("eval", cls=WithSettings)
-def evaluate(model: ModelName, data: DataName, assignments: Assignments = None) -> None:
+def evaluate(
+    model: ModelName,
+    data: DataName,
+    assignments: Assignments = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write each example's result.")] = None,
+) -> None:
     """Print a model's metrics on a data set, as one JSON object."""
     from regraft.app import infer
 
-    _print(infer.evaluate(model, data, {}, assignments or []))
+    _print(infer.evaluate(model, data, output, {}, assignments or []))
 
 
 @app.command(cls=WithSettings)

@@ -1,33 +1,74 @@
 """`eval` and `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, create_model
+
 from regraft.app.loading import ModelLike, Request
-from regraft.evaluation.result import Metrics
+from regraft.errors import SettingsError
+from regraft.evaluation.comparison import differences, resampled
+from regraft.evaluation.result import Evaluation, Metrics
+from regraft.io.sources import is_named
 from regraft.io.store import chunks
 from regraft.io.writers import check_output, write_rows
 from regraft.progress import log, track
+from regraft.tasks import Kind
 from regraft.world import World
 
 ROWS_AT_ONCE = 1024
 
 
-def evaluate(name: ModelLike, source: Any, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> Metrics:
-    request = Request(name, values, assignments, lambda kind: kind.eval_options)
-    return request.launch(partial(_evaluate, request, source))
+def evaluate(
+    name: ModelLike, source: Any, output: Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()
+) -> Metrics:
+    check_output(output)
+    for path in (source if isinstance(source, list | tuple) else [source]) if output and is_named(source) else ():
+        if output and Path(path).expanduser().resolve() == output.resolve():
+            raise SettingsError(f"The output {output} would replace the data. Pick another name.")
+    request = Request(name, values, assignments, eval_options)
+    baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
+    return request.launch(partial(_evaluate, request, baseline, source, output))
 
 
-def _evaluate(request: Request, source: Any, world: World) -> Metrics:
+@cache
+def eval_options(kind: Kind) -> Any:
+    described = Field(None, description="Another model. Adds its metrics, and each difference with a 95% interval.")
+    return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, described))
+
+
+def _evaluate(request: Request, baseline: Request | None, source: Any, output: Path | None, world: World) -> Metrics:
     evaluator, skipped = request.kind.evaluator(source, request.options, request.source)
-    model = request.open(world)
-    cut_before = model.texts_cut
-    metrics = evaluator(model).metrics
-    model.report_cut(cut_before)
-    return metrics | ({"skipped": skipped} if skipped else {})
+    vocabularies = []
+
+    def evaluation(of: Request) -> Evaluation:
+        model = of.open(world)
+        cut_before = model.texts_cut
+        found = evaluator(model)
+        model.report_cut(cut_before)
+        vocabularies.append(
+            model.backbone.tokenizer.get_vocab() if baseline and "perplexity" in found.metrics else None
+        )
+        return found
+
+    ours, theirs = evaluation(request), baseline and evaluation(baseline)
+    metrics = ours.metrics | ({"skipped": skipped} if skipped else {})
+    if theirs:
+        if vocabularies[0] != vocabularies[1]:
+            log.warning("The two models have different tokenizers, so their losses for a token do not compare.")
+        metrics |= {f"baseline/{key}": value for key, value in theirs.metrics.items() if not key.endswith("count")}
+        metrics |= {f"difference/{k}": value for k, value in differences(resampled(ours), resampled(theirs)).items()}
+
+    def row(i: int) -> dict[str, Any]:
+        compared = {f"baseline/{key}": value for key, value in theirs.results(i).items()} if theirs else {}
+        return {**ours.inputs(i), **ours.results(i), **compared}
+
+    if output and world.is_main:
+        write_rows(map(row, range(ours.size)), output)
+    return metrics
 
 
 def predict(name: str, source: str, output: Path | None, assignments: Sequence[str]) -> None:

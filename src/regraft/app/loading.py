@@ -18,6 +18,7 @@ from regraft.training.parallel.settings import ParallelSettings
 from regraft.world import World
 
 ModelLike = Model | str | Path
+TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
 
 
 class Request:
@@ -54,6 +55,18 @@ class Request:
         values = merge(values, options_type.read_assignments(assignments))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 
+    def for_baseline(self, model: ModelLike) -> "Request":
+        """Another model of the same kind, in the same place. The `model.*` settings are not for it."""
+        values, kind = {}, self.kind.model_type.kind
+        if not isinstance(model, Model):
+            trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
+            values = self.options.model_dump(include={"device", "engine", "max_tokens"})
+            values |= {"task": TASK_OF_KIND.get(kind, kind), "model.trust_remote_code": trust}
+        other = Request(model, values)
+        if (found := model.kind if isinstance(model, Model) else other.source.manifest.get("kind", kind)) != kind:
+            raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {found}.")
+        return other
+
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
         """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""
         parallel = getattr(self.options, "parallel", ParallelSettings())
@@ -61,10 +74,11 @@ class Request:
             raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
-    def open(self, world: World | None = None, merged: bool = False) -> Any:
+    def open(self, world: World | None = None, **purpose: bool) -> Any:
+        """`purpose` holds fields of the placement."""
         if self._loaded is not None:
             return self._loaded
         options = self.options
         world = world or World(choose_device(options.device))
-        placement = Placement(world, options.engine == "padded", options.max_tokens, merged=merged)
+        placement = Placement(world, options.engine == "padded", options.max_tokens, **purpose)  # type: ignore[arg-type]
         return self.kind.model_type(self.source, options.model, placement)

@@ -5,6 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from regraft.app.infer import eval_options
 from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.app.serve.settings import serve_options
 from regraft.retrieval.mining import MineOptions
@@ -25,7 +26,7 @@ def rows(command: str) -> list[tuple[str, str, str, str]]:
     for name in ["embed"] if command == "mine" else TASKS:
         task = find_task(name)
         kind = find_kind(task.model_type.kind)
-        types = task.recipe_type, kind.eval_options, kind.predict_options, MineOptions, serve_options(kind)
+        types = task.recipe_type, eval_options(kind), kind.predict_options, MineOptions, serve_options(kind)
         for key, field in types[COMMANDS.index(command)].fields().items():
             # The other commands share these with `train`, where they are listed.
             if command == "train" or not key.startswith(("model.", "data.", "parallel.")):

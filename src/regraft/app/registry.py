@@ -1,9 +1,12 @@
 """The tasks and the kinds of model, by name. Each is imported only when it is asked for."""
 
+import inspect
 from pkgutil import resolve_name
+from typing import cast
 
 from regraft.errors import SettingsError
 from regraft.tasks import Kind, Task
+from regraft.user_code import IMPORT_PATH, load, name_of
 
 TASKS = {
     "embed": "regraft.retrieval.embed_task:EmbedTask",
@@ -25,10 +28,16 @@ KINDS = {
 
 
 def find_task(name: object) -> type[Task]:
-    if not (isinstance(name, str) and name in TASKS):
+    if isinstance(name, str) and name in TASKS:
+        return cast(type[Task], resolve_name(TASKS[name]))
+    if not (callable(name) or IMPORT_PATH.fullmatch(str(name))):
         problem = "task is required" if name is None else f"There is no task {name!r}"
-        raise SettingsError(f"{problem}. Set it to one of: {', '.join(TASKS)}.")
-    task: type[Task] = resolve_name(TASKS[name])
+        raise SettingsError(f"{problem}. Set it to one of: {', '.join(TASKS)}; or to your own, as file.py:Name.")
+    task: type[Task] = load(name)
+    if not (inspect.isclass(task) and issubclass(task, Task)):
+        raise SettingsError(f"The task {name_of(task)} must be a subclass of regraft.Task.")
+    if inspect.isabstract(task) or getattr(getattr(task, "model_type", None), "kind", None) not in KINDS:
+        raise SettingsError(f"The task {task.__name__} needs a `stream`, and a `model_type` such as regraft.Embedder.")
     return task
 
 

@@ -1,28 +1,39 @@
 """`train`: checks all that it can, cheapest first, and only then loads weights and touches the output."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from regraft.app.registry import find_task
+from regraft.app.plan import make_plan
+from regraft.app.registry import TASKS, find_task
 from regraft.app.running import new_command, train_in
 from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Model
+from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
-from regraft.evaluation.result import under
-from regraft.io.sources import is_named
+from regraft.errors import SettingsError
+from regraft.evaluation.result import AnyEvaluator, under
 from regraft.progress import log
 from regraft.settings import flatten, merge, read_recipe, split_assignments
 from regraft.tables import ludwig
+from regraft.tasks import Stream, Task
 from regraft.tasks.recipe import Recipe
+from regraft.tasks.sets import within
 from regraft.tasks.task import RunData
-from regraft.training.board import board_writer
+from regraft.training.callbacks import Callbacks
+from regraft.training.functions import checked_evaluator, checked_stream, mean_loss
 from regraft.training.loop import Loop
 from regraft.training.parallel.launch import launch
-from regraft.training.run import Plan, Run
-from regraft.training.step import Stepper
+from regraft.training.run import Run
+from regraft.training.step import Stepper, seed_all
+from regraft.training.trackers import check_trackers
+from regraft.training.weights import freeze
+from regraft.user_code import blaming
 from regraft.world import World
 
 
@@ -34,8 +45,8 @@ def make_recipe(path: str | Path | None, values: Mapping[str, Any], assignments:
     # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
     theirs, ours = ludwig.separate(merge(merge(written, values), typed), str(name))
     recipe = task.recipe_type.parse(merge(ludwig.translate(theirs, ours), ours) | {"task": name})
-    given = flatten(recipe.model_dump(exclude={"data"}))
-    defaults = {"output": f"runs/{name}", **task.defaults}
+    given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
+    defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
     return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})
 
 
@@ -46,52 +57,66 @@ def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
 
 
 def prepare(asked: Recipe, world: World) -> Loop:
-    task_type, run = find_task(asked.task), Run(str(asked.output))
-    if asked.train.tensorboard:
-        board_writer()
-    data = task_type.read_data(asked)
-    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
-    for name, held_out in list(data.held_out.items())[:1]:
-        found["train.best_metric"] = asked.train.best_metric or under(name, task_type.main_metric(held_out))
-    automatic = asked.train.precision == "auto"
-    found["train.precision"] = default_precision(world.device) if automatic else asked.train.precision
-    torch.manual_seed(asked.train.seed)
-    model, sources, of_model = task_type.open_model(asked, data, _placement(asked, found["train.precision"], world))
-    recipe = asked.updated(found | of_model)  # The one resolved recipe. Whatever follows only reads it.
-
-    task = task_type(model, recipe)
-    streams = {name: task.stream(own.data, own.loss)._replace(weight=own.weight) for name, own in data.train.items()}
-    first = next(iter(data.train.values()))
-    evaluators = {name: task.evaluator(own, data.train.get(name, first).loss) for name, own in data.held_out.items()}
-    stepper = Stepper(model, streams, recipe.train)
-
+    task_type = find_task(asked.task)
+    check_trackers(asked.train.all_trackers)
+    with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
+        seed_all(asked.train.seed)
+        data = task_type.read_data(asked)
+        recipe, model, sources = _resolve(task_type, asked, data, world)
+        freeze(model, recipe.train.freeze)
+        task = task_type(model, recipe)
+        streams, evaluators = _build(task, data)
+    stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
+    run = Run(str(recipe.output))
     run.protect(sources | task.sources, model)
-    parts = {f"data.train.{name}".rstrip("."): own.data for name, own in data.train.items()}
-    skipped = sum(part.skipped for part in parts.values())
-    rows = {"read": sum(map(len, parts.values())) + skipped, "dropped": skipped + task.dropped}
-    parts |= {f"data.eval.{name}".rstrip("."): own for name, own in data.held_out.items()}
-    fingerprints = {key: part.fingerprint for key, part in (parts | sources | task.sources).items()} | task.code
-    record = _record(recipe, data)
-    card = {"task": recipe.task, "bases": sorted({s.name for s in sources.values()}), "data": record["data"]["train"]}
-    plan = Plan(record, fingerprints, stepper.mixture.steps, frozenset(["train.precision"] * automatic), rows, card)
     for caveat in model.caveats():
         log.warning(caveat)
-    return Loop(stepper, evaluators, plan, run)
+    plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
+    return Loop(stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked)), run)
+
+
+def _resolve(
+    task_type: type[Task], asked: Recipe, data: RunData, world: World
+) -> tuple[Recipe, Model, dict[str, Source]]:
+    """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
+    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
+    for name, held_out in list(data.held_out.items())[:1]:
+        usual = task_type.main_metric(held_out)
+        found["train.best_metric"] = asked.train.best_metric or (usual and under(name, usual))
+    found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
+    torch.manual_seed(asked.train.seed)
+    model, sources, of_model = task_type.open_model(asked, data, _placement(asked, found["train.precision"], world))
+    return asked.updated(found | of_model), model, sources
+
+
+def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyEvaluator]]:
+    model, is_ours = task.model, task.recipe.task in TASKS
+    for backbone in () if is_ours else model.backbones:
+        backbone.engine.maps_several_times = True
+    streams, evaluators = {}, {}
+    for name, (rows, loss, weight) in data.train.items():
+        with within("train", name):
+            stream = checked_stream(task.stream(rows, loss), model)
+            if loss.function and not task.user_losses:
+                raise SettingsError("This task does not ask for a loss.function, so it would have no effect.")
+            if loss.options and is_ours and not loss.function:
+                raise SettingsError("loss.options has no effect without loss.function.")
+        streams[name] = stream._replace(weight=stream.weight * weight)
+    for name, rows in data.held_out.items():
+        like = name if name in streams else next(iter(streams))
+        with within("eval", name):
+            evaluator = task.evaluator(rows, data.train[like].loss)
+        if evaluator is None:
+            examples = checked_stream(task.stream(rows, data.train[like].loss), model).data
+            evaluator = mean_loss(examples, streams[like].objective, task.recipe.train.batch_size)
+        evaluators[name] = evaluator if is_ours else checked_evaluator(evaluator)
+    return streams, evaluators
+
+
+def _left_to_device(asked: Recipe) -> frozenset[str]:
+    return frozenset(["train.precision"] * (asked.train.precision == "auto"))
 
 
 def _placement(recipe: Recipe, precision: str, world: World) -> Placement:
     padded, adapted, trust = recipe.engine == "padded", recipe.adapter.rank is not None, recipe.model.trust_remote_code
     return Placement(world, padded, recipe.train.max_tokens, precision, True, adapted, trust_remote_code=trust)
-
-
-def _record(recipe: Recipe, data: RunData) -> dict[str, Any]:
-    """The recipe as plain values. Data that was a Python object is recorded by its fingerprint."""
-    record = recipe.model_dump(mode="json", by_alias=True, exclude={"data": {"train", "eval", "examples"}})
-    named: dict[str, Any] = {}
-    for key in (key for key in ("train", "eval", "examples") if hasattr(recipe.data, key)):
-        given, read = getattr(recipe.data, key), data.held_out.get("") if key == "eval" else data.train[""].data
-        if is_named(given):
-            named[key] = [str(item) for item in given] if isinstance(given, list | tuple) else str(given)
-        else:
-            named[key] = None if given is None or read is None else f"<Python object {read.fingerprint}>"
-    return {"task": recipe.task, **record, "data": named | record["data"]}

@@ -70,7 +70,7 @@ class TextModel(Model):
         return sequences
 
     def _files_writer(self) -> FilesWriter:
-        joined = sharding.join_trained(self, self.world)
+        joined = sharding.join_split(self, self.world, frozen_too=self.backbone.adapted is None)
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
             with sharding.in_place(joined):

@@ -89,12 +89,16 @@ def split_adapters(trunk: Any, world: World) -> None:
                 _split_linear(matrix, style, world)
 
 
-def join_trained(model: nn.Module, world: World) -> Weights:
+def join_split(model: nn.Module, world: World, frozen_too: bool) -> Weights:
     """The trained weights that are split, whole on the first process. All processes must call this."""
     owned = (
         (module, name, weight) for module in model.modules() for name, weight in module.named_parameters(recurse=False)
     )
-    return {(module, name): world.full_tensor(w) for module, name, w in owned if w.requires_grad and is_split(w)}
+    return {
+        (module, name): world.full_tensor(w)
+        for module, name, w in owned
+        if is_split(w) and (w.requires_grad or frozen_too)
+    }
 
 
 @contextmanager

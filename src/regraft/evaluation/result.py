@@ -50,15 +50,17 @@ def finite(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 Evaluator = Callable[[Any], Evaluation]  # Of a model.
+AnyEvaluator = Callable[[Any], Evaluation | Metrics]  # A user's may give bare metrics, which get no intervals.
 
 
 class Findings:
     """What all the evaluators found at one step. With a name, a metric is `NAME/metric`."""
 
-    def __init__(self, evaluators: Mapping[str, Evaluator], model: Any) -> None:
-        self.evaluations = {name: evaluate(model) for name, evaluate in evaluators.items()}
-        pairs = ((name, pair) for name, own in self.evaluations.items() for pair in own.metrics.items())
-        self.metrics: Metrics = {under(name, metric): value for name, (metric, value) in pairs}
+    def __init__(self, evaluators: Mapping[str, AnyEvaluator], model: Any) -> None:
+        found = {name: evaluate(model) for name, evaluate in evaluators.items()}
+        self.evaluations = {name: own for name, own in found.items() if isinstance(own, Evaluation)}
+        each = {name: own.metrics if isinstance(own, Evaluation) else own for name, own in found.items()}
+        self.metrics: Metrics = {under(name, key): value for name, own in each.items() for key, value in own.items()}
 
     def details(self) -> dict[str, Any]:
         """For the report."""

@@ -35,8 +35,11 @@ class ReadingSettings(FileSettings):
 
 
 class DataSettings(ReadingSettings):
-    train: Any = Field(description="A file, a list of files, a BEIR folder, or a saved or hub data set.")
-    eval: Any = Field(None, description="Held-out data, in any of the same forms.")
+    train: Any = Field(
+        description="A file, a list of files, a BEIR folder, or a saved or hub data set. "
+        "Or several sets: `{NAME: SOURCE}` or `{NAME: {source, weight, columns, loss}}`."
+    )
+    eval: Any = Field(None, description="Held-out data in any of the same forms, or a fraction of the training rows.")
 
 
 class ChatReadingSettings(ReadingSettings):

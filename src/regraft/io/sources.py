@@ -1,7 +1,9 @@
 """Whatever users give as data (files, folders, hub names, Python objects), as streams of rows."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,16 @@ def is_named(source: object) -> bool:
     return isinstance(source, str | Path)
 
 
+def is_columns(source: object) -> bool:
+    """Whether `source` is a dict from each column's name to its cells, and not from names to sources."""
+    if not (isinstance(source, Mapping) and source):
+        return False
+    columns = source.values()
+    if not all(isinstance(own, Sized) and not (isinstance(own, str | Mapping) or _is_table(own)) for own in columns):
+        return False
+    return not all(all(map(_could_be_data, islice(own, 8))) for own in columns)
+
+
 def split_name(source: str | Path, default: str) -> tuple[Path, str]:
     """`NAME:split` in its parts. A path that exists is never taken apart."""
     name, colon, split = str(source).rpartition(":")
@@ -38,10 +50,12 @@ def split_name(source: str | Path, default: str) -> tuple[Path, str]:
 
 def open_tables(source: Any, split: str, settings: FileSettings) -> Iterator[Table]:
     """`split` is the one to take from a data set that has several, where its name does not say."""
-    if not is_named(source):
-        yield Table("the data given", _read_object(source, "the data given", split))
-        return
-    for name in source if isinstance(source, list | tuple) else [source]:
+    several = is_named(source) or (isinstance(source, list | tuple) and any(map(_is_table, source)))
+    for number, name in enumerate(source if several and isinstance(source, list | tuple) else [source], 1):
+        if not is_named(name):
+            title = f"part {number} of the data given" if several else "the data given"
+            yield Table(title, _read_object(name, title, split))
+            continue
         path, chosen = split_name(name, split)
         if Path(name).expanduser().is_file():
             yield Table(str(name), _read_rows(path, settings))
@@ -56,6 +70,19 @@ def attached_corpus(source: Any, settings: FileSettings) -> Iterator[Record]:
         index = next(read_file(path, settings), None) if format_of(path) == "json" else None
         if index and nemo.is_by_id(index):
             yield from (record for _, record in nemo.corpus_rows(path, index))
+
+
+def _is_table(source: object) -> bool:
+    return hasattr(source, "itertuples") or hasattr(source, "with_format")
+
+
+def _could_be_data(item: object) -> bool:
+    """Whether an item of a list is a row or a part of a data set, and not a cell."""
+    if not isinstance(item, str):
+        return isinstance(item, Mapping | Path) or _is_table(item)
+    name = re.sub(r"(:[\w-]+)+$", "", item)
+    known = " " not in name and (format_of(Path(name)) in READERS or HUB_NAME.fullmatch(name))
+    return bool(known) or os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 - Path raises on long texts.
 
 
 def _read_rows(path: Path, settings: FileSettings) -> Iterator[Record]:
@@ -80,18 +107,23 @@ def _load_data_set(name: str, path: Path, split: str) -> Any:
 
 
 def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) and not is_columns(source):
         if split not in source:
             found = ", ".join(map(str, source))
             raise DataError(f"{name} has no split {split!r}, only: {found}. Pick one, as in NAME:split.")
         source = source[split]
     rows: Iterable[Any] = source
-    if hasattr(source, "itertuples"):
+    if is_columns(source):
+        if len({len(own) for own in source.values()}) > 1:
+            lengths = ", ".join(f"{column} has {len(own)}" for column, own in source.items())
+            raise DataError(f"The columns of {name} differ in length: {lengths}.")
+        rows = (dict(zip(source, own, strict=True)) for own in zip(*source.values(), strict=True))
+    elif hasattr(source, "itertuples"):
         rows = frame_rows(source)
     elif hasattr(source, "with_format"):
         rows = source.with_format(None)
     elif not isinstance(source, Iterable):
-        raise DataError(f"Data must be a path, a list of dicts, a data frame or a Dataset, not {source!r:.60}.")
+        raise DataError(f"Data must be a path, rows or columns, a data frame or a Dataset, not {source!r:.60}.")
     for number, row in enumerate(rows, 1):
         place = f"{name}, row {number}"
         if isinstance(row, Mapping):

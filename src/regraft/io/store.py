@@ -44,6 +44,9 @@ class Store(Generic[T]):
     def __getitem__(self, index: int) -> T:
         return self._build(*json.loads(self._bytes[self._offsets[index] : self._offsets[index + 1]]))
 
+    def take(self, places: Iterable[int]) -> "Store[T]":
+        return Store((json.loads(self._bytes[self._offsets[i] : self._offsets[i + 1]]) for i in places), self._build)
+
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
 

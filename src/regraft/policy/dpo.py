@@ -18,7 +18,21 @@ from regraft.policy.task import PolicyTask
 from regraft.preference.pairs import Pair, encode_preferences, evaluate_pairs, preview_pair
 from regraft.preference.shapes import preferences
 from regraft.progress import log, track
-from regraft.tasks import NO_DROPOUT, Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Update, summed
+from regraft.tasks import (
+    NO_DROPOUT,
+    Evaluator,
+    LossSettings,
+    Objective,
+    Recipe,
+    Shown,
+    Stream,
+    Update,
+    UserLoss,
+    summed,
+)
+
+ARGUMENTS = ("chosen", "rejected", "reference_chosen", "reference_rejected")
+LENGTHS = ("chosen_lengths", "rejected_lengths")
 
 
 class DpoLoss(LossSettings):
@@ -55,10 +69,13 @@ class DpoTask(PolicyTask):
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
         pairs = self._pairs(data)
         self.dropped += len(data) - len(pairs)
-        return Stream(pairs, DpoObjective(self.model, self.reference, pairs, loss))
+        return Stream(pairs, self._objective(pairs, loss))
 
     def evaluator(self, data: Examples, loss: DpoLoss) -> Evaluator:
-        return partial(DpoObjective(self.model, self.reference, self._pairs(data), loss).evaluate, data)
+        return partial(self._objective(self._pairs(data), loss).evaluate, data)
+
+    def _objective(self, pairs: Store[Pair], loss: DpoLoss) -> "DpoObjective":
+        return DpoObjective(self.model, self.reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 
     def _pairs(self, data: Examples) -> Store[Pair]:
         answers = self.model.dialogues.answers
@@ -66,8 +83,10 @@ class DpoTask(PolicyTask):
 
 
 class DpoObjective(Objective):
-    def __init__(self, model: Policy, reference: Policy, pairs: Store[Pair], loss: DpoLoss) -> None:
-        self.model, self.reference, self.pairs, self.loss = model, reference, pairs, loss
+    def __init__(
+        self, model: Policy, reference: Policy, pairs: Store[Pair], loss: DpoLoss, function: UserLoss | None
+    ) -> None:
+        self.model, self.reference, self.pairs, self.loss, self.function = model, reference, pairs, loss, function
         # The reference's log-probabilities by row. They are checkpointed, as their rounding depends on the batch.
         self._known: dict[str, list[float]] = {}
 
@@ -107,11 +126,15 @@ class DpoObjective(Objective):
         """Each is [pairs]."""
         own = _logprobs(self.model, pairs)
         reference = put([self._known[str(pair.row)] for pair in pairs], own.device)
-        ratios = own - reference
-        if self.loss.name == "ipo":
-            ratios = ratios / put([[len(side.labels) for side in pair.sides] for pair in pairs], own.device)
+        lengths = put([[len(side.labels) for side in pair.sides] for pair in pairs], own.device)
+        ratios = (own - reference) / (lengths if self.loss.name == "ipo" else 1)
         difference = ratios[:, 0] - ratios[:, 1]
-        losses = preference_loss(difference, self.loss.beta, self.loss.name)
+        if self.function:
+            columns = (both[:, side].clone() for both in (own, reference, lengths) for side in (0, 1))
+            arguments = dict(zip((*ARGUMENTS, *LENGTHS), columns, strict=True))
+            losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
+        else:
+            losses = preference_loss(difference, self.loss.beta, self.loss.name)
         return {"loss": losses, "accuracy": (difference > 0).long(), "margin": self.loss.beta * difference}
 
 

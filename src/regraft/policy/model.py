@@ -146,7 +146,7 @@ class Policy(TextModel):
             other = Policy(self.source, self.settings, self.backbone.placement)
             other.prepare_for_training(*self.backbone.prepared_with)
             for weight, own in zip(other.parameters(), self.parameters(), strict=True):
-                if own.requires_grad:
+                if weight.requires_grad_(own.requires_grad).requires_grad:
                     weight.copy_(own)
         share_equal_weights(other, self)
         return other

@@ -1,10 +1,7 @@
 """A weighted mix of reward models, classifiers and Python functions. All of them are given text."""
 
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,13 +10,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import xxhash
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from regraft.backbone.backbone import has_tokenizer
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
-from regraft.errors import ModelError, RewardError, SettingsError, summarize
+from regraft.errors import CodeError, ModelError, SettingsError, summarize
+from regraft.fingerprints import bytecode, code_fingerprint
 from regraft.io.dialogues import as_chat, join
 from regraft.policy.model import Completion, Policy
 from regraft.policy.shapes import Exchange, question_of
@@ -27,6 +25,7 @@ from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
 from regraft.tokens import Dialogue
+from regraft.user_code import IMPORT_PATH, Code, load, name_of
 from regraft.world import World
 
 Scores = list[float | None]
@@ -36,13 +35,13 @@ class RewardSettings(Settings):
     model: str | None = Field(None, description="A reward model or a classifier.")
     tokenizer: str | None = None
     label: str | int | None = None
-    function: Any = Field(None, description="`file.py:name`, or a callable.")
+    function: Code = Field(None, description="`file.py:name`, `package.module:name`, or a callable.")
     weight: float = 1.0
 
     @model_validator(mode="before")
     @classmethod
     def _from_short_form(cls, given: Any) -> Any:
-        if callable(given) or (isinstance(given, str) and ".py:" in given):
+        if callable(given) or (isinstance(given, str) and IMPORT_PATH.fullmatch(given) and not Path(given).exists()):
             return {"function": given}
         given = {"model": given} if isinstance(given, str | Path) else given
         return {k: str(v) if isinstance(v, Path) else v for k, v in given.items()} if isinstance(given, dict) else given
@@ -51,13 +50,7 @@ class RewardSettings(Settings):
     def _one_kind(self) -> Self:
         if (self.model is None) == (self.function is None) or (self.function and (self.tokenizer or self.label)):
             raise ValueError("each is {model, tokenizer, label, weight} or {function, weight}.")
-        if self.function is not None:
-            load_function(self.function)  # So that a mistake shows before any weights are loaded.
         return self
-
-    @field_serializer("function")
-    def _by_name(self, function: Any) -> Any:
-        return f"<Python object {_name_of(function)}>" if callable(function) else function
 
 
 class WithRewards(Settings):
@@ -96,9 +89,9 @@ class Rewards:
         for number, reward in enumerate(settings):
             scorer: Callable[[str, Sequence[Attempt]], Scores]
             if reward.model is None:
-                function = load_function(reward.function)
+                function = load(reward.function)
                 self.code[f"rewards[{number}].function"] = _fingerprint(reward.function)
-                name, scorer = _name_of(function), partial(_in_first_process, like.world, _function_scorer(function))
+                name, scorer = name_of(function), partial(_in_first_process, like.world, _function_scorer(function))
             else:
                 source = self.sources[f"rewards[{number}]"] = locate(reward.model)
                 tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
@@ -136,45 +129,11 @@ def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
     return backbone.tokenizer_name
 
 
-def load_function(given: Any) -> Callable[..., Any]:
-    if callable(given):
-        return given  # type: ignore[no-any-return]
-    location, _, name = str(given).rpartition(":")
-    path = Path(location).expanduser().resolve()
-    if path.suffix != ".py" or not path.is_file():
-        raise SettingsError(f"The reward function {given} must be given as FILE.py:NAME, of a file that exists.")
-    key = f"regraft_reward:{path}:{path.stat().st_mtime_ns}".replace(".", "_")
-    if key not in sys.modules:
-        spec = importlib.util.spec_from_file_location(key, path)
-        assert spec and spec.loader
-        module = sys.modules[key] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(path.parent))  # For the modules beside it.
-        try:
-            spec.loader.exec_module(module)
-        except Exception as error:
-            del sys.modules[key]
-            raise SettingsError(f"Cannot import {location}: {type(error).__name__}: {summarize(error)}") from error
-    function: Callable[..., Any] | None = getattr(sys.modules[key], name, None)
-    if not callable(function):
-        raise SettingsError(f"{location} has no function {name!r}.")
-    return function
-
-
 def _fingerprint(given: Any) -> str:
-    """Of a function's file, or of a callable's own code."""
+    """Of a callable's own code alone, as the first release stored it."""
     if not callable(given):
-        return xxhash.xxh3_128_hexdigest(Path(str(given).rpartition(":")[0]).expanduser().read_bytes())
-
-    def parts(code: Any) -> Any:
-        if isinstance(code, frozenset):  # Its order differs from one process to the next.
-            return sorted(map(repr, code))
-        return [code.co_code, code.co_names, *map(parts, code.co_consts)] if inspect.iscode(code) else code
-
-    return xxhash.xxh3_128_hexdigest(ascii(parts(getattr(getattr(given, "func", given), "__code__", None))).encode())
-
-
-def _name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+        return code_fingerprint(given)
+    return xxhash.xxh3_128_hexdigest(ascii(bytecode(getattr(getattr(given, "func", given), "__code__", None))).encode())
 
 
 def _function_scorer(function: Callable[..., Any]) -> Callable[[Sequence[Attempt]], Any]:
@@ -236,9 +195,9 @@ def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Se
     except Exception as error:
         for attempt in attempts if len(attempts) > 1 else ():
             _checked(scorer, name, [attempt])  # Raises for the row that is at fault, if one is.
-        raise RewardError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
+        raise CodeError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
     if len(results) != len(attempts):
-        raise RewardError(f"The reward {name} gave {len(results)} scores for {len(attempts)} completions, on {rows}.")
+        raise CodeError(f"The reward {name} gave {len(results)} scores for {len(attempts)} completions, on {rows}.")
     return [_number(name, attempt, result) for attempt, result in zip(attempts, results, strict=True)]
 
 
@@ -248,4 +207,4 @@ def _number(name: str, attempt: Attempt, result: Any) -> float | None:
     with suppress(TypeError, ValueError, RuntimeError):
         if math.isfinite(result):
             return float(result)
-    raise RewardError(f"The reward {name} gave {result!r:.40} on row {attempt.row}. Return a number or None.")
+    raise CodeError(f"The reward {name} gave {result!r:.40} on row {attempt.row}. Return a number or None.")

@@ -16,6 +16,10 @@ class PolicyTask(Task):
         templated = getattr(recipe.data, "template", None)
         model.prompting = recipe.data.model_dump(include={"template", "target", "chat"}) if templated else {}
 
+    @classmethod
+    def main_metric(cls, data: Any) -> str:
+        return "loss"
+
     @cached_property
     def reference(self) -> Policy:
         """The policy as it starts. It must be asked for before the first step."""

@@ -18,7 +18,8 @@ from regraft.preference.pairs import Pair, preview_pair
 from regraft.preference.reward_model import RewardModel
 from regraft.preference.shapes import preferences
 from regraft.preference.usage import evaluate_reward_model, reward_pairs
-from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, summed
+from regraft.progress import log
+from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, UserLoss, summed
 
 
 class RewardLoss(LossSettings):
@@ -58,15 +59,18 @@ class RewardTask(Task):
     def stream(self, data: Examples, loss: RewardLoss) -> Stream:
         pairs = reward_pairs(self.model, data)
         self.dropped += len(data) - len(pairs)
-        return Stream(pairs, RewardObjective(self.model, loss))
+        function = self.user_loss(loss, ("chosen", "rejected"), ("margins",))
+        if function and not function.wants("margins") and any(row.margin for row in data):
+            log.warning("%s takes no `margins`, so the data's are not used.", function.title)
+        return Stream(pairs, RewardObjective(self.model, loss, function))
 
     def evaluator(self, data: Examples, loss: RewardLoss) -> Evaluator:
         return partial(evaluate_reward_model, data=data)
 
 
 class RewardObjective(Objective):
-    def __init__(self, model: RewardModel, loss: RewardLoss) -> None:
-        self.model, self.loss = model, loss
+    def __init__(self, model: RewardModel, loss: RewardLoss, function: UserLoss | None) -> None:
+        self.model, self.loss, self.function = model, loss, function
 
     def preview(self, example: Pair) -> list[Shown]:
         return preview_pair(example, self.model.backbone.tokenizer)
@@ -77,5 +81,9 @@ class RewardObjective(Objective):
     def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
         chosen, rejected = self.model(self.model.counted([side for pair in pairs for side in pair.sides])).view(-1, 2).T
         margins = put([pair.margin for pair in pairs], chosen.device)
-        losses = bradley_terry(chosen, rejected, margins, self.loss.center)
+        if self.function:
+            arguments = {"chosen": chosen.clone(), "rejected": rejected.clone(), "margins": margins}
+            losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
+        else:
+            losses = bradley_terry(chosen, rejected, margins, self.loss.center)
         return {"loss": losses.sum(), "accuracy": (chosen > rejected).sum(), "margin": (chosen - rejected).sum()}

@@ -48,6 +48,9 @@ class EmbedLoss(LossSettings):
             return value.split(",")
         return [value] if isinstance(value, int) else value
 
+    def replaced_by_function(self) -> list[str]:
+        return [key for key in super().replaced_by_function() if key not in ("negatives", "dimensions", "layers")]
+
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         scored = data.shape is SCORED_PAIRS
         if data.shape is TEXTS and not self.teacher:
@@ -55,6 +58,10 @@ class EmbedLoss(LossSettings):
                 "data.train has no column for a positive or a score, and texts alone can only be distilled. "
                 "Name the column with data.columns.positive=COLUMN, or give a loss.teacher."
             )
+        if self.function:
+            if scored and self.negatives is not None:
+                raise SettingsError("loss.negatives has no effect on scored pairs.")
+            return self
         has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
         loss = self.with_defaults(scored, has_negatives, bool(self.teacher and is_reranker(locate(self.teacher))))
         if scored and not self.teacher and all(pair.score == data[0].score for pair in data):

@@ -17,7 +17,11 @@ from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.losses import Loss, nested
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
-from regraft.tasks import Evaluator, Lazy, Objective, Recipe, Shown, Stream, Task, Update
+from regraft.tasks import Evaluator, Lazy, Objective, Recipe, Shown, Stream, Task, Update, UserLoss
+
+# What a user's loss is given, and what else it may ask for.
+OF_PAIRS = ("first", "second", "labels"), ()
+OF_QUERIES = ("queries", "positives", "negatives"), ("owners", "known")
 
 
 class EmbedRecipe(Recipe):
@@ -39,7 +43,8 @@ class EmbedTask(Task):
         return "spearman" if is_scored(data) else "ndcg@10"
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
-        objective = EmbedObjective(self.model, data, loss, open_teacher(self, loss.teacher))
+        function = self.user_loss(loss, *(OF_PAIRS if is_scored(data) else OF_QUERIES))
+        objective = EmbedObjective(self.model, data, loss, open_teacher(self, loss.teacher), function)
         return Stream(objective.examples, objective)
 
     def evaluator(self, data: Examples | Collection, loss: EmbedLoss) -> Evaluator:
@@ -62,8 +67,10 @@ class Batch(NamedTuple):
 class EmbedObjective(Objective):
     """One loss on the vectors of the whole step. The engine makes them in micro-batches, as GradCache does."""
 
-    def __init__(self, model: Embedder, data: Examples, loss: EmbedLoss, teacher: Teacher | None) -> None:
-        self.model, self.shape, self.loss, self.teacher = model, data.shape, loss, teacher
+    def __init__(
+        self, model: Embedder, data: Examples, loss: EmbedLoss, teacher: Teacher | None, function: UserLoss | None
+    ) -> None:
+        self.model, self.shape, self.loss, self.teacher, self.function = model, data.shape, loss, teacher, function
         layers = range(1, model.depth) if loss.layers == "all" else loss.layers or ()
         model.check_cut("loss.dimensions", max(loss.dimensions or [1]), "loss.layers", max(layers, default=1))
         self.earlier_layers = sorted(set(layers) - {model.depth})
@@ -112,6 +119,8 @@ class EmbedObjective(Objective):
     def _loss(self, batch: Batch) -> Loss:
         device = self.model.device
         owners = put(batch.owners, device)
+        if self.function:
+            return partial(self._by_function, self.function, batch)
         if self.loss.target == "vectors":
             return self.distillation.on_vectors(batch.texts)
         if self.loss.target == "scores":
@@ -122,3 +131,14 @@ class EmbedObjective(Objective):
         # Scores become their places in sorted order, since two close ones could be equal in fp32.
         order = {score: place for place, score in enumerate(sorted({*batch.scores, self.top_score}))}
         return self.loss.on_pairs(put([order[score] for score in batch.scores], device), order[self.top_score])
+
+    def _by_function(self, function: UserLoss, batch: Batch, vectors: torch.Tensor) -> torch.Tensor:
+        device, count = vectors.device, len(batch.queries)
+        if self.shape is not QUERY_ROWS:
+            first, second = (own.clone() for own in vectors.chunk(2))
+            return function.giving([], "one number", first=first, second=second, labels=put(batch.scores, device))
+        parts = (own.clone() for own in vectors.split([count, count, len(batch.documents) - count]))
+        arguments = dict(zip(OF_QUERIES[0], parts, strict=True))
+        arguments["owners"] = put(batch.owners[count:], device).long()
+        arguments["known"] = put(self.positives.known(batch.queries, batch.documents), device)
+        return function.giving([], "one number", **arguments)

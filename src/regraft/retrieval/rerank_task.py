@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -20,7 +21,7 @@ from regraft.retrieval.rerank_evaluation import Slate, evaluate_slates, slates
 from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.settings import RerankerSettings
 from regraft.retrieval.shapes import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS
-from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, summed
+from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, UserLoss, summed
 from regraft.tokens import Tokens
 
 SHAPES = QUERY_ROWS, LABELLED_PAIRS, SCORED_PAIRS
@@ -34,18 +35,21 @@ class RerankLoss(LossSettings):
     negatives: PositiveInt | None = Field(None, description="The most used for a query. Default: all.")
     teacher: str | None = Field(None, description="`distill`: a reranker or an embedder.")
 
+    def replaced_by_function(self) -> list[str]:
+        return ["name", "scale", "teacher"]
+
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         labelled = data.shape is not QUERY_ROWS
         name = self.name or ("distill" if self.teacher else "binary" if labelled else "listwise")
         if (name == "distill") != bool(self.teacher):
             raise SettingsError("loss.name=distill and loss.teacher go together.")
         if name == "binary" and labelled and self.negatives:
-            raise SettingsError("loss.negatives has no effect with loss.name=binary on labelled pairs.")
+            raise SettingsError("loss.negatives has no effect on labelled pairs that are taken one by one.")
         if not (labelled or any(row.negatives for row in data)):
             raise SettingsError("A reranker learns from negatives, and here are none. Add them with `regraft mine`.")
         if self.teacher:
             locate(self.teacher)
-        return self.updated({"name": name})
+        return self if self.function else self.updated({"name": name})
 
 
 class RerankRecipe(Recipe):
@@ -74,7 +78,8 @@ class RerankTask(Task):
         examples = Store(_examples(data, loss), Slate)
         if data.shape is QUERY_ROWS:
             self.dropped += len(data) - len(slates(data, loss.negatives, quiet=True))
-        return Stream(examples, RerankObjective(self.model, loss, open_teacher(self, loss.teacher)))
+        function, by_pair = self.user_loss(loss, ("scores", "labels")), data.shape is not QUERY_ROWS
+        return Stream(examples, RerankObjective(self.model, loss, open_teacher(self, loss.teacher), function, by_pair))
 
     def evaluator(self, data: Examples, loss: RerankLoss) -> Evaluator:
         return partial(evaluate_slates, queries=slates(data))
@@ -86,8 +91,10 @@ class Item(NamedTuple):
 
 
 class RerankObjective(Objective):
-    def __init__(self, model: Reranker, loss: RerankLoss, teacher: Teacher | None) -> None:
-        self.model, self.loss, self.teacher = model, loss, teacher
+    def __init__(
+        self, model: Reranker, loss: RerankLoss, teacher: Teacher | None, function: UserLoss | None, by_pair: bool
+    ) -> None:
+        self.model, self.loss, self.teacher, self.function, self.by_pair = model, loss, teacher, function, by_pair
 
     def preview(self, example: Slate) -> list[Shown]:
         pairs = zip(example.gains, self._item(example).sequences, strict=True)
@@ -95,12 +102,32 @@ class RerankObjective(Objective):
 
     def updates(self, batch: list[Slate], step: int) -> list[Update]:
         items = list(map(self._item, batch))
+        if self.function:
+            return [self._by_function(self.function, items)]
         sequences = [item.sequences for item in items]
         divisor = sum(map(len, sequences)) if self.loss.name == "binary" else len(items)
         return [summed(self.model.engine, items, sequences, lambda part: {"loss": self._loss(part)}, divisor)]
 
     def _item(self, slate: Slate) -> Item:
         return Item(slate, self.model.tokenize([(slate.query, text) for text in slate.documents]))
+
+    def _by_function(self, function: UserLoss, items: list[Item]) -> Update:
+        """It is given one query's candidates at a time, or all of the step's labelled pairs."""
+
+        def loss(own: list[Item]) -> dict[str, Tensor]:
+            scores = self.model([sequence for item in own for sequence in item.sequences])
+            labels = put([gain for item in own for gain in item.slate.gains], scores.device)
+            sizes = [len(scores)] if self.by_pair else [len(item.sequences) for item in own]
+            groups = zip(scores.split(sizes), labels.split(sizes), strict=True)
+            return {
+                "loss": torch.stack(
+                    [function.giving([], "one number", scores=s.clone(), labels=y) for s, y in groups]
+                ).sum()
+            }
+
+        if self.by_pair:
+            return Update(1, lambda: [loss(items)])
+        return summed(self.model.engine, items, [item.sequences for item in items], loss, len(items))
 
     def _loss(self, items: list[Item]) -> Tensor:
         logits = self.loss.scale * self.model([sequence for item in items for sequence in item.sequences])
@@ -115,6 +142,9 @@ class RerankObjective(Objective):
 
 
 def _examples(data: Examples, loss: RerankLoss) -> Iterator[Slate]:
+    if loss.function and data.shape is not QUERY_ROWS:
+        yield from (Slate(pair.text1, [pair.text2], [pair.score]) for pair in data)
+        return
     if loss.name == "binary" and data.shape is not QUERY_ROWS:
         # Labels are probabilities. Any other range is stretched to that one.
         low, high = min(0.0, *(pair.score for pair in data)), max(1.0, *(pair.score for pair in data))

@@ -49,9 +49,11 @@ class GrpoObjective(RlObjective):
         return {}
 
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
-        # With no advantage and no other term, a completion has no gradient and need not be computed.
-        yield {"loss": torch.zeros(()), "clip_fraction": torch.zeros(())}
-        yield from super().parts([r for r in rollouts if self.kl or self.loss.entropy or r.advantages[0]], step)
+        if not (self.kl or self.loss.entropy or self.function):
+            # With no advantage and no other term, a completion has no gradient and need not be computed.
+            rollouts = [rollout for rollout in rollouts if rollout.advantages[0]]
+            yield {"loss": torch.zeros(()), "clip_fraction": torch.zeros(())}
+        yield from super().parts(rollouts, step)
 
 
 class GrpoTask(RlTask):

@@ -18,10 +18,12 @@ from regraft.policy.rewards import Rewards, attempts_of
 from regraft.policy.shapes import Exchange, question_of
 from regraft.rl.losses import adapt_kl, clipped_policy_loss, importance_ratio, kl_estimate
 from regraft.rl.settings import RlLoss, RlRecipe
-from regraft.tasks import Objective, Shown, Update
+from regraft.tasks import Objective, Shown, Update, UserLoss
 from regraft.tokens import Tokens, predicting
 
 SAMPLES_LOGGED = 4
+# What a user's loss is given, and what else it may ask for.
+ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask"), ("reference_logprobs", "entropies")
 Prompt = tuple[int, Exchange]  # With its row in the data.
 
 
@@ -50,6 +52,7 @@ class Rollout:
 
 class RlObjective(Objective):
     kl_in_loss = False  # PPO puts its KL term in the reward instead.
+    function: UserLoss | None = None  # In place of the clipped term.
 
     def __init__(
         self, model: Policy, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
@@ -138,18 +141,26 @@ class RlObjective(Objective):
 
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
         loss, sequences = self.loss, [rollout.sequence for rollout in rollouts]
-        output = self.model.head.log_probabilities(sequences, self.decoding.temperature, entropy=bool(loss.entropy))
+        entropy = bool(loss.entropy or (self.function and self.function.wants("entropies")))
+        output = self.model.head.log_probabilities(sequences, self.decoding.temperature, entropy)
         logprobs, weights, advantages = output[..., 0], self.weights(rollouts), self.stacked(rollouts, "advantages")
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
         old = logprobs.detach() if self.passes == self.train.minibatches == 1 else self.stacked(rollouts, "logprobs")
         ratio = importance_ratio(logprobs - old, weights > 0, loss.ratio)
         losses, clipped = clipped_policy_loss(ratio, advantages, loss.clip, loss.clip_high or loss.clip, loss.dual_clip)
+        if self.function:
+            reference = None if self.reference is None else self.stacked(rollouts, "reference")
+            given = logprobs.clone(), old.clone(), advantages, weights > 0, reference, output[..., -1].clone()
+            arguments = dict(zip(sum(ARGUMENTS, ()), given, strict=True))
+            losses = self.function.giving(logprobs.shape, "a loss for each token", **arguments).where(weights > 0, 0)
         if self.kl_in_loss and self.kl:
             estimate = kl_estimate(logprobs - self.stacked(rollouts, "reference"), str(loss.kl_estimator))
             losses = losses + self.kl * (logprobs - old).exp() * estimate
         if loss.entropy:
             losses = losses - loss.entropy * output[..., 1]
-        return {"loss": (losses * weights).sum(), "clip_fraction": (clipped * weights).sum()}
+        return {"loss": (losses * weights).sum()} | (
+            {} if self.function else {"clip_fraction": (clipped * weights).sum()}
+        )
 
     def _count(self, rollout: Rollout) -> int:
         return {"token": len(rollout), "sequence": 1, "constant": self.decoding.max_new_tokens}[self.loss.aggregate]

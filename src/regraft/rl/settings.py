@@ -39,6 +39,9 @@ class RlLoss(LossSettings):
     )
     ratio: Literal["token", "sequence"] = Field("token", description="`sequence` is GSPO: one ratio for a completion.")
 
+    def replaced_by_function(self) -> list[str]:
+        return ["clip", "clip_high", "dual_clip", "ratio"]
+
     def with_defaults(self, kl: float, estimator: str) -> Self:
         kl = kl if self.kl is None else self.kl
         if not kl and (self.kl_target or self.kl_estimator):

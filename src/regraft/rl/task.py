@@ -11,7 +11,7 @@ from regraft.policy.rewards import Rewards
 from regraft.policy.shapes import policy_shapes
 from regraft.policy.task import PolicyTask
 from regraft.progress import log
-from regraft.rl.objective import RlObjective, Rollout, sequence_kls
+from regraft.rl.objective import ARGUMENTS, RlObjective, Rollout, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.tasks import Evaluator, Lazy, Stream
 
@@ -36,9 +36,11 @@ class RlTask(PolicyTask):
         return "reward"
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
-        objective = self.make_objective(
-            self.model, self.reference if loss.kl else None, self.rewards, self.recipe, loss
-        )
+        function = self.user_loss(loss, *ARGUMENTS)
+        compared = loss.kl or (function and "reference_logprobs" in function.parameters)
+        reference = self.reference if compared else None
+        objective = self.make_objective(self.model, reference, self.rewards, self.recipe, loss)
+        objective.function = function
         return Stream(Lazy(len(data), lambda row: (row, data[row])), objective)
 
     def evaluator(self, data: Examples, loss: RlLoss) -> Evaluator:

@@ -73,17 +73,18 @@ def choose_columns(
 
 
 def hold_out(
-    rows: list[dict[str, Any]], target: Column, seed: int
+    rows: list[dict[str, Any]], target: Column, share: float, seed: int
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The rows to train on, and a tenth to evaluate on that follows the target's classes or range."""
+    """The rows to train on, and a `share` to evaluate on that follows the target's classes or range."""
     random = np.random.default_rng([seed, len(rows)])
-    values, stride = [row[target.name] for row in rows], round(1 / HELD_OUT_SHARE)
+    values, stride = [row[target.name] for row in rows], 1 / share
 
     def stratum(row: int) -> tuple[bool, Any]:
         return values[row] is None, (values[row] or 0) if target.type == "number" else str(values[row])
 
     order = sorted(random.permutation(len(rows)).tolist(), key=stratum)
-    chosen = set(order[random.integers(stride) :: stride] if len(rows) >= stride else ())
+    places = (random.integers(int(stride)) + np.arange(len(rows)) * stride + 1e-6).astype(int)
+    chosen = {order[place] for place in places if place < len(rows) >= stride}
     if isinstance(target, Category | Binary):  # A class's only row must be trained on.
         counts = Counter(values)
         chosen = {i for i in chosen if counts[values[i]] > 1}

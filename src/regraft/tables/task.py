@@ -21,11 +21,12 @@ from regraft.retrieval.settings import EmbedderSettings
 from regraft.tables.columns.types import Text
 from regraft.tables.encoders import EncoderPlan, Reading, TextEncoders, embed_cached
 from regraft.tables.evaluation import Gold
-from regraft.tables.fitting import choose_columns, fit_schema, hold_out
+from regraft.tables.fitting import HELD_OUT_SHARE, choose_columns, fit_schema, hold_out
 from regraft.tables.model import Blueprint, Prepared, TabularModel
 from regraft.tables.reading import RawTable, Rows, of_split, rows_to_evaluate, table_shape, with_targets
 from regraft.tables.recipe import TabularRecipe, backbones_of
-from regraft.tasks import Evaluator, Found, Objective, RunData, Shown, Start, Stream, Task, Update, summed
+from regraft.tasks import Evaluator, Found, Objective, RunData, Shown, Start, Stream, Task, Update, UserLoss, summed
+from regraft.tasks.sets import fraction_of, named_sets
 from regraft.tokens import Tokens
 
 Item = tuple[int, dict[str, Tokens | None]]  # A row's number, and its sequences by column.
@@ -40,22 +41,30 @@ class TabularTask(Task):
         return RawTable(source, settings, split)
 
     @classmethod
+    def main_metric(cls, data: Rows) -> str:
+        return "loss"
+
+    @classmethod
     def read_data(cls, recipe: TabularRecipe) -> RunData:
         if recipe.data.columns:
             raise SettingsError("A table's columns are named by input_features and output_features, not data.columns.")
-        table = cls.read(recipe.data.train, recipe.data, "train")
+        if any(any(named_sets(getattr(recipe.data, key), key)) for key in ("train", "eval")):
+            raise SettingsError("A table model has one data.train and one data.eval. Give several files as a list.")
+        table, share = cls.read(recipe.data.train, recipe.data, "train"), fraction_of(recipe.data.eval)
         inputs, outputs, columns = choose_columns(table, recipe.input_features, recipe.output_features, recipe.types)
         found: Found = recipe.for_inputs(inputs) | {"output_features": outputs}
+        if recipe.loss.function and any(feature.loss or feature.class_weights for feature in outputs):
+            raise SettingsError("A target's `loss` and `class_weights` have no effect with loss.function.")
         shape, targets = table_shape(list(columns.values())), [feature.name for feature in outputs]
         rows, splits = table.read(shape)
         training = with_targets(Rows(of_split(rows, splits, "train")), targets, table.name).values
         held_out = of_split(rows, splits, "validation") if recipe.data.eval is None else []
         if unused := len(splits) - splits.count("train") - len(held_out):
             log.info("%d rows are not used, by their %s.", unused, table.split_column)
-        if recipe.data.eval is not None:
+        if recipe.data.eval is not None and share is None:
             held_out = rows_to_evaluate(cls.read(recipe.data.eval, recipe.data, "test"), shape, "validation").values
         elif not held_out:
-            training, held_out = hold_out(training, columns[targets[0]], recipe.train.seed)
+            training, held_out = hold_out(training, columns[targets[0]], share or HELD_OUT_SHARE, recipe.train.seed)
             log.info("Holding out %d rows to evaluate on.", len(held_out))
         for feature in found["input_features"]:
             if feature.encoder and isinstance(column := columns[feature.name], Text):
@@ -95,7 +104,8 @@ class TabularTask(Task):
         rates = {
             f"encoders.{readings[name].encoder}.": own.learning_rate or 0 for name, own in backbones if own.trainable
         }
-        self.objective = TableObjective(self.model, data, rates)
+        function = self.user_loss(loss, ("outputs", "targets"), ("name",))
+        self.objective = TableObjective(self.model, data, rates, function)
         return Stream(range(len(data)), self.objective)
 
     def evaluator(self, data: Rows, loss: tasks.LossSettings) -> Evaluator:
@@ -120,7 +130,10 @@ class TabularTask(Task):
 class TableObjective(Objective):
     """Its examples are the numbers of the training rows."""
 
-    def __init__(self, model: TabularModel, rows: Rows, learning_rates: dict[str, float]) -> None:
+    def __init__(
+        self, model: TabularModel, rows: Rows, learning_rates: dict[str, float], function: UserLoss | None
+    ) -> None:
+        self.function = function
         self.model, self.learning_rates, self.gold = model, learning_rates, Gold(model.schema.targets, rows.values)
 
     @cached_property
@@ -155,6 +168,11 @@ class TableObjective(Objective):
         outputs = self.model(self.model.encode(self.prepared, rows, [tokens for _, tokens in items]))
         for number, (target, own) in enumerate(zip(self.gold.targets, outputs, strict=True)):
             (gold, known), weight = self.gold.encoded[number], weights[number]
-            losses = target.losses(own, put(gold[rows], own.device))
-            parts[f"{target.name}/loss"] = weight * (losses * put(known[rows], own.device)).sum()
+            truth, given = put(gold[rows], own.device), put(known[rows], own.device)
+            if self.function and given.any():
+                arguments = {"outputs": own[given], "targets": truth[given], "name": target.name}
+                losses = self.function.giving([int(given.sum())], "a loss for each row", **arguments)
+            else:
+                losses = target.losses(own, truth) * given
+            parts[f"{target.name}/loss"] = weight * losses.sum()
         return {"loss": torch.stack(list(parts.values())).sum(), **(parts if len(parts) > 1 else {})}

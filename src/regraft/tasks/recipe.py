@@ -1,28 +1,23 @@
 """The settings of `train`."""
 
-from typing import Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, field_validator
 
 from regraft.backbone.settings import AdapterSettings, ModelSettings, Runtime
 from regraft.io.settings import DataSettings
-from regraft.settings import Settings
+from regraft.tasks.loss import LossSettings
 from regraft.training.parallel.settings import ParallelSettings
 from regraft.training.settings import TrainSettings
-
-
-class LossSettings(Settings):
-    """The `loss.*` settings of one task."""
-
-    def resolve(self, data: Any, recipe: Any) -> Self:
-        """With the defaults that follow from one training set. Refuses what does not fit it."""
-        return self
+from regraft.user_code import Code, recorded
 
 
 class Recipe(Runtime):
     """A task narrows `model`, `data` and `loss`, and may add groups."""
 
-    task: str = Field(description="What to train.")
+    task: Annotated[Any, PlainSerializer(recorded)] = Field(
+        description="What to train: a task's name, or your own `Task` as `file.py:Name`."
+    )
     output: str | None = Field(None, min_length=1, description="The run's folder. Default: `runs/<task>`.")
     model: ModelSettings
     adapter: AdapterSettings = AdapterSettings()
@@ -30,3 +25,11 @@ class Recipe(Runtime):
     loss: LossSettings = LossSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
+    callbacks: list[Code] = Field(
+        [], description="Functions `f(record, model)`, called with each line of `metrics.jsonl`. `True` ends the run."
+    )
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else [] if given is None else [given]

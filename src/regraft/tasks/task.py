@@ -1,7 +1,7 @@
 """A task turns a recipe into what the loop takes: a model, streams and evaluators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.backbone import adapters
@@ -9,15 +9,22 @@ from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Model
 from regraft.backbone.opening import locate
 from regraft.backbone.source import Source
-from regraft.evaluation.result import Evaluator
-from regraft.tasks.recipe import LossSettings, Recipe
+from regraft.errors import SettingsError
+from regraft.evaluation.result import AnyEvaluator
+from regraft.io.shapes import Shape, read_examples
+from regraft.settings import narrowed
+from regraft.tasks.loss import LossSettings, UserLoss
+from regraft.tasks.recipe import Recipe
+from regraft.tasks.sets import SetSpec, fraction_of, hold_out, named_sets, within
 from regraft.training.objective import Stream
 
 Found = dict[str, Any]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
 
+ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {})
+
 
 class TrainingSet(NamedTuple):
-    data: Any  # It has a length, a `fingerprint`, and a count of the rows `skipped`.
+    data: Any  # It has a length and items. It may have a `fingerprint`, and a count of the rows `skipped`.
     loss: LossSettings
     weight: float = 1.0
 
@@ -49,32 +56,67 @@ class Task(ABC):
         self.model, self.recipe = model, recipe
         self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
         self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
+        self.user_losses: list[tuple[Any, UserLoss]] = []
         self.dropped = 0  # Rows that were read, and have nothing to teach.
 
+    def __init_subclass__(cls) -> None:
+        if cls.recipe_type is Recipe and hasattr(cls, "model_type"):
+            cls.recipe_type = narrowed(Recipe, model=cls.model_type.settings_type)
+
     @classmethod
-    @abstractmethod
     def read(cls, source: Any, settings: Any, split: str) -> Any:
-        """Read and check all of a data set. `split` is `train` for training data, else `test`."""
+        """Read and check all of a data set: by default, each row as a dict. `split` is `train`, or else `test`."""
+        if settings.columns:
+            raise SettingsError("data.columns has no effect, since this task takes whole rows.")
+        return read_examples(source, [ROWS], settings, split)
 
     @abstractmethod
     def stream(self, data: Any, loss: Any) -> Stream:
         """For one training set."""
 
-    @abstractmethod
-    def evaluator(self, data: Any, loss: Any) -> Evaluator:
-        """For one held-out set."""
+    def evaluator(self, data: Any, loss: Any) -> AnyEvaluator | None:
+        """For one held-out set. By default, the loss of training is taken on it."""
+        return None
+
+    def user_loss(self, loss: LossSettings, usual: Sequence[str], further: Sequence[str] = ()) -> UserLoss | None:
+        """`loss.function`, if it is given, for calls with these arguments. Sets with equal settings share it."""
+        if loss.function is None:
+            return None
+        for key, made in self.user_losses:
+            if key == (loss, usual):
+                return made
+        self.user_losses.append(((loss, usual), made := UserLoss(loss, usual, further)))
+        return made
 
     @classmethod
-    def main_metric(cls, data: Any) -> str:
-        """What the best step is judged by, unless the recipe says."""
-        return "loss"
+    def main_metric(cls, data: Any) -> str | None:
+        """What the best step is judged by, unless the recipe says. By default, the first metric."""
+        return None
 
     @classmethod
     def read_data(cls, recipe: Any) -> RunData:
-        data = cls.read(recipe.data.train, recipe.data, "train")
-        loss = recipe.loss.resolve(data, recipe)
-        held_out = {} if recipe.data.eval is None else {"": cls.read(recipe.data.eval, recipe.data, "test")}
-        return RunData({"": TrainingSet(data, loss)}, held_out, {"loss": loss})
+        training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
+
+        def read(key: str, name: str, spec: SetSpec) -> Any:
+            own = (training[name].reading if name in training else {}) | spec.reading
+            with within(key, name):
+                settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
+                return cls.read(spec.source, settings, "train" if key == "train" else "test")
+
+        rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
+        for name, spec in held_out.items():
+            if (share := fraction_of(spec.source)) is None:
+                evaluated[name] = read("eval", name, spec)
+            elif name and name not in rows and len(rows) > 1:
+                raise SettingsError(f"data.eval.{name} is a fraction, so it needs a training set's name: {list(rows)}.")
+            for own in [] if share is None else [name] if name in rows else list(rows):
+                rows[own], evaluated[name or own] = hold_out(rows[own], share or 0, recipe.train.seed)
+        sets = {}
+        for name, spec in training.items():
+            with within("train", name):
+                loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
+            sets[name] = TrainingSet(rows[name], loss, spec.weight)
+        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {})
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:

@@ -33,6 +33,8 @@ class Progress:
     totals: dict[str, int] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)  # How much of each log belongs to the steps so far.
     objectives: dict[str, Any] = field(default_factory=dict)  # Each stream's state, by its name.
+    callbacks: dict[str, str] = field(default_factory=dict)  # The state of those that have any.
+    stopped: bool = False  # By a callback.
     details: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation, for the report.
     digests: dict[str, str] = field(default_factory=dict)  # Of the checkpoint's other files.
 
@@ -90,8 +92,8 @@ class Checkpoints:
     def tensors(self, step: int) -> dict[str, torch.Tensor]:
         return load_file(self.path(step) / STATE / "state.safetensors")
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Leave `keep` checkpoints up to step `newest`, and the best step that each of them knows."""
+    def prune(self, newest: int, keep: int | None) -> None:
+        """Leave `keep` checkpoints, or all, up to step `newest`, and the best step that each of them knows."""
         kept = [step for step in self.steps() if step <= newest][:keep]
         for step in list(kept):
             try:

@@ -58,7 +58,7 @@ class Stream(NamedTuple):
     """Examples, and the objective that learns from them. An epoch goes through them `weight` times."""
 
     data: Any  # Anything with a length and an item at each index: a list, a Dataset.
-    objective: Objective
+    objective: Any  # An Objective; or a function or module `f(model, batch)` that returns the batch's loss.
     weight: float = 1.0
 
 

@@ -1,7 +1,8 @@
-"""AdamW with its schedule, clipping and fp16 loss scaling. It never applies a gradient that is not finite."""
+"""The optimizer, with its schedule, clipping and fp16 loss scaling. It never applies a gradient that is not finite."""
 
 import math
 from collections import defaultdict
+from collections.abc import Container, Set
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from regraft.errors import RunError, SettingsError, require_extra
 from regraft.training.objective import Update
 from regraft.training.settings import TrainSettings
 from regraft.world import World, local_part, part_like
@@ -24,7 +26,20 @@ def rate_factor(settings: TrainSettings, step: int, steps: int) -> float:
     if step <= warmup:
         return step / warmup
     done = (step - warmup - 1) / (steps - warmup)
-    return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[settings.schedule]
+    left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[settings.schedule]
+    return left + (1 - left) * settings.min_learning_rate / (settings.learning_rate or 1)
+
+
+def check_optimizer(settings: TrainSettings, world: World) -> None:
+    if settings.optimizer != "adamw" and world.sharded:
+        raise SettingsError(
+            f"train.optimizer={settings.optimizer} works on whole matrices, "
+            "so it runs only with parallel.strategy=ddp and parallel.tensor=1."
+        )
+    if settings.min_learning_rate and settings.schedule == "constant":
+        raise SettingsError("train.min_learning_rate has no effect with train.schedule=constant.")
+    if settings.min_learning_rate > (settings.learning_rate or 0):
+        raise SettingsError(f"train.min_learning_rate is above train.learning_rate, {settings.learning_rate}.")
 
 
 class ParameterGroup(NamedTuple):
@@ -38,18 +53,25 @@ class Outcome(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, groups: list[ParameterGroup], settings: TrainSettings, world: World) -> None:
+    def __init__(
+        self, groups: list[ParameterGroup], settings: TrainSettings, world: World, embeddings: Container[Tensor] = ()
+    ) -> None:
+        """`embeddings` stay with AdamW: their rare rows are unstable in 8 bits, and Muon is not made for them."""
+        check_optimizer(settings, world)
         self.groups, self.settings, self.world = groups, settings, world
         self.parameters = {name: weight for group in groups for name, weight in group.parameters.items()}
         self.scale, self.calm = FIRST_SCALE if settings.precision == "fp16" else 1.0, 0
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
         self._parts = {name: local_part(weight.detach()) for name, weight in self.parameters.items()}
-        options = []
-        for group, decays in product(groups, (True, False)):
-            parts = [self._parts[name] for name, weight in group.parameters.items() if (weight.ndim > 1) == decays]
-            decay = settings.weight_decay * decays
-            options.append({"params": parts, "weight_decay": decay, "peak": group.learning_rate})
-        self._adamw = torch.optim.AdamW(options, fused=True)
+        self._owners: dict[str, torch.optim.Optimizer] = {}
+        matrices = {
+            name
+            for name, weight in self.parameters.items()
+            if weight.ndim > 1 and min(weight.shape) > 1 and weight not in embeddings
+            if settings.optimizer == "adamw8bit" or (settings.optimizer == "muon" and weight.ndim == 2)
+        }
+        self._add(settings.optimizer, matrices)
+        self._add("adamw", self.parameters.keys() - matrices)
 
     def accumulate(self, update: Update) -> dict[str, float]:
         """Leave the update's gradient, over all its parts and processes, on the weights. Returns its figures."""
@@ -74,9 +96,10 @@ class Optimizer:
         if finite:
             for group, norm in zip(self.groups, norms, strict=True):
                 self._unscale_and_clip(group, norm)
-            for options in self._adamw.param_groups:
-                options["lr"] = options["peak"] * factor
-            self._adamw.step()
+            for optimizer in dict.fromkeys(self._owners.values()):
+                for options in optimizer.param_groups:
+                    options["lr"] = options["peak"] * factor
+                optimizer.step()
         self._clear()
         if self.settings.precision == "fp16":
             self.calm = (self.calm + 1) % CALM_UPDATES if finite else 0
@@ -88,18 +111,43 @@ class Optimizer:
         tensors = {"scaling": torch.tensor([self.scale, self.calm])}
         for name, weight in self.parameters.items():
             tensors[f"weight/{name}"] = self.world.full_tensor(weight)
-            if state := self._adamw.state.get(self._parts[name]):
-                tensors[f"step/{name}"] = state["step"]
-                tensors |= {f"{key}/{name}": self.world.full_tensor(weight, state[key]) for key in MOMENTS}
+            for key, value in self._owners[name].state.get(self._parts[name], {}).items():
+                # bitsandbytes counts steps in an int, and its weights share their tables of levels.
+                own = self.world.full_tensor(weight, value) if key in MOMENTS else torch.as_tensor(value)
+                tensors[f"{key}/{name}"] = own.clone() if key.startswith("qmap") else own
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.scale, self.calm = float(tensors["scaling"][0]), int(tensors["scaling"][1])
-        for name, weight in self.parameters.items():
-            part = self._parts[name].copy_(part_like(weight, tensors[f"weight/{name}"]))
-            if f"step/{name}" in tensors:
-                moments = {key: part_like(weight, tensors[f"{key}/{name}"]) for key in MOMENTS}
-                self._adamw.state[part] = {"step": tensors[f"step/{name}"].to(part.device, copy=True), **moments}
+        for key, _, name in (entry.partition("/") for entry in tensors):
+            if name in self.parameters:
+                weight, part, stored = self.parameters[name], self._parts[name], tensors[f"{key}/{name}"]
+                own = part_like(weight, stored) if key in ("weight", *MOMENTS) else stored.to(part.device, copy=True)
+                if key == "weight":
+                    part.copy_(own)
+                else:
+                    self._owners[name].state[part][key] = int(own) if own.dtype == torch.long else own
+        if missing := [name for name in self.parameters if f"weight/{name}" not in tensors]:
+            raise RunError(f"The checkpoint has no weight {missing[0]}. Start afresh with --overwrite.")
+
+    def _add(self, kind: str, names: Set[str]) -> None:
+        settings, options = self.settings, []
+        for group, decays in product(self.groups, (True, False)):
+            parts = [self._parts[n] for n, w in group.parameters.items() if n in names and (w.ndim > 1) == decays]
+            decay = settings.weight_decay * decays
+            options += [{"params": parts, "weight_decay": decay, "peak": group.learning_rate}] if parts else []
+        if not options:
+            return
+        made: torch.optim.Optimizer
+        if kind == "muon":  # Scaled so that AdamW's learning rates suit it.
+            made = torch.optim.Muon(options, adjust_lr_fn="match_rms_adamw")
+        elif kind == "adamw8bit":
+            made = require_extra("bitsandbytes", "quantize").optim.AdamW8bit(
+                options, 0, settings.betas, settings.epsilon
+            )
+        else:
+            made = torch.optim.AdamW(options, betas=settings.betas, eps=settings.epsilon, fused=True)
+        self._owners |= dict.fromkeys(names, made)
 
     def _clear(self) -> None:
         for name, weight in self.parameters.items():
@@ -118,5 +166,5 @@ class Optimizer:
         gradients = [gradient for name in group.parameters if (gradient := self._parts[name].grad) is not None]
         limit = self.settings.max_grad_norm
         shrink = (limit / norm if 0 < limit < norm else 1.0) / self.scale
-        if gradients and shrink != 1:
-            torch._foreach_mul_(gradients, shrink)
+        for gradient in gradients if shrink != 1 else ():
+            gradient.mul_(shrink)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,25 +13,29 @@ from typing import Any
 
 import filelock
 import yaml
+from safetensors.numpy import load_file, save_file
 
 from regraft.backbone.model import Model
 from regraft.backbone.source import Source
 from regraft.errors import ModelError, RunError
+from regraft.evaluation.comparison import Resampled
 from regraft.evaluation.result import finite
 from regraft.files import read_versioned, remove, staged, write_json, write_text
 from regraft.progress import log
-from regraft.run_files import DETAILS, FORMAT, LOCK, RECORD, REPORT
+from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, RECORD, REPORT, RESAMPLED
 from regraft.settings import flatten
 from regraft.training.checkpoints import STATE, Checkpoints
+from regraft.training.trackers import TRACKER_FILES
 
-OUR_FILES = ("model", "checkpoints", "metrics.jsonl", "samples.jsonl", "recipe.yaml", "tensorboard", DETAILS, REPORT)
+LOGS = ("metrics.jsonl", "samples.jsonl")
+OUR_FILES = ("model", "checkpoints", "recipe.yaml", *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED)
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
-MAY_DIFFER = {
-    *("output", "device", "engine", "data.train", "data.eval", "model.precision"),
-    *("train.max_tokens", "train.recompute", "train.save_every", "train.eval_every"),
-    *("train.epochs", "train.max_steps", "train.tensorboard"),
-}
+MAY_DIFFER = re.compile(
+    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|"
+    r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)"
+)
+USERS_CODE = re.compile(r"callbacks|(.*\.)?function")  # It may be mended once it has failed.
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Plan:
     free: frozenset[str] = frozenset()  # Further keys that may differ, having been left to the device.
     rows: dict[str, int] = field(default_factory=dict)  # How many were `read` and `dropped`.
     card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
+    defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
+    bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
 
 
 class Run:
@@ -78,12 +85,16 @@ class Run:
                     folder.rmdir()
             lock.release()
 
+    @property
+    def is_in_use(self) -> bool:
+        return (self.folder / LOCK).exists()
+
     def is_claimed(self) -> bool:
         """As this machine sees it. A network file system may take a moment to show another's file."""
         deadline = time.monotonic() + 60
-        while not (self.folder / LOCK).exists() and time.monotonic() < deadline:
+        while not self.is_in_use and time.monotonic() < deadline:
             time.sleep(0.5)
-        return (self.folder / LOCK).exists()
+        return self.is_in_use
 
     def check_ownership(self) -> None:
         try:
@@ -95,8 +106,8 @@ class Run:
         existing = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
-        if existing == self.folder and any(
-            path.name not in (LOCK, f".{RECORD}.partial") for path in self.folder.iterdir()
+        if existing == self.folder and not all(
+            path.name in (LOCK, f".{RECORD}.partial") or BASE.search(path.name) for path in self.folder.iterdir()
         ):
             raise RunError(
                 f"{self.folder} holds files and is not a regraft run, so it is left alone. Pick another output."
@@ -107,17 +118,17 @@ class Run:
         record = self.record
         if record is None:
             return None
-        before, now = flatten(record["recipe"]), flatten(plan.recipe)
+        mending = record.get("code_failed") or record.get("reward_failed")  # The second is the first release's.
         # A key that the record lacks came with a later release, and its default is what this run did.
-        keys = [key for key in before | now if key in before or key.startswith("data.columns.")]
+        before, now = plan.defaults | flatten(record["recipe"]), plan.defaults | flatten(plan.recipe)
         differences = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in keys
-            if before.get(key) != now.get(key) and key not in MAY_DIFFER | plan.free and not key.startswith("parallel.")
+            for key in before | now
+            if _set_values(before.get(key)) != _set_values(now.get(key))
+            and not (MAY_DIFFER.fullmatch(key) or key in plan.free or (mending and USERS_CODE.fullmatch(key)))
         ]
-        mended = [key for key in plan.fingerprints if key.endswith(".function") and record.get("reward_failed")]
-        changed = dict(record["fingerprints"].items() ^ plan.fingerprints.items())
-        differences += [f"the content of {key} has changed" for key in sorted(changed) if key not in mended]
+        changed = sorted(dict(record["fingerprints"].items() ^ plan.fingerprints.items()))
+        differences += [f"the content of {k} has changed" for k in changed if not (mending and USERS_CODE.fullmatch(k))]
         if plan.steps < record["steps"] and not differences:
             differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
         if differences:
@@ -137,12 +148,13 @@ class Run:
         for name in OUR_FILES if overwrite else (REPORT, DETAILS):
             remove(self.folder / name)
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
-        write_json(self.folder / RECORD, {"format": FORMAT, **record, "rows": plan.rows, "begun_by": command})
+        record |= {"rows": plan.rows, "begun_by": command, "bases": [Path(name).name for name in plan.bases]}
+        write_json(self.folder / RECORD, {"format": FORMAT, **record})
         heading = f"# regraft recipe, format {FORMAT}\n"
         write_text(
             self.folder / "recipe.yaml", heading + yaml.safe_dump(plan.recipe, sort_keys=False, allow_unicode=True)
         )
-        for name in ("metrics.jsonl", "samples.jsonl"):
+        for name in LOGS:
             if (self.folder / name).exists():  # Steps after the checkpoint will be made again.
                 os.truncate(self.folder / name, min(log_sizes.get(name, 0), (self.folder / name).stat().st_size))
 
@@ -162,7 +174,21 @@ class Run:
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
 
     def allow_mended_code(self) -> None:
-        write_json(self.folder / RECORD, {**(self.record or {}), "reward_failed": True})
+        write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
+
+    def keep_resampled(self, resampled: Resampled) -> None:
+        with staged(self.folder / RESAMPLED) as draft:
+            save_file(dict(resampled), draft)
+
+    def resampled(self) -> Resampled:
+        return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
+
+    def prune_bases(self) -> None:
+        """A copy of a Python object stays only while an adapter stands on it."""
+        needed = (self.record or {}).get("bases", ())
+        for path in list(self.folder.glob("*base-*")):
+            if BASE.search(path.name) and path.name not in needed:
+                remove(path)
 
     def discard_if_empty(self) -> None:
         """Leave nothing behind of a run that never made a step."""
@@ -172,11 +198,24 @@ class Run:
 
     def protect(self, inputs: Mapping[str, Source], model: Model) -> None:
         """Refuse models that this run would remove, and bases that another run will."""
+        home = self.folder.resolve()
+
+        def others(places: Iterable[Source]) -> list[Path]:
+            paths = (Path(place.name) for place in places if place.revision is None)
+            return [path for path in paths if not (path.parent == home and BASE.fullmatch(path.name))]
+
         for key, source in inputs.items():
-            if any(Path(place.name).is_relative_to(self.folder.resolve()) for place in source.lineage):
+            if any(path.is_relative_to(home) for path in others(source.lineage)):
                 raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
-        for folder in (Path(place.name) for place in model.bases() if place.revision is None):
+        for folder in others(model.bases()):
             if (folder.parent.parent / RECORD).exists():
                 raise RunError(f"An adapter cannot stand on {folder}, as checkpoints are pruned. Export it first.")
             if (folder.parent / RECORD).exists():
                 log.warning("This adapter will need %s as it is now: do not extend or overwrite that run.", folder)
+
+
+def _set_values(value: Any) -> Any:
+    """Without the unset keys of the groups in a list, to which a later release may have added."""
+    if isinstance(value, dict):
+        return {key: _set_values(own) for key, own in value.items() if own is not None}
+    return list(map(_set_values, value)) if isinstance(value, list | tuple) else value

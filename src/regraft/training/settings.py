@@ -1,11 +1,13 @@
 """The `train.*` settings."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from regraft.errors import SettingsError
 from regraft.settings import Settings
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainSettings(Settings):
@@ -18,7 +20,16 @@ class TrainSettings(Settings):
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     epochs: PositiveInt = Field(1, description="Passes over the data.")
     max_steps: PositiveInt | None = Field(None, description="Wins over `epochs`, and runs as many as it needs.")
-    learning_rate: NonNegativeFloat | None = Field(None, description="AdamW's peak. Default: by task and adapter.")
+    optimizer: Literal["adamw", "adamw8bit", "muon"] = Field(
+        "adamw", description="The last two are for the layers' matrices, and leave embeddings and norms to AdamW."
+    )
+    learning_rate: NonNegativeFloat | None = Field(None, description="The peak. Default: by task and adapter.")
+    min_learning_rate: NonNegativeFloat = Field(0.0, description="What the schedule falls towards.")
+    betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="AdamW's, for its two moments.")
+    epsilon: PositiveFloat = Field(1e-8, description="AdamW's.")
+    freeze: list[str] | str = Field(
+        [], description="Patterns of weights' names, such as `embeddings` or `layers.[0-3]`."
+    )
     weight_decay: NonNegativeFloat = Field(0.0, description="On matrices, not on biases and norms.")
     max_grad_norm: NonNegativeFloat = Field(1.0, description="Clip gradients to this norm; 0 for never.")
     warmup: NonNegativeFloat = Field(0.1, description="Below 1 a fraction of the steps, otherwise a count.")
@@ -29,13 +40,24 @@ class TrainSettings(Settings):
         "auto", description="For autocast and frozen weights. `auto` is bf16 only on a GPU that has it."
     )
     save_every: PositiveInt | None = Field(None, description="Steps between checkpoints. Default: ten minutes.")
+    keep_checkpoints: PositiveInt | Literal["all"] | None = Field(
+        None, description="How many of the newest stay, beside the best; or `all`. Default: 2, and 1 at the end."
+    )
     eval_every: PositiveInt | None = Field(None, description="Steps between evaluations. Default: each epoch.")
     early_stop: PositiveInt | None = Field(None, description="Stop after this many evaluations without a new best.")
     keep: Literal["best", "last"] | None = Field(
         None, description="The step that becomes the model. Default: `best` with held-out data, else `last`."
     )
     best_metric: str | None = Field(None, description="What `best` is judged by. Default: the task's first metric.")
-    tensorboard: bool = Field(False, description="Also log into the run's `tensorboard/`. Needs that extra.")
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(
+        [], description="Any of `tensorboard`, `wandb` and `mlflow`. Each needs the extra of its name."
+    )
+    tensorboard: bool = Field(False, description="The same as `tensorboard` among `train.trackers`.")
+
+    @field_validator("freeze", "trackers", "betas", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return [item.strip() for item in given.split(",")] if isinstance(given, str) else given
 
     @field_validator("warmup")
     @classmethod
@@ -43,6 +65,10 @@ class TrainSettings(Settings):
         if warmup > 1 and not float(warmup).is_integer():
             raise ValueError("give a fraction below 1, or a whole number of steps.")
         return warmup
+
+    @property
+    def all_trackers(self) -> list[str]:
+        return [*self.trackers, *["tensorboard"] * self.tensorboard]
 
     def step_to_keep(self, held_out: bool) -> str:
         """Refuses the settings that need held-out data, if there is none."""

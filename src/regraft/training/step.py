@@ -1,25 +1,30 @@
 """One training step: a batch from one stream, its updates, and the line that reports them."""
 
 import gc
+import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import Model
-from regraft.errors import RunError
+from regraft.engine.engine import Engine
+from regraft.errors import CodeError, RunError
 from regraft.progress import log
-from regraft.training.objective import Stream
-from regraft.training.optimizer import Optimizer, ParameterGroup, rate_factor
+from regraft.training.objective import Objective, Stream
+from regraft.training.optimizer import Optimizer, rate_factor
 from regraft.training.order import Mixture
 from regraft.training.settings import TrainSettings
+from regraft.training.weights import embeddings_of, held_modules, parameter_groups
+from regraft.user_code import UserFunction, blaming, name_of
 
 T = TypeVar("T")
 SMALLEST_BUDGET = 16
@@ -29,37 +34,52 @@ class Step(NamedTuple):
     line: dict[str, Any]  # For metrics.jsonl.
     counts: dict[str, int]  # What it adds to the run's totals.
     samples: list[Mapping[str, Any]]
+    failure: CodeError | None  # What cut it short.
 
 
 class Stepper:
     def __init__(self, model: Model, streams: Mapping[str, Stream], settings: TrainSettings) -> None:
         self.model, self.streams, self.settings, self.world = model, streams, settings, model.world
         self.mixture = Mixture(streams, settings)
-        held = _held_modules(streams)
+        held = held_modules(streams)
         self.modules = {"": model} | {name: module for name, module in held.items() if not isinstance(module, Model)}
-        parts = (part for module in (model, *held.values()) for part in module.modules())
-        self.engines = list(dict.fromkeys(part.engine for part in parts if isinstance(part, Backbone)))
-        self.optimizer = Optimizer(self._parameter_groups(), settings, self.world)
+        self.engines = _engines(model, *held.values())
+        self._plain_modules = {
+            name: own.to(model.device) for name, own in self.modules.items() if name and not _engines(own)
+        }
+        rates = {prefix: rate for own in streams.values() for prefix, rate in own.objective.learning_rates.items()}
+        groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
+        self.optimizer = Optimizer(groups, settings, self.world, embeddings_of(self.modules))
 
     def step(self, step: int) -> Step:
         started = time.perf_counter()
         # Seeded by the step, so that a checkpoint needs no random state and evaluation cannot disturb it.
-        seeds = np.random.SeedSequence([self.settings.seed, step, self.world.dp_rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        seed_all(self.settings.seed, step, self.world.dp_rank)
         self.set_mode(training=True)
         name, places = self.mixture.batch(step)
         data, objective, _ = self.streams[name]
         factor, before = rate_factor(self.settings, step, self.mixture.steps), self._counters()
         figures: dict[str, list[float]] = defaultdict(list)
-        updates, applied = self.within_memory(partial(objective.updates, [data[i] for i in places], step)), 0
-        for update in updates:
-            own = self.within_memory(partial(self.optimizer.accumulate, update))
-            outcome = self.optimizer.apply(own["loss"], factor)
-            applied += outcome.applied
-            for figure, value in {**own, "grad_norm": outcome.norm, **update.figures}.items():
-                figures[figure].append(value)
+
+        def guarded(work: Callable[..., T], *arguments: Any) -> T:
+            with self._blaming(objective):
+                return work(*arguments)
+
+        state, updates, outcomes, failure = objective.state(), [], [], None
+        try:
+            updates = self.within_memory(partial(guarded, lambda: objective.updates([data[i] for i in places], step)))
+            for update in updates:
+                own = self.within_memory(partial(guarded, self.optimizer.accumulate, update))
+                outcomes.append(outcome := self.optimizer.apply(own["loss"], factor))
+                for figure, value in {**own, "grad_norm": outcome.norm, **update.figures}.items():
+                    figures[figure].append(value)
+        except CodeError as error:
+            if not outcomes:
+                objective.restore(state)
+                raise
+            failure = error  # The weights have changed, so the step counts.
         counts = {counter: value - before[counter] for counter, value in self._counters().items()}
-        counts["skipped_updates"] = len(updates) - applied
+        counts["skipped_updates"] = sum(not outcome.applied for outcome in outcomes)
         line = {
             "step": step,
             **({"set": name} if name else {}),
@@ -68,7 +88,16 @@ class Stepper:
             **{counter: count for counter, count in counts.items() if count or counter == "tokens"},
             "seconds": time.perf_counter() - started,
         }
-        return Step(line, counts, [sample for update in updates for sample in update.samples])
+        return Step(line, counts, [sample for update in updates for sample in update.samples], failure)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that resuming needs of the modules and the optimizer. Every process must call this."""
+        return self.optimizer.tensors() | {name: own.clone() for name, own in self._buffers().items()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.optimizer.restore(tensors)
+        for name, own in self._buffers().items():
+            own.copy_(tensors.get(name, own))
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """`work` changes no weight, so if any process runs out of memory, all do it again on a smaller budget."""
@@ -77,6 +106,9 @@ class Stepper:
                 result = work()
                 self.world.all_gather(None)
                 return result
+            except CodeError as error:
+                self.world.give_up(error)
+                raise
             except torch.OutOfMemoryError as error:
                 if self.world.sharded:  # The others are waiting inside a layer, where nothing can reach them.
                     raise RunError("Out of device memory. Lower train.max_tokens, or set train.recompute.") from None
@@ -108,35 +140,23 @@ class Stepper:
             "texts_cut": self.model.texts_cut,
         }
 
-    def _parameter_groups(self) -> list[ParameterGroup]:
-        names: dict[nn.Parameter, str] = {}
-        for prefix, module in self.modules.items():
-            for name, weight in module.named_parameters(prefix):
-                if weight.requires_grad:
-                    names.setdefault(weight, name)
-        rates = {prefix: rate for s in self.streams.values() for prefix, rate in s.objective.learning_rates.items()}
-        groups = {
-            key: ParameterGroup({}, rate) for key, rate in {"": self.settings.learning_rate or 0, **rates}.items()
-        }
-        for weight, name in names.items():
-            groups[max(filter(name.startswith, groups), key=len)].parameters[name] = weight
-        return list(groups.values())
+    def _blaming(self, objective: Objective) -> AbstractContextManager[None]:
+        """A user's loss can also fail after it has returned, in the backward pass."""
+        titles = [own.title for own in vars(objective).values() if isinstance(own, UserFunction)]
+        titles += [] if type(objective).__module__.startswith("regraft.") else [f"The objective {name_of(objective)}"]
+        return blaming(titles[0]) if titles else nullcontext()
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {f"buffer/{n}": own for prefix, m in self._plain_modules.items() for n, own in m.named_buffers(prefix)}
 
 
-def _held_modules(streams: Mapping[str, Stream]) -> dict[str, nn.Module]:
-    """The modules among the objectives' attributes, by names that are the same after a restart."""
-    held: dict[str, nn.Module] = {}
-    for stream in sorted(streams):
-        for name, module in _modules_in(vars(streams[stream].objective)):
-            if module not in held.values():
-                held[f"{stream}.{name}" if name in held else name] = module
-    return held
+def seed_all(*keys: int) -> None:
+    """Python's and NumPy's generators too, since a user's code may draw from those."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
-def _modules_in(values: Mapping[Any, Any]) -> Iterator[tuple[str, nn.Module]]:
-    for name, value in values.items():
-        if isinstance(value, nn.Module):
-            yield str(name), value
-        elif isinstance(value, list | tuple | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}.{key}", item) for key, item in items if isinstance(item, nn.Module))
+def _engines(*modules: nn.Module) -> list[Engine]:
+    return list(dict.fromkeys(part.engine for own in modules for part in own.modules() if isinstance(part, Backbone)))

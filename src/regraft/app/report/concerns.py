@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from regraft.app.report.history import History, Series
-from regraft.evaluation.result import signed_metric
+from regraft.evaluation.result import signed_metric, under
 
 HIGH_KL = 20  # In nats for a completion.
 
@@ -18,25 +18,29 @@ def concerns(run: History) -> Iterator[str]:
 
 
 def _held_out(run: History) -> Iterator[str]:
-    judge = run.recipe["train"]["best_metric"]
+    judge = run.judge
     if not run.evaluations:
         yield "There is no held-out data, so nothing shows whether the model generalises. Give data.eval."
     if run.after and signed_metric(judge, run.after) < signed_metric(judge, run.before):
         yield f"The model is worse than it began, by held-out {judge}. Check the data, or lower train.learning_rate."
-    if losses := run.series("loss", held_out=True)[1:]:
+    elif (ends := run.interval(judge)) and ends[0] <= 0 <= ends[1]:
+        yield f"The change in held-out {judge} may be chance: its 95% interval is {ends[0]:.3g} to {ends[1]:.3g}."
+    if losses := run.series(under(judge.rpartition("/")[0] if judge.endswith("/loss") else "", "loss"), held_out=True)[
+        1:
+    ]:
         step, lowest = min(losses, key=lambda point: point[1])
         if losses[-1][1] > lowest + 0.05 * abs(lowest) and run.result.get("kept_step") != step:
             yield f"The held-out loss is rising, by overfitting: {lowest:.3g} at step {step}, now {losses[-1][1]:.3g}."
         elif losses[-1][1] > lowest + 0.05 * abs(lowest):
             yield f"The held-out loss was rising after step {step}, by overfitting. That step is the one that was kept."
     for name, baseline in run.after.items():
-        own = "accuracy" if name == "longer_wins" else name.replace("/baseline_", "/")
+        own = name.replace("longer_wins", "accuracy").replace("/baseline_", "/")
         if (
             own != name
             and baseline is not None
             and signed_metric(own, run.after) <= signed_metric(own, {own: baseline})
         ):
-            rival = "picking the longer answer" if name == "longer_wins" else "always giving the usual answer"
+            rival = "picking the longer answer" if name.endswith("longer_wins") else "always giving the usual answer"
             yield f"By {own}, the model does no better than {rival}."
 
 
@@ -45,9 +49,10 @@ def _training(run: History) -> Iterator[str]:
         yield f"{skipped:.0f} updates were skipped as not finite. Lower train.learning_rate, or use fp32 or bf16."
     if run.series("grad_norm") and not run.total("grad_norm"):
         yield "Every gradient was zero, so nothing was learned. In GRPO, a prompt's samples must score differently."
-    first, last = _ends(run.series("loss"))
-    if "rewards" not in run.recipe and last > 1.25 * first > 0:
-        yield f"The training loss rose, from {first:.3g} to {last:.3g}. Lower train.learning_rate."
+    for loss in (under(name, "loss") for name in run.sets):
+        first, last = _ends(run.series(loss))
+        if "rewards" not in run.recipe and last > 1.25 * first > 0:
+            yield f"The training {loss} rose, from {first:.3g} to {last:.3g}. Lower train.learning_rate."
     if len(norms := run.series("grad_norm")) >= 20:
         step, highest = max(norms[len(norms) // 10 :], key=lambda point: point[1])
         if highest > 30 * median(value for _, value in norms) > 0:
@@ -58,7 +63,7 @@ def _training(run: History) -> Iterator[str]:
 
 def _rollouts(run: History) -> Iterator[str]:
     first, last = _ends(run.series("kl"))
-    target = run.recipe["loss"].get("kl_target")
+    target = run.recipe.get("loss", {}).get("kl_target")
     if last > max(2 * target if target else HIGH_KL, 1.5 * first):
         yield f"The KL has run away, to {last:.3g} nats. See if the samples game the reward, and raise loss.kl."
     first, last = _ends(run.series("reward"))

@@ -1,12 +1,14 @@
 """What a run's folder says of it, finished or not."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from regraft.errors import RunError
+from regraft.evaluation.result import under
 from regraft.files import read_versioned
 from regraft.run_files import DETAILS, FORMAT, RECORD
 
@@ -52,12 +54,29 @@ class History:
     def after(self) -> dict[str, Any]:
         return self.result.get("after") or (self.evaluations[-1] if len(self.evaluations) > 1 else {})
 
+    def interval(self, metric: str) -> list[float]:
+        """Of the metric after less before, if there is one."""
+        ends = [self.result.get("difference", {}).get(f"{metric}/{end}") for end in ("low", "high")]
+        return [] if None in ends else ends
+
+    @property
+    def judge(self) -> str:
+        return str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
+
+    @property
+    def sets(self) -> list[str]:
+        return list(dict.fromkeys(line.get("set", "") for line in self.steps))
+
     def total(self, name: str) -> float:
         return sum(value for _, value in self.series(name))
 
     def series(self, name: str, held_out: bool = False) -> Series:
         lines = self.evaluations if held_out else self.steps
-        return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+        # The sets' losses are on different scales, so each is a series of its own.
+        own: Iterator[dict[str, Any]] = (
+            line | {under(line.get("set", ""), "loss"): line.get("loss")} for line in lines
+        )
+        return [(line["step"], line[name]) for line in own if line.get(name) is not None]
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

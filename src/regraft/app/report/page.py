@@ -10,10 +10,11 @@ import jinja2
 from regraft.app.report import charts
 from regraft.app.report.concerns import concerns
 from regraft.app.report.history import History
+from regraft.evaluation.result import under
 from regraft.files import write_text
 from regraft.settings import flatten
 
-COUNTS = {"step", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
+COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
 SAMPLES_SHOWN = 4
 
 
@@ -63,10 +64,12 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     names = dict.fromkeys(
         name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line
     )
+    losses = [] if held_out else [under(name, "loss") for run in runs for name in run.sets]
+    names = dict.fromkeys([*losses, *(name for name in names if held_out or name != "loss")])
     drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
     series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
     moving = [name for name, own in series.items() if len({value for points in own for _, value in points}) > 1]
-    always = [name for name in ("loss", "grad_norm") if any(series.get(name, ()))]
+    always = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
     return [charts.lines("held-out " * held_out + name, series[name]) for name in dict.fromkeys(always + moving)]
 
 

@@ -1,0 +1,102 @@
+"""`fit`: the loop of `train`, for a model and streams that a script has made itself."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from regraft.app.loading import Request
+from regraft.app.plan import defaults_of
+from regraft.app.running import new_command, train_in
+from regraft.backbone.model import Model
+from regraft.backbone.settings import AdapterSettings
+from regraft.errors import ModelError, SettingsError
+from regraft.fingerprints import code_fingerprint, data_fingerprint
+from regraft.settings import merge
+from regraft.tasks import Stream, Task, TrainSettings
+from regraft.training.callbacks import Callbacks
+from regraft.training.functions import FunctionObjective, checked_evaluator, checked_stream
+from regraft.training.loop import Loop
+from regraft.training.run import Plan, Run
+from regraft.training.step import Stepper, seed_all
+from regraft.training.trackers import check_trackers
+from regraft.training.weights import freeze
+from regraft.user_code import load, recorded
+
+
+def fit(
+    model: Model,
+    streams: Stream | Sequence[Stream] | Mapping[str, Stream],
+    output: str | Path,
+    evaluators: Any,
+    callbacks: Any,
+    overwrite: bool,
+    values: Mapping[str, Any],
+) -> None:
+    if not isinstance(model, Model):
+        raise ModelError(f"fit takes a model from regraft.load, not a {type(model).__name__}.")
+    values = merge({}, values)
+    asked, run = TrainSettings.parse(values.pop("train", {}) | values), Run(output)
+    check_trackers(asked.all_trackers)
+    checks = {name: checked_evaluator(load(own)) for name, own in _by_name(evaluators or {}).items()}
+    settings = _resolve(asked, model, bool(checks))
+    freeze(model, settings.freeze)
+    seed_all(settings.seed)
+    ready = {name: checked_stream(own, model) for name, own in _by_name(streams).items()}
+    if not ready:
+        raise SettingsError("fit needs a stream to train on.")
+    callbacks = list(_by_name(callbacks or {}).values())
+    stepper, called = Stepper(model, ready, settings), Callbacks(callbacks, model)
+    run.protect({"model": model.source}, model)
+    prints = {"model": model.source.fingerprint, **called.code}
+    for name, (data, objective, _) in ready.items():
+        code = objective.function.function if isinstance(objective, FunctionObjective) else objective
+        key = f"stream {name}".strip()
+        prints |= {key: data_fingerprint(data), f"{key}.function": code_fingerprint(code)}
+    recipe = {
+        "task": "fit",
+        "model": {"name": model.source.name, **model.saved_settings()},
+        "weights": {name: stream.weight for name, stream in ready.items() if name},
+        "train": settings.model_dump(mode="json"),
+        "callbacks": list(map(recorded, callbacks)),
+    }
+    rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
+    plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
+    loop = Loop(stepper, checks, called, plan, run)
+    try:
+        result = train_in(run, lambda world: loop, new_command(overwrite), model.world)
+        stepper.restore(run.checkpoints.tensors(result["kept_step"]))
+    finally:
+        stepper.set_mode(training=False)
+
+
+def open_for_training(request: Request, adapter: Mapping[str, Any]) -> Model:
+    settings = AdapterSettings.parse(adapter, "adapter.")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)  # So that a script which is run again starts from the same new weights.
+        model: Model = request.open(training=True, new_adapter=settings.rank is not None)
+        model.prepare_for_training(settings)
+    return model
+
+
+def _by_name(given: Any) -> dict[str, Any]:
+    """A lone one has the empty name, and those of a list their numbers."""
+    if isinstance(given, Mapping):
+        return {str(name): own for name, own in given.items()}
+    several = list(given) if type(given) in (list, tuple) else [given]
+    return {str(number) if len(several) > 1 else "": own for number, own in enumerate(several, 1)}
+
+
+def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> TrainSettings:
+    """Prepares the model, too."""
+    adapted = any(backbone.adapted is not None for backbone in model.backbones)
+    if model.precision == "int8" or any(b.quantize != "none" and b.adapted is None for b in model.backbones):
+        raise SettingsError("A quantized model is frozen. Load it with training=True and an adapter.")
+    if asked.precision not in ("auto", model.precision):
+        raise SettingsError(f"The model runs in {model.precision}. Give regraft.load precision={asked.precision!r}.")
+    model.prepare_for_training(AdapterSettings(), asked.recompute)
+    for backbone in model.backbones:
+        backbone.engine.max_tokens = asked.max_tokens or backbone.engine.max_tokens
+    rate = Task.learning_rates[adapted] if asked.learning_rate is None else asked.learning_rate
+    return asked.updated({"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate})

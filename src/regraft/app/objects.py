@@ -1,0 +1,106 @@
+"""A model that is given to `train` as a Python object. It is saved, and the run then starts from those files.
+
+So the object is left as it is, other processes can load it, and an adapter has a base that it can name.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from regraft.backbone.model import Model
+from regraft.backbone.network import quietly
+from regraft.backbone.source import MANIFEST
+from regraft.backbone.text.tokenizer import load_tokenizer
+from regraft.errors import ModelError, RegraftError, summarize
+from regraft.files import file_hash
+from regraft.progress import log
+from regraft.settings import merge
+from regraft.tasks import Recipe
+from regraft.training.run import Run
+
+LIBRARIES = ("transformers", "transformers_modules", "peft", "sentence_transformers")
+PLACEHOLDER = "<Python object>"
+
+
+def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+    """The settings as a recipe can take them, the model if it is an object, and its tokenizer if that is one."""
+    settings = merge({}, settings)
+    own = dict(settings.get("model") or {})
+    model, tokenizer = own.get("name"), own.get("tokenizer")
+    if isinstance(model, str | None):
+        return settings, None, None
+    library = type(model).__module__.partition(".")[0]
+    if not (isinstance(model, Model) or (library in LIBRARIES and hasattr(model, "save_pretrained"))):
+        raise ModelError(
+            f"model must be a name, a regraft model or a transformers model, not a {type(model).__name__}, whose own "
+            "code could not be saved. To train modules of your own beside a model, see regraft.fit."
+        )
+    own["name"] = PLACEHOLDER
+    if isinstance(model, Model):
+        own = {"trust_remote_code": model.trusts_code} | own
+        if quantized := [b.quantize for b in model.backbones if b.quantize != "none" and b.adapted is None]:
+            # Its weights cannot have changed, and cannot be saved.
+            known = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
+            return settings | {"model": known | own | {"name": model.source.name}}, None, None
+    elif library == "peft":
+        log.warning("The adapter is taken as it is now, and its base from %s.", model.name_or_path)
+    elif not all(weight.requires_grad for weight in model.parameters()):
+        log.warning("The model has frozen weights, which training does not go by. Name them in train.freeze.")
+    tokenizer = None if isinstance(tokenizer, str | None) else own.pop("tokenizer")
+    return settings | {"model": own}, model, tokenizer
+
+
+@contextmanager
+def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> Iterator[Recipe]:
+    """The recipe, with the name of a copy of `model` in the run's folder. The run removes it unless it needs it."""
+    if model is None:
+        yield recipe
+        return
+    run = Run(str(recipe.output))
+    run.check_ownership()
+    made = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
+    if made:
+        run.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=f".base-{'0' * 32}-", dir=None if dry_run else run.folder) as scratch:
+            draft = Path(scratch, "draft").resolve()
+            _save(model, tokenizer, draft, recipe)
+            # The manifest and the card hold paths, and the settings in them are in the recipe too.
+            files = sorted(own for own in draft.rglob("*") if own.is_file() and own.name not in (MANIFEST, "README.md"))
+            digest = xxhash.xxh3_128_hexdigest("".join(map(file_hash, files)).encode())
+            copy = (Path(scratch) if dry_run else run.folder).resolve() / f"base-{digest}"
+            with suppress(OSError):  # It is there already, if the run is resumed.
+                draft.rename(copy)
+            yield recipe.updated({"model.name": str(copy)})
+    finally:
+        if not (dry_run or run.is_in_use):
+            run.prune_bases()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+@quietly()
+def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
+    try:
+        if isinstance(model, Model):
+            model.writer()(folder, folder.parent)
+        else:
+            model.save_pretrained(str(folder))
+    except RegraftError:
+        raise
+    except Exception as error:  # Each library has errors of its own.
+        raise ModelError(f"Cannot save the {type(model).__name__} that was given: {summarize(error)}") from error
+    if tokenizer is None and not (recipe.model.tokenizer or any(folder.glob("tokenizer*"))):
+        try:
+            tokenizer = load_tokenizer(model.name_or_path or PLACEHOLDER, None, recipe.model.trust_remote_code)
+        except ModelError:
+            raise ModelError(
+                "Found no tokenizer for the model. Give model={'name': model, 'tokenizer': ...}."
+            ) from None
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)

@@ -1,0 +1,82 @@
+"""What a run's folder records of a recipe: its settings as plain values, and fingerprints of all that it names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from regraft.app.registry import TASKS
+from regraft.backbone.source import Source
+from regraft.fingerprints import code_fingerprint, data_fingerprint
+from regraft.io.sources import is_named
+from regraft.run_files import BASE
+from regraft.settings import Settings, flatten
+from regraft.tasks import RunData, Task
+from regraft.tasks.sets import SetSpec, fraction_of, named_sets
+from regraft.training.run import Plan
+from regraft.user_code import recorded
+
+
+def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: int, code: Mapping[str, str]) -> Plan:
+    recipe, training = task.recipe, {name: own.data for name, own in data.train.items()}
+    parts = {"train": training, "eval": data.held_out}
+    prints = {
+        f"data.{key}.{name}".rstrip("."): data_fingerprint(own) for key in parts for name, own in parts[key].items()
+    }
+    prints |= {key: source.fingerprint for key, source in {**sources, **task.sources}.items()} | task.code | dict(code)
+    for name, own in data.train.items():
+        if own.loss.function:
+            prints[f"data.train.{name}." * bool(name) + "loss.function"] = code_fingerprint(own.loss.function)
+    if recipe.task not in TASKS:
+        prints["task.function"] = code_fingerprint(recipe.task)
+    skipped = sum(getattr(own, "skipped", 0) for own in training.values())
+    rows = {"read": sum(map(len, training.values())) + skipped, "dropped": skipped + task.dropped}
+    record = _record(recipe, data, prints)
+    shown = record["data"]["train"]
+    shown = {name: own["source"] for name, own in shown.items()} if isinstance(shown, dict) else shown
+    card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
+    bases = tuple(source.name for source in task.model.bases())
+    return Plan(record, prints, steps, frozenset(), rows, card, defaults_of(type(recipe)), bases)
+
+
+def defaults_of(settings: type[Settings], prefix: str = "") -> dict[str, Any]:
+    known = {prefix + key: field.default for key, field in settings.fields().items() if not field.is_required()}
+    return flatten(_plain(known))
+
+
+def _record(recipe: Any, data: RunData, prints: Mapping[str, str]) -> dict[str, Any]:
+    """Data that was a Python object is recorded by its fingerprint."""
+
+    def source(given: Any, key: str) -> Any:
+        if key.startswith("data.eval") and (share := fraction_of(given)):
+            return share
+        return given if given is None or is_named(given) else f"<Python object {prints.get(key)}>"
+
+    def described(key: str, name: str, spec: SetSpec) -> dict[str, Any]:
+        own = {"source": source(spec.source, f"data.{key}.{name}"), **spec.reading}
+        if key == "train":
+            own |= {"weight": spec.weight, "loss": data.train[name].loss.model_dump(by_alias=True)}
+        return own
+
+    record = recipe.model_dump(by_alias=True, exclude={"data": {"train", "eval", "examples"}})
+    named = {}
+    for key in ("train", "eval"):
+        sets = named_sets(getattr(recipe.data, key), key, quiet=True)
+        lone = source(getattr(recipe.data, key), f"data.{key}") if not any(sets) else None
+        named[key] = lone or {name: described(key, name, spec) for name, spec in sets.items()} or None
+    if hasattr(recipe.data, "examples"):
+        named["examples"] = source(recipe.data.examples, "data.train")
+    return dict(_plain({"task": None, **record, "data": named | record["data"]}))
+
+
+def _plain(value: Any) -> Any:
+    """As JSON values. The copy of a model that was a Python object goes by its digest, wherever it lies."""
+    value = to_jsonable_python(
+        value, fallback=lambda own: recorded(own) if callable(own) else f"<{type(own).__name__}>"
+    )
+    if isinstance(value, dict):
+        return {key: _plain(own) for key, own in value.items()}
+    if isinstance(value, str) and (copied := BASE.fullmatch(Path(value).name)):
+        return f"<Python object {copied[1]}>"
+    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -1,0 +1,78 @@
+"""Gives users' plain functions the form of objectives and evaluators, and checks what they return."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regraft.backbone.model import Model
+from regraft.errors import CodeError, DataError, SettingsError
+from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, finite
+from regraft.training.objective import Objective, Stream, Update
+from regraft.user_code import UserFunction, blaming, name_of
+
+
+class FunctionObjective(Objective):
+    """One update for each batch, by the loss that a function returns: alone, or in a dict with figures to log."""
+
+    def __init__(self, model: Model, function: Any) -> None:
+        self.model, self.function = model, UserFunction("The objective", function, {})
+        self.function.bind(("model", "batch"), ("step",))
+
+    def updates(self, batch: list[Any], step: int) -> list[Update]:
+        return [Update(1, lambda: [self._part(batch, step)])]
+
+    def _part(self, batch: list[Any], step: int) -> dict[str, Tensor]:
+        result = self.function(model=self.model, batch=batch, step=step)
+        part = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        loss = part.get("loss")
+        if not isinstance(loss, Tensor) or loss.ndim:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.40}"
+            raise CodeError(f"{self.function.title} must return a tensor of one number as its loss, and gave {found}.")
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise CodeError(f"{self.function.title} gave a loss with no gradient, so nothing would be learned.")
+        return {name: torch.as_tensor(value) for name, value in part.items()}
+
+
+def checked_stream(stream: Any, model: Model) -> Stream:
+    if not isinstance(stream, Stream):
+        raise SettingsError(f"Expected a regraft.Stream(data, objective), not {stream!r:.60}.")
+    data, objective, weight = stream
+    data = data.to_dict("records") if hasattr(data, "itertuples") else data
+    if isinstance(data, str | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
+        raise DataError(f"A stream's data must be a list of examples or a Dataset, and not empty: {data!r:.60}.")
+    if not (isinstance(weight, int | float) and 0 < weight < torch.inf):
+        raise SettingsError(f"A stream's weight must be a number above 0, not {weight!r:.40}.")
+    return Stream(data, objective if isinstance(objective, Objective) else FunctionObjective(model, objective), weight)
+
+
+def checked_evaluator(evaluator: Any) -> AnyEvaluator:
+    title = f"The evaluator {name_of(evaluator)}"
+
+    def evaluate(model: Model) -> Evaluation | Metrics:
+        with blaming(title), model.inference():
+            found = evaluator(model)
+            if isinstance(found, Evaluation):
+                return found
+            if not (isinstance(found, Mapping) and found):
+                raise CodeError(f"{title} must return a dict of metrics, and gave {found!r:.40}.")
+            return finite({str(name): None if value is None else float(value) for name, value in found.items()})
+
+    return evaluate
+
+
+def mean_loss(data: Any, objective: Objective, batch_size: int) -> AnyEvaluator:
+    """The figures that training logs, averaged over the batches of `data`."""
+
+    def loss(model: Model) -> Metrics:
+        totals: dict[str, Any] = {"loss": 0.0}
+        for start in range(0, len(data), batch_size):
+            batch = [data[place] for place in range(start, min(start + batch_size, len(data)))]
+            for update in (updates := objective.updates(batch, 0)):
+                share = len(batch) / len(data) / len(updates) / (update.divisor or 1)
+                for name, value in (pair for part in update.parts() for pair in part.items()):
+                    totals[name] = totals.get(name, 0.0) + share * float(value)
+        return totals
+
+    return loss

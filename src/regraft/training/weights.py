@@ -1,0 +1,73 @@
+"""Which weights a run trains: the model's, less the frozen ones, and those of the modules that objectives hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from regraft.backbone.backbone import Backbone
+from regraft.errors import SettingsError
+from regraft.training.objective import Stream
+from regraft.training.optimizer import ParameterGroup
+from regraft.user_code import UserFunction
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """A pattern matches whole parts of a name, so `layers.1` is not `layers.10`."""
+    named = model.named_parameters(remove_duplicate=False)
+    weights = {name.removeprefix("backbone.network."): weight for name, weight in named}
+    for pattern in patterns:
+        matched = [name for name in weights if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
+        if not matched:
+            names = list(weights)
+            shown = ", ".join(dict.fromkeys([*names[:: len(names) // 4 + 1], names[-1]]))
+            raise SettingsError(f"train.freeze: no weight's name matches {pattern!r}. The names are like: {shown}.")
+        for name in matched:
+            weights[name].requires_grad_(False)
+
+
+def held_modules(streams: Mapping[str, Stream]) -> dict[str, nn.Module]:
+    """The modules among the objectives' attributes, by names that are the same after a restart."""
+    held: dict[str, nn.Module] = {}
+    for stream in sorted(streams):
+        for name, value in _attributes(streams[stream].objective):
+            module = value.function if isinstance(value, UserFunction) else value
+            if isinstance(module, nn.Parameter):
+                raise SettingsError(f"An objective's {name} would not be trained. Put it in a torch module.")
+            if isinstance(module, nn.Module) and module not in held.values():
+                held[f"{stream}.{name}" if name in held else name] = module
+    return held
+
+
+def parameter_groups(modules: Mapping[str, nn.Module], rates: Mapping[str, float]) -> list[ParameterGroup]:
+    """`rates` are by how a name begins, and the longest that fits counts."""
+    names: dict[nn.Parameter, str] = {}
+    for prefix, module in modules.items():
+        for name, weight in module.named_parameters(prefix):
+            if weight.requires_grad:
+                names.setdefault(weight, name)
+    if all(".pooler." in name for name in names.values()):  # BERT has one even where nothing reads it.
+        raise SettingsError("Every weight is frozen, so there is nothing to train. See train.freeze.")
+    groups = {key: ParameterGroup({}, rate) for key, rate in rates.items()}
+    for weight, name in names.items():
+        groups[max(filter(name.startswith, groups), key=len)].parameters[name] = weight
+    return list(groups.values())
+
+
+def embeddings_of(modules: Mapping[str, nn.Module]) -> set[Tensor]:
+    """The weights with a row for each token or category, output layers included."""
+    parts = [part for module in modules.values() for part in module.modules()]
+    tables: list[Any] = [part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    for network in (part.network for part in parts if isinstance(part, Backbone)):
+        tables += [network.get_input_embeddings(), network.get_output_embeddings()]
+    return {weight for table in tables if table is not None for weight in table.parameters()}
+
+
+def _attributes(objective: object) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(objective).items():
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}.{key}", item) for key, item in items)
+        else:
+            yield name, value
