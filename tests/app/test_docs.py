@@ -52,6 +52,7 @@ def workplace(backbone, monkeypatch):
         pd.DataFrame(tiny.clothing(24)).to_csv(name, index=False)
     Path("texts.csv").write_text("text\na text\n")
     tiny.write_jsonl(Path("questions.jsonl"), [{"prompt": "why"}])
+    tiny.write_jsonl(Path("triplets.jsonl"), tiny.triplets(8))
     tiny.write_jsonl(Path("test.jsonl"), rows["stsb"])
     Path("recipe.yaml").write_text(f"task: embed\nmodel: {MINILM}\ndata: {{train: test.jsonl}}\n")
     # A few steps show that a recipe runs, and a few tokens that it samples.

@@ -41,7 +41,8 @@ def test_an_example_recipe_trains(backbone, path):
         **DATA,
     }
     recipe = {"model.name": "sentence-transformers"} | flatten(read_recipe(path))
-    named = [key for key in ("model.name", "loss.teacher", "data.train", "data.eval") if key in recipe]
+    keys = ("model.name", "loss.teacher", "data.train", "data.eval")
+    named = [key for key, value in recipe.items() if key.startswith(keys) and isinstance(value, str)]
     settings = {key: stand_ins[recipe[key].partition("/")[0]] for key in named}
     if "rewards" in recipe:
         [reward] = recipe["rewards"]
