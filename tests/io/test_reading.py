@@ -146,7 +146,7 @@ GOOD = json.dumps(PAIRS[1]) + "\n"
         ("a.csv", 'text1,text2,score\na,b,1\n"a,b,1\n', "line 3: unbalanced"),
         ("a.csv", "text1,text2,score\né,b,1\n".encode("latin-1"), "not UTF-8"),
         ("a.parquet", "not parquet", "Cannot read a.parquet"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode(, mtime=0))[:-9], "Cannot read a.jsonl.gz"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "Cannot read a.jsonl.gz"),
         ("a.docx", "", "must end in one of"),
     ],
     ids=lambda value: str(value)[:24],
