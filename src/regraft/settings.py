@@ -113,7 +113,7 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
         head, dot, rest = str(key).partition(".")
         if (group, head) in SOURCES:
             for part in reversed(rest.split(".") if dot else []):
-                value = {part: value}
+                value = _Amendment({part: value})
             merged[head] = _overlaid(merged.get(head), str(value) if isinstance(value, Path) else value)
             continue
         if dot:
@@ -127,13 +127,17 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
     return merged
 
 
+class _Amendment(dict[str, Any]):
+    """Made of a dotted key, so it changes part of a data setting. A value that is given whole replaces it."""
+
+
 def _overlaid(earlier: Any, value: Any, depth: int = 0) -> Any:
     """For data, whose keys are users' names of sets or columns, and stand for nothing else."""
-    if type(value) is not dict or earlier is None:
+    if not isinstance(value, _Amendment) or earlier is None:
         return value
-    if type(earlier) is not dict:
+    if not isinstance(earlier, dict):
         return {"source": earlier} | value if depth == 1 else value  # A set's source was given in its short form.
-    return earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()}
+    return type(earlier)(earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()})
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -80,7 +81,12 @@ class UserFunction:
         called = getattr(self.function, "forward", self.function)
         if not callable(called) or inspect.iscoroutinefunction(called):
             raise SettingsError(f"{self.title} must be a plain function or have `__call__`, and not be async.")
-        self.parameters = inspect.signature(called).parameters
+        try:
+            self.parameters = inspect.signature(called).parameters
+        except ValueError:
+            raise SettingsError(
+                f"{self.title} does not tell its arguments. Call it from a function of yours."
+            ) from None
         if stray := [name for name in self.options if not self.accepts(name)]:
             raise SettingsError(f"{self.title} has no argument {stray[0]!r}, which its options give.")
 
@@ -97,10 +103,12 @@ class UserFunction:
         ]
         unknown = [name for name in needed if name not in offered and name not in self.options]
         leading = [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
-        places = dict(zip(leading, usual, strict=False))
-        # One odd name among known ones may be an argument that we lack, and must not get its neighbour's.
+        places = dict(zip(takewhile(lambda name: name in unknown or name in usual, leading), usual, strict=False))
+        # An odd name after known ones may be an argument that we lack, and must not get its neighbour's value.
         in_place = all(name == meant or name in unknown for name, meant in places.items())
-        by_place = in_place and (len(places) == len(usual) or places.keys() == {*unknown})
+        by_place = in_place and (
+            len(places) == len(usual) or places.keys() == {*unknown} or [*places][-1:] != unknown[-1:]
+        )
         if missing := [name for name in unknown if not (by_place and name in places)]:
             raise SettingsError(f"{self.title} needs {missing[0]!r}. It can be given: {', '.join(offered)}.")
         by_place &= bool(unknown) or any(own.kind is own.POSITIONAL_ONLY for own in parameters)

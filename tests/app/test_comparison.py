@@ -97,3 +97,5 @@ def test_a_baseline_of_another_kind_and_an_output_that_is_the_data_are_refused(b
         regraft.evaluate(backbone("bert"), file, task="embed", baseline="reward")
     with pytest.raises(SettingsError, match="would replace the data"):
         regraft.evaluate(backbone("bert"), file, task="embed", output="./rows.jsonl")
+    with pytest.raises(SettingsError, match="would replace the data"):
+        regraft.evaluate(backbone("bert"), tiny.write_beir(Path("beir")), task="embed", output="beir/queries.jsonl")

@@ -4,6 +4,7 @@ import json
 import random
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from regraft.fingerprints import code_fingerprint
 import kills
 import tiny
 from recipes import assignments, recipe
-from runs import assert_same_curve
+from runs import assert_same_curve, snapshot
 
 SIGMOID = """
 from torch.nn.functional import logsigmoid
@@ -237,8 +238,52 @@ def test_an_objects_fingerprint_follows_its_constants_and_not_its_state():
         def __call__(self, x):
             self.calls += 1
 
-    for make in (closure, Counting, lambda margin: partial(max, margin), lambda margin: lambda x, m=margin: x):
+    def holding(value):
+        return lambda x: value
+
+    calls = []
+    for make in (
+        closure,
+        Counting,
+        lambda margin: partial(max, margin),
+        lambda margin: lambda x, m=margin: calls.append(x),
+        lambda margin: holding({"margin": [margin]}),
+        lambda margin: holding(SimpleNamespace(margin=margin)),
+        lambda margin: holding(torch.tensor(margin)),
+        lambda margin: partial(torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(margin)), torch.zeros(())),
+    ):
         used = make(1)
-        used(0)
+        used(torch.zeros(()))
         assert code_fingerprint(used) == code_fingerprint(make(1)) != code_fingerprint(make(2))
     assert code_fingerprint(lambda x: x + 1) != code_fingerprint(lambda x: x - 1)
+
+
+def test_a_file_counts_with_those_beside_it_that_it_imports():
+    Path("own.py").write_text("from own_margins import MARGIN\ndef loss(x): return MARGIN\n")
+    prints = set()
+    for margin in (1, 2):
+        Path("own_margins.py").write_text(f"MARGIN = {margin}\n")
+        prints.add(code_fingerprint("own.py:loss"))
+    assert len(prints) == 2
+
+
+def test_a_faulty_loss_shows_in_a_dry_run_and_costs_no_run_that_it_was_to_replace(backbone):
+    settings = recipe("reward", backbone) | {"output": "run"}
+    regraft.train(**settings)
+    before = snapshot("run")
+    for dry_run in (True, False):
+        with pytest.raises(RunError, match="ZeroDivisionError"):
+            regraft.train(overwrite=True, dry_run=dry_run, loss={"function": lambda a, b: 1 / 0}, **settings)
+    assert {path: content for path, (_, content) in snapshot("run").items()} == {p: c for p, (_, c) in before.items()}
+    options = {"function": lambda good, bad, scale=1: scale * (bad - good), "options": {"scale": "1e-1"}}
+    regraft.train(overwrite=True, loss=options, **settings)
+    assert not list(Path("run").glob(".*"))
+
+
+def test_a_weight_that_would_not_be_trained_is_refused(backbone):
+    head = torch.nn.Linear(32, 1)
+    settings = recipe("embed", backbone) | {"loss.function": lambda anchors, positives: head(anchors - positives).sum()}
+    with pytest.raises(SettingsError, match="would not be trained"):
+        regraft.train(**settings)
+    head.requires_grad_(False)
+    regraft.train(**settings)

@@ -254,3 +254,24 @@ def test_fit_refuses_what_it_cannot_use(backbone, arguments, error, message):
             regraft.load(backbone("bert"), task="embed"), **{"streams": regraft.Stream(["a"], likelihood)} | arguments
         )
     assert not Path("runs").exists()
+
+
+def test_fit_tells_other_starting_weights_and_adapters_and_freezes_only_for_its_own_run(backbone):
+    folder, stream = recipe("sft", backbone)["model"], regraft.Stream([{"prompt": "a", "completion": "b"}], likelihood)
+    model = regraft.load(folder)
+    for steps in (1, 2):
+        regraft.fit(model, stream, output="first", freeze="embed_tokens", max_steps=steps)
+    assert all(weight.requires_grad for weight in model.parameters())
+    regraft.fit(model, stream, output="second")
+    with pytest.raises(RunError, match="the content of model has changed"):
+        regraft.fit(regraft.load(folder), stream, output="second")
+    regraft.fit(regraft.load(folder, adapter={"rank": 2}), stream, output="adapted")
+    with pytest.raises(RunError, match=r"adapter\.alpha was 4"):
+        regraft.fit(regraft.load(folder, adapter={"rank": 2, "alpha": 9}), stream, output="adapted")
+
+
+def test_a_tokenizer_that_was_called_in_between_is_the_same_one(backbone):
+    model = {"name": tiny.network("bert"), "tokenizer": tiny.tokenizer("bert")}
+    train(model, ROWS)
+    model["tokenizer"](["a", "a text"], padding=True, truncation=True, max_length=9)
+    assert len(train(model, ROWS, train__epochs=2)[1]) == 6

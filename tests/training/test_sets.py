@@ -151,3 +151,16 @@ def test_sets_in_memory_are_compared_by_content(backbone):
         train(backbone("bert"), {"a": ROWS, "b": ROWS[8:]})
     with pytest.raises(DataError, match="part 2 of the data given"):
         train(backbone("bert"), [pd.DataFrame(ROWS), pd.DataFrame({"x": [1]})])
+
+
+def test_a_whole_value_replaces_a_recipes_sets_and_a_dotted_key_amends_them():
+    Path("recipe.yaml").write_text("task: embed\nmodel: none\ndata: {train: {a: a.csv, b: b.csv}}\n")
+    assert make_recipe("recipe.yaml", {}, ["data.train={c: c.csv}"]).data.train == {"c": "c.csv"}
+    amended = make_recipe("recipe.yaml", {"data.train.c": "c.csv"}, ["data.train.a.weight=2"]).data.train
+    assert amended == {"a": {"source": "a.csv", "weight": 2}, "b": "b.csv", "c": "c.csv"}
+
+
+def test_a_set_that_no_step_draws_from_is_named(backbone, cli):
+    file = tiny.write_jsonl(Path("rows.jsonl"), ROWS)
+    words = ["task=embed", f"model={backbone('bert')}", f"data.train={{a: {file}, b: {{source: {file}, weight: 0.1}}}}"]
+    assert "draws from b" in cli("train", *words, "--dry-run")[2]

@@ -23,6 +23,7 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     loop = prepare(recipe, world)
     if not overwrite:
         loop.run.compare(loop.plan)
+    loop.stepper.try_out()
     streams = loop.stepper.streams
     examples = sum(len(stream.data) for stream in streams.values())
     yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."

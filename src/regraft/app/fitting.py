@@ -12,7 +12,7 @@ from regraft.app.running import new_command, train_in
 from regraft.backbone.model import Model
 from regraft.backbone.settings import AdapterSettings
 from regraft.errors import ModelError, SettingsError
-from regraft.fingerprints import code_fingerprint, data_fingerprint
+from regraft.fingerprints import code_fingerprint, data_fingerprint, weights_fingerprint
 from regraft.settings import merge
 from regraft.tasks import Stream, Task, TrainSettings
 from regraft.training.callbacks import Callbacks
@@ -39,17 +39,48 @@ def fit(
     values = merge({}, values)
     asked, run = TrainSettings.parse(values.pop("train", {}) | values), Run(output)
     check_trackers(asked.all_trackers)
-    checks = {name: checked_evaluator(load(own)) for name, own in _by_name(evaluators or {}).items()}
-    settings = _resolve(asked, model, bool(checks))
-    freeze(model, settings.freeze)
-    seed_all(settings.seed)
+    judges = {name: load(own) for name, own in _by_name(evaluators or {}).items()}
+    settings, adapter = _resolve(asked, model, bool(judges))
+    trainable, folder, start = (
+        [w for w in model.parameters() if w.requires_grad],
+        run.folder.resolve(),
+        weights_fingerprint(model),
+    )
+    if model.fitted and model.fitted[::2] == (folder, start):  # This very run has brought it to where it is.
+        start = model.fitted[1]
+    prints = {"model": start} | {
+        f"evaluators.{name}.function".replace("..", "."): code_fingerprint(own, values=False)
+        for name, own in judges.items()
+    }
+    try:
+        freeze(model, settings.freeze)
+        seed_all(settings.seed)
+        loop = _loop(model, streams, judges, list(_by_name(callbacks or {}).values()), settings, adapter, prints, run)
+        result = train_in(run, lambda world: loop, new_command(overwrite), model.world)
+        loop.stepper.restore(run.checkpoints.tensors(result["kept_step"]))
+        loop.stepper.set_mode(training=False)
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
+        model.eval().fitted = folder, start, weights_fingerprint(model)
+
+
+def _loop(
+    model: Model,
+    streams: Any,
+    evaluators: Mapping[str, Any],
+    callbacks: list[Any],
+    settings: TrainSettings,
+    adapter: AdapterSettings,
+    prints: dict[str, str],
+    run: Run,
+) -> Loop:
     ready = {name: checked_stream(own, model) for name, own in _by_name(streams).items()}
     if not ready:
         raise SettingsError("fit needs a stream to train on.")
-    callbacks = list(_by_name(callbacks or {}).values())
     stepper, called = Stepper(model, ready, settings), Callbacks(callbacks, model)
     run.protect({"model": model.source}, model)
-    prints = {"model": model.source.fingerprint, **called.code}
+    prints = prints | called.code
     for name, (data, objective, _) in ready.items():
         code = objective.function.function if isinstance(objective, FunctionObjective) else objective
         key = f"stream {name}".strip()
@@ -57,18 +88,14 @@ def fit(
     recipe = {
         "task": "fit",
         "model": {"name": model.source.name, **model.saved_settings()},
+        "adapter": adapter.model_dump(),
         "weights": {name: stream.weight for name, stream in ready.items() if name},
         "train": settings.model_dump(mode="json"),
         "callbacks": list(map(recorded, callbacks)),
     }
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
-    loop = Loop(stepper, checks, called, plan, run)
-    try:
-        result = train_in(run, lambda world: loop, new_command(overwrite), model.world)
-        stepper.restore(run.checkpoints.tensors(result["kept_step"]))
-    finally:
-        stepper.set_mode(training=False)
+    return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 
 
 def open_for_training(request: Request, adapter: Mapping[str, Any]) -> Model:
@@ -88,15 +115,17 @@ def _by_name(given: Any) -> dict[str, Any]:
     return {str(number) if len(several) > 1 else "": own for number, own in enumerate(several, 1)}
 
 
-def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> TrainSettings:
+def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainSettings, AdapterSettings]:
     """Prepares the model, too."""
     adapted = any(backbone.adapted is not None for backbone in model.backbones)
     if model.precision == "int8" or any(b.quantize != "none" and b.adapted is None for b in model.backbones):
         raise SettingsError("A quantized model is frozen. Load it with training=True and an adapter.")
     if asked.precision not in ("auto", model.precision):
         raise SettingsError(f"The model runs in {model.precision}. Give regraft.load precision={asked.precision!r}.")
-    model.prepare_for_training(AdapterSettings(), asked.recompute)
+    adapter = model.prepare_for_training(AdapterSettings(), asked.recompute)
     for backbone in model.backbones:
         backbone.engine.max_tokens = asked.max_tokens or backbone.engine.max_tokens
     rate = Task.learning_rates[adapted] if asked.learning_rate is None else asked.learning_rate
-    return asked.updated({"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate})
+    return asked.updated(
+        {"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate}
+    ), adapter

@@ -12,7 +12,7 @@ from regraft.app.loading import ModelLike, Request
 from regraft.errors import SettingsError
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import Evaluation, Metrics
-from regraft.io.sources import is_named
+from regraft.io.sources import is_named, split_name
 from regraft.io.store import chunks
 from regraft.io.writers import check_output, write_rows
 from regraft.progress import log, track
@@ -27,7 +27,7 @@ def evaluate(
 ) -> Metrics:
     check_output(output)
     for path in (source if isinstance(source, list | tuple) else [source]) if output and is_named(source) else ():
-        if output and Path(path).expanduser().resolve() == output.resolve():
+        if output and output.exists() and output.resolve().is_relative_to(split_name(path, "")[0].resolve()):
             raise SettingsError(f"The output {output} would replace the data. Pick another name.")
     request = Request(name, values, assignments, eval_options)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)

@@ -16,7 +16,7 @@ from regraft.backbone.network import quietly
 from regraft.backbone.source import MANIFEST
 from regraft.backbone.text.tokenizer import load_tokenizer
 from regraft.errors import ModelError, RegraftError, summarize
-from regraft.files import file_hash
+from regraft.files import file_hash, read_json
 from regraft.progress import log
 from regraft.settings import merge
 from regraft.tasks import Recipe
@@ -69,9 +69,7 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
         with tempfile.TemporaryDirectory(prefix=f".base-{'0' * 32}-", dir=None if dry_run else run.folder) as scratch:
             draft = Path(scratch, "draft").resolve()
             _save(model, tokenizer, draft, recipe)
-            # The manifest and the card hold paths, and the settings in them are in the recipe too.
-            files = sorted(own for own in draft.rglob("*") if own.is_file() and own.name not in (MANIFEST, "README.md"))
-            digest = xxhash.xxh3_128_hexdigest("".join(map(file_hash, files)).encode())
+            digest = _digest(draft)
             copy = (Path(scratch) if dry_run else run.folder).resolve() / f"base-{digest}"
             with suppress(OSError):  # It is there already, if the run is resumed.
                 draft.rename(copy)
@@ -82,6 +80,15 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
         with suppress(OSError):
             for folder in made:
                 folder.rmdir()
+
+
+def _digest(folder: Path) -> str:
+    """Without the manifest and the card, which hold paths, and without what a tokenizer remembers of its last call."""
+    files = sorted(own for own in folder.rglob("*") if own.is_file() and own.name not in (MANIFEST, "README.md"))
+    parts = [file_hash(own) for own in files if not own.name.startswith("tokenizer")]
+    tokenizers = (read_json(own) for own in files if own.name == "tokenizer.json")
+    parts += [ascii(own | {"padding": None, "truncation": None}) for own in tokenizers]
+    return xxhash.xxh3_128_hexdigest("".join(parts).encode())
 
 
 @quietly()

@@ -27,7 +27,9 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     prints |= {key: source.fingerprint for key, source in {**sources, **task.sources}.items()} | task.code | dict(code)
     for name, own in data.train.items():
         if own.loss.function:
-            prints[f"data.train.{name}." * bool(name) + "loss.function"] = code_fingerprint(own.loss.function)
+            prints[f"data.train.{name}." * bool(name) + "loss.function"] = code_fingerprint(
+                own.loss.function
+            ) + code_fingerprint(own.loss.options)
     if recipe.task not in TASKS:
         prints["task.function"] = code_fingerprint(recipe.task)
     skipped = sum(getattr(own, "skipped", 0) for own in training.values())

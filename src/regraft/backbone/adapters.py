@@ -68,7 +68,7 @@ def _named(asked: Iterable[str], known: list[str], key: str) -> list[str]:
     for name in asked:
         if not (own := [path for path in known if f".{path}".endswith(f".{name}")]):
             names = ", ".join(sorted({path.rpartition(".")[2] for path in known if not path[-1].isdigit()}))
-            what = "linear layer or embedding" if key == "targets" else "module"
+            what = "linear layer" if key == "targets" else "module"
             raise SettingsError(f"adapter.{key}: there is no {what} {name!r}. The model has: {names}.")
         found += own
     return list(dict.fromkeys(found))

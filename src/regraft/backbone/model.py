@@ -38,6 +38,7 @@ class Model(nn.Module, ABC):
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
         self.world = placement.world
         self.history: dict[str, Any] = source.manifest.get("training", {})  # For its card.
+        self.fitted: tuple[Path, str, str] | None = None  # By `fit`: the run, and the weights before and after it.
         self.texts_cut = 0  # How many inputs have been cut to `max_length` so far.
 
     @property

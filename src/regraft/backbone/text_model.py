@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import FilesWriter, Model
 from regraft.backbone.settings import AdapterSettings, ModelSettings
+from regraft.backbone.source import Source
 from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text.tokenizer import save_tokenizer
 from regraft.engine import sharding
@@ -40,6 +41,9 @@ class TextModel(Model):
     def max_length(self) -> int:
         assert self.settings.max_length is not None
         return self.settings.max_length
+
+    def bases(self) -> list[Source]:
+        return self.backbone.base.lineage if self.backbone.adapted is not None else []
 
     def saved_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude=NOT_SAVED)

@@ -17,6 +17,7 @@ from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
 from regraft.errors import CodeError, ModelError, SettingsError, summarize
+from regraft.files import file_hash
 from regraft.fingerprints import bytecode, code_fingerprint
 from regraft.io.dialogues import as_chat, join
 from regraft.policy.model import Completion, Policy
@@ -130,9 +131,9 @@ def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
 
 
 def _fingerprint(given: Any) -> str:
-    """Of a callable's own code alone, as the first release stored it."""
+    """Of a function's one file, or of a callable's own code, as the first release stored it."""
     if not callable(given):
-        return code_fingerprint(given)
+        return file_hash(Path(given.rpartition(":")[0]).expanduser()) if ".py:" in given else code_fingerprint(given)
     return xxhash.xxh3_128_hexdigest(ascii(bytecode(getattr(getattr(given, "func", given), "__code__", None))).encode())
 
 

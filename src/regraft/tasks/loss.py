@@ -1,16 +1,18 @@
 """What the losses of all tasks share: their settings, and a user's function in the place of ours."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from regraft.errors import CodeError, SettingsError
 from regraft.settings import Settings, merge
 from regraft.user_code import IMPORT_PATH, Code, UserFunction
 
+EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 CHOOSING = ("name", "teacher", "target")  # They say which loss it is, so no function takes them.
 
 
@@ -19,6 +21,14 @@ class LossSettings(Settings):
 
     function: Code = Field(None, description="Your own loss, as `file.py:name` or `package.module:name`.")
     options: dict[str, Any] = Field({}, description="Keyword arguments for your function or class.")
+
+    @field_validator("options")
+    @classmethod
+    def _with_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """YAML takes 1e-3 for a text."""
+        return {
+            key: float(own) if isinstance(own, str) and EXPONENT.fullmatch(own) else own for key, own in options.items()
+        }
 
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""

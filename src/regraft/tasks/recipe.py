@@ -32,4 +32,5 @@ class Recipe(Runtime):
     @field_validator("callbacks", mode="before")
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
+        given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
         return given if isinstance(given, list | tuple) else [] if given is None else [given]

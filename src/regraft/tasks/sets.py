@@ -86,7 +86,7 @@ def _is_in_memory(source: Any) -> bool:
 def _spec(given: Any, name: object, key: str) -> SetSpec:
     if not isinstance(name, str) or not name or name in ("source", "weight", "columns", "loss"):
         raise SettingsError(f"data.{key}: {name!r} cannot be a set's name. Write {{NAME: {{source: FILE, ...}}}}.")
-    if type(given) is not dict or is_columns(given):
+    if not isinstance(given, Mapping) or is_columns(given) or hasattr(given, "with_format"):
         return SetSpec(given, {})
     own = dict(given)
     if "source" not in own:

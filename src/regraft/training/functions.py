@@ -39,7 +39,8 @@ def checked_stream(stream: Any, model: Model) -> Stream:
     if not isinstance(stream, Stream):
         raise SettingsError(f"Expected a regraft.Stream(data, objective), not {stream!r:.60}.")
     data, objective, weight = stream
-    data = data.to_dict("records") if hasattr(data, "itertuples") else data
+    if hasattr(data, "iloc"):  # pandas indexes by label.
+        data = data.to_dict("records") if hasattr(data, "itertuples") else data.tolist()
     if isinstance(data, str | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__") and len(data)):
         raise DataError(f"A stream's data must be a list of examples or a Dataset, and not empty: {data!r:.60}.")
     if not (isinstance(weight, int | float) and 0 < weight < torch.inf):

@@ -96,6 +96,8 @@ class Loop:
         progress = self.progress
         line, counts, samples, failure = self.stepper.step(progress.step + 1)
         progress.step += 1
+        if progress.step == 1 and self.world.is_main:
+            self.run.forget_replaced()
         progress.failed_steps = progress.failed_steps + 1 if counts["skipped_updates"] else 0
         progress.totals = {name: progress.totals.get(name, 0) + count for name, count in counts.items()}
         for sample in samples:

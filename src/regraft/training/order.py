@@ -4,11 +4,12 @@ import heapq
 import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
+from regraft.progress import log
 from regraft.training.objective import Stream
 from regraft.training.settings import TrainSettings
 
@@ -24,6 +25,12 @@ class Mixture:
         self.steps_per_epoch = max(1, round(sum(rates.values())))
         self.steps = settings.max_steps or max(1, round(settings.epochs * sum(rates.values())))
         self._turns, self._step = heapq.merge(*map(_turns, rates, rates.values())), 0
+        drawn = {
+            name
+            for _, name, _ in islice(heapq.merge(*map(_turns, rates, rates.values())), self.steps * (len(rates) > 1))
+        }
+        for name in rates.keys() - drawn if drawn else ():
+            log.warning("No step of the %d draws from %s. Raise its weight, or train for longer.", self.steps, name)
 
     def batch(self, step: int) -> tuple[str, list[int]]:
         """The stream of `step`, and its examples, of which an epoch's last may be few. Steps only go forwards."""

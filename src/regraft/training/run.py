@@ -27,6 +27,7 @@ from regraft.settings import flatten
 from regraft.training.checkpoints import STATE, Checkpoints
 from regraft.training.trackers import TRACKER_FILES
 
+REPLACED = ".replaced"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 OUR_FILES = ("model", "checkpoints", "recipe.yaml", *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED)
 
@@ -136,6 +137,8 @@ class Run:
                 f"{self.folder} holds another run: {'; '.join(differences)}. "
                 "Pick another output, or replace that run with --overwrite (overwrite=True in Python)."
             )
+        if changed:
+            log.warning("Going on after the failure, with changed code: %s.", ", ".join(changed))
         result: dict[str, Any] | None = record["result"]
         if result and not self.checkpoints.steps() and (plan.steps > record["steps"] or not self.model.exists()):
             raise RunError(f"{self.folder} has no checkpoint left to go on from. Start afresh with --overwrite.")
@@ -145,7 +148,13 @@ class Run:
         return result if self.model.exists() else None
 
     def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
-        for name in OUR_FILES if overwrite else (REPORT, DETAILS):
+        if overwrite and self.record:  # It stays until the new run has made a step.
+            self.forget_replaced()
+            (self.folder / REPLACED).mkdir()
+            shutil.copy(self.folder / RECORD, self.folder / REPLACED)
+            for path in filter(os.path.lexists, (self.folder / name for name in OUR_FILES)):
+                path.rename(self.folder / REPLACED / path.name)
+        for name in (REPORT, DETAILS):
             remove(self.folder / name)
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {"rows": plan.rows, "begun_by": command, "bases": [Path(name).name for name in plan.bases]}
@@ -170,6 +179,7 @@ class Run:
     def finish(self, kept_step: int, result: dict[str, Any], details: dict[str, Any]) -> None:
         with staged(self.model) as draft:
             shutil.copytree(self.checkpoints.path(kept_step), draft, ignore=shutil.ignore_patterns(STATE))
+        self.forget_replaced()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
 
@@ -191,10 +201,16 @@ class Run:
                 remove(path)
 
     def discard_if_empty(self) -> None:
-        """Leave nothing behind of a run that never made a step."""
+        """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
         if not (self.checkpoints.steps() or self.model.exists()):
             for name in (*OUR_FILES, RECORD):
                 remove(self.folder / name)
+            for path in list((self.folder / REPLACED).glob("*")):
+                path.rename(self.folder / path.name)
+            self.forget_replaced()
+
+    def forget_replaced(self) -> None:
+        remove(self.folder / REPLACED)
 
     def protect(self, inputs: Mapping[str, Source], model: Model) -> None:
         """Refuse models that this run would remove, and bases that another run will."""

@@ -4,7 +4,7 @@ import gc
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
@@ -19,11 +19,11 @@ from regraft.backbone.model import Model
 from regraft.engine.engine import Engine
 from regraft.errors import CodeError, RunError
 from regraft.progress import log
-from regraft.training.objective import Objective, Stream
+from regraft.training.objective import Objective, Stream, Update
 from regraft.training.optimizer import Optimizer, rate_factor
 from regraft.training.order import Mixture
 from regraft.training.settings import TrainSettings
-from regraft.training.weights import embeddings_of, held_modules, parameter_groups
+from regraft.training.weights import embeddings_of, held_modules, parameter_groups, refuse_untrained
 from regraft.user_code import UserFunction, blaming, name_of
 
 T = TypeVar("T")
@@ -43,6 +43,10 @@ class Stepper:
         self.mixture = Mixture(streams, settings)
         held = held_modules(streams)
         self.modules = {"": model} | {name: module for name, module in held.items() if not isinstance(module, Model)}
+        # FSDP computes with copies of the weights, so there they cannot be told.
+        self._inspected = {
+            name for name, own in streams.items() if not _users_code(own.objective) or self.world.sharded
+        }
         self.engines = _engines(model, *held.values())
         self._plain_modules = {
             name: own.to(model.device) for name, own in self.modules.items() if name and not _engines(own)
@@ -68,7 +72,7 @@ class Stepper:
         state, updates, outcomes, failure = objective.state(), [], [], None
         try:
             updates = self.within_memory(partial(guarded, lambda: objective.updates([data[i] for i in places], step)))
-            for update in updates:
+            for update in updates if name in self._inspected else map(partial(self._inspecting, name), updates):
                 own = self.within_memory(partial(guarded, self.optimizer.accumulate, update))
                 outcomes.append(outcome := self.optimizer.apply(own["loss"], factor))
                 for figure, value in {**own, "grad_norm": outcome.norm, **update.figures}.items():
@@ -83,12 +87,21 @@ class Stepper:
         line = {
             "step": step,
             **({"set": name} if name else {}),
-            **{figure: fmean(values) for figure, values in figures.items()},
+            **{figure + "_" * (figure in ("step", "set", "eval")): fmean(values) for figure, values in figures.items()},
             "learning_rate": factor * self.optimizer.groups[0].learning_rate,
             **{counter: count for counter, count in counts.items() if count or counter == "tokens"},
             "seconds": time.perf_counter() - started,
         }
         return Step(line, counts, [sample for update in updates for sample in update.samples], failure)
+
+    def try_out(self) -> None:
+        """Take each user's loss of its first examples. No weight changes."""
+        self.set_mode(training=True)
+        for name, (data, objective, _) in self.streams.items():
+            with self._blaming(objective):
+                batch = [data[i] for i in range(min(len(data), self.settings.batch_size))]
+                for update in objective.updates(batch, 1)[:1] if _users_code(objective) else ():
+                    self.optimizer.accumulate(update if name in self._inspected else self._inspecting(name, update))
 
     def tensors(self) -> dict[str, Tensor]:
         """All that resuming needs of the modules and the optimizer. Every process must call this."""
@@ -142,9 +155,16 @@ class Stepper:
 
     def _blaming(self, objective: Objective) -> AbstractContextManager[None]:
         """A user's loss can also fail after it has returned, in the backward pass."""
-        titles = [own.title for own in vars(objective).values() if isinstance(own, UserFunction)]
-        titles += [] if type(objective).__module__.startswith("regraft.") else [f"The objective {name_of(objective)}"]
-        return blaming(titles[0]) if titles else nullcontext()
+        return blaming(title) if (title := _users_code(objective)) else nullcontext()
+
+    def _inspecting(self, name: str, update: Update) -> Update:
+        def parts() -> Iterator[Mapping[str, Tensor]]:
+            for part in update.parts():
+                refuse_untrained(part["loss"], self.optimizer.parameters.values())
+                yield part
+
+        self._inspected.add(name)
+        return update._replace(parts=parts)
 
     def _buffers(self) -> dict[str, Tensor]:
         return {f"buffer/{n}": own for prefix, m in self._plain_modules.items() for n, own in m.named_buffers(prefix)}
@@ -156,6 +176,14 @@ def seed_all(*keys: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+def _users_code(objective: Objective) -> str | None:
+    """Its title, if any is run."""
+    titles = (own.title for own in vars(objective).values() if isinstance(own, UserFunction))
+    return next(
+        titles, None if type(objective).__module__.startswith("regraft.") else f"The objective {name_of(objective)}"
+    )
 
 
 def _engines(*modules: nn.Module) -> list[Engine]:

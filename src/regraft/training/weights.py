@@ -1,6 +1,6 @@
 """Which weights a run trains: the model's, less the frozen ones, and those of the modules that objectives hold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -62,6 +62,20 @@ def embeddings_of(modules: Mapping[str, nn.Module]) -> set[Tensor]:
     for network in (part.network for part in parts if isinstance(part, Backbone)):
         tables += [network.get_input_embeddings(), network.get_output_embeddings()]
     return {weight for table in tables if table is not None for weight in table.parameters()}
+
+
+def refuse_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
+    """A weight that a user's loss depends on, and that we were not shown, would stay as it is in silence."""
+    known, seen, pending = set(trained), set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and weight not in known:
+                raise SettingsError(
+                    f"The loss depends on a weight of shape {list(weight.shape)} that would not be trained. Make it "
+                    "part of the loss or the objective, as a torch module; or freeze it with requires_grad_(False)."
+                )
 
 
 def _attributes(objective: object) -> Iterator[tuple[str, Any]]:
