@@ -1,9 +1,13 @@
 """A real server on loopback."""
 
+import json
 import socket
 import threading
+import time
 from contextlib import contextmanager
+from http.client import HTTPConnection
 
+import openai
 import uvicorn
 
 from regraft.app.loading import Request
@@ -17,12 +21,16 @@ def serving(folder, *settings, gate=None):
     request, sizes = Request(folder, {}, settings, serve_options), []
     model = request.open()
     endpoint = request.kind.endpoint(model, "tiny", request.options)
-    compute = endpoint.compute
-    endpoint.compute = lambda options, items: (
-        sizes.append(len(items)),
-        gate and gate.wait(30),
-        compute(options, items),
-    )[2]
+    owner, name = (model.sampler, "_extend") if model.kind == "policy" else (endpoint, "compute")
+    compute = getattr(owner, name)
+
+    def watched(first, second, *others):
+        sizes.append(len(second))  # A policy's batch is its rows at one token.
+        if gate:
+            gate.acquire(timeout=30) if isinstance(gate, threading.Semaphore) else gate.wait(30)
+        return compute(first, second, *others)
+
+    setattr(owner, name, watched)
     server = uvicorn.Server(uvicorn.Config(make_app(endpoint, request.options.serve, None), log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -32,3 +40,24 @@ def serving(folder, *settings, gate=None):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def client(port, key="none"):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+def call(port, route, body=None, **headers):
+    connection = HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.request(
+        "GET" if body is None else "POST", route, json.dumps(body) if isinstance(body, dict) else body, headers
+    )
+    response = connection.getresponse()
+    return response.status, json.loads(response.read())
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

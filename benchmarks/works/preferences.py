@@ -69,7 +69,7 @@ def our_dpo(data: Path, scratch: Path, steps: int) -> Result:
     pairs = rows(data, steps)
     recipe = {"model": SMOL, "adapter.rank": RANK, "train.batch_size": PAIRS, "data.train": pairs}
     model, lines = run_regraft(scratch, WARMUP + steps, task="dpo", **recipe)
-    sides = [model.dialogues.answers(*pair.values()) for pair in pairs]
+    sides = [[side for [side] in model.dialogues.answers(*pair.values())] for pair in pairs]
     scored = sum(len(side.labels) for pair in sides[PAIRS * WARMUP :] for side in pair)
     # Half the tokens are the reference's, at 2 operations for a weight, and half the policy's, at 4.
     flops = 3 * layer_weights(model) * sum(line["tokens"] for line in lines[WARMUP:])

@@ -16,6 +16,10 @@ from regraft.errors import SettingsError, summarize
 
 MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES = 1 << 20, 32, 100_000
 SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `model.name=X`.
+# What other libraries call some settings.
+OTHER_NAMES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}
+OTHER_NAMES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
+OTHER_NAMES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
 SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
@@ -78,7 +82,7 @@ class Settings(BaseModel):
             if isinstance(value, dict) and value:
                 key = f"{key}.{next(iter(value))}"
             same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-            nearest = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.6)
+            nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _near(key, known)
             hint = f"Did you mean {nearest[0]}?" if nearest else "See --help for the settings."
             return key, f"Unknown setting {key}. {hint}"
         key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
@@ -122,7 +126,11 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
             value = {SHORT_FORMS[head]: value}
         if isinstance(value, dict):
             earlier = merged[head] if isinstance(merged.get(head), dict) else {}
-            value = earlier | value if head in ("types", "options") else merge(earlier, value, head)  # Users' keys.
+            value = (
+                earlier | value
+                if head in ("types", "options", "labels", "chat_template_kwargs")
+                else merge(earlier, value, head)
+            )  # Users' keys.
         merged[head] = str(value) if isinstance(value, Path) else value
     return merged
 
@@ -197,6 +205,14 @@ def _read_yaml(text: str, origin: str) -> Any:
         raise SettingsError(f"{origin}: not valid YAML: {summarize(error)}.") from None
 
 
+def _near(key: str, known: list[str]) -> list[str]:
+    """By the last part alone, since any two keys of one group are much alike as wholes."""
+    group, _, leaf = key.rpartition(".")
+    leaves = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda name: name.startswith(f"{group}."))}
+    leaves |= {name.partition(".")[0]: name.partition(".")[0] for name in known if not group}
+    return [leaves[own] for own in difflib.get_close_matches(OTHER_NAMES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
+
+
 def _members(annotation: Any) -> list[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:
@@ -209,7 +225,7 @@ def _members(annotation: Any) -> list[Any]:
 def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
     members = _members(field.annotation)
     if dict in members:
-        holds_text = get_args(field.annotation)[1] is not Any
+        holds_text = get_args(field.annotation)[1] not in (Any, float)
         return in_mapping and holds_text and not text.startswith("[")
     if text.startswith("[") and (list in members or Any in members):
         return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-Chat = list[dict[str, Any]]  # Messages, each with a `role` and a `content`.
+Chat = list[dict[str, Any]]  # Messages, in the form that `regraft.chats` gives them.
 Dialogue = str | Chat  # A chat goes through the chat template, and a string does not.
 
 
@@ -44,9 +44,3 @@ def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
         if left != right:
             return position
     return min(len(first), len(second))
-
-
-def is_dialogue(item: object) -> bool:
-    if isinstance(item, list):
-        return bool(item) and all(isinstance(message, dict) and "role" in message for message in item)
-    return isinstance(item, str)

@@ -1,47 +1,23 @@
 """A real server on loopback, with OpenAI's own client."""
 
-import json
 import os
 import re
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
 import numpy as np
 import openai
 import pytest
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 import regraft
 
 import tiny
 from runs import COMMAND, close
-from servers import serving
+from servers import call, client, serving, until
 
 TEXTS = [row["positive"] for row in tiny.triplets(12)]
-
-
-def client(port, key="none"):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, http_client=direct)
-
-
-def call(port, route, body=None, **headers):
-    connection = HTTPConnection("127.0.0.1", port, timeout=60)
-    connection.request(
-        "GET" if body is None else "POST", route, json.dumps(body) if isinstance(body, dict) else body, headers
-    )
-    response = connection.getresponse()
-    return response.status, json.loads(response.read())
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_embeddings_in_both_encodings(backbone):
@@ -115,37 +91,6 @@ def test_predict():
         close([row["liked_probability"] for row in found], model.predict(rows)["liked_probability"])
         status, answer = call(port, "/predict", {"rows": [rows[0], rows[1] | {"size": "large"}]})
         assert status == 400 and "Row 2: 'size'" in answer["error"]["message"]
-
-
-def test_chat_completions_and_a_refused_chat_fails_alone(backbone):
-    template = "{% if messages[0].role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}" + tiny.CHAT_TEMPLATE
-    gate, chat = threading.Event(), tiny.chat("the cat")
-    with serving(backbone("llama", auto=AutoModelForCausalLM), "rollout.max_new_tokens=6", gate=gate) as (
-        port,
-        model,
-        sizes,
-    ):
-        model.backbone.tokenizer.chat_template = template
-        create = client(port).chat.completions.create
-        with ThreadPoolExecutor(3) as pool:
-            pool.submit(create, model="any", messages=chat)
-            until(lambda: sizes)
-            bad, good = (
-                pool.submit(create, model="any", messages=m) for m in ([{"role": "tool", "content": "x"}], chat)
-            )
-            until(lambda: call(port, "/health")[1]["waiting"] == 2)
-            gate.set()
-        assert "no tools" in str(bad.exception()) and bad.exception().status_code == 400
-        [expected], answer = model.generate([chat], max_new_tokens=6), good.result()
-        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected, "length")
-        assert answer.usage.completion_tokens == 6
-        assert "".join(c.choices[0].delta.content for c in create(model="any", messages=chat, stream=True)) == expected
-        sampled = create(model="any", messages=chat, temperature=1, seed=3, n=2, max_tokens=4).choices
-        assert [c.message.content for c in sampled] == model.generate(
-            [chat] * 2, temperature=1, seed=3, max_new_tokens=4
-        )
-        with pytest.raises(openai.BadRequestError, match="frequency_penalty"):
-            create(model="any", messages=chat, frequency_penalty=1)
 
 
 def test_the_command_asks_for_its_key_and_finishes_accepted_requests_on_sigterm(backbone, cli):

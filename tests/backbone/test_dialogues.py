@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from regraft.backbone.text.dialogues import DialogueEncoder
@@ -39,7 +41,8 @@ def test_a_pair_that_differs_past_the_limit_loses_the_same_start_on_both_sides()
 def test_answers_too_long_by_themselves_keep_some_prompt_their_difference_and_the_ending():
     pair = tiny.chat(LONG, "good " + LONG), tiny.chat(LONG, "bad " + LONG)
     [(chosen, rejected)] = dialogues().encode_pairs([pair])
-    assert (len(chosen), len(rejected), chosen.start) == (32, 32, 8)
+    assert (len(chosen), len(rejected)) == (32, 32)
+    assert re.match(r"<turn>user\n.*farm</s>\n<turn>assistant\n", decode(chosen))
     assert "good" in decode(chosen)
     assert "bad" in decode(rejected)
     assert decode(chosen).endswith("</s>\n")

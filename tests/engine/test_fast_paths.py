@@ -34,7 +34,7 @@ def adapted(backbone, kind, adapter):
 
 def outputs_and_gradients(model):
     model.zero_grad()
-    outputs = model([model.dialogues.answer(text, " and so on") for text in TEXTS])
+    outputs = model([model.dialogues.answer(text, " and so on")[0] for text in TEXTS])
     (outputs * torch.linspace(-1, 1, outputs.numel()).view_as(outputs)).sum().backward()
     return outputs.detach(), gradients_of(model)
 

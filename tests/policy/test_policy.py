@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.engine.engine import Engine
 from regraft.engine.logprobs import LOGITS_AT_ONCE, LanguageHead
-from regraft.engine.sampling import Chooser, Request, Rules
+from regraft.engine.sampling import Request, Rules, choose
 from regraft.policy.model import Decoding
 from regraft.tokens import predicting
 
@@ -113,11 +113,13 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone):
 
 
 def test_temperature_and_top_p_by_hand():
-    def draw(logits, temperature, top_p):
-        chooser = Chooser([Request((0,), 1, (i,)) for i in range(2000)], Rules(temperature, top_p, lambda ids: False))
-        tokens = chooser.choose(range(2000), torch.tensor([logits] * 2000))
-        return tokens, chooser.samples[tokens.index(0)]
+    def draw(logits, *rules):
+        requests = [Request((0,), 1, (i,), Rules(*rules), lambda sample: False) for i in range(2000)]
+        tokens = choose(requests, torch.tensor([logits] * 2000))
+        return tokens, requests[tokens.index(0)].sample
 
+    tokens, sample = draw([math.log(p) for p in (0.3, 0.1, 0.4, 0.2)], 1, 0.75, 3)  # 0.7 of the three's 0.9 is enough.
+    assert ({*tokens}, sample.logprobs) == ({0, 2}, pytest.approx([math.log(3 / 7)]))
     assert draw([2.0, 0.0], 0.5, 1)[1].logprobs == pytest.approx([-0.0181], abs=1e-4)
     tokens, sample = draw([math.log(p) for p in (0.3, 0.1, 0.6)], 1, 0.8)
     assert (1 in tokens, tokens.count(0) / 2000) == (False, pytest.approx(1 / 3, abs=0.03))
@@ -134,7 +136,9 @@ def test_generate_honours_stop_texts_and_seeds(backbone):
 
 
 def trained_text(policy, prompt, completion):
-    return policy.backbone.tokenizer.decode(policy.dialogues.answer(prompt, completion).labels)
+    return policy.backbone.tokenizer.decode(
+        [label for own in policy.dialogues.answer(prompt, completion) for label in own.labels]
+    )
 
 
 MARKED = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{% generation %}{{ m.content | trim }}{% endgeneration %}")
@@ -158,15 +162,15 @@ def test_a_token_that_merges_across_the_prompts_end_does_not_change_what_is_trai
 
 def test_the_plain_chat_template_begins_as_the_tokenizer_does(backbone):
     policy = regraft.load(backbone("llama", auto=LM, style="bos"))
-    ids = policy.dialogues.answer(tiny.chat("cat"), tiny.chat("cat", "dog")[1:]).ids
+    ids = policy.dialogues.answer(tiny.chat("cat"), tiny.chat("cat", "dog")[1:])[0].ids
     assert (ids[0], ids.count(2)) == (2, 1)
 
 
 def test_a_long_question_never_costs_the_answer(backbone):
     policy = regraft.load(backbone("llama", auto=LM, style="bos"), max_length=32)
     assert trained_text(policy, "owl " * 100, " good") == " good</s>"
-    assert policy.dialogues.answer("owl " * 100, " good").ids[0] == 2
-    assert policy.dialogues.answer("cat is in the barn", " good" * 29).reads[0] >= 5
+    assert policy.dialogues.answer("owl " * 100, " good")[0].ids[0] == 2
+    assert policy.dialogues.answer("cat is in the barn", " good" * 29)[0].reads[0] >= 5
     assert "</s>" not in trained_text(policy, "owl", " good" * 100)
 
 

@@ -49,7 +49,7 @@ def test_an_optimizer_is_its_librarys_own_and_resumes_exactly(backbone, kind):
     ]
     rows = [json.loads(line) for line in Path("sft.jsonl").read_text().splitlines()]
     for start in (0, 8, 16, 0):
-        batch = [model.dialogues.answer(row["prompt"], row["completion"]) for row in rows[start : start + 8]]
+        batch = [model.dialogues.answer(row["prompt"], row["completion"])[0] for row in rows[start : start + 8]]
         (-model(batch).sum() / sum(len(own.labels) for own in batch)).backward()
         for optimizer in optimizers:
             optimizer.step()

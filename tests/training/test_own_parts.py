@@ -191,7 +191,7 @@ def test_a_task_of_ones_own_gets_all_that_ours_get(backbone, cli):
 
 
 def likelihood(model, batch):
-    sequences = [model.dialogues.answer(row["prompt"], row["completion"]) for row in batch]
+    sequences = [model.dialogues.answer(row["prompt"], row["completion"])[0] for row in batch]
     return -model(sequences).sum() / sum(len(sequence.labels) for sequence in sequences)
 
 

@@ -162,6 +162,14 @@ def serve(
     run_server(model, host, port, assignments or [])
 
 
+@app.command(cls=WithSettings)
+def chat(model: ModelName, assignments: Assignments = None) -> None:
+    """Talk to a language model in the terminal."""
+    from regraft.app import chat as command
+
+    command.chat(model, assignments or [])
+
+
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],

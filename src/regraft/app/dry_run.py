@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from regraft.app.train import prepare
+from regraft.backbone.model import without_notices_of_cuts
 from regraft.tasks.recipe import Recipe
 from regraft.tokens import Tokens
 from regraft.training.parallel.launch import launch
@@ -20,13 +21,14 @@ def dry_run(recipe: Recipe, overwrite: bool) -> str:
 
 
 def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
-    loop = prepare(recipe, world)
+    loop = without_notices_of_cuts(prepare, recipe, world, overwrite)
     if not overwrite:
         loop.run.compare(loop.plan)
     loop.stepper.try_out()
     streams = loop.stepper.streams
     examples = sum(len(stream.data) for stream in streams.values())
     yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
+    yield from loop.plan.ledger
     for name, (data, objective, _) in streams.items():
         which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."

@@ -1,7 +1,7 @@
 """`eval` and `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,6 @@ def evaluate(
     return request.launch(partial(_evaluate, request, baseline, source, output))
 
 
-@cache
 def eval_options(kind: Kind) -> Any:
     described = Field(None, description="Another model. Adds its metrics, and each difference with a 95% interval.")
     return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, described))

@@ -1,12 +1,13 @@
 """From a name to a model: finds its files, works out its kind, checks the settings, and builds it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.backbone.backbone import Placement
-from regraft.backbone.model import Model
+from regraft.backbone.model import Model, without_notices_of_cuts
 from regraft.backbone.opening import detect_kind, locate
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
@@ -72,6 +73,7 @@ class Request:
         parallel = getattr(self.options, "parallel", ParallelSettings())
         if to_stdout and parallel.launcher == "ray":
             raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
+        work = partial(without_notices_of_cuts, work)
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
     def open(self, world: World | None = None, **purpose: bool) -> Any:

@@ -1,6 +1,6 @@
 """What a run's folder records of a recipe: its settings as plain values, and fingerprints of all that it names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
             prints[f"data.train.{name}." * bool(name) + "loss.function"] = code_fingerprint(
                 own.loss.function
             ) + code_fingerprint(own.loss.options)
+    if getattr(recipe.model, "chat_template", None):
+        prints["model.chat_template"] = data_fingerprint([task.model.backbone.tokenizer.chat_template])
     if recipe.task not in TASKS:
         prints["task.function"] = code_fingerprint(recipe.task)
     skipped = sum(getattr(own, "skipped", 0) for own in training.values())
@@ -39,7 +41,18 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     shown = {name: own["source"] for name, own in shown.items()} if isinstance(shown, dict) else shown
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
-    return Plan(record, prints, steps, frozenset(), rows, card, defaults_of(type(recipe)), bases)
+    ledger = tuple(_ledger(task, data))
+    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults_of(type(recipe)), bases, ledger)
+
+
+def _ledger(task: Task, data: RunData) -> Iterator[str]:
+    """For each set: its shape, its loss, and which columns are used."""
+    sets = [("train", name, own.data, own.loss) for name, own in data.train.items()]
+    for key, name, rows, loss in [*sets, *(("eval", name, rows, None) for name, rows in data.held_out.items())]:
+        if ledger := getattr(rows, "ledger", None):
+            chosen = (recorded(loss.function) or getattr(loss, "name", None) or task.loss_name) if loss else ""
+            read = f"data.{key}.{name}".rstrip(".") + f": {len(rows):,} rows, read as {ledger.shape}."
+            yield " ".join(filter(None, [read, chosen and f"Loss: {chosen}.", str(ledger)]))
 
 
 def defaults_of(settings: type[Settings], prefix: str = "") -> dict[str, Any]:

@@ -5,12 +5,13 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from regraft.app.chat import ChatOptions
 from regraft.app.infer import eval_options
 from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.app.serve.settings import serve_options
 from regraft.retrieval.mining import MineOptions
 
-COMMANDS = ("train", "eval", "predict", "mine", "serve")
+COMMANDS = ("train", "eval", "predict", "mine", "serve", "chat")
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
@@ -23,10 +24,17 @@ that takes text is kept as typed; any other is YAML. The other commands also tak
 def rows(command: str) -> list[tuple[str, str, str, str]]:
     """Key, default, meaning, and the tasks that have it unless all do."""
     found: dict[tuple[str, str, str], list[str]] = {}
-    for name in ["embed"] if command == "mine" else TASKS:
+    for name in {"mine": ["embed"], "chat": ["sft"]}.get(command, TASKS):
         task = find_task(name)
         kind = find_kind(task.model_type.kind)
-        types = task.recipe_type, eval_options(kind), kind.predict_options, MineOptions, serve_options(kind)
+        types = (
+            task.recipe_type,
+            eval_options(kind),
+            kind.predict_options,
+            MineOptions,
+            serve_options(kind),
+            ChatOptions,
+        )
         for key, field in types[COMMANDS.index(command)].fields().items():
             # The other commands share these with `train`, where they are listed.
             if command == "train" or not key.startswith(("model.", "data.", "parallel.")):

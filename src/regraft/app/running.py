@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from regraft.app.report.page import write_report
+from regraft.backbone.model import without_notices_of_cuts
 from regraft.errors import RunError
+from regraft.io.ledger import Ledger
 from regraft.progress import log
 from regraft.run_files import REPORT
 from regraft.training.loop import Loop
@@ -28,9 +30,9 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
         if not all(world.all_gather(run.is_claimed())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
         try:
-            loop = prepare(world)
+            loop = without_notices_of_cuts(prepare, world)
             _announce(loop)
-            return loop.train(overwrite)
+            return without_notices_of_cuts(loop.train, overwrite)
         except OutOfMemory:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
         finally:  # Of a run that stopped too, which is when one wants to look.
@@ -48,4 +50,6 @@ def _announce(loop: Loop) -> None:
     paths = "".join(f"on the {path} path " for path in {b.engine.verdict.path for b in loop.model.backbones})
     place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
+    for line in loop.plan.ledger:
+        (log.warning if f"{Ledger.rest}:" in line else log.info)("%s", line)
     log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)

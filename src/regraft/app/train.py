@@ -14,6 +14,7 @@ from regraft.app.registry import TASKS, find_task
 from regraft.app.running import new_command, train_in
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Model
+from regraft.backbone.settings import ChatSettings
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.errors import SettingsError
@@ -52,12 +53,16 @@ def make_recipe(path: str | Path | None, values: Mapping[str, Any], assignments:
 
 def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
     """Returns the run's result."""
-    work = partial(train_in, Run(str(recipe.output)), partial(prepare, recipe), new_command(overwrite))
+    work = partial(
+        train_in, Run(str(recipe.output)), partial(prepare, recipe, overwrite=overwrite), new_command(overwrite)
+    )
     return launch(work, recipe.parallel, recipe.device)
 
 
-def prepare(asked: Recipe, world: World) -> Loop:
+def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     task_type = find_task(asked.task)
+    pinned = {} if overwrite else _pinned(asked)
+    asked = asked.updated(pinned)
     check_trackers(asked.train.all_trackers)
     with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
@@ -72,7 +77,7 @@ def prepare(asked: Recipe, world: World) -> Loop:
     for caveat in model.caveats():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    return Loop(stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked)), run)
+    return Loop(stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked) | {*pinned}), run)
 
 
 def _resolve(
@@ -111,6 +116,16 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
             evaluator = mean_loss(examples, streams[like].objective, task.recipe.train.batch_size)
         evaluators[name] = evaluator if is_ours else checked_evaluator(evaluator)
     return streams, evaluators
+
+
+def _pinned(asked: Recipe) -> dict[str, Any]:
+    """Settings whose defaults a later release changed. A run goes on with those that it began with."""
+    record = Run(str(asked.output)).record
+    if not (record and isinstance(asked.model, ChatSettings)):
+        return {}
+    before = {"train_chat_tokens": False} | record["recipe"]["model"]
+    left_open = type(asked.model).model_fields.keys() - asked.model.model_fields_set
+    return {f"model.{key}": before.get(key) for key in ("max_length", "train_chat_tokens") if key in left_open}
 
 
 def _left_to_device(asked: Recipe) -> frozenset[str]:

@@ -25,7 +25,9 @@ def peft_task(network: Any) -> str | None:
     return "CAUSAL_LM" if network.can_generate() else None
 
 
-def fresh_config(network: Any, trunk: Any, settings: AdapterSettings, token_ids: list[int]) -> Any:
+def fresh_config(
+    network: Any, trunk: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int]
+) -> Any:
     """Adapts `trunk`, which is `network` without its head. A classifier's head and added tokens train whole."""
     paths = {module: name for name, module in network.named_modules()}
     linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
@@ -46,6 +48,7 @@ def fresh_config(network: Any, trunk: Any, settings: AdapterSettings, token_ids:
         raise SettingsError(
             f"With model.new_tokens, {min(twice)} cannot be adapted. Name it in adapter.modules_to_save."
         )
+    token_ids = sorted({*token_ids, *(() if {*ends} & {*names} else blank_ids)})
     tied = len({network.get_submodule(name).weight for name in ends}) == 1
     tokens = token_ids if tied and not {*ends} & {*whole} else {name: token_ids for name in ends if name not in whole}
     return peft.LoraConfig(

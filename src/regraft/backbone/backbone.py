@@ -12,8 +12,9 @@ from regraft.backbone import adapters
 from regraft.backbone.network import head_names, load_network, make_rows, quietly, refuse_missing, trunk_of
 from regraft.backbone.quantize import quantize, round_weights
 from regraft.backbone.sentence_format import angle_config
-from regraft.backbone.settings import AdapterSettings, ModelSettings
+from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
+from regraft.backbone.text.templates import named_template, use_template
 from regraft.backbone.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 from regraft.engine import sharding
 from regraft.engine.cpu.linear import use_int8
@@ -24,7 +25,7 @@ from regraft.engine.engine import Engine
 from regraft.errors import ModelError, SettingsError
 from regraft.world import World
 
-DEFAULT_LENGTH_CAP = 1024
+DEFAULT_LENGTH_CAP, CHAT_LENGTH_CAP = 1024, 32_768  # The second leaves room for a long thought.
 
 # The kinds of model that someone else's adapter was trained as, by its `task_type`. Any other is an embedder.
 ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward"), "CAUSAL_LM": ("policy",)}
@@ -71,6 +72,13 @@ class Backbone(nn.Module):
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
         self.tokenizer, self.tokenizer_name = find_tokenizer(source, settings)
         continued = _has_adapter_of(source, spec.kind)
+        self._length_cap = CHAT_LENGTH_CAP if isinstance(settings, ChatSettings) else DEFAULT_LENGTH_CAP
+        template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
+        tokens = [
+            own
+            for own in tokens
+            if own not in self.tokenizer.get_added_vocab() and placement.training and not continued
+        ]
         quantized = settings.quantize or (_quantization(source) if continued else "none")
         frozen = continued or placement.new_adapter or not placement.training
         if quantized != "none" and not frozen:
@@ -100,7 +108,13 @@ class Backbone(nn.Module):
         self._fit_vocabulary(stacked)
         for adapter in reversed(stacked[continued:]):
             self._attach(adapter, _quantization(adapter), placement.device, merge=True)
-        self.new_token_ids = self._add_tokens(settings.new_tokens, placement.training and not continued)
+        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], placement.training and not continued)
+        self.blank_token_ids: list[int] = []  # Never trained in the base, so a new adapter trains their rows too.
+        self.template_options: dict[str, Any] = {}
+        if isinstance(settings, ChatSettings):
+            saved = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
+            self.template_options = (saved or {}) | settings.chat_template_kwargs
+            use_template(self.tokenizer, template, self.template_options)
         self._attach(source if continued else None, quantized, placement.device, placement.merged)
         if world.sharded:
             sharding.shard(self.network, trunk_of(self.network), dtype, world, heads)
@@ -132,7 +146,7 @@ class Backbone(nn.Module):
         limit = self.engine.trunk.limit
         if asked and limit and asked > limit:
             raise SettingsError(f"model.max_length={asked} is over this model's limit of {limit} tokens.")
-        usual = recorded or min(self.tokenizer.model_max_length, DEFAULT_LENGTH_CAP)
+        usual = recorded or min(self.tokenizer.model_max_length, self._length_cap)
         return asked or int(min(usual, limit or usual))
 
     def prepare_for_training(self, asked: AdapterSettings, recompute: bool = False) -> AdapterSettings:
@@ -142,7 +156,9 @@ class Backbone(nn.Module):
         _check_sharding(world, self.network.config, self.quantize, settings.kind == "dora")
         if settings.rank and self.adapted is None:
             was_training = self.network.training
-            config = adapters.fresh_config(self.network, self.engine.trunk.network, settings, self.new_token_ids)
+            config = adapters.fresh_config(
+                self.network, self.engine.trunk.network, settings, self.new_token_ids, self.blank_token_ids
+            )
             self._adapted = [peft.get_peft_model(self.network, config)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
             self.network.train(was_training)

@@ -1,10 +1,11 @@
 """What every kind of model shares: one step to prepare it for training, and one way to be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +17,13 @@ from regraft.backbone.card import model_card
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import FORMAT, MANIFEST, Source
 from regraft.engine.devices import default_precision
-from regraft.errors import ModelError, RunError
+from regraft.errors import DataError, ModelError, RunError
 from regraft.files import read_json, staged, write_json
 from regraft.progress import log
 
+cuts_are_reported = ContextVar("cuts_are_reported", default=False)
 Floats = NDArray[np.float32]
+T = TypeVar("T")
 FilesWriter = Callable[[Path, Path], dict[str, Any]]
 
 
@@ -89,7 +92,7 @@ class Model(nn.Module, ABC):
     def writer(self) -> Callable[[Path, Path], None]:
         """What writes the model as it is now, into a draft of a folder. All processes call this, and one the result."""
         cut = self.texts_cut
-        outputs = self.check_outputs(self.check_inputs)
+        outputs = without_notices_of_cuts(self.check_outputs, self.check_inputs)
         self.texts_cut = cut
         if not np.isfinite(outputs).all():
             raise RunError("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
@@ -109,7 +112,9 @@ class Model(nn.Module, ABC):
     def drift(self, check: dict[str, Any]) -> float:
         """How far the outputs are from those in a manifest's `check`."""
         expected = np.array(check["outputs"])
-        replayed = self.check_outputs(check["inputs"]).reshape(len(expected), -1)[:, : expected.shape[1]]
+        replayed = without_notices_of_cuts(self.check_outputs, check["inputs"]).reshape(len(expected), -1)[
+            :, : expected.shape[1]
+        ]
         return float(np.abs(replayed - expected).max())
 
     @contextmanager
@@ -124,10 +129,33 @@ class Model(nn.Module, ABC):
             if was_training:
                 self.train()
 
+    @contextmanager
+    def reporting_cuts(self) -> Iterator[None]:
+        """For a call from Python. Within a command, that reports them once for all its calls."""
+        before = self.texts_cut
+        yield
+        if not cuts_are_reported.get():
+            self.report_cut(before)
+
     def report_cut(self, since: int = 0) -> None:
         if self.texts_cut > since:
             limit = f"={self.max_length} tokens" if hasattr(self, "max_length") else ""
             log.warning("%d inputs were cut to model.max_length%s.", self.texts_cut - since, limit)
+
+
+def without_notices_of_cuts(work: Callable[..., T], *arguments: Any) -> T:
+    token = cuts_are_reported.set(True)
+    try:
+        return work(*arguments)
+    finally:
+        cuts_are_reported.reset(token)
+
+
+def as_items(given: Any, call: str) -> list[Any]:
+    """Iterating over a frame or a dict would give the names of its columns."""
+    if isinstance(given, Mapping) or hasattr(given, "itertuples"):
+        raise DataError(f"{call} takes a list, not a {type(given).__name__}. Give one column, as in frame['text'].")
+    return list(given)
 
 
 def recorded_settings(source: Source, kind: str) -> dict[str, Any]:

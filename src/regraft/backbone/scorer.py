@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.heads import native_logits, native_pooling
-from regraft.backbone.model import Floats
+from regraft.backbone.model import Floats, as_items
 from regraft.backbone.network import head_names, load_config, make_rows, refuse_missing, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.sentence_format import is_cross_encoder, length_limit, logit_score
@@ -84,9 +84,10 @@ class Scorer(TextModel):
 
     def score(self, items: Iterable[Any]) -> Floats:
         """A float32 array [items] of raw logits."""
-        items = list(items)
+        items = as_items(items, "score")
         starts = range(0, len(items), ITEMS_AT_ONCE)
-        parts = [self.score_tokens(self.tokenize(items[start : start + ITEMS_AT_ONCE])) for start in starts]
+        with self.reporting_cuts():
+            parts = [self.score_tokens(self.tokenize(items[start : start + ITEMS_AT_ONCE])) for start in starts]
         return np.concatenate([np.empty(0, np.float32), *parts])
 
     def score_tokens(self, sequences: Sequence[Tokens]) -> Floats:

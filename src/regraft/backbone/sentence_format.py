@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.source import Source
-from regraft.backbone.text.chat import render
+from regraft.backbone.text.chat import ChatTemplate
 from regraft.backbone.text.encoder import split_prompt
 from regraft.errors import ModelError, summarize
 from regraft.files import write_json
@@ -161,7 +161,7 @@ def pair_template(source: Source, tokenizer: Any) -> str:
     turns = [("system", prompt), ("query", "{query}"), ("document", "{document}")]
     chat = [{"role": role, "content": content} for role, content in turns if content]
     options = transformer.get("processing_kwargs", {}).get("chat_template", {})
-    return render(tokenizer, chat, options.get("add_generation_prompt", False))
+    return ChatTemplate(tokenizer, {}).render(chat, options.get("add_generation_prompt", False))
 
 
 def angle_config(source: Source) -> dict[str, Any]:

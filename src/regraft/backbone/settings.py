@@ -29,7 +29,9 @@ class ModelSettings(OpeningSettings):
 
     tokenizer: str | None = Field(None, description="Default: the model's own, else its adapter's base model's.")
     max_length: PositiveInt | None = Field(
-        None, description="In tokens. Default: the checkpoint's, else the model's limit, at most 1,024."
+        None,
+        description="In tokens. Default: the checkpoint's, else the model's limit, "
+        "at most 1,024; for a policy or a reward model, 32,768.",
     )
     dropout: float | None = Field(None, ge=0, lt=1, description="Every dropout in the backbone.")
     quantize: Literal["none", "nf4", "int8"] | None = Field(
@@ -60,6 +62,15 @@ class PooledSettings(ModelSettings):
 
 class ScorerSettings(PooledSettings):
     label: str | int | None = Field(None, description="The class of an existing classifier whose logit is the score.")
+
+
+class ChatSettings(ModelSettings):
+    """For models that read chats."""
+
+    chat_template: str | None = Field(
+        None, description="A template's file, a model to take it from, or `plain` for ours. Default: the tokenizer's."
+    )
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Its options, such as `{enable_thinking: false}`.")
 
 
 class AdapterSettings(Settings):

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import FilesWriter, Model
-from regraft.backbone.settings import AdapterSettings, ModelSettings
+from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
 from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.templates import with_defaults
 from regraft.backbone.text.tokenizer import save_tokenizer
 from regraft.engine import sharding
 from regraft.engine.engine import Engine
@@ -16,6 +17,7 @@ from regraft.tokens import Tokens
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
+NOT_SAVED |= {"chat_template", "train_chat_tokens"}  # The tokenizer holds the first.
 
 
 class TextModel(Model):
@@ -67,7 +69,9 @@ class TextModel(Model):
         return self.backbone.prepare_for_training(adapter or AdapterSettings(), recompute)
 
     def write_tokenizer(self, folder: Path) -> None:
-        save_tokenizer(self.backbone.tokenizer, folder, self.encoder.frame, self.max_length)
+        tokenizer = self.backbone.tokenizer
+        template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
+        save_tokenizer(tokenizer, folder, self.encoder.frame, self.max_length, template)
 
     def counted(self, sequences: list[Tokens]) -> list[Tokens]:
         self.texts_cut += sum(sequence.cut for sequence in sequences)
@@ -85,6 +89,7 @@ class TextModel(Model):
         return write
 
     def _resolved(self, settings: ModelSettings, **found: Any) -> Any:
+        found |= {"chat_template_kwargs": self.backbone.template_options} if isinstance(settings, ChatSettings) else {}
         return settings.model_copy(
             update={"revision": self.source.revision, "quantize": self.backbone.quantize, **found}
         )

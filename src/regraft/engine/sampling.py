@@ -12,73 +12,92 @@ from regraft.engine.logprobs import distribution_of, entropy_of
 from regraft.errors import RunError
 
 
-class Request(NamedTuple):
-    prompt: tuple[int, ...]
-    max_new_tokens: int
-    seed: tuple[int, ...]  # The row's own, so that its sample does not depend on its batch.
-
-
 class Rules(NamedTuple):
     temperature: float  # 0 is greedy.
-    top_p: float
-    has_ended: Callable[[list[int]], bool]
+    top_p: float = 1.0
+    top_k: int | None = None
+    alternatives: int = 0  # How many of the likeliest tokens to note at each place.
 
 
 @dataclass
 class Sample:
     ids: list[int] = field(default_factory=list)  # With the end token, if one came.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
-    uncut_logprobs: list[float] = field(default_factory=list)  # The same before top-p, as training computes them.
+    uncut_logprobs: list[float] = field(default_factory=list)  # The same before any cut, as training computes them.
     entropies: list[float] = field(default_factory=list)
+    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
     ended: bool = False
+
+
+@dataclass(eq=False)
+class Request:
+    """One row to sample, and its sample as it grows."""
+
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    seed: tuple[int, ...]  # The row's own, so that its sample does not depend on its batch.
+    rules: Rules
+    has_ended: Callable[[Sample], bool]  # Is asked after each token.
+    sample: Sample = field(default_factory=Sample)
+
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(self.seed)
+
+    @property
+    def is_done(self) -> bool:
+        return self.sample.ended or len(self.sample.ids) >= self.max_new_tokens
 
 
 class Sampler(Protocol):
     """The whole of what tasks ask of generation. An inference server could stand behind it."""
 
-    def sample(self, requests: Sequence[Request], rules: Rules) -> list[Sample]: ...
+    def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
 
 
-class Chooser:
-    def __init__(self, requests: Sequence[Request], rules: Rules) -> None:
-        self.requests, self.rules = requests, rules
-        self.samples = [Sample() for _ in requests]
-        self._random = [np.random.default_rng(request.seed) for request in requests]
-
-    def is_done(self, row: int) -> bool:
-        return self.samples[row].ended or len(self.samples[row].ids) >= self.requests[row].max_new_tokens
-
-    def choose(self, rows: Sequence[int], logits: Tensor) -> list[int]:
-        """Add a token to each of these rows' samples. logits: [rows, vocabulary]."""
-        distribution = distribution_of(logits, self.rules.temperature or 1)
-        probabilities = distribution.exp()
-        if distribution[:, 0].isnan().any():
-            raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
-        kept = torch.ones_like(logits[:, :1])
-        if self.rules.temperature == 0:
-            tokens = logits.argmax(-1, keepdim=True)
-        else:
-            bounds = _nucleus(probabilities, self.rules.top_p).cumsum(-1)
-            draws = torch.tensor([[self._random[row].random(dtype=np.float32)] for row in rows], device=logits.device)
-            # In (0, total], so that a token of no weight is never the first to reach it.
-            tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
-            kept = bounds[:, -1:] if self.rules.top_p < 1 else kept
-        picked = distribution.gather(1, tokens)
-        figures = torch.cat([picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]], 1).tolist()
-        chosen: list[int] = tokens[:, 0].tolist()
-        for row, token, (logprob, uncut, entropy) in zip(rows, chosen, figures, strict=True):
-            sample = self.samples[row]
-            sample.ids.append(token)
-            sample.logprobs.append(logprob)
-            sample.uncut_logprobs.append(uncut)
-            sample.entropies.append(entropy)
-            sample.ended = self.rules.has_ended(sample.ids)
-        return chosen
+def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
+    """Add a token to each one's sample. logits: [requests, vocabulary]."""
+    for rules in (kinds := dict.fromkeys(request.rules for request in requests)):
+        rows = [row for row, request in enumerate(requests) if request.rules == rules]
+        _choose_alike([requests[row] for row in rows], logits if len(kinds) == 1 else logits[rows], rules)
+    return [request.sample.ids[-1] for request in requests]
 
 
-def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    """With zeros for all but the fewest tokens that hold `top_p` of the whole."""
-    if top_p == 1:
+def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> None:
+    distribution = distribution_of(logits, rules.temperature or 1)
+    probabilities = distribution.exp()
+    if distribution[:, 0].isnan().any():
+        raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
+    kept = torch.ones_like(logits[:, :1])
+    if rules.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        bounds = _nucleus(probabilities, rules.top_p, rules.top_k).cumsum(-1)
+        draws = torch.tensor([[request.random.random(dtype=np.float32)] for request in requests], device=logits.device)
+        # In (0, total], so that a token of no weight is never the first to reach it.
+        tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
+        kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k else kept
+    picked = distribution.gather(1, tokens)
+    figures = torch.cat([picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]], 1).tolist()
+    if rules.alternatives:
+        values, places = (own.tolist() for own in distribution.topk(min(rules.alternatives, logits.shape[1])))
+        for request, own_places, own_values in zip(requests, places, values, strict=True):
+            request.sample.alternatives.append(list(zip(own_places, own_values, strict=True)))
+    for request, token, (logprob, uncut, entropy) in zip(requests, tokens[:, 0].tolist(), figures, strict=True):
+        sample = request.sample
+        sample.ids.append(token)
+        sample.logprobs.append(logprob)
+        sample.uncut_logprobs.append(uncut)
+        sample.entropies.append(entropy)
+        sample.ended = request.has_ended(sample)
+
+
+def _nucleus(probabilities: Tensor, top_p: float, top_k: int | None) -> Tensor:
+    """With zeros for all but the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their sum."""
+    if top_p == 1 and not top_k:
         return probabilities
-    ordered, places = probabilities.sort(dim=-1, descending=True)
-    return probabilities.scatter(1, places, ordered * (ordered.cumsum(-1) - ordered < top_p))
+    if top_k and top_k < probabilities.shape[1]:
+        ordered, places = probabilities.topk(top_k)
+        enough: Tensor | float = top_p * ordered.sum(-1, keepdim=True)
+    else:
+        (ordered, places), enough = probabilities.sort(dim=-1, descending=True), top_p
+    return torch.zeros_like(probabilities).scatter_(1, places, ordered * (ordered.cumsum(-1) - ordered < enough))

@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date, datetime
+from itertools import pairwise
 from typing import Any
 
 from regraft.io.spelling import Spelling, dates_in, numbers_in
 
 UNKNOWN = Spelling()
+PYTHON_WORD = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|array\(|\.\.\.|\S""", re.DOTALL)
 
 
 class Cell(str):
@@ -24,6 +26,14 @@ class ContinentalCell(Cell):
 
 class BadRow(Exception):
     """What is wrong with a row. The reader adds where it is."""
+
+
+class Unwanted(Exception):
+    """A sound row that says of itself that it is not to be trained on."""
+
+
+class Struct(dict[str, Any]):
+    """From Arrow, which gives each object of a column the keys of all the others, as nulls."""
 
 
 def is_blank(value: Any) -> bool:
@@ -46,8 +56,15 @@ def text(value: Any, role: str, may_be_empty: bool = False) -> str:
 
 def texts(value: Any, role: str) -> list[str]:
     """A text, a list of them, or `{text}` objects. Blank ones are not texts."""
+    if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in PYTHON_WORD.findall(value):
+        raise BadRow(f"{role} is a list that was cut short, with `...`, when the file was written")
     value = structured(value)
     return [text(item, role) for item in (value if isinstance(value, list | tuple) else [value]) if not is_blank(item)]
+
+
+def label_of(value: Any) -> str:
+    """The same for 1, 1.0 and "1"."""
+    return str(value).strip().lower().removesuffix(".0")
 
 
 def number(value: Any, role: str, spelling: Spelling = UNKNOWN) -> float:
@@ -88,18 +105,44 @@ def moment(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
     return readings.get(spelling.dates or "day_first", next(iter(readings.values())))
 
 
-def structured(value: Any) -> Any:
-    """A list, where a table's cell spells one as JSON or as pandas does."""
-    if isinstance(value, Cell) and value.startswith(('["', "['", "[{", "[]")):
-        for parse in (json.loads, ast.literal_eval):
+def structured(value: Any, nested: bool = False) -> Any:
+    """A list, where a table's cell spells one as JSON or as pandas does. With `nested`, any lists or objects."""
+    starts = ('["', "['", "[{", "[]", *["[[", "[array(", '{"', "{'"] * nested)
+    if isinstance(value, Cell) and value.startswith(starts):
+        for parse in (json.loads, _literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value
 
 
-def plain(value: Any) -> Any:
+def _literal(text: str) -> Any:
+    """NumPy writes an array with no commas, where Python would join two texts into one."""
+    words = PYTHON_WORD.findall(text)
+    if "..." in words:
+        raise ValueError
+    ends, starts = ("'", '"', "]", "}", ")"), ("'", '"', "[", "{", "array")
+    spaced = (word + "," * (word.endswith(ends) and after.startswith(starts)) for word, after in pairwise([*words, ""]))
+    return ast.literal_eval("".join(word.removeprefix("array") for word in spaced if not re.match(r",\s*dtype=", word)))
+
+
+def plain(value: Any, from_arrow: bool = False) -> Any:
     """Without NumPy's types."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value, from_arrow = value.tolist(), True  # pandas holds Arrow's lists as arrays.
+    if isinstance(value, dict):
+        return (Struct if from_arrow or type(value) is Struct else dict)(
+            (key, plain(own, from_arrow)) for key, own in value.items()
+        )
+    if isinstance(value, list) and value and not isinstance(value[0], str | int | float):
+        return [plain(own, from_arrow) for own in value]
+    return value
+
+
+def without_filling(value: Any) -> Any:
+    """Without the nulls that Arrow filled in."""
+    if isinstance(value, dict):
+        return {k: without_filling(own) for k, own in value.items() if own is not None or type(value) is not Struct}
+    return list(map(without_filling, value)) if isinstance(value, list) else value
 
 
 def frame_rows(frame: Any) -> Iterable[dict[str, Any]]:

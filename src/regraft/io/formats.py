@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from regraft.errors import DataError, summarize
+from regraft.io.cells import plain
 from regraft.io.grids import read_separated, read_sheet
 from regraft.io.records import Record, format_of, open_file, open_text, read_lines
 from regraft.io.settings import FileSettings
@@ -89,7 +90,7 @@ def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
     with open_file(path, "rb") as file:
         batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
         for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield Record(f"{path}, row {number}", row)
+            yield Record(f"{path}, row {number}", {name: plain(own, from_arrow=True) for name, own in row.items()})
 
 
 READERS: dict[str, Callable[[Path, FileSettings], Iterator[Record]]] = {

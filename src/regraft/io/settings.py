@@ -28,10 +28,17 @@ class ReadingSettings(FileSettings):
     columns: dict[str, str | list[str]] = Field(
         {}, description="Role to column, such as `{query: question}`. By default columns are found by name."
     )
+    unused: list[str] | str = Field([], description="Columns that are meant to be left out, whatever their names.")
+    labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
     limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
     bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")
     decimal: Decimal | None = Field(None, description="The decimal mark, where the cells leave it open, as 1,234 does.")
     dates: DateOrder | None = Field(None, description="The order, where the cells leave it open, as 03/04/2025 does.")
+
+    @field_validator("unused")
+    @classmethod
+    def _as_list(cls, names: list[str] | str) -> list[str]:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
 
 class DataSettings(ReadingSettings):

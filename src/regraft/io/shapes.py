@@ -2,13 +2,16 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from regraft.chats import BadChat
 from regraft.errors import DataError
-from regraft.io.cells import BadRow, columns_named, is_blank, normal_name, number
+from regraft.io.cells import BadRow, Unwanted, columns_named, is_blank, label_of, normal_name, number
+from regraft.io.ledger import Ledger
 from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
 from regraft.io.sources import Table, open_tables
@@ -31,6 +34,9 @@ class Shape:
     numbered: tuple[str, ...] = ()  # Roles that take a list of cells, from columns such as `negative_1`.
     numbers: tuple[str, ...] = ()  # Roles whose cells are read as numbers before `parse` sees them.
     literal: bool = False  # Its roles are the user's own columns, and `parse` finds each one's spelling under SPELLING.
+    yields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Roles that give way where these are filled.
+    telling: Mapping[str, str] = field(default_factory=dict)  # Patterns of columns that must not go unused, with mends.
+    rest: str = Ledger.rest
     last_resort: bool = False  # Its columns are often beside another shape's, and then that one is meant.
 
     @property
@@ -49,7 +55,7 @@ class Reader:
 
     def __init__(self, shapes: Sequence[Shape], settings: ReadingSettings, sampled: int = SAMPLED_ROWS) -> None:
         self.shapes, self.settings, self.sampled = shapes, settings, sampled
-        self.skipped = 0
+        self.skipped, self.unwanted, self.ledger = 0, Counter[str](), Ledger()
         self._first_skipped = ""
         self._chosen = _chosen_columns(shapes, settings.columns)
 
@@ -67,10 +73,18 @@ class Reader:
         shape = self._choose(table.name, columns)
         spellings = Spellings([record.cells for record in sample], Spelling(self.settings.decimal, self.settings.dates))
         keys: tuple[str, ...] | None = None
+        self.ledger.shape, self.ledger.rest = shape.name, shape.rest
+        self.ledger.note(columns, self._match(shape, columns))
+        meant = [column for name in self.settings.unused for column in columns_named(name, columns)]
+        self.ledger.inspect([record.cells for record in sample], shape.telling, meant)
+        if self.settings.labels and "score" not in shape.numbers:
+            raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
+        labels = {label_of(name): score for name, score in self.settings.labels.items()}
         for record in chain(sample, table.records):
             if tuple(record.cells) != keys:
                 keys = tuple(record.cells)
                 roles = self._match(shape, keys, table.name)
+                self.ledger.note(keys, roles)
                 spelled = {
                     r: spellings.of(c[0]) for r, c in roles.items() if c and (shape.literal or r in shape.numbers)
                 }
@@ -81,9 +95,16 @@ class Reader:
                 single = {
                     role: found[0] if found else None for role, found in cells.items() if role not in shape.numbered
                 }
+                if labels:
+                    if label_of(single["score"]) not in labels:
+                        raise BadRow(f"the label {single['score']!r:.40} is not among those of data.labels")
+                    single["score"] = labels[label_of(single["score"])]
                 single |= {r: number(single[r], r, spelled[r]) for r in shape.numbers if not is_blank(single[r])}
                 example = shape.parse({**cells, **single, "*": record.cells, SPELLING: spelled})
-            except BadRow as problem:
+            except Unwanted as reason:
+                self.unwanted[str(reason)] += 1
+                example = None
+            except (BadRow, BadChat) as problem:
                 self.reject(record.place, str(problem))
                 example = None
             yield Parsed(shape, record, example)
@@ -95,15 +116,20 @@ class Reader:
         self._first_skipped = self._first_skipped or f"{place}: {problem}"
 
     def report(self) -> None:
+        for reason, count in self.unwanted.items():
+            log.warning("Left out %d rows %s.", count, reason)
         if self.skipped:
             log.warning("Skipped %d bad rows. The first was %s.", self.skipped, self._first_skipped)
 
     def _match(self, shape: Shape, columns: Sequence[str], table: str | None = None) -> dict[str, list[str]]:
         """Role to columns. With `table`, a role that two columns fit is an error."""
         taken = {normal_name(name) for role in shape.roles for name in self._chosen.get(role, ())}
-        matched = {}
+        matched: dict[str, list[str]] = {}
+        columns = [name for name in columns if normal_name(name) not in map(normal_name, self.settings.unused)]
         for role, names in shape.roles.items():
-            if role in self._chosen:
+            if role not in self._chosen and any(matched[other] for other in shape.yields.get(role, ())):
+                found = []
+            elif role in self._chosen:
                 found = [c for name in self._chosen[role] for c in columns_named(name, columns)]
             elif shape.literal:
                 found = columns_named(role, columns)
@@ -150,6 +176,7 @@ class Examples:
     shape: Shape
     rows: Store[Any]
     skipped: int
+    ledger: Ledger | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -170,7 +197,9 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
     rows = (row for row in reader.rows(source, split) if row.example is not None)
     first = next(rows, None)
     if first is None:
-        raise DataError(f"No rows are left after skipping {reader.skipped} bad ones.")
+        raise DataError(
+            f"No rows are left after skipping {reader.skipped + reader.unwanted.total()} bad or unwanted ones."
+        )
 
     def examples() -> Iterator[Any]:
         for row in chain([first], rows):
@@ -179,7 +208,9 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
             yield row.example
 
     store = Store(examples(), first.shape.example)
-    return Examples(first.shape, store, reader.skipped)
+    if split != "train" and reader.ledger.oversights:
+        log.warning("Read as %s. %s", first.shape.name, reader.ledger)
+    return Examples(first.shape, store, reader.skipped + reader.unwanted.total(), reader.ledger)
 
 
 def _chosen_columns(shapes: Sequence[Shape], columns: Mapping[str, str | list[str]]) -> dict[str, list[str]]:

@@ -127,6 +127,6 @@ def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
         place = f"{name}, row {number}"
         if isinstance(row, Mapping):
-            yield Record(place, {str(key): plain(value) for key, value in row.items()})
+            yield Record(place, {str(key): plain(value, hasattr(source, "with_format")) for key, value in row.items()})
         else:
             yield Record(place, {}, "a row must be a dict of columns")

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from torch.nn.utils.rnn import pad_sequence
 
 from regraft.engine.devices import put
 from regraft.evaluation.result import Evaluation
@@ -14,7 +15,7 @@ from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store, chunks
 from regraft.policy.model import Policy
-from regraft.policy.task import PolicyTask
+from regraft.policy.task import PolicyRecipe, PolicyTask
 from regraft.preference.pairs import Pair, encode_preferences, evaluate_pairs, preview_pair
 from regraft.preference.shapes import preferences
 from regraft.progress import log, track
@@ -52,7 +53,7 @@ def preference_loss(difference: Tensor, beta: float, name: str) -> Tensor:
     return (1 - beta * difference).relu() if name == "hinge" else -logsigmoid(beta * difference)
 
 
-class DpoRecipe(Recipe):
+class DpoRecipe(PolicyRecipe):
     data: ChatDataSettings
     loss: DpoLoss = DpoLoss()
 
@@ -67,19 +68,24 @@ class DpoTask(PolicyTask):
         return read_examples(source, [preferences(settings.chat)], settings, split)
 
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
-        pairs = self._pairs(data)
+        # So that `eval` can give the run's own figures later.
+        source = self.model.source
+        start = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
+        self.card = self.card or {"reference": start, "loss": {"name": loss.name, "beta": loss.beta}}
+        pairs = policy_pairs(self.model, data)
         self.dropped += len(data) - len(pairs)
         return Stream(pairs, self._objective(pairs, loss))
 
     def evaluator(self, data: Examples, loss: DpoLoss) -> Evaluator:
-        return partial(self._objective(self._pairs(data), loss).evaluate, data)
+        return partial(self._objective(policy_pairs(self.model, data), loss).evaluate, data)
 
     def _objective(self, pairs: Store[Pair], loss: DpoLoss) -> "DpoObjective":
         return DpoObjective(self.model, self.reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 
-    def _pairs(self, data: Examples) -> Store[Pair]:
-        answers = self.model.dialogues.answers
-        return encode_preferences(data, lambda rows: [answers(row.prompt, row.chosen, row.rejected) for row in rows])
+
+def policy_pairs(model: Policy, data: Examples) -> Store[Pair]:
+    answers = model.dialogues.answers
+    return encode_preferences(data, lambda rows: [answers(row.prompt, row.chosen, row.rejected) for row in rows])
 
 
 class DpoObjective(Objective):
@@ -98,7 +104,7 @@ class DpoObjective(Objective):
             return {name: values.sum() for name, values in self._figures(pairs).items()}
 
         self._ask_reference(batch)
-        return [summed(self.model.engine, batch, [pair.sides for pair in batch], sums, len(batch))]
+        return [summed(self.model.engine, batch, [pair.sequences for pair in batch], sums, len(batch))]
 
     def evaluate(self, data: Examples, model: Policy) -> Evaluation:
         results: dict[int, dict[str, float]] = {}
@@ -126,7 +132,7 @@ class DpoObjective(Objective):
         """Each is [pairs]."""
         own = _logprobs(self.model, pairs)
         reference = put([self._known[str(pair.row)] for pair in pairs], own.device)
-        lengths = put([[len(side.labels) for side in pair.sides] for pair in pairs], own.device)
+        lengths = put([[sum(len(own.labels) for own in side) for side in pair.sides] for pair in pairs], own.device)
         ratios = (own - reference) / (lengths if self.loss.name == "ipo" else 1)
         difference = ratios[:, 0] - ratios[:, 1]
         if self.function:
@@ -140,5 +146,6 @@ class DpoObjective(Objective):
 
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
-    sums: Tensor = model(model.counted([side for pair in pairs for side in pair.sides])).sum(1)
-    return sums.view(-1, 2)
+    sums = model(model.counted([own for pair in pairs for own in pair.sequences])).sum(1)
+    sizes = [len(side) for pair in pairs for side in pair.sides]
+    return pad_sequence(list(sums.split(sizes)), batch_first=True).sum(1).view(-1, 2)

@@ -1,62 +1,121 @@
 """Prompts and answers to token ids, with the positions that a policy is trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from regraft.backbone.text.chat import render
-from regraft.backbone.text.dialogues import DialogueEncoder, Ids
+from regraft.backbone.text.control import Ids
+from regraft.backbone.text.dialogues import DialogueEncoder
+from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text.tokenizer import plain_ids
+from regraft.chats import continued, is_trained
 from regraft.errors import DataError
-from regraft.progress import log
+from regraft.policy.turns import Turns
 from regraft.tokens import Chat, Dialogue, Tokens, common_prefix, predicting
-
-SENTINEL = "\ue000"  # Of Unicode's private use, so no template writes it.
-TOKENS_TO_TURN_END = 3  # A template may put a space or a line break between a reply and its end token.
 
 Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are trained on.
 
 
+class Turn(NamedTuple):
+    context: Chat
+    prompt: Ids
+    reply: Ids
+    is_begun: bool  # Whether the context's last message is the start of this reply.
+
+
 class PolicyEncoder(DialogueEncoder):
-    _warned_of_loss = False
+    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int]) -> None:
+        super().__init__(encoder, options)
+        self._known_ends = known_ends
+
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.template, self._known_ends)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The checkpoint's, and those with which its chat template ends a turn."""
+        own: set[int] = set()
+        with suppress(DataError):  # A template that takes no ordinary chat says so when it is given one.
+            own = {*self.tokenizer.convert_tokens_to_ids(self.turns.ends)} if self.tokenizer.chat_template else own
+        return {*self._known_ends, *own}
 
     def prompts(self, prompts: Sequence[Dialogue], max_new_tokens: int) -> list[Tokens]:
-        """A long prompt loses its start, to leave room for the completion; but it may keep half of the limit."""
+        """A long prompt is cut, to leave room for the completion; but it may keep half of the limit."""
         room = max(self.max_length - max_new_tokens, self.max_length // 2)
-        whole = map(self._prompt, prompts)
-        return [Tokens(self._drop_start(ids, len(ids) - room), cut=len(ids) > room) for ids in whole]
 
-    def answer(self, prompt: Dialogue, completion: Dialogue) -> Tokens:
-        """Trained on are the completion's text or assistant turns, and the token that ends each."""
-        return self._fit([self._mark(prompt, completion)])[0]
+        def fit(prompt: Dialogue) -> Tokens:
+            if len(ids := self._prompt(prompt)) <= room:
+                return Tokens(ids)
+            if isinstance(prompt, str):
+                return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
+            kept = self._prompt(self.shortened(prompt, lambda chat: len(self._prompt(chat)), self.max_length - room))
+            return Tokens(kept, cut=kept != ids)
 
-    def answers(self, prompt: Dialogue, chosen: Dialogue, rejected: Dialogue) -> tuple[Tokens, Tokens]:
-        """Both lose the same start. With no prompt, it is the tokens that the two texts share."""
-        marked = [self._mark(prompt, side) for side in (chosen, rejected)]
-        if prompt == "":
+        return list(map(fit, prompts))
+
+    def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
+        """Trained on are the completion's text or replies, and the token that ends each.
+
+        A chat is one sequence, unless the template rewrites earlier turns or they are cut. Then there are several.
+        """
+        return self.answers(prompt, completion)[0]
+
+    def answers(self, prompt: Dialogue, *sides: Dialogue) -> list[list[Tokens]]:
+        """For each side. All lose the same of the prompt. With no prompt, it is the tokens that the texts share."""
+        if not isinstance(prompt, str):
+            each = [self._turns(prompt, side) for side in sides if not isinstance(side, str)]
+            longest = max((len(turns[0].reply) for turns in each if turns), default=0)
+            return [
+                self._joined([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
+                for turns in each
+            ]
+        marked = [self._mark(prompt, str(side)) for side in sides]
+        if prompt == "" and len(sides) == 2:
             shared = common_prefix(marked[0][0], marked[1][0])
             marked = [(ids, [p for p in positions if p >= min(shared, len(ids) - 1)]) for ids, positions in marked]
-        first, second = self._fit(marked)
-        return first, second
+        return [[sequence] * bool(sequence.labels) for sequence in self._fit(marked)]
 
-    @cached_property
-    def turn_end(self) -> int | None:
-        """The token with which the chat template ends a reply."""
-        ids, positions = self._mark([{"role": "user", "content": "a"}], [{"role": "assistant", "content": "b"}])
-        return ids[positions[-1]] if ids[positions[-1]] in self._special else None
+    def _turns(self, prompt: Chat, completion: Chat) -> list[Turn]:
+        chat, tokens, turns = continued(prompt, completion), self.template.tokens, []
+        for place in range(max(len(chat) - len(completion), 1), len(chat)):
+            if is_trained(chat[place]):
+                context, is_begun = chat[:place], place < len(prompt)
+                opened = self.turns.opened(context)
+                whole = opened + self.turns.reply(context, chat[place], opened)
+                opened = self.turns.prompt(prompt) if is_begun else opened
+                before, ids = tokens.encode(opened), tokens.encode(whole)
+                # Sampling will see the prompt's own tokens, even where one would merge across its end.
+                merged = ids[: len(before)] != before
+                reply = tokens.continuation(whole[common_prefix(opened, whole) :]) if merged else ids[len(before) :]
+                turns.append(Turn(prompt if is_begun else context, before, reply, is_begun))
+        return turns
 
-    @cached_property
-    def _special(self) -> set[int]:
-        return {i for i, token in self.tokenizer.added_tokens_decoder.items() if str(token).strip()}
+    def _fit_turn(self, turn: Turn, answer: int) -> tuple[Ids, Ids, bool]:
+        """Its prompt, its reply, and whether either was cut."""
+        prompt, render = turn.prompt, self.turns.prompt if turn.is_begun else self.turns.opened
+        if len(prompt) + answer > self.max_length:
+            encode = self.template.tokens.encode
+            prompt = encode(render(self.shortened(turn.context, lambda chat: len(encode(render(chat))), answer)))
+        reply = turn.reply[: self.max_length - len(prompt)]
+        return prompt, reply, (prompt, reply) != (turn.prompt, turn.reply)
+
+    def _joined(self, turns: list[tuple[Ids, Ids, bool]]) -> list[Tokens]:
+        """A turn whose prompt goes on from the one before, token for token, is part of the same sequence."""
+        sequences: list[tuple[Ids, list[int], bool]] = []
+        for prompt, reply, cut in turns:
+            goes_on = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
+            _, targets, was_cut = sequences.pop() if goes_on else ((), [], False)
+            sequences.append((prompt + reply, [*targets, *range(len(prompt), len(prompt + reply))], cut or was_cut))
+        return [predicting(*sequence) for sequence in sequences]
 
     def _prompt(self, prompt: Dialogue) -> Ids:
         if not isinstance(prompt, str):
-            return self._ids(render(self.tokenizer, prompt, for_reply=True))
+            return self.template.tokens.encode(self.turns.prompt(prompt))
         return self._opened(self._ids(prompt)) or self._end
 
-    def _mark(self, prompt: Dialogue, completion: Dialogue) -> Marked:
-        if not (isinstance(prompt, str) and isinstance(completion, str)):
-            assert isinstance(prompt, list) and isinstance(completion, list)
-            return self._mark_chat(prompt + completion, len(prompt))
+    def _mark(self, prompt: str, completion: str) -> Marked:
         opening, whole = self._opened(self._ids(prompt)), self._opened(self._ids(prompt + completion))
         start = common_prefix(opening, whole)
         if start < len(opening):
@@ -66,33 +125,6 @@ class PolicyEncoder(DialogueEncoder):
                 whole, start = apart, len(opening)
         whole = whole if len(whole) > start and whole[-1:] == self._end else whole + self._end
         return whole, list(range(max(start, 1), len(whole)))
-
-    def _mark_chat(self, chat: Chat, first: int) -> Marked:
-        """Finds each reply by what changes in the text when the reply does, which no user's text can imitate."""
-        text = render(self.tokenizer, chat)
-        ids, positions = self._ids(text), set[int]()
-        for turn in range(first, len(chat)):
-            if chat[turn]["role"] != "assistant":
-                continue
-            other = render(
-                self.tokenizer, [*chat[:turn], {"role": "assistant", "content": SENTINEL}, *chat[turn + 1 :]]
-            )
-            start = common_prefix(text, other)
-            end = max(start, len(text) - common_prefix(text[::-1], other[:start:-1]))
-            if chat[turn]["content"].strip() not in text and not self._warned_of_loss:
-                self._warned_of_loss = True
-                log.warning(
-                    "The chat template leaves out part of some replies, such as reasoning. That is not trained."
-                )
-            opened = render(self.tokenizer, chat[:turn], for_reply=True) if turn else text
-            start = min(start, len(opened)) if text.startswith(opened) else start
-            begin, stop = (common_prefix(self._ids(text[:place]), ids) for place in (start, end))
-            closing = next((p for p in range(stop, len(ids))[:TOKENS_TO_TURN_END] if ids[p] in self._special), None)
-            if closing is None and turn == len(chat) - 1:
-                ids += self._end
-                closing = len(ids) - 1
-            positions.update(range(max(begin, 1), min(len(ids), (stop if closing is None else closing) + 1)))
-        return ids, sorted(positions)
 
     def _fit(self, marked: list[Marked]) -> list[Tokens]:
         """A cut answer gets no end token, or the model would learn to stop in mid-sentence."""

@@ -22,10 +22,10 @@ def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
     with model.inference(), track("Evaluating", len(data)) as advance:
         for rows in chunks(enumerate(data), 64):
             encoded = {i: model.dialogues.answer(r.prompt, r.completion) for i, r in rows if r.completion is not None}
-            model.counted(list(encoded.values()))
-            if scored := {i: sequence for i, sequence in encoded.items() if sequence.labels}:
-                sums[list(scored)] = (-model(list(scored.values())).sum(1)).tolist()
-                tokens[list(scored)] = [len(sequence.labels) for sequence in scored.values()]
+            if sequences := model.counted([sequence for own in encoded.values() for sequence in own]):
+                owners = [i for i, own in encoded.items() for _ in own]
+                np.add.at(sums, owners, (-model(sequences).sum(1)).tolist())
+                np.add.at(tokens, owners, [len(sequence.labels) for sequence in sequences])
             advance(len(rows), "")
     losses = [float(total / count) if count else None for total, count in zip(sums, tokens, strict=True)]
 

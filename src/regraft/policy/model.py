@@ -2,10 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
@@ -14,26 +13,31 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 from torch import Tensor
 
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
-from regraft.backbone.model import Floats, recorded_settings
-from regraft.backbone.network import load_config, refuse_missing
-from regraft.backbone.settings import ModelSettings
+from regraft.backbone.model import Floats, as_items, recorded_settings
+from regraft.backbone.network import load_config, refuse_missing, untrained_tokens
+from regraft.backbone.settings import ChatSettings
 from regraft.backbone.sharing import share_equal_weights, twin
 from regraft.backbone.source import Source
+from regraft.backbone.text.chat import CALLING, QUESTION, RESULT, WORD
 from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text_model import TextModel
+from regraft.chats import is_begun, read_dialogues
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.sampler import LocalSampler
-from regraft.engine.sampling import Request, Rules, Sample, Sampler
+from regraft.engine.sampling import Request, Rules, Sample
 from regraft.errors import DataError, ModelError
 from regraft.policy.encoder import PolicyEncoder
+from regraft.policy.replies import ReplyReader
+from regraft.progress import log
 from regraft.settings import Settings
-from regraft.tokens import Dialogue, Tokens, is_dialogue
+from regraft.tokens import Chat, Dialogue, Tokens
 
 
 class Decoding(Settings):
     max_new_tokens: PositiveInt = Field(256, description="The longest completion.")
     temperature: NonNegativeFloat = Field(0.0, description="0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample among the likeliest tokens that hold this share.")
+    top_k: PositiveInt | None = Field(None, description="Sample among so many of the likeliest tokens.")
     stop: list[str] | str = Field([], description="Texts that end a completion, besides the model's end tokens.")
 
     @field_validator("stop")
@@ -44,6 +48,12 @@ class Decoding(Settings):
 
 class SeededDecoding(Decoding):
     seed: NonNegativeInt = Field(0, description="For sampling.")
+
+
+class PolicySettings(ChatSettings):
+    train_chat_tokens: bool = Field(
+        True, description="A new adapter also trains the rows of the template's tokens that the base never trained."
+    )
 
 
 class Completion(NamedTuple):
@@ -57,14 +67,16 @@ class Policy(TextModel):
 
     kind = "policy"
     card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
-    settings_type = ModelSettings
+    settings_type = PolicySettings
     check_inputs: Sequence[Any] = (
         ["How do I boil an egg?", " Lower it into simmering water for seven minutes."],
         ["How do I boil an egg?", " No idea."],
         ["Thanks", " a lot!"],
     )
 
-    def __init__(self, source: Source, settings: ModelSettings, placement: Placement) -> None:
+    settings: PolicySettings
+
+    def __init__(self, source: Source, settings: PolicySettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         config = load_config(source, settings)
         refusal = ModelError(
@@ -82,56 +94,82 @@ class Policy(TextModel):
         self.settings = self._resolved(settings, max_length=self.backbone.max_length(settings.max_length, recorded))
         self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, add_eos=False)
         self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
-        self.dialogues = PolicyEncoder(self.encoder)
+        named = [self.encoder.end, self.backbone.network.generation_config.eos_token_id]
+        ends = {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
+        self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends)
+        self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
         self.head = LanguageHead(self.backbone.network, self.engine)
-        self.sampler: Sampler = LocalSampler(self.head)
+        self.sampler = LocalSampler(self.head)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
     def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
         """A completion for each string or chat.
 
-        `settings` are `max_new_tokens` (256), `temperature` (0, which is greedy), `top_p`, `stop` and `seed`.
+        `settings` are `max_new_tokens` (256), `temperature` (0, which is greedy), `top_p`, `top_k`, `stop` and `seed`.
+        For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
         """
-        decoding, items, cut_before = SeededDecoding.parse(settings), list(prompts), self.texts_cut
-        if isinstance(prompts, str) or not all(map(is_dialogue, items)):
-            raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
-        completions = self.complete(items, decoding, own_seeds(items, decoding.seed))
-        self.report_cut(cut_before)
-        self.texts_cut = cut_before  # Reported already.
-        return [completion.text for completion in completions]
+        return [completion.text for _, completion in self._answer(prompts, settings)]
+
+    def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
+        """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
+        chats = as_items(chats, "chat")
+        if any(isinstance(own, str) or (isinstance(own, Mapping) and "messages" not in own) for own in chats):
+            raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
+        pairs = self._answer(chats, settings)
+        return [self.reader.message(cast(Chat, chat), made.text) for chat, made in pairs]
 
     def complete(
         self, prompts: Sequence[Dialogue], decoding: Decoding, seeds: Sequence[tuple[int, ...]]
     ) -> list[Completion]:
-        tokenizer, sequences = (
-            self.backbone.tokenizer,
-            self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens)),
-        )
-        ends, tail = self.end_tokens, 1 + max((len(text.encode()) for text in decoding.stop), default=0)
-
-        def has_ended(ids: list[int]) -> bool:
-            return ids[-1] in ends or any(text in tokenizer.decode(ids[-tail:]) for text in decoding.stop)
-
-        def text_of(prompt: Tokens, ids: list[int]) -> str:
-            # Decoded after the prompt's last token, or SentencePiece would drop a leading space.
-            decode = partial(tokenizer.decode, skip_special_tokens=True)
-            before, own = decode(prompt.ids[-1:]), ids[:-1] if ids[-1] in ends else ids
-            joined = str(decode([*prompt.ids[-1:], *own]))
-            text = joined.removeprefix(before) if joined.startswith(before) else str(decode(own))
-            return text[: min((text.find(stop) for stop in decoding.stop if stop in text), default=None)]
-
-        requests = [
-            Request(prompt.ids, min(decoding.max_new_tokens, self.max_length - len(prompt)), seed)
-            for prompt, seed in zip(sequences, seeds, strict=True)
-        ]
+        sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens))
         with self.inference():
-            samples = self.sampler.sample(requests, Rules(decoding.temperature, decoding.top_p, has_ended))
-        # A template may write a space before each reply, which is no part of the reply.
+            samples = self.sampler.sample(self.requests(sequences, decoding, seeds))
         return [
-            Completion(tokens, sample, text_of(tokens, sample.ids).removeprefix(" " * isinstance(prompt, list)))
+            Completion(
+                tokens,
+                sample,
+                self.text_of(
+                    tokens.ids, sample.ids, decoding.stop, not isinstance(prompt, str) and not is_begun(prompt)
+                ),
+            )
             for prompt, tokens, sample in zip(prompts, sequences, samples, strict=True)
         ]
+
+    def requests(
+        self, prompts: Sequence[Tokens], decoding: Decoding, seeds: Sequence[tuple[int, ...]], alternatives: int = 0
+    ) -> list[Request]:
+        tokenizer, ends = self.backbone.tokenizer, self.end_tokens
+        tail = 1 + max((len(text.encode()) for text in decoding.stop), default=0)
+
+        def has_ended(sample: Sample) -> bool:
+            return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
+
+        rules = Rules(decoding.temperature, decoding.top_p, decoding.top_k, alternatives)
+        return [
+            Request(prompt.ids, min(decoding.max_new_tokens, self.max_length - len(prompt)), seed, rules, has_ended)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+
+    def text_of(self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool) -> str:
+        """Without its end token or stop text. A template may write a space before a reply, which is no part of it."""
+        # Decoded after the prompt's last token, or SentencePiece would drop a leading space.
+        tokenizer, own = self.backbone.tokenizer, ids[:-1] if ids[-1] in self.end_tokens else ids
+        filler = tokenizer.pad_token_id, tokenizer.bos_token_id  # These are no tags, and mean nothing within a text.
+        decode, own = tokenizer.decode, [token for token in own if token not in filler]
+        before, joined = decode(prompt[-1:]), str(decode([*prompt[-1:], *own]))
+        text = joined.removeprefix(before) if joined.startswith(before) else str(decode(own))
+        return text[: min((text.find(stop) for stop in stops if stop in text), default=None)].removeprefix(
+            " " * is_reply
+        )
+
+    def _answer(self, prompts: Any, settings: dict[str, Any]) -> list[tuple[Dialogue, Completion]]:
+        if isinstance(prompts, str):
+            raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
+        inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
+        decoding, items = SeededDecoding.parse(settings), read_dialogues(as_items(prompts, "generate"), *inputs)
+        with self.reporting_cuts():
+            return list(zip(items, self.complete(items, decoding, own_seeds(items, decoding.seed)), strict=True))
 
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
         """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
@@ -144,6 +182,7 @@ class Policy(TextModel):
         # Sharded modules cannot be copied, so the checkpoint is loaded again.
         with torch.random.fork_rng([]), torch.no_grad():
             other = Policy(self.source, self.settings, self.backbone.placement)
+            other.backbone.blank_token_ids = self.backbone.blank_token_ids
             other.prepare_for_training(*self.backbone.prepared_with)
             for weight, own in zip(other.parameters(), self.parameters(), strict=True):
                 if weight.requires_grad_(own.requires_grad).requires_grad:
@@ -158,15 +197,30 @@ class Policy(TextModel):
 
     @property
     def end_tokens(self) -> set[int]:
-        """The tokenizer's, the configs', and the one that ends a turn in the chat template."""
-        network = self.backbone.network
-        named = [self.encoder.end, network.generation_config.eos_token_id]
-        named += [self.dialogues.turn_end] if self.backbone.tokenizer.chat_template else []
-        return {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
+        """The tokenizer's, the configs', and those that end a turn in the chat template."""
+        return self.dialogues.end_tokens
+
+    def find_untrained_tokens(self, calls: bool) -> None:
+        """Of those that the chat template writes. A frozen base that never trained one could not learn to write it."""
+        template, tokenizer, network = self.dialogues.template, self.backbone.tokenizer, self.backbone.network
+        reply = {"role": "assistant", "content": WORD, "reasoning_content": WORD}
+        trials = [[QUESTION, reply, QUESTION, reply], *[[QUESTION, CALLING, RESULT]] * calls]
+        written = {
+            *template.tokens.any.findall("".join(template.tried(own) or "" for own in trials)),
+            *self.dialogues.turns.ends,
+        }
+        ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
+        reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocabulary)]
+        if blank := untrained_tokens(network, sorted(ids), reserved):
+            self.backbone.blank_token_ids = blank
+            log.warning(
+                "The base never trained the chat tokens %s, so their rows are trained too.",
+                ", ".join(tokenizer.convert_ids_to_tokens(blank)),
+            )
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         with self.inference():
-            sequences = [self.dialogues.answer(*item) for item in inputs]
+            sequences = [self.dialogues.answer(*item)[0] for item in inputs]
             means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
         return means
 

@@ -16,6 +16,7 @@ from regraft.backbone.backbone import has_tokenizer
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
+from regraft.chats import bare
 from regraft.errors import CodeError, ModelError, SettingsError, summarize
 from regraft.files import file_hash
 from regraft.fingerprints import bytecode, code_fingerprint
@@ -158,7 +159,7 @@ def _function_scorer(function: Callable[..., Any]) -> Callable[[Sequence[Attempt
         completions = [
             a.completion if isinstance(a.prompt, str) else as_chat(a.completion, "assistant") for a in attempts
         ]
-        own = {"prompts": [a.prompt for a in attempts], "completion_ids": [list(a.ids) for a in attempts]}
+        own = {"prompts": [bare(a.prompt) for a in attempts], "completion_ids": [list(a.ids) for a in attempts]}
         return call(
             {name: [a.columns.get(name) for a in attempts] for name in names} | own | {"completions": completions}
         )

@@ -1,75 +1,68 @@
-"""The HTTP route of policies."""
+"""The HTTP routes of policies."""
 
-import json
 import secrets
-import time
-import uuid
-from collections.abc import Hashable, Sequence
-from typing import Annotated, Any, Literal
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt
-
+from regraft.chats import is_begun, read_chat
+from regraft.engine.sampling import Request
+from regraft.errors import DataError, SettingsError
+from regraft.policy.answers import ChatAnswer, TextAnswer
+from regraft.policy.bodies import ChatBody, TextBody
 from regraft.policy.model import Decoding, Policy, own_seeds
-from regraft.tasks.routes import Body, Endpoint, Message, Result, as_list
+from regraft.tasks.routes import Body, Client, Generating
+from regraft.tokens import Chat, Tokens
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
-    stop: (
-        Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list), Field(max_length=16)] | None
-    ) = None
-    seed: int | None = None
-    n: PositiveInt | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    frequency_penalty: float | None = Field(None, ge=0, le=0)
-    presence_penalty: float | None = Field(None, ge=0, le=0)
-    logprobs: Literal[False] | None = None
-
-
-class Chat(Endpoint):
-    routes, body, field = ("/v1/chat/completions",), ChatBody, "messages"
+class Completions(Generating):
+    routes, body, field = ("/v1/chat/completions", "/v1/completions"), ChatBody, "messages"
     model: Policy
 
-    def count(self, body: ChatBody) -> int:
-        return max(body.n or 1, len(body.messages))
+    def form(self, route: str) -> tuple[type[Body], str]:
+        return (self.body, self.field) if route == self.routes[0] else (TextBody, "prompt")
 
-    def ask(self, body: ChatBody) -> tuple[Hashable, list[Any]]:
-        asked = body.model_dump(include={"temperature", "top_p", "stop"})
-        asked["max_new_tokens"] = body.max_completion_tokens or body.max_tokens
-        decoding = self.options.rollout.model_dump() | {key: value for key, value in asked.items() if value is not None}
-        chats = [[message.as_turn() for message in body.messages]] * (body.n or 1)
-        seeds = own_seeds(chats, secrets.randbits(63) if body.seed is None else body.seed % (1 << 64))
-        return json.dumps(decoding), list(zip(chats, seeds, strict=True))
+    def count(self, body: ChatBody | TextBody) -> int:
+        return max(body.n, len(body.messages)) if isinstance(body, ChatBody) else body.n * len(body.prompt)
 
-    def compute(self, options: str, items: list[Any]) -> list[Result]:
-        chats, seeds = zip(*items, strict=True)
-        completions = self.model.complete(chats, Decoding.model_validate_json(options), seeds)
-        return [Result(completion, len(completion.prompt), completion.prompt.cut) for completion in completions]
+    def start(self, client: Client) -> list[Request]:
+        body = client.body
+        asked = body.model_dump(include={"temperature", "top_p", "top_k", "stop"})
+        asked["max_new_tokens"] = getattr(body, "max_completion_tokens", None) or body.max_tokens
+        decoding = Decoding.parse(dict(self.options.rollout) | {k: own for k, own in asked.items() if own is not None})
+        prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
+        encoded = [self._tokens(prompt, decoding) for prompt in prompts]
+        seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
+        seeds = own_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
+        alternatives = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
+        requests = self.model.requests([own for own in encoded for _ in range(body.n)], decoding, seeds, alternatives)
+        if isinstance(body, ChatBody):
+            ChatAnswer(self.model, self.name, client, requests, decoding.stop).chat = prompts[0]
+        else:
+            TextAnswer(self.model, self.name, client, requests, decoding.stop)
+        client.send(sum(own.cut for own in encoded))
+        return requests
 
-    def answer(self, body: ChatBody, results: Sequence[Result]) -> dict[str, Any] | str:
-        read, made = results[0].tokens, sum(len(result.value.sample.ids) for result in results)
-        usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
-        choices = [
-            {
-                "index": index,
-                "delta" if body.stream else "message": {"role": "assistant", "content": result.value.text},
-                "finish_reason": "stop" if result.value.sample.ended else "length",
-            }
-            for index, result in enumerate(results)
-        ]
-        if not body.stream:
-            return head | {"object": "chat.completion", "choices": choices, "usage": usage}
-        events: list[dict[str, Any]] = [{"choices": [choice]} for choice in choices]
-        events += [{"choices": [], "usage": usage}] * bool(body.stream_options and body.stream_options.include_usage)
-        lines = [json.dumps(head | {"object": "chat.completion.chunk"} | event) for event in events]
-        return "".join(f"data: {line}\n\n" for line in (*lines, "[DONE]"))
+    def run(self, waiting: Callable[[], deque[Request]]) -> None:
+        self.model.sampler.serve(waiting)
+
+    def _chat(self, body: ChatBody) -> Chat:
+        if body.top_logprobs and not body.logprobs:
+            raise SettingsError("top_logprobs needs logprobs to be true.")
+        options = body.chat_template_kwargs | body.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        if body.reasoning_effort and "reasoning_effort" not in self.model.dialogues.template.source:
+            raise SettingsError("reasoning_effort has no effect with this model's chat template.")
+        chat = read_chat(body.messages, body.tools if body.tool_choice == "auto" else None, options)
+        if body.continue_final_message not in (None, is_begun(chat)) or body.add_generation_prompt == is_begun(chat):
+            raise DataError("A last message of the assistant is always continued, and any other is always answered.")
+        return chat
+
+    def _tokens(self, prompt: Any, decoding: Decoding) -> Tokens:
+        if isinstance(prompt, str) or isinstance(prompt[0], dict):
+            return self.model.dialogues.prompts([prompt], decoding.max_new_tokens)[0]
+        size, limit = self.model.engine.trunk.vocabulary, self.model.max_length
+        if not all(0 <= token < size for token in prompt):
+            raise DataError(f"Token ids must be from 0 to {size - 1}.")
+        if len(prompt) >= limit:
+            raise DataError(f"{len(prompt)} token ids leave no room within model.max_length={limit}.")
+        return Tokens(tuple(prompt))

@@ -1,44 +1,41 @@
 """`task=sft`: the policy learns to write the given completions."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from regraft.engine.devices import put
-from regraft.errors import DataError
 from regraft.io.shapes import Examples, read_examples
-from regraft.io.store import Store
 from regraft.policy.evaluation import evaluate_loss
 from regraft.policy.model import Policy
-from regraft.policy.shapes import PromptDataSettings, policy_shapes
-from regraft.policy.task import PolicyTask
-from regraft.progress import log
-from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Update, UserLoss, summed
-from regraft.tokens import Tokens, as_record, from_record
+from regraft.policy.shapes import Exchange, PromptDataSettings, policy_shapes
+from regraft.policy.task import PolicyRecipe, PolicyTask
+from regraft.tasks import Evaluator, Lazy, LossSettings, Objective, Shown, Stream, Update, UserLoss, summed
+from regraft.tokens import Tokens
 
 
-class SftRecipe(Recipe):
+class SftRecipe(PolicyRecipe):
     data: PromptDataSettings
 
 
 class SftTask(PolicyTask):
     recipe_type = SftRecipe
+    loss_name = "cross-entropy"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
         return read_examples(source, policy_shapes(settings, answers=True), settings, split)
 
     def stream(self, data: Examples, loss: LossSettings) -> Stream:
-        encoded = (self.model.dialogues.answer(row.prompt, row.completion) for row in data)
-        sequences = Store((as_record(sequence) for sequence in encoded if sequence.labels), from_record)
-        if not sequences:
-            raise DataError("No row has a token to learn from.")
-        if dropped := len(data) - len(sequences):
-            log.warning("Dropped %d rows that have no token to learn from.", dropped)
-        self.dropped += dropped
-        return Stream(sequences, SftObjective(self.model, self.user_loss(loss, ("logprobs", "mask"), ("entropies",))))
+        def encode(row: Exchange) -> list[Tokens]:
+            return self.model.dialogues.answer(row.prompt, row.completion or "")
+
+        usable = self.usable_rows(data, encode)
+        objective = SftObjective(self.model, self.user_loss(loss, ("logprobs", "mask"), ("entropies",)))
+        return Stream(Lazy(len(usable), lambda place: encode(data[usable[place]])), objective)
 
     def evaluator(self, data: Examples, loss: LossSettings) -> Evaluator:
         return partial(evaluate_loss, data=data)
@@ -48,12 +45,13 @@ class SftObjective(Objective):
     def __init__(self, model: Policy, function: UserLoss | None) -> None:
         self.model, self.function = model, function
 
-    def preview(self, example: Tokens) -> list[Shown]:
-        return [("text", example, self.model.backbone.tokenizer)]
+    def preview(self, example: list[Tokens]) -> list[Shown]:
+        return [("text", sequence, self.model.backbone.tokenizer) for sequence in example]
 
-    def updates(self, batch: list[Tokens], step: int) -> list[Update]:
-        tokens = sum(len(sequence.labels) for sequence in batch)
-        return [summed(self.model.engine, batch, [[sequence] for sequence in batch], self._sums, tokens)]
+    def updates(self, batch: list[list[Tokens]], step: int) -> list[Update]:
+        """An example's sequences stay in one micro-batch, where the prefix tree shares what they have in common."""
+        batch, tokens = list(filter(None, batch)), sum(len(own.labels) for example in batch for own in example)
+        return [summed(self.model.engine, batch, batch, lambda part: self._sums([*chain(*part)]), tokens)]
 
     def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:
         if self.function is None:

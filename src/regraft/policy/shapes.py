@@ -1,20 +1,33 @@
 """The shapes that policies read: prompts, alone or with the completions to learn."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
-from regraft.errors import SettingsError
+from regraft.chats import is_trained
+from regraft.errors import DataError, SettingsError
 from regraft.io import cells
-from regraft.io.cells import BadRow
-from regraft.io.dialogues import CHAT_NAMES, COMPLETION_NAMES, PROMPT_NAMES, as_chat, dialogue, prompt_of
+from regraft.io.cells import BadRow, Unwanted
+from regraft.io.dialogues import (
+    CHAT_NAMES,
+    COMPLETION_NAMES,
+    CONTEXT_NAMES,
+    PROMPT_LIKE,
+    PROMPT_NAMES,
+    as_chat,
+    dialogue,
+    in_context,
+    instruction_of,
+    prompt_of,
+)
 from regraft.io.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
 from regraft.io.shapes import Reader, Shape
-from regraft.preference.shapes import preferences
+from regraft.preference.shapes import ASK_BY, preferences
 from regraft.tokens import Chat, Dialogue
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
@@ -64,8 +77,8 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
         raise SettingsError(f"data.{stray} has no effect without data.template.")
     chat, pair = settings.chat, preferences(settings.chat)
 
-    def messages(row: Mapping[str, Any]) -> Exchange:
-        turns = as_chat(dialogue(row["messages"], "messages"), "user")
+    def split(turns: Chat, row: Mapping[str, Any]) -> Exchange:
+        """Every reply is trained."""
         replies = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
         if not answers and turns[-1]["role"] != "assistant":
             return exchange(turns, None, row)
@@ -73,35 +86,70 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
             raise BadRow("the chat has no assistant's reply to an earlier message")
         return exchange(turns[: replies[0]], turns[replies[0] : replies[-1] + 1], row)
 
+    def messages(row: Mapping[str, Any]) -> Exchange:
+        return split(as_chat(in_context(prompt_of(row["messages"], True), row), "user"), row)
+
     def prompted(row: Mapping[str, Any]) -> Exchange:
         completion = dialogue(row["completion"], "completion") if "completion" in row else None
-        return exchange(prompt_of(row["prompt"], chat), completion, row)
+        return exchange(in_context(prompt_of(row["prompt"], chat), row), completion, row)
 
     def plain(row: Mapping[str, Any]) -> Exchange:
         return exchange("", cells.text(row["text"], "text"), row)
 
     def instructed(row: Mapping[str, Any]) -> Exchange:
-        context = [] if cells.is_blank(row["input"]) else [cells.text(row["input"], "input")]
-        asked = as_chat("\n\n".join([cells.text(row["instruction"], "instruction"), *context]), "user")
-        return exchange(asked, cells.text(row["output"], "output") if "output" in row else None, row)
+        asked = as_chat(in_context(instruction_of(row), row), "user")
+        # As in LLaMA-Factory, the replies in a history are trained too.
+        return (
+            split(asked + as_chat(dialogue(row["output"], "output"), "assistant"), row)
+            if "output" in row
+            else exchange(asked, None, row)
+        )
 
     def preferred(row: Mapping[str, Any]) -> Exchange:
         preference = pair.parse({**row, "margin": None})
         return exchange(preference.prompt, preference.chosen, row)
 
-    instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context")}
+    def shape(name: str, parse: Any, required: Any, optional: Any = CONTEXT_NAMES, **more: Any) -> Shape:
+        if answers is False:  # A reward function is given the whole row.
+            return Shape(name, Exchange, parse, required, optional, rest="For the rewards alone", **more)
+        wanted = partial(_wanted, parse, "label" in settings.columns)
+        return Shape(
+            name, Exchange, wanted, required, {**optional, "label": ("label",)}, telling={PROMPT_LIKE: ASK_BY}, **more
+        )
+
+    instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context"), **CONTEXT_NAMES}
+    sides = {role: names for role, names in pair.optional.items() if role != "margin"}
+    by_template = "To learn it from the text, set data.template='{{text}}' and data.target={}."
+    telling = {PROMPT_LIKE: ASK_BY, "label|answer|output|completion|response|target": by_template}
     answered = [
-        Shape("completed prompts", Exchange, prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
-        Shape("instructions", Exchange, instructed, instruction | {"output": ("output", "response")}, context),
-        Shape("preferences", Exchange, preferred, pair.required, pair.optional, last_resort=True),
-        Shape("texts", Exchange, plain, {"text": ("text",)}, last_resort=True),
+        shape("completed prompts", prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
+        shape("instructions", instructed, instruction | {"output": ("output", "response")}, context),
+        shape("preferences", preferred, pair.required, sides, yields=pair.yields, last_resort=True),
+        Shape("texts", Exchange, plain, {"text": ("text",)}, telling=telling, last_resort=True),
     ]
     unanswered = [
-        Shape("prompts", Exchange, prompted, {"prompt": PROMPT_NAMES}, last_resort=True),
-        Shape("bare instructions", Exchange, instructed, instruction, context, last_resort=True),
+        shape("prompts", prompted, {"prompt": PROMPT_NAMES}, last_resort=True),
+        shape("bare instructions", instructed, instruction, context, last_resort=True),
     ]
-    chats = Shape("chats", Exchange, messages, {"messages": CHAT_NAMES})
+    chats = shape("chats", messages, {"messages": CHAT_NAMES})
     return [chats, *(unanswered if not answers else ()), *(answered if answers is not False else ())]
+
+
+def _wanted(parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, row: Mapping[str, Any]) -> Exchange:
+    """Passes by what the data marks as not to be learned. A label of 0 may as well be a class, so that needs saying."""
+    example, label = parse(row), "true" if cells.is_blank(row["label"]) else cells.label_of(row["label"])
+    if example.completion is None:
+        return example
+    if label not in ("true", "false", *["0", "1"] * is_flag):
+        raise DataError(
+            f"The column `label` holds {row['label']!r:.40}, and only true and false say whether a row is trained. "
+            "If 0 and 1 mean that here, set data.columns.label=label. To leave the column out, set data.unused=label."
+        )
+    if label in ("false", "0"):
+        raise Unwanted("whose label is false")
+    if isinstance(example.completion, list) and not any(map(is_trained, example.completion)):
+        raise Unwanted("that have no reply to train on")
+    return example
 
 
 def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> list[Shape]:

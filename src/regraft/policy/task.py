@@ -1,10 +1,21 @@
 """What the tasks that train a policy have in common."""
 
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from regraft.policy.model import Policy
-from regraft.tasks import Task
+from regraft.backbone.text.chat import THOUGHT_TAG, outline_of
+from regraft.chats import inputs_of
+from regraft.errors import DataError
+from regraft.io.shapes import Examples
+from regraft.policy.model import Policy, PolicySettings
+from regraft.progress import log
+from regraft.tasks import Recipe, RunData, Task
+
+
+class PolicyRecipe(Recipe):
+    model: PolicySettings
 
 
 class PolicyTask(Task):
@@ -20,7 +31,47 @@ class PolicyTask(Task):
     def main_metric(cls, data: Any) -> str:
         return "loss"
 
+    @classmethod
+    def inspect_model(cls, model: Any, data: RunData) -> None:
+        rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
+        chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
+        if chats and model.settings.train_chat_tokens and model.backbone.adapted is None:
+            model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
+
     @cached_property
     def reference(self) -> Policy:
         """The policy as it starts. It must be asked for before the first step."""
         return self.model.reference()
+
+    def usable_rows(self, data: Examples, encode: Callable[[Any], object]) -> Sequence[int]:
+        """The places of the rows that the chat template takes.
+
+        Rows are tokenized when their step comes. Before step 1 only one of each outline is, and each row whose tools
+        are the longest so far, since a template treats chats of one outline alike.
+        """
+        verdicts: dict[Any, DataError | None] = {}
+        usable, longest, refused = array("q"), 0, []
+        for place, row in enumerate(data):
+            if not isinstance(row.prompt, str):
+                chat = row.prompt + (row.completion or [])
+                tags = (tuple(THOUGHT_TAG.findall(own["content"])) for own in chat if own["role"] == "assistant")
+                size = len(str(inputs_of(chat)))
+                key = (len(row.prompt), outline_of(chat), *tags, size * (size > longest))
+                if key not in verdicts:
+                    try:
+                        encode(row)
+                        verdicts[key], longest = None, max(size, longest)
+                    except DataError as error:
+                        verdicts[key] = error
+                if verdicts[key] is not None:
+                    refused.append(f"Row {place + 1}: {verdicts[key]}")
+                    if self.recipe.data.bad_rows == "stop":
+                        raise DataError(refused[0])
+                    continue
+            usable.append(place)
+        if not usable:
+            raise DataError(f"No row is left. {refused[0]}")
+        if refused:
+            log.warning("Skipped %d rows that the chat template cannot write. %s", len(refused), refused[0])
+        self.dropped += len(refused)
+        return usable

@@ -1,17 +1,25 @@
 """`eval` and `predict` for policies, whichever task made them."""
 
+from collections.abc import Container, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from regraft.backbone.opening import open_frozen
 from regraft.backbone.source import Source
-from regraft.errors import SettingsError
+from regraft.errors import ModelError, SettingsError
 from regraft.evaluation.result import Evaluation
-from regraft.io.shapes import Reader, read_examples
+from regraft.files import read_json
+from regraft.io.shapes import Examples, Reader, read_examples
+from regraft.policy.dpo import DpoLoss, DpoObjective, policy_pairs
 from regraft.policy.evaluation import evaluate_loss, evaluate_samples
 from regraft.policy.model import Decoding, Policy, SeededDecoding
 from regraft.policy.rewards import Rewards, WithRewards
-from regraft.policy.routes import Chat
+from regraft.policy.routes import Completions
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
+from regraft.preference.shapes import preferences
+from regraft.progress import log
+from regraft.run_files import RECORD
 from regraft.tasks import DataOptions, Evaluator, Kind, LoadOptions, Predictor
 
 
@@ -43,21 +51,54 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
         raise SettingsError("rollout.* has no effect on the loss. To score samples, add rewards=[...].")
     if options.rewards and not all(map(question_of, data)):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
+    compared = None if options.rewards else _against_reference(data, settings, saved)
 
     def evaluate(model: Policy) -> Evaluation:
         if not options.rewards:
-            return evaluate_loss(model, data)
+            found = evaluate_loss(model, data)
+            return _both(found, compared(model), ("accuracy", "margin")) if compared else found
         sampled = evaluate_samples(model, data, Rewards(options.rewards, model), options.rollout, options.rollout.seed)
-        if not answered:
-            return sampled
-        given = evaluate_loss(model, data)
-        return replace(
-            given,
-            measure=lambda counts: given.measure(counts) | sampled.measure(counts),
-            results=lambda i: {**given.results(i), **sampled.results(i)},
-        )
+        return _both(evaluate_loss(model, data), sampled) if answered else sampled
 
     return evaluate, data.skipped
+
+
+def _both(first: Evaluation, second: Evaluation, only: Container[str] | None = None) -> Evaluation:
+    def of_second(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: own for name, own in values.items() if only is None or name in only}
+
+    return replace(
+        first,
+        measure=lambda counts: first.measure(counts) | of_second(second.measure(counts)),
+        results=lambda i: {**first.results(i), **of_second(second.results(i))},
+    )
+
+
+def _against_reference(data: Examples, settings: PromptReadingSettings, saved: Source) -> Evaluator | None:
+    """For a model that DPO made: its run's own figures, against the model that it began as."""
+    training, record = saved.manifest.get("training") or {}, Path(saved.name).parent / RECORD
+    if training.get("task") != "dpo" or data.shape.name != "preferences":
+        return None
+    # The first release left these to the run's record.
+    loss = training.get("loss") or (
+        read_json(record)["recipe"]["loss"] if not saved.revision and record.is_file() else {}
+    )
+    try:
+        start = saved.follow(training.get("reference") or {"name": training["bases"][0], "revision": None})
+    except ModelError as error:
+        log.warning("There is no accuracy or margin without the model that DPO began with. %s", error)
+        return None
+    rows = read_examples([row.columns for row in data], [preferences(settings.chat)], settings, "test")
+
+    def evaluate(model: Policy) -> Evaluation:
+        reference = open_frozen(
+            Policy, start, model.backbone.placement, "The reference", quantize=model.backbone.quantize
+        )
+        return DpoObjective(model, reference, policy_pairs(model, rows), DpoLoss.parse(loss), None).evaluate(
+            rows, model
+        )
+
+    return evaluate
 
 
 def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
@@ -72,4 +113,4 @@ def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
     return Predictor(Reader(policy_shapes(settings, answers=False), settings), ["completion"], predict)
 
 
-POLICY = Kind(Policy, _evaluator, _predictor, Chat, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)
+POLICY = Kind(Policy, _evaluator, _predictor, Completions, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)

@@ -16,21 +16,23 @@ from regraft.tokens import Tokens, as_record, from_record
 
 
 class Pair(NamedTuple):
-    sides: tuple[Tokens, Tokens]  # Chosen, then rejected.
+    sides: list[list[Tokens]]  # Chosen, then rejected. A chat may take a sequence for each of its turns.
     margin: float
     row: int  # In the data.
 
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [sequence for side in self.sides for sequence in side]
 
-def encode_preferences(
-    data: Examples, encode: Callable[[list[Preference]], list[tuple[Tokens, Tokens]]]
-) -> Store[Pair]:
+
+def encode_preferences(data: Examples, encode: Callable[[list[Preference]], list[list[list[Tokens]]]]) -> Store[Pair]:
     def records() -> Iterator[Any]:
         for rows in chunks(enumerate(data)):
             for (number, row), (chosen, rejected) in zip(rows, encode([row for _, row in rows]), strict=True):
-                if chosen != rejected:
-                    yield (as_record(chosen), as_record(rejected)), row.margin, number
+                if chosen != rejected and chosen and rejected:
+                    yield [list(map(as_record, side)) for side in (chosen, rejected)], row.margin, number
 
-    pairs = Store(records(), lambda sides, *rest: Pair((from_record(*sides[0]), from_record(*sides[1])), *rest))
+    pairs = Store(records(), lambda sides, *rest: Pair([[from_record(*own) for own in side] for side in sides], *rest))
     if not pairs:
         raise DataError("In every pair, chosen and rejected are the same tokens, so no pair is left.")
     if len(pairs) < len(data):
@@ -54,4 +56,6 @@ def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -
 
 
 def preview_pair(pair: Pair, tokenizer: Any) -> list[Shown]:
-    return [("chosen", pair.sides[0], tokenizer), ("rejected", pair.sides[1], tokenizer)]
+    return [
+        (name, own, tokenizer) for name, side in zip(("chosen", "rejected"), pair.sides, strict=True) for own in side
+    ]

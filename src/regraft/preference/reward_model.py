@@ -7,11 +7,16 @@ from typing import Any
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Floats
 from regraft.backbone.scorer import Scorer
-from regraft.backbone.settings import ScorerSettings
+from regraft.backbone.settings import ChatSettings, ScorerSettings
 from regraft.backbone.source import Source
 from regraft.backbone.text.dialogues import DialogueEncoder
+from regraft.chats import read_dialogues
 from regraft.errors import DataError
-from regraft.tokens import Tokens, is_dialogue
+from regraft.tokens import Tokens
+
+
+class RewardModelSettings(ScorerSettings, ChatSettings):
+    pass
 
 
 class RewardModel(Scorer):
@@ -19,16 +24,16 @@ class RewardModel(Scorer):
 
     kind = "reward"
     card = "A reward model", "text-classification", 'model.score(["a prompt and its answer"])'
-    settings_type = ScorerSettings
+    settings_type = RewardModelSettings
     check_inputs: Sequence[Any] = (
         "How do I boil an egg? Lower it into simmering water, and take it out after seven minutes.",
         "How do I boil an egg? No idea.",
         "Thank you!",
     )
 
-    def __init__(self, source: Source, settings: ScorerSettings, placement: Placement) -> None:
+    def __init__(self, source: Source, settings: RewardModelSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
-        self.dialogues = DialogueEncoder(self.encoder)
+        self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options)
         # What it was trained on, so that RL can put completions to it in the same form. None for another's model.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
 
@@ -42,9 +47,9 @@ class RewardModel(Scorer):
 
     def tokenize(self, items: Sequence[Any]) -> list[Tokens]:
         for item in items:
-            if not is_dialogue(item):
+            if isinstance(item, list | tuple) and item and all(isinstance(part, str) for part in item):
                 raise DataError(
                     f"A reward model scores strings and lists of {{role, content}} messages, not {item!r:.60}. "
                     "For (query, document) pairs, load the model with task=rerank."
                 )
-        return self.counted(self.dialogues.encode(items))
+        return self.counted(self.dialogues.encode(read_dialogues(items)))

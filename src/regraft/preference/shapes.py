@@ -4,11 +4,26 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from regraft.chats import bare, inputs_of, with_inputs
 from regraft.io import cells
 from regraft.io.cells import BadRow
-from regraft.io.dialogues import CHAT_NAMES, COMPLETION_NAMES, PROMPT_NAMES, as_chat, dialogue, join, prompt_of
+from regraft.io.dialogues import (
+    CHAT_NAMES,
+    COMPLETION_NAMES,
+    CONTEXT_NAMES,
+    PROMPT_LIKE,
+    PROMPT_NAMES,
+    as_chat,
+    dialogue,
+    in_context,
+    instruction_of,
+    join,
+    prompt_of,
+)
 from regraft.io.shapes import Shape
 from regraft.tokens import Dialogue, common_prefix
+
+ASK_BY = "If it is the prompt, set data.columns.prompt={}. If it is part of that, join the two columns."
 
 
 class Preference(NamedTuple):
@@ -29,31 +44,55 @@ class Whole(NamedTuple):
 @cache
 def preferences(chat: bool) -> Shape:
     def parse(row: Mapping[str, Any]) -> Preference:
-        given = not cells.is_blank(row["prompt"])
-        chosen, rejected = (dialogue(row[side], side, may_be_empty=given) for side in ("chosen", "rejected"))
+        prompt = _prompt(row, chat)
+        chosen, rejected = (dialogue(row[side], side, may_be_empty=bool(prompt)) for side in ("chosen", "rejected"))
         margin = 0.0 if cells.is_blank(row["margin"]) else cells.number(row["margin"], "margin")
-        prompt = prompt_of(row["prompt"], chat) if given else ""
         if isinstance(chosen, str) != isinstance(rejected, str):
             raise BadRow("chosen and rejected must both be text or both be chats")
-        if isinstance(chosen, str) and isinstance(prompt, str):
-            if chat:
-                raise BadRow("data.chat=true needs a prompt to make the user's turn of")
-            return Preference(prompt, chosen, rejected, margin)
-        sides = [as_chat(side, "assistant") for side in (chosen, rejected)]
+        if isinstance(chosen, str):
+            prompt = in_context(prompt, row)
+            if isinstance(prompt, str):
+                if chat:
+                    raise BadRow("data.chat=true needs a prompt to make the user's turn of")
+                return Preference(prompt, chosen, rejected, margin)
+        sides, opening = (
+            [as_chat(side, "assistant") for side in (chosen, rejected)],
+            as_chat(prompt, "user") if prompt else [],
+        )
         # Many sets give the prompt and also repeat it at the start of each side.
-        opening = as_chat(prompt, "user")
-        if (
-            given
-            and sides[0][0]["role"] in ("assistant", *["user"] * (opening[-1]["role"] != "user"))
-            and sides[0][0] != opening[0]
-        ):
+        first, messages = sides[0][0], list(bare(opening))
+        if first in messages and first["role"] != "assistant":
+            sides = [with_inputs(opening[: messages.index(first)] + side, None, inputs_of(opening)) for side in sides]
+        elif opening and first["role"] in ("assistant", *["user"] * (opening[-1]["role"] != "user")):
             sides = [opening + side for side in sides]
         shared = common_prefix(sides[0][:-1], sides[1][:-1])
-        return Preference(sides[0][:shared], sides[0][shared:], sides[1][shared:], margin)
+        prompt = sides[0][:shared] if isinstance(chosen, str) else in_context(sides[0][:shared], row)
+        return Preference(prompt, sides[0][shared:], sides[1][shared:], margin)
 
-    required = {"chosen": ("chosen", "response_j"), "rejected": ("rejected", "response_k")}
-    optional = {"prompt": ("prompt", "question"), "margin": ("margin",)}
-    return Shape("preferences", Preference, parse, required, optional, numbers=("margin",))
+    required = {
+        "chosen": ("chosen", "response_j", "preferred_output"),
+        "rejected": ("rejected", "response_k", "non_preferred_output"),
+    }
+    asking = {
+        "prompt": ("prompt", "question"),
+        "instruction": ("instruction",),
+        "input": ("input",),
+        "messages": CHAT_NAMES,
+    }
+    yields = {"instruction": ("prompt",), "input": ("prompt",), "messages": ("prompt", "instruction", "input")}
+    telling = {PROMPT_LIKE: ASK_BY, "label": "Put the better answer of each row under `chosen`."}
+    optional = {**asking, "margin": ("margin",), **CONTEXT_NAMES}
+    return Shape(
+        "preferences", Preference, parse, required, optional, numbers=("margin",), yields=yields, telling=telling
+    )
+
+
+def _prompt(row: Mapping[str, Any], chat: bool) -> Dialogue:
+    if not cells.is_blank(row["prompt"]):
+        return prompt_of(row["prompt"], chat)
+    if not (cells.is_blank(row["instruction"]) and cells.is_blank(row["input"])):
+        return instruction_of(row)
+    return "" if cells.is_blank(row["messages"]) else prompt_of(row["messages"], True)
 
 
 @cache
@@ -61,13 +100,17 @@ def whole_dialogues(chat: bool) -> tuple[Shape, ...]:
     """What a reward model scores."""
 
     def answered(row: Mapping[str, Any]) -> Whole:
-        return Whole(join(prompt_of(row["prompt"], chat), dialogue(row["completion"], "completion", True)))
+        return Whole(
+            join(in_context(prompt_of(row["prompt"], chat), row), dialogue(row["completion"], "completion", True))
+        )
 
     def alone(role: str, row: Mapping[str, Any]) -> Whole:
-        return Whole(dialogue(row[role], role, may_be_empty=role == "text"))
+        return Whole(in_context(dialogue(row[role], role, may_be_empty=role == "text"), row))
 
     return (
-        Shape("chats", Whole, partial(alone, "messages"), {"messages": CHAT_NAMES}),
-        Shape("answered prompts", Whole, answered, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
+        Shape("chats", Whole, partial(alone, "messages"), {"messages": CHAT_NAMES}, CONTEXT_NAMES),
+        Shape(
+            "answered prompts", Whole, answered, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}, CONTEXT_NAMES
+        ),
         Shape("texts", Whole, partial(alone, "text"), {"text": ("text",)}, last_resort=True),
     )

@@ -10,12 +10,11 @@ from torch.nn.functional import logsigmoid
 
 from regraft import tasks
 from regraft.backbone.backbone import Placement
-from regraft.backbone.settings import ScorerSettings
 from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, read_examples
 from regraft.preference.pairs import Pair, preview_pair
-from regraft.preference.reward_model import RewardModel
+from regraft.preference.reward_model import RewardModel, RewardModelSettings
 from regraft.preference.shapes import preferences
 from regraft.preference.usage import evaluate_reward_model, reward_pairs
 from regraft.progress import log
@@ -32,7 +31,7 @@ def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor, center: flo
 
 
 class RewardRecipe(Recipe):
-    model: ScorerSettings
+    model: RewardModelSettings
     data: ChatDataSettings
     loss: RewardLoss = RewardLoss()
 
@@ -42,6 +41,7 @@ class RewardTask(Task):
     recipe_type = RewardRecipe
     learning_rates = (1e-5, 2e-4)
     defaults = tasks.NO_DROPOUT
+    loss_name = "Bradley-Terry"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
@@ -76,10 +76,12 @@ class RewardObjective(Objective):
         return preview_pair(example, self.model.backbone.tokenizer)
 
     def updates(self, batch: list[Pair], step: int) -> list[Update]:
-        return [summed(self.model.engine, batch, [pair.sides for pair in batch], self._sums, len(batch))]
+        return [summed(self.model.engine, batch, [pair.sequences for pair in batch], self._sums, len(batch))]
 
     def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
-        chosen, rejected = self.model(self.model.counted([side for pair in pairs for side in pair.sides])).view(-1, 2).T
+        chosen, rejected = (
+            self.model(self.model.counted([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
+        )
         margins = put([pair.margin for pair in pairs], chosen.device)
         if self.function:
             arguments = {"chosen": chosen.clone(), "rejected": rejected.clone(), "margins": margins}

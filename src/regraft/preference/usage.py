@@ -26,14 +26,16 @@ class RewardOptions(DataOptions):
 
 
 def reward_pairs(model: RewardModel, data: Examples) -> Store[Pair]:
-    return encode_preferences(data, lambda rows: model.dialogues.encode_pairs([row.sides for row in rows]))
+    return encode_preferences(
+        data, lambda rows: [[[a], [b]] for a, b in model.dialogues.encode_pairs([row.sides for row in rows])]
+    )
 
 
 def evaluate_reward_model(model: RewardModel, data: Examples) -> Evaluation:
     pairs, results = reward_pairs(model, data), {}
     with track("Evaluating", len(pairs)) as advance:
         for chunk in chunks(pairs, 64):
-            scores = model.score_tokens(model.counted([side for pair in chunk for side in pair.sides]))
+            scores = model.score_tokens(model.counted([side for pair in chunk for side in pair.sequences]))
             for pair, margin in zip(chunk, (scores[::2] - scores[1::2]).tolist(), strict=True):
                 longer = _characters(data[pair.row].chosen) > _characters(data[pair.row].rejected)
                 results[pair.row] = {"accuracy": int(margin > 0), "margin": margin, "longer_wins": int(longer)}

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from regraft.errors import DataError
 from regraft.io import cells
 from regraft.io.formats import READERS, read_file
+from regraft.io.ledger import Ledger
 from regraft.io.settings import FileSettings, ReadingSettings
 from regraft.io.shapes import Examples, Reader, Shape, read_examples
 from regraft.io.sources import Table, split_name
 from regraft.io.store import Store, text_hash
 from regraft.progress import log
-from regraft.retrieval.shapes import QUERY_ROWS, QueryRow, Text
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
 
 
 class JudgedQuery(NamedTuple):
@@ -46,7 +47,7 @@ class Collection:
             raise DataError("Every relevant document is empty.")
         if len(rows) < len(self):
             log.warning("Left out %d queries whose relevant documents are empty.", len(self) - len(rows))
-        return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows))
+        return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), Ledger("a BEIR folder"))
 
 
 def collect(examples: Examples, others: Iterable[str] = ()) -> Collection:
@@ -150,10 +151,27 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
 
 def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples | Collection:
     """Rows of one of `shapes`, or a BEIR folder: as rows for training, and else whole."""
+    if isinstance(source, list | tuple) and any(map(is_beir, source)):
+        if len(source) > 1:
+            raise DataError("A BEIR folder cannot be joined with other data in a list. Give each as a set, by name.")
+        source = source[0]
     if not is_beir(source):
-        return read_examples(source, shapes, settings, split)
+        data = read_examples(source, shapes, settings, split)
+        _question_labels(data, settings)
+        return data
     collection = read_beir(source, settings, split)
     return collection.as_rows() if split == "train" else collection
+
+
+def _question_labels(data: Examples, settings: ReadingSettings) -> None:
+    """In NLI's data 2 is a contradiction, which as a score would be the most alike."""
+    by_name = data.ledger and "label" in map(cells.normal_name, data.ledger.used) and not settings.labels
+    is_open = data.shape is SCORED_PAIRS and by_name and not {"score", "label"} & settings.columns.keys()
+    if is_open and {0, 2} <= {pair.score for pair in data} <= {-1, 0, 1, 2}:
+        raise DataError(
+            "What do the labels 0, 1 and 2 mean? If they are NLI's entailment, neutral and contradiction, set "
+            "data.labels='{0: 1, 1: 0.5, 2: 0}'. If a higher one means more alike, set data.columns.score=label."
+        )
 
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[str]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from regraft.backbone import sentence_format
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
-from regraft.backbone.model import Floats, recorded_settings
+from regraft.backbone.model import Floats, as_items, recorded_settings
 from regraft.backbone.network import load_config, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.sentence_format import Description
@@ -93,14 +93,15 @@ class Embedder(TextModel):
             lone: Floats = self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
             return lone
         self.check_cut("dimensions", dimensions, "layers", layers)
-        texts = list(texts)
+        texts = as_items(texts, "embed")
         for number, text in enumerate(texts):
             if not isinstance(text, str):
                 raise DataError(f"Item {number} must be a string, not {text!r:.60}.")
         result = np.empty((len(texts), dimensions or self.width), np.float32)
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            sequences = self.tokenize(texts[start : start + TEXTS_AT_ONCE], role)
-            result[start : start + TEXTS_AT_ONCE] = self.embed_tokens(sequences, dimensions, layers, normalize)
+        with self.reporting_cuts():
+            for start in range(0, len(texts), TEXTS_AT_ONCE):
+                sequences = self.tokenize(texts[start : start + TEXTS_AT_ONCE], role)
+                result[start : start + TEXTS_AT_ONCE] = self.embed_tokens(sequences, dimensions, layers, normalize)
         return result
 
     def embed_tokens(

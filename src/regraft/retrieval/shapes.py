@@ -53,11 +53,33 @@ def _query_row(row: Mapping[str, Any]) -> QueryRow:
 SCORED_NAMES: Names = {f"text{n}": (f"text{n}", f"text_{n}", f"sentence{n}", f"sentence_{n}") for n in (1, 2)}
 PAIR_NAMES: Names = {"query": ("query", "question"), "document": ("document", "passage")}
 POSITIVE_NAMES: Names = {"query": QUERY_NAMES, "positive": ("positive", "positives", "pos", "pos_doc")}
-SCORE, NEGATIVE = {"score": ("score", "label")}, {"negative": ("negative", "neg", "neg_doc")}
+SCORE, NEGATIVE = (
+    {"score": ("score", "label")},
+    {"negative": ("negative", "neg", "neg_doc", "hard_negative", "hard_neg")},
+)
+NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sentence|answer)s?)?"
+AS_ROWS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
+FOR_QUERIES = {
+    NEGATIVE_LIKE: "Set data.columns.negative={}, or a list of all such columns.",
+    "label|score|relevance": "To train on it, name the texts by data.columns.text1 and data.columns.text2.",
+    "prompt|instruction": "Join it to each query, or give one for all as model.prompts.query.",
+}
 
-SCORED_PAIRS = Shape("scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",))
-LABELLED_PAIRS = Shape("labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",))
-QUERY_ROWS = Shape("queries with positives", QueryRow, _query_row, POSITIVE_NAMES, NEGATIVE, numbered=("negative",))
+SCORED_PAIRS = Shape(
+    "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), telling=AS_ROWS
+)
+LABELLED_PAIRS = Shape(
+    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), telling=AS_ROWS
+)
+QUERY_ROWS = Shape(
+    "queries with positives",
+    QueryRow,
+    _query_row,
+    POSITIVE_NAMES,
+    NEGATIVE,
+    numbered=("negative",),
+    telling=FOR_QUERIES,
+)
 PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES)
 TEXTS = Shape(
     "texts", Text, lambda row: Text(cells.text(row["text"], "text", True)), {"text": ("text",)}, last_resort=True

@@ -8,7 +8,8 @@ from regraft.errors import SettingsError
 from regraft.policy.model import Decoding
 from regraft.policy.rewards import WithRewards
 from regraft.policy.shapes import PromptDataSettings
-from regraft.tasks import LossSettings, Recipe, TrainSettings
+from regraft.policy.task import PolicyRecipe
+from regraft.tasks import LossSettings, TrainSettings
 
 
 class RolloutSettings(Decoding):
@@ -60,7 +61,7 @@ class RlLoss(LossSettings):
         return self
 
 
-class RlRecipe(WithRewards, Recipe):
+class RlRecipe(WithRewards, PolicyRecipe):
     data: PromptDataSettings
     loss: RlLoss = RlLoss()
     train: RlTrainSettings = RlTrainSettings()

@@ -8,7 +8,7 @@ from regraft.io.shapes import Examples, read_examples
 from regraft.policy.evaluation import evaluate_samples
 from regraft.policy.model import Completion, Policy
 from regraft.policy.rewards import Rewards
-from regraft.policy.shapes import policy_shapes
+from regraft.policy.shapes import policy_shapes, question_of
 from regraft.policy.task import PolicyTask
 from regraft.progress import log
 from regraft.rl.objective import ARGUMENTS, RlObjective, Rollout, sequence_kls
@@ -36,12 +36,13 @@ class RlTask(PolicyTask):
         return "reward"
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
+        usable = self.usable_rows(data, lambda row: self.model.dialogues.prompts([question_of(row)], 1))
         function = self.user_loss(loss, *ARGUMENTS)
         compared = loss.kl or (function and "reference_logprobs" in function.parameters)
         reference = self.reference if compared else None
         objective = self.make_objective(self.model, reference, self.rewards, self.recipe, loss)
         objective.function = function
-        return Stream(Lazy(len(data), lambda row: (row, data[row])), objective)
+        return Stream(Lazy(len(usable), lambda place: (usable[place], data[usable[place]])), objective)
 
     def evaluator(self, data: Examples, loss: RlLoss) -> Evaluator:
         decoding, seed = self.recipe.rollout, self.recipe.train.seed

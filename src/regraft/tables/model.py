@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone, Placement
-from regraft.backbone.model import FilesWriter, Floats, Model
+from regraft.backbone.model import FilesWriter, Floats, Model, without_notices_of_cuts
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
 from regraft.errors import DataError, ModelError, summarize
@@ -94,7 +94,9 @@ class TabularModel(Model):
         if isinstance(table, str | Path):
             raise DataError("predict takes a data frame or a list of dicts. For a file, use `regraft predict`.")
         frame = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
-        added = self.predict_rows(self.read(list(frame_rows(frame)), Spelling(decimal, dates)))
+        with self.reporting_cuts():
+            rows = self.read(list(frame_rows(frame)), Spelling(decimal, dates))
+            added = without_notices_of_cuts(self.predict_rows, rows)
         return frame.assign(**{name: pandas.Series(values).array for name, values in added.items()})
 
     def read(self, records: Sequence[Mapping[str, Any]], spelling: Spelling) -> list[Row]:

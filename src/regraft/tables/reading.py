@@ -11,6 +11,7 @@ import xxhash
 
 from regraft.errors import DataError
 from regraft.io.cells import columns_named, is_blank
+from regraft.io.ledger import Ledger
 from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import SPELLING, Reader, Shape
@@ -30,6 +31,7 @@ class Rows:
     values: list[dict[str, Any]]
     skipped: int = 0
     schema: Schema | None = None  # Fitted on them, if they are training rows.
+    ledger: Ledger | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -76,7 +78,8 @@ class RawTable:
                     values.append(row.example)
                     splits.append(split)
         reader.report()
-        return Rows(values, reader.skipped), splits
+        reader.ledger.note([], {"split": [self.split_column] if self.split_column else []})
+        return Rows(values, reader.skipped, None, reader.ledger), splits
 
     def _split_of(self, cells: Mapping[str, Any], column: str | None = None) -> str | None:
         return SPLITS.get(str(cells.get(column or str(self.split_column))).strip().lower().removesuffix(".0"))

@@ -35,6 +35,7 @@ Item = tuple[int, dict[str, Tokens | None]]  # A row's number, and its sequences
 class TabularTask(Task):
     model_type = TabularModel
     recipe_type = TabularRecipe
+    loss_name = "each target's own"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> RawTable:
@@ -46,8 +47,9 @@ class TabularTask(Task):
 
     @classmethod
     def read_data(cls, recipe: TabularRecipe) -> RunData:
-        if recipe.data.columns:
-            raise SettingsError("A table's columns are named by input_features and output_features, not data.columns.")
+        if recipe.data.columns or recipe.data.unused:
+            key = "columns" if recipe.data.columns else "unused"
+            raise SettingsError(f"A table's columns are named by input_features and output_features, not data.{key}.")
         if any(any(named_sets(getattr(recipe.data, key), key)) for key in ("train", "eval")):
             raise SettingsError("A table model has one data.train and one data.eval. Give several files as a list.")
         table, share = cls.read(recipe.data.train, recipe.data, "train"), fraction_of(recipe.data.eval)
@@ -69,7 +71,7 @@ class TabularTask(Task):
         for feature in found["input_features"]:
             if feature.encoder and isinstance(column := columns[feature.name], Text):
                 column.ngrams.longest = feature.encoder.ngrams or 0
-        data = Rows(training, rows.skipped, fit_schema(inputs, outputs, columns, training))
+        data = Rows(training, rows.skipped, fit_schema(inputs, outputs, columns, training), rows.ledger)
         found |= recipe.for_rows(len(training), bool(held_out), found["input_features"])
         evaluated = {"": with_targets(Rows(held_out), targets, "The held-out data")} if held_out else {}
         return RunData({"": tasks.TrainingSet(data, recipe.loss)}, evaluated, found)

@@ -11,7 +11,7 @@ from regraft.backbone.source import Source
 from regraft.evaluation.result import Evaluator
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import Reader
-from regraft.tasks.routes import Endpoint
+from regraft.tasks.routes import Routes
 from regraft.training.parallel.settings import ParallelSettings
 
 
@@ -40,7 +40,7 @@ class Kind(NamedTuple):
     model_type: type[Model]
     evaluator: Callable[[Any, Any, Source], tuple[Evaluator, int]]  # Given the data first. With the rows skipped.
     predictor: Callable[[Any, Source], Predictor]
-    endpoint: type[Endpoint]
+    endpoint: type[Routes]
     eval_options: type[DataOptions] = DataOptions
     predict_options: type[DataOptions] = DataOptions
     serve_options: type[LoadOptions] = LoadOptions

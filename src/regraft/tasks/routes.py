@@ -1,10 +1,11 @@
 """What a kind of model gives the server. A field that would change the answer, and that we lack, is refused."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from regraft.backbone.scorer import Scorer
 
@@ -14,7 +15,7 @@ def as_list(given: Any) -> Any:
 
 
 def _text_of(given: Any) -> Any:
-    """A document may be `{text}`, and a message's content a list of those."""
+    """A document may be `{text}`, or a list of those."""
     if isinstance(given, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in given):
         return "".join(part["text"] for part in given)
     return given["text"] if isinstance(given, dict) and "text" in given else given
@@ -29,20 +30,22 @@ Texts = Annotated[list[str], BeforeValidator(as_list)]
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    idle: ClassVar[Mapping[str, Any]] = {}  # Fields that we lack, with the values at which they change nothing.
+
     model: str | None = None  # There is only one, whatever a client calls it.
     user: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        def is_idle(name: str, value: Any) -> bool:
+            return value is None or (name in cls.idle and (cls.idle[name] is Any or value in cls.idle[name]))
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text
-
-    def as_turn(self) -> dict[str, str]:
-        return {"role": self.role.replace("developer", "system"), "content": self.content}
+        return {k: value for k, value in given.items() if not is_idle(k, value)} if isinstance(given, dict) else given
 
 
 class ScoreBody(Body):
-    input: Annotated[list[str | Annotated[list[Message], Field(min_length=1)]], BeforeValidator(as_list)] = Field(
+    input: Annotated[list[Any], BeforeValidator(as_list)] = Field(
         min_length=1, validation_alias=AliasChoices("input", "inputs")
     )
 
@@ -53,7 +56,7 @@ class Result(NamedTuple):
     cut: bool = False
 
 
-class Endpoint(ABC):
+class Routes:
     routes: ClassVar[tuple[str, ...]]
     body: ClassVar[type[Body]]
     field: ClassVar[str]  # The one that holds the inputs.
@@ -61,8 +64,38 @@ class Endpoint(ABC):
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
 
+    def form(self, route: str) -> tuple[type[Body], str]:
+        """Its `body` and `field`."""
+        return self.body, self.field
+
     def count(self, body: Any) -> int:
         return len(getattr(body, self.field))
+
+
+class Client(Protocol):
+    """One request, as the model's thread sees it."""
+
+    body: Any
+    is_gone: bool
+
+    def send(self, event: int | dict[str, Any] | str | None) -> None:
+        """First the number of inputs cut. Then the answer; or server-sent events. Then None."""
+
+
+class Generating(Routes, ABC):
+    """For a model whose requests join and leave a running batch. Both methods run in the model's thread."""
+
+    @abstractmethod
+    def start(self, client: Client) -> list[Any]:
+        """The rows to sample, which answer the client as they grow."""
+
+    @abstractmethod
+    def run(self, waiting: Callable[[], deque[Any]]) -> None:
+        """Until no row is going or waiting."""
+
+
+class Endpoint(Routes, ABC):
+    """For a model that answers a batch at once."""
 
     @abstractmethod
     def ask(self, body: Any) -> tuple[Hashable, list[Any]]:
@@ -73,8 +106,7 @@ class Endpoint(ABC):
         """The items of several requests at once, in the model's thread."""
 
     @abstractmethod
-    def answer(self, body: Any, results: Sequence[Result]) -> dict[str, Any] | str:
-        """JSON, or a stream of server-sent events."""
+    def answer(self, body: Any, results: Sequence[Result]) -> dict[str, Any]: ...
 
 
 class Scores(Endpoint):
@@ -84,7 +116,7 @@ class Scores(Endpoint):
     model: Scorer
 
     def ask(self, body: Any) -> tuple[Hashable, list[Any]]:
-        return None, [item if isinstance(item, str) else [turn.as_turn() for turn in item] for item in body.input]
+        return None, body.input
 
     def compute(self, options: None, items: list[Any]) -> list[Result]:
         sequences = self.model.tokenize(items)

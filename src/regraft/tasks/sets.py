@@ -66,7 +66,7 @@ def hold_out(data: Any, share: float, seed: int) -> tuple[Any, Any]:
     log.info("Holding out %d of %d rows to evaluate on.", len(held), size)
     kept = [place for place in range(size) if place not in held]
     if isinstance(data, Examples):
-        return replace(data, rows=data.rows.take(kept)), Examples(data.shape, data.rows.take(sorted(held)), 0)
+        return replace(data, rows=data.rows.take(kept)), replace(data, rows=data.rows.take(sorted(held)), skipped=0)
     return [data[place] for place in kept], [data[place] for place in sorted(held)]
 
 

@@ -49,6 +49,7 @@ class Task(ABC):
     model_type: ClassVar[type[Model]]
     recipe_type: ClassVar[type[Recipe]] = Recipe
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # For a whole model, and for an adapter.
+    loss_name: ClassVar[str] = "the task's own"  # Where no setting names it.
     defaults: ClassVar[Mapping[str, Any]] = {}  # For settings that are not given, by dotted key.
 
     def __init__(self, model: Any, recipe: Any) -> None:
@@ -57,6 +58,7 @@ class Task(ABC):
         self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
         self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
         self.user_losses: list[tuple[Any, UserLoss]] = []
+        self.card: dict[str, Any] = {}  # Saved with the model, beside what it was trained on.
         self.dropped = 0  # Rows that were read, and have nothing to teach.
 
     def __init_subclass__(cls) -> None:
@@ -101,7 +103,10 @@ class Task(ABC):
             own = (training[name].reading if name in training else {}) | spec.reading
             with within(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
-                return cls.read(spec.source, settings, "train" if key == "train" else "test")
+                data = cls.read(spec.source, settings, "train" if key == "train" else "test")
+                if ledger := getattr(data, "ledger", None):
+                    ledger.refuse_oversights()
+                return data
 
         rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
         for name, spec in held_out.items():
@@ -119,6 +124,10 @@ class Task(ABC):
         return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {})
 
     @classmethod
+    def inspect_model(cls, model: Any, data: RunData) -> None:
+        """Is given the model once it is loaded, before any new adapter is attached."""
+
+    @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
         source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
         if not source.adapter:
@@ -126,6 +135,7 @@ class Task(ABC):
         model: Any = cls.model_type(source, recipe.model, placement)
         if model.backbone.adapted is not None and adapter.dropout is None:
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})
+        cls.inspect_model(model, data)
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
         found = {"model": model.settings, "adapter": adapter, "train.max_tokens": model.engine.max_tokens}
         found["train.learning_rate"] = cls.learning_rates[adapter.rank is not None] if rate is None else rate

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from regraft.errors import GOING_ON, CodeError, Interrupted, RegraftError, RunError, SettingsError
+from regraft.errors import GOING_ON, CodeError, DataError, Interrupted, RegraftError, RunError, SettingsError
 from regraft.evaluation.comparison import all_resampled, differences
 from regraft.evaluation.result import AnyEvaluator, Findings, Metrics, signed_metric
 from regraft.progress import log, track
@@ -57,7 +57,7 @@ class Loop:
                     self._after_step()
             result, failed = self._finish(), False
             return result
-        except CodeError:
+        except (CodeError, DataError):
             if progress.step:
                 self._save()
                 self.world.on_main(self.run.allow_mended_code)

@@ -33,7 +33,7 @@ OUR_FILES = ("model", "checkpoints", "recipe.yaml", *LOGS, *TRACKER_FILES, DETAI
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = re.compile(
-    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|"
+    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|data\.unused|"
     r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)"
 )
 USERS_CODE = re.compile(r"callbacks|(.*\.)?function")  # It may be mended once it has failed.
@@ -51,6 +51,7 @@ class Plan:
     card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
     defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
     bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
+    ledger: tuple[str, ...] = ()  # What was made of each set's columns.
 
 
 class Run:
@@ -157,7 +158,12 @@ class Run:
         for name in (REPORT, DETAILS):
             remove(self.folder / name)
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
-        record |= {"rows": plan.rows, "begun_by": command, "bases": [Path(name).name for name in plan.bases]}
+        record |= {
+            "rows": plan.rows,
+            "ledger": plan.ledger,
+            "begun_by": command,
+            "bases": [Path(name).name for name in plan.bases],
+        }
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
         heading = f"# regraft recipe, format {FORMAT}\n"
         write_text(

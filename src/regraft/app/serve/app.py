@@ -2,19 +2,22 @@
 
 import asyncio
 import hmac
+import json
 import time
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from regraft.app.serve.batcher import Batcher, QueueFull
+from regraft.app.serve.scheduler import Scheduler, Ticket
 from regraft.app.serve.settings import ServeSettings
-from regraft.errors import DataError, RegraftError, SettingsError
-from regraft.tasks.routes import Endpoint
+from regraft.errors import DataError, RegraftError, SettingsError, summarize
+from regraft.tasks.routes import Body, Endpoint, Generating, Routes
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
 
@@ -23,11 +26,15 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
         self.status, self.message, self.field = status, message, field
 
+    def as_json(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
 
-def make_app(endpoint: Endpoint, limits: ServeSettings, key: str | None) -> FastAPI:
+
+def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refuse, HTTPException: _no_route})
     app.state.routes = ", ".join(endpoint.routes)
-    batcher, started = Batcher(endpoint.compute, limits.max_inputs, limits.max_queue), int(time.time())
+    started, queue = int(time.time()), _queue_for(endpoint, limits)
 
     def authorize(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -36,7 +43,7 @@ def make_app(endpoint: Endpoint, limits: ServeSettings, key: str | None) -> Fast
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "waiting": batcher.waiting}
+        return {"status": "ok", "waiting": queue.waiting}
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
@@ -48,28 +55,81 @@ def make_app(endpoint: Endpoint, limits: ServeSettings, key: str | None) -> Fast
 
     async def respond(request: Request) -> Response:
         authorize(request)
-        body = _parse(endpoint, await _read(request, limits.max_body_bytes))
+        form, field = endpoint.form(request.url.path)
+        body = _parse(form, await _read(request, limits.max_body_bytes))
         if (count := endpoint.count(body)) > limits.max_inputs:
-            raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", endpoint.field)
+            raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
         try:
-            results = await batcher.submit(*endpoint.ask(body))
+            work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, endpoint, body)
+            return await _while_connected(request, work)
         except QueueFull:
             raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.") from None
         except SettingsError as error:
             raise Refusal(400, str(error), str(error).partition(" ")[0]) from None
         except DataError as error:
-            raise Refusal(400, f"{endpoint.field}: {error}", endpoint.field) from None
+            raise Refusal(400, f"{field}: {error}", field) from None
         except RegraftError as error:
             raise Refusal(500, str(error)) from None
-        answer, cut = endpoint.answer(body, results), sum(result.cut for result in results)
-        headers = {"x-regraft-inputs-cut": str(cut)} if cut else {}
-        if isinstance(answer, str):
-            return Response(answer, 200, headers, "text/event-stream")
-        return JSONResponse(answer, 200, headers)
 
     for route in endpoint.routes:
         app.post(route)(respond)
     return app
+
+
+def _queue_for(endpoint: Routes, limits: ServeSettings) -> Batcher | Scheduler:
+    if isinstance(endpoint, Generating):
+        return Scheduler(endpoint, limits.max_queue)
+    return Batcher(cast(Endpoint, endpoint).compute, limits.max_inputs, limits.max_queue)
+
+
+async def _compute(batcher: Batcher, endpoint: Any, body: Any) -> Response:
+    results = await batcher.submit(*endpoint.ask(body))
+    return JSONResponse(endpoint.answer(body, results), 200, _noting(sum(result.cut for result in results)))
+
+
+async def _generate(scheduler: Scheduler, body: Any) -> Response:
+    ticket = scheduler.submit(body)
+    try:
+        headers = _noting(await ticket.next())
+        return _Events(ticket, headers) if body.stream else JSONResponse(await ticket.next(), 200, headers)
+    except BaseException:
+        ticket.is_gone = True
+        raise
+
+
+class _Events(StreamingResponse):
+    def __init__(self, ticket: Ticket, headers: dict[str, str]) -> None:
+        self._ticket = ticket
+        super().__init__(self._events(), 200, headers, "text/event-stream")
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:
+            self._ticket.is_gone = True
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            while event := await self._ticket.next():
+                yield event
+                await asyncio.sleep(0)  # So that a client who has gone is noticed, however many events wait.
+        except Exception as error:  # The status has been sent.
+            yield f"data: {json.dumps(Refusal(500, summarize(error)).as_json())}\n\n"
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Once its body is read, a request's only news is that its client has gone."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else Response(status_code=499)
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+def _noting(cut: int) -> dict[str, str]:
+    return {"x-regraft-inputs-cut": str(cut)} if cut else {}
 
 
 async def _read(request: Request, limit: int) -> bytearray:
@@ -89,21 +149,20 @@ async def _read(request: Request, limit: int) -> bytearray:
     return body
 
 
-def _parse(endpoint: Endpoint, body: bytearray) -> Any:
+def _parse(form: type[Body], body: bytearray) -> Any:
     try:
-        return endpoint.body.model_validate_json(body)
+        return form.model_validate_json(body)
     except ValidationError as error:
         problem = max(error.errors(include_input=False)[:8], key=lambda found: len(found["loc"]))
         place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part != "str")[:200]
-        reason = "This server does not take that field" if problem["type"] == "extra_forbidden" else problem["msg"]
+        lacking = "This server does not take that field" + " at that value" * (place in form.idle)
+        reason = lacking if problem["type"] == "extra_forbidden" else problem["msg"]
         raise Refusal(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from None
 
 
 async def _refuse(request: Request, refusal: Any) -> Response:
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": None}
     headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
-    return JSONResponse({"error": error}, refusal.status, headers)
+    return JSONResponse(refusal.as_json(), refusal.status, headers)
 
 
 async def _no_route(request: Request, error: Any) -> Response:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from regraft.backbone.model import without_notices_of_cuts
+
 Compute = Callable[[Any, list[Any]], Sequence[Any]]  # From options and items, to a result for each item.
 
 
@@ -31,11 +33,11 @@ class Batcher:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return sum(not request.answer.done() for request in self._waiting)
 
     async def submit(self, options: Hashable, items: list[Any]) -> Sequence[Any]:
         """Only requests with equal `options` are merged."""
-        if len(self._waiting) >= self._most_waiting:
+        if self.waiting >= self._most_waiting:
             raise QueueFull
         request = _Waiting(options, items, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
@@ -60,7 +62,9 @@ class Batcher:
         if not batch:
             return
         items = [item for request in batch for item in request.items]
-        computing = asyncio.wrap_future(self._thread.submit(self._compute, batch[0].options, items))
+        computing = asyncio.wrap_future(
+            self._thread.submit(without_notices_of_cuts, self._compute, batch[0].options, items)
+        )
         await asyncio.wait([computing])
         if error := computing.exception():
             traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.

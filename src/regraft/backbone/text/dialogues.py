@@ -1,53 +1,115 @@
 """Whole texts and chats to token ids, for a model that judges how they end."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
-from regraft.backbone.text.chat import render
+from regraft.backbone.text.chat import ChatTemplate
+from regraft.backbone.text.control import Ids
 from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.templates import plain_template
 from regraft.backbone.text.tokenizer import plain_ids
-from regraft.tokens import Dialogue, Tokens, common_prefix
+from regraft.chats import inputs_of, with_inputs
+from regraft.errors import DataError
+from regraft.progress import log
+from regraft.tokens import Chat, Dialogue, Tokens, common_prefix
 
-Ids = tuple[int, ...]
+INSTRUCTING = ("system", "developer")
 
 
 class DialogueEncoder:
-    def __init__(self, encoder: TextEncoder) -> None:
+    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are the chat template's."""
         self.encoder, self.tokenizer, self.max_length = encoder, encoder.tokenizer, encoder.max_length
+        self._options, self._told_of_thoughts = options or {}, False
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if not self.tokenizer.chat_template:
+            log.warning("The tokenizer has no chat template, so chats are written as 'User: ...' and 'Assistant: ...'.")
+            self.tokenizer.chat_template = plain_template(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self._options)
 
     def encode(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
         """An over-long one loses its start, since the answer is at its end."""
-        return [
-            Tokens(self._drop_start(ids, len(ids) - self.max_length), cut=len(ids) > self.max_length)
-            for ids in self.whole(dialogues)
-        ]
+
+        def fit(item: Dialogue, ids: Ids) -> Ids:
+            if isinstance(item, str) or len(ids) <= self.max_length:
+                return self._drop_start(ids, len(ids) - self.max_length)
+            return self.whole([self.shortened(item, lambda chat: len(self.whole([chat])[0]), 0)])[0]
+
+        pairs = zip(dialogues, self.whole(dialogues), strict=True)
+        return [Tokens(fit(item, ids), cut=len(ids) > self.max_length) for item, ids in pairs]
+
+    def shortened(self, chat: Chat, size: Callable[[Chat], int], answer: int) -> Chat:
+        """So that its `size` in tokens leaves room for an `answer`, as far as it can.
+
+        Whole old exchanges go first. Then the longest messages lose their starts, down to a quarter of the limit for
+        all of them; past that, it is the answer that must be cut. The system prompt goes last, and the frame never.
+        """
+        room = self.max_length - answer
+        head = next((place for place, message in enumerate(chat) if message["role"] not in INSTRUCTING), len(chat))
+        starts = [head] + [place for place in range(head + 1, len(chat)) if chat[place]["role"] == "user"]
+
+        def after(start: int) -> Chat:
+            return with_inputs(chat[:head] + chat[start:], None, inputs_of(chat))
+
+        kept = after(
+            starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: size(after(start)) <= room)]
+        )
+        for first in (head, 0):
+            frame = size(kept[:first] + [message | {"content": message["content"][-1:]} for message in kept[first:]])
+            if frame < self.max_length - self.max_length // 8 * bool(first):
+                break
+        else:
+            raise DataError(f"A chat's frame, tools and calls take {frame} tokens. Raise model.max_length above that.")
+        room = max(room, frame + min(self.max_length // 4, (self.max_length - frame) // 2))
+        while (excess := size(kept) - room) > 0:
+            place = max(range(first, len(kept)), key=lambda own: len(kept[own]["content"]))
+            text = kept[place]["content"]
+            dropped = -(-excess * len(text) // len(plain_ids(self.tokenizer, [text])[0]))
+            kept[place] = kept[place] | {"content": text[min(dropped, len(text) // 2) :]}
+        return kept
 
     def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
         """Both sides lose the same start of what they share, so the place where they differ is always kept."""
         whole = self.whole([side for pair in pairs for side in pair])
-        return [
-            self.fit_pair(first, second, common_prefix(first, second), self.ending(pair[0]))
-            for pair, first, second in zip(pairs, whole[::2], whole[1::2], strict=True)
-        ]
-
-    def fit_pair(self, first: Ids, second: Ids, prompt: int, ending: Ids) -> tuple[Tokens, Tokens]:
-        """Each side's `start` is where its `prompt` tokens end, once cut."""
-        dropped = self._prompt_to_drop(first, max(len(first), len(second)), prompt)
-
-        def fit(ids: Ids) -> Tokens:
-            kept = self._drop_start(ids, dropped)
-            if len(kept) > self.max_length:
-                kept = kept[: self.max_length - len(ending)] + ending
-            return Tokens(kept, start=prompt - dropped, cut=len(kept) < len(ids))
-
-        return fit(first), fit(second)
+        return [self._fit_pair(pair, *ids) for pair, *ids in zip(pairs, whole[::2], whole[1::2], strict=True)]
 
     def whole(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
-        texts = [item if isinstance(item, str) else render(self.tokenizer, item) for item in dialogues]
+        texts = iter(plain_ids(self.tokenizer, [item for item in dialogues if isinstance(item, str)]))
         return [
-            self.encoder.framed(ids) if isinstance(item, str) else self._ended(tuple(ids))
-            for item, ids in zip(dialogues, plain_ids(self.tokenizer, texts), strict=True)
+            self.encoder.framed(next(texts)) if isinstance(item, str) else self._of_chat(item) for item in dialogues
         ]
+
+    def _of_chat(self, chat: Chat) -> Ids:
+        self.template.check(chat, for_reply=False)
+        text = self.template.render(chat)
+        if chat[-1].get("reasoning_content", "").strip()[:20] not in text and not self._told_of_thoughts:
+            self._told_of_thoughts = True
+            log.warning("The chat template leaves out a last reply's reasoning, so that is not scored.")
+        return self._ended(self.template.tokens.encode(text))
+
+    def _fit_pair(self, pair: tuple[Dialogue, Dialogue], *whole: Ids) -> tuple[Tokens, Tokens]:
+        """Each side's `start` is where what they share ends, once cut."""
+        sides, prompt, longest, ending = list(whole), common_prefix(*whole), max(map(len, whole)), self.ending(pair[0])
+        if isinstance(pair[0], str) or isinstance(pair[1], str):
+            sides = [self._drop_start(ids, self._prompt_to_drop(whole[0], longest, prompt)) for ids in whole]
+        elif longest > self.max_length and (shared := common_prefix(pair[0][:-1], pair[1][:-1])):
+            rests = pair[0][shared:], pair[1][shared:]
+
+            def size(chat: Chat) -> int:
+                return len(self._of_chat(chat + rests[0])) - len(whole[0]) + prompt
+
+            kept = self.shortened(pair[0][:shared], size, longest - prompt)
+            sides = [self._of_chat(kept + rest) for rest in rests]
+        start = prompt - len(whole[0]) + len(sides[0])
+        sides = [ids if len(ids) <= self.max_length else ids[: self.max_length - len(ending)] + ending for ids in sides]
+        first, second = (
+            Tokens(kept, start=start, cut=len(kept) < len(ids)) for kept, ids in zip(sides, whole, strict=True)
+        )
+        return first, second
 
     def ending(self, like: Dialogue) -> Ids:
         """The tokens that follow the last word of such a dialogue."""

@@ -72,13 +72,13 @@ def make_lowercase(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence(steps)
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int) -> None:
+def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int, template: Any) -> None:
     """Save a copy that adds `frame` itself and can pad, so that other libraries make the ids that we do."""
     saved = copy.deepcopy(tokenizer)
     if saved.pad_token is None:
         saved.pad_token = saved.eos_token or saved.unk_token
     saved.padding_side = saved.init_kwargs["padding_side"] = "right"
-    saved.model_max_length = max_length
+    saved.model_max_length, saved.chat_template = max_length, template
     changed = frame != find_frame(saved, False)
     if changed and saved.is_fast:
         before, after = ([f"token{i}" for i in ids] for ids in frame)

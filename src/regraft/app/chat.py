@@ -1,0 +1,95 @@
+"""`chat`: a conversation in the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from regraft.app.loading import Request
+from regraft.chats import read_chat
+from regraft.engine.sampling import Sample
+from regraft.errors import DataError, SettingsError
+from regraft.files import read_json
+from regraft.policy.calls import without_start_of
+from regraft.policy.model import Policy, SeededDecoding, own_seeds
+from regraft.progress import log
+from regraft.tasks import LoadOptions
+from regraft.tokens import Chat
+
+MOST_TOKENS = 4096
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The model must not steer the terminal.
+
+
+class ChatOptions(LoadOptions):
+    system: str | None = Field(None, description="A system prompt.")
+    tools: str | None = Field(None, description="A JSON file of tools. After a call, you type its result.")
+    rollout: SeededDecoding = SeededDecoding()
+
+
+def chat(name: str, assignments: Sequence[str]) -> None:
+    request = Request(name, {}, assignments, lambda kind: ChatOptions)
+    if (kind := request.kind.model_type.kind) != "policy":
+        raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
+    options = request.options
+    tools, decoding = options.tools and read_json(Path(options.tools).expanduser()), options.rollout
+    decoding = (
+        decoding if "max_new_tokens" in decoding.model_fields_set else decoding.updated({"max_new_tokens": MOST_TOKENS})
+    )
+    model, calls = request.open(), list[dict[str, Any]]()
+    messages: Chat = [{"role": "system", "content": options.system}] if options.system else []
+    log.info("Type a message. /new begins again, and Ctrl-D ends.")
+    while (line := _ask(f"{calls[0]['function']['name']} gives> " if calls else "> ")) is not None:
+        if line.strip() == "/new":
+            messages, calls = messages[: bool(options.system)], []
+        elif calls:
+            call = calls.pop(0)
+            messages.append(
+                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": line}
+            )
+        elif line.strip():
+            messages.append({"role": "user", "content": line})
+        if messages and messages[-1]["role"] in ("user", "tool") and not calls:
+            try:
+                messages.append(_reply(model, read_chat(messages, tools), decoding))
+                calls = list(messages[-1].get("tool_calls", ()))
+            except DataError as error:
+                if not sys.stdin.isatty():
+                    raise
+                log.warning("%s", error)
+                messages.pop()
+
+
+def _ask(prompt: str) -> str | None:
+    try:
+        return input(prompt if sys.stdin.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
+    """Prints it as it is written."""
+    [prompt], shown = model.dialogues.prompts([chat], decoding.max_new_tokens), ""
+    [request] = model.requests([prompt], decoding, own_seeds([chat], decoding.seed))
+    has_ended = request.has_ended
+    if prompt.cut:
+        log.warning("The conversation is cut to model.max_length=%d tokens.", model.max_length)
+
+    def show(sample: Sample, whole: bool) -> dict[str, Any]:
+        nonlocal shown
+        text = model.text_of(prompt.ids, sample.ids, decoding.stop, True)
+        text = text if whole else without_start_of(text.rstrip("\ufffd"), decoding.stop)
+        message = model.reader.message(chat, text, whole=whole)
+        calls = (own["function"] for own in message.get("tool_calls", ()))
+        lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
+        thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"
+        text = "\n\n".join(filter(None, [thought, message["content"], *lines]))
+        print(CONTROL.sub("\ufffd", text[len(shown) :]), end="\n" * whole, flush=True)
+        shown = max(shown, text, key=len)
+        return message
+
+    request.has_ended = lambda sample: has_ended(sample) or not show(sample, False)
+    return show(model.sampler.sample([request])[0], True)

@@ -1,0 +1,127 @@
+"""Every column is used or named, and one that plainly belongs to the job stops the command."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.app.registry import find_task
+from regraft.app.train import make_recipe
+from regraft.errors import DataError, SettingsError
+
+import tiny
+from recipes import TASKS, assignments, recipe
+
+PAIR = {"query": "a", "positive": "b"}
+
+
+def read(task, rows, **data):
+    asked = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
+    return list(find_task(task).read_data(asked).train[""].data)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_and_in_the_report(backbone, cli, task):
+    settings = recipe(task, backbone) | ({"input_features": ["review", "size"]} if task == "tabular" else {})
+    frame = pd.read_json(settings["data.train"], lines=True).assign(origin="web")
+    frame.to_json(settings["data.train"], orient="records", lines=True)
+    words = [*assignments(settings), "output=run"]
+    texts = cli("train", *words, "--dry-run")[1], cli("train", *words)[2], Path("run/report.html").read_text()
+    for text in texts:
+        [line] = [line for line in text.splitlines() if "data.train: " in line]
+        used, _, rest = line.partition("For the rewards alone:" if task in ("ppo", "grpo") else "Not used:")
+        assert "read as" in used and "Loss: " in used and "origin" in rest
+        assert all(name in used for name in frame.columns[:-1])
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "column", "mend"),
+    [
+        ("embed", PAIR | {"mined_negatives": ["c"]}, "mined_negatives", "data.columns.negative=mined_negatives"),
+        ("embed", PAIR | {"label": 0}, "label", "data.columns.text1"),
+        ("rerank", PAIR | {"negative": "c", "Score": "0.5"}, "Score", "data.columns.text1"),
+        ("embed", PAIR | {"instruction": "Find it."}, "instruction", "model.prompts.query"),
+        ("dpo", {"query": "q?", "chosen": "a", "rejected": "b"}, "query", "data.columns.prompt=query"),
+        ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "label": 0}, "label", "better answer"),
+        ("sft", {"prompt": "q", "context": "long", "completion": "a"}, "context", "join the two"),
+        ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
+    ],
+)
+def test_a_column_that_belongs_to_the_job_stops_it_unless_it_is_named_as_unused(task, row, column, mend):
+    with pytest.raises(DataError, match=f"'{column}' unused.*{mend}.*data.unused={column}"):
+        read(task, [row] * 2)
+    assert len(read(task, [row] * 2, unused=column)) == 2
+
+
+def test_columns_that_repeat_used_ones_or_only_describe_them_do_not_stop_it(backbone, cli):
+    assert read("sft", [{"messages": tiny.chat("why?", "so"), "prompt": "why?"}])
+    assert read("embed", [PAIR | {"hard_negative": "c", "label": 1}])[0].negatives == ["c"]
+    rows = [{"query": "a", "pos": ["b"], "neg": ["c"], "pos_scores": [1], "neg_scores": [0]}]
+    words = ["task=embed", f"model={backbone('bert')}", f"data.train={tiny.write_jsonl(Path('a.jsonl'), rows)}"]
+    assert "Not used: pos_scores, neg_scores." in cli("train", *words, "--dry-run")[1]
+
+
+def test_keys_in_messages_are_named_too(backbone):
+    rows = [{"messages": [{"role": "user", "content": "a", "mood": "x"}, {"role": "assistant", "content": "b"}]}]
+    model = backbone("llama", auto=AutoModelForCausalLM)
+    assert "only a template may read: mood." in regraft.train(
+        task="sft", model=model, data={"train": rows}, dry_run=True
+    )
+
+
+def test_nlis_labels_get_a_question():
+    rows = [{"sentence1": "a", "sentence2": "b", "label": n} for n in (0, 1, 2)]
+    with pytest.raises(DataError, match="What do the labels 0, 1 and 2 mean"):
+        read("embed", rows)
+    assert [pair.score for pair in read("embed", rows, labels={0: 1, "1": 0.5, 2: 0})] == [1, 0.5, 0]
+    assert [pair.score for pair in read("embed", rows, columns={"score": "label"})] == [0, 1, 2]
+    with pytest.raises(DataError, match="row 3: the label 2 is not among"):
+        read("embed", rows, labels={0: 1, 1: 0})
+
+
+def test_an_array_as_pandas_writes_it_is_its_texts():
+    texts = ["first doc", 'it\'s "two"', "array(...)\n" + "long " * 30]
+    pd.DataFrame({"query": ["q"], "positive": [np.array(texts, object)]}).to_csv("rows.csv", index=False)
+    assert read("embed", "rows.csv")[0].positives == texts
+    pd.DataFrame({"query": ["q"], "positive": [np.array(["a"] * 2000)]}).to_csv("rows.csv", index=False)
+    with pytest.raises(DataError, match="cut short"):
+        read("embed", "rows.csv")
+
+
+def test_python_calls_refuse_a_frame_and_warn_of_cuts(backbone, caplog):
+    folder, frame = backbone("llama", auto=AutoModelForCausalLM), pd.DataFrame({"text": ["a", "b", "c " * 50]})
+    embedder, scorer, policy = (
+        regraft.load(folder, task=task, max_length=16, training=True) for task in ("embed", "reward", "sft")
+    )
+    for use in (embedder.embed, scorer.score, policy.generate):
+        with pytest.raises(DataError, match="Give one column"):
+            use(frame)
+        caplog.clear()
+        with caplog.at_level(logging.WARNING, "regraft"):
+            assert len(use(frame["text"])) == 3
+        assert caplog.messages == ["1 inputs were cut to model.max_length=16 tokens."]
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("train.lr", "train.learning_rate"),
+        ("train.epoch", "train.epochs"),
+        ("train.momentum", None),
+        ("adapter.r", "adapter.rank"),
+    ],
+)
+def test_a_hint_fits_or_is_not_given(key, hint):
+    with pytest.raises(SettingsError, match=f"Did you mean {hint}" if hint else "See --help"):
+        make_recipe(None, {"task": "embed", "model": "none", "data.train": "a.csv", key: 1})
+
+
+def test_a_beir_folder_in_a_list_is_read_or_refused_for_what_it_is():
+    folder = tiny.write_beir(Path("beir"))
+    assert read("embed", [folder]) == read("embed", folder)
+    with pytest.raises(DataError, match="BEIR folder cannot be joined"):
+        read("embed", [folder, folder])
