@@ -122,10 +122,12 @@ def tokens(scratch: Path) -> None:
                 {"role": "user", "content": text(30)},
                 {"role": "assistant", "content": text(60), "reasoning_content": text(thought)},
             ]
-        sequences, before = model.dialogues.answer(chat[:2], chat[2:]), model.engine.tokens
-        with model.inference():
-            model(sequences)
-        computed, by_turn = model.engine.tokens - before, sum(map(len, sequences))
+        by_turn = sum(map(len, model.dialogues.answer(chat[:2], chat[2:])))
+        recipe = {"model": {"name": SMOL, "chat_template": str(template)}, "adapter": {"rank": 1}, "output": scratch}
+        regraft.train(
+            task="sft", data={"train": [{"messages": chat}]}, train={"recompute": True}, overwrite=True, **recipe
+        )
+        computed = json.loads((scratch / "run.json").read_text())["result"]["tokens"]
         print(f"Thoughts of {thought} words: {computed:,} tokens, and {by_turn:,} with a row for each turn.")
 
 

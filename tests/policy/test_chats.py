@@ -18,7 +18,7 @@ from regraft.errors import DataError, SettingsError
 import templates
 import tiny
 from gradients import assert_same_gradients, gradients_of
-from runs import train
+from runs import assert_same_curve, train
 from servers import client, serving
 from templates import CHATS, WEATHER, call, reply, result, user
 
@@ -263,6 +263,14 @@ def test_each_turn_has_its_own_thought_and_the_tree_shares_what_they_have_in_com
         logprobs = plain(torch.tensor([own.ids])).logits[0].log_softmax(-1)
         logprobs[own.reads, own.labels].sum().backward()
     assert_same_gradients(gradients_of(policy.backbone.network), gradients_of(plain))
+
+
+def test_a_chats_tree_is_not_split_by_a_budget_that_nobody_asked_for(monkeypatch):
+    monkeypatch.setattr("regraft.engine.engine.default_max_tokens", lambda *given: 32)
+    base, rows = bundled_base("qwen3"), [{"messages": THOUGHTS}]
+    usual, roomy, tight = (train(base, rows, f"run{n}", "sft", train__max_tokens=n)[1] for n in (None, 4096, 32))
+    assert usual[0]["tokens"] == roomy[0]["tokens"] < tight[0]["tokens"]
+    assert_same_curve(tight, usual)
 
 
 def test_dpo_sums_over_the_turns_of_each_side():

@@ -124,7 +124,8 @@ def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainS
         raise SettingsError(f"The model runs in {model.precision}. Give regraft.load precision={asked.precision!r}.")
     adapter = model.prepare_for_training(AdapterSettings(), asked.recompute)
     for backbone in model.backbones:
-        backbone.engine.max_tokens = asked.max_tokens or backbone.engine.max_tokens
+        if asked.max_tokens:
+            backbone.engine.max_tokens, backbone.engine.budget_is_ours = asked.max_tokens, False
     rate = Task.learning_rates[adapted] if asked.learning_rate is None else asked.learning_rate
     return asked.updated(
         {"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate}

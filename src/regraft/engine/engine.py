@@ -1,6 +1,7 @@
 """Runs any number of sequences through a backbone, with results that do not depend on how they are batched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
@@ -71,6 +72,7 @@ class Engine:
         self.max_tokens = max_tokens or min(
             self.world.all_gather(default_max_tokens(self.trunk.device, self.trunk.depth * self.width))
         )
+        self.budget_is_ours = not max_tokens  # Neither the user's, nor lowered for want of memory.
         self.tokens = 0  # Computed so far, padding included and replays not.
         self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
@@ -91,6 +93,16 @@ class Engine:
         return micro_batches(
             examples, self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * FILL), self._shares_prefixes
         )
+
+    @contextmanager
+    def stretched(self, tokens: int) -> Iterator[None]:
+        """For one example's prefix tree, which may take as much as one sequence could. Split, it would share less."""
+        budget = self.max_tokens
+        self.max_tokens = max(budget, tokens) if self.budget_is_ours and self._shares_prefixes else budget
+        try:
+            yield
+        finally:
+            self.max_tokens = budget
 
     def map(
         self, sequences: Sequence[Tokens], read: Reader, layers: Sequence[int] | None = None, longest: int | None = None

@@ -146,6 +146,7 @@ class DpoObjective(Objective):
 
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
-    sums = model(model.counted([own for pair in pairs for own in pair.sequences])).sum(1)
+    with model.engine.stretched(model.max_length if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
+        sums = model(model.counted([own for pair in pairs for own in pair.sequences])).sum(1)
     sizes = [len(side) for pair in pairs for side in pair.sides]
     return pad_sequence(list(sums.split(sizes)), batch_first=True).sum(1).view(-1, 2)

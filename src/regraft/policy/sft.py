@@ -51,7 +51,11 @@ class SftObjective(Objective):
     def updates(self, batch: list[list[Tokens]], step: int) -> list[Update]:
         """An example's sequences stay in one micro-batch, where the prefix tree shares what they have in common."""
         batch, tokens = list(filter(None, batch)), sum(len(own.labels) for example in batch for own in example)
-        return [summed(self.model.engine, batch, batch, lambda part: self._sums([*chain(*part)]), tokens)]
+        return [summed(self.model.engine, batch, batch, self._of_examples, tokens)]
+
+    def _of_examples(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
+        with self.model.engine.stretched(self.model.max_length if len(examples) == 1 else 0):
+            return self._sums([*chain(*examples)])
 
     def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:
         if self.function is None:

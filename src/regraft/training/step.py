@@ -134,6 +134,8 @@ class Stepper:
                 module.train(training)
 
     def _halve_budgets(self) -> None:
+        for engine in self.engines:
+            engine.budget_is_ours = False
         if max((engine.max_tokens // 2 for engine in self.engines), default=0) < SMALLEST_BUDGET:
             raise RunError(
                 "Out of device memory, even with one example at a time. "
