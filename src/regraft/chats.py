@@ -21,7 +21,8 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **{name: name for name in ("system", "developer")},
 }
-REASONING, TRAINED = ("reasoning_content", "reasoning", "thinking"), ("weight", "train", "training", "loss")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+TRAINED = ("weight", "loss_weight", "loss_mask", "train", "training", "loss")
 KNOWN_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", *REASONING, *TRAINED}
 CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -38,6 +39,7 @@ def read_chat(messages: Any, tools: Any = None, options: Any = None) -> Chat:
         if message.pop("is_call", False) and chat and chat[-1]["role"] == "assistant":  # One turn, given in parts.
             calls = [*chat[-1].get("tool_calls", ()), *message["tool_calls"]]
             chat[-1] |= {"content": chat[-1]["content"] + message["content"], "tool_calls": calls}
+            chat[-1] |= {} if is_trained(message) else {"weight": 0}
         else:
             chat.append(message)
     return with_inputs(chat, tools, options)
@@ -75,7 +77,8 @@ def continued(prompt: Chat, answer: Chat) -> Chat:
     """One chat, in which a begun reply and the answer's first one are a single message."""
     if not (is_begun(prompt) and answer and answer[0]["role"] == "assistant"):
         return prompt + answer
-    joined = prompt[-1] | answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}
+    begun = {key: value for key, value in prompt[-1].items() if key not in TRAINED}
+    joined = begun | answer[0] | {"content": begun["content"] + answer[0]["content"]}
     return [*prompt[:-1], joined, *answer[1:]]
 
 
@@ -94,8 +97,14 @@ def _message(given: Any) -> dict[str, Any]:
         raise BadChat(f"each message needs a role and a content, unlike {given!r:.60}")
     names = {"from": "role", "value": "content", **dict.fromkeys(REASONING, "reasoning_content")}
     message: dict[str, Any] = {
-        names.get(str(key), str(key)): value for key, value in given.items() if value is not None
-    }  # Arrow fills in nulls.
+        names.get(str(key), str(key)): value
+        for key, value in given.items()
+        if value is not None and (value != "" or key not in REASONING)  # Tables fill in what other rows have.
+    }
+    if refusal := message.pop("refusal", None):  # OpenAI's name for a reply that declines.
+        message["content"] = message.get("content") or refusal
+    if not isinstance(message.get(INPUTS, {}), Mapping):
+        raise BadChat(f"a message cannot have the key {INPUTS}")
     calls = _parsed(message.pop("tool_calls", None) or message.pop("function_call", None), "tool_calls")
     if not (isinstance(message.get("role"), str) and (calls or message.keys() & {"content", "reasoning_content"})):
         raise BadChat(f"each message needs a role and a content, unlike {given!r:.60}")
@@ -126,12 +135,15 @@ def _content(content: Any, role: str) -> dict[str, str]:
         return {"content": content}
     parts = [content] if isinstance(content, Mapping) else content if isinstance(content, list | tuple) else [None]
     kinds = ["text" if isinstance(p, str) else p.get("type") if isinstance(p, Mapping) else None for p in parts]
-    if role in ("tool", "call") and not (kinds and all(isinstance(p, Mapping) and "text" in p for p in parts)):
+    if role in ("tool", "call") and not (
+        kinds and all(isinstance(p, Mapping) for p in parts) and {*map(str, kinds)} == {"text"}
+    ):
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     found = {"content": ""}
     for part, kind in zip(parts, kinds, strict=True):
         own = part if isinstance(part, Mapping) else {"text": part}
         text = own.get(str(kind)) if kind in REASONING and own.get(str(kind)) else own.get("text")
+        text = own.get("value") if text is None and kind in ("text", *REASONING) else text
         if not isinstance(text, str):
             what = f"a part of type {kind!r}" if kind else f"{content!r:.60}"
             raise BadChat(f"a message's content must be text or parts that are text, and not {what}")
@@ -168,6 +180,9 @@ def _tool(tool: Any) -> dict[str, Any]:
         raise BadChat(f"a tool needs a function's name, unlike {tool!r:.60}")
     if isinstance(function.get("parameters"), str):
         function = {**function, "parameters": _parsed(function["parameters"], "a tool's parameters")}
+    parameters = function.get("parameters") or {}
+    if not (isinstance(parameters, Mapping) and isinstance(parameters.get("properties") or {}, Mapping)):
+        raise BadChat(f"the parameters of {function['name']} must be a JSON schema, not {parameters!r:.60}")
     own = {key: value for key, value in function.items() if key != "type" or "function" in tool}
     return {"type": "function", "function": own}
 

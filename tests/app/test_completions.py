@@ -126,7 +126,9 @@ def test_fields_that_are_null_or_change_nothing_are_taken_and_others_are_refused
     idle |= {
         "tools": None,
         "tool_choice": "auto",
-        "parallel_tool_calls": True,
+        "parallel_tool_calls": False,
+        "stop_token_ids": [],
+        "temperature": 1e-45,
         "top_k": -1,
         "audio": None,
         "logprobs": False,
@@ -142,5 +144,11 @@ def test_fields_that_are_null_or_change_nothing_are_taken_and_others_are_refused
         ]:
             status, answer = call(port, ROUTE, {"messages": CHAT, field: value})
             assert (status, answer["error"]["param"]) == (400, field)
-        for more in ({"tools": [{"name": "f"}]}, {"chat_template_kwargs": {"chat_template": "x"}}, {"messages": [{}]}):
+        for more in (
+            {"tools": [{"name": "f"}]},
+            {"chat_template_kwargs": {"chat_template": "x"}},
+            {"messages": [{}]},
+            {"messages": [CHAT[0] | {"template_inputs": 3}]},
+            {"tools": [{"name": "f", "parameters": [1]}]},
+        ):
             assert call(port, ROUTE, {"messages": CHAT} | more)[0] == 400

@@ -48,6 +48,10 @@ def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_
         ("dpo", {"query": "q?", "chosen": "a", "rejected": "b"}, "query", "data.columns.prompt=query"),
         ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "label": 0}, "label", "better answer"),
         ("sft", {"prompt": "q", "context": "long", "completion": "a"}, "context", "join the two"),
+        ("sft", {"messages": tiny.chat("q", "a", "again"), "response": "last"}, "response", "the last reply"),
+        ("sft", {"prompt": "q", "completion": "a", "reasoning": "so"}, "reasoning", "reasoning_content"),
+        ("sft", {"prompt": "<image>", "completion": "a", "images": ["x.png"]}, "images", "Only text"),
+        ("embed", PAIR | {"contradiction": "no"}, "contradiction", "data.columns.negative=contradiction"),
         ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
     ],
 )
@@ -55,6 +59,12 @@ def test_a_column_that_belongs_to_the_job_stops_it_unless_it_is_named_as_unused(
     with pytest.raises(DataError, match=f"'{column}' unused.*{mend}.*data.unused={column}"):
         read(task, [row] * 2)
     assert len(read(task, [row] * 2, unused=column)) == 2
+
+
+def test_so_does_one_that_first_comes_late_in_the_file():
+    row = {"prompt": "q", "completion": "a"}
+    with pytest.raises(DataError, match="'context' unused"):
+        read("sft", [row] * 1100 + [row | {"context": "long"}])
 
 
 def test_columns_that_repeat_used_ones_or_only_describe_them_do_not_stop_it(backbone, cli):

@@ -477,3 +477,109 @@ def test_eval_of_a_dpo_run_gives_its_own_figures_too(backbone, rank):
     found, expected = regraft.evaluate("run", rows), tiny.read_metrics(Path("run"))[1][-1]["eval"]
     assert (found["accuracy"], found["margin"]) == pytest.approx((expected["accuracy"], expected["margin"]), abs=1e-5)
     assert found["perplexity"] > 1
+
+
+UP_TO_CALL = [user("Wet?"), reply(tool_calls=[call("Oslo")])]
+CALL_TEXT = 'CALL weather {"city": "Oslo"}<end>'
+
+
+@pytest.mark.parametrize(
+    ("columns", "start", "before"),
+    [
+        ({"prompt": UP_TO_CALL}, [result("17")], f"<user>Wet?<end><assistant>{CALL_TEXT}<tool>17<end>"),
+        ({"prompt": tiny.chat("on", "one", "on")}, [user("on")], "<user>on<end><assistant>one<end><user>on<end>"),
+        ({"messages": tiny.chat("Capital?", "Paris.")}, [], "<user>Capital?<end>"),
+        (
+            {"prompt": "Capital?"},
+            [{"role": "system", "content": "S"}, user("Capital?")],
+            "<system>S<end><user>Capital?<end>",
+        ),
+    ],
+)
+def test_a_pairs_prompt_comes_once_and_whole_however_its_sides_repeat_it(columns, start, before):
+    row = columns | {side: [*start, reply(text)] for side, text in SIDES.items()}
+    assert [own.strip() for own in shown([row], "dpo")] == [f"{before}<assistant>⟦{t}<end>⟧" for t in SIDES.values()]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "A document", **{k: tiny.chat("Capital?", v) for k, v in SIDES.items()}}, "a prompt of its own"),
+        ({"messages": tiny.chat("Capital?", "Oslo."), **SIDES}, "neither chosen nor rejected"),
+        ({"prompt": "Capital?", "chosen": [reply("Paris.", weight=0)], "rejected": [reply("Rome.")]}, "to be trained"),
+    ],
+)
+def test_a_pair_whose_parts_disagree_is_refused(row, cause):
+    with pytest.raises(DataError, match=cause):
+        shown([row], "dpo")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            {"messages": [*UP_TO_CALL, result({"text": "hi", "lang": "en"}), reply("Y")]},
+            '<tool>{"text": "hi", "lang": "en"}',
+        ),
+        ({"messages": [user("a"), reply("b", loss_weight=0.0), user("c"), reply("d")]}, "<assistant>b<end>"),
+        (
+            {
+                "messages": [
+                    user("a"),
+                    reply("b"),
+                    {"from": "function_call", "value": '{"name": "f"}', "weight": 0},
+                    result("c"),
+                    reply("d"),
+                ]
+            },
+            "<assistant>bCALL f {}<end>",
+        ),
+        ({"prompt": [user("a"), reply("The sky", weight=0)], "completion": [reply(" is")]}, "The sky⟦ is<end>⟧"),
+        (
+            {"instruction": "a", "output": '{"role":"assistant","content":"Bob"}'},
+            '⟦{"role":"assistant","content":"Bob"}',
+        ),
+        ({"instruction": "a", "output": '{"messages":["ok"]}'}, '⟦{"messages":["ok"]}'),
+        ({"messages": [user([{"type": "text", "value": "a"}]), reply(None, refusal="No.")]}, "a<end><assistant>⟦No."),
+        (
+            {"messages": [{"role": "developer", "content": "S"}, user("c"), reply("d")], "history": [["a", "b"]]},
+            "<system>S<end><user>a",
+        ),
+    ],
+)
+def test_nothing_of_a_row_is_lost_or_trained_against_its_mark(row, expected):
+    assert expected in shown([row])[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_a_thought_is_the_same_in_tags_or_in_a_field_beside_empty_ones(name):
+    forms = [reply("a", reasoning_content="T", reasoning=""), reply("<think>\nT\n</think>\n\na", reasoning_content="")]
+    first, second = (shown([{"messages": [user("q"), own]}], model=bundled_base(name)) for own in forms)
+    assert first == second and "T" in first[0].partition("⟦")[2]
+
+
+def test_a_turn_that_a_result_is_written_into_ends_where_the_result_would_begin():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}{% if loop.index != 3 %}<{{ m.role }}>{% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}CALL {{ m.tool_calls[0].function.name }}<tool>"
+        "{% for r in messages[2:3] %}{{ r.content }}{% endfor %}{% else %}<end>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt and not messages[2:] %}<assistant>{% endif %}"
+    )
+    calling = reply(tool_calls=[{"name": "rain"}])
+    [text] = shown([{"messages": [user("q"), calling, result("17"), reply("Y")]}], model=make_base(template))
+    assert re.findall("⟦(.*?)⟧", text) == ["CALL rain<tool>", "Y<end>"]
+
+
+@pytest.mark.parametrize("place", [0, 4])
+def test_a_call_that_can_never_fit_costs_only_its_own_row(place, caplog):
+    cities = ["Oslo"] * 5
+    cities[place] = "O" * 300
+    rows = [{"messages": [user("q"), reply(tool_calls=[call(city)]), result("r"), reply("a")]} for city in cities]
+    train(make_base(), rows, task="sft", model__max_length=100, data__bad_rows="skip")
+    assert f"Skipped 1 rows that the chat template cannot write. Row {place + 1}:" in caplog.text
+
+
+def test_a_long_trace_loses_its_oldest_calls_and_keeps_its_question():
+    steps = [own for n in range(8) for own in (reply(tool_calls=[call(f"c{n}")], weight=0), result(f"r{n}"))]
+    [text] = shown([{"messages": [user("Wet?"), *steps, reply("Yes.")]}], model__max_length=100)
+    assert text.startswith('<user>Wet?<end><assistant>CALL weather {"city": "c6"}<end><tool>r6') and "⟦Yes." in text

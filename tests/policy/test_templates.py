@@ -82,6 +82,21 @@ def check(encoder, messages, tools, options):
             assert all(found.get(key, "").startswith(so_far[key]) for key in so_far), text[:end]
 
 
+AWKWARD = {"o": {"a": 1, "b": [{"c": 2, "d": "x"}]}, "file": "one\n", "code": "123", "path": "C:\\new", "2fa": True}
+
+
+@pytest.mark.parametrize("name", ["plain", "qwen3", "gemma4", "qwen3_coder", "glm4moe", "lfm2_2_5_v2"])
+def test_awkward_arguments_read_back_as_they_were_written(name):
+    kinds = {"o": "object", "file": "string", "code": ["string", "null"], "path": "string", "2fa": "boolean"}
+    properties = {key: {"type": kind, "description": "It."} for key, kind in kinds.items()}
+    tool = {"name": "f", "description": "It.", "parameters": {"type": "object", "properties": properties}}
+    made = {"type": "function", "function": {"name": "f", "arguments": AWKWARD}}
+    chat, encoder = read_chat([user("Go."), reply("Let me look.", tool_calls=[made])], [tool]), encoder_of(name)
+    [(_, own)] = trained_turns(encoder, chat)
+    found = ReplyReader(encoder, True).message(chat[:1], encoder.tokenizer.decode(own[:-1]).removeprefix(" "))
+    assert said(found) == said(chat[1])
+
+
 def said(message):
     calls = [own["function"] for own in message.get("tool_calls", ())]
     return message["content"].strip(), message.get("reasoning_content", ""), calls

@@ -40,7 +40,9 @@ def test_an_optimizer_is_its_librarys_own_and_resumes_exactly(backbone, kind):
         [w for w in named.values() if w.ndim == 1],
     )
     optimizers = [
-        torch.optim.AdamW([{"params": tables, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0}], **adam),
+        torch.optim.AdamW(
+            [{"params": tables, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0}], **adam, fused=True
+        ),
         {
             "adamw": lambda: torch.optim.AdamW(matrices, weight_decay=0.1, **adam),
             "adamw8bit": lambda: bitsandbytes.optim.AdamW8bit(matrices, weight_decay=0.1, **adam),
@@ -50,7 +52,9 @@ def test_an_optimizer_is_its_librarys_own_and_resumes_exactly(backbone, kind):
     rows = [json.loads(line) for line in Path("sft.jsonl").read_text().splitlines()]
     for start in (0, 8, 16, 0):
         batch = [model.dialogues.answer(row["prompt"], row["completion"])[0] for row in rows[start : start + 8]]
-        (-model(batch).sum() / sum(len(own.labels) for own in batch)).backward()
+        # In the loop's order of sums, since Muon's bf16 would turn one bit of a gradient into another step.
+        [order] = model.engine.split([[own] for own in batch])
+        (-model([batch[i] for i in order]).sum() * (1 / sum(len(own.labels) for own in batch))).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

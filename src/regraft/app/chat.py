@@ -72,7 +72,7 @@ def _ask(prompt: str) -> str | None:
 
 def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
     """Prints it as it is written."""
-    [prompt], shown = model.dialogues.prompts([chat], decoding.max_new_tokens), ""
+    [prompt], shown = model.dialogues.prompts([chat], min(decoding.max_new_tokens, model.max_length // 4)), ""
     [request] = model.requests([prompt], decoding, own_seeds([chat], decoding.seed))
     has_ended = request.has_ended
     if prompt.cut:

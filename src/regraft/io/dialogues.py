@@ -11,7 +11,11 @@ from regraft.tokens import Chat, Dialogue
 PROMPT_NAMES, COMPLETION_NAMES = ("prompt",), ("completion", "response")
 CHAT_NAMES = ("messages", "conversations", "conversation")
 # The columns that belong to a row's conversation, wherever it has one.
-CONTEXT_NAMES = {"system": ("system", "system_prompt"), "history": ("history",), "tools": ("tools", "functions")}
+CONTEXT_NAMES = {
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+}
 CONTEXT_NAMES |= {name: (name,) for name in ("chat_template_kwargs", "enable_thinking")}
 PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem"
 
@@ -30,6 +34,11 @@ def as_chat(dialogue: Dialogue, role: str) -> Chat:
 def dialogue(value: Any, role: str, may_be_empty: bool = False) -> Dialogue:
     """A text that spells a chat is one. Any other stays text, even if it spells a list."""
     read = _value(value)
+    if isinstance(value, str) and isinstance(read, dict):
+        # Only a table has no other way to write a message. Elsewhere this is an answer in JSON.
+        is_message = chats.looks_like_chat([read]) and read.keys() & {"content", "value", "tool_calls"}
+        if not (isinstance(value, Cell) and (is_message or chats.looks_like_chat(read.get("messages")))):
+            return cells.text(value, role)
     if isinstance(read, dict) and "messages" in read:  # As the input of OpenAI's preferences is.
         return chats.read_chat(read["messages"], read.get("tools"))
     read = [read] if chats.looks_like_chat([read]) else read
@@ -43,8 +52,8 @@ def dialogue(value: Any, role: str, may_be_empty: bool = False) -> Dialogue:
         raise BadRow(f"in {role}, {error}") from None
 
 
-def prompt_of(value: Any, chat: bool) -> Dialogue:
-    prompt = dialogue(value, "prompt")
+def prompt_of(value: Any, chat: bool, role: str = "prompt") -> Dialogue:
+    prompt = dialogue(value, role)
     return as_chat(prompt, "user") if chat else prompt
 
 
@@ -64,7 +73,7 @@ def in_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     if prompt == "":
         raise BadRow(f"{min(given)} needs a prompt to go with; name it with data.columns.prompt=COLUMN")
     chat = as_chat(prompt, "user")
-    own = chat[:1] if chat and chat[0]["role"] == "system" else []
+    own = chat[:1] if chat and chat[0]["role"] in ("system", "developer") else []
     said = [cells.text(row["system"], "system")] if "system" in given else []
     said = list(dict.fromkeys([*said, *(message["content"] for message in own)]))
     system = [{"role": "system", **(own[0] if own else {}), "content": "\n\n".join(said)}] if said else []

@@ -84,7 +84,10 @@ class Reader:
             if tuple(record.cells) != keys:
                 keys = tuple(record.cells)
                 roles = self._match(shape, keys, table.name)
+                known = len(self.ledger.unused)
                 self.ledger.note(keys, roles)
+                if len(self.ledger.unused) > known:
+                    self.ledger.inspect([record.cells], shape.telling, self.settings.unused)
                 spelled = {
                     r: spellings.of(c[0]) for r, c in roles.items() if c and (shape.literal or r in shape.numbers)
                 }

@@ -50,8 +50,14 @@ class Answer(ABC):
         return str(decode([anchor, token])).removeprefix(decode([anchor]))  # With any space that it begins with.
 
     def _after_token(self, index: int, has_ended: Callable[[Sample], bool], sample: Sample) -> bool:
-        if self.client.is_gone:
+        try:
+            return self.client.is_gone or self._send_news(index, has_ended, sample)
+        except Exception as error:  # So that it fails alone, and not with its whole batch.
+            self.client.send(error)
+            self.client.is_gone = True
             return True
+
+    def _send_news(self, index: int, has_ended: Callable[[Sample], bool], sample: Sample) -> bool:
         request, streams = self.requests[index], self.body.stream
         sample.ended = has_ended(sample)
         if request.is_done or streams:

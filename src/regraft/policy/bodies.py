@@ -10,12 +10,14 @@ from regraft.tasks.routes import Body, as_list
 MOST_ALTERNATIVES = 20
 IDLE = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens"), (0,)),
-    **dict.fromkeys(("repetition_penalty", "best_of"), (1,)),
-    **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens"), (False,)),
+    **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"), Any),
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "top_k": (0, -1),
+    "stop_token_ids": ([],),
+    "verbosity": ("medium",),
 }
 
 
@@ -39,11 +41,12 @@ class SamplingBody(Body):
 
 
 class ChatBody(SamplingBody):
-    idle: ClassVar[Mapping[str, Any]] = IDLE | {"parallel_tool_calls": (True,), "modalities": (["text"],)}
+    idle: ClassVar[Mapping[str, Any]] = IDLE | {"modalities": (["text"],)}
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: PositiveInt | None = None
     tools: list[dict[str, Any]] = Field([])
+    parallel_tool_calls: bool = True
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None

@@ -145,7 +145,8 @@ class Policy(TextModel):
         def has_ended(sample: Sample) -> bool:
             return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
 
-        rules = Rules(decoding.temperature, decoding.top_p, decoding.top_k, alternatives)
+        temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
+        rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives)
         return [
             Request(prompt.ids, min(decoding.max_new_tokens, self.max_length - len(prompt)), seed, rules, has_ended)
             for prompt, seed in zip(prompts, seeds, strict=True)

@@ -73,7 +73,8 @@ class ReplyFormat:
                 self._before = ""
             self._thought = opening, closing.removesuffix(self._before)
         first, second = trial_call(**{KEY: OTHER, NEXT_KEY: THIRD}), trial_call(**{KEY: NUMBER, NEXT_KEY: NUMBER})
-        texts = [written(tool_calls=own) for own in ([first], [second], [second, second], [trial_call()])]
+        trials = [first], [second], [second, second], [trial_call()], [trial_call(**{KEY: "a\\b"})]
+        texts = [written(tool_calls=own) for own in trials]
         self._calls: CallFormat | None = None
         with suppress(ValueError):  # The template writes no calls, or in no form that has keys and values.
             self._calls = CallFormat(*(self._split_thought(text)[1] for text in texts))

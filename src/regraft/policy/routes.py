@@ -49,6 +49,8 @@ class Completions(Generating):
     def _chat(self, body: ChatBody) -> Chat:
         if body.top_logprobs and not body.logprobs:
             raise SettingsError("top_logprobs needs logprobs to be true.")
+        if body.tools and body.tool_choice == "auto" and not body.parallel_tool_calls:
+            raise SettingsError("parallel_tool_calls=false is not supported: the model decides how many it makes.")
         options = body.chat_template_kwargs | body.model_dump(include={"reasoning_effort"}, exclude_none=True)
         if body.reasoning_effort and "reasoning_effort" not in self.model.dialogues.template.source:
             raise SettingsError("reasoning_effort has no effect with this model's chat template.")

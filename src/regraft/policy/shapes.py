@@ -33,6 +33,13 @@ from regraft.tokens import Chat, Dialogue
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 ANSWER = "{target}"  # The role of the target column, under a name that no field of a template can have.
 BETWEEN_SHOTS = "\n\n"
+OF_THE_JOB = {
+    PROMPT_LIKE: ASK_BY,
+    "completion|response|output": "Make it the last reply, or name it with data.columns.completion={}.",
+    "reasoning|reasoning_content|thinking": "Put it into the reply, as its `reasoning_content` or in <think> tags.",
+    "weight|loss_weight": "Rows have no weights. Leave rows out with a `label` of false, or weigh whole sets.",
+    "(image|video|audio)s?": "Only text is trained.",
+}
 
 
 class PromptReadingSettings(ChatReadingSettings):
@@ -87,7 +94,7 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
         return exchange(turns[: replies[0]], turns[replies[0] : replies[-1] + 1], row)
 
     def messages(row: Mapping[str, Any]) -> Exchange:
-        return split(as_chat(in_context(prompt_of(row["messages"], True), row), "user"), row)
+        return split(as_chat(in_context(prompt_of(row["messages"], True, "messages"), row), "user"), row)
 
     def prompted(row: Mapping[str, Any]) -> Exchange:
         completion = dialogue(row["completion"], "completion") if "completion" in row else None
@@ -113,9 +120,8 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
         if answers is False:  # A reward function is given the whole row.
             return Shape(name, Exchange, parse, required, optional, rest="For the rewards alone", **more)
         wanted = partial(_wanted, parse, "label" in settings.columns)
-        return Shape(
-            name, Exchange, wanted, required, {**optional, "label": ("label",)}, telling={PROMPT_LIKE: ASK_BY}, **more
-        )
+        optional = {**optional, "label": ("label", "kto_tag")}
+        return Shape(name, Exchange, wanted, required, optional, telling=OF_THE_JOB, **more)
 
     instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context"), **CONTEXT_NAMES}
     sides = {role: names for role, names in pair.optional.items() if role != "margin"}

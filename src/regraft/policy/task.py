@@ -47,7 +47,7 @@ class PolicyTask(Task):
         """The places of the rows that the chat template takes.
 
         Rows are tokenized when their step comes. Before step 1 only one of each outline is, and each row whose tools
-        are the longest so far, since a template treats chats of one outline alike.
+        and calls, which cannot be cut, might not fit, since a template treats chats of one outline alike.
         """
         verdicts: dict[Any, DataError | None] = {}
         usable, longest, refused = array("q"), 0, []
@@ -55,8 +55,9 @@ class PolicyTask(Task):
             if not isinstance(row.prompt, str):
                 chat = row.prompt + (row.completion or [])
                 tags = (tuple(THOUGHT_TAG.findall(own["content"])) for own in chat if own["role"] == "assistant")
-                size = len(str(inputs_of(chat)))
-                key = (len(row.prompt), outline_of(chat), *tags, size * (size > longest))
+                size = len(str([inputs_of(chat), *(own["tool_calls"] for own in chat if "tool_calls" in own)]))
+                may_not_fit = size > min(longest, self.model.max_length)
+                key = (len(row.prompt), outline_of(chat), *tags, size * may_not_fit)
                 if key not in verdicts:
                     try:
                         encode(row)

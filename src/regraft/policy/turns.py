@@ -17,7 +17,7 @@ from regraft.backbone.text.chat import (
     trial_call,
 )
 from regraft.backbone.text.control import MARK, shield
-from regraft.chats import arguments_of, is_begun
+from regraft.chats import arguments_of, inputs_of, is_begun
 from regraft.errors import DataError
 from regraft.tokens import Chat, common_prefix
 
@@ -67,6 +67,7 @@ class Turns:
             text = self._with_own_thought(context, message, prompt) or text
         if lost := self._lost(message, text):
             switch = "enable_thinking" in self.template.source and "reasoning" in lost
+            switch &= not {**self.template.options, **inputs_of(context)}.get("enable_thinking")
             mend = "Try model.chat_template_kwargs.enable_thinking=true. " * switch + MEND
             raise DataError(f"The chat template leaves out {lost} of message {len(context) + 1}. {mend}")
         text = text[: text.rindex(end)] if end in text else self._without_closing(message, text)
@@ -149,11 +150,12 @@ class Turns:
         twice = CALLING | {"tool_calls": [trial_call(key=OTHER)] * 2}
         chat = [QUESTION, twice if self.template.tried([QUESTION, twice]) else CALLING]
         last, going_on = (self.template.tried(own) or "" for own in (chat, [*chat, RESULT]))
-        if OTHER not in last or usual in last.rpartition(OTHER)[2]:
+        word = OTHER if OTHER in last else WORD
+        if word not in last or usual in last.rpartition(word)[2]:
             return usual
         # A token that closes each call cannot end the turn.
-        calls, after = last.partition(OTHER)[2], last.rpartition(OTHER)[2]
-        between = calls.rpartition(OTHER)[0]
+        calls, after = last.partition(word)[2], last.rpartition(word)[2]
+        between = calls.rpartition(word)[0]
         closing = [token for token in self._tokens.any.findall(after) if token not in between][-1:]
         following = self._tokens.any.findall(going_on[common_prefix(last.rstrip(), going_on) :])[:1]
         return str((closing if last.rstrip().endswith(tuple(closing)) else following or [usual])[0])

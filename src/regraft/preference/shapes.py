@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from regraft.chats import bare, inputs_of, with_inputs
+from regraft.chats import inputs_of, is_begun, is_trained, with_inputs
 from regraft.io import cells
 from regraft.io.cells import BadRow
 from regraft.io.dialogues import (
@@ -21,7 +21,7 @@ from regraft.io.dialogues import (
     prompt_of,
 )
 from regraft.io.shapes import Shape
-from regraft.tokens import Dialogue, common_prefix
+from regraft.tokens import Chat, Dialogue, common_prefix
 
 ASK_BY = "If it is the prompt, set data.columns.prompt={}. If it is part of that, join the two columns."
 
@@ -55,18 +55,13 @@ def preferences(chat: bool) -> Shape:
                 if chat:
                     raise BadRow("data.chat=true needs a prompt to make the user's turn of")
                 return Preference(prompt, chosen, rejected, margin)
-        sides, opening = (
-            [as_chat(side, "assistant") for side in (chosen, rejected)],
-            as_chat(prompt, "user") if prompt else [],
+        sides = _after(
+            as_chat(prompt, "user") if prompt else [], [as_chat(own, "assistant") for own in (chosen, rejected)]
         )
-        # Many sets give the prompt and also repeat it at the start of each side.
-        first, messages = sides[0][0], list(bare(opening))
-        if first in messages and first["role"] != "assistant":
-            sides = [with_inputs(opening[: messages.index(first)] + side, None, inputs_of(opening)) for side in sides]
-        elif opening and first["role"] in ("assistant", *["user"] * (opening[-1]["role"] != "user")):
-            sides = [opening + side for side in sides]
         shared = common_prefix(sides[0][:-1], sides[1][:-1])
         prompt = sides[0][:shared] if isinstance(chosen, str) else in_context(sides[0][:shared], row)
+        if not all(any(map(is_trained, side[shared:])) for side in sides):
+            raise BadRow("chosen and rejected each need a reply of the assistant that is to be trained")
         return Preference(prompt, sides[0][shared:], sides[1][shared:], margin)
 
     required = {
@@ -92,7 +87,31 @@ def _prompt(row: Mapping[str, Any], chat: bool) -> Dialogue:
         return prompt_of(row["prompt"], chat)
     if not (cells.is_blank(row["instruction"]) and cells.is_blank(row["input"])):
         return instruction_of(row)
-    return "" if cells.is_blank(row["messages"]) else prompt_of(row["messages"], True)
+    if cells.is_blank(row["messages"]):
+        return ""
+    messages = as_chat(prompt_of(row["messages"], True, "messages"), "user")
+    if not is_begun(messages):
+        return messages
+    answers = (as_chat(dialogue(row[side], side, True), "assistant")[-1:] for side in ("chosen", "rejected"))
+    if _said(messages[-1:]) not in map(_said, answers):
+        raise BadRow("messages ends in a reply that is neither chosen nor rejected")
+    return messages[:-1]
+
+
+def _after(prompt: Chat, sides: list[Chat]) -> list[Chat]:
+    """Each side as a whole chat. Many sets give the prompt, and also repeat it or its end in each side."""
+    asked, side = _said(prompt), _said(sides[0])
+    role = side[0][0]
+    repeated = next((n for n in range(len(asked), 0, -1) if asked[-n:] == side[:n] and role != "assistant"), 0)
+    if not repeated and all(own in side[:-1] for own in asked):
+        repeated = len(asked)
+    elif not repeated and role not in ("assistant", "tool", *["user"] * (asked[-1][0] != "user")):
+        raise BadRow("chosen begins with a prompt of its own, unlike the row's; name the unwanted one in data.unused")
+    return [with_inputs(prompt[: len(prompt) - repeated] + own, None, inputs_of(prompt)) for own in sides]
+
+
+def _said(chat: Chat) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"].strip()) for message in chat]
 
 
 @cache

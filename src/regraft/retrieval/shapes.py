@@ -57,11 +57,11 @@ SCORE, NEGATIVE = (
     {"score": ("score", "label")},
     {"negative": ("negative", "neg", "neg_doc", "hard_negative", "hard_neg")},
 )
-NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sentence|answer)s?)?"
+NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sentence|answer)s?)?|contradiction|rejected"
 AS_ROWS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
 FOR_QUERIES = {
     NEGATIVE_LIKE: "Set data.columns.negative={}, or a list of all such columns.",
-    "label|score|relevance": "To train on it, name the texts by data.columns.text1 and data.columns.text2.",
+    "label|score|relevance|similarity": "To train on it, name the texts by data.columns.text1 and data.columns.text2.",
     "prompt|instruction": "Join it to each query, or give one for all as model.prompts.query.",
 }
 

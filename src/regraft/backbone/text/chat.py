@@ -10,10 +10,12 @@ from typing import Any
 from regraft.backbone.text.control import MARK, ControlTokens, pattern_of, shield
 from regraft.chats import INPUTS, TRAINED, arguments_of, inputs_of, roles_of
 from regraft.errors import DataError, summarize
+from regraft.progress import log
 from regraft.tokens import Chat
 
 MEND = "Give another with model.chat_template=FILE or MODEL, or ours, which writes everything, as `plain`."
 THOUGHT_TAG = re.compile(r"[<\[]/?(think|THINK)\w*[>\]]")
+TAGGED_THOUGHT = re.compile(r"\s*<think>\s*(.*?)\s*</think>\s*(.*)", re.DOTALL)
 # For trials. No template writes these, and each has a call id's form.
 WORD, OTHER, THIRD, CALL_ID = "Qzxqzxqz1", "Qzxqzxqz2", "Qzxqzxqz3", "Qzxqzxqz4"
 QUESTION: dict[str, Any] = {"role": "user", "content": "Qzxqzxqz0"}
@@ -47,6 +49,7 @@ class ChatTemplate:
         self.framing = pattern_of(())  # The tokens that frame turns, which not even the assistant's text may spell.
         self._reserved = reserved_options(tokenizer) - {"tools"}
         self._checked: set[Any] = set()
+        self._unread: set[str] = set()
         self._wants_parts = self._wants_text = False
         # Those of vision-language models write only a content that is a list of parts.
         self._wants_parts = QUESTION["content"] not in (self.tried([QUESTION]) or "")
@@ -65,6 +68,9 @@ class ChatTemplate:
         inputs = inputs_of(chat)
         if odd := inputs.keys() & self._reserved:
             raise DataError(f"chat_template_kwargs cannot hold {min(odd)!r}.")
+        if unread := {name for name in inputs.keys() - {"tools", *self._unread} if name not in self.source}:
+            self._unread |= unread if len(self._unread) < 100 else set()
+            log.warning("The chat template does not read the option %.60s.", min(unread))
         options = {**self.options, **shield(inputs, self.tokens.any)}
         messages = list(map(self._prepared, chat))
         try:
@@ -117,6 +123,9 @@ class ChatTemplate:
         if message["role"] == "developer" and "developer" not in self.source:
             message["role"] = "system"
         calls = message.pop("tool_calls", ())
+        tagged = message["role"] == "assistant" and TAGGED_THOUGHT.fullmatch(message["content"])
+        if tagged and "</think>" not in self.source and re.search(r"reasoning_content|\.thinking", self.source):
+            message |= {"reasoning_content": message.get("reasoning_content", "") + tagged[1], "content": tagged[2]}
         # The tags of thoughts and answers are the assistant's to write, and a system prompt's to name.
         trusted = message["role"] in ("assistant", "system", "developer")
         message = dict(shield(message, self.framing if trusted else self.tokens.any))

@@ -45,19 +45,29 @@ class DialogueEncoder:
     def shortened(self, chat: Chat, size: Callable[[Chat], int], answer: int) -> Chat:
         """So that its `size` in tokens leaves room for an `answer`, as far as it can.
 
-        Whole old exchanges go first. Then the longest messages lose their starts, down to a quarter of the limit for
-        all of them; past that, it is the answer that must be cut. The system prompt goes last, and the frame never.
+        Whole old exchanges go first, then old calls with their results, then old thoughts. Then the longest messages
+        lose their starts, down to a quarter of the limit for all of them; past that, it is the answer that must be
+        cut. The system prompt goes last, and the frame never.
         """
         room = self.max_length - answer
+
+        def without_oldest(whole: Chat, head: int, role: str) -> Chat:
+            """It keeps what is before `head`, and goes on at the first message of `role` with which it fits."""
+            starts = [head] + [place for place in range(head + 1, len(whole)) if whole[place]["role"] == role]
+
+            def after(start: int) -> Chat:
+                return with_inputs(whole[:head] + whole[start:], None, inputs_of(chat))
+
+            return after(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: size(after(at)) <= room)])
+
         head = next((place for place, message in enumerate(chat) if message["role"] not in INSTRUCTING), len(chat))
-        starts = [head] + [place for place in range(head + 1, len(chat)) if chat[place]["role"] == "user"]
-
-        def after(start: int) -> Chat:
-            return with_inputs(chat[:head] + chat[start:], None, inputs_of(chat))
-
-        kept = after(
-            starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: size(after(start)) <= room)]
+        kept = without_oldest(chat, head, "user")
+        kept = without_oldest(
+            kept, next((i for i, own in enumerate(kept) if "tool_calls" in own), len(kept)), "assistant"
         )
+        for place, message in enumerate(kept):
+            if "reasoning_content" in message and size(kept) > room:
+                kept[place] = {key: value for key, value in message.items() if key != "reasoning_content"}
         for first in (head, 0):
             frame = size(kept[:first] + [message | {"content": message["content"][-1:]} for message in kept[first:]])
             if frame < self.max_length - self.max_length // 8 * bool(first):
