@@ -43,7 +43,7 @@ def start(settings, output):
 
 
 def kill_and_resume(settings, moments):
-    """A moment is a share of the unbroken run's time, or a file that appears. Returns how many kills came in time."""
+    """A moment is a share of the unbroken run's time, or a pattern of files. Returns how many kills came in time."""
     prefix = settings["task"]
     unbroken = start(settings, f"{prefix}-unbroken")
     began = time.monotonic()
@@ -55,7 +55,7 @@ def kill_and_resume(settings, moments):
         if isinstance(moment, float):
             time.sleep(moment * seconds)
         while isinstance(moment, str) and process.is_alive():
-            if Path(output, moment).exists() or Path(output, "checkpoints", moment).exists():
+            if any(Path(output).glob(moment)):
                 break
         process.kill()
         process.join()

@@ -1,6 +1,7 @@
 """The exceptions. A message names the cause and, where there is one, the mend."""
 
 import os
+import re
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +44,14 @@ def summarize(error: BaseException) -> str:
     """The first line of another library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def system_failure(error: BaseException) -> str | None:
+    """What the operating system said, if `error` is its doing. Libraries in Rust pass on only its number."""
+    if isinstance(error, OSError):
+        return error.strerror or summarize(error)
+    number = None if isinstance(error, RegraftError) else re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
+    return os.strerror(int(number[1] or number[2])) if number else None
 
 
 def import_cleanly(module: str) -> Any:

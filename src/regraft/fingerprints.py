@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,11 @@ def code_fingerprint(given: Any, values: bool = True) -> str:
                 own for own in (Path(f"{beside}.py"), beside / "__init__.py") if own.is_file() and own not in files
             ]
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+
+
+def files_fingerprint(folders: Sequence[Path], patterns: Sequence[str]) -> str:
+    files = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in files if path.is_file()))
 
 
 def weights_fingerprint(model: nn.Module) -> str:

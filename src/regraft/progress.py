@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,10 +13,39 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
+from regraft.errors import RunError
+
 log = logging.getLogger("regraft")
 console = Console(stderr=True)
 
 SECONDS_BETWEEN_LINES = 20
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that data cannot steer a terminal."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    if CONTROL.search(message := record.getMessage()):
+        record.msg, record.args = printable(message), ()
+    return True
+
+
+log.addFilter(_make_printable)
+
+
+@contextmanager
+def to_stdout() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError):  # Its reader has seen enough.
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail on the rest once more as it exits.
+        raise RunError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def is_verbose() -> bool:

@@ -1,12 +1,30 @@
 """The names in a run's folder, for the code that writes it and the code that reads it."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 FORMAT = 1
 RECORD, LOCK, DETAILS, REPORT = "run.json", ".lock", "portrait.json", "report.html"
+RECIPE, LOGS = "recipe.yaml", ("metrics.jsonl", "samples.jsonl")
 RESAMPLED = "resampled.safetensors"  # The bootstrap of the evaluation at step 0.
+STATE = "training"  # In a checkpoint, what resuming needs besides the model.
+PROGRESS, TENSORS = f"{STATE}/progress.json", f"{STATE}/state.safetensors"
 BASE = re.compile("base-([0-9a-f]{32})")  # The folder of a model that was given as a Python object.
+
+
+def is_run(folder: Path) -> bool:
+    """Other programs write a run.json too."""
+    with suppress(OSError, ValueError, AttributeError):
+        return bool(json.loads((folder / RECORD).read_bytes()).keys() >= {"format", "recipe", "fingerprints", "steps"})
+    return False
+
+
+def run_holding(path: Path) -> Path | None:
+    """The run whose model or checkpoints `path` is, or is in."""
+    places = (own.parent for own in (path, *path.parents) if own.name in ("model", "checkpoints"))
+    return next(filter(is_run, places), None)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

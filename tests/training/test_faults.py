@@ -50,7 +50,7 @@ def test_a_terminated_run_resumes_to_the_unbroken_runs_weights(backbone):
 @pytest.mark.parametrize("task", ["tabular", "ppo"])
 def test_a_kill_at_any_write_loses_nothing(backbone, task):
     settings = recipe(task, backbone, dropout=0.1) | {"train.save_every": 1, "train.keep": "best"}
-    kills = kill_and_resume(settings, [".step-000002.partial", ".model.partial", 0.15])
+    kills = kill_and_resume(settings, ["checkpoints/.step-000002.*/draft", ".model.*/draft", 0.15])
     assert kills >= 2
 
 

@@ -73,17 +73,21 @@ def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any]
     return fitting.open_for_training(request, adapter or {}) if training or adapter else request.open()
 
 
-def evaluate(model: ModelLike, data: Any, /, output: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+def evaluate(
+    model: ModelLike, data: Any, /, output: str | Path | None = None, *, overwrite: bool = False, **settings: Any
+) -> dict[str, Any]:
     """Metrics of a model, or of the model so named, on a path, a list of dicts, a data frame or a Dataset.
 
     `baseline` is another model to compare it with. Each example's result is written to `output`, if that is given.
     """
-    return infer.evaluate(model, data, Path(output) if output else None, settings)
+    return infer.evaluate(model, data, output or None, settings, (), overwrite)
 
 
-def mine(model: ModelLike, data: Any, /, output: str | Path | None = None, **settings: Any) -> Any:
+def mine(
+    model: ModelLike, data: Any, /, output: str | Path | None = None, *, overwrite: bool = False, **settings: Any
+) -> Any:
     """Add hard negatives to queries with positives. Writes the rows to `output`, or else returns them as a list."""
-    return mining.mine(model, data, Path(output) if output else None, settings)
+    return mining.mine(model, data, output or None, settings, (), overwrite)
 
 
 def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings: Any) -> None:

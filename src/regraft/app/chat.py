@@ -1,7 +1,6 @@
 """`chat`: a conversation in the terminal."""
 
 import json
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,12 +15,11 @@ from regraft.errors import DataError, SettingsError
 from regraft.files import read_json
 from regraft.policy.calls import without_start_of
 from regraft.policy.model import Policy, SeededDecoding, own_seeds
-from regraft.progress import log
+from regraft.progress import log, printable, to_stdout
 from regraft.tasks import LoadOptions
 from regraft.tokens import Chat
 
 MOST_TOKENS = 4096
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The model must not steer the terminal.
 
 
 class ChatOptions(LoadOptions):
@@ -87,7 +85,8 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
         lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
         thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"
         text = "\n\n".join(filter(None, [thought, message["content"], *lines]))
-        print(CONTROL.sub("\ufffd", text[len(shown) :]), end="\n" * whole, flush=True)
+        with to_stdout():
+            print(printable(text[len(shown) :]), end="\n" * whole)
         shown = max(shown, text, key=len)
         return message
 

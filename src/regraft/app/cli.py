@@ -1,5 +1,6 @@
 """The `regraft` command. Each command imports its own work, so that `--help` need not wait for torch."""
 
+import errno
 import io
 import json
 import os
@@ -16,7 +17,7 @@ from typer.core import TyperCommand
 
 from regraft.engine.cpu.allocator import tune_process
 from regraft.errors import Interrupted, RegraftError, SettingsError, require_extra
-from regraft.progress import is_first_process, is_verbose, log, show_notices
+from regraft.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
 
 app = typer.Typer(
     help="Fine-tune any Hugging Face backbone on one padding-free engine. REGRAFT_VERBOSE=1 shows the libraries' logs.",
@@ -29,6 +30,7 @@ app = typer.Typer(
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub id.")]
 DataName = Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a hub data set.")]
 Assignments = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that is not as regraft wrote it.")]
 
 
 class WithSettings(TyperCommand):
@@ -59,8 +61,7 @@ def train(
     if dry_run:
         from regraft.app.dry_run import dry_run as check
 
-        shown = check(resolved, overwrite)
-        print(shown if is_first_process() else "")
+        _print(check(resolved, overwrite))
         return
     try:
         _print(command.train(resolved, overwrite))
@@ -74,11 +75,12 @@ def evaluate(
     data: DataName,
     assignments: Assignments = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write each example's result.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Print a model's metrics on a data set, as one JSON object."""
     from regraft.app import infer
 
-    _print(infer.evaluate(model, data, output, {}, assignments or []))
+    _print(infer.evaluate(model, data, output, {}, assignments or [], overwrite))
 
 
 @app.command(cls=WithSettings)
@@ -87,11 +89,12 @@ def predict(
     data: DataName,
     assignments: Assignments = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: JSON Lines on stdout.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write each row of a data set with the model's output added."""
     from regraft.app import infer
 
-    infer.predict(model, data, output, assignments or [])
+    infer.predict(model, data, output, assignments or [], overwrite)
     if output:
         log.info("Wrote %s.", output)
 
@@ -102,11 +105,12 @@ def mine(
     data: DataName,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, which trains as it is.")],
     assignments: Assignments = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Add hard negatives to queries with positives."""
     from regraft.app import mine as command
 
-    command.mine(model, data, output, {}, assignments or [])
+    command.mine(model, data, output, {}, assignments or [], overwrite)
 
 
 @app.command()
@@ -134,7 +138,7 @@ def doctor(
 
     findings = examine(model, assignments or [])
     if as_json:
-        print(json.dumps(findings))
+        _print(findings)
     else:
         table = Table.grid(padding=(0, 2))
         table.add_column()
@@ -143,8 +147,9 @@ def doctor(
             shown = (
                 f"{value:.1e}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
             )
-            table.add_row(key, Text(shown))
-        Console().print(table)
+            table.add_row(key, Text(printable(shown)))
+        with to_stdout():
+            Console().print(table)
     raise typer.Exit(0 if findings["healthy"] else 1)
 
 
@@ -174,19 +179,21 @@ def chat(model: ModelName, assignments: Assignments = None) -> None:
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    overwrite: Overwrite = False,
 ) -> None:
     """Write one page on a run, or one that compares several."""
     from regraft.app.report.page import write_report
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"The output {output} must be a file whose name ends in .html.")
-    write_report(runs, output)
+    write_report(runs, output, overwrite)
     log.info("Wrote %s.", output)
 
 
 def _print(result: Any) -> None:
     if is_first_process():
-        print(json.dumps(result))
+        with to_stdout():
+            print(result if isinstance(result, str) else json.dumps(result))
 
 
 def main() -> None:
@@ -202,5 +209,10 @@ def main() -> None:
     try:
         app(prog_name="regraft")
     except RegraftError as error:
-        print(f"regraft: {error}", file=sys.stderr)
+        print(f"regraft: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"regraft: Cannot write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
         sys.exit(2)

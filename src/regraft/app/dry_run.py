@@ -6,6 +6,7 @@ from typing import Any
 
 from regraft.app.train import prepare
 from regraft.backbone.model import without_notices_of_cuts
+from regraft.progress import printable
 from regraft.tasks.recipe import Recipe
 from regraft.tokens import Tokens
 from regraft.training.parallel.launch import launch
@@ -17,13 +18,13 @@ OPEN, CLOSE = "⟦", "⟧"
 
 def dry_run(recipe: Recipe, overwrite: bool) -> str:
     Run(str(recipe.output)).check_ownership()
-    return launch(lambda world: "\n".join(_lines(recipe, overwrite, world)), recipe.parallel, recipe.device)
+    return printable(launch(lambda world: "\n".join(_lines(recipe, overwrite, world)), recipe.parallel, recipe.device))
 
 
 def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     loop = without_notices_of_cuts(prepare, recipe, world, overwrite)
-    if not overwrite:
-        loop.run.compare(loop.plan)
+    if overwrite or not loop.run.compare(loop.plan):
+        loop.run.check_files(loop.plan, overwrite)
     loop.stepper.try_out()
     streams = loop.stepper.streams
     examples = sum(len(stream.data) for stream in streams.values())

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from regraft.app.loading import ModelLike, Request
-from regraft.backbone.model import Model, check_replaceable
+from regraft.backbone.folders import check_replaceable
+from regraft.backbone.model import Model
 from regraft.backbone.onnx import export_onnx
 from regraft.errors import ModelError, SettingsError
 from regraft.progress import log

@@ -9,12 +9,11 @@ from typing import Any
 from pydantic import Field, create_model
 
 from regraft.app.loading import ModelLike, Request
-from regraft.errors import SettingsError
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import Evaluation, Metrics
-from regraft.io.sources import is_named, split_name
 from regraft.io.store import chunks
-from regraft.io.writers import check_output, write_rows
+from regraft.io.writers import open_output, write_rows
+from regraft.outputs import Output
 from regraft.progress import log, track
 from regraft.tasks import Kind
 from regraft.world import World
@@ -23,13 +22,15 @@ ROWS_AT_ONCE = 1024
 
 
 def evaluate(
-    name: ModelLike, source: Any, output: Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()
+    name: ModelLike,
+    source: Any,
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Metrics:
-    check_output(output)
-    for path in (source if isinstance(source, list | tuple) else [source]) if output and is_named(source) else ():
-        if output and output.exists() and output.resolve().is_relative_to(split_name(path, "")[0].resolve()):
-            raise SettingsError(f"The output {output} would replace the data. Pick another name.")
     request = Request(name, values, assignments, eval_options)
+    output = open_output(path, request.inputs(source), overwrite)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
     return request.launch(partial(_evaluate, request, baseline, source, output))
 
@@ -39,7 +40,7 @@ def eval_options(kind: Kind) -> Any:
     return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, described))
 
 
-def _evaluate(request: Request, baseline: Request | None, source: Any, output: Path | None, world: World) -> Metrics:
+def _evaluate(request: Request, baseline: Request | None, source: Any, output: Output | None, world: World) -> Metrics:
     evaluator, skipped = request.kind.evaluator(source, request.options, request.source)
     vocabularies = []
 
@@ -70,14 +71,14 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: P
     return metrics
 
 
-def predict(name: str, source: str, output: Path | None, assignments: Sequence[str]) -> None:
+def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
-    check_output(output)
     request = Request(name, {}, assignments, lambda kind: kind.predict_options)
+    output = open_output(path, request.inputs(source), overwrite)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 
-def _predict(request: Request, source: str, output: Path | None, world: World) -> None:
+def _predict(request: Request, source: str, output: Output | None, world: World) -> None:
     reader, added, predict = request.kind.predictor(request.options, request.source)
     batches = chunks(reader.rows(source, "test"), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.

@@ -68,6 +68,11 @@ class Request:
             raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {found}.")
         return other
 
+    def inputs(self, data: Any) -> list[Any]:
+        """All that the command reads, which its output must not replace."""
+        others = (getattr(self.options, key, None) for key in ("corpus", "retriever"))
+        return [data, self.source.name, getattr(self.options.data, "examples", None), *others]
+
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
         """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""
         parallel = getattr(self.options, "parallel", ParallelSettings())

@@ -10,7 +10,8 @@ from regraft.app.loading import ModelLike, Request
 from regraft.errors import SettingsError
 from regraft.io.shapes import read_examples
 from regraft.io.sources import attached_corpus
-from regraft.io.writers import check_output, write_rows
+from regraft.io.writers import open_output, write_rows
+from regraft.outputs import Output
 from regraft.progress import log
 from regraft.retrieval import mining
 from regraft.retrieval.collection import collect, is_beir, read_beir, read_corpus
@@ -22,17 +23,22 @@ DEFAULT_RELATIVE_MARGIN = 0.05
 
 
 def mine(
-    name: ModelLike, source: Any, output: Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()
+    name: ModelLike,
+    source: Any,
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> list[dict[str, Any]] | None:
-    """Writes the rows to `output`, or returns them if there is none."""
-    check_output(output)
+    """Writes the rows to `path`, or returns them if there is none."""
     request = Request(name, values, assignments, lambda kind: MineOptions, default_kind="embed")
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"Mining searches with an embedder, and this model is of task={kind}.")
+    output = open_output(path, request.inputs(source), overwrite)
     return request.launch(partial(_mine, request, source, output))
 
 
-def _mine(request: Request, source: Any, output: Path | None, world: World) -> list[dict[str, Any]] | None:
+def _mine(request: Request, source: Any, output: Output | None, world: World) -> list[dict[str, Any]] | None:
     options = request.options
     if options.margin is not None and options.relative_margin is not None:
         raise SettingsError("Give margin or relative_margin, not both.")

@@ -9,17 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from regraft.backbone.model import Model
 from regraft.backbone.network import quietly
-from regraft.backbone.source import MANIFEST
 from regraft.backbone.text.tokenizer import load_tokenizer
 from regraft.errors import ModelError, RegraftError, summarize
-from regraft.files import file_hash, read_json
+from regraft.files import drafting
 from regraft.progress import log
 from regraft.settings import merge
 from regraft.tasks import Recipe
+from regraft.training.ownership import digest_of_copy
 from regraft.training.run import Run
 
 LIBRARIES = ("transformers", "transformers_modules", "peft", "sentence_transformers")
@@ -66,11 +64,10 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
     if made:
         run.folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=f".base-{'0' * 32}-", dir=None if dry_run else run.folder) as scratch:
-            draft = Path(scratch, "draft").resolve()
+        with drafting(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
             _save(model, tokenizer, draft, recipe)
-            digest = _digest(draft)
-            copy = (Path(scratch) if dry_run else run.folder).resolve() / f"base-{digest}"
+            digest = digest_of_copy(draft)
+            copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"
             with suppress(OSError):  # It is there already, if the run is resumed.
                 draft.rename(copy)
             yield recipe.updated({"model.name": str(copy)})
@@ -80,15 +77,6 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
         with suppress(OSError):
             for folder in made:
                 folder.rmdir()
-
-
-def _digest(folder: Path) -> str:
-    """Without the manifest and the card, which hold paths, and without what a tokenizer remembers of its last call."""
-    files = sorted(own for own in folder.rglob("*") if own.is_file() and own.name not in (MANIFEST, "README.md"))
-    parts = [file_hash(own) for own in files if not own.name.startswith("tokenizer")]
-    tokenizers = (read_json(own) for own in files if own.name == "tokenizer.json")
-    parts += [ascii(own | {"padding": None, "truncation": None}) for own in tokenizers]
-    return xxhash.xxh3_128_hexdigest("".join(parts).encode())
 
 
 @quietly()

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from regraft.app.registry import TASKS
 from regraft.backbone.source import Source
-from regraft.fingerprints import code_fingerprint, data_fingerprint
+from regraft.fingerprints import code_fingerprint, data_fingerprint, files_fingerprint
 from regraft.io.sources import is_named
 from regraft.run_files import BASE
 from regraft.settings import Settings, flatten
@@ -16,6 +16,18 @@ from regraft.tasks import RunData, Task
 from regraft.tasks.sets import SetSpec, fraction_of, named_sets
 from regraft.training.run import Plan
 from regraft.user_code import recorded
+
+DESCRIBING_FILES = {
+    "tokenizer": ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
+    "config": (
+        "config*.json",
+        "generation_config.json",
+        "adapter_config.json",
+        "modules.json",
+        "sentence_*.json",
+        "[0-9]_*/config.json",
+    ),
+}
 
 
 def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: int, code: Mapping[str, str]) -> Plan:
@@ -42,7 +54,12 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
     ledger = tuple(_ledger(task, data))
-    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults_of(type(recipe)), bases, ledger)
+    closer, defaults = dict(task.whole_code), defaults_of(type(recipe))
+    for key, source in {**sources, **task.sources}.items():
+        folders = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
+        folders = [Path(own).expanduser() for own in folders if own and not BASE.fullmatch(Path(own).name)]
+        closer |= {f"{key}'s {part}": files_fingerprint(folders, names) for part, names in DESCRIBING_FILES.items()}
+    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer)
 
 
 def _ledger(task: Task, data: RunData) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.app.report.page import write_report
 from regraft.backbone.model import without_notices_of_cuts
-from regraft.errors import RunError
+from regraft.errors import RegraftError, RunError
 from regraft.io.ledger import Ledger
 from regraft.progress import log
 from regraft.run_files import REPORT
@@ -39,7 +39,7 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
             if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
                 try:
                     write_report([run.folder], run.folder / REPORT)
-                except RunError as error:  # The model is safe, and `regraft report` can make the page later.
+                except RegraftError as error:  # The model is safe, and `regraft report` can make the page later.
                     log.warning("%s", error)
 
 

@@ -14,11 +14,11 @@ from torch import nn
 
 from regraft.backbone.backbone import Backbone, Placement
 from regraft.backbone.card import model_card
+from regraft.backbone.folders import check_replaceable, replacing, write_manifest
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
-from regraft.backbone.source import FORMAT, MANIFEST, Source
+from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
-from regraft.errors import DataError, ModelError, RunError
-from regraft.files import read_json, staged, write_json
+from regraft.errors import DataError, RunError
 from regraft.progress import log
 
 cuts_are_reported = ContextVar("cuts_are_reported", default=False)
@@ -79,12 +79,12 @@ class Model(nn.Module, ABC):
     def save(self, folder: str | Path) -> None:
         """Write a folder that `regraft.load` opens: a Hugging Face folder, or with an adapter a PEFT folder.
 
-        The folder must be new, empty, or hold nothing but an earlier saved model, which is then replaced.
+        The folder must be new, empty, or hold an earlier saved model, unchanged, which is then replaced.
         """
         final = Path(folder).expanduser().resolve()
         check_replaceable(final)
         write = self.writer()
-        with staged(final) as draft:
+        with replacing(final) as draft:
             write(draft, final)
         for caveat in self.caveats():
             log.warning(caveat)
@@ -162,19 +162,3 @@ def recorded_settings(source: Source, kind: str) -> dict[str, Any]:
     """The settings that a model of this kind was saved with. One of another kind lends only its weights."""
     settings: dict[str, Any] = source.manifest.get("settings", {})
     return settings if source.manifest.get("kind") == kind else {}
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format": FORMAT, **manifest, "files": _files(folder)})
-
-
-def check_replaceable(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ModelError(f"{folder} is a file, and a model is saved as a folder.")
-    ours = {MANIFEST, *read_json(folder / MANIFEST).get("files", ())} if (folder / MANIFEST).exists() else set()
-    if others := sorted(set(_files(folder)) - ours):
-        raise ModelError(f"{folder} holds files that saving would lose, such as {others[0]}. Pick another folder.")
-
-
-def _files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.backbone.model import write_manifest
+from regraft.backbone.folders import replacing, write_manifest
 from regraft.backbone.pooling import pool, pool_padded
 from regraft.errors import ModelError, require_extra, summarize
-from regraft.files import staged
 from regraft.tokens import Tokens
 
 TOLERANCE = 1e-3  # Relative to the largest output, or to 1.
@@ -44,7 +43,7 @@ def export_onnx(model: Any, folder: Path) -> float:
     masked = any(sequence.start for sequence in sequences)
     sample = _inputs(model, sequences[:2], masked)
     output = model.onnx_output
-    with staged(folder) as draft:
+    with replacing(folder) as draft:
         draft.mkdir()
         _trace(_Graph(model, pooling, list(sample)).eval(), sample, output, draft / "model.onnx")
         session = runtime.InferenceSession(draft / "model.onnx", providers=["CPUExecutionProvider"])

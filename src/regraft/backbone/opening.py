@@ -12,7 +12,7 @@ from regraft.backbone.text_model import TextModel
 from regraft.errors import ModelError, SettingsError
 from regraft.files import read_versioned
 from regraft.progress import log
-from regraft.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps
+from regraft.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
 
 M = TypeVar("M", bound=TextModel)
 
@@ -20,7 +20,7 @@ M = TypeVar("M", bound=TextModel)
 def locate(name: str | Path, revision: str | None = None) -> Source:
     """`name` is a run's folder, a checkpoint, a model folder or a hub id."""
     folder = Path(name).expanduser()
-    return Source.find(str(_model_of_run(folder) if (folder / RECORD).is_file() else name), revision)
+    return Source.find(str(_model_of_run(folder) if is_run(folder) else name), revision)
 
 
 def _model_of_run(folder: Path) -> Path:

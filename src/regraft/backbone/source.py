@@ -15,12 +15,11 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Remo
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from regraft.backbone.folders import FORMAT, MANIFEST
 from regraft.errors import ModelError, SettingsError, summarize
 from regraft.files import read_json, read_versioned
 from regraft.progress import log
 
-MANIFEST = "regraft.json"
-FORMAT = 1
 PEFT_PREFIX = "base_model.model."
 
 
@@ -103,7 +102,10 @@ class Source:
     def manifest(self) -> dict[str, Any]:
         """What regraft recorded when it saved this model; empty for anyone else's."""
         path = self.file(MANIFEST)
-        return read_versioned(path, FORMAT) if path else {}
+        found = read_versioned(path, FORMAT) if path else {}
+        if found.get("incomplete"):
+            raise ModelError(f"Saving {self.name} was cut short. Run the command that wrote it again.")
+        return found
 
     @cached_property
     def adapter(self) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Streams rows to a file in the format that its name says, or to stdout as JSON Lines."""
 
+import base64
 import csv
 import io
 import json
 import math
 import re
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -18,11 +18,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from regraft.errors import DataError, SettingsError, summarize
-from regraft.files import staged
+from regraft.files import scratch_folder
 from regraft.io.cells import Cell
 from regraft.io.records import format_of, open_file
+from regraft.io.sources import is_named, split_name
 from regraft.io.spelling import numbers_in
 from regraft.io.store import Store, chunks
+from regraft.outputs import Output
+from regraft.progress import CONTROL, to_stdout
 
 Rows = Iterable[dict[str, Any]]
 Writer = Callable[[Rows, IO[bytes]], None]
@@ -32,30 +35,39 @@ SHEET_ROWS, SHEET_CELL_CHARACTERS = 1 << 20, 32_767
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def check_output(path: Path | None) -> None:
-    if path is not None and (format_of(path) not in WRITERS or path.is_dir()):
-        raise SettingsError(f"The output {path} must be a file whose name ends in one of .{', .'.join(WRITERS)}.")
+def open_output(name: str | Path | None, inputs: Iterable[Any], overwrite: bool) -> Output | None:
+    """`inputs` are the command's data and models, as they were given."""
+    if name is not None and (format_of(Path(name)) not in WRITERS or Path(name).is_dir()):
+        raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(WRITERS)}.")
+    named = (
+        own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
+    )
+    return None if name is None else Output(name, [split_name(own, "")[0] for own in named], overwrite)
 
 
-def write_rows(rows: Rows, path: Path | None, writes: bool = True) -> None:
-    """A file appears only once it is whole, so a failure never costs the one that was there."""
+def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
     if not writes:  # Another process does, and this one has its share in computing the rows.
         deque(rows, maxlen=0)
-        return
-    if path is None:
-        _write_json_lines(rows, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-        return
-    with staged(path) as draft, open_file(draft, "wb", gzipped=path.suffix.lower() == ".gz") as file:
-        WRITERS[format_of(path)](rows, file)
+    elif output is None:
+        with to_stdout():
+            _write_json_lines(rows, sys.stdout.buffer)
+    else:
+        with output.writing() as draft, open_file(draft, "wb", gzipped=output.name.suffix.lower() == ".gz") as file:
+            WRITERS[format_of(output.name)](rows, file)
 
 
 def _json(value: Any) -> bytes:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
     except ValueError:
-        text = json.dumps(_without_nan(value), ensure_ascii=False, default=str)
-    return text.encode(errors="backslashreplace")
+        text = json.dumps(_without_nan(value), ensure_ascii=False, default=_as_text)
+    # JSON leaves the upper control characters as they are, and terminals obey them.
+    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode(errors="backslashreplace")
+
+
+def _as_text(value: Any) -> str:
+    """For formats that have no other form for it."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _without_nan(value: Any) -> Any:
@@ -80,6 +92,7 @@ def _write_json(rows: Rows, file: IO[bytes]) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return _json(value).decode()
+    value = _as_text(value) if isinstance(value, bytes) else value
     # A spreadsheet would run such a text as a formula.
     if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not numbers_in(value):
         return f"'{value}"
@@ -117,9 +130,10 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
             return value
         if isinstance(value, date) and not getattr(value, "tzinfo", None):
             return value
-        if len(str(value)) > SHEET_CELL_CHARACTERS:
-            raise DataError(f"A cell of {len(str(value)):,} characters does not fit in xlsx. Write .csv or .parquet.")
-        text = openpyxl.cell.WriteOnlyCell(sheet, NOT_IN_XML.sub("\ufffd", str(value)))
+        value = _as_text(value)
+        if len(value) > SHEET_CELL_CHARACTERS:
+            raise DataError(f"A cell of {len(value):,} characters does not fit in xlsx. Write .csv or .parquet.")
+        text = openpyxl.cell.WriteOnlyCell(sheet, NOT_IN_XML.sub("\ufffd", value))
         text.data_type = "s"  # Or a text that begins with = would become a formula.
         return text
 
@@ -146,7 +160,7 @@ def _of_one_type(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
     # A column's type is known only once all rows are seen, so the chunks wait on disk.
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         try:
             parts = []
             for number, chunk in enumerate(chunks(rows)):

@@ -86,6 +86,7 @@ class Rewards:
         like = policy.backbone.placement
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
+        self.whole_code: dict[str, str] = {}  # With what it imports, closes over or is given.
         self.models: list[RewardModel] = []
         self._parts: dict[str, tuple[float, Callable[[str, Sequence[Attempt]], Scores]]] = {}
         for number, reward in enumerate(settings):
@@ -93,6 +94,7 @@ class Rewards:
             if reward.model is None:
                 function = load(reward.function)
                 self.code[f"rewards[{number}].function"] = _fingerprint(reward.function)
+                self.whole_code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
                 name, scorer = name_of(function), partial(_in_first_process, like.world, _function_scorer(function))
             else:
                 source = self.sources[f"rewards[{number}]"] = locate(reward.model)
@@ -138,7 +140,7 @@ def _fingerprint(given: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(bytecode(getattr(getattr(given, "func", given), "__code__", None))).encode())
 
 
-def _function_scorer(function: Callable[..., Any]) -> Callable[[Sequence[Attempt]], Any]:
+def _function_scorer(function: Callable[..., Any]) -> Callable[[str, Sequence[Attempt]], Scores]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -164,7 +166,10 @@ def _function_scorer(function: Callable[..., Any]) -> Callable[[Sequence[Attempt
             {name: [a.columns.get(name) for a in attempts] for name in names} | own | {"completions": completions}
         )
 
-    return (lambda attempts: list(map(as_in_verl, attempts))) if "solution_str" in parameters else as_in_trl
+    def one_by_one(name: str, attempts: Sequence[Attempt]) -> Scores:
+        return [_checked(lambda own: [as_in_verl(*own)], name, [attempt])[0] for attempt in attempts]
+
+    return one_by_one if "solution_str" in parameters else partial(_checked, as_in_trl)
 
 
 def _model_scorer(model: RewardModel) -> Callable[[Sequence[Attempt]], Any]:
@@ -181,22 +186,21 @@ def _model_scorer(model: RewardModel) -> Callable[[Sequence[Attempt]], Any]:
 
 
 def _in_first_process(
-    world: World, scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]
+    world: World, scorer: Callable[[str, Sequence[Attempt]], Scores], name: str, attempts: Sequence[Attempt]
 ) -> Scores:
     """A function sees the whole step, as it would in one process, since it may compare completions."""
-    return world.on_main(partial(_checked, scorer, name, attempts))
+    return world.on_main(partial(scorer, name, attempts))
 
 
 def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]) -> Scores:
-    rows = f"row {attempts[0].row}" + (" and the others of its batch" if len(attempts) > 1 else "")
+    numbers = sorted({attempt.row for attempt in attempts})
+    rows = f"row {numbers[0]}" if len(numbers) == 1 else f"the batch of rows {str(numbers)[1:-1]:.200}"
     try:
         results = scorer(attempts)
         results = list(results) if hasattr(results, "__iter__") else [results]
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:
-        for attempt in attempts if len(attempts) > 1 else ():
-            _checked(scorer, name, [attempt])  # Raises for the row that is at fault, if one is.
+    except (Exception, SystemExit) as error:  # It is not called again to find the row, since a call may cost money.
         raise CodeError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
     if len(results) != len(attempts):
         raise CodeError(f"The reward {name} gave {len(results)} scores for {len(attempts)} completions, on {rows}.")

@@ -1,7 +1,6 @@
 """Document vectors on disk, by the content of both the model and the text, so that none can be stale."""
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,6 +12,7 @@ import torch
 import xxhash
 
 from regraft.errors import RunError
+from regraft.files import cache_home
 from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.search import Embed, Vectors
 from regraft.tokens import Tokens
@@ -22,8 +22,7 @@ FORMAT = 1
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft")
-    return Path(os.environ.get("REGRAFT_CACHE") or default).expanduser() / f"vectors-{FORMAT}"
+    return cache_home() / f"vectors-{FORMAT}"
 
 
 def cached_documents(model: Embedder, dimensions: int | None = None, layers: int | None = None) -> Embed:

@@ -26,6 +26,7 @@ class RlTask(PolicyTask):
         self.rewards = Rewards(recipe.rewards, model)
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
+        self.whole_code |= self.rewards.whole_code
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:

@@ -57,6 +57,7 @@ class Task(ABC):
         self.model, self.recipe = model, recipe
         self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
         self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
+        self.whole_code: dict[str, str] = {}  # Closer ones, of those that the first release told by less.
         self.user_losses: list[tuple[Any, UserLoss]] = []
         self.card: dict[str, Any] = {}  # Saved with the model, beside what it was trained on.
         self.dropped = 0  # Rows that were read, and have nothing to teach.

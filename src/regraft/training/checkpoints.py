@@ -1,5 +1,6 @@
 """Checkpoints: each a saved model with, in `training/`, what resuming needs. All safetensors and JSON."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,14 +9,23 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from regraft.backbone.folders import MANIFEST, not_ours
 from regraft.errors import ModelError, RunError, summarize
 from regraft.evaluation.result import Metrics
-from regraft.files import file_hash, read_versioned, remove, staged, write_json
+from regraft.files import (
+    drafting,
+    file_hash,
+    free_name,
+    read_json,
+    read_versioned,
+    remove_dead_drafts,
+    staged,
+    write_json,
+)
 from regraft.progress import log
-from regraft.run_files import checkpoint_path, checkpoint_steps
+from regraft.run_files import PROGRESS, STATE, TENSORS, checkpoint_path, checkpoint_steps
 
 FORMAT = 2
-STATE = "training"
 
 
 @dataclass
@@ -42,6 +52,7 @@ class Progress:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._spared: set[int] = set()
 
     def path(self, step: int) -> Path:
         return checkpoint_path(self.folder, step)
@@ -53,12 +64,14 @@ class Checkpoints:
         if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
             raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
         try:
-            with staged(self.path(progress.step)) as draft:
+            if os.path.lexists(path := self.path(progress.step)):  # It was passed over, and may have been edited.
+                log.warning("%s is set aside as %s.", path, path.rename(free_name(path, "unused")).name)
+            with staged(path) as draft:
                 write_model(draft)
                 (draft / STATE).mkdir()
-                save_file(tensors, draft / STATE / "state.safetensors")
-                files = filter(Path.is_file, sorted(draft.rglob("*")))
-                progress.digests = {path.relative_to(draft).as_posix(): file_hash(path) for path in files}
+                save_file(tensors, draft / TENSORS)
+                progress.digests = read_json(draft / MANIFEST)["digests"]
+                progress.digests |= {name: file_hash(draft / name) for name in (MANIFEST, TENSORS)}
                 self._write_progress(draft, progress)
         except RunError as error:
             earlier = next((step for step in self.steps() if step < progress.step), None)
@@ -90,7 +103,15 @@ class Checkpoints:
         return progress
 
     def tensors(self, step: int) -> dict[str, torch.Tensor]:
-        return load_file(self.path(step) / STATE / "state.safetensors")
+        return load_file(self.path(step) / TENSORS)
+
+    def not_ours(self, step: int) -> list[Path]:
+        """The files that someone has put into a checkpoint, or changed there."""
+        try:
+            added, changed = not_ours(self.path(step))
+        except ModelError:
+            added, changed = [], [MANIFEST]
+        return [self.path(step) / name for name in (*added, *changed) if name not in (PROGRESS, TENSORS)]
 
     def prune(self, newest: int, keep: int | None) -> None:
         """Leave `keep` checkpoints, or all, up to step `newest`, and the best step that each of them knows."""
@@ -100,17 +121,21 @@ class Checkpoints:
                 kept.append(self._read_progress(step).best_step or step)
             except ModelError:
                 kept.remove(step)
-        for path in list(self.folder.glob(".step-*")):
-            remove(path)
-        for step in set(self.steps()) - set(kept):
+        remove_dead_drafts(self.folder)
+        for step in set(self.steps()) - {*kept, *self._spared}:
+            if others := self.not_ours(step) or [self.path(step)] * self.path(step).is_symlink():
+                log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, others[0])
+                self._spared.add(step)
+                continue
             # Out of sight first, so that a kill part-way leaves no half checkpoint under a good name.
-            remove(self.path(step).rename(self.folder / ".step-removed"))
+            with drafting(self.path(step)) as draft:
+                self.path(step).rename(draft)
 
     def _read_progress(self, step: int) -> Progress:
-        values = read_versioned(self.path(step) / STATE / "progress.json", FORMAT)
+        values = read_versioned(self.path(step) / PROGRESS, FORMAT)
         if values.pop("format") == 1:  # It had one stream.
             values |= {"objectives": {"": values.pop("task", {})}, "details": values.pop("portrait", {})}
         return Progress(**values)
 
     def _write_progress(self, folder: Path, progress: Progress) -> None:
-        write_json(folder / STATE / "progress.json", {"format": FORMAT, **asdict(progress)})
+        write_json(folder / PROGRESS, {"format": FORMAT, **asdict(progress)})

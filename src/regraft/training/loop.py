@@ -42,6 +42,7 @@ class Loop:
         if not replaces and (result := self.world.on_main(lambda: self.run.compare(self.plan))):
             log.info("The run in %s is finished already.", self.run.folder)
             return result
+        self.world.on_main(lambda: self.run.check_files(self.plan, replaces))
         self._start(replaces, overwrite)
         progress, failed = self.progress, True
         try:

@@ -8,32 +8,33 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 from safetensors.numpy import load_file, save_file
 
+from regraft.backbone.folders import MANIFEST, check_replaceable, replacing
 from regraft.backbone.model import Model
 from regraft.backbone.source import Source
 from regraft.errors import ModelError, RunError
 from regraft.evaluation.comparison import Resampled
 from regraft.evaluation.result import finite
-from regraft.files import read_versioned, remove, staged, write_json, write_text
+from regraft.files import SCRATCH, read_json, read_versioned, remove, remove_dead_drafts, staged, write_json, write_text
 from regraft.progress import log
-from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, RECORD, REPORT, RESAMPLED
+from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, is_run
 from regraft.settings import flatten
-from regraft.training.checkpoints import STATE, Checkpoints
+from regraft.training.checkpoints import Checkpoints
+from regraft.training.ownership import digest_of_copy, is_ours, others_in_folders, recipe_text
 from regraft.training.trackers import TRACKER_FILES
 
 REPLACED = ".replaced"
-LOGS = ("metrics.jsonl", "samples.jsonl")
-OUR_FILES = ("model", "checkpoints", "recipe.yaml", *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED)
+OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED)
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = re.compile(
-    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|data\.unused|"
+    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|(data|model)\.unused|"
     r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)"
 )
 USERS_CODE = re.compile(r"callbacks|(.*\.)?function")  # It may be mended once it has failed.
@@ -51,7 +52,8 @@ class Plan:
     card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
     defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
     bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
-    ledger: tuple[str, ...] = ()  # What was made of each set's columns.
+    ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
+    closer: dict[str, str] = field(default_factory=dict)  # Fingerprints that the first release's runs lack.
 
 
 class Run:
@@ -63,7 +65,10 @@ class Run:
     @property
     def record(self) -> dict[str, Any] | None:
         path = self.folder / RECORD
-        return read_versioned(path, FORMAT) if path.is_file() else None
+        found = read_versioned(path, FORMAT) if path.is_file() else None
+        if found and not is_run(self.folder):
+            raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
+        return found
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -109,11 +114,31 @@ class Run:
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
         if existing == self.folder and not all(
-            path.name in (LOCK, f".{RECORD}.partial") or BASE.search(path.name) for path in self.folder.iterdir()
+            path.name == LOCK or BASE.fullmatch(path.name) or SCRATCH.fullmatch(path.name)
+            for path in self.folder.iterdir()
         ):
             raise RunError(
                 f"{self.folder} holds files and is not a regraft run, so it is left alone. Pick another output."
             )
+
+    def check_files(self, plan: Plan, overwrite: bool) -> None:
+        """Refuse, before any work, to go where it would cost a file that is not ours."""
+        if (record := self.record) is None:
+            return
+        try:
+            others = [self.folder / name for name in (*LOGS, DETAILS) if not is_ours(self.folder / name, record)]
+            others = [*filter(os.path.lexists, others), *islice(others_in_folders(self.folder, record), overwrite)]
+            check_replaceable(self.model, by_its_run=True)
+        except ModelError as error:
+            raise RunError(str(error)) from None
+        for path in (self.model, self.checkpoints.folder):
+            others += [path] * (path.is_symlink() and is_run(path.resolve().parent))
+        named = (own for value in flatten(plan.recipe.get("data", {})).values() for own in _as_list(value))
+        replaced = [(self.folder / name).resolve() for name in OUR_FILES] * overwrite
+        others += [Path(own) for own in named if isinstance(own, str) and Path(os.path.realpath(own)) in replaced]
+        if others:
+            kind = "a link" if others[0].is_symlink() else "an input, or is not as this run wrote it"
+            raise RunError(f"{others[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
 
     def compare(self, plan: Plan) -> dict[str, Any] | None:
         """Refuse a plan that is not this run's. Returns the run's result if it has done all that is asked."""
@@ -130,6 +155,9 @@ class Run:
             and not (MAY_DIFFER.fullmatch(key) or key in plan.free or (mending and USERS_CODE.fullmatch(key)))
         ]
         changed = sorted(dict(record["fingerprints"].items() ^ plan.fingerprints.items()))
+        changed += [
+            k for k, own in record.get("closer", {}).items() if plan.closer.get(k, own) != own and k not in changed
+        ]
         differences += [f"the content of {k} has changed" for k in changed if not (mending and USERS_CODE.fullmatch(k))]
         if plan.steps < record["steps"] and not differences:
             differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
@@ -153,22 +181,25 @@ class Run:
             self.forget_replaced()
             (self.folder / REPLACED).mkdir()
             shutil.copy(self.folder / RECORD, self.folder / REPLACED)
-            for path in filter(os.path.lexists, (self.folder / name for name in OUR_FILES)):
+            for path in self._own(OUR_FILES):
                 path.rename(self.folder / REPLACED / path.name)
-        for name in (REPORT, DETAILS):
-            remove(self.folder / name)
+        remove_dead_drafts(self.folder)
+        for path in self._own((REPORT, DETAILS, RECIPE)):
+            path.unlink()
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {
+            "closer": plan.closer,
             "rows": plan.rows,
             "ledger": plan.ledger,
             "begun_by": command,
             "bases": [Path(name).name for name in plan.bases],
         }
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
-        heading = f"# regraft recipe, format {FORMAT}\n"
-        write_text(
-            self.folder / "recipe.yaml", heading + yaml.safe_dump(plan.recipe, sort_keys=False, allow_unicode=True)
-        )
+        if not os.path.lexists(self.folder / RECIPE):
+            write_text(self.folder / RECIPE, recipe_text(plan.recipe))
+        for name in (RECIPE, REPORT):
+            if os.path.lexists(self.folder / name) and not self._own([name]):
+                log.warning("%s is not as we wrote it, so it stays as it is.", self.folder / name)
         for name in LOGS:
             if (self.folder / name).exists():  # Steps after the checkpoint will be made again.
                 os.truncate(self.folder / name, min(log_sizes.get(name, 0), (self.folder / name).stat().st_size))
@@ -183,8 +214,11 @@ class Run:
             raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None
 
     def finish(self, kept_step: int, result: dict[str, Any], details: dict[str, Any]) -> None:
-        with staged(self.model) as draft:
-            shutil.copytree(self.checkpoints.path(kept_step), draft, ignore=shutil.ignore_patterns(STATE))
+        kept = self.checkpoints.path(kept_step)
+        with replacing(self.model.resolve(), by_its_run=True) as draft:
+            for name in (*read_json(kept / MANIFEST)["files"], MANIFEST):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(kept / name, draft / name)
         self.forget_replaced()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
@@ -202,21 +236,29 @@ class Run:
     def prune_bases(self) -> None:
         """A copy of a Python object stays only while an adapter stands on it."""
         needed = (self.record or {}).get("bases", ())
-        for path in list(self.folder.glob("*base-*")):
-            if BASE.search(path.name) and path.name not in needed:
+        for path in list(self.folder.glob("base-*")):
+            if path.name not in needed and path.name == f"base-{digest_of_copy(path)}":
                 remove(path)
 
     def discard_if_empty(self) -> None:
         """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
-        if not (self.checkpoints.steps() or self.model.exists()):
-            for name in (*OUR_FILES, RECORD):
-                remove(self.folder / name)
+        record = self.record
+        if record and not (
+            self.checkpoints.steps() or self.model.exists() or any(others_in_folders(self.folder, record))
+        ):
+            for path in self._own((*OUR_FILES, RECORD)):
+                remove(path)
             for path in list((self.folder / REPLACED).glob("*")):
                 path.rename(self.folder / path.name)
             self.forget_replaced()
 
     def forget_replaced(self) -> None:
         remove(self.folder / REPLACED)
+
+    def _own(self, names: Iterable[str]) -> list[Path]:
+        """Of the folders among them, `check_files` has seen the content."""
+        paths, record = [self.folder / name for name in names], self.record or {}
+        return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
 
     def protect(self, inputs: Mapping[str, Source], model: Model) -> None:
         """Refuse models that this run would remove, and bases that another run will."""
@@ -234,6 +276,10 @@ class Run:
                 raise RunError(f"An adapter cannot stand on {folder}, as checkpoints are pruned. Export it first.")
             if (folder.parent / RECORD).exists():
                 log.warning("This adapter will need %s as it is now: do not extend or overwrite that run.", folder)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _set_values(value: Any) -> Any:

@@ -11,14 +11,16 @@ from regraft.app.report import charts
 from regraft.app.report.concerns import concerns
 from regraft.app.report.history import History
 from regraft.evaluation.result import under
-from regraft.files import write_text
+from regraft.outputs import Output
 from regraft.settings import flatten
+from regraft.training.ownership import is_report, stamped
 
 COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
 SAMPLES_SHOWN = 4
 
 
-def write_report(folders: Sequence[Path], target: Path) -> None:
+def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False) -> None:
+    output = Output(target, overwrite=overwrite, is_ours=is_report)
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.app.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -41,7 +43,8 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
         },
         frame=charts,
     )
-    write_text(target, page.encode(errors="replace").decode())
+    with output.writing() as draft:
+        draft.write_bytes(stamped(page.encode(errors="replace")))
 
 
 def _facts(run: History) -> dict[str, Any]:
