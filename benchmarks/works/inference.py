@@ -17,6 +17,8 @@ def corpus(data: Path) -> list[str]:
 def our_embedding(data: Path, scratch: Path, steps: int) -> Result:
     import regraft
 
+    regraft.tune_process()
+
     model, texts = regraft.load(MINILM, device="cpu"), corpus(data)
     seconds, vectors = timed(lambda: model.embed(texts), steps)
     return Result(
@@ -65,6 +67,8 @@ def pairs(data: Path) -> list[tuple[str, str]]:
 def our_reranking(data: Path, scratch: Path, steps: int) -> Result:
     import regraft
 
+    regraft.tune_process()
+
     model, items = (
         regraft.load(scratch / "scorer", task="rerank", template="{query}{document}", device="cpu"),
         pairs(data),
@@ -93,6 +97,8 @@ def questions(data: Path) -> list[str]:
 
 def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
     import regraft
+
+    regraft.tune_process()
 
     model, prompts = regraft.load(SMOL, device="cpu"), questions(data)
     greedy = model.backbone.tokenizer(model.generate(prompts[:1], max_new_tokens=12)[0]).input_ids

@@ -11,6 +11,7 @@ from regraft.io.formats import read_file
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import read_examples
 from regraft.io.writers import write_rows
+from regraft.outputs import Output
 from regraft.retrieval.shapes import SCORED_PAIRS
 from regraft.settings import read_recipe
 
@@ -105,11 +106,11 @@ def test_input_past_a_limit_is_refused(monkeypatch):
 
 def test_text_never_becomes_a_formula():
     rows = [{"=name": text, "day": datetime(2025, 3, 4)} for text in ("=1+1", "@SUM(A1)", "-2+3", "-2,5", "a\x07")]
-    write_rows(rows, Path("t.xlsx"))
+    write_rows(rows, Output("t.xlsx"))
     cells = [row[0] for row in openpyxl.load_workbook("t.xlsx").active.iter_rows()]
     assert {cell.data_type for cell in cells} == {"s"}
     assert [cell.value for cell in cells[:3]] == ["=name", "=1+1", "@SUM(A1)"]
     assert next(read_file(Path("t.xlsx"))).cells["day"] == datetime(2025, 3, 4)
-    write_rows(rows, Path("t.csv"))
+    write_rows(rows, Output("t.csv"))
     assert Path("t.csv").read_text().count("'") == 4
     assert [record.cells["=name"] for record in read_file(Path("t.csv"))] == [row["=name"] for row in rows]

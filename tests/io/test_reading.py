@@ -12,6 +12,7 @@ from regraft.io.records import MAX_ROW_CHARACTERS
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import read_examples
 from regraft.io.writers import write_rows
+from regraft.outputs import Output
 from regraft.retrieval.collection import read_beir
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS
 from regraft.training.objective import Stream
@@ -97,7 +98,7 @@ def test_lists_survive_a_csv():
         {"query": "r", "positive": "[1] c", "negative": ["d"]},
     ]
     pd.DataFrame(rows).to_csv("pandas.csv")
-    write_rows(rows, Path("ours.csv"))
+    write_rows(rows, Output("ours.csv"))
     assert read("pandas.csv") == read("ours.csv") == read(rows)
 
 
@@ -189,13 +190,13 @@ def test_a_beir_folder(tmp_path):
 
 @pytest.mark.parametrize("name", ["o.jsonl", "o.jsonl.gz", "o.json", "o.csv", "o.tsv.gz", "o.parquet"])
 def test_written_rows_read_back_with_late_columns(name):
-    write_rows([*PAIRS * 400, PAIRS[0] | {"late": "x"}], Path(name))
+    write_rows([*PAIRS * 400, PAIRS[0] | {"late": "x"}], Output(name))
     assert read(name) == EXPECTED * 400 + EXPECTED[:1]
     assert list(read_file(Path(name)))[-1].cells["late"] == "x"
 
 
 def test_text_never_becomes_a_formula():
-    write_rows([{"=a": "=1+1", "b": "@x", "c": "-1.5", "d": -2}], Path("o.csv"))
+    write_rows([{"=a": "=1+1", "b": "@x", "c": "-1.5", "d": -2}], Output("o.csv"))
     assert Path("o.csv").read_text().splitlines() == ["'=a,b,c,d", "'=1+1,'@x,-1.5,-2"]
     assert next(read_file(Path("o.csv"))).cells["b"] == "@x"
 

@@ -91,10 +91,13 @@ def mine(
 
 
 def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings: Any) -> None:
-    """Write a stand-alone copy with any adapter merged. `settings` are those of `load`."""
-    exporting.export(model, folder, format, _with_model_prefix(settings), [])
+    """Write a stand-alone copy with any adapter merged. `settings` are those of `load`, and of `export`.
+
+    It is loaded again with the plain library, and is not written if its outputs differ.
+    """
+    exporting.export(model, folder, format, _with_model_prefix(settings, exporting.ExportOptions), [])
 
 
-def _with_model_prefix(settings: dict[str, Any]) -> dict[str, Any]:
-    own = LoadOptions.model_fields
+def _with_model_prefix(settings: dict[str, Any], options: type[LoadOptions] = LoadOptions) -> dict[str, Any]:
+    own = options.model_fields
     return {key if key.partition(".")[0] in own else f"model.{key}": value for key, value in settings.items()}

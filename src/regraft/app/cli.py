@@ -113,7 +113,7 @@ def mine(
     command.mine(model, data, output, {}, assignments or [], overwrite)
 
 
-@app.command()
+@app.command(cls=WithSettings)
 def export(
     model: ModelName,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write it.")],

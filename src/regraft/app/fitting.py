@@ -1,6 +1,7 @@
 """`fit`: the loop of `train`, for a model and streams that a script has made itself."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from regraft.app.loading import Request
 from regraft.app.plan import defaults_of
 from regraft.app.running import new_command, train_in
+from regraft.backbone.census import census
 from regraft.backbone.model import Model
 from regraft.backbone.settings import AdapterSettings
 from regraft.errors import ModelError, SettingsError
@@ -80,6 +82,7 @@ def _loop(
         raise SettingsError("fit needs a stream to train on.")
     stepper, called = Stepper(model, ready, settings), Callbacks(callbacks, model)
     run.protect({"model": model.source}, model)
+    model.check_savable(run.model.resolve())
     prints = prints | called.code
     for name, (data, objective, _) in ready.items():
         code = objective.function.function if isinstance(objective, FunctionObjective) else objective
@@ -95,6 +98,7 @@ def _loop(
     }
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
+    plan = replace(plan, ledger=tuple(census(model)))
     return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 
 

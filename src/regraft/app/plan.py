@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from regraft.app.registry import TASKS
+from regraft.backbone.census import census
 from regraft.backbone.source import Source
 from regraft.fingerprints import code_fingerprint, data_fingerprint, files_fingerprint
 from regraft.io.sources import is_named
@@ -53,12 +54,12 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     shown = {name: own["source"] for name, own in shown.items()} if isinstance(shown, dict) else shown
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
-    ledger = tuple(_ledger(task, data))
+    ledger = (*_ledger(task, data), *census(task.model))
     closer, defaults = dict(task.whole_code), defaults_of(type(recipe))
     for key, source in {**sources, **task.sources}.items():
-        folders = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
-        folders = [Path(own).expanduser() for own in folders if own and not BASE.fullmatch(Path(own).name)]
-        closer |= {f"{key}'s {part}": files_fingerprint(folders, names) for part, names in DESCRIBING_FILES.items()}
+        names = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
+        folders = [Path(own).expanduser() for own in names if own and not BASE.fullmatch(Path(own).name)]
+        closer |= {f"{key}'s {part}": files_fingerprint(folders, files) for part, files in DESCRIBING_FILES.items()}
     return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer)
 
 

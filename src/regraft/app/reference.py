@@ -6,12 +6,13 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from regraft.app.chat import ChatOptions
+from regraft.app.export import ExportOptions
 from regraft.app.infer import eval_options
 from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.app.serve.settings import serve_options
 from regraft.retrieval.mining import MineOptions
 
-COMMANDS = ("train", "eval", "predict", "mine", "serve", "chat")
+COMMANDS = ("train", "eval", "predict", "mine", "serve", "chat", "export")
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
@@ -34,6 +35,7 @@ def rows(command: str) -> list[tuple[str, str, str, str]]:
             MineOptions,
             serve_options(kind),
             ChatOptions,
+            ExportOptions,
         )
         for key, field in types[COMMANDS.index(command)].fields().items():
             # The other commands share these with `train`, where they are listed.

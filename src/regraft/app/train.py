@@ -37,6 +37,14 @@ from regraft.training.weights import freeze
 from regraft.user_code import blaming
 from regraft.world import World
 
+AS_FIRST_RELEASED: dict[str, Any] = {"model.train_chat_tokens": False, "model.experts": False, "model.text_only": True}
+AS_FIRST_RELEASED |= {
+    "model.unused": ["*"],
+    "model.similarity": "cosine",
+    "model.dimensions": 0,
+    "train.router_loss": 0,
+}
+
 
 def make_recipe(path: str | Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> Recipe:
     written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
@@ -74,6 +82,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
     run = Run(str(recipe.output))
     run.protect(sources | task.sources, model)
+    model.check_savable(run.model.resolve())
     for caveat in model.caveats():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
@@ -120,12 +129,14 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
 
 def _pinned(asked: Recipe) -> dict[str, Any]:
     """Settings whose defaults a later release changed. A run goes on with those that it began with."""
-    record = Run(str(asked.output)).record
-    if not (record and isinstance(asked.model, ChatSettings)):
+    if not (record := Run(str(asked.output)).record):
         return {}
-    before = {"train_chat_tokens": False} | record["recipe"]["model"]
-    left_open = type(asked.model).model_fields.keys() - asked.model.model_fields_set
-    return {f"model.{key}": before.get(key) for key in ("max_length", "train_chat_tokens") if key in left_open}
+    before, pinned = AS_FIRST_RELEASED | flatten(record["recipe"]), {}
+    for key in (*AS_FIRST_RELEASED, *["model.max_length"] * isinstance(asked.model, ChatSettings)):
+        group, name = getattr(asked, key.partition(".")[0]), key.partition(".")[2]
+        if name in type(group).model_fields.keys() - group.model_fields_set:
+            pinned[key] = before.get(key)
+    return pinned
 
 
 def _left_to_device(asked: Recipe) -> frozenset[str]:

@@ -9,11 +9,13 @@ import peft
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from regraft.backbone.network import head_names, refuse_missing
+from regraft.backbone.experts import FUSED, expert_weights
+from regraft.backbone.network import head_names, refuse_missing, text_part, trunk_of
 from regraft.backbone.quantize import linear_layers
 from regraft.backbone.settings import AdapterSettings
 from regraft.backbone.source import PEFT_PREFIX, Source
 from regraft.errors import ModelError, SettingsError, summarize
+from regraft.progress import log
 from regraft.world import is_split
 
 ALL_LINEAR = "all-linear"
@@ -25,10 +27,38 @@ def peft_task(network: Any) -> str | None:
     return "CAUSAL_LM" if network.can_generate() else None
 
 
-def fresh_config(
-    network: Any, trunk: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int]
+def attach_fresh(
+    network: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int], experts: bool
 ) -> Any:
-    """Adapts `trunk`, which is `network` without its head. A classifier's head and added tokens train whole."""
+    """Returns PEFT's view of the network."""
+    config = _fresh_config(network, settings, token_ids, blank_ids, experts)
+    try:
+        return peft.get_peft_model(network, config)
+    except (ValueError, TypeError) as error:
+        raise SettingsError(f"adapter.targets: PEFT cannot adapt this model so: {summarize(error)}") from error
+
+
+def _expert_targets(network: Any, trunk: Any, settings: AdapterSettings) -> dict[str, list[str]]:
+    """For each name that is asked for and is a projection of experts, the weights' paths."""
+    inside = {*trunk.modules()}
+    paths = [f"{path}.{name}" for path, module, name in expert_weights(network) if module in inside]
+    found = {}
+    for name in settings.targets or [ALL_LINEAR]:
+        parent, dot, last = name.rpartition(".")
+        endings = (f".{name}", f".{parent}{dot}{FUSED.get(last, last)}")
+        found[name] = [own for own in paths if name == ALL_LINEAR or own.endswith(endings) or f".{name}." in own]
+    if any(found.values()) and (settings.dropout or settings.kind == "dora"):
+        log.warning("PEFT has neither DoRA nor dropout for a mixture's experts, so those are not adapted.")
+        return {}
+    return {name: own for name, own in found.items() if own}
+
+
+def _fresh_config(
+    network: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int], experts: bool
+) -> Any:
+    """Adapts the network without its head and towers. A classifier's head and added tokens train whole."""
+    trunk = text_part(trunk_of(network))
+    of_experts = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
     linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
     ends = [paths[own] for own in (network.get_input_embeddings(), network.get_output_embeddings()) if own is not None]
@@ -39,10 +69,15 @@ def fresh_config(
         if any(is_split(own) or type(own) is not nn.Parameter for own in network.get_submodule(name).parameters()):
             raise SettingsError(f"adapter.modules_to_save: {name} is sharded or quantized, so it cannot train whole.")
     asked = settings.targets or [ALL_LINEAR]
-    names = _named([own for own in asked if own != ALL_LINEAR], [*linear, *ends], "targets")
+    named = [own for own in asked if own != ALL_LINEAR]
+    named = [own for own in named if own not in of_experts or any(path.endswith(f".{own}") for path in linear)]
+    names = _named(named, [*linear, *ends], "targets")
     names = sorted({*names, *(linear if ALL_LINEAR in asked else ())})
-    names = [name for name in names if not any(f"{name}.".startswith(f"{own}.") for own in whole)]
-    if not names:
+    names, weights = (
+        [name for name in sorted(group) if not any(f"{name}.".startswith(f"{own}.") for own in whole)]
+        for group in (names, set().union(*of_experts.values()))
+    )
+    if not (names or weights):
         raise SettingsError("adapter.modules_to_save holds every layer of adapter.targets, so none is left to adapt.")
     if token_ids and (twice := {*ends} & {*names}):
         raise SettingsError(
@@ -59,6 +94,7 @@ def fresh_config(
         use_dora=settings.kind == "dora",
         use_rslora=settings.kind == "rslora",
         target_modules=names,
+        target_parameters=weights or None,
         modules_to_save=[*heads, *whole] or None,
         trainable_token_indices=(tokens or None) if token_ids else None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
@@ -77,8 +113,8 @@ def _named(asked: Iterable[str], known: list[str], key: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def attach_saved(network: Any, source: Source) -> tuple[Any, set[str]]:
-    """Returns PEFT's view of the network, and the names of the weights that the adapter gave it."""
+def attach_saved(network: Any, source: Source) -> tuple[Any, set[str], set[str]]:
+    """Returns PEFT's view of the network, the names of the adapter's weights, and those that found no place."""
     if source.adapter.get("peft_type") != "LORA":
         raise ModelError(f"{source.name} is a {source.adapter.get('peft_type')} adapter. Only LoRA's kinds are read.")
     values, tensors = _fit(network, source)
@@ -87,11 +123,14 @@ def attach_saved(network: Any, source: Source) -> tuple[Any, set[str]]:
             warnings.simplefilter("ignore")  # PEFT only warns of missing weights; we refuse them below.
             adapted = peft.get_peft_model(network, peft.PeftConfig.from_peft_type(**values))
             needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            refuse_missing(source, {name.removeprefix(PEFT_PREFIX) for name in needed} - tensors.keys())
-            peft.set_peft_model_state_dict(adapted, {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()})
+            # PEFT fuses the weights of adapters that have a layer for each expert, so those are judged afterwards.
+            missing = {name.removeprefix(PEFT_PREFIX) for name in needed} - tensors.keys()
+            refuse_missing(source, {name for name in missing if not re.search(r"\.experts\.(base_layer|lora_)", name)})
+            report = peft.set_peft_model_state_dict(adapted, {PEFT_PREFIX + name: own for name, own in tensors.items()})
+            refuse_missing(source, {name for name in report.missing_keys if ".experts." in name and ".lora_" in name})
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         raise ModelError(f"The adapter {source.name} does not fit its base model: {summarize(error)}") from error
-    return adapted, set(tensors)
+    return adapted, set(tensors), {name.removeprefix(PEFT_PREFIX) for name in report.unexpected_keys}
 
 
 def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -100,7 +139,8 @@ def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor
     values = source.adapter | {"inference_mode": False, "init_lora_weights": True}
     if str(source.adapter.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda")):
         values["init_lora_weights"] = source.adapter["init_lora_weights"]  # These were trained on the changed base.
-    tensors, prefix = source.adapter_tensors, f"{network.base_model_prefix}."
+    values, tensors = _across_towers(network, values, source.adapter_tensors)
+    prefix = f"{network.base_model_prefix}."
     had_head = any(name.startswith((prefix, "lm_head.", "embed_out.")) for name in tensors)
     has_head = network.base_model is not network
     if had_head == has_head and (not has_head or values.get("task_type") == peft_task(network)):
@@ -110,20 +150,47 @@ def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor
         for name, tensor in tensors.items()
         if name.startswith(prefix * had_head)
     }
-    present = {name for name, _ in network.named_modules()}
     renamed = {name: tensor for name, tensor in renamed.items() if ".pooler." not in f".{name}" or "lora_" in name}
-    adapted = {match[1] for name in renamed if (match := re.match(r"(.+)\.lora_(embedding_)?A\b", name))}
     listed: list[str] = source.adapter.get("modules_to_save") or []
     whole = [module for module in listed if any(f".{module}." in f".{name}" for name in renamed)]
     tokens = values.get("trainable_token_indices")
     return values | {
         "task_type": None,
-        "target_modules": sorted(adapted & present),
-        "layers_to_transform": None,
-        "layers_pattern": None,
+        **_targets_in(network, renamed, [own.removeprefix(prefix) for own in values.get("target_parameters") or ()]),
         "modules_to_save": whole or None,
         "trainable_token_indices": next(iter(tokens.values())) if isinstance(tokens, dict) else tokens,
     }, renamed
+
+
+def _across_towers(
+    network: Any, values: dict[str, Any], tensors: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A vision-language checkpoint has a class with its towers and one without. Their layers' names differ."""
+    paths = {module: name for name, module in network.named_modules()}
+    text = paths.get(text_part(trunk_of(network)), "")
+    theirs = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")
+    starts = {found[0] for name in tensors if (found := theirs.match(name))}
+    if "language_model" not in text + "".join(starts) or starts == {f"{text}."}:
+        return values, tensors
+    renamed = {theirs.sub(f"{text}." * bool(text), name): own for name, own in tensors.items()}
+    renamed = {name: own for name, own in renamed.items() if not re.search(r"vis(ual|ion)|audio|modal", name)}
+    weights = [theirs.sub("", own) for own in values.get("target_parameters") or ()]
+    tokens = values.get("trainable_token_indices")
+    tokens = {name.rpartition(".")[2]: own for name, own in tokens.items()} if isinstance(tokens, dict) else tokens
+    whole = [theirs.sub("", f"{own}.")[:-1] for own in values.get("modules_to_save") or ()] or None
+    return values | _targets_in(network, renamed, weights) | {
+        "trainable_token_indices": tokens,
+        "modules_to_save": whole,
+    }, renamed
+
+
+def _targets_in(network: Any, tensors: Iterable[str], weights: list[str]) -> dict[str, Any]:
+    """The part of a config that adapts just what `tensors` are for."""
+    adapted = {match[1] for name in tensors if (match := re.match(r"(.+)\.lora_(embedding_)?A\b", name))}
+    layers = {name for name, module in network.named_modules() if hasattr(module, "weight")}
+    layers -= {name for name in layers for own in weights if f".{name}.weight".endswith(f".{own}")}
+    unset = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
+    return {"target_modules": sorted(adapted & layers), "target_parameters": weights or None, **unset}
 
 
 def untie(network: Any, source: Source) -> None:
@@ -165,7 +232,7 @@ def resolve(asked: AdapterSettings, adapted: Any | None, recorded_targets: list[
         modules_to_save=[own for own in config.modules_to_save or () if own not in heads] or None,
     )
     if asked.targets and {t.rpartition(".")[2] for t in asked.targets} == {
-        t.rpartition(".")[2] for t in config.target_modules
+        t.rpartition(".")[2] for t in config.target_modules or ()
     }:
         del given["targets"]
     if asked.modules_to_save and {own.rpartition(".")[2] for own in asked.modules_to_save} - {*heads} == {

@@ -4,13 +4,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import peft
 import torch
 from torch import nn
 
 from regraft.backbone import adapters
-from regraft.backbone.network import head_names, load_network, make_rows, quietly, refuse_missing, trunk_of
-from regraft.backbone.quantize import quantize, round_weights
+from regraft.backbone.experts import use_lean_adapters
+from regraft.backbone.ledger import CheckpointLedger, grouped
+from regraft.backbone.network import (
+    head_names,
+    load_network,
+    make_rows,
+    needing_only_text,
+    quietly,
+    refuse_missing,
+    text_part,
+    tower_weights,
+    trunk_of,
+)
+from regraft.backbone.quantize import dequantize, keep_published, published_as, quantize, round_weights
+from regraft.backbone.saving import copy_processor, narrowable, save_network
 from regraft.backbone.sentence_format import angle_config
 from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
@@ -43,6 +55,7 @@ class Placement:
     new_adapter: bool = False  # Training will attach one, so the weights stay frozen.
     chats: bool = False  # The training data is chats, whose template ends each input.
     merged: bool = False  # Fold any adapter into plain weights.
+    inspecting: bool = False  # What the ledger would refuse is only noted there.
     trust_remote_code: bool = False  # As the user said of the model that this one serves.
 
     @property
@@ -79,10 +92,16 @@ class Backbone(nn.Module):
             for own in tokens
             if own not in self.tokenizer.get_added_vocab() and placement.training and not continued
         ]
-        quantized = settings.quantize or (_quantization(source) if continued else "none")
+        *stacked, whole = source.lineage
+        published = published_as(spec.config)
+        quantized = settings.quantize or (
+            _quantization(source) if continued and source.manifest else published or "none"
+        )
         frozen = continued or placement.new_adapter or not placement.training
         if quantized != "none" and not frozen:
-            raise SettingsError(f"A model.quantize={quantized} base is frozen. To train it, set adapter.rank.")
+            mend = ", or model.quantize=none to train a copy in full precision" * (quantized == published)
+            raise SettingsError(f"A model.quantize={quantized} base is frozen. To train it, set adapter.rank{mend}.")
+        self.experts = (not continued or _reached_experts(source)) if settings.experts is None else settings.experts
         self.quantize = "none" if placement.merged else quantized
         self.base = source.base if continued and source.base and not placement.merged else source
         self.adapter_targets: list[str] | None = source.manifest.get("adapter_targets") if continued else None
@@ -91,15 +110,25 @@ class Backbone(nn.Module):
         bidirectional = getattr(spec.config, "is_causal", True) is False
         if bidirectional:
             spec.config.is_causal = True  # The engine opens the attention, once it knows that this is a decoder.
-        *stacked, whole = source.lineage
         dtype = DTYPES[self.precision if frozen else "fp32"]
         world = placement.world
         _check_sharding(world, spec.config, quantized, bool(continued and source.adapter.get("use_dora")))
+        self.ledger, self.auto = CheckpointLedger(), spec.auto
+        self.stored_dtype: torch.dtype | None = None  # For saving, if it is not the one that it runs in.
+        self.ledger.note_files(source, spec.kind)
+        self.ledger.settle(source, settings.unused, not placement.inspecting)
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
-        mapped = world.sharded and not stacked[continued:]
-        self.network, missing = load_network(
-            whole, spec.auto, spec.config, "auto" if mapped else dtype, settings.trust_remote_code
+        mapped = world.sharded and not (stacked[continued:] or published)
+        self.network, missing, unexpected = load_network(
+            whole, spec.auto, spec.config, "auto" if mapped else dtype, settings.trust_remote_code, placement.device
         )
+        self.ledger.note_network(whole, self.network, unexpected, settings.trust_remote_code)
+        self._rounded_as = published  # The kind of quantization whose values the weights have.
+        changes = placement.merged or not frozen or bool(stacked[continued:]) or quantized != (published or quantized)
+        if getattr(self.network, "is_quantized", False) and changes:
+            dequantize(self.network, whole.name, dtype)
+        elif published:
+            keep_published(self.network, dtype)
         head = (*(f"{name}." for name in head_names(self.network)), "pooler.")
         refuse_missing(whole, {name for name in missing if not name.startswith(head)})
         self.untrained_head = missing if self.network.base_model is not self.network else set()
@@ -107,7 +136,7 @@ class Backbone(nn.Module):
         heads = {weight for name in scoring for weight in self.network.get_submodule(name).float().parameters()}
         self._fit_vocabulary(stacked)
         for adapter in reversed(stacked[continued:]):
-            self._attach(adapter, _quantization(adapter), placement.device, merge=True)
+            self._attach(adapter, _quantization(adapter), _reached_experts(adapter), merge=True)
         self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], placement.training and not continued)
         self.blank_token_ids: list[int] = []  # Never trained in the base, so a new adapter trains their rows too.
         self.template_options: dict[str, Any] = {}
@@ -115,21 +144,23 @@ class Backbone(nn.Module):
             saved = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
             self.template_options = (saved or {}) | settings.chat_template_kwargs
             use_template(self.tokenizer, template, self.template_options)
-        self._attach(source if continued else None, quantized, placement.device, placement.merged)
+        self._attach(source if continued else None, quantized, self.experts, placement.merged)
+        self.ledger.settle(source, settings.unused, not placement.inspecting)
         if world.sharded:
             sharding.shard(self.network, trunk_of(self.network), dtype, world, heads)
-        else:
+        elif not getattr(self.network, "is_quantized", False):
             self.network.to(placement.device)
         self.network.eval()
         self._use_quick_layers()
-        self.engine = Engine(
-            trunk_of(self.network),
-            force_padded=placement.force_padded or self.network.config.is_encoder_decoder,
-            bidirectional=bidirectional if spec.bidirectional is None else spec.bidirectional,
-            autocast=None if self.precision in ("fp32", "int8") else DTYPES[self.precision],
-            max_tokens=placement.max_tokens,
-            world=world,
-        )
+        with needing_only_text(source, self.network):
+            self.engine = Engine(
+                trunk_of(self.network),
+                force_padded=placement.force_padded or self.network.config.is_encoder_decoder,
+                bidirectional=bidirectional if spec.bidirectional is None else spec.bidirectional,
+                autocast=None if self.precision in ("fp32", "int8") else DTYPES[self.precision],
+                max_tokens=placement.max_tokens,
+                world=world,
+            )
         if self.precision == "int8":  # After the probe, whose tolerances are for exact products.
             use_int8(self.engine.trunk)
 
@@ -156,16 +187,16 @@ class Backbone(nn.Module):
         _check_sharding(world, self.network.config, self.quantize, settings.kind == "dora")
         if settings.rank and self.adapted is None:
             was_training = self.network.training
-            config = adapters.fresh_config(
-                self.network, self.engine.trunk.network, settings, self.new_token_ids, self.blank_token_ids
-            )
-            self._adapted = [peft.get_peft_model(self.network, config)]
+            rows = self.new_token_ids, self.blank_token_ids
+            self._adapted = [adapters.attach_fresh(self.network, settings, *rows, self.experts)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
             self.network.train(was_training)
             self._use_quick_layers()
             sharding.split_adapters(self.engine.trunk.network, world)
         elif self.adapted is not None and asked.dropout is not None:
             adapters.set_dropout(self.adapted, asked.dropout)
+        for parameter in tower_weights(self.network):
+            parameter.requires_grad_(False)
         for parameter in self.network.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
@@ -180,6 +211,12 @@ class Backbone(nn.Module):
         """Take off an adapter that was just attached, and so changes nothing yet but the speed."""
         if self.adapted is not None and self.base == self.source:
             self._adapted.pop().unload()
+
+    def round_to(self, precision: str) -> None:
+        """It is then saved in that type, and runs as it did on the values that it is saved with."""
+        self.stored_dtype = DTYPES[precision]
+        for weight in narrowable(self.network):
+            weight.data = weight.data.to(self.stored_dtype).to(weight.dtype)
 
     def caveats(self) -> list[str]:
         """What an adapter's folder cannot tell other libraries."""
@@ -198,33 +235,40 @@ class Backbone(nn.Module):
         if self.adapted is None:
             if self.quantize != "none":
                 raise ModelError("A quantized model with no adapter has nothing of its own to save.")
-            self.network.save_pretrained(folder)
-            return {"base": {"name": self.base.name, "revision": self.base.revision}}
+            save_network(self.network, folder, self.stored_dtype)
+            copy_processor(self.source, self.network, folder)
+            base = {"name": self.base.name, "revision": self.base.revision}
+            return {"base": base, "published_dtype": self.source.published_dtype}
         base = self.base.reference(final)
         config = self.adapted.peft_config["default"]
         config.base_model_name_or_path, config.revision = self.base.name, self.base.revision
         self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
-        return {"base": base, "adapter_targets": self.adapter_targets}
+        return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
 
     def _use_quick_layers(self) -> None:
+        use_lean_adapters(self.network)
         if not self.placement.world.sharded:
             use_quick_lora(self.network)
             use_quick_products(self.network)
 
-    def _attach(self, adapter: Source | None, quantized: str, device: torch.device, merge: bool) -> None:
+    def _attach(self, adapter: Source | None, quantized: str, experts: bool, merge: bool) -> None:
         """Make the base what `adapter` was trained on, and then attach it or fold it in."""
-        if quantized != "none" and merge:
-            round_weights(trunk_of(self.network), quantized)
-        elif quantized != "none":
-            quantize(self.network, trunk_of(self.network), quantized, device)
+        layers = text_part(trunk_of(self.network))
+        if merge and quantized not in ("none", self._rounded_as):
+            round_weights(layers, quantized, experts)
+        elif not (merge or quantized == "none" or getattr(self.network, "is_quantized", False)):
+            quantize(self.network, layers, quantized, self.placement.device, experts)
         if adapter is None:
             return
         if merge:
             adapters.untie(self.network, adapter)
-        adapted, given = adapters.attach_saved(self.network, adapter)
+        adapted, given, unread = adapters.attach_saved(self.network, adapter)
         self.untrained_head -= given
+        self.ledger.tensors_used += len(given) - len(unread)
+        self.ledger.not_understood += grouped(unread)
         if merge:
             adapted.merge_and_unload().requires_grad_(True)
+            self._rounded_as = None
         else:
             self._adapted = [adapted]
 
@@ -274,6 +318,11 @@ def _has_adapter_of(source: Source, kind: str) -> bool:
 
 def _quantization(source: Source) -> str:
     return str(source.manifest.get("settings", {}).get("quantize") or "none")
+
+
+def _reached_experts(adapter: Source) -> bool:
+    """The first release's adapters did not."""
+    return bool(adapter.manifest.get("experts", not adapter.manifest))
 
 
 def find_tokenizer(source: Source, settings: ModelSettings) -> tuple[Any, str]:

@@ -76,6 +76,13 @@ class Model(nn.Module, ABC):
         """Where the saved model would give other results in other libraries."""
         return []
 
+    def replays(self) -> list[Callable[[Path], None]]:
+        """Checks of an exported folder in other libraries, besides transformers."""
+        return []
+
+    def check_savable(self, final: Path) -> None:
+        """Try all of saving but the weights, so that a failure comes before the training."""
+
     def save(self, folder: str | Path) -> None:
         """Write a folder that `regraft.load` opens: a Hugging Face folder, or with an adapter a PEFT folder.
 

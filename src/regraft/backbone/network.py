@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from regraft.backbone.settings import ModelSettings
 from regraft.backbone.source import Source
-from regraft.errors import ModelError, summarize
+from regraft.errors import ModelError, RegraftError, summarize
 from regraft.progress import is_verbose
 
 
@@ -33,6 +33,20 @@ def quietly() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def needing_only_text(source: Source, network: Any) -> Iterator[None]:
+    """Around a network's first runs, in which any architecture may fail in any way."""
+    try:
+        yield
+    except (RegraftError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"{source.name} is a {type(network).__name__}, which gives no states for token ids alone "
+            f"({type(error).__name__}: {summarize(error)})."
+        ) from error
 
 
 @quietly()
@@ -71,8 +85,23 @@ def trunk_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def load_network(source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool) -> tuple[Any, set[str]]:
-    """The network in evaluation mode, and the names of the weights that the checkpoint lacks."""
+def language_class(config: Any, text_only: bool) -> Any | None:
+    """The class that gives a language model's logits. That of a vision-language checkpoint keeps its towers."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if config.is_encoder_decoder:
+        return None
+    if causal and (text_only or causal.__name__ in (config.architectures or ())):
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return causal and transformers.AutoModelForCausalLM
+
+
+def load_network(
+    source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool, device: torch.device
+) -> tuple[Any, set[str], set[str]]:
+    """The network in evaluation mode, the weights that the checkpoint lacks, and those that it has besides."""
+    source.fetch_weights()
     try:
         network, report = auto.from_pretrained(
             source.name,
@@ -82,13 +111,15 @@ def load_network(source: Source, auto: Any, config: Any, dtype: torch.dtype | st
             trust_remote_code=trust,
             weights_only=True,
             output_loading_info=True,
+            **({"device_map": {"": device}} if getattr(config, "quantization_config", None) else {}),
         )
     except Exception as error:  # Safetensors, pickle, the hub and the model's own code each have theirs.
-        raise ModelError(f"Cannot load the weights of {source.name}: {summarize(error)}") from error
+        offline = " HF_HUB_OFFLINE is set, and they are not in the cache." * ("pytorch_model.bin" in source.not_cached)
+        raise ModelError(f"Cannot load the weights of {source.name}: {summarize(error)}{offline}") from error
     for name, module in list(network.named_modules()):
         if type(module) is NewGELUActivation:  # GPT-2's formula, in one pass over memory and not eight.
             network.set_submodule(name, torch.nn.GELU("tanh"))
-    return network.eval(), set(report["missing_keys"])
+    return network.eval(), set(report["missing_keys"]), set(report["unexpected_keys"])
 
 
 def refuse_missing(source: Source, missing: set[str]) -> None:
@@ -100,7 +131,42 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
 def trunk_of(network: Any) -> Any:
     """The part that the engine runs."""
     whole = network.base_model
+    if whole is network and network.can_generate():  # It holds a whole language model, as Llama 4 does.
+        return getattr(network, "language_model", network).get_decoder()
     return whole.get_encoder() if whole is not network and network.config.is_encoder_decoder else whole
+
+
+def text_part(trunk: Any) -> Any:
+    """Without any towers for images and sound."""
+    is_composite = trunk.config.get_text_config() is not trunk.config
+    return next(
+        (getattr(trunk, n) for n in ("language_model", "text_model") if is_composite and hasattr(trunk, n)), trunk
+    )
+
+
+def tower_weights(network: Any) -> set[torch.nn.Parameter]:
+    """Those that text never reaches."""
+    trunk = trunk_of(network)
+    if text_part(trunk) is not trunk:
+        return {*trunk.parameters()} - {*text_part(trunk).parameters()}
+    return {*network.parameters()} - {*getattr(network, "language_model", network).parameters()}
+
+
+@torch.no_grad()
+def remove_layers(trunk: Any, count: int) -> None:
+    """Those after the first `count`. A last norm, which earlier states never went through, is made to do the least."""
+    config = trunk.config.get_text_config()
+    depth, config.num_hidden_layers = config.num_hidden_layers, count
+    for module in text_part(trunk).modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == depth:
+            del module[count:]
+            break
+    for key, value in vars(config).items():
+        if isinstance(value, list) and len(value) == depth and "layer" in key:
+            setattr(config, key, value[:count])
+    if (norm := getattr(text_part(trunk), "norm", None)) is not None:
+        norm.weight.fill_(0)
+        norm.weight.fill_(0 if norm(torch.ones_like(norm.weight)).any() else 1)  # Gemma's adds one to its weights.
 
 
 def head_names(network: Any) -> list[str]:

@@ -59,7 +59,7 @@ def export_onnx(model: Any, folder: Path) -> float:
             if not error <= TOLERANCE * max(1.0, float(np.abs(expected).max())):
                 raise ModelError(f"ONNX Runtime's outputs differ from the model's by {error:.1e}. Nothing is written.")
             difference = max(difference, error)
-        model.write_tokenizer(draft)
+        model.write_tokenizer(draft, model.max_length)
         graph = {"inputs": list(sample), "output": output}
         write_manifest(draft, {"kind": model.kind, "settings": model.saved_settings(), "onnx": graph})
     return difference

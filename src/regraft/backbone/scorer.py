@@ -115,6 +115,8 @@ class Scorer(TextModel):
 
     def caveats(self) -> list[str]:
         found, config = self.backbone.caveats(), self.backbone.network.config
+        if self.max_length < self.backbone.tokenizer.model_max_length < 1e9 and self.backbone.placement.merged:
+            found.append(f"Inputs are cut to {self.max_length} tokens here. Give other libraries that max_length.")
         if self.head is not None:
             found.append(
                 f"No transformers class has this head ({self.pooling} pooling on {config.model_type}), so plain "

@@ -1,5 +1,6 @@
 """Reads and writes the files by which sentence-transformers describes an embedder."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,15 +8,16 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.source import Source
+from regraft.backbone.stages import STAGES, Dense, Normalize, Stage
 from regraft.backbone.text.chat import ChatTemplate
 from regraft.backbone.text.encoder import split_prompt
 from regraft.errors import ModelError, summarize
 from regraft.files import write_json
-from regraft.progress import log
+from regraft.settings import flatten
 
 # Ours, then its name there, then the flag that older releases use, in the order in which they are joined.
 POOLING_NAMES = (
@@ -28,53 +30,19 @@ POOLING_NAMES = (
 )
 
 
-class Stage(nn.Module):
-    """A step after pooling. Its class and parameters are named as in sentence-transformers."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__()
-        self.config = config
-
-
-class Normalize(Stage):
-    def forward(self, vectors: Tensor) -> Tensor:
-        return nn.functional.normalize(vectors, dim=-1)
-
-
-class LayerNorm(Stage):
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config)
-        self.norm = nn.LayerNorm(config["dimension"])
-
-    def forward(self, vectors: Tensor) -> Tensor:
-        return torch.as_tensor(self.norm(vectors))
-
-
-class Dropout(Stage):
-    def forward(self, vectors: Tensor) -> Tensor:
-        return nn.functional.dropout(vectors, self.config.get("dropout", 0.2), self.training)
-
-
-class Dense(Stage):
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config)
-        inputs, outputs = config["in_features"], config["out_features"]
-        path = config.get("activation_function", "torch.nn.Tanh")
-        activation = getattr(nn, path.rpartition(".")[2], None)
-        if not (path.startswith("torch.nn.") and isinstance(activation, type) and issubclass(activation, nn.Module)):
-            raise ModelError(f"A dense layer's activation must be one of torch.nn, not {path}.")
-        self.linear = nn.Linear(inputs, outputs, bias=config.get("bias", True))
-        self.activation_function = activation()
-        self.residual: nn.Module | None = None
-        if config.get("use_residual"):
-            self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
-
-    def forward(self, vectors: Tensor) -> Tensor:
-        result: Tensor = self.activation_function(self.linear(vectors))
-        return result if self.residual is None else result + self.residual(vectors)
-
-
-STAGES: dict[str, type[Stage]] = {stage.__name__: stage for stage in (Dense, Dropout, LayerNorm, Normalize)}
+TRANSFORMER_FILES = [
+    f"sentence_{own}_config.json"
+    for own in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+DESCRIBING_FILES = ("modules.json", "config_sentence_transformers.json")
+SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+# Of the Transformer module, the keys that we read, or that change no vector.
+READ = re.compile(
+    r"max_seq_length|do_lower_case|(query|document)_length|unpad_inputs|backend|transformer_task|modality_config\..*"
+    r"|module_output_name|processing_kwargs\.((text|common)\.(max_length|padding|pad_to_multiple_of)|chat_template\.add_generation_prompt|(image|audio|video)\..*)"
+    r"|(tokenizer_args|processor_kwargs)\.(model_max_length|padding_side|use_fast)"
+    r"|\w+args\.(trust_remote_code|(torch_)?dtype|attn_implementation|add_pooling_layer|use_cache|revision)"
+)
 
 
 @dataclass
@@ -86,6 +54,9 @@ class Description:
     default_prompt: str = ""  # For a text that is given no role.
     pool_prompt: bool = True
     lowercase: bool = False
+    named_prompts: dict[str, str] = field(default_factory=dict)  # Besides those of the two roles.
+    default_name: str | None = None
+    lengths: dict[str, int] = field(default_factory=dict)  # Of a role that has a limit of its own.
 
 
 def describe(source: Source) -> Description:
@@ -100,33 +71,76 @@ def describe(source: Source) -> Description:
             f"top, then Pooling, then any of {', '.join(STAGES)}."
         )
     pooling = _require(source, f"{modules[1]['path']}/config.json")
-    transformer = source.json("sentence_bert_config.json") or {}
+    transformer = _transformer_config(source)
     if "message" in transformer.get("modality_config", {}):
         raise ModelError(f"{source.name} puts each text through a chat template, which embedders here do not.")
+    task = transformer.get("transformer_task", "feature-extraction")
+    output = flatten(transformer).get("modality_config.text.method_output_name", "last_hidden_state")
+    if (task, output) != ("feature-extraction", "last_hidden_state"):
+        raise ModelError(f"{source.name} pools the {output} of a transformer_task of {task}, and not the last states.")
     general = source.json("config_sentence_transformers.json") or {}
-    prompts = {name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt}
+    prompts = {name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt is not None}
     default = prompts.get(general.get("default_prompt_name"), "")
-    document = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), default)
-    for key in ("truncate_dim", "query_length", "document_length"):
-        if value := general.get(key) or transformer.get(key):
-            mend = "dimensions" if key == "truncate_dim" else "model.max_length"
-            log.warning("%s has %s=%s, which is not applied here. Use %s for that.", source.name, key, value, mend)
+    documents = [prompts[name] for name in ("document", "passage", "corpus") if name in prompts]
+    similarity = (general.get("similarity_fn_name") or "cosine").replace("dot_product", "dot")
+    if similarity not in SIMILARITIES:
+        raise ModelError(f"{source.name} has similarity_fn_name={similarity}. Supported are {', '.join(SIMILARITIES)}.")
     settings = {
-        "pooling": _read_pooling(pooling),
+        "pooling": _read_pooling(source, pooling),
         "max_length": length_limit(source),
         "add_eos": False,
-        "prompts": {"query": prompts.get("query", default), "document": document},
+        "prompts": {
+            "query": prompts.get("query", default),
+            "document": next(filter(None, documents), "" if documents else default),
+        },
+        "similarity": similarity,
+        "dimensions": general.get("truncate_dim") or 0,
     }
-    stages = [{"type": kind, "path": module["path"]} for kind, module in zip(kinds[2:], modules[2:], strict=True)]
-    lowercase = transformer.get("do_lower_case", False)
-    return Description(settings, stages, default, pooling.get("include_prompt", True), lowercase)
+    return Description(
+        settings,
+        [{"type": kind, "path": module["path"]} for kind, module in zip(kinds[2:], modules[2:], strict=True)],
+        default,
+        pooling.get("include_prompt", True),
+        transformer.get("do_lower_case", False),
+        {name: prompt for name, prompt in prompts.items() if name not in ("query", "document")},
+        general.get("default_prompt_name"),
+        {
+            role: own
+            for role in ("query", "document")
+            if (own := transformer.get(f"{role}_length")) and not _forced_length(transformer)
+        },
+    )
+
+
+def unread_keys(source: Source) -> list[str]:
+    """Those that sentence-transformers would go by, and we do not."""
+    if not source.file("modules.json"):
+        return []
+    config = source.json("config.json") or {}
+    changes_nothing = {
+        f"{group}.{key}": own for group in ("config_args", "config_kwargs") for key, own in config.items()
+    }
+    changes_nothing |= {"processing_kwargs.text.truncation": True, "processing_kwargs.text.add_special_tokens": True}
+    given = flatten(_transformer_config(source)).items()
+    return [key for key, own in given if own not in (None, {}, changes_nothing.get(key)) and not READ.fullmatch(key)]
 
 
 def length_limit(source: Source) -> int | None:
     """Earlier releases record it in a file of their own, and later ones in the tokenizer's."""
-    own = (source.json("sentence_bert_config.json") or {}).get("max_seq_length")
-    limit: int | None = own or (source.json("tokenizer_config.json") or {}).get("model_max_length")
+    own = flatten(transformer := _transformer_config(source))
+    keys = ("tokenizer_args.model_max_length", "processor_kwargs.model_max_length", "max_seq_length")
+    limit: int | None = _forced_length(transformer) or next(filter(None, map(own.get, keys)), None)
+    limit = limit or (source.json("tokenizer_config.json") or {}).get("model_max_length")
     return limit if limit and limit < 1e9 else None
+
+
+def _forced_length(transformer: dict[str, Any]) -> int | None:
+    own = flatten(transformer)
+    return own.get("processing_kwargs.common.max_length") or own.get("processing_kwargs.text.max_length")
+
+
+def _transformer_config(source: Source) -> dict[str, Any]:
+    return next(filter(None, map(source.json, TRANSFORMER_FILES)), {})
 
 
 def is_cross_encoder(source: Source) -> bool:
@@ -151,7 +165,7 @@ def pair_template(source: Source, tokenizer: Any) -> str:
     others = {module["type"].rpartition(".")[2] for module in source.json("modules.json") or ()}
     if others := others - {"Transformer", "LogitScore"}:
         raise ModelError(f"{source.name} is a cross-encoder with {', '.join(sorted(others))}, which is not supported.")
-    transformer = source.json("sentence_bert_config.json") or {}
+    transformer = _transformer_config(source)
     general = source.json("config_sentence_transformers.json") or {}
     prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name"))
     if "message" not in transformer.get("modality_config", {}):
@@ -183,7 +197,15 @@ def _describe_angle(source: Source) -> Description:
 
 
 def load_stage(source: Source, kind: str, path: str) -> Stage:
-    stage = STAGES[kind]({} if kind == "Normalize" else _require(source, f"{path}/config.json"))
+    config = (
+        (source.json(f"{path}/config.json") or {}) if kind == "Normalize" else _require(source, f"{path}/config.json")
+    )
+    for key in ("module_input_name", "module_output_name"):
+        if config.get(key) not in (None, "sentence_embedding"):
+            raise ModelError(
+                f"{source.name}: {path} has {key}={config[key]}, and only the pooled vector is taken here."
+            )
+    stage = STAGES[kind]({} if kind == "Normalize" else config)
     if stage.state_dict():
         try:
             stage.load_state_dict(source.tensors(f"{path}/model.safetensors", f"{path}/pytorch_model.bin"))
@@ -192,13 +214,17 @@ def load_stage(source: Source, kind: str, path: str) -> Stage:
     return stage
 
 
-def write(folder: Path, described: Description, stages: Sequence[Stage], width: int) -> list[dict[str, str]]:
-    """Write the files for a backbone of `width`. Returns where `stages` went."""
+def write(
+    folder: Path, described: Description, stages: Sequence[Stage], width: int, whole_width: int
+) -> list[dict[str, str]]:
+    """Write the files for a backbone of `width`, and stages that give `whole_width`. Returns where `stages` went."""
     settings = described.settings
     parts = settings["pooling"].replace("cls_", "cls+").split("+")
     before = [_averaging(settings["pooling"], width)] if "cls_" in settings["pooling"] else []
-    # Our vectors have unit length unless asked otherwise, so they must there too.
-    after = [] if stages and isinstance(stages[-1], Normalize) else [Normalize({})]
+    after: list[Stage] = [_fixed(torch.eye(settings["dimensions"], whole_width))] if settings["dimensions"] else []
+    # For a cosine our vectors have unit length, so they must there too.
+    if settings["similarity"] == "cosine" and (after or not (stages and isinstance(stages[-1], Normalize))):
+        after.append(Normalize({}))
     modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
     for stage in (*before, *stages, *after):
         path = f"{len(modules)}_{type(stage).__name__}"
@@ -215,20 +241,27 @@ def write(folder: Path, described: Description, stages: Sequence[Stage], width: 
     write_json(folder / "modules.json", listed)
     write_json(folder / "1_Pooling/config.json", _pooling_config(parts, width, described.pool_prompt))
     transformer = {"max_seq_length": settings["max_length"], "do_lower_case": described.lowercase}
+    transformer |= {f"{role}_length": limit for role, limit in described.lengths.items()}
     write_json(folder / "sentence_bert_config.json", transformer)
-    prompts = {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
-    default = {"default": described.default_prompt} if described.default_prompt else {}
-    general = {"prompts": prompts | default, "default_prompt_name": next(iter(default), None)}
-    write_json(folder / "config_sentence_transformers.json", general | {"similarity_fn_name": "cosine"})
+    prompts = described.named_prompts | {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
+    name = described.default_name
+    if prompts.get(name, "") != described.default_prompt:
+        prompts[name := "default"] = described.default_prompt
+    general = {"prompts": prompts, "default_prompt_name": name, "similarity_fn_name": settings["similarity"]}
+    general |= {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {}
+    write_json(folder / "config_sentence_transformers.json", general)
     return modules[2 + len(before) :][: len(stages)]
 
 
-def _read_pooling(config: dict[str, Any]) -> str:
+def _read_pooling(source: Source, config: dict[str, Any]) -> str:
     if "pooling_mode" not in config:
         return "+".join(ours for ours, _, flag in POOLING_NAMES if config.get(flag)) or "mean"
     modes = config["pooling_mode"]
     names = {theirs: ours for ours, theirs, _ in POOLING_NAMES}
-    return "+".join(names[mode] for mode in ([modes] if isinstance(modes, str) else modes))
+    modes = [modes] if isinstance(modes, str) else modes
+    if odd := set(modes) - names.keys():
+        raise ModelError(f"{source.name} has pooling_mode={min(odd)}, which is not supported.")
+    return "+".join(names[mode] for mode in modes)
 
 
 def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str, Any]:
@@ -244,7 +277,10 @@ def _averaging(pooling: str, width: int) -> Dense:
     """`cls_mean` and `cls_max` have no name there, but are two poolings side by side, then a fixed dense layer."""
     same = torch.eye(width)
     blocks = [torch.cat([same, same], 1) / 2 if "cls_" in part else same for part in pooling.split("+")]
-    weight = torch.block_diag(*blocks)
+    return _fixed(torch.block_diag(*blocks))
+
+
+def _fixed(weight: Tensor) -> Dense:
     sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
     with torch.random.fork_rng([]):
         dense = Dense(sizes | {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"})

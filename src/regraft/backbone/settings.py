@@ -35,9 +35,21 @@ class ModelSettings(OpeningSettings):
     )
     dropout: float | None = Field(None, ge=0, lt=1, description="Every dropout in the backbone.")
     quantize: Literal["none", "nf4", "int8"] | None = Field(
-        None, description="For a frozen base; training it needs an adapter. Default: as the adapter was trained."
+        None,
+        description="For a frozen base; training it needs an adapter. "
+        "Default: as the adapter was trained, or as the base is published.",
     )
     new_tokens: list[Annotated[str, Field(min_length=1)]] = Field([], description="Tokens to add and train.")
+    experts: bool | None = Field(
+        None,
+        description="LoRA and quantization reach a mixture's experts. Default: as an adapter was trained, else true.",
+    )
+    unused: list[str] | str = Field([], description="Tensors and config keys of the checkpoint to go on without.")
+
+    @field_validator("unused")
+    @classmethod
+    def _as_list(cls, names: list[str] | str) -> list[str]:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
 
 class PooledSettings(ModelSettings):
@@ -81,7 +93,7 @@ class AdapterSettings(Settings):
     targets: list[str] | str | None = Field(
         None,
         description="Names of layers to adapt, which may be the embeddings or the output layer. "
-        "Default: `all-linear`, which stands for the trunk's linear ones.",
+        "Default: `all-linear`, which stands for the trunk's linear ones and its experts.",
     )
     modules_to_save: list[str] | str | None = Field(None, description="Names of modules to train whole beside it.")
 

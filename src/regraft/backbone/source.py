@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,13 @@ from typing import Any
 
 import torch
 import xxhash
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from regraft.backbone.folders import FORMAT, MANIFEST
+from regraft.backbone import hub
+from regraft.backbone.folders import FORMAT, MANIFEST, damaged_weights
 from regraft.errors import ModelError, SettingsError, summarize
 from regraft.files import read_json, read_versioned
-from regraft.progress import log
 
 PEFT_PREFIX = "base_model.model."
 
@@ -28,6 +27,7 @@ class Source:
     name: str  # A hub id, or an absolute path.
     revision: str | None = None  # On the hub, always a commit.
     _fetched: dict[str, Path | None] = field(default_factory=dict, compare=False, repr=False)
+    not_cached: list[str] = field(default_factory=list, compare=False, repr=False)  # Offline, these may yet exist.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Source":
@@ -39,11 +39,10 @@ class Source:
         elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ModelError(f"There is no model folder {name}.")
         else:
-            try:
-                source = cls(name, revision)
-                config = next(filter(None, map(source.file, ("config.json", "adapter_config.json", MANIFEST))), None)
-            except ModelError as error:
-                raise ModelError(f"{name} is neither a folder nor a model that the hub gives. {error}") from None
+            source = cls(name, revision)
+            config = next(filter(None, map(source.file, ("config.json", "adapter_config.json", MANIFEST))), None)
+            if config is None and source.not_cached:
+                raise ModelError(f"{name} is neither a folder nor in the hub's cache, and HF_HUB_OFFLINE is set.")
             if config is None:
                 raise ModelError(f"{name} is neither a folder nor a model that the hub gives.")
             source = cls(name, config.parent.name)
@@ -56,24 +55,26 @@ class Source:
             local = Path(self.name, path)
             return local if local.is_file() else None
         if path not in self._fetched:
-            self._fetched[path] = self._fetch(path)
+            try:
+                self._fetched[path] = hub.fetch(self.name, path, self.revision)
+            except hub.NotCached:  # The checkpoint's ledger judges that.
+                self._fetched[path] = None
+                self.not_cached.append(path)
         return self._fetched[path]
 
-    def _fetch(self, path: str) -> Path | None:
-        try:
-            known = self.revision and try_to_load_from_cache(self.name, path, revision=self.revision)
-            if known and re.fullmatch("[0-9a-f]{40}", str(self.revision)):  # A commit's files cannot change.
-                return Path(known) if isinstance(known, str) else None
-            return Path(hf_hub_download(self.name, path, revision=self.revision))
-        except RemoteEntryNotFoundError:
-            return None
-        except LocalEntryNotFoundError as error:
-            answered = isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code < 500
-            if path == "modules.json" and not answered:  # A mirror may answer "not found" in a form of its own.
-                log.warning("The hub is out of reach, so any pooling or prompts of %s may be missed.", self.name)
-            return None
-        except Exception as error:  # The hub's client has no common base for its errors.
-            raise ModelError(f"Cannot fetch {path}: {summarize(error)}") from error
+    def fetch_weights(self) -> None:
+        """Before transformers looks for them, since it takes some failures for an absence."""
+        self.file("generation_config.json")
+        names = (own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json"))
+        found = next(filter(self.file, names), "")
+        if self.revision and found.endswith(".json"):
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(self.file, set(self.json(found)["weight_map"].values())))
+
+    @cached_property
+    def damaged(self) -> list[str]:
+        """The files of weights that are not as regraft saved them."""
+        return [] if self.revision else damaged_weights(Path(self.name))
 
     def part(self, folder: str) -> "Source":
         """The model in one of this model's own folders."""
@@ -153,6 +154,13 @@ class Source:
         if base == self or reference.get("fingerprint", base.fingerprint) != base.fingerprint:
             raise ModelError(f"The weights in {base.name} are no longer those that {self.name} was trained on.")
         return base
+
+    @property
+    def published_dtype(self) -> str:
+        """Of the checkpoint that this one goes back to. Whole weights are trained and saved in fp32."""
+        whole = self.lineage[-1]
+        config = whole.json("config.json") or {}
+        return str(whole.manifest.get("published_dtype") or config.get("dtype") or config.get("torch_dtype"))
 
     @property
     def lineage(self) -> list["Source"]:

@@ -1,11 +1,13 @@
 """A model that is one backbone with its tokenizer, under whatever reads its states."""
 
 from abc import abstractmethod
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import FilesWriter, Model
+from regraft.backbone.network import quietly
 from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
 from regraft.backbone.text.encoder import TextEncoder
@@ -13,15 +15,24 @@ from regraft.backbone.text.templates import with_defaults
 from regraft.backbone.text.tokenizer import save_tokenizer
 from regraft.engine import sharding
 from regraft.engine.engine import Engine
+from regraft.errors import ModelError, RegraftError, summarize, system_failure
+from regraft.files import scratch_folder
 from regraft.tokens import Tokens
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
-NOT_SAVED |= {"chat_template", "train_chat_tokens"}  # The tokenizer holds the first.
+NOT_SAVED |= {
+    "chat_template",
+    "train_chat_tokens",
+    "experts",
+    "unused",
+    "text_only",
+}  # The files themselves tell these.
 
 
 class TextModel(Model):
     onnx_output: ClassVar[str | None] = None  # The name of the graph's output, if it can be exported as one.
+    limits_its_tokenizer: ClassVar[bool] = True  # Whether one that has no limit is saved with the model's.
 
     backbone: Backbone
     encoder: TextEncoder
@@ -30,6 +41,10 @@ class TextModel(Model):
     @abstractmethod
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         """Write all but the backbone's weights and tokenizer. Returns what the manifest needs to read it back."""
+
+    @abstractmethod
+    def check_sequences(self) -> list[Tokens]:
+        """`check_inputs` as the network is given them."""
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -63,15 +78,31 @@ class TextModel(Model):
             "adapter_base": backbone.base.name if backbone.adapted and backbone.base else None,
             "dtype": str(backbone.network.dtype).removeprefix("torch."),
             "max_tokens": engine.max_tokens,
+            **{f"ledger.{key}": value for key, value in asdict(backbone.ledger).items()},
         }
 
     def prepare_for_training(self, adapter: AdapterSettings | None = None, recompute: bool = False) -> AdapterSettings:
         return self.backbone.prepare_for_training(adapter or AdapterSettings(), recompute)
 
-    def write_tokenizer(self, folder: Path) -> None:
+    def check_savable(self, final: Path) -> None:
+        if self.backbone.adapted is not None:
+            self.backbone.base.reference(final)
+        with scratch_folder() as folder, quietly():
+            try:
+                self.backbone.network.config.save_pretrained(folder)
+                self._write_parts(folder)
+                self.write_tokenizer(folder)
+            except Exception as error:  # Configs and tokenizers each check themselves in their own ways.
+                if isinstance(error, RegraftError) or system_failure(error):
+                    raise
+                raise ModelError(f"{self.source.name} could not be saved after training: {summarize(error)}") from error
+
+    def write_tokenizer(self, folder: Path, limit: int | None = None) -> None:
         tokenizer = self.backbone.tokenizer
+        if self.limits_its_tokenizer and tokenizer.model_max_length > 1e9:
+            limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
-        save_tokenizer(tokenizer, folder, self.encoder.frame, self.max_length, template)
+        save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template)
 
     def counted(self, sequences: list[Tokens]) -> list[Tokens]:
         self.texts_cut += sum(sequence.cut for sequence in sequences)

@@ -77,6 +77,7 @@ class Engine:
         self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self._random_in_training = True
+        self._trained: list[Tokens] | None = None
 
     def prepare_for_training(self) -> None:
         """Call once adapters are attached, since they may bring dropout of their own."""
@@ -104,17 +105,35 @@ class Engine:
         finally:
             self.max_tokens = budget
 
+    @contextmanager
+    def noting_trained(self) -> Iterator[list[Tokens]]:
+        """Yield a list that gains each sequence which is mapped with a gradient."""
+        self._trained = []
+        try:
+            yield self._trained
+        finally:
+            self._trained = None
+
     def map(
-        self, sequences: Sequence[Tokens], read: Reader, layers: Sequence[int] | None = None, longest: int | None = None
+        self,
+        sequences: Sequence[Tokens],
+        read: Reader,
+        layers: Sequence[int] | None = None,
+        longest: int | None = None,
+        routers: bool = False,
     ) -> Tensor:
         """[sequences, ...]: what `read` makes of each sequence's states after `layers` (default: the last).
 
         With `longest`, each result may have a length of its own, and is filled up to that one with zeros.
+        With `routers`, a mixture's router logits stand for the states, with a layer for each router.
         The result is differentiable, in the memory of one micro-batch: if there are several, they
         are replayed in the backward pass, with the random state that they first had.
         Every process must ask for the same sequences. Each computes its part, and gets the whole result.
         """
         places = list(range(len(sequences)))
+        if self._trained is not None and torch.is_grad_enabled():
+            self._trained += sequences
+        run = self.trunk.router_logits if routers else partial(self._states, layers)
         self.padded_tokens += len(sequences) * max(map(len, sequences))
         if self._deterministic:
             distinct: dict[Tokens, int] = {}
@@ -134,7 +153,7 @@ class Engine:
         results = []
         for number in range(count):
             members, call = calls[number] if number < len(calls) else self._plan(sequences, [shortest])[0]
-            work = partial(self._read, [sequences[i] for i in members], call, read, layers, longest)
+            work = partial(self._read, [sequences[i] for i in members], call, read, run, longest)
             if torch.is_grad_enabled() and number < replayed:
                 # The reentrant kind builds no graph until it replays. The other's graphs, small as they are,
                 # pin the heap. It needs an input that wants a gradient, and keeps that device's random state.
@@ -153,18 +172,20 @@ class Engine:
         with self.trunk.autocasting():
             return network(**call.arguments)
 
+    def _states(self, layers: Sequence[int] | None, call: Pass) -> Tensor:
+        early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
+        return self.trunk.run_until(call, layers[0]) if layers and early else self.trunk.run(call, layers)
+
     def _read(
         self,
         sequences: Sequence[Tokens],
         call: Pass,
         read: Reader,
-        layers: Sequence[int] | None,
+        run: Callable[[Pass], Tensor],
         longest: int | None,
         anchor: Tensor | None,
     ) -> Tensor:
-        early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
-        states = self.trunk.run_until(call, layers[0]) if layers and early else self.trunk.run(call, layers)
-        found = read(Hidden(states, sequences, call.paths))
+        found = read(Hidden(run(call), sequences, call.paths))
         if len(found) != len(sequences):
             raise ValueError(f"`read` must give a result for each of {len(sequences)} sequences, not {len(found)}.")
         if longest is not None:

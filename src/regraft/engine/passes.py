@@ -94,6 +94,12 @@ class Trunk:
         states = [output.last_hidden_state if i == self.depth else output.hidden_states[i] for i in layers]
         return torch.cat([_flat(state) for state in states], 1)
 
+    def router_logits(self, call: Pass) -> Tensor:
+        """[tokens, routers, experts]"""
+        with self.autocasting():
+            found = self.network(**call.arguments, output_router_logits=True).router_logits
+        return torch.stack([own.reshape(call.size, -1).float() for own in found], 1)
+
     def run_until(self, call: Pass, layer: int) -> Tensor:
         """`run(call, [layer])`, without computing the later layers. The probe tells whether that is right."""
         lists = (m for m in self.network.modules() if isinstance(m, nn.ModuleList) and len(m) == self.depth)

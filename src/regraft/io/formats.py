@@ -1,9 +1,11 @@
 """Streams the rows of one file, in the format that its name says."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
+from typing import IO
 from zlib import error as ZlibError
 
 import pyarrow as pa
@@ -12,11 +14,21 @@ import pyarrow.parquet as pq
 from regraft.errors import DataError, summarize
 from regraft.io.cells import plain
 from regraft.io.grids import read_separated, read_sheet
-from regraft.io.records import Record, format_of, open_file, open_text, read_lines
+from regraft.io.records import (
+    MAX_ROW_CHARACTERS,
+    Record,
+    format_of,
+    open_file,
+    open_text,
+    read_lines,
+    too_large,
+    within_limit,
+)
 from regraft.io.settings import FileSettings
 
 MAX_DEPTH = 64
-MAX_JSON_CHARACTERS = 1 << 30
+MAX_JSON_BYTES = 1 << 30
+MARK = re.compile(r"\s*(.?)\s*")  # What stands before an item of an array.
 TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
 USUAL = FileSettings()
 
@@ -69,28 +81,70 @@ def _read_json(path: Path, settings: FileSettings) -> Iterator[Record]:
     if not start.startswith("[") and (by_line or (format_of(path) == "jsonl" and first.strip() != "{")):
         yield from _read_json_lines(path, settings)
         return
-    with open_text(path, settings) as file:
-        text = file.read(MAX_JSON_CHARACTERS + 1)
-    if len(text) > MAX_JSON_CHARACTERS:
-        raise DataError(f"{path} is one JSON value of over 1 GB. Write it as JSON Lines, which are streamed.")
+    with open_file(path, "rb") as file:
+        if file.seek(MAX_JSON_BYTES) and file.read(1):
+            raise DataError(f"{path} is one JSON value of over 1 GB. Write it as JSON Lines, which are streamed.")
     try:
-        rows = json.loads(text)
+        with open_text(path, settings) as file:
+            rows = _items(path, file) if start.startswith("[") else [json.loads(file.read())]
+            for number, row in enumerate(rows, 1):
+                yield _record(f"{path}, row {number}", row)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
         yield from _read_json_lines(path, settings)
-        return
+    except UnicodeError:
+        raise
     except (ValueError, RecursionError):
         raise DataError(f"{path}: {TOO_DEEP}, or a number is too long.") from None
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-        yield _record(f"{path}, row {number}", row)
+
+
+def _items(path: Path, file: IO[str]) -> Iterator[object]:
+    """Those of an array, with no more of it in memory than one row may take."""
+    text, place, lines, decode = "", 0, 0, json.JSONDecoder().raw_decode
+    for number in count(1):
+        while True:
+            mark = MARK.match(text, place)
+            assert mark is not None
+            try:
+                if mark[1] == "]" or (number == 1 and mark[1] == "[" and text.startswith("]", mark.end())):
+                    if any(
+                        map(str.strip, chain([text[place:].partition("]")[2]], iter(lambda: file.read(1 << 20), "")))
+                    ):
+                        raise DataError(f"{path} has more after its array. In JSON Lines, each line is one object.")
+                    return
+                if mark[1] != "[,"[number > 1]:
+                    raise json.JSONDecodeError("Expecting ',' delimiter", text, mark.start(1))
+                row, end = decode(text, mark.end())
+                if end < len(text) and end - place <= MAX_ROW_CHARACTERS:  # At the very end, a number may go on.
+                    break
+                problem = json.JSONDecodeError("Expecting ',' delimiter", text, end)
+            except json.JSONDecodeError as error:
+                problem = error
+            is_near_end = problem.pos > len(text) - 16 or problem.msg.startswith("Unterminated")
+            if problem.pos - place > MAX_ROW_CHARACTERS or (is_near_end and len(text) - place > MAX_ROW_CHARACTERS):
+                raise too_large(f"{path}, row {number}")
+            if not (is_near_end and (more := file.read(max(1 << 20, len(text) - place)))):
+                raise DataError(f"{path}, line {lines + problem.lineno}: not valid JSON ({problem.msg}).")
+            text, place, lines = text[place:] + more, 0, lines + text.count("\n", 0, place)
+        place = end
+        yield row
 
 
 def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
     with open_file(path, "rb") as file:
-        batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield Record(f"{path}, row {number}", {name: plain(own, from_arrow=True) for name, own in row.items()})
+        table, number = pq.ParquetFile(file), 0
+        for group in range(table.num_row_groups):
+            facts = table.metadata.row_group(group)
+            if facts.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(facts.num_rows, 1):  # Before it is unpacked.
+                raise too_large(f"{path}, row {number + 1} or one soon after it")
+            # One value may be as large as its whole group, and be repeated in every row.
+            size = min(1024, max(4, (1 << 28) // max(facts.total_byte_size, 1)))
+            for batch in table.iter_batches(size, [group]):
+                for row in batch.to_pylist():
+                    place = f"{path}, row {(number := number + 1)}"
+                    record = Record(place, {name: plain(own, from_arrow=True) for name, own in row.items()})
+                    yield within_limit(record) if batch.nbytes > MAX_ROW_CHARACTERS else record
 
 
 READERS: dict[str, Callable[[Path, FileSettings], Iterator[Record]]] = {
@@ -99,5 +153,5 @@ READERS: dict[str, Callable[[Path, FileSettings], Iterator[Record]]] = {
     "csv": read_separated,
     "tsv": read_separated,
     "parquet": _read_parquet,
-    "xlsx": read_sheet,
+    "xlsx": lambda path, settings: map(within_limit, read_sheet(path, settings)),
 }

@@ -38,5 +38,21 @@ def read_lines(path: Path, settings: FileSettings) -> Iterator[str]:
     with open_text(path, settings) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
-                raise DataError(f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters.")
+                raise too_large(f"{path}, line {number}")
             yield line
+
+
+def within_limit(record: Record) -> Record:
+    if _size(record.cells) > MAX_ROW_CHARACTERS:
+        raise too_large(record.place)
+    return record
+
+
+def too_large(place: str) -> DataError:
+    return DataError(f"{place}: over the limit of {MAX_ROW_CHARACTERS:,} characters.")
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 1

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from regraft.errors import DataError, summarize
 from regraft.io import nemo
 from regraft.io.cells import frame_rows, plain
 from regraft.io.formats import READERS, read_file
-from regraft.io.records import Record, format_of
+from regraft.io.records import Record, format_of, within_limit
 from regraft.io.settings import FileSettings
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -60,7 +61,8 @@ def open_tables(source: Any, split: str, settings: FileSettings) -> Iterator[Tab
         if Path(name).expanduser().is_file():
             yield Table(str(name), _read_rows(path, settings))
         else:
-            yield Table(str(name), _read_object(_load_data_set(str(name), path, chosen), str(name), chosen))
+            records = _read_object(_load_data_set(str(name), path, chosen), str(name), chosen)
+            yield Table(str(name), map(within_limit, records))
 
 
 def attached_corpus(source: Any, settings: FileSettings) -> Iterator[Record]:
@@ -122,6 +124,9 @@ def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
         rows = frame_rows(source)
     elif hasattr(source, "with_format"):
         rows = source.with_format(None)
+        for column, feature in (getattr(source, "features", None) or {}).items():
+            if getattr(feature, "decode", False):  # Images and sounds stay as the bytes that they are.
+                rows = cast(Any, rows).cast_column(column, replace(feature, decode=False))
     elif not isinstance(source, Iterable):
         raise DataError(f"Data must be a path, rows or columns, a data frame or a Dataset, not {source!r:.60}.")
     for number, row in enumerate(rows, 1):

@@ -53,7 +53,7 @@ class PolicyEncoder(DialogueEncoder):
             kept = self._prompt(self.shortened(prompt, lambda chat: len(self._prompt(chat)), self.max_length - room))
             return Tokens(kept, cut=kept != ids)
 
-        return list(map(fit, prompts))
+        return list(map(fit, map(self.abridged, prompts)))
 
     def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
         """Trained on are the completion's text or replies, and the token that ends each.
@@ -64,6 +64,8 @@ class PolicyEncoder(DialogueEncoder):
 
     def answers(self, prompt: Dialogue, *sides: Dialogue) -> list[list[Tokens]]:
         """For each side. All lose the same of the prompt. With no prompt, it is the tokens that the texts share."""
+        prompt = self.abridged(prompt)
+        sides = self.abridged_pair(*sides) if len(sides) == 2 else tuple(map(self.abridged, sides))
         if not isinstance(prompt, str):
             each = [self._turns(prompt, side) for side in sides if not isinstance(side, str)]
             longest = max((len(turns[0].reply) for turns in each if turns), default=0)

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
-import transformers
 import xxhash
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
 
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, as_items, recorded_settings
-from regraft.backbone.network import load_config, refuse_missing, untrained_tokens
+from regraft.backbone.network import language_class, load_config, refuse_missing, untrained_tokens
 from regraft.backbone.settings import ChatSettings
 from regraft.backbone.sharing import share_equal_weights, twin
 from regraft.backbone.source import Source
@@ -54,6 +53,9 @@ class PolicySettings(ChatSettings):
     train_chat_tokens: bool = Field(
         True, description="A new adapter also trains the rows of the template's tokens that the base never trained."
     )
+    text_only: bool = Field(
+        False, description="Leave out a vision-language checkpoint's towers, where its class allows."
+    )
 
 
 class Completion(NamedTuple):
@@ -68,6 +70,7 @@ class Policy(TextModel):
     kind = "policy"
     card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
     settings_type = PolicySettings
+    limits_its_tokenizer = False
     check_inputs: Sequence[Any] = (
         ["How do I boil an egg?", " Lower it into simmering water for seven minutes."],
         ["How do I boil an egg?", " No idea."],
@@ -82,11 +85,9 @@ class Policy(TextModel):
         refusal = ModelError(
             f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
         )
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        if (auto := language_class(config, settings.text_only)) is None:
             raise refusal
-        self.backbone = Backbone(
-            source, settings, placement, NetworkSpec(self.kind, config, transformers.AutoModelForCausalLM)
-        )
+        self.backbone = Backbone(source, settings, placement, NetworkSpec(self.kind, config, auto))
         if not self.engine.causal:
             raise refusal
         refuse_missing(source, self.backbone.untrained_head)
@@ -224,6 +225,9 @@ class Policy(TextModel):
             sequences = [self.dialogues.answer(*item)[0] for item in inputs]
             means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
         return means
+
+    def check_sequences(self) -> list[Tokens]:
+        return [self.dialogues.answer(*item)[0] for item in self.check_inputs]
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         # So that other libraries stop where we do.

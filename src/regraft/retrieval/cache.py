@@ -75,6 +75,8 @@ def _model_key(model: Embedder, dimensions: int | None, layers: int | None) -> s
     scalings = [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
     stages = [(type(stage).__name__, stage.config) for stage in model.stages]
     facts = [config, scalings, stages, model.pooling, backbone.engine.causal, backbone.precision, dimensions, layers]
+    if (model.settings.similarity, model.settings.dimensions) != ("cosine", 0):  # Else the key is the first release's.
+        facts += [model.settings.similarity, model.settings.dimensions]
     digest = xxhash.xxh3_128(json.dumps(facts, sort_keys=True, default=str).encode())
     for name, tensor in model.state_dict().items():
         # A pooler is never used, and is random where the checkpoint has none.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from regraft.backbone.source import Source
 from regraft.retrieval.embedder import Embedder, Role
 from regraft.retrieval.losses import Loss, by_query, cosine, divergence
 from regraft.retrieval.reranker import Reranker
+from regraft.retrieval.similarity import paired
 from regraft.tasks import Task
 
 COSINE_SCALE = 20.0  # Turns an embedder's cosines into logits, as InfoNCE trained them.
@@ -41,7 +41,8 @@ def teacher_logits(teacher: Teacher, pairs: Sequence[tuple[str, str]]) -> Tensor
         scores = teacher.score(pairs)
     else:
         queries, documents = zip(*pairs, strict=True)
-        scores = COSINE_SCALE * np.sum(teacher.embed(queries, "query") * teacher.embed(documents, "document"), 1)
+        scale = COSINE_SCALE if teacher.trained_similarity == "cosine" else 1
+        scores = scale * teacher.paired(teacher.embed(queries, "query"), teacher.embed(documents, "document"))
     return torch.from_numpy(scores).to(teacher.backbone.device)
 
 
@@ -72,14 +73,16 @@ class Distillation(nn.Module):
 
         return loss
 
-    def on_scores(self, queries: list[str], documents: list[str], owners: Tensor, scale: float) -> Loss:
+    def on_scores(
+        self, queries: list[str], documents: list[str], owners: Tensor, scale: float, similarity: str = "cosine"
+    ) -> Loss:
         """For vectors that are the queries and then the documents. owners: [documents], each one's query."""
         order, sizes = owners.argsort(stable=True), owners.bincount().tolist()
         pairs = [(queries[owner], text) for owner, text in zip(owners.tolist(), documents, strict=True)]
         taught = teacher_logits(self._teacher[0], pairs)
 
         def loss(vectors: Tensor) -> Tensor:
-            logits = scale * cosine(vectors.index_select(0, owners), vectors[len(queries) :])
+            logits = scale * paired(vectors.index_select(0, owners), vectors[len(queries) :], similarity)
             return divergence(by_query(logits[order], sizes), by_query(taught[order], sizes)) / len(queries)
 
         return loss
@@ -88,4 +91,4 @@ class Distillation(nn.Module):
 def _vectors(model: Embedder, texts: Texts) -> Tensor:
     runs = groupby(texts, key=lambda item: item[1])
     sequences = [s for role, items in runs for s in model.tokenize([text for text, _ in items], role)]
-    return torch.from_numpy(model.embed_tokens(sequences)).to(model.backbone.device)
+    return torch.from_numpy(model.embed_tokens(sequences, unit=True)).to(model.backbone.device)

@@ -29,31 +29,33 @@ def evaluate_embedder(model: Embedder, data: Examples | Collection, cache: bool 
     """`cut` is `dimensions` and `layers`. With `cache`, a BEIR corpus's vectors are kept on disk for later commands."""
     queries, documents = partial(model.embed, role="query", **cut), partial(model.embed, role="document", **cut)
     if isinstance(data, Examples):
-        return _similarity(queries, data) if is_scored(data) else _among_rows(queries, documents, data)
+        return _similarity(model, queries, data) if is_scored(data) else _among_rows(model, queries, documents, data)
     corpus = corpus_vectors(data.corpus, cached_documents(model, **cut) if cache else documents)
-    hits = search(model.embed([query.text for query in data.queries], "query", **cut), corpus, DEPTH)
+    hits = search(
+        model.embed([query.text for query in data.queries], "query", **cut), corpus, DEPTH, None, model.comparison
+    )
     return evaluate_searches(data, hits.places.tolist())
 
 
-def _similarity(embed: Embed, data: Examples) -> Evaluation:
-    cosines: list[float] = []
+def _similarity(model: Embedder, embed: Embed, data: Examples) -> Evaluation:
+    name, cosines = str(model.settings.similarity), list[float]()
     with track("Evaluating", len(data)) as advance:
         for pairs in chunks(data):
             first, second = np.split(embed([pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]), 2)
-            cosines += (first * second).sum(1).tolist()
+            cosines += model.paired(first, second).tolist()
             advance(len(pairs), "")
     predicted, gold = np.array(cosines), np.array([pair.score for pair in data])
-    picture = pictures.scatter("Similarity against the gold score", "gold", "cosine", zip(gold, cosines, strict=True))
+    picture = pictures.scatter("Similarity against the gold score", "gold", name, zip(gold, cosines, strict=True))
     faults = np.abs(rankdata(predicted) - rankdata(gold)).tolist()
 
     def measure(counts: Counts) -> dict[str, Values]:
         return {"spearman": spearman(counts, predicted, gold), "pearson": pearson(counts, predicted, gold)}
 
-    results = [{"cosine": cosine} for cosine in cosines]
+    results = [{name: cosine} for cosine in cosines]
     return Evaluation(len(data), measure, lambda i: data[i]._asdict(), results.__getitem__, faults, [picture])
 
 
-def _among_rows(embed_queries: Embed, embed_documents: Embed, rows: Examples) -> Evaluation:
+def _among_rows(model: Embedder, embed_queries: Embed, embed_documents: Embed, rows: Examples) -> Evaluation:
     """Each query against all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
     collection, scores = collect(rows), dict[tuple[int, int], float]()
     queries = embed_queries([query.text for query in collection.queries])
@@ -66,10 +68,13 @@ def _among_rows(embed_queries: Embed, embed_documents: Embed, rows: Examples) ->
         """Each row's own documents are scored as the corpus goes by, so that none is embedded twice."""
         vectors = embed_documents(texts)
         for key, vector in zip(map(text_hash, texts), vectors, strict=True):
-            scores.update({(number, key): float(queries[number] @ vector) for number in askers.get(key, ())})
+            numbers = askers.get(key, [])
+            scores.update(
+                zip(((own, key) for own in numbers), model.paired(queries[numbers], vector).tolist(), strict=True)
+            )
         return vectors
 
-    hits = search(queries, corpus_vectors(collection.corpus, embed_and_score), DEPTH)
+    hits = search(queries, corpus_vectors(collection.corpus, embed_and_score), DEPTH, None, model.comparison)
     searches, (wins, contests) = evaluate_searches(collection, hits.places.tolist()), np.zeros((2, len(rows)))
     for number, row in enumerate(rows):
         if row.negatives:

@@ -9,9 +9,12 @@ from torch import Tensor
 from regraft.backbone.opening import locate
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Examples
-from regraft.retrieval.distillation import is_reranker
+from regraft.progress import log
+from regraft.retrieval.distillation import COSINE_SCALE, is_reranker
+from regraft.retrieval.embedder import trained_similarity
 from regraft.retrieval.losses import Loss, angle_similarity, cosine, infonce, paired_contrast, rank
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS
+from regraft.retrieval.similarity import paired
 from regraft.tasks import LossSettings, Recipe
 
 FOR_EVERY_LOSS = {"name", "scale", "teacher", "dimensions", "layers", *LossSettings.model_fields}
@@ -21,7 +24,10 @@ class EmbedLoss(LossSettings):
     name: Literal["infonce", "cosent", "angle", "distill"] | None = Field(
         None, description="Default: `distill` with a teacher, `cosent` for scored pairs, else `infonce`."
     )
-    scale: PositiveFloat = Field(20.0, description="Multiplies a similarity: 20 is a temperature of 0.05.")
+    scale: PositiveFloat | None = Field(
+        None,
+        description="Multiplies a similarity. Default: 20, a temperature of 0.05; or 1 where vectors' lengths count.",
+    )
     symmetric: bool | None = Field(None, description="`infonce`: each positive must also find its query.")
     in_batch: bool | None = Field(None, description="`infonce`: false sets a query against its own row only.")
     negatives: NonNegativeInt | None = Field(None, description="The most used from a row. Default: all.")
@@ -68,7 +74,14 @@ class EmbedLoss(LossSettings):
             raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
         if recipe.train.batch_size == 1 and not (self.teacher or has_negatives):
             raise SettingsError("With train.batch_size=1 an example has nothing to be compared with. Use 2 or more.")
-        return loss
+        if trained_similarity(locate(recipe.model.name, recipe.model.revision), recipe.model) == "cosine":
+            return loss
+        if loss.name == "angle" or loss.target == "vectors":
+            log.warning(
+                "loss.name=%s trains only the vectors' directions. Consider model.similarity=cosine.", loss.name
+            )
+            return loss
+        return loss.updated({"scale": self.scale or 1.0})
 
     def with_defaults(self, scored: bool, has_negatives: bool, teacher_scores: bool = False) -> Self:
         """Those of the loss in force. Refuses whatever it would ignore."""
@@ -88,7 +101,7 @@ class EmbedLoss(LossSettings):
         given = self.model_dump(exclude=FOR_EVERY_LOSS, exclude_none=True)
         if stray := given.keys() - defaults.keys():
             raise SettingsError(f"loss.{min(stray)} has no effect with loss.name={name} on {data}.")
-        loss = self.updated(defaults | given | {"name": name})
+        loss = self.updated(defaults | given | {"name": name, "scale": self.factor})
         if teacher_scores and loss.target == "vectors":
             raise SettingsError("A reranker has no vectors to teach. Leave loss.target unset.")
         if loss.target == "scores" and not has_negatives:
@@ -99,21 +112,25 @@ class EmbedLoss(LossSettings):
             raise SettingsError("Every weight of loss.name=angle is 0, so there is nothing to learn.")
         return loss
 
-    def on_pairs(self, scores: Tensor, top_score: float) -> Loss:
+    @property
+    def factor(self) -> float:
+        return self.scale or COSINE_SCALE
+
+    def on_pairs(self, scores: Tensor, top_score: float, similarity: str = "cosine") -> Loss:
         """For vectors that are all first texts, then all second texts. scores: [pairs]."""
 
         def loss(vectors: Tensor) -> Tensor:
             first, second = vectors.chunk(2)
-            total = self._ranking(first, second, scores)
+            total = self._ranking(first, second, scores, similarity)
             if self.contrastive_weight:
                 total = total + self.contrastive_weight * paired_contrast(
-                    first, second, scores >= top_score, self.scale
+                    first, second, scores >= top_score, self.factor
                 )
             return total
 
         return loss
 
-    def on_queries(self, owners: Tensor, known: Tensor) -> Loss:
+    def on_queries(self, owners: Tensor, known: Tensor, similarity: str = "cosine") -> Loss:
         """For vectors that are the queries, then their positives, then the negatives.
 
         owners: [candidates], each one's query; known: [queries, candidates], true for a positive of that query.
@@ -128,18 +145,20 @@ class EmbedLoss(LossSettings):
         def loss(vectors: Tensor) -> Tensor:
             queries, candidates = vectors[:count], vectors[count:]
             if self.name == "infonce":
-                return infonce(queries, candidates, excluded, self.scale, bool(self.symmetric))
+                return infonce(queries, candidates, excluded, self.factor, bool(self.symmetric), similarity)
             asking, answers = queries.index_select(0, owners[ranked]), candidates.index_select(0, ranked)
-            total = self._ranking(asking, answers, (ranked < count).float())
+            total = self._ranking(asking, answers, (ranked < count).float(), similarity)
             if self.contrastive_weight:
-                hard = infonce(queries, candidates, excluded, self.scale)
-                easy = infonce(queries, candidates[:count], excluded[:, :count], self.scale)
+                hard = infonce(queries, candidates, excluded, self.factor)
+                easy = infonce(queries, candidates[:count], excluded[:, :count], self.factor)
                 total = total + self.contrastive_weight * (hard + easy) / 2
             return total
 
         return loss
 
-    def _ranking(self, first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
-        terms = ((1.0 if self.name == "cosent" else self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
-        ranks = (weight * rank(similarity(first, second), labels, self.scale) for weight, similarity in terms if weight)
+    def _ranking(self, first: Tensor, second: Tensor, labels: Tensor, similarity: str) -> Tensor:
+        if self.name == "cosent":
+            return rank(paired(first, second, similarity), labels, self.factor)
+        terms = ((self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
+        ranks = (weight * rank(own(first, second), labels, self.factor) for weight, own in terms if weight)
         return sum(ranks, first.new_zeros(()))

@@ -117,20 +117,22 @@ class EmbedObjective(Objective):
         return Batch([row.query for row in rows], [text for _, text in owned], [number for number, _ in owned], [])
 
     def _loss(self, batch: Batch) -> Loss:
-        device = self.model.device
+        device, similarity = self.model.device, self.model.trained_similarity
         owners = put(batch.owners, device)
         if self.function:
             return partial(self._by_function, self.function, batch)
         if self.loss.target == "vectors":
             return self.distillation.on_vectors(batch.texts)
         if self.loss.target == "scores":
-            return self.distillation.on_scores(batch.queries, batch.documents, owners, self.loss.scale)
+            return self.distillation.on_scores(batch.queries, batch.documents, owners, self.loss.factor, similarity)
         if self.shape is QUERY_ROWS:
             known = put(self.positives.known(batch.queries, batch.documents), device)
-            return self.loss.on_queries(owners, known)
+            return self.loss.on_queries(owners, known, similarity)
         # Scores become their places in sorted order, since two close ones could be equal in fp32.
         order = {score: place for place, score in enumerate(sorted({*batch.scores, self.top_score}))}
-        return self.loss.on_pairs(put([order[score] for score in batch.scores], device), order[self.top_score])
+        return self.loss.on_pairs(
+            put([order[score] for score in batch.scores], device), order[self.top_score], similarity
+        )
 
     def _by_function(self, function: UserLoss, batch: Batch, vectors: torch.Tensor) -> torch.Tensor:
         device, count = vectors.device, len(batch.queries)

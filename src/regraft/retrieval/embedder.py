@@ -1,7 +1,7 @@
 """Backbone, pooling and any dense layers: a text in, a vector out."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -14,15 +14,18 @@ from torch import Tensor, nn
 from regraft.backbone import sentence_format
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, as_items, recorded_settings
-from regraft.backbone.network import load_config, trunk_class
+from regraft.backbone.network import load_config, quietly, remove_layers, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
-from regraft.backbone.sentence_format import Description
+from regraft.backbone.replay import require_close
+from regraft.backbone.sentence_format import DESCRIBING_FILES, Description
 from regraft.backbone.source import Source
 from regraft.backbone.text.encoder import TextEncoder, split_prompt
 from regraft.backbone.text.tokenizer import make_lowercase
 from regraft.backbone.text_model import TextModel
-from regraft.errors import DataError, SettingsError
+from regraft.errors import DataError, ModelError, SettingsError, import_cleanly, summarize
+from regraft.progress import log
 from regraft.retrieval.settings import EmbedderSettings, Prompts
+from regraft.retrieval.similarity import all_pairs, paired
 from regraft.settings import merge
 from regraft.tokens import Tokens
 
@@ -49,7 +52,13 @@ class Embedder(TextModel):
     def __init__(self, source: Source, settings: EmbedderSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         self.described, origin = _describe(source)
-        recorded = self.described.settings
+        recorded: dict[str, Any] = {"similarity": "cosine", "dimensions": 0} | self.described.settings
+        unknown = [name for place in source.lineage for name in place.not_cached if name in DESCRIBING_FILES]
+        if unknown and not (settings.pooling or source.manifest):
+            raise ModelError(
+                f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {source.name} has a {unknown[0]}, with its "
+                "pooling and prompts. Load it once online, or give model.pooling."
+            )
         chosen = merge(recorded, settings.model_dump(exclude_none=True))
         config = load_config(source, settings)
         spec = NetworkSpec(self.kind, config, trunk_class(config), chosen.get("bidirectional"))
@@ -63,7 +72,12 @@ class Embedder(TextModel):
             add_eos=chosen.get("add_eos", self.pooling == "last"),
             bidirectional=engine.decoder and not engine.causal,
             prompts=Prompts(**{"query": "", "document": ""} | chosen["prompts"]),
+            similarity=chosen["similarity"],
+            dimensions=chosen["dimensions"],
         )
+        self.trained_similarity = trained_similarity(source, settings)
+        # For what `embed` gives, which for a cosine has unit length already.
+        self.comparison: str = "dot" if chosen["similarity"] == "cosine" else chosen["similarity"]
         if self.described.lowercase:
             make_lowercase(self.backbone.tokenizer)
         self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, bool(self.settings.add_eos))
@@ -74,20 +88,23 @@ class Embedder(TextModel):
         self.eval()
         self.width: int = self._find_width()
         self.depth: int = engine.trunk.depth
+        self.check_cut("model.dimensions", settings.dimensions or None, "layers", None)
+        self.width = min(self.width, self.settings.dimensions or self.width)
 
     def embed(
         self,
         texts: str | Iterable[str],
-        role: Role | None = None,
+        role: str | None = None,
         *,
         dimensions: int | None = None,
         layers: int | None = None,
-        normalize: bool = True,
+        normalize: bool | None = None,
     ) -> Floats:
         """A float32 array [texts, width], or [width] for a lone string.
 
-        `role` picks the prompt. `dimensions` keeps the first so many numbers, and `layers` runs only the first
-        so many layers. Vectors have unit length; `normalize=False` gives them as the checkpoint makes them.
+        `role` picks the prompt: `query`, `document`, or another that the checkpoint names. `dimensions` keeps the first
+        so many numbers, and `layers` runs only the first so many layers. Vectors that are compared by cosine have unit
+        length; `normalize=False` gives them as the checkpoint makes them.
         """
         if isinstance(texts, str):
             lone: Floats = self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
@@ -105,23 +122,55 @@ class Embedder(TextModel):
         return result
 
     def embed_tokens(
-        self, sequences: Sequence[Tokens], dimensions: int | None = None, layers: int | None = None, unit: bool = True
+        self,
+        sequences: Sequence[Tokens],
+        dimensions: int | None = None,
+        layers: int | None = None,
+        unit: bool | None = None,
     ) -> Floats:
+        unit = self.settings.similarity == "cosine" if unit is None else unit
         with self.inference():
             vectors = self(sequences, [layers] if layers else None)[:, 0, :dimensions]
             result: Floats = (nn.functional.normalize(vectors, dim=-1) if unit else vectors).cpu().numpy()
         return result
 
-    def tokenize(self, texts: Sequence[str], role: Role | None) -> list[Tokens]:
-        if role not in (None, "query", "document"):
-            raise SettingsError(f"role must be 'query' or 'document', not {role!r}.")
-        prompt = getattr(self.settings.prompts, role) if role else self.described.default_prompt
-        return self.counted(self.encoder.encode(texts, prompt, self.described.pool_prompt))
+    def similarity(self, queries: Any, documents: Any) -> Floats:
+        """[queries, documents], of vectors that `embed` gave. Higher is nearer."""
+        first, second = (torch.atleast_2d(torch.as_tensor(own)) for own in (queries, documents))
+        scores: Floats = all_pairs(first, second, str(self.settings.similarity)).numpy()
+        return scores
+
+    def paired(self, first: Floats, second: Floats) -> Floats:
+        """[pairs]: the same for each row with its counterpart."""
+        scores: Floats = paired(torch.as_tensor(first), torch.as_tensor(second), self.comparison).numpy()
+        return scores
+
+    def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
+        described = self.described
+        prompts: dict[Any, str] = dict(self.settings.prompts) | described.named_prompts
+        prompts[None] = described.default_prompt
+        if not isinstance(role, str | None) or role not in prompts:
+            raise SettingsError(f"role must be {' or '.join(repr(own) for own in prompts if own)}, not {role!r}.")
+        limit = min(described.lengths.get(str(role), self.max_length), self.max_length)
+        return self.counted(self.encoder.encode(texts, prompts[role], described.pool_prompt, limit))
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], after each of `layers` or the last alone."""
         vectors: Tensor = self.stages(self.engine.map(sequences, partial(pool, name=self.pooling), layers))
-        return vectors
+        return vectors[..., : self.settings.dimensions] if self.settings.dimensions else vectors
+
+    def keep_layers(self, count: int) -> None:
+        """Remove the later layers for good. Refused where `embed(layers=count)` would give other vectors."""
+        self.check_cut("dimensions", None, "layers", count)
+        expected = self.embed(self.check_inputs, "query", layers=count)
+        if count < self.depth:
+            remove_layers(self.engine.trunk.network, count)
+        self.depth = self.engine.trunk.depth = count
+        if not np.allclose(self.embed(self.check_inputs, "query"), expected, 1e-3, 1e-3):
+            raise ModelError(
+                f"layers={count} cannot be exported: a {self.engine.trunk.config.model_type} model ends in a norm, "
+                "which no file can turn off, and which would change these vectors."
+            )
 
     def variant(self, pooling: str | None, max_length: int | None) -> "Embedder":
         """The very same weights, read with another pooling or limit."""
@@ -142,7 +191,8 @@ class Embedder(TextModel):
         return np.stack([self.embed(inputs, "query"), self.embed(inputs, "document")], -1)
 
     def finish(self, pooled: Tensor) -> Tensor:
-        return nn.functional.normalize(self.stages(pooled), dim=-1)
+        vectors: Tensor = self.stages(pooled)[..., : self.width]
+        return nn.functional.normalize(vectors, dim=-1) if self.settings.similarity == "cosine" else vectors
 
     def check_sequences(self) -> list[Tokens]:
         return self.tokenize(self.check_inputs, "query") + self.tokenize(self.check_inputs, "document")
@@ -156,9 +206,38 @@ class Embedder(TextModel):
         ]
         return found + self.backbone.caveats()
 
+    def replays(self) -> list[Callable[[Path], None]]:
+        texts, trust = list(self.check_inputs), self.trusts_code
+        endings = {role: split_prompt(prompt)[1] for role, prompt in self.settings.prompts}
+        endings = {
+            role: own for role, own in endings.items() if not (own and any(s.cut for s in self.tokenize(texts, role)))
+        }
+        vectors = {role: self.embed(texts, role) for role in endings}
+
+        @quietly()
+        def in_sentence_transformers(folder: Path) -> None:
+            try:
+                plain = import_cleanly("sentence_transformers").SentenceTransformer(
+                    str(folder), device="cpu", trust_remote_code=trust, model_kwargs={"dtype": torch.float32}
+                )
+                found = {
+                    role: getattr(plain, f"encode_{role}")([text + ending for text in texts], batch_size=1)
+                    for role, ending in endings.items()
+                }
+            except Exception as error:  # It need not be installed, and does not take every backbone.
+                log.warning("The vectors were not checked in sentence-transformers: %s", summarize(error))
+                return
+            for role in found:
+                require_close(found[role], vectors[role], "In sentence-transformers")
+
+        return [in_sentence_transformers]
+
     def _write_parts(self, folder: Path) -> dict[str, Any]:
-        described = replace(self.described, settings=self.settings.model_dump())
-        stages = sentence_format.write(folder, described, list(self.stages), self.engine.width)  # type: ignore[arg-type]
+        whole = self._find_width()
+        described = replace(
+            self.described, settings=self.settings.model_dump() | {"dimensions": self.width * (self.width < whole)}
+        )
+        stages = sentence_format.write(folder, described, list(self.stages), self.engine.width, whole)  # type: ignore[arg-type]
         return {"embedder": {k: v for k, v in asdict(replace(described, stages=stages)).items() if k != "settings"}}
 
     @torch.no_grad()
@@ -168,6 +247,14 @@ class Embedder(TextModel):
             return int(self.stages(pooled).shape[-1])
         except RuntimeError:
             raise SettingsError(f"model.pooling={self.pooling} does not fit the checkpoint's dense layer.") from None
+
+
+def trained_similarity(source: Source, settings: Any) -> str:
+    """What losses go by. Between vectors of unit length, the dot product and the distance rank as the cosine does."""
+    described = _describe(source)[0]
+    name = str(settings.similarity or described.settings.get("similarity", "cosine"))
+    is_unit = [stage["type"] for stage in described.stages[-1:]] == ["Normalize"]
+    return "cosine" if is_unit and name != "manhattan" else name
 
 
 def _describe(source: Source) -> tuple[Description, Source]:

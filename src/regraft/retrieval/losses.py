@@ -7,16 +7,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from regraft.retrieval.similarity import all_pairs, paired
+
 Loss = Callable[[Tensor], Tensor]  # Of a batch's vectors, [texts, width].
 
 
-def infonce(queries: Tensor, candidates: Tensor, excluded: Tensor, scale: float, symmetric: bool = False) -> Tensor:
+def infonce(
+    queries: Tensor,
+    candidates: Tensor,
+    excluded: Tensor,
+    scale: float,
+    symmetric: bool = False,
+    similarity: str = "cosine",
+) -> Tensor:
     """InfoNCE, or multiple negatives ranking: each query must pick its positive, candidate i, among all.
 
     queries: [queries, width]; candidates: [candidates, width], positives first;
     excluded: [queries, candidates], true for those that are not to count as negatives.
     """
-    logits = (scale * normalize(queries, dim=-1)) @ normalize(candidates, dim=-1).T
+    if similarity == "cosine":  # Scaled first, which spares a matrix of the batch's size squared.
+        logits = (scale * normalize(queries, dim=-1)) @ normalize(candidates, dim=-1).T
+    else:
+        logits = scale * all_pairs(queries, candidates, similarity)
     logits = logits.masked_fill_(excluded, -torch.inf)
     targets = torch.arange(len(queries), device=logits.device)
     loss = cross_entropy(logits, targets)
@@ -32,7 +44,7 @@ def rank(similarities: Tensor, labels: Tensor, scale: float) -> Tensor:
 
 def cosine(first: Tensor, second: Tensor) -> Tensor:
     """[pairs], from two of [pairs, width]."""
-    return (normalize(first, dim=-1) * normalize(second, dim=-1)).sum(-1)
+    return paired(first, second)
 
 
 def angle_similarity(first: Tensor, second: Tensor) -> Tensor:

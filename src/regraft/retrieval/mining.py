@@ -23,7 +23,7 @@ class MineOptions(DataOptions):
     relative_margin: float | None = Field(
         None, description="Drop what scores within this share of the lowest positive, or above it. Default: 0.05."
     )
-    margin: float | None = Field(None, description="The same as a difference of cosines, in its place.")
+    margin: float | None = Field(None, description="The same as a difference of similarities, in its place.")
 
 
 def mine(
@@ -37,11 +37,11 @@ def mine(
         lowest = np.full(len(block), np.inf, np.float32)
         for part in chunks((number, place) for number, (_, query) in enumerate(block) for place in query.gains):
             numbers = [number for number, _ in part]
-            np.minimum.at(lowest, numbers, (queries[numbers] * embed([corpus[p].text for _, p in part])).sum(1))
+            np.minimum.at(lowest, numbers, model.paired(queries[numbers], embed([corpus[p].text for _, p in part])))
         ceilings = lowest - (margin * np.abs(lowest) if relative else margin)
         # A margin of zero or less lets positives through, so fetch enough to drop them afterwards.
         depth = negatives + max(len(query.gains) for _, query in block)
-        hits = search(queries, corpus_vectors(corpus, embed), depth, ceilings.astype(np.float32))
+        hits = search(queries, corpus_vectors(corpus, embed), depth, ceilings.astype(np.float32), model.comparison)
         for (row, query), scores, places in zip(block, hits.scores.tolist(), hits.places.tolist(), strict=True):
             kept = [p for p, score in zip(places, scores, strict=True) if score > -np.inf and p not in query.gains]
             found = [corpus[place].text for place in kept[:negatives]]

@@ -81,7 +81,9 @@ def evaluate_pipeline(retrieving: Source, data: Collection, top_k: int, model: R
     retriever = open_frozen(Embedder, retrieving, model.backbone.placement, "retriever")
     embed = cached_documents(retriever)
     queries = retriever.embed([query.text for query in data.queries], "query")
-    found = search(queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH)).places.tolist()
+    found = search(
+        queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH), None, retriever.comparison
+    ).places.tolist()
     retriever.report_cut()
     tops = (
         (query.text, [data.corpus[p].text for p in places[:top_k]])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from regraft.io.store import Store, chunks
 from regraft.progress import track
 from regraft.retrieval.shapes import Text
+from regraft.retrieval.similarity import all_pairs
 
 Vectors = NDArray[np.float32]
 Embed = Callable[[list[str]], Vectors]
@@ -29,8 +30,10 @@ def corpus_vectors(corpus: Store[Text], embed: Embed) -> Iterator[Vectors]:
             advance(len(chunk), "")
 
 
-def search(queries: Vectors, corpus: Iterator[Vectors], k: int, ceilings: Vectors | None = None) -> Hits:
-    """Each query's `k` documents of highest dot product, or all of a smaller corpus. The earlier wins a tie.
+def search(
+    queries: Vectors, corpus: Iterator[Vectors], k: int, ceilings: Vectors | None = None, similarity: str = "dot"
+) -> Hits:
+    """Each query's `k` documents of highest similarity, or all of a smaller corpus. The earlier wins a tie.
 
     A document that scores above its query's ceiling is given minus infinity.
     """
@@ -41,7 +44,7 @@ def search(queries: Vectors, corpus: Iterator[Vectors], k: int, ceilings: Vector
     for vectors in corpus:
         documents, places = torch.from_numpy(vectors), torch.arange(offset, offset + len(vectors))
         for number, block in enumerate(blocks):
-            scores = block @ documents.T
+            scores = all_pairs(block, documents, similarity)
             scores = torch.cat([best[number][0], scores.masked_fill_(scores > limits[number][:, None], -np.inf)], 1)
             candidates = torch.cat([best[number][1], places.expand(len(block), -1)], 1)
             kept = scores.argsort(dim=1, descending=True, stable=True)[:, :k]

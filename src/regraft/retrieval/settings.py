@@ -1,6 +1,8 @@
 """The `model.*` settings of embedders and rerankers."""
 
-from pydantic import Field, field_validator
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, field_validator
 
 from regraft.backbone.settings import PooledSettings, ScorerSettings
 from regraft.backbone.text.encoder import PLACEHOLDER
@@ -22,6 +24,12 @@ class Prompts(Settings):
 
 class EmbedderSettings(PooledSettings):
     prompts: Prompts = Prompts()
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] | None = Field(
+        None, description="How vectors are compared. Default: the checkpoint's, else `cosine`."
+    )
+    dimensions: NonNegativeInt | None = Field(
+        None, description="A vector is its first N numbers; 0 is all. Default: the checkpoint's `truncate_dim`."
+    )
 
 
 class RerankerSettings(ScorerSettings):

@@ -12,7 +12,7 @@ from regraft.io.shapes import Reader
 from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.embed_evaluation import evaluate_embedder
 from regraft.retrieval.embed_task import EmbedTask
-from regraft.retrieval.embedder import Embedder, Role
+from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.rerank_evaluation import evaluate_pipeline, evaluate_slates, slates
 from regraft.retrieval.rerank_task import SHAPES
 from regraft.retrieval.reranker import Reranker
@@ -27,7 +27,9 @@ class EmbedOptions(DataOptions):
 
 
 class EmbedPredictOptions(EmbedOptions):
-    role: Role | None = Field(None, description="Picks the prompt. Default: none.")
+    role: str | None = Field(
+        None, description="Picks the prompt: `query`, `document`, or one that the checkpoint names."
+    )
 
 
 class RerankEvalOptions(DataOptions):

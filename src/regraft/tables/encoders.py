@@ -55,7 +55,7 @@ class TextEncoders(nn.Module):
         self.embedders: list[Embedder] = []
         for source, settings, trained, adapter in plans:
             own = replace(placement, training=placement.training and trained, new_adapter=adapter.rank is not None)
-            embedder = Embedder(source, settings, own)
+            embedder = Embedder(source, settings.updated({"similarity": "cosine", "dimensions": 0}), own)
             self.embedders.append(embedder if trained else embedder.requires_grad_(False))
             self.add_module(str(len(self.embedders) - 1), embedder)
         self.readers = {

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone, Placement
+from regraft.backbone.ledger import damage_of
 from regraft.backbone.model import FilesWriter, Floats, Model, without_notices_of_cuts
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
@@ -75,6 +76,8 @@ class TabularModel(Model):
             self.decoders.append(decoder := nn.Linear(self.combiner.width, target.width))
             decoder.bias.data = target.start()
         if fresh is None:
+            if source.damaged and not placement.inspecting:
+                raise ModelError(damage_of(f"{source.name}/{source.damaged[0]}"))
             try:
                 self._own_layers().load_state_dict(source.tensors(WEIGHTS_FILE))
             except RuntimeError as error:
@@ -193,6 +196,11 @@ class TabularModel(Model):
             "combiner": self.combining.type,
             "encoders": encoders,
         }
+
+    def check_savable(self, final: Path) -> None:
+        for plan, embedder in zip(self.encoders.plans, self.encoders.embedders, strict=True):
+            if plan.trained:
+                embedder.check_savable(final)
 
     def writer(self) -> Callable[[Path, Path], None]:
         if self.calibrate and not self.calibrated:

@@ -78,7 +78,7 @@ class Client(Protocol):
     body: Any
     is_gone: bool
 
-    def send(self, event: int | dict[str, Any] | str | None) -> None:
+    def send(self, event: int | dict[str, Any] | str | Exception | None) -> None:
         """First the number of inputs cut. Then the answer; or server-sent events. Then None."""
 
 

@@ -43,6 +43,9 @@ class Loop:
             log.info("The run in %s is finished already.", self.run.folder)
             return result
         self.world.on_main(lambda: self.run.check_files(self.plan, replaces))
+        self.world.on_main(
+            partial(self.run.check_room, sum(w.numel() for w in self.stepper.optimizer.parameters.values()))
+        )
         self._start(replaces, overwrite)
         progress, failed = self.progress, True
         try:

@@ -140,6 +140,16 @@ class Run:
             kind = "a link" if others[0].is_symlink() else "an input, or is not as this run wrote it"
             raise RunError(f"{others[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
 
+    def check_room(self, trained: int) -> None:
+        """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
+        place = self.checkpoints.folder if self.checkpoints.folder.exists() else self.folder
+        usage, needed = shutil.disk_usage(place), 8 * trained
+        if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts tell no size.
+            raise RunError(
+                f"No space left in {place} for a checkpoint, which takes over {needed / 1e6:,.1f} MB. "
+                f"{usage.free / 1e6:,.1f} MB are free."
+            )
+
     def compare(self, plan: Plan) -> dict[str, Any] | None:
         """Refuse a plan that is not this run's. Returns the run's result if it has done all that is asked."""
         record = self.record

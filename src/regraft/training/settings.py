@@ -17,6 +17,9 @@ class TrainSettings(Settings):
         description="Tokens in one forward pass. It changes memory and speed, never the mathematics. "
         "Default: by device and model size.",
     )
+    router_loss: NonNegativeFloat | None = Field(
+        None, description="The weight of a mixture's load-balancing loss. Default: its config's, if that asks for it."
+    )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
     epochs: PositiveInt = Field(1, description="Passes over the data.")
     max_steps: PositiveInt | None = Field(None, description="Wins over `epochs`, and runs as many as it needs.")

@@ -22,6 +22,7 @@ from regraft.progress import log
 from regraft.training.objective import Objective, Stream, Update
 from regraft.training.optimizer import Optimizer, rate_factor
 from regraft.training.order import Mixture
+from regraft.training.routers import router_losses
 from regraft.training.settings import TrainSettings
 from regraft.training.weights import embeddings_of, held_modules, parameter_groups, refuse_untrained
 from regraft.user_code import UserFunction, blaming, name_of
@@ -51,6 +52,7 @@ class Stepper:
         self._plain_modules = {
             name: own.to(model.device) for name, own in self.modules.items() if name and not _engines(own)
         }
+        self._router_losses = router_losses(model, settings.router_loss)
         rates = {prefix: rate for own in streams.values() for prefix, rate in own.objective.learning_rates.items()}
         groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
         self.optimizer = Optimizer(groups, settings, self.world, embeddings_of(self.modules))
@@ -72,6 +74,8 @@ class Stepper:
         state, updates, outcomes, failure = objective.state(), [], [], None
         try:
             updates = self.within_memory(partial(guarded, lambda: objective.updates([data[i] for i in places], step)))
+            for router_loss in self._router_losses:
+                updates = list(map(router_loss.added_to, updates))
             for update in updates if name in self._inspected else map(partial(self._inspecting, name), updates):
                 own = self.within_memory(partial(guarded, self.optimizer.accumulate, update))
                 outcomes.append(outcome := self.optimizer.apply(own["loss"], factor))

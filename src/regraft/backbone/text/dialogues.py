@@ -39,8 +39,27 @@ class DialogueEncoder:
                 return self._drop_start(ids, len(ids) - self.max_length)
             return self.whole([self.shortened(item, lambda chat: len(self.whole([chat])[0]), 0)])[0]
 
+        dialogues = list(map(self.abridged, dialogues))
         pairs = zip(dialogues, self.whole(dialogues), strict=True)
         return [Tokens(fit(item, ids), cut=len(ids) > self.max_length) for item, ids in pairs]
+
+    def abridged(self, dialogue: Dialogue) -> Dialogue:
+        if isinstance(dialogue, str):
+            return self.encoder.abridged(dialogue)
+
+        def shorter(text: str) -> str:  # Templates act on a thought's end, wherever it is.
+            return "".join(map(self.encoder.abridged, text.partition("</think>")))
+
+        return [
+            own | {key: shorter(own[key]) for key in own.keys() & {"content", "reasoning_content"}} for own in dialogue
+        ]
+
+    def abridged_pair(self, first: Dialogue, second: Dialogue) -> tuple[Dialogue, Dialogue]:
+        """What two texts share stays shared."""
+        if not (isinstance(first, str) and isinstance(second, str)):
+            return self.abridged(first), self.abridged(second)
+        shared, short = common_prefix(first, second), self.encoder.abridged
+        return (start := short(first[:shared])) + short(first[shared:]), start + short(second[shared:])
 
     def shortened(self, chat: Chat, size: Callable[[Chat], int], answer: int) -> Chat:
         """So that its `size` in tokens leaves room for an `answer`, as far as it can.
@@ -84,6 +103,7 @@ class DialogueEncoder:
 
     def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
         """Both sides lose the same start of what they share, so the place where they differ is always kept."""
+        pairs = [self.abridged_pair(*pair) for pair in pairs]
         whole = self.whole([side for pair in pairs for side in pair])
         return [self._fit_pair(pair, *ids) for pair, *ids in zip(pairs, whole[::2], whole[1::2], strict=True)]
 

@@ -8,6 +8,7 @@ from regraft.errors import DataError, SettingsError
 from regraft.tokens import Tokens, common_prefix
 
 PLACEHOLDER = "{text}"
+MARGIN = 128  # Tokens near a cut in the text may be others than in the whole. WordPiece's words reach 100 letters.
 
 
 def split_prompt(prompt: str) -> tuple[str, str]:
@@ -22,19 +23,34 @@ class TextEncoder:
         self.frame = find_frame(tokenizer, add_eos)
         self.end = end_token(tokenizer)
 
-    def encode(self, texts: Sequence[str], prompt: str = "", pool_prompt: bool = True) -> list[Tokens]:
-        """Over-long texts lose their end; the prompt's ending and the special tokens always survive."""
+    def encode(
+        self, texts: Sequence[str], prompt: str = "", pool_prompt: bool = True, limit: int | None = None
+    ) -> list[Tokens]:
+        """Over-long texts lose their end, unless the tokenizer says otherwise. Special tokens always survive."""
+        limit, before = limit or self.max_length, self.frame.before
         prefix, suffix = split_prompt(prompt)
         head, ending = self.measure(prefix, suffix)
         start = 0 if pool_prompt or not prefix else head
         encoded = []
-        for ids in plain_ids(self.tokenizer, [prefix + text + suffix for text in texts]):
+        for ids in plain_ids(self.tokenizer, [prefix + self.abridged(text) + suffix for text in texts]):
             whole = self.framed(ids)
-            cut = len(whole) > self.max_length
-            if cut:
-                whole = whole[: self.max_length - len(ending)] + ending
+            cut = len(whole) > limit
+            if cut and self.tokenizer.truncation_side == "left":
+                whole = before + whole[len(before) - limit :]
+            elif cut:
+                whole = whole[: limit - len(ending)] + ending
             encoded.append(Tokens(whole, start=min(start, len(whole) - 1), cut=cut))
         return encoded
+
+    def abridged(self, text: str) -> str:
+        """Without a middle that would be cut from either side, so that a long text costs what is kept of it."""
+        size = 6 * (self.max_length + MARGIN)
+        while 3 * size < len(text):
+            ends = [text[:size], text[-size:]]
+            if min(map(len, plain_ids(self.tokenizer, ends))) > self.max_length + MARGIN:
+                return "".join(ends)
+            size *= 2
+        return text
 
     def framed(self, ids: Sequence[int]) -> tuple[int, ...]:
         """`ids` between the special tokens, less those that the text brought itself."""

@@ -1,12 +1,14 @@
 """Loading a tokenizer, learning which tokens it adds, and saving one that others' code can use."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import normalizers, processors
 from transformers import AutoTokenizer
 
+from regraft.backbone.source import Source
 from regraft.errors import ModelError, summarize
 from regraft.files import read_json, write_json
 from regraft.progress import log
@@ -14,6 +16,8 @@ from regraft.progress import log
 # A folder with none of these has no tokenizer, though transformers would build an empty one from its config.
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES)
+OPTIONAL_FILES = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
+OPTIONAL_FILES += ["special_tokens_map.json", "added_tokens.json"]
 
 
 class Frame(NamedTuple):
@@ -24,6 +28,10 @@ class Frame(NamedTuple):
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    if not Path(name).exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        source = Source(name, revision)
+        for path in OPTIONAL_FILES:  # transformers would go on without one that it failed to fetch.
+            source.file(path)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions for a damaged file.
@@ -72,13 +80,13 @@ def make_lowercase(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence(steps)
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int, template: Any) -> None:
+def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int | None, template: Any) -> None:
     """Save a copy that adds `frame` itself and can pad, so that other libraries make the ids that we do."""
     saved = copy.deepcopy(tokenizer)
     if saved.pad_token is None:
         saved.pad_token = saved.eos_token or saved.unk_token
     saved.padding_side = saved.init_kwargs["padding_side"] = "right"
-    saved.model_max_length, saved.chat_template = max_length, template
+    saved.model_max_length, saved.chat_template = max_length or saved.model_max_length, template
     changed = frame != find_frame(saved, False)
     if changed and saved.is_fast:
         before, after = ([f"token{i}" for i in ids] for ids in frame)

@@ -1,0 +1,67 @@
+"""A mixture's experts, which transformers holds as one weight [experts, ., .] for each projection."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+# The names that checkpoints have for the projections, which are fused in memory.
+FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "w1": "gate_up_proj", "w3": "gate_up_proj"}
+FUSED |= {"w2": "down_proj"}
+
+
+def expert_weights(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The path of each module of experts, the module, and a weight's name in it."""
+    for path, module in list(network.named_modules()):
+        if "expert" in (path + type(module).__name__).lower() and not isinstance(module, nn.Conv1d):
+            yield from (
+                (path, module, name) for name, own in list(module.named_parameters(recurse=False)) if own.ndim == 3
+            )
+
+
+class _Assembled(nn.Module):
+    """Makes its weights from their quantized form and LoRA's factors, for one call.
+
+    They are made again for the backward pass. Kept, they would be a second copy of nearly the whole model.
+    """
+
+    def forward(self, *inputs: Any, adapters: Sequence[Any] = (), **options: Any) -> Any:
+        def run(*inputs: Any) -> Any:
+            weights: dict[str, Tensor] = {name: own() for name, own in getattr(self, "quantized", {}).items()}
+            for adapter in adapters:
+                left, right, scale = adapter.get_delta_factors("default")
+                base = weights.get(adapter.parameter_name, adapter.get_param())
+                with torch.autocast(base.device.type, enabled=False):
+                    weights[adapter.parameter_name] = torch.baddbmm(base, left, right, alpha=scale)
+            whole: Any = copy.copy(self)
+            whole._parameters = self._parameters | weights
+            return super(_Assembled, whole).forward(*inputs, **options)
+
+        return checkpoint(run, *inputs, use_reentrant=False) if torch.is_grad_enabled() else run(*inputs)
+
+
+class _AdaptedExperts(ParamWrapper):  # type: ignore[misc]
+    def forward(self, *inputs: Any, adapters: Sequence[Any] = (), **options: Any) -> Any:
+        return self.base_layer(*inputs, adapters=[*adapters, *[self] * (not self.disable_adapters)], **options)
+
+
+def assemble_on_use(module: Any) -> None:
+    if not isinstance(module, _Assembled):
+        module.__class__ = _assembled(module.__class__)
+
+
+def use_lean_adapters(network: Any) -> None:
+    for layer in network.modules():
+        if type(layer) is ParamWrapper and layer.get_param().ndim == 3:
+            layer.__class__ = _AdaptedExperts
+            assemble_on_use(layer.get_base_layer())
+
+
+@cache
+def _assembled(kind: type) -> type:
+    return type(kind.__name__, (_Assembled, kind), {"__module__": kind.__module__})

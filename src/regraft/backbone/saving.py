@@ -1,0 +1,44 @@
+"""Writes a network's whole weights, with what else its checkpoint came with."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from regraft.backbone.source import Source
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def narrowable(network: Any) -> list[nn.Parameter]:
+    """All weights but those that the architecture needs in fp32, such as a router's bias."""
+    kept = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
+    return [
+        own for name, own in network.named_parameters() if own.is_floating_point() and not any(k in name for k in kept)
+    ]
+
+
+def save_network(network: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    weights = {weight: weight.data for weight in narrowable(network)} if dtype else {}
+    generation = getattr(network, "generation_config", None)
+    try:
+        for weight in weights:
+            weight.data = weight.data.to(dtype)
+        # transformers loads settings that it then refuses to save, such as a temperature without sampling.
+        network.generation_config = generation and transformers.GenerationConfig()
+        network.save_pretrained(folder)
+        if generation and network.can_generate():
+            generation.to_json_file(folder / "generation_config.json")
+    finally:
+        network.generation_config = generation
+        for weight, data in weights.items():
+            weight.data = data
+
+
+def copy_processor(source: Source, network: Any, folder: Path) -> None:
+    for name in PROCESSOR_FILES if network.config.sub_configs else ():
+        if found := next(filter(None, (place.file(name) for place in source.lineage)), None):
+            shutil.copyfile(found, folder / name)
