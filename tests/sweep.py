@@ -4,19 +4,18 @@ python tests/sweep.py [TYPE ...]
 """
 
 import contextlib
-import os
 import sys
 import tempfile
 import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
-
-os.environ["HF_HUB_OFFLINE"] = "1"  # Some models look for kernels on the hub as they are imported.
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import regraft
@@ -94,7 +93,8 @@ def check(kind):
 
 
 def verdict(kind):
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    offline = mock.patch.object(constants, "HF_HUB_OFFLINE", True)  # Some models look for kernels on the hub.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), offline:
         if reason := every_type.runs(kind):
             return "not run by transformers", reason
         try:

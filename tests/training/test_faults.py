@@ -15,6 +15,7 @@ import cloudpickle
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import regraft
 from regraft.app.train import make_recipe, prepare
@@ -167,3 +168,18 @@ def test_out_of_memory_the_step_is_made_on_a_smaller_budget(backbone, task, work
 def test_an_example_that_can_never_fit_is_an_error(backbone):
     with pytest.raises(regraft.RunError, match="even with one example at a time"):
         short_of_memory(recipe("sft", backbone), 1, World(torch.device("cpu")))
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+def test_a_smaller_budget_reaches_a_teachers_engine_too(backbone, task):
+    teacher = backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1)
+    settings = recipe(task, backbone) | {"loss.teacher": teacher, "train.max_tokens": 512}
+    stepper = prepare(make_recipe(None, settings), World(torch.device("cpu"))).stepper
+    failures = [torch.OutOfMemoryError()]
+
+    def work():
+        if failures:
+            raise failures.pop()
+
+    stepper.within_memory(work)
+    assert [engine.max_tokens for engine in stepper.engines] == [256, 256]

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Installs the built wheel, and then the last commit by its git URL, outside the checkout, and trains with each.
+# The libraries are those of .venv, which pip holds the declared requirements against.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$root/.venv/bin/python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+"$python" -m pip wheel --quiet --no-deps --wheel-dir dist "$root"
+"$python" -m pip install --quiet --dry-run --no-index "$(echo dist/*.whl)[all]"
+"$python" -m pip install --quiet --no-deps --target from-wheel dist/*.whl
+"$python" -m pip install --quiet --no-deps --target from-git "git+file://$root"
+
+PYTHONPATH=$root/tests "$python" -c "
+import pathlib, tiny, transformers
+tiny.save('base', 'llama', transformers.AutoModelForCausalLM)
+tiny.write_jsonl(pathlib.Path('chats.jsonl'), [{'messages': tiny.chat('where', 'barn')}])"
+for place in from-wheel from-git; do
+    export PYTHONPATH=$scratch/$place
+    "$python" -c "import regraft; assert regraft.__file__.startswith('$PYTHONPATH'), regraft.__file__"
+    # A chat on a base with no template, and the report, need the files that are not Python.
+    "$place/bin/regraft" train task=sft model=base data.train=chats.jsonl "output=run-$place"
+    test -s "run-$place/report.html"
+done
