@@ -55,6 +55,7 @@ def check(kind):
     base.save_pretrained("base")
     # Ids that no tiny model keeps for images or sounds.
     tokenizer = tiny.tokenizer("bare" if is_causal else "bert", words=["x"])
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     tokenizer.save_pretrained("base")
     if is_causal:
         job, theirs = {"task": "sft", "data.train": PAIRS, "model": "base"}, answer_loss

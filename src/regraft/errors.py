@@ -55,13 +55,14 @@ def system_failure(error: BaseException) -> str | None:
 
 
 def import_cleanly(module: str) -> Any:
-    """Importing torch's compiler, as transformers and bitsandbytes do, sets a variable. torch sets it again at need."""
-    given = "TORCHINDUCTOR_CACHE_DIR" in os.environ
+    """torch's compiler and scikit-learn set variables as they are imported, which they do not need afterwards."""
+    given = set(os.environ)
     try:
         return import_module(module)
     finally:
-        if not given:
-            os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
+            if name not in given:
+                os.environ.pop(name, None)
 
 
 def require_extra(module: str, extra: str) -> Any:

@@ -11,6 +11,7 @@ import xxhash
 
 from regraft.errors import Interrupted, RunError, SettingsError
 from regraft.files import cache_home, drafting, file_hash, flush, free_name
+from regraft.progress import log
 from regraft.signals import handling_stops
 
 FORMAT = 1
@@ -18,17 +19,24 @@ ATTRIBUTE = f"user.regraft.written-{FORMAT}"
 
 
 def has_receipt(path: Path) -> bool:
-    """The file's own receipt outlives a container's cache. The cache's serves where files can have none."""
+    return bool(receipts := _receipts(path)) and file_hash(path).encode() in receipts
+
+
+def _receipts(path: Path) -> list[bytes]:
+    """The file's own outlives a container's cache. The cache's serves where files can have none."""
     receipts = []
     with suppress(OSError, AttributeError):
         receipts.append(os.getxattr(path, ATTRIBUTE))
     with suppress(OSError):
         receipts.append(_receipt_of(path).read_bytes())
-    return bool(receipts) and file_hash(path).encode() in receipts
+    return receipts
 
 
 class Output:
-    """Checked when it is made, so that a refusal comes before the work."""
+    """Checked when it is made, so that a refusal comes before the work.
+
+    The first release kept no receipts. So a file with none, which `resembles` this output, is set aside.
+    """
 
     def __init__(
         self,
@@ -36,9 +44,10 @@ class Output:
         inputs: Iterable[Path] = (),
         overwrite: bool = False,
         is_ours: Callable[[Path], bool] = has_receipt,
+        resembles: Callable[[Path], bool] = lambda path: False,
     ) -> None:
         self.name, self.path = Path(name), Path(name).expanduser().resolve()
-        self._found = self._state()
+        self._found, self._sets_aside = self._state(), False
         if self._found is None:
             return
         if not self.path.is_file():
@@ -46,7 +55,10 @@ class Output:
         for own in filter(Path.exists, inputs):
             if self.path.samefile(own) or self.path.is_relative_to(own.resolve()):
                 raise SettingsError(f"The output {name} would replace the data or the model. Pick another name.")
-        if not (overwrite or self.path.stat().st_size == 0 or is_ours(self.path)):
+        if overwrite or self.path.stat().st_size == 0 or is_ours(self.path):
+            return
+        self._sets_aside = not _receipts(self.path) and resembles(self.path)
+        if not self._sets_aside:
             raise SettingsError(
                 f"{name} exists, and is not a file as regraft wrote it, so it is left alone. Pick another name, "
                 "or replace it with --overwrite (overwrite=True in Python)."
@@ -64,6 +76,8 @@ class Output:
             if self._state() not in (None, self._found):
                 draft.replace(aside := free_name(self.path, "new"))
                 raise RunError(f"Something else wrote {self.name} meanwhile, so this command's result is in {aside}.")
+            if self._sets_aside and self.path.exists():
+                log.warning("The earlier %s is kept as %s.", self.name, self.path.rename(free_name(self.path, "old")))
             draft.replace(self.path)
         with suppress(OSError):
             _receipt_of(self.path).parent.mkdir(parents=True, exist_ok=True)

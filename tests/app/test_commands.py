@@ -71,7 +71,7 @@ def test_doctor_notices_a_model_that_no_longer_gives_its_saved_outputs(cli, back
 def test_predict_writes_a_row_for_each_row_read_or_leaves_the_output_alone(cli, backbone):
     tiny.write_jsonl(Path("texts.jsonl"), [{"text": "cat"}] * 1500 + [{"text": None}, {"text": ""}])
     Path("out.jsonl").write_text("earlier")
-    asked = ["predict", backbone("bert"), "texts.jsonl", "task=embed", "-o", "out.jsonl"]
+    asked = ["predict", backbone("bert"), "texts.jsonl", "task=embed", "-o", "out.jsonl", "--overwrite"]
     code, _, error = cli(*asked)
     assert (code, Path("out.jsonl").read_text()) == (2, "earlier")
     assert "line 1501" in error

@@ -34,7 +34,7 @@ def test_a_base_comes_out_with_its_type_its_limit_and_its_generation_settings(ba
     assert json.loads(Path("narrow/generation_config.json").read_text())["temperature"] == 0.6
 
 
-@pytest.mark.parametrize("kind", ["bert", "albert", "qwen2", "gemma2"])
+@pytest.mark.parametrize("kind", ["bert", "albert", "mistral", "gemma2"])
 def test_dimensions_and_layers_give_the_vectors_of_embed(backbone, kind):
     model, _ = train(backbone(kind), tiny.triplets(8))
     regraft.export("run", "small", dimensions=8, layers=1)

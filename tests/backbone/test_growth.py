@@ -63,8 +63,12 @@ def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(ba
     assert 0 < max(characters) < len(LONG) / 10
     monkeypatch.setattr(TextEncoder, "abridged", lambda self, text: text)
     expected = use(regraft.load(backbone(kind, **options), task=task))
-    # A chat's message is shortened by estimates of its characters, which may differ by a word.
-    assert found[0] == expected[0] and (found == expected or (task == "sft" and found[1].labels == expected[1].labels))
+    if (
+        task == "sft"
+    ):  # A chat's message is shortened by estimates from its characters, so its reply may start elsewhere.
+        chats = found.pop(), expected.pop()
+        assert len({(own.ids[own.reads[0] - 30 : own.reads[0]], own.labels[:90], own.cut) for own in chats}) == 1
+    assert found == expected
 
 
 @pytest.mark.parametrize(("template", "most"), [("", 20), ("{query}:{document}", 2000)])

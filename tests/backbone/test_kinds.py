@@ -35,7 +35,9 @@ def save(network, folder="base"):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "falcon_h1", "nemotron_h", "jamba", "gemma3", "mistral3"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3_moe", "deepseek_v3", "gpt_oss", "falcon_h1", "nemotron_h", "jamba", "gemma3", "mistral3"]
+)
 def test_it_trains_exports_and_agrees_with_transformers(kind):
     assert sweep.check(kind) == []
 
@@ -148,7 +150,9 @@ def test_an_adapter_of_either_class_loads_on_either(auto, text_only):
         auto.from_pretrained(Path(save(every_type.build("qwen3_5"))).resolve()), config
     ).eval()
     adapted.save_pretrained("lora")
-    assert answer_loss(adapted, tiny.tokenizer()) == loss_of(regraft.load("lora", text_only=text_only))
+    assert answer_loss(adapted, transformers.AutoTokenizer.from_pretrained("base")) == loss_of(
+        regraft.load("lora", text_only=text_only)
+    )
 
 
 def test_what_cannot_be_saved_is_refused_before_step_1(backbone, monkeypatch):

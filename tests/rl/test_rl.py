@@ -227,7 +227,10 @@ def test_verls_parquet_and_compute_score_work_unchanged(cli, backbone):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda place: [1 / (p != 5) for p in place], "failed on row 6: ZeroDivisionError"),
+        (
+            lambda place: [1 / (p != 5) for p in place],
+            r"failed on row 5 or another of its batch \(6, 7, 8\): ZeroDivisionError",
+        ),
         (lambda place: [float("nan") if p == 5 else 1 for p in place], "gave nan on row 6"),
         (lambda place: torch.ones(4, 1 + (5 in place)), "gave tensor.* on row 5"),
         (lambda place: [1] * (len(place) - (5 in place)), "gave 3 scores for 4 completions, on row"),

@@ -182,7 +182,7 @@ def test_a_task_of_ones_own_gets_all_that_ours_get(backbone, cli):
     assert regraft.load("runs/liking").pooling == "cls" and Path("runs/liking/report.html").exists()
     regraft.train(output="two", **settings | {"parallel.workers": 2})
     assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("two", "runs/liking")))
-    assert kills.kill_and_resume(settings, ["step-000003"]) == 1
+    assert kills.kill_and_resume(settings, ["checkpoints/step-000003"]) == 1
     Path("own.py").write_text(TASK.replace('row["liked"]', 'row["loved"]'))
     assert "the content of task.function has changed" in cli("train", *assignments(settings))[2]
     code, _, message = cli("train", *assignments(settings), "output=other")

@@ -74,7 +74,8 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
     request = Request(name, {}, assignments, lambda kind: kind.predict_options)
-    output = open_output(path, request.inputs(source), overwrite)
+    added = request.kind.predictor(request.options, request.source).columns
+    output = open_output(path, request.inputs(source), overwrite, added)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 

@@ -34,7 +34,7 @@ def mine(
     request = Request(name, values, assignments, lambda kind: MineOptions, default_kind="embed")
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"Mining searches with an embedder, and this model is of task={kind}.")
-    output = open_output(path, request.inputs(source), overwrite)
+    output = open_output(path, request.inputs(source), overwrite, ("query", "positive", "negative"))
     return request.launch(partial(_mine, request, source, output))
 
 

@@ -32,10 +32,16 @@ def attach_fresh(
 ) -> Any:
     """Returns PEFT's view of the network."""
     config = _fresh_config(network, settings, token_ids, blank_ids, experts)
+    paths = {*config.target_modules}
     try:
-        return peft.get_peft_model(network, config)
+        adapted = peft.get_peft_model(network, config)
     except (ValueError, TypeError) as error:
         raise SettingsError(f"adapter.targets: PEFT cannot adapt this model so: {summarize(error)}") from error
+    if any(
+        expert_weights(network)
+    ):  # PEFT shortens them, and on loading would take a dense `up_proj` for the experts'.
+        adapted.peft_config["default"].target_modules = paths
+    return adapted
 
 
 def _expert_targets(network: Any, trunk: Any, settings: AdapterSettings) -> dict[str, list[str]]:
@@ -77,6 +83,8 @@ def _fresh_config(
         [name for name in sorted(group) if not any(f"{name}.".startswith(f"{own}.") for own in whole)]
         for group in (names, set().union(*of_experts.values()))
     )
+    if not (linear or whole or names):
+        raise SettingsError(f"A {network.config.model_type} model has no plain linear layer to adapt. Train it whole.")
     if not (names or weights):
         raise SettingsError("adapter.modules_to_save holds every layer of adapter.targets, so none is left to adapt.")
     if token_ids and (twice := {*ends} & {*names}):
@@ -141,6 +149,8 @@ def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor
         values["init_lora_weights"] = source.adapter["init_lora_weights"]  # These were trained on the changed base.
     values, tensors = _across_towers(network, values, source.adapter_tensors)
     prefix = f"{network.base_model_prefix}."
+    if source.manifest and "experts" not in source.manifest and any(expert_weights(network)):  # The first release's.
+        values |= {"target_modules": _targets_in(network, tensors, [])["target_modules"] or values["target_modules"]}
     had_head = any(name.startswith((prefix, "lm_head.", "embed_out.")) for name in tensors)
     has_head = network.base_model is not network
     if had_head == has_head and (not has_head or values.get("task_type") == peft_task(network)):

@@ -9,7 +9,7 @@ from torch import nn
 
 from regraft.backbone import adapters
 from regraft.backbone.experts import use_lean_adapters
-from regraft.backbone.ledger import CheckpointLedger, grouped
+from regraft.backbone.ledger import CheckpointLedger, damage_of, grouped
 from regraft.backbone.network import (
     head_names,
     load_network,
@@ -152,7 +152,7 @@ class Backbone(nn.Module):
             self.network.to(placement.device)
         self.network.eval()
         self._use_quick_layers()
-        with needing_only_text(source, self.network):
+        with needing_only_text(source, self.network, world.size > 1):
             self.engine = Engine(
                 trunk_of(self.network),
                 force_padded=placement.force_padded or self.network.config.is_encoder_decoder,
@@ -172,6 +172,11 @@ class Backbone(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.engine.trunk.device
+
+    def refuse_damage(self) -> None:
+        """Once missing weights have been looked for, since their names say more."""
+        if self.ledger.damaged and not self.placement.inspecting:
+            raise ModelError(damage_of(self.ledger.damaged[0]))
 
     def max_length(self, asked: int | None, recorded: int | None) -> int:
         limit = self.engine.trunk.limit
@@ -286,7 +291,11 @@ class Backbone(nn.Module):
             sizes = [len(t) for t in brought if t.shape[1:] == table.shape[1:] and len(t) >= len(self.tokenizer)]
             if sizes and max(sizes) < len(table):
                 self.network.resize_token_embeddings(max(sizes))
-            make_rows(self.network, [], max(sizes, default=len(self.tokenizer)))
+            # A base's own tokenizer may have a token more than its table, and a new row would change every softmax.
+            added = (
+                own.adapter.get("trainable_token_indices") if own.manifest else has_tokenizer(own) for own in stacked
+            )
+            make_rows(self.network, [], max(sizes, default=len(self.tokenizer) * any(added)))
 
     def _add_tokens(self, tokens: list[str], trainable: bool) -> list[int]:
         if not tokens:

@@ -22,7 +22,7 @@ from regraft.errors import ModelError
 LEFTOVERS = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|embed_positions\.\w*weights?|_float_tensor)$"
     r"|(attn|attention)\.bias$|_predictions\.|(^|\.)mtp[._]|\.embeddings_project\.|word_embeddings\._weight$"
-    r"|^(deberta\.)?embeddings\.position_embeddings\.|^(lm_head|generator_lm_head|pooler)\."
+    r"|^(deberta\.)?embeddings\.position_embeddings\.|^(lm_head|embed_out|generator_lm_head|pooler)\."
 )
 HEADED = ["", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_", "FOR_PRETRAINING_", "FOR_SEQUENCE_CLASSIFICATION_"]
 HEADED += ["FOR_QUESTION_ANSWERING_", "FOR_TOKEN_CLASSIFICATION_", "FOR_IMAGE_TEXT_TO_TEXT_"]
@@ -90,8 +90,6 @@ class CheckpointLedger:
             name for name in self.not_understood if any(fnmatchcase(f".{name}.", f"*.{own}.*") for own in meant)
         ]
         self.not_understood = [name for name in self.not_understood if name not in self.left_out]
-        if refuse and self.damaged:
-            raise ModelError(damage_of(self.damaged[0]))
         if refuse and self.not_understood:
             names = self.not_understood
             code = "To run its own code, set model.trust_remote_code=true. " * ("auto_map" in names)

@@ -36,13 +36,15 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def needing_only_text(source: Source, network: Any) -> Iterator[None]:
+def needing_only_text(source: Source, network: Any, has_peers: bool) -> Iterator[None]:
     """Around a network's first runs, in which any architecture may fail in any way."""
     try:
         yield
     except (RegraftError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if has_peers and isinstance(error, RuntimeError):  # It may as well be the loss of one.
+            raise
         raise ModelError(
             f"{source.name} is a {type(network).__name__}, which gives no states for token ids alone "
             f"({type(error).__name__}: {summarize(error)})."

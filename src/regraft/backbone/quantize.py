@@ -102,13 +102,14 @@ class QuantizedWeight(nn.Module):
             packed, self.quant_state = functional.quantize_4bit(weight.flatten(0, -2), quant_type="nf4")
             scales = self.quant_state.absmax
         else:
+            weight = weight.flatten(0, -2)
             scales = weight.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
             packed = (weight / scales).round().to(torch.int8)
         self.packed, self.scales = nn.Parameter(packed, False), nn.Parameter(scales, False)
 
     def forward(self) -> Tensor:
         if self.quant_state is None:
-            return (self.packed * self.scales).to(self.dtype)
+            return (self.packed * self.scales).to(self.dtype).view(self.shape)
         functional = require_extra("bitsandbytes", "quantize").functional
         return torch.reshape(functional.dequantize_4bit(self.packed.data, self.quant_state), self.shape)
 

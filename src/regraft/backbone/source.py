@@ -42,7 +42,9 @@ class Source:
             source = cls(name, revision)
             config = next(filter(None, map(source.file, ("config.json", "adapter_config.json", MANIFEST))), None)
             if config is None and source.not_cached:
-                raise ModelError(f"{name} is neither a folder nor in the hub's cache, and HF_HUB_OFFLINE is set.")
+                raise ModelError(
+                    f"{name} is neither a folder nor a model in the hub's cache, and HF_HUB_OFFLINE is set."
+                )
             if config is None:
                 raise ModelError(f"{name} is neither a folder nor a model that the hub gives.")
             source = cls(name, config.parent.name)

@@ -120,6 +120,7 @@ class TextModel(Model):
         return write
 
     def _resolved(self, settings: ModelSettings, **found: Any) -> Any:
+        self.backbone.refuse_damage()
         found |= {"chat_template_kwargs": self.backbone.template_options} if isinstance(settings, ChatSettings) else {}
         return settings.model_copy(
             update={"revision": self.source.revision, "quantize": self.backbone.quantize, **found}

@@ -38,7 +38,7 @@ class Trunk:
         self.network = network
         self.config = network.config.get_text_config()
         self.parameters = set(inspect.signature(network.forward).parameters)
-        self.depth: int = self.config.num_hidden_layers
+        self.depth: int = getattr(self.config, "num_hidden_layers", 1)
         self.pad_id: int | None = getattr(self.config, "pad_token_id", None)
         # RoBERTa and its kin count positions from just after the pad id.
         table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
@@ -122,11 +122,17 @@ class Trunk:
     def plain_attention(self) -> Iterator[None]:
         """For code of transformers' own, which knows nothing of packed rows."""
         chosen = self.network.config._attn_implementation
-        self.network.set_attn_implementation(self._plain_attention)
+        self.set_attention(self._plain_attention)
         try:
             yield
         finally:
-            self.network.set_attn_implementation(chosen)
+            self.set_attention(chosen)
+
+    def set_attention(self, name: str) -> None:
+        """Any towers keep their own."""
+        whole = self.network.config
+        text = [key for key in whole.sub_configs if getattr(whole, key) is self.config]
+        self.network.set_attn_implementation(dict.fromkeys(["", *text], name) if text else name)
 
     def autocasting(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)

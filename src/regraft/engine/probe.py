@@ -74,7 +74,7 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
         reason = str(refusal)
     except Exception as failure:  # Any architecture may arrive here, and may fail in any way.
         reason = f"a packed row fails in the model's code ({summarize(failure)})"
-    trunk.network.set_attn_implementation(plain)
+    trunk.set_attention(plain)
     # Two calls that differ only in what the mask hides.
     first, second, _ = sequences
     call = trunk.padded([first, second])
@@ -90,7 +90,7 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
 def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
     if getattr(trunk.config, "attn_temperature_tuning", False):
         raise attention.NotPackable("it scales attention by a token's place in the row, not by its position")
-    trunk.network.set_attn_implementation(attention.NAME)
+    trunk.set_attention(attention.NAME)
     if trunk.network.config._attn_implementation != attention.NAME:
         raise attention.NotPackable("the model does not use transformers' attention interface")
     # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
+from transformers.utils import output_capturing
 
 from regraft.engine.cpu.allocator import tune_for_sharding
 from regraft.errors import SettingsError
@@ -78,6 +79,8 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
     if world.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
         managed = {weight for weight in trunk.parameters() if "data" in split_along(weight)}
         fully_shard(trunk, mesh=world.mesh["data"], ignored_params=set(trunk.parameters()) - managed)
+        # transformers finds a model's layers and routers by its class, which FSDP has just replaced.
+        output_capturing._CAN_RECORD_REGISTRY[trunk] = trunk._can_record_outputs
     split_adapters(trunk, world)
 
 

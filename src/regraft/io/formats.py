@@ -141,10 +141,12 @@ def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
             # One value may be as large as its whole group, and be repeated in every row.
             size = min(1024, max(4, (1 << 28) // max(facts.total_byte_size, 1)))
             for batch in table.iter_batches(size, [group]):
-                for row in batch.to_pylist():
+                is_large = batch.nbytes > MAX_ROW_CHARACTERS
+                parts = (batch.slice(at, 1) for at in range(len(batch))) if is_large else [batch]
+                for row in chain.from_iterable(part.to_pylist() for part in parts):
                     place = f"{path}, row {(number := number + 1)}"
                     record = Record(place, {name: plain(own, from_arrow=True) for name, own in row.items()})
-                    yield within_limit(record) if batch.nbytes > MAX_ROW_CHARACTERS else record
+                    yield within_limit(record) if is_large else record
 
 
 READERS: dict[str, Callable[[Path, FileSettings], Iterator[Record]]] = {

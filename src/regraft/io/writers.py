@@ -8,9 +8,10 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing, suppress
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ import pyarrow.parquet as pq
 from regraft.errors import DataError, SettingsError, summarize
 from regraft.files import scratch_folder
 from regraft.io.cells import Cell
+from regraft.io.formats import read_file
 from regraft.io.records import format_of, open_file
 from regraft.io.sources import is_named, split_name
 from regraft.io.spelling import numbers_in
@@ -35,14 +37,23 @@ SHEET_ROWS, SHEET_CELL_CHARACTERS = 1 << 20, 32_767
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def open_output(name: str | Path | None, inputs: Iterable[Any], overwrite: bool) -> Output | None:
-    """`inputs` are the command's data and models, as they were given."""
+def open_output(
+    name: str | Path | None, inputs: Iterable[Any], overwrite: bool, columns: Collection[str] = ()
+) -> Output | None:
+    """`inputs` are the command's data and models, as they were given. `columns` are those that it adds."""
     if name is not None and (format_of(Path(name)) not in WRITERS or Path(name).is_dir()):
         raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(WRITERS)}.")
     named = (
         own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
     )
-    return None if name is None else Output(name, [split_name(own, "")[0] for own in named], overwrite)
+
+    def has_columns(path: Path) -> bool:
+        with suppress(DataError):
+            return bool(columns) and any(row.cells.keys() >= {*columns} for row in islice(read_file(path), 1))
+        return False
+
+    paths = [split_name(own, "")[0] for own in named]
+    return None if name is None else Output(name, paths, overwrite, resembles=has_columns)
 
 
 def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:

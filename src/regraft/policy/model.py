@@ -89,6 +89,7 @@ class Policy(TextModel):
             raise refusal
         self.backbone = Backbone(source, settings, placement, NetworkSpec(self.kind, config, auto))
         if not self.engine.causal:
+            self.backbone.refuse_damage()
             raise refusal
         refuse_missing(source, self.backbone.untrained_head)
         recorded = recorded_settings(source, self.kind).get("max_length")

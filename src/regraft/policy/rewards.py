@@ -193,8 +193,8 @@ def _in_first_process(
 
 
 def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]) -> Scores:
-    numbers = sorted({attempt.row for attempt in attempts})
-    rows = f"row {numbers[0]}" if len(numbers) == 1 else f"the batch of rows {str(numbers)[1:-1]:.200}"
+    others = sorted({attempt.row for attempt in attempts} - {attempts[0].row})
+    rows = f"row {attempts[0].row}" + f" or another of its batch ({str(others)[1:-1]:.200})" * bool(others)
     try:
         results = scorer(attempts)
         results = list(results) if hasattr(results, "__iter__") else [results]

@@ -10,8 +10,7 @@ from regraft.backbone.opening import locate
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Examples
 from regraft.progress import log
-from regraft.retrieval.distillation import COSINE_SCALE, is_reranker
-from regraft.retrieval.embedder import trained_similarity
+from regraft.retrieval.distillation import is_reranker
 from regraft.retrieval.losses import Loss, angle_similarity, cosine, infonce, paired_contrast, rank
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS
 from regraft.retrieval.similarity import paired
@@ -24,9 +23,8 @@ class EmbedLoss(LossSettings):
     name: Literal["infonce", "cosent", "angle", "distill"] | None = Field(
         None, description="Default: `distill` with a teacher, `cosent` for scored pairs, else `infonce`."
     )
-    scale: PositiveFloat | None = Field(
-        None,
-        description="Multiplies a similarity. Default: 20, a temperature of 0.05; or 1 where vectors' lengths count.",
+    scale: PositiveFloat = Field(
+        20.0, description="Multiplies a similarity: 20 is a temperature of 0.05. Where vectors' lengths count, it is 1."
     )
     symmetric: bool | None = Field(None, description="`infonce`: each positive must also find its query.")
     in_batch: bool | None = Field(None, description="`infonce`: false sets a query against its own row only.")
@@ -74,14 +72,7 @@ class EmbedLoss(LossSettings):
             raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
         if recipe.train.batch_size == 1 and not (self.teacher or has_negatives):
             raise SettingsError("With train.batch_size=1 an example has nothing to be compared with. Use 2 or more.")
-        if trained_similarity(locate(recipe.model.name, recipe.model.revision), recipe.model) == "cosine":
-            return loss
-        if loss.name == "angle" or loss.target == "vectors":
-            log.warning(
-                "loss.name=%s trains only the vectors' directions. Consider model.similarity=cosine.", loss.name
-            )
-            return loss
-        return loss.updated({"scale": self.scale or 1.0})
+        return loss
 
     def with_defaults(self, scored: bool, has_negatives: bool, teacher_scores: bool = False) -> Self:
         """Those of the loss in force. Refuses whatever it would ignore."""
@@ -101,7 +92,7 @@ class EmbedLoss(LossSettings):
         given = self.model_dump(exclude=FOR_EVERY_LOSS, exclude_none=True)
         if stray := given.keys() - defaults.keys():
             raise SettingsError(f"loss.{min(stray)} has no effect with loss.name={name} on {data}.")
-        loss = self.updated(defaults | given | {"name": name, "scale": self.factor})
+        loss = self.updated(defaults | given | {"name": name})
         if teacher_scores and loss.target == "vectors":
             raise SettingsError("A reranker has no vectors to teach. Leave loss.target unset.")
         if loss.target == "scores" and not has_negatives:
@@ -112,9 +103,15 @@ class EmbedLoss(LossSettings):
             raise SettingsError("Every weight of loss.name=angle is 0, so there is nothing to learn.")
         return loss
 
-    @property
-    def factor(self) -> float:
-        return self.scale or COSINE_SCALE
+    def for_similarity(self, name: str) -> Self:
+        if name == "cosine" or self.function:
+            return self
+        if self.name == "angle" or self.target == "vectors":
+            log.warning(
+                "loss.name=%s trains only the vectors' directions. Consider model.similarity=cosine.", self.name
+            )
+            return self
+        return self if "scale" in self.model_fields_set else self.updated({"scale": 1.0})
 
     def on_pairs(self, scores: Tensor, top_score: float, similarity: str = "cosine") -> Loss:
         """For vectors that are all first texts, then all second texts. scores: [pairs]."""
@@ -124,7 +121,7 @@ class EmbedLoss(LossSettings):
             total = self._ranking(first, second, scores, similarity)
             if self.contrastive_weight:
                 total = total + self.contrastive_weight * paired_contrast(
-                    first, second, scores >= top_score, self.factor
+                    first, second, scores >= top_score, self.scale
                 )
             return total
 
@@ -145,12 +142,12 @@ class EmbedLoss(LossSettings):
         def loss(vectors: Tensor) -> Tensor:
             queries, candidates = vectors[:count], vectors[count:]
             if self.name == "infonce":
-                return infonce(queries, candidates, excluded, self.factor, bool(self.symmetric), similarity)
+                return infonce(queries, candidates, excluded, self.scale, bool(self.symmetric), similarity)
             asking, answers = queries.index_select(0, owners[ranked]), candidates.index_select(0, ranked)
             total = self._ranking(asking, answers, (ranked < count).float(), similarity)
             if self.contrastive_weight:
-                hard = infonce(queries, candidates, excluded, self.factor)
-                easy = infonce(queries, candidates[:count], excluded[:, :count], self.factor)
+                hard = infonce(queries, candidates, excluded, self.scale)
+                easy = infonce(queries, candidates[:count], excluded[:, :count], self.scale)
                 total = total + self.contrastive_weight * (hard + easy) / 2
             return total
 
@@ -158,7 +155,7 @@ class EmbedLoss(LossSettings):
 
     def _ranking(self, first: Tensor, second: Tensor, labels: Tensor, similarity: str) -> Tensor:
         if self.name == "cosent":
-            return rank(paired(first, second, similarity), labels, self.factor)
+            return rank(paired(first, second, similarity), labels, self.scale)
         terms = ((self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
-        ranks = (weight * rank(own(first, second), labels, self.factor) for weight, own in terms if weight)
+        ranks = (weight * rank(own(first, second), labels, self.scale) for weight, own in terms if weight)
         return sum(ranks, first.new_zeros(()))

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from regraft.backbone.backbone import Placement
 from regraft.engine.devices import put
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Examples
@@ -18,6 +19,7 @@ from regraft.retrieval.losses import Loss, nested
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
 from regraft.tasks import Evaluator, Lazy, Objective, Recipe, Shown, Stream, Task, Update, UserLoss
+from regraft.tasks.task import RunData, Start
 
 # What a user's loss is given, and what else it may ask for.
 OF_PAIRS = ("first", "second", "labels"), ()
@@ -41,6 +43,14 @@ class EmbedTask(Task):
     @classmethod
     def main_metric(cls, data: Examples | Collection) -> str:
         return "spearman" if is_scored(data) else "ndcg@10"
+
+    @classmethod
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+        start = super().open_model(recipe, data, placement)
+        for name, own in data.train.items():
+            loss = cast(EmbedLoss, own.loss).for_similarity(cast(Embedder, start.model).trained_similarity)
+            data.train[name] = own._replace(loss=loss)
+        return start._replace(found=start.found | ({"loss": data.train[""].loss} if "" in data.train else {}))
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
         function = self.user_loss(loss, *(OF_PAIRS if is_scored(data) else OF_QUERIES))
@@ -124,7 +134,7 @@ class EmbedObjective(Objective):
         if self.loss.target == "vectors":
             return self.distillation.on_vectors(batch.texts)
         if self.loss.target == "scores":
-            return self.distillation.on_scores(batch.queries, batch.documents, owners, self.loss.factor, similarity)
+            return self.distillation.on_scores(batch.queries, batch.documents, owners, self.loss.scale, similarity)
         if self.shape is QUERY_ROWS:
             known = put(self.positives.known(batch.queries, batch.documents), device)
             return self.loss.on_queries(owners, known, similarity)

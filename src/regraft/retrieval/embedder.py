@@ -75,7 +75,11 @@ class Embedder(TextModel):
             similarity=chosen["similarity"],
             dimensions=chosen["dimensions"],
         )
-        self.trained_similarity = trained_similarity(source, settings)
+        # What losses go by. Between vectors of unit length, the dot product and the distance rank as the cosine does.
+        is_unit = [stage["type"] for stage in self.described.stages[-1:]] == ["Normalize"]
+        self.trained_similarity: str = (
+            "cosine" if is_unit and chosen["similarity"] != "manhattan" else chosen["similarity"]
+        )
         # For what `embed` gives, which for a cosine has unit length already.
         self.comparison: str = "dot" if chosen["similarity"] == "cosine" else chosen["similarity"]
         if self.described.lowercase:
@@ -247,14 +251,6 @@ class Embedder(TextModel):
             return int(self.stages(pooled).shape[-1])
         except RuntimeError:
             raise SettingsError(f"model.pooling={self.pooling} does not fit the checkpoint's dense layer.") from None
-
-
-def trained_similarity(source: Source, settings: Any) -> str:
-    """What losses go by. Between vectors of unit length, the dot product and the distance rank as the cosine does."""
-    described = _describe(source)[0]
-    name = str(settings.similarity or described.settings.get("similarity", "cosine"))
-    is_unit = [stage["type"] for stage in described.stages[-1:]] == ["Normalize"]
-    return "cosine" if is_unit and name != "manhattan" else name
 
 
 def _describe(source: Source) -> tuple[Description, Source]:

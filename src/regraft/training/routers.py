@@ -9,7 +9,7 @@ from torch import Tensor
 from regraft.backbone.model import Model
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.probe import trial_sequences
-from regraft.errors import SettingsError
+from regraft.errors import SettingsError, summarize
 from regraft.tokens import Tokens
 from regraft.training.objective import Update
 
@@ -22,7 +22,8 @@ class RouterLoss:
             with torch.no_grad():
                 self._of(trial_sequences(engine.trunk))
         except (AttributeError, TypeError, RuntimeError) as error:
-            raise SettingsError(f"A {config.model_type} model shows no routers. Set train.router_loss=0.") from error
+            problem = f"A {config.model_type} model shows no routers ({summarize(error)})"
+            raise SettingsError(f"{problem}. Set train.router_loss=0.") from error
 
     def added_to(self, update: Update) -> Update:
         """It is no sum over examples, so it is one more part: over all the sequences that the others trained on."""

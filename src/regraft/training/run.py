@@ -142,7 +142,7 @@ class Run:
 
     def check_room(self, trained: int) -> None:
         """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
-        place = self.checkpoints.folder if self.checkpoints.folder.exists() else self.folder
+        place = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
         usage, needed = shutil.disk_usage(place), 8 * trained
         if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts tell no size.
             raise RunError(
