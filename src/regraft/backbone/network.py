@@ -80,7 +80,9 @@ def load_config(source: Source, settings: ModelSettings) -> Any:
 
 def trunk_class(config: Any) -> Any:
     """The class that gives hidden states: the model without a head, or an encoder-decoder's encoder."""
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(config, "num_decoder_layers"):
+    encoder = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None)
+    is_alone = encoder and "Encoder" in encoder.__name__ and encoder.__name__ in (config.architectures or ())
+    if encoder and (is_alone or hasattr(config, "num_decoder_layers")):
         return transformers.AutoModelForTextEncoding
     if config.is_encoder_decoder:
         raise ModelError(f"Of encoder-decoder models only T5's family is supported, and this is {config.model_type}.")
@@ -133,8 +135,8 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
 def trunk_of(network: Any) -> Any:
     """The part that the engine runs."""
     whole = network.base_model
-    if whole is network and network.can_generate():  # It holds a whole language model, as Llama 4 does.
-        return getattr(network, "language_model", network).get_decoder()
+    if whole is network and network.can_generate():  # Llama 4's classes do not name their trunk.
+        return getattr(getattr(network, "language_model", network), "model", network)
     return whole.get_encoder() if whole is not network and network.config.is_encoder_decoder else whole
 
 

@@ -97,8 +97,10 @@ class Trunk:
     def router_logits(self, call: Pass) -> Tensor:
         """[tokens, routers, experts]"""
         with self.autocasting():
-            found = self.network(**call.arguments, output_router_logits=True).router_logits
-        return torch.stack([own.reshape(call.size, -1).float() for own in found], 1)
+            output = self.network(**call.arguments, output_router_logits=True)
+        logits = torch.stack([own.reshape(call.size, -1).float() for own in output.router_logits], 1)
+        # FSDP fetches a layer's weights for the backward pass only when that comes through the layer's output.
+        return logits + 0 * _flat(output.last_hidden_state)[..., :1]
 
     def run_until(self, call: Pass, layer: int) -> Tensor:
         """`run(call, [layer])`, without computing the later layers. The probe tells whether that is right."""

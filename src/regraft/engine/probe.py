@@ -90,6 +90,8 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
 def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
     if getattr(trunk.config, "attn_temperature_tuning", False):
         raise attention.NotPackable("it scales attention by a token's place in the row, not by its position")
+    if hasattr(getattr(trunk.network, "embeddings", None), "position_embedding"):  # CLIP's kin.
+        raise attention.NotPackable("it takes no row that is longer than its table of positions")
     trunk.set_attention(attention.NAME)
     if trunk.network.config._attn_implementation != attention.NAME:
         raise attention.NotPackable("the model does not use transformers' attention interface")
