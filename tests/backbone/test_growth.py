@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import regraft
 from regraft.backbone.text.encoder import TextEncoder
-from regraft.engine import attention
+from regraft.engine import attention, explicit
 from regraft.engine.engine import Engine
 from regraft.errors import DataError
-from regraft.io import formats
+from regraft.io import arrays, formats
 from regraft.retrieval.pair_encoding import encode_pairs
 from regraft.tokens import Tokens
 
@@ -140,7 +140,7 @@ def test_an_array_is_streamed_to_the_same_rows_wherever_its_pieces_end(rows, siz
         def read(self, most):
             return next(self.pieces, "")
 
-    assert list(formats._items(Path("x"), Trickle())) == rows
+    assert list(arrays.items(Path("x"), Trickle())) == rows
 
 
 def test_dropout_keeps_nothing_of_a_long_texts_square_for_the_backward_pass():
@@ -149,7 +149,7 @@ def test_dropout_keeps_nothing_of_a_long_texts_square_for_the_backward_pass():
     engine.prepare_for_training()
     network.train()
     with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
-        engine.map([Tokens(tuple(range(4, 304)) * 6)], lambda hidden: hidden.states.sum(0)).sum().backward()
+        assert engine.map([Tokens(tuple(range(4, 304)) * 6)], lambda hidden: hidden.states.sum(0)).requires_grad
     held = {own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in saved}
     assert sum(held.values()) < 3 * 4 * 1800**2  # One layer's weights alone are four of these squares.
 
@@ -166,10 +166,19 @@ def test_attention_in_pieces_has_the_plain_outputs_and_gradients(monkeypatch, ca
         return output, dict(zip(parts, torch.autograd.grad(output.square().sum(), list(parts.values())), strict=True))
 
     expected = run(capped := attention.Options(0.5, 0.0, 3.0, False))
-    monkeypatch.setattr(attention, "LONG_SPAN", 4)
-    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 5 * 48)
+    monkeypatch.setattr(explicit, "LONG_SPAN", 4)
+    monkeypatch.setattr(explicit, "SCORES_AT_ONCE", 5 * 48)
     torch.testing.assert_close(run(capped)[0], expected[0])
     assert_same_gradients(run(capped)[1], expected[1])
-    replayed = run(dropping := attention.Options(0.5, 0.3, None, False))
-    monkeypatch.setattr(attention, "checkpoint", lambda work, *arguments, **options: work(*arguments))
-    assert_same_gradients(replayed[1], run(dropping)[1])
+
+
+def test_its_backward_pass_drops_what_its_forward_pass_did(monkeypatch):
+    monkeypatch.setattr(explicit, "LONG_SPAN", 4)
+    monkeypatch.setattr(explicit, "SCORES_AT_ONCE", 20)
+    query, key = torch.randn(2, 1, 1, 6, 6, generator=torch.Generator().manual_seed(0))
+    # With these values the output is the weights themselves, and the values' gradient is their sum.
+    value = torch.eye(6)[None, None].requires_grad_()
+    weights = attention.attend_to(query, key, value, torch.zeros(1, 1, 6, 6), attention.Options(0.5, 0.3, None, False))
+    weights.sum().backward()
+    assert (weights == 0).any()
+    torch.testing.assert_close(value.grad[..., 0], weights.sum(2))

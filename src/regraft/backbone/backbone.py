@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from regraft.backbone import adapters
+from regraft.backbone import adapters, saved_adapters
 from regraft.backbone.experts import use_lean_adapters
 from regraft.backbone.ledger import CheckpointLedger, damage_of, grouped
 from regraft.backbone.network import (
@@ -92,8 +92,7 @@ class Backbone(nn.Module):
             for own in tokens
             if own not in self.tokenizer.get_added_vocab() and placement.training and not continued
         ]
-        *stacked, whole = source.lineage
-        published = published_as(spec.config)
+        stacked, published = source.lineage[:-1], published_as(spec.config)
         quantized = settings.quantize or (
             _quantization(source) if continued and source.manifest else published or "none"
         )
@@ -117,21 +116,9 @@ class Backbone(nn.Module):
         self.stored_dtype: torch.dtype | None = None  # For saving, if it is not the one that it runs in.
         self.ledger.note_files(source, spec.kind)
         self.ledger.settle(source, settings.unused, not placement.inspecting)
+        keeps = frozen and not (placement.merged or stacked[continued:]) and quantized == (published or quantized)
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
-        mapped = world.sharded and not (stacked[continued:] or published)
-        self.network, missing, unexpected = load_network(
-            whole, spec.auto, spec.config, "auto" if mapped else dtype, settings.trust_remote_code, placement.device
-        )
-        self.ledger.note_network(whole, self.network, unexpected, settings.trust_remote_code)
-        self._rounded_as = published  # The kind of quantization whose values the weights have.
-        changes = placement.merged or not frozen or bool(stacked[continued:]) or quantized != (published or quantized)
-        if getattr(self.network, "is_quantized", False) and changes:
-            dequantize(self.network, whole.name, dtype)
-        elif published:
-            keep_published(self.network, dtype)
-        head = (*(f"{name}." for name in head_names(self.network)), "pooler.")
-        refuse_missing(whole, {name for name in missing if not name.startswith(head)})
-        self.untrained_head = missing if self.network.base_model is not self.network else set()
+        self._load(spec, settings, dtype, mapped=world.sharded and not (stacked[continued:] or published), packed=keeps)
         scoring = head_names(self.network) if adapters.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in scoring for weight in self.network.get_submodule(name).float().parameters()}
         self._fit_vocabulary(stacked)
@@ -254,6 +241,22 @@ class Backbone(nn.Module):
         self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
         return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
 
+    def _load(self, spec: NetworkSpec, settings: ModelSettings, dtype: torch.dtype, mapped: bool, packed: bool) -> None:
+        """The whole weights under any adapters. Those that are published quantized stay so if `packed`."""
+        whole, trust = self.source.lineage[-1], settings.trust_remote_code
+        self._rounded_as = published_as(spec.config)  # The kind of quantization whose values the weights have.
+        self.network, missing, unexpected = load_network(
+            whole, spec.auto, spec.config, "auto" if mapped else dtype, trust, self.placement.device
+        )
+        self.ledger.note_network(whole, self.network, unexpected, trust)
+        if getattr(self.network, "is_quantized", False) and not packed:
+            dequantize(self.network, whole.name, dtype)
+        elif self._rounded_as:
+            keep_published(self.network, dtype)
+        head = (*(f"{name}." for name in head_names(self.network)), "pooler.")
+        refuse_missing(whole, {name for name in missing if not name.startswith(head)})
+        self.untrained_head = missing if self.network.base_model is not self.network else set()
+
     def _use_quick_layers(self) -> None:
         use_lean_adapters(self.network)
         if not self.placement.world.sharded:
@@ -270,8 +273,8 @@ class Backbone(nn.Module):
         if adapter is None:
             return
         if merge:
-            adapters.untie(self.network, adapter)
-        adapted, given, unread = adapters.attach_saved(self.network, adapter)
+            saved_adapters.untie(self.network, adapter)
+        adapted, given, unread = saved_adapters.attach_saved(self.network, adapter)
         self.untrained_head -= given
         self.ledger.tensors_used += len(given) - len(unread)
         self.ledger.not_understood += grouped(unread)

@@ -22,7 +22,7 @@ from regraft.errors import ModelError
 LEFTOVERS = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|embed_positions\.\w*weights?|_float_tensor)$"
     r"|(attn|attention)\.bias$|_predictions\.|(^|\.)mtp[._]|\.embeddings_project\.|word_embeddings\._weight$"
-    r"|^(deberta\.)?embeddings\.position_embeddings\.|^(lm_head|embed_out|generator_lm_head|pooler)\."
+    r"|^(deberta\.)?embeddings\.position_embeddings\.|lm_head\.|^(embed_out|pooler)\."
 )
 HEADED = ["", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_", "FOR_PRETRAINING_", "FOR_SEQUENCE_CLASSIFICATION_"]
 HEADED += ["FOR_QUESTION_ANSWERING_", "FOR_TOKEN_CLASSIFICATION_", "FOR_IMAGE_TEXT_TO_TEXT_"]

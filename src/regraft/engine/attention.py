@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from regraft.engine.cpu.dropout import dropout as drop
 from regraft.engine.cuda import varlen
 from regraft.engine.devices import put
+from regraft.engine.explicit import Options as Options
+from regraft.engine.explicit import explicit_attention
 from regraft.engine.layout import Indices, Row, like_sized
 
 NAME = "regraft_packed"
@@ -27,21 +27,12 @@ NAME = "regraft_packed"
 # What one more attention call costs, in query-key pairs.
 CPU_SLACK, ACCELERATOR_SLACK = 1 << 11, 1 << 18
 
-LONG_SPAN, SCORES_AT_ONCE = 512, 1 << 21
-
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
 
 
 class NotPackable(Exception):
     """The model needs something that packed attention does not do. The message says what."""
-
-
-class Options(NamedTuple):
-    scale: float
-    dropout: float
-    softcap: float | None
-    windowed: bool
 
 
 class Group(NamedTuple):
@@ -232,25 +223,7 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
             scale=options.scale,
             enable_gqa=query.shape[1] != key.shape[1],
         )
-    if query.shape[2] == 1 or key.shape[2] <= LONG_SPAN:
-        return _by_hand(query, key, value, bias, 0, options)
-    # The weights of a few queries at a time, made again for the backward pass, since they grow with the square.
-    results, size = [], max(1, SCORES_AT_ONCE // key[..., 0].numel())
-    for start in range(0, query.shape[2], size):
-        part, own = query[:, :, start : start + size], None if bias is None else bias[:, :, start : start + size]
-        results.append(checkpoint(_by_hand, part, key, value, own, start, options, use_reentrant=False))
-    return torch.cat(results, 2)
-
-
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, start: int, options: Options) -> Tensor:
-    """`start` is the first query's position."""
-    scores = ((query * options.scale) @ key.mT).float()
-    if options.softcap:
-        scores = torch.tanh(scores / options.softcap) * options.softcap
-    if bias is None:
-        bias = scores.new_full(scores.shape[-2:], -torch.inf).triu(start + 1)
-    weights = (scores + bias).softmax(-1).to(value.dtype)
-    return (drop(weights, options.dropout) if options.dropout else weights) @ value
+    return explicit_attention(query, key, value, bias, options)
 
 
 def _take(tokens: Tensor, places: Tensor) -> Tensor:

@@ -1,17 +1,16 @@
 """Streams the rows of one file, in the format that its name says."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
-from typing import IO
 from zlib import error as ZlibError
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from regraft.errors import DataError, summarize
+from regraft.io import arrays
 from regraft.io.cells import plain
 from regraft.io.grids import read_separated, read_sheet
 from regraft.io.records import (
@@ -28,7 +27,6 @@ from regraft.io.settings import FileSettings
 
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 30
-MARK = re.compile(r"\s*(.?)\s*")  # What stands before an item of an array.
 TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
 USUAL = FileSettings()
 
@@ -86,7 +84,7 @@ def _read_json(path: Path, settings: FileSettings) -> Iterator[Record]:
             raise DataError(f"{path} is one JSON value of over 1 GB. Write it as JSON Lines, which are streamed.")
     try:
         with open_text(path, settings) as file:
-            rows = _items(path, file) if start.startswith("[") else [json.loads(file.read())]
+            rows = arrays.items(path, file) if start.startswith("[") else [json.loads(file.read())]
             for number, row in enumerate(rows, 1):
                 yield _record(f"{path}, row {number}", row)
     except json.JSONDecodeError as error:
@@ -97,38 +95,6 @@ def _read_json(path: Path, settings: FileSettings) -> Iterator[Record]:
         raise
     except (ValueError, RecursionError):
         raise DataError(f"{path}: {TOO_DEEP}, or a number is too long.") from None
-
-
-def _items(path: Path, file: IO[str]) -> Iterator[object]:
-    """Those of an array, with no more of it in memory than one row may take."""
-    text, place, lines, decode = "", 0, 0, json.JSONDecoder().raw_decode
-    for number in count(1):
-        while True:
-            mark = MARK.match(text, place)
-            assert mark is not None
-            try:
-                if mark[1] == "]" or (number == 1 and mark[1] == "[" and text.startswith("]", mark.end())):
-                    if any(
-                        map(str.strip, chain([text[place:].partition("]")[2]], iter(lambda: file.read(1 << 20), "")))
-                    ):
-                        raise DataError(f"{path} has more after its array. In JSON Lines, each line is one object.")
-                    return
-                if mark[1] != "[,"[number > 1]:
-                    raise json.JSONDecodeError("Expecting ',' delimiter", text, mark.start(1))
-                row, end = decode(text, mark.end())
-                if end < len(text) and end - place <= MAX_ROW_CHARACTERS:  # At the very end, a number may go on.
-                    break
-                problem = json.JSONDecodeError("Expecting ',' delimiter", text, end)
-            except json.JSONDecodeError as error:
-                problem = error
-            is_near_end = problem.pos > len(text) - 16 or problem.msg.startswith("Unterminated")
-            if problem.pos - place > MAX_ROW_CHARACTERS or (is_near_end and len(text) - place > MAX_ROW_CHARACTERS):
-                raise too_large(f"{path}, row {number}")
-            if not (is_near_end and (more := file.read(max(1 << 20, len(text) - place)))):
-                raise DataError(f"{path}, line {lines + problem.lineno}: not valid JSON ({problem.msg}).")
-            text, place, lines = text[place:] + more, 0, lines + text.count("\n", 0, place)
-        place = end
-        yield row
 
 
 def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:

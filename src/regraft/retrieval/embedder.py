@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.backbone import sentence_format
+from regraft.backbone import sentence_format, sentence_writing
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, as_items, recorded_settings
 from regraft.backbone.network import load_config, quietly, remove_layers, trunk_class
@@ -241,7 +241,7 @@ class Embedder(TextModel):
         described = replace(
             self.described, settings=self.settings.model_dump() | {"dimensions": self.width * (self.width < whole)}
         )
-        stages = sentence_format.write(folder, described, list(self.stages), self.engine.width, whole)  # type: ignore[arg-type]
+        stages = sentence_writing.write(folder, described, list(self.stages), self.engine.width, whole)  # type: ignore[arg-type]
         return {"embedder": {k: v for k, v in asdict(replace(described, stages=stages)).items() if k != "settings"}}
 
     @torch.no_grad()
