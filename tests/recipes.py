@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tiny
 
-TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "ppo", "grpo"]
+TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "ppo", "grpo"]
 ROWS = 17  # In batches of 8, the last is smaller than any world.
 
 
@@ -19,6 +19,12 @@ def recipe(task, backbone, kind="llama", **model):
         rows = triplets
     elif task in ("reward", "dpo"):
         rows = tiny.preferences(ROWS)
+    elif task == "kto":
+        pairs = enumerate(tiny.preferences(ROWS))
+        rows = [
+            {"prompt": r["prompt"], "completion": r["chosen" if i % 2 else "rejected"], "label": bool(i % 2)}
+            for i, r in pairs
+        ]
     elif task == "sft":
         rows = [{"prompt": row["query"], "completion": " " + row["positive"]} for row in triplets]
     elif task == "tabular":

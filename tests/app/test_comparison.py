@@ -27,7 +27,7 @@ def test_every_task_is_compared_on_the_same_examples(backbone, cli, task):
         for model, more in [("new", []), ("old", []), ("new", ["baseline=old", "-o", "each.csv"])]
     )
     assert both.items() > new.items()
-    for name in (name for name in new if not name.endswith("count")):
+    for name in (name for name in new if not name.endswith(("count", "skipped"))):
         assert both[f"baseline/{name}"] == old[name]
         assert both[f"difference/{name}"] == pytest.approx(new[name] - old[name])
         assert (

@@ -22,6 +22,7 @@ PICTURES = {
     "tabular": 'class="confusion"',
     "sft": "by their loss",
     "dpo": "Margins",
+    "kto": "Margins",
     "ppo": "Reward against KL",
     "grpo": "The first and the last samples",
 }

@@ -3,7 +3,7 @@ from math import e, exp, log
 import pytest
 import torch
 
-from regraft.policy.dpo import preference_loss
+from regraft.policy.preference_losses import preference_loss
 from regraft.rl import losses as policy
 
 from runs import close

@@ -49,6 +49,7 @@ QUICK = {
     "tabular": "two",
     "sft": "tensor",
     "dpo": "three",
+    "kto": "two",
     "ppo": "fsdp",
     "grpo": "two",
 }

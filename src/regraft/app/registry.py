@@ -15,6 +15,7 @@ TASKS = {
     "tabular": "regraft.tables.task:TabularTask",
     "sft": "regraft.policy.sft:SftTask",
     "dpo": "regraft.policy.dpo:DpoTask",
+    "kto": "regraft.policy.kto:KtoTask",
     "ppo": "regraft.rl.ppo:PpoTask",
     "grpo": "regraft.rl.grpo:GrpoTask",
 }

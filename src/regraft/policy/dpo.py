@@ -1,12 +1,12 @@
-"""`task=dpo`: the policy raises the preferred answer's likelihood against its own starting point."""
+"""`task=dpo`: the policy raises the preferred answer's likelihood against the other's."""
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, Self
+from statistics import fmean
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.engine.devices import put
@@ -15,16 +15,16 @@ from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import Store, chunks
 from regraft.policy.model import Policy
+from regraft.policy.preference_losses import DpoLoss
 from regraft.policy.task import PolicyRecipe, PolicyTask
 from regraft.preference.pairs import Pair, encode_preferences, evaluate_pairs, preview_pair
 from regraft.preference.shapes import preferences
-from regraft.progress import log, track
+from regraft.progress import track
 from regraft.tasks import (
     NO_DROPOUT,
     Evaluator,
     LossSettings,
     Objective,
-    Recipe,
     Shown,
     Stream,
     Update,
@@ -34,23 +34,6 @@ from regraft.tasks import (
 
 ARGUMENTS = ("chosen", "rejected", "reference_chosen", "reference_rejected")
 LENGTHS = ("chosen_lengths", "rejected_lengths")
-
-
-class DpoLoss(LossSettings):
-    name: Literal["sigmoid", "hinge", "ipo"] = Field("sigmoid", description="DPO's loss, SLiC's or IPO's.")
-    beta: PositiveFloat = Field(0.1, description="The larger, the closer the policy stays to where it began.")
-
-    def resolve(self, data: Examples, recipe: Recipe) -> Self:
-        if any(row.margin for row in data):
-            log.warning("DPO does not use the data's margins.")
-        return self
-
-
-def preference_loss(difference: Tensor, beta: float, name: str) -> Tensor:
-    """[pairs], from the chosen answer's log(pi / pi_ref) less the rejected one's: [pairs]."""
-    if name == "ipo":
-        return (difference - 1 / (2 * beta)) ** 2
-    return (1 - beta * difference).relu() if name == "hinge" else -logsigmoid(beta * difference)
 
 
 class DpoRecipe(PolicyRecipe):
@@ -69,9 +52,9 @@ class DpoTask(PolicyTask):
 
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
         # So that `eval` can give the run's own figures later.
-        source = self.model.source
+        source = self.reference_of(loss.reference).source if loss.reference else self.model.source
         start = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
-        self.card = self.card or {"reference": start, "loss": {"name": loss.name, "beta": loss.beta}}
+        self.card = self.card or {"reference": start, "loss": loss.model_dump(exclude={*LossSettings.model_fields})}
         pairs = policy_pairs(self.model, data)
         self.dropped += len(data) - len(pairs)
         return Stream(pairs, self._objective(pairs, loss))
@@ -80,7 +63,8 @@ class DpoTask(PolicyTask):
         return partial(self._objective(policy_pairs(self.model, data), loss).evaluate, data)
 
     def _objective(self, pairs: Store[Pair], loss: DpoLoss) -> "DpoObjective":
-        return DpoObjective(self.model, self.reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
+        reference = self.reference_of(loss.reference) if loss.has_reference else None
+        return DpoObjective(self.model, reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 
 
 def policy_pairs(model: Policy, data: Examples) -> Store[Pair]:
@@ -90,7 +74,7 @@ def policy_pairs(model: Policy, data: Examples) -> Store[Pair]:
 
 class DpoObjective(Objective):
     def __init__(
-        self, model: Policy, reference: Policy, pairs: Store[Pair], loss: DpoLoss, function: UserLoss | None
+        self, model: Policy, reference: Policy | None, pairs: Store[Pair], loss: DpoLoss, function: UserLoss | None
     ) -> None:
         self.model, self.reference, self.pairs, self.loss, self.function = model, reference, pairs, loss, function
         # The reference's log-probabilities by row. They are checkpointed, as their rounding depends on the batch.
@@ -101,17 +85,23 @@ class DpoObjective(Objective):
 
     def updates(self, batch: list[Pair], step: int) -> list[Update]:
         def sums(pairs: list[Pair]) -> dict[str, Tensor]:
-            return {name: values.sum() for name, values in self._figures(pairs).items()}
+            return {name: values.sum() for name, values in self._figures(pairs, length).items()}
 
         self._ask_reference(batch)
+        length = _mean_chosen_length(batch)
         return [summed(self.model.engine, batch, [pair.sequences for pair in batch], sums, len(batch))]
 
     def evaluate(self, data: Examples, model: Policy) -> Evaluation:
         results: dict[int, dict[str, float]] = {}
+        length = _mean_chosen_length(self.pairs)
         with model.inference(), track("Evaluating", len(self.pairs)) as advance:
             for chunk in chunks(self.pairs, 32):
                 self._ask_reference(chunk)
-                figures = {name: values.tolist() for name, values in self._figures(chunk).items()}
+                figures = {
+                    name: values.tolist()
+                    for name, values in self._figures(chunk, length).items()
+                    if "reward" not in name
+                }
                 results |= {pair.row: {name: own[i] for name, own in figures.items()} for i, pair in enumerate(chunk)}
                 advance(len(chunk), "")
         return evaluate_pairs(data, results)
@@ -125,23 +115,34 @@ class DpoObjective(Objective):
 
     @torch.no_grad()
     def _ask_reference(self, pairs: list[Pair]) -> None:
-        if new := [pair for pair in pairs if str(pair.row) not in self._known]:
+        if self.reference is not None and (new := [pair for pair in pairs if str(pair.row) not in self._known]):
             self._known |= zip((str(pair.row) for pair in new), _logprobs(self.reference, new).tolist(), strict=True)
 
-    def _figures(self, pairs: list[Pair]) -> dict[str, Tensor]:
-        """Each is [pairs]."""
+    def _figures(self, pairs: list[Pair], chosen_length: float) -> dict[str, Tensor]:
+        """Each is [pairs]. `chosen_length` is the batch's mean, which makes the SFT term a mean over its tokens."""
         own = _logprobs(self.model, pairs)
-        reference = put([self._known[str(pair.row)] for pair in pairs], own.device)
+        reference = put([self._known.get(str(pair.row), [0.0, 0.0]) for pair in pairs], own.device)
         lengths = put([[sum(len(own.labels) for own in side) for side in pair.sides] for pair in pairs], own.device)
-        ratios = (own - reference) / (lengths if self.loss.name == "ipo" else 1)
+        ratios = self.loss.ratios(own, reference, lengths)
         difference = ratios[:, 0] - ratios[:, 1]
         if self.function:
             columns = (both[:, side].clone() for both in (own, reference, lengths) for side in (0, 1))
             arguments = dict(zip((*ARGUMENTS, *LENGTHS), columns, strict=True))
             losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
         else:
-            losses = preference_loss(difference, self.loss.beta, self.loss.name)
-        return {"loss": losses, "accuracy": (difference > 0).long(), "margin": self.loss.beta * difference}
+            losses = self.loss.of(ratios)
+        chosen, rejected = (self.loss.beta * ratios).unbind(1)
+        return {
+            "loss": losses - self.loss.sft_weight * own[:, 0] / chosen_length,
+            "accuracy": (difference > 0).long(),
+            "margin": self.loss.beta * difference,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+
+
+def _mean_chosen_length(pairs: Iterable[Pair]) -> float:
+    return fmean(sum(len(own.labels) for own in pair.sides[0]) for pair in pairs)
 
 
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:

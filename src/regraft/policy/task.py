@@ -1,14 +1,15 @@
 """What the tasks that train a policy have in common."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from regraft.backbone.opening import locate, open_frozen
+from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.text.chat import THOUGHT_TAG, outline_of
 from regraft.chats import inputs_of
-from regraft.errors import DataError
-from regraft.io.shapes import Examples
+from regraft.errors import DataError, SettingsError
 from regraft.policy.model import Policy, PolicySettings
 from regraft.progress import log
 from regraft.tasks import Recipe, RunData, Task
@@ -24,6 +25,7 @@ class PolicyTask(Task):
 
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
+        self._references: dict[str, Policy] = {}
         templated = getattr(recipe.data, "template", None)
         model.prompting = recipe.data.model_dump(include={"template", "target", "chat"}) if templated else {}
 
@@ -43,7 +45,23 @@ class PolicyTask(Task):
         """The policy as it starts. It must be asked for before the first step."""
         return self.model.reference()
 
-    def usable_rows(self, data: Examples, encode: Callable[[Any], object]) -> Sequence[int]:
+    def reference_of(self, name: str | None) -> Policy:
+        """The model that `loss.reference` names, or else the policy as it starts."""
+        if name is None:
+            return self.reference
+        if name not in self._references:
+            source = self.sources["loss.reference" + f" {len(self._references) + 1}" * bool(self._references)] = locate(
+                name
+            )
+            other = self._references[name] = open_frozen(
+                Policy, source, self.model.backbone.placement, "loss.reference"
+            )
+            if not self.model.backbone.tokenizer.get_vocab().items() <= other.backbone.tokenizer.get_vocab().items():
+                raise SettingsError(f"loss.reference must read the policy's tokens, and {name} has another tokenizer.")
+            share_equal_weights(other, self.model)
+        return self._references[name]
+
+    def usable_rows(self, data: Iterable[Any], encode: Callable[[Any], object]) -> Sequence[int]:
         """The places of the rows that the chat template takes.
 
         Rows are tokenized when their step comes. Before step 1 only one of each outline is, and each row whose tools

@@ -11,9 +11,10 @@ from regraft.errors import ModelError, SettingsError
 from regraft.evaluation.result import Evaluation
 from regraft.files import read_json
 from regraft.io.shapes import Examples, Reader, read_examples
-from regraft.policy.dpo import DpoLoss, DpoObjective, policy_pairs
+from regraft.policy.dpo import DpoObjective, policy_pairs
 from regraft.policy.evaluation import evaluate_loss, evaluate_samples
 from regraft.policy.model import Decoding, Policy, SeededDecoding
+from regraft.policy.preference_losses import DpoLoss
 from regraft.policy.rewards import Rewards, WithRewards
 from regraft.policy.routes import Completions
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
@@ -91,12 +92,12 @@ def _against_reference(data: Examples, settings: PromptReadingSettings, saved: S
     rows = read_examples([row.columns for row in data], [preferences(settings.chat)], settings, "test")
 
     def evaluate(model: Policy) -> Evaluation:
-        reference = open_frozen(
-            Policy, start, model.backbone.placement, "The reference", quantize=model.backbone.quantize
+        own, backbone = DpoLoss.parse(loss), model.backbone
+        alike = {} if own.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
+        reference = (
+            open_frozen(Policy, start, backbone.placement, "The reference", **alike) if own.has_reference else None
         )
-        return DpoObjective(model, reference, policy_pairs(model, rows), DpoLoss.parse(loss), None).evaluate(
-            rows, model
-        )
+        return DpoObjective(model, reference, policy_pairs(model, rows), own, None).evaluate(rows, model)
 
     return evaluate
 

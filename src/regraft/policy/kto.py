@@ -1,0 +1,200 @@
+"""`task=kto`: the policy learns from single answers that are marked good or bad (Ethayarajh et al., 2024)."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from regraft.chats import is_trained
+from regraft.engine.devices import put
+from regraft.errors import SettingsError
+from regraft.evaluation.pictures import histogram
+from regraft.evaluation.result import Evaluation
+from regraft.evaluation.statistics import means
+from regraft.io.cells import BadRow, label_of
+from regraft.io.settings import ChatDataSettings
+from regraft.io.shapes import Examples, Shape, read_examples
+from regraft.io.store import Store, chunks
+from regraft.policy.model import Policy
+from regraft.policy.shapes import PromptReadingSettings, exchange, policy_shapes, question_of
+from regraft.policy.task import PolicyRecipe, PolicyTask
+from regraft.preference.shapes import Preference, preferences
+from regraft.progress import log, track
+from regraft.tasks import (
+    NO_DROPOUT,
+    Evaluator,
+    LossSettings,
+    Objective,
+    Recipe,
+    Shown,
+    Stream,
+    Update,
+    UserLoss,
+    summed,
+)
+from regraft.tokens import Dialogue, Tokens
+
+LABELS = {"true": True, "1": True, "false": False, "0": False}
+EVALUATED_AT_ONCE = 32
+
+
+class Judged(NamedTuple):
+    prompt: Dialogue
+    completion: Dialogue
+    label: bool
+
+
+class KtoLoss(LossSettings):
+    beta: PositiveFloat = Field(0.1, description="The larger, the closer the policy stays to the reference.")
+    desirable_weight: PositiveFloat = Field(1.0, description="Of the answers whose label is true.")
+    undesirable_weight: PositiveFloat = Field(1.0, description="Of the others.")
+    reference: str | None = Field(
+        None, description="A model with the same tokenizer. Default: the policy as it starts."
+    )
+
+    def replaced_by_function(self) -> list[str]:
+        return [key for key in super().replaced_by_function() if key != "reference"]
+
+    def resolve(self, data: Examples, recipe: Recipe) -> Self:
+        if recipe.train.batch_size == 1:
+            raise SettingsError("KTO sets each prompt beside another's answer, so train.batch_size must be 2 or more.")
+        good, bad = (sum(row.label == label for row in answers_in(data)) for label in (True, False))
+        if not (
+            self.function
+            or bad * self.undesirable_weight / 2 <= good * self.desirable_weight <= 2 * bad * self.undesirable_weight
+        ):
+            log.warning("%d answers are good and %d bad. Even them out with loss.desirable_weight.", good, bad)
+        return self
+
+
+class KtoRecipe(PolicyRecipe):
+    data: ChatDataSettings
+    loss: KtoLoss = KtoLoss()
+
+
+class KtoTask(PolicyTask):
+    recipe_type = KtoRecipe
+    learning_rates = (1e-6, 2e-5)
+    loss_name = "kto"
+    defaults = NO_DROPOUT
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Examples:
+        pairs, answered = preferences(settings.chat), policy_shapes(PromptReadingSettings(chat=settings.chat), True)
+        judged = [_with_label(own) for own in answered if "label" in own.optional and own.name != pairs.name]
+        return read_examples(source, [*judged, pairs], settings, split)
+
+    def stream(self, data: Examples, loss: KtoLoss) -> Stream:
+        rows, objective = Store(answers_in(data), Judged), self._objective(loss)
+        return Stream(rows.take(self.usable_rows(rows, objective.encode)), objective)
+
+    def evaluator(self, data: Examples, loss: KtoLoss) -> Evaluator:
+        return partial(self._objective(loss).evaluate, Store(answers_in(data), Judged))
+
+    def _objective(self, loss: KtoLoss) -> "KtoObjective":
+        function = self.user_loss(loss, ("logprobs", "reference", "labels"), ("kl",))
+        return KtoObjective(self.model, self.reference_of(loss.reference), loss, function)
+
+
+def answers_in(data: Examples) -> Iterator[Judged]:
+    """A pair is a good answer and a bad one."""
+    for row in data:
+        is_pair = isinstance(row, Preference)
+        yield from [Judged(row.prompt, row.chosen, True), Judged(row.prompt, row.rejected, False)] if is_pair else [row]
+
+
+def _with_label(shape: Shape) -> Shape:
+    def parse(row: Mapping[str, Any]) -> Judged:
+        example, label = shape.parse({**row, "label": None}), LABELS.get(label_of(row["label"]))
+        if label is None:
+            raise BadRow(f"label must be true or false, not {row['label']!r:.40}")
+        if isinstance(example.completion, str):
+            return Judged(example.prompt, example.completion, label)
+        if not is_trained(example.completion[-1]):
+            raise BadRow("the last message, which the label is of, must be a reply that is to be trained")
+        return Judged(question_of(example), example.completion[-1:], label)
+
+    optional = {role: names for role, names in shape.optional.items() if role != "label"}
+    required = {**shape.required, "label": shape.optional["label"]}
+    return replace(
+        shape, name=f"labelled {shape.name}", example=Judged, parse=parse, required=required, optional=optional
+    )
+
+
+class KtoObjective(Objective):
+    def __init__(self, model: Policy, reference: Policy, loss: KtoLoss, function: UserLoss | None) -> None:
+        self.model, self.reference, self.loss, self.function = model, reference, loss, function
+
+    def encode(self, row: Judged) -> list[Tokens]:
+        prompt, completion, _ = exchange(row.prompt, row.completion, {"*": {}})
+        return self.model.dialogues.answer(prompt, completion or "")
+
+    def preview(self, example: Judged) -> list[Shown]:
+        name = "desirable" if example.label else "undesirable"
+        return [(name, own, self.model.backbone.tokenizer) for own in self.encode(example)]
+
+    def updates(self, batch: list[Judged], step: int) -> list[Update]:
+        answers = [self.model.counted(self.encode(row)) for row in batch]
+        reference, drifts = self._baselines(batch, answers)
+        kl, labels = max(0.0, float(drifts.mean())), put([row.label for row in batch], reference.device)
+        shares = torch.stack([labels, ~labels]) / torch.stack([labels, ~labels]).float().mean(1, keepdim=True)
+
+        def sums(places: list[int]) -> dict[str, Tensor]:
+            own = _logprobs(self.model, [answers[i] for i in places])
+            rewards = shares[:, places] @ (self.loss.beta * (own.detach() - reference[places]))
+            named = zip(("chosen_reward", "rejected_reward"), rewards, (labels.any(), not labels.all()), strict=True)
+            loss = self._losses(own, reference[places], labels[places], kl).sum()
+            return {"loss": loss} | {name: total for name, total, is_there in named if is_there}
+
+        return [summed(self.model.engine, range(len(batch)), answers, sums, len(batch))._replace(figures={"kl": kl})]
+
+    def evaluate(self, rows: Store[Judged], model: Policy) -> Evaluation:
+        parts = []
+        with model.inference(), track("Evaluating", len(rows)) as advance:
+            for chunk in chunks(rows, EVALUATED_AT_ONCE):
+                answers = list(map(self.encode, chunk))
+                parts.append(torch.stack([_logprobs(model, answers), *self._baselines(chunk, answers)]))
+                advance(len(chunk), "")
+            own, reference, drifts = torch.cat(parts, 1)
+            labels, kl = put([row.label for row in rows], own.device), max(0.0, float(drifts.mean()))
+            losses = self._losses(own, reference, labels, kl).tolist()
+        margins = (self.loss.beta * (own - reference - kl) * (2 * labels - 1)).tolist()
+        columns = {"loss": losses, "accuracy": [float(margin > 0) for margin in margins], "margin": margins}
+        return Evaluation(
+            len(rows),
+            means(columns),
+            lambda i: rows[i]._asdict(),
+            lambda i: {name: values[i] for name, values in columns.items()},
+            losses,
+            [histogram("Margins of the held-out answers", "towards the label", margins)],
+        )
+
+    @torch.no_grad()
+    def _baselines(self, batch: list[Judged], answers: list[list[Tokens]]) -> tuple[Tensor, Tensor]:
+        """The reference's log-probabilities; and the log-ratio of each prompt with its neighbour's answer.
+
+        The mean of those estimates the KL from the reference, which is what gains and losses are counted from.
+        """
+        swapped = [self.encode(row._replace(completion=batch[i - 1].completion)) for i, row in enumerate(batch)]
+        reference, theirs = _logprobs(self.reference, answers + swapped).chunk(2)
+        return reference, (_logprobs(self.model, swapped) - theirs) * (len(batch) > 1)
+
+    def _losses(self, own: Tensor, reference: Tensor, labels: Tensor, kl: float) -> Tensor:
+        """All are [answers]."""
+        if self.function:
+            arguments = {"logprobs": own.clone(), "reference": reference.clone(), "labels": labels.clone(), "kl": kl}
+            return self.function.giving([len(own)], "a loss for each answer", **arguments)
+        weights = torch.where(labels, self.loss.desirable_weight, self.loss.undesirable_weight)
+        return weights * (1 - torch.sigmoid(self.loss.beta * (own - reference - kl) * (2 * labels - 1)))
+
+
+def _logprobs(model: Policy, answers: list[list[Tokens]]) -> Tensor:
+    """[answers]"""
+    sums = model(list(chain(*answers))).sum(1)
+    return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)
