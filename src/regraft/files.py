@@ -64,7 +64,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with drafting(Path(tempfile.gettempdir(), "scratch")) as folder:
+    with drafting(Path(tempfile.gettempdir()), inside=True) as folder:
         folder.parent.chmod(0o700)
         folder.mkdir()
         yield folder.resolve()

@@ -1,6 +1,7 @@
 """The one guarded way to write a file that a user names. We replace only what we wrote, as we wrote it."""
 
 import os
+import shutil
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import xxhash
 from regraft.errors import Interrupted, RunError, SettingsError
 from regraft.files import cache_home, drafting, file_hash, flush, free_name
 from regraft.progress import log
+from regraft.run_files import LOGS, RECORD, is_run, run_holding
 from regraft.signals import handling_stops
 
 FORMAT = 1
@@ -46,7 +48,7 @@ class Output:
         is_ours: Callable[[Path], bool] = has_receipt,
         resembles: Callable[[Path], bool] = lambda path: False,
     ) -> None:
-        self.name, self.path = Path(name), Path(name).expanduser().resolve()
+        self.name, self.path = Path(name), Path(os.path.realpath(Path(name).expanduser()))
         self._found, self._sets_aside = self._state(), False
         if self._found is None:
             return
@@ -55,6 +57,10 @@ class Output:
         for own in filter(Path.exists, inputs):
             if self.path.samefile(own) or self.path.is_relative_to(own.resolve()):
                 raise SettingsError(f"The output {name} would replace the data or the model. Pick another name.")
+        if run_holding(self.path) or (
+            self.path.name in (RECORD, *LOGS) and is_run(self.path.parent) and not is_ours(self.path)
+        ):
+            raise SettingsError(f"The output {name} belongs to a run. Pick another name.")
         if overwrite or self.path.stat().st_size == 0 or is_ours(self.path):
             return
         self._sets_aside = not _receipts(self.path) and resembles(self.path)
@@ -76,6 +82,8 @@ class Output:
             if self._state() not in (None, self._found):
                 draft.replace(aside := free_name(self.path, "new"))
                 raise RunError(f"Something else wrote {self.name} meanwhile, so this command's result is in {aside}.")
+            with suppress(OSError):
+                shutil.copymode(self.path, draft)
             if self._sets_aside and self.path.exists():
                 log.warning("The earlier %s is kept as %s.", self.name, self.path.rename(free_name(self.path, "old")))
             draft.replace(self.path)

@@ -130,6 +130,18 @@ def test_overwrite_takes_only_a_run_that_is_all_its_own(words, cli, fault):
     assert snapshot(".") == before
 
 
+def test_an_export_spares_an_edited_copy_and_an_adapters_base(words, cli):
+    regraft.export("run", "out")
+    put(Path(shutil.copytree("out", "copy"), "README.md"))
+    Path("copy/regraft.json").touch()
+    assert "README.md was changed" in cli("export", "run", "copy")[2]
+    train("out", tiny.triplets(8), "lora", adapter__rank=1)
+    assert "stands on" in cli("export", "run", "out")[2]
+    assert cli("predict", "lora", "t.jsonl", "-o", "out/config.json", "--overwrite")[0] == 2
+    shutil.rmtree("lora")
+    assert cli("export", "run", "out")[0] == 0
+
+
 def test_a_folder_that_exists_is_filled_where_it_is_as_a_mount_must_be(words):
     inode = put("out/.gitattributes").parent.stat().st_ino
     for dimensions in (8, None):

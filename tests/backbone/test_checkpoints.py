@@ -105,6 +105,26 @@ def test_damaged_weights_are_named(backbone, cli, folder):
     assert cli("doctor", folder)[0] == 1
 
 
+def test_weights_that_are_not_numbers_give_an_error_and_no_vectors(backbone):
+    folder = with_tensors(backbone("bert"), **{"embeddings.LayerNorm.bias": torch.full([32], torch.nan)})
+    with pytest.raises(ModelError, match="not finite"):
+        regraft.load(folder, task="embed").embed(TEXTS)
+
+
+def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(backbone):
+    edit(Path(sentence_folder(backbone, similarity_fn_name="dot"), "tokenizer_config.json"), truncation_side="left")
+    then = {"name": "theirs", "similarity": "cosine", "truncation_side": "right"}
+    rows, steady = tiny.triplets(8), {"train__schedule": "constant", "train__warmup": 0}
+    _, expected = train(then, rows, "whole", train__max_steps=3, **steady)
+    train(then, rows, **steady)
+    record = json.loads(Path("run/run.json").read_text())
+    del record["pinned"], record["recipe"]["model"]["similarity"], record["recipe"]["model"]["truncation_side"]
+    Path("run/run.json").write_text(json.dumps(record))
+    for steps in (2, 3):
+        _, found = train("theirs", rows, train__max_steps=steps, **steady)
+    assert [step["loss"] for step in found] == [step["loss"] for step in expected]
+
+
 def sentence_folder(backbone, tokenizer=None, **options):
     parts = [
         modules.Transformer(backbone("bert", tokenizer_options=tokenizer), max_seq_length=16),

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM as LM
 from transformers import AutoModelForImageTextToText as VLM
 
@@ -134,11 +135,18 @@ def test_a_base_that_is_published_in_four_bits_stays_so_and_exports_in_full(back
 def test_a_vision_language_checkpoint_comes_out_whole(kind, rank):
     base = every_type.build(kind)
     Path(save(base), "preprocessor_config.json").write_text('{"size": 16}')
+    draft = {"mtp.fc.weight": torch.ones(2, 2)}
+    save_file(
+        {name: own.clone() for name, own in load_file("base/model.safetensors").items()} | draft,
+        "base/model.safetensors",
+    )
+    assert isinstance(regraft.load("base"), regraft.Policy)
     train("base", PAIRS, **LORA | {"adapter__rank": rank, "train__weight_decay": 0.1})
     regraft.export("run", "merged")
     before, after = base.state_dict(), VLM.from_pretrained("merged").state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed and all(re.match("model.language_model|lm_head", name) for name in changed)
+    assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
     assert Path("merged/preprocessor_config.json").read_text() == '{"size": 16}'
 
 

@@ -328,6 +328,7 @@ def test_a_run_from_before_the_longer_default_keeps_its_limit():
     record = json.loads(Path("run/run.json").read_text())
     for key in ("chat_template", "chat_template_kwargs", "train_chat_tokens"):
         del record["recipe"]["model"][key]
+    del record["pinned"]
     Path("run/run.json").write_text(json.dumps(record))
     assert train(base, rows, task="sft", train__epochs=2)[0].max_length == 1024
     assert train(base, rows, task="sft", overwrite=True)[0].max_length == 4096

@@ -212,7 +212,7 @@ def main() -> None:
         print(f"regraft: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP):
             raise
-        print(f"regraft: Cannot write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
+        print(printable(f"regraft: {error.filename or 'A file'}: {error.strerror}."), file=sys.stderr)
         sys.exit(2)

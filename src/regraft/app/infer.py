@@ -75,7 +75,7 @@ def predict(name: str, source: str, path: Path | None, assignments: Sequence[str
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
     request = Request(name, {}, assignments, lambda kind: kind.predict_options)
     added = request.kind.predictor(request.options, request.source).columns
-    output = open_output(path, request.inputs(source), overwrite, added)
+    output = open_output(path, request.inputs(source), overwrite, lambda row: row.keys() >= {*added})
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 

@@ -70,8 +70,9 @@ class Request:
 
     def inputs(self, data: Any) -> list[Any]:
         """All that the command reads, which its output must not replace."""
-        others = (getattr(self.options, key, None) for key in ("corpus", "retriever"))
-        return [data, self.source.name, getattr(self.options.data, "examples", None), *others]
+        others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline"))
+        models = (place.name for place in self.source.lineage)
+        return [data, *models, getattr(self.options.data, "examples", None), *others]
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
         """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""

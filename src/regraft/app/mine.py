@@ -8,6 +8,7 @@ from typing import Any
 
 from regraft.app.loading import ModelLike, Request
 from regraft.errors import SettingsError
+from regraft.io.cells import structured
 from regraft.io.shapes import read_examples
 from regraft.io.sources import attached_corpus
 from regraft.io.writers import open_output, write_rows
@@ -34,8 +35,12 @@ def mine(
     request = Request(name, values, assignments, lambda kind: MineOptions, default_kind="embed")
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"Mining searches with an embedder, and this model is of task={kind}.")
-    output = open_output(path, request.inputs(source), overwrite, ("query", "positive", "negative"))
+    output = open_output(path, request.inputs(source), overwrite, _is_mined)
     return request.launch(partial(_mine, request, source, output))
+
+
+def _is_mined(row: dict[str, Any]) -> bool:
+    return [*row] == ["query", "positive", "negative"] and isinstance(structured(row["positive"]), list)
 
 
 def _mine(request: Request, source: Any, output: Output | None, world: World) -> list[dict[str, Any]] | None:

@@ -60,7 +60,7 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
         names = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
         folders = [Path(own).expanduser() for own in names if own and not BASE.fullmatch(Path(own).name)]
         closer |= {f"{key}'s {part}": files_fingerprint(folders, files) for part, files in DESCRIBING_FILES.items()}
-    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer)
+    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer=closer)
 
 
 def _ledger(task: Task, data: RunData) -> Iterator[str]:

@@ -14,7 +14,6 @@ from regraft.app.registry import TASKS, find_task
 from regraft.app.running import new_command, train_in
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Model
-from regraft.backbone.settings import ChatSettings
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.errors import SettingsError
@@ -37,11 +36,16 @@ from regraft.training.weights import freeze
 from regraft.user_code import blaming
 from regraft.world import World
 
-AS_FIRST_RELEASED: dict[str, Any] = {"model.train_chat_tokens": False, "model.experts": False, "model.text_only": True}
-AS_FIRST_RELEASED |= {
+# Settings whose defaults have changed. A run of the first release goes on with what it recorded, or else with these.
+AS_FIRST_RELEASED: dict[str, Any] = {
+    **dict.fromkeys(("model.max_length", "model.quantize", "model.prompts.query", "model.prompts.document")),
+    "model.train_chat_tokens": False,
+    "model.experts": False,
+    "model.text_only": True,
     "model.unused": ["*"],
     "model.similarity": "cosine",
     "model.dimensions": 0,
+    "model.truncation_side": "right",
     "train.router_loss": 0,
 }
 
@@ -86,7 +90,9 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     for caveat in model.caveats():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    return Loop(stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked) | {*pinned}), run)
+    return Loop(
+        stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked) | {*pinned}, pinned=pinned), run
+    )
 
 
 def _resolve(
@@ -128,15 +134,14 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
 
 
 def _pinned(asked: Recipe) -> dict[str, Any]:
-    """Settings whose defaults a later release changed. A run goes on with those that it began with."""
     if not (record := Run(str(asked.output)).record):
         return {}
-    before, pinned = AS_FIRST_RELEASED | flatten(record["recipe"]), {}
-    for key in (*AS_FIRST_RELEASED, *["model.max_length"] * isinstance(asked.model, ChatSettings)):
-        group, name = getattr(asked, key.partition(".")[0]), key.partition(".")[2]
-        if name in type(group).model_fields.keys() - group.model_fields_set:
-            pinned[key] = before.get(key)
-    return pinned
+    before = flatten(record["recipe"])
+    kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
+    left_open = (
+        type(asked).fields().keys() - flatten(asked.model_dump(include={"model", "train"}, exclude_unset=True)).keys()
+    )
+    return {key: value for key, value in kept.items() if key in left_open}
 
 
 def _left_to_device(asked: Recipe) -> frozenset[str]:

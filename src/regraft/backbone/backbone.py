@@ -9,6 +9,7 @@ from torch import nn
 
 from regraft.backbone import adapters, saved_adapters
 from regraft.backbone.experts import use_lean_adapters
+from regraft.backbone.folders import note_adapter
 from regraft.backbone.ledger import CheckpointLedger, damage_of, grouped
 from regraft.backbone.network import (
     head_names,
@@ -231,11 +232,13 @@ class Backbone(nn.Module):
         if self.adapted is None:
             if self.quantize != "none":
                 raise ModelError("A quantized model with no adapter has nothing of its own to save.")
-            save_network(self.network, folder, self.stored_dtype)
+            save_network(self.network, folder, self.stored_dtype, self.source.lineage[-1])
             copy_processor(self.source, self.network, folder)
             base = {"name": self.base.name, "revision": self.base.revision}
             return {"base": base, "published_dtype": self.source.published_dtype}
         base = self.base.reference(final)
+        if self.base.manifest and not self.base.revision:
+            note_adapter(Path(self.base.name), final)
         config = self.adapted.peft_config["default"]
         config.base_model_name_or_path, config.revision = self.base.name, self.base.revision
         self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
@@ -279,7 +282,7 @@ class Backbone(nn.Module):
         self.ledger.tensors_used += len(given) - len(unread)
         self.ledger.not_understood += grouped(unread)
         if merge:
-            adapted.merge_and_unload().requires_grad_(True)
+            saved_adapters.merge(adapted, adapter)
             self._rounded_as = None
         else:
             self._adapted = [adapted]

@@ -11,7 +11,7 @@ import filelock
 import xxhash
 
 from regraft.errors import ModelError
-from regraft.files import drafting, file_hash, files_in, flush, read_json, read_versioned, write_json
+from regraft.files import cache_home, drafting, file_hash, files_in, flush, read_json, read_versioned, write_json
 from regraft.run_files import PROGRESS, run_holding
 
 MANIFEST = "regraft.json"
@@ -49,6 +49,8 @@ def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
         raise ModelError(f"{folder} is a file, and a model is saved as a folder.")
     if (run := run_holding(folder)) and not by_its_run:
         raise ModelError(f"{folder} belongs to the run in {run}. Pick another folder.")
+    if not by_its_run and (adapter := next(_adapters_on(folder), None)):
+        raise ModelError(f"The adapter in {adapter} stands on {folder} as it is now. Pick another folder.")
     added, changed = not_ours(folder)
     if others := [name for name in added if not (by_its_run or name.startswith("."))]:
         raise ModelError(
@@ -80,6 +82,26 @@ def replacing(folder: Path, by_its_run: bool = False) -> Iterator[Path]:
                     lock.unlink()
 
 
+def note_adapter(base: Path, adapter: Path) -> None:
+    """In the cache, since a base's folder is not ours to write in."""
+    with suppress(OSError):
+        _notes_of(base).mkdir(parents=True, exist_ok=True)
+        (_notes_of(base) / xxhash.xxh3_128_hexdigest(os.fsencode(adapter))).write_bytes(os.fsencode(adapter))
+
+
+def _adapters_on(base: Path) -> Iterator[Path]:
+    for note in _notes_of(base).glob("*") if (base / MANIFEST).exists() else ():
+        adapter = Path(os.fsdecode(note.read_bytes()))
+        for place in (adapter, *adapter.parent.glob("checkpoints/step-*")):
+            named = _manifest(place).get("base", {})
+            if "fingerprint" in named and Path(named["name"]) == base:
+                yield place
+
+
+def _notes_of(base: Path) -> Path:
+    return cache_home() / f"adapters-{FORMAT}" / xxhash.xxh3_128_hexdigest(os.fsencode(base))
+
+
 def _move_in(draft: Path, folder: Path) -> None:
     old, new = _manifest(folder).get("files", []), files_in(draft)
     if clash := [name for name in new if os.path.lexists(folder / name) and name not in (MANIFEST, *old) * bool(old)]:
@@ -108,10 +130,7 @@ def _is_changed(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
         return own.st_mtime > saved + SECONDS_TO_COPY
     if name == MANIFEST:
         return bool(_own_digest(manifest) != manifest["digests"][name])
-    untouched = max(own.st_mtime, own.st_ctime) < saved  # Which spares reading it.
-    return not untouched and not (
-        (folder / name).is_file() and file_hash(folder / name) == manifest["digests"].get(name)
-    )
+    return not ((folder / name).is_file() and file_hash(folder / name) == manifest["digests"].get(name))
 
 
 def _own_digest(manifest: dict[str, Any]) -> str:

@@ -21,9 +21,10 @@ from regraft.errors import ModelError
 # What published checkpoints keep of old buffers and of pretraining, though no class of theirs reads it.
 LEFTOVERS = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|causal_mask|embed_positions\.\w*weights?|_float_tensor)$"
-    r"|(attn|attention)\.bias$|_predictions\.|(^|\.)mtp[._]|\.embeddings_project\.|word_embeddings\._weight$"
-    r"|^(deberta\.)?embeddings\.position_embeddings\.|lm_head\.|^(embed_out|pooler)\."
+    r"|(attn|attention)\.bias$|_predictions\.|\.embeddings_project\.|word_embeddings\._weight$"
+    r"|^(deberta\.)?embeddings\.position_embeddings\.|^pooler\.dense\."
 )
+LANGUAGE_HEAD = re.compile(r"lm_head\.|^embed_out\.")
 HEADED = ["", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_", "FOR_PRETRAINING_", "FOR_SEQUENCE_CLASSIFICATION_"]
 HEADED += ["FOR_QUESTION_ANSWERING_", "FOR_TOKEN_CLASSIFICATION_", "FOR_IMAGE_TEXT_TO_TEXT_"]
 # Keys that change the outputs in other code, with the value at which they do not.
@@ -43,19 +44,14 @@ class CheckpointLedger:
     def note_network(self, source: Source, network: Any, unexpected: Collection[str], trusts_code: bool) -> None:
         self.tensors_used += len(network.state_dict())
         config, prefix = network.config, f"{network.base_model_prefix}."
-        extra_layers = range(
-            depth := getattr(config, "num_hidden_layers", 0) or 0,
-            depth + (getattr(config, "num_nextn_predict_layers", 0) or 0),
-        )
-        known = {
-            name for name in unexpected if LEFTOVERS.search(name) or any(f"layers.{n}." in name for n in extra_layers)
-        }
+        known = {name for name in unexpected if LEFTOVERS.search(name) or source.draft_names.search(name)}
         known |= {name for name in unexpected if name.startswith("v_head.") and network.can_generate()}  # TRL's critic.
+        known |= {name for name in unexpected if LANGUAGE_HEAD.search(name) and not network.can_generate()}
         for parts in _other_parts(network) if known != set(unexpected) else ():
             known |= {name for name in unexpected if name.removeprefix(prefix).partition(".")[0] in parts}
             if known == set(unexpected):
                 break
-        self.other_heads += grouped(known)
+        self.other_heads += grouped({*known, *source.draft_tensors})
         # sentence-transformers' modules say all that is computed, and it passes over such tensors too.
         (self.other_heads if source.file("modules.json") else self.not_understood).extend(
             grouped({*unexpected} - known)

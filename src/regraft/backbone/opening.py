@@ -44,8 +44,9 @@ def detect_kind(source: Source) -> str | None:
         return "embed"
     if source.adapter:
         return {"CAUSAL_LM": "policy", "FEATURE_EXTRACTION": "embed"}.get(str(source.adapter.get("task_type")))
-    classes = source.json("config.json").get("architectures") or ()
-    return "policy" if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes) else None
+    config = source.json("config.json")
+    endings = ("ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * ("text_config" in config))
+    return "policy" if any(name.endswith(endings) for name in config.get("architectures") or ()) else None
 
 
 def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, **settings: Any) -> M:

@@ -107,3 +107,12 @@ def untie(network: Any, source: Source) -> None:
     if ends & {name.rpartition(".")[2] for name in (*changed, *(source.adapter.get("modules_to_save") or ()))}:
         outputs.weight = nn.Parameter(outputs.weight.detach().clone())
         network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
+
+
+def merge(adapted: Any, source: Source) -> None:
+    if source.adapter.get("layer_replication"):
+        raise ModelError(f"The adapter {source.name} has layer_replication, so it cannot be merged into its base.")
+    try:
+        adapted.merge_and_unload().requires_grad_(True)
+    except (RuntimeError, ValueError) as error:
+        raise ModelError(f"The adapter {source.name} cannot be merged: {summarize(error)}") from error

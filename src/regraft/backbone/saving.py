@@ -6,11 +6,17 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
 
 from regraft.backbone.source import Source
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
 def narrowable(network: Any) -> list[nn.Parameter]:
@@ -21,7 +27,7 @@ def narrowable(network: Any) -> list[nn.Parameter]:
     ]
 
 
-def save_network(network: Any, folder: Path, dtype: torch.dtype | None) -> None:
+def save_network(network: Any, folder: Path, dtype: torch.dtype | None, base: Source) -> None:
     weights = {weight: weight.data for weight in narrowable(network)} if dtype else {}
     generation = getattr(network, "generation_config", None)
     try:
@@ -29,13 +35,22 @@ def save_network(network: Any, folder: Path, dtype: torch.dtype | None) -> None:
             weight.data = weight.data.to(dtype)
         # transformers loads settings that it then refuses to save, such as a temperature without sampling.
         network.generation_config = generation and transformers.GenerationConfig()
-        network.save_pretrained(folder)
+        extra = _draft_layers(base) if network.can_generate() else {}
+        network.save_pretrained(folder, state_dict=extra | network.state_dict() if extra else None)
         if generation and network.can_generate():
             generation.to_json_file(folder / "generation_config.json")
     finally:
         network.generation_config = generation
         for weight, data in weights.items():
             weight.data = data
+
+
+def _draft_layers(base: Source) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, path in base.draft_tensors.items():
+        with safe_open(path, "pt") as file:
+            tensors[name] = file.get_tensor(name)
+    return tensors
 
 
 def copy_processor(source: Source, network: Any, folder: Path) -> None:

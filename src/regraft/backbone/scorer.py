@@ -93,7 +93,7 @@ class Scorer(TextModel):
     def score_tokens(self, sequences: Sequence[Tokens]) -> Floats:
         with self.inference():
             scores: Floats = self(sequences).cpu().numpy()
-        return scores
+        return self.finite(scores)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]"""

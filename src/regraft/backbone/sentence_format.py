@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.source import Source
 from regraft.backbone.stages import STAGES, Stage
 from regraft.backbone.text.chat import ChatTemplate
+from regraft.backbone.text.encoder import PLACEHOLDER
 from regraft.errors import ModelError, summarize
 from regraft.settings import flatten
 
@@ -73,7 +75,11 @@ def describe(source: Source) -> Description:
     general = source.json("config_sentence_transformers.json") or {}
     prompts = {name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt is not None}
     default = prompts.get(general.get("default_prompt_name"), "")
-    documents = [prompts[name] for name in ("document", "passage", "corpus") if name in prompts]
+    if odd := [name for name, prompt in prompts.items() if PLACEHOLDER in prompt]:
+        raise ModelError(
+            f"The prompt {odd[0]!r} of {source.name} holds {PLACEHOLDER}, which here would mark a template."
+        )
+    document = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), "")
     similarity = (general.get("similarity_fn_name") or "cosine").replace("dot_product", "dot")
     if similarity not in SIMILARITIES:
         raise ModelError(f"{source.name} has similarity_fn_name={similarity}. Supported are {', '.join(SIMILARITIES)}.")
@@ -81,10 +87,7 @@ def describe(source: Source) -> Description:
         "pooling": _read_pooling(source, pooling),
         "max_length": length_limit(source),
         "add_eos": False,
-        "prompts": {
-            "query": prompts.get("query", default),
-            "document": next(filter(None, documents), "" if documents else default),
-        },
+        "prompts": {"query": prompts.get("query", ""), "document": document},
         "similarity": similarity,
         "dimensions": general.get("truncate_dim") or 0,
     }
@@ -114,7 +117,14 @@ def unread_keys(source: Source) -> list[str]:
     }
     changes_nothing |= {"processing_kwargs.text.truncation": True, "processing_kwargs.text.add_special_tokens": True}
     given = flatten(_transformer_config(source)).items()
-    return [key for key, own in given if own not in (None, {}, changes_nothing.get(key)) and not READ.fullmatch(key)]
+    longer = [
+        key
+        for key, own in given
+        if key in ("query_length", "document_length") and (own or 0) > (length_limit(source) or inf)
+    ]
+    return longer + [
+        key for key, own in given if own not in (None, {}, changes_nothing.get(key)) and not READ.fullmatch(key)
+    ]
 
 
 def length_limit(source: Source) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from regraft.backbone import hub
@@ -67,11 +67,33 @@ class Source:
     def fetch_weights(self) -> None:
         """Before transformers looks for them, since it takes some failures for an absence."""
         self.file("generation_config.json")
+        self._weight_files()
+
+    @cached_property
+    def draft_names(self) -> re.Pattern[str]:
+        """Of the tensors that predict further tokens, for servers. transformers has no use for them."""
+        config = self.json("config.json")
+        text = config.get("text_config") or config
+        extra = range(text.get("num_nextn_predict_layers") or 0)
+        return re.compile(
+            "|".join([r"(^|\.)mtp[._]", *(rf"layers\.{text.get('num_hidden_layers', 1 << 20) + n}\." for n in extra)])
+        )
+
+    @cached_property
+    def draft_tensors(self) -> dict[str, Path]:
+        """The file of each."""
+        found: dict[str, Path] = {}
+        for path in (own for own in self._weight_files() if own.suffix == ".safetensors"):
+            with safe_open(path, "pt") as file:
+                found |= dict.fromkeys(filter(self.draft_names.search, file.keys()), path)
+        return found
+
+    def _weight_files(self) -> list[Path]:
         names = (own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json"))
         found = next(filter(self.file, names), "")
-        if self.revision and found.endswith(".json"):
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(self.file, set(self.json(found)["weight_map"].values())))
+        shards = {*self.json(found).get("weight_map", {}).values()} if found.endswith(".json") else {found} - {""}
+        with ThreadPoolExecutor(8) as pool:
+            return list(filter(None, pool.map(self.file, sorted(shards))))
 
     @cached_property
     def damaged(self) -> list[str]:

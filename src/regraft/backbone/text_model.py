@@ -5,8 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from regraft.backbone.backbone import Backbone
-from regraft.backbone.model import FilesWriter, Model
+from regraft.backbone.model import FilesWriter, Floats, Model
 from regraft.backbone.network import quietly
 from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
@@ -103,6 +105,15 @@ class TextModel(Model):
             limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
         save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template)
+
+    def finite(self, outputs: Floats) -> Floats:
+        """Training and `doctor` tell of these in their own ways."""
+        placement = self.backbone.placement
+        if not (placement.training or placement.inspecting or np.isfinite(outputs).all()):
+            raise ModelError(
+                f"The outputs of {self.source.name} are not finite. It is damaged, or needs model.precision=fp32."
+            )
+        return outputs
 
     def counted(self, sequences: list[Tokens]) -> list[Tokens]:
         self.texts_cut += sum(sequence.cut for sequence in sequences)

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import date
 from itertools import islice
@@ -38,22 +38,25 @@ NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def open_output(
-    name: str | Path | None, inputs: Iterable[Any], overwrite: bool, columns: Collection[str] = ()
+    name: str | Path | None,
+    inputs: Iterable[Any],
+    overwrite: bool,
+    is_like: Callable[[dict[str, Any]], bool] = lambda row: False,
 ) -> Output | None:
-    """`inputs` are the command's data and models, as they were given. `columns` are those that it adds."""
+    """`inputs` are the command's data and models, as they were given. `is_like` tells a row of its output."""
     if name is not None and (format_of(Path(name)) not in WRITERS or Path(name).is_dir()):
         raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(WRITERS)}.")
     named = (
         own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
     )
 
-    def has_columns(path: Path) -> bool:
+    def resembles(path: Path) -> bool:
         with suppress(DataError):
-            return bool(columns) and any(row.cells.keys() >= {*columns} for row in islice(read_file(path), 1))
+            return any(is_like(row.cells) for row in islice(read_file(path), 1))
         return False
 
     paths = [split_name(own, "")[0] for own in named]
-    return None if name is None else Output(name, paths, overwrite, resembles=has_columns)
+    return None if name is None else Output(name, paths, overwrite, resembles=resembles)
 
 
 def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:

@@ -63,7 +63,10 @@ class Embedder(TextModel):
         config = load_config(source, settings)
         spec = NetworkSpec(self.kind, config, trunk_class(config), chosen.get("bidirectional"))
         self.backbone = Backbone(source, settings, placement, spec)
-        engine = self.engine
+        engine, tokenizer = self.engine, self.backbone.tokenizer
+        side = chosen.get("truncation_side", "right" if source.manifest else tokenizer.truncation_side)
+        if side != tokenizer.truncation_side:
+            tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = side
         self.pooling = choose_pooling(chosen.get("pooling"), engine)
         self.settings = self._resolved(
             settings,
@@ -72,6 +75,7 @@ class Embedder(TextModel):
             add_eos=chosen.get("add_eos", self.pooling == "last"),
             bidirectional=engine.decoder and not engine.causal,
             prompts=Prompts(**{"query": "", "document": ""} | chosen["prompts"]),
+            truncation_side=side,
             similarity=chosen["similarity"],
             dimensions=chosen["dimensions"],
         )
@@ -136,7 +140,7 @@ class Embedder(TextModel):
         with self.inference():
             vectors = self(sequences, [layers] if layers else None)[:, 0, :dimensions]
             result: Floats = (nn.functional.normalize(vectors, dim=-1) if unit else vectors).cpu().numpy()
-        return result
+        return self.finite(result)
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
         """[queries, documents], of vectors that `embed` gave. Higher is nearer."""

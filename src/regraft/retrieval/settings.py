@@ -27,6 +27,9 @@ class EmbedderSettings(PooledSettings):
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] | None = Field(
         None, description="How vectors are compared. Default: the checkpoint's, else `cosine`."
     )
+    truncation_side: Literal["left", "right"] | None = Field(
+        None, description="Where a long text is cut. Default: as the tokenizer says."
+    )
     dimensions: NonNegativeInt | None = Field(
         None, description="A vector is its first N numbers; 0 is all. Default: the checkpoint's `truncate_dim`."
     )

@@ -55,7 +55,9 @@ class TextEncoders(nn.Module):
         self.embedders: list[Embedder] = []
         for source, settings, trained, adapter in plans:
             own = replace(placement, training=placement.training and trained, new_adapter=adapter.rank is not None)
-            embedder = Embedder(source, settings.updated({"similarity": "cosine", "dimensions": 0}), own)
+            embedder = Embedder(
+                source, settings.updated({"similarity": "cosine", "dimensions": 0, "truncation_side": "right"}), own
+            )
             self.embedders.append(embedder if trained else embedder.requires_grad_(False))
             self.add_module(str(len(self.embedders) - 1), embedder)
         self.readers = {

@@ -30,7 +30,7 @@ def stamped(page: bytes) -> bytes:
 
 def is_report(path: Path) -> bool:
     page = path.read_bytes()
-    return stamped(page) == page if STAMP.search(page) else FIRST_RELEASES_REPORT in page
+    return stamped(page) == page if STAMP.search(page) else FIRST_RELEASES_REPORT in page and page.endswith(b"</html>")
 
 
 def is_ours(path: Path, record: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A mixture's load-balancing loss (Switch Transformer), as transformers takes it of one batch."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -57,6 +58,11 @@ def router_losses(model: Model, asked: float | None) -> list[RouterLoss]:
     for backbone in (own for own in model.backbones if any(weight.requires_grad for weight in own.parameters())):
         config = backbone.engine.trunk.config
         usual = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0)
-        if weight := usual * bool(getattr(config, "output_router_logits", False)) if asked is None else asked:
+        # Some configs have these keys, though their models are balanced in another way.
+        modules = map(inspect.getmodule, type(backbone.network).__mro__)
+        is_asked = getattr(config, "output_router_logits", False) and any(
+            hasattr(own, "load_balancing_loss_func") for own in modules
+        )
+        if weight := usual * is_asked if asked is None else asked:
             found.append(RouterLoss(backbone.engine, weight))
     return found

@@ -53,6 +53,7 @@ class Plan:
     defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
     bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
     ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
+    pinned: dict[str, Any] = field(default_factory=dict)  # An earlier release's defaults, which this run keeps.
     closer: dict[str, str] = field(default_factory=dict)  # Fingerprints that the first release's runs lack.
 
 
@@ -198,6 +199,7 @@ class Run:
             path.unlink()
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {
+            "pinned": plan.pinned,
             "closer": plan.closer,
             "rows": plan.rows,
             "ledger": plan.ledger,
