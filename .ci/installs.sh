@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the built wheel, and then the last commit by its git URL, outside the checkout, and trains with each.
+# Installs the built wheel, and then from a git URL, outside the checkout, and trains with each.
 # The libraries are those of .venv, which pip holds the declared requirements against.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -11,7 +11,11 @@ cd "$scratch"
 "$python" -m pip wheel --quiet --no-deps --wheel-dir dist "$root"
 "$python" -m pip install --quiet --dry-run --no-index "$(echo dist/*.whl)[all]"
 "$python" -m pip install --quiet --no-deps --target from-wheel dist/*.whl
-"$python" -m pip install --quiet --no-deps --target from-git "git+file://$root"
+# A repository of its own, so that this holds of the tree as it is, however it was checked out.
+git init --quiet --bare repository.git
+git -C "$root" --git-dir "$scratch/repository.git" --work-tree . add --all
+git -C "$root" --git-dir "$scratch/repository.git" --work-tree . -c user.name=CI -c user.email= commit --quiet -m Tree
+"$python" -m pip install --quiet --no-deps --target from-git "git+file://$scratch/repository.git"
 
 PYTHONPATH=$root/tests "$python" -c "
 import pathlib, tiny, transformers
