@@ -77,7 +77,7 @@ def test_a_bad_revision_and_a_hub_out_of_reach_have_their_own_messages(faults, m
         regraft.load(NAME)
 
 
-def test_offline_the_cache_serves_what_it_knows_and_pooling_is_never_guessed(faults, monkeypatch):
+def test_offline_the_cache_serves_what_it_knows_and_pooling_is_never_guessed(faults, monkeypatch, caplog):
     faults["regraft.json"] = (404, None)  # As a mirror says it.
     assert_whole(regraft.load(NAME))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -87,6 +87,8 @@ def test_offline_the_cache_serves_what_it_knows_and_pooling_is_never_guessed(fau
     next(Path("hub").rglob("modules.json")).unlink()
     with pytest.raises(ModelError, match=r"HF_HUB_OFFLINE.*modules.json"):
         regraft.load(NAME, task="embed")
+    caplog.clear()
     assert regraft.load(NAME, task="embed", pooling="cls").pooling == "cls"
+    assert "prompts of org/model may be missed" in caplog.text
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
         regraft.load("org/other")

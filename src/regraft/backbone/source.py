@@ -18,6 +18,7 @@ from regraft.backbone import hub
 from regraft.backbone.folders import FORMAT, MANIFEST, damaged_weights
 from regraft.errors import ModelError, SettingsError, summarize
 from regraft.files import read_json, read_versioned
+from regraft.progress import log
 
 PEFT_PREFIX = "base_model.model."
 
@@ -59,7 +60,9 @@ class Source:
         if path not in self._fetched:
             try:
                 self._fetched[path] = hub.fetch(self.name, path, self.revision)
-            except hub.NotCached:  # The checkpoint's ledger judges that.
+            except hub.NotCached:  # An embedder refuses to guess its pooling from that.
+                if path == "modules.json":
+                    log.warning("HF_HUB_OFFLINE is set, so any pooling or prompts of %s may be missed.", self.name)
                 self._fetched[path] = None
                 self.not_cached.append(path)
         return self._fetched[path]
