@@ -232,3 +232,8 @@ def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
     if text.startswith("{") and (in_mapping or Any in members):
         return False
     return str in members or Any in members or (Literal in members and text not in ("null", "true", "false"))
+
+
+def comma_separated(names: Any) -> Any:
+    """A list of names, where the command line gives them as one word."""
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names

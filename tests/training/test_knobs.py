@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.errors import RunError, SettingsError
+from regraft.evaluation.result import signed_metric
 
 import kills
 import tiny
@@ -136,3 +137,8 @@ def test_a_killed_run_goes_on_in_the_same_tracked_runs_with_no_step_twice(backbo
         found = held(name, "run")
         assert found.series["train/loss"] == [(line["step"], pytest.approx(line["loss"])) for line in steps]
         assert found.steps("eval/loss") == [line["step"] for line in evaluations]
+
+
+@pytest.mark.parametrize("name", ["kl", "held/kl"])
+def test_the_best_kl_is_the_lowest(name):
+    assert signed_metric(name, {name: 0.1}) > signed_metric(name, {name: 2.0})

@@ -74,8 +74,11 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
     request = Request(name, {}, assignments, lambda kind: kind.predict_options)
-    added = request.kind.predictor(request.options, request.source).columns
-    output = open_output(path, request.inputs(source), overwrite, lambda row: row.keys() >= {*added})
+
+    def is_predicted(row: dict[str, Any]) -> bool:
+        return row.keys() >= {*request.kind.predictor(request.options, request.source).columns}
+
+    output = open_output(path, request.inputs(source), overwrite, is_predicted)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 

@@ -34,9 +34,8 @@ def attach_fresh(
         adapted = peft.get_peft_model(network, config)
     except (ValueError, TypeError) as error:
         raise SettingsError(f"adapter.targets: PEFT cannot adapt this model so: {summarize(error)}") from error
-    if any(
-        expert_weights(network)
-    ):  # PEFT shortens them, and on loading would take a dense `up_proj` for the experts'.
+    # PEFT shortens them, and on loading would take a dense `up_proj` for the experts'.
+    if any(expert_weights(network)):
         adapted.peft_config["default"].target_modules = paths
     return adapted
 

@@ -188,9 +188,8 @@ class Backbone(nn.Module):
             sharding.split_adapters(self.engine.trunk.network, world)
         elif self.adapted is not None and asked.dropout is not None:
             adapters.set_dropout(self.adapted, asked.dropout)
-        if (
-            self.network.config.model_type == "reformer"
-        ):  # Its reversible layers get no gradient unless their input does.
+        # Its reversible layers get no gradient unless their input does.
+        if self.network.config.model_type == "reformer":
             self.network.enable_input_require_grads()
         for parameter in tower_weights(self.network):
             parameter.requires_grad_(False)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from regraft.backbone.pooling import check_pooling
-from regraft.settings import Settings
+from regraft.settings import Settings, comma_separated
 
 
 class Runtime(Settings):
@@ -46,10 +46,7 @@ class ModelSettings(OpeningSettings):
     )
     unused: list[str] | str = Field([], description="Tensors and config keys of the checkpoint to go on without.")
 
-    @field_validator("unused")
-    @classmethod
-    def _as_list(cls, names: list[str] | str) -> list[str]:
-        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    _as_list = field_validator("unused")(comma_separated)
 
 
 class PooledSettings(ModelSettings):
@@ -97,7 +94,4 @@ class AdapterSettings(Settings):
     )
     modules_to_save: list[str] | str | None = Field(None, description="Names of modules to train whole beside it.")
 
-    @field_validator("targets", "modules_to_save")
-    @classmethod
-    def _as_list(cls, targets: Any) -> Any:
-        return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
+    _as_list = field_validator("targets", "modules_to_save")(comma_separated)

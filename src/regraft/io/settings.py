@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from regraft.io.spelling import DateOrder, Decimal
-from regraft.settings import Settings
+from regraft.settings import Settings, comma_separated
 
 
 class FileSettings(Settings):
@@ -35,10 +35,7 @@ class ReadingSettings(FileSettings):
     decimal: Decimal | None = Field(None, description="The decimal mark, where the cells leave it open, as 1,234 does.")
     dates: DateOrder | None = Field(None, description="The order, where the cells leave it open, as 03/04/2025 does.")
 
-    @field_validator("unused")
-    @classmethod
-    def _as_list(cls, names: list[str] | str) -> list[str]:
-        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    _as_list = field_validator("unused")(comma_separated)
 
 
 class DataSettings(ReadingSettings):

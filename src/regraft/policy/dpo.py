@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from regraft.engine.devices import put
 from regraft.evaluation.result import Evaluation
@@ -148,6 +147,4 @@ def _mean_chosen_length(pairs: Iterable[Pair]) -> float:
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
     with model.engine.stretched(model.max_length if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
-        sums = model(model.counted([own for pair in pairs for own in pair.sequences])).sum(1)
-    sizes = [len(side) for pair in pairs for side in pair.sides]
-    return pad_sequence(list(sums.split(sizes)), batch_first=True).sum(1).view(-1, 2)
+        return model.log_likelihoods([model.counted(side) for pair in pairs for side in pair.sides]).view(-1, 2)

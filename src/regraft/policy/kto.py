@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from regraft.chats import is_trained
 from regraft.engine.devices import put
@@ -146,7 +144,7 @@ class KtoObjective(Objective):
         shares = torch.stack([labels, ~labels]) / torch.stack([labels, ~labels]).float().mean(1, keepdim=True)
 
         def sums(places: list[int]) -> dict[str, Tensor]:
-            own = _logprobs(self.model, [answers[i] for i in places])
+            own = self.model.log_likelihoods([answers[i] for i in places])
             rewards = shares[:, places] @ (self.loss.beta * (own.detach() - reference[places]))
             named = zip(("chosen_reward", "rejected_reward"), rewards, (labels.any(), not labels.all()), strict=True)
             loss = self._losses(own, reference[places], labels[places], kl).sum()
@@ -159,7 +157,7 @@ class KtoObjective(Objective):
         with model.inference(), track("Evaluating", len(rows)) as advance:
             for chunk in chunks(rows, EVALUATED_AT_ONCE):
                 answers = list(map(self.encode, chunk))
-                parts.append(torch.stack([_logprobs(model, answers), *self._baselines(chunk, answers)]))
+                parts.append(torch.stack([model.log_likelihoods(answers), *self._baselines(chunk, answers)]))
                 advance(len(chunk), "")
             own, reference, drifts = torch.cat(parts, 1)
             labels, kl = put([row.label for row in rows], own.device), max(0.0, float(drifts.mean()))
@@ -182,8 +180,8 @@ class KtoObjective(Objective):
         The mean of those estimates the KL from the reference, which is what gains and losses are counted from.
         """
         swapped = [self.encode(row._replace(completion=batch[i - 1].completion)) for i, row in enumerate(batch)]
-        reference, theirs = _logprobs(self.reference, answers + swapped).chunk(2)
-        return reference, (_logprobs(self.model, swapped) - theirs) * (len(batch) > 1)
+        reference, theirs = self.reference.log_likelihoods(answers + swapped).chunk(2)
+        return reference, (self.model.log_likelihoods(swapped) - theirs) * (len(batch) > 1)
 
     def _losses(self, own: Tensor, reference: Tensor, labels: Tensor, kl: float) -> Tensor:
         """All are [answers]."""
@@ -192,9 +190,3 @@ class KtoObjective(Objective):
             return self.function.giving([len(own)], "a loss for each answer", **arguments)
         weights = torch.where(labels, self.loss.desirable_weight, self.loss.undesirable_weight)
         return weights * (1 - torch.sigmoid(self.loss.beta * (own - reference - kl) * (2 * labels - 1)))
-
-
-def _logprobs(model: Policy, answers: list[list[Tokens]]) -> Tensor:
-    """[answers]"""
-    sums = model(list(chain(*answers))).sum(1)
-    return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)

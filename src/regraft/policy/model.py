@@ -10,6 +10,7 @@ import torch
 import xxhash
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from regraft.backbone.backbone import Backbone, NetworkSpec, Placement
 from regraft.backbone.model import Floats, as_items, recorded_settings
@@ -177,6 +178,11 @@ class Policy(TextModel):
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
         """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
         return self.head.log_probabilities(sequences, temperature)[..., 0]
+
+    def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:
+        """[answers]: the summed log-probability of each, which may take several sequences."""
+        sums = self([sequence for answer in answers for sequence in answer]).sum(1)
+        return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)
 
     def twin(self) -> "Policy":
         """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""

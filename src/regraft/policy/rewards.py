@@ -201,11 +201,8 @@ def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Se
         results = list(results) if hasattr(results, "__iter__") else [results]
     except torch.OutOfMemoryError:
         raise
-    except (
-        Exception,
-        SystemExit,
-        CancelledError,
-    ) as error:  # It is not called again to find the row, since a call may cost money.
+    except (Exception, SystemExit, CancelledError) as error:
+        # It is not called again to find the row, since a call may cost money.
         raise CodeError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
     if len(results) != len(attempts):
         raise CodeError(f"The reward {name} gave {len(results)} scores for {len(attempts)} completions, on {rows}.")
