@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tiny
 
-TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "ppo", "grpo"]
+TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "distill", "ppo", "grpo"]
 ROWS = 17  # In batches of 8, the last is smaller than any world.
 
 
@@ -25,8 +25,11 @@ def recipe(task, backbone, kind="llama", **model):
             {"prompt": r["prompt"], "completion": r["chosen" if i % 2 else "rejected"], "label": bool(i % 2)}
             for i, r in pairs
         ]
-    elif task == "sft":
+    elif task in ("sft", "distill"):
         rows = [{"prompt": row["query"], "completion": " " + row["positive"]} for row in triplets]
+        if task == "distill":
+            teacher = backbone(kind, auto=AutoModelForCausalLM, initializer_range=0.3)
+            settings |= {"loss.teacher": teacher, "loss.on_policy": 0.5, "rollout.max_new_tokens": 5}
     elif task == "tabular":
         rows = [{name: row[name] for name in ("review", "size", "liked")} for row in tiny.table(ROWS)]
         settings |= {

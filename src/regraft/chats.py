@@ -52,7 +52,7 @@ def with_inputs(chat: Chat, tools: Any = None, options: Any = None) -> Chat:
     tools = [tools] if isinstance(tools, Mapping) else tools
     if not isinstance(tools, list | tuple | None):
         raise BadChat(f"tools must be a list of functions' schemas, not {tools!r:.60}")
-    inputs = {**(options or {}), **({"tools": list(map(_tool, tools))} if tools else {})}
+    inputs = {**(options or {}), **({"tools": list(map(tool_schema, tools))} if tools else {})}
     return [chat[0] | {INPUTS: inputs_of(chat) | inputs}, *chat[1:]] if inputs else chat
 
 
@@ -166,7 +166,7 @@ def _call(call: Any) -> dict[str, Any]:
     return {**call, "type": "function", "function": kept | {"arguments": arguments or {}}}
 
 
-def _tool(tool: Any) -> dict[str, Any]:
+def tool_schema(tool: Any) -> dict[str, Any]:
     if callable(tool):
         from transformers.utils import get_json_schema
 
@@ -216,6 +216,20 @@ def read_dialogues(items: Any, tools: Any = None, options: Any = None) -> list[D
                 f"Item {number} is neither a string nor a list of {{role, content}} messages: {error}."
             ) from None
     return read
+
+
+def transcript(chat: Sequence[Mapping[str, Any]]) -> str:
+    """For people to read: each message under its role, with its thought and its calls."""
+
+    def written(message: Mapping[str, Any]) -> str:
+        thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+        calls = [
+            f"{call['function']['name']}({json.dumps(arguments_of(call), ensure_ascii=False, default=str)})"
+            for call in message.get("tool_calls", ())
+        ]
+        return f"{message['role']}: " + "\n".join(filter(None, [*thought, str(message.get("content") or ""), *calls]))
+
+    return "\n".join(map(written, chat))
 
 
 def roles_of(chat: Sequence[Mapping[str, Any]]) -> str:

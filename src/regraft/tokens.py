@@ -1,6 +1,6 @@
 """What `text` reads, and the sequence that it makes for `engine` to run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,19 @@ def predicting(ids: Sequence[int], targets: Sequence[int], cut: bool = False) ->
     """The sequence that scores the tokens at `targets`. It ends before the last of them, whose state nobody reads."""
     end = targets[-1] if targets else len(ids)
     return Tokens(tuple(ids[:end]), reads=tuple(p - 1 for p in targets), labels=tuple(ids[p] for p in targets), cut=cut)
+
+
+def joined(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) -> list[Tokens]:
+    """The sequences that score each turn's reply, from its prompt, its reply and whether they were cut.
+
+    A turn whose prompt goes on from the one before, token for token, is part of the same sequence.
+    """
+    sequences: list[tuple[tuple[int, ...], list[int], bool]] = []
+    for prompt, reply, cut in turns:
+        goes_on = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
+        _, targets, was_cut = sequences.pop() if goes_on else ((), [], False)
+        sequences.append((prompt + reply, [*targets, *range(len(prompt), len(prompt + reply))], cut or was_cut))
+    return [predicting(*sequence) for sequence in sequences]
 
 
 def as_record(tokens: Tokens) -> tuple[Any, ...]:

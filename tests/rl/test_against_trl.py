@@ -69,7 +69,7 @@ class Case:
                 for now, drift in zip(log_probabilities(self.plain), DRIFTS, strict=True)
             ]
         self.stepper.model.complete = lambda *_: [
-            Completion(Tokens(prompt), Sample(list(ids), uncut_logprobs=old.tolist(), ended=True), "")
+            Completion(Tokens(prompt), Sample(list(ids), old.tolist(), old.tolist(), ended=True), "")
             for prompt, ids, old in zip(PROMPTS, COMPLETIONS, self.old, strict=True)
         ]
 

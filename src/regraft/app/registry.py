@@ -16,6 +16,7 @@ TASKS = {
     "sft": "regraft.policy.sft:SftTask",
     "dpo": "regraft.policy.dpo:DpoTask",
     "kto": "regraft.policy.kto:KtoTask",
+    "distill": "regraft.policy.distill:DistillTask",
     "ppo": "regraft.rl.ppo:PpoTask",
     "grpo": "regraft.rl.grpo:GrpoTask",
 }

@@ -1,8 +1,9 @@
 """Samples from a causal model in this process: with our own cache on the packed path, else by `generate`."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -12,18 +13,34 @@ import torch
 from torch import Tensor
 
 from regraft.engine.attention import carrier
-from regraft.engine.cache import Cache, Prefill
+from regraft.engine.cache import Cache, Decode, Past, Prefill
 from regraft.engine.cpu.linear import can_prepack, prepacked
-from regraft.engine.layout import micro_batches, pack
+from regraft.engine.layout import micro_batches
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.passes import Pass
-from regraft.engine.sampling import Request, Sample, choose
+from regraft.engine.sampling import NextTurns, Request, Sample, choose
 from regraft.tokens import Tokens
 
 # A cached token takes far less memory than one that is trained on, so the token budget stretches this much.
 CACHED_PER_TRAINED = 16
 ROOM_AHEAD = 256  # A cache grows by so many tokens at a time, since most samples end long before their limit.
 FEWEST_STEPS_TO_PREPACK, ROWS_TO_PREPACK = 16, range(4, 129)
+TOKENS_IN_A_ROUND = 8  # Rows join between rounds, so that one pass reads the prompts of several.
+
+
+@dataclass
+class Batch:
+    """The rows that are going, in the order of their slots in the cache."""
+
+    cache: Cache
+    held: ExitStack  # What lasts as long as the sampling does.
+    pasts: dict[Request, Past] | None  # Of the rows that are between turns. None where there is only one turn.
+    rows: list[Request] = field(default_factory=list)
+    logits: list[Tensor] = field(default_factory=list)  # Together [rows, vocabulary], of each one's next token.
+    is_prepacked: bool = False
+
+    def next_logits(self) -> Tensor:
+        return torch.cat(self.logits) if len(self.logits) > 1 else self.logits[0]
 
 
 class LocalSampler:
@@ -31,41 +48,60 @@ class LocalSampler:
         self.head, self.engine, self.trunk = head, head.engine, head.engine.trunk
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        world, alike = self.engine.world, _by_prompt(requests)
-        served, others = ([own for own in alike if self._is_cached(own[0]) == cached] for cached in (True, False))
-        # `generate` makes passes that we cannot keep in step, so under FSDP every process runs all of them.
-        for group in others if world.fsdp else others[world.dp_rank :: world.dp_size]:
-            self._generate(group)
+    def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]:
+        """Each row's last sample. A row stays with one process, which keeps its cache between turns."""
+        world, latest, samples = self.engine.world, list(requests), dict[int, Sample]()
         # Neighbours are of like length, so taking them in turn evens the tokens out.
-        for batch in self._batches(served[world.dp_rank :: world.dp_size]):
-            self._decode(batch, lambda going: [])
-        while self._any_process_goes_on(False):
-            self.trunk.run(self.trunk.packed([Tokens(requests[0].prompt[:1])], False))
-        made = world.all_gather_dp({row: own.sample for row, own in enumerate(requests) if own.sample.ids})
-        samples = [next(own[row] for own in made if row in own) for row in range(len(requests))]
-        longest = max((len(r.prompt) for r in requests), default=0) + max((len(s.ids) - 1 for s in samples), default=0)
-        self.engine.padded_tokens += len(requests) * longest
-        return samples
+        dealt = {own for group in _by_prompt(requests)[world.dp_rank :: world.dp_size] for own in group}
+        mine = {row for row, own in enumerate(requests) if own in dealt}
+        queue, new, sampling, unfinished = deque[Request](), set(range(len(requests))), set[int](), len(requests)
+        with self._batch(keeps_pasts=next_turns is not None) as batch:
+            while unfinished:
+                # `generate` makes passes that we cannot keep in step, so under FSDP every process runs all of them.
+                own = [latest[r] for r in sorted(new) if r in mine or (world.fsdp and not self._is_cached(latest[r]))]
+                self._start(own, queue)
+                self._decode(batch, queue, once=next_turns is not None)
+                sampling |= new
+                done = {row: latest[row].sample for row in sampling & mine if latest[row].is_done}
+                done = dict(sorted(pair for part in world.all_gather_dp(done) for pair in part.items()))
+                sampling, samples, new = sampling - done.keys(), samples | done, set()
+                for row, request in (next_turns(done, not sampling) if next_turns else dict.fromkeys(done)).items():
+                    past = batch.pasts.pop(latest[row], None) if batch.pasts else None
+                    if request is None:
+                        unfinished -= 1
+                        continue
+                    latest[row] = request
+                    new.add(row)
+                    if past and batch.pasts is not None and self._is_cached(request):
+                        batch.pasts[request] = past
+        longest = max((len(r.prompt) for r in latest), default=0)
+        self.engine.padded_tokens += len(latest) * (
+            longest + max((len(s.ids) - 1 for s in samples.values()), default=0)
+        )
+        return [samples[row] for row in range(len(requests))]
 
     @torch.no_grad()
     def serve(self, waiting: Callable[[], deque[Request]]) -> None:
         """Sample until nothing is left. At each token, those that are `waiting` join as far as there is room."""
+        with self._batch(keeps_pasts=False) as batch:
+            while (queue := waiting()) or batch.rows:
+                if batch.rows or self._is_cached(queue[0]):
+                    self._join(batch, self._admitted(batch.rows, waiting, _likely_length))
+                else:
+                    self._generate([queue.popleft()])
+                if batch.rows:
+                    self._extend(batch, batch.next_logits())
 
-        def admitted(going: list[Request]) -> list[Request]:
-            joining, room = list[Request](), self.engine.max_tokens * CACHED_PER_TRAINED
-            while (queue := waiting()) and self._is_cached(queue[0]):
-                rows = [*going, *joining, queue[0]]
-                if len(rows) > 1 and len(rows) * max(map(_likely_length, rows)) > room:
-                    break
-                joining.append(queue.popleft())
-            return joining
+    @contextmanager
+    def _batch(self, keeps_pasts: bool) -> Iterator[Batch]:
+        # A step is many small operations, each a little cheaper in this mode. Sharded weights outlive it.
+        with nullcontext() if self.engine.world.sharded else torch.inference_mode(), ExitStack() as held:
+            yield Batch(Cache(self.trunk.device), held, {} if keeps_pasts else None)
 
-        while queue := waiting():
-            if self._is_cached(queue[0]):
-                self._decode(admitted([]), admitted)
-            else:
-                self._generate([queue.popleft()])
+    @property
+    def _room(self) -> int:
+        """In tokens: for the cache, and as much again for the pasts."""
+        return self.engine.max_tokens * CACHED_PER_TRAINED
 
     def _is_cached(self, request: Request) -> bool:
         return self.engine.verdict.path == "packed" and _length(request) <= min(
@@ -76,72 +112,83 @@ class LocalSampler:
         """Under FSDP each pass needs all processes, so those that have finished make idle ones."""
         return self.engine.world.fsdp and any(self.engine.world.all_gather(this_one))
 
-    def _batches(self, groups: list[list[Request]]) -> Iterator[list[Request]]:
-        batch: list[Request] = []
-        room = self.engine.max_tokens * CACHED_PER_TRAINED
-        for group in groups:
-            most_rows = max(1, room // _length(group[0]))
-            for rows in (group[start : start + most_rows] for start in range(0, len(group), most_rows)):
-                if batch and len(batch) + len(rows) > most_rows:
-                    yield batch
-                    batch = []
-                batch += rows
-        if batch:
-            yield batch
+    def _start(self, requests: list[Request], queue: deque[Request]) -> None:
+        """Later turns go before those that have not begun, since their pasts take memory."""
+        for group in _by_prompt(own for own in requests if not self._is_cached(own)):
+            self._generate(group)
+        queue.extendleft(reversed([own for group in _by_prompt(filter(self._is_cached, requests)) for own in group]))
 
-    def _decode(self, joining: list[Request], admitted: Callable[[list[Request]], list[Request]]) -> None:
-        """`admitted` is given the rows that are going, after each token, and gives any that join them."""
-        rows, caches, logits, is_prepacked = list[Request](), list[Cache](), list[Tensor](), False
-        with ExitStack() as stack:
-            # A step is many small operations, each a little cheaper in this mode. Sharded weights outlive it.
-            stack.enter_context(nullcontext() if self.engine.world.sharded else torch.inference_mode())
-            while rows or joining:
-                if joining:
-                    groups = _by_prompt(joining)
-                    joining = [request for group in groups for request in group]
-                    caches.append(Cache([len(r.prompt) for r in joining], _room(joining), self.trunk.device))
-                    logits.append(self._prefill([Tokens(group[0].prompt) for group in groups], groups, caches[-1]))
-                    rows += joining
-                    is_prepacked = is_prepacked or self._prepack(rows, stack)
-                if len(caches) > 1 or caches[0].filled == caches[0].columns:
-                    caches = [Cache.joined(caches, _room(rows))]
-                logits = self._extend(rows, torch.cat(logits) if len(logits) > 1 else logits[0], caches[0])
-                caches, joining = caches if rows else [], admitted(rows)
+    def _decode(self, batch: Batch, queue: deque[Request], once: bool) -> None:
+        """For one round, or until no row is left."""
+        while batch.rows or queue:
+            joining = self._admitted(batch.rows, lambda: queue, _length)
+            # The rows of one prompt wait until all of them fit, unless they never would.
+            if queue and joining and (batch.rows or joining[0].prompt != queue[0].prompt):
+                while joining and joining[-1].prompt == queue[0].prompt:
+                    queue.appendleft(joining.pop())
+            self._join(batch, joining)
+            for _ in range(TOKENS_IN_A_ROUND):
+                if batch.rows:
+                    self._extend(batch, batch.next_logits())
+            if once:
+                break
+        while self._any_process_goes_on(False):
+            self.trunk.run(self.trunk.packed([Tokens((0,))], False))
 
-    def _prepack(self, rows: list[Request], stack: ExitStack) -> bool:
+    def _admitted(
+        self, going: list[Request], waiting: Callable[[], deque[Request]], length: Callable[[Request], int]
+    ) -> list[Request]:
+        joining, longest = list[Request](), max(map(length, going), default=0)
+        while (queue := waiting()) and self._is_cached(queue[0]):
+            longest, rows = max(longest, length(queue[0])), len(going) + len(joining)
+            if rows and (rows + 1) * longest > self._room:
+                break
+            joining.append(queue.popleft())
+        return joining
+
+    def _join(self, batch: Batch, joining: list[Request]) -> None:
+        if not joining:
+            return
+        groups, logits = _by_prompt(joining), dict[int, Tensor]()
+        starts = np.cumsum([len(batch.rows), *map(len, groups)])
+        joining = [request for group in groups for request in group]
+        batch.rows += joining
+        batch.cache.reserve([len(request.prompt) for request in joining], _room_ahead(batch.rows))
+        pasts = {own.prompt: batch.pasts.pop(own) for own in joining if batch.pasts and own in batch.pasts}
+        prompts = [Tokens(group[0].prompt) for group in groups]
+        for members in micro_batches([[prompt] for prompt in prompts], self.engine.max_tokens, prefix_tree=True):
+            own, slots = [prompts[i] for i in members], [slice(*starts[i : i + 2]) for i in members]
+            prefill = Prefill(own, [pasts.get(prompt.ids) for prompt in own], batch.cache, slots)
+            states = self._run(prefill.row.ids, torch.from_numpy(prefill.row.positions), prefill)
+            logits |= zip(members, self.head.logits(states[[path[-1] for path in prefill.row.paths]]), strict=True)
+        batch.logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
+        batch.is_prepacked = batch.is_prepacked or self._prepack(batch.rows, batch.held)
+
+    def _prepack(self, rows: list[Request], held: ExitStack) -> bool:
         pays = max(own.max_new_tokens for own in rows) >= FEWEST_STEPS_TO_PREPACK and len(rows) in ROWS_TO_PREPACK
         if pays := pays and can_prepack(self.trunk.device) and not (self.trunk.autocast or self.engine.world.sharded):
             one_token = partial(self.trunk.run, self.trunk.packed([Tokens(rows[0].prompt[:1])], False))
-            stack.enter_context(prepacked(self.head.network, len(rows), one_token))
+            held.enter_context(prepacked(self.head.network, len(rows), one_token))
         return pays
 
-    def _extend(self, rows: list[Request], logits: Tensor, cache: Cache) -> list[Tensor]:
-        """Choose a token for each row, and drop those that are done. Gives the next logits, if any row is left."""
+    def _extend(self, batch: Batch, logits: Tensor) -> None:
+        """Choose a token for each row, drop those that are done, and compute the others' next logits."""
+        rows, cache = batch.rows, batch.cache
         choose(rows, logits)
-        for place in reversed(range(len(rows))):
-            if rows[place].is_done:
-                cache.drop(place)
-                rows[place] = rows[-1]
+        for slot in reversed(range(len(rows))):
+            if (row := rows[slot]).is_done:
+                if batch.pasts is not None and sum(len(past.ids) for past in batch.pasts.values()) < self._room:
+                    batch.pasts[row] = cache.past(slot, (*row.prompt, *row.sample.ids[:-1]))
+                cache.drop(slot)
+                rows[slot] = rows[-1]
                 rows.pop()
-        if not rows:
-            return []
-        ids, positions = np.array([row.sample.ids[-1] for row in rows]), cache.positions[: len(rows), cache.filled]
-        cache.filled += 1
-        return [self.head.logits(self._run(ids, positions, cache))]
+        batch.logits = []
+        if rows:
+            cache.reserve([], _room_ahead(rows))
+            ids, step = np.array([row.sample.ids[-1] for row in rows]), Decode(cache)
+            batch.logits = [self.head.logits(self._run(ids, step.positions, step))]
 
-    def _prefill(self, prompts: list[Tokens], groups: list[list[Request]], cache: Cache) -> Tensor:
-        """[rows, vocabulary]: the logits of each row's first new token."""
-        starts = np.cumsum([0, *map(len, groups)])
-        logits: dict[int, Tensor] = {}
-        for members in micro_batches([[prompt] for prompt in prompts], self.engine.max_tokens, prefix_tree=True):
-            row = pack([prompts[i] for i in members], prefix_tree=True)
-            places = [(r, path) for i, path in zip(members, row.paths, strict=True) for r in range(*starts[i : i + 2])]
-            prefill = Prefill(row, cache, [r for r, _ in places], [path for _, path in places])
-            states = self._run(row.ids, torch.from_numpy(row.positions), prefill)
-            logits |= zip(members, self.head.logits(states[[path[-1] for path in row.paths]]), strict=True)
-        return torch.stack([logits[i] for i, group in enumerate(groups) for _ in group])
-
-    def _run(self, ids: np.ndarray, positions: Tensor, attends: Cache | Prefill) -> Tensor:
+    def _run(self, ids: np.ndarray, positions: Tensor, attends: Decode | Prefill) -> Tensor:
         self._any_process_goes_on(True)
         self.engine.tokens += len(ids)
         arguments = self.trunk.row_arguments(ids, np.zeros_like(ids), positions, carrier(attends, len(ids)))
@@ -186,11 +233,11 @@ def _likely_length(request: Request) -> int:
     return len(request.prompt) + min(request.max_new_tokens, len(request.sample.ids) + 4 * ROOM_AHEAD)
 
 
-def _room(requests: Sequence[Request]) -> int:
+def _room_ahead(requests: Sequence[Request]) -> int:
     return min(max(own.max_new_tokens - len(own.sample.ids) for own in requests), ROOM_AHEAD)
 
 
-def _by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
+def _by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
     """The rows of each distinct prompt, the shortest first."""
     ordered = sorted(requests, key=lambda own: (len(own.prompt), own.prompt))
     return [list(rows) for _, rows in groupby(ordered, key=lambda own: own.prompt)]

@@ -1,6 +1,6 @@
 """What a sampler is asked and what it answers, and the seeded choice of each token that all samplers share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ class Rules(NamedTuple):
     top_p: float = 1.0
     top_k: int | None = None
     alternatives: int = 0  # How many of the likeliest tokens to note at each place.
+    min_p: float = 0.0
 
 
 @dataclass
@@ -48,10 +49,15 @@ class Request:
         return self.sample.ended or len(self.sample.ids) >= self.max_new_tokens
 
 
+# Is given the samples that have just ended, by row, and whether no row is being sampled. Gives, for any rows that are
+# ready, the next turn's request, or None if there is no other. Every process calls it alike, and must get the same.
+NextTurns = Callable[[Mapping[int, Sample], bool], Mapping[int, Request | None]]
+
+
 class Sampler(Protocol):
     """The whole of what tasks ask of generation. An inference server could stand behind it."""
 
-    def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
+    def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]: ...
 
 
 def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
@@ -71,11 +77,14 @@ def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> 
     if rules.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        bounds = _nucleus(probabilities, rules.top_p, rules.top_k).cumsum(-1)
+        weights = _nucleus(probabilities, rules.top_p, rules.top_k)
+        if rules.min_p:
+            weights = weights * (weights >= rules.min_p * weights.amax(-1, keepdim=True))
+        bounds = weights.cumsum(-1)
         draws = torch.tensor([[request.random.random(dtype=np.float32)] for request in requests], device=logits.device)
         # In (0, total], so that a token of no weight is never the first to reach it.
         tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
-        kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k else kept
+        kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k or rules.min_p else kept
     picked = distribution.gather(1, tokens)
     figures = torch.cat([picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]], 1).tolist()
     if rules.alternatives:

@@ -9,7 +9,7 @@ from regraft.tasks.routes import Body, as_list
 
 MOST_ALTERNATIVES = 20
 IDLE = {
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens"), (0,)),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"), Any),
@@ -30,6 +30,7 @@ class SamplingBody(Body):
     temperature: NonNegativeFloat | None = None
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: PositiveInt | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
     stop: (
         Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list), Field(max_length=16)] | None
     ) = None

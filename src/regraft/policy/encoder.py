@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from regraft.backbone.text.control import Ids
 from regraft.backbone.text.dialogues import DialogueEncoder
@@ -12,7 +12,7 @@ from regraft.backbone.text.tokenizer import plain_ids
 from regraft.chats import continued, is_trained
 from regraft.errors import DataError
 from regraft.policy.turns import Turns
-from regraft.tokens import Chat, Dialogue, Tokens, common_prefix, predicting
+from regraft.tokens import Chat, Dialogue, Tokens, common_prefix, joined, predicting
 
 Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are trained on.
 
@@ -43,17 +43,39 @@ class PolicyEncoder(DialogueEncoder):
 
     def prompts(self, prompts: Sequence[Dialogue], max_new_tokens: int) -> list[Tokens]:
         """A long prompt is cut, to leave room for the completion; but it may keep half of the limit."""
-        room = max(self.max_length - max_new_tokens, self.max_length // 2)
+        room = self._room(max_new_tokens)
 
         def fit(prompt: Dialogue) -> Tokens:
             if len(ids := self._prompt(prompt)) <= room:
                 return Tokens(ids)
             if isinstance(prompt, str):
                 return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
-            kept = self._prompt(self.shortened(prompt, lambda chat: len(self._prompt(chat)), self.max_length - room))
+            kept = self._prompt(self.fitted_chat(prompt, max_new_tokens))
             return Tokens(kept, cut=kept != ids)
 
         return list(map(fit, map(self.abridged, prompts)))
+
+    def fitted_chat(self, chat: Chat, max_new_tokens: int) -> Chat:
+        """What `prompts` leaves of it."""
+        chat, room = cast(Chat, self.abridged(chat)), self._room(max_new_tokens)
+        if len(self._prompt(chat)) <= room:
+            return chat
+        return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
+
+    def going_on(self, chat: Chat, place: int, sampled: Ids) -> Ids:
+        """The prompt for the next reply in `chat`. `sampled` is the prompt and the reply of its message at `place`.
+
+        Those ids stay as they are, unless the template rewrites earlier turns. Then it is what inference builds.
+        """
+        tokens, whole, context = self.template.tokens, self.turns.opened(chat), chat[:place]
+        with suppress(DataError):
+            opened = self.turns.opened(context)
+            if whole.startswith(written := opened + self.turns.reply(context, chat[place], opened)):
+                end = self.tokenizer.convert_tokens_to_ids(self.turns.ends["tool_calls" in chat[place]])
+                # Encoded after the token that ends the turn, as it is in the whole text.
+                rest = tokens.continuation(self.tokenizer.convert_ids_to_tokens(end) + whole[len(written) :])
+                return sampled + rest[sampled[-1] == end :]
+        return tokens.encode(whole)
 
     def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
         """Trained on are the completion's text or replies, and the token that ends each.
@@ -70,7 +92,7 @@ class PolicyEncoder(DialogueEncoder):
             each = [self._turns(prompt, side) for side in sides if not isinstance(side, str)]
             longest = max((len(turns[0].reply) for turns in each if turns), default=0)
             return [
-                self._joined([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
+                joined([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
                 for turns in each
             ]
         marked = [self._mark(prompt, str(side)) for side in sides]
@@ -103,14 +125,8 @@ class PolicyEncoder(DialogueEncoder):
         reply = turn.reply[: self.max_length - len(prompt)]
         return prompt, reply, (prompt, reply) != (turn.prompt, turn.reply)
 
-    def _joined(self, turns: list[tuple[Ids, Ids, bool]]) -> list[Tokens]:
-        """A turn whose prompt goes on from the one before, token for token, is part of the same sequence."""
-        sequences: list[tuple[Ids, list[int], bool]] = []
-        for prompt, reply, cut in turns:
-            goes_on = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
-            _, targets, was_cut = sequences.pop() if goes_on else ((), [], False)
-            sequences.append((prompt + reply, [*targets, *range(len(prompt), len(prompt + reply))], cut or was_cut))
-        return [predicting(*sequence) for sequence in sequences]
+    def _room(self, max_new_tokens: int) -> int:
+        return max(self.max_length - max_new_tokens, self.max_length // 2)
 
     def _prompt(self, prompt: Dialogue) -> Ids:
         if not isinstance(prompt, str):

@@ -1,19 +1,25 @@
 """Evaluates a policy: by its loss on given completions, and by the rewards of its own samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from regraft.chats import bare
 from regraft.evaluation import pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
 from regraft.io.shapes import Examples
 from regraft.io.store import chunks
-from regraft.policy.model import Completion, Decoding, Policy, own_seeds
-from regraft.policy.rewards import Rewards, Scores, attempts_of
+from regraft.policy.agent import Agent
+from regraft.policy.model import Policy, own_seeds
+from regraft.policy.rewards import Rewards, Scores, by_source
 from regraft.policy.shapes import question_of
+from regraft.policy.trajectories import Trajectory, measures
 from regraft.progress import track
+from regraft.tokens import Dialogue
+
+ROWS_AT_ONCE = 256
 
 
 def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
@@ -46,27 +52,53 @@ def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
 def evaluate_samples(
     model: Policy,
     data: Examples,
+    agent: Agent,
     rewards: Rewards,
-    decoding: Decoding,
     seed: int,
-    kl: Callable[[list[Completion]], Sequence[float]] | None = None,
+    samples: int | None = None,
+    kl: Callable[[list[Trajectory]], Sequence[float]] | None = None,
 ) -> Evaluation:
-    """One sample of each prompt, from the same seeds each time, so that two evaluations differ only by the model."""
-    seeds, texts, columns = own_seeds(map(question_of, data), seed), [], dict[str, Scores]()
+    """From the same seeds each time, so that two evaluations differ only by the model.
+
+    A prompt's figure is the mean over its `samples`. Where their number is given, it also has `pass@1` and `pass@K`.
+    """
+    count, prompts, shown, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
+    seeds = own_seeds((question for question in map(question_of, data) for _ in range(count)), seed)
     with track("Sampling", len(data)) as advance:
-        for chunk in chunks(enumerate(data), 256):
-            made = model.complete([question_of(row) for _, row in chunk], decoding, [seeds[i] for i, _ in chunk])
-            found: dict[str, Any] = rewards.score(attempts_of(chunk, made))
-            found |= {"length": [len(own.sample.ids) for own in made], "ended": [own.sample.ended for own in made]}
-            for name, values in (found | ({"kl": kl(made)} if kl else {})).items():
-                columns.setdefault(name, []).extend(values)
-            texts += [completion.text for completion in made]
+        for chunk in chunks(enumerate(data), max(ROWS_AT_ONCE // count, 1)):
+            start, repeated = chunk[0][0], [row for row in chunk for _ in range(count)]
+            made = agent.sample(repeated, seeds[start * count :][: len(repeated)])
+            numbers, notes = rewards.score(made)
+            found = numbers | measures(made) | ({"kl": list(kl(made))} if kl else {})
+            for name, values in _by_prompt(found, samples).items():
+                columns.setdefault(name, [None] * len(data))[start : start + len(chunk)] = values
+            for place in range(0, len(made), count):
+                texts = [own.completion for own in made[place : place + count]]
+                prompts.append(made[place].prompt)
+                shown.append({"sample": texts[0], **{name: values[place] for name, values in notes.items()}})
+                shown[-1] |= {"samples": texts} if count > 1 else {}
             advance(len(chunk), "")
+    judged = {name: values for name, values in columns.items() if name.startswith(("reward", "pass@"))}
     return Evaluation(
         len(data),
-        means(columns),
-        lambda i: {"prompt": question_of(data[i])},
-        lambda i: {"sample": texts[i], **{name: values[i] for name, values in columns.items()}},
+        means(columns | by_source(judged, [row.columns.get("data_source") for row in data])),
+        lambda i: {"prompt": bare(prompts[i])},
+        lambda i: shown[i] | {name: values[i] for name, values in columns.items()},
         [reward and -reward for reward in columns["reward"]],
         [pictures.histogram("Held-out rewards", "reward", columns["reward"])],
     )
+
+
+def _by_prompt(columns: dict[str, Scores], samples: int | None) -> dict[str, Scores]:
+    if samples is None:
+        return columns
+    groups = {name: list(chunks(values, samples)) for name, values in columns.items()}
+    passes = [[(reward or 0) > 0 for reward in group] for group in groups["reward"]]
+    found = {name: list(map(mean_of, own)) for name, own in groups.items()}
+    return found | {f"pass@{samples}": [float(any(own)) for own in passes], "pass@1": list(map(mean_of, passes))}
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    """Of those that are given."""
+    given = [value for value in values if value is not None]
+    return sum(given) / len(given) if given else None

@@ -38,6 +38,7 @@ class Decoding(Settings):
     temperature: NonNegativeFloat = Field(0.0, description="0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample among the likeliest tokens that hold this share.")
     top_k: PositiveInt | None = Field(None, description="Sample among so many of the likeliest tokens.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Sample among the tokens at least this likely, beside the best.")
     stop: list[str] | str = Field([], description="Texts that end a completion, besides the model's end tokens.")
 
     @field_validator("stop")
@@ -109,8 +110,8 @@ class Policy(TextModel):
     def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
         """A completion for each string or chat.
 
-        `settings` are `max_new_tokens` (256), `temperature` (0, which is greedy), `top_p`, `top_k`, `stop` and `seed`.
-        For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
+        `settings` are `max_new_tokens` (256), `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
+        `seed`. For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
         """
         return [completion.text for _, completion in self._answer(prompts, settings)]
 
@@ -128,16 +129,11 @@ class Policy(TextModel):
         sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens))
         with self.inference():
             samples = self.sampler.sample(self.requests(sequences, decoding, seeds))
-        return [
-            Completion(
-                tokens,
-                sample,
-                self.text_of(
-                    tokens.ids, sample.ids, decoding.stop, not isinstance(prompt, str) and not is_begun(prompt)
-                ),
-            )
-            for prompt, tokens, sample in zip(prompts, sequences, samples, strict=True)
-        ]
+        return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
+
+    def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
+        is_reply = not isinstance(prompt, str) and not is_begun(prompt)
+        return Completion(tokens, sample, self.text_of(tokens.ids, sample.ids, stops, is_reply))
 
     def requests(
         self, prompts: Sequence[Tokens], decoding: Decoding, seeds: Sequence[tuple[int, ...]], alternatives: int = 0
@@ -149,7 +145,7 @@ class Policy(TextModel):
             return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
 
         temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
-        rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives)
+        rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
         return [
             Request(prompt.ids, min(decoding.max_new_tokens, self.max_length - len(prompt)), seed, rules, has_ended)
             for prompt, seed in zip(prompts, seeds, strict=True)

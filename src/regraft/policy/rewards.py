@@ -1,37 +1,54 @@
 """A weighted mix of reward models, classifiers and Python functions. All of them are given text."""
 
-import inspect
-import math
-from asyncio import CancelledError
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import torch
 import xxhash
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from transformers import TrainerState
 
 from regraft.backbone.backbone import has_tokenizer
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
-from regraft.chats import bare
-from regraft.errors import CodeError, ModelError, SettingsError, summarize
+from regraft.calling import Dispatcher
+from regraft.chats import transcript
+from regraft.errors import ModelError, SettingsError
 from regraft.files import file_hash
 from regraft.fingerprints import bytecode, code_fingerprint
 from regraft.io.dialogues import as_chat, join
-from regraft.policy.model import Completion, Policy
-from regraft.policy.shapes import Exchange, question_of
+from regraft.policy.model import Policy
+from regraft.policy.reward_functions import LOGGED, Judgement, RewardFunction, checked
+from regraft.policy.trajectories import Trajectory
 from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
 from regraft.settings import Settings
+from regraft.tasks.loss import with_numbers
 from regraft.tokens import Dialogue
 from regraft.user_code import IMPORT_PATH, Code, load, name_of
-from regraft.world import World
 
 Scores = list[float | None]
+MOST_SOURCES = 32
+REQUIRED = "rewards is required, as in rewards='[{model: NAME}]' or '[{function: file.py:name}]'."
+# The names of our own figures, which one that a function logs must not replace.
+TAKEN = {
+    "reward",
+    "loss",
+    "kl",
+    "entropy",
+    "length",
+    "ended",
+    "turns",
+    "tool_calls",
+    "tool_errors",
+    "unscored",
+    "count",
+}
+TAKEN |= {"row", "prompt", "completion", "sample", "grad_norm", "learning_rate", "tokens", "seconds", "step"}
 
 
 class RewardSettings(Settings):
@@ -40,6 +57,16 @@ class RewardSettings(Settings):
     label: str | int | None = None
     function: Code = Field(None, description="`file.py:name`, `package.module:name`, or a callable.")
     weight: float = 1.0
+    name: str | None = Field(None, min_length=1, description="In the metrics.")
+    options: dict[str, Any] | None = Field(None, description="Keyword arguments for the function or class.")
+    concurrency: PositiveInt | None = Field(None, description="Call it for one completion at a time, so many at once.")
+    timeout: PositiveFloat | None = Field(None, description="Seconds for one call.")
+    retries: NonNegativeInt | None = Field(None, description="Further tries of a call that fails or times out.")
+
+    @field_validator("options")
+    @classmethod
+    def _with_numbers(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        return options and with_numbers(options)
 
     @model_validator(mode="before")
     @classmethod
@@ -51,14 +78,22 @@ class RewardSettings(Settings):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if (self.model is None) == (self.function is None) or (self.function and (self.tokenizer or self.label)):
-            raise ValueError("each is {model, tokenizer, label, weight} or {function, weight}.")
+        others = (
+            (self.tokenizer, self.label)
+            if self.function
+            else (self.options, self.concurrency, self.timeout, self.retries)
+        )
+        if (self.model is None) == (self.function is None) or any(others):
+            raise ValueError(
+                "each is {model, tokenizer, label, weight} or {function, weight}. "
+                "A function may also have options, concurrency, timeout and retries."
+            )
         return self
 
 
 class WithRewards(Settings):
     rewards: list[RewardSettings] = Field(
-        [], description="A list of `{model, tokenizer, label, weight}` or `{function: file.py:name, weight}`."
+        [], description="A list of `{model, tokenizer, label, weight}` or `{function, weight, options, ...}`."
     )
 
     @field_validator("rewards", mode="before")
@@ -67,56 +102,83 @@ class WithRewards(Settings):
         return given if isinstance(given, list | tuple) else [given]
 
 
-class Attempt(NamedTuple):
-    row: int  # In the data, from 1.
-    prompt: Dialogue
-    completion: str
-    ids: list[int]
-    columns: Mapping[str, Any]
+class Scored(NamedTuple):
+    """For each trajectory, by name."""
 
-
-def attempts_of(rows: Sequence[tuple[int, Exchange]], completions: Sequence[Completion]) -> list[Attempt]:
-    return [
-        Attempt(index + 1, question_of(row), completion.text, completion.sample.ids, row.columns)
-        for (index, row), completion in zip(rows, completions, strict=True)
-    ]
+    numbers: dict[str, Scores]  # `reward` is the mix, or None where no part gave a score. `reward/NAME` is one part.
+    notes: dict[str, list[Any]]  # What functions logged that is no number.
 
 
 class Rewards:
-    def __init__(self, settings: Sequence[RewardSettings], policy: Policy) -> None:
-        like = policy.backbone.placement
+    def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
+        """`environments` are the names of those that give a reward of their own."""
+        like, self._dispatcher, self._world = policy.backbone.placement, Dispatcher(), policy.world
+        self.state = TrainerState(is_world_process_zero=True)  # What TRL's functions know a run's progress by.
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
         self.whole_code: dict[str, str] = {}  # With what it imports, closes over or is given.
-        self.models: list[RewardModel] = []
-        self._parts: dict[str, tuple[float, Callable[[str, Sequence[Attempt]], Scores]]] = {}
+        self.models: dict[str, RewardModel] = {}
+        self._functions: dict[str, RewardFunction] = {}
+        self._environments, self._weights = list(environments), dict.fromkeys(environments, 1.0)
         for number, reward in enumerate(settings):
-            scorer: Callable[[str, Sequence[Attempt]], Scores]
+            name = reward.name or (name_of(load(reward.function)) if reward.model is None else Path(reward.model).name)
+            name = f"{name}#{number + 1}" if name in self._weights else name
+            self._weights[name] = reward.weight
             if reward.model is None:
-                function = load(reward.function)
                 self.code[f"rewards[{number}].function"] = _fingerprint(reward.function)
                 self.whole_code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
-                name, scorer = name_of(function), partial(_in_first_process, like.world, _function_scorer(function))
-            else:
-                source = self.sources[f"rewards[{number}]"] = locate(reward.model)
-                tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
-                try:
-                    model = open_frozen(RewardModel, source, like, "rewards", tokenizer=tokenizer, label=reward.label)
-                except SettingsError as error:
-                    raise SettingsError(str(error).replace("model.label", f"rewards[{number}]'s `label`")) from None
-                share_equal_weights(model, policy)
-                self.models.append(model)
-                name, scorer = Path(reward.model).name, partial(_checked, _model_scorer(model))
-            self._parts[f"{name}#{number + 1}" if name in self._parts else name] = reward.weight, scorer
+                self._functions[name] = RewardFunction(name, load(reward.function), reward, self._dispatcher)
+                continue
+            source = self.sources[f"rewards[{number}]"] = locate(reward.model)
+            tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
+            try:
+                model = open_frozen(RewardModel, source, like, "rewards", tokenizer=tokenizer, label=reward.label)
+            except SettingsError as error:
+                raise SettingsError(str(error).replace("model.label", f"rewards[{number}]'s `label`")) from None
+            share_equal_weights(model, policy)
+            self.models[name] = model
+        if not self._weights:
+            raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
-    def score(self, attempts: Sequence[Attempt]) -> dict[str, Scores]:
-        """The mix as `reward`, which is None where no part gave a score; and each part's own as `reward/NAME`."""
-        parts = {name: scorer(name, attempts) if attempts else [] for name, (_, scorer) in self._parts.items()}
+    def score(self, trajectories: Sequence[Trajectory]) -> Scored:
+        # A function sees the whole step, as it would in one process, since it may compare completions.
+        parts = self._world.on_main(partial(self._by_functions, trajectories))
+        for name, model in self.models.items():
+            parts[name] = checked(partial(_by_model, model), name, trajectories)
+        for name in self._environments:
+            parts[name] = checked(partial(_by_environment, name), name, trajectories)
         mixed: Scores = []
-        for scores in zip(*parts.values(), strict=True):
-            given = [weight * s for (weight, _), s in zip(self._parts.values(), scores, strict=True) if s is not None]
+        for place in range(len(trajectories)):
+            given = [w * s for name, w in self._weights.items() if (s := parts[name][place]["score"]) is not None]
             mixed.append(sum(given) if given else None)
-        return {"reward": mixed, **{f"reward/{name}": scores for name, scores in parts.items()}}
+        scored = Scored({"reward": mixed}, {})
+        for name in self._weights:
+            for key in dict.fromkeys(key for own in parts[name] for key in own):
+                values = [own.get(key) for own in parts[name]]
+                is_text = any(isinstance(value, str) for value in values)
+                (scored.notes if is_text else scored.numbers)[_figure(name, key)] = values
+        return scored
+
+    def _by_functions(self, trajectories: Sequence[Trajectory]) -> dict[str, list[Judgement]]:
+        started, failed = {}, threading.Event()
+        for name, function in sorted(self._functions.items(), key=lambda pair: pair[1].is_plain):
+            started[name] = function.start(trajectories, self.state, failed)
+            self._dispatcher.wait(started[name] * function.is_plain)  # Those run one after the other, in their order.
+        self._dispatcher.wait([call for calls in started.values() for call in calls])
+        found = {
+            name: dict(pair for call in calls for pair in call.result().items()) for name, calls in started.items()
+        }
+        return {name: [own[place] for place in range(len(trajectories))] for name, own in found.items()}
+
+
+def by_source(columns: Mapping[str, Scores], sources: Sequence[Any]) -> dict[str, Scores]:
+    """Each column again as `SOURCE/name`, with None for the rows of other sources."""
+    counts = Counter(str(source) for source in sources if source is not None)
+    return {
+        f"{source}/{name}": [value if str(own) == source else None for value, own in zip(values, sources, strict=True)]
+        for source in sorted(dict(counts.most_common(MOST_SOURCES)))
+        for name, values in columns.items()
+    }
 
 
 def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
@@ -141,78 +203,25 @@ def _fingerprint(given: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(bytecode(getattr(getattr(given, "func", given), "__code__", None))).encode())
 
 
-def _function_scorer(function: Callable[..., Any]) -> Callable[[str, Sequence[Attempt]], Scores]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-
-    def call(arguments: Mapping[str, Any]) -> Any:
-        return function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
-
-    def as_in_verl(attempt: Attempt) -> Any:
-        row = attempt.columns
-        judged = row.get("reward_model")
-        truth = judged.get("ground_truth") if isinstance(judged, dict) else row.get("ground_truth")
-        named = {name: value for name, value in row.items() if name in parameters}
-        standard = {"data_source": row.get("data_source"), "extra_info": row.get("extra_info"), "ground_truth": truth}
-        result = call(named | standard | {"solution_str": attempt.completion})
-        return result["score"] if isinstance(result, dict) else result
-
-    def as_in_trl(attempts: Sequence[Attempt]) -> Any:
-        names = dict.fromkeys(name for attempt in attempts for name in attempt.columns)
-        completions = [
-            a.completion if isinstance(a.prompt, str) else as_chat(a.completion, "assistant") for a in attempts
-        ]
-        own = {"prompts": [bare(a.prompt) for a in attempts], "completion_ids": [list(a.ids) for a in attempts]}
-        return call(
-            {name: [a.columns.get(name) for a in attempts] for name in names} | own | {"completions": completions}
-        )
-
-    def one_by_one(name: str, attempts: Sequence[Attempt]) -> Scores:
-        return [_checked(lambda own: [as_in_verl(*own)], name, [attempt])[0] for attempt in attempts]
-
-    return one_by_one if "solution_str" in parameters else partial(_checked, as_in_trl)
+def _figure(reward: str, key: str) -> str:
+    if key.startswith(LOGGED) and key[1:] not in TAKEN:
+        return key[1:]
+    return f"reward/{reward}" if key == "score" else f"reward/{reward}/{key.removeprefix(LOGGED)}"
 
 
-def _model_scorer(model: RewardModel) -> Callable[[Sequence[Attempt]], Any]:
-    def as_trained(prompt: Dialogue, completion: str) -> Dialogue:
+def _by_environment(name: str, trajectories: Sequence[Trajectory]) -> list[Any]:
+    return [own.own_rewards.get(name) for own in trajectories]
+
+
+def _by_model(model: RewardModel, trajectories: Sequence[Trajectory]) -> Any:
+    def as_trained(prompt: Dialogue, completion: Dialogue) -> Dialogue:
         if model.reads_chats:
             return join(as_chat(prompt, "user"), completion)
         if isinstance(prompt, str) or (model.reads_chats is None and model.backbone.tokenizer.chat_template):
             return join(prompt, completion)
         # Ours was trained on prompts and answers joined as they are. Another's classifier just reads text.
         asked = "\n\n".join(str(turn["content"]) for turn in prompt)
-        return asked + "\n\n" * (model.reads_chats is None) + completion
+        said = completion if isinstance(completion, str) else transcript(completion)
+        return asked + "\n\n" * (model.reads_chats is None) + said
 
-    return lambda attempts: model.score([as_trained(attempt.prompt, attempt.completion) for attempt in attempts])
-
-
-def _in_first_process(
-    world: World, scorer: Callable[[str, Sequence[Attempt]], Scores], name: str, attempts: Sequence[Attempt]
-) -> Scores:
-    """A function sees the whole step, as it would in one process, since it may compare completions."""
-    return world.on_main(partial(scorer, name, attempts))
-
-
-def _checked(scorer: Callable[[Sequence[Attempt]], Any], name: str, attempts: Sequence[Attempt]) -> Scores:
-    others = sorted({attempt.row for attempt in attempts} - {attempts[0].row})
-    rows = f"row {attempts[0].row}" + f" or another of its batch ({str(others)[1:-1]:.200})" * bool(others)
-    try:
-        results = scorer(attempts)
-        results = list(results) if hasattr(results, "__iter__") else [results]
-    except torch.OutOfMemoryError:
-        raise
-    except (Exception, SystemExit, CancelledError) as error:
-        # It is not called again to find the row, since a call may cost money.
-        raise CodeError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
-    if len(results) != len(attempts):
-        raise CodeError(f"The reward {name} gave {len(results)} scores for {len(attempts)} completions, on {rows}.")
-    return [_number(name, attempt, result) for attempt, result in zip(attempts, results, strict=True)]
-
-
-def _number(name: str, attempt: Attempt, result: Any) -> float | None:
-    if result is None:
-        return None
-    with suppress(TypeError, ValueError, RuntimeError):
-        if math.isfinite(result):
-            return float(result)
-    raise CodeError(f"The reward {name} gave {result!r:.40} on row {attempt.row}. Return a number or None.")
+    return model.score([as_trained(own.prompt, own.completion) for own in trajectories])

@@ -27,7 +27,7 @@ class Completions(Generating):
 
     def start(self, client: Client) -> list[Request]:
         body = client.body
-        asked = body.model_dump(include={"temperature", "top_p", "top_k", "stop"})
+        asked = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"})
         asked["max_new_tokens"] = getattr(body, "max_completion_tokens", None) or body.max_tokens
         decoding = Decoding.parse(dict(self.options.rollout) | {k: own for k, own in asked.items() if own is not None})
         prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt

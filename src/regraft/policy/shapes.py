@@ -76,8 +76,11 @@ def question_of(example: Exchange) -> Dialogue:
     return example.prompt
 
 
-def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list[Shape]:
-    """The shapes with completions (True), those read for their prompts alone (False), or both (None)."""
+def policy_shapes(settings: PromptReadingSettings, answers: bool | None, bare: bool = False) -> list[Shape]:
+    """The shapes with completions (True), those read for their prompts alone (False), or both (None).
+
+    With `bare`, a row may have no prompt, since an environment will give one.
+    """
     if settings.template:
         return _template_shapes(settings, answers)
     if stray := next((key for key in ("target", "examples", "shots") if getattr(settings, key) is not None), None):
@@ -138,7 +141,11 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None) -> list
         shape("bare instructions", instructed, instruction, context, last_resort=True),
     ]
     chats = shape("chats", messages, {"messages": CHAT_NAMES})
-    return [chats, *(unanswered if not answers else ()), *(answered if answers is not False else ())]
+    shapes = [chats, *(unanswered if not answers else ()), *(answered if answers is not False else ())]
+    rows = Shape(
+        "rows", Exchange, lambda row: exchange("", None, row), {}, rest="For the environment", last_resort=True
+    )
+    return shapes + [rows] * bare
 
 
 def _wanted(parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, row: Mapping[str, Any]) -> Exchange:

@@ -2,17 +2,21 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
+from regraft.backbone.source import Source
 from regraft.backbone.text.chat import THOUGHT_TAG, outline_of
 from regraft.chats import inputs_of
 from regraft.errors import DataError, SettingsError
+from regraft.io.shapes import Examples, read_examples
+from regraft.policy.agent import Agent
 from regraft.policy.model import Policy, PolicySettings
+from regraft.policy.shapes import Exchange, policy_shapes
 from regraft.progress import log
-from regraft.tasks import Recipe, RunData, Task
+from regraft.tasks import Lazy, Recipe, RunData, Task
 
 
 class PolicyRecipe(Recipe):
@@ -45,20 +49,13 @@ class PolicyTask(Task):
         """The policy as it starts. It must be asked for before the first step."""
         return self.model.reference()
 
-    def reference_of(self, name: str | None) -> Policy:
-        """The model that `loss.reference` names, or else the policy as it starts."""
+    def reference_of(self, name: str | None, key: str = "loss.reference") -> Policy:
+        """The model that the setting `key` names, or else the policy as it starts."""
         if name is None:
             return self.reference
         if name not in self._references:
-            source = self.sources["loss.reference" + f" {len(self._references) + 1}" * bool(self._references)] = locate(
-                name
-            )
-            other = self._references[name] = open_frozen(
-                Policy, source, self.model.backbone.placement, "loss.reference"
-            )
-            if not self.model.backbone.tokenizer.get_vocab().items() <= other.backbone.tokenizer.get_vocab().items():
-                raise SettingsError(f"loss.reference must read the policy's tokens, and {name} has another tokenizer.")
-            share_equal_weights(other, self.model)
+            source = self.sources[key + f" {len(self._references) + 1}" * bool(self._references)] = locate(name)
+            self._references[name] = open_beside(self.model, source, key)
         return self._references[name]
 
     def usable_rows(self, data: Iterable[Any], encode: Callable[[Any], object]) -> Sequence[int]:
@@ -94,3 +91,45 @@ class PolicyTask(Task):
             log.warning("Skipped %d rows that the chat template cannot write. %s", len(refused), refused[0])
         self.dropped += len(refused)
         return usable
+
+
+class AgentTask(PolicyTask):
+    """A task that trains on the policy's own trajectories."""
+
+    def __init__(self, model: Policy, recipe: Any) -> None:
+        super().__init__(model, recipe)
+        if recipe.rollout.max_new_tokens >= model.max_length:
+            log.warning("model.max_length=%d ends completions before rollout.max_new_tokens does.", model.max_length)
+        self.agent = Agent(model, recipe, recipe.rollout)
+        self.code |= self.agent.toolbox.code
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str, bare: bool = False) -> Examples:
+        return read_examples(source, policy_shapes(settings, answers=False, bare=bare), settings, split)
+
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        return partial(cls.read, bare=True) if recipe.environment else cls.read
+
+    def prompts(self, data: Examples, samples: bool = True, answers: bool = False) -> Lazy:
+        """The usable rows, each with its place."""
+
+        def encode(row: Exchange) -> None:
+            if samples:
+                self.model.dialogues.prompts([self.agent.prompt_of(row)], 1)
+            if answers:
+                self.model.dialogues.answer(row.prompt, row.completion or "")
+
+        if samples:
+            self.agent.check(data, self.recipe.data.unused)
+        usable = self.usable_rows(data, encode)
+        return Lazy(len(usable), lambda place: (usable[place], data[usable[place]]))
+
+
+def open_beside(policy: Policy, source: Source, key: str) -> Policy:
+    """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
+    other = open_frozen(Policy, source, policy.backbone.placement, key)
+    if not policy.backbone.tokenizer.get_vocab().items() <= other.backbone.tokenizer.get_vocab().items():
+        raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
+    share_equal_weights(other, policy)
+    return other

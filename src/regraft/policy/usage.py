@@ -2,15 +2,20 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from regraft.backbone.opening import open_frozen
+from pydantic import Field, PositiveInt
+
+from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.source import Source
 from regraft.errors import ModelError, SettingsError
 from regraft.evaluation.result import Evaluation
 from regraft.files import read_json
 from regraft.io.shapes import Examples, Reader, read_examples
+from regraft.policy.agent import Agent, AgentSettings
+from regraft.policy.distill import evaluate_divergence
 from regraft.policy.dpo import DpoObjective, policy_pairs
 from regraft.policy.evaluation import evaluate_loss, evaluate_samples
 from regraft.policy.model import Decoding, Policy, SeededDecoding
@@ -18,6 +23,8 @@ from regraft.policy.preference_losses import DpoLoss
 from regraft.policy.rewards import Rewards, WithRewards
 from regraft.policy.routes import Completions
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
+from regraft.policy.task import open_beside
+from regraft.policy.tools import WithTools
 from regraft.preference.shapes import preferences
 from regraft.progress import log
 from regraft.run_files import RECORD
@@ -34,8 +41,15 @@ class PolicyOptions(DataOptions):
         return self.data.updated({key: trained[key] for key in trained.keys() - self.data.model_fields_set})
 
 
-class PolicyEvalOptions(WithRewards, PolicyOptions):
-    pass
+class EvalRollout(AgentSettings, SeededDecoding):
+    samples: PositiveInt | None = Field(
+        None, description="Of each prompt. Adds `pass@1` and `pass@K`. With several, the temperature is by default 1."
+    )
+
+
+class PolicyEvalOptions(WithTools, WithRewards, PolicyOptions):
+    rollout: EvalRollout = EvalRollout()
+    teacher: str | None = Field(None, description="Adds `kl` and `reverse_kl` from this model, as `task=distill` does.")
 
 
 class PolicyServeOptions(LoadOptions):
@@ -43,23 +57,33 @@ class PolicyServeOptions(LoadOptions):
 
 
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    settings = options.reading(saved)
-    data = read_examples(source, policy_shapes(settings, answers=None), settings, "test")
-    answered = any(row.completion is not None for row in data)
-    if not (options.rewards or answered):
+    settings, rollout, is_scored = options.reading(saved), options.rollout, bool(options.rewards or options.environment)
+    data = read_examples(source, policy_shapes(settings, None, bare=bool(options.environment)), settings, "test")
+    answered = [row.completion is not None for row in data]
+    is_sampled = is_scored or (options.teacher and not all(answered))
+    if not (is_sampled or any(answered)):
         raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
-    if not options.rewards and options.rollout.model_fields_set:
-        raise SettingsError("rollout.* has no effect on the loss. To score samples, add rewards=[...].")
-    if options.rewards and not all(map(question_of, data)):
+    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
+        raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
+    if is_sampled and not (options.environment or all(map(question_of, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
-    compared = None if options.rewards else _against_reference(data, settings, saved)
+    if (rollout.samples or 1) > 1 and not rollout.temperature:
+        if "temperature" in rollout.model_fields_set:
+            raise SettingsError("At rollout.temperature=0 all of a prompt's samples would be the same.")
+        rollout = rollout.updated({"temperature": 1.0})
+    teacher = locate(options.teacher) if options.teacher else None
+    compared = None if is_scored else _against_reference(data, settings, saved)
 
     def evaluate(model: Policy) -> Evaluation:
-        if not options.rewards:
-            found = evaluate_loss(model, data)
-            return _both(found, compared(model), ("accuracy", "margin")) if compared else found
-        sampled = evaluate_samples(model, data, Rewards(options.rewards, model), options.rollout, options.rollout.seed)
-        return _both(evaluate_loss(model, data), sampled) if answered else sampled
+        found, agent = [evaluate_loss(model, data)] if any(answered) else [], Agent(model, options, rollout)
+        agent.check(data if is_sampled else (), settings.unused)
+        if is_scored:
+            rewards = Rewards(options.rewards, model, agent.reward_names)
+            found.append(evaluate_samples(model, data, agent, rewards, rollout.seed, rollout.samples))
+        if teacher:
+            found.append(evaluate_divergence(model, data, agent, open_beside(model, teacher, "teacher"), rollout.seed))
+        whole = reduce(_both, found)
+        return _both(whole, compared(model), ("accuracy", "margin")) if compared else whole
 
     return evaluate, data.skipped
 

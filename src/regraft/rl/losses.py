@@ -15,6 +15,16 @@ def importance_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
     return log_ratio.exp()
 
 
+def importance_weights(log_ratio: Tensor, level: str, cap: float, masks: bool) -> Tensor:
+    """From log pi - log sampler of each token. For a `sequence`, the product of its tokens' ratios: [sequences, 1]."""
+    ratio = (log_ratio.sum(1, keepdim=True) if level == "sequence" else log_ratio).exp()
+    return ratio.where(ratio <= cap, 0 if masks else cap)
+
+
+def overlong_penalty(length: int, most: int, buffer: int | None) -> float:
+    return max(length - most + buffer, 0) / buffer if buffer else 0.0
+
+
 def kl_estimate(difference: Tensor, estimator: str) -> Tensor:
     """From log pi - log pi_ref of each sampled token."""
     if estimator == "k3":

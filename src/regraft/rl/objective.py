@@ -3,9 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,97 +12,122 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.engine.devices import put
-from regraft.policy.model import Completion, Policy
-from regraft.policy.rewards import Rewards, attempts_of
-from regraft.policy.shapes import Exchange, question_of
-from regraft.rl.losses import adapt_kl, clipped_policy_loss, importance_ratio, kl_estimate
+from regraft.policy.agent import Agent, Prompt
+from regraft.policy.evaluation import mean_of
+from regraft.policy.model import Policy
+from regraft.policy.rewards import Rewards, by_source
+from regraft.policy.trajectories import SAMPLES_LOGGED, Trajectory, measures
+from regraft.rl.losses import (
+    adapt_kl,
+    clipped_policy_loss,
+    importance_ratio,
+    importance_weights,
+    kl_estimate,
+    overlong_penalty,
+)
+from regraft.rl.rollouts import Rollout, at_sampled, drift, probe_of, read_into, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
-from regraft.tasks import Objective, Shown, Update, UserLoss
-from regraft.tokens import Tokens, predicting
+from regraft.tasks import Lazy, Objective, Shown, Update, UserLoss
 
-SAMPLES_LOGGED = 4
 # What a user's loss is given, and what else it may ask for.
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask"), ("reference_logprobs", "entropies")
-Prompt = tuple[int, Exchange]  # With its row in the data.
+STEPS_BETWEEN_DRIFTS = 10
 
 
-@dataclass
-class Rollout:
-    """One scored completion. Its tensors are [completion tokens], on the CPU."""
-
-    number: int  # Among the whole step's. A prompt's samples are neighbours.
-    sequence: Tokens
-    score: float  # Less the penalty, if no end token came.
-    logprobs: Tensor
-    reference: Tensor = field(init=False)
-    advantages: Tensor = field(init=False)
-    values: Tensor = field(init=False)
-    returns: Tensor = field(init=False)
-
-    @classmethod
-    def of(cls, completion: Completion, number: int = 0, score: float = 0.0) -> "Rollout":
-        ids = (*completion.prompt.ids, *completion.sample.ids)
-        sequence = predicting(ids, range(len(completion.prompt), len(ids)))
-        return cls(number, sequence, score, torch.tensor(completion.sample.uncut_logprobs))
-
-    def __len__(self) -> int:
-        return len(self.logprobs)
+class Judged(NamedTuple):
+    trajectory: Trajectory
+    numbers: dict[str, float | None]  # Its `reward`, that of each part, and whatever those logged.
+    notes: dict[str, Any]
 
 
 class RlObjective(Objective):
     kl_in_loss = False  # PPO puts its KL term in the reward instead.
     function: UserLoss | None = None  # In place of the clipped term.
+    prompts: Lazy  # All that batches are drawn from.
 
     def __init__(
-        self, model: Policy, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
+        self, agent: Agent, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
     ) -> None:
-        self.model, self.reference, self.rewards, self.reward_models = model, reference, rewards, rewards.models
+        self.model, self.agent, self.reference, self.rewards = agent.policy, agent, reference, rewards
+        self.reward_models = list(rewards.models.values())
         self.loss, self.decoding, self.train = loss, recipe.rollout, recipe.train
         self.samples, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
         self.kl = self._next_kl = loss.kl or 0.0
+        self._probe: list[Any] | None = None
+        self._gaps: dict[int, Tensor] = {}  # Between the trainer and the sampler, at each token of a rollout.
 
     @abstractmethod
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
         """Returns any figures to log."""
 
+    def collect(self, batch: list[Prompt], step: int) -> tuple[list[Judged], list[Judged]]:
+        """All that was sampled, and what of it is trained on."""
+        judged = self.judged(batch, step)
+        return judged, judged
+
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
         return self.in_micro_batches(self._policy_loss, rollouts)
 
     def preview(self, example: Prompt) -> list[Shown]:
-        [prompt] = self.model.dialogues.prompts([question_of(example[1])], self.decoding.max_new_tokens)
-        return [("prompt, whose sampled completions are what is trained", prompt, self.model.backbone.tokenizer)]
+        return self.agent.preview(example)
+
+    def note_progress(self, done: int, steps: int, epoch: float) -> None:
+        state = self.rewards.state
+        state.global_step, state.max_steps, state.epoch = done, steps, epoch
 
     def updates(self, batch: list[Prompt], step: int) -> list[Update]:
-        self.kl, sequences = self._next_kl, len(batch) * self.samples
-        rollouts, figures, samples = self._roll_out(batch, step)
-        figures["kl"] = math.nan
+        self.kl, self._gaps = self._next_kl, {}
+        sampled, kept = self.collect(batch, step)
+        rollouts = self._rollouts(kept)
+        figures = self.figures(sampled) | {"kl": math.nan} | self._drift(rollouts, step)
         if self.reference is not None:
-            figures |= {
-                "kl": _mean(sequence_kls(self.reference, self.decoding.temperature, rollouts)),
-                "kl_coefficient": self.kl,
-            }
+            kl = _mean(sequence_kls(self.reference, self.decoding.temperature, rollouts))
+            figures |= {"kl": kl, "kl_coefficient": self.kl}
         figures |= self.assign_advantages(rollouts)
+        samples = [
+            made.shown() | {"reward": numbers["reward"], **notes}
+            for made, numbers, notes in sampled[:: self.samples][:SAMPLES_LOGGED]
+        ]
+
+        def first_parts(own: list[Rollout]) -> Iterator[dict[str, Tensor]]:
+            yield from self.parts(own, step)
+            gaps = list(self._gaps.values())  # Only until the first update are the weights those that sampled.
+            figures["sampler_gap"] = float(torch.cat(gaps).mean()) if gaps else math.nan
+
         updates: list[Update] = []
         for number in range(self.passes):
-            order = np.random.default_rng([self.train.seed, step, number]).permutation(sequences)
-            for minibatch in range(min(self.train.minibatches, sequences)):
+            order = np.random.default_rng([self.train.seed, step, number]).permutation(len(kept))
+            for minibatch in range(min(self.train.minibatches, len(kept)) or 1):
                 own = [rollout for rollout in rollouts if order[rollout.number] % self.train.minibatches == minibatch]
-                parts = partial(self.parts, own, step)
+                trained = [rollout for rollout in own if not rollout.is_masked]
+                parts = partial(self.parts, trained, step) if updates else partial(first_parts, trained)
                 updates.append(Update(sum(map(self._count, own)), parts, figures, [] if updates else samples))
         if self.loss.kl_target and self.loss.kl_horizon and math.isfinite(figures["kl"]):
-            self._next_kl = adapt_kl(self.kl, figures["kl"], self.loss.kl_target, sequences, self.loss.kl_horizon)
+            self._next_kl = adapt_kl(self.kl, figures["kl"], self.loss.kl_target, len(kept), self.loss.kl_horizon)
         return updates
 
     def state(self) -> dict[str, Any]:
-        return {"kl": self._next_kl}
+        return {"kl": self._next_kl, "probe": self._probe}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.kl = self._next_kl = state["kl"]
+        self._probe = state.get("probe", [])  # A run that began without one has no start to measure from.
+
+    def judged(self, batch: Sequence[Prompt], step: int, first: int = 0) -> list[Judged]:
+        """Each prompt's samples. `first` is how many prompts the step has sampled already."""
+        repeated = [prompt for prompt in batch for _ in range(self.samples)]
+        numbers = range(first * self.samples, first * self.samples + len(repeated))
+        made = self.agent.sample(repeated, [(self.train.seed, step, *divmod(own, self.samples)) for own in numbers])
+        scored = self.rewards.score(made)
+        return [
+            Judged(own, *({name: values[place] for name, values in part.items()} for part in scored))
+            for place, own in enumerate(made)
+        ]
 
     def in_micro_batches(
         self, loss: Callable[[list[Rollout]], dict[str, Tensor]], rollouts: list[Rollout]
     ) -> Iterator[dict[str, Tensor]]:
-        batches = self.model.engine.split([[rollout.sequence] for rollout in rollouts])
+        batches = self.model.engine.split([rollout.sequences for rollout in rollouts])
         return (loss([rollouts[i] for i in batch]) for batch in batches)
 
     def stacked(self, rollouts: Sequence[Rollout], name: str) -> Tensor:
@@ -115,37 +139,57 @@ class RlObjective(Objective):
         rows = [torch.full([len(r)], 1 / len(r) if self.loss.aggregate == "sequence" else 1.0) for r in rollouts]
         return put(pad_sequence(rows, batch_first=True), self.model.device)
 
-    def _roll_out(self, batch: list[Prompt], step: int) -> tuple[list[Rollout], dict[str, float], list[Any]]:
-        repeated = [prompt for prompt in batch for _ in range(self.samples)]
-        seeds = [(self.train.seed, step, *divmod(number, self.samples)) for number in range(len(repeated))]
-        completions = self.model.complete([question_of(row) for _, row in repeated], self.decoding, seeds)
-        attempts = attempts_of(repeated, completions)
-        scores = self.rewards.score(attempts)
-        rollouts = [
-            Rollout.of(made, number, score - self.loss.unfinished_penalty * (not made.sample.ended))
-            for number, (made, score) in enumerate(zip(completions, scores["reward"], strict=True))
-            if score is not None
-        ]
+    @property
+    def _updates_once(self) -> bool:
+        return self.passes == self.train.minibatches == 1
+
+    def _rollouts(self, judged: list[Judged]) -> list[Rollout]:
+        loss, rollouts = self.loss, []
+        for number, (made, numbers, _) in enumerate(judged):
+            if (score := numbers["reward"]) is not None:
+                longest = max(len(turn.sample.ids) for turn in made.turns)
+                score -= overlong_penalty(longest, self.decoding.max_new_tokens, loss.overlong_buffer)
+                score -= loss.unfinished_penalty * (not made.ended)
+                rollouts.append(Rollout.of(made, number, score, loss.mask_unfinished and not made.ended))
+        reads_logprobs = not self._updates_once or loss.kl_target or (self.kl and not self.kl_in_loss)
+        # With slow tools, the sampler's rounding depends on which rows were ready together.
+        if reads_logprobs and (loss.importance_cap or self.agent.has_turns):
+            with self.model.inference():
+                read_into(rollouts, "logprobs", partial(self.model, temperature=self.decoding.temperature))
+        return rollouts
+
+    def figures(self, judged: list[Judged]) -> dict[str, float]:
+        made = [own.trajectory for own in judged]
+        names = dict.fromkeys(name for own in judged for name in own.numbers)
+        scores = {name: [own.numbers.get(name) for own in judged] for name in names}
         series: dict[str, Sequence[float | None]] = {
             **scores,
-            "entropy": [entropy for made in completions for entropy in made.sample.entropies],
-            "length": [len(made.sample.ids) for made in completions],
-            "ended": [made.sample.ended for made in completions],
+            "entropy": [entropy for own in made for entropy in own.sampled("entropies")],
+            **measures(made),
             "unscored": [score is None for score in scores["reward"]],
+            **by_source(scores, [own.columns.get("data_source") for own in made]),
         }
-        samples = [
-            {"row": attempt.row, "prompt": attempt.prompt, "completion": attempt.completion, "reward": score}
-            for attempt, score in list(zip(attempts, scores["reward"], strict=True))[:: self.samples][:SAMPLES_LOGGED]
-        ]
-        return rollouts, {name: _mean(values) for name, values in series.items()}, samples
+        return {name: _mean(values) for name, values in series.items()}
+
+    def _drift(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
+        if self._probe is None:
+            self._probe = probe_of(rollouts) or None
+        elif self._probe and (step % STEPS_BETWEEN_DRIFTS == 0 or step == self.rewards.state.max_steps):
+            return {"drift": drift(self.model, self.decoding.temperature, self._probe)}
+        return {}
 
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
-        loss, sequences = self.loss, [rollout.sequence for rollout in rollouts]
+        loss, temperature = self.loss, self.decoding.temperature
         entropy = bool(loss.entropy or (self.function and self.function.wants("entropies")))
-        output = self.model.head.log_probabilities(sequences, self.decoding.temperature, entropy)
+        output = at_sampled(
+            partial(self.model.head.log_probabilities, temperature=temperature, entropy=entropy), rollouts
+        )
         logprobs, weights, advantages = output[..., 0], self.weights(rollouts), self.stacked(rollouts, "advantages")
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
-        old = logprobs.detach() if self.passes == self.train.minibatches == 1 else self.stacked(rollouts, "logprobs")
+        old = logprobs.detach() if self._updates_once else self.stacked(rollouts, "logprobs")
+        sampled = self.stacked(rollouts, "sampled")
+        gaps = zip(rollouts, (logprobs.detach() - sampled).abs(), strict=True)
+        self._gaps |= {rollout.number: row[: len(rollout)] for rollout, row in gaps}
         ratio = importance_ratio(logprobs - old, weights > 0, loss.ratio)
         losses, clipped = clipped_policy_loss(ratio, advantages, loss.clip, loss.clip_high or loss.clip, loss.dual_clip)
         if self.function:
@@ -153,6 +197,8 @@ class RlObjective(Objective):
             given = logprobs.clone(), old.clone(), advantages, weights > 0, reference, output[..., -1].clone()
             arguments = dict(zip(sum(ARGUMENTS, ()), given, strict=True))
             losses = self.function.giving(logprobs.shape, "a loss for each token", **arguments).where(weights > 0, 0)
+        if cap := loss.importance_cap:
+            losses = losses * importance_weights(old - sampled, loss.importance_level, cap, loss.importance_mask)
         if self.kl_in_loss and self.kl:
             estimate = kl_estimate(logprobs - self.stacked(rollouts, "reference"), str(loss.kl_estimator))
             losses = losses + self.kl * (logprobs - old).exp() * estimate
@@ -163,21 +209,9 @@ class RlObjective(Objective):
         )
 
     def _count(self, rollout: Rollout) -> int:
-        return {"token": len(rollout), "sequence": 1, "constant": self.decoding.max_new_tokens}[self.loss.aggregate]
-
-
-@torch.no_grad()
-def read_into(rollouts: list[Rollout], name: str, model: Callable[[list[Tokens]], Tensor]) -> None:
-    for rollout, row in zip(rollouts, model([r.sequence for r in rollouts]).cpu() if rollouts else (), strict=True):
-        setattr(rollout, name, row[: len(rollout)])
-
-
-def sequence_kls(reference: Policy, temperature: float, rollouts: list[Rollout]) -> list[float]:
-    """Each rollout's summed k1. It is left with the reference's log-probabilities."""
-    read_into(rollouts, "reference", partial(reference, temperature=temperature))
-    return [float((rollout.logprobs - rollout.reference).sum()) for rollout in rollouts]
+        tokens = 0 if rollout.is_masked else len(rollout)
+        return {"token": tokens, "sequence": 1, "constant": self.decoding.max_new_tokens}[self.loss.aggregate]
 
 
 def _mean(values: Sequence[float | None]) -> float:
-    given = [value for value in values if value is not None]
-    return sum(given) / len(given) if given else math.nan
+    return math.nan if (mean := mean_of(values)) is None else mean

@@ -22,7 +22,8 @@ from regraft.policy.rewards import borrowed_tokenizer
 from regraft.preference.reward_model import RewardModel, RewardModelSettings
 from regraft.rl.critic import Critic
 from regraft.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_deviation
-from regraft.rl.objective import RlObjective, Rollout, read_into
+from regraft.rl.objective import RlObjective
+from regraft.rl.rollouts import Rollout, at_sampled, read_into
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.rl.task import RlTask
 from regraft.settings import Settings
@@ -65,6 +66,7 @@ class PpoObjective(RlObjective):
         self.learning_rates = {"critic.": settings.learning_rate or 0.0}
 
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
+        rollouts = [rollout for rollout in rollouts if not rollout.is_masked]
         self.critic.eval()
         read_into(rollouts, "values", self.critic)
         self.critic.train()
@@ -93,7 +95,7 @@ class PpoObjective(RlObjective):
         return rewards
 
     def _value_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
-        values = self.critic([rollout.sequence for rollout in rollouts])
+        values = at_sampled(self.critic, rollouts)
         old, returns = self.stacked(rollouts, "values"), self.stacked(rollouts, "returns")
         loss = (clipped_value_loss(values, old, returns, self.loss.value_clip) * self.weights(rollouts)).sum()
         return {"loss": loss, "value_loss": loss}
@@ -139,7 +141,7 @@ class PpoTask(RlTask):
         settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
         scorer = RewardModel(source, settings, replace(placement, new_adapter=adapter.rank is not None))
         scorer.prepare_for_training(adapter, recipe.train.recompute)
-        for donor in (*self.rewards.models, self.model):
+        for donor in (*self.rewards.models.values(), self.model):
             share_equal_weights(scorer, donor)
         return scorer
 

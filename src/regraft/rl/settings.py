@@ -5,16 +5,18 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from regraft.errors import SettingsError
-from regraft.policy.model import Decoding
-from regraft.policy.rewards import WithRewards
+from regraft.policy.agent import AgentSettings
+from regraft.policy.rewards import REQUIRED, WithRewards
 from regraft.policy.shapes import PromptDataSettings
 from regraft.policy.task import PolicyRecipe
+from regraft.policy.tools import WithTools
 from regraft.tasks import LossSettings, TrainSettings
 
 
-class RolloutSettings(Decoding):
+class RolloutSettings(AgentSettings):
     samples: PositiveInt | None = Field(None, description="Completions of each prompt. Default: 8, and 1 in PPO.")
     temperature: PositiveFloat = Field(1.0, description="In sampling and in training alike.")
+    eval_samples: PositiveInt | None = Field(None, description="Of each held-out prompt. Adds `pass@1` and `pass@K`.")
 
 
 class RlTrainSettings(TrainSettings):
@@ -34,6 +36,15 @@ class RlLoss(LossSettings):
     dual_clip: float | None = Field(None, gt=1, description="The largest ratio that counts on a negative advantage.")
     entropy: NonNegativeFloat = Field(0.0, description="Weight of a bonus for entropy.")
     unfinished_penalty: NonNegativeFloat = Field(0.0, description="Taken from the score if no end token came.")
+    mask_unfinished: bool = Field(False, description="Do not train on a trajectory that was cut, as in DAPO.")
+    overlong_buffer: PositiveInt | None = Field(
+        None, description="DAPO's soft penalty, which grows to 1 over so many of the last of `max_new_tokens`."
+    )
+    importance_cap: float | None = Field(
+        None, ge=1, description="Weigh the loss by the trainer's probability over the sampler's, up to this."
+    )
+    importance_level: Literal["token", "sequence"] = Field("token", description="What has a weight of its own.")
+    importance_mask: bool = Field(False, description="A weight over the cap becomes 0, and not the cap.")
     aggregate: Literal["token", "sequence", "constant"] = Field(
         "token",
         description="Mean over the step's tokens (DAPO); of sequence means (GRPO); or over max_new_tokens (Dr. GRPO).",
@@ -54,14 +65,20 @@ class RlLoss(LossSettings):
         return self.updated({"kl": kl, "kl_estimator": estimator if kl else None, "kl_horizon": horizon})
 
     def resolve(self, data: Any, recipe: Any) -> Self:
-        if not recipe.rewards:
-            raise SettingsError("rewards is required, as in rewards='[{model: NAME}]' or '[{function: file.py:name}]'.")
+        if not (recipe.rewards or recipe.environment):
+            raise SettingsError(REQUIRED)
+        if not self.importance_cap and (self.importance_mask or self.importance_level != "token"):
+            raise SettingsError("loss.importance_level and loss.importance_mask need loss.importance_cap.")
+        if (self.overlong_buffer or 0) > recipe.rollout.max_new_tokens:
+            raise SettingsError("loss.overlong_buffer is part of rollout.max_new_tokens, so it cannot be more.")
+        if recipe.rollout.eval_samples and recipe.data.eval is None:
+            raise SettingsError("rollout.eval_samples needs held-out data. Give it as data.eval.")
         if recipe.train.minibatches > recipe.train.batch_size * recipe.rollout.samples:
             raise SettingsError("train.minibatches is more than a step has samples.")
         return self
 
 
-class RlRecipe(WithRewards, PolicyRecipe):
+class RlRecipe(WithTools, WithRewards, PolicyRecipe):
     data: PromptDataSettings
     loss: RlLoss = RlLoss()
     train: RlTrainSettings = RlTrainSettings()

@@ -16,6 +16,13 @@ EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 CHOOSING = ("name", "teacher", "target")  # They say which loss it is, so no function takes them.
 
 
+def with_numbers(options: Mapping[str, Any]) -> dict[str, Any]:
+    """YAML takes 1e-3 for a text."""
+    return {
+        key: float(own) if isinstance(own, str) and EXPONENT.fullmatch(own) else own for key, own in options.items()
+    }
+
+
 class LossSettings(Settings):
     """The `loss.*` settings of one task."""
 
@@ -25,10 +32,7 @@ class LossSettings(Settings):
     @field_validator("options")
     @classmethod
     def _with_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """YAML takes 1e-3 for a text."""
-        return {
-            key: float(own) if isinstance(own, str) and EXPONENT.fullmatch(own) else own for key, own in options.items()
-        }
+        return with_numbers(options)
 
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""

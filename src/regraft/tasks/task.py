@@ -1,7 +1,7 @@
 """A task turns a recipe into what the loop takes: a model, streams and evaluators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.backbone import adapters
@@ -73,6 +73,11 @@ class Task(ABC):
             raise SettingsError("data.columns has no effect, since this task takes whole rows.")
         return read_examples(source, [ROWS], settings, split)
 
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        """`read`, for a task whose shapes depend on more of the recipe."""
+        return cls.read
+
     @abstractmethod
     def stream(self, data: Any, loss: Any) -> Stream:
         """For one training set."""
@@ -104,7 +109,7 @@ class Task(ABC):
             own = (training[name].reading if name in training else {}) | spec.reading
             with within(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
-                data = cls.read(spec.source, settings, "train" if key == "train" else "test")
+                data = cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
                 if ledger := getattr(data, "ledger", None):
                     ledger.refuse_oversights()
                 return data

@@ -152,6 +152,7 @@ class Loop:
 
     def _find(self, step: int) -> Findings:
         self.stepper.set_mode(training=False)
+        self.stepper.note_progress(step)
         seed_all(self.settings.seed)
         findings = self.stepper.within_memory(partial(Findings, self.evaluators, self.model))
         self._findings = {at: own for at, own in self._findings.items() if at == self.progress.best_step}

@@ -46,6 +46,9 @@ class Objective(ABC):
         """An example as the model will see it, for a dry run."""
         return [("row", example, None)]
 
+    def note_progress(self, done: int, steps: int, epoch: float) -> None:
+        """Is told before each step and each evaluation how many of the run's steps are done."""
+
     def state(self) -> dict[str, Any]:
         """Anything besides weights that resuming needs, as JSON values."""
         return {}

@@ -35,9 +35,11 @@ OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REP
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = re.compile(
     r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|(data|model)\.unused|"
-    r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)"
+    r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)|"
+    r"rollout\.(tool_timeout|tool_concurrency|patience)"
 )
-USERS_CODE = re.compile(r"callbacks|(.*\.)?function")  # It may be mended once it has failed.
+MAY_DIFFER_IN_A_LIST = ("timeout", "retries", "concurrency")  # Of a reward.
+USERS_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function")  # It may be mended once it has failed.
 
 
 @dataclass(frozen=True)
@@ -295,7 +297,9 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _set_values(value: Any) -> Any:
-    """Without the unset keys of the groups in a list, to which a later release may have added."""
+    """Without the keys of the groups in a list that may differ, or are unset: a later release may have added some."""
     if isinstance(value, dict):
-        return {key: _set_values(own) for key, own in value.items() if own is not None}
+        return {
+            key: _set_values(own) for key, own in value.items() if own is not None and key not in MAY_DIFFER_IN_A_LIST
+        }
     return list(map(_set_values, value)) if isinstance(value, list | tuple) else value

@@ -62,6 +62,7 @@ class Stepper:
         # Seeded by the step, so that a checkpoint needs no random state and evaluation cannot disturb it.
         seed_all(self.settings.seed, step, self.world.dp_rank)
         self.set_mode(training=True)
+        self.note_progress(step - 1)
         name, places = self.mixture.batch(step)
         data, objective, _ = self.streams[name]
         factor, before = rate_factor(self.settings, step, self.mixture.steps), self._counters()
@@ -98,8 +99,13 @@ class Stepper:
         }
         return Step(line, counts, [sample for update in updates for sample in update.samples], failure)
 
+    def note_progress(self, done: int) -> None:
+        for stream in self.streams.values():
+            stream.objective.note_progress(done, self.mixture.steps, done / self.mixture.steps_per_epoch)
+
     def try_out(self) -> None:
         """Take each user's loss of its first examples. No weight changes."""
+        self.note_progress(0)
         self.set_mode(training=True)
         for name, (data, objective, _) in self.streams.items():
             with self._blaming(objective):
