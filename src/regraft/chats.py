@@ -218,18 +218,18 @@ def read_dialogues(items: Any, tools: Any = None, options: Any = None) -> list[D
     return read
 
 
+def readable(message: Mapping[str, Any]) -> str:
+    """For people: its thought, its text and its calls."""
+    thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+    calls = [
+        f"{call['function']['name']}({json.dumps(arguments_of(call), ensure_ascii=False, default=str)})"
+        for call in message.get("tool_calls", ())
+    ]
+    return "\n".join(filter(None, [*thought, str(message.get("content") or ""), *calls]))
+
+
 def transcript(chat: Sequence[Mapping[str, Any]]) -> str:
-    """For people to read: each message under its role, with its thought and its calls."""
-
-    def written(message: Mapping[str, Any]) -> str:
-        thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
-        calls = [
-            f"{call['function']['name']}({json.dumps(arguments_of(call), ensure_ascii=False, default=str)})"
-            for call in message.get("tool_calls", ())
-        ]
-        return f"{message['role']}: " + "\n".join(filter(None, [*thought, str(message.get("content") or ""), *calls]))
-
-    return "\n".join(map(written, chat))
+    return "\n".join(f"{message['role']}: {readable(message)}" for message in chat)
 
 
 def roles_of(chat: Sequence[Mapping[str, Any]]) -> str:

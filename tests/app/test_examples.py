@@ -24,13 +24,15 @@ DATA = {
     "clothing_reviews": tiny.clothing(24),
     "sst2": [{"text": row["review"], "label": int(row["liked"])} for row in tiny.table(16)],
     "reviews": [{"prompt": f"the {animal}"} for animal in tiny.ANIMALS],
+    "calculator": load(f"{ROOT}/examples/calculator.py:problems")(4),
+    "corridor": [{"prompt": "left or right?", "coin": coin} for coin in (4, -4)],
     "gsm8k": [{"question": f"{i} and {i}", "answer": f"So #### {2 * i}"} for i in range(4)],
 }
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_an_example_recipe_trains(backbone, path):
-    roomy = {"max_position_embeddings": 512}
+    roomy = {"max_position_embeddings": 1024}
     stand_ins = {
         "sentence-transformers": backbone("bert", **roomy),
         "cross-encoder": backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1, **roomy),
@@ -46,11 +48,15 @@ def test_an_example_recipe_trains(backbone, path):
     settings = {key: stand_ins[recipe[key].partition("/")[0]] for key in named}
     if "rewards" in recipe:
         [reward] = recipe["rewards"]
+        reward = {"function": reward} if isinstance(reward, str) else reward
         classes = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}} if "label" in reward else {"num_labels": 1}
         judge = backbone("llama", auto=AutoModelForSequenceClassification, **classes, **roomy)
-        own = {"function": str(ROOT / reward["function"])} if "function" in reward else {"model": judge}
+        own = {} if "function" in reward else {"model": judge}
         settings |= {"rewards": [reward | own], "train.max_steps": 2, "rollout.max_new_tokens": 4}
         settings |= {"critic.name": judge} if "critic.name" in recipe else {}
+    if recipe["task"] == "distill":
+        settings |= {"train.max_steps": 2, "rollout.max_new_tokens": 4}
+    Path("examples").symlink_to(ROOT / "examples")
     regraft.train(path, **settings)
     steps, evaluations = tiny.read_metrics(Path(recipe["output"]))
     assert steps[0]["tokens"] > 0 or path.stem == "table"  # Its backbone is frozen.
@@ -62,6 +68,15 @@ def test_the_gsm8k_checker_reads_the_final_number():
     texts = ["3 x 400 = 1,200.", "#### 1200.0 as 7 said", "1200 or 12", "none"]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     assert check(completions=completions, answer=["So #### 1200"] * 4) == [1, 1, 0, 0]
+
+
+def test_the_calculator_does_arithmetic_and_runs_nothing():
+    calculate = load(f"{ROOT}/examples/calculator.py:calculate")
+    assert calculate(" -(2 + 3) * 4 / 8 - 1") == -3.5
+    for text in ("open('made', 'w')", "9 ** 9 ** 9", "'a' * 9", "[1] * 9"):
+        with pytest.raises(ValueError, match="only numbers"):
+            calculate(text)
+    assert not Path("made").exists()
 
 
 def test_the_triplet_loss_is_short_and_is_sentence_transformers_own(backbone):

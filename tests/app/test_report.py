@@ -24,6 +24,7 @@ PICTURES = {
     "dpo": "Margins",
     "kto": "Margins",
     "ppo": "Reward against KL",
+    "distill": "The first and the last samples",
     "grpo": "The first and the last samples",
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import regraft
 from regraft.engine.engine import Engine
@@ -110,6 +110,18 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone):
     before = policy.backbone.engine.tokens
     made = policy.complete(PROMPTS[:1] * 8, Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(8)])
     assert policy.backbone.engine.tokens - before == len(made[0].prompt) + sum(len(c.sample.ids) - 1 for c in made)
+
+
+@pytest.mark.parametrize("cuts", [{"min_p": 0.3}, {"top_k": 5}, {"top_k": 9, "top_p": 0.8, "min_p": 0.4}])
+def test_the_cuts_leave_the_tokens_that_transformers_leaves(cuts):
+    logits = expected = torch.randn(1, 20, generator=torch.Generator().manual_seed(0))
+    warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
+    for name, value in cuts.items():
+        expected = warpers[name](value)(None, expected)
+    requests = [Request((0,), 1, (i,), Rules(1.0, **cuts), lambda sample: False) for i in range(300)]
+    tokens = choose(requests, logits.expand(300, -1))
+    assert {*tokens} == {*expected[0].isfinite().nonzero()[:, 0].tolist()}
+    close([own.sample.logprobs[0] for own in requests], expected[0].log_softmax(0)[tokens])
 
 
 def test_temperature_and_top_p_by_hand():

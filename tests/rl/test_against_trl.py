@@ -69,7 +69,7 @@ class Case:
                 for now, drift in zip(log_probabilities(self.plain), DRIFTS, strict=True)
             ]
         self.stepper.model.complete = lambda *_: [
-            Completion(Tokens(prompt), Sample(list(ids), old.tolist(), old.tolist(), ended=True), "")
+            Completion(Tokens(prompt), Sample(list(ids), old.tolist(), old.tolist(), ended=len(ids) < 6), "")
             for prompt, ids, old in zip(PROMPTS, COMPLETIONS, self.old, strict=True)
         ]
 
@@ -87,15 +87,21 @@ class Case:
 def compare_with_trl(backbone, loss, passes=2):
     """Returns the shares of tokens that TRL clipped below and above, and that we clipped."""
     case = Case(backbone, "grpo", loss | {"advantage": "centered"}, passes)
-    options = {PEER_NAMES[name]: value for name, value in loss.items() if name != "aggregate"}
+    options = {PEER_NAMES[name]: value for name, value in loss.items() if name in PEER_NAMES}
     settings = trl.GRPOConfig(loss_type=LOSS_TYPES[loss["aggregate"]], **PEER, **options)
     peer = trl.GRPOTrainer(case.plain, fixed_scores, settings, datasets.Dataset.from_list(ROWS))
     inputs = {"advantages": torch.tensor(ADVANTAGES), "ref_per_token_logps": padded(case.reference)}
-    if passes > 1:
+    if cap := loss.get("importance_cap"):  # The drifted log-probabilities are then the sampler's.
+        inputs["sampling_per_token_logps"], peer.use_vllm = padded(case.old), True
+        mode = loss["importance_level"] + ("_mask" if loss["importance_mask"] else "_truncate")
+        peer.vllm_importance_sampling_mode, peer.vllm_importance_sampling_clip_max = mode, cap
+    elif passes > 1:
         inputs["old_per_token_logps"] = padded(case.old)
     for name, rows, side in (("prompt", PROMPTS, "left"), ("completion", COMPLETIONS, "right")):
         inputs[f"{name}_ids"] = padded(list(map(torch.tensor, rows)), padding_side=side)
         inputs[f"{name}_mask"] = (inputs[f"{name}_ids"] > 0).long()
+    if loss.get("mask_unfinished"):
+        inputs["completion_mask"] *= inputs["completion_mask"].sum(1, keepdim=True) < 6
     # In training mode, TRL divides by a count of accumulation steps that only its loop sets.
     figures = case.assert_first_update_has(peer.compute_loss(case.plain.eval(), inputs))
     low, high = (peer._metrics["eval"][f"clip_ratio/{side}_mean"][0] for side in ("low", "high"))
@@ -123,6 +129,20 @@ def test_the_default_clips_and_the_entropy_bonus_equal_trls(backbone):
 
 def test_a_single_update_equals_trls_and_is_not_clipped(backbone):
     assert compare_with_trl(backbone, {"aggregate": "token", "kl": 0.3}, passes=1) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize(
+    ("level", "masks"), [("token", False), ("token", True), ("sequence", False), ("sequence", True)]
+)
+def test_capped_importance_weights_equal_trls(backbone, level, masks, passes):
+    loss = {"aggregate": "token", "kl": 0.3, "importance_cap": 1.5, "importance_level": level, "importance_mask": masks}
+    compare_with_trl(backbone, loss, passes)
+
+
+@pytest.mark.parametrize("aggregate", LOSS_TYPES)
+def test_masking_cut_samples_equals_trls(backbone, aggregate):
+    compare_with_trl(backbone, {"aggregate": aggregate, "kl": 0.3, "mask_unfinished": True})
 
 
 def test_ppo_pays_for_kl_out_of_each_tokens_reward(backbone):

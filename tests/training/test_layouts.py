@@ -50,6 +50,7 @@ QUICK = {
     "sft": "tensor",
     "dpo": "three",
     "kto": "two",
+    "distill": "fsdp",
     "ppo": "fsdp",
     "grpo": "two",
 }

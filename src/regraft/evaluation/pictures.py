@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from regraft.chats import looks_like_chat, transcript
+
 MOST_POINTS, MOST_CLASSES, LONGEST_TEXT = 1000, 12, 400
 Picture = dict[str, Any]
 
@@ -33,8 +35,6 @@ def shortened(value: Any) -> Any:
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, list):
-        value = "\n".join(
-            f"{item['role']}: {item['content']}" if isinstance(item, dict) else str(item) for item in value
-        )
+        value = transcript(value) if looks_like_chat(value) else "\n".join(str(shortened(item)) for item in value)
     text, half = str(value).encode(errors="replace").decode(), LONGEST_TEXT // 2
     return text if len(text) <= LONGEST_TEXT else f"{text[:half]} … {text[-half:]}"

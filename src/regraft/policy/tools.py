@@ -49,7 +49,7 @@ class WithTools(Settings):
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _as_list(cls, given: Any) -> Any:
+    def _tools_as_list(cls, given: Any) -> Any:
         given = [] if given is None else comma_separated(given)
         return list(map(_checked, given if isinstance(given, list | tuple) else [given]))
 

@@ -7,6 +7,7 @@ from regraft.app.report.history import History, Series
 from regraft.evaluation.result import signed_metric, under
 
 HIGH_KL = 20  # In nats for a completion.
+LEAST_DRIFT = 0.1  # In nats for a token.
 
 
 def concerns(run: History) -> Iterator[str]:
@@ -69,6 +70,16 @@ def _rollouts(run: History) -> Iterator[str]:
     first, last = _ends(run.series("reward"))
     if len(run.series("reward")) >= 20 and last <= first:
         yield f"The reward did not rise: it was {first:.3g} and is {last:.3g}."
+    drift = max((value for _, value in run.series("drift")), default=LEAST_DRIFT)
+    if drift < LEAST_DRIFT and run.result and run.total("grad_norm"):
+        moved = f"a token's log-probability changed by {drift:.2g} on average"
+        yield f"The policy has hardly moved: {moved}. Raise train.learning_rate, or train for longer."
+    if _ends(run.series("equal_groups"))[1] > 0.8:
+        yield "Most prompts' samples now score alike, and teach nothing. Use other prompts, or loss.dynamic_sampling."
+    if _ends(run.series("tool_errors"))[1] > _ends(run.series("tool_calls"))[1] / 2:
+        yield "Most tool calls still fail. The samples show what the model is told."
+    if (gap := _ends(run.series("sampler_gap"))[1]) > 0.1 and not run.recipe["loss"].get("importance_cap"):
+        yield f"The sampler's log-probabilities are {gap:.2g} from the trainer's. See loss.importance_cap."
     first, last = _ends(run.series("entropy"))
     if last < first / 5:
         yield f"The entropy fell from {first:.3g} to {last:.3g}, so the samples have become much alike."

@@ -10,6 +10,7 @@ import jinja2
 from regraft.app.report import charts
 from regraft.app.report.concerns import concerns
 from regraft.app.report.history import History
+from regraft.chats import looks_like_chat, readable
 from regraft.evaluation.result import under
 from regraft.outputs import Output
 from regraft.settings import flatten
@@ -25,7 +26,8 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.app.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["shown"] = _shown
+    environment.filters |= {"shown": _shown, "readable": readable}
+    environment.tests["chat"] = looks_like_chat
     settings = [flatten(run.recipe) for run in runs]
     keys = dict.fromkeys(key for own in settings for key, value in own.items() if value not in (None, [], {}))
     page = environment.get_template("report.html").render(
@@ -97,6 +99,4 @@ def _shown(value: Any) -> str:
         return f"{value:.4g}" if abs(value) < 100 else f"{value:,.2f}".rstrip("0").rstrip(".")
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
-    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in value)
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

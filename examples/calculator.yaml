@@ -1,0 +1,19 @@
+# Learn to use a calculator. First make the problems: python examples/calculator.py
+task: grpo
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  chat_template: examples/chatml_tools.jinja
+adapter:
+  rank: 16
+tools: [examples/calculator.py:calculate]
+rewards: [examples/calculator.py:solved]
+data:
+  train: calculator/train.jsonl
+  eval: calculator/dev.jsonl
+rollout:
+  max_new_tokens: 48
+  max_turns: 2
+train:
+  batch_size: 4
+  max_steps: 40
+output: runs/calculator

@@ -1,0 +1,70 @@
+"""A tiny policy that has learned to call one tool, and what it calls."""
+
+import asyncio
+import json
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.chats import tool_schema
+
+import tiny
+
+ROWS = [{"prompt": tiny.chat(animal), "goal": 2 + i % 3} for i, animal in enumerate(tiny.ANIMALS)]
+
+
+def add(n: int) -> int:
+    """Adds.
+
+    Args:
+        n: It.
+    """
+    return n + 1
+
+
+def like_add(function):
+    """Gives a function the name and the schema that the policy knows."""
+    function.__name__, function.__doc__, function.__annotations__ = "add", add.__doc__, dict(add.__annotations__)
+    return function
+
+
+class Counter:
+    def reset(self, goal):
+        self.goal, self.total, self.said = goal, 0, []
+
+    @like_add
+    async def add(self, n):
+        await asyncio.sleep(0)
+        self.total += n
+        return self.total
+
+    def step(self, message):
+        self.said.append(message["content"])
+        return "cat" if self.total < self.goal else None
+
+    def get_reward(self):
+        return float(self.total == self.goal)
+
+
+def calling(n):
+    return {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"n": n}}]}
+
+
+def caller(backbone, folder):
+    """Its folder. It adds 1 or 2, once or twice, and then says good or bad."""
+    rows = []
+    for i in range(64):
+        chat = [*tiny.chat(tiny.ANIMALS[i % 8]), calling(1 + i // 8 % 2), {"role": "tool", "content": str(1 + i % 5)}]
+        chat += [calling(1 + i % 2), {"role": "tool", "content": str(2 + i % 3)}] * (i // 16 % 2)
+        chat += [{"role": "assistant", "content": ["good", "bad"][i // 32]}]
+        chat += [*tiny.chat("cat"), calling(1 + i % 2), {"role": "tool", "content": "3"}, chat[-1]] * (i % 3 == 0)
+        rows.append({"messages": chat, "tools": [tool_schema(add)]})
+    base = backbone("llama", auto=AutoModelForCausalLM, max_position_embeddings=1024)
+    settings = {"batch_size": 4, "max_steps": 160, "learning_rate": 2e-2}
+    regraft.train(task="sft", model=base, data={"train": rows}, output=folder, train=settings, device="cpu")
+    return str(folder / "model")
+
+
+def samples(run="run"):
+    return [json.loads(line) for line in Path(run, "samples.jsonl").read_text().splitlines()]
