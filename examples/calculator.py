@@ -18,9 +18,10 @@ QUESTIONS = {
     "What is {} minus {}?": operator.sub,
     "A tank holds {} litres, and {} leak out. How many are left?": operator.sub,
 }
+CALL = {"name": "calculate", "arguments": {"expression": "12 * 34"}}
 WORKED_EXAMPLE = [
     {"role": "user", "content": "What is 12 times 34?"},
-    {"role": "assistant", "tool_calls": [{"name": "calculate", "arguments": {"expression": "12 * 34"}}]},
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
     {"role": "tool", "content": "408"},
     {"role": "assistant", "content": "The answer is 408."},
 ]

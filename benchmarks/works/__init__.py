@@ -1,3 +1,3 @@
-from works import embedding, inference, preferences, rollouts, table
+from works import agents, embedding, inference, preferences, rollouts, table
 
-WORKS = embedding.WORKS | preferences.WORKS | rollouts.WORKS | table.WORKS | inference.WORKS
+WORKS = embedding.WORKS | preferences.WORKS | rollouts.WORKS | agents.WORKS | table.WORKS | inference.WORKS
