@@ -128,7 +128,7 @@ def test_where_the_template_rewrites_earlier_turns_each_has_its_own_sequence(bac
 
 def test_a_policy_learns_from_an_environments_reward(caller):
     rows = [row | {"goal": 2} for row in ROWS]
-    settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 12, "train__learning_rate": 1e-3}
+    settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 16, "train__learning_rate": 1e-3}
     _, steps = run(caller, rows=rows, environment=Counter, **settings)
     assert {"turns", "tool_calls", "tool_errors", "reward/Counter"} <= steps[0].keys()
     before, after = (

@@ -47,6 +47,8 @@ AS_FIRST_RELEASED: dict[str, Any] = {
     "model.dimensions": 0,
     "model.truncation_side": "right",
     "train.router_loss": 0,
+    "train.learning_rate": None,
+    "train.schedule": "linear",
 }
 
 

@@ -69,7 +69,7 @@ def evaluate_samples(
             start, repeated = chunk[0][0], [row for row in chunk for _ in range(count)]
             made = agent.sample(repeated, seeds[start * count :][: len(repeated)])
             numbers, notes = rewards.score(made)
-            found = numbers | measures(made) | ({"kl": list(kl(made))} if kl else {})
+            found: dict[str, Any] = numbers | measures(made) | ({"kl": kl(made)} if kl else {})
             for name, values in _by_prompt(found, samples).items():
                 columns.setdefault(name, [None] * len(data))[start : start + len(chunk)] = values
             for place in range(0, len(made), count):

@@ -94,6 +94,5 @@ class GrpoObjective(RlObjective):
 class GrpoTask(RlTask):
     recipe_type = GrpoRecipe
     make_objective = GrpoObjective
-    learning_rates = (2e-6, 5e-5)
     loss_name = "GRPO's clipped loss"
     defaults = NO_DROPOUT | {"rollout.samples": 8, "train.passes": 1}

@@ -103,7 +103,6 @@ class PpoObjective(RlObjective):
 
 class PpoTask(RlTask):
     recipe_type = PpoRecipe
-    learning_rates = (3e-6, 5e-5)
     loss_name = "PPO's clipped loss"
     defaults = NO_DROPOUT | {"rollout.samples": 1, "train.passes": 2}
 

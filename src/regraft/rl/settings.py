@@ -20,6 +20,7 @@ class RolloutSettings(AgentSettings):
 
 
 class RlTrainSettings(TrainSettings):
+    schedule: Literal["linear", "cosine", "constant"] = Field("constant", description="The rate after warm-up.")
     passes: PositiveInt | None = Field(
         None, description="Times that a batch of rollouts is used. Default: 1, and 2 in PPO."
     )

@@ -14,8 +14,11 @@ from regraft.rl.rollouts import Rollout, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.tasks import Evaluator, Stream
 
+SWEPT_WIDTH = 768  # Of the widest model that the rates were chosen on, in benchmarks/rates.py.
+
 
 class RlTask(AgentTask):
+    learning_rates = (2e-5, 5e-4)
     make_objective: Callable[..., RlObjective]
 
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
@@ -28,6 +31,11 @@ class RlTask(AgentTask):
     @classmethod
     def main_metric(cls, data: Examples) -> str:
         return "reward"
+
+    @classmethod
+    def usual_rate(cls, model: Policy, adapted: bool) -> float:
+        """A step of Adam changes a layer's output in proportion to its width."""
+        return float(f"{super().usual_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1):.2g}")
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
         prompts, function = self.prompts(data), self.user_loss(loss, *ARGUMENTS)

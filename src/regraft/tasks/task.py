@@ -134,6 +134,10 @@ class Task(ABC):
         """Is given the model once it is loaded, before any new adapter is attached."""
 
     @classmethod
+    def usual_rate(cls, model: Any, adapted: bool) -> float:
+        return cls.learning_rates[adapted]
+
+    @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
         source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
         if not source.adapter:
@@ -144,7 +148,7 @@ class Task(ABC):
         cls.inspect_model(model, data)
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
         found = {"model": model.settings, "adapter": adapter, "train.max_tokens": model.engine.max_tokens}
-        found["train.learning_rate"] = cls.learning_rates[adapter.rank is not None] if rate is None else rate
+        found["train.learning_rate"] = cls.usual_rate(model, adapter.rank is not None) if rate is None else rate
         return Start(model, {"model": source}, found)
 
 
