@@ -55,7 +55,9 @@ def peer(parts: int, options: dict[str, Any], data: Path, scratch: Path, steps: 
         **trainer_arguments(scratch, steps, PROMPTS * SAMPLES, parts),
     )
     table, tools = datasets.Dataset.from_list(problems(steps)), [CALCULATOR["calculate"]]
-    trainer = trl.GRPOTrainer(MODEL, variety, settings, table, None, tokenizer, peft_config=lora("CAUSAL_LM"), tools=tools)
+    trainer = trl.GRPOTrainer(
+        MODEL, variety, settings, table, None, tokenizer, peft_config=lora("CAUSAL_LM"), tools=tools
+    )
     seconds, lengths = run_trainer(trainer, "completions/mean_length")
     calls = [line["tools/call_frequency"] for line in trainer.state.log_history if "tools/call_frequency" in line]
     return Result(seconds, [fmean(lengths), 1 + fmean(calls)])

@@ -19,8 +19,10 @@ from regraft.user_code import name_of
 
 T = TypeVar("T")
 Job = Callable[[], None]
-# What `signal` and `sqlite3` say to code that was written for a trainer with one thread.
-WRONG_THREAD = re.compile(r"only works in main thread|can only be used in that same thread")
+# What `signal`, `sqlite3` and `asyncio` say to code that was written for a trainer with one thread.
+WRONG_THREAD = re.compile(r"only works in main thread|can only be used in that same thread|no current event loop")
+IN_MAIN_THREAD = "For code that is tied to the main thread, set rollout.tool_threads=false."
+SECONDS_TO_CANCEL = 1
 _STARTING = threading.Lock()
 
 
@@ -77,13 +79,41 @@ class Worker:
                 result = self._dispatcher.submit(work).result()
         if not inspect.isawaitable(result):
             return result
-        running = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
-        return self._result(running, running.cancel)
+        return self._on_the_loop(result)
 
     def close(self) -> None:
         if self._jobs:
             self._jobs.put(None)
         self._jobs = None
+
+    def _on_the_loop(self, awaitable: Any) -> Any:
+        """Its time counts from when it begins. A loop that a call has blocked is left to that call."""
+        unclaimed, began, ended = [awaitable], threading.Event(), threading.Event()
+
+        async def run() -> Any:
+            try:
+                own = unclaimed.pop()  # Only one loop may.
+                began.set()
+                return await own
+            except (Exception, asyncio.CancelledError):
+                raise
+            except BaseException as error:  # It would end the loop, and every other call with it.
+                raise RuntimeError(f"{type(error).__name__}: {error}") from error
+            finally:
+                ended.set()
+
+        def stop() -> None:
+            running.cancel()
+            with _STARTING:
+                if _started_loop() is loop and not ended.wait(SECONDS_TO_CANCEL):
+                    _started_loop.cache_clear()
+
+        running = asyncio.run_coroutine_threadsafe(run(), loop := _event_loop())
+        while not began.wait(0.1):
+            if _event_loop() is not loop:
+                with suppress(IndexError):
+                    return self._on_the_loop(unclaimed.pop())
+        return self._result(running, stop)
 
     def _in_own_thread(self, work: Callable[[], Any]) -> Any:
         if self._jobs is None:
@@ -122,20 +152,17 @@ def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
 def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
     try:
         future.set_result(work())
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except (Exception, SystemExit) as error:
         future.set_exception(error)
+    except BaseException as error:  # Some libraries' timeouts are no Exception, so that nothing catches them.
+        future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
 
 
 def _serve(jobs: SimpleQueue[Job | None]) -> None:
     for job in iter(jobs.get, None):
         job()
-
-
-async def _awaited(awaitable: Any) -> Any:
-    try:
-        return await awaitable
-    except SystemExit as error:  # It would end the loop, and every other call with it.
-        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:

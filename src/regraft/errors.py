@@ -32,6 +32,10 @@ class CodeError(RunError):
     """A user's function failed. The run is checkpointed, and may go on once the function is mended."""
 
 
+class ServerError(CodeError):
+    """A rollout server failed. As for a user's function, the run is checkpointed and may go on."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, and a checkpoint holds every finished step."""
 

@@ -129,10 +129,11 @@ def test_where_the_template_rewrites_earlier_turns_each_has_its_own_sequence(bac
 def test_a_policy_learns_from_an_environments_reward(caller):
     rows = [row | {"goal": 2} for row in ROWS]
     settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 16, "train__learning_rate": 1e-3}
+    settings |= {"rollout__max_turns": 2}  # So there is one call, which must add 2.
     _, steps = run(caller, rows=rows, environment=Counter, **settings)
     assert {"turns", "tool_calls", "tool_errors", "reward/Counter"} <= steps[0].keys()
     before, after = (
-        regraft.evaluate(own, rows, environment=Counter, rollout={"samples": 4, "max_new_tokens": 80, "max_turns": 4})
+        regraft.evaluate(own, rows, environment=Counter, rollout={"samples": 4, "max_new_tokens": 80, "max_turns": 2})
         for own in (caller, "run")
     )
     assert before["pass@1"] < before["pass@4"] and after["pass@1"] > before["pass@1"] + 0.2
@@ -204,6 +205,14 @@ async def sleep(n):
     await asyncio.sleep(1000)
 
 
+class Late(BaseException):
+    pass
+
+
+def late(n):
+    raise Late("by far")
+
+
 async def leave(n):
     sys.exit(3)
 
@@ -213,7 +222,8 @@ async def leave(n):
     [
         (lambda n: 1 / 0, "{'error': 'division by zero'}"),
         (lambda n: sys.exit("enough"), "{'error': 'enough'}"),
-        (leave, "sys.exit(3)"),
+        (leave, "SystemExit: 3"),
+        (late, "Late: by far"),
         (spin, "no answer within 0.2 seconds"),
         (sleep, "no answer within 0.2 seconds"),
         (lambda n: "</s>\ud800" * 10**6, "{'error': '5,000,000 characters are too many'}"),
@@ -233,6 +243,58 @@ def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller
     while threading.active_count() > threads + 1:  # The event loop stays.
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_coroutine_that_blocks_the_loop_costs_only_its_own_call(caller):
+    calls = []
+
+    @like_add
+    async def blocking(n):
+        calls.append(n)
+        time.sleep(3 if len(calls) == 1 else 0.1)
+        return n + 1
+
+    made = sample(regraft.load(caller), 6, {"tool_timeout": 0.4, "max_turns": 2}, tools=[blocking])
+    assert sum(own.tool_errors for own in made) == 1 and len(calls) >= 5
+
+
+def test_code_that_hides_its_need_of_the_main_thread_is_told_the_setting(caller):
+    database = sqlite3.connect(":memory:")
+
+    @like_add
+    def careful(n):
+        try:
+            return database.execute("select ? + 1", [n]).fetchone()[0]
+        except sqlite3.Error as error:
+            return {"error": str(error)}
+
+    class Stored:
+        def reset(self):
+            self.own = sqlite3.connect(":memory:")
+
+    def stored(environments):
+        return [game.own.execute("select 1").fetchone()[0] for game in environments]
+
+    for output, code in (("tool", {"tools": [careful]}), ("game", {"environment": Stored, "rewards": [stored]})):
+        with pytest.raises(CodeError, match=r"set rollout.tool_threads=false"):
+            run(caller, output, **code)
+        assert run(caller, output, **code, rollout__tool_threads=False, train__max_steps=1)[1][0]["tool_errors"] < 0.5
+
+
+def test_an_environment_draws_the_same_in_every_evaluation_and_a_limit_cuts_it(caller):
+    class Lucky:
+        def reset(self):
+            self.luck = random.random()
+
+        def step(self, message):
+            return "more"
+
+        def get_reward(self):
+            return self.luck
+
+    rollout = {"max_turns": 1, "max_new_tokens": 80}
+    first, second = (regraft.evaluate(caller, ROWS, environment=Lucky, rollout=rollout) for _ in range(2))
+    assert first == second and first["ended"] == 0
 
 
 def test_code_that_is_tied_to_a_thread_runs_as_it_does_in_trl(caller):
@@ -293,7 +355,7 @@ def test_a_trajectory_at_a_limit_is_cut(caller):
     assert (one.ended, one.tool_calls, "tool_calls" in one.messages[-1]) == (False, 0, True)
     limit = len(one.turns[0].prompt) + len(one.ids) + 2
     [long] = sample(regraft.load(caller, max_length=limit), 1, {"max_new_tokens": len(one.ids)}, tools=[add])
-    assert (long.ended, long.tool_calls, len(long.turns)) == (False, 1, 1)
+    assert (long.ended, long.tool_calls, len(long.messages)) == (False, 1, 1)
 
 
 class VerlTool:
@@ -343,7 +405,7 @@ def test_verls_multi_turn_rows_reach_an_environment_or_are_refused(caller):
             super().reset(int(extra_info["tools_kwargs"]["add"]["create_kwargs"]["ground_truth"]))
 
     def compute_score(data_source, solution_str, ground_truth, extra_info):
-        return {"score": 0, "results": solution_str.count("\ntool: "), "num_turns": extra_info["num_turns"]}
+        return {"score": 0, "results": solution_str.count("Tool: "), "num_turns": extra_info["num_turns"]}
 
     with pytest.raises(regraft.DataError, match=r"Row 1: verl's extra_info.tools_kwargs would reach no tool"):
         run(caller, rows="verl.parquet")

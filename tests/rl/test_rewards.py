@@ -164,7 +164,10 @@ def test_dynamic_sampling_fills_the_batch_with_prompts_that_teach(folder):
 
 
 def test_the_overlong_penalty_is_trls(folder):
-    expected = run(folder, [first_token, {"function": get_soft_overlong_punishment(6, 4)}], "theirs")
+    options = {"max_completion_len": 6, "soft_punish_cache": 4}
+    expected = run(
+        folder, [first_token, {"function": "trl.rewards:get_soft_overlong_punishment", "options": options}], "theirs"
+    )
     assert_same_curve(run(folder, [first_token], loss__overlong_buffer=4), expected)
     zero, theirs = (lambda place: [0] * len(place)), get_soft_overlong_punishment(6, 4)
     assert_same_curve(run(folder, [zero], "alone", loss__overlong_buffer=4), expected := run(folder, [theirs], "only"))

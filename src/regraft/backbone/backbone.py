@@ -35,6 +35,7 @@ from regraft.engine.cpu.lora import use_quick_lora
 from regraft.engine.cpu.products import use_quick_products
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
+from regraft.engine.replays import recomputing
 from regraft.errors import ModelError, SettingsError
 from regraft.world import World
 
@@ -135,7 +136,7 @@ class Backbone(nn.Module):
         self._attach(source if continued else None, quantized, self.experts, placement.merged)
         self.ledger.settle(source, settings.unused, not placement.inspecting)
         if world.sharded:
-            sharding.shard(self.network, trunk_of(self.network), dtype, world, heads)
+            sharding.shard(self.network, trunk_of(self.network), dtype, DTYPES[self.precision], world, heads)
         elif not getattr(self.network, "is_quantized", False):
             self.network.to(placement.device)
         self.network.eval()
@@ -199,9 +200,18 @@ class Backbone(nn.Module):
         if recompute and not self.network.is_activation_checkpointing:
             if not self.network.supports_gradient_checkpointing:
                 raise SettingsError(f"train.recompute: a {self.network.config.model_type} model cannot do that.")
-            self.network.activation_checkpointing_enable({"use_reentrant": False})
+            self.network.activation_checkpointing_enable(recomputing(self.device))
         self.engine.prepare_for_training()
         return settings
+
+    @quietly()
+    def attach(self, adapter: Source) -> None:
+        """For inference, on a network that has none."""
+        adapted, _, unread = saved_adapters.attach_saved(self.network, adapter)
+        if unread:
+            raise ModelError(f"The adapter has weights that this model has no place for, such as {min(unread)}.")
+        self._adapted = [adapted]
+        self._use_quick_layers()
 
     def drop_idle_adapter(self) -> None:
         """Take off an adapter that was just attached, and so changes nothing yet but the speed."""
@@ -248,7 +258,13 @@ class Backbone(nn.Module):
         whole, trust = self.source.lineage[-1], settings.trust_remote_code
         self._rounded_as = published_as(spec.config)  # The kind of quantization whose values the weights have.
         self.network, missing, unexpected = load_network(
-            whole, spec.auto, spec.config, "auto" if mapped else dtype, trust, self.placement.device
+            whole,
+            spec.auto,
+            spec.config,
+            "auto" if mapped else dtype,
+            trust,
+            self.placement.device,
+            settings.hub_kernels,
         )
         self.ledger.note_network(whole, self.network, unexpected, trust)
         if getattr(self.network, "is_quantized", False) and not packed:

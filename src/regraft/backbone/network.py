@@ -102,7 +102,7 @@ def language_class(config: Any, text_only: bool) -> Any | None:
 
 
 def load_network(
-    source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool, device: torch.device
+    source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool, device: torch.device, kernels: bool
 ) -> tuple[Any, set[str], set[str]]:
     """The network in evaluation mode, the weights that the checkpoint lacks, and those that it has besides."""
     source.fetch_weights()
@@ -114,6 +114,7 @@ def load_network(
             dtype=dtype,
             trust_remote_code=trust,
             weights_only=True,
+            use_kernels=kernels,  # By default it fetches code from the hub at the first `train()` on a GPU.
             output_loading_info=True,
             **({"device_map": {"": device}} if getattr(config, "quantization_config", None) else {}),
         )

@@ -40,7 +40,7 @@ def in_transformers(model: TextModel) -> Replay:
     @quietly()
     def replay(folder: Path) -> None:
         try:
-            plain = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust)
+            plain = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust, use_kernels=False)
             theirs = _written_by(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust), {})
             with torch.no_grad():
                 found = [plain(**call)[0].numpy() for call in calls]

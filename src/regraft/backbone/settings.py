@@ -44,6 +44,9 @@ class ModelSettings(OpeningSettings):
         None,
         description="LoRA and quantization reach a mixture's experts. Default: as an adapter was trained, else true.",
     )
+    hub_kernels: bool = Field(
+        False, description="Let transformers fetch and run the hub's kernels on a GPU. No probe of ours checks them."
+    )
     unused: list[str] | str = Field([], description="Tensors and config keys of the checkpoint to go on without.")
 
     _as_list = field_validator("unused")(comma_separated)

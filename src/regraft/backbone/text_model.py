@@ -24,7 +24,7 @@ from regraft.tokens import Tokens
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
 # The saved files themselves tell these.
-NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only"}
+NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
 
 
 class TextModel(Model):

@@ -6,6 +6,7 @@ that rule and apply it to each sequence's own positions, so windows, chunks and 
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
@@ -26,6 +28,9 @@ NAME = "regraft_packed"
 
 # What one more attention call costs, in query-key pairs.
 CPU_SLACK, ACCELERATOR_SLACK = 1 << 11, 1 << 18
+
+# cuDNN plans anew for each shape, and ours seldom come twice.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
@@ -212,7 +217,9 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and (by_hand or not on_cpu):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    if not by_hand:
+    if by_hand:
+        return explicit_attention(query, key, value, bias, options)
+    with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return nn.functional.scaled_dot_product_attention(
             query,
             key,
@@ -223,7 +230,6 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
             scale=options.scale,
             enable_gqa=query.shape[1] != key.shape[1],
         )
-    return explicit_attention(query, key, value, bias, options)
 
 
 def _take(tokens: Tensor, places: Tensor) -> Tensor:

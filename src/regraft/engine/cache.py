@@ -25,7 +25,7 @@ class Cache:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.lengths = device, list[int]()
-        self.slots = self.columns = 0
+        self.slots = self.columns = self.reallocations = 0
         self.layers: dict[nn.Module, list[Tensor]] = {}  # Keys and values: [slots, heads, columns, size].
 
     def reserve(self, lengths: Sequence[int], room: int) -> None:
@@ -35,6 +35,7 @@ class Cache:
         if len(self.lengths) <= self.slots and max(self.lengths) < self.columns:
             return
         self.slots, self.columns = len(self.lengths), max(self.lengths) + room
+        self.reallocations += 1
         for parts in self.layers.values():
             for place, old in enumerate(parts):
                 parts[place] = old.new_zeros(self.slots, old.shape[1], self.columns, old.shape[3])
@@ -61,13 +62,12 @@ class Cache:
 
 
 class Decode:
-    """A pass that adds one token to each row."""
+    """A pass that adds one token to each of the first slots. Its shapes depend on no tensor's values."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache, self.device = cache, cache.device
-        self.positions, self.width = put(cache.lengths, cache.device), max(cache.lengths) + 1
-        self._slots = torch.arange(len(cache.lengths), device=cache.device)
-        cache.lengths = [length + 1 for length in cache.lengths]
+    def __init__(self, cache: Cache, positions: Tensor, width: int) -> None:
+        """`positions` are the tokens', [rows], and are all below `width`."""
+        self.cache, self.device, self.positions, self.width = cache, cache.device, positions, width
+        self._slots = torch.arange(len(positions), device=cache.device)
 
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Literal
 
+import psutil
 import torch
 
 from regraft.errors import SettingsError
@@ -35,9 +36,14 @@ def default_precision(device: torch.device) -> Precision:
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
 
 
-def default_max_tokens(device: torch.device, units: int) -> int:
-    """A token budget whose activations take a quarter of a GPU, or a gigabyte. `units` is layers x width."""
-    memory = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 1 << 30
-    least, most = (1024, 1 << 16) if device.type == "cuda" else (768, 4096)
-    tokens = min(max(memory // (units * ACTIVATION_BYTES), least), most)
-    return max(1 << (int(tokens).bit_length() - 1), least)
+def default_max_tokens(units: int) -> int:
+    """Off CUDA: a token budget whose activations take a gigabyte. `units` is layers x width."""
+    tokens = min(max((1 << 30) // (units * ACTIVATION_BYTES), 768), 4096)
+    return max(1 << (tokens.bit_length() - 1), 768)
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. On a GPU, with what torch holds and does not use."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from regraft.engine import probe
+from regraft.engine.budgets import Budgets, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
-from regraft.engine.devices import default_max_tokens, put
+from regraft.engine.devices import default_max_tokens, free_memory, put
 from regraft.engine.layout import Indices, like_sized, micro_batches, partition
 from regraft.engine.passes import Pass, Trunk
+from regraft.engine.replays import replayed
 from regraft.errors import ModelError
 from regraft.tokens import Tokens
 from regraft.world import World
@@ -69,15 +70,28 @@ class Engine:
             self._open_attention()
         self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
         self.width = probe.width(self.trunk)
-        self.max_tokens = max_tokens or min(
-            self.world.all_gather(default_max_tokens(self.trunk.device, self.trunk.depth * self.width))
-        )
+        self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
         self.budget_is_ours = not max_tokens  # Neither the user's, nor lowered for want of memory.
+        self.budgets: Budgets | None = None  # On a GPU, until it has run out of memory.
+        self.size_budgets()
         self.tokens = 0  # Computed so far, padding included and replays not.
         self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self._random_in_training = True
         self._trained: list[Tokens] | None = None
+
+    def size_budgets(self, spoken_for: int = 0) -> None:
+        """From a GPU's free memory, less the bytes that are `spoken_for`. Every process must call this."""
+        trunk = self.trunk
+        if trunk.device.type == "cuda":
+            costs = token_costs(trunk.config, bool(trunk.autocast), trunk.recomputes)
+            self.budgets = budgets_within(min(self.world.all_gather(free_memory(trunk.device) - spoken_for)), costs)
+            self.max_tokens = self.budgets.trained if self.budget_is_ours else self.max_tokens
+
+    @property
+    def inferred_tokens(self) -> int:
+        """The budget of a pass without a gradient."""
+        return max(self.budgets.inferred, self.max_tokens) if self.budgets and self.budget_is_ours else self.max_tokens
 
     def prepare_for_training(self) -> None:
         """Call once adapters are attached, since they may bring dropout of their own."""
@@ -140,27 +154,22 @@ class Engine:
             places = [distinct.setdefault(sequence, len(distinct)) for sequence in sequences]
             sequences = list(distinct)
         mine = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
-        batches = micro_batches([[sequences[i]] for i in mine], self.max_tokens, self._shares_prefixes)
-        calls = [call for batch in batches for call in self._plan(sequences, [mine[i] for i in batch])]
+        budget = self.max_tokens if torch.is_grad_enabled() else self.inferred_tokens
+        batches = micro_batches([[sequences[i]] for i in mine], budget, self._shares_prefixes)
+        calls = [call for batch in batches for call in self._plan(sequences, [mine[i] for i in batch], budget)]
         count, replays = len(calls), len(batches) > 1
         if self.world.fsdp:  # Each pass fetches weights from all the others, so all must make as many, in one way.
             count, replays = map(max, zip(*self.world.all_gather((count, replays)), strict=True))
         # FSDP takes a replay that follows a kept pass's backward for part of that pass, and loses its gradient.
-        replayed = count if (self.world.fsdp and self.maps_several_times) else 0
+        repeated = count if (self.world.fsdp and self.maps_several_times) else 0
         if replays:
-            replayed = count if self.world.fsdp or count > FEW_BATCHES else count - 1
+            repeated = count if self.world.fsdp or count > FEW_BATCHES else count - 1
         shortest = min(range(len(sequences)), key=lambda i: len(sequences[i]))
         results = []
         for number in range(count):
             members, call = calls[number] if number < len(calls) else self._plan(sequences, [shortest])[0]
             work = partial(self._read, [sequences[i] for i in members], call, read, run, longest)
-            if torch.is_grad_enabled() and number < replayed:
-                # The reentrant kind builds no graph until it replays. The other's graphs, small as they are,
-                # pin the heap. It needs an input that wants a gradient, and keeps that device's random state.
-                anchor = torch.empty(0, device=self.trunk.device, requires_grad=True)
-                result = checkpoint(work, anchor, use_reentrant=True)
-            else:
-                result = work(None)
+            result = replayed(work, self.trunk.device) if torch.is_grad_enabled() and number < repeated else work(None)
             results.append(result if number < len(calls) else result[:0])
         order = [i for members, _ in calls for i in members]
         whole = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
@@ -198,11 +207,14 @@ class Engine:
             else result
         )
 
-    def _plan(self, sequences: Sequence[Tokens], batch: list[int]) -> list[tuple[list[int], Pass]]:
+    def _plan(self, sequences: Sequence[Tokens], batch: list[int], budget: int = 0) -> list[tuple[list[int], Pass]]:
         """The calls that one micro-batch takes, each with the indices of its sequences."""
         longest = max(len(sequences[i]) for i in batch)
         if self.trunk.limit is not None and longest > self.trunk.limit:
-            raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {self.trunk.limit}.")
+            name = self.trunk.network.config.name_or_path
+            raise ModelError(
+                f"A sequence of {longest} tokens is over the model's limit of {self.trunk.limit}, in {name}."
+            )
         plan: list[tuple[list[int], Pass]] = []
         regimes = {i: self._regime(sequences[i]) for i in batch}
         for _, group in groupby(sorted(batch, key=regimes.__getitem__), regimes.__getitem__):
@@ -211,7 +223,7 @@ class Engine:
                 plan.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
                 continue
             slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
-            for alike in like_sized([(len(sequences[i]), 1) for i in members], slack, self.max_tokens):
+            for alike in like_sized([(len(sequences[i]), 1) for i in members], slack, budget):
                 padded = [members[i] for i in alike]
                 plan.append((padded, self.trunk.padded([sequences[i] for i in padded])))
         self.tokens += sum(call.size for _, call in plan)

@@ -1,7 +1,7 @@
 """Log-probabilities, from logits that are made only where they are read, in chunks that are not kept."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from regraft.engine.devices import put
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.probe import trial_sequences
 from regraft.engine.standin import head_logits
+from regraft.engine.wide_logits import WideLogits
 from regraft.errors import ModelError
 from regraft.tokens import Tokens
 
@@ -61,20 +62,19 @@ class LanguageHead:
         self.network, self.engine = network, engine
         sequence = trial_sequences(engine.trunk)[0]
         with torch.no_grad():
-            own = engine.alone(network, sequence).logits[0].float().log_softmax(-1)
+            with self._widened():
+                own = engine.alone(network, sequence).logits[0].float().log_softmax(-1)
             states = engine.map([sequence], lambda hidden: hidden.take(hidden.paths[0])[None, :, 0])[0]
             # OPT reaches past its trunk's forward, so there only the output layer itself can be used.
             for self._by_forward in (True, False):
                 with suppress(AttributeError, IndexError, TypeError):
-                    if (self.logits(states).log_softmax(-1) - own).abs().max() <= (
-                        0.5 if engine.trunk.autocast or engine.trunk.int8 else 1e-3
-                    ):
+                    if (self.logits(states).log_softmax(-1) - own).abs().max() <= (0.5 if engine.trunk.int8 else 1e-3):
                         return
         raise ModelError(f"The logits of a {network.config.model_type} model cannot be computed apart from its trunk.")
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, from states: [tokens, width]."""
-        with self.engine.trunk.autocasting():
+        with self.engine.trunk.autocasting(), self._widened():
             if self._by_forward:
                 # Unlike indexing, squeeze has a gradient that copies nothing.
                 return head_logits(self.network, states[None]).squeeze(0).float()
@@ -126,7 +126,10 @@ class LanguageHead:
             return values + ((states - states.detach()) * gradient).sum(1, keepdim=True)
 
         def of_all(states: Tensor, own: Tensor) -> Tensor:
-            size = max(1, LOGITS_AT_ONCE // self.engine.trunk.vocabulary)
+            size = max(
+                1,
+                (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocabulary,
+            )
             if len(states) <= FEW_CHUNKS * size and not frozen:
                 return of_chunk(states, own)
             return torch.cat(list(map(differentiably, states.split(size), own.split(size))))
@@ -143,6 +146,10 @@ class LanguageHead:
             softmax_less_label = distribution.exp_().scatter_(1, labels, picked.expm1())
         [gradient] = torch.autograd.grad(logits, states, softmax_less_label)
         return picked, gradient / -temperature
+
+    def _widened(self) -> AbstractContextManager[Any]:
+        trunk = self.engine.trunk
+        return WideLogits(trunk.vocabulary, trunk.autocast) if trunk.autocast else nullcontext()
 
     def _weights(self) -> list[Tensor]:
         heads = [part for part in self.network.children() if part is not self.network.base_model]

@@ -62,6 +62,10 @@ class Trunk:
         return torch.device(self.network.device)
 
     @property
+    def recomputes(self) -> bool:
+        return bool(getattr(self.network, "is_activation_checkpointing", False))
+
+    @property
     def vocabulary(self) -> int:
         return int(self.config.vocab_size)
 
@@ -70,7 +74,9 @@ class Trunk:
         mask = carrier(PackedRow(row, self.device), len(row.ids))
         return Pass(self.row_arguments(row.ids, row.segments, torch.from_numpy(row.positions), mask), row.paths)
 
-    def row_arguments(self, ids: Indices, segments: Indices, positions: Tensor, mask: Tensor) -> dict[str, Any]:
+    def row_arguments(
+        self, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, mask: Tensor
+    ) -> dict[str, Any]:
         positions = put(positions[None], self.device) + self.first_position
         return self._arguments(ids[None], segments[None], mask) | {"position_ids": positions}
 
@@ -139,7 +145,7 @@ class Trunk:
     def autocasting(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
-    def _arguments(self, ids: Indices, segments: Indices, mask: Tensor) -> dict[str, Any]:
+    def _arguments(self, ids: Indices | Tensor, segments: Indices | Tensor, mask: Tensor) -> dict[str, Any]:
         arguments: dict[str, Any] = {"input_ids": put(ids, self.device), "attention_mask": mask}
         # GPT-2 takes token types too, but would add word embeddings for them.
         if "token_type_ids" in self.parameters and getattr(self.config, "type_vocab_size", None):

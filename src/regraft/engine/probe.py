@@ -82,7 +82,7 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
     other.arguments["input_ids"][1, len(second) :] = first.ids[0]
     states = _states(trunk, call)
     leaks = _difference(states, _states(trunk, other)) > _rounding(trunk)
-    if leaks or _difference(states, alone[:2]) > _agreement(trunk):
+    if leaks or not _agrees(trunk, _difference(states, alone[:2]), sequences, alone):
         return Verdict("padded", f"{reason}; padding changes its results, so only equal lengths are batched", False)
     return Verdict("padded", reason)
 
@@ -101,7 +101,7 @@ def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], caus
     if _difference(beside[:1], beside[1:]) > _rounding(trunk):
         raise attention.NotPackable("layers other than attention carry one sequence into the next")
     error = _difference(_states(trunk, trunk.packed(sequences, causal)), alone)
-    if not error <= _agreement(trunk):
+    if not _agrees(trunk, error, sequences, alone):
         raise attention.NotPackable(f"packed states differ from one-at-a-time ones by {error:.0e}")
     return error
 
@@ -127,6 +127,17 @@ def _rounding(trunk: Trunk) -> float:
     return max(5e-6, torch.finfo(trunk.autocast or trunk.network.dtype).eps)
 
 
-def _agreement(trunk: Trunk) -> float:
-    """What may differ between calls of different shapes, whose sums are taken in another order."""
-    return max(1e-3, 16 * torch.finfo(trunk.autocast or trunk.network.dtype).eps)
+def _agrees(trunk: Trunk, error: float, sequences: Sequence[Tokens], alone: Sequence[Tensor]) -> bool:
+    """Whether calls of different shapes, whose sums are taken in another order, may differ by so much.
+
+    In half precision that depends on the model, so it is held to what its own two kinds of attention differ by.
+    """
+    step = torch.finfo(trunk.autocast or trunk.network.dtype).eps
+    if error <= max(1e-3, 2 * step) or not error <= 16 * step:
+        return error <= max(1e-3, 2 * step)
+    chosen = trunk.network.config._attn_implementation
+    trunk.set_attention("eager")
+    try:
+        return error <= 2 * _difference(_states(trunk, trunk.padded(sequences)), alone)
+    finally:
+        trunk.set_attention(chosen)

@@ -14,17 +14,23 @@ from torch import Tensor
 
 from regraft.engine.attention import carrier
 from regraft.engine.cache import Cache, Decode, Past, Prefill
-from regraft.engine.cpu.linear import can_prepack, prepacked
+from regraft.engine.cpu.linear import can_prepack, for_few_rows
+from regraft.engine.cuda.graphs import Graphs
+from regraft.engine.devices import free_memory, put
+from regraft.engine.folding import foldable, in_half_precision, prepacked, size_of
 from regraft.engine.layout import micro_batches
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.passes import Pass
 from regraft.engine.sampling import NextTurns, Request, Sample, choose
+from regraft.engine.sharding import gathered
+from regraft.engine.tuning import is_plain
 from regraft.tokens import Tokens
 
 # A cached token takes far less memory than one that is trained on, so the token budget stretches this much.
 CACHED_PER_TRAINED = 16
 ROOM_AHEAD = 256  # A cache grows by so many tokens at a time, since most samples end long before their limit.
 FEWEST_STEPS_TO_PREPACK, ROWS_TO_PREPACK = 16, range(4, 129)
+FOLDED_SHARE = 0.4  # Of the free memory, the most that a half-precision copy of the weights may take.
 TOKENS_IN_A_ROUND = 8  # Rows join between rounds, so that one pass reads the prompts of several.
 
 
@@ -38,6 +44,7 @@ class Batch:
     rows: list[Request] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)  # Together [rows, vocabulary], of each one's next token.
     is_prepacked: bool = False
+    graphs: Graphs | None = None
 
     def next_logits(self) -> Tensor:
         return torch.cat(self.logits) if len(self.logits) > 1 else self.logits[0]
@@ -46,6 +53,8 @@ class Batch:
 class LocalSampler:
     def __init__(self, head: LanguageHead) -> None:
         self.head, self.engine, self.trunk = head, head.engine, head.engine.trunk
+        self._can_capture = self.trunk.device.type == "cuda" and not self.engine.world.sharded
+        self._needs_others = self.engine.world.fsdp  # For each pass, to fetch the weights from.
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]:
@@ -58,7 +67,11 @@ class LocalSampler:
         with self._batch(keeps_pasts=next_turns is not None) as batch:
             while unfinished:
                 # `generate` makes passes that we cannot keep in step, so under FSDP every process runs all of them.
-                own = [latest[r] for r in sorted(new) if r in mine or (world.fsdp and not self._is_cached(latest[r]))]
+                own = [
+                    latest[r]
+                    for r in sorted(new)
+                    if r in mine or (self._needs_others and not self._is_cached(latest[r]))
+                ]
                 self._start(own, queue)
                 self._decode(batch, queue, once=next_turns is not None)
                 sampling |= new
@@ -96,12 +109,15 @@ class LocalSampler:
     def _batch(self, keeps_pasts: bool) -> Iterator[Batch]:
         # A step is many small operations, each a little cheaper in this mode. Sharded weights outlive it.
         with nullcontext() if self.engine.world.sharded else torch.inference_mode(), ExitStack() as held:
-            yield Batch(Cache(self.trunk.device), held, {} if keeps_pasts else None)
+            batch, world = Batch(Cache(self.trunk.device), held, {} if keeps_pasts else None), self.engine.world
+            self._needs_others = world.fsdp and not held.enter_context(gathered(self.trunk.network, world))
+            batch.graphs = None if is_plain() else Graphs(partial(self._step, batch.cache), batch.cache)
+            yield batch
 
     @property
     def _room(self) -> int:
         """In tokens: for the cache, and as much again for the pasts."""
-        return self.engine.max_tokens * CACHED_PER_TRAINED
+        return self.engine.budgets.cached if self.engine.budgets else self.engine.max_tokens * CACHED_PER_TRAINED
 
     def _is_cached(self, request: Request) -> bool:
         return self.engine.verdict.path == "packed" and _length(request) <= min(
@@ -110,7 +126,7 @@ class LocalSampler:
 
     def _any_process_goes_on(self, this_one: bool) -> bool:
         """Under FSDP each pass needs all processes, so those that have finished make idle ones."""
-        return self.engine.world.fsdp and any(self.engine.world.all_gather(this_one))
+        return self._needs_others and any(self.engine.world.all_gather(this_one))
 
     def _start(self, requests: list[Request], queue: deque[Request]) -> None:
         """Later turns go before those that have not begun, since their pasts take memory."""
@@ -156,20 +172,34 @@ class LocalSampler:
         batch.cache.reserve([len(request.prompt) for request in joining], _room_ahead(batch.rows))
         pasts = {own.prompt: batch.pasts.pop(own) for own in joining if batch.pasts and own in batch.pasts}
         prompts = [Tokens(group[0].prompt) for group in groups]
-        for members in micro_batches([[prompt] for prompt in prompts], self.engine.max_tokens, prefix_tree=True):
+        for members in micro_batches([[prompt] for prompt in prompts], self.engine.inferred_tokens, prefix_tree=True):
             own, slots = [prompts[i] for i in members], [slice(*starts[i : i + 2]) for i in members]
             prefill = Prefill(own, [pasts.get(prompt.ids) for prompt in own], batch.cache, slots)
-            states = self._run(prefill.row.ids, torch.from_numpy(prefill.row.positions), prefill)
-            logits |= zip(members, self.head.logits(states[[path[-1] for path in prefill.row.paths]]), strict=True)
+            self._count(len(prefill.row.ids))
+            states = self._run(
+                *(put(own, self.trunk.device) for own in (prefill.row.ids, prefill.row.positions)), prefill
+            )
+            lasts = put([path[-1] for path in prefill.row.paths], states.device)
+            logits |= zip(members, self.head.logits(states[lasts]), strict=True)
         batch.logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
         batch.is_prepacked = batch.is_prepacked or self._prepack(batch.rows, batch.held)
 
     def _prepack(self, rows: list[Request], held: ExitStack) -> bool:
-        pays = max(own.max_new_tokens for own in rows) >= FEWEST_STEPS_TO_PREPACK and len(rows) in ROWS_TO_PREPACK
-        if pays := pays and can_prepack(self.trunk.device) and not (self.trunk.autocast or self.engine.world.sharded):
-            one_token = partial(self.trunk.run, self.trunk.packed([Tokens(rows[0].prompt[:1])], False))
-            held.enter_context(prepacked(self.head.network, len(rows), one_token))
-        return pays
+        """Returns whether that is settled."""
+        trunk, half = self.trunk, self.trunk.autocast
+        if max(own.max_new_tokens for own in rows) < FEWEST_STEPS_TO_PREPACK or not (
+            half or len(rows) in ROWS_TO_PREPACK
+        ):
+            return False
+        layers = [] if self.engine.world.sharded or is_plain() else foldable(self.head.network)
+        if layers and (
+            2 * size_of(layers) < FOLDED_SHARE * free_memory(trunk.device) if half else can_prepack(trunk.device)
+        ):
+            form = partial(in_half_precision, half) if half else partial(for_few_rows, len(rows))
+            held.enter_context(
+                prepacked(layers, form, partial(trunk.run, trunk.packed([Tokens(rows[0].prompt[:1])], False)))
+            )
+        return True
 
     def _extend(self, batch: Batch, logits: Tensor) -> None:
         """Choose a token for each row, drop those that are done, and compute the others' next logits."""
@@ -185,13 +215,25 @@ class LocalSampler:
         batch.logits = []
         if rows:
             cache.reserve([], _room_ahead(rows))
-            ids, step = np.array([row.sample.ids[-1] for row in rows]), Decode(cache)
-            batch.logits = [self.head.logits(self._run(ids, step.positions, step))]
+            ids, positions = [row.sample.ids[-1] for row in rows], cache.lengths
+            cache.lengths = [length + 1 for length in positions]
+            self._count(len(rows))
+            if batch.graphs and self._can_capture:
+                batch.logits = [batch.graphs(ids, positions)]
+                self._can_capture = not batch.graphs.has_failed
+            else:
+                batch.logits = [self._step(cache, *put([ids, positions], cache.device), max(cache.lengths))]
 
-    def _run(self, ids: np.ndarray, positions: Tensor, attends: Decode | Prefill) -> Tensor:
+    def _step(self, cache: Cache, ids: Tensor, positions: Tensor, width: int) -> Tensor:
+        return self.head.logits(self._run(ids, positions, Decode(cache, positions, width)))
+
+    def _count(self, tokens: int) -> None:
+        """Before each pass."""
         self._any_process_goes_on(True)
-        self.engine.tokens += len(ids)
-        arguments = self.trunk.row_arguments(ids, np.zeros_like(ids), positions, carrier(attends, len(ids)))
+        self.engine.tokens += tokens
+
+    def _run(self, ids: Tensor, positions: Tensor, attends: Decode | Prefill) -> Tensor:
+        arguments = self.trunk.row_arguments(ids, torch.zeros_like(ids), positions, carrier(attends, len(ids)))
         return self.trunk.run(Pass(arguments, []))[:, 0]
 
     def _generate(self, rows: list[Request]) -> None:

@@ -1,5 +1,6 @@
 """What a sampler is asked and what it answers, and the seeded choice of each token that all samplers share."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.engine.devices import put
 from regraft.engine.logprobs import distribution_of, entropy_of
 from regraft.errors import RunError
 
@@ -55,7 +57,7 @@ NextTurns = Callable[[Mapping[int, Sample], bool], Mapping[int, Request | None]]
 
 
 class Sampler(Protocol):
-    """The whole of what tasks ask of generation. An inference server could stand behind it."""
+    """The whole of what tasks ask of generation. It is in this process, or behind HTTP."""
 
     def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]: ...
 
@@ -71,8 +73,6 @@ def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
 def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> None:
     distribution = distribution_of(logits, rules.temperature or 1)
     probabilities = distribution.exp()
-    if distribution[:, 0].isnan().any():
-        raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
     kept = torch.ones_like(logits[:, :1])
     if rules.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
@@ -81,19 +81,23 @@ def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> 
         if rules.min_p:
             weights = weights * (weights >= rules.min_p * weights.amax(-1, keepdim=True))
         bounds = weights.cumsum(-1)
-        draws = torch.tensor([[request.random.random(dtype=np.float32)] for request in requests], device=logits.device)
+        draws = put(np.array([[request.random.random(dtype=np.float32)] for request in requests]), logits.device)
         # In (0, total], so that a token of no weight is never the first to reach it.
         tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
         kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k or rules.min_p else kept
     picked = distribution.gather(1, tokens)
-    figures = torch.cat([picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]], 1).tolist()
+    # Read at once, since each read waits for a GPU. fp32 holds whole numbers up to 16 million.
+    columns = tokens.float(), picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]
+    figures = torch.cat(columns, 1).tolist()
+    if any(math.isnan(own[2]) for own in figures):
+        raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
     if rules.alternatives:
         values, places = (own.tolist() for own in distribution.topk(min(rules.alternatives, logits.shape[1])))
         for request, own_places, own_values in zip(requests, places, values, strict=True):
             request.sample.alternatives.append(list(zip(own_places, own_values, strict=True)))
-    for request, token, (logprob, uncut, entropy) in zip(requests, tokens[:, 0].tolist(), figures, strict=True):
+    for request, (token, logprob, uncut, entropy) in zip(requests, figures, strict=True):
         sample = request.sample
-        sample.ids.append(token)
+        sample.ids.append(int(token))
         sample.logprobs.append(logprob)
         sample.uncut_logprobs.append(uncut)
         sample.entropies.append(entropy)

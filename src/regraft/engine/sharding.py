@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from regraft.engine.cpu.allocator import tune_for_sharding
+from regraft.engine.devices import free_memory
 from regraft.errors import SettingsError
 from regraft.world import World, is_split, split_along
 
 SUMMED = "replicated_with_grad_allreduce"  # Whole in each process, which sees only its own heads.
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
 ADAPTED = re.compile("lora_|modules_to_save|trainable_tokens_delta")  # Such weights stay in fp32, as heads do.
+GATHERED_SHARE = 0.3  # Of the free memory. The sampler's cache needs the rest.
 
 Weights = dict[tuple[nn.Module, str], Tensor]
 
@@ -41,9 +43,14 @@ def check_plan(config: Any, width: int) -> None:
 
 
 @torch.no_grad()
-def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Container[nn.Parameter]) -> None:
-    """Take a network that is still mapped from its files, and cast, place and split it one layer at a time."""
-    from torch.distributed.fsdp import fully_shard
+def shard(
+    network: Any, trunk: Any, dtype: torch.dtype, computed: torch.dtype, world: World, heads: Container[nn.Parameter]
+) -> None:
+    """Take a network that is still mapped from its files, and cast, place and split it one layer at a time.
+
+    Its weights are kept in `dtype`, and multiplied in the type `computed`.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     depth = trunk.config.get_text_config().num_hidden_layers
     layers = next((m for m in trunk.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
@@ -55,6 +62,10 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
     stored = network.config.dtype
     _remake_buffers(network, stored, dtype)
     styles = _styles(trunk) if world.tp_size > 1 else {}
+
+    # Left to autocast, each layer's narrow copy would be kept for the backward pass, whole and in every process.
+    narrowed = computed != dtype
+    policy = MixedPrecisionPolicy(*(computed, dtype) * narrowed, cast_forward_inputs=False)
 
     def place(module: nn.Module) -> None:
         for name, weight in module.named_parameters():
@@ -70,8 +81,12 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
                 whole |= _sum_gradients(module, world)
             else:
                 _split_linear(getattr(module, "base_layer", module), styles[module], world)
+        # Autocast leaves these in fp32, and they are small.
+        whole |= {own for name, own in layer.named_parameters() if narrowed and (own.ndim < 2 or "A_log" in name)}
         if world.fsdp:
-            fully_shard(layer, mesh=world.mesh["data"], reshard_after_forward=True, ignored_params=whole)
+            fully_shard(
+                layer, mesh=world.mesh["data"], reshard_after_forward=True, mp_policy=policy, ignored_params=whole
+            )
     place(network)
     for module in network.modules():
         module._buffers.update({name: b.to(world.device, copy=True) for name, b in module.named_buffers(recurse=False)})
@@ -82,6 +97,26 @@ def shard(network: Any, trunk: Any, dtype: torch.dtype, world: World, heads: Con
         # transformers finds a model's layers and routers by its class, which FSDP has just replaced.
         output_capturing._CAN_RECORD_REGISTRY[trunk] = trunk._can_record_outputs
     split_adapters(trunk, world)
+
+
+@contextmanager
+def gathered(trunk: Any, world: World) -> Iterator[bool]:
+    """Within this, FSDP's layers stay whole if they fit, so that a pass needs no other process. Yields whether so."""
+    layers = [own for own in trunk.modules() if hasattr(own, "unshard") and own is not trunk] if world.fsdp else []
+    size = sum(w.numel() * w.element_size() for own in layers for w in own.parameters() if "data" in split_along(w))
+    sharers = world.size if world.device.type == "cpu" else 1
+    if not (layers and all(world.all_gather(size * sharers < GATHERED_SHARE * free_memory(world.device)))):
+        yield False
+        return
+    try:
+        for layer in layers:
+            layer.set_reshard_after_forward(False)
+            layer.unshard()
+        yield True
+    finally:
+        for layer in layers:
+            layer.set_reshard_after_forward(True)
+            layer.reshard()
 
 
 def split_adapters(trunk: Any, world: World) -> None:

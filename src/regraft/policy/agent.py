@@ -1,5 +1,6 @@
 """Samples trajectories: the policy replies, tools or an environment answer, and it goes on from its own ids."""
 
+import random
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -7,6 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from regraft.backbone.text.chat import CALLING, MEND, QUESTION, RESULT
@@ -16,8 +18,9 @@ from regraft.engine.sampling import Request, Sample
 from regraft.errors import DataError, SettingsError
 from regraft.io.dialogues import as_chat
 from regraft.policy.model import Completion, Decoding, Policy
+from regraft.policy.remote import RemoteSampler
 from regraft.policy.shapes import Exchange, question_of
-from regraft.policy.tools import Answer, Episode, Toolbox, TurnSettings, WithTools, refuse_unserved
+from regraft.policy.tools import Answer, Episode, Offer, Toolbox, TurnSettings, WithTools, refuse_unserved
 from regraft.policy.trajectories import Trajectory
 from regraft.tasks import Shown
 from regraft.tokens import Chat, Dialogue, Tokens
@@ -36,22 +39,27 @@ class Agent:
 
     def __init__(self, policy: Policy, given: WithTools, settings: AgentSettings) -> None:
         self.policy, self.settings, self.toolbox = policy, settings, Toolbox(given, settings)
+        self.remote: RemoteSampler | None = None
         self.has_turns = bool(given.tools or given.environment)
-        self.schemas, self.rewarding = policy.world.on_main(self.toolbox.inspect)
-        self.reward_names = list(dict.fromkeys(self.rewarding.values()))
+        self._offers = policy.world.on_main(self.toolbox.offers)
+        self.reward_names = list(dict.fromkeys(own.reward for own in self._offers.values() if own.reward))
         for key, usual in () if self.has_turns else TurnSettings():
             if getattr(settings, key) != usual and (key, settings.max_turns) != ("max_turns", 1):
                 raise SettingsError(f"rollout.{key} has no effect without tools or an environment.")
         if settings.keep_stop and not settings.stop:
             raise SettingsError("rollout.keep_stop has no effect without rollout.stop.")
-        for schemas in filter(None, self.schemas.values()):
-            self._check_template(schemas)
+        for offer in self._offers.values():
+            if offer.schemas:
+                self._check_template(offer.schemas)
+
+    def offer_for(self, row: Mapping[str, Any]) -> Offer:
+        return self._offers[self.toolbox.kind_of(row)]
 
     def check(self, rows: Iterable[Exchange], unused: Sequence[str]) -> None:
         """Refuse data that asks for tools which this run lacks."""
         for number, row in enumerate(rows, 1):
             try:
-                if not (self.toolbox.factories or "extra_info" in unused):
+                if not (self.offer_for(row.columns).takes_extra_info or "extra_info" in unused):
                     refuse_unserved(row.columns)
                 self.prompt_of(row)
             except DataError as error:
@@ -61,7 +69,7 @@ class Agent:
         """With the tools on offer: all of them, or those that the row itself lists."""
         if not self.has_turns:
             return question_of(row)
-        chat, schemas = as_chat(question_of(row), "user"), self.schemas[self.toolbox.kind_of(row.columns)]
+        chat, schemas = as_chat(question_of(row), "user"), self.offer_for(row.columns).schemas
         if missing := [name for name in _offered(chat) if name not in (own["function"]["name"] for own in schemas)]:
             raise DataError(
                 f"It offers the tool {missing[0]}, which is not among `tools` or the environment's methods."
@@ -80,10 +88,22 @@ class Agent:
         if self.has_turns:
             Conversations(self, made, seeds).run()
             return made
-        completions = self.policy.complete([own.prompt for own in made], self.settings, seeds)
+        completions = self.policy.complete([own.prompt for own in made], self.settings, seeds, self.remote)
         for trajectory, completion in zip(made, completions, strict=True):
             self.add_turn(trajectory, completion, trajectory.prompt)
         return made
+
+    def start_early(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> None:
+        """Have the servers begin a later `sample` of these."""
+        assert self.remote is not None
+        encoded = self.policy.dialogues.prompts(
+            [self.prompt_of(row) for _, row in prompts], self.settings.max_new_tokens
+        )
+        self.remote.start_early(self.policy.requests(encoded, self.settings, seeds))
+
+    def close(self) -> None:
+        if self.remote:
+            self.remote.close()
 
     def add_turn(self, trajectory: Trajectory, turn: Completion, context: Dialogue) -> None:
         trajectory.ended, trajectory.stop_text = turn.sample.ended, None
@@ -126,28 +146,33 @@ class Conversations:
             prompts = dialogues.prompts([own.prompt for own in self.trajectories], self.settings.max_new_tokens)
             self._prompts = dict(enumerate(policy.counted(prompts)))
             with policy.inference():
-                policy.sampler.sample(policy.requests(prompts, self.settings, self.seeds), self._next_turns)
+                requests = policy.requests(prompts, self.settings, self.seeds)
+                (self.agent.remote or policy.sampler).sample(requests, self._next_turns)
             for own, rewards in zip(self.trajectories, policy.world.on_main(self._rewards), strict=True):
-                own.own_rewards = rewards
+                own.own_rewards, own.text = rewards, policy.backbone.tokenizer.decode(own.ids, skip_special_tokens=True)
 
     def _begin(self, episodes: ExitStack) -> list[str]:
         resets = []
-        for own in self.trajectories:
+        episodes.callback(random.setstate, random.getstate())
+        episodes.callback(np.random.set_state, np.random.get_state())
+        for own, seed in zip(self.trajectories, self.seeds, strict=True):
+            random.seed(repr(seed))
+            np.random.seed(random.getrandbits(32))
             episode = Episode(self.agent.toolbox, own.columns, own.row, _offered(as_chat(own.prompt, "user")))
             self._episodes.append(episodes.enter_context(closing(episode)))
             self.dispatcher.wait([made := self.dispatcher.spawn(episode.make)])
             may_overlap, own.environment = made.result(), episode.environment
             resets.append(self.dispatcher.spawn(episode.reset))
-            # One after the other, so that what they draw from Python's seeded generator is the same each time.
+            # One after the other, so that what they draw from the seeded generators is the same each time.
             self.dispatcher.wait([] if may_overlap else resets[-1:])
         self.dispatcher.wait(resets)
         return [reset.result() for reset in resets]
 
     def _rewards(self) -> list[dict[str, Any]]:
-        if not self.agent.rewarding:
+        if not self.agent.reward_names:
             return [{} for _ in self._episodes]
         self.dispatcher.wait(asked := [self.dispatcher.spawn(episode.reward) for episode in self._episodes])
-        names = (self.agent.rewarding.get(self.agent.toolbox.kind_of(own.columns)) for own in self.trajectories)
+        names = (self.agent.offer_for(own.columns).reward for own in self.trajectories)
         return [{name: own.result()} if name else {} for name, own in zip(names, asked, strict=True)]
 
     def _next_turns(self, samples: Mapping[int, Sample], is_idle: bool) -> dict[int, Request | None]:
@@ -185,7 +210,8 @@ class Conversations:
 
     def _bounded(self, answer: Answer) -> Answer:
         tokenizer, messages, failed = self.policy.backbone.tokenizer, [], list(answer.failed)
-        most = self.settings.max_tool_tokens or self.policy.max_length // 4
+        # A user's message is never shortened: one that is too long ends the trajectory.
+        most = (self.settings.max_tool_tokens or self.policy.max_length // 4) if failed else self.policy.max_length
         for place, message in enumerate(answer.messages):
             text = message["content"][: most * LONGEST_TOKEN].encode(errors="replace").decode()
             if failed and (len(ids := plain_ids(tokenizer, [text])[0]) > most or len(text) < len(message["content"])):
@@ -199,10 +225,10 @@ class Conversations:
         own, chat, dialogues = self.trajectories[row], self._chats[row], self.policy.dialogues
         own.tool_calls, own.tool_errors = own.tool_calls + len(answer.failed), own.tool_errors + sum(answer.failed)
         if not answer.messages or len(own.turns) == self.settings.max_turns:
+            own.ended = not answer.messages
             return None
         assert own.messages is not None
         whole, ids = [*continued(chat, own.messages[-1:]), *answer.messages], None
-        own.messages += answer.messages
         try:
             turn, place = own.turns[-1], len(chat) - is_begun(chat)
             ids = dialogues.going_on(whole, place, (*turn.prompt.ids, *turn.sample.ids))
@@ -212,6 +238,7 @@ class Conversations:
         if ids is None or len(ids) >= self.policy.max_length:
             own.ended = False
             return None
+        own.messages += answer.messages  # Only what the model has seen, since rewards take the last one for its own.
         self._chats[row], self._prompts[row] = whole, Tokens(ids)
         return self.policy.requests([Tokens(ids)], self.settings, [(*self.seeds[row], len(own.turns))])[0]
 

@@ -16,7 +16,6 @@ IDLE = {
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "top_k": (0, -1),
-    "stop_token_ids": ([],),
     "verbosity": ("medium",),
 }
 
@@ -34,6 +33,7 @@ class SamplingBody(Body):
     stop: (
         Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list), Field(max_length=16)] | None
     ) = None
+    stop_token_ids: list[int] = Field([], max_length=256)
     seed: int | None = None
     n: PositiveInt = 1
     stream: bool = False
@@ -55,6 +55,20 @@ class ChatBody(SamplingBody):
     add_generation_prompt: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+
+
+class UnloadBody(Body):
+    idle: ClassVar[Mapping[str, Any]] = {"lora_int_id": Any}
+    stream: ClassVar[bool] = False
+
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadBody(UnloadBody):
+    idle: ClassVar[Mapping[str, Any]] = {"is_3d_lora_weight": Any}  # The adapter's own files tell that.
+
+    lora_path: str = Field(min_length=1)
+    load_inplace: bool = False
 
 
 def _as_prompts(given: Any) -> Any:

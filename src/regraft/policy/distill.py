@@ -18,9 +18,10 @@ from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import divide
 from regraft.io.shapes import Examples, read_examples
 from regraft.io.store import chunks
-from regraft.policy.agent import Agent, AgentSettings, Prompt
+from regraft.policy.agent import Agent, AgentSettings, Prompt, Seed
 from regraft.policy.evaluation import mean_of
 from regraft.policy.model import Policy, own_seeds
+from regraft.policy.remote import ServerSettings
 from regraft.policy.shapes import PromptDataSettings, policy_shapes, question_of
 from regraft.policy.task import AgentTask, PolicyRecipe
 from regraft.policy.tools import WithTools
@@ -46,12 +47,16 @@ class DistillLoss(LossSettings):
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if self.teacher is None:
             raise SettingsError("loss.teacher is required: the model whose distribution is learned.")
+        if self.on_policy and not (recipe.environment or all(map(question_of, data))):
+            raise SettingsError(
+                "These rows have no prompt to sample from. To learn on their text, set loss.on_policy=0."
+            )
         if self.on_policy < 1 and any(row.completion is None for row in data):
             raise SettingsError("loss.on_policy below 1 needs a reply in every row. Give them, or leave it at 1.")
         return self
 
 
-class DistillRollout(AgentSettings):
+class DistillRollout(ServerSettings, AgentSettings):
     samples: PositiveInt = Field(1, description="Completions of each prompt.")
     temperature: PositiveFloat = Field(1.0, description="In sampling.")
 
@@ -94,6 +99,7 @@ class DistillObjective(Objective):
     ) -> None:
         self.agent, self.model, self.teacher, self.loss, self.function = agent, agent.policy, teacher, loss, function
         self.seed, self.samples = recipe.train.seed, recipe.rollout.samples
+        self.looks_ahead = recipe.rollout.ahead
 
     def preview(self, example: Prompt) -> list[Shown]:
         if self.loss.on_policy:
@@ -101,11 +107,9 @@ class DistillObjective(Objective):
         return [("text", own, self.model.backbone.tokenizer) for own in _answer(self.model, example)]
 
     def updates(self, batch: list[Prompt], step: int) -> list[Update]:
-        is_own = np.random.default_rng([self.seed, step]).random(len(batch)) < self.loss.on_policy
-        asked = [(place, number) for place in np.flatnonzero(is_own).tolist() for number in range(self.samples)]
-        seeds = [(self.seed, step, *own) for own in asked]
-        made = self.agent.sample([batch[place] for place, _ in asked], seeds) if asked else []
-        given = [_answer(self.model, batch[place]) for place in np.flatnonzero(~is_own)]
+        prompts, seeds, answered = self._divided(batch, step)
+        made = self.agent.sample(prompts, seeds) if prompts else []
+        given = [_answer(self.model, example) for example in answered]
         examples = [own for own in (*(own.sequences for own in made), *given) if own]
         tokens = sum(len(sequence.labels) for example in examples for sequence in example)
         figures = {name: mean_of(values) or 0.0 for name, values in measures(made).items()} if made else {}
@@ -113,6 +117,20 @@ class DistillObjective(Objective):
         return [
             summed(self.model.engine, examples, examples, self._sums, tokens)._replace(figures=figures, samples=samples)
         ]
+
+    def prepare(self, batch: list[Prompt], step: int) -> None:
+        self.agent.start_early(*self._divided(batch, step)[:2])
+
+    def close(self) -> None:
+        self.agent.close()
+
+    def _divided(self, batch: list[Prompt], step: int) -> tuple[list[Prompt], list[Seed], list[Prompt]]:
+        """The prompts to sample and their seeds, and the rows whose own replies are used."""
+        is_own = np.random.default_rng([self.seed, step]).random(len(batch)) < self.loss.on_policy
+        seeds: list[Seed] = [
+            (self.seed, step, i, n) for i in np.flatnonzero(is_own).tolist() for n in range(self.samples)
+        ]
+        return [batch[seed[2]] for seed in seeds], seeds, [batch[place] for place in np.flatnonzero(~is_own)]
 
     def _sums(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
         divergence = loss_of(self.loss, self.function)

@@ -179,7 +179,13 @@ class KtoObjective(Objective):
 
         The mean of those estimates the KL from the reference, which is what gains and losses are counted from.
         """
-        swapped = [self.encode(row._replace(completion=batch[i - 1].completion)) for i, row in enumerate(batch)]
+
+        def neighbour(place: int) -> Judged:
+            """Of another prompt, since a pair's two answers may stand side by side."""
+            earlier = (batch[place - distance] for distance in range(1, len(batch)))
+            return next((own for own in earlier if own.prompt != batch[place].prompt), batch[place - 1])
+
+        swapped = [self.encode(row._replace(completion=neighbour(i).completion)) for i, row in enumerate(batch)]
         reference, theirs = self.reference.log_likelihoods(answers + swapped).chunk(2)
         return reference, (self.model.log_likelihoods(swapped) - theirs) * (len(batch) > 1)
 

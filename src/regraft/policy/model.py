@@ -24,7 +24,7 @@ from regraft.backbone.text_model import TextModel
 from regraft.chats import is_begun, read_dialogues
 from regraft.engine.logprobs import LanguageHead
 from regraft.engine.sampler import LocalSampler
-from regraft.engine.sampling import Request, Rules, Sample
+from regraft.engine.sampling import Request, Rules, Sample, Sampler
 from regraft.errors import DataError, ModelError
 from regraft.policy.encoder import PolicyEncoder
 from regraft.policy.replies import ReplyReader
@@ -124,11 +124,15 @@ class Policy(TextModel):
         return [self.reader.message(cast(Chat, chat), made.text) for chat, made in pairs]
 
     def complete(
-        self, prompts: Sequence[Dialogue], decoding: Decoding, seeds: Sequence[tuple[int, ...]]
+        self,
+        prompts: Sequence[Dialogue],
+        decoding: Decoding,
+        seeds: Sequence[tuple[int, ...]],
+        sampler: Sampler | None = None,
     ) -> list[Completion]:
         sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens))
         with self.inference():
-            samples = self.sampler.sample(self.requests(sequences, decoding, seeds))
+            samples = (sampler or self.sampler).sample(self.requests(sequences, decoding, seeds))
         return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
 
     def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
@@ -136,9 +140,14 @@ class Policy(TextModel):
         return Completion(tokens, sample, self.text_of(tokens.ids, sample.ids, stops, is_reply))
 
     def requests(
-        self, prompts: Sequence[Tokens], decoding: Decoding, seeds: Sequence[tuple[int, ...]], alternatives: int = 0
+        self,
+        prompts: Sequence[Tokens],
+        decoding: Decoding,
+        seeds: Sequence[tuple[int, ...]],
+        alternatives: int = 0,
+        stop_tokens: Sequence[int] = (),
     ) -> list[Request]:
-        tokenizer, ends = self.backbone.tokenizer, self.end_tokens
+        tokenizer, ends = self.backbone.tokenizer, {*self.end_tokens, *stop_tokens}
         tail = 1 + max((len(text.encode()) for text in decoding.stop), default=0)
 
         def has_ended(sample: Sample) -> bool:

@@ -4,7 +4,6 @@ import inspect
 import math
 import threading
 import time
-from asyncio import CancelledError
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,8 +13,8 @@ from typing import Any
 
 import torch
 
-from regraft.calling import Dispatcher, Worker, accepted, is_async
-from regraft.chats import bare, transcript
+from regraft.calling import IN_MAIN_THREAD, WRONG_THREAD, Dispatcher, Worker, accepted, is_async
+from regraft.chats import bare
 from regraft.errors import CodeError, SettingsError, summarize
 from regraft.io.dialogues import as_chat
 from regraft.policy.trajectories import Trajectory
@@ -32,7 +31,7 @@ class RewardFunction:
     def __init__(self, name: str, code: Any, settings: Any, dispatcher: Dispatcher) -> None:
         self.name, self.settings, self.dispatcher = name, settings, dispatcher
         self.function, self.options = code, dict(settings.options or {})
-        if inspect.isclass(code):
+        if inspect.isclass(code) or _is_factory(code, self.options):
             with blaming(f"Making the reward {name}"):
                 self.function, self.options = code(**self.options), {}
         self._parameters = inspect.signature(self.function).parameters
@@ -103,12 +102,24 @@ def checked(scorer: Callable[[Sequence[Trajectory]], Any], name: str, judged: Se
         results = list(scorer(judged))
     except torch.OutOfMemoryError:
         raise
-    except (Exception, SystemExit, CancelledError) as error:
+    except (Exception, SystemExit) as error:
         # It is not called again to find the row, since a call may cost money.
-        raise CodeError(f"The reward {name} failed on {rows}: {type(error).__name__}: {summarize(error)}") from error
+        reason = f"{type(error).__name__}: {summarize(error)}" + f" {IN_MAIN_THREAD}" * bool(
+            WRONG_THREAD.search(str(error))
+        )
+        raise CodeError(f"The reward {name} failed on {rows}: {reason}") from error
     if len(results) != len(judged):
         raise CodeError(f"The reward {name} gave {len(results)} scores for {len(judged)} completions, on {rows}.")
     return [_plain(name, own.row, _as_judgement(result)) for own, result in zip(judged, results, strict=True)]
+
+
+def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:
+    """Such as TRL's `get_soft_overlong_punishment`: it could be told nothing of a completion."""
+    parameters = inspect.signature(code).parameters.values()
+    is_filled = all(own.name in options or own.default not in (own.empty, None) for own in parameters)
+    return (
+        is_filled and bool(parameters) and not accepted(code, dict.fromkeys(("completions", "prompts", "solution_str")))
+    )
 
 
 def _for_trl(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
@@ -131,7 +142,7 @@ def _for_verl(own: Trajectory) -> dict[str, Any]:
     judged = row.get("reward_model")
     return {
         "data_source": row.get("data_source"),
-        "solution_str": own.completion if isinstance(own.completion, str) else transcript(own.completion),
+        "solution_str": own.completion if isinstance(own.completion, str) else own.text,
         "ground_truth": judged.get("ground_truth") if isinstance(judged, dict) else row.get("ground_truth"),
         # verl counts the prompt, each reply and each answer to one.
         "extra_info": extra if own.messages is None else {**(extra or {}), "num_turns": 2 * len(own.turns)},

@@ -1,5 +1,6 @@
 """A weighted mix of reward models, classifiers and Python functions. All of them are given text."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -35,20 +36,11 @@ Scores = list[float | None]
 MOST_SOURCES = 32
 REQUIRED = "rewards is required, as in rewards='[{model: NAME}]' or '[{function: file.py:name}]'."
 # The names of our own figures, which one that a function logs must not replace.
-TAKEN = {
-    "reward",
-    "loss",
-    "kl",
-    "entropy",
-    "length",
-    "ended",
-    "turns",
-    "tool_calls",
-    "tool_errors",
-    "unscored",
-    "count",
-}
-TAKEN |= {"row", "prompt", "completion", "sample", "grad_norm", "learning_rate", "tokens", "seconds", "step"}
+TAKEN = re.compile(
+    r"explained_variance|value_loss|loss|clip_fraction|grad_norm|learning_rate|(padded_)?tokens|seconds|step|count|"
+    r"reward(/.*)?|pass@\d+|kl(_coefficient)?|entropy|length|ended|unscored|turns|tool_(calls|errors)|"
+    r"drift|sampler_gap|equal_groups|prompts?|row|completion|samples?"
+)
 
 
 class RewardSettings(Settings):
@@ -204,7 +196,7 @@ def _fingerprint(given: Any) -> str:
 
 
 def _figure(reward: str, key: str) -> str:
-    if key.startswith(LOGGED) and key[1:] not in TAKEN:
+    if key.startswith(LOGGED) and not TAKEN.fullmatch(key[1:]):
         return key[1:]
     return f"reward/{reward}" if key == "score" else f"reward/{reward}/{key.removeprefix(LOGGED)}"
 

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from regraft.backbone.opening import locate, open_frozen
@@ -14,6 +15,7 @@ from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Examples, read_examples
 from regraft.policy.agent import Agent
 from regraft.policy.model import Policy, PolicySettings
+from regraft.policy.remote import RemoteSampler, ServerSettings
 from regraft.policy.shapes import Exchange, policy_shapes
 from regraft.progress import log
 from regraft.tasks import Lazy, Recipe, RunData, Task
@@ -102,6 +104,13 @@ class AgentTask(PolicyTask):
             log.warning("model.max_length=%d ends completions before rollout.max_new_tokens does.", model.max_length)
         self.agent = Agent(model, recipe, recipe.rollout)
         self.code |= self.agent.toolbox.code
+        rollout = recipe.rollout
+        if rollout.ahead and recipe.environment:
+            raise SettingsError("rollout.ahead cannot know a prompt before its environment's `reset` has run.")
+        if rollout.server:
+            self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
+        elif stray := [key for key, usual in ServerSettings() if getattr(rollout, key) != usual]:
+            raise SettingsError(f"rollout.{stray[0]} has no effect without rollout.server.")
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str, bare: bool = False) -> Examples:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import threading
-from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
@@ -18,7 +17,7 @@ from pydantic import (
     field_validator,
 )
 
-from regraft.calling import Dispatcher, Worker, accepted, is_async
+from regraft.calling import IN_MAIN_THREAD, WRONG_THREAD, Dispatcher, Worker, accepted, is_async
 from regraft.chats import BadChat, arguments_of, read_chat, tool_schema
 from regraft.errors import CodeError, DataError, SettingsError, summarize
 from regraft.fingerprints import code_fingerprint
@@ -27,7 +26,7 @@ from regraft.settings import Settings, comma_separated
 from regraft.tokens import Chat
 from regraft.user_code import Code, blaming, load, name_of, recorded
 
-VERL_TOOL = ("create", "execute", "release")
+VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start_interaction", "generate_response")}
 AS_ENVIRONMENT = "Give an `environment`: its `reset(**row)` gets the row's extra_info, and its methods are the tools."
 
 
@@ -36,8 +35,10 @@ def _each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _checked(given: Any) -> Any:
-    if given is not None and all(hasattr(load(given) if isinstance(given, str) else given, own) for own in VERL_TOOL):
-        raise SettingsError(f"{given if isinstance(given, str) else name_of(given)} is a verl tool. {AS_ENVIRONMENT}")
+    code = load(given) if isinstance(given, str) else given
+    for kind, methods in VERL_CLASSES.items():
+        if all(hasattr(code, method) for method in methods):
+            raise SettingsError(f"{name_of(code)} is a verl {kind}. {AS_ENVIRONMENT}")
     return given
 
 
@@ -61,9 +62,18 @@ class TurnSettings(Settings):
         None, description="A longer result is cut. Default: a quarter of `model.max_length`."
     )
     tool_concurrency: PositiveInt = Field(64, description="Calls that may run at once. 1 suits code with no locks.")
+    tool_threads: bool = Field(
+        True, description="If false, sync code runs as in TRL: in the main thread, with no limit."
+    )
     patience: NonNegativeFloat = Field(
         0.5, description="Seconds in a step that sampling waits for tools in all, before it goes on without them."
     )
+
+
+class Offer(NamedTuple):
+    schemas: list[dict[str, Any]]  # Of the tools.
+    reward: str | None  # The environment's name, if it gives one.
+    takes_extra_info: bool
 
 
 class Answer(NamedTuple):
@@ -108,18 +118,20 @@ class Toolbox:
             )
         return name
 
-    def inspect(self) -> tuple[dict[str | None, list[dict[str, Any]]], dict[str | None, str]]:
-        """For each kind of row, its tools' schemas; and for each environment that gives a reward, its name."""
-        schemas, rewarding = {}, {}
+    def offers(self) -> dict[str | None, Offer]:
+        """For each kind of row."""
+        found = {}
         for kind, factory in (self.factories or {None: None}).items():
             with blaming(f"Making the environment {name_of(factory)}"):
                 environment = factory and factory()
             if factory and not callable(getattr(environment, "reset", None)):
                 raise SettingsError(f"The environment {name_of(factory)} needs a method `reset(**row)`.")
-            schemas[kind] = [_schema(name, tool) for name, tool in self.tools_of(environment).items()]
-            if hasattr(environment, "get_reward"):
-                rewarding[kind] = type(environment).__name__
-        return schemas, rewarding
+            found[kind] = Offer(
+                [_schema(name, tool) for name, tool in self.tools_of(environment).items()],
+                type(environment).__name__ if hasattr(environment, "get_reward") else None,
+                bool(factory and accepted(environment.reset, {"extra_info": None})),
+            )
+        return found
 
     def tools_of(self, environment: Any) -> dict[str, Callable[..., Any]]:
         hooks = ("reset", "get_reward", *["step"] * _takes_replies(environment))
@@ -146,7 +158,7 @@ class Episode:
     def __init__(self, toolbox: Toolbox, row: Mapping[str, Any], number: int, offered: Sequence[str]) -> None:
         """`number` is the row's in the data, and `offered` are the tools that its prompt names."""
         self.toolbox, self._row, self._number, self._offered = toolbox, row, number, offered
-        self._worker = Worker(toolbox.dispatcher, toolbox.settings.tool_timeout)
+        self._worker = Worker(toolbox.dispatcher, toolbox.settings.tool_timeout, not toolbox.settings.tool_threads)
         self.environment: Any = None
 
     def make(self) -> bool:
@@ -197,9 +209,11 @@ class Episode:
                 raise LookupError(f"Tool {name} not found.")
             with self.toolbox.running:
                 text = _as_text(self._worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
-        except (Exception, SystemExit, CancelledError) as error:
+        except (Exception, SystemExit) as error:
             self.toolbox.tell_of(name if name in self._offered else "an unknown tool", error)
             text, failed = str({"error": str(error) or type(error).__name__}), True  # As TRL words it.
+        if WRONG_THREAD.search(text[:1000]) and self.toolbox.settings.tool_threads:  # It has caught that itself.
+            raise CodeError(f"The tool {name} says: {text:.300}. {IN_MAIN_THREAD}")
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}, failed
 
     @contextmanager
@@ -207,12 +221,12 @@ class Episode:
         with self.toolbox.running, blaming(f"On row {self._number}, {who}"):
             try:
                 yield
-            except (BadChat, CancelledError) as error:
+            except BadChat as error:
                 raise CodeError(f"On row {self._number}, {who} gave no text or messages: {error}.") from None
 
 
 def refuse_unserved(row: Mapping[str, Any]) -> None:
-    """For a run with no environment: verl's multi-turn rows hold what its tools and interactions must be given."""
+    """Where no `reset` takes `extra_info`, in which verl's rows hold what its tools must be given."""
     extra = row.get("extra_info")
     for key in ("tools_kwargs", "interaction_kwargs"):
         if isinstance(extra, Mapping) and extra.get(key):
@@ -221,10 +235,11 @@ def refuse_unserved(row: Mapping[str, Any]) -> None:
 
 
 def _takes_replies(environment: Any) -> bool:
-    """A `step` that is documented as a tool, with arguments of its own, is one, as it is in TRL."""
+    """A `step` that takes nothing, or documents arguments of its own, is a tool, as it is in TRL."""
     if not callable(step := getattr(environment, "step", None)):
         return False
-    return list(inspect.signature(step).parameters) == ["message"] or "Args:" not in (inspect.getdoc(step) or "")
+    names = list(inspect.signature(step).parameters)
+    return names == ["message"] or bool(names and "Args:" not in (inspect.getdoc(step) or ""))
 
 
 def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:

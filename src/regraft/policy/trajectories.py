@@ -18,6 +18,7 @@ class Trajectory:
     prompt: Dialogue
     turns: list[Completion] = field(default_factory=list)
     messages: Chat | None = None  # All that followed the prompt, where there are tools or an environment.
+    text: str = ""  # The same as one text, with the calls as they were written.
     ended: bool = False  # By itself, and not at a limit.
     stop_text: str | None = None  # That ended its last turn.
     tool_calls: int = 0

@@ -31,9 +31,8 @@ def evaluate_embedder(model: Embedder, data: Examples | Collection, cache: bool 
     if isinstance(data, Examples):
         return _similarity(model, queries, data) if is_scored(data) else _among_rows(model, queries, documents, data)
     corpus = corpus_vectors(data.corpus, cached_documents(model, **cut) if cache else documents)
-    hits = search(
-        model.embed([query.text for query in data.queries], "query", **cut), corpus, DEPTH, None, model.comparison
-    )
+    queries = model.embed([query.text for query in data.queries], "query", **cut)
+    hits = search(queries, corpus, DEPTH, None, model.comparison, model.device)
     return evaluate_searches(data, hits.places.tolist())
 
 
@@ -74,7 +73,9 @@ def _among_rows(model: Embedder, embed_queries: Embed, embed_documents: Embed, r
             )
         return vectors
 
-    hits = search(queries, corpus_vectors(collection.corpus, embed_and_score), DEPTH, None, model.comparison)
+    hits = search(
+        queries, corpus_vectors(collection.corpus, embed_and_score), DEPTH, None, model.comparison, model.device
+    )
     searches, (wins, contests) = evaluate_searches(collection, hits.places.tolist()), np.zeros((2, len(rows)))
     for number, row in enumerate(rows):
         if row.negatives:

@@ -41,7 +41,9 @@ def mine(
         ceilings = lowest - (margin * np.abs(lowest) if relative else margin)
         # A margin of zero or less lets positives through, so fetch enough to drop them afterwards.
         depth = negatives + max(len(query.gains) for _, query in block)
-        hits = search(queries, corpus_vectors(corpus, embed), depth, ceilings.astype(np.float32), model.comparison)
+        hits = search(
+            queries, corpus_vectors(corpus, embed), depth, ceilings.astype(np.float32), model.comparison, model.device
+        )
         for (row, query), scores, places in zip(block, hits.scores.tolist(), hits.places.tolist(), strict=True):
             kept = [p for p, score in zip(places, scores, strict=True) if score > -np.inf and p not in query.gains]
             found = [corpus[place].text for place in kept[:negatives]]

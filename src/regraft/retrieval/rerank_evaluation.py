@@ -82,7 +82,7 @@ def evaluate_pipeline(retrieving: Source, data: Collection, top_k: int, model: R
     embed = cached_documents(retriever)
     queries = retriever.embed([query.text for query in data.queries], "query")
     found = search(
-        queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH), None, retriever.comparison
+        queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH), None, retriever.comparison, retriever.device
     ).places.tolist()
     retriever.report_cut()
     tops = (

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from regraft.engine.devices import put
 from regraft.io.store import Store, chunks
 from regraft.progress import track
 from regraft.retrieval.shapes import Text
@@ -31,18 +32,24 @@ def corpus_vectors(corpus: Store[Text], embed: Embed) -> Iterator[Vectors]:
 
 
 def search(
-    queries: Vectors, corpus: Iterator[Vectors], k: int, ceilings: Vectors | None = None, similarity: str = "dot"
+    queries: Vectors,
+    corpus: Iterator[Vectors],
+    k: int,
+    ceilings: Vectors | None = None,
+    similarity: str = "dot",
+    device: torch.device | None = None,
 ) -> Hits:
     """Each query's `k` documents of highest similarity, or all of a smaller corpus. The earlier wins a tie.
 
     A document that scores above its query's ceiling is given minus infinity.
     """
-    limits = torch.from_numpy(np.full(len(queries), np.inf) if ceilings is None else ceilings).split(QUERIES_AT_ONCE)
-    blocks = torch.from_numpy(queries).split(QUERIES_AT_ONCE)
-    best = [(block.new_empty(len(block), 0), torch.empty(len(block), 0, dtype=torch.long)) for block in blocks]
+    device = device or torch.device("cpu")
+    ceilings = np.full(len(queries), np.inf, np.float32) if ceilings is None else ceilings
+    blocks, limits = (put(own, device).split(QUERIES_AT_ONCE) for own in (queries, ceilings))
+    best = [(block.new_empty(len(block), 0), block.new_empty(len(block), 0, dtype=torch.long)) for block in blocks]
     offset = 0
     for vectors in corpus:
-        documents, places = torch.from_numpy(vectors), torch.arange(offset, offset + len(vectors))
+        documents, places = put(vectors, device), torch.arange(offset, offset + len(vectors), device=device)
         for number, block in enumerate(blocks):
             scores = all_pairs(block, documents, similarity)
             scores = torch.cat([best[number][0], scores.masked_fill_(scores > limits[number][:, None], -np.inf)], 1)
@@ -50,4 +57,4 @@ def search(
             kept = scores.argsort(dim=1, descending=True, stable=True)[:, :k]
             best[number] = scores.gather(1, kept), candidates.gather(1, kept)
         offset += len(vectors)
-    return Hits(torch.cat([scores for scores, _ in best]).numpy(), torch.cat([places for _, places in best]).numpy())
+    return Hits(*(torch.cat(parts).cpu().numpy() for parts in zip(*best, strict=True)))

@@ -53,6 +53,7 @@ class RlObjective(Objective):
         self.loss, self.decoding, self.train = loss, recipe.rollout, recipe.train
         self.samples, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
         self.kl = self._next_kl = loss.kl or 0.0
+        self.looks_ahead = recipe.rollout.ahead
         self._probe: list[Any] | None = None
         self._gaps: dict[int, Tensor] = {}  # Between the trainer and the sampler, at each token of a rollout.
 
@@ -106,6 +107,12 @@ class RlObjective(Objective):
             self._next_kl = adapt_kl(self.kl, figures["kl"], self.loss.kl_target, len(kept), self.loss.kl_horizon)
         return updates
 
+    def prepare(self, batch: list[Prompt], step: int) -> None:
+        self.agent.start_early(*self._repeated(batch, step, 0))
+
+    def close(self) -> None:
+        self.agent.close()
+
     def state(self) -> dict[str, Any]:
         return {"kl": self._next_kl, "probe": self._probe}
 
@@ -115,9 +122,7 @@ class RlObjective(Objective):
 
     def judged(self, batch: Sequence[Prompt], step: int, first: int = 0) -> list[Judged]:
         """Each prompt's samples. `first` is how many prompts the step has sampled already."""
-        repeated = [prompt for prompt in batch for _ in range(self.samples)]
-        numbers = range(first * self.samples, first * self.samples + len(repeated))
-        made = self.agent.sample(repeated, [(self.train.seed, step, *divmod(own, self.samples)) for own in numbers])
+        made = self.agent.sample(*self._repeated(batch, step, first))
         scored = self.rewards.score(made)
         return [
             Judged(own, *({name: values[place] for name, values in part.items()} for part in scored))
@@ -143,6 +148,12 @@ class RlObjective(Objective):
     def _updates_once(self) -> bool:
         return self.passes == self.train.minibatches == 1
 
+    def _repeated(self, batch: Sequence[Prompt], step: int, first: int) -> tuple[list[Prompt], list[tuple[int, ...]]]:
+        """Each prompt for each of its samples, and their seeds."""
+        repeated = [prompt for prompt in batch for _ in range(self.samples)]
+        numbers = range(first * self.samples, first * self.samples + len(repeated))
+        return repeated, [(self.train.seed, step, *divmod(own, self.samples)) for own in numbers]
+
     def _rollouts(self, judged: list[Judged]) -> list[Rollout]:
         loss, rollouts = self.loss, []
         for number, (made, numbers, _) in enumerate(judged):
@@ -153,7 +164,7 @@ class RlObjective(Objective):
                 rollouts.append(Rollout.of(made, number, score, loss.mask_unfinished and not made.ended))
         reads_logprobs = not self._updates_once or loss.kl_target or (self.kl and not self.kl_in_loss)
         # With slow tools, the sampler's rounding depends on which rows were ready together.
-        if reads_logprobs and (loss.importance_cap or self.agent.has_turns):
+        if (reads_logprobs and (loss.importance_cap or self.agent.has_turns)) or (self.agent.remote and self.reference):
             with self.model.inference():
                 read_into(rollouts, "logprobs", partial(self.model, temperature=self.decoding.temperature))
         return rollouts
@@ -173,7 +184,7 @@ class RlObjective(Objective):
 
     def _drift(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
         if self._probe is None:
-            self._probe = probe_of(rollouts) or None
+            self._probe = probe_of(self.model, self.decoding.temperature, rollouts) or None
         elif self._probe and (step % STEPS_BETWEEN_DRIFTS == 0 or step == self.rewards.state.max_steps):
             return {"drift": drift(self.model, self.decoding.temperature, self._probe)}
         return {}

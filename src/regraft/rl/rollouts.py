@@ -57,15 +57,18 @@ def sequence_kls(reference: Policy, temperature: float, rollouts: list[Rollout])
     return [float((rollout.logprobs - rollout.reference).sum()) for rollout in rollouts]
 
 
-def probe_of(rollouts: Sequence[Rollout]) -> list[Any]:
-    """A few of the first rollouts with their log-probabilities, as JSON values. They stand in for a reference."""
-    chosen = rollouts[:: -(-len(rollouts) // PROBES) or 1]
-    return [(as_record(own.sequences[0]), own.logprobs[: len(own.sequences[0].reads)].tolist()) for own in chosen]
+def probe_of(policy: Policy, temperature: float, rollouts: Sequence[Rollout]) -> list[Any]:
+    """A few of the first samples with their log-probabilities, as JSON values. They stand in for a reference."""
+    sequences = [own.sequences[0] for own in rollouts[:: -(-len(rollouts) // PROBES) or 1]]
+    return [list(map(as_record, sequences)), _logprobs(policy, temperature, sequences).tolist()] if sequences else []
 
 
 def drift(policy: Policy, temperature: float, probe: list[Any]) -> float:
     """How far a token's log-probability has moved, on average."""
+    now = _logprobs(policy, temperature, [from_record(*record) for record in probe[0]])
+    return float((now - torch.tensor(probe[1])).abs().mean())
+
+
+def _logprobs(policy: Policy, temperature: float, sequences: list[Tokens]) -> Tensor:
     with policy.inference():
-        now = policy([from_record(*record) for record, _ in probe], temperature).cpu()
-    moves = [row[: len(first)] - torch.tensor(first) for row, (_, first) in zip(now, probe, strict=True)]
-    return float(torch.cat(moves).abs().mean())
+        return by_example(policy(sequences, temperature), [sequences])[0].cpu()

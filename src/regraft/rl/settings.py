@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from regraft.errors import SettingsError
 from regraft.policy.agent import AgentSettings
+from regraft.policy.remote import ServerSettings
 from regraft.policy.rewards import REQUIRED, WithRewards
 from regraft.policy.shapes import PromptDataSettings
 from regraft.policy.task import PolicyRecipe
@@ -13,7 +14,7 @@ from regraft.policy.tools import WithTools
 from regraft.tasks import LossSettings, TrainSettings
 
 
-class RolloutSettings(AgentSettings):
+class RolloutSettings(ServerSettings, AgentSettings):
     samples: PositiveInt | None = Field(None, description="Completions of each prompt. Default: 8, and 1 in PPO.")
     temperature: PositiveFloat = Field(1.0, description="In sampling and in training alike.")
     eval_samples: PositiveInt | None = Field(None, description="Of each held-out prompt. Adds `pass@1` and `pass@K`.")
@@ -42,7 +43,9 @@ class RlLoss(LossSettings):
         None, description="DAPO's soft penalty, which grows to 1 over so many of the last of `max_new_tokens`."
     )
     importance_cap: float | None = Field(
-        None, ge=1, description="Weigh the loss by the trainer's probability over the sampler's, up to this."
+        None,
+        ge=1,
+        description="Weigh the loss by trainer over sampler, up to this. Default: 2 with a server.",
     )
     importance_level: Literal["token", "sequence"] = Field("token", description="What has a weight of its own.")
     importance_mask: bool = Field(False, description="A weight over the cap becomes 0, and not the cap.")
@@ -68,7 +71,8 @@ class RlLoss(LossSettings):
     def resolve(self, data: Any, recipe: Any) -> Self:
         if not (recipe.rewards or recipe.environment):
             raise SettingsError(REQUIRED)
-        if not self.importance_cap and (self.importance_mask or self.importance_level != "token"):
+        cap = self.importance_cap or (2.0 if recipe.rollout.server else None)
+        if not cap and (self.importance_mask or self.importance_level != "token"):
             raise SettingsError("loss.importance_level and loss.importance_mask need loss.importance_cap.")
         if (self.overlong_buffer or 0) > recipe.rollout.max_new_tokens:
             raise SettingsError("loss.overlong_buffer is part of rollout.max_new_tokens, so it cannot be more.")
@@ -76,7 +80,7 @@ class RlLoss(LossSettings):
             raise SettingsError("rollout.eval_samples needs held-out data. Give it as data.eval.")
         if recipe.train.minibatches > recipe.train.batch_size * recipe.rollout.samples:
             raise SettingsError("train.minibatches is more than a step has samples.")
-        return self
+        return self.updated({"importance_cap": cap})
 
 
 class RlRecipe(WithTools, WithRewards, PolicyRecipe):

@@ -10,15 +10,15 @@ from regraft.policy.rewards import Rewards
 from regraft.policy.task import AgentTask
 from regraft.policy.trajectories import Trajectory
 from regraft.rl.objective import ARGUMENTS, RlObjective
-from regraft.rl.rollouts import Rollout, sequence_kls
+from regraft.rl.rollouts import Rollout, read_into, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.tasks import Evaluator, Stream
 
-SWEPT_WIDTH = 768  # Of the widest model that the rates were chosen on, in benchmarks/rates.py.
+SWEPT_WIDTH = 768  # Up to which the rates were chosen, in benchmarks/rates.py.
 
 
 class RlTask(AgentTask):
-    learning_rates = (2e-5, 5e-4)
+    learning_rates = (5e-5, 5e-4)
     make_objective: Callable[..., RlObjective]
 
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
@@ -34,8 +34,8 @@ class RlTask(AgentTask):
 
     @classmethod
     def usual_rate(cls, model: Policy, adapted: bool) -> float:
-        """A step of Adam changes a layer's output in proportion to its width."""
-        return float(f"{super().usual_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1):.2g}")
+        """A wider model takes a lower one: by the square, which at a width of 4,096 gives those that are customary."""
+        return float(f"{super().usual_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2:.2g}")
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
         prompts, function = self.prompts(data), self.user_loss(loss, *ARGUMENTS)
@@ -50,7 +50,11 @@ class RlTask(AgentTask):
         self.agent.check(data, self.recipe.data.unused)
 
         def kl(made: list[Trajectory]) -> list[float]:
-            return sequence_kls(self.reference, settings.temperature, list(map(Rollout.of, made)))
+            rollouts = list(map(Rollout.of, made))
+            if self.agent.remote:
+                with self.model.inference():
+                    read_into(rollouts, "logprobs", partial(self.model, temperature=settings.temperature))
+            return sequence_kls(self.reference, settings.temperature, rollouts)
 
         given = {"agent": self.agent, "rewards": self.rewards, "seed": seed, "samples": settings.eval_samples}
         return partial(evaluate_samples, data=data, **given, kl=kl if loss.kl else None)

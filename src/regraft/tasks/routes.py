@@ -8,6 +8,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from regraft.backbone.scorer import Scorer
+from regraft.errors import SettingsError
+
+
+class NotFound(SettingsError):
+    """Is answered with 404. Its first word is the field."""
 
 
 def as_list(given: Any) -> Any:
@@ -32,7 +37,7 @@ class Body(BaseModel):
 
     idle: ClassVar[Mapping[str, Any]] = {}  # Fields that we lack, with the values at which they change nothing.
 
-    model: str | None = None  # There is only one, whatever a client calls it.
+    model: str | None = None  # Unless adapters can be loaded there is only one, whatever a client calls it.
     user: str | None = None
 
     @model_validator(mode="before")
@@ -57,12 +62,15 @@ class Result(NamedTuple):
 
 
 class Routes:
-    routes: ClassVar[tuple[str, ...]]
+    routes: tuple[str, ...]
     body: ClassVar[type[Body]]
     field: ClassVar[str]  # The one that holds the inputs.
 
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
+
+    def names(self) -> list[str]:
+        return [self.name]
 
     def form(self, route: str) -> tuple[type[Body], str]:
         """Its `body` and `field`."""
@@ -110,7 +118,7 @@ class Endpoint(Routes, ABC):
 
 
 class Scores(Endpoint):
-    routes: ClassVar[tuple[str, ...]] = ("/score",)
+    routes: tuple[str, ...] = ("/score",)
     body: ClassVar[type[Body]] = ScoreBody
     field = "input"
     model: Scorer

@@ -147,7 +147,8 @@ class Task(ABC):
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})
         cls.inspect_model(model, data)
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
-        found = {"model": model.settings, "adapter": adapter, "train.max_tokens": model.engine.max_tokens}
+        found = {"model": model.settings, "adapter": adapter}
+        found |= {} if model.engine.budgets else {"train.max_tokens": model.engine.max_tokens}  # A GPU's comes later.
         found["train.learning_rate"] = cls.usual_rate(model, adapter.rank is not None) if rate is None else rate
         return Start(model, {"model": source}, found)
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,13 @@ class Loop:
         self.world.on_main(
             partial(self.run.check_room, sum(w.numel() for w in self.stepper.optimizer.parameters.values()))
         )
-        self._start(replaces, overwrite)
+        with ExitStack() as stack:
+            for stream in self.stepper.streams.values():
+                stack.callback(stream.objective.close)
+            self._start(replaces, overwrite)
+            return self._go_on()
+
+    def _go_on(self) -> dict[str, Any]:
         progress, failed = self.progress, True
         try:
             with self.stop.listening(), track("Step", self.plan.steps, progress.step) as advance:

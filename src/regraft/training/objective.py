@@ -38,6 +38,8 @@ class Objective(ABC):
     # Weights whose names begin so have a peak rate of their own, and are clipped on their own.
     learning_rates: Mapping[str, float] = MappingProxyType({})
 
+    looks_ahead = False  # Whether `prepare` is to be called.
+
     @abstractmethod
     def updates(self, batch: list[Any], step: int) -> list[Update]:
         """Every process is given the whole batch. Steps count from 1."""
@@ -45,6 +47,12 @@ class Objective(ABC):
     def preview(self, example: Any) -> list[Shown]:
         """An example as the model will see it, for a dry run."""
         return [("row", example, None)]
+
+    def prepare(self, batch: list[Any], step: int) -> None:
+        """Is given the next step's batch while the weights are still those of this one's start."""
+
+    def close(self) -> None:
+        """Is called when the run ends, however it does."""
 
     def note_progress(self, done: int, steps: int, epoch: float) -> None:
         """Is told before each step and each evaluation how many of the run's steps are done."""

@@ -36,7 +36,7 @@ OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REP
 MAY_DIFFER = re.compile(
     r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|(data|model)\.unused|"
     r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)|"
-    r"rollout\.(tool_timeout|tool_concurrency|patience)"
+    r"rollout\.(tool_timeout|tool_concurrency|patience|server(_timeout|_retries)?)"
 )
 MAY_DIFFER_IN_A_LIST = ("timeout", "retries", "concurrency")  # Of a reward.
 USERS_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function")  # It may be mended once it has failed.

@@ -26,6 +26,7 @@ from regraft.training.routers import router_losses
 from regraft.training.settings import TrainSettings
 from regraft.training.weights import embeddings_of, held_modules, parameter_groups, refuse_untrained
 from regraft.user_code import UserFunction, blaming, name_of
+from regraft.world import local_part
 
 T = TypeVar("T")
 SMALLEST_BUDGET = 16
@@ -56,6 +57,8 @@ class Stepper:
         rates = {prefix: rate for own in streams.values() for prefix, rate in own.objective.learning_rates.items()}
         groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
         self.optimizer = Optimizer(groups, settings, self.world, embeddings_of(self.modules))
+        for engine in self.engines:  # Now that every model is there. Gradients and moments are still to come.
+            engine.size_budgets(12 * sum(local_part(weight).numel() for weight in self.optimizer.parameters.values()))
 
     def step(self, step: int) -> Step:
         started = time.perf_counter()
@@ -75,6 +78,9 @@ class Stepper:
         state, updates, outcomes, failure = objective.state(), [], [], None
         try:
             updates = self.within_memory(partial(guarded, lambda: objective.updates([data[i] for i in places], step)))
+            if objective.looks_ahead and step < self.mixture.steps:
+                following, places = self.mixture.batch(step + 1)
+                self.streams[following].objective.prepare([self.streams[following].data[i] for i in places], step + 1)
             for router_loss in self._router_losses:
                 updates = list(map(router_loss.added_to, updates))
             for update in updates if name in self._inspected else map(partial(self._inspecting, name), updates):
@@ -145,7 +151,7 @@ class Stepper:
 
     def _halve_budgets(self) -> None:
         for engine in self.engines:
-            engine.budget_is_ours = False
+            engine.budget_is_ours, engine.budgets = False, None
         if max((engine.max_tokens // 2 for engine in self.engines), default=0) < SMALLEST_BUDGET:
             raise RunError(
                 "Out of device memory, even with one example at a time. "

@@ -17,7 +17,7 @@ from regraft.app.serve.batcher import Batcher, QueueFull
 from regraft.app.serve.scheduler import Scheduler, Ticket
 from regraft.app.serve.settings import ServeSettings
 from regraft.errors import DataError, RegraftError, SettingsError, summarize
-from regraft.tasks.routes import Body, Endpoint, Generating, Routes
+from regraft.tasks.routes import Body, Endpoint, Generating, NotFound, Routes
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
 
@@ -50,7 +50,9 @@ def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAP
         authorize(request)
         return {
             "object": "list",
-            "data": [{"id": endpoint.name, "object": "model", "created": started, "owned_by": "regraft"}],
+            "data": [
+                {"id": own, "object": "model", "created": started, "owned_by": "regraft"} for own in endpoint.names()
+            ],
         }
 
     async def respond(request: Request) -> Response:
@@ -65,7 +67,9 @@ def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAP
         except QueueFull:
             raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.") from None
         except SettingsError as error:
-            raise Refusal(400, str(error), str(error).partition(" ")[0]) from None
+            raise Refusal(
+                404 if isinstance(error, NotFound) else 400, str(error), str(error).partition(" ")[0]
+            ) from None
         except DataError as error:
             raise Refusal(400, f"{field}: {error}", field) from None
         except RegraftError as error:

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from regraft.app.loading import Request
 from regraft.app.serve.app import make_app
 from regraft.app.serve.settings import serve_options
-from regraft.errors import RunError, require_extra
+from regraft.errors import RunError, SettingsError, require_extra
+from regraft.policy.servers import KEY_VARIABLE
 from regraft.progress import is_verbose, log
 from regraft.signals import handling_stops
-
-KEY_VARIABLE = "REGRAFT_API_KEY"
 
 
 def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
     request = Request(name, {}, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
+    if limits.adapters and request.kind.model_type.kind != "policy":
+        raise SettingsError("serve.adapters is for policies.")
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not (key or ipaddress.ip_address(address).is_loopback):

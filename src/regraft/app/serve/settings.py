@@ -8,6 +8,7 @@ from regraft.tasks import Kind, LoadOptions
 
 class ServeSettings(Settings):
     name: str | None = Field(None, description="What the model is called in answers. Default: MODEL.")
+    adapters: str | None = Field(None, description="A policy's clients may load adapters from within this folder.")
     max_body_bytes: PositiveInt = Field(8 << 20, description="A larger request gets 413.")
     max_inputs: PositiveInt = Field(2048, description="A request with more gets 413. No batch has more.")
     max_queue: PositiveInt = Field(256, description="With so many requests waiting, the next gets 429.")

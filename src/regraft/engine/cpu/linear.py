@@ -1,8 +1,6 @@
 """Faster ways to apply linear layers on the CPU when no gradient is wanted."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,82 +33,18 @@ def _prepack(weight: Tensor, rows: int) -> Tensor:
     return packed
 
 
-def plain_weight(layer: Any) -> Tensor | None:
+def plain_weight(layer: Any, in_any_type: bool = False) -> Tensor | None:
     """[outputs, inputs], if this is an ordinary layer in fp32 that nothing else has taken over."""
     if type(layer) not in (nn.Linear, Conv1D, QuickLinear, QuickConv1D) or "forward" in vars(layer):
         return None
-    if type(layer.weight) is not nn.Parameter or layer.weight.dtype != torch.float32:
+    if type(layer.weight) is not nn.Parameter or not (in_any_type or layer.weight.dtype == torch.float32):
         return None
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-@contextmanager
-def prepacked(network: nn.Module, rows: int, trial: Callable[[], Any]) -> Iterator[None]:
-    """For decoding, where laying a weight out for the product costs more than the product with so few `rows`.
-
-    The copies last only as long as this, so none can be stale, and LoRA can be folded into them.
-    `trial` runs the network once, to show which layers take the same input.
-    """
-    layers = _packable(network)
-    try:
-        for group in _by_input(layers, trial):
-            product = _Product(group, rows)
-            for place, layer in enumerate(group):
-                layer.forward = partial(product.part, place)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
-
-
-class _Product:
-    """Layers that take the same input, as those of query, key and value do, in one call."""
-
-    def __init__(self, layers: list[Any], rows: int) -> None:
-        weights, biases = list(map(_whole_weight, layers)), [_base(layer).bias for layer in layers]
-        self._sizes = [len(weight) for weight in weights]
-        joined = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
-        self._weight = _prepack(joined, rows)
-        self._bias = None if biases[0] is None else torch.cat(biases)
-        self._inputs: Tensor | None = None
-        self._unread: dict[int, Tensor] = {}
-
-    def part(self, place: int, inputs: Tensor) -> Tensor:
-        if inputs is not self._inputs or place not in self._unread:
-            whole = onednn_linear(inputs, self._weight, self._bias)
-            parts = [part.contiguous() for part in whole.split_with_sizes(self._sizes, -1)]
-            self._inputs, self._unread = inputs, dict(enumerate(parts))
-        return self._unread.pop(place)
-
-
-def _packable(module: nn.Module) -> list[Any]:
-    """Ordinary layers, alone or under plain LoRA. What is inside any other adapter is left to it."""
-    if _base(module) is not module:
-        return [module] if getattr(module, "is_plain", False) and plain_weight(_base(module)) is not None else []
-    if plain_weight(module) is not None:
-        return [module]
-    return list(dict.fromkeys(layer for child in module.children() for layer in _packable(child)))
-
-
-def _by_input(layers: list[Any], trial: Callable[[], Any]) -> list[list[Any]]:
-    given: dict[nn.Module, Tensor] = {}  # Held, so that no two can have one id.
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda own, inputs: given.update({own: inputs[0]})))
-        trial()
-    groups: dict[tuple[int, bool], list[Any]] = defaultdict(list)
-    for layer in layers:
-        groups[id(given.get(layer, layer)), _base(layer).bias is None].append(layer)
-    return list(groups.values())
-
-
-def _base(layer: Any) -> Any:
-    return getattr(layer, "base_layer", layer)
-
-
-def _whole_weight(layer: Any) -> Tensor:
-    weight = plain_weight(_base(layer))
-    return torch.as_tensor(weight if _base(layer) is layer else layer.merged_weight(weight))
+def for_few_rows(rows: int, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = _prepack(weight, rows)
+    return lambda inputs: onednn_linear(inputs, packed, bias)
 
 
 @torch.no_grad()

@@ -51,7 +51,9 @@ def run_on_ray(job: Job, workers: int) -> Any:
                 outcomes.put(error)
                 # Starting again would not mend an error that all have. If some do not, this fails and ends them.
                 if torch.distributed.is_initialized():
-                    torch.distributed.monitored_barrier(timeout=timedelta(seconds=30))
+                    # Of its own, since a GPU's group has no such barrier.
+                    group = torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=30))
+                    torch.distributed.monitored_barrier(group)
                 return
             if os.environ["RANK"] == "0":
                 outcomes.put(outcome)
