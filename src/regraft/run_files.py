@@ -11,6 +11,7 @@ RECIPE, LOGS = "recipe.yaml", ("metrics.jsonl", "samples.jsonl")
 RESAMPLED = "resampled.safetensors"  # The bootstrap of the evaluation at step 0.
 STATE = "training"  # In a checkpoint, what resuming needs besides the model.
 PROGRESS, TENSORS = f"{STATE}/progress.json", f"{STATE}/state.safetensors"
+SHARDS = f"{STATE}/shards"  # A sharded run has this folder in place of that file.
 BASE = re.compile("base-([0-9a-f]{32})")  # The folder of a model that was given as a Python object.
 
 

@@ -6,6 +6,7 @@ the results, so tasks and commands know nothing of processes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from regraft.errors import RegraftError
 
 T = TypeVar("T")
 OutOfMemory = torch.OutOfMemoryError
+NUMBERS_IN_A_BUCKET = 1 << 23
 
 
 class GaveUp(NamedTuple):
@@ -117,24 +119,24 @@ class World:
         for axis, count in (("data", self.dp_size), ("tensor", self.tp_size)):
             parts = [local_part(w.grad) for w in used if count > 1 and axis not in split_along(w)]
             group = self.mesh.get_group(axis)
-            for reduction in [distributed.all_reduce(part.div_(count), group=group, async_op=True) for part in parts]:
-                reduction.wait()
+            ends = accumulate(part.numel() for part in parts)
+            for _, pairs in groupby(zip(parts, ends, strict=True), lambda pair: pair[1] // NUMBERS_IN_A_BUCKET):
+                bucket = [part for part, _ in pairs]
+                # The first may be large by itself. The others go together, since each call costs a round of messages.
+                for own in filter(None, (bucket[:1], bucket[1:])):
+                    flat = own[0] if len(own) == 1 else torch.cat([part.flatten() for part in own])
+                    distributed.all_reduce(flat.div_(count), group=group)
+                    for part, values in zip(own, flat.split([p.numel() for p in own]), strict=True) if own[1:] else ():
+                        part.copy_(values.view_as(part))
 
     def copies(self, weight: Tensor) -> int:
         """How many processes hold each of this weight's numbers."""
         split = split_along(weight)
         return (1 if "data" in split else self.dp_size) * (1 if "tensor" in split else self.tp_size)
 
-    def full_tensor(self, weight: Tensor, part: Tensor | None = None) -> Tensor:
-        """A weight, or the `part` that is split as it is, joined on the first process's CPU. All must call this."""
-        own = local_part(weight.detach()) if part is None else part
-        if not is_split(weight):
-            return own
-        like: Any = weight
-        split = type(like.detach()).from_local(
-            own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
-        joined: Tensor = split.full_tensor()
+    def full_tensor(self, weight: Any) -> Tensor:
+        """A split weight, joined on the first process's CPU. All must call this."""
+        joined: Tensor = weight.detach().full_tensor()
         return joined.cpu() if self.is_main else torch.empty(0)
 
 
@@ -147,12 +149,22 @@ def local_part(weight: Any) -> Tensor:
 
 
 def part_like(weight: Any, whole: Tensor) -> Tensor:
-    """This process's part of `whole`, which has the shape of `weight`, on its device."""
+    """This process's part of `whole`, which has the shape of `weight`, on its device. It may be split already."""
+    if is_split(whole):
+        return local_part(whole)
     if is_split(weight):
         from torch.distributed.tensor import distribute_tensor
 
         whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
     return whole.to(weight.device, copy=True)
+
+
+def split_like(weight: Any, part: Tensor) -> Tensor:
+    """This process's `part` of a tensor that is split as `weight` is, as one that knows of the whole."""
+    if not is_split(weight):
+        return part
+    layout = weight.device_mesh, weight.placements
+    return torch.as_tensor(type(weight.detach()).from_local(part, *layout, shape=weight.shape, stride=weight.stride()))
 
 
 def split_along(weight: Any) -> set[str]:

@@ -1,7 +1,12 @@
 """The CUDA path, on a stand-in device that refuses what CUDA refuses. No real kernel runs here."""
 
+import inspect
 import json
 import logging
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +24,7 @@ from regraft.policy.model import Decoding
 import tiny
 from gradients import assert_same_gradients, gradients_of
 from pretend_cuda import Graph, pretend_cuda
-from recipes import TASKS, recipe
+from recipes import TASKS, assignments, recipe
 from runs import assert_same_curve, close, curve, nudge
 
 LM = {"auto": AutoModelForCausalLM}
@@ -206,3 +211,29 @@ def test_budgets_follow_the_free_memory(backbone):
             model.generate([f"{i} cats" for i in range(64)], max_new_tokens=8)
         passes.append(0)
     assert passes.index(0) == 8 < len(passes) / 3
+
+
+@pytest.mark.parametrize(
+    ("task", "layout"),
+    [
+        ("grpo", ["parallel.strategy=fsdp"]),
+        pytest.param("embed", [], marks=pytest.mark.thorough),
+        pytest.param("dpo", ["parallel.tensor=2"], marks=pytest.mark.thorough),
+    ],
+)
+def test_several_processes_follow_the_cpus_curve_there(backbone, task, layout):
+    settings = recipe(task, backbone) | {"train.max_steps": 2, "train.precision": "fp32"}
+    regraft.train(output="cpu", **settings)
+    words = [sys.executable, inspect.getfile(Graph), "train", *assignments(settings | {"device": "cuda"}), *layout]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    places = [os.environ | meeting | {"WORLD_SIZE": "2", "RANK": rank} for rank in "01"]
+    workers = [subprocess.Popen([*words, "output=cuda"], env=own, stderr=subprocess.PIPE, text=True) for own in places]
+    try:
+        said = [worker.communicate(timeout=200)[1] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0], said[0][-2500:]
+    assert "on the packed path on 2 cuda" in said[0] and "slower" not in said[0]
+    assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("cuda", "cpu")))

@@ -1,6 +1,7 @@
 """Real processes, on gloo over loopback. However a run is laid out, it must be the run of one process."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import regraft
+from regraft.engine import sharding
 from regraft.errors import RunError, SettingsError
 
 import tiny
 from recipes import TASKS, recipe
-from runs import assert_same_curve, close
+from runs import assert_same_curve, close, curve
 
 LAYOUTS = {
     "two": {"workers": 2},
@@ -109,6 +111,38 @@ def test_a_checkpoint_does_not_depend_on_the_layout(backbone, task, layouts):
     assert_same_curve(tiny.read_metrics(Path("moved"))[0], tiny.read_metrics(Path("alone"))[0])
     found, expected = (load_file(f"{run}/model/model.safetensors") for run in ("moved", "alone"))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+def test_a_sharded_checkpoint_has_each_number_once_in_no_pickle_and_damage_is_seen(backbone, caplog):
+    caplog.set_level("INFO", "regraft")
+    settings = recipe("sft", backbone) | {"output": "run", "train.save_every": 2, "train.keep_checkpoints": 2}
+    expected = regraft.train(parallel=LAYOUTS["fsdp3"], **settings).state_dict()
+    files = sorted(Path("run/checkpoints/step-000004/training/shards").iterdir())
+    assert [path.suffix for path in files] == [".safetensors"] * 3
+    sizes = [sum(own.numel() for name, own in load_file(path).items() if "exp_avg/" in name) for path in files]
+    assert sum(sizes) == sum(own.numel() for own in expected.values())
+    assert min(sizes) > 0.3 * sum(own.numel() for name, own in expected.items() if ".layers." in name)
+    files[1].write_bytes(files[1].read_bytes()[:-4] + b"1234")
+    shutil.rmtree("run/model")
+    torch.testing.assert_close(regraft.train(**settings).state_dict(), expected, atol=2e-4, rtol=0)
+    assert "Passing over" in caplog.text and "after step 2" in caplog.text
+
+
+def test_with_fsdp_bf16_follows_one_process_and_sampling_may_fetch_for_each_token(backbone):
+    settings = recipe("sft", backbone, "gpt2") | {"train.precision": "bf16", "train.max_steps": 2}
+    for output, layout in (("alone", {}), ("fsdp", LAYOUTS["fsdp"])):
+        regraft.train(output=output, parallel=layout, **settings)
+    found, expected = (curve(tiny.read_metrics(Path(run))[0]) for run in ("fsdp", "alone"))
+    assert found == pytest.approx(expected, rel=2**-7)
+
+    def crowding(record):
+        """Runs in the first worker, which then finds no room for the gathered layers."""
+        sharding.free_memory = lambda device: 0
+
+    settings = recipe("grpo", backbone) | {"train.max_steps": 2, "overwrite": True}
+    regraft.train(output="alone", **settings)
+    regraft.train(output="fsdp", parallel=LAYOUTS["fsdp"], callbacks=[crowding], **settings)
+    assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("fsdp", "alone")))
 
 
 def test_no_prefix_is_computed_twice_and_python_objects_reach_the_workers(backbone):

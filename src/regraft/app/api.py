@@ -32,12 +32,12 @@ def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run:
     """Start, resume or extend a run, and return the model that it kept. `settings` override the recipe file.
 
     `model` may be a loaded model or a transformers model, which is copied and not changed.
-    A dry run checks everything, writes nothing, and returns a text that shows the first example.
+    A dry run checks everything, writes nothing, and returns a text with a plan of the memory and the first example.
     """
     settings, model, tokenizer = without_objects(settings)
     with starting_from(training.make_recipe(recipe, settings), model, tokenizer, dry_run) as resolved:
         if dry_run:
-            return check(resolved, overwrite)
+            return "\n".join(check(resolved, overwrite))
         with tuned_for_training():
             training.train(resolved, overwrite)
     carried = resolved.model.model_dump(include={"precision", "trust_remote_code"})

@@ -47,8 +47,10 @@ def train(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check it all and show one example. Write nothing.")
+        bool, typer.Option("--dry-run", help="Plan the memory, check it all and show one example. Write nothing.")
     ] = False,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, help="In a dry run, plan for GPUs of so many GB.")] = None,
+    download: Annotated[bool, typer.Option("--download", help="In a dry run, fetch weights of over 2 GB too.")] = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
     from regraft.app import train as command
@@ -61,8 +63,11 @@ def train(
     if dry_run:
         from regraft.app.dry_run import dry_run as check
 
-        _print(check(resolved, overwrite))
+        for text in check(resolved, overwrite, gpu_memory, download):
+            _print(text)
         return
+    if gpu_memory or download:
+        raise SettingsError("--gpu-memory and --download are for --dry-run.")
     try:
         _print(command.train(resolved, overwrite))
     except Interrupted as stop:

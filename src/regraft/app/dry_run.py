@@ -1,11 +1,16 @@
-"""`train --dry-run`: every check of a run, and its first example as the model will see it. Nothing is written."""
+"""`train --dry-run`: the plan of a run's memory, every check, and its first example. Nothing is written."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
+from regraft.app.memory_plan import describe_plan, download_size, this_device
+from regraft.app.registry import find_task
 from regraft.app.train import prepare
 from regraft.backbone.model import without_notices_of_cuts
+from regraft.backbone.opening import locate
+from regraft.errors import ModelError
 from regraft.progress import printable
 from regraft.tasks.recipe import Recipe
 from regraft.tokens import Tokens
@@ -14,11 +19,38 @@ from regraft.training.run import Run
 from regraft.world import World
 
 OPEN, CLOSE = "⟦", "⟧"
+LARGE_DOWNLOAD = 2e9
 
 
-def dry_run(recipe: Recipe, overwrite: bool) -> str:
+def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, download: bool = False) -> Iterator[str]:
+    """In pieces, so that the plan is there to read while the weights load."""
     Run(str(recipe.output)).check_ownership()
-    return printable(launch(lambda world: "\n".join(_lines(recipe, overwrite, world)), recipe.parallel, recipe.device))
+    task, reason = find_task(recipe.task), None
+    try:
+        if task.model_type.kind == "tabular":
+            raise ModelError("A table's columns decide which backbones it has.")
+        yield "\n".join(describe_plan(recipe, this_device(recipe.device, gpu_memory)))
+        reason = _reason_to_stop(recipe, gpu_memory, download)
+    except ModelError as error:  # If that is the model's fault, loading it says so.
+        if gpu_memory:
+            raise ModelError(f"There is no plan of this run's memory. {error}") from None
+    if reason:
+        rows = sum(len(own.data) for own in task.read_data(recipe).train.values())
+        yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
+    else:
+        work = partial(_lines, recipe, overwrite)
+        yield printable(launch(lambda world: "\n".join(work(world)), recipe.parallel, recipe.device))
+
+
+def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) -> str | None:
+    source = locate(recipe.model.name, recipe.model.revision).lineage[-1]
+    if not (source.revision or source.has_weights):
+        return f"{source.name} has no weights"
+    if gpu_memory:
+        return "the plan is for another machine"
+    if not download and (size := download_size(recipe)) > LARGE_DOWNLOAD:
+        return f"about {size / 1e9:.0f} GB of weights would be fetched, which --download allows"
+    return None
 
 
 def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:

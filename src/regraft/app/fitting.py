@@ -59,7 +59,7 @@ def fit(
         seed_all(settings.seed)
         loop = _loop(model, streams, judges, list(_by_name(callbacks or {}).values()), settings, adapter, prints, run)
         result = train_in(run, lambda world: loop, new_command(overwrite), model.world)
-        loop.stepper.restore(run.checkpoints.tensors(result["kept_step"]))
+        loop.restore(result["kept_step"])
         loop.stepper.set_mode(training=False)
     finally:
         for weight in trainable:

@@ -40,6 +40,10 @@ def fetch(name: str, path: str, revision: str | None) -> Path | None:
     return None
 
 
+def is_cached(name: str, path: str, revision: str) -> bool:
+    return isinstance(try_to_load_from_cache(name, path, revision=revision), str)
+
+
 def explain(error: BaseException, revision: str | None) -> str:
     status, causes = _status(error), list(_causes(error))
     if any(isinstance(own, errors.GatedRepoError) for own in causes):

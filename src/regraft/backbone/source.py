@@ -21,6 +21,7 @@ from regraft.files import read_json, read_versioned
 from regraft.progress import log
 
 PEFT_PREFIX = "base_model.model."
+WEIGHT_FILES = [own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ class Source:
                 self.not_cached.append(path)
         return self._fetched[path]
 
+    @property
+    def has_weights(self) -> bool:
+        """On this machine. Nothing is fetched."""
+        if self.revision:
+            return any(hub.is_cached(self.name, name, self.revision) for name in WEIGHT_FILES)
+        return any(map(self.file, WEIGHT_FILES))
+
     def fetch_weights(self) -> None:
         """Before transformers looks for them, since it takes some failures for an absence."""
         self.file("generation_config.json")
@@ -92,8 +100,7 @@ class Source:
         return found
 
     def _weight_files(self) -> list[Path]:
-        names = (own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json"))
-        found = next(filter(self.file, names), "")
+        found = next(filter(self.file, WEIGHT_FILES), "")
         shards = {*self.json(found).get("weight_map", {}).values()} if found.endswith(".json") else {found} - {""}
         with ThreadPoolExecutor(8) as pool:
             return list(filter(None, pool.map(self.file, sorted(shards))))

@@ -4,7 +4,10 @@ What lies outside the layers (embeddings, heads) and all adapters stay whole in 
 from the trunk's forward, a varying number of times, which sharded weights do not allow.
 """
 
+import mmap
+import os
 import re
+import tempfile
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -128,14 +131,30 @@ def split_adapters(trunk: Any, world: World) -> None:
 
 
 def join_split(model: nn.Module, world: World, frozen_too: bool) -> Weights:
-    """The trained weights that are split, whole on the first process. All processes must call this."""
-    owned = (
-        (module, name, weight) for module in model.modules() for name, weight in module.named_parameters(recurse=False)
-    )
+    """The trained weights that are split, whole on the first process. All processes must call this.
+
+    They go through a temporary file, one at a time, and are mapped from there. So they never all take memory.
+    """
+    owned = {
+        (module, name): weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if is_split(weight) and (weight.requires_grad or frozen_too)
+    }
+    if not owned:
+        return {}
+    with tempfile.TemporaryFile() as file:
+        starts = []
+        for weight in owned.values():
+            starts.append(file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR))
+            file.write(world.full_tensor(weight).contiguous().flatten().view(torch.uint8).numpy().data)
+        if not world.is_main:
+            return {}
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     return {
-        (module, name): world.full_tensor(w)
-        for module, name, w in owned
-        if is_split(w) and (w.requires_grad or frozen_too)
+        key: torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=start).view(weight.shape)
+        for (key, weight), start in zip(owned.items(), starts, strict=True)
     }
 
 

@@ -18,7 +18,7 @@ from regraft.policy.model import Policy, PolicySettings
 from regraft.policy.remote import RemoteSampler, ServerSettings
 from regraft.policy.shapes import Exchange, policy_shapes
 from regraft.progress import log
-from regraft.tasks import Lazy, Recipe, RunData, Task
+from regraft.tasks import Companion, Lazy, Recipe, RunData, Task
 
 
 class PolicyRecipe(Recipe):
@@ -45,6 +45,11 @@ class PolicyTask(Task):
         chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
         if chats and model.settings.train_chat_tokens and model.backbone.adapted is None:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        compares = getattr(recipe.loss, "has_reference", hasattr(recipe.loss, "reference"))
+        return {"reference": Companion(recipe.loss.reference, writes=True)} if compares else super().companions(recipe)
 
     @cached_property
     def reference(self) -> Policy:

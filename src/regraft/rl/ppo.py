@@ -27,7 +27,9 @@ from regraft.rl.rollouts import Rollout, at_sampled, read_into
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.rl.task import RlTask
 from regraft.settings import Settings
-from regraft.tasks import NO_DROPOUT, RunData, Start
+from regraft.tasks import NO_DROPOUT, Companion, RunData, Start
+
+KL = 0.05
 
 
 class PpoLoss(RlLoss):
@@ -40,7 +42,7 @@ class PpoLoss(RlLoss):
             locate(recipe.critic.name)
         elif recipe.critic.tokenizer:
             raise SettingsError("critic.tokenizer has no effect without critic.name.")
-        return super().resolve(data, recipe).with_defaults(0.05, "k1")
+        return super().resolve(data, recipe).with_defaults(KL, "k1")
 
 
 class CriticSettings(Settings):
@@ -110,6 +112,11 @@ class PpoTask(RlTask):
         super().__init__(model, recipe)
         self.critic = Critic(model, self._open_scorer(recipe.critic.name) if recipe.critic.name else None)
         self.make_objective = partial(PpoObjective, self.critic, recipe.critic)
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        resolved = recipe.updated({"loss": recipe.loss.with_defaults(KL, "k1")})
+        return super().companions(resolved) | {"critic": Companion(recipe.critic.name, is_trained=True)}
 
     @classmethod
     def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> Start:

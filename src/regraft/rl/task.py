@@ -12,7 +12,7 @@ from regraft.policy.trajectories import Trajectory
 from regraft.rl.objective import ARGUMENTS, RlObjective
 from regraft.rl.rollouts import Rollout, read_into, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
-from regraft.tasks import Evaluator, Stream
+from regraft.tasks import Companion, Evaluator, Stream
 
 SWEPT_WIDTH = 768  # Up to which the rates were chosen, in benchmarks/rates.py.
 
@@ -31,6 +31,11 @@ class RlTask(AgentTask):
     @classmethod
     def main_metric(cls, data: Examples) -> str:
         return "reward"
+
+    @classmethod
+    def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:
+        found = {f"reward {number}": Companion(own.model) for number, own in enumerate(recipe.rewards, 1) if own.model}
+        return found | ({"reference": Companion(None, writes=True)} if recipe.loss.kl else {})
 
     @classmethod
     def usual_rate(cls, model: Policy, adapted: bool) -> float:

@@ -5,6 +5,6 @@ from regraft.evaluation.result import Evaluator
 from regraft.tasks.kind import DataOptions, Kind, LoadOptions, Predictor
 from regraft.tasks.loss import LossSettings, UserLoss
 from regraft.tasks.recipe import Recipe
-from regraft.tasks.task import NO_DROPOUT, Found, RunData, Start, Task, TrainingSet
+from regraft.tasks.task import NO_DROPOUT, Companion, Found, RunData, Start, Task, TrainingSet
 from regraft.training.objective import Lazy, Objective, Shown, Stream, Update, summed
 from regraft.training.settings import TrainSettings

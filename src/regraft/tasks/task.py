@@ -37,6 +37,14 @@ class RunData(NamedTuple):
     found: Found
 
 
+class Companion(NamedTuple):
+    """Another model that a run holds."""
+
+    name: str | None  # None for a twin of the model that is trained.
+    is_trained: bool = False
+    writes: bool = False  # Whether it has a language model's output layer.
+
+
 class Start(NamedTuple):
     model: Model  # At step 0, ready for training.
     sources: dict[str, Source]  # The checkpoints that it is made from, by their settings.
@@ -132,6 +140,12 @@ class Task(ABC):
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
         """Is given the model once it is loaded, before any new adapter is attached."""
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        """By their roles, for the plan of the run's memory."""
+        teacher = getattr(recipe.loss, "teacher", None)
+        return {"teacher": Companion(teacher, writes=cls.model_type.kind == "policy")} if teacher else {}
 
     @classmethod
     def usual_rate(cls, model: Any, adapted: bool) -> float:

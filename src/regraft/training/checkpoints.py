@@ -1,7 +1,9 @@
 """Checkpoints: each a saved model with, in `training/`, what resuming needs. All safetensors and JSON."""
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from regraft.evaluation.result import Metrics
 from regraft.files import (
     drafting,
     file_hash,
+    files_in,
     free_name,
     read_json,
     read_versioned,
@@ -23,9 +26,12 @@ from regraft.files import (
     write_json,
 )
 from regraft.progress import log
-from regraft.run_files import PROGRESS, STATE, TENSORS, checkpoint_path, checkpoint_steps
+from regraft.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_path, checkpoint_steps
+from regraft.training.shards import Blank, load_shards, save_shards
+from regraft.world import World, local_part
 
-FORMAT = 2
+FORMAT = 3
+STATE_FILE = re.compile(rf"{PROGRESS}|{TENSORS}|{SHARDS}/shard-\d+-model-\d+-of-\d+\.safetensors")
 
 
 @dataclass
@@ -60,19 +66,37 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return checkpoint_steps(self.folder)
 
-    def save(self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None]) -> None:
-        if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
+    def save(
+        self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None], world: World
+    ) -> None:
+        """Every process must call this."""
+        if not all(world.all_gather(all(local_part(own).isfinite().all() for own in tensors.values()))):
             raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
-        try:
-            if os.path.lexists(path := self.path(progress.step)):  # It was passed over, and may have been edited.
+        path, staging = self.path(progress.step), ExitStack()
+
+        def begin() -> Path:
+            if os.path.lexists(path):  # It was passed over, and may have been edited.
                 log.warning("%s is set aside as %s.", path, path.rename(free_name(path, "unused")).name)
-            with staged(path) as draft:
-                write_model(draft)
+            with ExitStack() as stack:
+                write_model(draft := stack.enter_context(staged(path)))
                 (draft / STATE).mkdir()
-                save_file(tensors, draft / TENSORS)
-                progress.digests = read_json(draft / MANIFEST)["digests"]
-                progress.digests |= {name: file_hash(draft / name) for name in (MANIFEST, TENSORS)}
+                staging.push(stack.pop_all())
+            return draft
+
+        def end() -> None:
+            with staging:
+                if not world.sharded:
+                    save_file(tensors, draft / TENSORS)
+                state = [MANIFEST, *(f"{STATE}/{name}" for name in files_in(draft / STATE))]
+                progress.digests = read_json(draft / MANIFEST)["digests"] | {n: file_hash(draft / n) for n in state}
                 self._write_progress(draft, progress)
+
+        try:
+            with staging:
+                draft = world.on_main(begin)
+                if world.sharded:
+                    save_shards(tensors, draft / SHARDS)
+                world.on_main(end)
         except RunError as error:
             earlier = next((step for step in self.steps() if step < progress.step), None)
             fallback = "starts the run again" if earlier is None else f"goes on from the checkpoint of step {earlier}"
@@ -102,8 +126,9 @@ class Checkpoints:
             raise RunError(f"No checkpoint in {self.folder} can be read. Start afresh with --overwrite.")
         return progress
 
-    def tensors(self, step: int) -> dict[str, torch.Tensor]:
-        return load_file(self.path(step) / TENSORS)
+    def tensors(self, step: int, blank: Blank) -> dict[str, torch.Tensor]:
+        shards = self.path(step) / SHARDS
+        return load_shards(shards, blank) if shards.is_dir() else load_file(self.path(step) / TENSORS)
 
     def not_ours(self, step: int) -> list[Path]:
         """The files that someone has put into a checkpoint, or changed there."""
@@ -111,7 +136,7 @@ class Checkpoints:
             added, changed = not_ours(self.path(step))
         except ModelError:
             added, changed = [], [MANIFEST]
-        return [self.path(step) / name for name in (*added, *changed) if name not in (PROGRESS, TENSORS)]
+        return [self.path(step) / name for name in (*added, *changed) if not STATE_FILE.fullmatch(name)]
 
     def prune(self, newest: int, keep: int | None) -> None:
         """Leave `keep` checkpoints, or all, up to step `newest`, and the best step that each of them knows."""

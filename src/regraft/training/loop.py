@@ -79,11 +79,15 @@ class Loop:
             if isinstance(sys.exception(), RegraftError) and failed and progress.step == 0 and self.world.is_main:
                 self.run.discard_if_empty()
 
+    def restore(self, step: int) -> None:
+        """The weights and the optimizer of that step's checkpoint."""
+        self.stepper.restore(self.run.checkpoints.tensors(step, self.stepper.optimizer.blank))
+
     def _start(self, replaces: bool, command: str | None) -> None:
         restored = None if replaces else self.world.on_main(self.run.checkpoints.newest_verified)
         if restored:
             log.info("Resuming %s after step %d.", self.run.folder, restored.step)
-            self.stepper.restore(self.run.checkpoints.tensors(restored.step))
+            self.restore(restored.step)
             for name, stream in self.stepper.streams.items():
                 stream.objective.restore(restored.objectives[name])
             self.world.on_main(partial(self.callbacks.restore, restored.callbacks))
@@ -184,11 +188,8 @@ class Loop:
         self.model.history = self.plan.card | {"step": progress.step, "metrics": metrics}
         tensors, write = self.stepper.tensors(), self.model.writer()
 
-        def save() -> None:
-            self.run.checkpoints.save(progress, tensors, lambda draft: write(draft, self.run.model.resolve()))
-            self._prune(usual=2)
-
-        self.world.on_main(save)
+        self.run.checkpoints.save(progress, tensors, lambda draft: write(draft, self.run.model.resolve()), self.world)
+        self.world.on_main(partial(self._prune, usual=2))
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         return None
 
@@ -206,7 +207,7 @@ class Loop:
             result |= {"before": progress.first, "after": after}
             if first := self.world.on_main(self.run.resampled):
                 if step not in self._findings:  # It was evaluated before the run was resumed.
-                    self.stepper.restore(self.run.checkpoints.tensors(step))
+                    self.restore(step)
                     self._find(step)
                 result["difference"] = self.world.on_main(
                     lambda: differences(all_resampled(self._findings[step]), first)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from regraft.errors import RunError, SettingsError, require_extra
 from regraft.training.objective import Update
 from regraft.training.settings import TrainSettings
-from regraft.world import World, local_part, part_like
+from regraft.world import World, is_split, local_part, part_like, split_like
 
 # fp16 gradients are scaled up so as not to vanish. The scale halves on overflow, and doubles after a calm.
 FIRST_SCALE, CALM_UPDATES = 1024.0, 1000
@@ -107,15 +107,23 @@ class Optimizer:
         return Outcome(finite, math.hypot(*norms))
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights and all state, whole and by name, so that they do not depend on how the run is laid out."""
+        """The weights and all state, by names and in shapes that do not depend on how the run is laid out."""
         tensors = {"scaling": torch.tensor([self.scale, self.calm])}
         for name, weight in self.parameters.items():
-            tensors[f"weight/{name}"] = self.world.full_tensor(weight)
+            tensors[f"weight/{name}"] = split_like(weight, self._parts[name].contiguous())
             for key, value in self._owners[name].state.get(self._parts[name], {}).items():
                 # bitsandbytes counts steps in an int, and its weights share their tables of levels.
-                own = self.world.full_tensor(weight, value) if key in MOMENTS else torch.as_tensor(value)
+                own = split_like(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
                 tensors[f"{key}/{name}"] = own.clone() if key.startswith("qmap") else own
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+        return {name: tensor if is_split(tensor) else tensor.contiguous() for name, tensor in tensors.items()}
+
+    def blank(self, entry: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """To read that one of `tensors` into: only this process's part, if it is split."""
+        key, _, name = entry.partition("/")
+        if key in ("weight", *MOMENTS) and name in self.parameters:
+            part = self._parts[name]
+            return split_like(self.parameters[name], part.new_empty(part.shape))
+        return torch.empty(shape, dtype=dtype)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.scale, self.calm = float(tensors["scaling"][0]), int(tensors["scaling"][1])
