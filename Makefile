@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-all lint docs
+.PHONY: install demo test test-all lint docs gpu-wheels gpu-check
 
 install: $(READY)
 
@@ -28,3 +28,13 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m regraft.app.reference > docs/settings.md
+
+# On a machine with a network, for one without: Python 3.12 on x86-64 Linux.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --platform manylinux2014_x86_64 \
+		--platform manylinux_2_28_x86_64 --constraint constraints.txt --requirement benchmarks/gpu/wheels.txt --dest .whl
+
+# With the machine's own torch, and no .venv.
+gpu-check:
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu .whl/*.whl)
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu $(PYTHON) benchmarks/gpu --output $(or $(OUT),.)/gpu-check.json $(ARGS)

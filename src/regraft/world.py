@@ -29,9 +29,10 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    tp_size: int = 1  # Tensor parallelism: how many neighbouring ranks split each layer's matrices.
+    tp_size: int = 1  # How many neighbouring ranks have the same rows, and split each layer's matrices or the rows.
     fsdp: bool = False
     mesh: Any = None  # A DeviceMesh of "data" by "tensor".
+    splits_rows: bool = False  # Sequence parallelism, in place of tensor parallelism.
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -48,6 +49,10 @@ class World:
     @property
     def dp_rank(self) -> int:
         return self.rank // self.tp_size
+
+    @property
+    def splits_matrices(self) -> bool:
+        return self.tp_size > 1 and not self.splits_rows
 
     @property
     def sharded(self) -> bool:

@@ -25,7 +25,7 @@ DATA = {
     "sst2": [{"text": row["review"], "label": int(row["liked"])} for row in tiny.table(16)],
     "reviews": [{"prompt": f"the {animal}"} for animal in tiny.ANIMALS],
     "calculator": load(f"{ROOT}/examples/calculator.py:problems")(4),
-    "corridor": [{"prompt": "left or right?", "coin": coin} for coin in (4, -4)],
+    "memory": [{"prompt": tiny.chat("say "), "words": tiny.ANIMALS[i : i + 4]} for i in range(2)],
     "gsm8k": [{"question": f"{i} and {i}", "answer": f"So #### {2 * i}"} for i in range(4)],
 }
 
@@ -54,7 +54,7 @@ def test_an_example_recipe_trains(backbone, path):
         own = {} if "function" in reward else {"model": judge}
         settings |= {"rewards": [reward | own], "train.max_steps": 2, "rollout.max_new_tokens": 4}
         settings |= {"critic.name": judge} if "critic.name" in recipe else {}
-    if recipe["task"] == "distill":
+    if "rollout.max_new_tokens" in recipe:
         settings |= {"train.max_steps": 2, "rollout.max_new_tokens": 4}
     Path("examples").symlink_to(ROOT / "examples")
     regraft.train(path, **settings)

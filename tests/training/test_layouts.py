@@ -22,6 +22,9 @@ LAYOUTS = {
     "fsdp": {"workers": 2, "strategy": "fsdp"},
     "fsdp3": {"workers": 3, "strategy": "fsdp"},
     "tensor": {"workers": 2, "tensor": 2},
+    "sequence": {"workers": 2, "sequence": 2},
+    "sequence4": {"workers": 4, "sequence": 4},
+    "sequence-fsdp": {"workers": 4, "sequence": 2, "strategy": "fsdp"},
     "both": {"workers": 4, "tensor": 2, "strategy": "fsdp"},
 }
 LORA = {"adapter.rank": 2}
@@ -83,6 +86,23 @@ def test_so_do_two_columns_on_one_sharded_backbone(backbone):
     rows = [{"review": r["review"], "title": r["animal"] + " of mine", "liked": r["liked"]} for r in tiny.table(17)]
     settings = {"data.train": rows, "data.eval": rows, "types.title": "text", "train.max_tokens": 60}
     assert_same_run(recipe("tabular", backbone) | settings, "fsdp")
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "layout"),
+    [
+        ("dpo", "gemma2", "sequence4"),  # With a window, a cap, shared prompts, and fewer heads of keys than processes.
+        pytest.param("embed", "llama", "sequence", marks=pytest.mark.thorough),
+        pytest.param("grpo", "gpt2", "sequence-fsdp", marks=pytest.mark.thorough),
+    ],
+)
+def test_so_does_a_row_that_is_split_between_processes(backbone, task, kind, layout):
+    settings = {"train.max_steps": 2, "train.max_tokens": 60, "train.recompute": task == "dpo"}
+    assert_same_run(recipe(task, backbone, kind) | settings, layout)
+
+
+def test_so_does_qlora_with_fsdp(backbone):
+    assert_same_run(recipe("sft", backbone) | LORA | {"model.quantize": "nf4", "train.max_steps": 2}, "fsdp")
 
 
 def test_so_do_the_padded_path_and_generate(backbone):
@@ -172,7 +192,9 @@ def test_eval_predict_and_mine_give_every_row_once(backbone, cli, layout):
         ("gpt2", {"parallel": LAYOUTS["tensor"]}, "no plan"),
         ("llama", {"parallel": {"workers": 3, "tensor": 3}}, "must divide"),
         ("llama", {"parallel": {"workers": 3, "tensor": 2}}, "multiple"),
-        ("llama", {"parallel": LAYOUTS["fsdp"], "model.quantize": "nf4", **LORA}, "Quantized"),
+        ("llama", {"parallel": LAYOUTS["fsdp"], "model.quantize": "int8", **LORA}, "Quantized"),
+        ("llama", {"parallel": {"workers": 3, "sequence": 3}}, "must divide"),
+        ("bloom", {"parallel": LAYOUTS["sequence"]}, "cannot split this model's rows"),
         ("llama", {"parallel": LAYOUTS["tensor"], "adapter.kind": "dora", **LORA}, "DoRA"),
     ],
 )

@@ -102,7 +102,7 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
     task, train, parallel = find_task(recipe.task), recipe.train, recipe.parallel
     is_half = (device.precision if train.precision == "auto" else train.precision) != "fp32"
     workers, number = parallel.workers or 1, 2 if is_half else 4
-    shards = workers if parallel.strategy == "fsdp" else parallel.tensor
+    shards: int = workers // parallel.sequence if parallel.strategy == "fsdp" else parallel.tensor
     is_policy, trust = task.model_type.kind == "policy", recipe.model.trust_remote_code
     own, source = (
         _sizes(recipe.model.name, recipe.model.revision, is_policy, trust),
@@ -120,7 +120,7 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
             return (sizes.total - sizes.others) / shards + sizes.others
         names = recipe.adapter.targets or [ALL_LINEAR]
         chosen = re.compile(".*" if ALL_LINEAR in names else rf"(.*\.)?({'|'.join(map(re.escape, names))})(\.weight)?")
-        return rank * sum(narrow for name, _, narrow in sizes.matrices if chosen.fullmatch(name))
+        return int(rank) * sum(narrow for name, _, narrow in sizes.matrices if chosen.fullmatch(name))
 
     learning = trained(own)
     parts = {"libraries": LIBRARIES[device.is_gpu], "weights": 4 * learning + (frozen(own, quantized) if rank else 0)}
@@ -149,11 +149,11 @@ def _for_tokens(
         budget, logits = default_max_tokens(depth * config.hidden_size), LOGITS_AT_ONCE
         cached = (train.max_tokens or budget) * CACHED_PER_TRAINED
     rows = math.ceil(
-        train.batch_size * (getattr(rollout, "samples", 1) or 1) * parallel.tensor / (parallel.workers or 1)
+        train.batch_size * (getattr(rollout, "samples", 1) or 1) * parallel.group / (parallel.workers or 1)
     )
     # One sequence is never split, and an example may be several.
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
-    activations = tokens * costs.trained / parallel.tensor
+    activations = tokens * costs.trained / parallel.group
     if find_task(recipe.task).model_type.kind == "policy":
         activations += LOGIT_BYTES * min(logits, tokens * config.vocab_size)
     layers, number = sizes.total - sizes.others, 2 if is_half else 4
@@ -182,8 +182,10 @@ def _room(recipe: Any, device: Device) -> float:
 
 def _is_possible(recipe: Any, change: dict[str, Any], device: Device) -> bool:
     changed = recipe.updated(change)
-    is_sharded = changed.parallel.strategy == "fsdp" or changed.parallel.tensor > 1
-    if is_sharded and (changed.train.optimizer != "adamw" or changed.model.quantize not in (None, "none")):
+    is_sharded = changed.parallel.strategy == "fsdp" or changed.parallel.group > 1
+    if is_sharded and (
+        changed.train.optimizer != "adamw" or (changed.model.quantize == "nf4" and changed.parallel.group > 1)
+    ):
         return False
     return "parallel.workers" not in change or (
         device.is_gpu and change["parallel.workers"] >= (recipe.parallel.workers or 1)

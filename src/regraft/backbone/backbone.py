@@ -120,7 +120,8 @@ class Backbone(nn.Module):
         self.ledger.settle(source, settings.unused, not placement.inspecting)
         keeps = frozen and not (placement.merged or stacked[continued:]) and quantized == (published or quantized)
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
-        self._load(spec, settings, dtype, mapped=world.sharded and not (stacked[continued:] or published), packed=keeps)
+        mapped = world.sharded and not (stacked[continued:] or published or quantized != "none")
+        self._load(spec, settings, dtype, mapped=mapped, packed=keeps)
         scoring = head_names(self.network) if adapters.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in scoring for weight in self.network.get_submodule(name).float().parameters()}
         self._fit_vocabulary(stacked)
@@ -197,10 +198,11 @@ class Backbone(nn.Module):
         for parameter in self.network.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
-        if recompute and not self.network.is_activation_checkpointing:
+        if recompute and not self.engine.trunk.recomputes:
             if not self.network.supports_gradient_checkpointing:
                 raise SettingsError(f"train.recompute: a {self.network.config.model_type} model cannot do that.")
-            self.network.activation_checkpointing_enable(recomputing(self.device))
+            enable = getattr(self.network, "activation_checkpointing_enable", None)  # transformers has renamed it.
+            (enable or self.network.gradient_checkpointing_enable)(recomputing(self.device))
         self.engine.prepare_for_training()
         return settings
 
@@ -287,7 +289,7 @@ class Backbone(nn.Module):
         if merge and quantized not in ("none", self._rounded_as):
             round_weights(layers, quantized, experts)
         elif not (merge or quantized == "none" or getattr(self.network, "is_quantized", False)):
-            quantize(self.network, layers, quantized, self.placement.device, experts)
+            quantize(self.network, layers, quantized, self.placement.device, experts, self.placement.world.fsdp)
         if adapter is None:
             return
         if merge:
@@ -333,10 +335,15 @@ class Backbone(nn.Module):
 
 
 def _check_sharding(world: World, config: Any, quantized: str, dora: bool) -> None:
-    if world.sharded and (quantized != "none" or dora):
-        reason = "DoRA takes the norm of whole weights" if dora else "Quantized weights cannot be split"
-        raise SettingsError(f"{reason}, so this runs only with parallel.strategy=ddp and parallel.tensor=1.")
-    if world.tp_size > 1:
+    if world.sharded and dora:
+        raise SettingsError(
+            "DoRA takes the norm of whole weights, so this runs only with parallel.strategy=ddp and parallel.tensor=1."
+        )
+    if world.sharded and quantized != "none" and (quantized != "nf4" or world.splits_matrices or published_as(config)):
+        raise SettingsError(
+            "Quantized weights can be split only by FSDP, in nf4, and from a base that is published unquantized."
+        )
+    if world.splits_matrices:
         sharding.check_plan(config, world.tp_size)
 
 

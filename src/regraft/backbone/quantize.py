@@ -60,10 +60,10 @@ def dequantize(network: Any, name: str, dtype: torch.dtype) -> None:
     network.requires_grad_(True)._weight_conversions = None  # Or saving would try to quantize again.
 
 
-def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, experts: bool) -> None:
+def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, experts: bool, for_fsdp: bool) -> None:
     """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole."""
     for name, layer in linear_layers(trunk):
-        trunk.set_submodule(name, _quantized(layer, kind, device))
+        trunk.set_submodule(name, _quantized(layer, kind, device, for_fsdp))
     for _, module, name in expert_weights(trunk) if experts else ():
         weight = getattr(module, name)
         module.quantized = nn.ModuleDict(
@@ -72,7 +72,8 @@ def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, ex
         # PEFT reads its shape from this, which takes no memory.
         setattr(module, name, nn.Parameter(weight.new_zeros((), device=device).expand(weight.shape), False))
         assemble_on_use(module)
-    setattr(network, "is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit", True)  # PEFT looks for this.
+    # PEFT looks for this. Its layer for four bits cannot take a sharded weight, and its plain one can.
+    setattr(network, "is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit", not for_fsdp)
 
 
 @torch.no_grad()
@@ -114,14 +115,16 @@ class QuantizedWeight(nn.Module):
         return torch.reshape(functional.dequantize_4bit(self.packed.data, self.quant_state), self.shape)
 
 
-def _quantized(layer: Any, kind: str, device: torch.device) -> Any:
+def _quantized(layer: Any, kind: str, device: torch.device, for_fsdp: bool = False) -> Any:
     layers = require_extra("bitsandbytes", "quantize").nn
     weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
     shape = weight.shape[1], weight.shape[0], False
     if kind == "nf4":
         # Without compressed statistics, which would come out differently on each kind of device.
-        made = layers.Linear4bit(*shape, weight.dtype, compress_statistics=False, quant_type="nf4", device="meta")
-        made.weight = layers.Params4bit(weight, False, compress_statistics=False, quant_type="nf4", module=made)
+        form = {"compress_statistics": False, "quant_type": "nf4"}
+        form |= {"quant_storage": weight.dtype} if for_fsdp else {}  # It gathers a layer's weights as one type.
+        made = layers.Linear4bit(*shape, weight.dtype, **form, device="meta")
+        made.weight = layers.Params4bit(weight, False, **form, module=made)
         made.support_avx512bf16_for_cpu = False  # It would repack the weights for a kernel that has no backward.
     else:
         # With a threshold, one token's outliers would change how its whole batch is computed.

@@ -147,11 +147,14 @@ def carrier(row: Any, tokens: int) -> Tensor:
     return mask
 
 
+def carried(mask: Tensor | None) -> Any:
+    return None if mask is None else getattr(mask.untyped_storage(), "packed_row", None)
+
+
 def packed_mask(
     *, mask_function: Callable[..., Tensor], attention_mask: Tensor | None = None, **details: Any
 ) -> PackedMask:
-    row = None if attention_mask is None else getattr(attention_mask.untyped_storage(), "packed_row", None)
-    if row is None:
+    if (row := carried(attention_mask)) is None:
         raise NotPackable("the model rebuilds its attention mask")
     return PackedMask(row, mask_function, details.get("local_size") is not None, details.get("use_vmap", False))
 

@@ -19,7 +19,8 @@ from regraft.engine.devices import default_max_tokens, free_memory, put
 from regraft.engine.layout import Indices, like_sized, micro_batches, partition
 from regraft.engine.passes import Pass, Trunk
 from regraft.engine.replays import replayed
-from regraft.errors import ModelError
+from regraft.engine.sequence_parallel import run_split
+from regraft.errors import ModelError, SettingsError
 from regraft.tokens import Tokens
 from regraft.world import World
 
@@ -69,6 +70,8 @@ class Engine:
         if bidirectional and self.decoder:
             self._open_attention()
         self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
+        if self.world.splits_rows:
+            self._refuse_unsplittable()
         self.width = probe.width(self.trunk)
         self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
         self.budget_is_ours = not max_tokens  # Neither the user's, nor lowered for want of memory.
@@ -183,7 +186,20 @@ class Engine:
 
     def _states(self, layers: Sequence[int] | None, call: Pass) -> Tensor:
         early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
-        return self.trunk.run_until(call, layers[0]) if layers and early else self.trunk.run(call, layers)
+        run = (
+            partial(self.trunk.run_until, layer=layers[0])
+            if layers and early
+            else partial(self.trunk.run, layers=layers)
+        )
+        return run_split(run, call, self.world) if self.world.splits_rows else run(call)
+
+    def _refuse_unsplittable(self) -> None:
+        heads, count = self.trunk.config.num_attention_heads if self.verdict.path == "packed" else 0, self.world.tp_size
+        if not heads or self.trunk.rotary_switches:
+            reason = "its rotary frequencies depend on a call's length" if heads else self.verdict.reason
+            raise SettingsError(f"parallel.sequence cannot split this model's rows: {reason}.")
+        if heads % count:
+            raise SettingsError(f"parallel.sequence={count} must divide the model's {heads} attention heads.")
 
     def _read(
         self,

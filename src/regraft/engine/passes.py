@@ -63,7 +63,7 @@ class Trunk:
 
     @property
     def recomputes(self) -> bool:
-        return bool(getattr(self.network, "is_activation_checkpointing", False))
+        return any(getattr(own, "gradient_checkpointing", False) is True for own in self.network.modules())
 
     @property
     def vocabulary(self) -> int:

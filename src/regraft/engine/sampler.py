@@ -176,9 +176,8 @@ class LocalSampler:
             own, slots = [prompts[i] for i in members], [slice(*starts[i : i + 2]) for i in members]
             prefill = Prefill(own, [pasts.get(prompt.ids) for prompt in own], batch.cache, slots)
             self._count(len(prefill.row.ids))
-            states = self._run(
-                *(put(own, self.trunk.device) for own in (prefill.row.ids, prefill.row.positions)), prefill
-            )
+            ids, positions = put(np.stack([prefill.row.ids, prefill.row.positions]), self.trunk.device)
+            states = self._run(ids, positions, prefill)
             lasts = put([path[-1] for path in prefill.row.paths], states.device)
             logits |= zip(members, self.head.logits(states[lasts]), strict=True)
         batch.logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
@@ -222,7 +221,8 @@ class LocalSampler:
                 batch.logits = [batch.graphs(ids, positions)]
                 self._can_capture = not batch.graphs.has_failed
             else:
-                batch.logits = [self._step(cache, *put([ids, positions], cache.device), max(cache.lengths))]
+                inputs = put([ids, positions], cache.device)
+                batch.logits = [self._step(cache, inputs[0], inputs[1], max(cache.lengths))]
 
     def _step(self, cache: Cache, ids: Tensor, positions: Tensor, width: int) -> Tensor:
         return self.head.logits(self._run(ids, positions, Decode(cache, positions, width)))

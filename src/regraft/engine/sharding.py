@@ -64,11 +64,11 @@ def shard(
     tune_for_sharding()
     stored = network.config.dtype
     _remake_buffers(network, stored, dtype)
-    styles = _styles(trunk) if world.tp_size > 1 else {}
+    styles = _styles(trunk) if world.splits_matrices else {}
 
     # Left to autocast, each layer's narrow copy would be kept for the backward pass, whole and in every process.
     narrowed = computed != dtype
-    policy = MixedPrecisionPolicy(*(computed, dtype) * narrowed, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(computed, dtype, cast_forward_inputs=False) if narrowed else MixedPrecisionPolicy()
 
     def place(module: nn.Module) -> None:
         for name, weight in module.named_parameters():
@@ -78,7 +78,7 @@ def shard(
 
     for layer in layers:
         place(layer)
-        whole = {weight for name, weight in layer.named_parameters() if "lora_" in name}
+        whole = {weight for name, weight in layer.named_parameters() if "lora_" in name or ".quantized." in name}
         for module in [module for module in layer.modules() if module in styles]:
             if styles[module] == SUMMED:
                 whole |= _sum_gradients(module, world)
@@ -124,7 +124,7 @@ def gathered(trunk: Any, world: World) -> Iterator[bool]:
 
 def split_adapters(trunk: Any, world: World) -> None:
     """Of LoRA's two matrices, the one that faces its layer's split side is split in the same way."""
-    for module, style in _styles(trunk).items() if world.tp_size > 1 else ():
+    for module, style in _styles(trunk).items() if world.splits_matrices else ():
         for matrix in getattr(module, "lora_B" if style.startswith("colwise") else "lora_A", {}).values():
             if not is_split(matrix.weight):
                 _split_linear(matrix, style, world)

@@ -147,9 +147,8 @@ class RemoteSampler:
     def _round(self, new: dict[int, Request], first: Sequence[Request], has_turns: bool) -> dict[int, dict[str, Any]]:
         """Start the `new` turns, and give those that have ended."""
         for row, request in new.items():
-            self._pending[row] = self._ahead.pop((request.prompt, request.seed), None) or self._start(
-                request, first[row]
-            )
+            key = request.prompt, request.seed
+            self._pending[row] = self._ahead.pop(key) if key in self._ahead else self._start(request, first[row])
         self._dispatcher.wait(self._pending.values(), SECONDS_IN_A_ROUND if has_turns else 1)
         return {
             row: self._pending.pop(row).result() for row in [row for row, own in self._pending.items() if own.done()]

@@ -31,8 +31,8 @@ def evaluate_embedder(model: Embedder, data: Examples | Collection, cache: bool 
     if isinstance(data, Examples):
         return _similarity(model, queries, data) if is_scored(data) else _among_rows(model, queries, documents, data)
     corpus = corpus_vectors(data.corpus, cached_documents(model, **cut) if cache else documents)
-    queries = model.embed([query.text for query in data.queries], "query", **cut)
-    hits = search(queries, corpus, DEPTH, None, model.comparison, model.device)
+    vectors = model.embed([query.text for query in data.queries], "query", **cut)
+    hits = search(vectors, corpus, DEPTH, None, model.comparison, model.device)
     return evaluate_searches(data, hits.places.tolist())
 
 

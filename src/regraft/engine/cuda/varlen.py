@@ -1,6 +1,7 @@
 """torch's variable-length attention kernel, which takes a packed row as it is."""
 
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,8 +38,15 @@ def attend(
     from torch.nn.attention.varlen import varlen_attn  # Here, so that a torch without it fails only the trial.
 
     parts = query.contiguous(), key.contiguous(), value.contiguous()
-    grouped = query.shape[1] != key.shape[1]
-    return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, enable_gqa=grouped))
+    # The kernel has always taken fewer heads of keys. Only torch 2.11 need not be told so.
+    grouped: dict[str, Any] = (
+        {"enable_gqa": query.shape[1] != key.shape[1]} if "enable_gqa" in _options(varlen_attn) else {}
+    )
+    return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, **grouped))
+
+
+def _options(function: Any) -> Mapping[str, Any]:
+    return function.__kwdefaults__ or {}
 
 
 def _try_varlen(device: torch.device, dtype: torch.dtype) -> bool:

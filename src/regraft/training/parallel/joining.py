@@ -37,11 +37,10 @@ def join(work: Work[T], settings: ParallelSettings, device_name: str, **meeting:
         torch.cuda.set_device(device)
     if ours:
         distributed.init_process_group(backend(device), timeout=PATIENCE, **meeting)
-    size, tensor = distributed.get_world_size(), settings.tensor
-    mesh = init_device_mesh(device.type, (size // tensor, tensor), mesh_dim_names=("data", "tensor"))
-    result = work(
-        World(device, distributed.get_rank(), size, tensor, settings.strategy == "fsdp" and size > tensor, mesh)
-    )
+    size, group = distributed.get_world_size(), settings.group
+    mesh = init_device_mesh(device.type, (size // group, group), mesh_dim_names=("data", "tensor"))
+    fsdp = settings.strategy == "fsdp" and size > group
+    result = work(World(device, distributed.get_rank(), size, group, fsdp, mesh, settings.sequence > 1))
     if ours:
         distributed.destroy_process_group()
     return result

@@ -20,11 +20,10 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
     workers = settings.workers or given
     if given > 1 and (workers != given or settings.launcher == "ray"):
         raise SettingsError(f"torchrun started {given} processes. Leave parallel.workers and parallel.launcher unset.")
-    if workers % settings.tensor:
-        raise SettingsError(
-            f"parallel.tensor={settings.tensor} needs a multiple of that many parallel.workers, not {workers}."
-        )
-    if settings.strategy == "fsdp" and workers == settings.tensor:
+    if workers % settings.group:
+        key = "parallel.tensor" if settings.tensor > 1 else "parallel.sequence"
+        raise SettingsError(f"{key}={settings.group} needs a multiple of that many parallel.workers, not {workers}.")
+    if settings.strategy == "fsdp" and workers == settings.group:
         log.warning("parallel.strategy=fsdp has no processes to shard over. Raise parallel.workers for that.")
     result: T
     if settings.launcher == "ray":

@@ -1,0 +1,15 @@
+# A game with state, of four turns. First make its rows: python examples/memory.py
+task: grpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+adapter:
+  rank: 16
+environment: examples/memory.py:Memory
+data:
+  train: memory/train.jsonl
+  eval: memory/dev.jsonl
+rollout:
+  max_new_tokens: 4
+train:
+  batch_size: 4
+  max_steps: 30
+output: runs/memory
