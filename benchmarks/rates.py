@@ -39,7 +39,8 @@ def run(rows: list[dict[str, str]], rule: str, steps: int, recipe: dict[str, obj
         regraft.train(output=folder, rewards=[reward], data={"train": rows}, rollout={"samples": 8}, **recipe)
         lines = read_rows(Path(folder, "metrics.jsonl"))
     ends = {name: (lines[0][name], fmean(line[name] for line in lines[-5:])) for name in ("reward", "entropy")}
-    return ", ".join(f"{name} {first:.2f} to {last:.2f}" for name, (first, last) in ends.items())
+    moves = ", ".join(f"{name} {first:.2f} to {last:.2f}" for name, (first, last) in ends.items())
+    return f"{moves}, drift {lines[-1]['drift']:.2f}"
 
 
 def main() -> None:
