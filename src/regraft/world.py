@@ -6,7 +6,6 @@ the results, so tasks and commands know nothing of processes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -124,15 +123,29 @@ class World:
         for axis, count in (("data", self.dp_size), ("tensor", self.tp_size)):
             parts = [local_part(w.grad) for w in used if count > 1 and axis not in split_along(w)]
             group = self.mesh.get_group(axis)
-            ends = accumulate(part.numel() for part in parts)
-            for _, pairs in groupby(zip(parts, ends, strict=True), lambda pair: pair[1] // NUMBERS_IN_A_BUCKET):
-                bucket = [part for part, _ in pairs]
-                # The first may be large by itself. The others go together, since each call costs a round of messages.
-                for own in filter(None, (bucket[:1], bucket[1:])):
-                    flat = own[0] if len(own) == 1 else torch.cat([part.flatten() for part in own])
-                    distributed.all_reduce(flat.div_(count), group=group)
-                    for part, values in zip(own, flat.split([p.numel() for p in own]), strict=True) if own[1:] else ():
-                        part.copy_(values.view_as(part))
+            for bucket in buckets_of(parts):
+                flat = torch.cat([part.flatten() for part in bucket]) if bucket[1:] else bucket[0]
+                distributed.all_reduce(flat.div_(count), group=group)
+                for part, own in (
+                    zip(bucket, flat.split([p.numel() for p in bucket]), strict=True) if bucket[1:] else ()
+                ):
+                    part.copy_(own.view_as(part))
+
+    def own_rows(self, weight: Tensor) -> Tensor:
+        """A weight that is whole in each process, seen as one whose rows are split. It is the same memory."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        rows = self.rows_by_rank(weight.detach())[self.dp_rank]
+        return DTensor.from_local(rows, self.mesh["data"], [Shard(0)], shape=weight.shape, stride=weight.stride())
+
+    def share_rows(self, weight: Tensor) -> None:
+        """Give every process what each has written to its `own_rows`."""
+        for rank, rows in enumerate(self.rows_by_rank(weight.detach())):
+            distributed.broadcast(rows, group=self.mesh.get_group("data"), group_src=rank)
+
+    def rows_by_rank(self, whole: Tensor) -> list[Tensor]:
+        count = -(-len(whole) // self.dp_size)
+        return [whole[rank * count : (rank + 1) * count] for rank in range(self.dp_size)]
 
     def copies(self, weight: Tensor) -> int:
         """How many processes hold each of this weight's numbers."""
@@ -143,6 +156,18 @@ class World:
         """A split weight, joined on the first process's CPU. All must call this."""
         joined: Tensor = weight.detach().full_tensor()
         return joined.cpu() if self.is_main else torch.empty(0)
+
+
+def buckets_of(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Neighbours go together, since each call costs a round of messages. A large one goes alone, and is not copied."""
+    buckets: list[list[Tensor]] = []
+    size = 0
+    for tensor in tensors:
+        if not buckets or size + tensor.numel() > NUMBERS_IN_A_BUCKET:
+            buckets, size = [*buckets, []], 0
+        buckets[-1].append(tensor)
+        size += tensor.numel()
+    return buckets
 
 
 def is_split(weight: Tensor) -> bool:

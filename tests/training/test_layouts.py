@@ -2,15 +2,22 @@
 
 import json
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import regraft
+from regraft.app.train import make_recipe, prepare
 from regraft.engine import sharding
 from regraft.errors import RunError, SettingsError
+from regraft.training.parallel.launch import launch
+from regraft.training.parallel.settings import ParallelSettings
+from regraft.world import local_part
 
 import tiny
 from recipes import TASKS, recipe
@@ -141,11 +148,63 @@ def test_a_sharded_checkpoint_has_each_number_once_in_no_pickle_and_damage_is_se
     assert [path.suffix for path in files] == [".safetensors"] * 3
     sizes = [sum(own.numel() for name, own in load_file(path).items() if "exp_avg/" in name) for path in files]
     assert sum(sizes) == sum(own.numel() for own in expected.values())
-    assert min(sizes) > 0.3 * sum(own.numel() for name, own in expected.items() if ".layers." in name)
+    assert min(sizes) > 0.3 * sum(sizes)
     files[1].write_bytes(files[1].read_bytes()[:-4] + b"1234")
     shutil.rmtree("run/model")
     torch.testing.assert_close(regraft.train(**settings).state_dict(), expected, atol=2e-4, rtol=0)
     assert "Passing over" in caplog.text and "after step 2" in caplog.text
+
+
+def held_by_last(settings, world):
+    """How many of the input embeddings' numbers the last process holds, and for how many it has moments."""
+    loop = prepare(make_recipe(None, settings), world)
+    loop.train()
+    [(name, table)] = [own for own in loop.stepper.optimizer.parameters.items() if "embed_tokens" in own[0]]
+    moments = loop.stepper.tensors()[f"exp_avg/{name}"]
+    return world.all_gather([local_part(own).numel() / table.numel() for own in (table, moments)])[-1]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fsdp_shards_embeddings_or_where_they_are_tied_their_moments(backbone, tied):
+    settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"train.max_steps": 3}
+    regraft.train(output="alone", **settings)
+    shares = in_workers(partial(held_by_last, settings | {"output": "run"}), "fsdp3")
+    assert shares == pytest.approx([1 if tied else 1 / 3, 1 / 3], abs=0.02)
+    assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("run", "alone")))
+
+
+def sent_before_the_end(settings, world):
+    """The share of all the reduced numbers that was on its way before the embeddings' last gradient was made."""
+    events, reduce = [], torch.distributed.all_reduce
+    loop = prepare(make_recipe(None, settings), world)
+    weights = list(loop.stepper.optimizer.parameters.values())
+    loop.stepper.model.backbone.network.get_input_embeddings().weight.register_hook(lambda _: events.append(None))
+
+    def noting(numbers, **options):
+        events.append(numbers.numel())
+        return reduce(numbers, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("regraft.world.NUMBERS_IN_A_BUCKET", 500)
+        patch.setattr(torch.distributed, "all_reduce", noting)
+        loop.train()
+    end, count = len(events) - events[::-1].index(None), sum(own.numel() for own in weights)
+    layers = sum(own.numel() for name, own in loop.stepper.optimizer.parameters.items() if ".layers." in name)
+    return sum(filter(None, events[:end])) / layers, sum(filter(None, events)) / count, events.count(None)
+
+
+@pytest.mark.parametrize("task", ["embed", "dpo"])  # Replays of one part, and several parts.
+def test_gradients_are_reduced_once_and_during_the_last_backward_pass(backbone, task):
+    settings = recipe(task, backbone) | {"train.max_steps": 1, "train.max_tokens": 30, "data.eval": None}
+    regraft.train(output="alone", **settings)
+    early, times, passes = in_workers(partial(sent_before_the_end, settings | {"output": "run"}), "two")
+    assert early > 0.9 and 1 <= times < 1.1 and passes > 1
+    assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("run", "alone")))
+
+
+def in_workers(work, layout):
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    return launch(work, ParallelSettings(**LAYOUTS[layout]), "cpu")
 
 
 def test_with_fsdp_bf16_follows_one_process_and_sampling_may_fetch_for_each_token(backbone):

@@ -20,6 +20,7 @@ from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
 from regraft.engine.logprobs import LOGITS_AT_ONCE
 from regraft.engine.sampler import CACHED_PER_TRAINED, FOLDED_SHARE
+from regraft.engine.sharding import only_looks_up
 from regraft.errors import ModelError, summarize
 
 GB = 1e9
@@ -49,7 +50,8 @@ class Sizes(NamedTuple):
 
     config: Any
     matrices: list[tuple[str, int, int]]  # Of the layers: each one's name, its size, and LoRA's size for a rank of 1.
-    others: int  # Embeddings, heads and norms, which are neither sharded nor quantized.
+    others: int  # Embeddings, heads and norms, which are not quantized.
+    looked_up: int  # Those of them that FSDP shards, unless there is an adapter.
 
     @property
     def total(self) -> int:
@@ -103,6 +105,7 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
     is_half = (device.precision if train.precision == "auto" else train.precision) != "fp32"
     workers, number = parallel.workers or 1, 2 if is_half else 4
     shards: int = workers // parallel.sequence if parallel.strategy == "fsdp" else parallel.tensor
+    fsdp_size: int = workers // parallel.group if parallel.strategy == "fsdp" else 1
     is_policy, trust = task.model_type.kind == "policy", recipe.model.trust_remote_code
     own, source = (
         _sizes(recipe.model.name, recipe.model.revision, is_policy, trust),
@@ -111,13 +114,16 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
     rank = recipe.adapter.rank or source.adapter.get("r")
     quantized = QUANTIZED_BYTES.get(recipe.model.quantize or published_as(own.config) or "", number)
 
+    def outside(sizes: Sizes) -> float:
+        return sizes.others - sizes.looked_up * (not rank) * (1 - 1 / fsdp_size)
+
     def frozen(sizes: Sizes, matrix_bytes: float = number) -> float:
-        return (sizes.total - sizes.others) * matrix_bytes / shards + sizes.others * number
+        return (sizes.total - sizes.others) * matrix_bytes / shards + outside(sizes) * number
 
     def trained(sizes: Sizes) -> float:
         """How many weights."""
         if not rank:
-            return (sizes.total - sizes.others) / shards + sizes.others
+            return (sizes.total - sizes.others) / shards + outside(sizes)
         names = recipe.adapter.targets or [ALL_LINEAR]
         chosen = re.compile(".*" if ALL_LINEAR in names else rf"(.*\.)?({'|'.join(map(re.escape, names))})(\.weight)?")
         return int(rank) * sum(narrow for name, _, narrow in sizes.matrices if chosen.fullmatch(name))
@@ -132,7 +138,8 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
         else:
             base = frozen(sizes) if rank or (name and not is_trained) else 4 * trained(sizes) * (not is_trained)
         parts[f"weights of the {role}"] = base + 4 * trained(sizes) * is_trained
-    parts |= {"optimizer": MOMENT_BYTES[train.optimizer] * learning, "gradients": 4 * learning}
+    others_moments = (own.others - own.looked_up) * (not rank) * (1 - 1 / fsdp_size)  # Of tables that stay whole.
+    parts |= {"optimizer": MOMENT_BYTES[train.optimizer] * (learning - others_moments), "gradients": 4 * learning}
     return parts | _for_tokens(recipe, device, own, is_half, shards, sum(parts.values()), bool(rank))
 
 
@@ -218,4 +225,7 @@ def _sizes(name: str, revision: str | None, writes: bool, trust: bool) -> Sizes:
         for path, weight in trunk.named_parameters()
         if weight.ndim > 1 and weight not in tables
     ]
-    return Sizes(config, matrices, sum(own.numel() for own in network.parameters()) - sum(own[1] for own in matrices))
+    others = sum(own.numel() for own in network.parameters()) - sum(own[1] for own in matrices)
+    return Sizes(
+        config, matrices, others, network.get_input_embeddings().weight.numel() if only_looks_up(network) else 0
+    )

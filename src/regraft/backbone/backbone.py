@@ -137,7 +137,10 @@ class Backbone(nn.Module):
         self._attach(source if continued else None, quantized, self.experts, placement.merged)
         self.ledger.settle(source, settings.unused, not placement.inspecting)
         if world.sharded:
-            sharding.shard(self.network, trunk_of(self.network), dtype, DTYPES[self.precision], world, heads)
+            is_adapted = continued or placement.new_adapter
+            sharding.shard(
+                self.network, trunk_of(self.network), dtype, DTYPES[self.precision], world, heads, is_adapted
+            )
         elif not getattr(self.network, "is_quantized", False):
             self.network.to(placement.device)
         self.network.eval()

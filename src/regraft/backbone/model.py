@@ -18,6 +18,7 @@ from regraft.backbone.folders import check_replaceable, replacing, write_manifes
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
+from regraft.engine.engine import Engine
 from regraft.errors import DataError, RunError
 from regraft.progress import log
 
@@ -47,6 +48,10 @@ class Model(nn.Module, ABC):
     @property
     @abstractmethod
     def backbones(self) -> list[Backbone]: ...
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [backbone.engine for backbone in self.backbones]
 
     @abstractmethod
     def prepare_for_training(self, adapter: AdapterSettings | None = None, recompute: bool = False) -> AdapterSettings:

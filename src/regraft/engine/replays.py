@@ -41,6 +41,20 @@ def replayed(work: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
     return torch.as_tensor(checkpoint(run, anchor, use_reentrant=True, preserve_rng_state=False))
 
 
+def graph_of(loss: Tensor) -> set[Any]:
+    """The nodes of its backward pass, without what is inside replays."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
+def is_replay(node: Any) -> bool:
+    return bool(node.name() == "CheckpointFunctionBackward")
+
+
 def recomputing(device: torch.device) -> dict[str, Any]:
     """The arguments for a checkpoint of each layer."""
 

@@ -1,7 +1,7 @@
 """Splits a network's layers over processes: their matrices by tensor parallelism, and what is left by FSDP2.
 
-What lies outside the layers (embeddings, heads) and all adapters stay whole in every process. Those are used apart
-from the trunk's forward, a varying number of times, which sharded weights do not allow.
+FSDP takes the input embeddings too, unless an output layer or an adapter needs them. Heads and adapters stay whole in
+every process. They are used apart from the trunk's forward, a varying number of times, which FSDP does not allow.
 """
 
 import mmap
@@ -47,7 +47,13 @@ def check_plan(config: Any, width: int) -> None:
 
 @torch.no_grad()
 def shard(
-    network: Any, trunk: Any, dtype: torch.dtype, computed: torch.dtype, world: World, heads: Container[nn.Parameter]
+    network: Any,
+    trunk: Any,
+    dtype: torch.dtype,
+    computed: torch.dtype,
+    world: World,
+    heads: Container[nn.Parameter],
+    is_adapted: bool,
 ) -> None:
     """Take a network that is still mapped from its files, and cast, place and split it one layer at a time.
 
@@ -94,6 +100,8 @@ def shard(
     for module in network.modules():
         module._buffers.update({name: b.to(world.device, copy=True) for name, b in module.named_buffers(recurse=False)})
     network.config.dtype = dtype
+    if world.fsdp and not is_adapted and only_looks_up(network):
+        fully_shard(network.get_input_embeddings(), mesh=world.mesh["data"], reshard_after_forward=True)
     if world.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
         managed = {weight for weight in trunk.parameters() if "data" in split_along(weight)}
         fully_shard(trunk, mesh=world.mesh["data"], ignored_params=set(trunk.parameters()) - managed)
@@ -169,6 +177,14 @@ def in_place(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     finally:
         for (module, name), own in split.items():
             module._parameters[name] = own
+
+
+def only_looks_up(network: Any) -> bool:
+    """Whether the input embeddings are read by their own forward alone. Some models with towers read them directly."""
+    table, config = network.get_input_embeddings(), network.config
+    if not isinstance(table, nn.Embedding) or config.get_text_config() is not config:
+        return False
+    return sum(own is table.weight for _, own in network.named_parameters(remove_duplicate=False)) == 1
 
 
 def _styles(trunk: Any) -> dict[Any, str]:

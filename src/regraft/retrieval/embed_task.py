@@ -18,7 +18,7 @@ from regraft.retrieval.embedder import Embedder
 from regraft.retrieval.losses import Loss, nested
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
-from regraft.tasks import Evaluator, Lazy, Objective, Recipe, Shown, Stream, Task, Update, UserLoss
+from regraft.tasks import Evaluator, LastPart, Lazy, Objective, Recipe, Shown, Stream, Task, Update, UserLoss
 from regraft.tasks.task import RunData, Start
 
 # What a user's loss is given, and what else it may ask for.
@@ -108,7 +108,9 @@ class EmbedObjective(Objective):
 
         def parts() -> Iterator[dict[str, torch.Tensor]]:
             vectors = self.model(sequences, [*self.earlier_layers, self.model.depth])
-            yield {"loss": nested(loss, vectors, self.loss.dimensions, self.earlier_layers)}
+            yield LastPart(
+                {"loss": nested(loss, vectors, self.loss.dimensions, self.earlier_layers)}, self.model.engine
+            )
 
         return [Update(1, parts)]
 

@@ -21,7 +21,19 @@ from regraft.retrieval.rerank_evaluation import Slate, evaluate_slates, slates
 from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.settings import RerankerSettings
 from regraft.retrieval.shapes import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS
-from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, UserLoss, summed
+from regraft.tasks import (
+    Evaluator,
+    LastPart,
+    LossSettings,
+    Objective,
+    Recipe,
+    Shown,
+    Stream,
+    Task,
+    Update,
+    UserLoss,
+    summed,
+)
 from regraft.tokens import Tokens
 
 SHAPES = QUERY_ROWS, LABELLED_PAIRS, SCORED_PAIRS
@@ -126,7 +138,7 @@ class RerankObjective(Objective):
             }
 
         if self.by_pair:
-            return Update(1, lambda: [loss(items)])
+            return Update(1, lambda: [LastPart(loss(items), self.model.engine)])
         return summed(self.model.engine, items, [item.sequences for item in items], loss, len(items))
 
     def _loss(self, items: list[Item]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from regraft.rl.losses import (
 )
 from regraft.rl.rollouts import Rollout, at_sampled, drift, probe_of, read_into, sequence_kls
 from regraft.rl.settings import RlLoss, RlRecipe
-from regraft.tasks import Lazy, Objective, Shown, Update, UserLoss
+from regraft.tasks import Lazy, Objective, Shown, Update, UserLoss, in_parts
 
 # What a user's loss is given, and what else it may ask for.
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask"), ("reference_logprobs", "entropies")
@@ -67,7 +67,7 @@ class RlObjective(Objective):
         return judged, judged
 
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
-        return self.in_micro_batches(self._policy_loss, rollouts)
+        return in_parts(self.model.engine, rollouts, [own.sequences for own in rollouts], self._policy_loss)
 
     def preview(self, example: Prompt) -> list[Shown]:
         return self.agent.preview(example)
@@ -128,12 +128,6 @@ class RlObjective(Objective):
             Judged(own, *({name: values[place] for name, values in part.items()} for part in scored))
             for place, own in enumerate(made)
         ]
-
-    def in_micro_batches(
-        self, loss: Callable[[list[Rollout]], dict[str, Tensor]], rollouts: list[Rollout]
-    ) -> Iterator[dict[str, Tensor]]:
-        batches = self.model.engine.split([rollout.sequences for rollout in rollouts])
-        return (loss([rollouts[i] for i in batch]) for batch in batches)
 
     def stacked(self, rollouts: Sequence[Rollout], name: str) -> Tensor:
         """[rollouts, most tokens] on the device, with zeros past each end."""

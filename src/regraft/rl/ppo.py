@@ -27,7 +27,7 @@ from regraft.rl.rollouts import Rollout, at_sampled, read_into
 from regraft.rl.settings import RlLoss, RlRecipe
 from regraft.rl.task import RlTask
 from regraft.settings import Settings
-from regraft.tasks import NO_DROPOUT, Companion, RunData, Start
+from regraft.tasks import NO_DROPOUT, Companion, RunData, Start, in_parts
 
 KL = 0.05
 
@@ -88,7 +88,7 @@ class PpoObjective(RlObjective):
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
         if step > self.warmup:
             yield from super().parts(rollouts, step)
-        yield from self.in_micro_batches(self._value_loss, rollouts)
+        yield from in_parts(self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss)
 
     def _token_rewards(self, rollout: Rollout) -> Tensor:
         difference = rollout.logprobs - (rollout.reference if self.kl else rollout.logprobs)

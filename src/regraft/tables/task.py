@@ -25,7 +25,20 @@ from regraft.tables.fitting import HELD_OUT_SHARE, choose_columns, fit_schema, h
 from regraft.tables.model import Blueprint, Prepared, TabularModel
 from regraft.tables.reading import RawTable, Rows, of_split, rows_to_evaluate, table_shape, with_targets
 from regraft.tables.recipe import TabularRecipe, backbones_of
-from regraft.tasks import Evaluator, Found, Objective, RunData, Shown, Start, Stream, Task, Update, UserLoss, summed
+from regraft.tasks import (
+    Evaluator,
+    Found,
+    LastPart,
+    Objective,
+    RunData,
+    Shown,
+    Start,
+    Stream,
+    Task,
+    Update,
+    UserLoss,
+    summed,
+)
 from regraft.tasks.sets import fraction_of, named_sets
 from regraft.tokens import Tokens
 
@@ -162,7 +175,7 @@ class TableObjective(Objective):
         weights = [t.fit.weight * len(items) / count for t, count in zip(self.gold.targets, counts, strict=True)]
         sequences = [[sequence for sequence in tokens.values() if sequence] for _, tokens in items]
         if not any(sequences):
-            return [Update(len(items), lambda: [self._sums(weights, items)])]
+            return [Update(len(items), lambda: [LastPart(self._sums(weights, items), *self.model.engines)])]
         return [summed(self.model.backbones[0].engine, items, sequences, partial(self._sums, weights), len(items))]
 
     def _sums(self, weights: list[float], items: list[Item]) -> dict[str, Tensor]:

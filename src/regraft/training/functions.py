@@ -9,7 +9,7 @@ from torch import Tensor
 from regraft.backbone.model import Model
 from regraft.errors import CodeError, DataError, SettingsError
 from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, finite
-from regraft.training.objective import Objective, Stream, Update
+from regraft.training.objective import LastPart, Objective, Stream, Update
 from regraft.user_code import UserFunction, blaming, name_of
 
 
@@ -21,7 +21,7 @@ class FunctionObjective(Objective):
         self.function.bind(("model", "batch"), ("step",))
 
     def updates(self, batch: list[Any], step: int) -> list[Update]:
-        return [Update(1, lambda: [self._part(batch, step)])]
+        return [Update(1, lambda: [LastPart(self._part(batch, step), *self.model.engines)])]
 
     def _part(self, batch: list[Any], step: int) -> dict[str, Tensor]:
         result = self.function(model=self.model, batch=batch, step=step)

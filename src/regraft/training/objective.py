@@ -28,6 +28,14 @@ class Update(NamedTuple):
     samples: Sequence[Mapping[str, Any]] = ()  # For people to read, in samples.jsonl.
 
 
+class LastPart(dict[str, Tensor]):
+    """The last of an update's parts that goes through `engines`. Their gradients can be sent off as they are made."""
+
+    def __init__(self, sums: Mapping[str, Tensor], *engines: Engine) -> None:
+        super().__init__(sums)
+        self.engines = engines
+
+
 class Objective(ABC):
     """Turns a batch into updates. It knows nothing of devices, processes or checkpoints.
 
@@ -95,8 +103,16 @@ def summed(
     divisor: float,
 ) -> Update:
     """The update for a loss that is a sum over items, each with its own `sequences`: one part for each micro-batch."""
+    return Update(divisor, lambda: in_parts(engine, items, sequences, loss))
 
-    def parts() -> Iterator[Mapping[str, Tensor]]:
-        return (loss([items[i] for i in batch]) for batch in engine.split(sequences))
 
-    return Update(divisor, parts)
+def in_parts(
+    engine: Engine,
+    items: Sequence[T],
+    sequences: Sequence[Sequence[Tokens]],
+    loss: Callable[[list[T]], Mapping[str, Tensor]],
+) -> Iterator[Mapping[str, Tensor]]:
+    batches = engine.split(sequences)
+    for batch in batches:
+        sums = loss([items[i] for i in batch])
+        yield LastPart(sums, engine) if batch is batches[-1] else sums

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.errors import RunError, SettingsError, require_extra
-from regraft.training.objective import Update
+from regraft.training.objective import LastPart, Update
+from regraft.training.parallel.reduction import Reducer
 from regraft.training.settings import TrainSettings
 from regraft.world import World, is_split, local_part, part_like, split_like
 
@@ -61,8 +62,13 @@ class Optimizer:
         self.groups, self.settings, self.world = groups, settings, world
         self.parameters = {name: weight for group in groups for name, weight in group.parameters.items()}
         self.scale, self.calm = FIRST_SCALE if settings.precision == "fp16" else 1.0, 0
+        self._reducer = Reducer(list(self.parameters.values()), world)
+        # The embeddings that FSDP leaves whole are large. So each process updates some of their rows for all (ZeRO-1).
+        tables = {name: own for name, own in self.parameters.items() if own in embeddings and own.ndim > 1}
+        self._by_rows = {name: own for name, own in tables.items() if world.fsdp and not is_split(own)}
+        self._layouts = {**self.parameters, **{name: world.own_rows(own) for name, own in self._by_rows.items()}}
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
-        self._parts = {name: local_part(weight.detach()) for name, weight in self.parameters.items()}
+        self._parts = {name: local_part(weight.detach()) for name, weight in self._layouts.items()}
         self._owners: dict[str, torch.optim.Optimizer] = {}
         matrices = {
             name
@@ -78,17 +84,19 @@ class Optimizer:
         self._clear()
         sums: dict[str, Tensor | float] = defaultdict(float)
         for part in update.parts():
-            if part["loss"].requires_grad:
-                (part["loss"] * (self.scale / update.divisor)).backward()
+            scaled = part["loss"] * (self.scale / (update.divisor or 1))
+            self._reducer.backward(scaled, part.engines if isinstance(part, LastPart) else ())
             for name, value in part.items():
                 sums[name] = sums[name] + value.detach()
-        self.world.average_gradients(list(self.parameters.values()))
+        self._reducer.finish()
         return {"loss": 0.0} | {name: float(total) / (update.divisor or 1) for name, total in sums.items()}
 
     def apply(self, loss: float, factor: float) -> Outcome:
         """Take a step at `factor` x the peak rate, if `loss` and the gradient are finite in every process."""
         for name, weight in self.parameters.items():
-            self._parts[name].grad = None if weight.grad is None else local_part(weight.grad).contiguous()
+            if weight.grad is not None:
+                gradient = self.world.own_rows(weight.grad.contiguous()) if name in self._by_rows else weight.grad
+                self._parts[name].grad = local_part(gradient).contiguous()
         everyone = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
         losses, *squares = zip(*everyone, strict=True)
         norms = [math.sqrt(sum(square)) / self.scale for square in squares]
@@ -100,6 +108,7 @@ class Optimizer:
                 for options in optimizer.param_groups:
                     options["lr"] = options["peak"] * factor
                 optimizer.step()
+            self._share_rows()
         self._clear()
         if self.settings.precision == "fp16":
             self.calm = (self.calm + 1) % CALM_UPDATES if finite else 0
@@ -109,7 +118,7 @@ class Optimizer:
     def tensors(self) -> dict[str, Tensor]:
         """The weights and all state, by names and in shapes that do not depend on how the run is laid out."""
         tensors = {"scaling": torch.tensor([self.scale, self.calm])}
-        for name, weight in self.parameters.items():
+        for name, weight in self._layouts.items():
             tensors[f"weight/{name}"] = split_like(weight, self._parts[name].contiguous())
             for key, value in self._owners[name].state.get(self._parts[name], {}).items():
                 # bitsandbytes counts steps in an int, and its weights share their tables of levels.
@@ -122,14 +131,14 @@ class Optimizer:
         key, _, name = entry.partition("/")
         if key in ("weight", *MOMENTS) and name in self.parameters:
             part = self._parts[name]
-            return split_like(self.parameters[name], part.new_empty(part.shape))
+            return split_like(self._layouts[name], part.new_empty(part.shape))
         return torch.empty(shape, dtype=dtype)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.scale, self.calm = float(tensors["scaling"][0]), int(tensors["scaling"][1])
         for key, _, name in (entry.partition("/") for entry in tensors):
             if name in self.parameters:
-                weight, part, stored = self.parameters[name], self._parts[name], tensors[f"{key}/{name}"]
+                weight, part, stored = self._layouts[name], self._parts[name], tensors[f"{key}/{name}"]
                 own = part_like(weight, stored) if key in ("weight", *MOMENTS) else stored.to(part.device, copy=True)
                 if key == "weight":
                     part.copy_(own)
@@ -137,6 +146,7 @@ class Optimizer:
                     self._owners[name].state[part][key] = int(own) if own.dtype == torch.long else own
         if missing := [name for name in self.parameters if f"weight/{name}" not in tensors]:
             raise RunError(f"The checkpoint has no weight {missing[0]}. Start afresh with --overwrite.")
+        self._share_rows()
 
     def _add(self, kind: str, names: Set[str]) -> None:
         settings, options = self.settings, []
@@ -157,16 +167,21 @@ class Optimizer:
             made = torch.optim.AdamW(options, betas=settings.betas, eps=settings.epsilon, fused=True)
         self._owners |= dict.fromkeys(names, made)
 
+    def _share_rows(self) -> None:
+        for weight in self._by_rows.values():
+            self.world.share_rows(weight)
+
     def _clear(self) -> None:
+        self._reducer.clear()
         for name, weight in self.parameters.items():
             weight.grad = self._parts[name].grad = None
 
     def _squared_norm(self, group: ParameterGroup) -> float:
         """This process's term of it."""
         by_copies: dict[int, list[Tensor]] = defaultdict(list)
-        for name, weight in group.parameters.items():
+        for name in group.parameters:
             if (gradient := self._parts[name].grad) is not None and gradient.numel():
-                by_copies[self.world.copies(weight)].append(gradient)
+                by_copies[self.world.copies(self._layouts[name])].append(gradient)
         norm = partial(torch.nn.utils.get_total_norm, foreach=self.world.device.type != "mps")
         return sum(float(norm(gradients)) ** 2 / copies for copies, gradients in by_copies.items())
 

@@ -12,7 +12,7 @@ from regraft.engine.engine import Engine, Hidden
 from regraft.engine.probe import trial_sequences
 from regraft.errors import SettingsError, summarize
 from regraft.tokens import Tokens
-from regraft.training.objective import Update
+from regraft.training.objective import LastPart, Update
 
 
 class RouterLoss:
@@ -31,10 +31,10 @@ class RouterLoss:
 
         def parts() -> Iterator[Mapping[str, Tensor]]:
             with self.engine.noting_trained() as trained:
-                yield from update.parts()
+                yield from map(dict, update.parts())  # None of them is the last any more.
             if trained:
                 loss = self._of([Tokens(own.ids + own.labels[-1:], own.segments) for own in trained]) * update.divisor
-                yield {"loss": self.weight * loss, "router_loss": loss}
+                yield LastPart({"loss": self.weight * loss, "router_loss": loss}, self.engine)
 
         return update._replace(parts=parts)
 

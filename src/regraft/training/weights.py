@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone
+from regraft.engine.replays import graph_of
 from regraft.errors import SettingsError
 from regraft.training.objective import Stream
 from regraft.training.optimizer import ParameterGroup
@@ -66,16 +67,13 @@ def embeddings_of(modules: Mapping[str, nn.Module]) -> set[Tensor]:
 
 def refuse_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
     """A weight that a user's loss depends on, and that we were not shown, would stay as it is in silence."""
-    known, seen, pending = set(trained), set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and weight not in known:
-                raise SettingsError(
-                    f"The loss depends on a weight of shape {list(weight.shape)} that would not be trained. Make it "
-                    "part of the loss or the objective, as a torch module; or freeze it with requires_grad_(False)."
-                )
+    known = set(trained)
+    for node in graph_of(loss):
+        if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and weight not in known:
+            raise SettingsError(
+                f"The loss depends on a weight of shape {list(weight.shape)} that would not be trained. Make it "
+                "part of the loss or the objective, as a torch module; or freeze it with requires_grad_(False)."
+            )
 
 
 def _attributes(objective: object) -> Iterator[tuple[str, Any]]:
