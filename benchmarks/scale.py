@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -67,6 +68,22 @@ def with_data(scratch: Path) -> None:
         print(f"{count:,} texts through predict: {seconds:.0f} s, {most / 1e9:.2f} GB", flush=True)
 
 
+def with_search(scratch: Path) -> None:
+    """A million vectors of MiniLM's width, from a model with no layers. The second search finds them cached."""
+    config = BertConfig(hidden_size=384, num_hidden_layers=0, num_attention_heads=1, intermediate_size=8)
+    BertModel(config).save_pretrained(scratch / "flat")
+    AutoTokenizer.from_pretrained(MINILM).save_pretrained(scratch / "flat")
+    os.environ["REGRAFT_CACHE"] = str(scratch / "cache")
+    words = ["search", str(scratch / "flat"), str(write(scratch / "texts.jsonl", ("text",), 1_000_000, 9)), "an owl"]
+    for state in ("new", "cached"):
+        seconds, _, [most] = watch(words, kind="VmHWM")
+        stored = sum(path.stat().st_size for path in (scratch / "cache").rglob("*.sqlite"))
+        print(
+            f"A search, {state}: {seconds:.0f} s, {most / 1e9:.2f} GB in all; the cache has {stored / 1e9:.1f} GB",
+            flush=True,
+        )
+
+
 def with_processes(scratch: Path) -> None:
     """In bf16, on rows as long as the plan takes them to be. Peaks are before the checkpoint, and with it."""
     texts, run = write(scratch / "texts.jsonl", ("text",), 8, words=200), scratch / "run"
@@ -121,6 +138,8 @@ def shown(peaks: list[int]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("growth", choices=["data", "processes", "plan"])
+    parser.add_argument("growth", choices=["data", "search", "processes", "plan"])
     with tempfile.TemporaryDirectory() as folder:
-        {"data": with_data, "processes": with_processes, "plan": with_plan}[parser.parse_args().growth](Path(folder))
+        {"data": with_data, "search": with_search, "processes": with_processes, "plan": with_plan}[
+            parser.parse_args().growth
+        ](Path(folder))

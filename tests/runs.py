@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import regraft
+from regraft.app.train import make_recipe, prepare
+from regraft.world import World
 
 import tiny
+from gradients import gradients_of
 
 COMMAND = [sys.executable, "-m", "regraft"]
 
@@ -21,6 +24,16 @@ def train(model, rows, output="run", task="embed", **settings):
     defaults = {"data.train": rows, "train.batch_size": 8, "train.learning_rate": 1e-3}
     trained = regraft.train(task=task, model=model, output=output, device="cpu", **defaults | settings)
     return trained, tiny.read_metrics(Path(output))[0]
+
+
+def first_update(done=0, **settings):
+    """The loss and the gradients of one batch of all the examples, as if `done` of 30 steps were behind it."""
+    stepper = prepare(make_recipe(None, {"output": "run"} | settings), World(torch.device("cpu"))).stepper
+    [(data, objective, _)] = stepper.streams.values()
+    stepper.set_mode(True)
+    objective.note_progress(done, 30, 0)
+    [update] = objective.updates([data[i] for i in range(len(data))], 1)
+    return stepper.optimizer.accumulate(update)["loss"], gradients_of(stepper.model)
 
 
 def close(found, expected):

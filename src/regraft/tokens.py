@@ -15,9 +15,10 @@ class Tokens:
     ids: tuple[int, ...]
     segments: tuple[int, ...] | None = None  # Token type ids, for an encoder that reads a pair.
     start: int = 0  # The tokens before this position are context: attended to, but not pooled.
-    reads: tuple[int, ...] = ()  # For a policy: the positions whose next token is scored.
+    reads: tuple[int, ...] = ()  # The positions that are read. For a policy, their next token is scored.
     labels: tuple[int, ...] = ()  # Those next tokens.
     cut: bool = field(default=False, compare=False)
+    unseen: int = 0  # So many tokens at the end attend to those before them, and none attends to them.
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -4,6 +4,7 @@ Blocks marked `text` are left out: they need a cluster or never end, and have te
 """
 
 import gzip
+import json
 import re
 import shlex
 import shutil
@@ -50,8 +51,12 @@ def workplace(backbone, monkeypatch):
     shutil.copy("scifact/qrels/test.tsv", "scifact/qrels/dev.tsv")
     for name in ("reviews.csv", "new.csv"):
         pd.DataFrame(tiny.clothing(24)).to_csv(name, index=False)
+    Path("documents").mkdir()
+    for animal, place in zip(tiny.ANIMALS, tiny.PLACES, strict=True):
+        Path(f"documents/{animal}.md").write_text(f"# All about the {animal}\n\nEvery {animal} sleeps in the {place}.")
     Path("texts.csv").write_text("text\na text\n")
     tiny.write_jsonl(Path("questions.jsonl"), [{"prompt": "why"}])
+    Path("questions.txt").write_text("why\n")
     tiny.write_jsonl(Path("triplets.jsonl"), tiny.triplets(8))
     tiny.write_jsonl(Path("test.jsonl"), rows["stsb"])
     Path("recipe.yaml").write_text(f"task: embed\nmodel: {MINILM}\ndata: {{train: test.jsonl}}\n")
@@ -87,6 +92,12 @@ def test_a_page_runs(page, workplace, cli):
             assert sizes == [1]
         else:
             run_block(language, text, cli)
+
+
+def test_the_readmes_three_commands_lead_from_a_folder_to_an_answer(workplace, cli):
+    [block] = [text for _, text in BLOCK.findall(PAGES[0].read_text()) if "regraft search" in text]
+    *_, (code, out, _) = [cli(*shlex.split(line)[1:]) for line in block.splitlines()]
+    assert (code, json.loads(out.splitlines()[0])["id"]) == (0, "owl.md#1")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

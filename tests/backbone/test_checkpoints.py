@@ -35,7 +35,6 @@ def with_tensors(source, name="model.safetensors", **tensors):
 
 def test_a_head_that_nothing_reads_is_refused_until_it_is_named(backbone, cli):
     folder = with_tensors(backbone("bert"), **{"linear.weight": torch.ones(8, 32)})
-    edit("changed/config.json", architectures=["HF_ColBERT"])
     with pytest.raises(ModelError, match=r"linear.weight.*model.unused"):
         regraft.load(folder, task="embed")
     code, out, _ = cli("doctor", folder, "task=embed", "--json")
@@ -44,6 +43,8 @@ def test_a_head_that_nothing_reads_is_refused_until_it_is_named(backbone, cli):
         task="embed", model={"name": folder, "unused": "linear"}, data={"train": tiny.triplets(8)}, dry_run=True
     )
     assert "Left out of the checkpoint: linear.weight." in text
+    edit("changed/config.json", architectures=["HF_ColBERT"])
+    assert [regraft.load(folder, unused=own).width for own in ([], "linear")] == [8, 32]
 
 
 @pytest.mark.parametrize(

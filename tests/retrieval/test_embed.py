@@ -8,7 +8,7 @@ from sentence_transformers.sentence_transformer import evaluation
 
 import regraft
 from regraft.engine.engine import Engine
-from regraft.retrieval.search import search
+from regraft.retrieval.search import top
 
 import tiny
 from runs import assert_same_curve, curve, train
@@ -153,7 +153,7 @@ def test_metrics_equal_sentence_transformers_at_any_budget(backbone):
 
 def test_chunked_search_is_exact():
     queries, corpus = np.split(np.random.default_rng(0).normal(size=(107, 8)).astype(np.float32), [7])
-    hits = search(queries, iter(np.array_split(corpus, 13)), 10)
+    hits = top(lambda: iter(torch.from_numpy(queries @ corpus.T).split(13, 1)), 10)
     assert hits.places.tolist() == np.argsort(-queries @ corpus.T)[:, :10].tolist()
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from regraft.app import export as exporting
 from regraft.app import fitting, infer
 from regraft.app import mine as mining
+from regraft.app import search as searching
 from regraft.app import train as training
 from regraft.app.dry_run import dry_run as check
 from regraft.app.loading import ModelLike, Request
@@ -86,8 +87,28 @@ def evaluate(
 def mine(
     model: ModelLike, data: Any, /, output: str | Path | None = None, *, overwrite: bool = False, **settings: Any
 ) -> Any:
-    """Add hard negatives to queries with positives. Writes the rows to `output`, or else returns them as a list."""
+    """Add hard negatives to queries with positives; or, with `queries`, make such rows from a corpus alone.
+
+    Writes the rows to `output`, or else returns them as a list.
+    """
     return mining.mine(model, data, output or None, settings, (), overwrite)
+
+
+def search(
+    model: ModelLike,
+    corpus: Any,
+    queries: Any,
+    /,
+    output: str | Path | None = None,
+    *,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Any:
+    """The best documents for a query or several, as rows. Writes them to `output`, or else returns them as a list.
+
+    `model` may be `bm25`. `corpus` is a folder of documents, a table, a BEIR folder or a list of texts.
+    """
+    return searching.search(model, corpus, queries, output or None, settings, (), overwrite)
 
 
 def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings: Any) -> None:

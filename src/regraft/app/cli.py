@@ -112,10 +112,29 @@ def mine(
     assignments: Assignments = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Add hard negatives to queries with positives."""
+    """Add hard negatives to queries with positives. With queries=spans, make training rows from documents alone."""
     from regraft.app import mine as command
 
     command.mine(model, data, output, {}, assignments or [], overwrite)
+
+
+@app.command(cls=WithSettings)
+def search(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An embedder, or bm25.")],
+    corpus: Annotated[str, typer.Argument(metavar="CORPUS", help="A folder of documents, a table or a BEIR folder.")],
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="A text, or a file of them.")],
+    assignments: Assignments = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A table, or a .trec run. Default: JSON Lines on stdout.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find a corpus's best documents for each query."""
+    from regraft.app import search as command
+
+    command.search(model, corpus, query, output, {}, assignments or [], overwrite, prints=True)
+    if output:
+        log.info("Wrote %s.", output)
 
 
 @app.command(cls=WithSettings)

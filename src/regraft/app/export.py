@@ -74,6 +74,8 @@ def _export(request: Request, target: Path, format: str, dtype: str) -> None:
     if request.options.layers:
         merged.keep_layers(request.options.layers)
     if format == "onnx":
+        if not merged.onnx_output:
+            raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
         log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))
         return
     inputs, kind = merged.check_inputs, merged.kind

@@ -8,13 +8,15 @@ from typing import Any
 
 from pydantic import Field, create_model
 
-from regraft.app.loading import ModelLike, Request
+from regraft.app.loading import LexicalRequest, ModelLike, Request
+from regraft.app.registry import find_kind
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import Evaluation, Metrics
 from regraft.io.store import chunks
 from regraft.io.writers import open_output, write_rows
 from regraft.outputs import Output
 from regraft.progress import log, track
+from regraft.retrieval.pipeline import is_lexical
 from regraft.tasks import Kind
 from regraft.world import World
 
@@ -29,7 +31,10 @@ def evaluate(
     assignments: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Metrics:
-    request = Request(name, values, assignments, eval_options)
+    if is_lexical(name):
+        request: Request = LexicalRequest(values, assignments, eval_options(find_kind("embed")))
+    else:
+        request = Request(name, values, assignments, eval_options)
     output = open_output(path, request.inputs(source), overwrite)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
     return request.launch(partial(_evaluate, request, baseline, source, output))

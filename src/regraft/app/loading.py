@@ -11,6 +11,7 @@ from regraft.backbone.model import Model, without_notices_of_cuts
 from regraft.backbone.opening import detect_kind, locate
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
+from regraft.retrieval.pipeline import LEXICAL_SOURCE, Lexical, is_lexical
 from regraft.settings import flatten, merge, narrowed, split_assignments
 from regraft.tasks import Kind, LoadOptions
 from regraft.training.parallel.joining import T, Work
@@ -59,6 +60,8 @@ class Request:
     def for_baseline(self, model: ModelLike) -> "Request":
         """Another model of the same kind, in the same place. The `model.*` settings are not for it."""
         values, kind = {}, self.kind.model_type.kind
+        if is_lexical(model) and kind == "embed":
+            return LexicalRequest({}, (), LoadOptions)
         if not isinstance(model, Model):
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
             values = self.options.model_dump(include={"device", "engine", "max_tokens"})
@@ -70,8 +73,8 @@ class Request:
 
     def inputs(self, data: Any) -> list[Any]:
         """All that the command reads, which its output must not replace."""
-        others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline"))
-        models = (place.name for place in self.source.lineage)
+        others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
+        models = (place.name for place in (self.source.lineage if self.source != LEXICAL_SOURCE else ()))
         return [data, *models, getattr(self.options.data, "examples", None), *others]
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
@@ -86,7 +89,34 @@ class Request:
         """`purpose` holds fields of the placement."""
         if self._loaded is not None:
             return self._loaded
+        return self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
+
+    def _placement(self, world: World | None, **purpose: Any) -> Placement:
         options = self.options
         world = world or World(choose_device(options.device))
-        placement = Placement(world, options.engine == "padded", options.max_tokens, **purpose)  # type: ignore[arg-type]
-        return self.kind.model_type(self.source, options.model, placement)
+        return Placement(world, options.engine == "padded", options.max_tokens, **purpose)
+
+
+class LexicalRequest(Request):
+    """For `bm25`, which has no files and no `model.*` settings."""
+
+    def __init__(self, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]) -> None:
+        self.source, self.kind, self._loaded = LEXICAL_SOURCE, find_kind("embed"), None
+        values = merge(merge({}, values), options_type.read_assignments(assignments))
+        if {*flatten({"model": values.get("model") or {}})} - {"model", "model.trust_remote_code"}:
+            raise SettingsError("The model.* settings have no effect on bm25.")
+        self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
+
+    def open(self, world: World | None = None, **purpose: bool) -> Any:
+        return Lexical(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
+
+
+def retriever_request(
+    model: ModelLike, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]
+) -> Request:
+    if is_lexical(model):
+        return LexicalRequest(values, assignments, options_type)
+    request = Request(model, values, assignments, lambda kind: options_type, default_kind="embed")
+    if (kind := request.kind.model_type.kind) != "embed":
+        raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
+    return request

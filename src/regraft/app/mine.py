@@ -1,4 +1,4 @@
-"""`mine`: adds hard negatives to queries with positives."""
+"""`mine`: adds hard negatives to queries with positives, or makes such rows from documents alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -6,21 +6,30 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from regraft.app.loading import ModelLike, Request
-from regraft.errors import SettingsError
+import numpy as np
+
+from regraft.app.generators import Generator
+from regraft.app.loading import ModelLike, Request, retriever_request
+from regraft.errors import DataError, SettingsError
 from regraft.io.cells import structured
-from regraft.io.shapes import read_examples
+from regraft.io.documents import is_documents
+from regraft.io.shapes import Examples, read_examples
 from regraft.io.sources import attached_corpus
+from regraft.io.store import Store, text_hash
 from regraft.io.writers import open_output, write_rows
 from regraft.outputs import Output
 from regraft.progress import log
 from regraft.retrieval import mining
-from regraft.retrieval.collection import collect, is_beir, read_beir, read_corpus
-from regraft.retrieval.mining import MineOptions
+from regraft.retrieval.collection import Collection, collect, read_beir
+from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
+from regraft.retrieval.mining import SPANS, MineOptions, Scoring
+from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
 from regraft.retrieval.shapes import QUERY_ROWS
+from regraft.retrieval.spans import spans
+from regraft.retrieval.unlabelled import MakeQueries, Unlabelled
 from regraft.world import World
 
-DEFAULT_RELATIVE_MARGIN = 0.05
+Rows = Iterator[dict[str, Any]]
 
 
 def mine(
@@ -32,50 +41,100 @@ def mine(
     overwrite: bool = False,
 ) -> list[dict[str, Any]] | None:
     """Writes the rows to `path`, or returns them if there is none."""
-    request = Request(name, values, assignments, lambda kind: MineOptions, default_kind="embed")
-    if (kind := request.kind.model_type.kind) != "embed":
-        raise SettingsError(f"Mining searches with an embedder, and this model is of task={kind}.")
-    output = open_output(path, request.inputs(source), overwrite, _is_mined)
-    return request.launch(partial(_mine, request, source, output))
+    request = retriever_request(name, values, assignments, MineOptions)
+    if request.options.held_out and path is None:
+        raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
+    options = request.options = request.options.resolve(is_lexical(name))
+    check_retriever(options, is_lexical(name))
+    if is_documents(source) and not (options.queries or is_beir(source)):
+        raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
+    inputs = request.inputs(paths_among(source))
+    output = open_output(path, inputs, overwrite, _is_mined)
+    held_out = open_output(held_out_name(Path(path)), inputs, overwrite) if path and options.held_out else None
+    return request.launch(partial(_mine, request, source, output, held_out))
+
+
+def held_out_name(path: Path) -> Path:
+    ending = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
+    return path.with_name(f"{path.name.removesuffix(ending)}.eval{ending}")
 
 
 def _is_mined(row: dict[str, Any]) -> bool:
     return [*row] == ["query", "positive", "negative"] and isinstance(structured(row["positive"]), list)
 
 
-def _mine(request: Request, source: Any, output: Output | None, world: World) -> list[dict[str, Any]] | None:
+def _mine(
+    request: Request, source: Any, output: Output | None, held_out: Output | None, world: World
+) -> list[dict[str, Any]] | None:
     options = request.options
-    if options.margin is not None and options.relative_margin is not None:
-        raise SettingsError("Give margin or relative_margin, not both.")
-    others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
-    # `data.columns.document` is the corpus's column, and the other roles are the rows'.
-    columns = dict(options.data.columns)
-    of_corpus = {"document": columns.pop("document")} if options.corpus is not None and "document" in columns else {}
-    corpus_settings = options.data.updated({"columns": of_corpus, "limit": None})
-    row_settings = options.data.updated({"columns": columns})
-    if is_beir(source):
-        beir = read_beir(source, row_settings, "train")
-        rows, others = beir.as_rows(), (document.text for document in beir.corpus)
-    else:
-        rows = read_examples(source, [QUERY_ROWS], row_settings, "train")
-    if options.corpus is not None:
-        others = chain(others, read_corpus(options.corpus, corpus_settings))
-    collection = collect(rows, filter(str.strip, others))
+    labelled = None if options.queries else _read_labelled(source, options)
+    corpus = labelled[1].corpus if labelled else _read_documents(source, options)
     model = request.open(world)
-    margin = next(m for m in (options.margin, options.relative_margin, DEFAULT_RELATIVE_MARGIN) if m is not None)
-    counts: list[int] = []
-    cut_before = model.texts_cut
+    reranker = None if options.reranker is None else open_reranker(options.reranker, model)
+    users = [own for own in (model, reranker) if own is not None]
+    cut_before = [own.texts_cut for own in users]
+    retriever = retriever_of(model, corpus, options)
+    scoring, counts = Scoring(retriever, reranker), list[int]()
 
-    def mined() -> Iterator[dict[str, Any]]:
-        for row in mining.mine(model, rows, collection, options.negatives, margin, options.margin is None):
+    def counted(rows: Rows) -> Rows:
+        for row in rows:
             counts.append(len(row["negative"]))
             yield row
+        if not counts:
+            raise DataError("No query was made that finds its own document, so there are no rows. See max_rank.")
 
-    result = None if output else list(mined())
+    if labelled:
+        rows = mining.mine(retriever, scoring, *labelled, options)
+    else:
+        make = _spans(options.seed) if options.queries == SPANS else Generator(options, placement_of(model))
+        unlabelled = Unlabelled(retriever, scoring, options)
+        trained, apart_from_them = unlabelled.queries(make, options.held_out if held_out else 0)
+        rows = unlabelled.rows(trained)
+    result = None if output else list(counted(rows))
     if output:
-        write_rows(mined(), output, world.is_main)
-    model.report_cut(cut_before)
-    log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(collection.corpus))
+        write_rows(counted(rows), output, world.is_main)
+    if not labelled:
+        if held_out:
+            write_rows(unlabelled.rows(apart_from_them, is_held_out=True), held_out, world.is_main)
+            log.info("Held out a query for each of %d documents, in %s.", len(apart_from_them), held_out.name)
+        for what, count in (+unlabelled.counts).items():
+            log.warning("%d %s.", count, what)
+    for own, before in zip(users, cut_before, strict=True):
+        own.report_cut(before)
+    log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(corpus))
     if short := sum(count < options.negatives for count in counts):
         log.warning("%d rows have fewer than %d negatives, %d of them none.", short, options.negatives, counts.count(0))
     return result
+
+
+def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collection]:
+    others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
+    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    if is_beir(source):
+        beir = read_beir(source, of_rows, "train")
+        rows, others = beir.as_rows(), (document.text for document in beir.corpus)
+    else:
+        rows = read_examples(source, [QUERY_ROWS], of_rows, "train")
+    if options.corpus is not None:
+        others = chain(others, (entry.text for entry in read_corpus(options.corpus, of_corpus)))
+    return rows, collect(rows, filter(str.strip, others))
+
+
+def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
+    """Each distinct text once, or a copy would be its own negative."""
+    sources, seen = [source, *[options.corpus] * (options.corpus is not None)], set[int]()
+
+    def distinct() -> Iterator[Entry]:
+        for entry in chain.from_iterable(read_corpus(own, options.data) for own in sources):
+            if entry.text.strip() and text_hash(entry.text) not in seen:
+                seen.add(text_hash(entry.text))
+                yield entry
+
+    if len(corpus := Store(distinct(), Entry)) < 2:
+        raise DataError("Training rows need at least two different documents.")
+    return corpus
+
+
+def _spans(seed: int) -> MakeQueries:
+    random = np.random.default_rng(seed)
+    return lambda documents, counts: [spans(*own, random) for own in zip(documents, counts, strict=True)]

@@ -9,10 +9,11 @@ from regraft.app.chat import ChatOptions
 from regraft.app.export import ExportOptions
 from regraft.app.infer import eval_options
 from regraft.app.registry import TASKS, find_kind, find_task
+from regraft.app.search import SearchOptions
 from regraft.app.serve.settings import serve_options
 from regraft.retrieval.mining import MineOptions
 
-COMMANDS = ("train", "eval", "predict", "mine", "serve", "chat", "export")
+COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export")
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
@@ -25,7 +26,7 @@ that takes text is kept as typed; any other is YAML. The other commands also tak
 def rows(command: str) -> list[tuple[str, str, str, str]]:
     """Key, default, meaning, and the tasks that have it unless all do."""
     found: dict[tuple[str, str, str], list[str]] = {}
-    for name in {"mine": ["embed"], "chat": ["sft"]}.get(command, TASKS):
+    for name in {"mine": ["embed"], "search": ["embed"], "chat": ["sft"]}.get(command, TASKS):
         task = find_task(name)
         kind = find_kind(task.model_type.kind)
         types = (
@@ -33,6 +34,7 @@ def rows(command: str) -> list[tuple[str, str, str, str]]:
             eval_options(kind),
             kind.predict_options,
             MineOptions,
+            SearchOptions,
             serve_options(kind),
             ChatOptions,
             ExportOptions,

@@ -14,7 +14,7 @@ import peft
 import torch
 import transformers
 
-from regraft.backbone import sentence_format
+from regraft.backbone import sentence_format, token_formats
 from regraft.backbone.source import Source
 from regraft.errors import ModelError
 
@@ -43,6 +43,8 @@ class CheckpointLedger:
 
     def note_network(self, source: Source, network: Any, unexpected: Collection[str], trusts_code: bool) -> None:
         self.tensors_used += len(network.state_dict())
+        if token_formats.is_original_colbert(source):  # The embedder reads it by itself.
+            unexpected = {*unexpected} - {token_formats.COLBERT_PROJECTION}
         config, prefix = network.config, f"{network.base_model_prefix}."
         known = {name for name in unexpected if LEFTOVERS.search(name) or source.draft_names.search(name)}
         known |= {name for name in unexpected if name.startswith("v_head.") and network.can_generate()}  # TRL's critic.

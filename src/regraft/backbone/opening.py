@@ -9,6 +9,7 @@ from regraft.backbone.scorer import is_classifier
 from regraft.backbone.sentence_format import angle_config, is_cross_encoder
 from regraft.backbone.source import Source
 from regraft.backbone.text_model import TextModel
+from regraft.backbone.token_formats import is_original_colbert
 from regraft.errors import ModelError, SettingsError
 from regraft.files import read_versioned
 from regraft.progress import log
@@ -40,7 +41,7 @@ def detect_kind(source: Source) -> str | None:
         return str(source.manifest["kind"])
     if is_classifier(source) or is_cross_encoder(source):
         return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
-    if any(place.file("modules.json") or angle_config(place) for place in source.lineage):
+    if any(place.file("modules.json") or angle_config(place) or is_original_colbert(place) for place in source.lineage):
         return "embed"
     if source.adapter:
         return {"CAUSAL_LM": "policy", "FEATURE_EXTRACTION": "embed"}.get(str(source.adapter.get("task_type")))

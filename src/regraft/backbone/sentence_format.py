@@ -1,13 +1,14 @@
 """Reads the files by which sentence-transformers describes an embedder."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
+from regraft.backbone import token_formats
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.source import Source
-from regraft.backbone.stages import STAGES, Stage
+from regraft.backbone.stages import STAGES, Stage, projection
 from regraft.backbone.text.chat import ChatTemplate
 from regraft.backbone.text.encoder import PLACEHOLDER
 from regraft.errors import ModelError, summarize
@@ -29,7 +30,12 @@ TRANSFORMER_FILES = [
     for own in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 DESCRIBING_FILES = ("modules.json", "config_sentence_transformers.json")
-SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+# For each family of embedders, the usual one first.
+SIMILARITIES = {
+    "dense": ("cosine", "dot", "euclidean", "manhattan"),
+    "tokens": ("maxsim", "meanmaxsim"),
+    "splade": ("dot",),
+}
 # Of the Transformer module, the keys that we read, or that change no vector.
 READ = re.compile(
     r"max_seq_length|do_lower_case|(query|document)_length|unpad_inputs|backend|transformer_task|modality_config\..*"
@@ -51,9 +57,12 @@ class Description:
     named_prompts: dict[str, str] = field(default_factory=dict)  # Besides those of the two roles.
     default_name: str | None = None
     lengths: dict[str, int] = field(default_factory=dict)  # Of a role that has a limit of its own.
+    reading: dict[str, Any] = field(default_factory=dict)  # Of a multi-vector model, as `USUAL_READING`.
 
 
 def describe(source: Source) -> Description:
+    if pooling := token_formats.token_pooling(source):
+        return _describe_by_token(source, pooling)
     modules = source.json("modules.json")
     if not modules or is_cross_encoder(source):
         return _describe_angle(source)
@@ -64,27 +73,81 @@ def describe(source: Source) -> Description:
             f"{source.name} is made of {', '.join(foreign or kinds)}. Supported are a Transformer at the folder's "
             f"top, then Pooling, then any of {', '.join(STAGES)}."
         )
-    pooling = _require(source, f"{modules[1]['path']}/config.json")
-    transformer = _transformer_config(source)
+    config = _require(source, f"{modules[1]['path']}/config.json")
+    stages = [{"type": kind, "path": module["path"]} for kind, module in zip(kinds[2:], modules[2:], strict=True)]
+    described = _described(source, _read_pooling(source, config), _general_config(source), _transformer_config(source))
+    return replace(described, stages=stages, pool_prompt=config.get("include_prompt", True))
+
+
+def _describe_by_token(source: Source, pooling: str) -> Description:
+    """A multi-vector or a sparse model."""
+    modules, general, transformer = source.json("modules.json"), _general_config(source), _transformer_config(source)
+    if not modules:
+        general = token_formats.of_original_colbert(source)
+        modules = [{"type": token_formats.MODULES[kind], "path": ""} for kind in ("Transformer", "Dense")]
+    stages = [{"type": module["type"].rpartition(".")[2], "path": module["path"]} for module in modules]
+    kinds = " ".join(stage["type"] for stage in stages)
+    known = (
+        "(MLM)?Transformer SpladePooling"
+        if pooling == "splade"
+        else r"Transformer( Dense| MultiVectorMask| Normalize)*"
+    )
+    packages = ("sentence_transformers.", token_formats.PYLATE_DENSE)
+    if (
+        not (re.fullmatch(known, kinds) and all(own["type"].startswith(packages) for own in modules))
+        or stages[0]["path"]
+    ):
+        raise ModelError(
+            f"{source.name} is made of {', '.join(own['type'] for own in modules)}, which is not supported."
+        )
+    if pooling == "splade":
+        config = _require(source, f"{stages[1]['path']}/config.json")
+        if odd := [key for key, usual in token_formats.SPLADE_POOLING.items() if config.get(key, usual) != usual]:
+            raise ModelError(f"{source.name} has {odd[0]}={config[odd[0]]}, which is not supported.")
+        return _described(source, pooling, general, transformer)
+    if general.get("model_type", "ColBERT") == "ColBERT":
+        reading, prompts = token_formats.pylate_reading(general), dict(general.get("prompts") or {})
+        for role in ("query", "document"):
+            marker = general.get(f"{role}_prefix") or ""
+            prompts[role] = marker + (prompts.get(role) or "").removeprefix(marker)
+        general, stages = general | {"prompts": prompts}, [*stages, {"type": "Normalize", "path": "Normalize"}]
+        transformer = transformer | {
+            key: general[key] for key in ("query_length", "document_length") if general.get(key)
+        }
+    else:
+        masks = [_require(source, f"{own['path']}/config.json") for own in stages if own["type"] == "MultiVectorMask"]
+        reading = token_formats.mask_reading(source, masks[0] if masks else {}, transformer)
+    described = _described(source, pooling, general, transformer)
+    # Documents have the model's limit, so that `model.max_length` can raise it.
+    if limit := described.lengths.get("query", described.settings["max_length"]):
+        described.lengths["query"] = limit
+    described.settings["max_length"] = described.lengths.pop("document", described.settings["max_length"])
+    if (reading["expansion"] or {}).get("strategy") == "fixed":
+        described.lengths["query"] = reading["expansion"]["length"]
+    return replace(described, stages=[own for own in stages if own["type"] in STAGES], reading=reading)
+
+
+def _described(source: Source, pooling: str, general: dict[str, Any], transformer: dict[str, Any]) -> Description:
+    """What models of every pooling say in the same way."""
     if "message" in transformer.get("modality_config", {}):
         raise ModelError(f"{source.name} puts each text through a chat template, which embedders here do not.")
-    task = transformer.get("transformer_task", "feature-extraction")
-    output = flatten(transformer).get("modality_config.text.method_output_name", "last_hidden_state")
-    if (task, output) != ("feature-extraction", "last_hidden_state"):
-        raise ModelError(f"{source.name} pools the {output} of a transformer_task of {task}, and not the last states.")
-    general = source.json("config_sentence_transformers.json") or {}
+    usual = ("fill-mask", "logits") if pooling == "splade" else ("feature-extraction", "last_hidden_state")
+    task = transformer.get("transformer_task", usual[0])
+    output = flatten(transformer).get("modality_config.text.method_output_name", usual[1])
+    if (task, output) != usual:
+        raise ModelError(f"{source.name} pools the {output} of a transformer_task of {task}, and not the {usual[1]}.")
     prompts = {name: prompt for name, prompt in (general.get("prompts") or {}).items() if prompt is not None}
-    default = prompts.get(general.get("default_prompt_name"), "")
     if odd := [name for name, prompt in prompts.items() if PLACEHOLDER in prompt]:
         raise ModelError(
             f"The prompt {odd[0]!r} of {source.name} holds {PLACEHOLDER}, which here would mark a template."
         )
     document = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), "")
-    similarity = (general.get("similarity_fn_name") or "cosine").replace("dot_product", "dot")
-    if similarity not in SIMILARITIES:
-        raise ModelError(f"{source.name} has similarity_fn_name={similarity}. Supported are {', '.join(SIMILARITIES)}.")
+    known = SIMILARITIES[family_of(pooling)]
+    similarity = (general.get("similarity_fn_name") or known[0]).lower().replace("dot_product", "dot")
+    if similarity not in known:
+        raise ModelError(f"{source.name} has similarity_fn_name={similarity}. Supported are {', '.join(known)}.")
     settings = {
-        "pooling": _read_pooling(source, pooling),
+        "pooling": pooling,
         "max_length": length_limit(source),
         "add_eos": False,
         "prompts": {"query": prompts.get("query", ""), "document": document},
@@ -93,18 +156,24 @@ def describe(source: Source) -> Description:
     }
     return Description(
         settings,
-        [{"type": kind, "path": module["path"]} for kind, module in zip(kinds[2:], modules[2:], strict=True)],
-        default,
-        pooling.get("include_prompt", True),
-        transformer.get("do_lower_case", False),
-        {name: prompt for name, prompt in prompts.items() if name not in ("query", "document")},
-        general.get("default_prompt_name"),
-        {
+        default_prompt=prompts.get(general.get("default_prompt_name"), ""),
+        lowercase=transformer.get("do_lower_case", False),
+        named_prompts={name: prompt for name, prompt in prompts.items() if name not in ("query", "document")},
+        default_name=general.get("default_prompt_name"),
+        lengths={
             role: own
             for role in ("query", "document")
             if (own := transformer.get(f"{role}_length")) and not _forced_length(transformer)
         },
     )
+
+
+def family_of(pooling: str | None) -> str:
+    return str(pooling) if pooling in token_formats.MODEL_TYPES else "dense"
+
+
+def _general_config(source: Source) -> dict[str, Any]:
+    return source.json("config_sentence_transformers.json") or {}
 
 
 def unread_keys(source: Source) -> list[str]:
@@ -117,6 +186,8 @@ def unread_keys(source: Source) -> list[str]:
     }
     changes_nothing |= {"processing_kwargs.text.truncation": True, "processing_kwargs.text.add_special_tokens": True}
     given = flatten(_transformer_config(source)).items()
+    if token_formats.token_pooling(source) == "tokens":
+        given = {key: own for key, own in given if not key.startswith(("query_", "document_length"))}.items()
     longer = [
         key
         for key, own in given
@@ -198,15 +269,18 @@ def _describe_angle(source: Source) -> Description:
     return Description(settings | ({"bidirectional": True} if config.get("apply_billm") else {}))
 
 
-def load_stage(source: Source, kind: str, path: str) -> Stage:
+def load_stage(source: Source, kind: str, path: str, vectors: str = "sentence_embedding") -> Stage:
+    if not path:  # The original ColBERT's, among the backbone's weights.
+        weight = source.tensors("model.safetensors", "pytorch_model.bin").get(token_formats.COLBERT_PROJECTION)
+        if weight is None:
+            raise ModelError(f"{source.name} is incomplete: it has no {token_formats.COLBERT_PROJECTION}.")
+        return projection(weight.float().clone())
     config = (
         (source.json(f"{path}/config.json") or {}) if kind == "Normalize" else _require(source, f"{path}/config.json")
     )
     for key in ("module_input_name", "module_output_name"):
-        if config.get(key) not in (None, "sentence_embedding"):
-            raise ModelError(
-                f"{source.name}: {path} has {key}={config[key]}, and only the pooled vector is taken here."
-            )
+        if config.get(key) not in (None, vectors):
+            raise ModelError(f"{source.name}: {path} has {key}={config[key]}, and only {vectors} is taken there.")
     stage = STAGES[kind]({} if kind == "Normalize" else config)
     if stage.state_dict():
         try:

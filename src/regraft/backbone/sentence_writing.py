@@ -1,17 +1,24 @@
 """Writes the files by which sentence-transformers describes an embedder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from regraft.backbone.sentence_format import POOLING_NAMES, Description
-from regraft.backbone.stages import Dense, Normalize, Stage
+from regraft.backbone.stages import Dense, Normalize, Stage, projection
 from regraft.backbone.text.encoder import split_prompt
+from regraft.backbone.token_formats import MODEL_TYPES, MODULES, SPLADE_POOLING
 from regraft.files import write_json
+
+
+class Module(NamedTuple):
+    kind: str
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
 
 
 def write(
@@ -19,38 +26,67 @@ def write(
 ) -> list[dict[str, str]]:
     """Write the files for a backbone of `width`, and stages that give `whole_width`. Returns where `stages` went."""
     settings = described.settings
+    if settings["pooling"] in MODEL_TYPES:
+        return _write_by_token(folder, described, stages)
     parts = settings["pooling"].replace("cls_", "cls+").split("+")
     before = [_averaging(settings["pooling"], width)] if "cls_" in settings["pooling"] else []
-    after: list[Stage] = [_fixed(torch.eye(settings["dimensions"], whole_width))] if settings["dimensions"] else []
+    after: list[Stage] = [projection(torch.eye(settings["dimensions"], whole_width))] if settings["dimensions"] else []
     # For a cosine our vectors have unit length, so they must there too.
     if settings["similarity"] == "cosine" and (after or not (stages and isinstance(stages[-1], Normalize))):
         after.append(Normalize({}))
-    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
-    for stage in (*before, *stages, *after):
-        path = f"{len(modules)}_{type(stage).__name__}"
-        modules.append({"type": type(stage).__name__, "path": path})
+    pooling = Module("Pooling", _pooling_config(parts, width, described.pool_prompt), {})
+    modules = [pooling, *(_module(stage) for stage in (*before, *stages, *after))]
+    written = _write_modules(folder, modules, "sentence_transformers.models.{}".format)
+    _write_configs(folder, described, {}, {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {})
+    return written[1 + len(before) :][: len(stages)]
+
+
+def _write_by_token(folder: Path, described: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
+    pooling, reading = described.settings["pooling"], described.reading
+    if pooling == "splade":
+        modules, transformer = [Module("SpladePooling", SPLADE_POOLING, {})], {"transformer_task": "fill-mask"}
+    else:
+        names = dict.fromkeys(("module_input_name", "module_output_name"), "token_embeddings")
+        mask = {"skiplist_words": reading["skipped"], "skiplist_tasks": reading["skipping_roles"]}
+        modules = [*(_module(stage, **names) for stage in stages), Module("MultiVectorMask", mask, {})]
+        transformer = {"query_expansion": reading["expansion"]}
+    written = _write_modules(folder, modules, MODULES.__getitem__)
+    _write_configs(folder, described, transformer, {"model_type": MODEL_TYPES[pooling]})
+    return written[: len(stages)]
+
+
+def _module(stage: Stage, **config: str) -> Module:
+    return Module(type(stage).__name__, stage.config | config, stage.state_dict())
+
+
+def _write_modules(folder: Path, modules: Sequence[Module], class_of: Callable[[str], str]) -> list[dict[str, str]]:
+    """Those that follow the Transformer. Returns each one's `type` and `path`."""
+    written = [{"type": "Transformer", "path": ""}]
+    for kind, config, weights in modules:
+        written.append({"type": kind, "path": (path := f"{len(written)}_{kind}")})
         (folder / path).mkdir()
-        if stage.config:
-            write_json(folder / path / "config.json", stage.config)
-        if stage.state_dict():
-            save_file(stage.state_dict(), folder / path / "model.safetensors")
+        if config:
+            write_json(folder / path / "config.json", config)
+        if weights:
+            save_file(weights, folder / path / "model.safetensors")
     listed = [
-        {"idx": i, "name": str(i), "path": module["path"], "type": f"sentence_transformers.models.{module['type']}"}
-        for i, module in enumerate(modules)
+        {"idx": i, "name": str(i), "path": own["path"], "type": class_of(own["type"])} for i, own in enumerate(written)
     ]
     write_json(folder / "modules.json", listed)
-    write_json(folder / "1_Pooling/config.json", _pooling_config(parts, width, described.pool_prompt))
-    transformer = {"max_seq_length": settings["max_length"], "do_lower_case": described.lowercase}
-    transformer |= {f"{role}_length": limit for role, limit in described.lengths.items()}
-    write_json(folder / "sentence_bert_config.json", transformer)
+    return written[1:]
+
+
+def _write_configs(folder: Path, described: Description, transformer: dict[str, Any], general: dict[str, Any]) -> None:
+    settings = described.settings
+    limits = {"max_seq_length": settings["max_length"], "do_lower_case": described.lowercase}
+    limits |= {f"{role}_length": limit for role, limit in described.lengths.items()}
+    write_json(folder / "sentence_bert_config.json", limits | transformer)
     prompts = described.named_prompts | {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
     name = described.default_name
     if prompts.get(name, "") != described.default_prompt:
         prompts[name := "default"] = described.default_prompt
-    general = {"prompts": prompts, "default_prompt_name": name, "similarity_fn_name": settings["similarity"]}
-    general |= {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {}
-    write_json(folder / "config_sentence_transformers.json", general)
-    return modules[2 + len(before) :][: len(stages)]
+    usual = {"prompts": prompts, "default_prompt_name": name, "similarity_fn_name": settings["similarity"]}
+    write_json(folder / "config_sentence_transformers.json", usual | general)
 
 
 def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str, Any]:
@@ -66,12 +102,4 @@ def _averaging(pooling: str, width: int) -> Dense:
     """`cls_mean` and `cls_max` have no name there, but are two poolings side by side, then a fixed dense layer."""
     same = torch.eye(width)
     blocks = [torch.cat([same, same], 1) / 2 if "cls_" in part else same for part in pooling.split("+")]
-    return _fixed(torch.block_diag(*blocks))
-
-
-def _fixed(weight: Tensor) -> Dense:
-    sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
-    with torch.random.fork_rng([]):
-        dense = Dense(sizes | {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"})
-    dense.linear.weight.data = weight
-    return dense
+    return projection(torch.block_diag(*blocks))

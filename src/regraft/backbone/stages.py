@@ -54,4 +54,13 @@ class Dense(Stage):
         return result if self.residual is None else result + self.residual(vectors)
 
 
+def projection(weight: Tensor) -> Dense:
+    """A plain product with this matrix."""
+    sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
+    with torch.random.fork_rng([]):
+        dense = Dense(sizes | {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"})
+    dense.linear.weight.data = weight
+    return dense
+
+
 STAGES: dict[str, type[Stage]] = {stage.__name__: stage for stage in (Dense, Dropout, LayerNorm, Normalize)}

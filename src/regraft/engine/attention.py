@@ -44,7 +44,7 @@ class Group(NamedTuple):
     """Spans of like size, padded to one shape by repeating their last token."""
 
     query_positions: Tensor  # [spans, queries]
-    lengths: Tensor  # [spans]
+    lengths: Tensor  # [spans]: how many keys each may see.
     keys: int
     whole: bool  # No span begins inside a shared prefix.
     even: bool  # No span's keys are padded.
@@ -56,12 +56,13 @@ class PackedRow:
     def __init__(self, row: Row, device: torch.device) -> None:
         self.row, self.device = row, device
         self.longest = max(len(span.path) for span in row.spans)
+        self.has_unseen = any(span.unseen for span in row.spans)
 
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: Options
     ) -> Tensor:
         """query, key, value and the result: [tokens, heads, size]."""
-        banded = not mask.custom and (options.windowed or not mask.local)
+        banded = not (mask.custom or self.has_unseen) and (options.windowed or not mask.local)
         ragged = banded and not (options.dropout or options.softcap) and varlen.fits(query, value)
         attend = ragged_attention if ragged else grouped_attention
         return attend(query, key, value, mask, options)
@@ -84,8 +85,9 @@ class PackedRow:
             real = np.flatnonzero(np.arange(own.max()) < own)
             outputs[queries[-1][real]] = offset + real
             offset += positions.size
-            whole, even = bool((own == lengths).all()), bool(lengths.min() == lengths.max())
-            groups.append(Group(self._put(positions), self._put(lengths[:, 0]), int(lengths.max()), whole, even))
+            seen = lengths[:, 0] - [spans[i].unseen for i in members]
+            whole, even = bool((own[:, 0] == seen).all()) and not self.has_unseen, bool(seen.min() == lengths.max())
+            groups.append(Group(self._put(positions), self._put(seen), int(lengths.max()), whole, even))
         return groups, self._put(np.concatenate(queries)), self._put(np.concatenate(keys)), self._put(outputs)
 
     @cached_property

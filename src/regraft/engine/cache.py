@@ -103,7 +103,7 @@ class Prefill(PackedRow):
         # The recalled tokens are keys only, and are numbered after those of the row.
         new = np.flatnonzero(~is_known)
         places = np.concatenate([new, *recalled]).argsort()
-        spans = [Span(places[path], int((~is_known[path[-own:]]).sum())) for path, own in tree.spans]
+        spans = [Span(places[path], int((~is_known[path[-own:]]).sum())) for path, own, _ in tree.spans]
         paths = [places[path] for path in tree.paths]
         row = Row(tree.ids[new], tree.positions[new], tree.segments[new], paths, [span for span in spans if span.own])
         super().__init__(row, cache.device)

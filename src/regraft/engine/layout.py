@@ -20,6 +20,7 @@ class Span(NamedTuple):
 
     path: Indices
     own: int
+    unseen: int = 0  # As the sequence's.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> Row:
         ids += sequence.ids[shared:]
         segments += sequence.segments[shared:] if sequence.segments else [0] * own
         if own:
-            spans.append(Span(path, own))
+            spans.append(Span(path, own, sequence.unseen))
         previous = sequence
     positions = np.concatenate([np.arange(len(span.path) - span.own, len(span.path)) for span in spans])
     return Row(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
@@ -123,7 +124,7 @@ def _sort_key(sequence: Tokens) -> tuple[int, ...]:
 
 
 def _shared(first: Tokens, second: Tokens) -> int:
-    length = common_prefix(first.ids, second.ids)
+    length = min(common_prefix(first.ids, second.ids), len(first) - first.unseen, len(second) - second.unseen)
     if first.segments or second.segments:
         plain = (0,) * length
         return min(length, common_prefix(first.segments or plain, second.segments or plain))

@@ -87,7 +87,8 @@ class Trunk:
         ids, segments = np.full(real.shape, filler), np.zeros(real.shape, np.int64)
         ids[real] = np.concatenate([sequence.ids for sequence in sequences])
         segments[real] = np.concatenate([s.segments or np.zeros(len(s), np.int64) for s in sequences])
-        arguments = self._arguments(ids, segments, put(real.astype(np.int64), self.device))
+        seen = np.arange(lengths.max()) < (lengths - [sequence.unseen for sequence in sequences])[:, None]
+        arguments = self._arguments(ids, segments, put(seen.astype(np.int64), self.device))
         return Pass(arguments, np.split(np.flatnonzero(real), lengths.cumsum()[:-1]))
 
     def run(self, call: Pass, layers: Sequence[int] | None = None) -> Tensor:

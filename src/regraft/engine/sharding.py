@@ -105,6 +105,10 @@ def shard(
     if world.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
         managed = {weight for weight in trunk.parameters() if "data" in split_along(weight)}
         fully_shard(trunk, mesh=world.mesh["data"], ignored_params=set(trunk.parameters()) - managed)
+        # By default the first layer's backward pass fetches what ran before it, and a process may have had no pass.
+        units: list[Any] = [own for own in (network.get_input_embeddings(), *layers) if hasattr(own, "unshard")]
+        for earlier, unit in zip([units[0], *units], units, strict=False):
+            unit.set_modules_to_backward_prefetch([earlier])
         # transformers finds a model's layers and routers by its class, which FSDP has just replaced.
         output_capturing._CAN_RECORD_REGISTRY[trunk] = trunk._can_record_outputs
     split_adapters(trunk, world)

@@ -22,7 +22,7 @@ class WideLogits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not nn.functional.linear or kwargs or len(args[1]) != self.vocabulary:
             return func(*args, **kwargs or {})
-        states, weight, bias = *args[:2], args[2] if args[2:] else None
+        states, weight, bias = args[0], args[1], args[2] if args[2:] else None
         with torch.autocast(states.device.type, enabled=False):
             logits = _Product.apply(states.flatten(0, -2).to(self.dtype), weight.to(self.dtype))  # type: ignore[no-untyped-call]
             return (logits if bias is None else logits + bias).unflatten(0, states.shape[:-1])

@@ -26,6 +26,7 @@ class Evaluation:
     faults: Sequence[float | None]  # The larger, the worse the example went.
     pictures: Sequence[Picture] = ()
     facts: Mapping[str, float] = field(default_factory=dict)  # Reported beside the metrics, and never resampled.
+    rivals: Mapping[str, Metrics] = field(default_factory=dict)  # Other methods on the same examples, for the report.
 
     @cached_property
     def metrics(self) -> Metrics:
@@ -70,7 +71,11 @@ class Findings:
             for picture in own.pictures
         ]
         worst = {name: own.worst() for name, own in self.evaluations.items()}
-        return {"pictures": pictures, "worst": worst.pop("", []), "worst_by_set": worst}
+        rivals: dict[str, Metrics] = {}
+        for name, own in self.evaluations.items():
+            for rival, metrics in own.rivals.items():
+                rivals.setdefault(rival, {}).update({under(name, key): value for key, value in metrics.items()})
+        return {"pictures": pictures, "worst": worst.pop("", []), "worst_by_set": worst, "rivals": rivals}
 
 
 def under(name: str, metric: str) -> str:

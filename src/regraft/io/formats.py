@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from zlib import error as ZlibError
@@ -35,8 +36,14 @@ def read_file(path: Path, settings: FileSettings = USUAL) -> Iterator[Record]:
     reader = READERS.get(format_of(path))
     if reader is None:
         raise DataError(f"{path}: the name must end in one of .{', .'.join(READERS)}, with or without .gz.")
-    try:
+    with reading(path, settings):
         yield from reader(path, settings)
+
+
+@contextmanager
+def reading(path: Path, settings: FileSettings) -> Iterator[None]:
+    try:
+        yield
     except UnicodeError:
         raise DataError(
             f"{path} is not {settings.encoding.upper()} text. Save it as UTF-8 (in Excel: CSV UTF-8), or name its "

@@ -13,6 +13,9 @@ class FileSettings(Settings):
     separator: str | None = Field(None, min_length=1, max_length=1, description="Of a CSV. Default: found from it.")
     header: PositiveInt | None = Field(None, description="The header's line in a CSV or xlsx. Default: found from it.")
     sheet: str | None = Field(None, description="Of an xlsx workbook that has several.")
+    passage_length: PositiveInt | None = Field(
+        None, description="The bytes of UTF-8 in a passage of a folder's documents. Default: 1,000."
+    )
 
     @field_validator("encoding")
     @classmethod

@@ -38,6 +38,7 @@ class Shape:
     telling: Mapping[str, str] = field(default_factory=dict)  # Patterns of columns that must not go unused, with mends.
     rest: str = Ledger.rest
     last_resort: bool = False  # Its columns are often beside another shape's, and then that one is meant.
+    takes_documents: bool = False  # A folder of them gives its passages, as rows of `id` and `text`.
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -60,7 +61,7 @@ class Reader:
         self._chosen = _chosen_columns(shapes, settings.columns)
 
     def rows(self, source: Any, split: str) -> Iterator[Parsed]:
-        tables = open_tables(source, split, self.settings)
+        tables = open_tables(source, split, self.settings, any(own.takes_documents for own in self.shapes))
         yield from islice(chain.from_iterable(map(self.parse, tables)), self.settings.limit)
         self.report()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from regraft.errors import DataError, summarize
 from regraft.io import nemo
 from regraft.io.cells import frame_rows, plain
+from regraft.io.documents import is_documents, read_documents
 from regraft.io.formats import READERS, read_file
 from regraft.io.records import Record, format_of, within_limit
 from regraft.io.settings import FileSettings
@@ -49,7 +50,7 @@ def split_name(source: str | Path, default: str) -> tuple[Path, str]:
     return whole, default
 
 
-def open_tables(source: Any, split: str, settings: FileSettings) -> Iterator[Table]:
+def open_tables(source: Any, split: str, settings: FileSettings, documents: bool = False) -> Iterator[Table]:
     """`split` is the one to take from a data set that has several, where its name does not say."""
     several = is_named(source) or (isinstance(source, list | tuple) and any(map(_is_table, source)))
     for number, name in enumerate(source if several and isinstance(source, list | tuple) else [source], 1):
@@ -58,7 +59,9 @@ def open_tables(source: Any, split: str, settings: FileSettings) -> Iterator[Tab
             yield Table(title, _read_object(name, title, split))
             continue
         path, chosen = split_name(name, split)
-        if Path(name).expanduser().is_file():
+        if documents and is_documents(name):
+            yield Table(str(name), read_documents(name, settings))
+        elif Path(name).expanduser().is_file():
             yield Table(str(name), _read_rows(path, settings))
         else:
             records = _read_object(_load_data_set(str(name), path, chosen), str(name), chosen)

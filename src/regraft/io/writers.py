@@ -8,12 +8,13 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,10 +43,12 @@ def open_output(
     inputs: Iterable[Any],
     overwrite: bool,
     is_like: Callable[[dict[str, Any]], bool] = lambda row: False,
+    formats: Collection[str] = (),
 ) -> Output | None:
     """`inputs` are the command's data and models, as they were given. `is_like` tells a row of its output."""
-    if name is not None and (format_of(Path(name)) not in WRITERS or Path(name).is_dir()):
-        raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(WRITERS)}.")
+    formats = formats or WRITERS
+    if name is not None and (format_of(Path(name)) not in formats or Path(name).is_dir()):
+        raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(formats)}.")
     named = (
         own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
     )
@@ -67,7 +70,7 @@ def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
             _write_json_lines(rows, sys.stdout.buffer)
     else:
         with output.writing() as draft, open_file(draft, "wb", gzipped=output.name.suffix.lower() == ".gz") as file:
-            WRITERS[format_of(output.name)](rows, file)
+            RUN_WRITERS[format_of(output.name)](rows, file)
 
 
 def _json(value: Any) -> bytes:
@@ -188,6 +191,13 @@ def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
             raise DataError(f"The rows do not fit one Parquet schema ({summarize(error)}). Write .jsonl.") from None
 
 
+def _write_trec_run(rows: Rows, file: IO[bytes]) -> None:
+    """Its fields are parted by spaces, so those within an id are written as in a URL."""
+    for row in rows:
+        query, document = (re.sub(r"[\s%]", lambda own: quote(own[0]), row[key]) for key in ("query_id", "id"))
+        file.write(f"{query} Q0 {document} {row['rank']} {row['score']!r} regraft\n".encode(errors="replace"))
+
+
 WRITERS: dict[str, Writer] = {
     "jsonl": _write_json_lines,
     "json": _write_json,
@@ -196,3 +206,4 @@ WRITERS: dict[str, Writer] = {
     "parquet": _write_parquet,
     "xlsx": _write_sheet,
 }
+RUN_WRITERS = WRITERS | {"trec": _write_trec_run}  # For the results of a search.

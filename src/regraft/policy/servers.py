@@ -6,11 +6,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import OpenerDirector, ProxyHandler, Request, build_opener, getproxies
 
 from regraft.errors import ServerError, summarize
 from regraft.progress import log
@@ -29,7 +30,7 @@ class Adapter(NamedTuple):
     folder: Path
 
 
-class _Refused(Exception):
+class Refused(Exception):
     def __init__(self, status: int, said: str) -> None:
         super().__init__(f"{status}: {said}")
         self.status, self.may_pass = status, status >= 500 or status in (408, 429)
@@ -42,7 +43,6 @@ class Servers:
             timeout,
             retries,
         )
-        self._opener = build_opener(ProxyHandler({}))  # They are the user's own machines.
         self._running = threading.Semaphore(REQUESTS_AT_ONCE * len(urls))
         self._loading = {url: threading.Lock() for url in self.urls}
         self._loads: dict[tuple[str, str], int] = defaultdict(int)  # How often each server was given each adapter.
@@ -59,7 +59,7 @@ class Servers:
                 for url in urls:
                     try:
                         return self.complete_at(url, body, adapter)
-                    except (_Refused, OSError, HTTPException) as error:
+                    except (Refused, OSError, HTTPException) as error:
                         failure = f"The rollout server {url} does not answer ({summarize(error)})."
                         if url not in self._down:
                             self._down.add(url)
@@ -73,7 +73,7 @@ class Servers:
             loads = self._loads[url, adapter.name] or self._load(url, adapter, 0)
             try:
                 answer = self._post(url, "/v1/completions", body | {"model": adapter.name})
-            except _Refused as refusal:
+            except Refused as refusal:
                 if refusal.status == 404 and not is_last:  # It has started again.
                     self._load(url, adapter, loads)
                     continue
@@ -94,7 +94,7 @@ class Servers:
     def unload(self, adapter: Adapter) -> None:
         for url in self.urls:
             if self._loads.pop((url, adapter.name), 0):
-                with suppress(_Refused, OSError, HTTPException):  # One that is down has forgotten it anyway.
+                with suppress(Refused, OSError, HTTPException):  # One that is down has forgotten it anyway.
                     self._post(url, "/v1/unload_lora_adapter", {"lora_name": adapter.name}, min(self._timeout, 5))
 
     def _load(self, url: str, adapter: Adapter, known: int) -> int:
@@ -115,19 +115,30 @@ class Servers:
     def _ask_to_load(self, url: str, adapter: Adapter) -> None:
         try:
             self._post(url, "/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter.folder)})
-        except _Refused as refusal:
+        except Refused as refusal:
             if refusal.may_pass and refusal.status != 500:  # vLLM says 500 of an adapter that it cannot use.
                 raise
             if "already been loaded" not in str(refusal):
                 raise ServerError(f"The rollout server {url} cannot load our adapter: {refusal} {TO_LOAD}") from None
 
     def _post(self, url: str, route: str, body: dict[str, Any], timeout: float | None = None) -> bytes:
-        request = Request(url + route, json.dumps(body).encode(), {"content-type": "application/json"})
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
-            request.add_unredirected_header("authorization", f"Bearer {key}")
-        try:
-            with self._opener.open(request, timeout=timeout or self._timeout) as response:
-                return bytes(response.read())
-        except HTTPError as error:
-            with error:
-                raise _Refused(error.code, error.read(600).decode(errors="replace")) from None
+        return call(url + route, body, timeout or self._timeout)
+
+
+def call(url: str, body: dict[str, Any] | None, timeout: float) -> bytes:
+    """With no body, a GET."""
+    request = Request(url, None if body is None else json.dumps(body).encode(), {"content-type": "application/json"})
+    if key := os.environ.get(KEY_VARIABLE, "").strip():
+        request.add_unredirected_header("authorization", f"Bearer {key}")
+    try:
+        with _opener().open(request, timeout=timeout) as response:
+            return bytes(response.read())
+    except HTTPError as error:
+        with error:
+            raise Refused(error.code, error.read(600).decode(errors="replace")) from None
+
+
+@cache
+def _opener() -> OpenerDirector:
+    """Plain HTTP is to the user's own machines, which no proxy should stand before."""
+    return build_opener(ProxyHandler({scheme: own for scheme, own in getproxies().items() if scheme == "https"}))

@@ -1,57 +1,113 @@
-"""Document vectors on disk, by the content of both the model and the text, so that none can be stale."""
+"""A model's outputs on disk, by the content of both the model and the text, so that none can be stale."""
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 
+from regraft.backbone.model import Floats
+from regraft.backbone.text_model import TextModel
 from regraft.errors import RunError
 from regraft.files import cache_home
+from regraft.io.store import chunks
 from regraft.retrieval.embedder import Embedder
-from regraft.retrieval.search import Embed, Vectors
+from regraft.retrieval.reranker import Reranker
 from regraft.tokens import Tokens
-from regraft.world import local_part
+from regraft.world import World, local_part
 
+T = TypeVar("T")
 FORMAT = 1
+KEY_BYTES, KEYS_AT_ONCE = 16, 512
 
 
 def cache_folder() -> Path:
     return cache_home() / f"vectors-{FORMAT}"
 
 
-def cached_documents(model: Embedder, dimensions: int | None = None, layers: int | None = None) -> Embed:
-    """A function that embeds documents. Each call's new vectors are on disk when it returns."""
-    path = cache_folder() / f"{_model_key(model, dimensions, layers)}.sqlite"
+class Cache:
+    """One model's file. The first process reads and writes it, so that all go on to compute the same things."""
 
-    def look_up(keys: list[bytes]) -> dict[bytes, bytes]:
-        with _opened(path) as store:
-            return dict(
-                row for key in keys for row in store.execute("SELECT key, vector FROM vectors WHERE key = ?", (key,))
-            )
+    def __init__(self, world: World, name: str) -> None:
+        self.world, self.path = world, cache_folder() / f"{name}.sqlite"
+        self._read([])  # So that a folder that cannot be written shows before any work.
 
-    def keep(fresh: dict[bytes, bytes]) -> None:
-        with _opened(path) as store, store:
+    def through(self, inputs: Mapping[bytes, T], compute: Callable[[list[T]], list[bytes]]) -> dict[bytes, bytes]:
+        """The outputs, by the inputs' keys. What is new is on disk when this returns."""
+        found = self._read(list(inputs))
+        if missing := [key for key in inputs if key not in found]:
+            fresh = dict(zip(missing, compute([inputs[key] for key in missing]), strict=True))
+            self.world.on_main(partial(self._write, fresh))
+            found |= fresh
+        return found
+
+    def _of_sequences(
+        self, sequences: list[Tokens], compute: Callable[[list[Tokens]], list[bytes]]
+    ) -> tuple[list[bytes], list[bytes]]:
+        """Each one's key and output. The keys are of tokens, so the tokenizer, prompt and limit are accounted for."""
+        keys = list(map(_text_key, sequences))
+        found = self.through(dict(zip(keys, sequences, strict=True)), compute)
+        return keys, [found[key] for key in keys]
+
+    def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        def look_up() -> dict[bytes, bytes]:
+            with _opened(self.path) as store:
+                asking = "SELECT key, vector FROM vectors WHERE key IN ({})".format
+                return dict(
+                    row
+                    for own in chunks(keys, KEYS_AT_ONCE)
+                    for row in store.execute(asking(",".join("?" * len(own))), own)
+                )
+
+        return self.world.on_main(look_up)
+
+    def _write(self, fresh: dict[bytes, bytes]) -> None:
+        with _opened(self.path) as store, store:
             store.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", fresh.items())
 
-    def embed(texts: list[str]) -> Vectors:
-        # Keyed by tokens, so the tokenizer, the prompt and the limit are all accounted for.
-        sequences = model.tokenize(texts, "document")
-        keys = [_text_key(sequence) for sequence in sequences]
-        found = model.world.on_main(partial(look_up, keys))  # So that all processes go on to compute the same ones.
-        if missing := {key: sequence for key, sequence in zip(keys, sequences, strict=True) if key not in found}:
-            vectors = model.embed_tokens(list(missing.values()), dimensions, layers)
-            fresh = {key: vector.tobytes() for key, vector in zip(missing, vectors, strict=True)}
-            model.world.on_main(partial(keep, fresh))
-            found |= fresh
-        return np.stack([np.frombuffer(found[key], np.float32) for key in keys])
 
-    return embed
+class VectorCache(Cache):
+    def __init__(self, model: Embedder, dimensions: int | None = None, layers: int | None = None) -> None:
+        stages = [(type(stage).__name__, stage.config) for stage in model.stages]
+        facts = [stages, model.pooling, model.engine.causal, model.backbone.precision, dimensions, layers]
+        if (model.settings.similarity, model.settings.dimensions) != ("cosine", 0):  # Else it is the first release's.
+            facts += [model.settings.similarity, model.settings.dimensions]
+        super().__init__(model.world, _model_key(model, facts))
+        self.model, self._cut = model, (dimensions, layers)
+
+    def embed(self, texts: Sequence[str], role: str) -> tuple[bytes, Any]:
+        """Their keys, end to end, and their vectors."""
+        keys, found = self._of_sequences(self.model.tokenize(texts, role), self._compute)
+        return b"".join(keys), self.model.from_bytes(found)
+
+    def _compute(self, sequences: list[Tokens]) -> list[bytes]:
+        return self.model.to_bytes(self.model.embed_tokens(sequences, *self._cut))
+
+    def stored(self, joined: bytes) -> Any:
+        keys = [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]
+        if (found := self._read(keys)).keys() != {*keys}:
+            raise RunError(f"The vector cache {self.path} was deleted while it was in use. Run the command again.")
+        return self.model.from_bytes([found[key] for key in keys])
+
+
+class ScoreCache(Cache):
+    def __init__(self, model: Reranker) -> None:
+        facts = [model.saved_settings(), model.column, model.backbone.precision]
+        super().__init__(model.world, _model_key(model, facts))
+        self.model = model
+
+    def score(self, pairs: Sequence[tuple[str, str]]) -> Floats:
+        _, found = self._of_sequences(self.model.tokenize(pairs), self._compute)
+        return np.frombuffer(bytearray().join(found), np.float32)
+
+    def _compute(self, sequences: list[Tokens]) -> list[bytes]:
+        return [own.tobytes() for own in self.model.score_tokens(sequences)]
 
 
 @contextmanager
@@ -66,21 +122,18 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _text_key(sequence: Tokens) -> bytes:
-    return xxhash.xxh3_128_digest(np.array([sequence.start, *sequence.ids]).tobytes())
+    more = [-1, sequence.unseen, *sequence.reads] if sequence.reads else []
+    more += [-2, *sequence.segments] if sequence.segments else []
+    return xxhash.xxh3_128_digest(np.array([sequence.start, *sequence.ids, *more]).tobytes())
 
 
-def _model_key(model: Embedder, dimensions: int | None, layers: int | None) -> str:
-    backbone = model.backbone
-    config = {key: value for key, value in backbone.network.config.to_dict().items() if not key.startswith("_")}
+def _model_key(model: TextModel, facts: list[Any]) -> str:
+    config = {key: value for key, value in model.backbone.network.config.to_dict().items() if not key.startswith("_")}
     scalings = [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
-    stages = [(type(stage).__name__, stage.config) for stage in model.stages]
-    facts = [config, scalings, stages, model.pooling, backbone.engine.causal, backbone.precision, dimensions, layers]
-    if (model.settings.similarity, model.settings.dimensions) != ("cosine", 0):  # Else the key is the first release's.
-        facts += [model.settings.similarity, model.settings.dimensions]
-    digest = xxhash.xxh3_128(json.dumps(facts, sort_keys=True, default=str).encode())
+    digest = xxhash.xxh3_128(json.dumps([config, scalings, *facts], sort_keys=True, default=str).encode())
     for name, tensor in model.state_dict().items():
-        # A pooler is never used, and is random where the checkpoint has none.
-        if isinstance(tensor, torch.Tensor) and ".pooler." not in name:
+        # An embedder never uses a pooler, which is random where the checkpoint has none.
+        if isinstance(tensor, torch.Tensor) and not (".pooler." in name and model.kind == "embed"):
             digest.update(local_part(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     parts = model.world.all_gather(digest.digest()) if model.world.sharded else [digest.digest()]
     return xxhash.xxh3_128_hexdigest(b"".join(parts))

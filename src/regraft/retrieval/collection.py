@@ -1,20 +1,21 @@
 """A corpus with judged queries: a BEIR folder, or the same made from query-positive rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.errors import DataError
 from regraft.io import cells
-from regraft.io.formats import READERS, read_file
+from regraft.io.formats import read_file
 from regraft.io.ledger import Ledger
 from regraft.io.settings import FileSettings, ReadingSettings
 from regraft.io.shapes import Examples, Reader, Shape, read_examples
 from regraft.io.sources import Table, split_name
 from regraft.io.store import Store, text_hash
 from regraft.progress import log
+from regraft.retrieval.corpus import document_text, find_table, is_beir, stored_corpus
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
 
 
@@ -42,7 +43,7 @@ class Collection:
             judged = [(text, gain) for text, gain in judged if text.strip()]
             return QueryRow(query.text, [t for t, gain in judged if gain > 0], [t for t, gain in judged if gain <= 0])
 
-        rows = Store((made for made in map(row, self.queries) if made.positives), QueryRow)
+        rows = Store((made[:3] for made in map(row, self.queries) if made.positives), QueryRow)
         if not rows:
             raise DataError("Every relevant document is empty.")
         if len(rows) < len(self):
@@ -50,10 +51,10 @@ class Collection:
         return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), Ledger("a BEIR folder"))
 
 
-def collect(examples: Examples, others: Iterable[str] = ()) -> Collection:
+def collect(examples: Examples, others: Iterable[str] = (), others_first: bool = False) -> Collection:
     """Each row's query against the distinct texts among all rows' documents and `others`.
 
-    Rows with one query share their positives.
+    Rows with one query share their positives. The earlier document wins a tie, so `others_first` favours no positive.
     """
     places: dict[int, int] = {}
     relevant: dict[str, dict[int, float]] = {}
@@ -65,6 +66,7 @@ def collect(examples: Examples, others: Iterable[str] = ()) -> Collection:
                 yield Text(text)
 
     def documents() -> Iterator[Text]:
+        yield from unseen(others if others_first else ())
         for row in examples.rows:
             yield from unseen((*row.positives, *row.negatives))
             relevant.setdefault(row.query, {}).update({places[text_hash(text)]: 1.0 for text in row.positives})
@@ -74,16 +76,8 @@ def collect(examples: Examples, others: Iterable[str] = ()) -> Collection:
     return Collection(corpus, [JudgedQuery(row.query, relevant[row.query]) for row in examples.rows], examples.skipped)
 
 
-def _document(row: Mapping[str, Any]) -> Text:
-    body = {
-        "title": None if cells.is_blank(row["title"]) else row["title"],
-        "text": row.get("document", row.get("text")),
-    }
-    return Text(cells.text(body, "text", may_be_empty=True))
-
-
 def _entry(row: Mapping[str, Any]) -> tuple[str, str]:
-    return cells.text(row["id"], "_id").strip(), _document(row).text
+    return cells.text(row["id"], "_id").strip(), document_text(row)
 
 
 def _judgement(row: Mapping[str, Any]) -> tuple[str, str, float]:
@@ -91,25 +85,17 @@ def _judgement(row: Mapping[str, Any]) -> tuple[str, str, float]:
     return query.strip(), document.strip(), cells.number(row["score"], "score")
 
 
-DOCUMENTS = Shape("documents", Text, _document, {"document": ("document", "text", "passage")}, {"title": ("title",)})
 ENTRIES = Shape("texts with ids", tuple, _entry, {"id": ("_id", "id"), "text": ("text",)}, {"title": ("title",)})
 JUDGEMENTS = Shape(
     "judgements", tuple, _judgement, {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
 )
 
 
-def is_beir(source: object) -> bool:
-    if not isinstance(source, str | Path):
-        return False
-    folder, _ = split_name(source, "")
-    return (folder / "qrels").is_dir() or _find(folder, "corpus") is not None
-
-
 def read_beir(source: str | Path, settings: ReadingSettings, default_split: str) -> Collection:
     folder, split = split_name(source, default_split)
     if settings.columns and default_split == "train":  # Beside `data.eval`, they are for the training rows.
         raise DataError("data.columns has no effect on a BEIR folder, whose columns are fixed.")
-    paths = {name: _find(folder, name) for name in ("corpus", "queries", f"qrels/{split}")}
+    paths = {name: find_table(folder, name) for name in ("corpus", "queries", f"qrels/{split}")}
     if paths[f"qrels/{split}"] is None:
         found = ", ".join(sorted(path.name for path in folder.glob("qrels/*"))) or "nothing"
         raise DataError(f"{folder} has no qrels/{split}.tsv; qrels holds {found}. Pick a split with {folder}:SPLIT.")
@@ -174,14 +160,18 @@ def _question_labels(data: Examples, settings: ReadingSettings) -> None:
         )
 
 
-def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[str]:
-    """The texts of a table of documents, or of a BEIR folder's corpus."""
-    if is_beir(source):
-        source = _find(split_name(source, "")[0], "corpus") or source
-    rows = Reader([DOCUMENTS], settings).rows(source, "train")
-    return (row.example.text for row in rows if row.example)
-
-
-def _find(folder: Path, name: str) -> Path | None:
-    candidates = (folder / f"{name}.{kind}{packed}" for kind in READERS for packed in ("", ".gz"))
-    return next((path for path in candidates if path.is_file()), None)
+def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSettings) -> Collection:
+    """The data's queries against its own documents and those of a corpus. A row may name a positive by its id there."""
+    corpus = stored_corpus(source, settings)
+    if isinstance(data, Collection):
+        known = {text_hash(document.text) for document in data.corpus}
+        added = (Text(own.text) for own in corpus if text_hash(own.text) not in known)
+        return replace(data, corpus=Store(chain(data.corpus, added), Text))
+    if data.shape is not QUERY_ROWS:
+        raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
+    wanted = {text for row in data for text in (*row.positives, *row.negatives)}
+    texts = {key: own.text for own in corpus for key in (own.id, own.text) if key in wanted}
+    if absent := {text for row in data for text in row.positives} - texts.keys():
+        log.warning("%d positives are neither a text nor an id of the corpus, and are added to it.", len(absent))
+    rows = ((row.query, *([texts.get(own, own) for own in side] for side in row[1:3])) for row in data)
+    return collect(replace(data, rows=Store(rows, QueryRow)), (own.text for own in corpus), others_first=True)

@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from regraft.backbone.opening import detect_kind, locate, open_frozen
 from regraft.backbone.source import Source
+from regraft.engine.devices import put
+from regraft.errors import RunError, SettingsError
+from regraft.progress import log
+from regraft.retrieval.cache import ScoreCache, VectorCache
 from regraft.retrieval.embedder import Embedder, Role
-from regraft.retrieval.losses import Loss, by_query, cosine, divergence
+from regraft.retrieval.losses import Loss, cosine
 from regraft.retrieval.reranker import Reranker
-from regraft.retrieval.similarity import paired
 from regraft.tasks import Task
 
-COSINE_SCALE = 20.0  # Turns an embedder's cosines into logits, as InfoNCE trained them.
 EXAMPLES_TO_FIT, RIDGE = 512, 1e-2
+TAUGHT = ("distill", "margin_mse")
 
-Teacher = Embedder | Reranker
 Texts = list[tuple[str, Role]]
 
 
@@ -25,45 +30,72 @@ def is_reranker(source: Source) -> bool:
     return detect_kind(source) in ("rerank", "reward")
 
 
-def open_teacher(task: Task, name: str | None) -> Teacher | None:
+def check_teacher(loss: str, teacher: str | None, has_scores: bool) -> None:
+    if (loss not in TAUGHT) if teacher else (loss in TAUGHT and not has_scores):
+        raise SettingsError(
+            f"loss.name={loss if loss in TAUGHT else 'distill'} and loss.teacher go together. If the rows have "
+            "the scores, name their column, as in data.columns.teacher_scores=scores or '[pos_scores, neg_scores]'."
+        )
+
+
+class Teacher(nn.Module):
+    """A frozen model, whose outputs are kept in the vector cache. Each is computed once, for all epochs and runs."""
+
+    def __init__(self, model: Embedder | Reranker) -> None:
+        super().__init__()
+        self.model, self._cache = model, None
+        try:
+            self._cache = ScoreCache(model) if isinstance(model, Reranker) else VectorCache(model)
+        except RunError as error:
+            log.warning("%s Until then the teacher is run at each step.", error)
+
+    def train(self, mode: bool = True) -> "Teacher":
+        return self
+
+    def embed(self, texts: Sequence[str], role: str) -> Any:
+        assert isinstance(self.model, Embedder)
+        return (
+            self._cache.embed(texts, role)[1] if isinstance(self._cache, VectorCache) else self.model.embed(texts, role)
+        )
+
+    def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+        """[pairs]"""
+        if isinstance(self.model, Reranker):
+            scores = (self._cache if isinstance(self._cache, ScoreCache) else self.model).score(pairs)
+        else:
+            queries, documents = zip(*pairs, strict=True)
+            scores = self.model.paired(self.embed(queries, "query"), self.embed(documents, "document"))
+            scores = self.model.logit_scale * scores
+        return put(scores, self.model.device)
+
+
+def open_teacher(task: Task, name: str | None, key: str = "loss.teacher") -> Teacher | None:
     if name is None:
         return None
     source = locate(name)
-    task.sources["loss.teacher" + f" {len(task.sources) + 1}" * bool(task.sources)] = source
-    if is_reranker(source):
-        return open_frozen(Reranker, source, task.model.backbone.placement, "loss.teacher")
-    return open_frozen(Embedder, source, task.model.backbone.placement, "loss.teacher")
-
-
-def teacher_logits(teacher: Teacher, pairs: Sequence[tuple[str, str]]) -> Tensor:
-    """[pairs]"""
-    if isinstance(teacher, Reranker):
-        scores = teacher.score(pairs)
-    else:
-        queries, documents = zip(*pairs, strict=True)
-        scale = COSINE_SCALE if teacher.trained_similarity == "cosine" else 1
-        scores = scale * teacher.paired(teacher.embed(queries, "query"), teacher.embed(documents, "document"))
-    return torch.from_numpy(scores).to(teacher.backbone.device)
+    task.sources[key + f" {len(task.sources) + 1}" * bool(task.sources)] = source
+    if is_reranker(source) and key == "loss.guide":
+        raise SettingsError("loss.guide must be an embedder, since it compares all the texts of a step.")
+    kind: Any = Reranker if is_reranker(source) else Embedder
+    return Teacher(open_frozen(kind, source, task.model.backbone.placement, key))
 
 
 class Distillation(nn.Module):
-    """Holds the projection from the student's width to the teacher's, which is trained but not saved."""
+    """Of vectors. Holds the projection from the student's width to the teacher's, which is trained but not saved."""
 
-    def __init__(self, student: Embedder, teacher: Teacher, sample: Texts | None) -> None:
-        """`sample` is some of the training texts, if it is vectors that are taught."""
+    def __init__(self, student: Embedder, teacher: Teacher, sample: Texts) -> None:
+        """`sample` is some of the training texts."""
         super().__init__()
-        self._teacher = [teacher]  # In a list, so that it is never put in training mode.
+        self._teacher = [teacher]  # In a list, or it would be a second parent of the same weights.
         self.projection: nn.Parameter | None = None
-        if sample and isinstance(teacher, Embedder) and teacher.width != student.width:
+        if teacher.model.width != student.width:
             # Begun at the best linear fit: from a random start, its errors would be pushed into the student.
-            ours, theirs = _vectors(student, sample).cpu(), _vectors(teacher, sample).cpu()
+            ours, theirs = _directions(student, sample), _directions(teacher, sample)
             fit = torch.linalg.solve(ours.T @ ours + RIDGE * torch.eye(student.width), ours.T @ theirs)
             self.projection = nn.Parameter(fit.contiguous().to(student.backbone.device))
 
     def on_vectors(self, texts: Texts) -> Loss:
-        teacher = self._teacher[0]
-        assert isinstance(teacher, Embedder)
-        targets = _vectors(teacher, texts)
+        targets = put(_directions(self._teacher[0], texts), self._teacher[0].model.device)
 
         def loss(vectors: Tensor) -> Tensor:
             width = vectors.shape[1]
@@ -73,22 +105,10 @@ class Distillation(nn.Module):
 
         return loss
 
-    def on_scores(
-        self, queries: list[str], documents: list[str], owners: Tensor, scale: float, similarity: str = "cosine"
-    ) -> Loss:
-        """For vectors that are the queries and then the documents. owners: [documents], each one's query."""
-        order, sizes = owners.argsort(stable=True), owners.bincount().tolist()
-        pairs = [(queries[owner], text) for owner, text in zip(owners.tolist(), documents, strict=True)]
-        taught = teacher_logits(self._teacher[0], pairs)
 
-        def loss(vectors: Tensor) -> Tensor:
-            logits = scale * paired(vectors.index_select(0, owners), vectors[len(queries) :], similarity)
-            return divergence(by_query(logits[order], sizes), by_query(taught[order], sizes)) / len(queries)
-
-        return loss
-
-
-def _vectors(model: Embedder, texts: Texts) -> Tensor:
-    runs = groupby(texts, key=lambda item: item[1])
-    sequences = [s for role, items in runs for s in model.tokenize([text for text, _ in items], role)]
-    return torch.from_numpy(model.embed_tokens(sequences, unit=True)).to(model.backbone.device)
+def _directions(model: Embedder | Teacher, texts: Texts) -> Tensor:
+    """[texts, width], of unit length."""
+    by_role = sorted(range(len(texts)), key=lambda i: texts[i][1])
+    runs = groupby((texts[i] for i in by_role), key=lambda item: item[1])
+    vectors = np.concatenate([model.embed([text for text, _ in items], role) for role, items in runs])
+    return normalize(torch.from_numpy(vectors[np.argsort(by_role)]), dim=-1)

@@ -7,21 +7,36 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from regraft.backbone.opening import locate
+from regraft.backbone.source import Source
 from regraft.errors import DataError, SettingsError
 from regraft.io.shapes import Examples
 from regraft.progress import log
-from regraft.retrieval.distillation import is_reranker
-from regraft.retrieval.losses import Loss, angle_similarity, cosine, infonce, paired_contrast, rank
-from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS
+from regraft.retrieval.distillation import TAUGHT, check_teacher, is_reranker
+from regraft.retrieval.embedder import embedder_family
+from regraft.retrieval.losses import (
+    Loss,
+    angle_similarity,
+    cosine,
+    false_negatives,
+    gist,
+    infonce,
+    paired_contrast,
+    rank,
+    taught,
+)
+from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS, has_teacher_scores
 from regraft.retrieval.similarity import paired
 from regraft.tasks import LossSettings, Recipe
 
-FOR_EVERY_LOSS = {"name", "scale", "teacher", "dimensions", "layers", *LossSettings.model_fields}
+FLOPS = {"query_flops": 5e-5, "document_flops": 3e-5}
+FOR_EVERY_LOSS = {"name", "scale", "teacher", "guide", "dimensions", "layers", *FLOPS, *LossSettings.model_fields}
 
 
 class EmbedLoss(LossSettings):
-    name: Literal["infonce", "cosent", "angle", "distill"] | None = Field(
-        None, description="Default: `distill` with a teacher, `cosent` for scored pairs, else `infonce`."
+    name: Literal["infonce", "cosent", "angle", "triplet", "gist", "distill", "margin_mse"] | None = Field(
+        None,
+        description="Default: `distill` with a teacher or its scores, `gist` with a guide, `cosent` for scored pairs, "
+        "else `infonce`.",
     )
     scale: PositiveFloat = Field(
         20.0, description="Multiplies a similarity: 20 is a temperature of 0.05. Where vectors' lengths count, it is 1."
@@ -32,7 +47,16 @@ class EmbedLoss(LossSettings):
     cosine_weight: NonNegativeFloat | None = Field(None, description="`angle`. Default: 1 on scored pairs, else 0.")
     contrastive_weight: NonNegativeFloat | None = Field(None, description="`angle`: the in-batch term. Default: 1.")
     angle_weight: NonNegativeFloat | None = Field(None, description="`angle`. Default: 0.02.")
-    teacher: str | None = Field(None, description="`distill`: an embedder or a reranker.")
+    teacher: str | None = Field(None, description="`distill`, `margin_mse`: an embedder or a reranker.")
+    teacher_scale: PositiveFloat | None = Field(None, description="Multiplies a teacher's scores. Default: 1.")
+    guide: str | None = Field(None, description="`gist`: the embedder that tells false negatives.")
+    margin: float | None = Field(
+        None,
+        description="`triplet`: the lead that a positive needs; default 0.2 for a cosine, else 5. "
+        "`gist`: how far under the positive a false negative may score; default 0.",
+    )
+    query_flops: NonNegativeFloat | None = Field(None, description="A sparse model's penalty. Default: 5e-5.")
+    document_flops: NonNegativeFloat | None = Field(None, description="The same, for documents. Default: 3e-5.")
     target: Literal["vectors", "scores"] | None = Field(
         None, description="`distill`: what is taught. Default: an embedder's vectors, or a reranker's scores."
     )
@@ -53,9 +77,25 @@ class EmbedLoss(LossSettings):
         return [value] if isinstance(value, int) else value
 
     def replaced_by_function(self) -> list[str]:
-        return [key for key in super().replaced_by_function() if key not in ("negatives", "dimensions", "layers")]
+        return [
+            key for key in super().replaced_by_function() if key not in ("negatives", "dimensions", "layers", *FLOPS)
+        ]
 
-    def resolve(self, data: Examples, recipe: Recipe) -> Self:
+    @property
+    def reads_scores(self) -> bool:
+        """Whether it is the data's `teacher_scores` that are taught."""
+        return self.target == "scores" and not self.teacher
+
+    def resolve(self, data: Examples, recipe: Any) -> Self:
+        family = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model)
+        if family != "splade" and (given := [key for key in FLOPS if getattr(self, key) is not None]):
+            raise SettingsError(f"loss.{given[0]} has no effect without model.pooling=splade.")
+        loss = self._for_data(data, recipe, family == "dense")
+        if has_teacher_scores(data) and not loss.reads_scores:
+            log.warning("With this loss, the rows' teacher's scores are not used.")
+        return loss.updated({k: own for k, own in FLOPS.items() if family == "splade" and getattr(self, k) is None})
+
+    def _for_data(self, data: Examples, recipe: Recipe, is_dense: bool) -> Self:
         scored = data.shape is SCORED_PAIRS
         if data.shape is TEXTS and not self.teacher:
             raise DataError(
@@ -67,34 +107,46 @@ class EmbedLoss(LossSettings):
                 raise SettingsError("loss.negatives has no effect on scored pairs.")
             return self
         has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
-        loss = self.with_defaults(scored, has_negatives, bool(self.teacher and is_reranker(locate(self.teacher))))
+        if self.name == "angle" and not is_dense:
+            raise SettingsError("loss.name=angle is for one dense vector for a text. Use `cosent` or `infonce`.")
+        has_vectors = bool(self.teacher and is_dense and _gives_vectors(locate(self.teacher)))
+        loss = self.with_defaults(scored, has_negatives, not has_vectors, has_teacher_scores(data))
         if scored and not self.teacher and all(pair.score == data[0].score for pair in data):
             raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
         if recipe.train.batch_size == 1 and not (self.teacher or has_negatives):
             raise SettingsError("With train.batch_size=1 an example has nothing to be compared with. Use 2 or more.")
         return loss
 
-    def with_defaults(self, scored: bool, has_negatives: bool, teacher_scores: bool = False) -> Self:
+    def with_defaults(
+        self, scored: bool, has_negatives: bool, only_scores: bool = False, has_scores: bool = False
+    ) -> Self:
         """Those of the loss in force. Refuses whatever it would ignore."""
-        name = self.name or ("distill" if self.teacher else "cosent" if scored else "infonce")
-        if (name == "distill") != bool(self.teacher):
-            raise SettingsError("loss.name=distill and loss.teacher go together.")
+        is_taught = self.teacher or (has_scores and not self.guide)
+        name = self.name or ("distill" if is_taught else "gist" if self.guide else "cosent" if scored else "infonce")
+        check_teacher(name, self.teacher, has_scores)
+        if (name == "gist") != bool(self.guide):
+            raise SettingsError("loss.name=gist and loss.guide go together.")
+        target = self.target or ("scores" if only_scores or name == "margin_mse" else "vectors")
+        teaching = {"target": target, **({"teacher_scale": None} if target == "scores" else {})}
         ranked = {"cosine_weight": float(scored), "angle_weight": 0.02} if scored or has_negatives else {}
         by_name: dict[str, dict[str, Any]] = {
             "infonce": {"symmetric": False, "in_batch": True},
-            "distill": {"target": "scores" if teacher_scores else "vectors"},
+            **dict.fromkeys(TAUGHT, teaching),
+            **{own: {"margin": None} for own in ("gist", "triplet")},
             "angle": {"contrastive_weight": 1.0, **ranked},
         }
         defaults = by_name.get(name, {}) | ({} if scored else {"negatives": None})
         data = "scored pairs" if scored else f"rows with{'' if has_negatives else 'out'} negatives"
-        if name == ("infonce" if scored else None if has_negatives else "cosent"):
+        if name in (("infonce", "gist", "triplet") if scored else () if has_negatives else ("cosent", "triplet")):
             raise SettingsError(f"loss.name={name} cannot learn from {data}. Leave it unset, or use `angle`.")
         given = self.model_dump(exclude=FOR_EVERY_LOSS, exclude_none=True)
         if stray := given.keys() - defaults.keys():
             raise SettingsError(f"loss.{min(stray)} has no effect with loss.name={name} on {data}.")
         loss = self.updated(defaults | given | {"name": name})
-        if teacher_scores and loss.target == "vectors":
-            raise SettingsError("A reranker has no vectors to teach. Leave loss.target unset.")
+        if loss.target == "vectors" and (only_scores or name == "margin_mse"):
+            raise SettingsError(
+                "Here are no vectors to teach: that is for `distill` between dense embedders. Leave loss.target unset."
+            )
         if loss.target == "scores" and not has_negatives:
             raise SettingsError("A teacher's scores are taught over a query's negatives. Add them with `regraft mine`.")
         if loss.in_batch is False and (loss.symmetric or not has_negatives):
@@ -104,6 +156,10 @@ class EmbedLoss(LossSettings):
         return loss
 
     def for_similarity(self, name: str) -> Self:
+        if self.name == "triplet" and self.margin is None:
+            return self.updated({"margin": 0.2 if name == "cosine" else 5.0})
+        if self.name == "gist" and name == "cosine" and "scale" not in self.model_fields_set:
+            return self.updated({"scale": 100.0})
         if name == "cosine" or self.function:
             return self
         if self.name == "angle" or self.target == "vectors":
@@ -127,7 +183,22 @@ class EmbedLoss(LossSettings):
 
         return loss
 
-    def on_queries(self, owners: Tensor, known: Tensor, similarity: str = "cosine") -> Loss:
+    def on_scores(self, owners: Tensor, places: Tensor, scores: Tensor, similarity: str) -> Loss:
+        """All three are [candidates]: where its query and its document are among the vectors, and a teacher's score."""
+        order, sizes = owners.argsort(stable=True), owners.bincount().tolist()
+        queries, documents, targets = owners[order], places[order], (self.teacher_scale or 1) * scores[order]
+
+        def loss(vectors: Tensor) -> Tensor:
+            logits = self.scale * paired(
+                vectors.index_select(0, queries), vectors.index_select(0, documents), similarity
+            )
+            return taught(self.name, logits, targets, sizes) / len(sizes)
+
+        return loss
+
+    def on_queries(
+        self, owners: Tensor, known: Tensor, similarity: str = "cosine", guided: Tensor | None = None
+    ) -> Loss:
         """For vectors that are the queries, then their positives, then the negatives.
 
         owners: [candidates], each one's query; known: [queries, candidates], true for a positive of that query.
@@ -143,7 +214,16 @@ class EmbedLoss(LossSettings):
             queries, candidates = vectors[:count], vectors[count:]
             if self.name == "infonce":
                 return infonce(queries, candidates, excluded, self.scale, bool(self.symmetric), similarity)
+            if guided is not None:
+                hidden = false_negatives(guided, excluded, self.margin or 0)
+                return gist(queries, candidates, hidden, self.scale, similarity)
             asking, answers = queries.index_select(0, owners[ranked]), candidates.index_select(0, ranked)
+            if self.name == "triplet":  # The positives come first.
+                scores = paired(asking, answers, similarity)
+                shortfalls = (
+                    scores[count:] - scores.index_select(0, owners[ranked[count:]]) + (self.margin or 0)
+                ).relu()
+                return shortfalls.sum() / max(len(shortfalls), 1)
             total = self._ranking(asking, answers, (ranked < count).float(), similarity)
             if self.contrastive_weight:
                 hard = infonce(queries, candidates, excluded, self.scale)
@@ -159,3 +239,7 @@ class EmbedLoss(LossSettings):
         terms = ((self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
         ranks = (weight * rank(own(first, second), labels, self.scale) for weight, own in terms if weight)
         return sum(ranks, first.new_zeros(()))
+
+
+def _gives_vectors(teacher: Source) -> bool:
+    return not is_reranker(teacher) and embedder_family(teacher) == "dense"

@@ -1,11 +1,14 @@
 """Backbone, pooling and any dense layers: a text in, a vector out."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -17,12 +20,16 @@ from regraft.backbone.model import Floats, as_items, recorded_settings
 from regraft.backbone.network import load_config, quietly, remove_layers, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.replay import require_close
-from regraft.backbone.sentence_format import DESCRIBING_FILES, Description
+from regraft.backbone.sentence_format import DESCRIBING_FILES, SIMILARITIES, Description, family_of
 from regraft.backbone.source import Source
+from regraft.backbone.stages import Stage
 from regraft.backbone.text.encoder import TextEncoder, split_prompt
 from regraft.backbone.text.tokenizer import make_lowercase
 from regraft.backbone.text_model import TextModel
+from regraft.backbone.token_formats import COLBERT_PROJECTION, is_original_colbert
+from regraft.engine.devices import put
 from regraft.errors import DataError, ModelError, SettingsError, import_cleanly, summarize
+from regraft.io.store import chunks
 from regraft.progress import log
 from regraft.retrieval.settings import EmbedderSettings, Prompts
 from regraft.retrieval.similarity import all_pairs, paired
@@ -32,6 +39,13 @@ from regraft.tokens import Tokens
 Role = Literal["query", "document"]
 
 TEXTS_AT_ONCE = 4096
+COSINE_SCALE = 20.0  # Turns cosines into logits, as InfoNCE trained them.
+# By `model.pooling`: the class here, and the one in sentence-transformers.
+FAMILIES = {
+    "dense": ("regraft.retrieval.embedder:Embedder", "SentenceTransformer"),
+    "tokens": ("regraft.retrieval.multi_vector:MultiVectorEmbedder", "MultiVectorEncoder"),
+    "splade": ("regraft.retrieval.sparse:SparseEmbedder", "SparseEncoder"),
+}
 
 
 class Embedder(TextModel):
@@ -39,7 +53,8 @@ class Embedder(TextModel):
 
     kind = "embed"
     card = "An embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'
-    onnx_output = "sentence_embedding"
+    onnx_output: ClassVar[str | None] = "sentence_embedding"
+    family = "dense"
     settings_type = EmbedderSettings
     check_inputs: Sequence[Any] = (
         "A short text.",
@@ -49,10 +64,22 @@ class Embedder(TextModel):
 
     settings: EmbedderSettings
 
+    def __new__(cls, source: Source | None = None, settings: Any = None, placement: Any = None) -> "Embedder":
+        """One of the family that the pooling asks for. A copy is made with no arguments."""
+        if source is None or cls is not Embedder:
+            return super().__new__(cls)
+        family: type[Embedder] = resolve_name(FAMILIES[embedder_family(source, settings)][0])
+        return super().__new__(family)
+
     def __init__(self, source: Source, settings: EmbedderSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         self.described, origin = _describe(source)
-        recorded: dict[str, Any] = {"similarity": "cosine", "dimensions": 0} | self.described.settings
+        if family_of(self.described.settings.get("pooling", settings.pooling)) != self.family or _is_bare(
+            source, settings
+        ):
+            self.described = _backbone_alone(self.described, source)
+        similarities = SIMILARITIES[self.family]
+        recorded: dict[str, Any] = {"similarity": similarities[0], "dimensions": 0} | self.described.settings
         unknown = [name for place in source.lineage for name in place.not_cached if name in DESCRIBING_FILES]
         if unknown and not (settings.pooling or source.manifest):
             raise ModelError(
@@ -60,8 +87,10 @@ class Embedder(TextModel):
                 "pooling and prompts. Load it once online, or give model.pooling."
             )
         chosen = merge(recorded, settings.model_dump(exclude_none=True))
+        if chosen["similarity"] not in similarities:
+            raise SettingsError(f"With this model.pooling, model.similarity must be {' or '.join(similarities)}.")
         config = load_config(source, settings)
-        spec = NetworkSpec(self.kind, config, trunk_class(config), chosen.get("bidirectional"))
+        spec = NetworkSpec(self.kind, config, self._network_class(config), chosen.get("bidirectional"))
         self.backbone = Backbone(source, settings, placement, spec)
         engine, tokenizer = self.engine, self.backbone.tokenizer
         side = chosen.get("truncation_side", "right" if source.manifest else tokenizer.truncation_side)
@@ -82,21 +111,26 @@ class Embedder(TextModel):
         # What losses go by. Between vectors of unit length, the dot product and the distance rank as the cosine does.
         is_unit = [stage["type"] for stage in self.described.stages[-1:]] == ["Normalize"]
         self.trained_similarity: str = (
-            "cosine" if is_unit and chosen["similarity"] != "manhattan" else chosen["similarity"]
+            "cosine" if is_unit and chosen["similarity"] in ("dot", "euclidean") else chosen["similarity"]
         )
+        self.logit_scale = COSINE_SCALE if self.trained_similarity == "cosine" else 1.0
         # For what `embed` gives, which for a cosine has unit length already.
         self.comparison: str = "dot" if chosen["similarity"] == "cosine" else chosen["similarity"]
         if self.described.lowercase:
             make_lowercase(self.backbone.tokenizer)
         self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, bool(self.settings.add_eos))
+        self.stages = nn.Sequential(*self._open_stages(origin)).to(placement.device)
         for role in (None, "query", "document"):
             self.tokenize([], role)  # Refuses a prompt that leaves no room for text.
-        stages = [sentence_format.load_stage(origin, stage["type"], stage["path"]) for stage in self.described.stages]
-        self.stages = nn.Sequential(*stages).to(placement.device)
         self.eval()
         self.width: int = self._find_width()
         self.depth: int = engine.trunk.depth
-        self.check_cut("model.dimensions", settings.dimensions or None, "layers", None)
+        self.check_cut(
+            "model.dimensions",
+            settings.dimensions or (self.family != "dense" and chosen["dimensions"]) or None,
+            "layers",
+            None,
+        )
         self.width = min(self.width, self.settings.dimensions or self.width)
 
     def embed(
@@ -107,27 +141,28 @@ class Embedder(TextModel):
         dimensions: int | None = None,
         layers: int | None = None,
         normalize: bool | None = None,
-    ) -> Floats:
+    ) -> Any:
         """A float32 array [texts, width], or [width] for a lone string.
+
+        A multi-vector model gives a list of arrays [tokens, width], and a sparse one a SciPy CSR array.
 
         `role` picks the prompt: `query`, `document`, or another that the checkpoint names. `dimensions` keeps the first
         so many numbers, and `layers` runs only the first so many layers. Vectors that are compared by cosine have unit
         length; `normalize=False` gives them as the checkpoint makes them.
         """
         if isinstance(texts, str):
-            lone: Floats = self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
-            return lone
+            return self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
+        if normalize is not None and self.family != "dense":
+            raise SettingsError(f"normalize has no effect with model.pooling={self.pooling}.")
         self.check_cut("dimensions", dimensions, "layers", layers)
         texts = as_items(texts, "embed")
         for number, text in enumerate(texts):
             if not isinstance(text, str):
                 raise DataError(f"Item {number} must be a string, not {text!r:.60}.")
-        result = np.empty((len(texts), dimensions or self.width), np.float32)
         with self.reporting_cuts():
-            for start in range(0, len(texts), TEXTS_AT_ONCE):
-                sequences = self.tokenize(texts[start : start + TEXTS_AT_ONCE], role)
-                result[start : start + TEXTS_AT_ONCE] = self.embed_tokens(sequences, dimensions, layers, normalize)
-        return result
+            blocks = (self.tokenize(own, role) for own in chunks(texts, TEXTS_AT_ONCE))
+            parts = [self.embed_tokens(own, dimensions, layers, normalize) for own in blocks]
+        return self.joined(parts, dimensions or self.width)
 
     def embed_tokens(
         self,
@@ -135,7 +170,7 @@ class Embedder(TextModel):
         dimensions: int | None = None,
         layers: int | None = None,
         unit: bool | None = None,
-    ) -> Floats:
+    ) -> Any:
         unit = self.settings.similarity == "cosine" if unit is None else unit
         with self.inference():
             vectors = self(sequences, [layers] if layers else None)[:, 0, :dimensions]
@@ -153,13 +188,31 @@ class Embedder(TextModel):
         scores: Floats = paired(torch.as_tensor(first), torch.as_tensor(second), self.comparison).numpy()
         return scores
 
+    def scores(self, queries: Any, documents: Any) -> Tensor:
+        """As `similarity`, on the model's device, and with no need to scale them again."""
+        return all_pairs(put(queries, self.device), put(documents, self.device), self.comparison)
+
+    def joined(self, parts: list[Any], width: int) -> Any:
+        """The results of several calls of `embed`, as that of one."""
+        return np.concatenate([np.empty((0, width), np.float32), *parts])
+
+    def to_bytes(self, embedded: Any) -> list[bytes]:
+        return [own.tobytes() for own in embedded]
+
+    def from_bytes(self, stored: list[bytes]) -> Any:
+        return np.frombuffer(bytearray().join(stored), np.float32).reshape(len(stored), -1)
+
+    def to_json(self, embedded: Any) -> list[Any]:
+        return [own.tolist() for own in embedded]
+
     def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
         described = self.described
         prompts: dict[Any, str] = dict(self.settings.prompts) | described.named_prompts
         prompts[None] = described.default_prompt
         if not isinstance(role, str | None) or role not in prompts:
             raise SettingsError(f"role must be {' or '.join(repr(own) for own in prompts if own)}, not {role!r}.")
-        limit = min(described.lengths.get(str(role), self.max_length), self.max_length)
+        most = (self.engine.trunk.limit or math.inf) if self.family == "tokens" else self.max_length
+        limit = int(min(described.lengths.get(str(role), self.max_length), most))
         return self.counted(self.encoder.encode(texts, prompts[role], described.pool_prompt, limit))
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
@@ -182,6 +235,8 @@ class Embedder(TextModel):
 
     def variant(self, pooling: str | None, max_length: int | None) -> "Embedder":
         """The very same weights, read with another pooling or limit."""
+        if family_of(pooling) != "dense":
+            raise SettingsError(f"A column's text becomes one short vector, so its pooling cannot be {pooling}.")
         other = copy.copy(self)
         other.pooling = choose_pooling(pooling or self.pooling, self.engine)
         other.width = other._find_width()
@@ -192,6 +247,8 @@ class Embedder(TextModel):
 
     def check_cut(self, width_key: str, width: int | None, depth_key: str, depth: int | None) -> None:
         for key, value, most in ((width_key, width, self.width), (depth_key, depth, self.depth)):
+            if value is not None and self.family != "dense":
+                raise SettingsError(f"{key} cuts one vector for a text, so it is not for model.pooling={self.pooling}.")
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise SettingsError(f"{key} must be from 1 to {most} for this model, not {value!r}.")
 
@@ -220,12 +277,13 @@ class Embedder(TextModel):
         endings = {
             role: own for role, own in endings.items() if not (own and any(s.cut for s in self.tokenize(texts, role)))
         }
-        vectors = {role: self.embed(texts, role) for role in endings}
+        vectors = {role: _flat(self.embed(texts, role)) for role in endings}
+        their_class = FAMILIES[self.family][1]
 
         @quietly()
         def in_sentence_transformers(folder: Path) -> None:
             try:
-                plain = import_cleanly("sentence_transformers").SentenceTransformer(
+                plain = getattr(import_cleanly("sentence_transformers"), their_class)(
                     str(folder), device="cpu", trust_remote_code=trust, model_kwargs={"dtype": torch.float32}
                 )
                 found = {
@@ -236,7 +294,7 @@ class Embedder(TextModel):
                 log.warning("The vectors were not checked in sentence-transformers: %s", summarize(error))
                 return
             for role in found:
-                require_close(found[role], vectors[role], "In sentence-transformers")
+                require_close(_flat(found[role]), vectors[role], "In sentence-transformers")
 
         return [in_sentence_transformers]
 
@@ -248,6 +306,13 @@ class Embedder(TextModel):
         stages = sentence_writing.write(folder, described, list(self.stages), self.engine.width, whole)  # type: ignore[arg-type]
         return {"embedder": {k: v for k, v in asdict(replace(described, stages=stages)).items() if k != "settings"}}
 
+    def _network_class(self, config: Any) -> Any:
+        return trunk_class(config)
+
+    def _open_stages(self, origin: Source) -> list[Stage]:
+        vectors = "sentence_embedding" if self.family == "dense" else "token_embeddings"
+        return [sentence_format.load_stage(origin, own["type"], own["path"], vectors) for own in self.described.stages]
+
     @torch.no_grad()
     def _find_width(self) -> int:
         pooled = torch.ones(1, self.engine.width * len(self.pooling.split("+")), device=self.backbone.device)
@@ -255,6 +320,38 @@ class Embedder(TextModel):
             return int(self.stages(pooled).shape[-1])
         except RuntimeError:
             raise SettingsError(f"model.pooling={self.pooling} does not fit the checkpoint's dense layer.") from None
+
+
+def embedder_family(source: Source, settings: EmbedderSettings | None = None) -> str:
+    """`dense`, `tokens` or `splade`, from the files alone."""
+    if settings and (settings.pooling or _is_bare(source, settings)):
+        return family_of(settings.pooling)
+    return family_of(_describe(source)[0].settings.get("pooling"))
+
+
+def _is_bare(source: Source, settings: EmbedderSettings) -> bool:
+    """Whether ColBERT's projection is named as unused, which leaves a plain backbone."""
+    is_named = any(fnmatchcase(f".{COLBERT_PROJECTION}.", f"*.{own}.*") for own in settings.unused)
+    return is_named and is_original_colbert(source.lineage[-1]) and not source.manifest
+
+
+def _backbone_alone(described: Description, source: Source) -> Description:
+    """For a pooling of another family than the checkpoint's. Markers are of no use to it, and prompts may be."""
+    if any(stage["type"] != "Normalize" for stage in described.stages):
+        log.warning("With this pooling, the layers that %s has after its backbone are left out.", source.name)
+    if described.reading:
+        return Description()
+    settings = {
+        key: own for key, own in described.settings.items() if key not in ("pooling", "similarity", "dimensions")
+    }
+    return replace(described, settings=settings, stages=[], pool_prompt=True)
+
+
+def _flat(embedded: Any) -> Floats:
+    """All the numbers of any family's vectors, as we or sentence-transformers give them."""
+    if isinstance(embedded, Tensor) or hasattr(embedded, "toarray"):
+        embedded = embedded.to_dense() if isinstance(embedded, Tensor) else embedded.toarray()
+    return np.concatenate([np.ravel(np.asarray(own)) for own in embedded])
 
 
 def _describe(source: Source) -> tuple[Description, Source]:

@@ -35,6 +35,29 @@ def infonce(
     return (loss + cross_entropy(logits[:, : len(queries)].T, targets)) / 2 if symmetric else loss
 
 
+def gist(queries: Tensor, candidates: Tensor, excluded: Tensor, scale: float, similarity: str) -> Tensor:
+    """GISTEmbed (Solatorio, 2024): InfoNCE in which the other queries and positives are negatives too.
+
+    excluded: [queries, candidates + queries + queries], in the order of the three products here.
+    """
+    positives = candidates[: len(queries)]
+    pairs = (queries, candidates), (queries, queries), (positives, positives)
+    logits = scale * torch.cat([all_pairs(*own, similarity) for own in pairs], 1)
+    return cross_entropy(logits.masked_fill_(excluded, -torch.inf), torch.arange(len(queries), device=logits.device))
+
+
+def false_negatives(guided: Tensor, excluded: Tensor, margin: float) -> Tensor:
+    """For `gist`: what is `excluded` already, each text against itself, and what the guide likes above the positive."""
+    itself = torch.eye(len(guided), dtype=torch.bool, device=guided.device)
+    found = torch.cat([excluded, itself, itself], 1) | (guided > guided.diagonal()[:, None] - margin)
+    return found.fill_diagonal_(False)
+
+
+def flops(vectors: Tensor) -> Tensor:
+    """Paria et al., 2020: about the cost of searching with these sparse vectors, [texts, vocabulary]."""
+    return vectors.mean(0).square().sum()
+
+
 def rank(similarities: Tensor, labels: Tensor, scale: float) -> Tensor:
     """CoSENT: log(1 + sum of exp(scale (s_i - s_j)) over pairs with y_i < y_j). Both are [pairs]."""
     differences = scale * (similarities[:, None] - similarities[None, :])
@@ -71,7 +94,7 @@ def nested(loss: Loss, vectors: Tensor, widths: Sequence[int] | None, layers: Se
     """
 
     def over_widths(layer: Tensor) -> Tensor:
-        return torch.stack([loss(layer[:, :width]) for width in widths or [layer.shape[-1]]]).mean()
+        return torch.stack([loss(layer[:, :width]) for width in widths or [layer.shape[1]]]).mean()
 
     *earlier, total = map(over_widths, vectors.unbind(1))
     for number, value in zip(layers, earlier, strict=True):
@@ -88,6 +111,21 @@ def divergence(logits: Tensor, teacher: Tensor) -> Tensor:
     """KL from the teacher's softmax over each query's candidates to ours. Both are shaped as in `listwise`."""
     ours, theirs = logits.log_softmax(1), teacher.log_softmax(1)
     return (theirs.exp() * torch.where(teacher.isfinite(), theirs - ours, 0)).sum()
+
+
+def margin_errors(logits: Tensor, teacher: Tensor) -> Tensor:
+    """Margin MSE (Hofstätter et al., 2020): the first candidate's lead over each other, against the teacher's.
+
+    Both are shaped as in `listwise`. Gives the sum over queries of their mean squared errors.
+    """
+    is_there = teacher[:, 1:].isfinite()
+    errors = torch.where(is_there, (logits[:, :1] - logits[:, 1:]) - (teacher[:, :1] - teacher[:, 1:]), 0)
+    return (errors.square().sum(1) / is_there.sum(1).clamp(min=1)).sum()
+
+
+def taught(name: str | None, logits: Tensor, teacher: Tensor, sizes: list[int]) -> Tensor:
+    """Either of the two, summed over queries, from the candidates' logits one query after another."""
+    return (margin_errors if name == "margin_mse" else divergence)(by_query(logits, sizes), by_query(teacher, sizes))
 
 
 def by_query(scores: Tensor, sizes: list[int]) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import product
 
 from regraft.evaluation.pictures import histogram
 from regraft.evaluation.result import Evaluation
@@ -28,9 +30,24 @@ def recall(ranked: Sequence[int], gains: Gains, depth: int) -> float:
     return len(relevant.intersection(ranked[:depth])) / len(relevant)
 
 
-def ranking_metrics(ranked: Sequence[int], gains: Gains, recall_at: Sequence[int] = (10, DEPTH)) -> dict[str, float]:
-    top = {"ndcg@10": ndcg(ranked, gains, 10), "mrr@10": reciprocal_rank(ranked, gains, 10)}
-    return top | {f"recall@{depth}": recall(ranked, gains, depth) for depth in recall_at}
+def precision(ranked: Sequence[int], gains: Gains, depth: int) -> float:
+    return sum(gains.get(document, 0) > 0 for document in ranked[:depth]) / depth
+
+
+def average_precision(ranked: Sequence[int], gains: Gains, depth: int) -> float:
+    ranks = [rank for rank, document in enumerate(ranked[:depth], 1) if gains.get(document, 0) > 0]
+    return sum(found / rank for found, rank in enumerate(ranks, 1)) / sum(gain > 0 for gain in gains.values())
+
+
+METRICS = {"ndcg": ndcg, "mrr": reciprocal_rank, "recall": recall, "precision": precision, "map": average_precision}
+
+
+def ranking_metrics(
+    ranked: Sequence[int], gains: Gains, recall_at: Sequence[int] = (10, DEPTH), cutoffs: Sequence[int] = ()
+) -> dict[str, float]:
+    """The usual ones, and every metric at each of `cutoffs`."""
+    wanted = [("ndcg", 10), ("mrr", 10), *product(["recall"], recall_at), *product(METRICS, cutoffs)]
+    return {f"{name}@{depth}": METRICS[name](ranked, gains, depth) for name, depth in wanted}
 
 
 def first_relevant(ranked: Sequence[int], gains: Gains) -> int:
@@ -53,11 +70,14 @@ def evaluate_rankings(
     )
 
 
-def evaluate_searches(data: Collection, found: list[list[int]], retrieved: list[list[int]] | None = None) -> Evaluation:
+def evaluate_searches(
+    data: Collection, found: list[list[int]], retrieved: list[list[int]] | None = None, cutoffs: Sequence[int] = ()
+) -> Evaluation:
     """`found` is each query's places in the corpus, best first; `retrieved` the same before a reranker had them."""
-    rows = [ranking_metrics(places, query.gains) for places, query in zip(found, data.queries, strict=True)]
+    measured = partial(ranking_metrics, cutoffs=cutoffs)
+    rows = [measured(places, query.gains) for places, query in zip(found, data.queries, strict=True)]
     for row, places, query in zip(rows, retrieved or (), data.queries, strict=False):
-        row |= {f"retriever/{name}": value for name, value in ranking_metrics(places, query.gains).items()}
+        row |= {f"retriever/{name}": value for name, value in measured(places, query.gains).items()}
 
     def inputs(i: int) -> dict[str, str]:
         text, gains = data.queries[i]

@@ -1,23 +1,18 @@
 """Evaluates a reranker on each query's own candidates, or on what a retriever finds in a corpus."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from regraft.backbone.opening import open_frozen
-from regraft.backbone.source import Source
 from regraft.errors import DataError
 from regraft.evaluation.result import Evaluation
 from regraft.io.shapes import Examples
-from regraft.io.store import Store, chunks
-from regraft.progress import log, track
-from regraft.retrieval.cache import cached_documents
+from regraft.io.store import Store
+from regraft.progress import log
 from regraft.retrieval.collection import Collection
-from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.pipeline import best_first, rescored
 from regraft.retrieval.ranking import DEPTH, evaluate_rankings, evaluate_searches, first_relevant, ranking_metrics
 from regraft.retrieval.reranker import Reranker
-from regraft.retrieval.search import corpus_vectors, search
+from regraft.retrieval.search import Retriever
 from regraft.retrieval.shapes import QUERY_ROWS
 
 
@@ -64,40 +59,27 @@ def slates(data: Examples, negatives: int | None = None, quiet: bool = False) ->
     return kept
 
 
-def evaluate_slates(model: Reranker, queries: Store[Slate]) -> Evaluation:
+def evaluate_slates(model: Reranker, queries: Store[Slate], cutoffs: Sequence[int] = ()) -> Evaluation:
     # Reversed, so that a tie goes to the worse document and a constant model does not look perfect.
-    orders = list(_orders(model, ((slate.query, slate.documents[::-1]) for slate in queries), len(queries)))
+    orders = list(map(best_first, rescored(model, ((own.query, own.documents[::-1]) for own in queries), len(queries))))
     judged = [(order, dict(enumerate(slate.gains[::-1]))) for order, slate in zip(orders, queries, strict=True)]
     return evaluate_rankings(
-        [ranking_metrics(*own, recall_at=()) for own in judged],
+        [ranking_metrics(*own, recall_at=(), cutoffs=cutoffs) for own in judged],
         [first_relevant(*own) for own in judged],
         lambda i: {"query": queries[i].query, "relevant": queries[i].documents[0]},
         lambda i: queries[i].documents[::-1][orders[i][0]],
     )
 
 
-def evaluate_pipeline(retrieving: Source, data: Collection, top_k: int, model: Reranker) -> Evaluation:
+def evaluate_pipeline(
+    model: Reranker, retriever: Retriever, data: Collection, top_k: int, cutoffs: Sequence[int]
+) -> Evaluation:
     """The retriever's figures, and those after its first `top_k` documents are put in the reranker's order."""
-    retriever = open_frozen(Embedder, retrieving, model.backbone.placement, "retriever")
-    embed = cached_documents(retriever)
-    queries = retriever.embed([query.text for query in data.queries], "query")
-    found = search(
-        queries, corpus_vectors(data.corpus, embed), max(top_k, DEPTH), None, retriever.comparison, retriever.device
-    ).places.tolist()
-    retriever.report_cut()
+    found = retriever.search([query.text for query in data.queries], max(top_k, DEPTH, *cutoffs)).places.tolist()
     tops = (
         (query.text, [data.corpus[p].text for p in places[:top_k]])
         for query, places in zip(data.queries, found, strict=True)
     )
-    orders = _orders(model, tops, len(data))
+    orders = map(best_first, rescored(model, tops, len(data)))
     reranked = [[places[i] for i in order] + places[top_k:] for order, places in zip(orders, found, strict=True)]
-    return evaluate_searches(data, reranked, found)
-
-
-def _orders(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[list[int]]:
-    with track("Reranking", count) as advance:
-        for chunk in chunks(queries, 16):
-            scores = model.score([(query, document) for query, documents in chunk for document in documents])
-            for own in np.split(scores, np.cumsum([len(documents) for _, documents in chunk])[:-1]):
-                yield np.argsort(-own, kind="stable").tolist()
-            advance(len(chunk), "")
+    return evaluate_searches(data, reranked, found, cutoffs)

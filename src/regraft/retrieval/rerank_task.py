@@ -14,13 +14,14 @@ from regraft.engine.devices import put
 from regraft.errors import SettingsError
 from regraft.io.shapes import Examples
 from regraft.io.store import Store
+from regraft.progress import log
 from regraft.retrieval.collection import Collection, read_shapes
-from regraft.retrieval.distillation import Teacher, open_teacher, teacher_logits
-from regraft.retrieval.losses import by_query, divergence, listwise
+from regraft.retrieval.distillation import TAUGHT, Teacher, check_teacher, open_teacher
+from regraft.retrieval.losses import by_query, listwise, taught
 from regraft.retrieval.rerank_evaluation import Slate, evaluate_slates, slates
 from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.settings import RerankerSettings
-from regraft.retrieval.shapes import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS
+from regraft.retrieval.shapes import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS, has_teacher_scores
 from regraft.tasks import (
     Evaluator,
     LastPart,
@@ -40,21 +41,24 @@ SHAPES = QUERY_ROWS, LABELLED_PAIRS, SCORED_PAIRS
 
 
 class RerankLoss(LossSettings):
-    name: Literal["listwise", "binary", "distill"] | None = Field(
-        None, description="Default: `distill` with a teacher, `binary` for labelled pairs, else `listwise`."
+    name: Literal["listwise", "binary", "distill", "margin_mse"] | None = Field(
+        None,
+        description="Default: `distill` with a teacher or its scores, `binary` for labelled pairs, else `listwise`.",
     )
     scale: PositiveFloat = Field(1.0, description="Multiplies the scores: 0.5 is a temperature of 2.")
     negatives: PositiveInt | None = Field(None, description="The most used for a query. Default: all.")
-    teacher: str | None = Field(None, description="`distill`: a reranker or an embedder.")
+    teacher: str | None = Field(None, description="`distill`, `margin_mse`: a reranker or an embedder.")
 
     def replaced_by_function(self) -> list[str]:
         return ["name", "scale", "teacher"]
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         labelled = data.shape is not QUERY_ROWS
-        name = self.name or ("distill" if self.teacher else "binary" if labelled else "listwise")
-        if (name == "distill") != bool(self.teacher):
-            raise SettingsError("loss.name=distill and loss.teacher go together.")
+        has_scores = has_teacher_scores(data)
+        name = self.name or ("distill" if self.teacher or has_scores else "binary" if labelled else "listwise")
+        check_teacher(name, self.teacher, has_scores)
+        if has_scores and (self.teacher or self.function or name not in TAUGHT):
+            log.warning("With this loss, the rows' teacher's scores are not used.")
         if name == "binary" and labelled and self.negatives:
             raise SettingsError("loss.negatives has no effect on labelled pairs that are taken one by one.")
         if not (labelled or any(row.negatives for row in data)):
@@ -144,12 +148,13 @@ class RerankObjective(Objective):
     def _loss(self, items: list[Item]) -> Tensor:
         logits = self.loss.scale * self.model([sequence for item in items for sequence in item.sequences])
         sizes = [len(item.sequences) for item in items]
-        if self.teacher is not None:
-            taught = teacher_logits(self.teacher, [(s.query, text) for s, _ in items for text in s.documents])
-            return divergence(by_query(logits, sizes), by_query(self.loss.scale * taught, sizes))
         if self.loss.name == "listwise":
             return listwise(by_query(logits, sizes))
         labels = put([gain for item in items for gain in item.slate.gains], logits.device)
+        if self.teacher is not None:
+            labels = self.teacher.logits([(s.query, text) for s, _ in items for text in s.documents])
+        if self.loss.name in TAUGHT:
+            return taught(self.loss.name, logits, self.loss.scale * labels, sizes)
         return binary_cross_entropy_with_logits(logits, labels, reduction="sum")
 
 
@@ -161,6 +166,11 @@ def _examples(data: Examples, loss: RerankLoss) -> Iterator[Slate]:
         # Labels are probabilities. Any other range is stretched to that one.
         low, high = min(0.0, *(pair.score for pair in data)), max(1.0, *(pair.score for pair in data))
         yield from (Slate(pair.text1, [pair.text2], [(pair.score - low) / (high - low)]) for pair in data)
+        return
+    if loss.name in TAUGHT and not loss.teacher:  # The teacher's scores stand for the gains.
+        for row in (own for own in data if own.negatives):
+            documents = row.positives + row.negatives[: loss.negatives]
+            yield Slate(row.query, documents, row.teacher_scores[: len(documents)])
         return
     for slate in slates(data, loss.negatives):
         if loss.name != "listwise":

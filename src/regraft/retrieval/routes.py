@@ -39,10 +39,13 @@ class Embeddings(Endpoint):
         role, dimensions = options
         sequences = self.model.tokenize(items, role)
         vectors = self.model.embed_tokens(sequences, dimensions)
+        vectors = vectors if self.model.family == "dense" else self.model.to_json(vectors)
         return [Result(vector, len(s), s.cut) for vector, s in zip(vectors, sequences, strict=True)]
 
     def answer(self, body: EmbeddingsBody, results: Sequence[Result]) -> dict[str, Any]:
         def written(vector: Any) -> Any:
+            if self.model.family != "dense":  # Clients ask for base64 by default, and would read it as one vector.
+                return vector
             packed = body.encoding_format == "base64"
             return base64.b64encode(vector.astype("<f4").tobytes()).decode() if packed else vector.tolist()
 

@@ -4,8 +4,10 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
+from regraft.backbone.pooling import check_pooling
 from regraft.backbone.settings import PooledSettings, ScorerSettings
 from regraft.backbone.text.encoder import PLACEHOLDER
+from regraft.backbone.token_formats import MODEL_TYPES
 from regraft.retrieval.pair_encoding import split_template
 from regraft.settings import Settings
 
@@ -23,9 +25,14 @@ class Prompts(Settings):
 
 
 class EmbedderSettings(PooledSettings):
+    pooling: str | None = Field(
+        None,
+        description="`mean`, `cls`, `last`, `max`, `weighted_mean` or `cls_mean`; `tokens` for a multi-vector model, "
+        "`splade` for a sparse one. Default: the checkpoint's, else `mean` for encoders and `last` for decoders.",
+    )
     prompts: Prompts = Prompts()
-    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] | None = Field(
-        None, description="How vectors are compared. Default: the checkpoint's, else `cosine`."
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan", "maxsim", "meanmaxsim"] | None = Field(
+        None, description="How vectors are compared. Default: the checkpoint's, else `cosine`, `maxsim` or `dot`."
     )
     truncation_side: Literal["left", "right"] | None = Field(
         None, description="Where a long text is cut. Default: as the tokenizer says."
@@ -33,6 +40,11 @@ class EmbedderSettings(PooledSettings):
     dimensions: NonNegativeInt | None = Field(
         None, description="A vector is its first N numbers; 0 is all. Default: the checkpoint's `truncate_dim`."
     )
+
+    @field_validator("pooling")
+    @classmethod
+    def _known_pooling(cls, name: str | None) -> str | None:
+        return name if name is None or name in MODEL_TYPES else check_pooling(name)
 
 
 class RerankerSettings(ScorerSettings):

@@ -1,13 +1,14 @@
 """The shapes that hold texts to compare: scored pairs, and queries with their documents."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.errors import DataError
 from regraft.io import cells
-from regraft.io.shapes import Shape
+from regraft.io.shapes import Examples, Shape
 from regraft.io.store import text_hash
 
 Names = dict[str, tuple[str, ...]]
@@ -24,6 +25,8 @@ class QueryRow(NamedTuple):
     query: str
     positives: list[str]
     negatives: list[str]
+    teacher_scores: Sequence[float] = ()  # Of the positives, and then of the negatives.
+    neighborhood: str | None = None  # Rows of one have many documents in common, and are trained on together.
 
 
 class Text(NamedTuple):
@@ -43,11 +46,28 @@ def _labelled_pair(row: Mapping[str, Any]) -> ScoredPair:
     return ScoredPair(*_pair(row), cells.number(row["score"], "label"))
 
 
-def _query_row(row: Mapping[str, Any]) -> QueryRow:
+def _listed(cell: Any) -> list[Any]:
+    """A table's cell may spell a list of numbers, as JSON or as NumPy does."""
+    if isinstance(cell, str) and cell.startswith("["):
+        return cell.strip("[] ").replace(",", " ").split()
+    return list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
     query, positives = cells.text(row["query"], "query"), cells.texts(row["positive"], "positive")
     if not positives:
         raise cells.BadRow("positive is missing or empty")
-    return QueryRow(query, positives, [text for cell in row["negative"] for text in cells.texts(cell, "negative")])
+    negatives = [text for cell in row["negative"] for text in cells.texts(cell, "negative")]
+    given = (_listed(cell) for cell in row["teacher_scores"] if not cells.is_blank(cell))
+    scores = [cells.number(own, "a teacher's score") for cell in given for own in cell]
+    if not scores:
+        return query, positives, negatives  # As the first release had it, so that the data's fingerprint stays.
+    if len(positives) == 1 and len(scores) == len(negatives):  # The margins over each negative.
+        scores = [0.0, *(-own for own in scores)]
+    if len(scores) != len(positives) + len(negatives):
+        raise cells.BadRow(f"there are {len(scores)} teacher's scores for {len(positives) + len(negatives)} documents")
+    place = None if cells.is_blank(row["neighborhood"]) else cells.label_of(row["neighborhood"])
+    return QueryRow(query, positives, negatives, scores, place)
 
 
 SCORED_NAMES: Names = {f"text{n}": (f"text{n}", f"text_{n}", f"sentence{n}", f"sentence_{n}") for n in (1, 2)}
@@ -61,7 +81,8 @@ NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sente
 AS_ROWS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
 FOR_QUERIES = {
     NEGATIVE_LIKE: "Set data.columns.negative={}, or a list of all such columns.",
-    "label|score|relevance|similarity": "To train on it, name the texts by data.columns.text1 and data.columns.text2.",
+    "label|score|relevance|similarity": "To train on it, name the texts by data.columns.text1 and data.columns.text2. "
+    "If it lists a teacher's scores for the row's documents, set data.columns.teacher_scores={}.",
     "prompt|instruction": "Join it to each query, or give one for all as model.prompts.query.",
 }
 
@@ -76,14 +97,27 @@ QUERY_ROWS = Shape(
     QueryRow,
     _query_row,
     POSITIVE_NAMES,
-    NEGATIVE,
-    numbered=("negative",),
+    NEGATIVE | {"teacher_scores": ("teacher_score",), "neighborhood": ("neighborhood",)},
+    numbered=("negative", "teacher_scores"),
     telling=FOR_QUERIES,
 )
 PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES)
 TEXTS = Shape(
-    "texts", Text, lambda row: Text(cells.text(row["text"], "text", True)), {"text": ("text",)}, last_resort=True
+    "texts",
+    Text,
+    lambda row: Text(cells.text(row["text"], "text", True)),
+    {"text": ("text",)},
+    last_resort=True,
+    takes_documents=True,
 )
+
+
+def has_teacher_scores(data: Examples) -> bool:
+    if data.shape is not QUERY_ROWS or "teacher_scores" not in (data.ledger.used.values() if data.ledger else ()):
+        return False
+    if missing := sum(not row.teacher_scores for row in data):
+        raise DataError(f"{missing} rows have no teacher's scores. To train without any, name them in data.unused.")
+    return True
 
 
 class PositiveIndex:

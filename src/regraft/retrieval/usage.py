@@ -1,18 +1,29 @@
 """`eval` and `predict` for embedders and rerankers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
-from regraft.backbone.opening import locate
+from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.source import Source
 from regraft.errors import SettingsError
-from regraft.io.shapes import Reader
-from regraft.retrieval.collection import Collection, read_shapes
-from regraft.retrieval.embed_evaluation import evaluate_embedder
+from regraft.evaluation.result import Evaluation
+from regraft.io.shapes import Examples, Reader
+from regraft.retrieval.collection import Collection, read_shapes, with_corpus
+from regraft.retrieval.corpus import apart
+from regraft.retrieval.embed_evaluation import evaluate_embedder, evaluate_retriever, is_scored
 from regraft.retrieval.embed_task import EmbedTask
 from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.pipeline import (
+    LEXICAL_SOURCE,
+    Lexical,
+    RetrieverOptions,
+    check_retriever,
+    is_lexical,
+    retriever_of,
+)
 from regraft.retrieval.rerank_evaluation import evaluate_pipeline, evaluate_slates, slates
 from regraft.retrieval.rerank_task import SHAPES
 from regraft.retrieval.reranker import Reranker
@@ -32,38 +43,85 @@ class EmbedPredictOptions(EmbedOptions):
     )
 
 
-class RerankEvalOptions(DataOptions):
-    retriever: str | None = Field(None, description="For a BEIR folder: the embedder whose results are reranked.")
+class RankingOptions(RetrieverOptions):
+    corpus: Any = Field(None, description="Documents to search, besides those of the data: a table or a folder.")
+    cutoffs: list[PositiveInt] = Field([], description="Adds nDCG, MRR, recall, precision and MAP at these ranks.")
+
+    @field_validator("cutoffs", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+
+
+class EmbedEvalOptions(RankingOptions, EmbedOptions):
+    pass
+
+
+class RerankEvalOptions(RankingOptions):
+    retriever: str | None = Field(None, description="For a corpus: `bm25`, or the embedder whose results are reranked.")
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
-def _embed_evaluator(source: Any, options: EmbedOptions, saved: Source) -> tuple[Evaluator, int]:
-    data, cut = EmbedTask.read(source, options.data, "test"), options.model_dump(include={"dimensions", "layers"})
-    return partial(evaluate_embedder, data=data, cache=True, **cut), data.skipped
+def _with_corpus(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
+    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    return read(of_rows) if options.corpus is None else with_corpus(read(of_rows), options.corpus, of_corpus)
+
+
+def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> tuple[Evaluator, int]:
+    is_bm25, cut = saved == LEXICAL_SOURCE, options.model_dump(include={"dimensions", "layers"})
+    check_retriever(options, is_bm25, is_lexical(getattr(options, "baseline", None)))
+    if is_bm25 and any(cut.values()):
+        raise SettingsError("dimensions and layers have no effect on bm25.")
+    data = _with_corpus(lambda settings: EmbedTask.read(source, settings, "test"), options)
+
+    def evaluate(model: Embedder | Lexical) -> Evaluation:
+        if is_scored(data):
+            if isinstance(model, Lexical) or options.hybrid or options.cutoffs:
+                raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
+            return evaluate_embedder(model, data, **cut)
+        cached = isinstance(data, Collection) or bool(options.hybrid)
+        return evaluate_retriever(
+            partial(retriever_of, model, options=options, cached=cached, **cut), data, options.cutoffs
+        )
+
+    return evaluate, data.skipped
 
 
 def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
     def predict(model: Embedder, examples: list[Text]) -> list[list[Any]]:
         texts = [example.text for example in examples]
-        return [model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers).tolist()]
+        return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
 
     return Predictor(Reader([TEXTS], options.data), ["embedding"], predict)
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    data = read_shapes(source, SHAPES, options.data, "test")
+    data = _with_corpus(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
     if not isinstance(data, Collection):
-        if options.retriever or options.top_k:
-            raise SettingsError("retriever and top_k are for a BEIR folder. These rows list their own candidates.")
-        return partial(evaluate_slates, queries=slates(data)), data.skipped
+        if options.retriever or options.top_k or options.hybrid or options.language:
+            raise SettingsError(
+                "retriever and top_k are for a BEIR folder or a corpus. These rows list their own candidates."
+            )
+        return partial(evaluate_slates, queries=slates(data), cutoffs=options.cutoffs), data.skipped
     if not options.retriever:
         raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
-    return partial(evaluate_pipeline, locate(options.retriever), data, options.top_k or 100), data.skipped
+    check_retriever(options, is_lexical(options.retriever))
+    retrieving = None if is_lexical(options.retriever) else locate(options.retriever)
+
+    def evaluate(model: Reranker) -> Evaluation:
+        place = model.backbone.placement
+        first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Lexical(place)
+        retriever = retriever_of(first, data.corpus, options)
+        found = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
+        first.report_cut()
+        return found
+
+    return evaluate, data.skipped
 
 
 def _rerank_predictor(options: DataOptions, saved: Source) -> Predictor:
     return Predictor(Reader([PAIRS], options.data), ["score"], lambda model, pairs: [model.score(pairs).tolist()])
 
 
-EMBEDDER = Kind(Embedder, _embed_evaluator, _embed_predictor, Embeddings, EmbedOptions, EmbedPredictOptions)
+EMBEDDER = Kind(Embedder, _embed_evaluator, _embed_predictor, Embeddings, EmbedEvalOptions, EmbedPredictOptions)
 RERANKER = Kind(Reranker, _rerank_evaluator, _rerank_predictor, Reranking, RerankEvalOptions)

@@ -1,7 +1,7 @@
 """`task=grpo`: a completion's advantage is how it scored against the others of its prompt."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Literal, Self
 
@@ -83,7 +83,7 @@ class GrpoObjective(RlObjective):
             rollout.advantages = torch.full([len(rollout)], advantage)
         return {}
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
+    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
         if not (self.kl or self.loss.entropy or self.function):
             # With no advantage and no other term, a completion has no gradient and need not be computed.
             rollouts = [rollout for rollout in rollouts if rollout.advantages[0]]

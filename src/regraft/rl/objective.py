@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class RlObjective(Objective):
         judged = self.judged(batch, step)
         return judged, judged
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
+    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
         return in_parts(self.model.engine, rollouts, [own.sequences for own in rollouts], self._policy_loss)
 
     def preview(self, example: Prompt) -> list[Shown]:
@@ -90,7 +90,7 @@ class RlObjective(Objective):
             for made, numbers, notes in sampled[:: self.samples][:SAMPLES_LOGGED]
         ]
 
-        def first_parts(own: list[Rollout]) -> Iterator[dict[str, Tensor]]:
+        def first_parts(own: list[Rollout]) -> Iterator[Mapping[str, Tensor]]:
             yield from self.parts(own, step)
             gaps = list(self._gaps.values())  # Only until the first update are the weights those that sampled.
             figures["sampler_gap"] = float(torch.cat(gaps).mean()) if gaps else math.nan

@@ -1,7 +1,7 @@
 """`task=ppo`: a critic learns each token's expected return, and advantages are measured against it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -85,7 +85,7 @@ class PpoObjective(RlObjective):
             rollout.advantages = (rollout.advantages - mean) / math.sqrt(deviation**2 + 1e-8)
         return {"explained_variance": 1 - (deviation / spread) ** 2 if spread else math.nan}
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[dict[str, Tensor]]:
+    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
         if step > self.warmup:
             yield from super().parts(rollouts, step)
         yield from in_parts(self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss)

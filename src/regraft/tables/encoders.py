@@ -17,10 +17,11 @@ from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
 from regraft.engine.devices import put
+from regraft.errors import SettingsError
 from regraft.io.store import chunks
 from regraft.progress import track
-from regraft.retrieval.cache import cached_documents
-from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.cache import VectorCache
+from regraft.retrieval.embedder import Embedder, embedder_family
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.tokens import Tokens
 
@@ -54,6 +55,8 @@ class TextEncoders(nn.Module):
         self.plans, self.readings, self.stands_alone = plans, readings, placement.merged
         self.embedders: list[Embedder] = []
         for source, settings, trained, adapter in plans:
+            if (family := embedder_family(source, settings)) != "dense":
+                raise SettingsError(f"A column's text becomes one short vector. Set model.pooling=mean, not {family}.")
             own = replace(placement, training=placement.training and trained, new_adapter=adapter.rank is not None)
             embedder = Embedder(
                 source, settings.updated({"similarity": "cosine", "dimensions": 0, "truncation_side": "right"}), own
@@ -143,9 +146,9 @@ class TextEncoders(nn.Module):
 
 
 def embed_cached(reader: Embedder, texts: list[str]) -> Floats:
-    embed, parts = cached_documents(reader), []
+    cache, parts = VectorCache(reader), []
     with track("Encoding texts", len(texts)) as advance:
         for chunk in chunks(texts, 512):
-            parts.append(embed(chunk))
+            parts.append(cache.embed(chunk, "document")[1])
             advance(len(chunk), "")
     return np.concatenate(parts)

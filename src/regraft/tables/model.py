@@ -49,7 +49,8 @@ class Prepared(NamedTuple):
 
 
 def _embed_directly(reader: Embedder, texts: list[str]) -> Floats:
-    return reader.embed(texts, "document")
+    vectors: Floats = reader.embed(texts, "document")
+    return vectors
 
 
 class TabularModel(Model):

@@ -13,7 +13,7 @@ from regraft.settings import Settings, merge
 from regraft.user_code import IMPORT_PATH, Code, UserFunction
 
 EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
-CHOOSING = ("name", "teacher", "target")  # They say which loss it is, so no function takes them.
+CHOOSING = ("name", "teacher", "target", "guide")  # They say which loss it is, so no function takes them.
 
 
 def with_numbers(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -60,6 +60,10 @@ class History:
         return [] if None in ends else ends
 
     @property
+    def rivals(self) -> dict[str, dict[str, Any]]:
+        return dict(self.details.get("rivals", {}))
+
+    @property
     def judge(self) -> str:
         return str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
 

@@ -1,0 +1,90 @@
+"""What `search`, `eval` and `mine` share: the choice of a retriever, and a reranker after it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from regraft.backbone.backbone import Placement
+from regraft.backbone.model import Floats
+from regraft.backbone.opening import locate, open_frozen
+from regraft.backbone.source import Source
+from regraft.errors import SettingsError
+from regraft.io.store import Store, chunks
+from regraft.progress import track
+from regraft.retrieval import lexical
+from regraft.retrieval.embedder import Embedder
+from regraft.retrieval.lexical import Bm25
+from regraft.retrieval.reranker import Reranker
+from regraft.retrieval.search import Hybrid, Neural, Retriever
+from regraft.run_files import is_run
+from regraft.tasks import DataOptions
+
+LEXICAL_SOURCE = Source(lexical.NAME)
+
+
+class RetrieverOptions(DataOptions):
+    hybrid: bool | None = Field(None, description="Add BM25's scores to the embedder's, each scaled from 0 to 1.")
+    language: str | None = Field(None, description="Of BM25's stems and stop words, or `none`. Default: `english`.")
+
+
+class Lexical:
+    """Stands where a command has an embedder, when the model's name is `bm25`."""
+
+    texts_cut = 0
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def report_cut(self, since: int = 0) -> None:
+        """It reads every text whole."""
+
+
+def is_lexical(name: object) -> bool:
+    """A model or a run of that name comes first, as with the hub's models."""
+    if not (isinstance(name, str) and name.lower() == lexical.NAME):
+        return False
+    return not (is_run(Path(name)) or any(Path(name).glob("*config.json")))
+
+
+def check_retriever(options: RetrieverOptions, is_bm25: bool, beside_bm25: bool = False) -> None:
+    if options.hybrid and is_bm25:
+        raise SettingsError("hybrid=true adds BM25 to an embedder. Name one in the place of bm25.")
+    if options.language and not (options.hybrid or is_bm25 or beside_bm25):
+        raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
+
+
+def retriever_of(model: Embedder | Lexical, corpus: Store[Any], options: RetrieverOptions, **cut: Any) -> Retriever:
+    if isinstance(model, Embedder) and not options.hybrid:
+        return Neural(model, corpus, **cut)
+    words = Bm25(corpus, options.language or "english")
+    return Hybrid(Neural(model, corpus, **cut), words) if isinstance(model, Embedder) else words
+
+
+def open_reranker(name: Any, beside: Embedder | Lexical) -> Reranker:
+    """`name` may be one that is loaded."""
+    if isinstance(name, Reranker):
+        return name
+    if not isinstance(name, str | Path):
+        raise SettingsError(f"reranker must be a reranker or the name of one, not {type(name).__name__}.")
+    return open_frozen(Reranker, locate(name), placement_of(beside), "reranker")
+
+
+def placement_of(model: Embedder | Lexical) -> Placement:
+    return model.placement if isinstance(model, Lexical) else model.backbone.placement
+
+
+def rescored(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:
+    """For each query, the scores of its documents."""
+    with track("Reranking", count) as advance:
+        for chunk in chunks(queries, 16):
+            scores = model.score([(query, document) for query, documents in chunk for document in documents])
+            yield from np.split(scores, np.cumsum([len(documents) for _, documents in chunk])[:-1])
+            advance(len(chunk), "")
+
+
+def best_first(scores: Floats) -> list[int]:
+    order: list[int] = np.argsort(-scores, kind="stable").tolist()
+    return order

@@ -1,0 +1,93 @@
+"""Training rows from documents alone: queries are made for them, and a teacher scores each one's candidates.
+
+The documents come in neighborhoods of like ones. Each query's candidates are from its own document's, so a training
+step computes a document once for many queries.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regraft.io.store import chunks
+from regraft.retrieval.mining import MineOptions, Scoring
+from regraft.retrieval.pipeline import best_first
+from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, top
+from regraft.retrieval.spans import shortened
+
+NEIGHBORS, CHOICE = 16, 4  # A neighborhood is chosen from so many times as many.
+VISITS = 3  # How many neighborhoods a document is in, on average, at most.
+HELD_OUT_MOST = 200
+
+MakeQueries = Callable[[list[str], list[int]], list[list[str]]]  # Up to so many for each document.
+
+
+class Made(NamedTuple):
+    query: str
+    source: int  # Its document's place in the corpus.
+    neighborhood: int
+
+
+class Unlabelled:
+    def __init__(self, retriever: Retriever, scoring: Scoring, options: MineOptions) -> None:
+        self.retriever, self.corpus, self.scoring, self.options = retriever, retriever.corpus, scoring, options
+        self.size = min(max(NEIGHBORS, options.negatives + 1), len(self.corpus))
+        self.random, self.counts = np.random.default_rng(options.seed), Counter[str]()
+        self.neighborhoods = self._neighborhoods()
+
+    def queries(self, make: MakeQueries, held_out: float) -> tuple[list[Made], list[Made]]:
+        """Those to train on, and one for each document that is held out. That is no query's positive in training."""
+        visits: dict[int, list[int]] = {}
+        for number, members in enumerate(self.neighborhoods):
+            for place in members:
+                visits.setdefault(place, []).append(number)
+        places, each = self.random.permutation(sorted(visits)).tolist(), self.options.queries_per_document or 1
+        made = make([self.corpus[place].text for place in places], [each * len(visits[place]) for place in places])
+        asked = dict(zip(places, made, strict=True))
+        self.counts["documents gave no query"] = sum(not own for own in asked.values())
+        places = [place for place in places if asked[place]]
+        count = min(math.ceil(held_out * len(places)), HELD_OUT_MOST, len(places) - 1)
+        trained = [
+            Made(query, place, number)
+            for place in places[count:]
+            for number, own in zip(visits[place], chunks(asked[place], each), strict=False)
+            for query in own
+        ]
+        trained = sorted(trained, key=lambda own: own.neighborhood)[: self.options.rows]
+        return trained, [Made(asked[place][0], place, visits[place][0]) for place in places[:count]]
+
+    def rows(self, queries: list[Made], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
+        """Held-out queries are not filtered, which would favour the retriever that they are to judge."""
+        options = self.options
+        for block in chunks(queries, QUERIES_AT_ONCE):
+            members = [
+                [own.source, *(p for p in self.neighborhoods[own.neighborhood] if p != own.source)] for own in block
+            ]
+            picked = Picked(self.retriever.scores([own.query for own in block]), members)
+            hits = top(picked.scores, options.max_rank or 1)
+            for made, places, scores, best in zip(block, members, picked.found, hits.scores, strict=True):
+                kept = [0, *(1 + i for i in best_first(scores[1:])[: options.negatives])]
+                texts = [self.corpus[places[i]].text for i in kept]
+                logits = self.scoring.logits(made.query, texts, scores[kept])
+                is_lost = scores[0] < best[-1] or (self.scoring.reranker and logits[0] < np.median(logits))
+                if is_lost and not is_held_out:
+                    self.counts["queries did not find their own document, and were left out"] += 1
+                    continue
+                kept = [0, *(i for i in range(1, len(texts)) if logits[i] <= options.ceiling(logits[0], True))]
+                row = {"query": made.query, "positive": texts[:1], "negative": [texts[i] for i in kept[1:]]}
+                taught = {"teacher_scores": logits[kept].tolist(), "neighborhood": made.neighborhood}
+                yield row | (taught if options.scores and not is_held_out else {})
+
+    def _neighborhoods(self) -> list[list[int]]:
+        """Around random documents. Each takes those of its neighbours that have been taken least often."""
+        wanted = (self.options.rows or 1) / (self.options.queries_per_document or 1)
+        count = math.ceil(min(wanted, VISITS * len(self.corpus)) / self.size)
+        seeds = np.resize(self.random.permutation(len(self.corpus)), count).tolist()
+        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * self.size).places
+        taken, found = Counter[int](), []
+        for places in near.tolist():
+            found.append(sorted(places, key=taken.__getitem__)[: self.size])
+            taken.update(found[-1])
+        return found
