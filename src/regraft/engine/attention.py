@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
@@ -28,9 +28,6 @@ NAME = "regraft_packed"
 
 # What one more attention call costs, in query-key pairs.
 CPU_SLACK, ACCELERATOR_SLACK = 1 << 11, 1 << 18
-
-# cuDNN plans anew for each shape, and ours seldom come twice.
-WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
@@ -224,7 +221,7 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     if by_hand:
         return explicit_attention(query, key, value, bias, options)
-    with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+    with sdpa_kernel(varlen.WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return nn.functional.scaled_dot_product_attention(
             query,
             key,

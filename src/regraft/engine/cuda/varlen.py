@@ -5,8 +5,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from regraft.engine.tuning import works
+
+# cuDNN plans anew for each shape, and ours seldom come twice.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fits(query: Tensor, value: Tensor) -> bool:
@@ -42,7 +46,8 @@ def attend(
     grouped: dict[str, Any] = (
         {"enable_gqa": query.shape[1] != key.shape[1]} if "enable_gqa" in _options(varlen_attn) else {}
     )
-    return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, **grouped))
+    with sdpa_kernel(WITHOUT_CUDNN):  # torch 2.16 may choose it for this kernel too.
+        return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, **grouped))
 
 
 def _options(function: Any) -> Mapping[str, Any]:
