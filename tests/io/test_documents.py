@@ -106,7 +106,24 @@ def test_a_data_set_with_a_readme_is_no_folder_of_documents_and_one_with_nothing
     write({"README.md": "About the rows"})
     assert read() == {"README.md#1": "About the rows"}
     tiny.write_jsonl(Path("docs/train.jsonl"), [{"id": 7, "text": "a row"}])
+    write({"notes.md": "Of the rows", "more.md": "Of the rows"})
     assert not documents.is_documents("docs")
+    Path("docs/train.jsonl").rename("docs/corpus.jsonl")
+    assert [*read()] == ["README.md#1", "more.md#1", "notes.md#1"]
+
+
+def test_ids_tell_folders_apart_and_are_text_whatever_a_files_name():
+    write({"a/index.md": "one", "b/index.md": "two", os.fsdecode(b"c/caf\xe9.txt"): "three"})
+    assert [*read(["docs/a", "docs/b", "docs/c"])] == [
+        "docs/a/index.md#1",
+        "docs/b/index.md#1",
+        "docs/c/caf\\xe9.txt#1",
+    ]
+
+
+def test_hidden_parts_of_a_page_are_left_out_and_blocks_do_not_run_together():
+    write({"a.html": "<p hidden><i hidden>no</i></p><details><summary>Why</summary>So</details>one<hr>two"})
+    assert read() == {"a.html#1": "Why\n\nSo\n\none\n\ntwo"}
 
 
 def test_predict_writes_a_folders_passages_with_their_ids(backbone, cli):

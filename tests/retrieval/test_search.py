@@ -56,6 +56,8 @@ def test_dense_lexical_and_hybrid_scores_are_those_of_their_definitions(backbone
 def test_bm25_reads_other_languages_and_corpora_with_no_words():
     assert matrix("bm25", ["die Häuser", "das Boot"], ["Haus"], language="german").argmax() == 0
     assert matrix("bm25", ["今天下雨", "我喜欢猫咪"], ["猫"]).argmax() == 1
+    assert matrix("bm25", ["मौसम आज अच्छा है", "यह किताब मेरी है"], ["किताब"], language="hindi").argmax() == 1
+    assert matrix("bm25", ["other", "re\u0301sume\u0301"], ["résumé"]).argmax() == 1
     assert not matrix("bm25", ["? !", "the a"], ["the cat"]).any()
 
 
@@ -96,7 +98,7 @@ def test_the_command_takes_a_folder_and_a_text_or_a_file(cli):
     assert cli("search", "bm25", "docs", "asked.txt", "top_k=1", "-o", "run.trec")[0] == 0
     fields = [line.split()[:4] for line in Path("run.trec").read_text().splitlines()]
     assert fields == [["1", "Q0", "my%20notes/owls%20100%25.md#1", "1"], ["2", "Q0", "fox.txt#1", "1"]]
-    assert "no file gone.jsonl" in cli("search", "bm25", "docs", "gone.jsonl")[2]
+    assert "gone.jsonl is no .txt file or table" in cli("search", "bm25", "docs", "gone.jsonl")[2]
     tiny.write_jsonl(Path("asked.jsonl"), [{"query": "fox"}])
     assert (
         "would replace the data" in cli("search", "bm25", "docs", "asked.jsonl", "-o", "asked.jsonl", "--overwrite")[2]
@@ -115,6 +117,7 @@ def test_eval_takes_bm25_and_a_corpus_with_positives_by_text_or_by_id(backbone, 
         assert regraft.evaluate(model, rows, corpus=table) == pytest.approx({key: dense[key] for key in expected})
     assert regraft.evaluate(reranker, rows, task="rerank", corpus=table, retriever="bm25")["retriever/ndcg@10"] == 1
     assert "neither a text nor an id" not in caplog.text
+    assert regraft.mine("bm25", rows, corpus=table)[0]["positive"] == [ROWS[8]["positive"]]
     regraft.evaluate("bm25", [{"query": "cat", "positive": "d99"}], corpus=table)
     assert "1 positives are neither a text nor an id" in caplog.text
 
@@ -132,6 +135,7 @@ def test_a_runs_report_shows_bm25_beside_the_model(backbone):
         ("bm25", {"model.max_length": 9}, "no effect on bm25"),
         ("bm25", {"language": "klingon"}, "language must be one of"),
         ("bm25", {"candidates": 20}, "candidates is for a reranker"),
+        ("bm25", {"data.passage_length": 9}, "is for a folder"),
         (None, {"language": "german"}, "without hybrid"),
         (None, {"task": "rerank"}, "searches with an embedder"),
     ],

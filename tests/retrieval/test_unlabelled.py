@@ -78,6 +78,7 @@ def test_a_reranker_filters_and_scores(backbone, made):
 
 def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backbone, monkeypatch, caplog):
     monkeypatch.setattr(generators, "TOKENS", 6)
+    monkeypatch.setattr(generators, "SERVER_TOKENS", 6)
     monkeypatch.setattr(generators, "FIRST_PAUSE", 0)
     writer = backbone("llama", auto=AutoModelForCausalLM)
     settings = {"queries_prompt": "ask {text}", "rows": 8, "max_rank": 6}
@@ -94,6 +95,22 @@ def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backb
     found = regraft.mine("bm25", TEXTS, queries=writer, max_rank=1)
     assert {(row["query"], row["positive"][0]) for row in found} == {("owl near the lake", TEXTS[7])}
     assert "23 queries did not find their own document" in caplog.text
+
+
+@pytest.mark.parametrize("query", ["3.5 mm jack", "802.11ac speed", ".NET version", "-5 degrees", "Why owls?"])
+@pytest.mark.parametrize(
+    "reply", ["{}", "1. **Query**: {}", 'Sure! Here you go.\n\n- "{}"', "<think>a\nb</think>{}\nmore"]
+)
+def test_a_query_is_taken_whole_from_what_a_model_puts_around_it(query, reply):
+    assert generators._query_in(reply.format(query)) == query
+
+
+def test_a_margin_is_of_similarities_and_short_documents_are_named_as_the_cause(backbone):
+    assert not any(
+        row["negative"] for row in regraft.mine(backbone("bert"), TEXTS, queries="spans", margin=2.1, rows=16)
+    )
+    with pytest.raises(regraft.DataError, match="3 documents were too short"):
+        regraft.mine("bm25", ["red shoe", "blue hat", "green sock"], queries="spans")
 
 
 @pytest.mark.parametrize(

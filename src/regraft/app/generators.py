@@ -22,8 +22,10 @@ from regraft.retrieval.cache import Cache
 from regraft.retrieval.mining import MineOptions, is_url
 
 DOCUMENT_CHARACTERS, TOKENS, TEMPERATURE = 2000, 48, 0.7
+SERVER_TOKENS = 1024  # Its model may think first.
 AT_ONCE, TIMEOUT, RETRIES = 16, 120, 4
-DRESSING = re.compile(r"^\W*(\d+[.)]|(search )?query:|question:)?[\s*\"']*|[\s*\"']*$", re.IGNORECASE)
+DRESSING = re.compile(r"^([\s*\"'#>•]|- |\d{1,2}[.)] |(search )?(query|question)\**:)*|[\s*\"']*$", re.IGNORECASE)
+PREAMBLE = re.compile(r".*:|(sure|certainly|of course|okay)[!,.].*|", re.IGNORECASE)
 
 Write = Callable[[list[str], int], list[str]]  # From prompts and a seed, a reply to each.
 
@@ -66,7 +68,7 @@ class Generator:
 def _query_in(reply: str) -> str:
     """Its first line, after any thought or preamble."""
     lines = (DRESSING.sub("", line) for line in re.sub(r"(?s)<think>.*?(</think>|$)", "", reply).splitlines())
-    return next((line for line in lines if line and not line.endswith(":")), "")
+    return next((line for line in lines if not PREAMBLE.fullmatch(line)), "")
 
 
 def _chat(prompt: str) -> list[dict[str, Any]]:
@@ -80,7 +82,7 @@ def _here(model: Policy, prompts: list[str], seed: int) -> list[str]:
 def _on_server(url: str, model: str, prompts: list[str], seed: int) -> list[str]:
     def reply(prompt: str) -> str:
         body = {"model": model, "messages": _chat(prompt), "temperature": TEMPERATURE, "seed": seed}
-        body["max_tokens"] = TOKENS
+        body["max_tokens"] = SERVER_TOKENS
         return str(_ask(url, "/chat/completions", body, lambda own: own["choices"][0]["message"]["content"] or ""))
 
     with ThreadPoolExecutor(AT_ONCE) as pool:

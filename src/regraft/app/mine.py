@@ -20,7 +20,7 @@ from regraft.io.writers import open_output, write_rows
 from regraft.outputs import Output
 from regraft.progress import log
 from regraft.retrieval import mining
-from regraft.retrieval.collection import Collection, collect, read_beir
+from regraft.retrieval.collection import Collection, by_text, collect, read_beir
 from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
 from regraft.retrieval.mining import SPANS, MineOptions, Scoring
 from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
@@ -46,7 +46,7 @@ def mine(
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
     options = request.options = request.options.resolve(is_lexical(name))
     check_retriever(options, is_lexical(name))
-    if is_documents(source) and not (options.queries or is_beir(source)):
+    if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(paths_among(source))
     output = open_output(path, inputs, overwrite, _is_mined)
@@ -81,7 +81,8 @@ def _mine(
             counts.append(len(row["negative"]))
             yield row
         if not counts:
-            raise DataError("No query was made that finds its own document, so there are no rows. See max_rank.")
+            reasons = "; ".join(f"{count} {what}" for what, count in (+unlabelled.counts).items())
+            raise DataError(f"No rows were made: {reasons}.")
 
     if labelled:
         rows = mining.mine(retriever, scoring, *labelled, options)
@@ -116,7 +117,8 @@ def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collect
     else:
         rows = read_examples(source, [QUERY_ROWS], of_rows, "train")
     if options.corpus is not None:
-        others = chain(others, (entry.text for entry in read_corpus(options.corpus, of_corpus)))
+        corpus = Store(read_corpus(options.corpus, of_corpus), Entry)
+        rows, others = by_text(rows, corpus), chain(others, (entry.text for entry in corpus))
     return rows, collect(rows, filter(str.strip, others))
 
 

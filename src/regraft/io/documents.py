@@ -17,33 +17,44 @@ from regraft.progress import log
 MAX_DOCUMENT_BYTES = 1 << 26
 PASSAGE_BYTES = 1000  # About 220 tokens, in any script.
 MARKDOWN = ("md", "markdown", "mdx")
-HTML_BLOCKS = re.compile(r"p|div|h[1-6]|[uod]l|table|pre|blockquote|section|article|header|footer|main|aside|title")
-HTML_LINES, HTML_UNSEEN = ["br", "li", "tr", "dt", "dd"], ["script", "style", "template", "noscript", "svg", "nav"]
-BESIDE_DATA = re.compile(r"(readme|licen[cs]e|notice)\b.*", re.IGNORECASE)
+HTML_BLOCKS = re.compile(
+    "p|div|h[1-6r]|[uod]l|table|caption|pre|blockquote|section|article|header|footer|main|aside|title|details|summary"
+    "|figure|figcaption|address|form|fieldset|legend|select|center"
+)
+HTML_LINES = ("br", "li", "tr", "dt", "dd", "option")
+HTML_UNSEEN = "script, style, template, noscript, svg, nav, [hidden], [style*='display:none'], [style*='display: none']"
+BESIDE_DATA = re.compile("readme|licen[cs]e|notice|changelog", re.IGNORECASE)
+SPLIT = re.compile(r"(train|test|valid|validation|dev)[-.]")
 
 Parts = Iterator[tuple[str, str]]  # What an id says of each, such as its page, and its text.
 
 
 def is_documents(source: object) -> bool:
-    """A document, or a folder that is no data set. A data set may have a README."""
+    """A document, or a folder with more of them than of tables. One with a table that is named as a split is data."""
     if not isinstance(source, str | Path):
         return False
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path raises on long texts.
     if not os.path.isdir(path):  # noqa: PTH112
         return format_of(path) in DOCUMENT_READERS and os.path.isfile(path)  # noqa: PTH113
-    has_tables = False
+    documents = tables = 0
     for file in _files(path, Counter()):
-        if format_of(file) in DOCUMENT_READERS and not BESIDE_DATA.fullmatch(file.name):
-            return True
-        has_tables |= format_of(file) in (*READERS, "arrow")
-    return not has_tables
+        if format_of(file) in (*READERS, "arrow"):
+            if file.suffix == ".arrow" or (SPLIT.match(file.name) and file.parent in (path, path / "data")):
+                return False
+            tables += 1
+        documents += format_of(file) in DOCUMENT_READERS and not (
+            file.parent == path and BESIDE_DATA.fullmatch(file.stem)
+        )
+    return documents > tables or not tables
 
 
-def read_documents(source: str | Path, settings: FileSettings) -> Iterator[Record]:
+def read_documents(source: str | Path, settings: FileSettings, is_alone: bool = True) -> Iterator[Record]:
+    """Unless it `is_alone`, its ids begin with its own name."""
     root, passed = Path(source).expanduser(), Counter[str]()
     size, files, passages = settings.passage_length or PASSAGE_BYTES, 0, 0
     for path in _files(root, passed) if root.is_dir() else [root]:
-        name, kind = (path.relative_to(root) if root.is_dir() else Path(path.name)).as_posix(), format_of(path)
+        known = path.relative_to(root if root.is_dir() else root.parent) if is_alone else path
+        name, kind = os.fsencode(known.as_posix()).decode(errors="backslashreplace"), format_of(path)
         if kind not in DOCUMENT_READERS:
             passed[f".{kind}" if kind else "with no ending"] += 1
             continue
@@ -129,15 +140,15 @@ def _plain(path: Path, settings: FileSettings) -> Parts:
 
 
 def _html(path: Path, settings: FileSettings) -> Parts:
-    """As a browser would show it. A page names its own encoding."""
+    """Without markup, scripts or menus. A page names its own encoding."""
     from bs4 import BeautifulSoup
     from bs4.element import NavigableString
 
     with open_file(path, "rb") as file:
         encoding = None if settings.encoding == "utf-8" else settings.encoding
         page: Any = BeautifulSoup(file, "html.parser", from_encoding=encoding)
-    for unseen in page(HTML_UNSEEN):
-        unseen.decompose()
+    for unseen in page.select(HTML_UNSEEN):
+        unseen.extract()
     verbatim = {id(own) for block in page("pre") for own in block.descendants}
     pieces = []
     for node in page.descendants:

@@ -53,14 +53,15 @@ def split_name(source: str | Path, default: str) -> tuple[Path, str]:
 def open_tables(source: Any, split: str, settings: FileSettings, documents: bool = False) -> Iterator[Table]:
     """`split` is the one to take from a data set that has several, where its name does not say."""
     several = is_named(source) or (isinstance(source, list | tuple) and any(map(_is_table, source)))
-    for number, name in enumerate(source if several and isinstance(source, list | tuple) else [source], 1):
+    sources = source if several and isinstance(source, list | tuple) else [source]
+    for number, name in enumerate(sources, 1):
         if not is_named(name):
             title = f"part {number} of the data given" if several else "the data given"
             yield Table(title, _read_object(name, title, split))
             continue
         path, chosen = split_name(name, split)
         if documents and is_documents(name):
-            yield Table(str(name), read_documents(name, settings))
+            yield Table(str(name), read_documents(name, settings, len(sources) == 1))
         elif Path(name).expanduser().is_file():
             yield Table(str(name), _read_rows(path, settings))
         else:

@@ -15,7 +15,7 @@ from regraft.io.shapes import Examples, Reader, Shape, read_examples
 from regraft.io.sources import Table, split_name
 from regraft.io.store import Store, text_hash
 from regraft.progress import log
-from regraft.retrieval.corpus import document_text, find_table, is_beir, stored_corpus
+from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir, stored_corpus
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
 
 
@@ -169,9 +169,21 @@ def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSetti
         return replace(data, corpus=Store(chain(data.corpus, added), Text))
     if data.shape is not QUERY_ROWS:
         raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
-    wanted = {text for row in data for text in (*row.positives, *row.negatives)}
-    texts = {key: own.text for own in corpus for key in (own.id, own.text) if key in wanted}
-    if absent := {text for row in data for text in row.positives} - texts.keys():
-        log.warning("%d positives are neither a text nor an id of the corpus, and are added to it.", len(absent))
-    rows = ((row.query, *([texts.get(own, own) for own in side] for side in row[1:3])) for row in data)
-    return collect(replace(data, rows=Store(rows, QueryRow)), (own.text for own in corpus), others_first=True)
+    data = by_text(data, corpus, warns=True)
+    return collect(data, (own.text for own in corpus), others_first=True)
+
+
+def by_text(rows: Examples, corpus: Store[Entry], warns: bool = False) -> Examples:
+    """With each document that is named by its id in the corpus written out."""
+    wanted = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
+    texts = {own.id: own.text for own in corpus if text_hash(str(own.id)) in wanted}
+    present = {text_hash(own.text) for own in corpus} & wanted
+    texts = {key: text for key, text in texts.items() if text_hash(str(key)) not in present}
+    absent = [text for row in rows for text in row.positives if text not in texts and text_hash(text) not in present]
+    if absent and warns:
+        log.warning(
+            "%d positives are neither a text nor an id of the corpus, so are added to it: %.60r. An id is %.60r.",
+            *(len(absent), absent[0], corpus[0].id),
+        )
+    written = ((row.query, *([texts.get(own, own) for own in side] for side in row[1:3])) for row in rows)
+    return replace(rows, rows=Store(written, QueryRow))

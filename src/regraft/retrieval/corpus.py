@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from regraft.errors import DataError
+from regraft.errors import DataError, SettingsError
 from regraft.io import cells
-from regraft.io.documents import DOCUMENT_READERS
+from regraft.io.documents import DOCUMENT_READERS, is_documents
 from regraft.io.formats import READERS, reading
 from regraft.io.records import format_of, read_lines
 from regraft.io.settings import ReadingSettings
@@ -88,8 +88,13 @@ def apart(settings: S, has_corpus: bool = True) -> tuple[S, S]:
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
     """Of a table, a BEIR folder, a folder of documents or a list of texts. One with no id gets its row's number."""
-    if is_beir(source):
-        source = find_table(split_name(source, "")[0], "corpus") or source
+    has_documents = any(map(is_documents, source if isinstance(source, list | tuple) else [source]))
+    if is_beir(source) and not (has_documents and find_table(split_name(source, "")[0], "queries") is None):
+        source, has_documents = find_table(split_name(source, "")[0], "corpus") or source, False
+    elif isinstance(source, str | Path) and not has_documents and Path(source).expanduser().is_dir():
+        log.info("%s is read as a data set, and not as a folder of documents.", source)
+    if settings.passage_length and not has_documents:
+        raise SettingsError("data.passage_length is for a folder of documents. A table's rows are not cut up.")
     for number, row in enumerate(Reader([DOCUMENTS], settings).rows(_as_table(source), "train"), 1):
         if row.example:
             yield Entry(row.example.id or str(number), row.example.text)
@@ -119,12 +124,14 @@ def read_queries(given: Any, settings: ReadingSettings) -> list[Entry]:
         path = Path(given).expanduser() if is_path(given) else Path(given)
         is_named = format_of(path) in (*READERS, *DOCUMENT_READERS)
         if not (isinstance(given, Path) or (is_named and is_path(given))):
-            if is_named and " " not in given:
-                log.warning("There is no file %s, so that is taken as the query.", given)
+            if is_named or is_path(given):
+                log.warning("%.200s is no .txt file or table that is here, so it is taken as the query.", given)
             given = [{"query": given}]
         elif format_of(path) in DOCUMENT_READERS:
             with reading(path, settings):
                 given = [{"query": line.strip()} for line in read_lines(path, settings) if line.strip()]
+            if not given:
+                raise DataError(f"{path} has no queries.")
     elif isinstance(given, list | tuple) and all(isinstance(own, str) for own in given):
         given = [{"query": own} for own in given]
     return [row.example for row in Reader([QUERIES], settings).rows(given, "test") if row.example]

@@ -67,6 +67,8 @@ class MultiVectorEmbedder(Embedder):
         return [own for part in parts for own in part]
 
     def scores(self, queries: Any, documents: Any) -> Tensor:
+        if not (len(queries) and len(documents)):
+            return torch.empty(len(queries), len(documents))
         padded, blocks = self._padded(documents), chunks(queries, TEXTS_AT_ONCE)
         return torch.cat([all_pairs(self._padded(own), padded, self.comparison) for own in blocks])
 

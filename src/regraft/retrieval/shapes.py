@@ -97,7 +97,7 @@ QUERY_ROWS = Shape(
     QueryRow,
     _query_row,
     POSITIVE_NAMES,
-    NEGATIVE | {"teacher_scores": ("teacher_score",), "neighborhood": ("neighborhood",)},
+    NEGATIVE | {"teacher_scores": ("teacher_scores",), "neighborhood": ("neighborhood",)},
     numbered=("negative", "teacher_scores"),
     telling=FOR_QUERIES,
 )

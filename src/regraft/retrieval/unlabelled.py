@@ -46,7 +46,7 @@ class Unlabelled:
         places, each = self.random.permutation(sorted(visits)).tolist(), self.options.queries_per_document or 1
         made = make([self.corpus[place].text for place in places], [each * len(visits[place]) for place in places])
         asked = dict(zip(places, made, strict=True))
-        self.counts["documents gave no query"] = sum(not own for own in asked.values())
+        self.counts["documents were too short for a query, or got none"] = sum(not own for own in asked.values())
         places = [place for place in places if asked[place]]
         count = min(math.ceil(held_out * len(places)), HELD_OUT_MOST, len(places) - 1)
         trained = [
@@ -73,9 +73,10 @@ class Unlabelled:
                 logits = self.scoring.logits(made.query, texts, scores[kept])
                 is_lost = scores[0] < best[-1] or (self.scoring.reranker and logits[0] < np.median(logits))
                 if is_lost and not is_held_out:
-                    self.counts["queries did not find their own document, and were left out"] += 1
+                    self.counts["queries did not find their own document (see max_rank), and were left out"] += 1
                     continue
-                kept = [0, *(i for i in range(1, len(texts)) if logits[i] <= options.ceiling(logits[0], True))]
+                judged = logits if self.scoring.reranker else scores[kept]
+                kept = [0, *(i for i in range(1, len(texts)) if judged[i] <= options.ceiling(judged[0], True))]
                 row = {"query": made.query, "positive": texts[:1], "negative": [texts[i] for i in kept[1:]]}
                 taught = {"teacher_scores": logits[kept].tolist(), "neighborhood": made.neighborhood}
                 yield row | (taught if options.scores and not is_held_out else {})
