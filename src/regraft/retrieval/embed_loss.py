@@ -87,13 +87,21 @@ class EmbedLoss(LossSettings):
         return self.target == "scores" and not self.teacher
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
-        family = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model)
-        if family != "splade" and (given := [key for key in FLOPS if getattr(self, key) is not None]):
-            raise SettingsError(f"loss.{given[0]} has no effect without model.pooling=splade.")
+        family = "dense"
+        if self.teacher or self.name == "angle":  # Otherwise the data is checked before the model is looked for.
+            family = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model)
         loss = self._for_data(data, recipe, family == "dense")
         if has_teacher_scores(data) and not loss.reads_scores:
             log.warning("With this loss, the rows' teacher's scores are not used.")
-        return loss.updated({k: own for k, own in FLOPS.items() if family == "splade" and getattr(self, k) is None})
+        return loss
+
+    def for_family(self, family: str) -> Self:
+        given = [key for key in FLOPS if getattr(self, key) is not None]
+        if family != "splade" and given:
+            raise SettingsError(f"loss.{given[0]} has no effect without model.pooling=splade.")
+        return (
+            self.updated({key: own for key, own in FLOPS.items() if key not in given}) if family == "splade" else self
+        )
 
     def _for_data(self, data: Examples, recipe: Recipe, is_dense: bool) -> Self:
         scored = data.shape is SCORED_PAIRS

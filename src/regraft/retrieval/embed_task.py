@@ -51,8 +51,9 @@ class EmbedTask(Task):
             given = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
             usual = {key: value for key, value in FOR_NEIGHBORHOODS.items() if key not in given}
         start = super().open_model(recipe.updated(usual), data, placement)
+        model = cast(Embedder, start.model)
         for name, own in data.train.items():
-            loss = cast(EmbedLoss, own.loss).for_similarity(cast(Embedder, start.model).trained_similarity)
+            loss = cast(EmbedLoss, own.loss).for_similarity(model.trained_similarity).for_family(model.family)
             data.train[name] = own._replace(loss=loss)
         found = {key: value for key, value in usual.items() if key.startswith("train.")} | start.found
         return start._replace(found=found | ({"loss": data.train[""].loss} if "" in data.train else {}))
