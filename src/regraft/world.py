@@ -131,19 +131,23 @@ class World:
                 ):
                     part.copy_(own.view_as(part))
 
-    def own_rows(self, weight: Tensor) -> Tensor:
-        """A weight that is whole in each process, seen as one whose rows are split. It is the same memory."""
+    def own_rows(self, whole: Tensor) -> Tensor:
+        """This process's stretch of a tensor that all hold whole. It is the same memory."""
+        return self._rows_by_rank(whole.detach())[self.dp_rank]
+
+    def split_by_rows(self, whole: Tensor) -> Tensor:
+        """The same, as a tensor that knows of the others."""
         from torch.distributed.tensor import DTensor, Shard
 
-        rows = self.rows_by_rank(weight.detach())[self.dp_rank]
-        return DTensor.from_local(rows, self.mesh["data"], [Shard(0)], shape=weight.shape, stride=weight.stride())
+        layout = self.mesh["data"], [Shard(0)]
+        return DTensor.from_local(self.own_rows(whole), *layout, shape=whole.shape, stride=whole.stride())
 
     def share_rows(self, weight: Tensor) -> None:
         """Give every process what each has written to its `own_rows`."""
-        for rank, rows in enumerate(self.rows_by_rank(weight.detach())):
+        for rank, rows in enumerate(self._rows_by_rank(weight.detach())):
             distributed.broadcast(rows, group=self.mesh.get_group("data"), group_src=rank)
 
-    def rows_by_rank(self, whole: Tensor) -> list[Tensor]:
+    def _rows_by_rank(self, whole: Tensor) -> list[Tensor]:
         count = -(-len(whole) // self.dp_size)
         return [whole[rank * count : (rank + 1) * count] for rank in range(self.dp_size)]
 

@@ -66,9 +66,10 @@ class Optimizer:
         # The embeddings that FSDP leaves whole are large. So each process updates some of their rows for all (ZeRO-1).
         tables = {name: own for name, own in self.parameters.items() if own in embeddings and own.ndim > 1}
         self._by_rows = {name: own for name, own in tables.items() if world.fsdp and not is_split(own)}
-        self._layouts = {**self.parameters, **{name: world.own_rows(own) for name, own in self._by_rows.items()}}
+        self._layouts = {**self.parameters, **{name: world.split_by_rows(own) for name, own in self._by_rows.items()}}
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
-        self._parts = {name: local_part(weight.detach()) for name, weight in self._layouts.items()}
+        self._parts = {name: local_part(weight.detach()) for name, weight in self.parameters.items()}
+        self._parts |= {name: world.own_rows(own) for name, own in self._by_rows.items()}
         self._owners: dict[str, torch.optim.Optimizer] = {}
         matrices = {
             name
@@ -95,7 +96,7 @@ class Optimizer:
         """Take a step at `factor` x the peak rate, if `loss` and the gradient are finite in every process."""
         for name, weight in self.parameters.items():
             if weight.grad is not None:
-                gradient = self.world.own_rows(weight.grad.contiguous()) if name in self._by_rows else weight.grad
+                gradient = self.world.own_rows(weight.grad) if name in self._by_rows else weight.grad
                 self._parts[name].grad = local_part(gradient).contiguous()
         everyone = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
         losses, *squares = zip(*everyone, strict=True)
