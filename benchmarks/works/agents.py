@@ -10,7 +10,7 @@ from harness import WARMUP, Result, Work, run_regraft, run_trainer, trainer_argu
 from works.preferences import RANK, lora
 from works.rollouts import SAMPLES, our_result
 
-MODEL, PROMPTS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 48
+MODEL, PROMPTS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 48
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEMPLATE, CALCULATOR = EXAMPLES / "chatml_tools.jinja", runpy.run_path(str(EXAMPLES / "calculator.py"))
 RATE = 1e-6  # So that the two policies stay alike.
@@ -63,10 +63,9 @@ def peer(parts: int, options: dict[str, Any], data: Path, scratch: Path, steps: 
     return Result(seconds, [fmean(lengths), 1 + fmean(calls)])
 
 
+# All rows at once take over 24 GB with four prompts.
 PEERS = {
-    "TRL": partial(peer, 1, {}),
-    "TRL, 4 rows at a time with accumulation": partial(peer, 8, {}),
-    "TRL, the same with a static cache": partial(peer, 8, {"cache_implementation": "static"}),
-    "TRL, the same with continuous batching": partial(peer, 8, {"use_transformers_continuous_batching": True}),
+    "TRL, 4 rows at a time with accumulation": partial(peer, 4, {}),
+    "TRL, the same with continuous batching": partial(peer, 4, {"use_transformers_continuous_batching": True}),
 }
-WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, 3, "mean length", 0.2)}
+WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, 2, "mean length", 0.2)}

@@ -86,7 +86,7 @@ WORKS = {
             "sentence-transformers": partial(peer, pooling, None),
             f"its cached loss, mini_batch_size={mini_batch}": partial(peer, pooling, mini_batch),
         },
-        6,
+        4,
         "first loss without dropout",
         1e-4,
         partial(prepare, pooling),

@@ -89,7 +89,7 @@ def test_rows_may_differ_in_their_documents():
         {"anchor": "q", "pos": ["p", {"text": "r"}], "negative_10": "z", "negative_2": "n", "negative_3": ""},
         {"anchor": "q", "pos": {"title": "t", "text": "p"}, "neg_doc": [{"text": "n"}]},
     ]
-    assert read(rows) == [("q", ["p"], []), ("q", ["p", "r"], ["n", "z"]), ("q", ["t p"], ["n"])]
+    assert [row[:3] for row in read(rows)] == [("q", ["p"], []), ("q", ["p", "r"], ["n", "z"]), ("q", ["t p"], ["n"])]
 
 
 def test_lists_survive_a_csv():
@@ -125,7 +125,7 @@ def test_two_columns_for_one_role_must_be_settled():
     rows = [{"query": "a", "question": "b", "positive": "c"}]
     with pytest.raises(DataError, match=r"data\.columns\.query"):
         read(rows)
-    assert read(rows, columns={"query": "question"}) == [("b", ["c"], [])]
+    assert [row[:3] for row in read(rows, columns={"query": "question"})] == [("b", ["c"], [])]
 
 
 GOOD = json.dumps(PAIRS[1]) + "\n"

@@ -35,7 +35,7 @@ def test_spans_make_rows_that_train_and_some_documents_are_held_out(backbone, cl
     for row in rows:
         [positive] = row["positive"]
         assert row["query"] in positive and positive not in row["negative"]
-        assert len(row["teacher_scores"]) == 1 + len({*row["negative"]}) == 6
+        assert len(row["teacher_scores"]) == 1 + len({*row["negative"]}) > 8
     trained, held = ({row["positive"][0] for row in own} for own in (rows, held_out))
     assert len(held) == 5 and trained == {*TEXTS} - held
     data = {"train": "rows.jsonl", "eval": "rows.eval.jsonl"}
@@ -46,6 +46,24 @@ def test_spans_make_rows_that_train_and_some_documents_are_held_out(backbone, cl
     assert len(steps) == 12 * len({row["neighborhood"] for row in rows})
     first, *_, last = np.array([step["loss"] for step in steps]).reshape(12, -1).mean(1)
     assert last < 0.8 * first and evaluations[-1]["eval"]["count"] == 5
+
+
+def test_the_hybrid_that_is_taught_is_the_embedders_own_scores_with_a_bonus(backbone):
+    model = regraft.load(backbone("bert"), task="embed")
+    rows = regraft.mine(model, TEXTS, queries="spans", rows=40)
+    for row in rows[::9]:
+        dense, words = (
+            {own["text"]: own["score"] for own in regraft.search(by, TEXTS, row["query"], top_k=99)}
+            for by in (model, "bm25")
+        )
+        second = max(sorted(words.values())[-2], 1e-6)
+        expected = [
+            20 * (dense[text] + 0.3 * min(words[text] / second, 1)) for text in row["positive"] + row["negative"]
+        ]
+        assert row["teacher_scores"] == pytest.approx(expected, abs=1e-3)
+    regraft.train(task="embed", model=model, data={"train": rows}, output="run")
+    loss = json.loads(Path("run/run.json").read_text())["recipe"]["loss"]
+    assert (loss["scale"], loss["teacher_scale"]) == (10, 0.5)
 
 
 def test_the_rows_follow_from_the_seed_and_not_from_the_layout():

@@ -24,9 +24,10 @@ from regraft.retrieval.collection import Collection, by_text, collect, read_beir
 from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
 from regraft.retrieval.mining import SPANS, MineOptions, Scoring
 from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
+from regraft.retrieval.search import Hybrid
 from regraft.retrieval.shapes import QUERY_ROWS
 from regraft.retrieval.spans import spans
-from regraft.retrieval.unlabelled import MakeQueries, Unlabelled
+from regraft.retrieval.unlabelled import Anchored, MakeQueries, Unlabelled
 from regraft.world import World
 
 Rows = Iterator[dict[str, Any]]
@@ -74,6 +75,8 @@ def _mine(
     users = [own for own in (model, reranker) if own is not None]
     cut_before = [own.texts_cut for own in users]
     retriever = retriever_of(model, corpus, options)
+    if isinstance(retriever, Hybrid) and not labelled:
+        retriever = Anchored(*retriever.parts)
     scoring, counts = Scoring(retriever, reranker), list[int]()
 
     def counted(rows: Rows) -> Rows:
@@ -103,8 +106,9 @@ def _mine(
     for own, before in zip(users, cut_before, strict=True):
         own.report_cut(before)
     log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(corpus))
-    if short := sum(count < options.negatives for count in counts):
-        log.warning("%d rows have fewer than %d negatives, %d of them none.", short, options.negatives, counts.count(0))
+    least = options.negatives if labelled else 1  # A neighborhood's two clusters may overlap.
+    if short := sum(count < least for count in counts):
+        log.warning("%d rows have fewer than %d negatives, %d of them none.", short, least, counts.count(0))
     return result
 
 

@@ -16,10 +16,11 @@ from regraft.retrieval.settings import EmbedderSettings
 from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, TEXTS
 from regraft.settings import flatten
 from regraft.tasks import Companion, Evaluator, Recipe, Stream, Task
-from regraft.tasks.task import RunData, Start
+from regraft.tasks.task import RunData, Start, TrainingSet
 
 # For rows in neighborhoods, each of which is an example with a step's worth of queries.
 FOR_NEIGHBORHOODS = {"train.batch_size": 1, "model.dropout": 0.0}
+TEMPERATURE = 2  # A made query's own document leads by so much that the others would hardly count.
 
 
 class EmbedRecipe(Recipe):
@@ -47,13 +48,15 @@ class EmbedTask(Task):
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
         usual: dict[str, Any] = {}
-        if all(cast(EmbedLoss, own.loss).reads_scores and own.data[0].neighborhood for own in data.train.values()):
+        if all(map(_has_neighborhoods, data.train.values())):
             given = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
             usual = {key: value for key, value in FOR_NEIGHBORHOODS.items() if key not in given}
         start = super().open_model(recipe.updated(usual), data, placement)
         model = cast(Embedder, start.model)
         for name, own in data.train.items():
             loss = cast(EmbedLoss, own.loss).for_similarity(model.trained_similarity).for_family(model.family)
+            if _has_neighborhoods(own) and loss.teacher_scale is None and "scale" not in own.loss.model_fields_set:
+                loss = loss.updated({"scale": loss.scale / TEMPERATURE, "teacher_scale": 1 / TEMPERATURE})
             data.train[name] = own._replace(loss=loss)
         found = {key: value for key, value in usual.items() if key.startswith("train.")} | start.found
         return start._replace(found=found | ({"loss": data.train[""].loss} if "" in data.train else {}))
@@ -69,3 +72,7 @@ class EmbedTask(Task):
             raise DataError("Texts alone cannot be evaluated on. Give data.eval as scored pairs or as queries.")
         # Uncached, since these weights will not be seen again.
         return partial(evaluate_embedder, data=data) if is_scored(data) else beside_bm25(data)
+
+
+def _has_neighborhoods(own: TrainingSet) -> bool:
+    return cast(EmbedLoss, own.loss).reads_scores and own.data[0].neighborhood is not None

@@ -17,13 +17,15 @@ from regraft.retrieval.search import QUERIES_AT_ONCE, Floats, Retriever, scores_
 
 SPANS, RELATIVE_MARGIN = "spans", 0.05
 SPARE = 3  # A reranker is shown so many times as many candidates as are wanted, since it drops some.
-FOR_MADE = {"rows": 20_000, "queries_per_document": 4, "held_out": 0.05, "max_rank": 10, "seed": 0}
+FOR_MADE = {"rows": 20_000, "queries_per_document": 4, "held_out": 0.05, "max_rank": None, "seed": 0}
+FOR_GENERATED = {"queries_per_document": 1, "max_rank": 10}
+MADE_NEGATIVES = 15
 PROMPT = "Write one short search query that this text answers. Reply with the query alone.\n\n{text}"
 
 
 class MineOptions(RetrieverOptions):
     corpus: Any = Field(None, description="Documents to search, besides those of the data: a table or a folder.")
-    negatives: PositiveInt = Field(5, description="The most to keep for a row.")
+    negatives: PositiveInt = Field(5, description="The most to keep for a row. With `queries`, 15.")
     relative_margin: float | None = Field(
         None,
         description="Drop what scores within this share of the lowest positive, or above it. "
@@ -47,7 +49,8 @@ class MineOptions(RetrieverOptions):
         None, ge=0, lt=1, description="The share of documents whose queries go to `NAME.eval.*`. Default: 0.05."
     )
     max_rank: PositiveInt | None = Field(
-        None, description="Leave out a made query whose document is found later than this. Default: 10."
+        None,
+        description="Leave out a made query whose document is found later than this. Default: none; generated, 10.",
     )
     seed: NonNegativeInt | None = Field(None, description="For made queries. Default: 0.")
 
@@ -58,14 +61,16 @@ class MineOptions(RetrieverOptions):
         usual: dict[str, Any] = {"scores": bool(self.queries or self.reranker is not None)}
         if self.queries:
             usual |= FOR_MADE | {"hybrid": not is_bm25}
-            usual |= {} if self.queries == SPANS else {"queries_per_document": 1, "queries_prompt": PROMPT}
+            usual |= {} if self.queries == SPANS else FOR_GENERATED | {"queries_prompt": PROMPT}
             usual |= {"queries_model": None} if is_url(self.queries) else {}
         for key in (*FOR_MADE, "queries_prompt", "queries_model"):
             if getattr(self, key) is not None and key not in usual:
                 raise SettingsError(f"{key} has no effect with queries={self.queries or 'unset'}.")
         if "{text}" not in (self.queries_prompt or PROMPT):
             raise SettingsError("queries_prompt must have {text} in it, where the document goes.")
-        return self.model_copy(update={key: own for key, own in usual.items() if getattr(self, key) is None})
+        usual = {key: own for key, own in usual.items() if getattr(self, key) is None}
+        is_open = self.queries and "negatives" not in self.model_fields_set
+        return self.model_copy(update=usual | ({"negatives": MADE_NEGATIVES} if is_open else {}))
 
     def ceiling(self, lowest: Any, is_made: bool = False) -> Any:
         """The most that a negative may score, from the lowest score of the positives."""

@@ -6,20 +6,22 @@ step computes a document once for many queries.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from regraft.io.store import chunks
+from regraft.retrieval.embedder import COSINE_SCALE
 from regraft.retrieval.mining import MineOptions, Scoring
 from regraft.retrieval.pipeline import best_first
-from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, top
+from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, Scores, added, top
 from regraft.retrieval.spans import shortened
 
-NEIGHBORS, CHOICE = 16, 4  # A neighborhood is chosen from so many times as many.
-VISITS = 3  # How many neighborhoods a document is in, on average, at most.
-HELD_OUT_MOST = 200
+CLUSTER, CHOICE = 8, 4  # A cluster is chosen from so many times as many.
+HELD_OUT_MOST, HELD_OUT_NEGATIVES = 200, 5
+LEXICAL_BONUS = 0.3  # In cosines.
 
 MakeQueries = Callable[[list[str], list[int]], list[list[str]]]  # Up to so many for each document.
 
@@ -30,10 +32,27 @@ class Made(NamedTuple):
     neighborhood: int
 
 
+class Anchored(Retriever):
+    """A hybrid that an embedder can be taught: its own scores as they are, with a bonus for BM25's.
+
+    Scaled as a search scales them, they would pull the embedder out of shape. BM25's best match for a made query is
+    its own document, by far, so the whole bonus goes to the second best.
+    """
+
+    def __init__(self, neural: Retriever, lexical: Retriever) -> None:
+        self.neural, self.lexical, self.corpus, self.logit_scale = neural, lexical, neural.corpus, neural.logit_scale
+
+    def scores(self, queries: Sequence[str]) -> Scores:
+        own, words = self.neural.scores(queries), self.lexical.scores(queries)
+        second = torch.from_numpy(top(words, 2).scores[:, -1:]).clamp(min=1e-6)
+        # Other similarities have no unit, so there it is a share of the query's best score.
+        unit = 1 if self.logit_scale == COSINE_SCALE else torch.from_numpy(top(own, 1).scores).abs()
+        return added([own, lambda: (LEXICAL_BONUS * unit * (part / second).clamp(max=1) for part in words())])
+
+
 class Unlabelled:
     def __init__(self, retriever: Retriever, scoring: Scoring, options: MineOptions) -> None:
         self.retriever, self.corpus, self.scoring, self.options = retriever, retriever.corpus, scoring, options
-        self.size = min(max(NEIGHBORS, options.negatives + 1), len(self.corpus))
         self.random, self.counts = np.random.default_rng(options.seed), Counter[str]()
         self.neighborhoods = self._neighborhoods()
 
@@ -68,10 +87,18 @@ class Unlabelled:
             picked = Picked(self.retriever.scores([own.query for own in block]), members)
             hits = top(picked.scores, options.max_rank or 1)
             for made, places, scores, best in zip(block, members, picked.found, hits.scores, strict=True):
-                kept = [0, *(1 + i for i in best_first(scores[1:])[: options.negatives])]
+                kept = [
+                    0,
+                    *(
+                        1 + i
+                        for i in best_first(scores[1:])[: HELD_OUT_NEGATIVES if is_held_out else options.negatives]
+                    ),
+                ]
                 texts = [self.corpus[places[i]].text for i in kept]
                 logits = self.scoring.logits(made.query, texts, scores[kept])
-                is_lost = scores[0] < best[-1] or (self.scoring.reranker and logits[0] < np.median(logits))
+                is_lost = (options.max_rank and scores[0] < best[-1]) or (
+                    self.scoring.reranker and logits[0] < np.median(logits)
+                )
                 if is_lost and not is_held_out:
                     self.counts["queries did not find their own document (see max_rank), and were left out"] += 1
                     continue
@@ -82,13 +109,17 @@ class Unlabelled:
                 yield row | (taught if options.scores and not is_held_out else {})
 
     def _neighborhoods(self) -> list[list[int]]:
-        """Around random documents. Each takes those of its neighbours that have been taken least often."""
+        """Each is two clusters, so that far documents keep their distance too.
+
+        A cluster is around a random document, and takes those of its neighbours that have been taken least often.
+        """
+        size = min(max(CLUSTER, math.ceil((self.options.negatives + 1) / 2)), len(self.corpus))
         wanted = (self.options.rows or 1) / (self.options.queries_per_document or 1)
-        count = math.ceil(min(wanted, VISITS * len(self.corpus)) / self.size)
+        count = 2 * math.ceil(min(wanted, len(self.corpus)) / (2 * size))
         seeds = np.resize(self.random.permutation(len(self.corpus)), count).tolist()
-        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * self.size).places
+        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * size).places
         taken, found = Counter[int](), []
         for places in near.tolist():
-            found.append(sorted(places, key=taken.__getitem__)[: self.size])
+            found.append(sorted(places, key=taken.__getitem__)[:size])
             taken.update(found[-1])
-        return found
+        return [list(dict.fromkeys(first + second)) for first, second in chunks(found, 2)]
