@@ -21,6 +21,7 @@ from regraft.app.train import make_recipe
 
 from harness import MINILM, SMOL, peak_memory
 
+DISTILBERT = "distilbert/distilbert-base-uncased"
 WORDS = ["cat", "dog", "owl", "fox", "bee", "cow", "ant", "elk", "barn", "lake", "hill", "road", "wood", "yard"]
 
 
@@ -52,12 +53,17 @@ def write(path: Path, columns: tuple[str, ...], count: int, words: int = 7) -> P
     return path
 
 
-def with_data(scratch: Path) -> None:
+def tiny_bert(scratch: Path) -> Path:
     model = scratch / "tiny"
     BertModel(
         BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     ).save_pretrained(model)
     AutoTokenizer.from_pretrained(MINILM).save_pretrained(model)
+    return model
+
+
+def with_data(scratch: Path) -> None:
+    model = tiny_bert(scratch)
     for count in (100_000, 1_000_000):
         pairs, run = write(scratch / "pairs.jsonl", ("query", "positive"), count), scratch / f"run-{count}"
         words = ["train", "task=embed", f"model={model}", f"data.train={pairs}", f"output={run}", "train.max_steps=50"]
@@ -69,10 +75,12 @@ def with_data(scratch: Path) -> None:
 
 
 def with_search(scratch: Path) -> None:
-    """A million vectors of MiniLM's width, from a model with no layers. The second search finds them cached."""
-    config = BertConfig(hidden_size=384, num_hidden_layers=0, num_attention_heads=1, intermediate_size=8)
-    BertModel(config).save_pretrained(scratch / "flat")
-    AutoTokenizer.from_pretrained(MINILM).save_pretrained(scratch / "flat")
+    """A million vectors of MiniLM's width, made by a tiny model. The second search finds them cached."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    model = SentenceTransformer(str(tiny_bert(scratch)), device="cpu")
+    model.append(Dense(8, 384)).save(str(scratch / "flat"))
     os.environ["REGRAFT_CACHE"] = str(scratch / "cache")
     words = ["search", str(scratch / "flat"), str(write(scratch / "texts.jsonl", ("text",), 1_000_000, 9)), "an owl"]
     for state in ("new", "cached"):
@@ -111,6 +119,7 @@ def with_plan(scratch: Path) -> None:
     ]
     for name, words in {
         "MiniLM, embed": ["task=embed", f"model={MINILM}", f"data.train={pairs}", "model.dropout=0"],
+        "DistilBERT, embed": ["task=embed", f"model={DISTILBERT}", f"data.train={pairs}", "train.batch_size=12"],
         "SmolLM2-135M, SFT": ["task=sft", f"model={SMOL}", f"data.train={texts}", "train.batch_size=6"],
         "SmolLM2-135M, SFT with LoRA": ["task=sft", f"model={SMOL}", f"data.train={texts}", "train.batch_size=6", lora],
         "SmolLM2-135M, GRPO with LoRA": [*sampling, f"model={SMOL}", f"data.train={prompts}"],

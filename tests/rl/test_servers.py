@@ -51,7 +51,7 @@ def start_server(folder, port):
 
 
 def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog):
-    processes = [start_server(folder, 0)]
+    processes, settings = [start_server(folder, 0)], {"train__max_steps": 40, "train__learning_rate": 3e-2}
     try:
         port = int(re.search(r"127.0.0.1:(\d+)", next(line for line in processes[0].stderr if "Serving" in line))[1])
 
@@ -61,13 +61,13 @@ def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder
                 processes[0].wait()
                 processes.append(start_server(folder, port))
 
-        steps = run(folder, port, callbacks=[restart], train__max_steps=40, rollout__server_retries=240)
+        steps = run(folder, port, callbacks=[restart], rollout__server_retries=240, **settings)
         assert len(call(port, "/v1/models")[1]["data"]) == 1
     finally:
         for process in processes:
             process.kill()
             process.communicate()
-    local = run(folder, None, "local", train__max_steps=40)
+    local = run(folder, None, "local", **settings)
     first, last, expected = (fmean(step["reward"] for step in own) for own in (steps[:3], steps[-8:], local[-8:]))
     assert first < 0.5 and last > 0.75 and last == pytest.approx(expected, abs=0.15)
     assert max(step["sampler_gap"] or 0 for step in steps) < 1e-4 and "Trying again" in caplog.text

@@ -161,6 +161,8 @@ def _for_tokens(
     # One sequence is never split, and an example may be several.
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
     activations = tokens * costs.trained / parallel.group
+    if recipe.task == "embed" and not device.is_gpu and 2 * rows * length > tokens:
+        activations *= 2  # Passes are replayed, and glibc's heap has holes of about one more.
     if find_task(recipe.task).model_type.kind == "policy":
         activations += LOGIT_BYTES * min(logits, tokens * config.vocab_size)
     layers, number = sizes.total - sizes.others, 2 if is_half else 4
