@@ -1,69 +1,140 @@
-"""The quality of table models on test data, each beside a plain scikit-learn baseline.
+"""Table models beside CatBoost, a linear model on TF-IDF, and AutoGluon at the same time limit.
 
-FOLDER holds clothing_reviews/{train,test}.csv and sst2/{train,dev,test}.jsonl.
+The figure is RMSE for a number and log loss for a class, on test rows. Each side runs in a process of its own, and the
+peers in the Python of `--peers`, which needs autogluon.tabular[lightgbm,catboost,xgboost,fastai] and openpyxl.
 """
 
 import argparse
-import contextlib
+import logging
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
-from sklearn import datasets, ensemble, feature_extraction, linear_model, metrics, model_selection, pipeline
 
-import regraft
-
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-TARGET = "Recommended IND"
+from public_tables import TABLES, Table
 
 
-def run(recipe: str, test: str, metric: str) -> None:
-    with tempfile.TemporaryDirectory() as output:
-        started = time.monotonic()
-        model = regraft.train(EXAMPLES / recipe, output=output)
-        minutes = (time.monotonic() - started) / 60
-        print(f"{recipe}: {metric} {regraft.evaluate(model, test)[metric]:.4f}, trained in {minutes:.1f} minutes")
+def ours(table: Table, train: pd.DataFrame, test: pd.DataFrame, settings: dict[str, Any]) -> Any:
+    import regraft
+
+    logging.getLogger("regraft").setLevel(logging.WARNING)
+    regraft.tune_process()
+    target = {"name": table.target, "type": "number" if table.is_number else None}
+    model = regraft.train(task="tabular", data={"train": train}, output_features=[target], output="run", **settings)
+    found = model.predict(test, probabilities=not table.is_number)
+    if table.is_number:
+        return found[f"{table.target}_prediction"]
+    return found[[f"{table.target}_probability_{name}" for name in sorted(train[table.target].unique())]]
 
 
-def frozen() -> None:
-    train, test = (pd.read_csv(f"clothing_reviews/{split}.csv").fillna("") for split in ("train", "test"))
-    bigrams = feature_extraction.text.TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
-    baseline = pipeline.make_pipeline(bigrams, linear_model.LogisticRegression(C=4, max_iter=1000))
-    baseline.fit(train["Title"] + " " + train["Review Text"], train[TARGET])
-    scores = baseline.decision_function(test["Title"] + " " + test["Review Text"])
-    print(f"Logistic regression on TF-IDF bigrams: ROC AUC {metrics.roc_auc_score(test[TARGET], scores):.4f}")
-    run("table.yaml", "clothing_reviews/test.csv", f"{TARGET}/roc_auc")
+def catboost(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
+    """With its defaults. It is told which columns are texts."""
+    import catboost
+
+    words = [name for name in test if not pd.api.types.is_numeric_dtype(test[name])]
+    options = {"cat_features": [name for name in words if name not in table.texts], "text_features": list(table.texts)}
+    model = (catboost.CatBoostRegressor if table.is_number else catboost.CatBoostClassifier)(verbose=0, **options)
+    inputs, new = (own[test.columns].fillna(dict.fromkeys(words, "")) for own in (train, test))
+    model.fit(inputs, train[table.target], callbacks=[Deadline(time.monotonic() + limit)])
+    return model.predict(new) if table.is_number else model.predict_proba(new)
 
 
-def without_text() -> None:
-    for load, metric in ((datasets.load_breast_cancer, "roc_auc"), (datasets.load_diabetes, "rmse")):
-        train, test = model_selection.train_test_split(load(as_frame=True).frame, test_size=0.25, random_state=0)
-        with tempfile.TemporaryDirectory() as output:
-            model = regraft.train(task="tabular", data={"train": train}, output_features="target", output=output)
-        inputs, new = train.drop(columns="target"), test.drop(columns="target")
-        if metric == "rmse":
-            predicted = ensemble.HistGradientBoostingRegressor().fit(inputs, train["target"]).predict(new)
-            theirs = metrics.root_mean_squared_error(test["target"], predicted)
-        else:
-            predicted = ensemble.HistGradientBoostingClassifier().fit(inputs, train["target"]).decision_function(new)
-            theirs = metrics.roc_auc_score(test["target"], predicted)
-        ours = regraft.evaluate(model, test)[f"target/{metric}"]
-        print(f"{load.__name__}: {metric} {ours:.4f}; HistGradientBoosting {theirs:.4f}")
+class Deadline:
+    def __init__(self, end: float) -> None:
+        self.end = end
+
+    def after_iteration(self, info: Any) -> bool:
+        return time.monotonic() < self.end
 
 
-TRIALS = {
-    "frozen": frozen,
-    "trained": lambda: run("table_trained.yaml", "clothing_reviews/test.csv", f"{TARGET}/roc_auc"),
-    "sst2": lambda: run("classify.yaml", "sst2/test.jsonl", "label/accuracy"),
-    "no-text": without_text,
+def linear(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
+    """On TF-IDF bigrams and all other columns, with its penalty cross-validated."""
+    from sklearn import compose, impute, linear_model, model_selection, pipeline, preprocessing
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    numbers = [name for name in test if pd.api.types.is_numeric_dtype(test[name])]
+    words = [name for name in test if name not in numbers]
+    columns = compose.make_column_transformer(
+        (pipeline.make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler()), numbers),
+        (preprocessing.OneHotEncoder(handle_unknown="ignore"), [name for name in words if name not in table.texts]),
+        *((TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True), name) for name in table.texts),
+    )
+    inputs, new = (own[test.columns].fillna(dict.fromkeys(words, "")) for own in (train, test))
+    model = linear_model.Ridge() if table.is_number else linear_model.LogisticRegression(max_iter=500)
+    grid = {"alpha" if table.is_number else "C": [0.03, 0.1, 0.3, 1, 3, 10, 30]}
+    search = model_selection.GridSearchCV(model, grid, scoring=None if table.is_number else "neg_log_loss", cv=3)
+    search.fit(columns.fit_transform(inputs), train[table.target])
+    return (search.predict if table.is_number else search.predict_proba)(columns.transform(new))
+
+
+def autogluon(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
+    """Bagged and stacked. Its check for overfitted stacks is off, as that would take a quarter of so short a time."""
+    from autogluon.tabular import TabularPredictor
+
+    kind = {"problem_type": "regression"} if table.is_number else {"eval_metric": "log_loss"}
+    options = {"dynamic_stacking": False, "ag_args_ensemble": {"fold_fitting_strategy": "sequential_local"}}
+    model = TabularPredictor(table.target, path="run", verbosity=0, **kind)
+    model.fit(
+        train, presets="best_quality", time_limit=limit, num_cpus=int(os.environ.get("OMP_NUM_THREADS", 2)), **options
+    )
+    return model.predict(test) if table.is_number else model.predict_proba(test)[sorted(train[table.target].unique())]
+
+
+SIDES = {
+    "best": lambda table, train, test, limit: ours(table, train, test, {"time_limit": limit}),
+    "fast": lambda table, train, test, limit: ours(table, train, test, {"quality": "fast"}),
+    "linear": linear,
+    "catboost": catboost,
+    "autogluon": autogluon,
 }
+
+
+def run_side(side: str, name: str, folder: Path, limit: float) -> None:
+    """Writes each test row's squared error or log loss."""
+    table = TABLES[name]
+    train, test = table.split(folder)
+    found, truth = np.array(SIDES[side](table, train, test.drop(columns=table.target), limit)), test[table.target]
+    if table.is_number:
+        np.save("errors.npy", np.square(found - truth.to_numpy()))
+    else:
+        places = np.searchsorted(sorted(train[table.target].unique()), truth.to_numpy())
+        np.save("errors.npy", -np.log(found[np.arange(len(found)), places].clip(1e-12)))
+
+
+def compare(name: str, arguments: argparse.Namespace) -> None:
+    finish, first = np.sqrt if TABLES[name].is_number else np.asarray, None
+    for side in arguments.sides:
+        with tempfile.TemporaryDirectory() as scratch:
+            python = arguments.peers if side in ("catboost", "autogluon") else sys.executable
+            words = [arguments.folder.resolve(), "--limit", str(arguments.limit), "--run", side, name]
+            started, cold = time.monotonic(), {"REGRAFT_CACHE": scratch} if side == "best" else {}
+            subprocess.run([python, Path(__file__).resolve(), *words], cwd=scratch, check=True, env=cold | os.environ)
+            seconds, errors = time.monotonic() - started, np.load(Path(scratch, "errors.npy"))
+        first = errors if first is None else first
+        draws = np.random.default_rng(0).integers(len(errors), size=(1000, len(errors)))
+        low, high = np.percentile(finish(first[draws].mean(1)) / finish(errors[draws].mean(1)), [2.5, 97.5])
+        ratio = f"{arguments.sides[0]} is {finish(first.mean()) / finish(errors.mean()):.3f} of it"
+        ratio += f" ({low:.3f} to {high:.3f})"
+        print(f"{name}, {side}: {finish(errors.mean()):.5g} in {seconds:.0f} s; {ratio}", flush=True)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--only", nargs="+", choices=list(TRIALS), default=list(TRIALS))
-    arguments = parser.parse_args()
-    with contextlib.chdir(arguments.folder):
-        for name in arguments.only:
-            TRIALS[name]()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+    parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
+    parser.add_argument("--limit", type=float, default=120, help="in seconds")
+    parser.add_argument("--peers", default=sys.executable)
+    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.run:
+        run_side(*given.run, given.folder, given.limit)
+    else:
+        for chosen in given.tables:
+            compare(chosen, given)

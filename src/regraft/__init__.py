@@ -33,6 +33,7 @@ __all__ = [
     "mine",
     "search",
     "train",
+    "tune",
     "tune_process",
 ]
 

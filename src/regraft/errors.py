@@ -28,6 +28,10 @@ class RunError(RegraftError):
     """A run cannot start or go on, or its result cannot be written."""
 
 
+class Diverged(RunError):
+    """Training no longer gives finite numbers."""
+
+
 class CodeError(RunError):
     """A user's function failed. The run is checkpointed, and may go on once the function is mended."""
 

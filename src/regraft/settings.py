@@ -120,6 +120,9 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
                 value = _Amendment({part: value})
             merged[head] = _overlaid(merged.get(head), str(value) if isinstance(value, Path) else value)
             continue
+        if (group, head) == ("", "space") or (group, head) == ("hyperopt", "parameters"):  # Its keys stay dotted.
+            merged[head] = {**merged.get(head, {}), rest: value} if dot else value
+            continue
         if dot:
             value = {rest: value}
         elif head in SHORT_FORMS and not isinstance(value, dict | None):

@@ -46,11 +46,12 @@ def test_dense_lexical_and_hybrid_scores_are_those_of_their_definitions(backbone
     index.index(bm25s.tokenize(CORPUS, **options))
     words = bm25s.tokenize(QUERIES, return_ids=False, **options)
     lexical = np.array([index.get_scores(own) if own else np.zeros(len(CORPUS)) for own in words])
-    hybrid = sum((own - own.min(1)[:, None]) / np.ptp(own, 1).clip(1e-12)[:, None] for own in (dense, lexical))
+    first, second = ((own - own.min(1)[:, None]) / np.ptp(own, 1).clip(1e-12)[:, None] for own in (dense, lexical))
     assert lexical[0].max() > 0
     np.testing.assert_allclose(matrix(model), dense, atol=1e-5)
     np.testing.assert_allclose(matrix("bm25"), lexical, atol=1e-5)
-    np.testing.assert_allclose(matrix(model, hybrid=True), hybrid, atol=1e-4)
+    np.testing.assert_allclose(matrix(model, hybrid=True), first + second, atol=1e-4)
+    np.testing.assert_allclose(matrix(model, hybrid=True, bm25_weight=0.3), first + 0.3 * second, atol=1e-4)
 
 
 def test_bm25_reads_other_languages_and_corpora_with_no_words():
@@ -137,6 +138,7 @@ def test_a_runs_report_shows_bm25_beside_the_model(backbone):
         ("bm25", {"candidates": 20}, "candidates is for a reranker"),
         ("bm25", {"data.passage_length": 9}, "is for a folder"),
         (None, {"language": "german"}, "without hybrid"),
+        (None, {"bm25_weight": 0.5}, "without hybrid"),
         (None, {"task": "rerank"}, "searches with an embedder"),
     ],
 )

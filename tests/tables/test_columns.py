@@ -106,6 +106,6 @@ def test_calibration_undoes_overconfidence_and_class_weights():
     gold = (torch.tensor(random.random(20_000)) < logits.sigmoid()).long()
     target = Classes(Binary(name="y"), TargetFit(class_weights=[1, 4]))
     outputs = (3 * logits + np.log(4))[:, None]
-    target.calibrate(outputs, gold)
+    target.calibrate(outputs, gold, torch.ones(len(gold)))
     assert (target.probabilities(outputs)[:, 1] - logits.sigmoid()).abs().max() < 0.02
     assert (target.choices(outputs) == (logits.sigmoid() > 0.2)).float().mean() > 0.98

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.app.train import make_recipe, prepare
-from regraft.errors import DataError, ModelError, SettingsError
+from regraft.errors import DataError, ModelError
 from regraft.tables.task import TabularTask
 from regraft.world import World
 
@@ -59,7 +59,7 @@ def test_every_type_of_target_is_learned_with_every_combiner(bert, combiner):
 
 def test_the_command_needs_only_a_table_and_a_target(bert, cli):
     pd.DataFrame(tiny.table(120)).drop(columns=["liked", "home", "traits", "corner"]).to_csv("t.csv", index=False)
-    words = "train", "task=tabular", "data.train=t.csv", "output_features=[Price]", f"model={bert}"
+    words = "train", "task=tabular", "data.train=t.csv", "output_features=[Price]", f"model={bert}", "quality=fast"
     code, out, err = cli(*words)
     assert code == 0, err
     assert "Left out as ids or as empty: 'id'" in err and "'size' alone all but gives 'price' away" in err
@@ -174,7 +174,9 @@ def test_nothing_is_fitted_on_held_out_rows_and_a_split_column_is_honoured(bert)
 def test_the_held_out_tenth_is_stratified_and_seeded():
     def held_out(seed):
         rows = [{"x": i / 7, "y": "rare" if i < 20 else "usual"} for i in range(200)]
-        recipe = make_recipe(None, {"task": "tabular", "data.train": rows, "output_features": "y", "train.seed": seed})
+        recipe = make_recipe(
+            None, {"task": "tabular", "data.train": rows, "output_features": "y", "train.seed": seed}, ["quality=fast"]
+        )
         return TabularTask.read_data(recipe).held_out[""].values
 
     assert [row["y"] for row in held_out(0)] == ["rare"] * 2 + ["usual"] * 18
@@ -198,6 +200,7 @@ def test_a_frozen_backbone_is_not_saved_and_encodes_each_text_once(bert):
     shutil.copytree(bert, "base")
     rows = [row | {"title": row["review"]} for row in tiny.table(30)]
     settings = {"task": "tabular", "model": "base", "data.train": rows, "data.eval": rows, "output_features": "liked"}
+    settings["quality"] = "fast"
     steppers = [prepare(make_recipe(None, settings), World(torch.device("cpu"))).stepper for _ in range(2)]
     assert all(stepper.streams[""].objective.prepared.size == 30 for stepper in steppers)
     [engine], [again] = (stepper.engines for stepper in steppers)
@@ -262,84 +265,6 @@ def test_a_run_goes_on_bit_for_bit(backbone):
     resumed, steps = fit(folder, rows, train__max_steps=7, **settings)
     assert curve(steps) == curve(expected)
     assert probabilities(resumed).tolist() == probabilities(unbroken).tolist()
-
-
-LUDWIG = """
-input_features:
-  - name: review
-    type: text
-    encoder:
-      {type: auto_transformer, pretrained_model_name_or_path: ENCODER, trainable: true, reduce_output: cls_pooled}
-  - name: animal
-    type: text
-    encoder: {type: llm, base_model: DECODER, adapter: {type: lora, r: 2}, quantization: {bits: 4}}
-  - {name: home, type: text, encoder: {type: tf_idf}}
-  - {name: size, type: number, preprocessing: {normalization: zscore}}
-output_features:
-  - {name: liked, type: binary, loss: {type: binary_weighted_cross_entropy, positive_class_weight: 2, weight: 3}}
-  - {name: price, type: number, loss: {type: huber}}
-combiner: {type: comparator, entity_1: [review, size], entity_2: [animal, home], output_size: 8}
-trainer: {epochs: 2, batch_size: 16, learning_rate: 0.002, early_stop: 3}
-"""
-LUDWIG_LLM = """
-model_type: llm
-base_model: DECODER
-quantization: {bits: 4}
-adapter: {type: lora}
-prompt:
-  template: "The {animal} says: {review}. Its home:"
-input_features: [{name: prompt, type: text}]
-output_features: [{name: home, type: text}]
-trainer:
-  {type: finetune, batch_size: 1, gradient_accumulation_steps: 16, epochs: 1, learning_rate_scheduler: {decay: cosine}}
-backend: {type: local}
-"""
-
-
-def run_ludwig(backbone, text):
-    decoder = backbone("llama", auto=AutoModelForCausalLM, hidden_size=64, intermediate_size=64)
-    Path("ludwig.yaml").write_text(text.replace("ENCODER", backbone("bert")).replace("DECODER", decoder))
-    model = regraft.train("ludwig.yaml", output="run", data={"train": tiny.table(30)})
-    return model, yaml.safe_load(Path("run/recipe.yaml").read_text())
-
-
-def test_a_ludwig_recipe_runs_as_it_is(backbone):
-    model, recipe = run_ludwig(backbone, LUDWIG)
-    whole, adapted = model.backbones
-    assert (whole.adapted, model.encoders.readers["review"].pooling) == (None, "cls")
-    assert (adapted.quantize, adapted.adapted.peft_config["default"].r) == ("nf4", 2)
-    liked, price = (target.fit for target in model.schema.targets)
-    assert (liked.class_weights, liked.weight, price.loss) == ([1, 2], 3, "huber")
-    assert [recipe["train"][key] for key in ("epochs", "batch_size", "learning_rate", "early_stop")] == [
-        2,
-        16,
-        0.002,
-        3,
-    ]
-    assert (recipe["train"]["schedule"], recipe["train"]["warmup"]) == ("constant", 0)
-
-
-def test_ludwigs_llm_recipe_runs_as_sft(backbone):
-    model, recipe = run_ludwig(backbone, LUDWIG_LLM)
-    assert isinstance(model, regraft.Policy)
-    assert (recipe["adapter"]["rank"], recipe["model"]["quantize"], recipe["data"]["target"]) == (8, "nf4", "home")
-    assert (recipe["train"]["batch_size"], recipe["train"]["schedule"]) == (16, "cosine")
-
-
-def test_a_ludwig_key_with_no_counterpart_is_named(backbone):
-    text = LUDWIG.replace("early_stop: 3", "optimizer: {type: sgd}").replace("tf_idf", "parallel_cnn")
-    with pytest.raises(
-        SettingsError, match=r"trainer.optimizer.type=sgd, input_features\[home\].encoder.type=parallel_cnn"
-    ):
-        run_ludwig(backbone, text)
-
-
-def test_the_command_line_wins_over_a_ludwig_recipe():
-    Path("ludwig.yaml").write_text(LUDWIG)
-    words = ["data.train=t.csv", "trainer.epochs=1", "train.learning_rate=2e-5", "types.model=text", "types.a.b=set"]
-    recipe = make_recipe("ludwig.yaml", {}, words)
-    assert (recipe.train.epochs, recipe.input_features[0].encoder.learning_rate) == (1, 2e-5)
-    assert recipe.types == {"model": "text", "a.b": "set"}
 
 
 def test_a_table_as_r_and_pandas_leave_it(cli):

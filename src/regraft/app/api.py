@@ -45,6 +45,14 @@ def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run:
     return load(str(resolved.output), device=resolved.device, engine=resolved.engine, **carried)
 
 
+def tune(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Search `space` in so many `trials`, or go on with that search. Returns the best trial's settings and `model`."""
+    from regraft.app.tune import Search  # Optuna takes a moment, which other work is spared.
+
+    with tuned_for_training():
+        return Search(recipe, settings, ()).run()
+
+
 def fit(
     model: M,
     streams: Stream | Sequence[Stream] | Mapping[str, Stream],

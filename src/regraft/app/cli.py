@@ -38,7 +38,8 @@ class WithSettings(TyperCommand):
         from regraft.app.reference import rows
 
         listed = ((k, text + f" [{d}]" * bool(d) + f" ({t})" * bool(t)) for k, d, text, t in rows(str(self.name)))
-        with formatter.section("Settings" if self.name == "train" else "Settings, besides train's model.* and data.*"):
+        titles = {"train": "Settings", "tune": "Settings, besides train's"}
+        with formatter.section(titles.get(str(self.name), "Settings, besides train's model.* and data.*")):
             formatter.write_dl(list(listed))
 
 
@@ -55,11 +56,8 @@ def train(
     """Train a model. The same command again resumes it."""
     from regraft.app import train as command
 
-    words = words or []
-    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
-    # Of several bare words, the recipe is the one that is a file, so that the error names the stray one.
-    recipe = next(filter(os.path.isfile, files), words[0] if words[:1] == files[:1] != [] else None)
-    resolved = command.make_recipe(recipe, {}, [word for word in words if word is not recipe])
+    recipe, assignments = _recipe_among(words or [])
+    resolved = command.make_recipe(recipe, {}, assignments)
     if dry_run:
         from regraft.app.dry_run import dry_run as check
 
@@ -70,6 +68,18 @@ def train(
         raise SettingsError("--gpu-memory and --download are for --dry-run.")
     try:
         _print(command.train(resolved, overwrite))
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.signal_number) from None
+
+
+@app.command(cls=WithSettings)
+def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None) -> None:
+    """Search for the settings that do best on held-out data. The same command again goes on."""
+    from regraft.app.tune import Search
+
+    recipe, assignments = _recipe_among(words or [])
+    try:
+        _print(Search(recipe, {}, assignments).run())
     except Interrupted as stop:
         raise typer.Exit(128 + stop.signal_number) from None
 
@@ -212,6 +222,13 @@ def report(
         raise SettingsError(f"The output {output} must be a file whose name ends in .html.")
     write_report(runs, output, overwrite)
     log.info("Wrote %s.", output)
+
+
+def _recipe_among(words: list[str]) -> tuple[str | None, list[str]]:
+    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
+    # Of several bare words, the recipe is the one that is a file, so that the error names the stray one.
+    recipe = next(filter(os.path.isfile, files), words[0] if words[:1] == files[:1] != [] else None)
+    return recipe, [word for word in words if word is not recipe]
 
 
 def _print(result: Any) -> None:

@@ -76,7 +76,7 @@ def _mine(
     cut_before = [own.texts_cut for own in users]
     retriever = retriever_of(model, corpus, options)
     if isinstance(retriever, Hybrid) and not labelled:
-        retriever = Anchored(*retriever.parts)
+        retriever = Anchored(*retriever.parts, retriever.weight)
     scoring, counts = Scoring(retriever, reranker), list[int]()
 
     def counted(rows: Rows) -> Rows:

@@ -11,9 +11,10 @@ from regraft.app.infer import eval_options
 from regraft.app.registry import TASKS, find_kind, find_task
 from regraft.app.search import SearchOptions
 from regraft.app.serve.settings import serve_options
+from regraft.app.tune import TuneOptions
 from regraft.retrieval.mining import MineOptions
 
-COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export")
+COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
@@ -38,6 +39,7 @@ def rows(command: str) -> list[tuple[str, str, str, str]]:
             serve_options(kind),
             ChatOptions,
             ExportOptions,
+            TuneOptions,
         )
         for key, field in types[COMMANDS.index(command)].fields().items():
             # The other commands share these with `train`, where they are listed.

@@ -20,7 +20,7 @@ from regraft.errors import SettingsError
 from regraft.evaluation.result import AnyEvaluator, under
 from regraft.progress import log
 from regraft.settings import flatten, merge, read_recipe, split_assignments
-from regraft.tables import ludwig
+from regraft.tables.ludwig import recipes as ludwig
 from regraft.tasks import Stream, Task
 from regraft.tasks.recipe import Recipe
 from regraft.tasks.sets import within
@@ -52,13 +52,24 @@ AS_FIRST_RELEASED: dict[str, Any] = {
 }
 
 
-def make_recipe(path: str | Path | None, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> Recipe:
+def make_recipe(
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    last: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """The file, under the values, under the assignments, under the `last` values."""
     written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
-    name = words.get("task") or values.get("task") or written.get("task") or ludwig.task_of(merge(written, values))
+    name = (
+        words.get("task")
+        or values.get("task")
+        or written.get("task")
+        or ludwig.task_of(merge(merge(written, values), {key: words[key] for key in words.keys() & {"trainer.type"}}))
+    )
     task = find_task(name)
     typed = task.recipe_type.read_assignments(assignments)
     # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
-    theirs, ours = ludwig.separate(merge(merge(written, values), typed), str(name))
+    theirs, ours = ludwig.separate(merge(merge(merge(written, values), typed), last or {}), str(name))
     recipe = task.recipe_type.parse(merge(ludwig.translate(theirs, ours), ours) | {"task": name})
     given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
     defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
@@ -140,10 +151,15 @@ def _pinned(asked: Recipe) -> dict[str, Any]:
         return {}
     before = flatten(record["recipe"])
     kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
-    left_open = (
-        type(asked).fields().keys() - flatten(asked.model_dump(include={"model", "train"}, exclude_unset=True)).keys()
-    )
-    return {key: value for key, value in kept.items() if key in left_open}
+    kept = find_task(asked.task).earlier_defaults(before) | kept
+    groups: Any = dict.fromkeys(("model", "train", "quality", "types", "input_features"), True) | {"data": {"verbatim"}}
+    given = asked.model_dump(include=groups, exclude_unset=True)
+    given |= flatten(given)
+    return {
+        key: value
+        for key, value in kept.items()
+        if key in type(asked).fields() and (key not in given or (key not in before and given[key] == value))
+    }
 
 
 def _left_to_device(asked: Recipe) -> frozenset[str]:

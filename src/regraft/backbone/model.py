@@ -19,7 +19,7 @@ from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.engine.engine import Engine
-from regraft.errors import DataError, RunError
+from regraft.errors import DataError, Diverged
 from regraft.progress import log
 
 cuts_are_reported = ContextVar("cuts_are_reported", default=False)
@@ -85,6 +85,9 @@ class Model(nn.Module, ABC):
         """Checks of an exported folder in other libraries, besides transformers."""
         return []
 
+    def resume(self, checkpoint: Path) -> None:
+        """Read what it has learned besides the weights that an optimizer holds."""
+
     def check_savable(self, final: Path) -> None:
         """Try all of saving but the weights, so that a failure comes before the training."""
 
@@ -107,7 +110,7 @@ class Model(nn.Module, ABC):
         outputs = without_notices_of_cuts(self.check_outputs, self.check_inputs)
         self.texts_cut = cut
         if not np.isfinite(outputs).all():
-            raise RunError("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
+            raise Diverged("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
         shown = outputs.reshape(len(outputs), -1)[:, :16].tolist()
         check = {"inputs": self.check_inputs, "outputs": shown, "precision": self.precision}
         write_files = self._files_writer()

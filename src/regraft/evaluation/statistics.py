@@ -49,6 +49,26 @@ def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> V
     return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
 
 
+def of_decisions(hits: Values, alarms: Values, misses: Values, passes: Values) -> dict[str, Values]:
+    """From the true and false positives, and the false and true negatives. As in scikit-learn, 0/0 is 0."""
+    recalls = np.array([divide(hits, hits + misses), divide(passes, passes + alarms)])
+    spread = (hits + alarms) * (hits + misses) * (passes + alarms) * (passes + misses)
+    found = {
+        "accuracy": divide(hits + passes, hits + alarms + misses + passes),
+        "f1": divide(2 * hits, 2 * hits + alarms + misses),
+        "precision": divide(hits, hits + alarms),
+        "recall": recalls[0],
+        "balanced_accuracy": mean_of_defined(recalls),
+        "mcc": divide(hits * passes - alarms * misses, np.sqrt(spread.clip(0))),
+    }
+    return {name: np.nan_to_num(values) for name, values in found.items()}
+
+
+def mean_of_defined(values: ArrayLike) -> Values:
+    """Over the first axis, without its NaNs."""
+    return divide(np.nansum(np.asarray(values), 0), np.isfinite(values).sum(0))
+
+
 def _midranks(counts: Counts, values: ArrayLike) -> Counts:
     """For each example, how many counted values are below its own, and half of those that are equal."""
     _, levels, sizes = np.unique(values, return_inverse=True, return_counts=True)

@@ -6,18 +6,21 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
 from regraft.io.spelling import Spelling, dates_in, numbers_in
 
 UNKNOWN = Spelling()
+SERIAL_START, SERIAL_DAYS = datetime(1899, 12, 30), range(10_000, 73_051)
 PYTHON_WORD = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|array\(|\.\.\.|\S""", re.DOTALL)
 
 
 class Cell(str):
     """Text from a CSV file or a spreadsheet, where a list has no other way to be written."""
+
+    number: float | None = None  # What it was read as, so that a workbook gets the same.
 
 
 class ContinentalCell(Cell):
@@ -87,18 +90,28 @@ def number(value: Any, role: str, spelling: Spelling = UNKNOWN) -> float:
         read = readings.get(spelling.decimal or "point", next(iter(readings.values()), None))
     with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(result := float(read)):
+            if isinstance(value, Cell):
+                value.number = result
             return result
     raise BadRow(f"{role} must be a finite number, not {value!r:.60}")
 
 
+def is_serial_date(value: Any) -> bool:
+    """As a spreadsheet counts days, from 1927 to 2099. Smaller numbers are more likely years, or no dates."""
+    return bool(re.fullmatch(r"\d{5}([.,]\d+)?", text := str(value).strip())) and int(text[:5]) in SERIAL_DAYS
+
+
 def moment(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
+    if is_serial_date(value):
+        return SERIAL_START + timedelta(seconds=round(86_400 * float(str(value).replace(",", "."))))
     readings = dates_in(value)
     if not readings:
         raise BadRow(f"{role} must be a date, such as 2025-03-04 or 4 March 2025, not {value!r:.60}")
     if len(set(readings.values())) > 1 and not spelling.dates:
+        form = "%d %B %Y" if "year_first" in readings else "%d %B"
+        options, orders = (f"{own:{form}}" for own in readings.values()), (f"data.dates={own}" for own in readings)
         raise BadRow(
-            f"{role} is {value.strip()}, which could be {readings['day_first']:%d %B} or "
-            f"{readings['month_first']:%d %B}; say which with data.dates=day_first or data.dates=month_first"
+            f"{role} is {value.strip()}, which could be {' or '.join(options)}; say which with {' or '.join(orders)}"
         )
     if spelling.dates and spelling.dates not in readings and "." not in value:
         raise BadRow(f"{role} is {value.strip()}, which is not {spelling.dates} as the others are (see data.dates)")

@@ -21,7 +21,7 @@ from regraft.progress import log
 
 # Rows of JSON may differ in their columns, so a table's shape and spelling are judged from this many.
 SAMPLED_ROWS = 1000
-SPELLING = "*spelling"
+SPELLING, TABLE = "*spelling", "*table"
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,7 @@ class Reader:
                         raise BadRow(f"the label {single['score']!r:.40} is not among those of data.labels")
                     single["score"] = labels[label_of(single["score"])]
                 single |= {r: number(single[r], r, spelled[r]) for r in shape.numbers if not is_blank(single[r])}
-                example = shape.parse({**cells, **single, "*": record.cells, SPELLING: spelled})
+                example = shape.parse({**cells, **single, "*": record.cells, SPELLING: spelled, TABLE: table.name})
             except Unwanted as reason:
                 self.unwanted[str(reason)] += 1
                 example = None

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from regraft.errors import DataError, SettingsError, summarize
 from regraft.files import scratch_folder
-from regraft.io.cells import Cell
+from regraft.io.cells import Cell, ContinentalCell
 from regraft.io.formats import read_file
 from regraft.io.records import format_of, open_file
 from regraft.io.sources import is_named, split_name
@@ -133,6 +133,14 @@ def _table_writer(delimiter: str) -> Writer:
     return write
 
 
+def _number_in(cell: Cell) -> float | None:
+    """A CSV has no other way to hold one. What could be two numbers, and was read as neither, stays text."""
+    if cell.number is not None and re.fullmatch(r"-?[\d.,]{1,15}", cell):
+        return cell.number
+    is_open = isinstance(cell, ContinentalCell) and len({*numbers_in(cell).values()}) > 1
+    return float(cell) if PLAIN_NUMBER.fullmatch(cell) and not is_open else None
+
+
 def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
     import openpyxl
 
@@ -141,8 +149,8 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
 
     def cell(value: Any) -> Any:
         value = _json(value).decode() if isinstance(value, list | dict) else _without_nan(value)
-        if isinstance(value, Cell) and PLAIN_NUMBER.fullmatch(value):  # A CSV has no other way to hold one.
-            return float(value)
+        if isinstance(value, Cell) and (number := _number_in(value)) is not None:
+            return number
         if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 1e15):
             return value
         if isinstance(value, date) and not getattr(value, "tzinfo", None):

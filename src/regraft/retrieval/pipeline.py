@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from regraft.backbone.backbone import Placement
 from regraft.backbone.model import Floats
@@ -27,6 +27,7 @@ LEXICAL_SOURCE = Source(lexical.NAME)
 
 class RetrieverOptions(DataOptions):
     hybrid: bool | None = Field(None, description="Add BM25's scores to the embedder's, each scaled from 0 to 1.")
+    bm25_weight: PositiveFloat | None = Field(None, description="What BM25 counts for in a hybrid. Default: 1.")
     language: str | None = Field(None, description="Of BM25's stems and stop words, or `none`. Default: `english`.")
 
 
@@ -52,6 +53,8 @@ def is_lexical(name: object) -> bool:
 def check_retriever(options: RetrieverOptions, is_bm25: bool, beside_bm25: bool = False) -> None:
     if options.hybrid and is_bm25:
         raise SettingsError("hybrid=true adds BM25 to an embedder. Name one in the place of bm25.")
+    if options.bm25_weight and not options.hybrid:
+        raise SettingsError("bm25_weight has no effect without hybrid=true.")
     if options.language and not (options.hybrid or is_bm25 or beside_bm25):
         raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
 
@@ -60,7 +63,9 @@ def retriever_of(model: Embedder | Lexical, corpus: Store[Any], options: Retriev
     if isinstance(model, Embedder) and not options.hybrid:
         return Neural(model, corpus, **cut)
     words = Bm25(corpus, options.language or "english")
-    return Hybrid(Neural(model, corpus, **cut), words) if isinstance(model, Embedder) else words
+    if isinstance(model, Embedder):
+        return Hybrid(Neural(model, corpus, **cut), words, options.bm25_weight or 1.0)
+    return words
 
 
 def open_reranker(name: Any, beside: Embedder | Lexical) -> Reranker:

@@ -72,11 +72,12 @@ class Hybrid(Retriever):
 
     logit_scale = 10.0
 
-    def __init__(self, *parts: Retriever) -> None:
-        self.parts, self.corpus = parts, parts[0].corpus
+    def __init__(self, neural: Retriever, lexical: Retriever, weight: float = 1.0) -> None:
+        self.parts, self.weight, self.corpus = (neural, lexical), weight, neural.corpus
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        return added([scaled(part.scores(queries)) for part in self.parts])
+        own, words = (scaled(part.scores(queries)) for part in self.parts)
+        return added([own, lambda: (self.weight * part for part in words())])
 
 
 def added(parts: Sequence[Scores]) -> Scores:

@@ -39,7 +39,8 @@ class Anchored(Retriever):
     its own document, by far, so the whole bonus goes to the second best.
     """
 
-    def __init__(self, neural: Retriever, lexical: Retriever) -> None:
+    def __init__(self, neural: Retriever, lexical: Retriever, weight: float = 1.0) -> None:
+        self.bonus = weight * LEXICAL_BONUS
         self.neural, self.lexical, self.corpus, self.logit_scale = neural, lexical, neural.corpus, neural.logit_scale
 
     def scores(self, queries: Sequence[str]) -> Scores:
@@ -47,7 +48,7 @@ class Anchored(Retriever):
         second = torch.from_numpy(top(words, 2).scores[:, -1:]).clamp(min=1e-6)
         # Other similarities have no unit, so there it is a share of the query's best score.
         unit = 1 if self.logit_scale == COSINE_SCALE else torch.from_numpy(top(own, 1).scores).abs()
-        return added([own, lambda: (LEXICAL_BONUS * unit * (part / second).clamp(max=1) for part in words())])
+        return added([own, lambda: (self.bonus * unit * (part / second).clamp(max=1) for part in words())])
 
 
 class Unlabelled:

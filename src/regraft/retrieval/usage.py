@@ -76,7 +76,7 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> t
 
     def evaluate(model: Embedder | Lexical) -> Evaluation:
         if is_scored(data):
-            if isinstance(model, Lexical) or options.hybrid or options.cutoffs:
+            if isinstance(model, Lexical) or options.hybrid or options.bm25_weight or options.cutoffs:
                 raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
             return evaluate_embedder(model, data, **cut)
         cached = isinstance(data, Collection) or bool(options.hybrid)
@@ -98,7 +98,7 @@ def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) -> tuple[Evaluator, int]:
     data = _with_corpus(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
     if not isinstance(data, Collection):
-        if options.retriever or options.top_k or options.hybrid or options.language:
+        if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
             raise SettingsError(
                 "retriever and top_k are for a BEIR folder or a corpus. These rows list their own candidates."
             )

@@ -1,5 +1,7 @@
 """The backbones that read a table's text columns. Columns that ask for the same one share it."""
 
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,6 +34,10 @@ FROZEN_LENGTH = 4.0
 TRAINED_LENGTH = 12.0
 
 
+class OutOfTime(Exception):
+    """Encoding would not be done by its deadline."""
+
+
 class EncoderPlan(NamedTuple):
     source: Source
     settings: EmbedderSettings
@@ -47,6 +53,17 @@ class Reading(BaseModel):
     max_length: int | None = None
     centre: list[float] = []  # Of a frozen backbone's vectors over the training rows.
     spread: float = 1.0
+
+    def vectors(self, values: Sequence[Any], embed: Callable[[list[Any]], Floats], width: int, fit: bool) -> Floats:
+        """[values, width] from a frozen backbone, with zeros for a missing one. Each distinct one is encoded once."""
+        places = {value: place for place, value in enumerate(dict.fromkeys(filter(None, values)))}
+        vectors = embed(list(places)) if places else np.empty((0, width), np.float32)
+        if fit:
+            self.centre = vectors.mean(0, np.float64).round(6).tolist()
+            self.spread = round(float(np.sqrt(vectors.var(0, np.float64).sum())), 6) or 1.0
+        centred = vectors - np.array(self.centre, np.float32)
+        scaled = np.vstack([centred * (FROZEN_LENGTH / self.spread), np.zeros(width)])
+        return scaled.astype(np.float32)[[places.get(value, -1) for value in values]]
 
 
 class TextEncoders(nn.Module):
@@ -113,16 +130,8 @@ class TextEncoders(nn.Module):
         return total
 
     def frozen_vectors(self, name: str, texts: Sequence[str | None], embed: EmbedFrozen, fit: bool) -> Floats:
-        """[texts, width], with zeros for a missing one. Each distinct text is encoded once."""
-        reader, reading = self.readers[name], self.readings[name]
-        places = {text: place for place, text in enumerate(dict.fromkeys(filter(None, texts)))}
-        vectors = embed(reader, list(places)) if places else np.empty((0, reader.width), np.float32)
-        if fit:
-            reading.centre = vectors.mean(0, np.float64).round(6).tolist()
-            reading.spread = round(float(np.sqrt(vectors.var(0, np.float64).sum())), 6) or 1.0
-        centred = vectors - np.array(reading.centre, np.float32)
-        scaled = np.vstack([centred * (FROZEN_LENGTH / reading.spread), np.zeros(reader.width)])
-        return scaled.astype(np.float32)[[places.get(text or "", -1) for text in texts]]
+        reader = self.readers[name]
+        return self.readings[name].vectors(texts, partial(embed, reader), reader.width, fit)
 
     def tokenize(self, name: str, texts: Sequence[str | None]) -> list[Tokens | None]:
         sequences = iter(self.readers[name].tokenize(list(filter(None, texts)), "document"))
@@ -145,10 +154,14 @@ class TextEncoders(nn.Module):
                 share_equal_weights(embedder, earlier)
 
 
-def embed_cached(reader: Embedder, texts: list[str]) -> Floats:
-    cache, parts = VectorCache(reader), []
+def embed_cached(reader: Embedder, texts: list[str], deadline: float = math.inf) -> Floats:
+    """`deadline` is by `time.monotonic`. It is given up as soon as the pace shows that it will be missed."""
+    cache, parts, began, done = VectorCache(reader), [], time.monotonic(), 0
     with track("Encoding texts", len(texts)) as advance:
         for chunk in chunks(texts, 512):
+            if began + (done and (time.monotonic() - began) * len(texts) / done) > deadline:
+                raise OutOfTime
             parts.append(cache.embed(chunk, "document")[1])
             advance(len(chunk), "")
+            done += len(chunk)
     return np.concatenate(parts)

@@ -1,30 +1,31 @@
-"""From a recipe and a raw table to typed, fitted columns, with the rows divided for training and evaluation."""
+"""From a recipe and a raw table to typed, fitted columns."""
 
 import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, TypeVar
 
-import numpy as np
-
 from regraft.errors import DataError, SettingsError
-from regraft.io.cells import columns_named
+from regraft.io.cells import BadRow, columns_named
 from regraft.io.spelling import Spelling, Spellings
 from regraft.progress import log
 from regraft.tables.columns.giveaways import give_away
-from regraft.tables.columns.inference import guess_type, is_numeric
+from regraft.tables.columns.habits import note_habits
+from regraft.tables.columns.inference import guess_type
 from regraft.tables.columns.schema import Schema
 from regraft.tables.columns.targets import TARGETS, Target, TargetFit
-from regraft.tables.columns.types import MOST_VALUES, SEPARATORS, TYPES, Binary, Category, Column, Labelled, Set, label
-from regraft.tables.reading import RawTable
+from regraft.tables.columns.types import MOST_VALUES, TYPES, Binary, Column, Labelled, Set, label
+from regraft.tables.reading import RawTable, folder_of
 from regraft.tables.settings import Feature, InputFeature, OutputFeature
 
 F = TypeVar("F", bound=Feature)
-HELD_OUT_SHARE = 0.1
 ONLY_FOR = {
     "true_label": ("binary",),
     "separator": ("set",),
-    "encoder": ("text",),
+    "encoder": ("text", "image"),
+    "threshold": ("binary",),
+    "fill": ("number", "binary", "category", "set", "date", "vector", "text"),
     "width": ("category", "set", "text"),
     "loss": ("number", "vector"),
     "class_weights": ("binary", "category", "set"),
@@ -32,39 +33,59 @@ ONLY_FOR = {
 
 
 def choose_columns(
-    table: RawTable, inputs: list[InputFeature] | None, outputs: list[OutputFeature], types: Mapping[str, Any]
+    table: RawTable,
+    inputs: list[InputFeature] | None,
+    outputs: list[OutputFeature],
+    types: Mapping[str, Any],
+    no_inputs: Sequence[str] = (),
 ) -> tuple[list[InputFeature], list[OutputFeature], dict[str, Column]]:
     """The inputs that are kept and the targets, each with its type; and an unfitted column for each."""
-    outputs = [feature.updated({"name": _find(feature.name, table)}) for feature in outputs]
-    inputs = inputs and [feature.updated({"name": _find(feature.name, table)}) for feature in inputs]
+    outputs = [feature.updated({"name": find_column(feature.name, table)}) for feature in outputs]
+    inputs = inputs and [feature.updated({"name": find_column(feature.name, table)}) for feature in inputs]
     names = [feature.name for feature in (*outputs, *(inputs or ()))]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise SettingsError(f"The column {repeated!r} is named twice among input_features and output_features.")
     if inputs is None:
-        inputs = [InputFeature(name=name) for name in table.columns if name not in (*names, table.split_column)]
+        inputs = [
+            InputFeature(name=name) for name in table.columns if name not in (*names, *no_inputs, table.split_column)
+        ]
     given = {feature.name: feature.type for feature in (*inputs, *outputs)}
     for name, kind in types.items():
-        if given.get(_find(name, table), "unused") not in (None, kind):
+        if given.get(find_column(name, table), "unused") not in (None, kind):
             raise SettingsError(f"types.{name}={kind} is for a column that is not used, or that is given another type.")
-        given[_find(name, table)] = kind
+        given[find_column(name, table)] = kind
     spellings = Spellings([r.cells for r in table.records], Spelling(table.settings.decimal, table.settings.dates))
     columns, lines = {}, [("Column", "Use", "Type", "Why")]
 
     def typed(feature: F) -> F:
         name, target = feature.name, isinstance(feature, OutputFeature)
-        kind, reason = (given[name], "as given") if given[name] else guess_type(name, table.cells(name), target)
-        if not given[name] and (feature.true_label or feature.separator or getattr(feature, "encoder", None)):
+        kind, reason = (
+            (given[name], "as given")
+            if given[name]
+            else guess_type(name, table.cells(name), target, folder_of(table.name))
+        )
+        if (
+            not given[name]
+            and kind != "image"
+            and (feature.true_label or feature.separator or getattr(feature, "encoder", None))
+        ):
             kind = "binary" if feature.true_label else "set" if feature.separator else "text"
             reason = "as its settings imply"
         feature = feature.updated({"type": kind})
         lines.append((name, "target" if target else "input" if kind else "left out", kind or "", reason))
         if kind or target:
-            columns[name] = _column(feature, reason, spellings.of(name))
-            _note_habits(columns[name], table.cells(name))
+            columns[name] = column = _column(feature, reason, spellings.of(name))
+            if isinstance(column, Labelled):
+                note_habits(column, table.cells(name), getattr(table.settings, "verbatim", False))
+            try:
+                is_truth = kind == "binary" and isinstance(feature.fill, bool)  # That is no spelling of the table's.
+                column.fill = feature.fill if is_truth else column.read(feature.fill)
+            except BadRow as problem:
+                raise SettingsError(f"fill: {problem}.") from None
         return feature
 
     inputs, outputs = list(map(typed, inputs)), list(map(typed, outputs))
-    log.info("%s", _aligned(lines))
+    log.info("%s", aligned(lines))
     if left := [feature.name for feature in inputs if not feature.type]:
         log.warning("Left out as ids or as empty: %s. To use one, set types.COLUMN=TYPE.", ", ".join(map(repr, left)))
     if len(left) == len(inputs):
@@ -72,32 +93,21 @@ def choose_columns(
     return [feature for feature in inputs if feature.type], outputs, columns
 
 
-def hold_out(
-    rows: list[dict[str, Any]], target: Column, share: float, seed: int
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The rows to train on, and a `share` to evaluate on that follows the target's classes or range."""
-    random = np.random.default_rng([seed, len(rows)])
-    values, stride = [row[target.name] for row in rows], 1 / share
-
-    def stratum(row: int) -> tuple[bool, Any]:
-        return values[row] is None, (values[row] or 0) if target.type == "number" else str(values[row])
-
-    order = sorted(random.permutation(len(rows)).tolist(), key=stratum)
-    places = (random.integers(int(stride)) + np.arange(len(rows)) * stride + 1e-6).astype(int)
-    chosen = {order[place] for place in places if place < len(rows) >= stride}
-    if isinstance(target, Category | Binary):  # A class's only row must be trained on.
-        counts = Counter(values)
-        chosen = {i for i in chosen if counts[values[i]] > 1}
-    return [row for i, row in enumerate(rows) if i not in chosen], [rows[i] for i in sorted(chosen)]
-
-
 def fit_schema(
     inputs: Sequence[InputFeature],
     outputs: Sequence[OutputFeature],
     columns: dict[str, Column],
     rows: list[dict[str, Any]],
+    held_out: list[dict[str, Any]],
 ) -> Schema:
-    """Everything is fitted on `rows`, the training rows, alone."""
+    """Everything is fitted on `rows`, the training rows, alone. Missing cells are filled, in those `held_out` too."""
+    for own in (feature for feature in inputs if feature.missing in ("mean", "mode")):
+        if given := [row[own.name] for row in rows if row[own.name] is not None]:
+            columns[own.name].fill = fill = (
+                fmean(given) if own.missing == "mean" else Counter(given).most_common(1)[0][0]
+            )
+            for row in (row for row in (*rows, *held_out) if row[own.name] is None):
+                row[own.name] = fill
     values = {name: [row[name] for row in rows if row[name] is not None] for name in columns}
     for feature in (*inputs, *outputs):
         if not values[feature.name]:
@@ -114,7 +124,7 @@ def fit_schema(
     return schema
 
 
-def _find(name: str, table: RawTable) -> str:
+def find_column(name: str, table: RawTable) -> str:
     found = columns_named(name, table.columns)
     if len(found) == 1:
         return found[0]
@@ -136,21 +146,23 @@ def _column(feature: Feature, reason: str, spelling: Spelling) -> Column:
     assert feature.type is not None
     for key, types in ONLY_FOR.items():
         if getattr(feature, key, None) is not None and feature.type not in types:
-            raise SettingsError(f"`{key}` has no effect on {feature.name!r}, which is of type {feature.type}.")
+            mend = " If it has two classes, name one as its true_label." * (key == "threshold")
+            raise SettingsError(f"`{key}` has no effect on {feature.name!r}, which is of type {feature.type}.{mend}")
+    missing, fillable = (
+        getattr(feature, "missing", None),
+        {"mean": ("number",), "mode": ("number", "binary", "category", "date", "text")},
+    )
+    if missing and (feature.fill is not None or feature.type not in fillable.get(missing, TYPES)):
+        raise SettingsError(f"`missing: {missing}` does not go with `fill`, or with the type of {feature.name!r}.")
     own = feature.model_dump(include={"name", "type", "true_label", "separator"}, exclude_none=True)
     return TYPES[feature.type](**own, reason=reason, spelling=spelling)
 
 
-def _note_habits(column: Column, cells: list[Any]) -> None:
-    if isinstance(column, Category) and is_numeric(cells):
-        column.holds_text = False
-    texts = [cell for cell in cells if isinstance(cell, str) and cell]
-    if isinstance(column, Set) and texts and not (column.separator or any(map(SEPARATORS.search, texts))):
-        column.separator = " "
-
-
 def _target(feature: OutputFeature, column: Column, values: list[Any]) -> Target:
-    fit = TargetFit(weight=feature.weight, loss=feature.loss)
+    threshold: dict[str, Any] = {
+        "threshold_for" if isinstance(feature.threshold, str) else "threshold": feature.threshold
+    }
+    fit = TargetFit(weight=feature.weight, loss=feature.loss, **threshold)
     if isinstance(column, Binary | Labelled):
         counts = Counter(name for value in values for name in (value if isinstance(column, Set) else [value]))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels
@@ -175,12 +187,13 @@ def _class_weights(feature: OutputFeature, column: Column, names: list[Any], sha
         places |= {"0": 0, "1": 1} | {text: places[truth] for truth, text in column.spelled.items()}
     weights = [1.0] * len(names)
     for name, weight in (feature.class_weights or {}).items():
+        name = column.usual_form(label(name)) if isinstance(column, Labelled) else name
         if label(name) not in places:
             raise SettingsError(f"class_weights: {column.name!r} has no class {name!r}, only {', '.join(places):.200}.")
         weights[places[label(name)]] = weight
     return weights
 
 
-def _aligned(lines: Sequence[Sequence[str]]) -> str:
+def aligned(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -3,22 +3,30 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import xxhash
 
 from regraft.errors import DataError
-from regraft.io.cells import columns_named, is_blank
+from regraft.io.cells import BadRow, Unwanted, columns_named, is_blank, moment, number
 from regraft.io.ledger import Ledger
 from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
-from regraft.io.shapes import SPELLING, Reader, Shape
+from regraft.io.shapes import SPELLING, TABLE, Reader, Shape
 from regraft.io.sources import Table, open_tables
+from regraft.io.spelling import Spelling, dates_in
 from regraft.progress import log
+from regraft.tables.columns.pictures import Picture
 from regraft.tables.columns.schema import Schema
+from regraft.tables.columns.types import label
 
+# What a row holds besides its columns' values.
+GROUP, TIME, STRATUM, WEIGHT = "*group", "*time", "*stratum", "*weight"
 SPLITS = {
     **dict.fromkeys(("train", "training", "0"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "1"), "validation"),
@@ -32,6 +40,7 @@ class Rows:
     skipped: int = 0
     schema: Schema | None = None  # Fitted on them, if they are training rows.
     ledger: Ledger | None = None
+    read_at: float = 0.0  # By `time.monotonic`, for a time limit.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -40,7 +49,7 @@ class Rows:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for row in self.values:
-            digest.update(json.dumps(row).encode())
+            digest.update(json.dumps(row, default=lambda picture: picture.digest).encode())
         return digest.hexdigest()
 
 
@@ -48,7 +57,7 @@ class RawTable:
     """All the records of a source, in memory, since a column's type depends on all its cells."""
 
     def __init__(self, source: Any, settings: ReadingSettings, split: str) -> None:
-        self.settings, self.files, room = settings, [], settings.limit
+        self.settings, self.purpose, self.files, room = settings, split, [], settings.limit
         for table in open_tables(source, split, settings):
             if room != 0:
                 records = list(islice(table.records, room))
@@ -85,6 +94,10 @@ class RawTable:
         return SPLITS.get(str(cells.get(column or str(self.split_column))).strip().lower().removesuffix(".0"))
 
     def _find_split_column(self) -> str | None:
+        if named := getattr(self.settings, "split", None):
+            if not (found := columns_named(named, self.columns)) and self.purpose == "train":
+                raise DataError(f"{self.name} has no column {named!r}, which data.split names.")
+            return next(iter(found), None)
         for name in columns_named("split", self.columns):
             known = [self._split_of(r.cells, name) is not None for r in self.records if not is_blank(r.cells.get(name))]
             if known and fmean(known) > 0.9:
@@ -92,13 +105,42 @@ class RawTable:
         return None
 
 
-def table_shape(columns: Sequence[Any]) -> Shape:
-    """Of columns that each have a `name`, and `read` a cell."""
+def table_shape(columns: Sequence[Any], roles: Mapping[str, str] | None = None, needed: Sequence[str] = ()) -> Shape:
+    """Of columns that each have a `name`, and `read` a cell. A row is left out if it lacks one that is `needed`."""
+    roles, folder = roles or {}, cache(folder_of)
 
     def parse(row: Mapping[str, Any]) -> dict[str, Any]:
-        return {c.name: c.read(row[c.name], row[SPELLING].get(c.name)) for c in columns}
+        values = {c.name: c.read(row[c.name], row[SPELLING].get(c.name), folder(row[TABLE])) for c in columns}
+        for key, name in roles.items():
+            values[key] = _in_role(key, row[name], repr(name), row[SPELLING].get(name, Spelling()))
+        if lacking := next((name for name in needed if values[name] is None), None):
+            raise Unwanted(f"that have no {lacking!r}")
+        return values
 
-    return Shape("the model's columns", dict, parse, {column.name: (column.name,) for column in columns}, literal=True)
+    names = [*(column.name for column in columns), *roles.values()]
+    return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, literal=True)
+
+
+def folder_of(table: str) -> Path:
+    """Where the paths in a table begin: at its file, or at the working folder if it has none."""
+    path = Path(table).expanduser()
+    return path.parent if path.is_file() else path if path.is_dir() else Path()
+
+
+def readable(row: Mapping[str, Any]) -> dict[str, Any]:
+    shown = {name: own for name, own in row.items() if name not in (GROUP, TIME, STRATUM, WEIGHT)}
+    return {name: str(own) if isinstance(own, Picture) else own for name, own in shown.items()}
+
+
+def _in_role(key: str, cell: Any, name: str, spelling: Spelling) -> Any:
+    if key in (GROUP, STRATUM):
+        return None if is_blank(cell) else label(cell)
+    if key == TIME and dates_in(cell):
+        return (moment(cell, name, spelling) - datetime.min).total_seconds()
+    value = number(cell, name, spelling)
+    if key == WEIGHT and value <= 0:
+        raise BadRow(f"the weight {name} must not be negative") if value else Unwanted("whose weight is 0")
+    return value
 
 
 def of_split(rows: Rows, splits: list[str], wanted: str) -> list[dict[str, Any]]:

@@ -1,19 +1,22 @@
 """The HTTP route of table models."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
-from regraft.io.spelling import Spelling
-from regraft.tables.model import TabularModel
+from regraft.io.spelling import DateOrder, Decimal, Spelling
+from regraft.tables.columns.targets import Extras
+from regraft.tables.model import TabularModel, added_columns
 from regraft.tasks.routes import Body, Endpoint, Result
 
 
 class PredictBody(Body):
     rows: list[dict[str, Any]] = Field(min_length=1)
-    decimal: Literal["point", "comma"] | None = None
-    dates: Literal["day_first", "month_first"] | None = None
+    decimal: Decimal | None = None
+    dates: DateOrder | None = None
+    probabilities: bool = False
+    interval: float | None = None
 
 
 class Predictions(Endpoint):
@@ -21,11 +24,13 @@ class Predictions(Endpoint):
     model: TabularModel
 
     def ask(self, body: PredictBody) -> tuple[Hashable, list[Any]]:
+        added_columns(self.model.schema, extras := Extras(body.probabilities, body.interval))
         # Read here, so that one request's cells never settle how another's are spelled.
-        return None, self.model.read(body.rows, Spelling(body.decimal, body.dates))
+        return extras, self.model.read(body.rows, Spelling(body.decimal, body.dates))
 
-    def compute(self, options: None, items: list[Any]) -> list[Result]:
-        columns = self.model.predict_rows(items)
+    def compute(self, options: Extras, items: list[Any]) -> list[Result]:
+        columns = self.model.predict_rows(items, options)
+        self.model.report_cut(self.model.texts_cut)
         return [Result(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
     def answer(self, body: PredictBody, results: Sequence[Result]) -> dict[str, Any]:

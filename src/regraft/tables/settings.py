@@ -6,11 +6,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from regraft.backbone.pooling import check_pooling
 from regraft.backbone.settings import AdapterSettings
+from regraft.io.settings import DataSettings, ReadingSettings
 from regraft.retrieval.settings import EmbedderSettings
 from regraft.settings import Settings
+from regraft.tables.columns.targets import ThresholdMetric
 from regraft.tables.columns.types import TypeName
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_IMAGE_ENCODER = "facebook/dinov2-small"
+Share = Annotated[float, Field(gt=0, lt=1)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads a column called 2024 as a number.
 
 
@@ -18,8 +22,21 @@ class TableModelSettings(EmbedderSettings):
     name: str = Field(DEFAULT_ENCODER, min_length=1, description="The text columns' backbone. `model=NAME` is short.")
 
 
+class TableReadingSettings(ReadingSettings):
+    weight: Name | None = Field(None, description="A column of row weights, for the loss and the metrics.")
+    split: Name | None = Field(None, description="A column of `train`, `validation` and `test`. Default: `split`.")
+
+
+class TableDataSettings(TableReadingSettings, DataSettings):
+    group: Name | None = Field(None, description="A column whose rows stay on one side of every split.")
+    time: Name | None = Field(None, description="A column of dates or numbers. The latest rows are held out.")
+    stratify: Name | None = Field(None, description="The column that splits follow. Default: the first target.")
+    test: Share | None = Field(None, description="A fraction of the rows that is only reported on, as `test/...`.")
+    verbatim: bool = Field(False, description="Labels that differ in case stay apart, and `NULL` or `None` is one.")
+
+
 class EncoderSettings(Settings):
-    """For one text column, or as `encoder.*` for all of them."""
+    """For one text or image column, or as `encoder.*` for all of them."""
 
     model: str | None = Field(None, description="Its backbone. Default: `model.name`.")
     backbone: bool | None = Field(None, description="False leaves only the n-grams. Default: true.")
@@ -47,6 +64,7 @@ class Feature(Settings):
     type: TypeName | None = None
     true_label: Name | None = None
     separator: str | None = Field(None, min_length=1)
+    fill: Any = None  # What stands for a missing cell.
 
     @model_validator(mode="before")
     @classmethod
@@ -57,12 +75,14 @@ class Feature(Settings):
 class InputFeature(Feature):
     encoder: EncoderSettings | None = None
     width: PositiveInt | None = None  # Of the embedding of a category, a set or n-grams.
+    missing: Literal["mean", "mode", "drop"] | None = None
 
 
 class OutputFeature(Feature):
     weight: PositiveFloat = 1.0
     loss: Literal["squared", "huber"] | None = None
     class_weights: Literal["balanced"] | dict[Name, PositiveFloat] | None = None
+    threshold: Share | ThresholdMetric | None = None
 
     @field_validator("class_weights", mode="before")
     @classmethod

@@ -10,23 +10,40 @@ from regraft.errors import SettingsError
 from regraft.evaluation.result import Evaluation
 from regraft.io.shapes import Reader
 from regraft.tables.columns.schema import Schema
+from regraft.tables.columns.targets import Extras
 from regraft.tables.encoders import embed_cached
 from regraft.tables.evaluation import Gold, importance
-from regraft.tables.model import TabularModel, read_schema
-from regraft.tables.reading import RawTable, Rows, rows_to_evaluate, table_shape, with_targets
+from regraft.tables.fitting import find_column
+from regraft.tables.model import TabularModel, added_columns, read_schema
+from regraft.tables.reading import WEIGHT, RawTable, Rows, rows_to_evaluate, table_shape, with_targets
 from regraft.tables.routes import Predictions
+from regraft.tables.settings import Share, TableReadingSettings
 from regraft.tasks import DataOptions, Evaluator, Kind, Predictor
 
 
 class TableEvalOptions(DataOptions):
     importance: bool = Field(False, description="Add how much the loss rises when each input is shuffled.")
+    data: TableReadingSettings = TableReadingSettings()
+    interval: Share | None = Field(None, description="Add the `coverage` of each number's interval of this level.")
+
+
+class TablePredictOptions(DataOptions):
+    probabilities: bool = Field(False, description="Add `<target>_probability_<class>` for every class.")
+    interval: Share | None = Field(
+        None, description="Add `<target>_low` and `_high`, which hold this share of the truths."
+    )
 
 
 def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    schema, table = read_schema(saved), RawTable(source, options.data, "test")
+    schema = read_schema(saved)
+    table = RawTable(source, options.data.updated({"split": options.data.split or schema.split_column}), "test")
+    if options.data.split:
+        find_column(options.data.split, table)
+    roles = {WEIGHT: find_column(options.data.weight, table)} if options.data.weight else {}
+    added_columns(schema, extras := Extras(interval=options.interval))
 
     def read(own: Schema) -> Rows:
-        found = rows_to_evaluate(table, table_shape(own.columns), "test")
+        found = rows_to_evaluate(table, table_shape(own.columns, roles), "test")
         return with_targets(found, [target.name for target in own.targets], table.name)
 
     rows = read(schema)
@@ -36,7 +53,8 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
         if len(own) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
             raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
         prepared, gold = model.prepare(own.values, embed_cached), Gold(model.schema.targets, own.values)
-        found = gold.evaluation(model.outputs(prepared))
+        gold.name_unseen()
+        found = gold.evaluation(model.outputs(prepared), extras)
         return (
             replace(found, facts={**found.facts, **importance(model, prepared, gold)}) if options.importance else found
         )
@@ -44,11 +62,10 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
     return evaluate, rows.skipped
 
 
-def _predictor(options: DataOptions, saved: Source) -> Predictor:
-    schema, endings = read_schema(saved), ("prediction", "probability")
-    columns = [f"{t.name}_{ending}" for t in schema.targets for ending in endings[: 1 + t.has_probability]]
-    reader = Reader([table_shape(schema.inputs)], options.data)
-    return Predictor(reader, columns, lambda model, rows: list(model.predict_rows(rows).values()))
+def _predictor(options: TablePredictOptions, saved: Source) -> Predictor:
+    schema, extras = read_schema(saved), Extras(options.probabilities, options.interval)
+    reader, columns = Reader([table_shape(schema.inputs)], options.data), added_columns(schema, extras)
+    return Predictor(reader, columns, lambda model, rows: list(model.predict_rows(rows, extras).values()))
 
 
-TABLE_MODEL = Kind(TabularModel, _evaluator, _predictor, Predictions, TableEvalOptions)
+TABLE_MODEL = Kind(TabularModel, _evaluator, _predictor, Predictions, TableEvalOptions, TablePredictOptions)

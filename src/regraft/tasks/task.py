@@ -110,6 +110,11 @@ class Task(ABC):
         return None
 
     @classmethod
+    def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """What a run that an earlier release began must keep, by dotted key. `recorded` is its recipe."""
+        return {}
+
+    @classmethod
     def read_data(cls, recipe: Any) -> RunData:
         training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
 

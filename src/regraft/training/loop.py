@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from regraft.errors import GOING_ON, CodeError, DataError, Interrupted, RegraftError, RunError, SettingsError
+from regraft.errors import GOING_ON, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
 from regraft.evaluation.comparison import all_resampled, differences
 from regraft.evaluation.result import AnyEvaluator, Findings, Metrics, signed_metric
 from regraft.progress import log, track
@@ -87,6 +87,7 @@ class Loop:
         restored = None if replaces else self.world.on_main(self.run.checkpoints.newest_verified)
         if restored:
             log.info("Resuming %s after step %d.", self.run.folder, restored.step)
+            self.model.resume(self.run.checkpoints.path(restored.step))
             self.restore(restored.step)
             for name, stream in self.stepper.streams.items():
                 stream.objective.restore(restored.objectives[name])
@@ -124,7 +125,7 @@ class Loop:
     def _after_step(self) -> None:
         progress, settings = self.progress, self.settings
         if progress.failed_steps >= min(MOST_FAILED_STEPS, self.plan.steps):
-            raise RunError(
+            raise Diverged(
                 f"The loss or its gradient was not finite in {progress.failed_steps} steps in a row, up to step "
                 f"{progress.step}; none of them was applied. Lower train.learning_rate, or set train.precision=fp32."
             )

@@ -86,12 +86,12 @@ class Lazy:
     """A data set whose examples are made when they are asked for."""
 
     size: int
-    make: Callable[[int], Any]
+    make: Callable[[Any], Any]
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         return self.make(index)
 
 

@@ -165,7 +165,11 @@ class Run:
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in before | now
             if _set_values(before.get(key)) != _set_values(now.get(key))
-            and not (MAY_DIFFER.fullmatch(key) or key in plan.free or (mending and USERS_CODE.fullmatch(key)))
+            and not (
+                MAY_DIFFER.fullmatch(key)
+                or {key, key.partition(".")[0]} & plan.free
+                or (mending and USERS_CODE.fullmatch(key))
+            )
         ]
         changed = sorted(dict(record["fingerprints"].items() ^ plan.fingerprints.items()))
         changed += [

@@ -48,6 +48,8 @@ def _held_out(run: History) -> Iterator[str]:
 def _training(run: History) -> Iterator[str]:
     if skipped := run.total("skipped_updates"):
         yield f"{skipped:.0f} updates were skipped as not finite. Lower train.learning_rate, or use fp32 or bf16."
+    if run.recipe.get("quality") == "best":  # Its steps fit whole members.
+        return
     if run.series("grad_norm") and not run.total("grad_norm"):
         yield "Every gradient was zero, so nothing was learned. In GRPO, a prompt's samples must score differently."
     for loss in (under(name, "loss") for name in run.sets):

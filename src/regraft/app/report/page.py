@@ -20,7 +20,8 @@ COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_c
 SAMPLES_SHOWN = 4
 
 
-def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False) -> None:
+def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False, trials: Sequence[Any] = ()) -> None:
+    """`trials` are the rows of a search's table."""
     output = Output(target, overwrite=overwrite, is_ours=is_report)
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(
@@ -32,6 +33,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False)
     keys = dict.fromkeys(key for own in settings for key, value in own.items() if value not in (None, [], {}))
     page = environment.get_template("report.html").render(
         runs=runs,
+        trials=trials,
         concerns=[(run.name, text) for run in runs for text in concerns(run)],
         metrics=[name for name in dict.fromkeys(name for run in runs for name in run.before) if name != "step"],
         facts=list(map(_facts, runs)),

@@ -17,7 +17,7 @@ def give_away(column: Column, target: Column, rows: Sequence[Mapping[str, Any]])
     from sklearn import metrics, tree
 
     known = [row for row in rows if row[target.name] is not None]
-    if column.type in ("text", "vector") or target.type in ("set", "vector") or len(known) < FEWEST_ROWS:
+    if column.type in ("text", "vector", "image") or target.type in ("set", "vector") or len(known) < FEWEST_ROWS:
         return None
     sample = [known[i] for i in np.random.default_rng(0).permutation(len(known))[:ROWS]]
     dense, counts = column.features([row[column.name] for row in sample])

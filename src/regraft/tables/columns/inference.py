@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from regraft.io import cells
 from regraft.io.spelling import dates_in, numbers_in
+from regraft.progress import log
+from regraft.tables.columns.pictures import are_names, are_pictures
 from regraft.tables.columns.types import SEPARATORS, TRUTHS, TypeName, is_missing_word, label
 
 SAMPLE = 2000
@@ -17,6 +20,7 @@ FEW_CLASSES = 12
 ID_NAME = re.compile(
     r"(?i:(\A|[\W_])(id|uuid|guid|key|code|zip|zipcode|postcode|sku)\Z|\Aindex\Z)|[a-z]I[dD]\Z|\AUnnamed: |\A\Z"
 )
+DATE_NAME = re.compile(r"(?i:(\A|[\W_])(date|day|datum|fecha|dob|timestamp)([\W_]|\Z)|[ _](at|on)\Z)|[a-z]Date\Z")
 CJK = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{2}")
 
 
@@ -25,10 +29,14 @@ class Guess(NamedTuple):
     reason: str
 
 
-def guess_type(name: str, column: Sequence[Any], target: bool) -> Guess:
+def guess_type(name: str, column: Sequence[Any], target: bool, folder: Path | None = None) -> Guess:
     present = [cell for cell in column if not cells.is_blank(cell)]
     if not present:
         return Guess(None, "every cell is empty")
+    if not target and are_pictures(present[:: max(1, len(present) // 20)], folder):
+        return Guess("image", "pictures")
+    if not target and folder and are_names(present[:SAMPLE]):
+        log.warning("%r names pictures, such as %.80r, but they are not under %s.", name, present[0], folder.resolve())
     sample = [cells.structured(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
     solid = [cell for cell in sample if not is_missing_word(cell)]
     names = {label(cell) for cell in present}
@@ -47,6 +55,8 @@ def guess_type(name: str, column: Sequence[Any], target: bool) -> Guess:
         return Guess("binary", " and ".join(sorted(truths)))
     if mostly(dates_in):
         return Guess("date", "dates")
+    if not target and DATE_NAME.search(name) and mostly(lambda cell: cells.is_serial_date(cell) or dates_in(cell)):
+        return Guess("date", "a spreadsheet's serial dates")
     padded = [name for name in names if re.fullmatch(r"0\d+", name)]
     codes = padded and (len(padded) > len(names) / 20 or len(set(map(len, names))) == 1 < len(padded[0]) - 1)
     if mostly(_is_number) and not codes:

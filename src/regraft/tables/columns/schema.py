@@ -5,13 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.tables.columns.targets import TARGETS, Target, TargetFit
-from regraft.tables.columns.types import Column, restore_column
+from regraft.tables.columns.types import Binary, Column, restore_column
 
 
 @dataclass(frozen=True)
 class Schema:
     inputs: list[Column]
     targets: list[Target]
+    split_column: str | None = None  # Of the training table.
+
+    def __post_init__(self) -> None:
+        for column in self.inputs:
+            if isinstance(column, Binary):
+                column.is_fitted_input = True
 
     @property
     def columns(self) -> list[Column]:
@@ -21,9 +27,10 @@ class Schema:
         return {
             "inputs": [column.model_dump() for column in self.inputs],
             "targets": [{"column": t.column.model_dump(), **t.fit.model_dump()} for t in self.targets],
+            "split_column": self.split_column,
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Schema":
         targets = [TARGETS[t["column"]["type"]](restore_column(t["column"]), TargetFit(**t)) for t in saved["targets"]]
-        return cls(list(map(restore_column, saved["inputs"])), list(targets))
+        return cls(list(map(restore_column, saved["inputs"])), list(targets), saved.get("split_column"))

@@ -1,8 +1,9 @@
 """A column as a target: what the decoder must give, its loss, and how outputs become predictions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,7 +12,20 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional
 
+from regraft.errors import ModelError, SettingsError
+from regraft.evaluation.statistics import of_decisions
 from regraft.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
+from regraft.tasks import Lazy
+
+MOST_RESIDUALS = 1000
+ThresholdMetric = Literal["f1", "accuracy", "balanced_accuracy", "mcc"]
+
+
+class Extras(NamedTuple):
+    """What `predict` is to add, besides each prediction."""
+
+    probabilities: bool = False
+    interval: float | None = None
 
 
 class TargetFit(BaseModel):
@@ -22,12 +36,14 @@ class TargetFit(BaseModel):
     class_weights: list[float] = []  # One for each class; for a binary target, false and then true.
     usual: list[float] = []  # The training rows' share of each class or label.
     sharpness: float = 1.0  # One over the temperature, fitted on the held-out rows.
+    threshold: float | None = None  # The least probability at which a binary target is true.
+    threshold_for: ThresholdMetric | None = None  # What that is chosen for, on the held-out rows.
+    residuals: list[float] = []  # A number's held-out errors, rising. Of many, some at even ranks.
+    residual_count: int = 0
 
 
 class Target(ABC):
     """`outputs` are the decoder's, [rows, width]. `gold` is what `encode` gives."""
-
-    has_probability: ClassVar[bool] = False
 
     def __init__(self, column: Column, fit: TargetFit) -> None:
         self.column, self.fit, self.name = column, fit, column.name
@@ -37,16 +53,21 @@ class Target(ABC):
     def width(self) -> int: ...
 
     @abstractmethod
-    def encode(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """The gold, and for each row whether there is any."""
+    def encode(self, values: Sequence[Any]) -> tuple[Any, Tensor]:
+        """The gold, which gives a tensor for any rows; and for each row whether there is any."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         """[rows], as training weighs them."""
 
     @abstractmethod
-    def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
+    def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         """The columns that `predict` adds, by their endings."""
+
+    def plain(self) -> Self:
+        """With no class weights and no calibration."""
+        kept = self.fit.model_dump(include={"weight", "loss", "usual"})
+        return type(self)(self.column, TargetFit(**kept, class_weights=[1.0] * len(self.fit.class_weights)))
 
     def start(self) -> Tensor:
         """[width]: the outputs of a model that knows only the training rows' average."""
@@ -55,14 +76,13 @@ class Target(ABC):
     def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         return self.losses(outputs, gold)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor) -> None:
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
         def misfit(log_sharpness: float) -> float:
             self.fit.sharpness = float(np.exp(log_sharpness))
             # The second term keeps a few held-out rows, all of them right, from making the model certain.
-            return float(self.held_out_losses(outputs.double(), gold).sum()) + 2 * log_sharpness**2
+            return float(self.held_out_losses(outputs.double(), gold) @ weights.double()) + 2 * log_sharpness**2
 
-        if self.has_probability:
-            misfit(minimize_scalar(misfit, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
+        misfit(minimize_scalar(misfit, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
 
 
 class Quantity(Target):
@@ -79,15 +99,36 @@ class Quantity(Target):
         loss = functional.huber_loss if self.fit.loss == "huber" else functional.mse_loss
         return torch.as_tensor(loss(outputs, gold, reduction="none")).mean(1)
 
-    def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
+        if not isinstance(self.column, Vector):
+            errors, size = (outputs - gold)[:, 0].abs().sort().values, len(gold)
+            kept = min(size, MOST_RESIDUALS)
+            ranks = [math.ceil(place * size / kept) - 1 for place in range(1, kept + 1)]
+            self.fit.residuals = (errors[ranks].double() * self.column.deviation[0]).tolist()
+            self.fit.residual_count = size
+
+    def margin(self, level: float) -> float:
+        """Split conformal prediction: a new row's error is within this, at least `level` of the time."""
+        size = self.fit.residual_count
+        if not size:
+            raise ModelError(f"The model has no held-out errors of {self.name!r} to make intervals of. Train it again.")
+        if (rank := math.ceil(round((size + 1) * level, 9))) > size:
+            most = math.floor(1000 * size / (size + 1)) / 1000
+            raise SettingsError(f"{self.name!r} had {size} held-out rows, which allow at most interval={most}.")
+        return self.fit.residuals[math.ceil(rank * len(self.fit.residuals) / size) - 1]
+
+    def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         numbers = self.column.restored(outputs.numpy())
-        return {"prediction": (numbers if isinstance(self.column, Vector) else numbers[:, 0]).tolist()}
+        if isinstance(self.column, Vector):
+            return {"prediction": numbers.tolist()}
+        shifts = {"prediction": 0.0}
+        if extras.interval:
+            shifts |= {"low": -self.margin(extras.interval), "high": self.margin(extras.interval)}
+        return {ending: (numbers[:, 0] + shift).tolist() for ending, shift in shifts.items()}
 
 
 class Classes(Target):
     """A category, or a binary column as the two classes false and true."""
-
-    has_probability = True
 
     column: Binary | Category
 
@@ -117,19 +158,28 @@ class Classes(Target):
         return functional.cross_entropy(self._calibrated(outputs), gold, reduction="none")
 
     def probabilities(self, outputs: Tensor) -> Tensor:
-        return self._calibrated(outputs).softmax(1)
+        return self._calibrated(outputs.double()).softmax(1)
+
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
+        super().calibrate(outputs, gold, weights)
+        if self.fit.threshold_for and len(gold):
+            scores = self.probabilities(outputs)[:, 1].numpy()
+            self.fit.threshold = _best_threshold(scores, gold.numpy(), weights.double().numpy(), self.fit.threshold_for)
 
     def choices(self, outputs: Tensor) -> Tensor:
         """Class weights tilt the choice, which is what they are for, and not the probability."""
+        if self.fit.threshold is not None:
+            return (self.probabilities(outputs)[:, 1] >= self.fit.threshold).long()
         return (self.probabilities(outputs) * outputs.new_tensor(self.fit.class_weights)).argmax(1)
 
-    def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
+    def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         column, chosen, probabilities = self.column, self.choices(outputs), self.probabilities(outputs)
         if isinstance(column, Binary):
             names, shown = [column.written(False), column.written(True)], probabilities[:, 1]
         else:
             names, shown = column.written, probabilities.gather(1, chosen[:, None])[:, 0]
-        return {"prediction": [names[place] for place in chosen.tolist()], "probability": shown.tolist()}
+        found = {"prediction": [names[place] for place in chosen.tolist()], "probability": shown.tolist()}
+        return found | (_by_class(names, probabilities) if extras.probabilities else {})
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return functional.pad(outputs, (1, 0)) if isinstance(self.column, Binary) else outputs
@@ -143,16 +193,15 @@ class Classes(Target):
 class Labels(Target):
     """A set: each label is there or not."""
 
-    has_probability = True
-
     column: Set
 
     @property
     def width(self) -> int:
         return len(self.column.labels)
 
-    def encode(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self.column.features(values).counts[:, : self.width].toarray()), _given(values)
+    def encode(self, values: Sequence[Any]) -> tuple[Lazy, Tensor]:
+        counts = self.column.features(values).counts[:, : self.width]
+        return Lazy(len(values), lambda rows: torch.from_numpy(counts[rows].toarray())), _given(values)
 
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         weights = outputs.new_tensor(self.fit.class_weights)
@@ -168,13 +217,13 @@ class Labels(Target):
     def choices(self, outputs: Tensor) -> Tensor:
         return self._calibrated(outputs) + outputs.new_tensor(self.fit.class_weights).log() > 0
 
-    def predict(self, outputs: Tensor) -> dict[str, list[Any]]:
+    def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         chosen = [row.nonzero()[:, 0].tolist() for row in self.choices(outputs)]
         probabilities = self._calibrated(outputs).sigmoid()
         return {
             "prediction": [[self.column.labels[place] for place in row] for row in chosen],
             "probability": [own[row].tolist() for own, row in zip(probabilities, chosen, strict=True)],
-        }
+        } | (_by_class(self.column.labels, probabilities) if extras.probabilities else {})
 
     def _calibrated(self, outputs: Tensor) -> Tensor:
         return (outputs - outputs.new_tensor(self.fit.class_weights).log()) * self.fit.sharpness
@@ -182,6 +231,20 @@ class Labels(Target):
 
 TARGETS: dict[str, type[Target]] = dict.fromkeys(("number", "vector"), Quantity)
 TARGETS |= {"binary": Classes, "category": Classes, "set": Labels}
+
+
+def _by_class(names: Sequence[Any], probabilities: Tensor) -> dict[str, list[Any]]:
+    return {f"probability_{name}": own for name, own in zip(names, probabilities.T.tolist(), strict=True)}
+
+
+def _best_threshold(scores: Any, gold: Any, weights: Any, metric: str) -> float:
+    """Halfway between two scores that occur. Of equally good ones, the nearest to a half."""
+    levels, places = np.unique(scores, return_inverse=True)
+    true, false = (np.bincount(places, weights * (gold == side)) for side in (1, 0))
+    hits, alarms = (np.append(own[::-1].cumsum()[::-1], 0) for own in (true, false))
+    values = np.nan_to_num(of_decisions(hits, alarms, hits[0] - hits, alarms[0] - alarms)[metric])
+    cuts = (np.append(0, levels) + np.append(levels, 1)) / 2
+    return float(min(cuts[values >= values.max() - 1e-12], key=lambda cut: abs(cut - 0.5)))
 
 
 def _given(values: Sequence[Any]) -> Tensor:

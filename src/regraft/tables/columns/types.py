@@ -7,28 +7,31 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from scipy import sparse
 
 from regraft.io import cells
 from regraft.io.cells import BadRow
 from regraft.io.spelling import Spelling
 from regraft.tables.columns.ngrams import Ngrams, count_matrix
+from regraft.tables.columns.pictures import Picture, read_picture
 
-TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text"]
+TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image"]
 Floats = NDArray[np.float32]
 
-# These mean "missing" only where a cell cannot be text. In a category or a text they stay as they are.
+# These mean "missing" where a cell cannot be text. A category has its own list, and a text has none.
 MISSING_WORDS = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "ja", "wahr", "oui", "vrai", "sí", "sì"), True)
 TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "nein", "falsch", "non", "faux"), False)
 SEPARATORS = re.compile(r"[,;|]")
 MOST_VALUES = 10_000
 FARTHEST = 100.0  # In deviations. One wild cell must not overflow a network.
+FAR = 5  # A value is pointed out if it lies so many times as far from the mean as any in training.
 
 
 class Features(NamedTuple):
@@ -49,10 +52,12 @@ class Column(BaseModel, ABC):
     reason: str = ""
     holds_text: bool = False  # If not, NA and its like mean missing.
     spelling: Spelling = Spelling()  # The training table's, for later ones that leave it open.
+    fill: Any = None  # The value that stands for a missing one.
 
-    def read(self, cell: Any, spelling: Spelling | None = None) -> Any:
+    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Any:
+        """`folder` is where the cell's paths begin. Without one, no file is opened."""
         if cells.is_blank(cell) or (not self.holds_text and is_missing_word(cell)):
-            return None
+            return self.fill
         if isinstance(cell, dict):
             raise BadRow(f"{self.name!r} holds an object, not a value. From pandas, write JSON with orient='records'")
         return self._read(cell, spelling.over(self.spelling) if spelling else self.spelling)
@@ -66,17 +71,27 @@ class Column(BaseModel, ABC):
     @abstractmethod
     def features(self, values: Sequence[Any]) -> Features: ...
 
+    def count_far(self, values: Sequence[Any]) -> int:
+        """How many lie far beyond the training rows."""
+        return 0
+
 
 class Standardised(Column):
     """A column of one or more numbers a row, with a flag for missing."""
 
     mean: list[float] = []
     deviation: list[float] = []
+    reach: float | None = None  # The most deviations that a training row lay from the mean.
 
     def fit(self, values: list[Any], target: bool) -> None:
         numbers = np.array([self._numbers(value) for value in values], np.float64)
         spread = numbers.std(0)
         self.mean, self.deviation = numbers.mean(0).tolist(), np.where(np.ptp(numbers, 0) > 0, spread, 1).tolist()
+        self.reach = float(np.abs(self.standardised(values)[:, 0]).max())
+
+    def count_far(self, values: Sequence[Any]) -> int:
+        reach = 10 if self.reach is None else max(self.reach, 1)  # The first release kept none.
+        return int((np.abs(self.standardised(values)).max(1, initial=0) > FAR * reach).sum())
 
     def standardised(self, values: Sequence[Any]) -> Floats:
         numbers = np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
@@ -139,6 +154,7 @@ class Vector(Standardised):
         numbers = np.array(values, np.float64)
         self.mean = numbers.mean(0).tolist()
         self.deviation = [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
+        self.reach = float(np.abs(self.standardised(values)).max())
 
     def _numbers(self, value: list[float]) -> list[float]:
         return value
@@ -148,14 +164,17 @@ class Binary(Column):
     type: Literal["binary"] = "binary"
     true_label: str | None = None
     spelled: dict[str, str] = {}  # How the training table wrote `true` and `false`.
+    is_fitted_input: bool = Field(False, exclude=True)
 
-    def _read(self, cell: Any, spelling: Spelling) -> bool:
+    def _read(self, cell: Any, spelling: Spelling) -> bool | float:
         written = label(cell)
         truth = TRUTHS.get(written.lower().removesuffix(".0"))
         if self.true_label is not None:
             truth = written.lower() == self.true_label.lower()
             if not truth and written.lower() != self.spelled.get("false", written).lower():
                 truth = None
+        if truth is None and self.is_fitted_input and self.spelled.get("true") == "1" and not self.true_label:
+            return cells.number(cell, repr(self.name), spelling)  # A count, which happened to be 0 or 1 in training.
         if truth is None:
             known = " or ".join(self.spelled.values()) if self.true_label else "true or false, yes or no, or 1 or 0"
             raise BadRow(f"{self.name!r} must be {known}, not {cell!r:.60}")
@@ -163,8 +182,13 @@ class Binary(Column):
         return truth
 
     def features(self, values: Sequence[Any]) -> Features:
-        states = np.array([[value is state for state in (True, False, None)] for value in values], np.float32)
+        """Another number counts as the nearer of 0 and 1, as nothing was learned of what lies beyond them."""
+        truths = [None if value is None else value >= 0.5 for value in values]
+        states = np.array([[truth is state for state in (True, False, None)] for truth in truths], np.float32)
         return Features(states.reshape(-1, 3), _nothing(len(values)))
+
+    def count_far(self, values: Sequence[Any]) -> int:
+        return sum(isinstance(value, float) for value in values)
 
     def written(self, truth: bool) -> Any:
         text = self.spelled.get(str(truth).lower(), "true")
@@ -176,6 +200,17 @@ class Binary(Column):
 class Labelled(Column):
     holds_text: bool = True
     labels: list[str] = []  # Most frequent first.
+    missing_words: list[str] = []
+    merged: dict[str, str] | None = None  # The usual form of labels that came in several cases. None if case counts.
+
+    def usual_form(self, name: str) -> str:
+        if self.merged is None:
+            return name
+        return self.merged.get(name.casefold()) or (self._by_case.get(name.casefold(), name) if self.labels else name)
+
+    @cached_property
+    def _by_case(self) -> dict[str, str]:
+        return {name.casefold(): name for name in self.labels}
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -196,8 +231,8 @@ class Labelled(Column):
 class Category(Labelled):
     type: Literal["category"] = "category"
 
-    def _read(self, cell: Any, spelling: Spelling) -> str:
-        return label(cell)
+    def _read(self, cell: Any, spelling: Spelling) -> Any:
+        return self.fill if (name := label(cell)).lower() in self.missing_words else self.usual_form(name)
 
     def fit(self, values: list[Any], target: bool) -> None:
         self._keep(values, target)
@@ -221,7 +256,8 @@ class Set(Labelled):
         if isinstance(items, str):
             items = SEPARATORS.split(items) if self.separator is None else items.split(self.separator.strip() or None)
         listed = items if isinstance(items, list | tuple | set) else [items]
-        return sorted({label(item) for item in listed if not cells.is_blank(item)})
+        names = (label(item) for item in listed if not cells.is_blank(item))
+        return sorted({self.usual_form(name) for name in names if name.lower() not in self.missing_words})
 
     def fit(self, values: list[Any], target: bool) -> None:
         self._keep(chain.from_iterable(values), target)
@@ -248,8 +284,23 @@ class Text(Column):
         return Features(missing[:, None], self.ngrams.weights([value or "" for value in values]))
 
 
+class Image(Column):
+    """Its feature here is a flag for missing. The model adds a backbone's vector."""
+
+    type: Literal["image"] = "image"
+
+    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Picture | None:
+        return None if is_missing_word(cell) else read_picture(cell, repr(self.name), folder)
+
+    def _read(self, cell: Any, spelling: Spelling) -> Picture | None:
+        return self.read(cell)
+
+    def features(self, values: Sequence[Any]) -> Features:
+        return Features(np.array([value is None for value in values], np.float32)[:, None], _nothing(len(values)))
+
+
 TYPES: dict[TypeName, type[Column]] = {
-    kind.model_fields["type"].default: kind for kind in (Number, Binary, Category, Set, Date, Vector, Text)
+    kind.model_fields["type"].default: kind for kind in (Number, Binary, Category, Set, Date, Vector, Text, Image)
 }
 
 

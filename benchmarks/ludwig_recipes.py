@@ -1,0 +1,34 @@
+"""Counts the recipes that are accepted, of those in a checkout of Ludwig's `examples` whose column types we have."""
+
+import argparse
+import logging
+from collections import Counter
+from pathlib import Path
+
+import yaml
+
+import regraft
+from regraft.app.train import make_recipe
+from regraft.tables.columns.targets import TARGETS
+from regraft.tables.columns.types import TYPES
+from regraft.tables.ludwig.recipes import FEATURE_LISTS
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    logging.getLogger("regraft").setLevel(logging.ERROR)
+    counts = {"With no pictures": Counter(), "With pictures": Counter()}
+    for path in sorted(parser.parse_args().folder.rglob("*.yaml")):
+        recipe = yaml.safe_load(path.read_text("utf-8"))
+        inputs, targets = ({own.get("type") for own in recipe.get(side, ())} for side in FEATURE_LISTS)
+        if not targets or inputs - {*TYPES} or targets - {"text", *TARGETS}:
+            continue
+        count = counts["With pictures" if "image" in inputs else "With no pictures"]
+        try:
+            make_recipe(path, {"data.train": "table.csv"})
+            count["accepted"] += 1
+        except regraft.RegraftError as error:
+            count["refused"] += 1
+            print(f"{path.name}: {error}")
+    for name, count in counts.items():
+        print(f"{name}: {count['accepted']} of {count.total()} are accepted.")
