@@ -11,7 +11,7 @@ import regraft
 from regraft.app.train import make_recipe
 from regraft.tables.columns.targets import TARGETS
 from regraft.tables.columns.types import TYPES
-from regraft.tables.ludwig.recipes import FEATURE_LISTS
+from regraft.tables.ludwig.recognition import FEATURE_LISTS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

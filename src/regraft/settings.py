@@ -1,6 +1,7 @@
 """What all settings share: dotted keys, `key=value` assignments, recipe files and readable errors."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -20,6 +21,7 @@ SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `mod
 OTHER_NAMES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}
 OTHER_NAMES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
 OTHER_NAMES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
+IMPORT_PATH = re.compile(r"(?P<place>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
 SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
@@ -55,7 +57,7 @@ class Settings(BaseModel):
         """Every setting, by dotted key."""
         found: dict[str, FieldInfo] = {}
         for name, field in cls.model_fields.items():
-            groups = [t for t in _members(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
+            groups = [t for t in members_of(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
             if groups:
                 found |= {f"{name}.{key}": inner for key, inner in groups[0].fields().items()}
             else:
@@ -70,7 +72,7 @@ class Settings(BaseModel):
         for key, text in split_assignments(assignments):
             field = fields.get(key) or fields.get(f"{key}.name") or fields.get(key.rpartition(".")[0])
             keep = field is not None and _keeps_text(field, text, in_mapping=key not in fields)
-            values = merge(values, {key: text if keep else _read_yaml(text, key)})
+            values = merge(values, {key: text if keep else read_yaml(text, key)})
         return values
 
     @classmethod
@@ -81,10 +83,7 @@ class Settings(BaseModel):
             value = problem["input"]
             if isinstance(value, dict) and value:
                 key = f"{key}.{next(iter(value))}"
-            same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-            nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _near(key, known)
-            hint = f"Did you mean {nearest[0]}?" if nearest else "See --help for the settings."
-            return key, f"Unknown setting {key}. {hint}"
+            return key, unknown_setting(key, known)
         key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
         if problem["type"] == "missing":
             key = next((name for name in known if name.startswith(f"{key}.")), key)
@@ -92,7 +91,17 @@ class Settings(BaseModel):
         if problem["type"] == "value_error":
             return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
         reason = "Input should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
-        return key, f"{key}: {reason}, not {problem['input']!r:.80}."
+        return key, wrong_value(key, reason, problem["input"])
+
+
+def unknown_setting(key: str, known: list[str]) -> str:
+    same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _near(key, known)
+    return f"Unknown setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help for the settings.")
+
+
+def wrong_value(key: str, reason: str, value: Any) -> str:
+    return f"{key}: {reason}, not {value!r:.80}."
 
 
 @cache
@@ -167,7 +176,7 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
         raise SettingsError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
-    values = _read_yaml(text, str(path))
+    values = read_yaml(text, str(path))
     if not isinstance(values, dict):
         raise SettingsError(f"The recipe {path} must hold settings, as in `task: embed`.")
     return merge({}, values)
@@ -198,7 +207,7 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(text: str, origin: str) -> Any:
+def read_yaml(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
@@ -216,17 +225,17 @@ def _near(key: str, known: list[str]) -> list[str]:
     return [leaves[own] for own in difflib.get_close_matches(OTHER_NAMES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
 
 
-def _members(annotation: Any) -> list[Any]:
+def members_of(annotation: Any) -> list[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:
-        return _members(get_args(annotation)[0])
+        return members_of(get_args(annotation)[0])
     if origin in (Union, UnionType):
-        return [member for argument in get_args(annotation) for member in _members(argument)]
+        return [member for argument in get_args(annotation) for member in members_of(argument)]
     return [origin or annotation]
 
 
 def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
-    members = _members(field.annotation)
+    members = members_of(field.annotation)
     if dict in members:
         holds_text = get_args(field.annotation)[1] not in (Any, float)
         return in_mapping and holds_text and not text.startswith("[")

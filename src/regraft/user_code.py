@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +17,8 @@ import xxhash
 from pydantic import AfterValidator, PlainSerializer
 
 from regraft.errors import CodeError, RegraftError, SettingsError, summarize
+from regraft.settings import IMPORT_PATH
 from regraft.world import OutOfMemory
-
-IMPORT_PATH = re.compile(r"(?P<place>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
 
 
 def load(given: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The `regraft` command. Each command imports its own work, so that `--help` need not wait for torch."""
+"""The `regraft` command. Each command imports its own work, so that a mistake need not wait for torch."""
 
 import errno
 import io
@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 from typer.core import TyperCommand
 
+from regraft.app.precheck import precheck, precheck_recipe
 from regraft.engine.cpu.allocator import tune_process
 from regraft.errors import Interrupted, RegraftError, SettingsError, require_extra
 from regraft.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
@@ -54,9 +55,10 @@ def train(
     download: Annotated[bool, typer.Option("--download", help="In a dry run, fetch weights of over 2 GB too.")] = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
+    recipe, assignments = _recipe_among(words or [])
+    precheck_recipe(recipe, assignments)
     from regraft.app import train as command
 
-    recipe, assignments = _recipe_among(words or [])
     resolved = command.make_recipe(recipe, {}, assignments)
     if dry_run:
         from regraft.app.dry_run import dry_run as check
@@ -75,9 +77,10 @@ def train(
 @app.command(cls=WithSettings)
 def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None) -> None:
     """Search for the settings that do best on held-out data. The same command again goes on."""
+    recipe, assignments = _recipe_among(words or [])
+    precheck_recipe(recipe, assignments, besides=("space", "trials"))
     from regraft.app.tune import Search
 
-    recipe, assignments = _recipe_among(words or [])
     try:
         _print(Search(recipe, {}, assignments).run())
     except Interrupted as stop:
@@ -93,6 +96,7 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Print a model's metrics on a data set, as one JSON object."""
+    precheck("eval", assignments or [])
     from regraft.app import infer
 
     _print(infer.evaluate(model, data, output, {}, assignments or [], overwrite))
@@ -107,6 +111,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each row of a data set with the model's output added."""
+    precheck("predict", assignments or [])
     from regraft.app import infer
 
     infer.predict(model, data, output, assignments or [], overwrite)
@@ -123,6 +128,7 @@ def mine(
     overwrite: Overwrite = False,
 ) -> None:
     """Add hard negatives to queries with positives. With queries=spans, make training rows from documents alone."""
+    precheck("mine", assignments or [])
     from regraft.app import mine as command
 
     command.mine(model, data, output, {}, assignments or [], overwrite)
@@ -140,6 +146,7 @@ def search(
     overwrite: Overwrite = False,
 ) -> None:
     """Find a corpus's best documents for each query."""
+    precheck("search", assignments or [])
     from regraft.app import search as command
 
     command.search(model, corpus, query, output, {}, assignments or [], overwrite, prints=True)
@@ -155,6 +162,7 @@ def export(
     format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or onnx.")] = "hf",
 ) -> None:
     """Write a stand-alone model, with any adapter merged."""
+    precheck("export", assignments or [])
     from regraft.app import export as command
 
     command.export(model, folder, format, {}, assignments or [])
@@ -195,6 +203,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
 ) -> None:
     """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
+    precheck("serve", assignments or [])
     require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
     from regraft.app.serve.server import serve as run_server
 
@@ -204,6 +213,7 @@ def serve(
 @app.command(cls=WithSettings)
 def chat(model: ModelName, assignments: Assignments = None) -> None:
     """Talk to a language model in the terminal."""
+    precheck("chat", assignments or [])
     from regraft.app import chat as command
 
     command.chat(model, assignments or [])

@@ -1,12 +1,14 @@
-"""The tasks and the kinds of model, by name. Each is imported only when it is asked for."""
+"""The tasks and the kinds of model, by name. Each is imported only when it is asked for, as torch is."""
 
 import inspect
 from pkgutil import resolve_name
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from regraft.errors import SettingsError
-from regraft.tasks import Kind, Task
-from regraft.user_code import IMPORT_PATH, load, name_of
+from regraft.settings import IMPORT_PATH
+
+if TYPE_CHECKING:
+    from regraft.tasks import Kind, Task
 
 TASKS = {
     "embed": "regraft.retrieval.embed_task:EmbedTask",
@@ -29,12 +31,19 @@ KINDS = {
 }
 
 
-def find_task(name: object) -> type[Task]:
-    if isinstance(name, str) and name in TASKS:
-        return cast(type[Task], resolve_name(TASKS[name]))
-    if not (callable(name) or IMPORT_PATH.fullmatch(str(name))):
+def refuse_unknown_task(name: object) -> None:
+    if not (str(name) in TASKS or callable(name) or IMPORT_PATH.fullmatch(str(name))):
         problem = "task is required" if name is None else f"There is no task {name!r}"
         raise SettingsError(f"{problem}. Set it to one of: {', '.join(TASKS)}; or to your own, as file.py:Name.")
+
+
+def find_task(name: object) -> "type[Task]":
+    from regraft.tasks import Task
+    from regraft.user_code import load, name_of
+
+    refuse_unknown_task(name)
+    if isinstance(name, str) and name in TASKS:
+        return cast(type[Task], resolve_name(TASKS[name]))
     task: type[Task] = load(name)
     if not (inspect.isclass(task) and issubclass(task, Task)):
         raise SettingsError(f"The task {name_of(task)} must be a subclass of regraft.Task.")
@@ -43,6 +52,6 @@ def find_task(name: object) -> type[Task]:
     return task
 
 
-def find_kind(name: str) -> Kind:
+def find_kind(name: str) -> "Kind":
     kind: Kind = resolve_name(KINDS[name])
     return kind

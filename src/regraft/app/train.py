@@ -20,7 +20,8 @@ from regraft.errors import SettingsError
 from regraft.evaluation.result import AnyEvaluator, under
 from regraft.progress import log
 from regraft.settings import flatten, merge, read_recipe, split_assignments
-from regraft.tables.ludwig import recipes as ludwig
+from regraft.tables.ludwig.recipes import translate
+from regraft.tables.ludwig.recognition import named_task, separate
 from regraft.tasks import Stream, Task
 from regraft.tasks.recipe import Recipe
 from regraft.tasks.sets import within
@@ -60,17 +61,12 @@ def make_recipe(
 ) -> Recipe:
     """The file, under the values, under the assignments, under the `last` values."""
     written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
-    name = (
-        words.get("task")
-        or values.get("task")
-        or written.get("task")
-        or ludwig.task_of(merge(merge(written, values), {key: words[key] for key in words.keys() & {"trainer.type"}}))
-    )
+    name = named_task(written, values, words)
     task = find_task(name)
     typed = task.recipe_type.read_assignments(assignments)
     # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
-    theirs, ours = ludwig.separate(merge(merge(merge(written, values), typed), last or {}), str(name))
-    recipe = task.recipe_type.parse(merge(ludwig.translate(theirs, ours), ours) | {"task": name})
+    theirs, ours = separate(merge(merge(merge(written, values), typed), last or {}), str(name))
+    recipe = task.recipe_type.parse(merge(translate(theirs, ours), ours) | {"task": name})
     given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
     defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
     return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})

@@ -23,7 +23,7 @@ from regraft.progress import log
 from regraft.run_files import REPORT
 from regraft.settings import Settings, merge, read_recipe
 from regraft.tables.ludwig.hyperopt import search_of
-from regraft.tables.ludwig.recipes import ANY_MODEL, FEATURE_LISTS
+from regraft.tables.ludwig.recognition import ANY_MODEL, FEATURE_LISTS
 from regraft.tables.recipe import TabularRecipe
 from regraft.tasks import Recipe
 from regraft.training.ownership import others_in_folders, recipe_text

@@ -27,10 +27,10 @@ from regraft.policy.reward_functions import LOGGED, Judgement, RewardFunction, c
 from regraft.policy.trajectories import Trajectory
 from regraft.preference.reward_model import RewardModel
 from regraft.progress import log
-from regraft.settings import Settings
+from regraft.settings import IMPORT_PATH, Settings
 from regraft.tasks.loss import with_numbers
 from regraft.tokens import Dialogue
-from regraft.user_code import IMPORT_PATH, Code, load, name_of
+from regraft.user_code import Code, load, name_of
 
 Scores = list[float | None]
 MOST_SOURCES = 32

@@ -9,8 +9,8 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from regraft.errors import CodeError, SettingsError
-from regraft.settings import Settings, merge
-from regraft.user_code import IMPORT_PATH, Code, UserFunction
+from regraft.settings import IMPORT_PATH, Settings, merge
+from regraft.user_code import Code, UserFunction
 
 EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 CHOOSING = ("name", "teacher", "target", "guide")  # They say which loss it is, so no function takes them.

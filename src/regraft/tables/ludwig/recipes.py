@@ -9,35 +9,8 @@ from regraft.progress import log
 from regraft.settings import flatten, merge
 from regraft.tables.ludwig import features, training
 from regraft.tables.ludwig.keys import Account, Keys
-from regraft.tables.ludwig.language import TASKS, language_model
-
-FEATURE_LISTS = ("input_features", "output_features")
-ANY_MODEL = (
-    *FEATURE_LISTS,
-    "model_type",
-    "backend",
-    "preprocessing",
-    "hyperopt",
-    "defaults",
-    "trainer",
-    "ludwig_version",
-)
-LLM_ONLY = ("base_model", "prompt", "adapter", "quantization", "trust_remote_code", "generation", "is_multimodal")
-
-
-def task_of(recipe: Mapping[str, Any]) -> str | None:
-    """For a recipe that names none, as Ludwig's never do."""
-    if recipe.get("model_type") == "llm":
-        return TASKS.get(str(flatten(recipe).get("trainer.type")), "sft")
-    return "tabular" if "output_features" in recipe else None
-
-
-def separate(recipe: Mapping[str, Any], task: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys that `translate` must see, and the rest."""
-    keys = (
-        (*ANY_MODEL, *LLM_ONLY) if recipe.get("model_type") == "llm" else (*ANY_MODEL, "combiner") * (task == "tabular")
-    )
-    return {k: v for k, v in recipe.items() if k in keys}, {k: v for k, v in recipe.items() if k not in keys}
+from regraft.tables.ludwig.language import language_model
+from regraft.tables.ludwig.recognition import FEATURE_LISTS
 
 
 def translate(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
