@@ -1,5 +1,6 @@
 """Each fast path against the plain one."""
 
+import weakref
 from functools import cache
 from types import SimpleNamespace
 
@@ -7,12 +8,14 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from regraft.backbone.settings import AdapterSettings
-from regraft.engine import logprobs, sampler, tuning
-from regraft.engine.cpu import dropout, products
+from regraft.engine import explicit, logprobs, sampler, tuning
+from regraft.engine.cpu import dropout, gates, linear, products
+from regraft.engine.cpu.lookups import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import partition
 from regraft.policy.model import Decoding
@@ -53,6 +56,100 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
     for layer in layers:
         layer.__class__ = peft.tuners.lora.Linear
     assert_same(found, outputs_and_gradients(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank", "quick"),
+    [("llama", None, {"_Normalized", "_Gated"}), ("qwen3", 2, {"_Normalized", "_Gated"}), ("gemma2", 2, set())],
+)
+def test_quick_norms_and_lean_gates_equal_the_models_own(backbone, monkeypatch, kind, rank, quick):
+    def run():
+        model = regraft.load(backbone(kind, auto=AutoModelForCausalLM))
+        torch.manual_seed(0)
+        model.prepare_for_training(AdapterSettings(rank=rank))
+        nudge(model)
+        with torch.profiler.profile() as profile:
+            results = outputs_and_gradients(model)
+        return results, {event.key for event in profile.key_averages()} & {"_Normalized", "_Gated"}
+
+    found, used = run()
+    assert used == quick
+    monkeypatch.setenv("REGRAFT_PLAIN", "1")
+    assert_same(found, run()[0])
+
+
+def test_a_lean_gate_lets_go_of_its_product():
+    block = LlamaMLP(LlamaConfig(hidden_size=8, intermediate_size=16, num_attention_heads=1))
+    given = []
+    block.down_proj.register_forward_pre_hook(lambda _, inputs: given.append(weakref.ref(inputs[0].untyped_storage())))
+    plain = block(torch.ones(1, 3, 8))
+    gates.use_lean_gates(block)
+    lean = block(torch.ones(1, 3, 8))
+    assert torch.equal(plain, lean) and [own() is None for own in given] == [False, True]
+
+
+def test_the_gradient_of_dropped_attention_needs_no_mask():
+    scores, weights = (torch.randn(2, 3, 5, 7, generator=torch.manual_seed(n)).requires_grad_() for n in (0, 1))
+    ways = (lambda: explicit._DroppedSoftmax.apply(scores, 0.3), lambda: dropout.dropout(scores.softmax(-1), 0.3))
+    found, expected = ((torch.manual_seed(2), way())[1] for way in ways)
+    assert torch.equal(found, expected) and not found.all()
+    assert_same_gradients(*({"": torch.autograd.grad(own, scores, weights)[0]} for own in (found, expected)), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_sparse_lookups_leave_the_same_dense_gradients(backbone, kind):
+    model = regraft.load(backbone(kind, auto=AutoModelForCausalLM), max_tokens=24)
+    with sparse_lookups([model.engine]), torch.profiler.profile() as profile:
+        found = outputs_and_gradients(model)
+    assert "aten::embedding_sparse_backward" in {event.key for event in profile.key_averages()}
+    assert not any(own.is_sparse for own in found[1].values())
+    assert not model.backbone.network.get_input_embeddings().sparse
+    assert_same(found, outputs_and_gradients(model))
+
+
+@pytest.mark.parametrize("through_onednn", [False, True])
+def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, monkeypatch, request, through_onednn):
+    if through_onednn:
+        request.getfixturevalue("onednn")
+    model, calls, original = regraft.load(backbone("qwen2", auto=AutoModelForCausalLM)), [], linear._apply_streamed
+    nudge(model)
+    monkeypatch.setattr(linear, "_apply_streamed", lambda *given: (calls.append(1), original(*given))[1])
+    monkeypatch.delattr(sampler, "prepacked")
+    decoding, seeds = Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(6)]
+    found = model.complete(TEXTS, decoding, seeds)
+    assert calls and not any("forward" in vars(layer) for layer in model.modules())
+    monkeypatch.setattr(sampler, "ROWS_TO_PREPACK", ())
+    for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
+        assert own.sample.ids == plain.sample.ids
+        close(own.sample.logprobs, plain.sample.logprobs)
+
+
+def passes_of(model, sequences):
+    """The tokens of each pass that has no graph, and of each that has one, before any backward pass."""
+    sizes = {False: [], True: []}
+
+    def read(hidden):
+        sizes[torch.is_grad_enabled()].append(len(hidden.states))
+        return [own.mean() for own in hidden.each()]
+
+    model.engine.map(sequences, read)
+    return sizes[False], sizes[True]
+
+
+def test_only_what_is_over_the_budget_is_replayed_and_in_small_passes(backbone, monkeypatch):
+    model = regraft.load(backbone("bert"), task="embed")
+    model.engine.max_tokens = 40
+    monkeypatch.setattr("regraft.engine.engine.CPU_PASS", 20)
+    sequences = [Tokens((5 + number,) * 10) for number in range(14)]
+    assert passes_of(model, sequences[:4]) == ([], [40])
+    assert passes_of(model, sequences[:7]) == ([20, 10], [40])
+    assert passes_of(model, sequences) == ([20] * 7, [])
+
+
+def test_a_long_pair_keeps_its_common_beginning(backbone):
+    model = regraft.load(backbone("llama"), task="embed")
+    model.engine.max_tokens = 16
+    assert passes_of(model, [Tokens((5,) * 20 + (side,) * 4) for side in (6, 7)]) == ([], [28])
 
 
 @pytest.fixture
@@ -152,10 +249,10 @@ def assert_same_results(found, expected):
 
 def test_one_switch_turns_every_fast_path_off(backbone, onednn, monkeypatch):
     quick, operations = use_every_fast_path(backbone, monkeypatch)
-    assert operations >= {*PRIVATE, "_Adapted"} - {"onednn::qlinear_prepack"}
+    assert operations >= {*PRIVATE, "_Adapted", "_Normalized", "_Gated"} - {"onednn::qlinear_prepack"}
     monkeypatch.setenv("REGRAFT_PLAIN", "1")
     plain, operations = use_every_fast_path(backbone, monkeypatch)
-    assert not [name for name in operations if name.startswith(("mkldnn::", "onednn::", "_Adapted"))]
+    assert not [name for name in operations if name.startswith(("mkldnn::", "onednn::", "_Adapted", "_Norm", "_Gate"))]
     assert_same_results(quick, plain)
     assert not [layer for layer in adapted(backbone, "gpt2", "lora").modules() if "Quick" in type(layer).__name__]
     ones, seeded = torch.ones(99), lambda drop: (torch.manual_seed(0), drop(ones, 0.5))[1]

@@ -32,6 +32,7 @@ from regraft.backbone.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 from regraft.engine import sharding
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
+from regraft.engine.cpu.norms import use_quick_norms
 from regraft.engine.cpu.products import use_quick_products
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
@@ -285,6 +286,7 @@ class Backbone(nn.Module):
         if not self.placement.world.sharded:
             use_quick_lora(self.network)
             use_quick_products(self.network)
+            use_quick_norms(self.network)
 
     def _attach(self, adapter: Source | None, quantized: str, experts: bool, merge: bool) -> None:
         """Make the base what `adapter` was trained on, and then attach it or fold it in."""

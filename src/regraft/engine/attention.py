@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from regraft.engine.cuda import varlen
 from regraft.engine.devices import put
@@ -65,13 +65,16 @@ class PackedRow:
         return attend(query, key, value, mask, options)
 
     @cached_property
-    def grouped(self) -> tuple[list[Group], Tensor, Tensor, Tensor]:
-        """The groups; where their queries and their keys are in the row; where the row is in their output."""
+    def grouped(self) -> tuple[list[Group], list[Tensor | None]]:
+        """The groups; where their queries and their keys are in the row; where the row is in their output.
+
+        The places are None if the row is in the groups' order already.
+        """
         spans = self.row.spans
-        slack = CPU_SLACK if self.device.type == "cpu" else ACCELERATOR_SLACK
+        slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
         groups, queries, keys = [], [], []
         outputs, offset = np.empty_like(self.row.ids), 0
-        for members in like_sized([(span.own, len(span.path)) for span in spans], slack):
+        for members in like_sized([(span.own, len(span.path)) for span in spans], slack, share=share):
             own = np.array([spans[i].own for i in members])[:, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
             paths = np.concatenate([spans[i].path for i in members])
@@ -85,7 +88,9 @@ class PackedRow:
             seen = lengths[:, 0] - [spans[i].unseen for i in members]
             whole, even = bool((own[:, 0] == seen).all()) and not self.has_unseen, bool(seen.min() == lengths.max())
             groups.append(Group(self._put(positions), self._put(seen), int(lengths.max()), whole, even))
-        return groups, self._put(np.concatenate(queries)), self._put(np.concatenate(keys)), self._put(outputs)
+        places = np.concatenate(queries), np.concatenate(keys), outputs
+        in_order = all(np.array_equal(own, np.arange(len(outputs))) for own in places)
+        return groups, [None if in_order else self._put(own) for own in places]
 
     @cached_property
     def ragged(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -117,11 +122,14 @@ class PackedMask:
 
     @cached_property
     def biases(self) -> list[Tensor | None]:
-        """For each group, [spans, 1, queries, keys] to add to the scores; None where plain causality does."""
+        """For each group, [spans, 1, queries, keys] to add to the scores; None if causal; a lone 0 if all see all."""
         biases: list[Tensor | None] = []
         for group in self.row.grouped[0]:
             if group.whole and self.rule is causal_mask_function:
                 biases.append(None)
+                continue
+            if group.even and self.rule is bidirectional_mask_function:
+                biases.append(torch.zeros((), device=self.row.device))
                 continue
             keys = torch.arange(group.keys, device=self.row.device).view(1, 1, 1, -1)
             allowed = self.allows(group.query_positions[:, None, :, None], keys)
@@ -185,7 +193,7 @@ def packed_attention(
 
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
     """query, key, value and the result: [tokens, heads, size]."""
-    groups, queries, keys, outputs = mask.row.grouped
+    groups, (queries, keys, outputs) = mask.row.grouped
     query_sizes = [group.query_positions.numel() for group in groups]
     key_sizes = [len(group.lengths) * group.keys for group in groups]
     # One gather and a split, because a gather for each group would make a row-sized gradient for each.
@@ -199,14 +207,13 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
     for group, bias, part in zip(groups, mask.biases, parts, strict=True):
         q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
         results.append(attend_to(q, k, v, bias, options).transpose(1, 2).flatten(0, 1))
-    return _take(torch.cat(results), outputs)
+    return _take(torch.cat(results) if len(results) > 1 else results[0], outputs)
 
 
 def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
     """The same through CUDA's variable-length kernel."""
     query_bounds, key_bounds, places = mask.row.ragged
-    if places is not None:
-        key, value = _take(key, places), _take(value, places)
+    key, value = _take(key, places), _take(value, places)
     longest = max(span.own for span in mask.row.row.spans), mask.row.longest
     reach = (-1, 0) if mask.rule is causal_mask_function else mask.reach
     return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, reach)
@@ -226,7 +233,7 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
             query,
             key,
             value,
-            attn_mask=None if bias is None else bias.to(query.dtype),
+            attn_mask=None if bias is None or not bias.ndim else bias.to(query.dtype),
             dropout_p=options.dropout,
             is_causal=bias is None,
             scale=options.scale,
@@ -234,7 +241,9 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
         )
 
 
-def _take(tokens: Tensor, places: Tensor) -> Tensor:
+def _take(tokens: Tensor, places: Tensor | None) -> Tensor:
+    if places is None:
+        return tokens
     # Unlike indexing, index_select sums its gradient in a fixed order on the CPU; it is quickest in 2-D.
     return tokens.flatten(1).index_select(0, places).view(-1, *tokens.shape[1:])
 

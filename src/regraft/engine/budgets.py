@@ -23,7 +23,7 @@ class Budgets(NamedTuple):
     logits: int
 
 
-def token_costs(config: Any, is_half: bool, recompute: bool = False) -> TokenCosts:
+def token_costs(config: Any, is_half: bool, recompute: bool = False, on_cpu: bool = False) -> TokenCosts:
     def first(*names: str, default: int) -> int:
         return next((own for name in names if isinstance(own := getattr(config, name, None), int) and own), default)
 
@@ -38,6 +38,8 @@ def token_costs(config: Any, is_half: bool, recompute: bool = False) -> TokenCos
     # Two norms keep their input in fp32, and RMSNorm its unscaled result too. Then come the products' inputs.
     layer = 4 * width * (4 if is_gated else 2)
     layer += number * (2 * width + 3 * queries + 2 * keys + inner * (4 if is_gated else 2))
+    if is_gated and on_cpu and not (is_half or recompute):  # See `cpu/gates.py` and `cpu/norms.py`.
+        layer -= 4 * (2 * inner + 2 * width)
     return TokenCosts(depth * 4 * width + layer if recompute else depth * layer, layer, depth * 2 * keys * number)
 
 

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.engine import probe
 from regraft.engine.budgets import Budgets, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
+from regraft.engine.cpu.gates import use_lean_gates
 from regraft.engine.devices import default_max_tokens, free_memory, put
 from regraft.engine.layout import Indices, like_sized, micro_batches, partition
 from regraft.engine.passes import Pass, Trunk
@@ -27,8 +28,10 @@ from regraft.world import World
 # What one more padded call costs, in tokens.
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048
 
-# Up to this many micro-batches, the last keeps its activations. Beyond it, that saves less time than memory.
-FEW_BATCHES = 8
+# Up to so many budgets of tokens, the last micro-batch keeps its activations. Beyond, that saves little time.
+FEW_BUDGETS = 3
+CPU_PASS = 1024  # Tokens enough for a CPU's products to run at full speed.
+STRETCH = 1.5  # Sequences that begin alike stay in one pass up to so many times the longest, which is over the budget.
 FILL = 0.85  # The ranks' parts never come out quite even, and one that is over the budget would be replayed.
 
 
@@ -80,6 +83,7 @@ class Engine:
         self.tokens = 0  # Computed so far, padding included and replays not.
         self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
+        self.is_trained = False
         self._random_in_training = True
         self._trained: list[Tokens] | None = None
 
@@ -98,8 +102,10 @@ class Engine:
 
     def prepare_for_training(self) -> None:
         """Call once adapters are attached, since they may bring dropout of their own."""
-        network = self.trunk.network
+        network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
+        if self.trunk.device.type == "cpu" and not (self.trunk.recomputes or self.world.sharded):
+            use_lean_gates(network)
         was_training = network.training
         network.train()
         self._random_in_training = probe.is_random(self.trunk)
@@ -157,8 +163,7 @@ class Engine:
             places = [distinct.setdefault(sequence, len(distinct)) for sequence in sequences]
             sequences = list(distinct)
         mine = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
-        budget = self.max_tokens if torch.is_grad_enabled() else self.inferred_tokens
-        batches = micro_batches([[sequences[i]] for i in mine], budget, self._shares_prefixes)
+        batches, budget = self._batches([sequences[i] for i in mine])
         calls = [call for batch in batches for call in self._plan(sequences, [mine[i] for i in batch], budget)]
         count, replays = len(calls), len(batches) > 1
         if self.world.fsdp:  # Each pass fetches weights from all the others, so all must make as many, in one way.
@@ -166,7 +171,8 @@ class Engine:
         # FSDP takes a replay that follows a kept pass's backward for part of that pass, and loses its gradient.
         repeated = count if (self.world.fsdp and self.maps_several_times) else 0
         if replays:
-            repeated = count if self.world.fsdp or count > FEW_BATCHES else count - 1
+            keeps_last = not self.world.fsdp and sum(call.size for _, call in calls) <= FEW_BUDGETS * budget
+            repeated = count - keeps_last
         shortest = min(range(len(sequences)), key=lambda i: len(sequences[i]))
         results = []
         for number in range(count):
@@ -183,6 +189,23 @@ class Engine:
         [(_, call)] = self._plan([sequence], [0])
         with self.trunk.autocasting():
             return network(**call.arguments)
+
+    def _batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
+        """Indices of sequences in micro-batches, and the budget. The last is the fullest, as it may not be replayed."""
+        learns, shares = torch.is_grad_enabled(), self._shares_prefixes
+        budget, examples = self.max_tokens if learns else self.inferred_tokens, [[own] for own in sequences]
+        is_ours = self.budget_is_ours and self.trunk.device.type == "cpu"
+        if is_ours and shares:
+            budget = max(budget, int(STRETCH * max(map(len, sequences), default=0)))
+        batches = micro_batches(examples, budget, shares, shortest_first=learns)
+        if learns and len(batches) > 1:
+            kept = batches[0] if len(batches) <= FEW_BUDGETS else []
+            rest = sorted({*range(len(examples))} - {*kept})
+            smaller = micro_batches(
+                [examples[i] for i in rest], min(budget, CPU_PASS) if is_ours and not shares else budget, shares
+            )
+            batches = [[rest[i] for i in batch] for batch in smaller] + [kept] * bool(kept)
+        return batches, budget
 
     def _states(self, layers: Sequence[int] | None, call: Pass) -> Tensor:
         early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early

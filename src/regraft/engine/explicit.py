@@ -79,6 +79,25 @@ def _by_hand(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, row
     scores = ((query * options.scale) @ key.mT).float()
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    bias = scores.new_full(scores.shape[-2:], -torch.inf).triu(rows.start + 1) if bias is None else bias[:, :, rows]
-    weights = (scores + bias).softmax(-1).to(value.dtype)
-    return (drop(weights, options.dropout) if options.dropout else weights) @ value
+    if bias is None:
+        scores += scores.new_full(scores.shape[-2:], -torch.inf).triu(rows.start + 1)
+    elif bias.ndim:
+        scores += bias[:, :, rows]
+    weights = _DroppedSoftmax.apply(scores, options.dropout) if options.dropout else scores.softmax(-1)  # type: ignore[no-untyped-call]
+    return torch.as_tensor(weights).to(value.dtype) @ value
+
+
+class _DroppedSoftmax(torch.autograd.Function):
+    """The weights before and after dropout give the gradient, so the mask is not kept."""
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, rate: float) -> Tensor:
+        weights = scores.softmax(-1)
+        context.save_for_backward(weights, dropped := drop(weights, rate))
+        return dropped
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        weights, dropped = context.saved_tensors
+        gradient = gradient * dropped
+        return gradient.addcmul_(weights, gradient.sum(-1, keepdim=True), value=-1), None

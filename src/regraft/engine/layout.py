@@ -57,13 +57,15 @@ def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> Row:
     return Row(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
 
 
-def micro_batches(examples: Sequence[Sequence[Tokens]], max_tokens: int, prefix_tree: bool) -> list[list[int]]:
+def micro_batches(
+    examples: Sequence[Sequence[Tokens]], max_tokens: int, prefix_tree: bool, shortest_first: bool = False
+) -> list[list[int]]:
     """Indices of examples, in batches of at most `max_tokens`. An example over that is alone in its batch."""
     if prefix_tree:
         examples = [sorted(example, key=_sort_key) or [Tokens(())] for example in examples]
         order = sorted(range(len(examples)), key=lambda i: _sort_key(examples[i][0]))
     else:
-        order = sorted(range(len(examples)), key=lambda i: -sum(map(len, examples[i])))
+        order = sorted(range(len(examples)), key=lambda i: sum(map(len, examples[i])), reverse=not shortest_first)
     batches: list[list[int]] = []
     used, previous = 0, Tokens(())
     for index in order:
@@ -101,8 +103,10 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
     return [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
 
 
-def like_sized(shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf) -> list[list[int]]:
-    """Indices of rectangles, in groups that waste at most `slack` cells and a tenth when padded to one shape.
+def like_sized(
+    shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
+) -> list[list[int]]:
+    """Indices of rectangles, in groups that waste at most `slack` cells and that `share` when padded to one shape.
 
     `slack` is what one more call costs, in cells. No padded group of several has over `limit` cells.
     """
@@ -111,7 +115,7 @@ def like_sized(shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.
     for index in sorted(range(len(shapes)), key=lambda i: shapes[i], reverse=True):
         rows, columns = shapes[index]
         needed, height, width = needed + rows * columns, max(height, rows), max(width, columns)
-        if groups and (len(groups[-1]) + 1) * height * width <= min(1.1 * needed + slack, limit):
+        if groups and (len(groups[-1]) + 1) * height * width <= min((1 + share) * needed + slack, limit):
             groups[-1].append(index)
         else:
             groups.append([index])

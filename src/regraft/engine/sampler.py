@@ -14,7 +14,7 @@ from torch import Tensor
 
 from regraft.engine.attention import carrier
 from regraft.engine.cache import Cache, Decode, Past, Prefill
-from regraft.engine.cpu.linear import can_prepack, for_few_rows
+from regraft.engine.cpu.linear import can_prepack, for_few_rows, streamed
 from regraft.engine.cuda.graphs import Graphs
 from regraft.engine.devices import free_memory, put
 from regraft.engine.folding import foldable, in_half_precision, prepacked, size_of
@@ -191,9 +191,15 @@ class LocalSampler:
         ):
             return False
         layers = [] if self.engine.world.sharded or is_plain() else foldable(self.head.network)
-        if layers and (
-            2 * size_of(layers) < FOLDED_SHARE * free_memory(trunk.device) if half else can_prepack(trunk.device)
+        if not (
+            layers
+            and (2 * size_of(layers) < FOLDED_SHARE * free_memory(trunk.device) if half else can_prepack(trunk.device))
         ):
+            return True
+        # A copy is a tenth faster, and takes less than the training that follows it. LoRA needs one to be folded into.
+        if not (half or self.engine.is_trained or any(hasattr(layer, "base_layer") for layer in layers)):
+            held.enter_context(streamed(layers))
+        else:
             form = partial(in_half_precision, half) if half else partial(for_few_rows, len(rows))
             held.enter_context(
                 prepacked(layers, form, partial(trunk.run, trunk.packed([Tokens(rows[0].prompt[:1])], False)))

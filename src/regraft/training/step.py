@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from regraft.backbone.backbone import Backbone
 from regraft.backbone.model import Model
+from regraft.engine.cpu.lookups import sparse_lookups
 from regraft.engine.engine import Engine
 from regraft.errors import CodeError, RunError
 from regraft.progress import log
@@ -84,7 +85,7 @@ class Stepper:
             for router_loss in self._router_losses:
                 updates = list(map(router_loss.added_to, updates))
             for update in updates if name in self._inspected else map(partial(self._inspecting, name), updates):
-                own = self.within_memory(partial(guarded, self.optimizer.accumulate, update))
+                own = self.within_memory(partial(guarded, self._accumulate, update))
                 outcomes.append(outcome := self.optimizer.apply(own["loss"], factor))
                 for figure, value in {**own, "grad_norm": outcome.norm, **update.figures}.items():
                     figures[figure].append(value)
@@ -148,6 +149,10 @@ class Stepper:
         for module in self.modules.values():
             if module.training != training:
                 module.train(training)
+
+    def _accumulate(self, update: Update) -> dict[str, float]:
+        with sparse_lookups(self.engines):
+            return self.optimizer.accumulate(update)
 
     def _halve_budgets(self) -> None:
         for engine in self.engines:

@@ -1,6 +1,7 @@
 """Faster ways to apply linear layers on the CPU when no gradient is wanted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from regraft.errors import SettingsError
 
 # Products of seven bits by eight cannot overflow the 16-bit sums of processors without VNNI.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
+
+ROWS_TO_STREAM = range(4, 49)
 
 Int8Product = Callable[[Tensor], Tensor]  # From [rows, inputs] in bytes, where 128 is zero, to [rows, outputs] in fp32.
 
@@ -45,6 +48,28 @@ def plain_weight(layer: Any, in_any_type: bool = False) -> Tensor | None:
 def for_few_rows(rows: int, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     packed = _prepack(weight, rows)
     return lambda inputs: onednn_linear(inputs, packed, bias)
+
+
+@contextmanager
+def streamed(layers: Sequence[Any]) -> Iterator[None]:
+    """For few rows and no copy. A product lays out its right side, so the weight goes on the left and is only read."""
+    layers = [layer for layer in layers if isinstance(layer, nn.Linear)]  # GPT-2's lie the other way already.
+    try:
+        for layer in layers:
+            layer.forward = partial(_apply_streamed, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _apply_streamed(layer: Any, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) not in ROWS_TO_STREAM:
+        return torch.as_tensor(type(layer).forward(layer, inputs))
+    columns = onednn_linear(layer.weight, rows, None) if isinstance(layer, QuickLinear) else layer.weight @ rows.T
+    product = columns.T.unflatten(0, inputs.shape[:-1]).contiguous()
+    return product if layer.bias is None else product.add_(layer.bias)
 
 
 @torch.no_grad()
