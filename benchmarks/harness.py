@@ -2,15 +2,18 @@
 
 import gzip
 import json
+import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 MINILM, SMOL, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
-WARMUP = 1
+WARMUP, STEPS, SECONDS = 1, 20, 180  # A peer is timed for so many steps, or until it has taken so long.
+began: list[float] = []  # When each of this process's runs came to its first step.
 
 
 class Result(NamedTuple):
@@ -26,18 +29,24 @@ class Work(NamedTuple):
     title: str
     peer: str
     ours: Side
-    peers: dict[str, Side]  # The usual one first.
-    steps: int
+    peers: dict[str, Side]  # The leanest first.
     compared: str
     tolerance: float
     prepare: Side | None = None  # Makes what all sides start from.
     gap: Callable[[float, float], float] = lambda ours, theirs: abs(ours - theirs) / max(1, abs(theirs))
+    check: tuple[Side, Side] | None = None  # Ours and the peer's, for the values, where the timed steps give none.
 
 
 def read_rows(path: Path, count: int | None = None) -> list[dict[str, Any]]:
     packed = path.with_name(path.name + ".gz")
     with gzip.open(packed, "rt", encoding="utf-8") if packed.exists() else path.open(encoding="utf-8") as file:
         return list(map(json.loads, islice(file, count)))
+
+
+def shuffled_rows(path: Path, count: int) -> list[dict[str, Any]]:
+    """Fewer rows are the beginning of more."""
+    rows = read_rows(path)
+    return random.Random(0).sample(rows, len(rows))[:count]
 
 
 def peak_memory(process: int | str = "self", kind: str = "VmHWM") -> int:
@@ -50,20 +59,28 @@ def layer_weights(network: Any) -> int:
     return sum(w.numel() for name, w in network.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name))
 
 
-def timed(work: Callable[[], Any], steps: int) -> tuple[list[float], Any]:
-    times = []
-    for _ in range(WARMUP + steps):
+def timed(work: Callable[[Any], Any], batches: Sequence[Any]) -> tuple[list[float], Any]:
+    """The seconds of each batch after the first, and the result of the first."""
+    times, first = list[float](), work(batches[0])
+    for batch in batches[WARMUP:]:
         started = time.perf_counter()
-        result = work()
+        work(batch)
         times.append(time.perf_counter() - started)
-    return times[WARMUP:], result
+        if sum(times) >= SECONDS:
+            break
+    return times, first
+
+
+def note_start(record: dict[str, Any], model: Any) -> None:
+    if record["step"] == 1 and "seconds" in record:
+        began.append(time.time() - record["seconds"])
 
 
 def run_regraft(scratch: Path, steps: int, **recipe: Any) -> tuple[Any, list[dict[str, Any]]]:
-    """Trains on the first rows in order, through the public API. Gives the model and every step's line."""
+    """Trains on the rows in their order, through the public API. Gives the model and every step's line."""
     import regraft
 
-    order = {"train.max_steps": steps, "train.shuffle": False}
+    order = {"train.max_steps": steps, "train.shuffle": False, "callbacks": [note_start]}
     model = regraft.train(output=scratch / "run", overwrite=True, device="cpu", **recipe, **order)
     return model, [line for line in read_rows(scratch / "run/metrics.jsonl") if "loss" in line]
 
@@ -93,10 +110,16 @@ def run_trainer(trainer: Any, logged: str = "loss") -> tuple[list[float], list[f
     times: list[float] = []
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            began.append(time.time())
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             times.append(time.perf_counter())
+            if len(times) > WARMUP and times[-1] - times[WARMUP - 1] >= SECONDS:
+                raise TimeoutError  # PPO's trainer heeds no request to stop.
 
     trainer.add_callback(Clock())
-    trainer.train()
+    with suppress(TimeoutError):
+        trainer.train()
     figures = [float(entry[logged]) for entry in trainer.state.log_history if logged in entry]
     return [end - start for start, end in pairwise(times[WARMUP - 1 :])], figures

@@ -6,15 +6,17 @@ Each peer is installed into an environment of its own, once. DATA is a folder of
 import argparse
 import json
 import platform
+import random
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, quantiles
 from typing import Any
 
-from harness import Work, peak_memory
+from harness import STEPS, Work, began, peak_memory
+from switches import SWITCHES
 from works import WORKS
 
 HERE = Path(__file__).resolve().parent
@@ -54,68 +56,94 @@ def ceiling() -> float:
     return 2 * 3072**3 / min(times)
 
 
-def run_side(name: str, side: str, python: str, scratch: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    options = ["--side", side, "--scratch", scratch, "--steps", str(arguments.steps)]
-    done = subprocess.run([python, __file__, str(arguments.data), name, *options], capture_output=True, text=True)
+def run_side(name: str, side: str, python: str, steps: int, arguments: argparse.Namespace) -> dict[str, Any]:
+    options, started = ["--side", side, "--scratch", arguments.scratch, "--steps", str(steps)], time.time()
+    done = subprocess.run([python, __file__, arguments.data, name, *options], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{name}, {side} failed:\n{done.stderr[-3000:]}")
-    return dict(json.loads(Path(scratch, "result.json").read_text()))
+    result = dict(json.loads((arguments.scratch / "result.json").read_text()))
+    if seconds := result.get("seconds"):
+        top = ceiling()
+        share = f"{result['flops'] / sum(seconds) / top:.0%} of " * bool(result["flops"])
+        start = "".join(f"; step 1 began at {own - started:.1f} s" for own in result["began"][:1])
+        spent = f"{fmean(seconds):.3g} s over {len(seconds)} steps, {result['peak'] / 1e9:.2f} GB"
+        print(f"  {side}: {spent}; {share}a ceiling of {top / 1e9:.0f} GFLOP/s{start}", flush=True)
+    return result
 
 
-def run_ours(name: str, scratch: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    ours, top = run_side(name, "regraft", sys.executable, scratch, arguments), ceiling()
-    share = f"{ours['flops'] / sum(ours['seconds']) / top:.0%} of the ceiling of {top / 1e9:.0f} GFLOP/s"
-    print(f"  regraft: {fmean(ours['seconds']):.3g} s, {ours['peak'] / 1e9:.2f} GB, {share}", flush=True)
-    return ours
+def ratio(slower: list[float], faster: list[float]) -> str:
+    """Over the steps that both took, with a paired bootstrap's 95% interval."""
+    pairs, draws = list(zip(slower, faster, strict=False)), random.Random(0)
+
+    def of(own: list[tuple[float, float]]) -> float:
+        return sum(a for a, _ in own) / sum(b for _, b in own)
+
+    if len(pairs) == 1:
+        return f"{of(pairs):.2f}x (once)"
+    cuts = quantiles([of(draws.choices(pairs, k=len(pairs))) for _ in range(2000)], n=40)
+    return f"{of(pairs):.2f}x ({cuts[0]:.2f} to {cuts[-1]:.2f} over {len(pairs)} steps)"
 
 
 def compare(name: str, work: Work, arguments: argparse.Namespace) -> bool:
-    """Our side runs before and after each peer, so that a machine whose speed drifts favours neither."""
-    peers = {side: python_of(work.peer, arguments) for side in list(work.peers)[: arguments.peers]}
-    print(f"\n{name}: {work.title}", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        if work.prepare:
-            run_side(name, "prepare", sys.executable, scratch, arguments)
-        agreed, after = True, run_ours(name, scratch, arguments)
-        for side, python in peers.items():
-            before, theirs = after, run_side(name, side, python, scratch, arguments)
-            after = run_ours(name, scratch, arguments)
-            own = [fmean(pair) for pair in zip(before["seconds"], after["seconds"], strict=True)]
-            ratios = [a / b for a, b in zip(theirs["seconds"], own, strict=True)]
-            gap = max(work.gap(a, b) for a, b in zip(after["values"], theirs["values"], strict=True))
-            agreed &= gap <= work.tolerance
-            print(
-                f"  {side}: {fmean(theirs['seconds']):.3g} s, {theirs['peak'] / 1e9:.2f} GB\n"
-                f"    {sum(theirs['seconds']) / sum(own):.2f}x as fast ({min(ratios):.2f} to {max(ratios):.2f} over "
-                f"{len(ratios)}), in {max(before['peak'], after['peak']) / theirs['peak']:.0%} of its memory\n"
-                f"    {work.compared}: {after['values'][0]:.5g} and {theirs['values'][0]:.5g}, "
-                f"{'off' if gap <= work.tolerance else 'DISAGREEING'} by {gap:.1e}",
-                flush=True,
-            )
-    return agreed
+    """Our side takes every step that any peer had time for."""
+    python, steps = python_of(work.peer, arguments), arguments.steps
+    peers = {side: run_side(name, side, python, steps, arguments) for side in list(work.peers)[: arguments.peers]}
+    ours = run_side(name, "regraft", sys.executable, max(len(own["seconds"]) for own in peers.values()), arguments)
+    for side, theirs in peers.items():
+        memory = f"in {ours['peak'] / theirs['peak']:.0%} of its memory"
+        print(f"  Beside {side}: {ratio(theirs['seconds'], ours['seconds'])} as fast, {memory}")
+    if work.check:
+        ours = run_side(name, "our check", sys.executable, 1, arguments)
+        peers = {"": run_side(name, "their check", python, 1, arguments)}
+    gap = max(work.gap(*pair) for own in peers.values() for pair in zip(ours["values"], own["values"], strict=True))
+    shown = " and ".join(str([round(v, 5) for v in own["values"][:2]]) for own in (ours, *peers.values()))
+    print(f"  {work.compared}: {shown}, {'off' if gap <= work.tolerance else 'DISAGREEING'} by {gap:.1e}", flush=True)
+    return gap <= work.tolerance
+
+
+def ablate(name: str, work: Work, arguments: argparse.Namespace) -> bool:
+    ours = run_side(name, "regraft", sys.executable, arguments.steps, arguments)
+    for switch in arguments.without or SWITCHES:
+        slower = run_side(name, f"without {switch}", sys.executable, arguments.steps, arguments)
+        memory = f"{slower['peak'] / ours['peak']:.0%} of the memory"
+        print(f"    {ratio(slower['seconds'], ours['seconds'])} the time, {memory}", flush=True)
+    return True
+
+
+def be_side(arguments: argparse.Namespace) -> None:
+    work, name = WORKS[arguments.works[0]], arguments.side
+    checks = dict(zip(("our check", "their check"), work.check or (), strict=False))
+    if name.startswith("without "):
+        SWITCHES[name.removeprefix("without ")]()
+    side = {"prepare": work.prepare, **work.peers, **checks}.get(name) or work.ours
+    result = side(arguments.data, arguments.scratch, arguments.steps)
+    found = {**(result._asdict() if result else {}), "peak": peak_memory(), "began": began}
+    (arguments.scratch / "result.json").write_text(json.dumps(found))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=lambda text: Path(text).resolve())
     parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS)}; default: all")
-    parser.add_argument("--steps", type=int, default=0, help="timed steps; default: by the work")
-    parser.add_argument("--peers", type=int, help="1 for only the usual one, 0 for none; default: the tuned ones too")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the most that are timed")
+    parser.add_argument("--peers", type=int, help="how many of the peer's settings; default: all")
+    parser.add_argument("--without", nargs="*", choices=list(SWITCHES), help="no peers: ours with each switched off")
     parser.add_argument("--environments", type=Path, default=HERE / ".peers")
     parser.add_argument("--python312", default="python3.12", help="for Ludwig")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
-        work = WORKS[arguments.works[0]]
-        side = {"prepare": work.prepare, "regraft": work.ours, **work.peers}[arguments.side]
-        result = side(arguments.data, arguments.scratch, arguments.steps or work.steps)
-        (arguments.scratch / "result.json").write_text(
-            json.dumps({**(result._asdict() if result else {}), "peak": peak_memory()})
-        )
-        return
+        return be_side(arguments)
     print(platform.platform(), platform.python_version())
-    agreements = [compare(name, WORKS[name], arguments) for name in arguments.works or WORKS]
+    agreements = []
+    for name in arguments.works or WORKS:
+        print(f"\n{name}: {WORKS[name].title}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments.scratch = Path(scratch)
+            if WORKS[name].prepare:
+                run_side(name, "prepare", sys.executable, 0, arguments)
+            agreements.append((compare if arguments.without is None else ablate)(name, WORKS[name], arguments))
     sys.exit(0 if all(agreements) else "Some results disagree, so those ratios mean nothing.")
 
 

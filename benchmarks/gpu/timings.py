@@ -135,12 +135,15 @@ def sentence_transformers_steps(folder: str, device: str) -> list[float]:
         optimizer.zero_grad()
         return value.item()
 
-    return timed(step, STEPS)[0]
+    return timed(lambda _: step(), range(WARMUP + STEPS))[0]
+
+
+SAMPLINGS = range(WARMUP + 2)
 
 
 def our_sampling(folder: str, device: str) -> list[float]:
     model, prompts = regraft.load(folder, device=device, precision="bf16"), [row["prompt"] for row in ROWS["grpo"]()]
-    return timed(lambda: model.generate(prompts * SAMPLES, max_new_tokens=NEW_TOKENS, temperature=1), 2)[0]
+    return timed(lambda _: model.generate(prompts * SAMPLES, max_new_tokens=NEW_TOKENS, temperature=1), SAMPLINGS)[0]
 
 
 def transformers_sampling(folder: str, device: str) -> list[float]:
@@ -151,7 +154,9 @@ def transformers_sampling(folder: str, device: str) -> list[float]:
     inputs = tokenizer([row["prompt"] for row in ROWS["grpo"]()] * SAMPLES, padding=True, return_tensors="pt").to(
         device
     )
-    return timed(lambda: model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=True, top_k=0).cpu(), 2)[0]
+    return timed(
+        lambda _: model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=True, top_k=0).cpu(), SAMPLINGS
+    )[0]
 
 
 def compare(ours: Side, library: str, peer: Side, size: str, device: str) -> dict[str, Any]:

@@ -68,4 +68,4 @@ PEERS = {
     "TRL, 4 rows at a time with accumulation": partial(peer, 4, {}),
     "TRL, the same with continuous batching": partial(peer, 4, {"use_transformers_continuous_batching": True}),
 }
-WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, 2, "mean length", 0.2)}
+WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, "mean length", 0.2)}

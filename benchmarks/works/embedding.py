@@ -4,7 +4,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import MINILM, WARMUP, Result, Work, layer_weights, read_rows, run_regraft, run_trainer, trainer_arguments
+from harness import (
+    MINILM,
+    WARMUP,
+    Result,
+    Work,
+    layer_weights,
+    run_regraft,
+    run_trainer,
+    shuffled_rows,
+    trainer_arguments,
+)
 
 BATCH = 32
 COLUMNS = {
@@ -14,7 +24,7 @@ COLUMNS = {
 
 
 def rows(name: str, data: Path, steps: int) -> list[dict[str, str]]:
-    read = read_rows(data / name / "train.jsonl", BATCH * (WARMUP + steps))
+    read = shuffled_rows(data / name / "train.jsonl", BATCH * (WARMUP + steps))
     return [{role: row[column] for role, column in COLUMNS[name].items()} for row in read]
 
 
@@ -22,6 +32,7 @@ def ours(name: str, data: Path, scratch: Path, steps: int) -> Result:
     recipe: dict[str, Any] = {"task": "embed", "model": MINILM, "data.train": rows(name, data, steps)}
     model, lines = run_regraft(scratch, WARMUP + steps, **recipe)
     flops = 6 * layer_weights(model) * sum(line["tokens"] for line in lines[WARMUP:])
+    del model
     _, [plain] = run_regraft(scratch, 1, **recipe | {"model.dropout": 0})
     return Result([line["seconds"] for line in lines[WARMUP:]], [plain["loss"]], flops)
 
@@ -37,15 +48,19 @@ def peer(name: str, mini_batch: int | None, data: Path, scratch: Path, steps: in
         return DefaultBatchSampler(range(len(dataset)), **options)
 
     model, table = st.SentenceTransformer(MINILM, device="cpu"), datasets.Dataset.from_list(rows(name, data, steps))
-    loss = losses.MultipleNegativesRankingLoss(model)
-    with torch.no_grad():
-        plain = float(loss.eval()([model.preprocess(column) for column in table[:BATCH].values()], None))
-    if mini_batch:
-        loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=mini_batch)
+    cached = partial(losses.CachedMultipleNegativesRankingLoss, mini_batch_size=mini_batch)
+    loss = (cached if mini_batch else losses.MultipleNegativesRankingLoss)(model)
     settings = st.SentenceTransformerTrainingArguments(
         batch_sampler=in_order, **trainer_arguments(scratch, steps, BATCH)
     )
-    return Result(run_trainer(st.SentenceTransformerTrainer(model, settings, table, loss=loss))[0], [plain])
+    seconds, _ = run_trainer(st.SentenceTransformerTrainer(model, settings, table, loss=loss))
+    del model, loss
+    model = st.SentenceTransformer(MINILM, device="cpu").eval()
+    with torch.no_grad():  # In small parts, which add no peak.
+        parts = [[column[i : i + 2] for i in range(0, BATCH, 2)] for column in table[:BATCH].values()]
+        vectors = [torch.cat([model(model.preprocess(own))["sentence_embedding"] for own in part]) for part in parts]
+        plain = losses.MultipleNegativesRankingLoss(model).compute_loss_from_embeddings(vectors, None)
+    return Result(seconds, [float(plain)])
 
 
 WORKS = {
@@ -54,12 +69,11 @@ WORKS = {
         "sentence-transformers",
         partial(ours, name),
         {
-            "sentence-transformers": partial(peer, name, None),
             f"its cached loss, mini_batch_size={mini_batch}": partial(peer, name, mini_batch),
+            "sentence-transformers": partial(peer, name, None),
         },
-        steps,
         "first loss without dropout",
         1e-4,
     )
-    for name, title, mini_batch, steps in (("nli", "NLI triplets", 8, 6), ("dolly", "Dolly pairs", 2, 2))
+    for name, title, mini_batch in (("nli", "NLI triplets", 8), ("dolly", "Dolly pairs", 2))
 }

@@ -1,17 +1,31 @@
 """Embedding, reranking and sampling."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import MINILM, SMOL, Result, Work, layer_weights, read_rows, timed
+from harness import MINILM, SMOL, WARMUP, Result, Side, Work, layer_weights, shuffled_rows, timed
 from works.preferences import save_scorer
 
-DOCUMENTS, PASSAGES, SAMPLES, NEW_TOKENS = 192, 32, 8, 64
+DOCUMENTS, PASSAGES, PROMPTS, SAMPLES, NEW_TOKENS = 48, 32, 2, 8, 64
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def corpus(data: Path) -> list[str]:
-    return [f"{row['title']} {row['text']}" for row in read_rows(data / "scifact/corpus.jsonl", DOCUMENTS)]
+def batches(path: Path, form: str, size: int, steps: int) -> list[list[str]]:
+    texts = [form.format(**row) for row in shuffled_rows(path, size * (WARMUP + steps))]
+    return [texts[start : start + size] for start in range(0, len(texts), size)]
+
+
+def corpus(data: Path, steps: int, size: int = DOCUMENTS) -> list[list[str]]:
+    return batches(data / "scifact/corpus.jsonl", "{title} {text}", size, steps)
+
+
+def timed_and_counted(model: Any, work: Callable[[Any], Any], given: list[Any]) -> tuple[list[float], Any, int]:
+    """With the tokens that the timed steps computed."""
+    engine, counts = model.backbone.engine, []
+    seconds, first = timed(lambda batch: (work(batch), counts.append(engine.tokens))[0], given)
+    return seconds, first, counts[-1] - counts[0]
 
 
 def our_embedding(data: Path, scratch: Path, steps: int) -> Result:
@@ -19,34 +33,30 @@ def our_embedding(data: Path, scratch: Path, steps: int) -> Result:
 
     regraft.tune_process()
 
-    model, texts = regraft.load(MINILM, device="cpu"), corpus(data)
-    seconds, vectors = timed(lambda: model.embed(texts), steps)
-    return Result(
-        seconds,
-        vectors[:, :8].ravel().tolist(),
-        2 * layer_weights(model) * sum(map(len, model.tokenize(texts, None))) * steps,
-    )
+    model = regraft.load(MINILM, device="cpu")
+    seconds, vectors, tokens = timed_and_counted(model, model.embed, corpus(data, steps))
+    return Result(seconds, vectors[:, :8].ravel().tolist(), 2 * layer_weights(model) * tokens)
 
 
 def peer_embedding(batch_size: int, data: Path, scratch: Path, steps: int) -> Result:
     from sentence_transformers import SentenceTransformer
 
-    model, texts = SentenceTransformer(MINILM, device="cpu"), corpus(data)
-    seconds, vectors = timed(lambda: model.encode(texts, batch_size=batch_size), steps)
+    model = SentenceTransformer(MINILM, device="cpu")
+    seconds, vectors = timed(partial(model.encode, batch_size=batch_size), corpus(data, steps))
     return Result(seconds, vectors[:, :8].ravel().tolist())
 
 
 def onnx_embedding(batch_size: int, data: Path, scratch: Path, steps: int) -> Result:
-    """What its ONNX back end does. That needs optimum-onnx, which does not install beside this transformers."""
+    """A published export, run directly: sentence-transformers' ONNX extra does not install beside transformers 5."""
     import numpy as np
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
     session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    tokenizer, texts = AutoTokenizer.from_pretrained(MINILM), corpus(data)
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
 
-    def embed() -> Any:
+    def embed(texts: list[str]) -> Any:
         order, vectors = np.argsort([-len(text) for text in texts]), np.empty((len(texts), 384), np.float32)
         for batch in np.array_split(order, len(texts) // batch_size):
             inputs = tokenizer(
@@ -55,44 +65,43 @@ def onnx_embedding(batch_size: int, data: Path, scratch: Path, steps: int) -> Re
             vectors[batch] = (session.run(None, dict(inputs))[0] * inputs["attention_mask"][..., None]).sum(1)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    seconds, vectors = timed(embed, steps)
+    seconds, vectors = timed(embed, corpus(data, steps))
     return Result(seconds, vectors[:, :8].ravel().tolist())
 
 
-def pairs(data: Path) -> list[tuple[str, str]]:
-    """An abstract as the query, and claims as the passages."""
-    return [(corpus(data)[0][:700], " " + row["text"]) for row in read_rows(data / "scifact/queries.jsonl", PASSAGES)]
+def pairs(is_encoder: bool, data: Path, steps: int) -> list[list[tuple[str, str]]]:
+    """For the encoder, a claim and abstracts. For the decoder, our best case: an abstract as the query, and claims."""
+    claims = partial(batches, data / "scifact/queries.jsonl", "{text}")
+    if is_encoder:
+        queries, documents = claims(1, steps), corpus(data, steps, PASSAGES // 2)
+    else:
+        queries, documents = corpus(data, steps, 1), claims(PASSAGES, steps)
+    return [[(query[:700], f" {text}") for text in own] for [query], own in zip(queries, documents, strict=True)]
 
 
-def our_reranking(data: Path, scratch: Path, steps: int) -> Result:
+def our_reranking(is_encoder: bool, data: Path, scratch: Path, steps: int) -> Result:
     import regraft
 
     regraft.tune_process()
 
-    model, items = (
-        regraft.load(scratch / "scorer", task="rerank", template="{query}{document}", device="cpu"),
-        pairs(data),
-    )
-    before = model.backbone.engine.tokens
-    seconds, scores = timed(lambda: model.score(items), steps)
-    return Result(
-        seconds,
-        scores.tolist(),
-        2 * layer_weights(model) * (model.backbone.engine.tokens - before) * steps / (steps + 1),
-    )
+    options = {} if is_encoder else {"task": "rerank", "template": "{query}{document}"}
+    model = regraft.load(CROSS_ENCODER if is_encoder else scratch / "scorer", device="cpu", **options)
+    seconds, scores, tokens = timed_and_counted(model, model.score, pairs(is_encoder, data, steps))
+    return Result(seconds, scores.tolist(), 2 * layer_weights(model) * tokens)
 
 
-def peer_reranking(batch_size: int, data: Path, scratch: Path, steps: int) -> Result:
+def peer_reranking(is_encoder: bool, batch_size: int, data: Path, scratch: Path, steps: int) -> Result:
     import torch
     from sentence_transformers import CrossEncoder
 
-    model, items = CrossEncoder(str(scratch / "scorer"), device="cpu", activation_fn=torch.nn.Identity()), pairs(data)
-    seconds, scores = timed(lambda: model.predict(items, batch_size=batch_size), steps)
+    name = CROSS_ENCODER if is_encoder else str(scratch / "scorer")
+    model = CrossEncoder(name, device="cpu", activation_fn=torch.nn.Identity())
+    seconds, scores = timed(partial(model.predict, batch_size=batch_size), pairs(is_encoder, data, steps))
     return Result(seconds, scores.tolist())
 
 
-def questions(data: Path) -> list[str]:
-    return [row["question"] for row in read_rows(data / "gsm8k/train.jsonl", 2)]
+def questions(data: Path, steps: int) -> list[list[str]]:
+    return batches(data / "gsm8k/train.jsonl", "{question}", PROMPTS, steps)
 
 
 def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
@@ -100,12 +109,12 @@ def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
 
     regraft.tune_process()
 
-    model, prompts = regraft.load(SMOL, device="cpu"), questions(data)
-    greedy = model.backbone.tokenizer(model.generate(prompts[:1], max_new_tokens=12)[0]).input_ids
-    before = model.backbone.engine.tokens
-    seconds, _ = timed(lambda: model.generate(prompts * SAMPLES, max_new_tokens=NEW_TOKENS, temperature=1), steps)
+    model, prompts = regraft.load(SMOL, device="cpu"), questions(data, steps)
+    greedy = model.backbone.tokenizer(model.generate(prompts[0][:1], max_new_tokens=12)[0]).input_ids
+    sample = partial(model.generate, max_new_tokens=NEW_TOKENS, temperature=1)
+    seconds, _, tokens = timed_and_counted(model, lambda own: sample(own * SAMPLES), prompts)
     weights = layer_weights(model) + model.backbone.network.lm_head.weight.numel()
-    return Result(seconds, greedy, 2 * weights * (model.backbone.engine.tokens - before) * steps / (steps + 1))
+    return Result(seconds, greedy, 2 * weights * tokens)
 
 
 def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> Result:
@@ -115,8 +124,8 @@ def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> R
         AutoTokenizer.from_pretrained(SMOL, padding_side="left"),
         AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"),
     )
-    tokenizer.pad_token, prompts = tokenizer.eos_token, questions(data)
-    greedy = model.generate(**tokenizer(prompts[:1], return_tensors="pt"), max_new_tokens=12)[0, -12:].tolist()
+    tokenizer.pad_token, prompts = tokenizer.eos_token, questions(data, steps)
+    greedy = model.generate(**tokenizer(prompts[0][:1], return_tensors="pt"), max_new_tokens=12)[0, -12:].tolist()
     options = {
         "do_sample": True,
         "top_k": 0,
@@ -125,45 +134,47 @@ def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> R
         "cache_implementation": cache,
     }
     seconds, _ = timed(
-        lambda: model.generate(**tokenizer(prompts, padding=True, return_tensors="pt"), **options), steps
+        lambda own: model.generate(**tokenizer(own, padding=True, return_tensors="pt"), **options), prompts
     )
     return Result(seconds, greedy)
 
 
+def rerankers(is_encoder: bool, *sizes: int) -> dict[str, Side]:
+    return {f"sentence-transformers, batch_size={own}": partial(peer_reranking, is_encoder, own) for own in sizes}
+
+
 WORKS = {
     "corpus": Work(
-        f"embedding the first {DOCUMENTS} SciFact documents",
+        f"embedding SciFact documents, {DOCUMENTS} to a call",
         "sentence-transformers",
         our_embedding,
-        {
-            "sentence-transformers": partial(peer_embedding, 32),
-            "ONNX Runtime, batches of 32": partial(onnx_embedding, 32),
-            "sentence-transformers, batch_size=4": partial(peer_embedding, 4),
-            "ONNX Runtime, batches of 4": partial(onnx_embedding, 4),
-        },
-        2,
+        {f"ONNX Runtime, batches of {own}": partial(onnx_embedding, own) for own in (1, 4, 24)}
+        | {f"sentence-transformers, batch_size={own}": partial(peer_embedding, own) for own in (4, 32)},
         "vectors",
         1e-4,
     ),
-    "rerank": Work(
+    "rerank-encoder": Work(
+        f"reranking {PASSAGES // 2} abstracts for a claim",
+        "sentence-transformers",
+        partial(our_reranking, True),
+        rerankers(True, 2, 32),
+        "scores",
+        1e-3,
+    ),
+    "rerank-decoder": Work(
         f"reranking {PASSAGES} short passages for a long query",
         "sentence-transformers",
-        our_reranking,
-        {
-            "sentence-transformers": partial(peer_reranking, 32),
-            "sentence-transformers, batch_size=4": partial(peer_reranking, 4),
-        },
-        2,
+        partial(our_reranking, False),
+        rerankers(False, 4, 32),
         "scores",
         1e-3,
         partial(save_scorer, SMOL),
     ),
     "sample": Work(
-        f"sampling {SAMPLES} completions of each of 2 prompts",
+        f"sampling {SAMPLES} completions of each of {PROMPTS} prompts",
         "trl",
         our_sampling,
         {"generate": partial(peer_sampling, None), "generate, with a static cache": partial(peer_sampling, "static")},
-        2,
         "greedy tokens",
         0,
     ),

@@ -1,26 +1,28 @@
 """A reward step and a DPO step of SmolLM2-135M with LoRA, on 4 pairs."""
 
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from harness import SMOL, WARMUP, Result, Work, layer_weights, read_rows, run_regraft, run_trainer, trainer_arguments
+from harness import (
+    SMOL,
+    WARMUP,
+    Result,
+    Work,
+    layer_weights,
+    run_regraft,
+    run_trainer,
+    shuffled_rows,
+    trainer_arguments,
+)
 
 PAIRS, RANK, MARK = 4, 16, "\n\nAssistant:"
 
 
 def rows(data: Path, steps: int) -> list[dict[str, str]]:
-    """The file's batches at even quantiles of length, since a few at random say more of luck than of the data.
-
-    The prompt is written out, as the two libraries would find its end in different ways.
-    """
-    every = read_rows(data / "preferences/train.jsonl")
-    batches = [every[start : start + PAIRS] for start in range(0, len(every) - PAIRS + 1, PAIRS)]
-    batches.sort(key=lambda batch: max(len(row[side]) for row in batch for side in ("chosen", "rejected")))
-    timed = [batches[len(batches) * (step + 1) // (steps + 1)] for step in range(steps)]
+    """The prompt is written out, as the two libraries would find its end in different ways."""
     made = []
-    for row in chain(*batches[:WARMUP], *timed):
+    for row in shuffled_rows(data / "preferences/train.jsonl", PAIRS * (WARMUP + steps)):
         end = row["chosen"].rindex(MARK) + len(MARK)
         made.append({"prompt": row["chosen"][:end], "chosen": row["chosen"][end:], "rejected": row["rejected"][end:]})
     return made
@@ -92,12 +94,12 @@ def peer_dpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
 
 
 def peers(side: Any) -> dict[str, Any]:
-    return {"TRL": partial(side, 1), "TRL, one pair at a time with accumulation": partial(side, PAIRS)}
+    return {"TRL, one pair at a time with accumulation": partial(side, PAIRS), "TRL": partial(side, 1)}
 
 
 WORKS = {
     "reward": Work(
-        "a reward step", "trl", our_reward, peers(peer_reward), 3, "first loss", 1e-3, partial(save_scorer, SMOL)
+        "a reward step", "trl", our_reward, peers(peer_reward), "first loss", 1e-3, partial(save_scorer, SMOL)
     ),
-    "dpo": Work("a DPO step", "trl", our_dpo, peers(peer_dpo), 3, "first log-probabilities and loss", 1e-3),
+    "dpo": Work("a DPO step", "trl", our_dpo, peers(peer_dpo), "first log-probabilities and loss", 1e-3),
 }

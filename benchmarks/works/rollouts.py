@@ -1,5 +1,6 @@
-"""A GRPO step and a PPO step. Samples are random, so the sides are held to doing as much work: tokens sampled."""
+"""A GRPO step and a PPO step. Samples are random, so the losses are compared apart, on ones that we drew."""
 
+import json
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -12,19 +13,21 @@ from harness import (
     Result,
     Work,
     layer_weights,
-    read_rows,
     run_regraft,
     run_trainer,
+    shuffled_rows,
     trainer_arguments,
 )
 from works.preferences import RANK, lora, save_scorer
 
 KL, SAMPLES = 0.05, 8
 GRPO_PROMPTS, GRPO_TOKENS, PPO_PROMPTS, PPO_TOKENS = 2, 64, 16, 24
+FIXED_PROMPTS, FIXED_TOKENS, RATE = 2, 8, 1e-6
+FIXED = {"learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
 
 
 def prompts(path: Path, column: str, count: int) -> list[dict[str, str]]:
-    return [{"prompt": row[column]} for row in read_rows(path / "train.jsonl", count)]
+    return [{"prompt": row[column]} for row in shuffled_rows(path / "train.jsonl", count)]
 
 
 def distinct_words(completions: list[str], **others: Any) -> list[float]:
@@ -46,22 +49,25 @@ def our_grpo(data: Path, scratch: Path, steps: int) -> Result:
     return our_result(model, lines, GRPO_PROMPTS * SAMPLES, (2 + 2 + 4) / 3, 2 + 2 + 4)
 
 
-def peer_grpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+def grpo_trainer(rows: list[dict[str, str]], reward: Any, tokens: int, adapter: Any, arguments: dict[str, Any]) -> Any:
     import datasets
     import trl
 
-    table = datasets.Dataset.from_list(prompts(data / "gsm8k", "question", GRPO_PROMPTS * (WARMUP + steps)))
     settings = trl.GRPOConfig(
         num_generations=SAMPLES,
-        max_completion_length=GRPO_TOKENS,
+        max_completion_length=tokens,
         beta=KL,
         shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
-        **trainer_arguments(scratch, steps, GRPO_PROMPTS * SAMPLES, parts),
+        **arguments,
     )
-    trainer = trl.GRPOTrainer(SMOL, distinct_words, settings, table, peft_config=lora("CAUSAL_LM"))
-    seconds, lengths = run_trainer(trainer, "completions/mean_length")
-    return Result(seconds, [fmean(lengths)])
+    return trl.GRPOTrainer(SMOL, reward, settings, datasets.Dataset.from_list(rows), peft_config=adapter)
+
+
+def peer_grpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+    rows = prompts(data / "gsm8k", "question", GRPO_PROMPTS * (WARMUP + steps))
+    arguments = trainer_arguments(scratch, steps, GRPO_PROMPTS * SAMPLES, parts)
+    return Result(run_trainer(grpo_trainer(rows, distinct_words, GRPO_TOKENS, lora("CAUSAL_LM"), arguments))[0], [])
 
 
 def our_ppo(data: Path, scratch: Path, steps: int) -> Result:
@@ -72,14 +78,13 @@ def our_ppo(data: Path, scratch: Path, steps: int) -> Result:
     return our_result(model, lines, PPO_PROMPTS, (4 * 2 + 4 * 6) / 8, 2 + 2 + 2 * 6)
 
 
-def peer_ppo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+def ppo_trainer(rows: list[dict[str, str]], size: int, tokens: int, scratch: Path, arguments: dict[str, Any]) -> Any:
     import datasets
     import transformers
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    rows = prompts(data / "dolly", "instruction", PPO_PROMPTS * (WARMUP + steps))
     table = datasets.Dataset.from_list([{"input_ids": tokenizer(row["prompt"]).input_ids} for row in rows])
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(GPT2) for _ in range(2))
     reward, critic = (
@@ -87,37 +92,110 @@ def peer_ppo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     )
     settings = PPOConfig(
         total_episodes=len(table),
-        response_length=PPO_TOKENS,
+        response_length=tokens,
         num_ppo_epochs=2,
         kl_coef=KL,
         temperature=1.0,
         stop_token="eos",
         num_sample_generations=0,
-        **trainer_arguments(scratch, steps, PPO_PROMPTS, parts),
+        **arguments,
     )
     trainer = PPOTrainer(settings, tokenizer, policy, reference, reward, table, critic, eval_dataset=table)
     # Its loader shuffles, and both sides must see the same prompts in each step.
     trainer.dataloader = [
-        trainer.data_collator(list(table.select(range(i, i + PPO_PROMPTS)))) for i in range(0, len(table), PPO_PROMPTS)
+        trainer.data_collator(list(table.select(range(i, i + size)))) for i in range(0, len(table), size)
     ]
-    seconds, ends = run_trainer(trainer, "val/num_eos_tokens")  # A row is filled up with these once it has ended.
-    return Result(seconds, [PPO_TOKENS - fmean(ends) / PPO_PROMPTS])
+    return trainer
+
+
+def peer_ppo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+    rows = prompts(data / "dolly", "instruction", PPO_PROMPTS * (WARMUP + steps))
+    arguments = trainer_arguments(scratch, steps, PPO_PROMPTS, parts)
+    return Result(run_trainer(ppo_trainer(rows, PPO_PROMPTS, PPO_TOKENS, scratch, arguments))[0], [])
+
+
+def our_losses(task: str, data: Path, scratch: Path, steps: int) -> Result:
+    """The means over two updates of all the weights, from one short rollout, which is left for the peer."""
+
+    def recorded(completion_ids: list[list[int]], **others: Any) -> list[float]:
+        (scratch / "rollout.json").write_text(json.dumps(completion_ids))
+        return arbitrary(completion_ids) if task == "grpo" else [0.0] * len(completion_ids)
+
+    recipe = {"data.train": prompts(data / "gsm8k", "question", FIXED_PROMPTS), "loss.kl": KL}
+    recipe |= {
+        "train": {"batch_size": FIXED_PROMPTS, "passes": 2, "learning_rate": RATE, "warmup": 0, "max_grad_norm": 0}
+    }
+    recipe |= {"task": task, "rollout.max_new_tokens": FIXED_TOKENS}
+    if task == "grpo":
+        _, [line] = run_regraft(scratch, 1, model=SMOL, rewards=[recorded], **recipe)
+        return Result([], [line["loss"], line["grad_norm"]])
+    scorer = str(scratch / "scorer")
+    recipe |= {"critic": {"name": scorer, "learning_rate": RATE}, "rewards": [{"model": scorer}, recorded]}
+    _, [line] = run_regraft(scratch, 1, model=GPT2, **recipe)
+    return Result([], [line["loss"] - line["value_loss"], line["value_loss"]])
+
+
+def arbitrary(completion_ids: list[list[int]], **others: Any) -> list[float]:
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def with_our_rollout(prompt_ids: Any, scratch: Path) -> Any:
+    import torch
+
+    return torch.cat([prompt_ids, torch.tensor(json.loads((scratch / "rollout.json").read_text()))], 1)
+
+
+def peer_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:
+    table = prompts(data / "gsm8k", "question", FIXED_PROMPTS)
+    arguments = trainer_arguments(scratch, 1, FIXED_PROMPTS * SAMPLES) | FIXED | {"num_iterations": 2}
+    trainer = grpo_trainer(table, arbitrary, FIXED_TOKENS, None, arguments)
+    trainer.model.generate = lambda input_ids, **options: with_our_rollout(input_ids, scratch)
+    trainer.train()
+    return Result([], [fmean(own[key] for own in trainer.state.log_history[:2]) for key in ("loss", "grad_norm")])
+
+
+def peer_ppo_losses(data: Path, scratch: Path, steps: int) -> Result:
+    from trl.experimental.ppo import ppo_trainer as module
+
+    def generated(policy: Any, queries: Any, batch_size: int, pad_id: int, config: Any) -> tuple[Any, Any]:
+        whole = with_our_rollout(queries, scratch)
+        return whole, module.forward(policy, whole, pad_id).logits[:, queries.shape[1] - 1 : -1]
+
+    module.batch_generation = generated
+    table, arguments = prompts(data / "gsm8k", "question", FIXED_PROMPTS), trainer_arguments(scratch, 0, FIXED_PROMPTS)
+    trainer = ppo_trainer(table, FIXED_PROMPTS, FIXED_TOKENS, scratch, arguments | FIXED | {"vf_coef": 1.0})
+    trainer.train()
+    return Result([], [trainer.state.log_history[0][f"loss/{key}_avg"] for key in ("policy", "value")])
+
+
+def relative(ours: float, theirs: float) -> float:
+    return abs(ours / theirs - 1)
 
 
 def peers(name: str, side: Any) -> dict[str, Any]:
-    return {name: partial(side, 1), f"{name}, 4 rows at a time with accumulation": partial(side, 4)}
+    return {f"{name}, 4 rows at a time with accumulation": partial(side, 4), name: partial(side, 1)}
 
 
 WORKS = {
-    "grpo": Work("a GRPO step", "trl", our_grpo, peers("TRL", peer_grpo), 4, "mean length", 0.2),
+    "grpo": Work(
+        "a GRPO step",
+        "trl",
+        our_grpo,
+        peers("TRL", peer_grpo),
+        "loss and gradient's norm on one rollout",
+        1e-2,
+        gap=relative,
+        check=(partial(our_losses, "grpo"), peer_grpo_losses),
+    ),
     "ppo": Work(
         "a PPO step",
         "trl-ppo",
         our_ppo,
         peers("TRL 1.9.2", peer_ppo),
-        2,
-        "mean length",
-        0.2,
+        "policy's and critic's losses on one rollout",
+        1e-2,
         partial(save_scorer, GPT2),
+        relative,
+        (partial(our_losses, "ppo"), peer_ppo_losses),
     ),
 }

@@ -68,6 +68,6 @@ def shortfall(ours: float, theirs: float) -> float:
 
 WORKS = {
     "table": Work(
-        "a table with a trained text encoder", "ludwig", ours, {"Ludwig": peer}, 1, "test ROC AUC", 0, gap=shortfall
+        "a table with a trained text encoder", "ludwig", ours, {"Ludwig": peer}, "test ROC AUC", 0, gap=shortfall
     )
 }

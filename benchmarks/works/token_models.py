@@ -1,11 +1,20 @@
 """An InfoNCE step of a multi-vector and of a sparse embedder, on 32 shuffled rows, with dropout on."""
 
-import random
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import MINILM, WARMUP, Result, Work, layer_weights, read_rows, run_regraft, run_trainer, trainer_arguments
+from harness import (
+    MINILM,
+    WARMUP,
+    Result,
+    Work,
+    layer_weights,
+    run_regraft,
+    run_trainer,
+    shuffled_rows,
+    trainer_arguments,
+)
 
 BATCH, LENGTH, MASKED = 32, 180, "distilbert/distilbert-base-uncased"
 FLOPS = {"query_regularizer_weight": 5e-5, "document_regularizer_weight": 3e-5}
@@ -16,7 +25,7 @@ def rows(pooling: str, data: Path, steps: int) -> list[dict[str, str]]:
     name, columns = (
         ("dolly", ("instruction", "response")) if pooling == "tokens" else ("nli", ("text", "positive", "negative"))
     )
-    chosen = random.Random(0).sample(read_rows(data / name / "train.jsonl"), BATCH * (WARMUP + steps))
+    chosen = shuffled_rows(data / name / "train.jsonl", BATCH * (WARMUP + steps))
     return [dict(zip(("query", "positive", "negative"), map(row.get, columns), strict=False)) for row in chosen]
 
 
@@ -83,10 +92,9 @@ WORKS = {
         "sentence-transformers",
         partial(ours, pooling),
         {
-            "sentence-transformers": partial(peer, pooling, None),
             f"its cached loss, mini_batch_size={mini_batch}": partial(peer, pooling, mini_batch),
+            "sentence-transformers": partial(peer, pooling, None),
         },
-        4,
         "first loss without dropout",
         1e-4,
         partial(prepare, pooling),

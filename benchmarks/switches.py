@@ -1,0 +1,38 @@
+"""Each function takes one source of regraft's speed away, in the process that calls it."""
+
+import os
+from unittest.mock import patch
+
+
+def _disable(module: str, *functions: str) -> None:
+    for name in functions:
+        patch(f"regraft.{module}.{name}", return_value=False).start()
+
+
+def packing() -> None:
+    """What is left pads sequences of like length together, and shares no prefix."""
+    from regraft.engine import probe
+
+    choose = probe.choose_path
+    probe.choose_path = lambda trunk, causal, force_padded: choose(trunk, causal, True)
+
+
+def prefixes() -> None:
+    patch("regraft.engine.engine.Engine._shares_prefixes", False).start()
+
+
+def products() -> None:
+    _disable("backbone.backbone", "use_quick_lora", "use_quick_products")
+    _disable("engine.sampler", "can_prepack")
+
+
+def layers() -> None:
+    _disable("backbone.backbone", "use_quick_norms")
+    _disable("engine.engine", "use_lean_gates", "use_quick_dropout")
+
+
+def allocator() -> None:
+    os.environ["MALLOC_UNTUNED"] = "1"  # regraft leaves glibc alone where any such variable is set.
+
+
+SWITCHES = {own.__name__: own for own in (packing, prefixes, products, layers, allocator)}
