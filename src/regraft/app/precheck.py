@@ -5,7 +5,7 @@ It refuses only what the settings' own classes would, and those check everything
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -61,9 +61,9 @@ def _problems(values: Mapping[str, Any], known: Mapping[str, str], prefix: str =
     for name, value in values.items():
         key = f"{prefix}{name}"
         if (kind := known.get(key)) and value is not None:
-            literal: Any = Literal
+            expected: Any = SIMPLE_TYPES.get(kind) or cast(Any, Literal)[tuple(kind.split("|"))]
             try:
-                TypeAdapter(SIMPLE_TYPES.get(kind) or literal[tuple(kind.split("|"))]).validate_python(value)
+                TypeAdapter(expected).validate_python(value)
             except ValidationError as error:
                 yield wrong_value(key, error.errors()[0]["msg"], value)
         elif any(own.startswith(f"{key}.") for own in known):

@@ -40,7 +40,7 @@ def _lean_forward(block: Any, states: Tensor) -> Tensor:
         if isinstance(kept, Tensor):
             return kept
         remade[:] = [nn.functional.silu(gate)]
-        return (remade[0] * up).view(kept)
+        return remade[0].mul(up).reshape(kept)
 
     with saved_tensors_hooks(pack, unpack):
         return torch.as_tensor(block.down_proj(gated))
@@ -64,6 +64,7 @@ def use_lean_gates(network: nn.Module) -> None:
         own = getattr(kind.forward, "__code__", None)
         return (own.co_code, own.co_names, own.co_consts) if own else ()
 
-    for block in () if is_plain() else network.modules():
+    blocks: list[Any] = [] if is_plain() else list(network.modules())
+    for block in blocks:
         if code(type(block)) == code(LlamaMLP) and type(block.act_fn) in (nn.SiLU, SiLUActivation):
-            block.__class__ = _leaner(type(block))
+            block.__class__ = _leaner(block.__class__)

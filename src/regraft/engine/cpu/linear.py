@@ -68,7 +68,7 @@ def _apply_streamed(layer: Any, inputs: Tensor) -> Tensor:
     if len(rows) not in ROWS_TO_STREAM:
         return torch.as_tensor(type(layer).forward(layer, inputs))
     columns = onednn_linear(layer.weight, rows, None) if isinstance(layer, QuickLinear) else layer.weight @ rows.T
-    product = columns.T.unflatten(0, inputs.shape[:-1]).contiguous()
+    product: Tensor = columns.T.unflatten(0, inputs.shape[:-1]).contiguous()
     return product if layer.bias is None else product.add_(layer.bias)
 
 

@@ -16,7 +16,7 @@ class _Normalized(torch.autograd.Function):
         lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
         scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         context.save_for_backward(states, weight, scales)
-        return (states * scales).mul_(weight)
+        return torch.mul(states, scales).mul_(weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,4 +68,4 @@ def use_quick_norms(network: nn.Module) -> None:
             if not hasattr(norm, "is_quick") and norm.weight.is_cpu and len([*norm.parameters()]) == 1:
                 states = torch.linspace(-0.01, 0.03, len(norm.weight))[None, None]  # Small, so that epsilon tells.
                 if torch.allclose(norm(states), _normalized(states, norm.weight, _epsilon(norm))) and works(_try_norm):
-                    norm.__class__ = _quicker(type(norm))
+                    norm.__class__ = _quicker(norm.__class__)

@@ -38,7 +38,7 @@ class Picture:
         try:
             content = self.source if isinstance(self.source, bytes) else self.source.read_bytes()
         except OSError as error:
-            raise DataError(f"Cannot read {self.source} again: {error.strerror}.") from None
+            raise DataError(f"Cannot read {self} again: {error.strerror}.") from None
         if xxhash.xxh3_128_hexdigest(content) != self.digest:
             raise DataError(f"{self} has changed since the table was read. Run the command again.")
         image = _decoded(content)
