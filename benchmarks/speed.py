@@ -38,7 +38,7 @@ def python_of(peer: str, arguments: argparse.Namespace) -> str:
             line for line in (HERE.parent / "constraints.txt").read_text().splitlines() if not line.startswith("trl=")
         ]
         (folder / "pins.txt").write_text("" if peer == "ludwig" else "\n".join(pins))
-        install = ["-m", "pip", "install", "--quiet", "--no-compile", "--constraint", folder / "pins.txt", "torch"]
+        install = ["-m", "pip", "install", "--quiet", "--constraint", folder / "pins.txt", "torch"]
         subprocess.run([python, *install, *PEERS[peer]], check=True)
         (folder / "ready").touch()
     return str(python)

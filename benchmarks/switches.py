@@ -18,6 +18,7 @@ def packing() -> None:
 
 
 def prefixes() -> None:
+    """In training. The sampler goes on sharing its prompts."""
     patch("regraft.engine.engine.Engine._shares_prefixes", False).start()
 
 
@@ -29,6 +30,8 @@ def products() -> None:
 def layers() -> None:
     _disable("backbone.backbone", "use_quick_norms")
     _disable("engine.engine", "use_lean_gates", "use_quick_dropout")
+    patch("regraft.engine.cpu.dropout.is_plain", return_value=True).start()
+    patch("regraft.engine.cpu.lookups.is_plain", return_value=True).start()
 
 
 def allocator() -> None:

@@ -51,18 +51,20 @@ def onnx_embedding(batch_size: int, data: Path, scratch: Path, steps: int) -> Re
     import numpy as np
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from transformers import AutoTokenizer
+    from tokenizers import Tokenizer  # transformers' own would bring torch into this side's memory.
 
     session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.enable_truncation(256)
+    tokenizer.enable_padding()
 
     def embed(texts: list[str]) -> Any:
         order, vectors = np.argsort([-len(text) for text in texts]), np.empty((len(texts), 384), np.float32)
         for batch in np.array_split(order, len(texts) // batch_size):
-            inputs = tokenizer(
-                [texts[i] for i in batch], padding=True, truncation=True, max_length=256, return_tensors="np"
-            )
-            vectors[batch] = (session.run(None, dict(inputs))[0] * inputs["attention_mask"][..., None]).sum(1)
+            encoded = tokenizer.encode_batch([texts[i] for i in batch])
+            names = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+            inputs = {name: np.array([getattr(own, field) for own in encoded]) for name, field in names.items()}
+            vectors[batch] = (session.run(None, inputs)[0] * inputs["attention_mask"][..., None]).sum(1)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     seconds, vectors = timed(embed, corpus(data, steps))
@@ -113,8 +115,9 @@ def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
     greedy = model.backbone.tokenizer(model.generate(prompts[0][:1], max_new_tokens=12)[0]).input_ids
     sample = partial(model.generate, max_new_tokens=NEW_TOKENS, temperature=1)
     seconds, _, tokens = timed_and_counted(model, lambda own: sample(own * SAMPLES), prompts)
-    weights = layer_weights(model) + model.backbone.network.lm_head.weight.numel()
-    return Result(seconds, greedy, 2 * weights * tokens)
+    sampled = min(tokens, len(seconds) * PROMPTS * SAMPLES * NEW_TOKENS)
+    head = model.backbone.network.lm_head.weight.numel()
+    return Result(seconds, greedy, 2 * (layer_weights(model) * tokens + head * sampled))
 
 
 def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> Result:

@@ -58,7 +58,7 @@ def peer_reward(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     import trl
 
     settings = trl.RewardConfig(
-        model_init_kwargs={"dtype": "float32"}, **trainer_arguments(scratch, steps, PAIRS, parts)
+        model_init_kwargs={"dtype": "float32"}, max_length=None, **trainer_arguments(scratch, steps, PAIRS, parts)
     )
     table = datasets.Dataset.from_list(rows(data, steps))
     seconds, losses = run_trainer(
@@ -86,7 +86,9 @@ def peer_dpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     import datasets
     import trl
 
-    settings = trl.DPOConfig(model_init_kwargs={"dtype": "float32"}, **trainer_arguments(scratch, steps, PAIRS, parts))
+    settings = trl.DPOConfig(
+        model_init_kwargs={"dtype": "float32"}, max_length=None, **trainer_arguments(scratch, steps, PAIRS, parts)
+    )
     table = datasets.Dataset.from_list(rows(data, steps))
     trainer = trl.DPOTrainer(SMOL, args=settings, train_dataset=table, peft_config=lora("CAUSAL_LM"))
     seconds, chosen = run_trainer(trainer, "logps/chosen")

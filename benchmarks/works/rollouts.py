@@ -110,7 +110,7 @@ def ppo_trainer(rows: list[dict[str, str]], size: int, tokens: int, scratch: Pat
 
 def peer_ppo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     rows = prompts(data / "dolly", "instruction", PPO_PROMPTS * (WARMUP + steps))
-    arguments = trainer_arguments(scratch, steps, PPO_PROMPTS, parts)
+    arguments = trainer_arguments(scratch, steps, PPO_PROMPTS, parts)  # Its rollout stays whole, which is faster.
     return Result(run_trainer(ppo_trainer(rows, PPO_PROMPTS, PPO_TOKENS, scratch, arguments))[0], [])
 
 

@@ -56,6 +56,7 @@ def workplace(backbone, monkeypatch):
         Path(f"documents/{animal}.md").write_text(f"# All about the {animal}\n\nEvery {animal} sleeps in the {place}.")
     Path("texts.csv").write_text("text\na text\n")
     tiny.write_jsonl(Path("questions.jsonl"), [{"prompt": "why"}])
+    tiny.write_jsonl(Path("chats.jsonl"), [{"messages": tiny.chat("where", "barn")}])
     Path("questions.txt").write_text("why\n")
     tiny.write_jsonl(Path("triplets.jsonl"), tiny.triplets(8))
     tiny.write_jsonl(Path("test.jsonl"), rows["stsb"])

@@ -1,5 +1,6 @@
 """The check that comes before torch says what the settings' own classes would, and refuses nothing else."""
 
+import os
 import subprocess
 import sys
 from importlib.resources import files
@@ -67,6 +68,18 @@ def test_what_the_whole_check_takes_passes(words):
     given = [word.replace("\t", " ") for word in words.split(" ")] + NEEDED
     precheck_recipe(None, given)
     assert make_recipe(None, {}, given).model.name == "m"
+
+
+def test_a_pipe_is_left_unread_and_a_searchs_own_keys_pass():
+    reading, writing = os.pipe()
+    os.write(writing, b"task: sft")
+    os.close(writing)
+    precheck_recipe(f"/dev/fd/{reading}", [])
+    assert os.read(reading, 99) == b"task: sft"
+    Path("recipe.yaml").write_text("task: sft\nhyperopt: {goal: minimize}")
+    precheck_recipe("recipe.yaml", ["space={}", "space.train.epochs=[1]"], ("space", "hyperopt"))
+    with pytest.raises(SettingsError, match="hyperopt"):
+        precheck_recipe("recipe.yaml", [])
 
 
 def test_another_command_passes_a_key_of_any_kind_of_model():

@@ -86,6 +86,8 @@ def test_a_lean_gate_lets_go_of_its_product():
     gates.use_lean_gates(block)
     lean = block(torch.ones(1, 3, 8))
     assert torch.equal(plain, lean) and [own() is None for own in given] == [False, True]
+    gates.use_lean_gates(block, wanted=False)
+    assert type(block) is LlamaMLP
 
 
 def test_the_gradient_of_dropped_attention_needs_no_mask():

@@ -21,7 +21,7 @@ from regraft.errors import Interrupted, RegraftError, SettingsError, require_ext
 from regraft.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
 
 app = typer.Typer(
-    help="Fine-tune any Hugging Face backbone on one padding-free engine. REGRAFT_VERBOSE=1 shows the libraries' logs.",
+    help="Fine-tune any Hugging Face backbone on one engine. REGRAFT_VERBOSE=1 shows the libraries' logs.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -78,7 +78,7 @@ def train(
 def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None) -> None:
     """Search for the settings that do best on held-out data. The same command again goes on."""
     recipe, assignments = _recipe_among(words or [])
-    precheck_recipe(recipe, assignments, besides=("space", "trials"))
+    precheck_recipe(recipe, assignments, besides=("space", "trials", "hyperopt"))
     from regraft.app.tune import Search
 
     try:

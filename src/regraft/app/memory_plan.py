@@ -147,7 +147,10 @@ def _for_tokens(
     recipe: Any, device: Device, sizes: Sizes, is_half: bool, shards: int, taken: float, is_adapted: bool
 ) -> dict[str, float]:
     train, parallel, config = recipe.train, recipe.parallel, sizes.config.get_text_config()
-    costs, rollout = token_costs(config, is_half, train.recompute, not device.is_gpu), getattr(recipe, "rollout", None)
+    costs, rollout = (
+        token_costs(config, is_half, train.recompute, not device.is_gpu and shards == 1),
+        getattr(recipe, "rollout", None),
+    )
     free, depth = max(_room(recipe, device) - taken, 0), getattr(config, "num_hidden_layers", 1)
     length = _length(recipe, config)
     if device.is_gpu:

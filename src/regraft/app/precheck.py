@@ -3,6 +3,7 @@
 It refuses only what the settings' own classes would, and those check everything afterwards.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from typing import Any, Literal, cast
@@ -19,11 +20,15 @@ SIMPLE_TYPES = {"int": int, "float": float, "bool": bool}  # Or else choices, as
 
 
 def precheck_recipe(path: str | None, assignments: Sequence[str], besides: Sequence[str] = ()) -> None:
+    """`besides` are groups that are not a recipe's, and pass."""
+    if path and not os.path.isfile(path):  # noqa: PTH113 - A pipe can be read only once.
+        return
     written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
+    written, words = ({k: v for k, v in own.items() if k.split(".")[0] not in besides} for own in (written, words))
     task = recognition.named_task(written, {}, words)
     refuse_unknown_task(task)
     if str(task) in TASKS:
-        known = known_settings(task) | dict.fromkeys(besides, "")
+        known = known_settings(task)
         _check(recognition.separate(merge(written, _typed(words, known)), task)[1], known)
 
 

@@ -207,7 +207,7 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
     for group, bias, part in zip(groups, mask.biases, parts, strict=True):
         q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
         results.append(attend_to(q, k, v, bias, options).transpose(1, 2).flatten(0, 1))
-    return _take(torch.cat(results) if len(results) > 1 else results[0], outputs)
+    return _take(torch.cat(results) if len(results) > 1 else results[0].contiguous(), outputs)
 
 
 def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:

@@ -23,7 +23,9 @@ class Budgets(NamedTuple):
     logits: int
 
 
-def token_costs(config: Any, is_half: bool, recompute: bool = False, on_cpu: bool = False) -> TokenCosts:
+def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool = False) -> TokenCosts:
+    """`lean` is for where the CPU's own gates and norms are used."""
+
     def first(*names: str, default: int) -> int:
         return next((own for name in names if isinstance(own := getattr(config, name, None), int) and own), default)
 
@@ -38,7 +40,7 @@ def token_costs(config: Any, is_half: bool, recompute: bool = False, on_cpu: boo
     # Two norms keep their input in fp32, and RMSNorm its unscaled result too. Then come the products' inputs.
     layer = 4 * width * (4 if is_gated else 2)
     layer += number * (2 * width + 3 * queries + 2 * keys + inner * (4 if is_gated else 2))
-    if is_gated and on_cpu and not (is_half or recompute):  # See `cpu/gates.py` and `cpu/norms.py`.
+    if lean and is_gated and getattr(config, "hidden_act", None) == "silu" and not (is_half or recompute):
         layer -= 4 * (2 * inner + 2 * width)
     return TokenCosts(depth * 4 * width + layer if recompute else depth * layer, layer, depth * 2 * keys * number)
 

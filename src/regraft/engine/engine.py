@@ -31,7 +31,7 @@ CPU_SLACK, ACCELERATOR_SLACK = 32, 2048
 # Up to so many budgets of tokens, the last micro-batch keeps its activations. Beyond, that saves little time.
 FEW_BUDGETS = 3
 CPU_PASS = 1024  # Tokens enough for a CPU's products to run at full speed.
-STRETCH = 1.5  # Sequences that begin alike stay in one pass up to so many times the longest, which is over the budget.
+STRETCH = 1.5  # A prefix tree stays in one pass, over the budget, if it has at most so many times its longest path.
 FILL = 0.85  # The ranks' parts never come out quite even, and one that is over the budget would be replayed.
 
 
@@ -104,8 +104,8 @@ class Engine:
         """Call once adapters are attached, since they may bring dropout of their own."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
-        if self.trunk.device.type == "cpu" and not (self.trunk.recomputes or self.world.sharded):
-            use_lean_gates(network)
+        if self.trunk.device.type == "cpu" and not self.world.sharded:
+            use_lean_gates(network, wanted=not self.trunk.recomputes)  # They would keep what that lets go.
         was_training = network.training
         network.train()
         self._random_in_training = probe.is_random(self.trunk)
@@ -191,13 +191,15 @@ class Engine:
             return network(**call.arguments)
 
     def _batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
-        """Indices of sequences in micro-batches, and the budget. The last is the fullest, as it may not be replayed."""
+        """Indices of sequences in micro-batches, and the budget. A full one is last, as it may not be replayed."""
         learns, shares = torch.is_grad_enabled(), self._shares_prefixes
         budget, examples = self.max_tokens if learns else self.inferred_tokens, [[own] for own in sequences]
         is_ours = self.budget_is_ours and self.trunk.device.type == "cpu"
-        if is_ours and shares:
-            budget = max(budget, int(STRETCH * max(map(len, sequences), default=0)))
         batches = micro_batches(examples, budget, shares, shortest_first=learns)
+        if is_ours and shares and len(batches) > 1:
+            stretched = int(STRETCH * max(map(len, sequences)))
+            if len(whole := micro_batches(examples, stretched, shares)) == 1:
+                return whole, stretched
         if learns and len(batches) > 1:
             kept = batches[0] if len(batches) <= FEW_BUDGETS else []
             rest = sorted({*range(len(examples))} - {*kept})

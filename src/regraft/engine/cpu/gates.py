@@ -52,11 +52,11 @@ def _leaner(plain: Any) -> type:
         suits = states.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
         return (_lean_forward if suits and torch.is_grad_enabled() else plain.forward)(block, states)
 
-    return type(plain.__name__, (plain,), {"forward": forward})
+    return type(plain.__name__, (plain,), {"forward": forward, "plain_class": plain})
 
 
-def use_lean_gates(network: nn.Module) -> None:
-    """Only where the block's code is Llama's own, as many models copy it. Not for layers that are recomputed."""
+def use_lean_gates(network: nn.Module, wanted: bool = True) -> None:
+    """Only where the block's code is Llama's own, as many models copy it."""
     from transformers.activations import SiLUActivation
     from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -66,5 +66,7 @@ def use_lean_gates(network: nn.Module) -> None:
 
     blocks: list[Any] = [] if is_plain() else list(network.modules())
     for block in blocks:
-        if code(type(block)) == code(LlamaMLP) and type(block.act_fn) in (nn.SiLU, SiLUActivation):
+        if not wanted:
+            block.__class__ = getattr(block, "plain_class", block.__class__)
+        elif code(type(block)) == code(LlamaMLP) and type(block.act_fn) in (nn.SiLU, SiLUActivation):
             block.__class__ = _leaner(block.__class__)
