@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 MINILM, SMOL, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 WARMUP, STEPS, SECONDS = 1, 20, 180  # A peer is timed for so many steps, or until it has taken so long.
 began: list[float] = []  # When each of this process's runs came to its first step.
+peaks: list[int] = []  # After each step of our first run. The peers write no model, so our writing is not counted.
 
 
 class Result(NamedTuple):
@@ -71,16 +72,18 @@ def timed(work: Callable[[Any], Any], batches: Sequence[Any]) -> tuple[list[floa
     return times, first
 
 
-def note_start(record: dict[str, Any], model: Any) -> None:
+def note_step(record: dict[str, Any], model: Any) -> None:
     if record["step"] == 1 and "seconds" in record:
         began.append(time.time() - record["seconds"])
+    if len(began) == 1:
+        peaks.append(peak_memory())
 
 
 def run_regraft(scratch: Path, steps: int, **recipe: Any) -> tuple[Any, list[dict[str, Any]]]:
     """Trains on the rows in their order, through the public API. Gives the model and every step's line."""
     import regraft
 
-    order = {"train.max_steps": steps, "train.shuffle": False, "callbacks": [note_start]}
+    order = {"train.max_steps": steps, "train.shuffle": False, "callbacks": [note_step]}
     model = regraft.train(output=scratch / "run", overwrite=True, device="cpu", **recipe, **order)
     return model, [line for line in read_rows(scratch / "run/metrics.jsonl") if "loss" in line]
 

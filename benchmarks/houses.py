@@ -27,7 +27,9 @@ def errors(houses: pd.DataFrame, inputs: list[str]) -> np.ndarray:
         with tempfile.TemporaryDirectory() as output:
             settings = {"input_features": inputs, "output_features": "price", "output": output}
             model = regraft.train(task="tabular", data={"train": train}, **settings)
-            found += list(np.square(model.predict(test)["price_prediction"] - test["price"]))
+            regraft.evaluate(model, test, each := f"{output}/each.jsonl")  # Unlike `predict`, it uses the cache.
+            predicted = pd.read_json(each, lines=True)["price_prediction"].to_numpy()
+            found += list(np.square(predicted - test["price"]))
     return np.array(found)
 
 

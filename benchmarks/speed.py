@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any
 
-from harness import STEPS, Work, began, peak_memory
+from harness import STEPS, Work, began, peak_memory, peaks
 from switches import SWITCHES
 from works import WORKS
 
@@ -117,7 +117,7 @@ def be_side(arguments: argparse.Namespace) -> None:
         SWITCHES[name.removeprefix("without ")]()
     side = {"prepare": work.prepare, **work.peers, **checks}.get(name) or work.ours
     result = side(arguments.data, arguments.scratch, arguments.steps)
-    found = {**(result._asdict() if result else {}), "peak": peak_memory(), "began": began}
+    found = {**(result._asdict() if result else {}), "peak": max(peaks, default=peak_memory()), "began": began}
     (arguments.scratch / "result.json").write_text(json.dumps(found))
 
 

@@ -1,6 +1,7 @@
 # ruff: noqa: E402 - The environment is set before anything can read it.
 import os
 import sys
+from collections import Counter
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -34,6 +35,16 @@ import tiny
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if thinned := item.get_closest_marker("thinned"):
+            if seen[item.function] % thinned.args[0]:
+                item.add_marker(pytest.mark.thorough)
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The exceptions. A message names the cause and, where there is one, the mend."""
 
+import gc
 import os
 import re
 from importlib import import_module
@@ -63,11 +64,17 @@ def system_failure(error: BaseException) -> str | None:
 
 
 def import_cleanly(module: str) -> Any:
-    """torch's compiler and scikit-learn set variables as they are imported, which they do not need afterwards."""
-    given = set(os.environ)
+    """torch's compiler and scikit-learn set variables as they are imported, which they do not need afterwards.
+
+    The collector rests meanwhile: it would go through all that was imported, many times over.
+    """
+    given, was_collecting = set(os.environ), gc.isenabled()
+    gc.disable()
     try:
         return import_module(module)
     finally:
+        if was_collecting:
+            gc.enable()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
             if name not in given:
                 os.environ.pop(name, None)

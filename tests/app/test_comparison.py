@@ -17,6 +17,7 @@ from runs import nudge, train
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.thinned(3)
 def test_every_task_is_compared_on_the_same_examples(backbone, cli, task):
     settings = recipe(task, backbone) | {"train.learning_rate": 1e-2}
     regraft.train(output="new", **settings)

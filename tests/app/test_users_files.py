@@ -304,6 +304,7 @@ def test_escapes_in_data_never_reach_the_terminal(words, cli):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.thinned(2)
 def test_no_sequence_of_commands_changes_a_users_file(words, cli, seed):
     chance, mine, done = random.Random(seed), {}, 0
     names = [

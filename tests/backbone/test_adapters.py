@@ -21,6 +21,7 @@ TEXTS = ["cat", "where is the <owl> <elk>"]
 ROWS = tiny.preferences(8)
 
 
+@pytest.mark.thorough
 def test_saved_and_merged_reward_models_score_the_same_in_a_new_process(backbone):
     model, _ = train(backbone("gpt_neox", auto=AutoModelForCausalLM), ROWS, task="reward", adapter__rank=2)
     regraft.export("run", "merged")
@@ -108,6 +109,7 @@ ENDS = {
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("case", ENDS)
+@pytest.mark.thinned(3)
 def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_export(backbone, case, tied):
     settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"adapter": {"rank": 2, **ENDS[case]}}
     settings |= {"train.learning_rate": 3e-2, "model.new_tokens": ["where"] * ("whole" in case)}

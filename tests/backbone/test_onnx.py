@@ -24,6 +24,7 @@ TEXTS = ["cat", "the dog is in the barn . " * 3, "where is the owl"]
         ("reward", "mistral", tiny.preferences(8), {"adapter__rank": 2}),
     ],
 )
+@pytest.mark.thinned(3)
 def test_onnx_runtime_gives_our_outputs_from_the_saved_tokenizer(backbone, task, kind, rows, settings):
     model, _ = train(backbone(kind), rows, task=task, **settings)
     regraft.export("run", "onnx", format="onnx")

@@ -141,6 +141,7 @@ def trained(backbone, kind, name="run", **settings):
         ("deberta-v2", {"adapter__rank": 2}),
     ],
 )
+@pytest.mark.thinned(3)
 def test_an_export_gives_our_scores_in_a_batched_pipeline(backbone, kind, settings):
     model = trained(backbone, kind, **settings)
     expected = model.score(TEXTS)

@@ -159,7 +159,7 @@ def test_only_a_batch_over_the_budget_is_replayed(max_tokens, forwards):
     assert len(calls) == forwards
 
 
-def test_a_replay_sees_the_dropout_of_the_first_pass():
+def test_a_replay_sees_the_dropout_of_the_first_pass(monkeypatch):
     network = tiny.network("bert", dropout=0.3).eval()
     engine = Engine(network, max_tokens=100)
     engine.prepare_for_training()
@@ -174,7 +174,8 @@ def test_a_replay_sees_the_dropout_of_the_first_pass():
     torch.manual_seed(1)
     replayed = gradient(engine.map(batch, every_state))
     torch.manual_seed(1)
-    parts = engine.split([[sequence] for sequence in batch])
-    kept = gradient(torch.cat([engine.map([batch[i] for i in part], every_state) for part in parts]))
-    assert len(parts) > 2
+    spared = []
+    monkeypatch.setattr("regraft.engine.engine.replayed", lambda work, device: (spared.append(1), work(None))[1])
+    kept = gradient(engine.map(batch, every_state))
+    assert len(spared) > 1
     assert_same_gradients(replayed, kept, 1e-5)

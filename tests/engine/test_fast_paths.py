@@ -263,6 +263,7 @@ def test_one_switch_turns_every_fast_path_off(backbone, onednn, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["missing", "other arguments", "other results"])
 @pytest.mark.parametrize("operation", PRIVATE)
+@pytest.mark.thinned(5)
 def test_a_private_operation_that_changed_gives_way_to_the_plain_path(backbone, onednn, monkeypatch, operation, fault):
     space, name = operation.split("::")
     owner = getattr(torch.ops, space)

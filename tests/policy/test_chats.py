@@ -160,6 +160,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.thinned(2)
 def test_a_layout_is_trained_as_it_is_meant_from_every_kind_of_source(layout):
     row, expected = LAYOUTS[layout]
     pd.DataFrame([row]).to_csv("rows.csv", index=False)

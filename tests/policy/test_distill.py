@@ -57,6 +57,7 @@ def test_the_loss_and_its_gradient_are_trls_from_a_few_logits_at_a_time(
 
 
 @pytest.mark.parametrize(("rows", "share"), [(PROMPTS, 1), (ROWS, 0.5), (ROWS, 0)])
+@pytest.mark.thinned(3)
 def test_the_held_out_kl_falls_and_eval_gives_it_again(backbone, teacher, rows, share):
     sampling = {"rollout__max_new_tokens": 6} if share else {}
     settings = {"loss__teacher": teacher, "loss__on_policy": share, "train__learning_rate": 1e-2, "train__epochs": 20}

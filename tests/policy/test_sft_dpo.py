@@ -52,6 +52,7 @@ def test_dpo_follows_trls_curve(backbone, name):
 
 
 @pytest.mark.parametrize("settings", [{}, {"adapter__rank": 8}, {"adapter__rank": 8, "model__quantize": "nf4"}])
+@pytest.mark.thinned(3)
 def test_sft_learns_its_answers_and_to_stop_and_exports(backbone, settings):
     folder = backbone("llama", **LM, initializer_range=0.3)
     rows = [row | {"completion": row["completion"].rstrip(" .")} for row in ROWS]

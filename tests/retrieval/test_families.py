@@ -171,6 +171,7 @@ def test_neither_all_of_maxsims_products_nor_all_logits_are_ever_there(backbone,
         ("splade", "llama", AutoModelForCausalLM, {"loss__name": "cosent"}),
     ],
 )
+@pytest.mark.thinned(5)
 def test_any_backbone_learns_resumes_and_exports(backbone, cli, pooling, kind, auto, settings):
     model = {"name": backbone(kind, auto=auto), "pooling": pooling}
     settings = settings | {"train__schedule": "constant", "train__warmup": 0, "loss__scale": 0.5}
@@ -213,6 +214,7 @@ def test_every_command_takes_them(made, backbone, cli, kind):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("tokens", {"strategy": "fsdp"}), ("splade", {})])
+@pytest.mark.thinned(2)
 def test_they_follow_one_curve_on_several_processes_and_on_the_stand_in(made, kind, layout):
     folder, settings = made(kind), {"train__max_steps": 2, "train__max_tokens": 60, "train__precision": "fp32"}
     expected = train(folder, ROWS, **settings)[1]

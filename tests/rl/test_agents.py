@@ -1,6 +1,7 @@
 """Trajectories: what is trained of them, and the tools and environments that make them."""
 
 import asyncio
+import json
 import random
 import signal
 import sqlite3
@@ -57,6 +58,7 @@ def results_of(trajectories):
 
 
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
+@pytest.mark.thinned(2)
 def test_the_loss_is_on_the_sampled_ids_alone_and_gae_steps_over_the_rest(caller, task):
     """A new critic's values are zero, so an advantage is the score, discounted once for each later sampled token."""
     loss = {"kl": 0} | ({"gamma": 0.99, "lambda": 1.0} if task == "ppo" else {"advantage": "centered"})
@@ -138,7 +140,9 @@ def test_a_policy_learns_from_an_environments_reward(caller):
     )
     assert before["pass@1"] < before["pass@4"] and after["pass@1"] > before["pass@1"] + 0.2
     page = Path("run/report.html").read_text()
-    assert "add({&#34;n&#34;: 2})" in page and page.count("<b>tool</b>") >= 8
+    samples = list(map(json.loads, Path("run/samples.jsonl").read_text().splitlines()))
+    results = [own for shown in samples[:4] + samples[-4:] for own in shown["completion"] if own["role"] == "tool"]
+    assert "add({&#34;n&#34;: 2})" in page and page.count("<b>tool</b>") == len(results) > 0
 
 
 def test_no_sample_waits_for_anothers_slow_tool(caller):

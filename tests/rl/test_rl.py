@@ -53,6 +53,7 @@ def samples():
         ),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_policy_learns_a_rule(backbone, task, settings):
     folder = backbone("llama", **LM, initializer_range=0.3 if "adapter__rank" in settings else 0.1)
     schedule = {"train__max_steps": 40, "train__eval_every": 40, "train__learning_rate": 1e-2}

@@ -85,6 +85,7 @@ def test_the_ensemble_reads_pictures_and_texts_and_encodes_a_picture_once(backbo
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 @pytest.mark.parametrize("encoder", [{}, {"adapter": {"rank": 2}}, {"trainable": True}], ids=str)
+@pytest.mark.thinned(2)
 def test_only_what_is_asked_is_trained_and_an_export_stands_alone(kind, encoder):
     rows, picture = album(24), [read_picture("album/photos/0.png", "photo", Path())]
     model, frozen = fit(vision(kind), encoder=encoder), fit(kind, "frozen", **{"train.epochs": 1})

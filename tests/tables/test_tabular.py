@@ -46,6 +46,7 @@ def bert(backbone):
     ],
     ids=str,
 )
+@pytest.mark.thinned(3)
 def test_every_type_of_target_is_learned_with_every_combiner(bert, combiner):
     settings = {"train__epochs": 25, "train__batch_size": 32, "train__learning_rate": 1e-2}
     model, _ = fit(bert, tiny.table(300), targets=TARGETS, combiner=combiner, **settings)
@@ -218,6 +219,7 @@ def test_a_frozen_backbone_is_not_saved_and_encodes_each_text_once(bert):
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.thinned(2)
 def test_with_an_adapter_only_it_and_our_layers_change(backbone, quantize):
     folder = backbone("llama", auto=AutoModelForCausalLM, hidden_size=64, intermediate_size=64)
     rows = [row | {"title": row["animal"] + " of mine"} for row in tiny.table(40)]

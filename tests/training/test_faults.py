@@ -49,6 +49,7 @@ def test_a_terminated_run_resumes_to_the_unbroken_runs_weights(backbone):
 
 
 @pytest.mark.parametrize("task", ["tabular", "ppo"])
+@pytest.mark.thinned(2)
 def test_a_kill_at_any_write_loses_nothing(backbone, task):
     settings = recipe(task, backbone, dropout=0.1) | {"train.save_every": 1, "train.keep": "best"}
     kills = kill_and_resume(settings, ["checkpoints/.step-000002.*/draft", ".model.*/draft", 0.15])
@@ -155,6 +156,7 @@ def short_of_memory(settings, most_tokens, world):
 
 
 @pytest.mark.parametrize(("task", "workers"), [("embed", 1), ("ppo", 1), ("ppo", 2)])
+@pytest.mark.thinned(2)
 def test_out_of_memory_the_step_is_made_on_a_smaller_budget(backbone, task, workers):
     settings = recipe(task, backbone) | {"train.max_tokens": 512, "loss.kl_target": 0.1 if task == "ppo" else None}
     settings = {key: value for key, value in settings.items() if value is not None}

@@ -84,6 +84,7 @@ def test_so_does_an_adapter_on_a_sharded_base_in_several_micro_batches(backbone,
     assert_same_run(recipe(task, backbone, "qwen3") | LORA | {"train.max_tokens": 60, "train.max_steps": 3}, "both")
 
 
+@pytest.mark.thorough
 def test_so_do_replays_recomputation_and_weights_that_a_plan_leaves_whole(backbone):
     settings = recipe("embed", backbone, "qwen3") | {"train.max_tokens": 60, "train.recompute": True}
     assert_same_run(settings, "fsdp3", "tensor")
@@ -234,6 +235,7 @@ def test_no_prefix_is_computed_twice_and_python_objects_reach_the_workers(backbo
 
 
 @pytest.mark.parametrize("layout", ["three", "fsdp"])
+@pytest.mark.thinned(2)
 def test_eval_predict_and_mine_give_every_row_once(backbone, cli, layout):
     folder, rows, spread = backbone("bert"), tiny.triplets(5), {"task": "embed", "parallel": LAYOUTS[layout]}
     assert regraft.evaluate(folder, rows, **spread) == pytest.approx(regraft.evaluate(folder, rows, task="embed"))

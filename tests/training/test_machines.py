@@ -74,6 +74,7 @@ def last(completion_ids):
 """
 
 
+@pytest.mark.thorough
 def test_ray_goes_on_from_the_last_checkpoint_when_a_worker_dies(backbone, tmp_path_factory):
     settings = recipe("ppo", backbone) | {"train.save_every": 1, "train.eval_every": 4}
     Path("reward.py").write_text(DIES_ONCE)

@@ -72,6 +72,7 @@ def steps(run):
 
 
 @pytest.mark.parametrize("case", COPIES)
+@pytest.mark.thinned(2)
 def test_a_copy_of_the_built_in_loss_follows_its_curve_in_any_micro_batches(backbone, case):
     function, changes = COPIES[case]
     settings = recipe(case.split()[0], backbone) | changes
@@ -137,6 +138,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.thinned(2)
 def test_a_faulty_loss_is_named_and_the_run_goes_on_once_it_is_mended(backbone, message):
     def sound(chosen, rejected):
         return -functional.logsigmoid(chosen - rejected)

@@ -95,6 +95,7 @@ def test_in_several_processes_a_callback_runs_once_and_stops_them_all(backbone):
 
 @pytest.mark.parametrize("given", ["regraft", "transformers", "with its tokenizer"])
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.thinned(2)
 def test_a_model_in_memory_is_trained_as_it_is_now_and_is_not_changed(backbone, given, rank):
     folder = backbone("bert")
     model = (

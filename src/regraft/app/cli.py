@@ -17,7 +17,7 @@ from typer.core import TyperCommand
 
 from regraft.app.precheck import precheck, precheck_recipe
 from regraft.engine.cpu.allocator import tune_process
-from regraft.errors import Interrupted, RegraftError, SettingsError, require_extra
+from regraft.errors import Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
 from regraft.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
 
 app = typer.Typer(
@@ -57,6 +57,7 @@ def train(
     """Train a model. The same command again resumes it."""
     recipe, assignments = _recipe_among(words or [])
     precheck_recipe(recipe, assignments)
+    import_cleanly("regraft.app.train")
     from regraft.app import train as command
 
     resolved = command.make_recipe(recipe, {}, assignments)

@@ -6,7 +6,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 
 from regraft.evaluation import pictures
 from regraft.evaluation.result import Evaluation, Evaluator
@@ -57,6 +56,8 @@ def _similarity(model: Embedder, embed: Callable[[list[str]], Any], data: Exampl
             advance(len(pairs), "")
     predicted, gold = np.array(cosines), np.array([pair.score for pair in data])
     picture = pictures.scatter("Similarity against the gold score", "gold", name, zip(gold, cosines, strict=True))
+    from scipy.stats import rankdata  # It takes a second to import.
+
     faults = np.abs(rankdata(predicted) - rankdata(gold)).tolist()
 
     def measure(counts: Counts) -> dict[str, Values]:
