@@ -18,6 +18,7 @@ from regraft.backbone.quantize import published_as
 from regraft.backbone.settings import ModelSettings
 from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
+from regraft.engine.engine import CPU_PASS
 from regraft.engine.logprobs import LOGITS_AT_ONCE
 from regraft.engine.sampler import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.engine.sharding import only_looks_up
@@ -165,7 +166,8 @@ def _for_tokens(
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
     activations = tokens * costs.trained / parallel.group
     if recipe.task == "embed" and not device.is_gpu and 2 * rows * length > tokens:
-        activations *= 2  # Passes are replayed, and glibc's heap has holes of about one more.
+        # Passes are replayed, by default in small ones, and glibc's heap has holes of about one more.
+        activations += min(tokens, train.max_tokens or CPU_PASS) * costs.trained / parallel.group
     if find_task(recipe.task).model_type.kind == "policy":
         activations += LOGIT_BYTES * min(logits, tokens * config.vocab_size)
     layers, number = sizes.total - sizes.others, 2 if is_half else 4
