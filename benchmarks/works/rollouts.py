@@ -114,6 +114,13 @@ def peer_ppo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     return Result(run_trainer(ppo_trainer(rows, PPO_PROMPTS, PPO_TOKENS, scratch, arguments))[0], [])
 
 
+def unfinished(data: Path) -> list[dict[str, str]]:
+    """Prompts that break off, so that no sample ends early: TRL's PPO gives the end token no loss."""
+    return [
+        {"prompt": " ".join(row["prompt"].split()[:6])} for row in prompts(data / "gsm8k", "question", FIXED_PROMPTS)
+    ]
+
+
 def our_losses(task: str, data: Path, scratch: Path, steps: int) -> Result:
     """The means over two updates of all the weights, from one short rollout, which is left for the peer."""
 
@@ -121,7 +128,7 @@ def our_losses(task: str, data: Path, scratch: Path, steps: int) -> Result:
         (scratch / "rollout.json").write_text(json.dumps(completion_ids))
         return arbitrary(completion_ids) if task == "grpo" else [0.0] * len(completion_ids)
 
-    recipe = {"data.train": prompts(data / "gsm8k", "question", FIXED_PROMPTS), "loss.kl": KL}
+    recipe = {"data.train": unfinished(data), "loss.kl": KL}
     recipe |= {
         "train": {"batch_size": FIXED_PROMPTS, "passes": 2, "learning_rate": RATE, "warmup": 0, "max_grad_norm": 0}
     }
@@ -146,7 +153,7 @@ def with_our_rollout(prompt_ids: Any, scratch: Path) -> Any:
 
 
 def peer_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:
-    table = prompts(data / "gsm8k", "question", FIXED_PROMPTS)
+    table = unfinished(data)
     arguments = trainer_arguments(scratch, 1, FIXED_PROMPTS * SAMPLES) | FIXED | {"num_iterations": 2}
     trainer = grpo_trainer(table, arbitrary, FIXED_TOKENS, None, arguments)
     trainer.model.generate = lambda input_ids, **options: with_our_rollout(input_ids, scratch)
@@ -162,7 +169,7 @@ def peer_ppo_losses(data: Path, scratch: Path, steps: int) -> Result:
         return whole, module.forward(policy, whole, pad_id).logits[:, queries.shape[1] - 1 : -1]
 
     module.batch_generation = generated
-    table, arguments = prompts(data / "gsm8k", "question", FIXED_PROMPTS), trainer_arguments(scratch, 0, FIXED_PROMPTS)
+    table, arguments = unfinished(data), trainer_arguments(scratch, 0, FIXED_PROMPTS)
     trainer = ppo_trainer(table, FIXED_PROMPTS, FIXED_TOKENS, scratch, arguments | FIXED | {"vf_coef": 1.0})
     trainer.train()
     return Result([], [trainer.state.log_history[0][f"loss/{key}_avg"] for key in ("policy", "value")])
