@@ -88,24 +88,23 @@ class Worker:
 
     def _on_the_loop(self, awaitable: Any) -> Any:
         """Its time counts from when it begins. A loop that a call has blocked is left to that call."""
-        unclaimed, began, ended = [awaitable], threading.Event(), threading.Event()
+        # The task's own result would wait its turn on the loop, behind calls that may block it.
+        unclaimed, began, outcome = [awaitable], threading.Event(), Future[Any]()
 
-        async def run() -> Any:
+        async def run() -> None:
+            own = unclaimed.pop()  # Only one loop may.
+            began.set()
             try:
-                own = unclaimed.pop()  # Only one loop may.
-                began.set()
-                return await own
-            except (Exception, asyncio.CancelledError):
-                raise
+                outcome.set_result(await own)
+            except Exception as error:
+                outcome.set_exception(error)
             except BaseException as error:  # It would end the loop, and every other call with it.
-                raise RuntimeError(f"{type(error).__name__}: {error}") from error
-            finally:
-                ended.set()
+                outcome.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
 
         def stop() -> None:
             running.cancel()
             with _STARTING:
-                if _started_loop() is loop and not ended.wait(SECONDS_TO_CANCEL):
+                if _started_loop() is loop and futures.wait([outcome], SECONDS_TO_CANCEL).not_done:
                     _started_loop.cache_clear()
 
         running = asyncio.run_coroutine_threadsafe(run(), loop := _event_loop())
@@ -113,7 +112,7 @@ class Worker:
             if _event_loop() is not loop:
                 with suppress(IndexError):
                     return self._on_the_loop(unclaimed.pop())
-        return self._result(running, stop)
+        return self._result(outcome, stop)
 
     def _in_own_thread(self, work: Callable[[], Any]) -> Any:
         if self._jobs is None:
