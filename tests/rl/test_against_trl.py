@@ -25,7 +25,8 @@ COMPLETIONS = [tuple(range(40 * i, 40 * i + length)) for i, length in enumerate(
 SCORES = [2.0, 0.5, -1.0, 2.0, -2.0, -3.0]
 ADVANTAGES = [1.5, 0.0, -1.5, 3.0, -1.0, -2.0]  # Each score less its group's mean.
 # The mean log-ratio of each completion: clipped above, unused, clipped below, free, past the dual clip, and free.
-DRIFTS = [0.5, 0.3, -0.4, 0.1, 0.6, -0.1]
+# No loss comes out near zero with these, where a relative error would show only rounding.
+DRIFTS = [0.5, 0.3, -0.6, -0.1, 0.6, 0.1]
 
 PEER = {"output_dir": "peer", "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 PEER |= {"num_generations": SAMPLES, "per_device_train_batch_size": len(PROMPTS)}
