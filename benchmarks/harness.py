@@ -15,6 +15,7 @@ MINILM, SMOL, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/Sm
 WARMUP, STEPS, SECONDS = 1, 20, 180  # A peer is timed for so many steps, or until it has taken so long.
 began: list[float] = []  # When each of this process's runs came to its first step.
 peaks: list[int] = []  # After each step of our first run. The peers write no model, so our writing is not counted.
+after_step: list[Callable[[], None]] = []  # Each is called when one of our steps ends.
 
 
 class Result(NamedTuple):
@@ -63,10 +64,12 @@ def layer_weights(network: Any) -> int:
 def timed(work: Callable[[Any], Any], batches: Sequence[Any]) -> tuple[list[float], Any]:
     """The seconds of each batch after the first, and the result of the first."""
     times, first = list[float](), work(batches[0])
+    _end_step()
     for batch in batches[WARMUP:]:
         started = time.perf_counter()
         work(batch)
         times.append(time.perf_counter() - started)
+        _end_step()
         if sum(times) >= SECONDS:
             break
     return times, first
@@ -77,6 +80,13 @@ def note_step(record: dict[str, Any], model: Any) -> None:
         began.append(time.time() - record["seconds"])
     if len(began) == 1:
         peaks.append(peak_memory())
+    if "seconds" in record:
+        _end_step()
+
+
+def _end_step() -> None:
+    for call in after_step:
+        call()
 
 
 def run_regraft(scratch: Path, steps: int, **recipe: Any) -> tuple[Any, list[dict[str, Any]]]:

@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any
 
 from harness import STEPS, Work, began, peak_memory, peaks
+from shares import KINDS, profiled
 from switches import SWITCHES
 from works import WORKS
 
@@ -110,15 +112,22 @@ def ablate(name: str, work: Work, arguments: argparse.Namespace) -> bool:
     return True
 
 
+def profile(name: str, work: Work, arguments: argparse.Namespace) -> bool:
+    spent = run_side(name, "profiled", sys.executable, arguments.steps, arguments)["spent"]
+    print("    " + ", ".join(f"{kind} {spent.get(kind, 0) / sum(spent.values()):.0%}" for kind in KINDS), flush=True)
+    return True
+
+
 def be_side(arguments: argparse.Namespace) -> None:
     work, name = WORKS[arguments.works[0]], arguments.side
     checks = dict(zip(("our check", "their check"), work.check or (), strict=False))
     if name.startswith("without "):
         SWITCHES[name.removeprefix("without ")]()
     side = {"prepare": work.prepare, **work.peers, **checks}.get(name) or work.ours
-    result = side(arguments.data, arguments.scratch, arguments.steps)
+    with profiled(arguments.steps) if name == "profiled" else nullcontext() as spent:
+        result = side(arguments.data, arguments.scratch, arguments.steps)
     found = {**(result._asdict() if result else {}), "peak": max(peaks, default=peak_memory()), "began": began}
-    (arguments.scratch / "result.json").write_text(json.dumps(found))
+    (arguments.scratch / "result.json").write_text(json.dumps(found | {"spent": spent}))
 
 
 def main() -> None:
@@ -128,6 +137,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="the most that are timed")
     parser.add_argument("--peers", type=int, help="how many of the peer's settings; default: all")
     parser.add_argument("--without", nargs="*", choices=list(SWITCHES), help="no peers: ours with each switched off")
+    parser.add_argument("--profile", action="store_true", help="no peers: where our time goes")
     parser.add_argument("--environments", type=Path, default=HERE / ".peers")
     parser.add_argument("--python312", default="python3.12", help="for Ludwig")
     parser.add_argument("--side", help=argparse.SUPPRESS)
@@ -136,14 +146,14 @@ def main() -> None:
     if arguments.side:
         return be_side(arguments)
     print(platform.platform(), platform.python_version())
-    agreements = []
+    measure, agreements = profile if arguments.profile else compare if arguments.without is None else ablate, []
     for name in arguments.works or WORKS:
         print(f"\n{name}: {WORKS[name].title}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             arguments.scratch = Path(scratch)
             if WORKS[name].prepare:
                 run_side(name, "prepare", sys.executable, 0, arguments)
-            agreements.append((compare if arguments.without is None else ablate)(name, WORKS[name], arguments))
+            agreements.append(measure(name, WORKS[name], arguments))
     sys.exit(0 if all(agreements) else "Some results disagree, so those ratios mean nothing.")
 
 
