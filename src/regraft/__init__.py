@@ -1,4 +1,4 @@
-"""Fine-tune any Hugging Face backbone on one padding-free engine.
+"""Fine-tune any Hugging Face backbone on one engine that packs sequences and shares their prompts.
 
 `__all__` is the whole public surface. Its names load on first use, so importing this does not import torch.
 """
