@@ -3,6 +3,7 @@
 import weakref
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -13,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from regraft.backbone.settings import AdapterSettings
-from regraft.engine import explicit, logprobs, sampler, tuning
+from regraft.engine import attention, explicit, logprobs, sampler, tuning
 from regraft.engine.cpu import dropout, gates, linear, products
 from regraft.engine.cpu.lookups import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
@@ -76,6 +77,27 @@ def test_quick_norms_and_lean_gates_equal_the_models_own(backbone, monkeypatch, 
     assert used == quick
     monkeypatch.setenv("REGRAFT_PLAIN", "1")
     assert_same(found, run()[0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("common", [0, 5])
+def test_causal_attention_in_pieces_equals_the_whole(backbone, monkeypatch, kind, common):
+    model = adapted(backbone, kind, "lora")
+    sequences = [Tokens((*range(5, 5 + common), *range(first, first + 19))) for first in (10, 20)]
+    monkeypatch.setattr(attention, "CPU_SLACK", -1)  # Each span is alone in its group.
+    monkeypatch.setattr(attention, "attend_to", counted := Mock(wraps=attention.attend_to))
+
+    def run(shortest):
+        monkeypatch.setattr(attention, "SHORTEST_PIECE", shortest)
+        model.zero_grad()
+        counted.reset_mock()
+        states = model.backbone.engine.map(sequences, lambda hidden: hidden.each())
+        (states * torch.linspace(-1, 1, states.numel()).view_as(states)).sum().backward()
+        return (states.detach(), gradients_of(model)), counted.call_count
+
+    (found, calls), (expected, fewer) = run(4), run(100)
+    assert calls > fewer
+    assert_same(found, expected)
 
 
 def test_a_lean_gate_lets_go_of_its_product():

@@ -23,11 +23,17 @@ from regraft.engine.devices import put
 from regraft.engine.explicit import Options as Options
 from regraft.engine.explicit import explicit_attention
 from regraft.engine.layout import Indices, Row, like_sized
+from regraft.engine.tuning import is_plain
 
 NAME = "regraft_packed"
 
 # What one more attention call costs, in query-key pairs.
 CPU_SLACK, ACCELERATOR_SLACK = 1 << 11, 1 << 18
+
+# On a CPU, SDPA skips the keys that lie ahead only by whole blocks of this many, and under a bias not at all.
+KEY_BLOCK, SHORTEST_PIECE, MOST_PIECES = 512, 96, 4
+
+Attended = tuple[Tensor, Tensor, Tensor, Tensor | None]  # Queries, keys, values and their bias.
 
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
@@ -206,8 +212,26 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
     results = []
     for group, bias, part in zip(groups, mask.biases, parts, strict=True):
         q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
-        results.append(attend_to(q, k, v, bias, options).transpose(1, 2).flatten(0, 1))
+        is_triangle = mask.rule is causal_mask_function and len(q) == 1 and not mask.row.has_unseen
+        for piece in _pieces(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]:
+            results.append(attend_to(*piece, options).transpose(1, 2).flatten(0, 1))
     return _take(torch.cat(results) if len(results) > 1 else results[0].contiguous(), outputs)
+
+
+def _pieces(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Attended]:
+    """One causal span, [1, heads, tokens, size], cut so that earlier queries are not given the later keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    count = min(queries // SHORTEST_PIECE, MOST_PIECES)
+    if count < 2 or keys > 2 * queries or (bias is None and keys > KEY_BLOCK) or is_plain():
+        return [(query, key, value, bias)]
+    if bias is None:
+        bias = torch.full((1, 1, keys, keys), -torch.inf).triu_(1)
+    pieces, end = list[Attended](), 0
+    for own in query.chunk(count, 2):
+        start, end = end, end + own.shape[2]
+        seen = keys - queries + end
+        pieces.append((own, key[:, :, :seen], value[:, :, :seen], bias[:, :, start:end, :seen]))
+    return pieces
 
 
 def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
