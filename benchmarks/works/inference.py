@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from harness import MINILM, SMOL, WARMUP, Result, Side, Work, layer_weights, shuffled_rows, timed
 from works.preferences import save_scorer
@@ -112,12 +113,12 @@ def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
     regraft.tune_process()
 
     model, prompts = regraft.load(SMOL, device="cpu"), questions(data, steps)
-    greedy = model.backbone.tokenizer(model.generate(prompts[0][:1], max_new_tokens=12)[0]).input_ids
+    [greedy] = model.generate(prompts[0][:1], max_new_tokens=12)
     sample = partial(model.generate, max_new_tokens=NEW_TOKENS, temperature=1)
     seconds, _, tokens = timed_and_counted(model, lambda own: sample(own * SAMPLES), prompts)
     sampled = min(tokens, len(seconds) * PROMPTS * SAMPLES * NEW_TOKENS)
     head = model.backbone.network.lm_head.weight.numel()
-    return Result(seconds, greedy, 2 * (layer_weights(model) * tokens + head * sampled))
+    return Result(seconds, [crc32(greedy.encode())], 2 * (layer_weights(model) * tokens + head * sampled))
 
 
 def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> Result:
@@ -139,7 +140,7 @@ def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> R
     seconds, _ = timed(
         lambda own: model.generate(**tokenizer(own, padding=True, return_tensors="pt"), **options), prompts
     )
-    return Result(seconds, greedy)
+    return Result(seconds, [crc32(tokenizer.decode(greedy).encode())])
 
 
 def rerankers(is_encoder: bool, *sizes: int) -> dict[str, Side]:
@@ -178,7 +179,7 @@ WORKS = {
         "trl",
         our_sampling,
         {"generate": partial(peer_sampling, None), "generate, with a static cache": partial(peer_sampling, "static")},
-        "greedy tokens",
+        "checksum of a greedy completion",
         0,
     ),
 }
