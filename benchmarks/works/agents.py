@@ -1,19 +1,18 @@
-"""A GRPO step with a calculator, as examples/calculator.yaml begins. Both sides must sample about as much."""
+"""A GRPO step with a calculator, as examples/calculator.yaml begins."""
 
+import json
 import runpy
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from harness import WARMUP, Result, Work, run_regraft, run_trainer, trainer_arguments
 from works.preferences import RANK, lora
-from works.rollouts import SAMPLES, our_result
+from works.rollouts import FIXED, RATE, SAMPLES, our_result, relative
 
 MODEL, PROMPTS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 48
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEMPLATE, CALCULATOR = EXAMPLES / "chatml_tools.jinja", runpy.run_path(str(EXAMPLES / "calculator.py"))
-RATE = 1e-6  # So that the two policies stay alike.
 
 
 def variety(completion_ids: list[list[int]], **others: Any) -> list[float]:
@@ -25,17 +24,19 @@ def problems(steps: int) -> list[dict[str, Any]]:
     return CALCULATOR["problems"](PROMPTS * (WARMUP + steps))
 
 
-def ours(data: Path, scratch: Path, steps: int) -> Result:
-    recipe = {"model.name": MODEL, "model.chat_template": str(TEMPLATE), "adapter.rank": RANK}
-    recipe |= {"tools": [CALCULATOR["calculate"]], "rewards": [variety], "data.train": problems(steps)}
-    recipe |= {"train.batch_size": PROMPTS, "train.learning_rate": RATE}
+def our_run(scratch: Path, steps: int, reward: Any, recipe: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
+    recipe = recipe | {"model.name": MODEL, "model.chat_template": str(TEMPLATE), "data.train": problems(steps)}
+    recipe |= {"tools": [CALCULATOR["calculate"]], "rewards": [reward]}
+    recipe |= {"train.batch_size": PROMPTS, "train.learning_rate": RATE}  # So low that the two policies stay alike.
     rollout = {"max_new_tokens": TOKENS, "max_turns": 2}
-    model, lines = run_regraft(scratch, WARMUP + steps, task="grpo", rollout=rollout, **recipe)
-    result = our_result(model, lines, PROMPTS * SAMPLES, (2 + 4) / 2, 2 + 4)
-    return result._replace(values=[*result.values, 1 + fmean(line["tool_calls"] for line in lines)])
+    return run_regraft(scratch, WARMUP + steps, task="grpo", rollout=rollout, **recipe)
 
 
-def peer(parts: int, options: dict[str, Any], data: Path, scratch: Path, steps: int) -> Result:
+def ours(data: Path, scratch: Path, steps: int) -> Result:
+    return our_result(*our_run(scratch, steps, variety, {"adapter.rank": RANK}), PROMPTS * SAMPLES, (2 + 4) / 2, 2 + 4)
+
+
+def tool_trainer(parts: int, adapter: Any, options: dict[str, Any], scratch: Path, steps: int) -> Any:
     import datasets
     import transformers
     import trl
@@ -48,19 +49,49 @@ def peer(parts: int, options: dict[str, Any], data: Path, scratch: Path, steps: 
         max_completion_length=3 * TOKENS,  # Its limit is for both turns and the result, so each turn gets its own.
         generation_kwargs={"max_new_tokens": TOKENS},
         max_tool_calling_iterations=1,
-        learning_rate=RATE,
         shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
-        **options,
+        **{"learning_rate": RATE} | options,
         **trainer_arguments(scratch, steps, PROMPTS * SAMPLES, parts),
     )
     table, tools = datasets.Dataset.from_list(problems(steps)), [CALCULATOR["calculate"]]
-    trainer = trl.GRPOTrainer(
-        MODEL, variety, settings, table, None, tokenizer, peft_config=lora("CAUSAL_LM"), tools=tools
-    )
-    seconds, lengths = run_trainer(trainer, "completions/mean_length")
-    calls = [line["tools/call_frequency"] for line in trainer.state.log_history if "tools/call_frequency" in line]
-    return Result(seconds, [fmean(lengths), 1 + fmean(calls)])
+    return trl.GRPOTrainer(MODEL, variety, settings, table, None, tokenizer, peft_config=adapter, tools=tools)
+
+
+def peer(parts: int, options: dict[str, Any], data: Path, scratch: Path, steps: int) -> Result:
+    return Result(run_trainer(tool_trainer(parts, lora("CAUSAL_LM"), options, scratch, steps))[0], [])
+
+
+def our_losses(data: Path, scratch: Path, steps: int) -> Result:
+    """Of one update of all the weights. The rollout is left for the peer."""
+
+    def recorded(completion_ids: list[list[int]], **others: Any) -> list[float]:
+        (scratch / "rollout.json").write_text(json.dumps(completion_ids))
+        return variety(completion_ids)
+
+    _, [line] = our_run(scratch, 0, recorded, {})
+    return Result([], [line["loss"], line["grad_norm"], line["tool_calls"]])
+
+
+def peer_losses(data: Path, scratch: Path, steps: int) -> Result:
+    """TRL is given only our sampled turns. It finds the calls, runs them and masks their results by itself."""
+    trainer, wholes = tool_trainer(4, None, FIXED, scratch, 0), list[list[int]]()
+    end = trainer.processing_class.eos_token_id
+
+    def next_turns(prefixes: list[list[int]], *others: Any, **options: Any) -> tuple[list[list[int]], None, None]:
+        if not wholes:
+            rollout = json.loads((scratch / "rollout.json").read_text())
+            wholes.extend(prompt + ids for prompt, ids in zip(prefixes, rollout, strict=True))
+        left, turns = list(wholes), []
+        for prefix in prefixes:
+            left.remove(whole := next(own for own in left if own[: len(prefix)] == prefix))
+            rest = whole[len(prefix) :]
+            turns.append(rest[: rest.index(end) + 1] if end in rest else rest)
+        return turns, None, None
+
+    trainer._generate_single_turn = next_turns
+    trainer.train()
+    return Result([], [trainer.state.log_history[0][key] for key in ("loss", "grad_norm", "tools/call_frequency")])
 
 
 # All rows at once take over 24 GB with four prompts.
@@ -68,4 +99,5 @@ PEERS = {
     "TRL, 4 rows at a time with accumulation": partial(peer, 4, {}),
     "TRL, the same with continuous batching": partial(peer, 4, {"use_transformers_continuous_batching": True}),
 }
-WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, "mean length", 0.2)}
+COMPARED, CHECK = "loss, gradient's norm and calls on one rollout", (our_losses, peer_losses)
+WORKS = {"tools": Work("a GRPO step with a tool", "trl", ours, PEERS, COMPARED, 1e-2, gap=relative, check=CHECK)}
