@@ -131,10 +131,7 @@ def test_sparse_lookups_leave_the_same_dense_gradients(backbone, kind):
     assert_same(found, outputs_and_gradients(model))
 
 
-@pytest.mark.parametrize("through_onednn", [False, True])
-def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, monkeypatch, request, through_onednn):
-    if through_onednn:
-        request.getfixturevalue("onednn")
+def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, monkeypatch):
     model, calls, original = regraft.load(backbone("qwen2", auto=AutoModelForCausalLM)), [], linear._apply_streamed
     nudge(model)
     monkeypatch.setattr(linear, "_apply_streamed", lambda *given: (calls.append(1), original(*given))[1])

@@ -67,7 +67,7 @@ def _apply_streamed(layer: Any, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) not in ROWS_TO_STREAM:
         return torch.as_tensor(type(layer).forward(layer, inputs))
-    columns = onednn_linear(layer.weight, rows, None) if isinstance(layer, QuickLinear) else layer.weight @ rows.T
+    columns = onednn_linear(layer.weight, rows, None)  # MKL takes twice as long for 15 rows as for 16.
     product: Tensor = columns.T.unflatten(0, inputs.shape[:-1]).contiguous()
     return product if layer.bias is None else product.add_(layer.bias)
 
