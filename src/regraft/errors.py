@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -68,11 +69,14 @@ def import_cleanly(module: str) -> Any:
 
     The collector rests meanwhile: it would go through all that was imported, many times over.
     """
-    given, was_collecting = set(os.environ), gc.isenabled()
+    given, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
     gc.disable()
     try:
         return import_module(module)
     finally:
+        if is_new and not gc.get_freeze_count():  # These two count it all as old, which spares two more walks.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
