@@ -17,6 +17,7 @@ from harness import (
 )
 
 BATCH, LENGTH, MASKED = 32, 180, "distilbert/distilbert-base-uncased"
+KINDS = {"tokens": "MultiVectorEncoder", "splade": "SparseEncoder"}
 FLOPS = {"query_regularizer_weight": 5e-5, "document_regularizer_weight": 3e-5}
 
 
@@ -36,54 +37,62 @@ def prepare(pooling: str, data: Path, scratch: Path, steps: int) -> None:
     regraft.load(name, training=True, task="embed", pooling=pooling, max_length=LENGTH).save(scratch / "model")
 
 
+def recipe(pooling: str, data: Path, scratch: Path, steps: int) -> dict[str, Any]:
+    return {"task": "embed", "model": str(scratch / "model"), "data.train": rows(pooling, data, steps)}
+
+
 def ours(pooling: str, data: Path, scratch: Path, steps: int) -> Result:
-    recipe: dict[str, Any] = {
-        "task": "embed",
-        "model": str(scratch / "model"),
-        "data.train": rows(pooling, data, steps),
-    }
-    model, lines = run_regraft(scratch, WARMUP + steps, **recipe)
+    model, lines = run_regraft(scratch, WARMUP + steps, **recipe(pooling, data, scratch, steps))
     head = model.engine.width * model.width * (pooling == "splade")
     flops = (6 * layer_weights(model) + 2 * head) * sum(line["tokens"] for line in lines[WARMUP:])
-    del model
-    _, [plain] = run_regraft(scratch, 1, **recipe | {"model.dropout": 0})
-    return Result([line["seconds"] for line in lines[WARMUP:]], [plain["loss"]], flops)
+    return Result([line["seconds"] for line in lines[WARMUP:]], [], flops)
+
+
+def our_loss(pooling: str, data: Path, scratch: Path, steps: int) -> Result:
+    _, [line] = run_regraft(scratch, 1, **recipe(pooling, data, scratch, 0) | {"model.dropout": 0})
+    return Result([], [line["loss"]])
+
+
+def peer_model_and_loss(pooling: str, mini_batch: int | None, scratch: Path) -> tuple[Any, Any]:
+    import sentence_transformers as st
+    from sentence_transformers.multi_vector_encoder import losses as multi
+    from sentence_transformers.sparse_encoder import losses as sparse
+
+    model, cached = getattr(st, KINDS[pooling])(str(scratch / "model"), device="cpu"), {"mini_batch_size": mini_batch}
+    if pooling == "splade":
+        kind = partial(sparse.CachedSpladeLoss, **cached) if mini_batch else sparse.SpladeLoss
+        return model, kind(model, sparse.SparseMultipleNegativesRankingLoss(model), **FLOPS)
+    if mini_batch:
+        return model, multi.CachedMultiVectorMultipleNegativesRankingLoss(model, **cached)
+    return model, multi.MultiVectorMultipleNegativesRankingLoss(model)
 
 
 def peer(pooling: str, mini_batch: int | None, data: Path, scratch: Path, steps: int) -> Result:
     import datasets
     import sentence_transformers as st
-    import torch
     from sentence_transformers.base.sampler import DefaultBatchSampler
-    from sentence_transformers.multi_vector_encoder import losses as multi
-    from sentence_transformers.sparse_encoder import losses as sparse
 
-    kind = "MultiVectorEncoder" if pooling == "tokens" else "SparseEncoder"
-    model = getattr(st, kind)(str(scratch / "model"), device="cpu")
-    table, cached = datasets.Dataset.from_list(rows(pooling, data, steps)), {"mini_batch_size": mini_batch}
-    if pooling == "tokens":
-        ranking = multi.MultiVectorMultipleNegativesRankingLoss(model)
-        loss = multi.CachedMultiVectorMultipleNegativesRankingLoss(model, **cached) if mini_batch else ranking
-    else:
-        ranking = sparse.SparseMultipleNegativesRankingLoss(model)
-        loss = (partial(sparse.CachedSpladeLoss, **cached) if mini_batch else sparse.SpladeLoss)(
-            model, ranking, **FLOPS
-        )
-    with torch.no_grad():
-        columns = [
-            model.preprocess(own, task="query" if name == "query" else "document")
-            for name, own in table[:BATCH].items()
-        ]
-        plain = (
-            ranking.eval()(columns)
-            if pooling == "tokens"
-            else sparse.SpladeLoss(model, ranking, **FLOPS).eval()(columns)["base_loss"]
-        )
-    settings = getattr(st, f"{kind}TrainingArguments")(
+    model, loss = peer_model_and_loss(pooling, mini_batch, scratch)
+    settings = getattr(st, f"{KINDS[pooling]}TrainingArguments")(
         batch_sampler=lambda dataset, **options: DefaultBatchSampler(range(len(dataset)), **options),
         **trainer_arguments(scratch, steps, BATCH),
     )
-    return Result(run_trainer(getattr(st, f"{kind}Trainer")(model, settings, table, loss=loss))[0], [float(plain)])
+    table = datasets.Dataset.from_list(rows(pooling, data, steps))
+    return Result(run_trainer(getattr(st, f"{KINDS[pooling]}Trainer")(model, settings, table, loss=loss))[0], [])
+
+
+def peer_loss(pooling: str, data: Path, scratch: Path, steps: int) -> Result:
+    """In a process of its own, since a whole batch at once could be the cached loss's peak."""
+    import torch
+
+    (model, loss), batch = peer_model_and_loss(pooling, None, scratch), rows(pooling, data, 0)
+    columns = [
+        model.preprocess([row[name] for row in batch], task="query" if name == "query" else "document")
+        for name in batch[0]
+    ]
+    with torch.no_grad():
+        found = loss.eval()(columns)
+    return Result([], [float(found if pooling == "tokens" else found["base_loss"])])
 
 
 WORKS = {
@@ -98,6 +107,7 @@ WORKS = {
         "first loss without dropout",
         1e-4,
         partial(prepare, pooling),
+        check=(partial(our_loss, pooling), partial(peer_loss, pooling)),
     )
     for name, pooling, mini_batch in (("multi-vector", "tokens", 4), ("sparse", "splade", 8))
 }
