@@ -209,12 +209,12 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
         _take(value, keys).split(key_sizes),
         strict=True,
     )
-    results = []
+    results: list[Tensor] = []
     for group, bias, part in zip(groups, mask.biases, parts, strict=True):
         q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
         is_triangle = mask.rule is causal_mask_function and len(q) == 1 and not mask.row.has_unseen
-        for piece in _pieces(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]:
-            results.append(attend_to(*piece, options).transpose(1, 2).flatten(0, 1))
+        pieces: list[Attended] = _pieces(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]
+        results += [attend_to(*piece, options).transpose(1, 2).flatten(0, 1) for piece in pieces]
     return _take(torch.cat(results) if len(results) > 1 else results[0].contiguous(), outputs)
 
 
