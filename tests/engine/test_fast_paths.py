@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import regraft
 from regraft.backbone.settings import AdapterSettings
 from regraft.engine import attention, explicit, logprobs, sampler, tuning
-from regraft.engine.cpu import dropout, gates, linear, products
+from regraft.engine.cpu import dropout, gates, linear, norms, products
 from regraft.engine.cpu.lookups import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import partition
@@ -143,6 +143,15 @@ def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, 
     for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
         assert own.sample.ids == plain.sample.ids
         close(own.sample.logprobs, plain.sample.logprobs)
+
+
+def test_the_quick_norm_rounds_alike_with_a_gradient_and_without():
+    torch.manual_seed(0)
+    norm, states = torch.nn.RMSNorm(576, eps=1e-6), torch.randn(64, 576)
+    norms.use_quick_norms(norm)
+    with torch.no_grad():
+        inferred = norm(states)
+    assert norm.is_quick and torch.equal(inferred, norm(states))
 
 
 def passes_of(model, sequences):

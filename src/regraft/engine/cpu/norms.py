@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from regraft.engine.tuning import works
 
 
+def _scales(states: Tensor, epsilon: float) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return lengths.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+
+
 class _Normalized(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        scales = _scales(states, epsilon)
         context.save_for_backward(states, weight, scales)
         return torch.mul(states, scales).mul_(weight)
 
@@ -30,8 +34,8 @@ class _Normalized(torch.autograd.Function):
 
 
 def _normalized(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if not torch.is_grad_enabled():
-        return torch.rms_norm(states, weight.shape, weight, epsilon)
+    if not torch.is_grad_enabled():  # By the same steps, so that a policy and its reference round alike.
+        return torch.mul(states, _scales(states, epsilon)).mul_(weight)
     return torch.as_tensor(_Normalized.apply(states, weight, epsilon))  # type: ignore[no-untyped-call]
 
 
