@@ -74,7 +74,8 @@ def import_cleanly(module: str) -> Any:
     try:
         return import_module(module)
     finally:
-        if is_new and not gc.get_freeze_count():  # These two count it all as old, which spares two more walks.
+        # Unfreezing puts everything in the oldest generation, unwalked. What the user froze must stay frozen.
+        if is_new and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if was_collecting:
