@@ -26,7 +26,8 @@ def ours(table: Table, train: pd.DataFrame, test: pd.DataFrame, settings: dict[s
     logging.getLogger("regraft").setLevel(logging.WARNING)
     regraft.tune_process()
     target = {"name": table.target, "type": "number" if table.is_number else None}
-    model = regraft.train(task="tabular", data={"train": train}, output_features=[target], output="run", **settings)
+    settings = {"output_features": [target], "output": "run", "overwrite": True, **settings}
+    model = regraft.train(task="tabular", data={"train": train}, **settings)
     found = model.predict(test, probabilities=not table.is_number)
     if table.is_number:
         return found[f"{table.target}_prediction"]
@@ -89,22 +90,27 @@ def autogluon(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: floa
 SIDES = {
     "best": lambda table, train, test, limit: ours(table, train, test, {"time_limit": limit}),
     "fast": lambda table, train, test, limit: ours(table, train, test, {"quality": "fast"}),
+    "unregularized": lambda table, train, test, limit: ours(table, train, test, {"combiner.regularized": False}),
     "linear": linear,
     "catboost": catboost,
     "autogluon": autogluon,
 }
 
 
-def run_side(side: str, name: str, folder: Path, limit: float) -> None:
-    """Writes each test row's squared error or log loss."""
-    table = TABLES[name]
-    train, test = table.split(folder)
+def errors_of(side: str, table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
+    """Each test row's squared error or log loss."""
     found, truth = np.array(SIDES[side](table, train, test.drop(columns=table.target), limit)), test[table.target]
     if table.is_number:
-        np.save("errors.npy", np.square(found - truth.to_numpy()))
-    else:
-        places = np.searchsorted(sorted(train[table.target].unique()), truth.to_numpy())
-        np.save("errors.npy", -np.log(found[np.arange(len(found)), places].clip(1e-12)))
+        return np.square(found - truth.to_numpy())
+    places = np.searchsorted(sorted(train[table.target].unique()), truth.to_numpy())
+    return -np.log(found[np.arange(len(found)), places].clip(1e-12))
+
+
+def run_side(side: str, name: str, arguments: argparse.Namespace) -> None:
+    train, test = TABLES[name].split(arguments.folder)
+    orders = [train, *(train.sample(frac=1, random_state=seed) for seed in range(1, arguments.samples))]
+    errors = [errors_of(side, TABLES[name], own[: arguments.rows], test, arguments.limit) for own in orders]
+    np.save("errors.npy", np.mean(errors, 0))
 
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
@@ -112,7 +118,8 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
     for side in arguments.sides:
         with tempfile.TemporaryDirectory() as scratch:
             python = arguments.peers if side in ("catboost", "autogluon") else sys.executable
-            words = [arguments.folder.resolve(), "--limit", str(arguments.limit), "--run", side, name]
+            options = [f"--{key}={own}" for key in ("limit", "rows", "samples") if (own := getattr(arguments, key))]
+            words = [arguments.folder.resolve(), *options, "--run", side, name]
             started, cold = time.monotonic(), {"REGRAFT_CACHE": scratch} if side == "best" else {}
             subprocess.run([python, Path(__file__).resolve(), *words], cwd=scratch, check=True, env=cold | os.environ)
             seconds, errors = time.monotonic() - started, np.load(Path(scratch, "errors.npy"))
@@ -130,11 +137,13 @@ if __name__ == "__main__":
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
     parser.add_argument("--limit", type=float, default=120, help="in seconds")
+    parser.add_argument("--rows", type=int, help="train on at most so many")
+    parser.add_argument("--samples", type=int, default=1, help="average over so many draws of those")
     parser.add_argument("--peers", default=sys.executable)
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.run:
-        run_side(*given.run, given.folder, given.limit)
+        run_side(given.run[0], given.run[1], given)
     else:
         for chosen in given.tables:
             compare(chosen, given)

@@ -14,7 +14,7 @@ from regraft.evaluation import pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, mean, mean_of_defined, of_decisions, roc_auc
 from regraft.progress import log
-from regraft.tables.columns.targets import Classes, Extras, Labels, Quantity, Target
+from regraft.tables.columns.targets import LOOSE, Classes, Extras, Labels, Quantity, Target
 from regraft.tables.columns.types import MOST_VALUES, Labelled
 from regraft.tables.model import NO_EXTRAS, Prepared, Row, TabularModel, in_slices, predictions
 from regraft.tables.reading import WEIGHT, readable
@@ -43,11 +43,11 @@ class Gold:
                     listed = ", ".join(f"{name!r} ({count})" for name, count in unseen.most_common())
                     log.warning("Training never saw these of %r, so they count as wrong: %.300s.", column.name, listed)
 
-    def calibrate(self, outputs: Sequence[Any]) -> None:
+    def calibrate(self, outputs: Sequence[Any], prior: float = LOOSE) -> None:
         for target, own, (gold, known) in zip(self.targets, outputs, self.encoded, strict=True):
             rows = known.nonzero()[:, 0].tolist()
             rows = rows[:: len(rows) * target.width // MOST_CALIBRATED + 1]
-            target.calibrate(own[rows], gold[rows], self.weights[rows])
+            target.calibrate(own[rows], gold[rows], self.weights[rows], prior)
 
     def losses(self, outputs: Sequence[Any]) -> list[Values]:
         """For each target, [rows]: its weighted loss, and zero where it is missing."""

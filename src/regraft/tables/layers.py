@@ -10,20 +10,23 @@ from regraft.tables.settings import CombinerSettings
 
 Vectors = dict[str, Tensor]  # By column: [rows, that column's width].
 DEEP_SHARE = 0.1  # The dense layers have far more weights than the direct way, and would overfit before it has learned.
+DAMPING = 0.3  # A backbone's hundreds of features would learn few rows by heart before the other columns are heard.
 
 
 class ColumnLayer(nn.Module):
     """The column's numbers, beside the weighted sum of its labels' or n-grams' embeddings."""
 
-    def __init__(self, sample: Features, width: int, dropout: float) -> None:
+    def __init__(self, sample: Features, width: int, dropout: float, damped: bool) -> None:
         super().__init__()
-        vocabulary, self.dropout = sample.counts.shape[1], dropout
+        vocabulary, self.dropout, self.damped = sample.counts.shape[1], dropout, damped
         self.width = sample.dense.shape[1] + width * bool(vocabulary)
         # Small, so that a value which training seldom met adds next to nothing.
         self.table = nn.Parameter(0.01 * torch.randn(vocabulary, width)) if vocabulary else None
 
     def forward(self, features: Features, device: torch.device) -> Tensor:
         dense, counts = put(features.dense, device), features.counts
+        if self.damped:
+            dense, counts = DAMPING * nn.functional.dropout(dense, self.dropout, self.training), DAMPING * counts
         if self.table is None:
             return dense
         places, bounds = (put(part.astype(np.int64), device) for part in (counts.indices, counts.indptr))

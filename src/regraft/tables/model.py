@@ -102,9 +102,10 @@ class TabularModel(Model):
     def _build_network(self, combining: CombinerSettings, saved: Source | None) -> None:
         self.columns, sizes = nn.ModuleList(), {}
         for column in self.schema.inputs:
-            layer = ColumnLayer(column.features([None]), self.widths[column.name], combining.dropout or 0.0)
-            self.columns.append(layer)
             reader = self.encoders.readers.get(column.name) or self.images.readers.get(column.name)
+            damped = bool(reader and combining.regularized)
+            layer = ColumnLayer(column.features([None]), self.widths[column.name], combining.dropout or 0.0, damped)
+            self.columns.append(layer)
             sizes[column.name] = layer.width + (reader.width if reader else 0)
         self.combiner = COMBINERS[combining.type](sizes, combining)
         self.decoders = nn.ModuleList()

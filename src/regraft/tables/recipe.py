@@ -29,6 +29,9 @@ MOST_EPOCHS = 200
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 25
 EMBEDDED, EMBEDDING_WIDTH = ("category", "set", "text"), 8
 FOR_IMAGES = {"model", "trainable", "adapter", "learning_rate"}  # Of an encoder's settings.
+MOST_RAMPS = 6
+# A regularized network's weight decay forgets over so many epochs. So the more rows there are, the weaker it is.
+EPOCHS_REMEMBERED, MOST_DECAY = 50, 1.0
 TIME_LIMIT = 1800.0
 FEWEST_ROWS, MOST_OUTPUTS = 20, 100  # For an ensemble.
 # A step fits one member.
@@ -98,13 +101,26 @@ class TabularRecipe(Recipe):
         return {"quality": "best", "time_limit": limit, "input_features": inputs, **FOR_AN_ENSEMBLE}
 
     def for_network(self, inputs: list[InputFeature], rows: int, held_out: bool) -> Found:
-        return {"quality": "fast"} | self._for_inputs(inputs) | self._for_rows(rows, held_out, inputs)
+        trained, regularized = any(own.trainable for _, own in backbones_of(inputs)), self.combiner.regularized
+        if regularized is None:  # It learns more slowly, which a run of a given length may not have the steps for.
+            regularized = held_out and not (trained or self._has_length)
+        training = self._for_rows(rows, held_out, trained, regularized)
+        return {"quality": "fast"} | self._for_inputs(inputs, rows, regularized) | training
 
-    def _for_inputs(self, inputs: list[InputFeature]) -> Found:
+    @property
+    def _has_length(self) -> bool:
+        return "epochs" in self.train.model_fields_set or bool(self.train.max_steps)
+
+    def _for_inputs(self, inputs: list[InputFeature], rows: int, regularized: bool) -> Found:
         inputs = [f.updated({"width": f.width or EMBEDDING_WIDTH}) if f.type in EMBEDDED else f for f in inputs]
         # A text or a picture brings hundreds of features, and so overfits sooner.
         layers, dropout = (1, 0.4) if any(feature.type in ("text", "image") for feature in inputs) else (2, 0.2)
         combiner = {"layers": layers, "dropout": dropout if self.model.dropout is None else self.model.dropout}
+        numbers = sum(feature.type == "number" for feature in inputs)
+        if self.combiner.ramps and not numbers:
+            raise SettingsError("No input is a number, so combiner.ramps has no effect.")
+        ramps = min(MOST_RAMPS, rows // numbers) if regularized and numbers else 0  # In all, no more than the rows.
+        combiner |= {"regularized": regularized, "ramps": ramps}
         combiner |= self.combiner.model_dump(exclude_none=True)
         names = [feature.name for feature in inputs]
         groups = [[(columns_named(name, names) or [name])[0] for name in own] for own in self.combiner.groups or ()]
@@ -112,14 +128,18 @@ class TabularRecipe(Recipe):
             raise SettingsError(f"combiner.groups must hold all the inputs and nothing else, unlike {min(odd)!r}.")
         return {"input_features": inputs, "combiner": self.combiner.updated(combiner | {"groups": groups or None})}
 
-    def _for_rows(self, rows: int, held_out: bool, inputs: list[InputFeature]) -> Found:
+    def _for_rows(self, rows: int, held_out: bool, trained: bool, regularized: bool) -> Found:
         """Given no length, it trains until it stops improving. That has no end to decay towards."""
         train, steps = self.train, math.ceil(rows / self.train.batch_size)
         defaults: Found = {"learning_rate": 1e-3}
-        if not ("epochs" in train.model_fields_set or train.max_steps):
+        if regularized:
+            rate = train.learning_rate or 2e-3
+            decay = min(round(1 / (rate * steps * EPOCHS_REMEMBERED), 6), MOST_DECAY)
+            defaults = {"learning_rate": rate, "weight_decay": decay}
+        if not self._has_length:
             defaults |= {"epochs": MOST_EPOCHS, "schedule": "constant", "warmup": float(math.ceil(steps / 10))}
             if held_out:
-                defaults["early_stop"] = 2 if any(own.trainable for _, own in backbones_of(inputs)) else 5
+                defaults["early_stop"] = 2 if trained else 5
                 defaults["eval_every"] = steps * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / steps)
         given = train.model_dump(exclude_unset=True, exclude_none=True)
         return {f"train.{key}": value for key, value in defaults.items() if key not in given}

@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.errors import DataError, SettingsError
 from regraft.progress import log
-from regraft.tables.columns.types import Text
+from regraft.tables.columns.types import Number, Text
 from regraft.tables.fitting import choose_columns, find_column, fit_schema
 from regraft.tables.reading import (
     GROUP,
@@ -78,9 +78,13 @@ def read_run_data(
         judged = {"": Rows(training), **judged}
     if "" not in judged and (chosen := [feature.name for feature in outputs if isinstance(feature.threshold, str)]):
         raise SettingsError(f"The threshold of {chosen[0]!r} is chosen on held-out rows. Give them as data.eval.")
-    found = (
-        recipe.for_ensemble(inputs) if quality == "best" else recipe.for_network(inputs, len(training), "" in judged)
-    )
+    if quality == "best":
+        found = recipe.for_ensemble(inputs)
+    else:
+        found = recipe.for_network(inputs, len(training), "" in judged)
+        for number in (column for column in schema.inputs if isinstance(column, Number)):
+            given_values = [row[number.name] for row in training if row[number.name] is not None]
+            number.fit_ramps(given_values, found["combiner"].ramps)
     return Rows(training, rows.skipped, schema, rows.ledger), judged, found | {"output_features": outputs}
 
 

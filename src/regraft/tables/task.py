@@ -18,6 +18,7 @@ from regraft.backbone.source import Source
 from regraft.errors import SettingsError
 from regraft.evaluation.result import Evaluation
 from regraft.retrieval.settings import EmbedderSettings
+from regraft.tables.columns.targets import FIRM, LOOSE
 from regraft.tables.encoders import EncoderPlan, Reading, TextEncoders, embed_cached
 from regraft.tables.ensemble.objective import EnsembleObjective
 from regraft.tables.evaluation import Gold
@@ -45,12 +46,15 @@ class TabularTask(Task):
 
     @classmethod
     def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
-        if "quality" in recorded:
+        if "combiner.regularized" in recorded or recorded.get("quality") == "best":
             return {}
-        features = [*recorded["input_features"], *recorded["output_features"]]
-        kept = {key: recorded[key] for key in ("input_features", "train.learning_rate", "train.weight_decay")}
-        types = {feature["name"]: feature["type"] for feature in features}
-        return kept | {"quality": "fast", "data.verbatim": True, "types": types}
+        kept = {key: recorded[key] for key in ("train.learning_rate", "train.weight_decay")}
+        kept |= {"combiner.regularized": False, "combiner.ramps": 0}
+        if "quality" in recorded:
+            return kept
+        inputs = recorded["input_features"]
+        types = {feature["name"]: feature["type"] for feature in (*inputs, *recorded["output_features"])}
+        return kept | {"quality": "fast", "data.verbatim": True, "types": types, "input_features": inputs}
 
     @classmethod
     def read_data(cls, recipe: TabularRecipe) -> RunData:
@@ -121,7 +125,7 @@ class TabularTask(Task):
         def evaluate(model: TabularModel) -> Evaluation:
             outputs = model.outputs(prepared())
             if model.calibrate is evaluate:
-                gold.calibrate(outputs)
+                gold.calibrate(outputs, FIRM if self.recipe.combiner.regularized else LOOSE)
                 model.calibrated = True
             return gold.evaluation(outputs)
 

@@ -18,6 +18,7 @@ from regraft.tables.columns.types import Binary, Category, Column, Set, Standard
 from regraft.tasks import Lazy
 
 MOST_RESIDUALS = 1000
+LOOSE, FIRM = 2.0, 20.0  # How strongly the temperature is drawn to 1, against the held-out rows' summed loss.
 ThresholdMetric = Literal["f1", "accuracy", "balanced_accuracy", "mcc"]
 
 
@@ -76,11 +77,11 @@ class Target(ABC):
     def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         return self.losses(outputs, gold)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
         def misfit(log_sharpness: float) -> float:
             self.fit.sharpness = float(np.exp(log_sharpness))
             # The second term keeps a few held-out rows, all of them right, from making the model certain.
-            return float(self.held_out_losses(outputs.double(), gold) @ weights.double()) + 2 * log_sharpness**2
+            return float(self.held_out_losses(outputs.double(), gold) @ weights.double()) + prior * log_sharpness**2
 
         misfit(minimize_scalar(misfit, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
 
@@ -99,7 +100,7 @@ class Quantity(Target):
         loss = functional.huber_loss if self.fit.loss == "huber" else functional.mse_loss
         return torch.as_tensor(loss(outputs, gold, reduction="none")).mean(1)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
         if not isinstance(self.column, Vector):
             errors, size = (outputs - gold)[:, 0].abs().sort().values, len(gold)
             kept = min(size, MOST_RESIDUALS)
@@ -160,8 +161,8 @@ class Classes(Target):
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self._calibrated(outputs.double()).softmax(1)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor) -> None:
-        super().calibrate(outputs, gold, weights)
+    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
+        super().calibrate(outputs, gold, weights, prior)
         if self.fit.threshold_for and len(gold):
             scores = self.probabilities(outputs)[:, 1].numpy()
             self.fit.threshold = _best_threshold(scores, gold.numpy(), weights.double().numpy(), self.fit.threshold_for)

@@ -31,6 +31,7 @@ TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "nein", "falsch", "non", 
 SEPARATORS = re.compile(r"[,;|]")
 MOST_VALUES = 10_000
 FARTHEST = 100.0  # In deviations. One wild cell must not overflow a network.
+RAMP_HEIGHT = 0.7  # In deviations.
 FAR = 5  # A value is pointed out if it lies so many times as far from the mean as any in training.
 
 
@@ -114,9 +115,21 @@ class Standardised(Column):
 
 class Number(Standardised):
     type: Literal["number"] = "number"
+    edges: list[float] = []  # Standardised quantiles, with a ramp from each to the next (Gorishniy et al., 2022).
 
     def _read(self, cell: Any, spelling: Spelling) -> float:
         return cells.number(cell, repr(self.name), spelling)
+
+    def fit_ramps(self, values: list[Any], count: int) -> None:
+        """Ramps let a network bend a line with few rows, and spread out a column that has a long tail."""
+        quantiles = np.quantile(self.standardised(values), np.linspace(0, 1, count + 1))
+        edges = np.unique(quantiles.astype(np.float32))
+        self.edges = edges.tolist() if len(edges) > 2 else []
+
+    def features(self, values: Sequence[Any]) -> Features:
+        own, edges = super().features(values), np.array(self.edges, np.float32)
+        ramps = (own.dense[:, :1].clip(edges[:-1], edges[1:]) - edges[:-1]) / np.diff(edges)
+        return own._replace(dense=np.hstack([own.dense, RAMP_HEIGHT * (ramps - 0.5)]))
 
 
 class Date(Standardised):
