@@ -96,11 +96,11 @@ class CombinerSettings(Settings):
     layers: int | None = Field(None, ge=0, description="Dense layers or blocks. Default: 2, or 1 with text.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Default: `model.dropout`, else 0.2, or 0.4 with text.")
     ramps: int | None = Field(
-        None, ge=0, le=64, description="Each number is also read as so many. Default: up to 6, if `regularized`."
+        None, ge=0, le=64, description="Linear pieces for each number. Default: up to 6 if `regularized`, else 0."
     )
     regularized: bool | None = Field(
         None,
-        description="Guard against overfitting few rows. Default: if it stops by itself, and no backbone is trained.",
+        description="Guard against overfitting few rows. Default: on if it stops by itself and trains no backbone.",
     )
     heads: PositiveInt | None = Field(None, description="`transformer`: attention heads. Default: 4.")
     groups: list[list[Name]] | None = Field(None, description="`comparator`: the two lists of columns to compare.")
