@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import yaml
 
 import regraft
-from regraft.errors import RunError, SettingsError
+from regraft.errors import DataError, RunError, SettingsError
 from regraft.tables.columns.types import RAMP_HEIGHT, Number
 
 import tiny
@@ -25,8 +24,8 @@ def bent(count, seed=0):
 
 
 def fit(rows, output="run", **settings):
-    given = {"data.train": rows, "output_features": "y"} | {key.replace("__", "."): v for key, v in settings.items()}
-    return regraft.train(task="tabular", quality="fast", output=output, device="cpu", **given)
+    usual = {"task": "tabular", "quality": "fast", "data.train": rows, "output_features": "y", "device": "cpu"}
+    return regraft.train(output=output, **usual | {key.replace("__", "."): own for key, own in settings.items()})
 
 
 def interrupt(record):
@@ -39,6 +38,12 @@ def recipe_of(rows, **settings):
     with pytest.raises(KeyboardInterrupt):
         fit(rows, callbacks=interrupt, train__save_every=3, **settings)
     return yaml.safe_load(Path("run/recipe.yaml").read_text())
+
+
+def forget_the_settings():
+    record = json.loads(Path("run/run.json").read_text())
+    del record["recipe"]["combiner"]["regularized"], record["recipe"]["combiner"]["ramps"]
+    Path("run/run.json").write_text(json.dumps(record))
 
 
 def ramps_of(values, count, asked):
@@ -90,16 +95,34 @@ def test_the_defaults_follow_the_number_of_rows(rows, settings, ramps, rate, dec
     assert (found["train"]["learning_rate"], found["train"]["weight_decay"]) == (rate, decay)
 
 
-@pytest.mark.parametrize("settings", [{"train__epochs": 9}, {"train__max_steps": 9}, {"encoder__trainable": True}])
-def test_a_given_length_or_a_trained_backbone_is_not_regularized(backbone, settings):
-    found = recipe_of(tiny.table(40), model=backbone("bert"), output_features="liked", **settings)
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [(40, {"train__epochs": 9}), (40, {"train__max_steps": 9}), (40, {"encoder__trainable": True}), (6, {})],
+)
+def test_a_given_length_a_trained_backbone_or_no_held_out_row_turns_it_off(backbone, rows, settings):
+    found = recipe_of(tiny.table(rows), model=backbone("bert"), output_features="liked", **settings)
     assert (found["combiner"]["regularized"], found["combiner"]["ramps"]) == (False, 0)
     assert (found["train"]["learning_rate"], found["train"]["weight_decay"]) == (1e-3, 0)
 
 
-def test_ramps_need_a_number():
-    with pytest.raises(SettingsError, match="No input is a number"):
-        fit(tiny.table(40), input_features="animal", output_features="liked", combiner__ramps=3)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"input_features": "animal", "combiner__ramps": 3}, "No input is a number"),
+        ({"encoder__trainable": True, "combiner__regularized": True}, "is for frozen backbones"),
+        ({"quality": "best", "combiner__ramps": 3}, "combiner.ramps is for one network"),
+    ],
+)
+def test_what_could_not_take_effect_is_refused(backbone, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        fit(tiny.table(40), model=backbone("bert"), output_features="liked", **settings)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("b", 1e200), ("b", 1e-200), ("y", 1e307), ("v", 1e200)])
+def test_numbers_whose_squares_do_not_fit_a_float_are_refused(name, scale):
+    rows = bent(30).assign(v=list(np.random.default_rng(0).normal(size=(30, 2))))
+    with pytest.raises(DataError, match=f"'{name}' are too large or too small"):
+        fit(rows.assign(**{name: rows[name] * scale}))
 
 
 def test_three_held_out_rows_that_are_right_sharpen_it_less():
@@ -120,19 +143,25 @@ def test_a_text_is_damped_and_its_run_goes_on_bit_for_bit(backbone):
     model = fit(rows, callbacks=interrupt, train__save_every=3, **settings)
     assert_same_weights(model, fit(rows, "unbroken", **settings))
     pd.testing.assert_frame_equal(regraft.load("run").predict(rows), model.predict(rows))
-    prepared = model.prepare(rows)
-    [vectors] = model.encode_all(prepared)
-    for name, scale in (("review", 0.3), ("size", 1)):
-        dense = torch.as_tensor(prepared.features[name].dense)
-        close(vectors[name][:, : dense.shape[1]].detach(), scale * dense)
+    prepared, ngrams = model.prepare(rows), model.columns[0].table.detach().numpy()
+    [vectors], (text, number) = model.eval().encode_all(prepared), prepared.features.values()
+    close(vectors["review"].detach(), 0.3 * np.hstack([text.dense, text.counts @ ngrams]))
+    close(vectors["size"], number.dense)
+    [vectors] = model.train().encode_all(prepared)
+    dropped = vectors["review"][:, : text.dense.shape[1]].detach().numpy()[text.dense != 0] == 0
+    assert dropped.mean() == pytest.approx(0.4, abs=0.07)
 
 
 def test_a_run_that_began_before_there_was_the_setting_goes_on_without_it():
     rows, settings = bent(40), {"callbacks": interrupt, "train__save_every": 3}
     recipe_of(rows, combiner__regularized=False)
-    record = json.loads(Path("run/run.json").read_text())
-    del record["recipe"]["combiner"]["regularized"], record["recipe"]["combiner"]["ramps"]
-    Path("run/run.json").write_text(json.dumps(record))
+    forget_the_settings()
     with pytest.raises(RunError, match=r"combiner\.regularized was None and is now True"):
         fit(rows, combiner__regularized=True, **settings)
     assert_same_weights(fit(rows, **settings), fit(rows, "unbroken", combiner__regularized=False))
+
+
+def test_an_ensemble_from_before_the_setting_stays_one():
+    board = fit(bent(20), quality=None).leaderboard
+    forget_the_settings()
+    assert board and fit(bent(20), quality=None).leaderboard == board

@@ -10,7 +10,7 @@ from regraft.tables.settings import CombinerSettings
 
 Vectors = dict[str, Tensor]  # By column: [rows, that column's width].
 DEEP_SHARE = 0.1  # The dense layers have far more weights than the direct way, and would overfit before it has learned.
-DAMPING = 0.3  # A backbone's hundreds of features would learn few rows by heart before the other columns are heard.
+DAMPING = 0.3  # Or a frozen backbone's many features learn few rows by heart before other columns are heard.
 
 
 class ColumnLayer(nn.Module):

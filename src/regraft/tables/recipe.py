@@ -102,6 +102,8 @@ class TabularRecipe(Recipe):
 
     def for_network(self, inputs: list[InputFeature], rows: int, held_out: bool) -> Found:
         trained, regularized = any(own.trainable for _, own in backbones_of(inputs)), self.combiner.regularized
+        if regularized and trained:
+            raise SettingsError("combiner.regularized is for frozen backbones. Set it to false, or train none.")
         if regularized is None:  # It learns more slowly, which a run of a given length may not have the steps for.
             regularized = held_out and not (trained or self._has_length)
         training = self._for_rows(rows, held_out, trained, regularized)
@@ -118,7 +120,7 @@ class TabularRecipe(Recipe):
         combiner = {"layers": layers, "dropout": dropout if self.model.dropout is None else self.model.dropout}
         numbers = sum(feature.type == "number" for feature in inputs)
         if self.combiner.ramps and not numbers:
-            raise SettingsError("No input is a number, so combiner.ramps has no effect.")
+            raise SettingsError("No input is a number, so combiner.ramps has no effect. Set it to 0.")
         ramps = min(MOST_RAMPS, rows // numbers) if regularized and numbers else 0  # In all, no more than the rows.
         combiner |= {"regularized": regularized, "ramps": ramps}
         combiner |= self.combiner.model_dump(exclude_none=True)
@@ -148,7 +150,8 @@ class TabularRecipe(Recipe):
         """The settings that only one network has a use for: all that are given, or those unlike an ensemble's."""
         groups: Any = {"train": True, "combiner": True, "adapter": True, "model": {"dropout"}, "parallel": {"workers"}}
         given = flatten(self.model_dump(include=groups, exclude_unset=as_asked, exclude_defaults=not as_asked))
-        for key, value in given.items():
+        # Any other key of the combiner brings its type along, which the user may never have written.
+        for key, value in sorted(given.items(), key=lambda item: item[0] == "combiner.type"):
             is_ours = value is None or (not as_asked and value == FOR_AN_ENSEMBLE.get(key))
             if not (is_ours or key.removeprefix("train.") in FOR_EITHER or (key, value) == ("parallel.workers", 1)):
                 yield key

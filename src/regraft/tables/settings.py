@@ -100,7 +100,8 @@ class CombinerSettings(Settings):
     )
     regularized: bool | None = Field(
         None,
-        description="Guard against overfitting few rows. Default: on if it stops by itself and trains no backbone.",
+        description="For few rows: damps frozen backbones, and changes the defaults of `ramps`, the rate and the "
+        "weight decay. Default: on, with held-out rows, no given length and no trained backbone.",
     )
     heads: PositiveInt | None = Field(None, description="`transformer`: attention heads. Default: 4.")
     groups: list[list[Name]] | None = Field(None, description="`comparator`: the two lists of columns to compare.")

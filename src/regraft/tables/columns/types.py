@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from scipy import sparse
 
+from regraft.errors import DataError
 from regraft.io import cells
 from regraft.io.cells import BadRow
 from regraft.io.spelling import Spelling
@@ -86,9 +87,17 @@ class Standardised(Column):
 
     def fit(self, values: list[Any], target: bool) -> None:
         numbers = np.array([self._numbers(value) for value in values], np.float64)
-        spread = numbers.std(0)
-        self.mean, self.deviation = numbers.mean(0).tolist(), np.where(np.ptp(numbers, 0) > 0, spread, 1).tolist()
-        self.reach = float(np.abs(self.standardised(values)[:, 0]).max())
+        with np.errstate(all="ignore"):
+            self.mean, self.deviation = numbers.mean(0).tolist(), self._deviations(numbers)
+        if not (np.isfinite([self.mean, self.deviation]).all() and all(self.deviation)):
+            raise DataError(f"The numbers of {self.name!r} are too large or too small to be squared. Rescale them.")
+        self.reach = self._reach(self.standardised(values))
+
+    def _deviations(self, numbers: NDArray[np.float64]) -> list[float]:
+        return list(map(float, np.where(np.ptp(numbers, 0) > 0, numbers.std(0), 1)))
+
+    def _reach(self, standardised: Floats) -> float:
+        return float(np.abs(standardised[:, 0]).max())
 
     def count_far(self, values: Sequence[Any]) -> int:
         reach = 10 if self.reach is None else max(self.reach, 1)  # The first release kept none.
@@ -162,12 +171,12 @@ class Vector(Standardised):
         self.size = len(numbers)
         return numbers
 
-    def fit(self, values: list[Any], target: bool) -> None:
+    def _deviations(self, numbers: NDArray[np.float64]) -> list[float]:
         """One scale for all its numbers, so that the vector keeps its geometry."""
-        numbers = np.array(values, np.float64)
-        self.mean = numbers.mean(0).tolist()
-        self.deviation = [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
-        self.reach = float(np.abs(self.standardised(values)).max())
+        return [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
+
+    def _reach(self, standardised: Floats) -> float:
+        return float(np.abs(standardised).max())
 
     def _numbers(self, value: list[float]) -> list[float]:
         return value

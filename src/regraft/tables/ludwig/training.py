@@ -43,7 +43,7 @@ def trainer(keys: Keys, usual_batch: int) -> dict[str, Any]:
     keys.nearest("our own sizes and precision", "eval_batch_size", "max_batch_size", "use_mixed_precision", "compile")
     keys.accept("loss_balancing", "none")
     keys.nearest("each target's fixed weight", "loss_balancing*")
-    keys.nearest("dropout and early stopping", "regularization_*")
+    keys.nearest("dropout, early stopping and train.weight_decay", "regularization_*")
     for key in ("learning_rate_scheduler.decay", "learning_rate_scheduler.type"):
         if schedule := keys.choice(key, {"linear": "linear", "cosine": "cosine"}):
             training["schedule"] = schedule
