@@ -82,9 +82,9 @@ def read_run_data(
         found = recipe.for_ensemble(inputs)
     else:
         found = recipe.for_network(inputs, len(training), "" in judged)
-        for number in (column for column in schema.inputs if isinstance(column, Number)):
-            given_values = [row[number.name] for row in training if row[number.name] is not None]
-            number.fit_ramps(given_values, found["combiner"].ramps)
+        for column in schema.inputs:
+            if isinstance(column, Number) and (ramps := found["combiner"].ramps):
+                column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)
     return Rows(training, rows.skipped, schema, rows.ledger), judged, found | {"output_features": outputs}
 
 

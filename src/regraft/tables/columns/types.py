@@ -21,6 +21,7 @@ from regraft.io.cells import BadRow
 from regraft.io.spelling import Spelling
 from regraft.tables.columns.ngrams import Ngrams, count_matrix
 from regraft.tables.columns.pictures import Picture, read_picture
+from regraft.tables.columns.ramps import ramp_edges, ramps
 
 TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image"]
 Floats = NDArray[np.float32]
@@ -124,21 +125,17 @@ class Standardised(Column):
 
 class Number(Standardised):
     type: Literal["number"] = "number"
-    edges: list[float] = []  # Standardised quantiles, with a ramp from each to the next (Gorishniy et al., 2022).
+    edges: list[float] = []  # Of its ramps, standardised.
 
     def _read(self, cell: Any, spelling: Spelling) -> float:
         return cells.number(cell, repr(self.name), spelling)
 
     def fit_ramps(self, values: list[Any], count: int) -> None:
-        """Ramps let a network bend a line with few rows, and spread out a column that has a long tail."""
-        quantiles = np.quantile(self.standardised(values), np.linspace(0, 1, count + 1))
-        edges = np.unique(quantiles.astype(np.float32))
-        self.edges = edges.tolist() if len(edges) > 2 else []
+        self.edges = ramp_edges(self.standardised(values), count).tolist()
 
     def features(self, values: Sequence[Any]) -> Features:
         own, edges = super().features(values), np.array(self.edges, np.float32)
-        ramps = (own.dense[:, :1].clip(edges[:-1], edges[1:]) - edges[:-1]) / np.diff(edges)
-        return own._replace(dense=np.hstack([own.dense, RAMP_HEIGHT * (ramps - 0.5)]))
+        return own._replace(dense=np.hstack([own.dense, RAMP_HEIGHT * ramps(own.dense[:, :1], edges)]))
 
 
 class Date(Standardised):

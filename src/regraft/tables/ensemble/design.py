@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from regraft.tables.columns.ramps import ramp_edges, ramps
 from regraft.tables.columns.types import Column, Features
 from regraft.tables.encoders import FROZEN_LENGTH
 
@@ -49,7 +50,7 @@ def design_of(columns: Sequence[Column], features: Mapping[str, Features], fitte
         reach = ends[1] - ends[0]  # A line is followed only so far beyond the training rows.
         parts["numbers"].append(dense.clamp(ends[0] - reach, ends[1] + reach))
         if len(edges) > 2:
-            parts["pieces"].append(((dense[:, :1] - edges[:-1]) / edges.diff()).clamp(0, 1) - 0.5)
+            parts["pieces"].append(torch.from_numpy(ramps(dense[:, :1].numpy(), edges.numpy())))
         parts["vectors"].append(vector)
         parts["components"].append(vector @ axes)
         if counts.shape[1]:
@@ -64,11 +65,10 @@ def design_of(columns: Sequence[Column], features: Mapping[str, Features], fitte
 
 
 def _fit(dense: Tensor, vector: Tensor, counts: sparse.csr_array, pieces: int) -> Tensors:
-    edges = np.unique(np.quantile(dense[:, 0].numpy(), np.linspace(0, 1, pieces + 1))) if pieces else np.empty(0)
     centred = vector - vector.mean(0)
     return {
         "range": torch.stack([dense.amin(0), dense.amax(0)]),
-        "edges": torch.from_numpy(edges).float().unique(),
+        "edges": torch.from_numpy(ramp_edges(dense[:, :1].numpy(), pieces)),
         "axes": torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -COMPONENTS:],
         "usual": torch.from_numpy((counts.sign().sum(0) + 1) / (len(dense) + 1)).float(),
     }
