@@ -88,7 +88,7 @@ def test_nothing_but_white_space_is_lost(text, size, kind):
         ("b.txt", "café".encode("cp1252"), "not UTF-8"),
         ("b.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
         ("b.pdf", b"%PDF-1.4 and no more", "cannot be read"),
-        ("b.txt.gz", gzip.compress(b"a" * 3000), "over the limit"),
+        ("b.txt.gz", gzip.compress(b"a" * 3000, mtime=0), "over the limit"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_or_skipped(monkeypatch, caplog, name, content, message):
