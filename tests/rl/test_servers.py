@@ -51,7 +51,10 @@ def start_server(folder, port):
 
 
 def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog):
-    processes, settings = [start_server(folder, 0)], {"train__max_steps": 40, "train__learning_rate": 3e-2}
+    # A server batches by arrival, so its runs drift apart by rounding. This task is learned on any such path.
+    settings = {"train__max_steps": 40, "train__learning_rate": 3e-2}
+    settings |= {"train__batch_size": len(ROWS), "rollout__max_new_tokens": 2}
+    processes = [start_server(folder, 0)]
     try:
         port = int(re.search(r"127.0.0.1:(\d+)", next(line for line in processes[0].stderr if "Serving" in line))[1])
 
