@@ -39,6 +39,14 @@ def test_a_stored_run_that_is_finished_is_left_as_it_is(expected, cli, run):
     assert cli("doctor", run)[0] == cli("report", run, "stopped")[0] == 0
 
 
+@pytest.mark.parametrize("run", ["embed", "tabular"])
+def test_a_stored_model_that_is_saved_again_has_a_later_format_and_the_same_outputs(expected, run):
+    regraft.load(run).save("again")
+    stored, again = (json.loads(Path(folder, "regraft.json").read_text()) for folder in (f"{run}/model", "again"))
+    assert again["format"] > stored["format"]
+    assert PROGRAM["outputs"](regraft.load("again")) == pytest.approx(expected[run]["outputs"], rel=1e-4, abs=1e-4)
+
+
 def test_the_stored_cache_is_read_and_nothing_is_computed_for_it(expected):
     before = snapshot("cache")
     assert PROGRAM["mined"]() == expected["mined"]

@@ -15,7 +15,8 @@ from regraft.files import cache_home, drafting, file_hash, files_in, flush, read
 from regraft.run_files import PROGRESS, run_holding
 
 MANIFEST = "regraft.json"
-FORMAT = 1
+FORMAT = 2
+NOTES_FORMAT = 1  # Of the notes on which adapters stand on a base.
 SECONDS_TO_COPY = 60
 
 
@@ -99,7 +100,7 @@ def _adapters_on(base: Path) -> Iterator[Path]:
 
 
 def _notes_of(base: Path) -> Path:
-    return cache_home() / f"adapters-{FORMAT}" / xxhash.xxh3_128_hexdigest(os.fsencode(base))
+    return cache_home() / f"adapters-{NOTES_FORMAT}" / xxhash.xxh3_128_hexdigest(os.fsencode(base))
 
 
 def _move_in(draft: Path, folder: Path) -> None:
