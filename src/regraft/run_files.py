@@ -5,10 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-FORMAT = 1
+FORMAT = 2
 RECORD, LOCK, DETAILS, REPORT = "run.json", ".lock", "portrait.json", "report.html"
 RECIPE, LOGS = "recipe.yaml", ("metrics.jsonl", "samples.jsonl")
 RESAMPLED = "resampled.safetensors"  # The bootstrap of the evaluation at step 0.
+SPLITS = "splits.safetensors"  # Which rows are held out.
 STATE = "training"  # In a checkpoint, what resuming needs besides the model.
 PROGRESS, TENSORS = f"{STATE}/progress.json", f"{STATE}/state.safetensors"
 SHARDS = f"{STATE}/shards"  # A sharded run has this folder in place of that file.

@@ -12,6 +12,7 @@ import regraft
 from regraft.app.registry import find_task
 from regraft.app.train import make_recipe
 from regraft.errors import DataError, SettingsError
+from regraft.tasks.splits import Splits
 
 import tiny
 from recipes import TASKS, assignments, recipe
@@ -21,7 +22,7 @@ PAIR = {"query": "a", "positive": "b"}
 
 def read(task, rows, **data):
     asked = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
-    return list(find_task(task).read_data(asked).train[""].data)
+    return list(find_task(task).read_data(asked, Splits()).train[""].data)
 
 
 @pytest.mark.parametrize("task", TASKS)

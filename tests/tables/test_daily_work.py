@@ -13,6 +13,7 @@ import regraft
 from regraft.app.train import make_recipe
 from regraft.errors import DataError, SettingsError
 from regraft.tables.task import TabularTask
+from regraft.tasks.splits import Splits
 
 import tiny
 
@@ -38,7 +39,7 @@ def fit(rows, targets, output="run", **settings):
 
 
 def divided(rows, **settings):
-    data = TabularTask.read_data(make_recipe(None, settings_for(rows, "y", quality="fast", **settings)))
+    data = TabularTask.read_data(make_recipe(None, settings_for(rows, "y", quality="fast", **settings)), Splits())
     parts = {"train": data.train[""].data, **data.held_out}
     return {name: rows[rows["y"].isin([row["y"] for row in own.values])] for name, own in parts.items()}
 

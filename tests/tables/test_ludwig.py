@@ -10,6 +10,7 @@ import regraft
 from regraft.app.train import make_recipe
 from regraft.errors import SettingsError
 from regraft.tables.task import TabularTask
+from regraft.tasks.splits import Splits
 
 import tiny
 
@@ -131,7 +132,7 @@ def test_missing_value_strategies_take_effect():
         blank, filled = model.predict([rows[0], {"size": size, "animal": commonest}])["price_prediction"]
         assert blank == pytest.approx(filled, rel=1e-7)
     recipe = make_recipe(None, table_recipe(missing("drop_row")) | {"data": data})
-    assert len(TabularTask.read_data(recipe).train[""].data) == 25
+    assert len(TabularTask.read_data(recipe, Splits()).train[""].data) == 25
 
 
 @pytest.mark.parametrize(

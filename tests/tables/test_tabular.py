@@ -14,6 +14,7 @@ import regraft
 from regraft.app.train import make_recipe, prepare
 from regraft.errors import DataError, ModelError
 from regraft.tables.task import TabularTask
+from regraft.tasks.splits import Splits
 from regraft.world import World
 
 import tiny
@@ -178,7 +179,7 @@ def test_the_held_out_tenth_is_stratified_and_seeded():
         recipe = make_recipe(
             None, {"task": "tabular", "data.train": rows, "output_features": "y", "train.seed": seed}, ["quality=fast"]
         )
-        return TabularTask.read_data(recipe).held_out[""].values
+        return TabularTask.read_data(recipe, Splits()).held_out[""].values
 
     assert [row["y"] for row in held_out(0)] == ["rare"] * 2 + ["usual"] * 18
     assert held_out(0) == held_out(0) != held_out(1)

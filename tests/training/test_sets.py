@@ -12,6 +12,7 @@ import regraft
 from regraft.app.registry import find_task
 from regraft.app.train import make_recipe
 from regraft.errors import DataError, RegraftError, RunError
+from regraft.tasks.splits import Splits
 
 import kills
 import tiny
@@ -86,7 +87,7 @@ def test_every_text_task_takes_several_sets_and_a_fraction_of_each(backbone, cli
 
 
 def read(task, **data):
-    return find_task(task).read_data(make_recipe(None, {"task": task, "model": "none", "data": data}))
+    return find_task(task).read_data(make_recipe(None, {"task": task, "model": "none", "data": data}), Splits())
 
 
 def test_a_fraction_keeps_each_query_on_one_side_and_loses_no_row():
@@ -101,7 +102,7 @@ def test_a_fraction_keeps_each_query_on_one_side_and_loses_no_row():
 def test_a_table_takes_a_fraction_too(share):
     values = {"task": "tabular", "output_features": ["liked"], "input_features": ["size"]}
     asked = make_recipe(None, values | {"data": {"train": tiny.table(200), "eval": share}})
-    data = find_task("tabular").read_data(asked)
+    data = find_task("tabular").read_data(asked, Splits())
     assert (len(data.held_out[""]), len(data.train[""].data)) == (200 * share, 200 - 200 * share)
 
 

@@ -13,6 +13,7 @@ from regraft.backbone.opening import locate
 from regraft.errors import ModelError
 from regraft.progress import printable
 from regraft.tasks.recipe import Recipe
+from regraft.tasks.splits import Splits
 from regraft.tokens import Tokens
 from regraft.training.parallel.launch import launch
 from regraft.training.run import Run
@@ -35,7 +36,7 @@ def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, do
         if gpu_memory:
             raise ModelError(f"There is no plan of this run's memory. {error}") from None
     if reason:
-        rows = sum(len(own.data) for own in task.read_data(recipe).train.values())
+        rows = sum(len(own.data) for own in task.read_data(recipe, Splits()).train.values())
         yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
     else:
         work = partial(_lines, recipe, overwrite)

@@ -25,6 +25,7 @@ from regraft.tables.ludwig.recognition import named_task, separate
 from regraft.tasks import Stream, Task
 from regraft.tasks.recipe import Recipe
 from regraft.tasks.sets import within
+from regraft.tasks.splits import Splits
 from regraft.tasks.task import RunData
 from regraft.training.callbacks import Callbacks
 from regraft.training.functions import checked_evaluator, checked_stream, mean_loss
@@ -84,24 +85,25 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     task_type = find_task(asked.task)
     pinned = {} if overwrite else _pinned(asked)
     asked = asked.updated(pinned)
+    run = Run(str(asked.output))
+    splits = Splits() if overwrite else Splits(run.splits(), run.release)
     check_trackers(asked.train.all_trackers)
     with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
-        data = task_type.read_data(asked)
+        data = task_type.read_data(asked, splits)
         recipe, model, sources = _resolve(task_type, asked, data, world)
         freeze(model, recipe.train.freeze)
         task = task_type(model, recipe)
         streams, evaluators = _build(task, data)
     stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
-    run = Run(str(recipe.output))
     run.protect(sources | task.sources, model)
     model.check_savable(run.model.resolve())
     for caveat in model.caveats():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    return Loop(
-        stepper, evaluators, callbacks, replace(plan, free=_left_to_device(asked) | {*pinned}, pinned=pinned), run
-    )
+    free = _left_to_device(asked) | {*pinned}
+    plan = replace(plan, free=free, pinned=pinned, splits=splits.stored, release=splits.release)
+    return Loop(stepper, evaluators, callbacks, plan, run)
 
 
 def _resolve(

@@ -29,6 +29,7 @@ from regraft.tables.recipe import TabularRecipe, backbones_of
 from regraft.tables.run_data import read_run_data
 from regraft.tables.vision import ImageEncoders, VisionPlan
 from regraft.tasks import Evaluator, RunData, Start, Stream, Task
+from regraft.tasks.splits import Splits
 
 
 class TabularTask(Task):
@@ -57,7 +58,7 @@ class TabularTask(Task):
         return kept | {"quality": "fast", "data.verbatim": True, "types": types, "input_features": inputs}
 
     @classmethod
-    def read_data(cls, recipe: TabularRecipe) -> RunData:
+    def read_data(cls, recipe: TabularRecipe, splits: Splits) -> RunData:
         began = time.monotonic()
         training, held_out, found = read_run_data(recipe, cls.read)
         return RunData({"": tasks.TrainingSet(replace(training, read_at=began), recipe.loss)}, held_out, found)

@@ -16,6 +16,7 @@ from regraft.settings import narrowed
 from regraft.tasks.loss import LossSettings, UserLoss
 from regraft.tasks.recipe import Recipe
 from regraft.tasks.sets import SetSpec, fraction_of, hold_out, named_sets, within
+from regraft.tasks.splits import Splits
 from regraft.training.objective import Stream
 
 Found = dict[str, Any]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
@@ -115,7 +116,7 @@ class Task(ABC):
         return {}
 
     @classmethod
-    def read_data(cls, recipe: Any) -> RunData:
+    def read_data(cls, recipe: Any, splits: Splits) -> RunData:
         training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
 
         def read(key: str, name: str, spec: SetSpec) -> Any:

@@ -18,8 +18,8 @@ STAMP = re.compile(rb'<meta name="generator" content="regraft ([0-9a-f]*)">')
 FIRST_RELEASES_REPORT = b"""content="default-src 'none'; style-src 'unsafe-inline'">\n<title>"""
 
 
-def recipe_text(recipe: Mapping[str, Any]) -> str:
-    return f"# regraft recipe, format {FORMAT}\n" + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+def recipe_text(recipe: Mapping[str, Any], run_format: int = FORMAT) -> str:
+    return f"# regraft recipe, format {run_format}\n" + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
 
 
 def stamped(page: bytes) -> bytes:
@@ -38,7 +38,8 @@ def is_ours(path: Path, record: Mapping[str, Any]) -> bool:
     if not path.is_file() or path.is_symlink():
         return False
     if path.name == RECIPE:
-        return "recipe" in record and path.read_text("utf-8", "replace") == recipe_text(record["recipe"])
+        text = path.read_text("utf-8", "replace")
+        return "recipe" in record and text == recipe_text(record["recipe"], record["format"])
     if path.name == DETAILS:
         return path.read_bytes().startswith(b'{\n  "format"')
     if path.name in LOGS:

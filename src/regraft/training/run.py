@@ -23,14 +23,14 @@ from regraft.evaluation.comparison import Resampled
 from regraft.evaluation.result import finite
 from regraft.files import SCRATCH, read_json, read_versioned, remove, remove_dead_drafts, staged, write_json, write_text
 from regraft.progress import log
-from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, is_run
+from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.settings import flatten
 from regraft.training.checkpoints import Checkpoints
 from regraft.training.ownership import digest_of_copy, is_ours, others_in_folders, recipe_text
 from regraft.training.trackers import TRACKER_FILES
 
 REPLACED = ".replaced"
-OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED)
+OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED, SPLITS)
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = re.compile(
@@ -57,6 +57,8 @@ class Plan:
     ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
     pinned: dict[str, Any] = field(default_factory=dict)  # An earlier release's defaults, which this run keeps.
     closer: dict[str, str] = field(default_factory=dict)  # Fingerprints that the first release's runs lack.
+    splits: dict[str, Any] = field(default_factory=dict)  # Arrays with each row's side or fold.
+    release: str | None = None  # The earlier release that began the run.
 
 
 class Run:
@@ -72,6 +74,17 @@ class Run:
         if found and not is_run(self.folder):
             raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
         return found
+
+    @property
+    def release(self) -> str | None:
+        """The commit of the release that began the run, if its format was 1."""
+        record = self.record or {}
+        if record.get("format") == 1:
+            return "366e225" if "pinned" in record else "21392f7"
+        return record.get("release")
+
+    def splits(self) -> dict[str, Any]:
+        return load_file(self.folder / SPLITS) if (self.folder / SPLITS).exists() else {}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -205,6 +218,7 @@ class Run:
             path.unlink()
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {
+            "release": plan.release,
             "pinned": plan.pinned,
             "closer": plan.closer,
             "rows": plan.rows,
@@ -213,6 +227,9 @@ class Run:
             "bases": [Path(name).name for name in plan.bases],
         }
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
+        if plan.splits:
+            with staged(self.folder / SPLITS) as draft:
+                save_file(plan.splits, draft)
         if not os.path.lexists(self.folder / RECIPE):
             write_text(self.folder / RECIPE, recipe_text(plan.recipe))
         for name in (RECIPE, REPORT):
