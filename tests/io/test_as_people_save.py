@@ -94,7 +94,7 @@ def test_input_past_a_limit_is_refused(monkeypatch):
         read("t.jsonl", '{"text1":' + "[" * 70 + "]" * 70 + "}")
     with zipfile.ZipFile("t.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", " " * 2000)
-    monkeypatch.setattr("regraft.io.grids.MAX_WORKBOOK_BYTES", 1000)
+    monkeypatch.setattr("regraft.io.workbooks.MAX_WORKBOOK_BYTES", 1000)
     with pytest.raises(DataError, match="unpacks to over"):
         read("t.xlsx")
     bomb = "k0: &k0 [a, a]\n" + "".join(f"k{i}: &k{i} [{f'*k{i - 1}, ' * 9}]\n" for i in range(1, 12))

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from regraft.errors import DataError, summarize
 from regraft.io import arrays
 from regraft.io.cells import plain
-from regraft.io.grids import read_separated, read_sheet
+from regraft.io.grids import read_separated
 from regraft.io.records import (
     MAX_ROW_CHARACTERS,
     Record,
@@ -25,6 +25,7 @@ from regraft.io.records import (
     within_limit,
 )
 from regraft.io.settings import FileSettings
+from regraft.io.workbooks import read_sheet
 
 MAX_DEPTH = 64
 MAX_JSON_BYTES = 1 << 30

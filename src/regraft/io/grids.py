@@ -8,16 +8,14 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
-from regraft.errors import DataError, summarize
+from regraft.errors import DataError
 from regraft.io.cells import Cell, ContinentalCell, is_blank
-from regraft.io.records import MAX_ROW_CHARACTERS, Record, format_of, open_file, read_lines
+from regraft.io.records import MAX_ROW_CHARACTERS, Record, format_of, read_lines
 from regraft.io.settings import FileSettings
 from regraft.progress import log
 
 OPENING_ROWS = 40
-MAX_WORKBOOK_BYTES = 1 << 30
 # The apostrophe that keeps a spreadsheet from running a text as a formula, as we write it ourselves.
 ESCAPED_FORMULA = re.compile(r"\A'(?=[=+\-@\t\r])")
 
@@ -34,19 +32,15 @@ def read_separated(path: Path, settings: FileSettings) -> Iterator[Record]:
         (n, cells if isinstance(cells, str) else list(map(unescaped, cells)))
         for n, cells in _split_lines(path, settings)
     )
-    return _under_header(f"{path}, line", rows, settings, ragged=False)
+    return under_header(f"{path}, line", rows, settings, ragged=False)
 
 
-def read_sheet(path: Path, settings: FileSettings) -> Iterator[Record]:
-    return _under_header(f"{path}, row", _sheet_rows(path, settings.sheet), settings, ragged=True)
-
-
-def _under_header(where: str, rows: Iterator[Line], settings: FileSettings, ragged: bool) -> Iterator[Record]:
+def under_header(where: str, rows: Iterator[Line], settings: FileSettings, ragged: bool) -> Iterator[Record]:
     """A `ragged` file leaves blank cells off the end of a row."""
     opening = list(islice(rows, OPENING_ROWS))
     header: list[str] = []
-    start = settings.header or _find_header(opening)
-    if not settings.header and any(_filled(cells) for number, cells in opening if number < start):
+    start = settings.header or find_header(opening)
+    if not settings.header and any(count_filled(cells) for number, cells in opening if number < start):
         log.info(
             "Taking %s %d as the header, and what is above it as a title. data.header picks another.", where, start
         )
@@ -56,13 +50,13 @@ def _under_header(where: str, rows: Iterator[Line], settings: FileSettings, ragg
             continue
         if isinstance(cells, str):
             yield Record(place, {}, cells)
-        elif not _filled(cells) and not len(cells) == len(header) == 1:
+        elif not count_filled(cells) and not len(cells) == len(header) == 1:
             continue
         elif not header:
             header = ["" if name is None else str(name) for name in cells]
             if repeated := next((name for name, count in Counter(header).items() if name.strip() and count > 1), None):
                 raise DataError(f"{place}: two columns are named {repeated!r}. Rename one.")
-        elif (any(header[len(cells) :]) and not ragged) or _filled(cells[len(header) :]):
+        elif (any(header[len(cells) :]) and not ragged) or count_filled(cells[len(header) :]):
             names = f"{', '.join(header):.200}; see data.header"
             yield Record(place, {}, f"{len(cells)} cells under a header of {len(header)} ({names})")
         else:
@@ -72,13 +66,13 @@ def _under_header(where: str, rows: Iterator[Line], settings: FileSettings, ragg
             )
 
 
-def _filled(cells: list[Any] | str) -> int:
+def count_filled(cells: list[Any] | str) -> int:
     return 0 if isinstance(cells, str) else sum(not is_blank(cell) for cell in cells)
 
 
-def _find_header(opening: list[Line]) -> int:
+def find_header(opening: list[Line]) -> int:
     """The first row that is not a title, which is far narrower than the table or is set off by a blank row."""
-    counts = [_filled(cells) for _, cells in opening]
+    counts = [count_filled(cells) for _, cells in opening]
     width = min(max(counts, default=0), max(_usual_width([cells for _, cells in opening]), 1))
     for place, (number, cells) in enumerate(opening):
         set_off = counts[place + 1 : place + 2] == [0] and counts[place] < width - 1
@@ -89,7 +83,7 @@ def _find_header(opening: list[Line]) -> int:
 
 
 def _usual_width(rows: list[Any]) -> int:
-    widths = Counter(len(cells) for cells in rows if _filled(cells))
+    widths = Counter(len(cells) for cells in rows if count_filled(cells))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
@@ -143,25 +137,3 @@ def _split_lines(path: Path, settings: FileSettings) -> Iterator[Line]:
             for offset, line in enumerate(taken):
                 cells = line.rstrip("\r\n").split("\t")
                 yield number + offset, cells if separator == "\t" else f"unbalanced quotation marks ({error})"
-
-
-def _sheet_rows(path: Path, name: str | None) -> Iterator[Line]:
-    import openpyxl  # It takes a moment, which other files are spared.
-
-    try:
-        with open_file(path, "rb") as file:
-            if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
-                raise DataError(f"{path} unpacks to over 1 GB, the limit for xlsx. Save it as CSV.")
-            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            for sheet in sheets:
-                sheet.reset_dimensions()  # Some programs record a wrong size.
-            used = [s for s in sheets if any(map(_filled, s.iter_rows(max_row=OPENING_ROWS, values_only=True)))]
-            chosen = [sheet for sheet in used if name in (None, sheet.title)]
-            if used and len(chosen) != 1:
-                raise DataError(
-                    f"{path} has the sheets {', '.join(repr(s.title) for s in used)}. Pick one with data.sheet=NAME."
-                )
-            for sheet in chosen:
-                yield from enumerate(map(list, sheet.iter_rows(values_only=True)), 1)
-    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise DataError(f"{path} is not an xlsx workbook ({summarize(error)}).") from None
