@@ -155,3 +155,27 @@ def test_a_text_model_cannot_read_pictures(backbone):
     album(24)
     with pytest.raises(ModelError, match="no image processor"):
         fit(backbone("bert"))
+
+
+GREYS = np.tile(np.arange(0, 256, 8), (4, 1))
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        GREYS.astype(np.float32) / 255,
+        GREYS.astype(np.float32),
+        GREYS.astype(np.float32) / 2**20,
+        GREYS.astype(np.int32),
+        GREYS.astype(np.int32) * 2**16,
+        GREYS.astype(np.int32) * 16 - 1024,
+        GREYS.astype(np.uint16) * 4,
+        GREYS.astype(np.uint16) * 16,
+        GREYS.astype(np.uint16) * 257,
+    ],
+    ids=lambda pixels: f"{pixels.dtype} to {pixels.max():g}",
+)
+def test_a_picture_of_over_8_bits_keeps_its_contrast_as_a_file_and_as_an_object(pixels):
+    Image.fromarray(pixels).save("deep.tiff")
+    for cell in ("deep.tiff", Image.open("deep.tiff")):
+        assert np.array_equal(np.asarray(read_picture(cell, "photo", Path()).open())[..., 0], GREYS)

@@ -29,6 +29,12 @@ class Picture:
 
     digest: str
     source: Path | bytes = field(compare=False, repr=False)
+    is_deep: bool = field(default=False, compare=False, repr=False)  # Over 8 bits for each pixel.
+
+    @property
+    def cache_key(self) -> bytes:
+        """The cache may hold a deep picture's vector from when its pixels were clipped."""
+        return xxhash.xxh3_128_digest(self.digest.encode()) if self.is_deep else bytes.fromhex(self.digest)
 
     def __str__(self) -> str:
         return f"<a picture of {len(self.source):,} bytes>" if isinstance(self.source, bytes) else str(self.source)
@@ -41,9 +47,7 @@ class Picture:
             raise DataError(f"Cannot read {self} again: {error.strerror}.") from None
         if xxhash.xxh3_128_hexdigest(content) != self.digest:
             raise DataError(f"{self} has changed since the table was read. Run the command again.")
-        image = _decoded(content)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
-            image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
+        image = _in_8_bits(_decoded(content))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -59,7 +63,7 @@ def read_picture(cell: Any, role: str, folder: Path | None) -> Picture | None:
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MOST_BYTES:
             raise BadRow(f"{title} is over the limit of {MOST_BYTES >> 20} MB")
         content = source if isinstance(source, bytes) else source.read_bytes()
-        _decoded(content, small=True)
+        is_deep = _is_deep(_decoded(content, small=True))
     except Image.DecompressionBombError:
         raise BadRow(f"{title} is over the limit of {MOST_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -68,7 +72,7 @@ def read_picture(cell: Any, role: str, folder: Path | None) -> Picture | None:
         raise
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
-    return Picture(xxhash.xxh3_128_hexdigest(content), source)
+    return Picture(xxhash.xxh3_128_hexdigest(content), source, is_deep)
 
 
 def are_names(sample: Sequence[Any]) -> bool:
@@ -98,7 +102,8 @@ def _source(cell: Any, role: str, folder: Path | None) -> Path | bytes | None:
     if is_blank(cell):
         return None
     if isinstance(cell, Image.Image):
-        ImageOps.exif_transpose(cell).convert("RGBA").save(written := io.BytesIO(), "PNG", compress_level=1)
+        image = _in_8_bits(ImageOps.exif_transpose(cell))
+        image.convert("RGBA").save(written := io.BytesIO(), "PNG", compress_level=1)
         return written.getvalue()
     if isinstance(cell, bytes | bytearray):
         return bytes(cell)
@@ -119,3 +124,21 @@ def _decoded(content: bytes, small: bool = False) -> Image.Image:
     if small:  # Enough to find damage, and far quicker for a JPEG.
         image.draft(None, (1, 1))
     return ImageOps.exif_transpose(image)
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip. A file seldom says how many of its bits are used, so white is the next power of 4."""
+    if not _is_deep(image):
+        return image
+    pixels = np.nan_to_num(np.asarray(image, float), nan=0, posinf=0, neginf=0)
+    pixels = pixels - min(pixels.min(), 0)
+    is_float, brightest = image.mode == "F", pixels.max()
+    if is_float and (brightest == 0 or 1 / 16 < brightest <= 1):
+        white = 1.0
+    else:
+        white = 4.0 ** np.ceil(np.log2(brightest if is_float else max(brightest + 1, 256)) / 2)
+    return Image.fromarray((pixels * (256 / white)).clip(0, 255).astype(np.uint8))
