@@ -129,7 +129,6 @@ def test_kto_takes_pairs_and_chats_and_a_users_loss(backbone):
         ({"loss": {"name": "ipo", "label_smoothing": 0.1}}, "label_smoothing has no effect"),
         ({"loss": {"gamma": 1}}, "gamma has no effect"),
         ({"loss": {"name": "orpo", "reference": "x"}}, "reference has no effect"),
-        ({"task": "kto", "train__batch_size": 1}, "2 or more"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(backbone, settings, cause):

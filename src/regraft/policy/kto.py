@@ -1,24 +1,25 @@
 """`task=kto`: the policy learns from single answers that are marked good or bad (Ethayarajh et al., 2024)."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from regraft.chats import is_trained
 from regraft.engine.devices import put
-from regraft.errors import SettingsError
 from regraft.evaluation.pictures import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.io.cells import BadRow, label_of
 from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, Shape, read_examples
-from regraft.io.store import Store, chunks
+from regraft.io.store import Store, chunks, text_hash
 from regraft.policy.model import Policy
 from regraft.policy.shapes import PromptReadingSettings, exchange, policy_shapes, question_of
 from regraft.policy.task import PolicyRecipe, PolicyTask
@@ -36,7 +37,7 @@ from regraft.tasks import (
     UserLoss,
     summed,
 )
-from regraft.tokens import Dialogue, Tokens
+from regraft.tokens import Dialogue, Tokens, common_prefix
 
 LABELS = {"true": True, "1": True, "false": False, "0": False}
 EVALUATED_AT_ONCE = 32
@@ -60,8 +61,6 @@ class KtoLoss(LossSettings):
         return [key for key in super().replaced_by_function() if key != "reference"]
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
-        if recipe.train.batch_size == 1:
-            raise SettingsError("KTO sets each prompt beside another's answer, so train.batch_size must be 2 or more.")
         good, bad = (sum(row.label == label for row in answers_in(data)) for label in (True, False))
         if not (
             self.function
@@ -89,22 +88,36 @@ class KtoTask(PolicyTask):
         return read_examples(source, [*judged, pairs], settings, split)
 
     def stream(self, data: Examples, loss: KtoLoss) -> Stream:
-        rows, objective = Store(answers_in(data), Judged), self._objective(loss)
-        return Stream(rows.take(self.usable_rows(rows, objective.encode)), objective)
+        objective = self._objective(data, loss)
+        return Stream(objective.rows, objective)
 
     def evaluator(self, data: Examples, loss: KtoLoss) -> Evaluator:
-        return partial(self._objective(loss).evaluate, Store(answers_in(data), Judged))
+        return self._objective(data, loss).evaluate
 
-    def _objective(self, loss: KtoLoss) -> "KtoObjective":
+    def _objective(self, data: Examples, loss: KtoLoss) -> "KtoObjective":
         function = self.user_loss(loss, ("logprobs", "reference", "labels"), ("kl",))
-        return KtoObjective(self.model, self.reference_of(loss.reference), loss, function)
+        rows = Store(answers_in(data), Judged)
+        rows = rows.take(self.usable_rows(rows, partial(_encode, self.model)))
+        return KtoObjective(self.model, self.reference_of(loss.reference), rows, loss, function)
 
 
 def answers_in(data: Examples) -> Iterator[Judged]:
     """A pair is a good answer and a bad one."""
     for row in data:
-        is_pair = isinstance(row, Preference)
-        yield from [Judged(row.prompt, row.chosen, True), Judged(row.prompt, row.rejected, False)] if is_pair else [row]
+        if not isinstance(row, Preference):
+            yield row
+            continue
+        prompt, chosen, rejected, _ = row
+        if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
+            # The prompt is the words that both texts begin with.
+            prompt = re.sub(r"\s+\S*\Z", "", chosen[: common_prefix(chosen, rejected)])
+            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        yield from (Judged(prompt, chosen, True), Judged(prompt, rejected, False))
+
+
+def _encode(model: Policy, row: Judged) -> list[Tokens]:
+    prompt, completion, _ = exchange(row.prompt, row.completion, {"*": {}})
+    return model.dialogues.answers(prompt, completion or "")[0]
 
 
 def _with_label(shape: Shape) -> Shape:
@@ -126,12 +139,12 @@ def _with_label(shape: Shape) -> Shape:
 
 
 class KtoObjective(Objective):
-    def __init__(self, model: Policy, reference: Policy, loss: KtoLoss, function: UserLoss | None) -> None:
-        self.model, self.reference, self.loss, self.function = model, reference, loss, function
-
-    def encode(self, row: Judged) -> list[Tokens]:
-        prompt, completion, _ = exchange(row.prompt, row.completion, {"*": {}})
-        return self.model.dialogues.answer(prompt, completion or "")
+    def __init__(
+        self, model: Policy, reference: Policy, rows: Store[Judged], loss: KtoLoss, function: UserLoss | None
+    ) -> None:
+        self.model, self.reference, self.rows, self.loss, self.function = model, reference, rows, loss, function
+        self.encode = partial(_encode, model)
+        self._prompts = np.array([text_hash(repr(row.prompt)) for row in rows], np.uint64)
 
     def preview(self, example: Judged) -> list[Shown]:
         name = "desirable" if example.label else "undesirable"
@@ -152,8 +165,8 @@ class KtoObjective(Objective):
 
         return [summed(self.model.engine, range(len(batch)), answers, sums, len(batch))._replace(figures={"kl": kl})]
 
-    def evaluate(self, rows: Store[Judged], model: Policy) -> Evaluation:
-        parts = []
+    def evaluate(self, model: Policy) -> Evaluation:
+        rows, parts = self.rows, []
         with model.inference(), track("Evaluating", len(rows)) as advance:
             for chunk in chunks(rows, EVALUATED_AT_ONCE):
                 answers = list(map(self.encode, chunk))
@@ -175,19 +188,29 @@ class KtoObjective(Objective):
 
     @torch.no_grad()
     def _baselines(self, batch: list[Judged], answers: list[list[Tokens]]) -> tuple[Tensor, Tensor]:
-        """The reference's log-probabilities; and the log-ratio of each prompt with its neighbour's answer.
+        """The reference's log-probabilities; and the log-ratio of each prompt with another prompt's answer.
 
         The mean of those estimates the KL from the reference, which is what gains and losses are counted from.
         """
+        others = [self._of_another_prompt(batch, index) for index in range(len(batch))]
+        if None in others:  # The data has only one prompt.
+            reference = self.reference.log_likelihoods(answers)
+            return reference, torch.zeros_like(reference)
+        mismatched = []
+        for row, other in zip(batch, filter(None, others), strict=True):
+            prompt, completion, _ = exchange(row.prompt, other.completion, {"*": {}})
+            mismatched.append(self.model.dialogues.answer(prompt, completion or ""))
+        reference, of_mismatched = self.reference.log_likelihoods(answers + mismatched).chunk(2)
+        return reference, self.model.log_likelihoods(mismatched) - of_mismatched
 
-        def neighbour(place: int) -> Judged:
-            """Of another prompt, since a pair's two answers may stand side by side."""
-            earlier = (batch[place - distance] for distance in range(1, len(batch)))
-            return next((own for own in earlier if own.prompt != batch[place].prompt), batch[place - 1])
-
-        swapped = [self.encode(row._replace(completion=neighbour(i).completion)) for i, row in enumerate(batch)]
-        reference, theirs = self.reference.log_likelihoods(answers + swapped).chunk(2)
-        return reference, (self.model.log_likelihoods(swapped) - theirs) * (len(batch) > 1)
+    def _of_another_prompt(self, batch: list[Judged], index: int) -> Judged | None:
+        """The nearest such row before it in the batch. If the batch has only one prompt, one from all the rows."""
+        row = batch[index]
+        earlier = (batch[index - distance] for distance in range(1, len(batch)))
+        if neighbor := next((other for other in earlier if other.prompt != row.prompt), None):
+            return neighbor
+        others = np.flatnonzero(self._prompts != np.uint64(text_hash(repr(row.prompt))))
+        return self.rows[int(others[text_hash(repr(row)) % len(others)])] if len(others) else None
 
     def _losses(self, own: Tensor, reference: Tensor, labels: Tensor, kl: float) -> Tensor:
         """All are [answers]."""
