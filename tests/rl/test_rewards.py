@@ -197,6 +197,41 @@ def test_pass_at_k_counts_a_prompt_with_any_reward_above_zero(cli, folder):
     assert tiny.read_metrics(Path("run"))[1][0]["eval"]["pass@3"] == found["pass@3"]
 
 
+def test_credit_for_the_format_is_no_pass(folder):
+    def checker(completions):
+        return [0.0] * len(completions)
+
+    def shape(completions):
+        return [0.1] * len(completions)
+
+    def passes(*rewards):
+        found = regraft.evaluate(folder, ROWS, rewards=list(rewards), rollout={"samples": 3, "max_new_tokens": 2})
+        return {name: value for name, value in found.items() if name.startswith("pass@3")}
+
+    assert passes(checker, shape) == {"pass@3/checker": 0, "pass@3/shape": 1}
+    assert passes(shape) == {"pass@3": 0, "pass@3/shape": 0}
+
+
+@pytest.mark.parametrize(
+    ("ending", "opening"),
+    [("<think>\n", "<think>\n"), ("[THINK]", "[THINK]"), ("<think>\n\n</think>\n\n", ""), ("<|end_thought|>", "")],
+)
+def test_a_reward_sees_the_tag_with_which_the_prompt_opened_the_thought(backbone, ending, opening):
+    template = tiny.CHAT_TEMPLATE.replace("assistant\n{% endif", "assistant\n{{ " + repr(ending) + " }}{% endif")
+    folder, seen = backbone("llama", auto=AutoModelForCausalLM, tokenizer_options={"chat_template": template}), []
+
+    def listed(completions):
+        seen.append(completions[0][0]["content"])
+        return [0]
+
+    def single(solution_str):
+        seen.append(solution_str)
+
+    asked = tiny.chat("where")
+    regraft.evaluate(folder, [{"prompt": asked}], rewards=[listed, single], rollout={"max_new_tokens": 3})
+    assert seen == [opening + regraft.load(folder).generate([asked], max_new_tokens=3)[0]] * 2
+
+
 @pytest.mark.parametrize(("rate", "is_told"), [(1e-6, True), (1e-2, False)])
 def test_the_report_says_when_a_policy_has_hardly_moved(folder, rate, is_told):
     steps = run(folder, [first_token], train__learning_rate=rate, train__max_steps=12)

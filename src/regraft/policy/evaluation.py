@@ -1,6 +1,7 @@
 """Evaluates a policy: by its loss on given completions, and by the rewards of its own samples."""
 
 from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from regraft.progress import track
 from regraft.tokens import Dialogue
 
 ROWS_AT_ONCE = 256
+LONE_FUNCTION_PASSES_AT = 0.5  # It may give a little for the format of a wrong answer.
 
 
 def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
@@ -60,7 +62,7 @@ def evaluate_samples(
 ) -> Evaluation:
     """From the same seeds each time, so that two evaluations differ only by the model.
 
-    A prompt's figure is the mean over its `samples`. Where their number is given, it also has `pass@1` and `pass@K`.
+    A prompt's figure is the mean over its `samples`. Where their number is given, it also has pass rates.
     """
     count, prompts, shown, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
     seeds = own_seeds((question for question in map(question_of, data) for _ in range(count)), seed)
@@ -70,7 +72,10 @@ def evaluate_samples(
             made = agent.sample(repeated, seeds[start * count :][: len(repeated)])
             numbers, notes = rewards.score(made)
             found: dict[str, Any] = numbers | measures(made) | ({"kl": kl(made)} if kl else {})
-            for name, values in _by_prompt(found, samples).items():
+            if samples is not None:
+                means_by_prompt = {name: list(map(mean_of, chunks(values, samples))) for name, values in found.items()}
+                found = means_by_prompt | _pass_rates(numbers, rewards, samples)
+            for name, values in found.items():
                 columns.setdefault(name, [None] * len(data))[start : start + len(chunk)] = values
             for place in range(0, len(made), count):
                 texts = [own.completion for own in made[place : place + count]]
@@ -89,13 +94,21 @@ def evaluate_samples(
     )
 
 
-def _by_prompt(columns: dict[str, Scores], samples: int | None) -> dict[str, Scores]:
-    if samples is None:
-        return columns
-    groups = {name: list(chunks(values, samples)) for name, values in columns.items()}
-    passes = [[(reward or 0) > 0 for reward in group] for group in groups["reward"]]
-    found = {name: list(map(mean_of, own)) for name, own in groups.items()}
-    return found | {f"pass@{samples}": [float(any(own)) for own in passes], "pass@1": list(map(mean_of, passes))}
+def _pass_rates(scores: dict[str, Scores], rewards: Rewards, samples: int) -> dict[str, Scores]:
+    """`pass@1/NAME` and `pass@K/NAME` for each prompt. A mix has none, since any one part could lift it above 0."""
+    rates: dict[str, Scores] = {}
+    is_alone = len(rewards.names) == 1
+    for name in rewards.names:
+        least = LONE_FUNCTION_PASSES_AT if is_alone and name not in rewards.models else 0
+        groups = list(chunks(scores[f"reward/{name}"], samples))
+        passes = [[score is not None and score > 0 and score >= least for score in group] for group in groups]
+        # Among several rewards, one that scores none of a prompt's samples is not for that prompt.
+        applies = [is_alone or any(score is not None for score in group) for group in groups]
+        for k, rate in ((samples, max), (1, fmean)):
+            values = [float(rate(passed)) if counts else None for passed, counts in zip(passes, applies, strict=True)]
+            rates |= {f"pass@{k}": values} if is_alone else {}
+            rates[f"pass@{k}/{name}"] = values
+    return rates
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

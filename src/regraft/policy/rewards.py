@@ -4,6 +4,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,7 +18,7 @@ from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
 from regraft.calling import Dispatcher
-from regraft.chats import transcript
+from regraft.chats import is_begun, transcript
 from regraft.errors import ModelError, SettingsError
 from regraft.files import file_hash
 from regraft.fingerprints import bytecode, code_fingerprint
@@ -34,11 +35,12 @@ from regraft.user_code import Code, load, name_of
 
 Scores = list[float | None]
 MOST_SOURCES = 32
+OPEN_THOUGHT = re.compile(r"(?i)[<\[](?![\w|]*end)[\w|:]*(think|thought|reason)[\w|]*[>\]]\s*\Z")
 REQUIRED = "rewards is required, as in rewards='[{model: NAME}]' or '[{function: file.py:name}]'."
 # The names of our own figures, which one that a function logs must not replace.
 TAKEN = re.compile(
     r"explained_variance|value_loss|loss|clip_fraction|grad_norm|learning_rate|(padded_)?tokens|seconds|step|count|"
-    r"reward(/.*)?|pass@\d+|kl(_coefficient)?|entropy|length|ended|unscored|turns|tool_(calls|errors)|"
+    r"reward(/.*)?|pass@\d+(/.*)?|kl(_coefficient)?|entropy|length|ended|unscored|turns|tool_(calls|errors)|"
     r"drift|sampler_gap|equal_groups|prompts?|row|completion|samples?"
 )
 
@@ -105,6 +107,7 @@ class Rewards:
     def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
         """`environments` are the names of those that give a reward of their own."""
         like, self._dispatcher, self._world = policy.backbone.placement, Dispatcher(), policy.world
+        self._tokenizer = policy.backbone.tokenizer
         self.state = TrainerState(is_world_process_zero=True)  # What TRL's functions know a run's progress by.
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
@@ -133,6 +136,7 @@ class Rewards:
             raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
     def score(self, trajectories: Sequence[Trajectory]) -> Scored:
+        trajectories = list(map(self._with_opened_thought, trajectories))
         # A function sees the whole step, as it would in one process, since it may compare completions.
         parts = self._world.on_main(partial(self._by_functions, trajectories))
         for name, model in self.models.items():
@@ -150,6 +154,20 @@ class Rewards:
                 is_text = any(isinstance(value, str) for value in values)
                 (scored.notes if is_text else scored.numbers)[_figure(name, key)] = values
         return scored
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._weights)
+
+    def _with_opened_thought(self, trajectory: Trajectory) -> Trajectory:
+        """Some chat templates end the prompt with `<think>`. That is part of the reply that rewards judge."""
+        if isinstance(trajectory.prompt, str) or is_begun(trajectory.prompt):
+            return trajectory
+        first, *later = trajectory.turns
+        if not (opening := OPEN_THOUGHT.search(self._tokenizer.decode(first.prompt.ids[-32:]))):
+            return trajectory
+        turns = [first._replace(text=opening[0] + first.text), *later]
+        return replace(trajectory, turns=turns, text=opening[0] + trajectory.text)
 
     def _by_functions(self, trajectories: Sequence[Trajectory]) -> dict[str, list[Judgement]]:
         started, failed = {}, threading.Event()
