@@ -7,11 +7,16 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from regraft.redaction import hide
+
 GOING_ON = "The same command, without --overwrite, goes on from the last checkpoint."
 
 
 class RegraftError(Exception):
     """Something that the user can mend. The command prints it and exits 2."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide(message))
 
 
 class SettingsError(RegraftError):
@@ -52,7 +57,7 @@ class Interrupted(KeyboardInterrupt):
 
 def summarize(error: BaseException) -> str:
     """The first line of another library's error, to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = hide(str(error)).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 

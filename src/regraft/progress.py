@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from regraft.errors import RunError
+from regraft.redaction import hide
 
 log = logging.getLogger("regraft")
 console = Console(stderr=True)
@@ -27,13 +28,14 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _make_printable(record: logging.LogRecord) -> bool:
-    if CONTROL.search(message := record.getMessage()):
-        record.msg, record.args = printable(message), ()
+def _make_safe(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (safe := printable(hide(message))) != message:
+        record.msg, record.args = safe, ()
     return True
 
 
-log.addFilter(_make_printable)
+log.addFilter(_make_safe)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from regraft.errors import SettingsError, summarize
+from regraft.redaction import hide, remember, resolve_references
 
 MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES = 1 << 20, 32, 100_000
 SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `model.name=X`.
@@ -36,6 +38,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
+            remember(without_data(values))  # The message may quote a key.
             # A value that fits no member of a union fails once for each: keep the first.
             problems: dict[str, str] = {}
             for problem in error.errors():
@@ -101,7 +104,7 @@ def unknown_setting(key: str, known: list[str]) -> str:
 
 
 def wrong_value(key: str, reason: str, value: Any) -> str:
-    return f"{key}: {reason}, not {value!r:.80}."
+    return f"{key}: {reason}, not {hide(repr(value)):.80}."
 
 
 @cache
@@ -158,6 +161,33 @@ def _overlaid(earlier: Any, value: Any, depth: int = 0) -> Any:
     if not isinstance(earlier, dict):
         return {"source": earlier} | value if depth == 1 else value  # A set's source was given in its short form.
     return type(earlier)(earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()})
+
+
+def without_data(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's `data` may hold all the rows, which are no settings."""
+    return {key: value for key, value in values.items() if key not in ("data", "train", "eval", "examples")}
+
+
+def with_secrets(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """With each `${REGRAFT_...}` read from the environment. From now on, the recipe's secrets are hidden."""
+
+    def resolve(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        try:
+            resolved: dict[str, Any] = resolve_references(dict(values))
+        except LookupError as error:
+            key, variable = error.args
+            raise SettingsError(f"{prefix}{key} is a secret. Give it in the environment variable {variable}.") from None
+        remember(resolved)
+        return resolved
+
+    resolved = dict(recipe) | resolve(without_data(recipe))
+    data = recipe.get("data")
+    if isinstance(data, dict) and isinstance(sets := data.get("train"), dict):  # A set may have loss.options.
+        resolved["data"] = data | {"train": copy(sets)}
+        for name, spec in sets.items():
+            if isinstance(spec, dict) and isinstance(spec.get("loss"), dict):
+                resolved["data"]["train"][name] = spec | resolve({"loss": spec["loss"]}, f"data.train.{name}.")
+    return resolved
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -17,14 +17,27 @@ import xxhash
 from pydantic import AfterValidator, PlainSerializer
 
 from regraft.errors import CodeError, RegraftError, SettingsError, summarize
+from regraft.redaction import remember
 from regraft.settings import IMPORT_PATH
 from regraft.world import OutOfMemory
 
 
 def load(given: Any) -> Any:
     """What `file.py:name` or `package.module:name` names. An object stands for itself."""
-    if callable(given):
-        return given
+    code = given if callable(given) else _find(given)
+    _remember_secrets(code)
+    return code
+
+
+def _remember_secrets(code: Any) -> None:
+    """Its errors may quote a key that it is bound to, or one that is a constant of its module."""
+    module = sys.modules.get(getattr(getattr(code, "func", code), "__module__", ""))
+    for names in (getattr(code, "keywords", None), getattr(code, "__dict__", None), module and vars(module)):
+        if isinstance(names, dict):
+            remember({name: value for name, value in names.items() if isinstance(value, str) and len(value) < 4096})
+
+
+def _find(given: Any) -> Any:
     if not (path := IMPORT_PATH.fullmatch(str(given))):
         raise SettingsError(f"{given!r:.80} is not a function or a class. Give FILE.py:NAME or package.module:NAME.")
     module = import_place(path["place"])

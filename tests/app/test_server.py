@@ -5,6 +5,7 @@ import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -103,6 +104,7 @@ def test_the_command_asks_for_its_key_and_finishes_accepted_requests_on_sigterm(
             port = int(re.match(r"Serving http://127.0.0.1:(\d+)", process.stderr.readline())[1])
             with pytest.raises(openai.AuthenticationError):
                 client(port, "wrong").embeddings.create(model="any", input="a")
+            assert [model.id for model in client(port, "secret").models.list()] == [Path(words[1]).name]
             assert "Cannot listen" in cli(*words, "--port", port)[2]
             with ThreadPoolExecutor(4) as pool:
                 texts = [f"{i} {TEXTS[0]} " * 4 for i in range(2000)]

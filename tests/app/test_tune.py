@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -70,7 +71,8 @@ def test_other_tasks_are_tuned_by_their_own_metric(backbone, task):
     with pytest.raises(SettingsError, match="judged on held-out data"):
         regraft.tune(**settings)
     found = regraft.tune(**settings | {"data.eval": rows})
-    assert found["value"] == (min if found["metric"] == "loss" else max)(own["value"] for own in trials())
+    best = (min if found["metric"] == "loss" else max)(trials(), key=lambda trial: trial["value"])
+    assert found["trial"] == best["number"]
 
 
 @pytest.mark.parametrize(
@@ -103,3 +105,15 @@ def test_a_folder_of_other_files_is_left_alone():
     Path("search/best.yaml").write_text("mine")
     with pytest.raises(RunError, match="is not a search"):
         regraft.tune(space=RATES, **TABLE)
+
+
+def test_a_search_that_was_copied_elsewhere_goes_on_unless_its_recipe_was_edited(backbone):
+    settings = {"task": "embed", "model": backbone("bert"), "data.train": tiny.triplets(8), "data.eval": 0.25}
+    settings["space"] = {"train.learning_rate": [1e-5, 1e-4, 1e-3]}
+    regraft.tune(**settings, trials=1, output="first")
+    for name in ("moved", "edited"):
+        shutil.copytree("first", name, copy_function=shutil.copyfile)
+    assert regraft.tune(**settings, trials=2, output="moved")["trials"] == 2
+    Path("edited/best.yaml").write_text(Path("edited/best.yaml").read_text() + "# Mine.\n")
+    with pytest.raises(SettingsError, match="left alone"):
+        regraft.tune(**settings, trials=2, output="edited")

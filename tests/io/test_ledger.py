@@ -51,7 +51,7 @@ def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_
         ("sft", {"prompt": "q", "context": "long", "completion": "a"}, "context", "join the two"),
         ("sft", {"messages": tiny.chat("q", "a", "again"), "response": "last"}, "response", "the last reply"),
         ("sft", {"prompt": "q", "completion": "a", "reasoning": "so"}, "reasoning", "reasoning_content"),
-        ("sft", {"prompt": "<image>", "completion": "a", "images": ["x.png"]}, "images", "Only text"),
+        ("sft", {"prompt": "<image>", "completion": "a", "images": ["x.png"]}, "images", "only text"),
         ("embed", PAIR | {"contradiction": "no"}, "contradiction", "data.columns.negative=contradiction"),
         ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
     ],
@@ -66,6 +66,47 @@ def test_so_does_one_that_first_comes_late_in_the_file():
     row = {"prompt": "q", "completion": "a"}
     with pytest.raises(DataError, match="'context' unused"):
         read("sft", [row] * 1100 + [row | {"context": "long"}])
+
+
+def test_so_does_one_that_is_blank_in_the_first_rows():
+    row = {"prompt": "q", "completion": "a", "reasoning": None}
+    with pytest.raises(DataError, match="'reasoning' unused"):
+        read("sft", [row] * 1100 + [row | {"reasoning": "so"}])
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "tabular"])
+@pytest.mark.parametrize(
+    "media", [{"images": ["x.png"]}, {"image": {"bytes": b"PNG", "path": None}}, {"audio_path": "x.wav"}], ids=str
+)
+def test_pictures_and_sounds_that_a_task_cannot_read_are_refused(backbone, task, media):
+    settings = recipe(task, backbone) | {"data.eval": None}
+    rows = pd.read_json(settings["data.train"], lines=True).to_dict("records")
+
+    def read_with(columns):
+        asked = make_recipe(None, settings | {"data.train": [row | columns for row in rows]})
+        return find_task(task).read_data(asked, Splits()).train[""].data
+
+    with pytest.raises(DataError, match=f"'{min(media)}' unused.*only text"):
+        read_with(media)
+    assert len(read_with({"images": [], "num_images": 0})) == len(rows)
+
+
+def test_eval_predict_and_mine_refuse_what_training_does(backbone, cli):
+    pairs = tiny.write_jsonl(Path("pairs.jsonl"), [row | {"mined_negatives": "c"} for row in tiny.triplets(4)])
+    prompts = tiny.write_jsonl(Path("prompts.jsonl"), [{"prompt": "What is this?", "image": "cat.png"}])
+    for words, column in [
+        (["eval", backbone("bert"), pairs, "task=embed"], "mined_negatives"),
+        (["mine", backbone("bert"), pairs, "-o", "mined.jsonl"], "mined_negatives"),
+        (["predict", backbone("llama", auto=AutoModelForCausalLM), prompts], "image"),
+    ]:
+        code, out, err = cli(*words)
+        assert (code, out) == (2, "") and f"data.unused={column}" in err
+        assert cli(*words, "data.unused=*")[0] == 0
+
+
+def test_a_picture_beside_a_text_passes_through_an_embedders_predict(backbone, cli):
+    rows = tiny.write_jsonl(Path("rows.jsonl"), [{"text": "a cat", "image": "cat.png"}])
+    assert '"image": "cat.png"' in cli("predict", backbone("bert"), rows, "task=embed")[1]
 
 
 def test_columns_that_repeat_used_ones_or_only_describe_them_do_not_stop_it(backbone, cli):

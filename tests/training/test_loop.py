@@ -36,7 +36,7 @@ def scripted_scores(patch, scores):
     patch.setattr(
         EmbedTask,
         "evaluator",
-        lambda *_: lambda model: Evaluation(1, means({"ndcg@10": [next(scores)]}), dict, dict, []),
+        lambda *_: lambda model: Evaluation(1, means({"ndcg@10": [next(scores)]}), lambda i: {}, lambda i: {}, []),
     )
 
 

@@ -21,6 +21,7 @@ from regraft.progress import track
 from regraft.retrieval.cache import Cache
 from regraft.retrieval.mining import MineOptions, is_url
 
+KEY_VARIABLE = "REGRAFT_QUERIES_API_KEY"  # REGRAFT_API_KEY is for the user's own servers, and this may be anyone's.
 DOCUMENT_CHARACTERS, TOKENS, TEMPERATURE = 2000, 48, 0.7
 SERVER_TOKENS = 1024  # Its model may think first.
 AT_ONCE, TIMEOUT, RETRIES = 16, 120, 4
@@ -99,7 +100,7 @@ def _only_model(url: str) -> str:
 def _ask(url: str, route: str, body: dict[str, Any] | None, read: Callable[[Any], Any]) -> Any:
     for attempt in range(RETRIES + 1):
         try:
-            answer = call(url + route, body, TIMEOUT)
+            answer = call(url + route, body, TIMEOUT, KEY_VARIABLE)
             break
         except (Refused, OSError, HTTPException, ValueError) as error:
             if attempt == RETRIES or not getattr(error, "may_pass", not isinstance(error, ValueError)):

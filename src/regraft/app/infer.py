@@ -1,6 +1,7 @@
 """`eval` and `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,8 +11,10 @@ from pydantic import Field, create_model
 
 from regraft.app.loading import LexicalRequest, ModelLike, Request
 from regraft.app.registry import find_kind
+from regraft.errors import DataError
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import Evaluation, Metrics
+from regraft.io.shapes import Parsed
 from regraft.io.store import chunks
 from regraft.io.writers import open_output, write_rows
 from regraft.outputs import Output
@@ -65,7 +68,8 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
         if vocabularies[0] != vocabularies[1]:
             log.warning("The two models have different tokenizers, so their losses for a token do not compare.")
         metrics |= {f"baseline/{key}": value for key, value in theirs.metrics.items() if not key.endswith("count")}
-        metrics |= {f"difference/{k}": value for k, value in differences(resampled(ours), resampled(theirs)).items()}
+        compared = differences({"": ours}, resampled({"": replace(theirs, groups=ours.group_ids)}))
+        metrics |= {f"difference/{key}": value for key, value in compared.items()}
 
     def row(i: int) -> dict[str, Any]:
         compared = {f"baseline/{key}": value for key, value in theirs.results(i).items()} if theirs else {}
@@ -88,22 +92,32 @@ def predict(name: str, source: str, path: Path | None, assignments: Sequence[str
 
 
 def _predict(request: Request, source: str, output: Output | None, world: World) -> None:
-    reader, added, predict = request.kind.predictor(request.options, request.source)
-    batches = chunks(reader.rows(source, "test"), ROWS_AT_ONCE * world.dp_size)
+    reader, added, predict, check = request.kind.predictor(request.options, request.source)
+    batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
     for name in first[0].record.cells.keys() & added:
         log.warning("The data's own %r column is replaced in the output.", name)
     model = request.open(world)
 
+    def checked(row: Parsed) -> Parsed:
+        try:
+            if check and row.example:
+                check(model, row.example)
+        except DataError as error:
+            reader.reject(row.record.place, str(error).rstrip("."))
+            return row._replace(example=None)
+        return row
+
     def rows() -> Iterator[dict[str, Any]]:
         with track("Rows", None, drawn=output is not None) as advance:
             for batch in chain([first], batches):
+                batch = list(map(checked, batch))
                 results = zip(*predict(model, [row.example for row in batch if row.example]), strict=True)
                 for row in batch:
-                    yield row.record.cells | dict(
-                        zip(added, next(results) if row.example else [None] * len(added), strict=True)
-                    )
+                    values = next(results) if row.example else [None] * len(added)
+                    yield row.record.cells | dict(zip(added, values, strict=True))
                 advance(len(batch), "")
 
     write_rows(rows(), output, world.is_main)
+    reader.report()
     model.report_cut()

@@ -12,7 +12,7 @@ from regraft.backbone.opening import detect_kind, locate
 from regraft.engine.devices import choose_device
 from regraft.errors import ModelError, SettingsError
 from regraft.retrieval.pipeline import LEXICAL_SOURCE, Lexical, is_lexical
-from regraft.settings import flatten, merge, narrowed, split_assignments
+from regraft.settings import flatten, merge, narrowed, split_assignments, with_secrets
 from regraft.tasks import Kind, LoadOptions
 from regraft.training.parallel.joining import T, Work
 from regraft.training.parallel.launch import launch
@@ -54,7 +54,7 @@ class Request:
             raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
         self.kind = find_kind(kind)
         options_type = narrowed(options_of(self.kind), model=self.kind.model_type.settings_type)
-        values = merge(values, options_type.read_assignments(assignments))
+        values = with_secrets(merge(values, options_type.read_assignments(assignments)))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 
     def for_baseline(self, model: ModelLike) -> "Request":

@@ -11,6 +11,7 @@ from regraft.backbone.census import census
 from regraft.backbone.source import Source
 from regraft.fingerprints import code_fingerprint, data_fingerprint, files_fingerprint
 from regraft.io.sources import is_named
+from regraft.redaction import with_references
 from regraft.run_files import BASE
 from regraft.settings import Settings, flatten
 from regraft.tasks import RunData, Task
@@ -18,6 +19,7 @@ from regraft.tasks.sets import SetSpec, fraction_of, named_sets
 from regraft.training.run import Plan
 from regraft.user_code import recorded
 
+REPEATED = "repeat a training row, or its prompt or text, so the held-out scores are too good"
 DESCRIBING_FILES = {
     "tokenizer": ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
     "config": (
@@ -40,27 +42,46 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     prints |= {key: source.fingerprint for key, source in {**sources, **task.sources}.items()} | task.code | dict(code)
     for name, own in data.train.items():
         if own.loss.function:
-            prints[f"data.train.{name}." * bool(name) + "loss.function"] = code_fingerprint(
-                own.loss.function
-            ) + code_fingerprint(own.loss.options)
+            # A key may change, but an earlier release counted it in.
+            options = own.loss.options if data.release else with_references(own.loss.options)
+            key = f"data.train.{name}.loss.function" if name else "loss.function"
+            prints[key] = code_fingerprint(own.loss.function) + code_fingerprint(options)
     if getattr(recipe.model, "chat_template", None):
         prints["model.chat_template"] = data_fingerprint([task.model.backbone.tokenizer.chat_template])
     if recipe.task not in TASKS:
         prints["task.function"] = code_fingerprint(recipe.task)
     skipped = sum(getattr(own, "skipped", 0) for own in training.values())
     rows = {"read": sum(map(len, training.values())) + skipped, "dropped": skipped + task.dropped}
+    repeats = _count_repeats(task, data)
+    rows["repeated"] = sum(repeats.values())
     record = _record(recipe, data, prints)
     shown = record["data"]["train"]
     shown = {name: own["source"] for name, own in shown.items()} if isinstance(shown, dict) else shown
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
-    ledger = (*_ledger(task, data), *census(task.model))
+    ledger = (*_ledger(task, data), *_describe_repeats(repeats, data), *census(task.model))
     closer, defaults = dict(task.whole_code), defaults_of(type(recipe))
     for key, source in {**sources, **task.sources}.items():
         names = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
         folders = [Path(own).expanduser() for own in names if own and not BASE.fullmatch(Path(own).name)]
         closer |= {f"{key}'s {part}": files_fingerprint(folders, files) for part, files in DESCRIBING_FILES.items()}
     return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer=closer)
+
+
+def _count_repeats(task: Task, data: RunData) -> dict[str, int]:
+    """For each held-out set, its rows that have a twin among the training rows."""
+    held_out = {name: [set(keys) for keys in task.row_keys(rows)] for name, rows in data.held_out.items()}
+    wanted = {key for rows in held_out.values() for keys in rows for key in keys}
+    training = data.train.values() if wanted else ()
+    seen = {key for part in training for keys in task.row_keys(part.data) for key in keys if key in wanted}
+    return {name: sum(not keys.isdisjoint(seen) for keys in rows) for name, rows in held_out.items()}
+
+
+def _describe_repeats(repeats: Mapping[str, int], data: RunData) -> Iterator[str]:
+    for name, count in repeats.items():
+        if count:
+            key = f"data.eval.{name}" if name else "data.eval"
+            yield f"{key}: {count:,} of {len(data.held_out[name]):,} rows {REPEATED}."
 
 
 def _ledger(task: Task, data: RunData) -> Iterator[str]:
@@ -100,7 +121,7 @@ def _record(recipe: Any, data: RunData, prints: Mapping[str, str]) -> dict[str, 
         named[key] = lone or {name: described(key, name, spec) for name, spec in sets.items()} or None
     if hasattr(recipe.data, "examples"):
         named["examples"] = source(recipe.data.examples, "data.train")
-    return dict(_plain({"task": None, **record, "data": named | record["data"]}))
+    return dict(with_references(_plain({"task": None, **record, "data": named | record["data"]})))
 
 
 def _plain(value: Any) -> Any:

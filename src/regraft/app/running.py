@@ -1,11 +1,13 @@
 """Runs a loop in a run's folder: takes the folder, trains, and writes the report."""
 
+import logging
 import os
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from regraft.app.plan import REPEATED
 from regraft.app.report.page import write_report
 from regraft.backbone.model import without_notices_of_cuts
 from regraft.errors import RegraftError, RunError
@@ -51,5 +53,6 @@ def _announce(loop: Loop) -> None:
     place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
     for line in loop.plan.ledger:
-        (log.warning if f"{Ledger.rest}:" in line else log.info)("%s", line)
+        is_warning = f"{Ledger.rest}:" in line or REPEATED in line
+        log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
     log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)

@@ -19,7 +19,8 @@ from regraft.engine.devices import default_precision
 from regraft.errors import SettingsError
 from regraft.evaluation.result import AnyEvaluator, under
 from regraft.progress import log
-from regraft.settings import flatten, merge, read_recipe, split_assignments
+from regraft.redaction import remember
+from regraft.settings import flatten, merge, read_recipe, split_assignments, with_secrets
 from regraft.tables.ludwig.recipes import translate
 from regraft.tables.ludwig.recognition import named_task, separate
 from regraft.tasks import Stream, Task
@@ -67,7 +68,7 @@ def make_recipe(
     typed = task.recipe_type.read_assignments(assignments)
     # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
     theirs, ours = separate(merge(merge(merge(written, values), typed), last or {}), str(name))
-    recipe = task.recipe_type.parse(merge(translate(theirs, ours), ours) | {"task": name})
+    recipe = task.recipe_type.parse(with_secrets(merge(translate(theirs, ours), ours)) | {"task": name})
     given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
     defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
     return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})
@@ -83,6 +84,7 @@ def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
 
 def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     task_type = find_task(asked.task)
+    remember(asked.model_dump(exclude={"data"}))  # A worker process has not read the recipe itself.
     pinned = {} if overwrite else _pinned(asked)
     asked = asked.updated(pinned)
     run = Run(str(asked.output))
@@ -145,7 +147,8 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
 
 
 def _pinned(asked: Recipe) -> dict[str, Any]:
-    if not (record := Run(str(asked.output)).record):
+    run = Run(str(asked.output))
+    if not (run.release and (record := run.record)):
         return {}
     before = flatten(record["recipe"])
     kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})

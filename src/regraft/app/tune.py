@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from regraft.app.study import Pruner, Range, Trial, next_settings
 from regraft.backbone.folders import not_ours
 from regraft.errors import DataError, Diverged, RunError, SettingsError
 from regraft.evaluation.result import signed_metric
+from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
 from regraft.files import SCRATCH, read_versioned, remove, write_json
-from regraft.outputs import Output
+from regraft.outputs import Output, has_receipt
 from regraft.progress import log
+from regraft.redaction import with_references
 from regraft.run_files import REPORT
 from regraft.settings import Settings, merge, read_recipe
 from regraft.tables.ludwig.hyperopt import search_of
@@ -85,7 +87,7 @@ class Search:
 
     def run(self) -> dict[str, Any]:
         with self._claimed():
-            best_file = Output(self.folder / BEST)
+            best_file = Output(self.folder / BEST, is_ours=self._is_a_trials_recipe)
             while True:
                 if not self.trials or self.trials[-1].state != "running":
                     seed = self.recipe({}).train.seed
@@ -101,10 +103,24 @@ class Search:
                 raise RunError(f"No trial gave a result. The first: {self.trials[0].problem}")
             return self._conclude(ranked, best_file)
 
+    def _is_a_trials_recipe(self, path: Path) -> bool:
+        """By its content too, since a search that was moved has lost its receipts."""
+        if has_receipt(path):
+            return True
+        with suppress(SettingsError):
+            written, text = read_recipe(path), path.read_text("utf-8")
+            changed = {key: written.get(key) for key in ("output", "callbacks")}
+            records = (self._history(trial).record for trial in self._ranked())
+            return any(text == recipe_text(record["recipe"] | changed, record["format"]) for record in records)
+        return False
+
     def _check(self) -> None:
         space = self.options.space
         if fixed := next((key for key in space for own in FIXED if f"{key}.".startswith(f"{own}.")), None):
             raise SettingsError(f"space: {fixed} must be the same in all trials, or they would not compare.")
+        listed = {key: values for key, values in space.items() if isinstance(values, list)}
+        if secret := next((key for key in listed if with_references({key: listed[key]})[key] != listed[key]), None):
+            raise SettingsError(f"space: {secret} holds a secret. Write ${{REGRAFT_NAME}}, and set that variable.")
         ends = {key: [own.low, own.high] if isinstance(own, Range) else own for key, own in space.items()}
         if empty := next((key for key in ends if not ends[key]), None):
             raise SettingsError(f"space: {empty} has no values.")
@@ -203,6 +219,15 @@ class Search:
         trials = [own.model_dump(mode="json") for own in self.trials]
         write_json(self.folder / RECORD, {"format": FORMAT, **self.options.model_dump(mode="json"), "trials": trials})
 
+    def _value_on_new_rows(self, ranked: list[Trial]) -> float | None:
+        """The best trial's value, less what it gained by being chosen on the same rows."""
+        best, stored = ranked[0], [self._history(trial).details.get("chosen") for trial in ranked]
+        if not stored[0]:
+            return best.value
+        candidates = [Candidate.from_json(each) for each in stored if each]
+        chosen = best_in_each_resample([each for each in candidates if len(each.score) == len(candidates[0].score)])
+        return without_optimism({best.metric: best.value}, candidates[0], chosen)[best.metric]
+
     def _conclude(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
         best, run = ranked[0], self._history(ranked[0])
         callbacks = list(map(recorded, self.recipe(best.settings).callbacks))
@@ -220,7 +245,7 @@ class Search:
         return found | {
             "settings": best.settings,
             "metric": best.metric,
-            "value": best.value,
+            "value": self._value_on_new_rows(ranked),
             "trials": len(self.trials),
         }
 

@@ -1,12 +1,13 @@
 """An evaluation: each example's result, and metrics that are functions of how often each example is counted."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from regraft.evaluation.pictures import Picture, shortened
 from regraft.evaluation.statistics import Counts, Values
@@ -27,6 +28,15 @@ class Evaluation:
     pictures: Sequence[Picture] = ()
     facts: Mapping[str, float] = field(default_factory=dict)  # Reported beside the metrics, and never resampled.
     rivals: Mapping[str, Metrics] = field(default_factory=dict)  # Other methods on the same examples, for the report.
+    groups: Sequence[int] | NDArray[Any] | None = None  # Examples with one number are twins. By default, by prompt.
+
+    @cached_property
+    def group_ids(self) -> NDArray[np.int64]:
+        """Each example's group, from 0. Twins are not independent, so a resample draws them together."""
+        if self.groups is not None:
+            return _numbered(self.groups)
+        by_prompt = _numbered(_prompt_of(self.inputs(index)) for index in range(self.size))
+        return by_prompt if by_prompt.any() else _numbered(repr(self.inputs(index)) for index in range(self.size))
 
     @cached_property
     def metrics(self) -> Metrics:
@@ -37,6 +47,15 @@ class Evaluation:
         judged = [place for place, fault in enumerate(self.faults) if fault is not None]
         places = sorted(judged, key=lambda place: -(self.faults[place] or 0))[:WORST_SHOWN]
         return [{name: shortened(cell) for name, cell in {**self.inputs(i), **self.results(i)}.items()} for i in places]
+
+
+def _numbered(keys: Iterable[Hashable]) -> NDArray[np.int64]:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _prompt_of(inputs: Mapping[str, Any]) -> str:
+    return repr(inputs.get("prompt") or inputs.get("query") or inputs)
 
 
 def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) -> float:

@@ -31,7 +31,7 @@ class ReadingSettings(FileSettings):
     columns: dict[str, str | list[str]] = Field(
         {}, description="Role to column, such as `{query: question}`. By default columns are found by name."
     )
-    unused: list[str] | str = Field([], description="Columns that are meant to be left out, whatever their names.")
+    unused: list[str] | str = Field([], description="Columns to leave out, or `*` for all with no role.")
     labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
     limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
     bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")

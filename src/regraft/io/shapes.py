@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from regraft.chats import BadChat
 from regraft.errors import DataError
 from regraft.io.cells import BadRow, Unwanted, columns_named, is_blank, label_of, normal_name, number
-from regraft.io.ledger import Ledger
+from regraft.io.ledger import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, Ledger
 from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
 from regraft.io.sources import Table, open_tables
@@ -39,6 +39,7 @@ class Shape:
     rest: str = Ledger.rest
     last_resort: bool = False  # Its columns are often beside another shape's, and then that one is meant.
     takes_documents: bool = False  # A folder of them gives its passages, as rows of `id` and `text`.
+    passes_media: bool = False  # A column of pictures or sounds is only passed on, and no result should depend on it.
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -60,10 +61,11 @@ class Reader:
         self._first_skipped = ""
         self._chosen = _chosen_columns(shapes, settings.columns)
 
-    def rows(self, source: Any, split: str) -> Iterator[Parsed]:
+    def rows(self, source: Any, split: str, report: bool = True) -> Iterator[Parsed]:
         tables = open_tables(source, split, self.settings, any(own.takes_documents for own in self.shapes))
         yield from islice(chain.from_iterable(map(self.parse, tables)), self.settings.limit)
-        self.report()
+        if report:
+            self.report()
 
     def parse(self, table: Table) -> Iterator[Parsed]:
         sample = list(islice(table.records, self.sampled))
@@ -76,8 +78,7 @@ class Reader:
         keys: tuple[str, ...] | None = None
         self.ledger.shape, self.ledger.rest = shape.name, shape.rest
         self.ledger.note(columns, self._match(shape, columns))
-        meant = [column for name in self.settings.unused for column in columns_named(name, columns)]
-        self.ledger.inspect([record.cells for record in sample], shape.telling, meant)
+        self.ledger.note_message_keys([record.cells for record in sample])
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
         labels = {label_of(name): score for name, score in self.settings.labels.items()}
@@ -85,13 +86,12 @@ class Reader:
             if tuple(record.cells) != keys:
                 keys = tuple(record.cells)
                 roles = self._match(shape, keys, table.name)
-                known = len(self.ledger.unused)
                 self.ledger.note(keys, roles)
-                if len(self.ledger.unused) > known:
-                    self.ledger.inspect([record.cells], shape.telling, self.settings.unused)
+                suspects = self._suspects(shape, keys, roles)
                 spelled = {
                     r: spellings.of(c[0]) for r, c in roles.items() if c and (shape.literal or r in shape.numbers)
                 }
+            self.ledger.refuse_overlooked(record.cells, suspects)
             try:
                 if record.problem:
                     raise BadRow(record.problem)
@@ -124,6 +124,19 @@ class Reader:
             log.warning("Left out %d rows %s.", count, reason)
         if self.skipped:
             log.warning("Skipped %d bad rows. The first was %s.", self.skipped, self._first_skipped)
+
+    def _suspects(self, shape: Shape, columns: Sequence[str], roles: Mapping[str, list[str]]) -> dict[str, str]:
+        """The unused columns that seem by their names to belong to the job, each with what to do about it."""
+        if ALL_OTHERS in self.settings.unused:
+            return {}
+        hints = dict(shape.telling) | ({} if shape.passes_media or shape.literal else {MEDIA_COLUMN: NO_MEDIA})
+        accounted = {*chain(*roles.values()), *chain(*(columns_named(name, columns) for name in self.settings.unused))}
+        return {
+            column: hint
+            for column in columns
+            for pattern, hint in hints.items()
+            if column not in accounted and re.fullmatch(pattern, normal_name(column))
+        }
 
     def _match(self, shape: Shape, columns: Sequence[str], table: str | None = None) -> dict[str, list[str]]:
         """Role to columns. With `table`, a role that two columns fit is an error."""
@@ -212,8 +225,6 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
             yield row.example
 
     store = Store(examples(), first.shape.example)
-    if split != "train" and reader.ledger.oversights:
-        log.warning("Read as %s. %s", first.shape.name, reader.ledger)
     return Examples(first.shape, store, reader.skipped + reader.unwanted.total(), reader.ledger)
 
 

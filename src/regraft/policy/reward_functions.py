@@ -19,6 +19,7 @@ from regraft.errors import CodeError, SettingsError, summarize
 from regraft.io.dialogues import as_chat
 from regraft.policy.trajectories import Trajectory
 from regraft.progress import log
+from regraft.redaction import hide
 from regraft.user_code import blaming
 
 Judgement = dict[str, Any]  # Of one trajectory: its `score`, and whatever else is to be logged.
@@ -162,8 +163,9 @@ def _plain(name: str, row: int, judgement: Judgement) -> Judgement:
     """As numbers, texts and None, which any process and any log can take."""
     plain = {str(key): _number(value) for key, value in judgement.items()}
     if plain["score"] is None and judgement["score"] is not None:
-        raise CodeError(f"The reward {name} gave {judgement['score']!r:.40} on row {row}. Return a number or None.")
-    texts = {str(key): str(own) for key, own in judgement.items() if not isinstance(own, float | None)}
+        given = hide(repr(judgement["score"]))
+        raise CodeError(f"The reward {name} gave {given:.40} on row {row}. Return a number or None.")
+    texts = {str(key): hide(str(own)) for key, own in judgement.items() if not isinstance(own, float | None)}
     return {key: texts.get(key) if number is None else number for key, number in plain.items()}
 
 

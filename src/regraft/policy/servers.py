@@ -15,6 +15,7 @@ from urllib.request import OpenerDirector, ProxyHandler, Request, build_opener, 
 
 from regraft.errors import ServerError, summarize
 from regraft.progress import log
+from regraft.redaction import hide
 
 KEY_VARIABLE = "REGRAFT_API_KEY"
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30
@@ -122,20 +123,21 @@ class Servers:
                 raise ServerError(f"The rollout server {url} cannot load our adapter: {refusal} {TO_LOAD}") from None
 
     def _post(self, url: str, route: str, body: dict[str, Any], timeout: float | None = None) -> bytes:
-        return call(url + route, body, timeout or self._timeout)
+        return call(url + route, body, timeout or self._timeout, KEY_VARIABLE)
 
 
-def call(url: str, body: dict[str, Any] | None, timeout: float) -> bytes:
-    """With no body, a GET."""
+def call(url: str, body: dict[str, Any] | None, timeout: float, key_variable: str) -> bytes:
+    """With no body, a GET. The key is sent to that URL alone, and not where it redirects."""
     request = Request(url, None if body is None else json.dumps(body).encode(), {"content-type": "application/json"})
-    if key := os.environ.get(KEY_VARIABLE, "").strip():
+    if key := os.environ.get(key_variable, "").strip():
         request.add_unredirected_header("authorization", f"Bearer {key}")
     try:
         with _opener().open(request, timeout=timeout) as response:
             return bytes(response.read())
     except HTTPError as error:
         with error:
-            raise Refused(error.code, error.read(600).decode(errors="replace")) from None
+            hint = f"Set {key_variable} to the server's key. " if error.code in (401, 403) else ""
+            raise Refused(error.code, hint + hide(error.read(4096).decode(errors="replace"))[:600]) from None
 
 
 @cache

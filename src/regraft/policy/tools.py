@@ -22,6 +22,7 @@ from regraft.chats import BadChat, arguments_of, read_chat, tool_schema
 from regraft.errors import CodeError, DataError, SettingsError, summarize
 from regraft.fingerprints import code_fingerprint
 from regraft.progress import log
+from regraft.redaction import hide
 from regraft.settings import Settings, comma_separated
 from regraft.tokens import Chat
 from regraft.user_code import Code, blaming, load, name_of, recorded
@@ -209,9 +210,10 @@ class Episode:
                 raise LookupError(f"Tool {name} not found.")
             with self.toolbox.running:
                 text = _as_text(self._worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
+            text = hide(text, known_only=True)
         except (Exception, SystemExit) as error:
             self.toolbox.tell_of(name if name in self._offered else "an unknown tool", error)
-            text, failed = str({"error": str(error) or type(error).__name__}), True  # As TRL words it.
+            text, failed = str({"error": hide(str(error)) or type(error).__name__}), True  # As TRL words it.
         if WRONG_THREAD.search(text[:1000]) and self.toolbox.settings.tool_threads:  # It has caught that itself.
             raise CodeError(f"The tool {name} says: {text:.300}. {IN_MAIN_THREAD}")
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}, failed

@@ -33,6 +33,9 @@ class Collection:
     def __len__(self) -> int:
         return len(self.queries)
 
+    def __getitem__(self, index: int) -> JudgedQuery:
+        return self.queries[index]
+
     @property
     def fingerprint(self) -> str:
         return f"{self.corpus.fingerprint}{text_hash(repr(self.queries)):016x}"
@@ -85,7 +88,9 @@ def _judgement(row: Mapping[str, Any]) -> tuple[str, str, float]:
     return query.strip(), document.strip(), cells.number(row["score"], "score")
 
 
-ENTRIES = Shape("texts with ids", tuple, _entry, {"id": ("_id", "id"), "text": ("text",)}, {"title": ("title",)})
+ENTRIES = Shape(
+    "texts with ids", tuple, _entry, {"id": ("_id", "id"), "text": ("text",)}, {"title": ("title",)}, passes_media=True
+)
 JUDGEMENTS = Shape(
     "judgements", tuple, _judgement, {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
 )

@@ -43,6 +43,7 @@ DOCUMENTS = Shape(
     {"document": ("document", "text", "passage")},
     {"title": ("title",), "id": ("id",), "_id": ("_id", "doc_id", "docid")},
     takes_documents=True,
+    passes_media=True,
 )
 QUERIES = replace(
     DOCUMENTS,

@@ -101,7 +101,7 @@ QUERY_ROWS = Shape(
     numbered=("negative", "teacher_scores"),
     telling=FOR_QUERIES,
 )
-PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES)
+PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES, passes_media=True)
 TEXTS = Shape(
     "texts",
     Text,
@@ -109,6 +109,7 @@ TEXTS = Shape(
     {"text": ("text",)},
     last_resort=True,
     takes_documents=True,
+    passes_media=True,
 )
 
 

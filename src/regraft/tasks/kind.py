@@ -32,6 +32,7 @@ class Predictor(NamedTuple):
     reader: Reader
     columns: list[str]  # Those that it adds.
     predict: Callable[[Any, list[Any]], list[list[Any]]]  # From a model and examples, to each column's JSON values.
+    check: Callable[[Any, Any], object] | None = None  # Raises DataError for an example that the model cannot take.
 
 
 class Kind(NamedTuple):

@@ -3,16 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from regraft.errors import DataError, SettingsError
-from regraft.io.shapes import Examples
 from regraft.io.sources import is_columns, is_named
-from regraft.io.store import text_hash
 from regraft.progress import log
 
 
@@ -48,26 +43,6 @@ def fraction_of(source: Any) -> float | None:
                 return share
             raise SettingsError(f"data.eval={source} is no file, and a fraction of the rows is between 0 and 1.")
     return None
-
-
-def hold_out(data: Any, share: float, seed: int) -> tuple[Any, Any]:
-    """The rows to train on, and those to evaluate on. Rows with one query or prompt stay on one side."""
-    size, groups = len(data), dict[int, list[int]]()
-    if size < 2:
-        raise DataError(f"data.eval={share} needs at least two training rows, to hold one out.")
-    for place in range(size):
-        row = data[place]
-        groups.setdefault(text_hash(repr((isinstance(row, tuple) and row[0]) or row)), []).append(place)
-    units = list(groups.values()) if len(groups) > 1 else [[place] for place in range(size)]
-    wanted, held = min(max(round(share * size), 1), size - 1), set[int]()
-    for number in np.random.default_rng([seed, size]).permutation(len(units)):
-        held.update(units[number] if len(held) + len(units[number]) <= wanted else ())
-    held = held or {*sorted(units, key=len)[0]}
-    log.info("Holding out %d of %d rows to evaluate on.", len(held), size)
-    kept = [place for place in range(size) if place not in held]
-    if isinstance(data, Examples):
-        return replace(data, rows=data.rows.take(kept)), replace(data, rows=data.rows.take(sorted(held)), skipped=0)
-    return [data[place] for place in kept], [data[place] for place in sorted(held)]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A task turns a recipe into what the loop takes: a model, streams and evaluators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.backbone import adapters
@@ -11,17 +11,20 @@ from regraft.backbone.opening import locate
 from regraft.backbone.source import Source
 from regraft.errors import SettingsError
 from regraft.evaluation.result import AnyEvaluator
+from regraft.io.ledger import ALL_OTHERS
 from regraft.io.shapes import Shape, read_examples
 from regraft.settings import narrowed
+from regraft.tasks.holdout import hold_out
 from regraft.tasks.loss import LossSettings, UserLoss
 from regraft.tasks.recipe import Recipe
-from regraft.tasks.sets import SetSpec, fraction_of, hold_out, named_sets, within
+from regraft.tasks.sets import SetSpec, fraction_of, named_sets, within
 from regraft.tasks.splits import Splits
+from regraft.tasks.twins import prompt_keys
 from regraft.training.objective import Stream
 
 Found = dict[str, Any]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
 
-ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {})
+ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {}, passes_media=True)
 
 
 class TrainingSet(NamedTuple):
@@ -36,6 +39,7 @@ class RunData(NamedTuple):
     train: dict[str, TrainingSet]
     held_out: dict[str, Any]
     found: Found
+    release: str | None = None  # The earlier release that began the run.
 
 
 class Companion(NamedTuple):
@@ -111,6 +115,11 @@ class Task(ABC):
         return None
 
     @classmethod
+    def row_keys(cls, data: Any) -> Iterable[Iterable[Hashable]]:
+        """For each row, its keys. A held-out row that shares one with a training row is counted as a repeat."""
+        return (prompt_keys(data[index]) for index in range(len(data) if hasattr(data, "__getitem__") else 0))
+
+    @classmethod
     def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """What a run that an earlier release began must keep, by dotted key. `recorded` is its recipe."""
         return {}
@@ -123,10 +132,9 @@ class Task(ABC):
             own = (training[name].reading if name in training else {}) | spec.reading
             with within(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
-                data = cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
-                if ledger := getattr(data, "ledger", None):
-                    ledger.refuse_oversights()
-                return data
+                if splits.release:  # The run goes on with the columns that it began with.
+                    settings = settings.updated({"unused": [*settings.unused, ALL_OTHERS]})
+                return cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
 
         rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
         for name, spec in held_out.items():
@@ -134,14 +142,16 @@ class Task(ABC):
                 evaluated[name] = read("eval", name, spec)
             elif name and name not in rows and len(rows) > 1:
                 raise SettingsError(f"data.eval.{name} is a fraction, so it needs a training set's name: {list(rows)}.")
-            for own in [] if share is None else [name] if name in rows else list(rows):
-                rows[own], evaluated[name or own] = hold_out(rows[own], share or 0, recipe.train.seed)
+            else:
+                targets = [name] if name in rows else list(rows)
+                rows, split_off = hold_out(rows, targets, share, recipe.train.seed, splits, name)
+                evaluated |= {name or target: data for target, data in split_off.items()}
         sets = {}
         for name, spec in training.items():
             with within("train", name):
                 loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
             sets[name] = TrainingSet(rows[name], loss, spec.weight)
-        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {})
+        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {}, splits.release)
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:

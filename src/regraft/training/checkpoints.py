@@ -30,7 +30,7 @@ from regraft.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_path,
 from regraft.training.shards import Blank, load_shards, save_shards
 from regraft.world import World, local_part
 
-FORMAT = 3
+FORMAT = 4
 STATE_FILE = re.compile(rf"{PROGRESS}|{TENSORS}|{SHARDS}/shard-\d+-model-\d+-of-\d+\.safetensors")
 
 
@@ -44,6 +44,7 @@ class Progress:
     latest_step: int = 0
     best: Metrics | None = None
     best_step: int | None = None
+    selection: dict[str, Any] = field(default_factory=dict)  # The step to keep, and each resample's, as candidates.
     stale_evaluations: int = 0
     failed_steps: int = 0  # In a row, up to now.
     totals: dict[str, int] = field(default_factory=dict)

@@ -4,13 +4,16 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from regraft.errors import GOING_ON, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
-from regraft.evaluation.comparison import all_resampled, differences
+from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import AnyEvaluator, Findings, Metrics, signed_metric
+from regraft.evaluation.selection import Candidate, best_in_each_resample, candidate, without_optimism
 from regraft.progress import log, track
+from regraft.redaction import hide_all
 from regraft.signals import StopRequest
 from regraft.training.callbacks import Callbacks
 from regraft.training.checkpoints import Progress
@@ -102,7 +105,7 @@ class Loop:
         self.world.all_gather(None)  # Every process has read the folder before the first one changes it.
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
         if first := self._findings.pop(0, None):
-            self.world.on_main(lambda: self.run.keep_resampled(all_resampled(first)))
+            self.world.on_main(lambda: self.run.keep_resampled(resampled(first.evaluations)))
         if self.world.is_main:
             first_step = restored.step + 1 if restored else 0
             self._trackers = Trackers(self.settings.all_trackers, self.run.folder, self.plan.recipe, first_step)
@@ -156,7 +159,7 @@ class Loop:
         known = {name: value for name, value in metrics.items() if name.rpartition("/")[2] != "count"}
         if self.settings.best_metric and self.settings.best_metric not in known:
             raise SettingsError(f"train.best_metric={self.settings.best_metric} is not one of: {', '.join(known)}.")
-        self.progress.details = findings.details()
+        self.progress.details = hide_all(findings.details())
         shown = (f"{name} {'undefined' if value is None else f'{value:.4g}'}" for name, value in known.items())
         log.info("Step %d: %s", self.progress.step, ", ".join(shown))
         return metrics
@@ -166,6 +169,9 @@ class Loop:
         self.stepper.note_progress(step)
         seed_all(self.settings.seed)
         findings = self.stepper.within_memory(partial(Findings, self.evaluators, self.model))
+        if self.plan.release:  # Its stored resamples of step 0 drew single examples, and these must pair with them.
+            for name, evaluation in findings.evaluations.items():
+                findings.evaluations[name] = replace(evaluation, groups=range(evaluation.size))
         self._findings = {at: own for at, own in self._findings.items() if at == self.progress.best_step}
         self._findings[step] = findings
         return findings
@@ -177,7 +183,19 @@ class Loop:
             progress.best, progress.best_step, progress.stale_evaluations = metrics, progress.step, 0
         else:
             progress.stale_evaluations += 1
+        progress.selection = self.world.on_main(self._selection)
         self._report({"step": progress.step, "eval": metrics})
+
+    def _selection(self) -> dict[str, Any]:
+        """With the step that was just evaluated among the candidates."""
+        progress, stored = self.progress, self.progress.selection
+        if (latest := candidate(self._findings[progress.step].evaluations, self._best_metric)) is None:
+            return {}
+        if self.settings.keep != "best":
+            return {"kept": latest.as_json(), "chosen": latest.as_json()}
+        chosen = best_in_each_resample([Candidate.from_json(stored["chosen"]), latest]) if stored else latest
+        kept = latest.as_json() if progress.best_step == progress.step else stored.get("kept")
+        return {"kept": kept, "chosen": chosen.as_json()}
 
     def _save(self) -> None:
         progress = self.progress
@@ -202,7 +220,7 @@ class Loop:
         progress = kept = self.progress
         if self.settings.keep == "best" and progress.best_step:
             kept = self.world.on_main(partial(self.run.checkpoints.verified, progress.best_step)) or progress
-        step, after = kept.step, kept.latest
+        step, after = kept.step, self._final_metrics(kept)
         result = {"model": str(self.run.model), "steps": progress.step, "kept_step": step, **progress.totals}
         if after:
             result |= {"before": progress.first, "after": after}
@@ -210,10 +228,10 @@ class Loop:
                 if step not in self._findings:  # It was evaluated before the run was resumed.
                     self.restore(step)
                     self._find(step)
-                result["difference"] = self.world.on_main(
-                    lambda: differences(all_resampled(self._findings[step]), first)
-                )
-        self.world.on_main(partial(self.run.finish, step, result, kept.details))
+                found = self.world.on_main(lambda: differences(self._findings[step].evaluations, first))
+                result["difference"] = _shifted(found, kept.latest or {}, after)
+        details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
+        self.world.on_main(partial(self.run.finish, step, result, details))
         self.world.on_main(partial(self._prune, usual=1))
         if progress.stopped:
             log.info("A callback ended the run after step %d.", progress.step)
@@ -227,6 +245,18 @@ class Loop:
             log.warning("The run ended worse than it began, by held-out %s.", self._best_metric)
         log.info("Saved step %d as %s.", step, self.run.model)
         return result
+
+    def _final_metrics(self, kept: Progress) -> Metrics | None:
+        """Those of the kept step, less what it gained by being chosen on the same examples."""
+        selection, judge = self.progress.selection, self._best_metric
+        if not (kept.latest and selection.get("kept") and kept.step == self.progress.best_step):
+            return kept.latest
+        winner, chosen = (Candidate.from_json(selection[key]) for key in ("kept", "chosen"))
+        metrics = without_optimism(kept.latest, winner, chosen)
+        if metrics[judge] != kept.latest[judge]:
+            message = "Step %d has a %s of %.4g on the rows that chose it, and %.4g on rows that did not."
+            log.info(message, kept.step, judge, kept.latest[judge], metrics[judge])
+        return metrics
 
     def _score(self, metrics: Metrics | None) -> float:
         return signed_metric(self._best_metric, metrics)
@@ -256,3 +286,13 @@ class Loop:
     @property
     def _done(self) -> bool:
         return self.progress.step >= self.plan.steps or self._stopped_early
+
+
+def _shifted(differences: Metrics, measured: Metrics, corrected: Metrics) -> Metrics:
+    """Each difference and its interval, moved by as much as its metric was corrected."""
+    shifted = dict(differences)
+    for name, value in measured.items():
+        for key in (name, f"{name}/low", f"{name}/high"):
+            if (difference := differences.get(key)) is not None:
+                shifted[key] = difference + (corrected[name] or 0) - (value or 0)
+    return shifted

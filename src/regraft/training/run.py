@@ -23,6 +23,7 @@ from regraft.evaluation.comparison import Resampled
 from regraft.evaluation.result import finite
 from regraft.files import SCRATCH, read_json, read_versioned, remove, remove_dead_drafts, staged, write_json, write_text
 from regraft.progress import log
+from regraft.redaction import hide_all, with_references
 from regraft.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.settings import flatten
 from regraft.training.checkpoints import Checkpoints
@@ -173,7 +174,7 @@ class Run:
             return None
         mending = record.get("code_failed") or record.get("reward_failed")  # The second is the first release's.
         # A key that the record lacks came with a later release, and its default is what this run did.
-        before, now = plan.defaults | flatten(record["recipe"]), plan.defaults | flatten(plan.recipe)
+        before, now = plan.defaults | flatten(with_references(record["recipe"])), plan.defaults | flatten(plan.recipe)
         differences = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in before | now
@@ -243,7 +244,7 @@ class Run:
         """Append to one of the run's logs. Returns the file's new size."""
         try:
             with (self.folder / name).open("ab") as file:
-                file.write(json.dumps(finite(line)).encode() + b"\n")
+                file.write(json.dumps(hide_all(finite(line))).encode() + b"\n")
                 return file.tell()
         except OSError as error:
             raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None

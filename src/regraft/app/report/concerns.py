@@ -22,6 +22,8 @@ def _held_out(run: History) -> Iterator[str]:
     judge = run.judge
     if not run.evaluations:
         yield "There is no held-out data, so nothing shows whether the model generalises. Give data.eval."
+    if repeated := run.record.get("rows", {}).get("repeated"):
+        yield f"{repeated:,} held-out rows repeat a training row, or its prompt or text. The scores are too good."
     if run.after and signed_metric(judge, run.after) < signed_metric(judge, run.before):
         yield f"The model is worse than it began, by held-out {judge}. Check the data, or lower train.learning_rate."
     elif (ends := run.interval(judge)) and ends[0] <= 0 <= ends[1]:

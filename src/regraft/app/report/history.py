@@ -10,6 +10,7 @@ from typing import Any
 from regraft.errors import RunError
 from regraft.evaluation.result import under
 from regraft.files import read_versioned
+from regraft.redaction import hide_all, remember, with_references
 from regraft.run_files import DETAILS, FORMAT, RECORD
 
 Series = list[tuple[float, float]]
@@ -29,13 +30,19 @@ class History:
         if not (folder / RECORD).is_file():
             raise RunError(f"{folder} is not a run's folder: it has no {RECORD}.")
         lines = _lines(folder / "metrics.jsonl")
+        record = read_versioned(folder / RECORD, FORMAT)
+        details = read_versioned(folder / DETAILS, FORMAT) if (folder / DETAILS).is_file() else {}
+        samples = _lines(folder / "samples.jsonl")
+        if record["format"] == 1:  # It stored its secrets.
+            remember(record["recipe"])
+            record["recipe"], samples, details = with_references(record["recipe"]), hide_all(samples), hide_all(details)
         return cls(
             str(folder),
-            read_versioned(folder / RECORD, FORMAT),
+            record,
             [line for line in lines if "eval" not in line],
             [{**line["eval"], "step": line["step"]} for line in lines if line.get("eval")],
-            _lines(folder / "samples.jsonl"),
-            read_versioned(folder / DETAILS, FORMAT) if (folder / DETAILS).is_file() else {},
+            samples,
+            details,
         )
 
     @property

@@ -3,11 +3,12 @@
 import asyncio
 import hmac
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, cast
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
@@ -17,9 +18,11 @@ from regraft.app.serve.batcher import Batcher, QueueFull
 from regraft.app.serve.scheduler import Scheduler, Ticket
 from regraft.app.serve.settings import ServeSettings
 from regraft.errors import DataError, RegraftError, SettingsError, summarize
+from regraft.policy.servers import KEY_VARIABLE
 from regraft.tasks.routes import Body, Endpoint, Generating, NotFound, Routes
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
+LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Refusal(Exception):
@@ -32,7 +35,20 @@ class Refusal(Exception):
 
 
 def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
-    app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refuse, HTTPException: _no_route})
+
+    async def refuse_web_pages(request: Request) -> None:
+        """Any page in the user's browser can send to this machine, and read the answer by rebinding its name."""
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise Refusal(403, f"Requests from web pages need a key. Start the server with {KEY_VARIABLE} set.")
+        if not (limits.public or LOOPBACK_HOST.fullmatch(host)):
+            raise Refusal(403, f"This server answers only as localhost. Start it with {KEY_VARIABLE} set.")
+
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers={Refusal: _refuse, HTTPException: _no_route},
+        dependencies=[] if key else [Depends(refuse_web_pages)],
+    )
     app.state.routes = ", ".join(endpoint.routes)
     started, queue = int(time.time()), _queue_for(endpoint, limits)
 

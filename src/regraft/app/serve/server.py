@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from regraft.app.loading import Request
 from regraft.app.serve.app import make_app
@@ -20,12 +21,12 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     if limits.adapters and request.kind.model_type.kind != "policy":
         raise SettingsError("serve.adapters is for policies.")
-    with _listen(host, port) as listener:
+    if key and limits.public:
+        raise SettingsError(f"serve.public has no effect while {KEY_VARIABLE} is set.")
+    with _listen(host, port, may_be_reached=bool(key or limits.public)) as listener:
         address, port = listener.getsockname()[:2]
-        if not (key or ipaddress.ip_address(address).is_loopback):
-            log.warning("Anyone who can reach this address can use the model. Set %s to ask for a key.", KEY_VARIABLE)
         model = request.open()
-        endpoint = request.kind.endpoint(model, limits.name or name, request.options)
+        endpoint = request.kind.endpoint(model, limits.name or _without_parents(name), request.options)
         app, level = make_app(endpoint, limits, key), "info" if is_verbose() else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
@@ -34,9 +35,21 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
             server.run([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _without_parents(name: str) -> str:
+    """An absolute path would tell clients of the user's machine."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _listen(host: str, port: int, may_be_reached: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4][0]
+        if not (may_be_reached or ipaddress.ip_address(address).is_loopback):
+            raise SettingsError(
+                f"Anyone who can reach {address} could use the model. Set {KEY_VARIABLE} to ask for a key, "
+                "or serve.public=true if that is meant."
+            )
+        listener = socket.create_server((address, port), family=family)
     except OSError as error:
         raise RunError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Pick another with --host or --port."

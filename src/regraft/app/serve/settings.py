@@ -7,7 +7,8 @@ from regraft.tasks import Kind, LoadOptions
 
 
 class ServeSettings(Settings):
-    name: str | None = Field(None, description="What the model is called in answers. Default: MODEL.")
+    name: str | None = Field(None, description="The model's name in answers. Default: MODEL, or its path's last part.")
+    public: bool = Field(False, description="With no key, let anyone who can reach `--host` use the model.")
     adapters: str | None = Field(None, description="A policy's clients may load adapters from within this folder.")
     max_body_bytes: PositiveInt = Field(8 << 20, description="A larger request gets 413.")
     max_inputs: PositiveInt = Field(2048, description="A request with more gets 413. No batch has more.")

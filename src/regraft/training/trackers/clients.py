@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import threading
 import time
 import uuid
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from regraft.errors import RunError, require_extra
 from regraft.files import read_versioned, write_json
 from regraft.progress import log
+from regraft.redaction import hide
 from regraft.settings import flatten
 
 IDENTITY, FORMAT, PROJECT = "trackers.json", 1, "regraft"
@@ -67,6 +69,7 @@ class WandB:
             auth = require_extra("wandb.sdk.lib.wbauth", "wandb")
             if not auth.authenticate_session(host=theirs.base_url, source=PROJECT, prompt=False):
                 raise RunError("there is no API key. Run `wandb login`, or set WANDB_MODE=offline")
+        command = " ".join(sys.argv)  # W&B uploads it with the machine's description.
         self._run = run = wandb.init(
             id=_identity(folder),
             resume="allow",
@@ -78,6 +81,7 @@ class WandB:
             settings={
                 "console": "off",
                 "silent": True,
+                "x_disable_meta": theirs.x_disable_meta or hide(command) != command,
                 "finish_timeout": theirs.finish_timeout or SECONDS_TO_UPLOAD,
                 "finish_timeout_raises": True,
             },

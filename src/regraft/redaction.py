@@ -1,0 +1,123 @@
+"""Keeps keys and passwords out of files, reports, trackers and messages.
+
+A secret is known by its name (an option, an environment variable, or a constant in a user's module), by its place
+(a URL's password, a bearer token), or by its provider's prefix.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+HIDDEN = "<secret>"
+REFERENCE = re.compile(r"\$\{(REGRAFT_\w+)\}")  # In a recipe, it stands for that environment variable.
+SECRET_NAME = re.compile(
+    r"(.*_)?(api_?keys?|(api|access|auth|bearer|hf|refresh|session)_?token|(access|private|secret)_?key|"
+    r"secret|password|passwd|passphrase|authorization|credentials?|cookie)"
+)
+# An `answer_key` or an `eos_token` is no secret, so under these names only a random-looking value is one.
+MAYBE_SECRET_NAME = re.compile(r"(.*_)?(keys?|token|auth|pwd|sig|signature)")
+RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{12,}|[A-Za-z]{24,}")
+SHORTEST_REPLACED = 6  # Anything shorter would be found in ordinary words.
+PROVIDERS = r"sk-|sk_(?:live|test)_|hf_|gsk_|xai-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|AKIA"
+PATTERNS = (
+    re.compile(rf"(?<![\w-])(?=[\w-]*[\dA-Z])((?:{PROVIDERS})[\w-]{{16,}})"),
+    re.compile(r"://[^\s/:@]*:([^\s/@]+)@"),
+    re.compile(r"(?i)\b(?:bearer|basic) ((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})"),
+)
+ASSIGNMENT = re.compile(r"""(?i)(?:key|token|secret|password|sig)["']? ?[:=] ?["']?([\w.~+/=-]{12,})""")
+
+_remembered: set[str] = set()
+
+
+def remember(values: Any) -> None:
+    """From now on, the secrets among these nested values are hidden in any text."""
+    _map_texts(values, _remember_text)
+
+
+def hide(text: str, known_only: bool = False) -> str:
+    """With `known_only`, a text that merely looks like a key stays."""
+    secrets = {*_remembered, *(value.strip() for name, value in os.environ.items() if _is_secret_variable(name, value))}
+    secrets = {secret for secret in secrets if len(secret) >= SHORTEST_REPLACED}
+    for secret in sorted(secrets if known_only else {*secrets, *_found_in(text)}, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_REPLACED else text
+    return text if known_only else PATTERNS[1].sub(lambda url: url[0].replace(f":{url[1]}@", f":{HIDDEN}@"), text)
+
+
+def hide_all(values: Any) -> Any:
+    """`hide` for every text in nested lists and dicts."""
+    return _map_texts(values, lambda text, path: hide(text))
+
+
+def with_references(recipe: Any) -> Any:
+    """Each secret becomes `${REGRAFT_<its setting>}`. So a stored recipe is the same whatever the key is."""
+
+    def replace(text: str, path: tuple[str, ...]) -> str:
+        variable = re.sub(r"\W+", "_", "_".join(("regraft", *path)), flags=re.ASCII).upper()
+        for number, secret in enumerate(_secrets_of(text, path)):
+            reference = f"${{{variable}_{number + 1}}}" if number else f"${{{variable}}}"
+            is_password = f":{secret}@" in text
+            text = text.replace(f":{secret}@", f":{reference}@") if is_password else text.replace(secret, reference)
+        return text
+
+    return _map_texts(recipe, replace)
+
+
+def resolve_references(recipe: Any) -> Any:
+    """Each `${REGRAFT_...}` becomes that variable's value. Raises LookupError with the setting and the variable."""
+
+    def resolve(text: str, path: tuple[str, ...]) -> str:
+        for variable in REFERENCE.findall(text):
+            if not os.environ.get(variable):
+                raise LookupError(".".join(path), variable)
+            _remembered.add(os.environ[variable])
+        return REFERENCE.sub(lambda reference: os.environ[reference[1]], text)
+
+    return _map_texts(recipe, resolve)
+
+
+def _remember_text(text: str, path: tuple[str, ...]) -> str:
+    _remembered.update(_secrets_of(text, path))
+    return text
+
+
+def _secrets_of(text: str, path: tuple[str, ...]) -> list[str]:
+    """The whole text if its name says so, or else the secrets within it."""
+    if REFERENCE.fullmatch(text):
+        return []
+    name = next((part for part in reversed(path) if not part.isdigit()), "")
+    if text in _remembered or _is_named_secret(name, text):
+        return [text]
+    found = [*_found_in(text), *(secret for secret in _remembered if len(secret) >= 12 and secret in text)]
+    return [secret for secret in dict.fromkeys(found) if not REFERENCE.search(secret)]
+
+
+def _found_in(text: str) -> Iterator[str]:
+    for pattern in PATTERNS:
+        yield from pattern.findall(text)
+    yield from filter(RANDOM.fullmatch, ASSIGNMENT.findall(text))
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    if SECRET_NAME.fullmatch(name):
+        return value.strip() not in ("", "EMPTY")  # vLLM's examples give that for no key.
+    return bool(MAYBE_SECRET_NAME.fullmatch(name) and RANDOM.fullmatch(value.strip()))
+
+
+@lru_cache(maxsize=1024)
+def _is_secret_variable(name: str, value: str) -> bool:
+    """Some, such as PWD, hold only a path."""
+    return _is_named_secret(name, value) and not os.path.exists(value)  # noqa: PTH110 - Path raises on long texts.
+
+
+def _map_texts(value: Any, change: Callable[[str, tuple[str, ...]], str], path: tuple[str, ...] = ()) -> Any:
+    """Goes through plain dicts and lists. `change` is also given the keys and indices that lead to the text."""
+    if isinstance(value, str):
+        return change(value, path)
+    if type(value) is dict:
+        return {key: _map_texts(item, change, (*path, str(key))) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_texts(item, change, (*path, str(index))) for index, item in enumerate(value))
+    return value
