@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
 from regraft.errors import SettingsError
@@ -100,3 +101,18 @@ def test_a_baseline_of_another_kind_and_an_output_that_is_the_data_are_refused(b
         regraft.evaluate(backbone("bert"), file, task="embed", output="./rows.jsonl")
     with pytest.raises(SettingsError, match="would replace the data"):
         regraft.evaluate(backbone("bert"), tiny.write_beir(Path("beir")), task="embed", output="beir/queries.jsonl")
+
+
+def test_losses_over_different_tokens_get_no_difference(backbone):
+    ours = backbone("llama", auto=AutoModelForCausalLM)
+    theirs = backbone("llama", auto=AutoModelForCausalLM, tokenizer_options={"words": ["quite other words"]})
+    found = regraft.evaluate(ours, tiny.preferences(4), baseline=theirs)
+    assert "baseline/loss" in found and not any(name.startswith("difference/") for name in found)
+
+
+def test_predict_keeps_a_column_that_has_the_name_of_its_result(backbone, cli):
+    folder = backbone("llama", auto=AutoModelForSequenceClassification, num_labels=1)
+    rows = tiny.write_jsonl(Path("rows.jsonl"), [{"query": "cat", "document": "barn", "score": 3, "given_score": 2}])
+    row = json.loads(cli("predict", folder, rows, "task=rerank")[1])
+    assert (row["given_given_score"], row["given_score"]) == (3, 2)
+    assert row["score"] == pytest.approx(regraft.load(folder, task="rerank").score([("cat", "barn")])[0])

@@ -163,3 +163,14 @@ def test_spans_are_headings_and_sentences(text, expected):
 def test_a_setting_with_no_effect_is_refused(settings, message):
     with pytest.raises(regraft.SettingsError, match=message):
         regraft.mine("bm25", TEXTS, **settings)
+
+
+def test_no_held_out_query_or_document_has_a_twin_among_the_training_rows():
+    texts = [f"The {animal} lives on a farm. Number {n} is in the barn." for n, animal in enumerate(tiny.ANIMALS * 3)]
+    documents = [{"text": text} for text in (*texts, *map(str.upper, texts))]
+    regraft.mine("bm25", documents, "rows.jsonl", queries="spans", held_out=0.1)
+    training, held_out = (
+        {text.lower() for row in read(name) for text in (row["query"], *row["positive"])}
+        for name in ("rows.jsonl", "rows.eval.jsonl")
+    )
+    assert training and held_out and not training & held_out

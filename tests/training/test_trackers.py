@@ -279,3 +279,11 @@ def test_a_missing_client_names_its_extra(monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(SettingsError, match=f"`{name}` extra"):
         check_trackers([name])
+
+
+def test_the_clients_telemetry_is_off_unless_the_user_has_set_it(monkeypatch):
+    check_trackers(["wandb", "mlflow"])  # They are imported while the tests' own settings hold.
+    monkeypatch.delenv("WANDB_ERROR_REPORTING")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "1")
+    check_trackers(["wandb", "mlflow"])
+    assert (os.environ["WANDB_ERROR_REPORTING"], os.environ["MLFLOW_DISABLE_TELEMETRY"]) == ("false", "1")

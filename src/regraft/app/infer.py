@@ -65,11 +65,12 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
     ours, theirs = evaluation(request), baseline and evaluation(baseline)
     metrics = ours.metrics | ({"skipped": skipped} if skipped else {})
     if theirs:
-        if vocabularies[0] != vocabularies[1]:
-            log.warning("The two models have different tokenizers, so their losses for a token do not compare.")
         metrics |= {f"baseline/{key}": value for key, value in theirs.metrics.items() if not key.endswith("count")}
-        compared = differences({"": ours}, resampled({"": replace(theirs, groups=ours.group_ids)}))
-        metrics |= {f"difference/{key}": value for key, value in compared.items()}
+        baseline_resamples = dict(resampled({"": replace(theirs, groups=ours.group_ids)}))
+        if vocabularies[0] != vocabularies[1]:
+            log.info("The two models have different tokenizers, so their losses for a token are not compared.")
+            del baseline_resamples["loss"], baseline_resamples["perplexity"]
+        metrics |= {f"difference/{key}": value for key, value in differences({"": ours}, baseline_resamples).items()}
 
     def row(i: int) -> dict[str, Any]:
         compared = {f"baseline/{key}": value for key, value in theirs.results(i).items()} if theirs else {}
@@ -95,8 +96,6 @@ def _predict(request: Request, source: str, output: Output | None, world: World)
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
     batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
-    for name in first[0].record.cells.keys() & added:
-        log.warning("The data's own %r column is replaced in the output.", name)
     model = request.open(world)
 
     def checked(row: Parsed) -> Parsed:
@@ -115,9 +114,18 @@ def _predict(request: Request, source: str, output: Output | None, world: World)
                 results = zip(*predict(model, [row.example for row in batch if row.example]), strict=True)
                 for row in batch:
                     values = next(results) if row.example else [None] * len(added)
-                    yield row.record.cells | dict(zip(added, values, strict=True))
+                    yield _making_room(row.record.cells, added) | dict(zip(added, values, strict=True))
                 advance(len(batch), "")
 
     write_rows(rows(), output, world.is_main)
     reader.report()
     model.report_cut()
+
+
+def _making_room(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
+    """A column that has the name of one that is added, as a gold `score` may, becomes `given_score`."""
+
+    def free(name: str) -> str:
+        return free(f"given_{name}") if name in cells or name in added else name
+
+    return {free(name) if name in added else name: cell for name, cell in cells.items()}

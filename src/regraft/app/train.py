@@ -20,7 +20,7 @@ from regraft.errors import SettingsError
 from regraft.evaluation.result import AnyEvaluator, under
 from regraft.progress import log
 from regraft.redaction import remember
-from regraft.settings import flatten, merge, read_recipe, split_assignments, with_secrets
+from regraft.settings import RETIRED, flatten, merge, read_recipe, split_assignments, with_secrets
 from regraft.tables.ludwig.recipes import translate
 from regraft.tables.ludwig.recognition import named_task, separate
 from regraft.tasks import Stream, Task
@@ -103,7 +103,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     for caveat in model.caveats():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    free = _left_to_device(asked) | {*pinned}
+    free = _left_to_device(asked) | {*pinned, *RETIRED}
     plan = replace(plan, free=free, pinned=pinned, splits=splits.stored, release=splits.release)
     return Loop(stepper, evaluators, callbacks, plan, run)
 
@@ -152,9 +152,9 @@ def _pinned(asked: Recipe) -> dict[str, Any]:
         return {}
     before = flatten(record["recipe"])
     kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
-    kept = find_task(asked.task).earlier_defaults(before) | kept
+    kept = {"model.max_length": before.get("model.max_length")} | find_task(asked.task).earlier_defaults(before) | kept
     groups: Any = dict.fromkeys(("model", "train", "quality", "types", "input_features", "combiner"), True)
-    given = asked.model_dump(include=groups | {"data": {"verbatim"}}, exclude_unset=True)
+    given = asked.model_dump(include=groups, exclude_unset=True)
     given |= flatten(given)
     return {
         key: value

@@ -18,6 +18,7 @@ from regraft.retrieval.mining import MineOptions, Scoring
 from regraft.retrieval.pipeline import best_first
 from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, Scores, added, top
 from regraft.retrieval.spans import shortened
+from regraft.tasks.twins import normalized
 
 CLUSTER, CHOICE = 8, 4  # A cluster is chosen from so many times as many.
 HELD_OUT_MOST, HELD_OUT_NEGATIVES = 200, 5
@@ -69,14 +70,18 @@ class Unlabelled:
         self.counts["documents were too short for a query, or got none"] = sum(not own for own in asked.values())
         places = [place for place in places if asked[place]]
         count = min(math.ceil(held_out * len(places)), HELD_OUT_MOST, len(places) - 1)
+        held = [Made(asked[place][0], place, visits[place][0]) for place in places[:count]]
+        # Documents may differ only in case or spacing, and may share a heading that became a query.
+        seen = {normalized(text) for row in held for text in (row.query, self.corpus[row.source].text)}
         trained = [
             Made(query, place, number)
             for place in places[count:]
-            for number, own in zip(visits[place], chunks(asked[place], each), strict=False)
-            for query in own
+            if normalized(self.corpus[place].text) not in seen
+            for number, queries in zip(visits[place], chunks(asked[place], each), strict=False)
+            for query in queries
+            if normalized(query) not in seen
         ]
-        trained = sorted(trained, key=lambda own: own.neighborhood)[: self.options.rows]
-        return trained, [Made(asked[place][0], place, visits[place][0]) for place in places[:count]]
+        return sorted(trained, key=lambda row: row.neighborhood)[: self.options.rows], held
 
     def rows(self, queries: list[Made], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
         """Held-out queries are not filtered, which would favour the retriever that they are to judge."""

@@ -69,6 +69,10 @@ def connected(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
     return np.unique([root(row) for row in range(len(parents))], return_inverse=True)[1]
 
 
+def normalized(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def _fields(row: Any) -> tuple[str, list[str]]:
     """The prompt and the answers, as normalized texts."""
     if isinstance(row, Mapping):
@@ -123,4 +127,4 @@ def _text(value: Any) -> str:
         value = " ".join(str(message.get("content") or message.get("tool_calls") or message) for message in said)
     elif isinstance(value, list):
         value = " ".join(map(str, value))
-    return " ".join(unicodedata.normalize("NFKC", value).casefold().split()) if isinstance(value, str) else ""
+    return normalized(value) if isinstance(value, str) else ""

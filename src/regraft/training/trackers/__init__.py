@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -14,6 +15,8 @@ from regraft.progress import log
 from regraft.training.trackers.clients import CLIENTS, IDENTITY, Client, Point
 
 TRACKER_FILES = ("tensorboard", "wandb", IDENTITY)
+# These clients report to their makers unless told not to, and W&B's reports quote errors.
+NO_TELEMETRY = {"wandb": {"WANDB_ERROR_REPORTING": "false"}, "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"}}
 SECONDS_TO_CLOSE = 30.0
 SECONDS_BETWEEN_BATCHES = 1.0  # A client's own work takes the interpreter from training, and is mostly per call.
 LINES_PER_BATCH = 500
@@ -21,6 +24,8 @@ LINES_PER_BATCH = 500
 
 def check_trackers(names: Iterable[str]) -> None:
     for name in names:
+        for variable, value in NO_TELEMETRY.get(name, {}).items():
+            os.environ.setdefault(variable, value)
         require_extra(name, name)
 
 
