@@ -43,11 +43,18 @@ class Batch:
     pasts: dict[Request, Past] | None  # Of the rows that are between turns. None where there is only one turn.
     rows: list[Request] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)  # Together [rows, vocabulary], of each one's next token.
+    paused: deque[Request] = field(default_factory=deque)  # They left the cache unfinished, and are prefilled again.
     is_prepacked: bool = False
     graphs: Graphs | None = None
 
     def next_logits(self) -> Tensor:
         return torch.cat(self.logits) if len(self.logits) > 1 else self.logits[0]
+
+    def remove(self, slot: int) -> Request:
+        """The last row takes its slot."""
+        self.cache.drop(slot)
+        self.rows[slot], self.rows[-1] = self.rows[-1], self.rows[slot]
+        return self.rows.pop()
 
 
 class LocalSampler:
@@ -97,9 +104,13 @@ class LocalSampler:
     def serve(self, waiting: Callable[[], deque[Request]]) -> None:
         """Sample until nothing is left. At each token, those that are `waiting` join as far as there is room."""
         with self._batch(keeps_pasts=False) as batch:
-            while (queue := waiting()) or batch.rows:
+
+            def next_in_line() -> deque[Request]:
+                return batch.paused or waiting()
+
+            while (queue := next_in_line()) or batch.rows:
                 if batch.rows or self._is_cached(queue[0]):
-                    self._join(batch, self._admitted(batch.rows, waiting, _likely_length))
+                    self._join(batch, self._admitted(batch.rows, next_in_line))
                 else:
                     self._generate([queue.popleft()])
                 if batch.rows:
@@ -120,9 +131,10 @@ class LocalSampler:
         return self.engine.budgets.cached if self.engine.budgets else self.engine.max_tokens * CACHED_PER_TRAINED
 
     def _is_cached(self, request: Request) -> bool:
-        return self.engine.verdict.path == "packed" and _length(request) <= min(
-            self.trunk.rotary_switches, default=np.inf
-        )
+        """A row passes to `generate` once LongRoPE changes its frequencies. Under FSDP, from the start if it may."""
+        new_tokens = request.max_new_tokens if self._needs_others else len(request.sample.ids)
+        switch = min(self.trunk.rotary_switches, default=np.inf)
+        return self.engine.verdict.path == "packed" and len(request.prompt) + new_tokens <= switch
 
     def _any_process_goes_on(self, this_one: bool) -> bool:
         """Under FSDP each pass needs all processes, so those that have finished make idle ones."""
@@ -137,7 +149,10 @@ class LocalSampler:
     def _decode(self, batch: Batch, queue: deque[Request], once: bool) -> None:
         """For one round, or until no row is left."""
         while batch.rows or queue:
-            joining = self._admitted(batch.rows, lambda: queue, _length)
+            if not (batch.rows or self._is_cached(queue[0])):
+                self._generate([queue.popleft()])
+                continue
+            joining = self._admitted(batch.rows, lambda: queue)
             # The rows of one prompt wait until all of them fit, unless they never would.
             if queue and joining and (batch.rows or joining[0].prompt != queue[0].prompt):
                 while joining and joining[-1].prompt == queue[0].prompt:
@@ -146,17 +161,17 @@ class LocalSampler:
             for _ in range(TOKENS_IN_A_ROUND):
                 if batch.rows:
                     self._extend(batch, batch.next_logits())
+            while batch.paused:
+                queue.appendleft(batch.paused.pop())
             if once:
                 break
         while self._any_process_goes_on(False):
             self.trunk.run(self.trunk.packed([Tokens((0,))], False))
 
-    def _admitted(
-        self, going: list[Request], waiting: Callable[[], deque[Request]], length: Callable[[Request], int]
-    ) -> list[Request]:
-        joining, longest = list[Request](), max(map(length, going), default=0)
+    def _admitted(self, going: list[Request], waiting: Callable[[], deque[Request]]) -> list[Request]:
+        joining, longest = list[Request](), max(map(_length_ahead, going), default=0)
         while (queue := waiting()) and self._is_cached(queue[0]):
-            longest, rows = max(longest, length(queue[0])), len(going) + len(joining)
+            longest, rows = max(longest, _length_ahead(queue[0])), len(going) + len(joining)
             if rows and (rows + 1) * longest > self._room:
                 break
             joining.append(queue.popleft())
@@ -169,9 +184,9 @@ class LocalSampler:
         starts = np.cumsum([len(batch.rows), *map(len, groups)])
         joining = [request for group in groups for request in group]
         batch.rows += joining
-        batch.cache.reserve([len(request.prompt) for request in joining], _room_ahead(batch.rows))
+        batch.cache.reserve([len(request.ids) for request in joining], _room_ahead(batch.rows))
         pasts = {own.prompt: batch.pasts.pop(own) for own in joining if batch.pasts and own in batch.pasts}
-        prompts = [Tokens(group[0].prompt) for group in groups]
+        prompts = [Tokens(group[0].ids) for group in groups]
         for members in micro_batches([[prompt] for prompt in prompts], self.engine.inferred_tokens, prefix_tree=True):
             own, slots = [prompts[i] for i in members], [slice(*starts[i : i + 2]) for i in members]
             prefill = Prefill(own, [pasts.get(prompt.ids) for prompt in own], batch.cache, slots)
@@ -214,9 +229,13 @@ class LocalSampler:
             if (row := rows[slot]).is_done:
                 if batch.pasts is not None and sum(len(past.ids) for past in batch.pasts.values()) < self._room:
                     batch.pasts[row] = cache.past(slot, (*row.prompt, *row.sample.ids[:-1]))
-                cache.drop(slot)
-                rows[slot] = rows[-1]
-                rows.pop()
+                batch.remove(slot)
+            elif not self._is_cached(row):
+                batch.paused.append(batch.remove(slot))
+        if rows and max(cache.lengths) >= cache.columns:
+            # The cache is about to grow. If it would outgrow its room, the rows that are cheapest to redo make way.
+            while len(rows) > 1 and len(rows) * max(map(_length_ahead, rows)) > self._room:
+                batch.paused.appendleft(batch.remove(cache.lengths.index(min(cache.lengths))))
         batch.logits = []
         if rows:
             cache.reserve([], _room_ahead(rows))
@@ -256,7 +275,7 @@ class LocalSampler:
         def done(ids: Tensor, scores: Any, **others: Any) -> Tensor:
             return torch.tensor([row.is_done for row in rows], device=ids.device)
 
-        ids = torch.tensor([request.prompt] * len(rows), device=self.trunk.device)
+        ids = torch.tensor([request.ids] * len(rows), device=self.trunk.device)
         self.engine.tokens += ids.numel() - len(rows)
         # The checkpoint's own penalties would change the distribution from the one that training sees.
         own, network.generation_config = network.generation_config, type(network.generation_config)()
@@ -265,7 +284,7 @@ class LocalSampler:
                 network.generate(
                     ids,
                     attention_mask=torch.ones_like(ids),
-                    max_new_tokens=max(row.max_new_tokens for row in rows),
+                    max_new_tokens=max(row.max_new_tokens - len(row.sample.ids) for row in rows),
                     logits_processor=cast(Any, [force]),
                     stopping_criteria=cast(Any, [done]),
                 )
@@ -273,12 +292,9 @@ class LocalSampler:
             network.generation_config = own
 
 
-def _length(request: Request) -> int:
-    return len(request.prompt) + request.max_new_tokens
-
-
-def _likely_length(request: Request) -> int:
-    return len(request.prompt) + min(request.max_new_tokens, len(request.sample.ids) + 4 * ROOM_AHEAD)
+def _length_ahead(request: Request) -> int:
+    """The columns that a row is counted for: what it has, and its next stretch. Not all that it may ever write."""
+    return len(request.prompt) + min(request.max_new_tokens, len(request.sample.ids) + ROOM_AHEAD)
 
 
 def _room_ahead(requests: Sequence[Request]) -> int:
@@ -286,6 +302,6 @@ def _room_ahead(requests: Sequence[Request]) -> int:
 
 
 def _by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
-    """The rows of each distinct prompt, the shortest first."""
-    ordered = sorted(requests, key=lambda own: (len(own.prompt), own.prompt))
-    return [list(rows) for _, rows in groupby(ordered, key=lambda own: own.prompt)]
+    """The rows of each distinct prompt, the shortest first. A paused row's prompt takes in what it has sampled."""
+    ordered = sorted(requests, key=lambda request: (len(request.ids), request.ids))
+    return [list(rows) for _, rows in groupby(ordered, key=lambda request: request.ids)]

@@ -31,6 +31,11 @@ class Sample:
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
     ended: bool = False
 
+    @property
+    def finish_reason(self) -> str:
+        """OpenAI's words. `length` is for a sample that met its limit, or the end of the context."""
+        return "stop" if self.ended else "length"
+
 
 @dataclass(eq=False)
 class Request:
@@ -45,6 +50,11 @@ class Request:
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(self.seed)
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """The prompt, and what has been sampled so far."""
+        return (*self.prompt, *self.sample.ids) if self.sample.ids else self.prompt
 
     @property
     def is_done(self) -> bool:
