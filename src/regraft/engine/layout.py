@@ -127,8 +127,17 @@ def _sort_key(sequence: Tokens) -> tuple[int, ...]:
     return sequence.ids
 
 
+def _common_ids(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """`common_prefix`, by comparing whole halves. The turns of a long chat share thousands of tokens."""
+    low, high = 0, min(len(first), len(second))
+    while high - low > 32:
+        middle = (low + high) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
+    return low + common_prefix(first[low:high], second[low:high])
+
+
 def _shared(first: Tokens, second: Tokens) -> int:
-    length = min(common_prefix(first.ids, second.ids), len(first) - first.unseen, len(second) - second.unseen)
+    length = min(_common_ids(first.ids, second.ids), len(first) - first.unseen, len(second) - second.unseen)
     if first.segments or second.segments:
         plain = (0,) * length
         return min(length, common_prefix(first.segments or plain, second.segments or plain))

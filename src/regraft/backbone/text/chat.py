@@ -113,8 +113,8 @@ class ChatTemplate:
             elif own["content"].strip():
                 own["content"] = word(place)
             twin.append(own | {INPUTS: inputs | ({"tools": tools} if tools else {})})
-        text = self.render(twin, for_reply)
-        if lost := next((part for made, part in parts.items() if made not in text), None):
+        written = set(re.findall(r"Qzx\d{6}", self.render(twin, for_reply)))
+        if lost := next((part for made, part in parts.items() if made not in written), None):
             raise DataError(f"The chat template leaves out {lost}, in a chat of {roles_of(chat)}. {MEND}")
         self._checked = self._checked | {outline} if len(self._checked) < 4096 else {outline}
 
