@@ -24,6 +24,7 @@ ROLES = {
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TRAINED = ("weight", "loss_weight", "loss_mask", "train", "training", "loss")
 KNOWN_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", *REASONING, *TRAINED}
+MEDIA = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")  # A part's type, or a key.
 CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -101,6 +102,7 @@ def _message(given: Any) -> dict[str, Any]:
         for key, value in given.items()
         if value is not None and (value != "" or key not in REASONING)  # Tables fill in what other rows have.
     }
+    _refuse_media(message)
     if refusal := message.pop("refusal", None):  # OpenAI's name for a reply that declines.
         message["content"] = message.get("content") or refusal
     if not isinstance(message.get(INPUTS, {}), Mapping):
@@ -128,6 +130,23 @@ def _message(given: Any) -> dict[str, Any]:
             raise BadChat(f"a message's {key} must be 0 or 1, not {message[key]!r:.20}")
         message |= {} if message[key] else {"weight": 0}
     return message
+
+
+def _refuse_media(message: Mapping[str, Any]) -> None:
+    """A picture or a sound would be left out, or written as JSON text. A tool's result may hold any other data."""
+    content, is_result = message.get("content"), ROLES.get(str(message.get("role")).strip().lower()) == "tool"
+    listed = content if isinstance(content, list | tuple) else [] if is_result else [content]
+    parts = [part for part in listed if isinstance(part, Mapping)]
+    for kind in filter(MEDIA.fullmatch, (str(part.get("type")) for part in parts)):
+        raise BadChat(f"a message's content must be text or parts that are text, and not a part of type {kind!r}")
+    for holder in [message] if is_result else [message, *parts]:
+        for key, value in holder.items():
+            if MEDIA.fullmatch(str(key)) and not _is_empty(value):
+                raise BadChat(f"only text is read, and a message has {key!r}")
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
 
 
 def _content(content: Any, role: str) -> dict[str, str]:
