@@ -28,7 +28,7 @@ def folder(backbone):
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_an_answer_is_generates_own_whole_or_streamed(folder, kind):
-    with serving(folder(kind), "rollout.max_new_tokens=12") as (port, model, _):
+    with serving(folder(kind), "rollout.max_new_tokens=12", "rollout.temperature=0") as (port, model, _):
         create, [expected] = client(port).chat.completions.create, model.generate([CHAT], max_new_tokens=12)
         answer = create(model="any", messages=CHAT)
         assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected, "length")
@@ -76,7 +76,7 @@ def test_requests_join_a_running_batch_and_get_what_they_would_alone(folder, kin
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_request_whose_client_has_gone_is_dropped(folder, stream):
     gate = threading.Semaphore(2)
-    with serving(folder(), gate=gate) as (port, _, sizes):
+    with serving(folder(), "rollout.temperature=0", gate=gate) as (port, _, sizes):
         running, waiting = (HTTPConnection("127.0.0.1", port) for _ in range(2))
         running.request("POST", ROUTE, json.dumps({"messages": CHAT, "max_tokens": 100, "stream": stream}))
         until(lambda: len(sizes) == 3)
@@ -97,7 +97,13 @@ def test_a_request_whose_client_has_gone_is_dropped(folder, stream):
 def test_token_ids_go_in_and_log_probabilities_come_out(folder):
     with serving(folder()) as (port, _, _):
         prompts, plain = [[5, 9, 200], [7]], AutoModelForCausalLM.from_pretrained(folder())
-        options = {"max_tokens": 4, "temperature": 0.7, "logprobs": 2, "extra_body": {"return_token_ids": True}}
+        options = {
+            "max_tokens": 4,
+            "temperature": 0.7,
+            "seed": 0,
+            "logprobs": 2,
+            "extra_body": {"return_token_ids": True},
+        }
         for prompt, choice in zip(
             prompts, client(port).completions.create(model="m", prompt=prompts, **options).choices, strict=True
         ):
@@ -110,7 +116,9 @@ def test_token_ids_go_in_and_log_probabilities_come_out(folder):
             assert choice.prompt_token_ids == prompt
         [choice] = (
             client(port)
-            .chat.completions.create(model="m", messages=CHAT, max_tokens=3, logprobs=True, top_logprobs=2)
+            .chat.completions.create(
+                model="m", messages=CHAT, max_tokens=3, temperature=0, logprobs=True, top_logprobs=2
+            )
             .choices
         )
         assert [(own.logprob, 2) for own in choice.logprobs.content] == [

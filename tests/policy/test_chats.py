@@ -232,7 +232,7 @@ def test_what_would_not_reach_the_text_is_refused_before_the_first_step_or_skipp
     with pytest.raises(DataError, match=f"[Rr]ow 21: .*{message}"):
         shown(rows, model=base)
     train(base, rows, task="sft", data__bad_rows="skip")
-    assert json.loads(Path("run/run.json").read_text())["rows"] == {"read": 21, "dropped": 1}
+    assert json.loads(Path("run/run.json").read_text())["rows"].items() >= {"read": 21, "dropped": 1}.items()
 
 
 def test_rows_that_are_marked_as_bad_are_not_trained():
@@ -330,7 +330,7 @@ def test_a_run_from_before_the_longer_default_keeps_its_limit():
     for key in ("chat_template", "chat_template_kwargs", "train_chat_tokens"):
         del record["recipe"]["model"][key]
     del record["pinned"]
-    Path("run/run.json").write_text(json.dumps(record))
+    Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
     assert train(base, rows, task="sft", train__epochs=2)[0].max_length == 1024
     assert train(base, rows, task="sft", overwrite=True)[0].max_length == 4096
 
@@ -436,7 +436,7 @@ def test_the_terminal_has_a_conversation(tuned, cli, monkeypatch):
 
 def test_the_server_streams_them_to_openais_client(tuned):
     tools, chat = [{"type": "function", "function": {"name": "weather"}}], [user("Wet?")]
-    with serving(tuned) as (port, _, _):
+    with serving(tuned, "rollout.temperature=0") as (port, _, _):
         completions = client(port).chat.completions
         whole = completions.create(model="m", messages=chat, tools=tools).choices[0]
         with completions.stream(model="m", messages=chat, tools=tools) as stream:
@@ -578,7 +578,7 @@ def test_a_call_that_can_never_fit_costs_only_its_own_row(place, caplog):
     cities[place] = "O" * 300
     rows = [{"messages": [user("q"), reply(tool_calls=[call(city)]), result("r"), reply("a")]} for city in cities]
     train(make_base(), rows, task="sft", model__max_length=100, data__bad_rows="skip")
-    assert f"Skipped 1 rows that the chat template cannot write. Row {place + 1}:" in caplog.text
+    assert f"Skipped 1 rows that the model cannot take. Row {place + 1}:" in caplog.text
 
 
 def test_a_long_trace_loses_its_oldest_calls_and_keeps_its_question():

@@ -140,11 +140,12 @@ def test_temperature_and_top_p_by_hand():
 
 def test_generate_honours_stop_texts_and_seeds(backbone):
     policy = regraft.load(backbone("llama", auto=LM))
-    sampled = policy.generate(PROMPTS, max_new_tokens=24, temperature=1)
+    settings = {"max_new_tokens": 24, "temperature": 1, "seed": 0}
+    sampled = policy.generate(PROMPTS, **settings)
     assert sampled[1] != sampled[3]
-    assert policy.generate(PROMPTS[2:3], max_new_tokens=24, temperature=1) == sampled[2:3]
+    assert policy.generate(PROMPTS[2:3], **settings) == sampled[2:3]
     stop = next(letter for letter in sampled[0][3:] if letter.isalpha() and letter.isascii())
-    assert policy.generate(PROMPTS[:1], max_new_tokens=24, temperature=1, stop=stop) == [sampled[0].partition(stop)[0]]
+    assert policy.generate(PROMPTS[:1], **settings, stop=stop) == [sampled[0].partition(stop)[0]]
 
 
 def trained_text(policy, prompt, completion):
@@ -183,7 +184,8 @@ def test_a_long_question_never_costs_the_answer(backbone):
     assert trained_text(policy, "owl " * 100, " good") == " good</s>"
     assert policy.dialogues.answer("owl " * 100, " good")[0].ids[0] == 2
     assert policy.dialogues.answer("cat is in the barn", " good" * 29)[0].reads[0] >= 5
-    assert "</s>" not in trained_text(policy, "owl", " good" * 100)
+    assert trained_text(policy, "owl " * 100, " good" * 100) == " good" * 100 + "</s>"
+    assert 0 not in policy.dialogues.answers("owl", " good" * 100)[0][0].labels, "a cut answer has no end token"
 
 
 def test_the_token_that_ends_a_turn_stops_sampling_here_and_elsewhere(backbone):

@@ -90,8 +90,8 @@ def test_a_template_over_a_table_trains_travels_with_the_model_and_takes_shots(c
     settings = {"data__template": "{target} {{is}} in", "data__target": "Home (usual)", "train__learning_rate": 1e-2}
     train(backbone("llama", **LM), "pets.csv", task="sft", train__max_steps=60, **settings)
     assert [json.loads(line)["completion"] for line in cli("predict", "run", "new.csv")[1].splitlines()] == tiny.PLACES
-    asked = []
-    monkeypatch.setattr(regraft.Policy, "generate", lambda self, prompts, **_: asked.extend(prompts) or [""] * 8)
+    asked, complete = [], regraft.Policy.complete
+    monkeypatch.setattr(regraft.Policy, "complete", lambda *given: asked.extend(given[1]) or complete(*given))
     cli("predict", "run", "new.csv", "data.examples=pets.csv", "data.shots=2")
     assert asked[7] == "cat {is} in barn\n\ndog {is} in lake\n\nelk {is} in"
 

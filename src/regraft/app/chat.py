@@ -19,8 +19,6 @@ from regraft.progress import log, printable, to_stdout
 from regraft.tasks import LoadOptions
 from regraft.tokens import Chat
 
-MOST_TOKENS = 4096
-
 
 class ChatOptions(LoadOptions):
     system: str | None = Field(None, description="A system prompt.")
@@ -34,9 +32,6 @@ def chat(name: str, assignments: Sequence[str]) -> None:
         raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
     options = request.options
     tools, decoding = options.tools and read_json(Path(options.tools).expanduser()), options.rollout
-    decoding = (
-        decoding if "max_new_tokens" in decoding.model_fields_set else decoding.updated({"max_new_tokens": MOST_TOKENS})
-    )
     model, calls = request.open(), list[dict[str, Any]]()
     messages: Chat = [{"role": "system", "content": options.system}] if options.system else []
     log.info("Type a message. /new begins again, and Ctrl-D ends.")
@@ -57,7 +52,7 @@ def chat(name: str, assignments: Sequence[str]) -> None:
             except DataError as error:
                 if not sys.stdin.isatty():
                     raise
-                log.warning("%s", error)
+                log.warning("%s /new begins again.", error)
                 messages.pop()
 
 
@@ -70,11 +65,9 @@ def _ask(prompt: str) -> str | None:
 
 def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
     """Prints it as it is written."""
-    [prompt], shown = model.dialogues.prompts([chat], min(decoding.max_new_tokens, model.max_length // 4)), ""
-    [request] = model.requests([prompt], decoding, own_seeds([chat], decoding.seed))
+    [prompt], shown = model.dialogues.prompts([chat]), ""
+    [request] = model.requests([prompt], decoding, own_seeds([chat], model.seed_or_new(decoding.seed)))
     has_ended = request.has_ended
-    if prompt.cut:
-        log.warning("The conversation is cut to model.max_length=%d tokens.", model.max_length)
 
     def show(sample: Sample, whole: bool) -> dict[str, Any]:
         nonlocal shown
@@ -91,4 +84,9 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
         return message
 
     request.has_ended = lambda sample: has_ended(sample) or not show(sample, False)
-    return show(model.sampler.sample([request])[0], True)
+    [sample] = model.sampler.sample([request])
+    message = show(sample, True)
+    if not sample.ended:
+        is_full = len(request.ids) == model.max_length
+        log.warning("The reply is unfinished: %s.", "the context is full" if is_full else "see rollout.max_new_tokens")
+    return message

@@ -153,7 +153,7 @@ def _pinned(asked: Recipe) -> dict[str, Any]:
     before = flatten(record["recipe"])
     kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
     kept = {"model.max_length": before.get("model.max_length")} | find_task(asked.task).earlier_defaults(before) | kept
-    groups: Any = dict.fromkeys(("model", "train", "quality", "types", "input_features", "combiner"), True)
+    groups: Any = dict.fromkeys(("model", "train", "rollout", "quality", "types", "input_features", "combiner"), True)
     given = asked.model_dump(include=groups, exclude_unset=True)
     given |= flatten(given)
     return {

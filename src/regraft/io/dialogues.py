@@ -1,11 +1,13 @@
 """Reads the cells that hold a prompt or an answer, as plain text or as a chat."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from regraft import chats
 from regraft.io import cells
 from regraft.io.cells import BadRow, Cell
+from regraft.io.whole_numbers import narrowed, with_typed_calls
 from regraft.tokens import Chat, Dialogue
 
 PROMPT_NAMES, COMPLETION_NAMES = ("prompt",), ("completion", "response")
@@ -18,6 +20,8 @@ CONTEXT_NAMES = {
 }
 CONTEXT_NAMES |= {name: (name,) for name in ("chat_template_kwargs", "enable_thinking")}
 PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem"
+# True while a run that an earlier release began reads its data, which must give the rows that it gave then.
+reads_as_released = ContextVar("reads_as_released", default=False)
 
 
 def join(prompt: Dialogue, answer: Dialogue) -> Dialogue:
@@ -25,6 +29,13 @@ def join(prompt: Dialogue, answer: Dialogue) -> Dialogue:
     if isinstance(prompt, str) and isinstance(answer, str):
         return prompt + answer
     return chats.continued(as_chat(prompt, "user"), as_chat(answer, "assistant"))
+
+
+def typed(dialogue: Dialogue, prompt: Dialogue) -> Dialogue:
+    """With the numbers in its calls as the tools of the `prompt` declare them."""
+    if isinstance(dialogue, str) or isinstance(prompt, str) or reads_as_released.get():
+        return dialogue
+    return with_typed_calls(dialogue, chats.inputs_of(prompt).get("tools", []))
 
 
 def as_chat(dialogue: Dialogue, role: str) -> Chat:
@@ -104,4 +115,5 @@ def _history(turns: Any) -> Chat:
 
 def _value(cell: Any) -> Any:
     """In any kind of file, these cells may be spelled out as text."""
-    return cells.without_filling(cells.structured(Cell(cell) if isinstance(cell, str) else cell, nested=True))
+    value = cells.structured(Cell(cell) if isinstance(cell, str) else cell, nested=True)
+    return cells.without_filling(value if reads_as_released.get() else narrowed(value))

@@ -1,4 +1,4 @@
-"""A folder of documents as rows: each is a passage, with an id that says where it is from."""
+"""A folder of documents as rows: each is a passage or a whole document, with an id that says where it is from."""
 
 import logging
 import os
@@ -29,6 +29,10 @@ SPLIT = re.compile(r"(train|test|valid|validation|dev)[-.]")
 Parts = Iterator[tuple[str, str]]  # What an id says of each, such as its page, and its text.
 
 
+class WholeDocuments(FileSettings):
+    """The settings of a reader for which each file is one row, and is not split into passages."""
+
+
 def is_documents(source: object) -> bool:
     """A document, or a folder with more of them than of tables. One with a table that is named as a split is data."""
     if not isinstance(source, str | Path):
@@ -52,6 +56,9 @@ def read_documents(source: str | Path, settings: FileSettings, is_alone: bool = 
     """Unless it `is_alone`, its ids begin with its own name."""
     root, passed = Path(source).expanduser(), Counter[str]()
     size, files, passages = settings.passage_length or PASSAGE_BYTES, 0, 0
+    is_whole = isinstance(settings, WholeDocuments)
+    if is_whole:
+        _check_whole(root, settings)
     for path in _files(root, passed) if root.is_dir() else [root]:
         known = path.relative_to(root if root.is_dir() else root.parent) if is_alone else path
         name, kind = os.fsencode(known.as_posix()).decode(errors="backslashreplace"), format_of(path)
@@ -59,26 +66,46 @@ def read_documents(source: str | Path, settings: FileSettings, is_alone: bool = 
             passed[f".{kind}" if kind else "with no ending"] += 1
             continue
         try:
-            parts = [(part, own) for part, text in _read(path, settings) for own in _passages(text, size, kind)]
+            parts = _read(path, settings)
         except SettingsError:
             passed[".pdf, which needs the `pdf` extra"] += 1
             continue
         except DataError as problem:
             yield Record(str(path), {"id": name, "text": None}, str(problem))
             continue
-        numbers = Counter[str]()
-        for part, text in parts:
-            numbers[part] += 1
-            yield Record(str(path), {"id": f"{name}#{part}{numbers[part]}", "text": text})
-        passed["with no text"] += not parts
-        files, passages = files + bool(parts), passages + len(parts)
+        rows = _as_one_row(name, parts) if is_whole else _as_passages(name, parts, size, kind)
+        yield from (Record(str(path), row) for row in rows)
+        passed["with no text"] += not rows
+        files, passages = files + bool(rows), passages + len(rows)
     others = ", ".join(f"{count:,} {reason}" for reason, count in (+passed).most_common())
     if not files:
         kinds = ", .".join(DOCUMENT_READERS)
         raise DataError(f"{source} has no documents to read (.{kinds})." + f" Passed by: {others:.300}." * bool(others))
-    log.info("Read %s files as %s passages.", f"{files:,}", f"{passages:,}")
+    log.info("Read %s files as %s.", f"{files:,}", "documents" if is_whole else f"{passages:,} passages")
     if others:
         log.warning("Passed by %s files: %.300s.", f"{passed.total():,}", others)
+
+
+def _check_whole(root: Path, settings: FileSettings) -> None:
+    if settings.passage_length:
+        raise SettingsError("data.passage_length has no effect here, since each document is read whole.")
+    names = sorted(path.name for path in root.iterdir()) if root.is_dir() else []
+    splits = {found[1]: name for name in names if (found := SPLIT.match(f"{name}."))}
+    if "train" in splits and len(splits) > 1:
+        raise DataError(f"{root} holds several splits: {', '.join(splits.values())}. Name the file or folder of one.")
+
+
+def _as_one_row(name: str, parts: list[tuple[str, str]]) -> list[dict[str, str]]:
+    text = "\n\n".join(text for _, text in parts)
+    return [{"id": name, "text": text}] if text.strip() else []
+
+
+def _as_passages(name: str, parts: list[tuple[str, str]], size: int, kind: str) -> list[dict[str, str]]:
+    return [
+        {"id": f"{name}#{part}{number}", "text": passage}
+        for part, text in parts
+        for number, passage in enumerate(_passages(text, size, kind), 1)
+    ]
 
 
 def _files(root: Path, passed: Counter[str]) -> Iterator[Path]:

@@ -28,6 +28,7 @@ from regraft.tokens import Chat, Dialogue, Tokens
 Prompt = tuple[int, Exchange]  # With its place in the data.
 Seed = tuple[int, ...]
 LONGEST_TOKEN = 64  # Characters. So much of a flood is looked at, for each token that may be kept.
+RESULT_FRAME = 32  # Tokens allowed for what a template writes around a tool's result.
 
 
 class AgentSettings(TurnSettings, Decoding):
@@ -42,6 +43,9 @@ class Agent:
         self.remote: RemoteSampler | None = None
         self.has_turns = bool(given.tools or given.environment)
         self._offers = policy.world.on_main(self.toolbox.offers)
+        self.tool_bytes = (
+            max(len(str(offer.schemas).encode()) for offer in self._offers.values()) if self.has_turns else 0
+        )
         self.reward_names = list(dict.fromkeys(own.reward for own in self._offers.values() if own.reward))
         for key, usual in () if self.has_turns else TurnSettings():
             if getattr(settings, key) != usual and (key, settings.max_turns) != ("max_turns", 1):
@@ -206,20 +210,28 @@ class Conversations:
         if is_idle:
             self.dispatcher.wait(self._pending.values(), count=1)
         ready = sorted(row for row, own in self._pending.items() if own.done())
-        return {row: self._bounded(self._pending.pop(row).result()) for row in ready}
+        return {row: self._bounded(row, self._pending.pop(row).result()) for row in ready}
 
-    def _bounded(self, answer: Answer) -> Answer:
+    def _bounded(self, row: int, answer: Answer) -> Answer:
+        """Results are cut to `rollout.max_tool_tokens`. Without that, only if they do not fit the context."""
         tokenizer, messages, failed = self.policy.backbone.tokenizer, [], list(answer.failed)
-        # A user's message is never shortened: one that is too long ends the trajectory.
-        most = (self.settings.max_tool_tokens or self.policy.max_length // 4) if failed else self.policy.max_length
+        most = self.policy.max_length  # A user's message is never shortened: one that is too long ends the trajectory.
+        if failed and (self.settings.max_tool_tokens or not self._results_fit(row, answer)):
+            most = self.settings.max_tool_tokens or self.policy.max_length // 4
         for place, message in enumerate(answer.messages):
             text = message["content"][: most * LONGEST_TOKEN].encode(errors="replace").decode()
             if failed and (len(ids := plain_ids(tokenizer, [text])[0]) > most or len(text) < len(message["content"])):
                 error = f"{len(message['content']):,} characters are too many"
                 text, failed[place] = f"{tokenizer.decode(ids[:most])}\n{ ({'error': error}) }", True
-                self.agent.toolbox.tell_of(message["name"], OverflowError(f"{error} for rollout.max_tool_tokens."))
+                self.agent.toolbox.tell_of(message["name"], OverflowError(f"{error}. See rollout.max_tool_tokens."))
             messages.append(message | {"content": text})
         return Answer(messages, failed)
+
+    def _results_fit(self, row: int, answer: Answer) -> bool:
+        turn, limit = self.trajectories[row].turns[-1], self.policy.max_length
+        texts = [message["content"][: limit * LONGEST_TOKEN] for message in answer.messages]
+        size = sum(len(ids) + RESULT_FRAME for ids in plain_ids(self.policy.backbone.tokenizer, texts))
+        return not self.policy.dialogues.cuts_as_released and len(turn.prompt) + len(turn.sample.ids) + size < limit
 
     def _request(self, row: int, answer: Answer) -> Request | None:
         own, chat, dialogues = self.trajectories[row], self._chats[row], self.policy.dialogues

@@ -62,7 +62,7 @@ class Answer(ABC):
         sample.ended = has_ended(sample)
         if request.is_done or streams:
             start = len(sample.ids) - 1 if streams else 0
-            reason = ("stop" if sample.ended else "length") if request.is_done else None
+            reason = sample.finish_reason if request.is_done else None
             choice = {"index": index, "finish_reason": reason, **self.choice(index, request.is_done, start)}
             if self.body.return_token_ids:
                 choice |= {"token_ids": sample.ids[start:], "prompt_token_ids": None if start else request.prompt}

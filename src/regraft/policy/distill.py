@@ -23,7 +23,7 @@ from regraft.policy.evaluation import mean_of
 from regraft.policy.model import Policy, own_seeds
 from regraft.policy.remote import ServerSettings
 from regraft.policy.shapes import PromptDataSettings, policy_shapes, question_of
-from regraft.policy.task import AgentTask, PolicyRecipe
+from regraft.policy.task import AgentTask, PolicyRecipe, usable_held_out
 from regraft.policy.tools import WithTools
 from regraft.policy.trajectories import SAMPLES_LOGGED, measures
 from regraft.progress import track
@@ -73,8 +73,8 @@ class DistillTask(AgentTask):
     defaults = NO_DROPOUT
 
     @classmethod
-    def read(cls, source: Any, settings: Any, split: str, bare: bool = False) -> Examples:
-        return read_examples(source, policy_shapes(settings, answers=None, bare=bare), settings, split)
+    def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
+        return read_examples(source, policy_shapes(settings, None, bare, taken if bare else None), settings, split)
 
     def stream(self, data: Examples, loss: DistillLoss) -> Stream:
         if not loss.on_policy and (self.agent.has_turns or self.recipe.rollout != DistillRollout()):
@@ -84,11 +84,13 @@ class DistillTask(AgentTask):
             self.user_loss(loss, ("student", "teacher")),
         )
         objective = DistillObjective(self.agent, teacher, loss, function, self.recipe)
-        return Stream(self.prompts(data, samples=loss.on_policy > 0, answers=loss.on_policy < 1), objective)
+        return Stream(self.prompts(data, loss.on_policy < 1) if loss.on_policy else self.answers(data), objective)
 
     def evaluator(self, data: Examples, loss: DistillLoss) -> Evaluator:
         self.agent.check(data, self.recipe.data.unused)
         teacher, seed = self.reference_of(loss.teacher, "loss.teacher"), self.recipe.train.seed
+        sampling = self.agent if any(row.completion is None for row in data) else None
+        data = usable_held_out(self.model, data, self.recipe.data.bad_rows, sampling, answers=True)
         trained = loss_of(loss, self.user_loss(loss, ("student", "teacher")))
         return partial(evaluate_divergence, data=data, agent=self.agent, teacher=teacher, seed=seed, trained=trained)
 
@@ -101,15 +103,19 @@ class DistillObjective(Objective):
         self.seed, self.samples = recipe.train.seed, recipe.rollout.samples
         self.looks_ahead = recipe.rollout.ahead
 
-    def preview(self, example: Prompt) -> list[Shown]:
+    def preview(self, example: Any) -> list[Shown]:
         if self.loss.on_policy:
             return self.agent.preview(example)
-        return [("text", own, self.model.backbone.tokenizer) for own in _answer(self.model, example)]
+        return [("text", sequence, self.model.backbone.tokenizer) for sequence in example]
 
-    def updates(self, batch: list[Prompt], step: int) -> list[Update]:
-        prompts, seeds, answered = self._divided(batch, step)
-        made = self.agent.sample(prompts, seeds) if prompts else []
-        given = [_answer(self.model, example) for example in answered]
+    def updates(self, batch: list[Any], step: int) -> list[Update]:
+        """An example is a `Prompt`, or where nothing is sampled, the sequences of an answer."""
+        if self.loss.on_policy:
+            prompts, seeds, answered = self._divided(batch, step)
+            made = self.agent.sample(prompts, seeds) if prompts else []
+            given = [_answer(self.model, example) for example in answered]
+        else:
+            made, given = [], list(map(self.model.counted, batch))
         examples = [own for own in (*(own.sequences for own in made), *given) if own]
         tokens = sum(len(sequence.labels) for example in examples for sequence in example)
         figures = {name: mean_of(values) or 0.0 for name, values in measures(made).items()} if made else {}

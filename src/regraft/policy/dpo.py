@@ -54,21 +54,24 @@ class DpoTask(PolicyTask):
         source = self.reference_of(loss.reference).source if loss.reference else self.model.source
         start = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
         self.card = self.card or {"reference": start, "loss": loss.model_dump(exclude={*LossSettings.model_fields})}
-        pairs = policy_pairs(self.model, data)
+        pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
         self.dropped += len(data) - len(pairs)
         return Stream(pairs, self._objective(pairs, loss))
 
     def evaluator(self, data: Examples, loss: DpoLoss) -> Evaluator:
-        return partial(self._objective(policy_pairs(self.model, data), loss).evaluate, data)
+        pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
+        return partial(self._objective(pairs, loss).evaluate, data)
 
     def _objective(self, pairs: Store[Pair], loss: DpoLoss) -> "DpoObjective":
         reference = self.reference_of(loss.reference) if loss.has_reference else None
         return DpoObjective(self.model, reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 
 
-def policy_pairs(model: Policy, data: Examples) -> Store[Pair]:
+def policy_pairs(model: Policy, data: Examples, bad_rows: str) -> Store[Pair]:
     answers = model.dialogues.answers
-    return encode_preferences(data, lambda rows: [answers(row.prompt, row.chosen, row.rejected) for row in rows])
+    return encode_preferences(
+        data, lambda rows: [answers(row.prompt, row.chosen, row.rejected) for row in rows], bad_rows
+    )
 
 
 class DpoObjective(Objective):
@@ -146,5 +149,5 @@ def _mean_chosen_length(pairs: Iterable[Pair]) -> float:
 
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
-    with model.engine.stretched(model.max_length if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
+    with model.engine.stretched(model.dialogues.window if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
         return model.log_likelihoods([model.counted(side) for pair in pairs for side in pair.sides]).view(-1, 2)

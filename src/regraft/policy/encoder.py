@@ -1,33 +1,40 @@
 """Prompts and answers to token ids, with the positions that a policy is trained on."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
+from regraft.backbone.backbone import CHAT_LENGTH_CAP
 from regraft.backbone.text.control import Ids
-from regraft.backbone.text.dialogues import DialogueEncoder
+from regraft.backbone.text.dialogues import DialogueEncoder, system_messages
 from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text.tokenizer import plain_ids
-from regraft.chats import continued, is_trained
+from regraft.chats import continued, inputs_of, is_trained
 from regraft.errors import DataError
+from regraft.policy.turn_tokens import Turn, encode_turns, without_earlier
 from regraft.policy.turns import Turns
 from regraft.tokens import Chat, Dialogue, Tokens, common_prefix, joined, predicting
 
 Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are trained on.
 
 
-class Turn(NamedTuple):
-    context: Chat
-    prompt: Ids
-    reply: Ids
-    is_begun: bool  # Whether the context's last message is the start of this reply.
-
-
 class PolicyEncoder(DialogueEncoder):
-    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int]) -> None:
-        super().__init__(encoder, options)
+    may_cut_prompts = False  # Those that are sampled from. Only training does, and only under a given limit.
+    # For a run that an earlier release began: it makes no windows, and cuts prompts to leave room for the reply.
+    cuts_as_released = False
+
+    def __init__(
+        self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int], cuts: bool = False
+    ) -> None:
+        super().__init__(encoder, options, cuts)
         self._known_ends = known_ends
+
+    @property
+    def window(self) -> int:
+        """The tokens of a document that are trained at once. The longest contexts would not fit in memory."""
+        return self.max_length if self.cuts else min(self.max_length, CHAT_LENGTH_CAP)
 
     @cached_property
     def turns(self) -> Turns:
@@ -41,13 +48,15 @@ class PolicyEncoder(DialogueEncoder):
             own = {*self.tokenizer.convert_tokens_to_ids(self.turns.ends)} if self.tokenizer.chat_template else own
         return {*self._known_ends, *own}
 
-    def prompts(self, prompts: Sequence[Dialogue], max_new_tokens: int) -> list[Tokens]:
-        """A long prompt is cut, to leave room for the completion; but it may keep half of the limit."""
+    def prompts(self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None) -> list[Tokens]:
+        """Each is whole if it leaves room for a token. One that is cut leaves room for the reply, up to half."""
         room = self._room(max_new_tokens)
 
         def fit(prompt: Dialogue) -> Tokens:
-            if len(ids := self._prompt(prompt)) <= room:
+            if self._is_kept(ids := self._prompt(prompt), room):
                 return Tokens(ids)
+            if not (self.cuts and self.may_cut_prompts):
+                raise self.too_long("The prompt with a reply", prompt, self.may_cut_prompts)
             if isinstance(prompt, str):
                 return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
             kept = self._prompt(self.fitted_chat(prompt, max_new_tokens))
@@ -55,10 +64,10 @@ class PolicyEncoder(DialogueEncoder):
 
         return list(map(fit, map(self.abridged, prompts)))
 
-    def fitted_chat(self, chat: Chat, max_new_tokens: int) -> Chat:
+    def fitted_chat(self, chat: Chat, max_new_tokens: int | None) -> Chat:
         """What `prompts` leaves of it."""
         chat, room = cast(Chat, self.abridged(chat)), self._room(max_new_tokens)
-        if len(self._prompt(chat)) <= room:
+        if not (self.cuts and self.may_cut_prompts) or self._is_kept(self._prompt(chat), room):
             return chat
         return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
 
@@ -80,53 +89,127 @@ class PolicyEncoder(DialogueEncoder):
     def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
         """Trained on are the completion's text or replies, and the token that ends each.
 
-        A chat is one sequence, unless the template rewrites earlier turns or they are cut. Then there are several.
+        That is one sequence, unless it takes several windows, or the template rewrites earlier turns.
         """
-        return self.answers(prompt, completion)[0]
+        if self.cuts_as_released:
+            return self.answers(prompt, completion)[0]
+        prompt = self.abridged(prompt)
+        if isinstance(prompt, str):
+            return self._text_windows(prompt, str(completion))
+        return self._chat_windows(prompt, cast(Chat, completion))
 
     def answers(self, prompt: Dialogue, *sides: Dialogue) -> list[list[Tokens]]:
-        """For each side. All lose the same of the prompt. With no prompt, it is the tokens that the texts share."""
+        """For each side, where its likelihood is needed whole. If they are cut, all lose the same of the prompt.
+
+        With no prompt, it is the tokens that the texts share.
+        """
         prompt = self.abridged(prompt)
         sides = self.abridged_pair(*sides) if len(sides) == 2 else tuple(map(self.abridged, sides))
         if not isinstance(prompt, str):
-            each = [self._turns(prompt, side) for side in sides if not isinstance(side, str)]
+            each = [encode_turns(self.turns, *_trained(prompt, side)) for side in sides if not isinstance(side, str)]
+            if not self.cuts and any(turn.length > self.max_length for turns in each for turn in turns):
+                raise self.too_long("The prompt with its answer", prompt)
             longest = max((len(turns[0].reply) for turns in each if turns), default=0)
             return [
                 joined([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
                 for turns in each
             ]
         marked = [self._mark(prompt, str(side)) for side in sides]
+        if not self.cuts and any(len(ids) > self.max_length for ids, _ in marked):
+            raise self.too_long("The prompt with its answer", prompt or sides[0])
         if prompt == "" and len(sides) == 2:
             shared = common_prefix(marked[0][0], marked[1][0])
             marked = [(ids, [p for p in positions if p >= min(shared, len(ids) - 1)]) for ids, positions in marked]
         return [[sequence] * bool(sequence.labels) for sequence in self._fit(marked)]
 
-    def _turns(self, prompt: Chat, completion: Chat) -> list[Turn]:
-        chat, tokens, turns = continued(prompt, completion), self.template.tokens, []
-        for place in range(max(len(chat) - len(completion), 1), len(chat)):
-            if is_trained(chat[place]):
-                context, is_begun = chat[:place], place < len(prompt)
-                opened = self.turns.opened(context)
-                whole = opened + self.turns.reply(context, chat[place], opened)
-                opened = self.turns.prompt(prompt) if is_begun else opened
-                before, ids = tokens.encode(opened), tokens.encode(whole)
-                # Sampling will see the prompt's own tokens, even where one would merge across its end.
-                merged = ids[: len(before)] != before
-                reply = tokens.continuation(whole[common_prefix(opened, whole) :]) if merged else ids[len(before) :]
-                turns.append(Turn(prompt if is_begun else context, before, reply, is_begun))
-        return turns
+    def _text_windows(self, prompt: str, completion: str) -> list[Tokens]:
+        ids, positions = self._mark(prompt, completion)
+        if not positions:
+            return []
+        if not prompt:
+            return self._windows(ids, positions[0], self.window, overlap=1)
+        dropped = 0
+        if positions[0] >= self.max_length:
+            if not self.cuts:
+                raise self.too_long("The prompt", prompt)
+            dropped = self._prompt_to_drop(ids, len(ids), positions[0])
+        ids, start = self._drop_start(ids, dropped), positions[0] - dropped
+        return self._windows(ids, start, self.max_length, self.max_length // 2, cut=dropped > 0)
+
+    def _chat_windows(self, prompt: Chat, completion: Chat) -> list[Tokens]:
+        """A window takes turns while they fit. The next one begins with the system prompt and the latest exchanges."""
+        (chat, places, begun), sequences = _trained(prompt, completion), []
+        while places:
+            turns = encode_turns(self.turns, chat, places, begun, self.max_length)
+            fitting = [turn for turn in turns if turn.length <= self.max_length]
+            if fitting:
+                sequences += joined((turn.prompt, turn.reply, False) for turn in fitting)
+            else:
+                sequences += self._turn_windows(turns[0])
+            done = max(len(fitting), 1)
+            if done == len(places):
+                break
+            later = self._next_window(chat, places[done - 1], places[done])
+            chat, places, begun = later, [place - len(chat) + len(later) for place in places[done:]], None
+        return sequences
+
+    def _next_window(self, chat: Chat, previous: int, place: int) -> Chat:
+        """The chat without as many old exchanges, or calls and results, as leave half the context for what is new.
+
+        `place` is the next turn to train, and `previous` the last that was. No message after that one is left out.
+        """
+        head, inputs = system_messages(chat), inputs_of(chat)
+        starts = [head]
+        for start in range(head + 1, min(previous + 2, place)):
+            if chat[start]["role"] == "user" or (chat[start]["role"], chat[start - 1]["role"]) == ("assistant", "tool"):
+                starts.append(start)
+
+        def is_short(start: int) -> bool:
+            context = without_earlier(chat, start, place, inputs)
+            return len(self.template.tokens.encode(self.turns.opened(context))) <= self.max_length // 2
+
+        start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=is_short)]
+        return without_earlier(chat, start, len(chat), inputs)
+
+    def _turn_windows(self, turn: Turn) -> list[Tokens]:
+        prompt = turn.prompt
+        if len(prompt) >= self.max_length:
+            if not self.cuts:
+                raise self.too_long("The prompt", turn.context)
+            prompt = self._cut_prompt(turn, len(turn.reply))
+        cut = prompt != turn.prompt
+        return self._windows(prompt + turn.reply, len(prompt), self.max_length, self.max_length // 2, cut)
+
+    def _windows(self, ids: Ids, start: int, size: int, overlap: int, cut: bool = False) -> list[Tokens]:
+        """Sequences that together score each token from `start` on, once. Each begins with the BOS, if there is one.
+
+        A window reads at least `overlap` tokens of the one before. The last reads as many as fit.
+        """
+        opening = self._opening(ids)
+        body = size - len(opening)
+        windows: list[Tokens] = []
+        for end in (*range(size, len(ids), max(body - overlap, 1)), len(ids)):
+            window = opening + ids[max(end - body, len(opening)) : end]
+            windows.append(predicting(window, range(len(window) - (end - start), len(window)), cut and not windows))
+            start = end
+        return windows
 
     def _fit_turn(self, turn: Turn, answer: int) -> tuple[Ids, Ids, bool]:
         """Its prompt, its reply, and whether either was cut."""
-        prompt, render = turn.prompt, self.turns.prompt if turn.is_begun else self.turns.opened
-        if len(prompt) + answer > self.max_length:
-            encode = self.template.tokens.encode
-            prompt = encode(render(self.shortened(turn.context, lambda chat: len(encode(render(chat))), answer)))
+        prompt = turn.prompt if len(turn.prompt) + answer <= self.max_length else self._cut_prompt(turn, answer)
         reply = turn.reply[: self.max_length - len(prompt)]
         return prompt, reply, (prompt, reply) != (turn.prompt, turn.reply)
 
-    def _room(self, max_new_tokens: int) -> int:
-        return max(self.max_length - max_new_tokens, self.max_length // 2)
+    def _cut_prompt(self, turn: Turn, answer: int) -> Ids:
+        encode, render = self.template.tokens.encode, self.turns.prompt if turn.is_begun else self.turns.opened
+        return encode(render(self.shortened(turn.context, lambda chat: len(encode(render(chat))), answer)))
+
+    def _room(self, max_new_tokens: int | None) -> int:
+        """For a prompt that is cut."""
+        return max(self.max_length - (max_new_tokens or self.max_length), self.max_length // 2)
+
+    def _is_kept(self, prompt: Ids, room: int) -> bool:
+        return len(prompt) <= room if self.cuts_as_released else len(prompt) < self.max_length
 
     def _prompt(self, prompt: Dialogue) -> Ids:
         if not isinstance(prompt, str):
@@ -167,3 +250,10 @@ class PolicyEncoder(DialogueEncoder):
         if self.encoder.end is None:
             raise DataError("The tokenizer has no EOS token, so a policy could not learn to stop.")
         return (self.encoder.end,)
+
+
+def _trained(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
+    """The whole chat, the places of the replies to train, and the prompt if it has begun the first of them."""
+    chat = continued(prompt, completion)
+    places = [place for place in range(max(len(chat) - len(completion), 1), len(chat)) if is_trained(chat[place])]
+    return chat, places, prompt if places and places[0] < len(prompt) else None

@@ -20,6 +20,7 @@ from regraft.io.cells import BadRow, label_of
 from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, Shape, read_examples
 from regraft.io.store import Store, chunks, text_hash
+from regraft.policy.examples import usable_rows
 from regraft.policy.model import Policy
 from regraft.policy.shapes import PromptReadingSettings, exchange, policy_shapes, question_of
 from regraft.policy.task import PolicyRecipe, PolicyTask
@@ -89,6 +90,7 @@ class KtoTask(PolicyTask):
 
     def stream(self, data: Examples, loss: KtoLoss) -> Stream:
         objective = self._objective(data, loss)
+        self.dropped += sum(1 for _ in answers_in(data)) - len(objective.rows)
         return Stream(objective.rows, objective)
 
     def evaluator(self, data: Examples, loss: KtoLoss) -> Evaluator:
@@ -97,7 +99,9 @@ class KtoTask(PolicyTask):
     def _objective(self, data: Examples, loss: KtoLoss) -> "KtoObjective":
         function = self.user_loss(loss, ("logprobs", "reference", "labels"), ("kl",))
         rows = Store(answers_in(data), Judged)
-        rows = rows.take(self.usable_rows(rows, partial(_encode, self.model)))
+        rows = rows.take(
+            usable_rows(self.model.dialogues, rows, partial(_encode, self.model), self.recipe.data.bad_rows)
+        )
         return KtoObjective(self.model, self.reference_of(loss.reference), rows, loss, function)
 
 

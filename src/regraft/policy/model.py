@@ -1,6 +1,7 @@
 """A causal language model: a prompt in, a completion out."""
 
 import copy
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from regraft.backbone.sharing import share_equal_weights, twin
 from regraft.backbone.source import Source
 from regraft.backbone.text.chat import CALLING, QUESTION, RESULT, WORD
 from regraft.backbone.text.encoder import TextEncoder
+from regraft.backbone.text.limits import Limits
 from regraft.backbone.text_model import TextModel
 from regraft.chats import is_begun, read_dialogues
 from regraft.engine.logprobs import LanguageHead
@@ -34,7 +36,9 @@ from regraft.tokens import Chat, Dialogue, Tokens
 
 
 class Decoding(Settings):
-    max_new_tokens: PositiveInt = Field(256, description="The longest completion.")
+    max_new_tokens: PositiveInt | None = Field(
+        None, description="The longest completion. Default: until the model stops, or its context is full."
+    )
     temperature: NonNegativeFloat = Field(0.0, description="0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample among the likeliest tokens that hold this share.")
     top_k: PositiveInt | None = Field(None, description="Sample among so many of the likeliest tokens.")
@@ -48,7 +52,7 @@ class Decoding(Settings):
 
 
 class SeededDecoding(Decoding):
-    seed: NonNegativeInt = Field(0, description="For sampling.")
+    seed: NonNegativeInt | None = Field(None, description="For sampling. Default: a new one at each call.")
 
 
 class PolicySettings(ChatSettings):
@@ -94,33 +98,50 @@ class Policy(TextModel):
             self.backbone.refuse_damage()
             raise refusal
         refuse_missing(source, self.backbone.untrained_head)
-        recorded = recorded_settings(source, self.kind).get("max_length")
-        self.settings = self._resolved(settings, max_length=self.backbone.max_length(settings.max_length, recorded))
-        self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, add_eos=False)
+        self.settings = self._resolved(settings)
+        self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
+        self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
         self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
         named = [self.encoder.end, self.backbone.network.generation_config.eos_token_id]
         ends = {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
-        self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends)
+        self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
         self.head = LanguageHead(self.backbone.network, self.engine)
         self.sampler = LocalSampler(self.head)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
+    @property
+    def max_length(self) -> int:
+        """The context: the model's own, unless a limit was given."""
+        return self.encoder.max_length
+
+    def share_context(self, tokens: int) -> None:
+        """For a run in which a model with a context of so many `tokens` reads the same ids. A given limit stays."""
+        if self.settings.max_length is None:
+            self.encoder.max_length = min(self.max_length, tokens)
+
+    def saved_settings(self) -> dict[str, Any]:
+        return super().saved_settings() | {"max_length": self.limits.saved}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"max_length": self.max_length}
+
     def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
         """A completion for each string or chat.
 
-        `settings` are `max_new_tokens` (256), `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
+        `settings` are `max_new_tokens`, `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
         `seed`. For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
+        Unless told otherwise, it writes until the model stops or its context is full, and draws afresh at each call.
         """
-        return [completion.text for _, completion in self._answer(prompts, settings)]
+        return [completion.text for _, completion in self.completions(prompts, **settings)]
 
     def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
         """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
         chats = as_items(chats, "chat")
         if any(isinstance(own, str) or (isinstance(own, Mapping) and "messages" not in own) for own in chats):
             raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
-        pairs = self._answer(chats, settings)
+        pairs = self.completions(chats, **settings)
         return [self.reader.message(cast(Chat, chat), made.text) for chat, made in pairs]
 
     def complete(
@@ -155,8 +176,9 @@ class Policy(TextModel):
 
         temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
         rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
+        most = decoding.max_new_tokens or self.max_length
         return [
-            Request(prompt.ids, min(decoding.max_new_tokens, self.max_length - len(prompt)), seed, rules, has_ended)
+            Request(prompt.ids, min(most, self.max_length - len(prompt)), seed, rules, has_ended)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 
@@ -172,13 +194,18 @@ class Policy(TextModel):
             " " * is_reply
         )
 
-    def _answer(self, prompts: Any, settings: dict[str, Any]) -> list[tuple[Dialogue, Completion]]:
+    def completions(self, prompts: Any, **settings: Any) -> list[tuple[Dialogue, Completion]]:
+        """As `generate`, with each prompt as it was read, and the tokens of its completion."""
         if isinstance(prompts, str):
             raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
         inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
         decoding, items = SeededDecoding.parse(settings), read_dialogues(as_items(prompts, "generate"), *inputs)
-        with self.reporting_cuts():
-            return list(zip(items, self.complete(items, decoding, own_seeds(items, decoding.seed)), strict=True))
+        seeds = own_seeds(items, self.seed_or_new(decoding.seed))
+        return list(zip(items, self.complete(items, decoding, seeds), strict=True))
+
+    def seed_or_new(self, seed: int | None) -> int:
+        """Every process gets the same."""
+        return self.world.on_main(lambda: secrets.randbits(63)) if seed is None else seed
 
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
         """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
@@ -234,12 +261,17 @@ class Policy(TextModel):
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         with self.inference():
-            sequences = [self.dialogues.answer(*item)[0] for item in inputs]
+            sequences = self._check_sequences(inputs)
             means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
         return means
 
     def check_sequences(self) -> list[Tokens]:
-        return [self.dialogues.answer(*item)[0] for item in self.check_inputs]
+        return self._check_sequences(self.check_inputs)
+
+    def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
+        encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
+        return [PolicyEncoder(encoder, {}, (), cuts=True).answers(*item)[0][0] for item in inputs]
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         # So that other libraries stop where we do.

@@ -234,4 +234,4 @@ def _by_model(model: RewardModel, trajectories: Sequence[Trajectory]) -> Any:
         said = completion if isinstance(completion, str) else transcript(completion)
         return asked + "\n\n" * (model.reads_chats is None) + said
 
-    return model.score([as_trained(own.prompt, own.completion) for own in trajectories])
+    return model.score_in_windows([as_trained(made.prompt, made.completion) for made in trajectories])

@@ -53,7 +53,7 @@ class Completions(Generating):
         asked["max_new_tokens"] = getattr(body, "max_completion_tokens", None) or body.max_tokens
         decoding = Decoding.parse(dict(self.options.rollout) | {k: own for k, own in asked.items() if own is not None})
         prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
-        encoded = [self._tokens(prompt, decoding) for prompt in prompts]
+        encoded = [self._tokens(prompt) for prompt in prompts]
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
         seeds = own_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         alternatives = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
@@ -63,7 +63,7 @@ class Completions(Generating):
             ChatAnswer(self.model, name or self.name, client, requests, decoding.stop).chat = prompts[0]
         else:
             TextAnswer(self.model, name or self.name, client, requests, decoding.stop)
-        client.send(sum(own.cut for own in encoded))
+        client.send(0)  # No prompt is cut.
         self._asked = model
         return requests
 
@@ -99,12 +99,12 @@ class Completions(Generating):
             raise DataError("A last message of the assistant is always continued, and any other is always answered.")
         return chat
 
-    def _tokens(self, prompt: Any, decoding: Decoding) -> Tokens:
+    def _tokens(self, prompt: Any) -> Tokens:
         if isinstance(prompt, str) or isinstance(prompt[0], dict):
-            return self.model.dialogues.prompts([prompt], decoding.max_new_tokens)[0]
+            return self.model.dialogues.prompts([prompt])[0]
         size, limit = self.model.engine.trunk.vocabulary, self.model.max_length
         if not all(0 <= token < size for token in prompt):
             raise DataError(f"Token ids must be from 0 to {size - 1}.")
         if len(prompt) >= limit:
-            raise DataError(f"{len(prompt)} token ids leave no room within model.max_length={limit}.")
+            raise DataError(f"{len(prompt)} token ids leave no room for a reply in the context of {limit:,} tokens.")
         return Tokens(tuple(prompt))

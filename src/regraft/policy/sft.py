@@ -11,9 +11,9 @@ from regraft.engine.devices import put
 from regraft.io.shapes import Examples, read_examples
 from regraft.policy.evaluation import evaluate_loss
 from regraft.policy.model import Policy
-from regraft.policy.shapes import Exchange, PromptDataSettings, policy_shapes
-from regraft.policy.task import PolicyRecipe, PolicyTask
-from regraft.tasks import Evaluator, Lazy, LossSettings, Objective, Shown, Stream, Update, UserLoss, summed
+from regraft.policy.shapes import PromptDataSettings, policy_shapes
+from regraft.policy.task import PolicyRecipe, PolicyTask, usable_held_out
+from regraft.tasks import Evaluator, LossSettings, Objective, Shown, Stream, Update, UserLoss, summed
 from regraft.tokens import Tokens
 
 
@@ -27,18 +27,14 @@ class SftTask(PolicyTask):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, policy_shapes(settings, answers=True), settings, split)
+        return read_examples(source, policy_shapes(settings, answers=True, graded=True), settings, split)
 
     def stream(self, data: Examples, loss: LossSettings) -> Stream:
-        def encode(row: Exchange) -> list[Tokens]:
-            return self.model.dialogues.answer(row.prompt, row.completion or "")
-
-        usable = self.usable_rows(data, encode)
         objective = SftObjective(self.model, self.user_loss(loss, ("logprobs", "mask"), ("entropies",)))
-        return Stream(Lazy(len(usable), lambda place: encode(data[usable[place]])), objective)
+        return Stream(self.answers(data), objective)
 
     def evaluator(self, data: Examples, loss: LossSettings) -> Evaluator:
-        return partial(evaluate_loss, data=data)
+        return partial(evaluate_loss, data=usable_held_out(self.model, data, self.recipe.data.bad_rows, None, True))
 
 
 class SftObjective(Objective):
@@ -54,7 +50,7 @@ class SftObjective(Objective):
         return [summed(self.model.engine, batch, batch, self._of_examples, tokens)]
 
     def _of_examples(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
-        with self.model.engine.stretched(self.model.max_length if len(examples) == 1 else 0):
+        with self.model.engine.stretched(self.model.dialogues.window if len(examples) == 1 else 0):
             return self._sums([*chain(*examples)])
 
     def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """The shapes that policies read: prompts, alone or with the completions to learn."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -24,7 +24,10 @@ from regraft.io.dialogues import (
     in_context,
     instruction_of,
     prompt_of,
+    reads_as_released,
+    typed,
 )
+from regraft.io.documents import WholeDocuments
 from regraft.io.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
 from regraft.io.shapes import Reader, Shape
 from regraft.preference.shapes import ASK_BY, preferences
@@ -33,16 +36,17 @@ from regraft.tokens import Chat, Dialogue
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 ANSWER = "{target}"  # The role of the target column, under a name that no field of a template can have.
 BETWEEN_SHOTS = "\n\n"
+GRADES = ("score", "rating", "reward", "is_correct", "correct", "correctness", "passed")  # How good an answer is.
+VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 OF_THE_JOB = {
     PROMPT_LIKE: ASK_BY,
     "completion|response|output": "Make it the last reply, or name it with data.columns.completion={}.",
     "reasoning|reasoning_content|thinking": "Put it into the reply, as its `reasoning_content` or in <think> tags.",
     "weight|loss_weight": "Rows have no weights. Leave rows out with a `label` of false, or weigh whole sets.",
-    "(image|video|audio)s?": "Only text is trained.",
 }
 
 
-class PromptReadingSettings(ChatReadingSettings):
+class PromptReadingSettings(ChatReadingSettings, WholeDocuments):
     template: str | None = Field(
         None,
         description="Makes a prompt of each row, as in `Review: {Text} Stars:`. "
@@ -65,8 +69,9 @@ class Exchange(NamedTuple):
 
 def exchange(prompt: Dialogue, completion: Dialogue | None, row: Mapping[str, Any]) -> Exchange:
     if completion is not None and not (isinstance(prompt, str) and isinstance(completion, str)):
-        prompt, completion = as_chat(prompt, "user"), as_chat(completion, "assistant")
-    return Exchange(prompt, completion, row["*"])
+        prompt = as_chat(prompt, "user")
+        completion = typed(as_chat(completion, "assistant"), prompt)
+    return Exchange(typed(prompt, prompt), completion, row["*"])
 
 
 def question_of(example: Exchange) -> Dialogue:
@@ -76,10 +81,17 @@ def question_of(example: Exchange) -> Dialogue:
     return example.prompt
 
 
-def policy_shapes(settings: PromptReadingSettings, answers: bool | None, bare: bool = False) -> list[Shape]:
+def policy_shapes(
+    settings: PromptReadingSettings,
+    answers: bool | None,
+    bare: bool = False,
+    taken: Collection[str] | None = None,
+    graded: bool = False,
+) -> list[Shape]:
     """The shapes with completions (True), those read for their prompts alone (False), or both (None).
 
-    With `bare`, a row may have no prompt, since an environment will give one.
+    With `bare`, a row may have no prompt, since an environment will give one. `taken` is given where samples are
+    scored, and names the columns that the users' code reads. With `graded`, an answer is taken only if it is good.
     """
     if settings.template:
         return _template_shapes(settings, answers)
@@ -119,22 +131,29 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None, bare: b
         preference = pair.parse({**row, "margin": None})
         return exchange(preference.prompt, preference.chosen, row)
 
+    unread = [name for name in PROMPT_LIKE.split("|") if name not in map(cells.normal_name, taken or ())]
+    of_the_prompt = {"|".join(unread): ASK_BY} if unread else {}
+    grades = {name: (name,) for name in GRADES} if graded and not reads_as_released.get() else {}
+
     def shape(name: str, parse: Any, required: Any, optional: Any = CONTEXT_NAMES, **more: Any) -> Shape:
         if answers is False:  # A reward function is given the whole row.
-            return Shape(name, Exchange, parse, required, optional, rest="For the rewards alone", **more)
-        wanted = partial(_wanted, parse, "label" in settings.columns)
-        optional = {**optional, "label": ("label", "kto_tag")}
-        return Shape(name, Exchange, wanted, required, optional, telling=OF_THE_JOB, **more)
+            rest = "Passed through" if taken is None else "For the rewards alone"
+            return Shape(name, Exchange, parse, required, optional, rest=rest, telling=of_the_prompt, **more)
+        wanted = partial(_wanted, parse, "label" in settings.columns, {})
+        optional = {**optional, "label": ("label", "kto_tag"), **({} if name == "preferences" else grades)}
+        telling = OF_THE_JOB if taken is None else of_the_prompt
+        return Shape(name, Exchange, wanted, required, optional, telling=telling, **more)
 
     instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context"), **CONTEXT_NAMES}
     sides = {role: names for role, names in pair.optional.items() if role != "margin"}
     by_template = "To learn it from the text, set data.template='{{text}}' and data.target={}."
     telling = {PROMPT_LIKE: ASK_BY, "label|answer|output|completion|response|target": by_template}
+    texts = Shape("texts", Exchange, plain, {"text": ("text",)}, telling=telling, last_resort=True)
     answered = [
         shape("completed prompts", prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
         shape("instructions", instructed, instruction | {"output": ("output", "response")}, context),
         shape("preferences", preferred, pair.required, sides, yields=pair.yields, last_resort=True),
-        Shape("texts", Exchange, plain, {"text": ("text",)}, telling=telling, last_resort=True),
+        replace(texts, takes_documents=not reads_as_released.get()),
     ]
     unanswered = [
         shape("prompts", prompted, {"prompt": PROMPT_NAMES}, last_resort=True),
@@ -148,7 +167,9 @@ def policy_shapes(settings: PromptReadingSettings, answers: bool | None, bare: b
     return shapes + [rows] * bare
 
 
-def _wanted(parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, row: Mapping[str, Any]) -> Exchange:
+def _wanted(
+    parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, first_grades: dict[str, Any], row: Mapping[str, Any]
+) -> Exchange:
     """Passes by what the data marks as not to be learned. A label of 0 may as well be a class, so that needs saying."""
     example, label = parse(row), "true" if cells.is_blank(row["label"]) else cells.label_of(row["label"])
     if example.completion is None:
@@ -160,9 +181,29 @@ def _wanted(parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, row: 
         )
     if label in ("false", "0"):
         raise Unwanted("whose label is false")
+    for name in GRADES if cells.is_blank(row["label"]) else ():
+        if not cells.is_blank(row.get(name)):
+            _check_grade(name, row[name], first_grades)
     if isinstance(example.completion, list) and not any(map(is_trained, example.completion)):
         raise Unwanted("that have no reply to train on")
     return example
+
+
+def _check_grade(name: str, cell: Any, first_grades: dict[str, Any]) -> None:
+    """An answer with 0 or false is left out. Among other grades, only the user knows which are good enough."""
+    try:
+        grade = VERDICTS[text] if (text := cells.label_of(cell)) in VERDICTS else cells.number(cell, name)
+    except BadRow:
+        grade = None
+    if grade == 0:
+        raise Unwanted(f"whose {name} is 0 or false")
+    first, first_cell = first_grades.setdefault(name, (grade, cell))
+    if grade is None or grade < 0 or grade != first:
+        held = f"{cell!r:.40}" if grade == first else f"{first_cell!r:.40} and {cell!r:.40}"
+        raise DataError(
+            f"The column `{name}` holds {held}, and every answer would be taken as a good one. Keep the rows that are, "
+            f"or mark them in a column `label` of true and false. To take them all, set data.unused={name}."
+        )
 
 
 def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> list[Shape]:

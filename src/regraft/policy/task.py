@@ -1,7 +1,7 @@
 """What the tasks that train a policy have in common."""
 
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,23 +9,23 @@ from typing import Any
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.sharing import share_equal_weights
 from regraft.backbone.source import Source
-from regraft.backbone.text.chat import THOUGHT_TAG, outline_of
-from regraft.chats import inputs_of
-from regraft.errors import DataError, SettingsError
+from regraft.errors import SettingsError
 from regraft.io.shapes import Examples, read_examples
 from regraft.policy.agent import Agent
+from regraft.policy.examples import answer_examples, check_answer, usable_rows
 from regraft.policy.model import Policy, PolicySettings
 from regraft.policy.remote import RemoteSampler, ServerSettings
 from regraft.policy.shapes import Exchange, policy_shapes
-from regraft.progress import log
-from regraft.tasks import Companion, Lazy, Recipe, RunData, Task
+from regraft.policy.taken_columns import taken_columns
+from regraft.preference.dialogue_task import DialogueTask
+from regraft.tasks import Companion, Lazy, Recipe, RunData
 
 
 class PolicyRecipe(Recipe):
     model: PolicySettings
 
 
-class PolicyTask(Task):
+class PolicyTask(DialogueTask):
     model_type = Policy
     model: Policy
 
@@ -41,6 +41,8 @@ class PolicyTask(Task):
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
+        model.dialogues.may_cut_prompts = True
+        model.dialogues.cuts_as_released = data.release is not None
         rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
         chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
         if chats and model.settings.train_chat_tokens and model.backbone.adapted is None:
@@ -63,41 +65,14 @@ class PolicyTask(Task):
         if name not in self._references:
             source = self.sources[key + f" {len(self._references) + 1}" * bool(self._references)] = locate(name)
             self._references[name] = open_beside(self.model, source, key)
+            self.model.share_context(self._references[name].max_length)
         return self._references[name]
 
-    def usable_rows(self, data: Iterable[Any], encode: Callable[[Any], object]) -> Sequence[int]:
-        """The places of the rows that the chat template takes.
-
-        Rows are tokenized when their step comes. Before step 1 only one of each outline is, and each row whose tools
-        and calls, which cannot be cut, might not fit, since a template treats chats of one outline alike.
-        """
-        verdicts: dict[Any, DataError | None] = {}
-        usable, longest, refused = array("q"), 0, []
-        for place, row in enumerate(data):
-            if not isinstance(row.prompt, str):
-                chat = row.prompt + (row.completion or [])
-                tags = (tuple(THOUGHT_TAG.findall(own["content"])) for own in chat if own["role"] == "assistant")
-                size = len(str([inputs_of(chat), *(own["tool_calls"] for own in chat if "tool_calls" in own)]))
-                may_not_fit = size > min(longest, self.model.max_length)
-                key = (len(row.prompt), outline_of(chat), *tags, size * may_not_fit)
-                if key not in verdicts:
-                    try:
-                        encode(row)
-                        verdicts[key], longest = None, max(size, longest)
-                    except DataError as error:
-                        verdicts[key] = error
-                if verdicts[key] is not None:
-                    refused.append(f"Row {place + 1}: {verdicts[key]}")
-                    if self.recipe.data.bad_rows == "stop":
-                        raise DataError(refused[0])
-                    continue
-            usable.append(place)
-        if not usable:
-            raise DataError(f"No row is left. {refused[0]}")
-        if refused:
-            log.warning("Skipped %d rows that the chat template cannot write. %s", len(refused), refused[0])
-        self.dropped += len(refused)
-        return usable
+    def answers(self, data: Examples) -> Lazy:
+        """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
+        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, None, answers=True)
+        self.dropped += len(data) - len(usable)
+        return answer_examples(self.model.dialogues, data, usable)
 
 
 class AgentTask(PolicyTask):
@@ -105,8 +80,6 @@ class AgentTask(PolicyTask):
 
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
-        if recipe.rollout.max_new_tokens >= model.max_length:
-            log.warning("model.max_length=%d ends completions before rollout.max_new_tokens does.", model.max_length)
         self.agent = Agent(model, recipe, recipe.rollout)
         self.code |= self.agent.toolbox.code
         rollout = recipe.rollout
@@ -118,26 +91,38 @@ class AgentTask(PolicyTask):
             raise SettingsError(f"rollout.{stray[0]} has no effect without rollout.server.")
 
     @classmethod
-    def read(cls, source: Any, settings: Any, split: str, bare: bool = False) -> Examples:
-        return read_examples(source, policy_shapes(settings, answers=False, bare=bare), settings, split)
+    def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
+        return read_examples(source, policy_shapes(settings, False, bare, taken), settings, split)
 
     @classmethod
     def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
-        return partial(cls.read, bare=True) if recipe.environment else cls.read
+        taken = taken_columns(getattr(recipe, "rewards", ()), recipe.environment)
+        return partial(cls.read, bare=bool(recipe.environment), taken=taken)
 
-    def prompts(self, data: Examples, samples: bool = True, answers: bool = False) -> Lazy:
-        """The usable rows, each with its place."""
-
-        def encode(row: Exchange) -> None:
-            if samples:
-                self.model.dialogues.prompts([self.agent.prompt_of(row)], 1)
-            if answers:
-                self.model.dialogues.answer(row.prompt, row.completion or "")
-
-        if samples:
-            self.agent.check(data, self.recipe.data.unused)
-        usable = self.usable_rows(data, encode)
+    def prompts(self, data: Examples, answers: bool = False) -> Lazy:
+        """The usable rows, each with its place. With `answers`, their own replies are trained on too."""
+        self.agent.check(data, self.recipe.data.unused)
+        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
+        self.dropped += len(data) - len(usable)
         return Lazy(len(usable), lambda place: (usable[place], data[usable[place]]))
+
+
+def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
+    """Of the rows that any `agent` can sample from, and with `answers`, whose own answer can be scored."""
+    dialogues = model.dialogues
+
+    def encode(row: Exchange) -> None:
+        if agent:
+            dialogues.prompts([agent.prompt_of(row)], 1)
+        if answers:
+            check_answer(dialogues, row)
+
+    return usable_rows(dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
+
+
+def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Examples:
+    places = places_to_use(model, data, bad_rows, agent, answers)
+    return data if len(places) == len(data) else replace(data, rows=data.rows.take(places))
 
 
 def open_beside(policy: Policy, source: Source, key: str) -> Policy:

@@ -60,7 +60,7 @@ class TurnSettings(Settings):
     max_turns: PositiveInt = Field(10, description="The most replies in a trajectory. Each may take `max_new_tokens`.")
     tool_timeout: PositiveFloat = Field(60.0, description="Seconds for one call of a tool or an environment.")
     max_tool_tokens: PositiveInt | None = Field(
-        None, description="A longer result is cut. Default: a quarter of `model.max_length`."
+        None, description="A longer result is cut. Default: only one that does not fit, to a quarter of the context."
     )
     tool_concurrency: PositiveInt = Field(64, description="Calls that may run at once. 1 suits code with no locks.")
     tool_threads: bool = Field(

@@ -47,7 +47,7 @@ class Trajectory:
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def shown(self) -> dict[str, Any]:
-        return {"row": self.row, "prompt": bare(self.prompt), "completion": self.completion}
+        return {"row": self.row, "prompt": bare(self.prompt), "completion": self.completion, "ended": self.ended}
 
 
 def measures(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:

@@ -1,12 +1,12 @@
 """`eval` and `predict` for policies, whichever task made them."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from regraft.backbone.opening import locate, open_frozen
 from regraft.backbone.source import Source
@@ -23,7 +23,8 @@ from regraft.policy.preference_losses import DpoLoss
 from regraft.policy.rewards import Rewards, WithRewards
 from regraft.policy.routes import Completions
 from regraft.policy.shapes import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
-from regraft.policy.task import open_beside
+from regraft.policy.taken_columns import taken_columns
+from regraft.policy.task import open_beside, usable_held_out
 from regraft.policy.tools import WithTools
 from regraft.preference.shapes import preferences
 from regraft.progress import log
@@ -42,6 +43,7 @@ class PolicyOptions(DataOptions):
 
 
 class EvalRollout(AgentSettings, SeededDecoding):
+    seed: NonNegativeInt = Field(0, description="For sampling.")
     samples: PositiveInt | None = Field(
         None, description="Of each prompt. Adds `pass@1` and `pass@K`. With several, the temperature is by default 1."
     )
@@ -52,13 +54,21 @@ class PolicyEvalOptions(WithTools, WithRewards, PolicyOptions):
     teacher: str | None = Field(None, description="Adds `kl` and `reverse_kl` from this model, as `task=distill` does.")
 
 
+class ServeRollout(Decoding):
+    temperature: NonNegativeFloat = Field(
+        1.0, description="Where a request gives none, as in OpenAI's API. 0 is greedy."
+    )
+
+
 class PolicyServeOptions(LoadOptions):
-    rollout: Decoding = Decoding()
+    rollout: ServeRollout = ServeRollout()
 
 
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
     settings, rollout, is_scored = options.reading(saved), options.rollout, bool(options.rewards or options.environment)
-    data = read_examples(source, policy_shapes(settings, None, bare=bool(options.environment)), settings, "test")
+    taken = taken_columns(options.rewards, options.environment) if is_scored else None
+    shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
+    data = read_examples(source, shapes, settings, "test")
     answered = [row.completion is not None for row in data]
     is_sampled = is_scored or (options.teacher and not all(answered))
     if not (is_sampled or any(answered)):
@@ -73,17 +83,24 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
         rollout = rollout.updated({"temperature": 1.0})
     teacher = locate(options.teacher) if options.teacher else None
     compared = None if is_scored else _against_reference(data, settings, saved)
+    rows: Examples | None = None  # Those that the first model can take. A baseline is given the same.
 
     def evaluate(model: Policy) -> Evaluation:
-        found, agent = [evaluate_loss(model, data)] if any(answered) else [], Agent(model, options, rollout)
+        nonlocal rows
+        agent, found = Agent(model, options, rollout), []
         agent.check(data if is_sampled else (), settings.unused)
+        rows = rows or usable_held_out(model, data, settings.bad_rows, agent if is_sampled else None, answers=True)
+        if any(answered):
+            found.append(evaluate_loss(model, rows))
         if is_scored:
             rewards = Rewards(options.rewards, model, agent.reward_names)
-            found.append(evaluate_samples(model, data, agent, rewards, rollout.seed, rollout.samples))
+            found.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
         if teacher:
-            found.append(evaluate_divergence(model, data, agent, open_beside(model, teacher, "teacher"), rollout.seed))
+            found.append(evaluate_divergence(model, rows, agent, open_beside(model, teacher, "teacher"), rollout.seed))
         whole = reduce(_both, found)
-        return _both(whole, compared(model), ("accuracy", "margin")) if compared else whole
+        if len(rows) < len(data):
+            whole = replace(whole, facts={**whole.facts, "dropped": len(data) - len(rows)})
+        return _both(whole, compared(model, rows), ("accuracy", "margin")) if compared else whole
 
     return evaluate, data.skipped
 
@@ -99,7 +116,9 @@ def _both(first: Evaluation, second: Evaluation, only: Container[str] | None = N
     )
 
 
-def _against_reference(data: Examples, settings: PromptReadingSettings, saved: Source) -> Evaluator | None:
+def _against_reference(
+    data: Examples, settings: PromptReadingSettings, saved: Source
+) -> Callable[[Policy, Examples], Evaluation] | None:
     """For a model that DPO made: its run's own figures, against the model that it began as."""
     training, record = saved.manifest.get("training") or {}, Path(saved.name).parent / RECORD
     if training.get("task") != "dpo" or data.shape.name != "preferences":
@@ -113,15 +132,17 @@ def _against_reference(data: Examples, settings: PromptReadingSettings, saved: S
     except ModelError as error:
         log.warning("There is no accuracy or margin without the model that DPO began with. %s", error)
         return None
-    rows = read_examples([row.columns for row in data], [preferences(settings.chat)], settings, "test")
 
-    def evaluate(model: Policy) -> Evaluation:
+    def evaluate(model: Policy, answers: Examples) -> Evaluation:
+        rows = read_examples([row.columns for row in answers], [preferences(settings.chat)], settings, "test")
         own, backbone = DpoLoss.parse(loss), model.backbone
         alike = {} if own.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
         reference = (
             open_frozen(Policy, start, backbone.placement, "The reference", **alike) if own.has_reference else None
         )
-        return DpoObjective(model, reference, policy_pairs(model, rows), own, None).evaluate(rows, model)
+        return DpoObjective(model, reference, policy_pairs(model, rows, settings.bad_rows), own, None).evaluate(
+            rows, model
+        )
 
     return evaluate
 
@@ -132,10 +153,15 @@ def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
         decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Or it would go on to invent the next row.
 
     def predict(model: Policy, examples: list[Exchange]) -> list[list[Any]]:
-        texts = model.generate(map(question_of, examples), **decoding)
-        return [[text.strip() for text in texts] if settings.template else texts]
+        made = [completion for _, completion in model.completions(map(question_of, examples), **decoding)]
+        texts = [completion.text.strip() if settings.template else completion.text for completion in made]
+        return [texts, [completion.sample.finish_reason for completion in made]]
 
-    return Predictor(Reader(policy_shapes(settings, answers=False), settings), ["completion"], predict)
+    def check(model: Policy, example: Exchange) -> None:
+        model.dialogues.prompts([question_of(example)])
+
+    reader = Reader(policy_shapes(settings, answers=False), settings)
+    return Predictor(reader, ["completion", "finish_reason"], predict, check=check)
 
 
 POLICY = Kind(Policy, _evaluator, _predictor, Completions, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)

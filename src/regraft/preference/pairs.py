@@ -9,6 +9,7 @@ from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.io.shapes import Examples
 from regraft.io.store import Store, chunks
+from regraft.preference.refusals import Refusals
 from regraft.preference.shapes import Preference
 from regraft.progress import log
 from regraft.tasks import Shown
@@ -25,18 +26,32 @@ class Pair(NamedTuple):
         return [sequence for side in self.sides for sequence in side]
 
 
-def encode_preferences(data: Examples, encode: Callable[[list[Preference]], list[list[list[Tokens]]]]) -> Store[Pair]:
+def encode_preferences(
+    data: Examples, encode: Callable[[list[Preference]], list[list[list[Tokens]]]], bad_rows: str
+) -> Store[Pair]:
+    refusals = Refusals(bad_rows)
+
+    def encoded(rows: list[tuple[int, Preference]]) -> list[tuple[int, list[list[Tokens]]]]:
+        try:
+            return list(zip((place for place, _ in rows), encode([row for _, row in rows]), strict=True))
+        except DataError as error:
+            if len(rows) == 1:
+                refusals.add(rows[0][0], error)
+                return []
+        return [pair for row in rows for pair in encoded([row])]
+
     def records() -> Iterator[Any]:
         for rows in chunks(enumerate(data)):
-            for (number, row), (chosen, rejected) in zip(rows, encode([row for _, row in rows]), strict=True):
+            for place, (chosen, rejected) in encoded(rows):
                 if chosen != rejected and chosen and rejected:
-                    yield [list(map(as_record, side)) for side in (chosen, rejected)], row.margin, number
+                    yield [list(map(as_record, side)) for side in (chosen, rejected)], data[place].margin, place
 
     pairs = Store(records(), lambda sides, *rest: Pair([[from_record(*own) for own in side] for side in sides], *rest))
+    refusals.report(len(data))
     if not pairs:
         raise DataError("In every pair, chosen and rejected are the same tokens, so no pair is left.")
-    if len(pairs) < len(data):
-        log.warning("Dropped %d pairs whose chosen and rejected are the same tokens.", len(data) - len(pairs))
+    if equal := len(data) - refusals.count - len(pairs):
+        log.warning("Dropped %d pairs whose chosen and rejected are the same tokens.", equal)
     return pairs
 
 

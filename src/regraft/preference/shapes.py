@@ -19,6 +19,7 @@ from regraft.io.dialogues import (
     instruction_of,
     join,
     prompt_of,
+    typed,
 )
 from regraft.io.shapes import Shape
 from regraft.tokens import Chat, Dialogue, common_prefix
@@ -62,7 +63,8 @@ def preferences(chat: bool) -> Shape:
         prompt = sides[0][:shared] if isinstance(chosen, str) else in_context(sides[0][:shared], row)
         if not all(any(map(is_trained, side[shared:])) for side in sides):
             raise BadRow("chosen and rejected each need a reply of the assistant that is to be trained")
-        return Preference(prompt, sides[0][shared:], sides[1][shared:], margin)
+        chosen, rejected = (typed(side[shared:], prompt) for side in sides)
+        return Preference(typed(prompt, prompt), chosen, rejected, margin)
 
     required = {
         "chosen": ("chosen", "response_j", "preferred_output"),
@@ -118,18 +120,21 @@ def _said(chat: Chat) -> list[tuple[str, str]]:
 def whole_dialogues(chat: bool) -> tuple[Shape, ...]:
     """What a reward model scores."""
 
+    def whole(dialogue: Dialogue) -> Whole:
+        return Whole(typed(dialogue, dialogue))
+
     def answered(row: Mapping[str, Any]) -> Whole:
-        return Whole(
-            join(in_context(prompt_of(row["prompt"], chat), row), dialogue(row["completion"], "completion", True))
-        )
+        prompt = in_context(prompt_of(row["prompt"], chat), row)
+        return whole(join(prompt, dialogue(row["completion"], "completion", True)))
 
     def alone(role: str, row: Mapping[str, Any]) -> Whole:
-        return Whole(in_context(dialogue(row[role], role, may_be_empty=role == "text"), row))
+        return whole(in_context(dialogue(row[role], role, may_be_empty=role == "text"), row))
 
+    as_answer = "To score it as the answer, set data.columns.completion={} and data.columns.prompt=COLUMN."
+    telling = {PROMPT_LIKE: ASK_BY, "|".join(COMPLETION_NAMES): as_answer}
+    answers = {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}
     return (
-        Shape("chats", Whole, partial(alone, "messages"), {"messages": CHAT_NAMES}, CONTEXT_NAMES),
-        Shape(
-            "answered prompts", Whole, answered, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}, CONTEXT_NAMES
-        ),
-        Shape("texts", Whole, partial(alone, "text"), {"text": ("text",)}, last_resort=True),
+        Shape("chats", Whole, partial(alone, "messages"), {"messages": CHAT_NAMES}, CONTEXT_NAMES, telling=telling),
+        Shape("answered prompts", Whole, answered, answers, CONTEXT_NAMES, telling={PROMPT_LIKE: ASK_BY}),
+        Shape("texts", Whole, partial(alone, "text"), {"text": ("text",)}, telling=telling, last_resort=True),
     )

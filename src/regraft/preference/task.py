@@ -13,12 +13,13 @@ from regraft.backbone.backbone import Placement
 from regraft.engine.devices import put
 from regraft.io.settings import ChatDataSettings
 from regraft.io.shapes import Examples, read_examples
+from regraft.preference.dialogue_task import DialogueTask
 from regraft.preference.pairs import Pair, preview_pair
 from regraft.preference.reward_model import RewardModel, RewardModelSettings
 from regraft.preference.shapes import preferences
 from regraft.preference.usage import evaluate_reward_model, reward_pairs
 from regraft.progress import log
-from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Task, Update, UserLoss, summed
+from regraft.tasks import Evaluator, LossSettings, Objective, Recipe, Shown, Stream, Update, UserLoss, summed
 
 
 class RewardLoss(LossSettings):
@@ -36,7 +37,7 @@ class RewardRecipe(Recipe):
     loss: RewardLoss = RewardLoss()
 
 
-class RewardTask(Task):
+class RewardTask(DialogueTask):
     model_type = RewardModel
     recipe_type = RewardRecipe
     learning_rates = (1e-5, 2e-4)
@@ -57,7 +58,7 @@ class RewardTask(Task):
         return super().open_model(recipe, data, replace(placement, chats=chats))
 
     def stream(self, data: Examples, loss: RewardLoss) -> Stream:
-        pairs = reward_pairs(self.model, data)
+        pairs = reward_pairs(self.model, data, self.recipe.data.bad_rows)
         self.dropped += len(data) - len(pairs)
         function = self.user_loss(loss, ("chosen", "rejected"), ("margins",))
         if function and not function.wants("margins") and any(row.margin for row in data):
@@ -65,7 +66,9 @@ class RewardTask(Task):
         return Stream(pairs, RewardObjective(self.model, loss, function))
 
     def evaluator(self, data: Examples, loss: RewardLoss) -> Evaluator:
-        return partial(evaluate_reward_model, data=data)
+        return partial(
+            evaluate_reward_model, data=data, pairs=reward_pairs(self.model, data, self.recipe.data.bad_rows)
+        )
 
 
 class RewardObjective(Objective):

@@ -1,6 +1,5 @@
 """`eval` and `predict` for reward models."""
 
-from functools import partial
 from typing import Any
 
 from regraft.backbone.source import Source
@@ -10,11 +9,11 @@ from regraft.io.shapes import Examples, Reader, read_examples
 from regraft.io.store import Store, chunks
 from regraft.preference.pairs import Pair, encode_preferences, evaluate_pairs
 from regraft.preference.reward_model import RewardModel
-from regraft.preference.shapes import preferences, whole_dialogues
+from regraft.preference.shapes import Preference, preferences, whole_dialogues
 from regraft.progress import track
 from regraft.tasks import DataOptions, Evaluator, Kind, Predictor
 from regraft.tasks.routes import Scores
-from regraft.tokens import Dialogue
+from regraft.tokens import Dialogue, Tokens
 
 
 class RewardOptions(DataOptions):
@@ -25,14 +24,15 @@ class RewardOptions(DataOptions):
         return self.data.chat if "chat" in self.data.model_fields_set else bool(saved.manifest.get("reads_chats"))
 
 
-def reward_pairs(model: RewardModel, data: Examples) -> Store[Pair]:
-    return encode_preferences(
-        data, lambda rows: [[[a], [b]] for a, b in model.dialogues.encode_pairs([row.sides for row in rows])]
-    )
+def reward_pairs(model: RewardModel, data: Examples, bad_rows: str) -> Store[Pair]:
+    def encode(rows: list[Preference]) -> list[list[list[Tokens]]]:
+        return [[[chosen], [rejected]] for chosen, rejected in model.dialogues.encode_pairs([r.sides for r in rows])]
+
+    return encode_preferences(data, encode, bad_rows)
 
 
-def evaluate_reward_model(model: RewardModel, data: Examples) -> Evaluation:
-    pairs, results = reward_pairs(model, data), {}
+def evaluate_reward_model(model: RewardModel, data: Examples, pairs: Store[Pair]) -> Evaluation:
+    results = {}
     with track("Evaluating", len(pairs)) as advance:
         for chunk in chunks(pairs, 64):
             scores = model.score_tokens(model.counted([side for pair in chunk for side in pair.sequences]))
@@ -49,12 +49,21 @@ def _characters(answer: Dialogue) -> int:
 
 def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Evaluator, int]:
     data = read_examples(source, [preferences(options.reads_chats(saved))], options.data, "test")
-    return partial(evaluate_reward_model, data=data), data.skipped
+
+    def evaluate(model: RewardModel) -> Evaluation:
+        return evaluate_reward_model(model, data, reward_pairs(model, data, options.data.bad_rows))
+
+    return evaluate, data.skipped
 
 
 def _predictor(options: RewardOptions, saved: Source) -> Predictor:
     reader = Reader(whole_dialogues(options.reads_chats(saved)), options.data)
-    return Predictor(reader, ["score"], lambda model, rows: [model.score([row.dialogue for row in rows]).tolist()])
+    return Predictor(
+        reader,
+        ["score"],
+        lambda model, rows: [model.score([row.dialogue for row in rows]).tolist()],
+        check=lambda model, row: model.dialogues.encode([row.dialogue]),
+    )
 
 
 REWARD_MODEL = Kind(RewardModel, _evaluator, _predictor, Scores, RewardOptions, RewardOptions)

@@ -14,9 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.engine.devices import put
 from regraft.policy.agent import Agent, Prompt
 from regraft.policy.evaluation import mean_of
-from regraft.policy.model import Policy
+from regraft.policy.model import Completion, Policy
 from regraft.policy.rewards import Rewards, by_source
 from regraft.policy.trajectories import SAMPLES_LOGGED, Trajectory, measures
+from regraft.progress import log
 from regraft.rl.losses import (
     adapt_kl,
     clipped_policy_loss,
@@ -55,6 +56,7 @@ class RlObjective(Objective):
         self.kl = self._next_kl = loss.kl or 0.0
         self.looks_ahead = recipe.rollout.ahead
         self._probe: list[Any] | None = None
+        self._told_of_masks = False
         self._gaps: dict[int, Tensor] = {}  # Between the trainer and the sampler, at each token of a rollout.
 
     @abstractmethod
@@ -152,16 +154,36 @@ class RlObjective(Objective):
         loss, rollouts = self.loss, []
         for number, (made, numbers, _) in enumerate(judged):
             if (score := numbers["reward"]) is not None:
-                longest = max(len(turn.sample.ids) for turn in made.turns)
-                score -= overlong_penalty(longest, self.decoding.max_new_tokens, loss.overlong_buffer)
+                score -= max(map(self._overlong_penalty, made.turns))
                 score -= loss.unfinished_penalty * (not made.ended)
-                rollouts.append(Rollout.of(made, number, score, loss.mask_unfinished and not made.ended))
+                rollouts.append(Rollout.of(made, number, score, self._is_masked(made)))
+        if rollouts and all(rollout.is_masked for rollout in rollouts) and not self._told_of_masks:
+            self._told_of_masks = True
+            log.warning(
+                "No sample of this step reached its end, so none is trained. "
+                "To train on replies of a fixed length, give rollout.max_new_tokens, without loss.mask_unfinished."
+            )
         reads_logprobs = not self._updates_once or loss.kl_target or (self.kl and not self.kl_in_loss)
         # With slow tools, the sampler's rounding depends on which rows were ready together.
         if (reads_logprobs and (loss.importance_cap or self.agent.has_turns)) or (self.agent.remote and self.reference):
             with self.model.inference():
                 read_into(rollouts, "logprobs", partial(self.model, temperature=self.decoding.temperature))
         return rollouts
+
+    def _overlong_penalty(self, turn: Completion) -> float:
+        most = self.decoding.max_new_tokens or self.model.max_length - len(turn.prompt)
+        return overlong_penalty(len(turn.sample.ids), most, self.loss.overlong_buffer)
+
+    def _is_masked(self, made: Trajectory) -> bool:
+        """A reply that ran into the context's end was scored as if it were whole, so it must not be reinforced.
+
+        That is left to the user where they chose the cut, with a limit or a penalty.
+        """
+        if self.loss.mask_unfinished:
+            return not made.ended
+        has_limit = self.decoding.max_new_tokens or self.model.settings.max_length
+        has_penalty = self.loss.unfinished_penalty or self.loss.overlong_buffer
+        return not (made.turns[-1].sample.ended or has_limit or has_penalty)
 
     def figures(self, judged: list[Judged]) -> dict[str, float]:
         made = [own.trajectory for own in judged]
@@ -215,7 +237,8 @@ class RlObjective(Objective):
 
     def _count(self, rollout: Rollout) -> int:
         tokens = 0 if rollout.is_masked else len(rollout)
-        return {"token": tokens, "sequence": 1, "constant": self.decoding.max_new_tokens}[self.loss.aggregate]
+        most = self.decoding.max_new_tokens or self.model.max_length
+        return {"token": tokens, "sequence": 1, "constant": most}[self.loss.aggregate]
 
 
 def _mean(values: Sequence[float | None]) -> float:

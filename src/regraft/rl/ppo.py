@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.backbone.backbone import CHAT_LENGTH_CAP, Placement
+from regraft.backbone.backbone import Placement
 from regraft.backbone.opening import detect_kind, locate
 from regraft.backbone.settings import AdapterSettings
 from regraft.backbone.sharing import share_equal_weights
@@ -120,14 +120,6 @@ class PpoTask(RlTask):
 
     @classmethod
     def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> Start:
-        if recipe.critic.name and recipe.model.max_length is None:  # The default must suit both.
-            limits = [
-                _position_limit(*own)
-                for own in ((recipe.critic.name, None), (recipe.model.name, recipe.model.revision))
-            ]
-            recipe = recipe.updated(
-                {"model.max_length": limits[0] if limits[0] < min(limits[1], CHAT_LENGTH_CAP) else None}
-            )
         start, critic = super().open_model(recipe, data, placement), recipe.critic
         adapted = start.found["adapter"].rank or (critic.name and _has_own_adapter(locate(critic.name)))
         rate = (3e-4 if adapted else 1e-5) if critic.learning_rate is None else critic.learning_rate
@@ -146,17 +138,11 @@ class PpoTask(RlTask):
         like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
         settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
         scorer = RewardModel(source, settings, replace(placement, new_adapter=adapter.rank is not None))
+        self.model.share_context(scorer.max_length)
         scorer.prepare_for_training(adapter, recipe.train.recompute)
         for donor in (*self.rewards.models.values(), self.model):
             share_equal_weights(scorer, donor)
         return scorer
-
-
-def _position_limit(name: str, revision: str | None) -> float:
-    source = locate(name, revision)
-    config, saved = source.lineage[-1].json("config.json") or {}, source.manifest.get("settings", {})
-    limit = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
-    return saved.get("max_length", limit) if source.manifest.get("kind") == "policy" else limit
 
 
 def _has_own_adapter(source: Source) -> bool:

@@ -40,7 +40,7 @@ class RlLoss(LossSettings):
     unfinished_penalty: NonNegativeFloat = Field(0.0, description="Taken from the score if no end token came.")
     mask_unfinished: bool = Field(False, description="Do not train on a trajectory that was cut, as in DAPO.")
     overlong_buffer: PositiveInt | None = Field(
-        None, description="DAPO's soft penalty, which grows to 1 over so many of the last of `max_new_tokens`."
+        None, description="DAPO's soft penalty, which grows to 1 over so many of the last tokens that a reply may take."
     )
     importance_cap: float | None = Field(
         None,
@@ -51,7 +51,7 @@ class RlLoss(LossSettings):
     importance_mask: bool = Field(False, description="A weight over the cap becomes 0, and not the cap.")
     aggregate: Literal["token", "sequence", "constant"] = Field(
         "token",
-        description="Mean over the step's tokens (DAPO); of sequence means (GRPO); or over max_new_tokens (Dr. GRPO).",
+        description="Mean over the step's tokens (DAPO); of sequence means (GRPO); or over a fixed length (Dr. GRPO).",
     )
     ratio: Literal["token", "sequence"] = Field("token", description="`sequence` is GSPO: one ratio for a completion.")
 
@@ -74,7 +74,7 @@ class RlLoss(LossSettings):
         cap = self.importance_cap or (2.0 if recipe.rollout.server else None)
         if not cap and (self.importance_mask or self.importance_level != "token"):
             raise SettingsError("loss.importance_level and loss.importance_mask need loss.importance_cap.")
-        if (self.overlong_buffer or 0) > recipe.rollout.max_new_tokens:
+        if (budget := recipe.rollout.max_new_tokens) and (self.overlong_buffer or 0) > budget:
             raise SettingsError("loss.overlong_buffer is part of rollout.max_new_tokens, so it cannot be more.")
         if recipe.rollout.eval_samples and recipe.data.eval is None:
             raise SettingsError("rollout.eval_samples needs held-out data. Give it as data.eval.")

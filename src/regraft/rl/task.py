@@ -7,7 +7,7 @@ from regraft.io.shapes import Examples
 from regraft.policy.evaluation import evaluate_samples
 from regraft.policy.model import Policy
 from regraft.policy.rewards import Rewards
-from regraft.policy.task import AgentTask
+from regraft.policy.task import AgentTask, usable_held_out
 from regraft.policy.trajectories import Trajectory
 from regraft.rl.objective import ARGUMENTS, RlObjective
 from regraft.rl.rollouts import Rollout, read_into, sequence_kls
@@ -24,6 +24,8 @@ class RlTask(AgentTask):
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
         super().__init__(model, recipe)
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
+        for reward_model in self.rewards.models.values() if model.dialogues.cuts_as_released else ():
+            reward_model.cut_as_released()
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
         self.whole_code |= self.rewards.whole_code
@@ -53,6 +55,7 @@ class RlTask(AgentTask):
     def evaluator(self, data: Examples, loss: RlLoss) -> Evaluator:
         settings, seed = self.recipe.rollout, self.recipe.train.seed
         self.agent.check(data, self.recipe.data.unused)
+        data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
 
         def kl(made: list[Trajectory]) -> list[float]:
             rollouts = list(map(Rollout.of, made))

@@ -1,8 +1,10 @@
 """Whole texts and chats to token ids, for a model that judges how they end."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from regraft.backbone.text.chat import ChatTemplate
@@ -18,11 +20,26 @@ from regraft.tokens import Chat, Dialogue, Tokens, common_prefix
 INSTRUCTING = ("system", "developer")
 
 
+def system_messages(chat: Chat) -> int:
+    """How many the chat begins with."""
+    return next((place for place, message in enumerate(chat) if message["role"] not in INSTRUCTING), len(chat))
+
+
 class DialogueEncoder:
-    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None) -> None:
-        """`options` are the chat template's."""
-        self.encoder, self.tokenizer, self.max_length = encoder, encoder.tokenizer, encoder.max_length
+    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None, cuts: bool = False) -> None:
+        """`options` are the chat template's. What cannot fit is cut if it `cuts`, and is otherwise refused."""
+        self.encoder, self.tokenizer, self.cuts = encoder, encoder.tokenizer, cuts
         self._options, self._told_of_thoughts = options or {}, False
+
+    @property
+    def max_length(self) -> int:
+        return self.encoder.max_length
+
+    def too_long(self, what: str, dialogue: Dialogue, may_cut: bool = True) -> DataError:
+        text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
+        start = text[:40] + "..." if len(text) > 40 else text
+        mend = f"Shorten it, or give model.max_length={self.max_length} to have it cut." if may_cut else "Shorten it."
+        return DataError(f"{what} ({start!r}) does not fit the context of {self.max_length:,} tokens. {mend}")
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -32,10 +49,14 @@ class DialogueEncoder:
         return ChatTemplate(self.tokenizer, self._options)
 
     def encode(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
-        """An over-long one loses its start, since the answer is at its end."""
+        """One that is cut loses its start, since the answer is at its end."""
 
         def fit(item: Dialogue, ids: Ids) -> Ids:
-            if isinstance(item, str) or len(ids) <= self.max_length:
+            if len(ids) <= self.max_length:
+                return ids
+            if not self.cuts:
+                raise self.too_long("The text" if isinstance(item, str) else "The chat", item)
+            if isinstance(item, str):
                 return self._drop_start(ids, len(ids) - self.max_length)
             return self.whole([self.shortened(item, lambda chat: len(self.whole([chat])[0]), 0)])[0]
 
@@ -43,7 +64,19 @@ class DialogueEncoder:
         pairs = zip(dialogues, self.whole(dialogues), strict=True)
         return [Tokens(fit(item, ids), cut=len(ids) > self.max_length) for item, ids in pairs]
 
+    def windows(self, dialogue: Dialogue) -> list[Tokens]:
+        """As few equal parts as fit, each between the special tokens that the whole has."""
+        [ids] = self.whole([dialogue])
+        if len(ids) <= self.max_length:
+            return [Tokens(ids)]
+        opening, ending = self._opening(ids), self.ending(dialogue)
+        body = ids[len(opening) : len(ids) - len(ending)]
+        count = math.ceil(len(body) / (self.max_length - len(opening) - len(ending)))
+        bounds = [len(body) * number // count for number in range(count + 1)]
+        return [Tokens(opening + body[start:end] + ending) for start, end in pairwise(bounds)]
+
     def abridged(self, dialogue: Dialogue) -> Dialogue:
+        """The same if it could fit. Else without middles that no cut would keep, so that it costs little to tell."""
         if isinstance(dialogue, str):
             return self.encoder.abridged(dialogue)
 
@@ -79,7 +112,7 @@ class DialogueEncoder:
 
             return after(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: size(after(at)) <= room)])
 
-        head = next((place for place, message in enumerate(chat) if message["role"] not in INSTRUCTING), len(chat))
+        head = system_messages(chat)
         kept = without_oldest(chat, head, "user")
         kept = without_oldest(
             kept, next((i for i, own in enumerate(kept) if "tool_calls" in own), len(kept)), "assistant"
@@ -124,6 +157,8 @@ class DialogueEncoder:
     def _fit_pair(self, pair: tuple[Dialogue, Dialogue], *whole: Ids) -> tuple[Tokens, Tokens]:
         """Each side's `start` is where what they share ends, once cut."""
         sides, prompt, longest, ending = list(whole), common_prefix(*whole), max(map(len, whole)), self.ending(pair[0])
+        if longest > self.max_length and not self.cuts:
+            raise self.too_long("The pair", pair[0])
         if isinstance(pair[0], str) or isinstance(pair[1], str):
             sides = [self._drop_start(ids, self._prompt_to_drop(whole[0], longest, prompt)) for ids in whole]
         elif longest > self.max_length and (shared := common_prefix(pair[0][:-1], pair[1][:-1])):
