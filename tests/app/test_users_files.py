@@ -136,9 +136,9 @@ def test_an_export_spares_an_edited_copy_and_an_adapters_base(words, cli):
     Path("copy/regraft.json").touch()
     assert "README.md was changed" in cli("export", "run", "copy")[2]
     train("out", tiny.triplets(8), "lora", adapter__rank=1)
-    assert "stands on" in cli("export", "run", "out")[2]
-    assert cli("predict", "lora", "t.jsonl", "-o", "out/config.json", "--overwrite")[0] == 2
-    shutil.rmtree("lora")
+    [kept] = Path("lora").glob("kept-*")
+    assert "stand on" in cli("export", "run", kept)[2]
+    assert cli("predict", "lora", "t.jsonl", "-o", kept / "config.json", "--overwrite")[0] == 2
     assert cli("export", "run", "out")[0] == 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -38,3 +39,25 @@ def test_a_stored_search_gives_its_best_model_and_goes_on(expected):
 def test_a_stored_ensemble_gives_its_outputs_and_is_known_as_finished(expected):
     for model in (regraft.load("ensemble"), PROGRAM["ensemble"]()):
         assert_same({"outputs": PROGRAM["outputs"](model)}, expected["ensemble"])
+
+
+@pytest.mark.parametrize(
+    ("run", "base"), [("sft-on-run", "sft"), ("reward-on-adapter", "sft-lora"), ("tabular-frozen", "embed")]
+)
+def test_a_stored_model_gives_its_outputs_after_the_run_that_it_stands_on_goes_on(expected, run, base):
+    regraft.train(**PROGRAM["settings"](base, 4))
+    assert_same({"outputs": PROGRAM["outputs"](regraft.load(run))}, {"outputs": expected[run]["outputs"]})
+
+
+def test_a_stored_model_that_is_saved_over_is_set_aside(expected):
+    shutil.copytree("sft/model", "out")
+    before = Path("out/model.safetensors").read_bytes()
+    regraft.export("dpo", "out")
+    assert [path.read_bytes() for path in Path().glob("earlier-*/model.safetensors")] == [before]
+
+
+def test_a_stored_adapter_refuses_a_base_whose_config_has_changed(expected):
+    path = Path("base/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.1}))
+    with pytest.raises(regraft.ModelError, match=r"base .* has changed"):
+        regraft.load("sft-lora")

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from regraft.app.loading import Request
-from regraft.backbone.replay import TOLERANCES
 
 
 def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
@@ -16,14 +15,9 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
     alone = np.concatenate([model.check_outputs([item]) for item in model.check_inputs])
     errors = {"batch_error": float(np.abs(batched - alone).max())}
     saved = request.source.manifest.get("check") if request.source.manifest.get("kind") == model.kind else None
-    # With other settings than it was saved with, a model is meant to give other outputs.
-    if saved and _agree(model.saved_settings(), request.source.manifest["settings"]):
+    if saved and model.runs_as_saved():
         errors["saved_error"] = model.drift(saved)
-    tolerance = max(TOLERANCES[model.precision], TOLERANCES[(saved or {}).get("precision", "fp32")])
-    # Its activations are rounded too, which magnifies any difference.
-    if any(backbone.quantize == "int8" for backbone in model.backbones):
-        tolerance = max(TOLERANCES.values())
-    allowed = tolerance * max(1.0, float(np.abs(alone).max()))
+    allowed = model.tolerance(saved or {}) * max(1.0, float(np.abs(alone).max()))
     faults = [request.source.damaged, *(b.ledger.not_understood + b.ledger.damaged for b in model.backbones)]
     return {
         "model": request.source.name,
@@ -34,8 +28,3 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
         **{key: error if np.isfinite(error) else None for key, error in errors.items()},
         "healthy": all(error <= allowed for error in errors.values()) and not any(faults),
     }
-
-
-def _agree(now: dict[str, Any], saved: dict[str, Any]) -> bool:
-    """A later release may have more settings."""
-    return all(now.get(key) == value for key, value in saved.items())

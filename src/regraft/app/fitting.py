@@ -81,7 +81,7 @@ def _loop(
     if not ready:
         raise SettingsError("fit needs a stream to train on.")
     stepper, called = Stepper(model, ready, settings), Callbacks(callbacks, model)
-    run.protect({"model": model.source}, model)
+    run.protect({"model": model.source})
     model.check_savable(run.model.resolve())
     prints = prints | called.code
     for name, (data, objective, _) in ready.items():
@@ -106,7 +106,7 @@ def open_for_training(request: Request, adapter: Mapping[str, Any]) -> Model:
     settings = AdapterSettings.parse(adapter, "adapter.")
     with torch.random.fork_rng([]):
         torch.manual_seed(0)  # So that a script which is run again starts from the same new weights.
-        model: Model = request.open(training=True, new_adapter=settings.rank is not None)
+        model: Model = request.open(training=True, new_adapter=settings.rank is not None, adapter=settings)
         model.prepare_for_training(settings)
     return model
 

@@ -85,11 +85,12 @@ class Request:
         work = partial(without_notices_of_cuts, work)
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
-    def open(self, world: World | None = None, **purpose: bool) -> Any:
+    def open(self, world: World | None = None, **purpose: Any) -> Any:
         """`purpose` holds fields of the placement."""
         if self._loaded is not None:
             return self._loaded
-        return self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
+        model = self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
+        return model if purpose else model.verified()
 
     def _placement(self, world: World | None, **purpose: Any) -> Placement:
         options = self.options
@@ -107,7 +108,7 @@ class LexicalRequest(Request):
             raise SettingsError("The model.* settings have no effect on bm25.")
         self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
 
-    def open(self, world: World | None = None, **purpose: bool) -> Any:
+    def open(self, world: World | None = None, **purpose: Any) -> Any:
         return Lexical(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
 
 

@@ -3,17 +3,22 @@
 So the object is left as it is, other processes can load it, and an adapter has a base that it can name.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from regraft.backbone.folders import COPIED_FROM
 from regraft.backbone.model import Model
 from regraft.backbone.network import quietly
+from regraft.backbone.source import Source
 from regraft.backbone.text.tokenizer import load_tokenizer
 from regraft.errors import ModelError, RegraftError, summarize
-from regraft.files import drafting
+from regraft.files import drafting, write_json
 from regraft.progress import log
 from regraft.settings import merge
 from regraft.tasks import Recipe
@@ -66,7 +71,7 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
     try:
         with drafting(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
             _save(model, tokenizer, draft, recipe)
-            digest = digest_of_copy(draft)
+            digest = _digest_of_earlier_copy(run, draft) or digest_of_copy(draft)
             copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"
             with suppress(OSError):  # It is there already, if the run is resumed.
                 draft.rename(copy)
@@ -79,6 +84,27 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
                 folder.rmdir()
 
 
+def _digest_of_earlier_copy(run: Run, draft: Path) -> str | None:
+    """Earlier releases wrote other files for one of our models. Their runs know it by its weights and its outputs."""
+    record, given = run.record or {}, Source(str(draft))
+    if not (run.release and given.manifest and record["fingerprints"].get("model") == given.fingerprint):
+        return None
+    if not (named := re.fullmatch("<Python object ([0-9a-f]{32})>", record["recipe"]["model"]["name"])):
+        return None
+    earlier = Source(str((run.folder / f"base-{named[1]}").resolve())).manifest
+    if earlier and not np.allclose(earlier["check"]["outputs"], given.manifest["check"]["outputs"], atol=1e-4):
+        return None
+    return named[1]
+
+
+def _note_source(model: Any, folder: Path) -> None:
+    """So that what is trained from the copy gets the files and the licence of the model that it was loaded from."""
+    if (folder / "config.json").exists() and (name := getattr(model, "name_or_path", None)):
+        with suppress(ModelError):
+            source = Source.find(name)
+            write_json(folder / COPIED_FROM, {"name": source.name, "revision": source.revision})
+
+
 @quietly()
 def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
     try:
@@ -86,6 +112,7 @@ def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
             model.writer()(folder, folder.parent)
         else:
             model.save_pretrained(str(folder))
+            _note_source(model, folder)
     except RegraftError:
         raise
     except Exception as error:  # Each library has errors of its own.

@@ -93,12 +93,12 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
         data = task_type.read_data(asked, splits)
-        recipe, model, sources = _resolve(task_type, asked, data, world)
+        recipe, model, sources = _resolve(task_type, asked, data, world, earlier_run=bool(splits.release))
         freeze(model, recipe.train.freeze)
         task = task_type(model, recipe)
         streams, evaluators = _build(task, data)
     stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
-    run.protect(sources | task.sources, model)
+    run.protect(sources | task.sources)
     model.check_savable(run.model.resolve())
     for caveat in model.caveats():
         log.warning(caveat)
@@ -109,7 +109,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
 
 
 def _resolve(
-    task_type: type[Task], asked: Recipe, data: RunData, world: World
+    task_type: type[Task], asked: Recipe, data: RunData, world: World, earlier_run: bool
 ) -> tuple[Recipe, Model, dict[str, Source]]:
     """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
     found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
@@ -118,7 +118,8 @@ def _resolve(
         found["train.best_metric"] = asked.train.best_metric or (usual and under(name, usual))
     found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
     torch.manual_seed(asked.train.seed)
-    model, sources, of_model = task_type.open_model(asked, data, _placement(asked, found["train.precision"], world))
+    placement = replace(_placement(asked, found["train.precision"], world), earlier_run=earlier_run)
+    model, sources, of_model = task_type.open_model(asked, data, placement)
     return asked.updated(found | of_model), model, sources
 
 
@@ -169,4 +170,5 @@ def _left_to_device(asked: Recipe) -> frozenset[str]:
 
 def _placement(recipe: Recipe, precision: str, world: World) -> Placement:
     padded, adapted, trust = recipe.engine == "padded", recipe.adapter.rank is not None, recipe.model.trust_remote_code
-    return Placement(world, padded, recipe.train.max_tokens, precision, True, adapted, trust_remote_code=trust)
+    budget = recipe.train.max_tokens
+    return Placement(world, padded, budget, precision, True, adapted, trust_remote_code=trust, adapter=recipe.adapter)

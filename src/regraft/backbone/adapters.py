@@ -1,9 +1,13 @@
 """LoRA through PEFT: attaching a fresh adapter, and the settings in force. PEFT changes the network in place."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
 import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -11,6 +15,7 @@ from regraft.backbone.experts import FUSED, expert_weights
 from regraft.backbone.network import head_names, text_part, trunk_of
 from regraft.backbone.quantize import linear_layers
 from regraft.backbone.settings import AdapterSettings
+from regraft.backbone.source import Source
 from regraft.errors import SettingsError, summarize
 from regraft.progress import log
 from regraft.world import is_split
@@ -83,11 +88,7 @@ def _fresh_config(
         raise SettingsError(f"A {network.config.model_type} model has no plain linear layer to adapt. Train it whole.")
     if not (names or weights):
         raise SettingsError("adapter.modules_to_save holds every layer of adapter.targets, so none is left to adapt.")
-    if token_ids and (twice := {*ends} & {*names}):
-        raise SettingsError(
-            f"With model.new_tokens, {min(twice)} cannot be adapted. Name it in adapter.modules_to_save."
-        )
-    token_ids = sorted({*token_ids, *(() if {*ends} & {*names} else blank_ids)})
+    token_ids = _rows_to_train(token_ids, blank_ids, {*ends} & {*names})
     tied = len({network.get_submodule(name).weight for name in ends}) == 1
     tokens = token_ids if tied and not {*ends} & {*whole} else {name: token_ids for name in ends if name not in whole}
     return peft.LoraConfig(
@@ -103,6 +104,71 @@ def _fresh_config(
         trainable_token_indices=(tokens or None) if token_ids else None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
+
+
+def _rows_to_train(new_ids: list[int], blank_ids: list[int], adapted_embeddings: set[str]) -> list[int]:
+    """LoRA on the embeddings reaches the blank rows by itself, and PEFT cannot train single rows beside it."""
+    if new_ids and adapted_embeddings:
+        raise SettingsError(
+            f"With model.new_tokens, {min(adapted_embeddings)} cannot be adapted. Name it in adapter.modules_to_save."
+        )
+    return [] if adapted_embeddings else sorted({*new_ids, *blank_ids})
+
+
+def with_token_rows(adapted: Any, new_ids: list[int], blank_ids: list[int]) -> Any:
+    """The same adapter, which also trains these tokens' rows. Its outputs do not change."""
+    network, config = adapted.get_base_model(), copy.deepcopy(adapted.peft_config["default"])
+    layers = network.get_input_embeddings(), network.get_output_embeddings()
+    paths = {module: name for name, module in network.named_modules()}
+    ends = {paths[layer]: layer for layer in layers if layer is not None}
+    token_ids = _rows_to_train(new_ids, blank_ids, {name for name in ends if isinstance(ends[name], LoraLayer)})
+    present = config.trainable_token_indices or {}
+    if isinstance(present, list):
+        present = {paths[layers[0]]: present}
+    rows = {}
+    for name in (name for name in ends if not isinstance(ends[name], ModulesToSaveWrapper)):
+        earlier: list[int] = next((ids for ending, ids in present.items() if f".{name}".endswith(f".{ending}")), [])
+        rows[name] = list(dict.fromkeys([*earlier, *token_ids]))
+    if len(rows) == 2 and len({_embedding_weight(layer) for layer in ends.values()}) == 1:
+        del rows[paths[layers[1]]]  # PEFT ties its rows to the input's.
+    if not token_ids or sum(map(len, rows.values())) == sum(map(len, present.values())):
+        return adapted
+
+    trained = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    trained = {name: (tensor.full_tensor() if is_split(tensor) else tensor).clone() for name, tensor in trained.items()}
+    initialisation, targets = config.init_lora_weights, config.target_modules
+    config.trainable_token_indices, config.init_lora_weights = rows, True  # Some initialisations change the base.
+    adapted.unload()
+    grown = peft.get_peft_model(network, config)
+    config.init_lora_weights, config.target_modules = initialisation, targets
+    weights = peft.get_peft_model_state_dict(grown, save_embedding_layers=False)
+    for name, tensor in trained.items():
+        weights[name] = torch.cat([tensor, weights[name][len(tensor) :]])
+    peft.set_peft_model_state_dict(grown, weights)
+    return grown
+
+
+def _embedding_weight(layer: Any) -> Any:
+    return (layer.token_adapter.get_base_layer() if hasattr(layer, "token_adapter") else layer).weight
+
+
+def differs(asked: AdapterSettings, saved: Source) -> bool:
+    """Whether `asked` is for another shape of adapter than the saved one."""
+    config, targets = saved.adapter, saved.manifest.get("adapter_targets") or [ALL_LINEAR]
+    kind = "dora" if config.get("use_dora") else "rslora" if config.get("use_rslora") else "lora"
+    pairs = (asked.kind, kind), (asked.rank, config.get("r")), (asked.alpha, config.get("lora_alpha"))
+    if any(given is not None and given != present for given, present in pairs):
+        return True
+    known = [_last_names(config.get("target_modules")), _last_names(targets) if saved.manifest else set()]
+    if asked.targets and _last_names(asked.targets) not in known:
+        return True
+    whole, present = _last_names(asked.modules_to_save), _last_names(config.get("modules_to_save"))
+    # A classifier's head is among them unasked.
+    return bool(whole) and not (whole <= present if config.get("task_type") == "SEQ_CLS" else whole == present)
+
+
+def _last_names(paths: Iterable[str] | None) -> set[str]:
+    return {path.rpartition(".")[2] for path in ([paths] if isinstance(paths, str) else paths or ())}
 
 
 def _named(asked: Iterable[str], known: list[str], key: str) -> list[str]:
@@ -143,19 +209,18 @@ def resolve(asked: AdapterSettings, adapted: Any | None, recorded_targets: list[
         targets=recorded_targets,
         modules_to_save=[own for own in config.modules_to_save or () if own not in heads] or None,
     )
-    if asked.targets and {t.rpartition(".")[2] for t in asked.targets} == {
-        t.rpartition(".")[2] for t in config.target_modules or ()
-    }:
+    if asked.targets and _last_names(asked.targets) in (
+        _last_names(config.target_modules),
+        _last_names(recorded_targets or [ALL_LINEAR]),
+    ):
         del given["targets"]
-    if asked.modules_to_save and {own.rpartition(".")[2] for own in asked.modules_to_save} - {*heads} == {
-        own.rpartition(".")[2] for own in present.modules_to_save or ()
-    }:
+    if asked.modules_to_save and _last_names(asked.modules_to_save) - {*heads} <= _last_names(present.modules_to_save):
         del given["modules_to_save"]
     present = present.updated({"dropout": given.get("dropout", present.dropout)})  # It is no part of the weights.
     for key, value in given.items():
         if value != getattr(present, key):
             raise SettingsError(
                 f"adapter.{key}={value} conflicts with the model's own adapter, which has {getattr(present, key)}. "
-                "Leave it out to go on training that adapter, or merge it first with `regraft export`."
+                "Leave it out to go on training that adapter, or give it when the model is loaded for training."
             )
     return present

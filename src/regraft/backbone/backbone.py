@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from regraft.backbone import adapters, saved_adapters
+from regraft.backbone.card import without_paths
 from regraft.backbone.experts import use_lean_adapters
-from regraft.backbone.folders import note_adapter
 from regraft.backbone.ledger import CheckpointLedger, damage_of, grouped
 from regraft.backbone.network import (
     head_names,
@@ -22,13 +23,15 @@ from regraft.backbone.network import (
     tower_weights,
     trunk_of,
 )
+from regraft.backbone.offline import refuse_gaps
 from regraft.backbone.quantize import dequantize, keep_published, published_as, quantize, round_weights
-from regraft.backbone.saving import copy_processor, narrowable, save_network
+from regraft.backbone.saving import narrowable, save_network
 from regraft.backbone.sentence_format import angle_config
 from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
+from regraft.backbone.source_files import copy_code, copy_licences, copy_processor, restore_config
 from regraft.backbone.text.templates import named_template, use_template
-from regraft.backbone.text.tokenizer import VOCABULARY_FILES, load_tokenizer
+from regraft.backbone.text.tokenizer import VOCABULARY_FILES, load_tokenizer, tokenizer_source
 from regraft.engine import sharding
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
@@ -60,6 +63,8 @@ class Placement:
     merged: bool = False  # Fold any adapter into plain weights.
     inspecting: bool = False  # What the ledger would refuse is only noted there.
     trust_remote_code: bool = False  # As the user said of the model that this one serves.
+    adapter: AdapterSettings | None = None  # As training asks. A saved adapter that differs becomes part of the base.
+    earlier_run: bool = False  # An earlier release began this run, so its checkpoints have that release's shapes.
 
     @property
     def device(self) -> torch.device:
@@ -86,20 +91,21 @@ class Backbone(nn.Module):
             placement, precision=placement.precision or settings.precision, trust_remote_code=trust
         )
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
-        self.tokenizer, self.tokenizer_name = find_tokenizer(source, settings)
-        continued = _has_adapter_of(source, spec.kind)
+        refuse_gaps(source, spec.kind, not settings.tokenizer)
+        self.tokenizer, self.tokenizer_source = find_tokenizer(source, settings)
+        inherited = _has_adapter_of(source, spec.kind)
+        asked = placement.adapter if placement.training else None
+        self._replaces_adapter = inherited and asked is not None and adapters.differs(asked, source)
+        continued = inherited and not self._replaces_adapter
+        self.takes_tokens = takes_tokens = placement.training and not (placement.earlier_run and continued)
         self._length_cap = CHAT_LENGTH_CAP if isinstance(settings, ChatSettings) else DEFAULT_LENGTH_CAP
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
-        tokens = [
-            own
-            for own in tokens
-            if own not in self.tokenizer.get_added_vocab() and placement.training and not continued
-        ]
+        tokens = [token for token in tokens if takes_tokens and token not in self.tokenizer.get_added_vocab()]
         stacked, published = source.lineage[:-1], published_as(spec.config)
         quantized = settings.quantize or (
-            _quantization(source) if continued and source.manifest else published or "none"
+            _quantization(source) if inherited and source.manifest else published or "none"
         )
-        frozen = continued or placement.new_adapter or not placement.training
+        frozen = inherited or placement.new_adapter or not placement.training
         if quantized != "none" and not frozen:
             mend = ", or model.quantize=none to train a copy in full precision" * (quantized == published)
             raise SettingsError(f"A model.quantize={quantized} base is frozen. To train it, set adapter.rank{mend}.")
@@ -122,23 +128,28 @@ class Backbone(nn.Module):
         keeps = frozen and not (placement.merged or stacked[continued:]) and quantized == (published or quantized)
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
         mapped = world.sharded and not (stacked[continued:] or published or quantized != "none")
+        if placement.training and frozen:
+            for place in self.base.lineage:
+                _ = place.identity  # Of the files as they are loaded, whatever becomes of them before saving.
         self._load(spec, settings, dtype, mapped=mapped, packed=keeps)
         scoring = head_names(self.network) if adapters.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in scoring for weight in self.network.get_submodule(name).float().parameters()}
         self._fit_vocabulary(stacked)
         for adapter in reversed(stacked[continued:]):
             self._attach(adapter, _quantization(adapter), _reached_experts(adapter), merge=True)
-        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], placement.training and not continued)
-        self.blank_token_ids: list[int] = []  # Never trained in the base, so a new adapter trains their rows too.
+        rows = len(self.network.get_input_embeddings().weight)
+        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], takes_tokens)
+        new_rows = len(self.network.get_input_embeddings().weight) - rows
+        self.blank_token_ids: list[int] = []  # Never trained in the base, so an adapter trains their rows too.
         self.template_options: dict[str, Any] = {}
         if isinstance(settings, ChatSettings):
             saved = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
             self.template_options = (saved or {}) | settings.chat_template_kwargs
             use_template(self.tokenizer, template, self.template_options)
-        self._attach(source if continued else None, quantized, self.experts, placement.merged)
+        self._attach(source if continued else None, quantized, self.experts, placement.merged, new_rows)
         self.ledger.settle(source, settings.unused, not placement.inspecting)
         if world.sharded:
-            is_adapted = continued or placement.new_adapter
+            is_adapted = inherited or placement.new_adapter
             sharding.shard(
                 self.network, trunk_of(self.network), dtype, DTYPES[self.precision], world, heads, is_adapted
             )
@@ -164,6 +175,10 @@ class Backbone(nn.Module):
         return self._adapted[0] if self._adapted else None
 
     @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer_source.name
+
+    @property
     def device(self) -> torch.device:
         return self.engine.trunk.device
 
@@ -181,19 +196,24 @@ class Backbone(nn.Module):
 
     def prepare_for_training(self, asked: AdapterSettings, recompute: bool = False) -> AdapterSettings:
         """Attach the adapter, if one is asked for and none is there. Returns the adapter settings in force."""
+        if self._replaces_adapter and asked.rank is None:
+            asked = asked.updated({"rank": self.source.adapter["r"]})
         settings = adapters.resolve(asked, self.adapted, self.adapter_targets)
         self.prepared_with, world = (asked, recompute), self.placement.world
         _check_sharding(world, self.network.config, self.quantize, settings.kind == "dora")
-        if settings.rank and self.adapted is None:
-            was_training = self.network.training
-            rows = self.new_token_ids, self.blank_token_ids
+        earlier, was_training, rows = self.adapted, self.network.training, (self.new_token_ids, self.blank_token_ids)
+        if earlier is None and settings.rank:
             self._adapted = [adapters.attach_fresh(self.network, settings, *rows, self.experts)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
+        elif earlier is not None:
+            if not self.placement.earlier_run:
+                self._adapted = [adapters.with_token_rows(earlier, *rows)]
+            if asked.dropout is not None:
+                adapters.set_dropout(self.adapted, asked.dropout)
+        if self.adapted is not earlier:
             self.network.train(was_training)
             self._use_quick_layers()
             sharding.split_adapters(self.engine.trunk.network, world)
-        elif self.adapted is not None and asked.dropout is not None:
-            adapters.set_dropout(self.adapted, asked.dropout)
         # Its reversible layers get no gradient unless their input does.
         if self.network.config.model_type == "reformer":
             self.network.enable_input_require_grads()
@@ -244,18 +264,20 @@ class Backbone(nn.Module):
     @quietly()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
         """Write the weights into `folder`, which will be named `final`. Returns the manifest's part on them."""
+        copy_licences(self.source, folder)
         if self.adapted is None:
             if self.quantize != "none":
                 raise ModelError("A quantized model with no adapter has nothing of its own to save.")
             save_network(self.network, folder, self.stored_dtype, self.source.lineage[-1])
-            copy_processor(self.source, self.network, folder)
-            base = {"name": self.base.name, "revision": self.base.revision}
+            restore_config(folder, type(self.network.config), self.source)
+            if self.network.config.sub_configs:
+                copy_processor(self.source, folder)
+            copy_code(self.source, folder)
+            base = {"name": without_paths(self.base.name), "revision": self.base.revision}
             return {"base": base, "published_dtype": self.source.published_dtype}
         base = self.base.reference(final)
-        if self.base.manifest and not self.base.revision:
-            note_adapter(Path(self.base.name), final)
         config = self.adapted.peft_config["default"]
-        config.base_model_name_or_path, config.revision = self.base.name, self.base.revision
+        config.base_model_name_or_path, config.revision = base.get("copy", self.base.name), self.base.revision
         self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
         return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
 
@@ -272,6 +294,9 @@ class Backbone(nn.Module):
             self.placement.device,
             settings.hub_kernels,
         )
+        generation = self.source.adapter and self.source.manifest and self.source.json("generation_config.json")
+        if generation and self.network.can_generate():  # An adapter ends its replies as it was trained to.
+            self.network.generation_config = GenerationConfig.from_dict(generation)
         self.ledger.note_network(whole, self.network, unexpected, trust)
         if getattr(self.network, "is_quantized", False) and not packed:
             dequantize(self.network, whole.name, dtype)
@@ -288,7 +313,7 @@ class Backbone(nn.Module):
             use_quick_products(self.network)
             use_quick_norms(self.network)
 
-    def _attach(self, adapter: Source | None, quantized: str, experts: bool, merge: bool) -> None:
+    def _attach(self, adapter: Source | None, quantized: str, experts: bool, merge: bool, new_rows: int = 0) -> None:
         """Make the base what `adapter` was trained on, and then attach it or fold it in."""
         layers = text_part(trunk_of(self.network))
         if merge and quantized not in ("none", self._rounded_as):
@@ -299,7 +324,7 @@ class Backbone(nn.Module):
             return
         if merge:
             saved_adapters.untie(self.network, adapter)
-        adapted, given, unread = saved_adapters.attach_saved(self.network, adapter)
+        adapted, given, unread = saved_adapters.attach_saved(self.network, adapter, new_rows)
         self.untrained_head -= given
         self.ledger.tensors_used += len(given) - len(unread)
         self.ledger.not_understood += grouped(unread)
@@ -334,7 +359,7 @@ class Backbone(nn.Module):
             return []
         known = len(self.tokenizer)
         if self.tokenizer.add_tokens(tokens) and len(self.tokenizer) > known and not trainable:
-            raise SettingsError("model.new_tokens can be added only when training whole weights or a new adapter.")
+            raise SettingsError("model.new_tokens can be added only when training.")
         make_rows(self.network, list(range(known, len(self.tokenizer))), len(self.tokenizer))
         return sorted(set(self.tokenizer.convert_tokens_to_ids(tokens)))
 
@@ -371,13 +396,14 @@ def _reached_experts(adapter: Source) -> bool:
     return bool(adapter.manifest.get("experts", not adapter.manifest))
 
 
-def find_tokenizer(source: Source, settings: ModelSettings) -> tuple[Any, str]:
+def find_tokenizer(source: Source, settings: ModelSettings) -> tuple[Any, Source]:
     """The tokenizer, and where it was found."""
     if settings.tokenizer:
-        return load_tokenizer(settings.tokenizer, None, settings.trust_remote_code), settings.tokenizer
+        place = tokenizer_source(settings.tokenizer)
+        return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
     for place in source.lineage:
         if has_tokenizer(place):
-            return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place.name
+            return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
     tried = ", ".join(place.name for place in source.lineage)
     raise ModelError(f"Found no tokenizer in: {tried}. Name one with model.tokenizer=NAME.")
 

@@ -10,13 +10,16 @@ from typing import Any
 import filelock
 import xxhash
 
+from regraft.backbone.copies import EARLIER, home_of, is_copy, make_copy
+from regraft.backbone.digests import hash_once
 from regraft.errors import ModelError
-from regraft.files import cache_home, drafting, file_hash, files_in, flush, read_json, read_versioned, write_json
+from regraft.files import drafting, file_hash, files_in, flush, read_json, read_versioned, write_json
+from regraft.progress import log
 from regraft.run_files import PROGRESS, run_holding
 
 MANIFEST = "regraft.json"
-FORMAT = 2
-NOTES_FORMAT = 1  # Of the notes on which adapters stand on a base.
+FORMAT = 3
+COPIED_FROM = "copied_from.json"  # In the copy of another library's model object: the name that it was loaded by.
 SECONDS_TO_COPY = 60
 
 
@@ -41,7 +44,7 @@ def damaged_weights(folder: Path) -> list[str]:
     if digests is None and (folder / PROGRESS).is_file():  # The first release had them for checkpoints only.
         digests = {name: own for name, own in read_json(folder / PROGRESS)["digests"].items() if "/" not in name}
     weights = (name for name in digests or () if name.endswith(".safetensors") and (folder / name).is_file())
-    return [name for name in weights if digests and file_hash(folder / name) != digests[name]]
+    return [name for name in weights if digests and hash_once(folder / name) != digests[name]]
 
 
 def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
@@ -50,8 +53,8 @@ def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
         raise ModelError(f"{folder} is a file, and a model is saved as a folder.")
     if (run := run_holding(folder)) and not by_its_run:
         raise ModelError(f"{folder} belongs to the run in {run}. Pick another folder.")
-    if not by_its_run and (adapter := next(_adapters_on(folder), None)):
-        raise ModelError(f"The adapter in {adapter} stands on {folder} as it is now. Pick another folder.")
+    if not by_its_run and is_copy(folder):
+        raise ModelError(f"{folder} is a copy that other models stand on. Pick another folder.")
     added, changed = not_ours(folder)
     if others := [name for name in added if not (by_its_run or name.startswith("."))]:
         raise ModelError(
@@ -77,30 +80,21 @@ def replacing(folder: Path, by_its_run: bool = False) -> Iterator[Path]:
         with filelock.FileLock(lock := folder / ".regraft-lock"):
             try:
                 check_replaceable(folder, by_its_run)
+                set_aside_if_earlier(folder)
                 _move_in(draft, folder)
             finally:
                 with suppress(OSError):
                     lock.unlink()
 
 
-def note_adapter(base: Path, adapter: Path) -> None:
-    """In the cache, since a base's folder is not ours to write in."""
-    with suppress(OSError):
-        _notes_of(base).mkdir(parents=True, exist_ok=True)
-        (_notes_of(base) / xxhash.xxh3_128_hexdigest(os.fsencode(adapter))).write_bytes(os.fsencode(adapter))
-
-
-def _adapters_on(base: Path) -> Iterator[Path]:
-    for note in _notes_of(base).glob("*") if (base / MANIFEST).exists() else ():
-        adapter = Path(os.fsdecode(note.read_bytes()))
-        for place in (adapter, *adapter.parent.glob("checkpoints/step-*")):
-            named = _manifest(place).get("base", {})
-            if "fingerprint" in named and Path(named["name"]) == base:
-                yield place
-
-
-def _notes_of(base: Path) -> Path:
-    return cache_home() / f"adapters-{NOTES_FORMAT}" / xxhash.xxh3_128_hexdigest(os.fsencode(base))
+def set_aside_if_earlier(folder: Path) -> None:
+    """Before a model is replaced or removed. If an earlier release saved it, others may stand on it with no copy."""
+    manifest = _manifest(folder)
+    if manifest and manifest["format"] < 3 and not (manifest.get("incomplete") or manifest.get("onnx")):
+        copy = home_of(folder) / f"{EARLIER}{file_hash(folder / MANIFEST)}"
+        if not copy.exists():
+            make_copy(folder, copy)
+            log.info("An earlier release saved %s. It is kept as %s, for any adapter that stands on it.", folder, copy)
 
 
 def _move_in(draft: Path, folder: Path) -> None:

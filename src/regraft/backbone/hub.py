@@ -5,9 +5,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    list_repo_files,
+    try_to_load_from_cache,
+)
 
-from regraft.errors import ModelError, summarize
+from regraft.errors import ModelError, RunError, summarize
+from regraft.files import cache_home, read_json, write_json
+
+FORMAT = 1  # Of the cached lists of files.
 
 
 class HubError(ModelError):
@@ -25,6 +35,8 @@ def fetch(name: str, path: str, revision: str | None) -> Path | None:
             known := try_to_load_from_cache(name, path, revision=revision)
         ):
             return Path(known) if isinstance(known, str) else None
+        if is_commit and constants.is_offline_mode() and path not in (list_files(name, str(revision)) or [path]):
+            return None
         return Path(hf_hub_download(name, path, revision=revision))
     except Exception as error:  # The hub's client has no common base for its errors.
         if any(isinstance(own, errors.OfflineModeIsEnabled) for own in _causes(error)):
@@ -38,6 +50,22 @@ def fetch(name: str, path: str, revision: str | None) -> Path | None:
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
     return None
+
+
+def list_files(name: str, commit: str) -> list[str] | None:
+    """None if neither the cache nor the hub tells. A mirror may serve files and no lists."""
+    with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one.
+        return [file.path for file in get_cached_repo_tree(name, revision=commit)]
+    cached = cache_home() / f"hub-files-{FORMAT}" / f"{name.replace('/', '--')}-{commit}.json"
+    with suppress(ModelError):
+        return list(read_json(cached))
+    try:
+        names = list_repo_files(name, revision=commit)
+    except Exception:  # Each file is then asked for by itself, which tells any failure as what it is.
+        return None
+    with suppress(RunError):
+        write_json(cached, names)
+    return names
 
 
 def is_cached(name: str, path: str, revision: str) -> bool:

@@ -2,27 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from regraft.backbone.ancestry import is_hub_name, origin_of
 from regraft.backbone.backbone import Backbone, Placement
-from regraft.backbone.card import model_card
+from regraft.backbone.card import OPENING, model_card, without_paths
 from regraft.backbone.folders import check_replaceable, replacing, write_manifest
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
 from regraft.engine.devices import default_precision
 from regraft.engine.engine import Engine
-from regraft.errors import DataError, Diverged
+from regraft.errors import DataError, Diverged, ModelError
 from regraft.progress import log
 
 cuts_are_reported = ContextVar("cuts_are_reported", default=False)
+LIBRARIES = {"embed": "sentence-transformers", "tabular": "regraft"}  # That open each kind, besides transformers.
+# What rounding can explain, relative to the outputs' size.
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1}
 Floats = NDArray[np.float32]
 T = TypeVar("T")
 FilesWriter = Callable[[Path, Path], dict[str, Any]]
@@ -40,7 +44,7 @@ class Model(nn.Module, ABC):
         super().__init__()
         self.source, self.device, self.trusts_code = source, placement.device, settings.trust_remote_code
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
-        self.world = placement.world
+        self.world, self.is_export = placement.world, placement.merged
         self.history: dict[str, Any] = source.manifest.get("training", {})  # For its card.
         self.fitted: tuple[Path, str, str] | None = None  # By `fit`: the run, and the weights before and after it.
         self.texts_cut = 0  # How many inputs have been cut to `max_length` so far.
@@ -99,6 +103,7 @@ class Model(nn.Module, ABC):
         final = Path(folder).expanduser().resolve()
         check_replaceable(final)
         write = self.writer()
+        self.keep_bases(final, self.history)
         with replacing(final) as draft:
             write(draft, final)
         for caveat in self.caveats():
@@ -118,11 +123,74 @@ class Model(nn.Module, ABC):
         def write(draft: Path, final: Path) -> None:
             draft.mkdir(parents=True, exist_ok=True)
             manifest = {"kind": self.kind, "settings": self.saved_settings(), **write_files(draft, final)}
-            manifest |= {"training": self.history, "check": check}
-            (draft / "README.md").write_text(model_card(manifest, *self.card), "utf-8", "replace")
+            manifest |= {"origin": self.origin(), "training": self._history_for(final), "check": check}
+            what, pipeline, use = self.card
+            library = "peft" if (draft / "adapter_config.json").exists() else LIBRARIES.get(self.kind, "transformers")
+            card = model_card(manifest, library, what, pipeline, OPENING + use)
+            (draft / "README.md").write_text(card, "utf-8", "replace")
             write_manifest(draft, manifest)
 
         return write
+
+    def origin(self) -> dict[str, Any]:
+        """The hub's `name` of the model that this one goes back to, its licence, and any `others` of a table model."""
+        found = [origin_of(backbone.source) for backbone in self.backbones] + [self.source.manifest.get("origin", {})]
+        found += [origin_of(base) for base in self.bases()]
+        names = [name for origin in found for name in (origin.get("name"), *origin.get("others", ())) if name]
+        if self.kind == "tabular":
+            names += [name for name in self.history.get("bases", ()) if is_hub_name(name)]
+        first: dict[str, Any] = next((origin for origin in found if origin.get("license")), {})
+        name, *others = dict.fromkeys(names) or [None]
+        return first | {"name": name, "others": others if self.kind == "tabular" else []}
+
+    def keep_bases(self, final: Path, history: Mapping[str, Any]) -> None:
+        """Give the model that is to be saved as `final` copies of what it stands on."""
+        reference = self._dpo_reference(history, final)
+        for base in (*self.bases(), *(reference.lineage if reference else ())):
+            if not Path(base.name).is_relative_to(final):
+                base.keep_for(final)
+
+    def _dpo_reference(self, history: Mapping[str, Any], final: Path) -> Source | None:
+        """The model that `eval` measures a DPO run's margins against, if it is still there."""
+        for holder in (Source(str(final)), self.source) if history.get("reference") else ():
+            with suppress(ModelError):
+                return holder.follow(history["reference"])
+        return None
+
+    def _history_for(self, final: Path) -> dict[str, Any]:
+        history: dict[str, Any] = without_paths(self.history)
+        if reference := None if self.is_export else self._dpo_reference(self.history, final):
+            with suppress(ModelError):  # It is being saved over its reference.
+                history["reference"] = reference.reference(final)
+        elif "reference" in history:
+            history["reference"] = {key: history["reference"][key] for key in ("name", "revision")}
+        return history
+
+    def verified(self) -> Self:
+        """Earlier releases recorded too little of a base to tell every change, so their outputs are replayed."""
+        manifest = self.source.manifest
+        if manifest.get("kind") != self.kind or manifest["format"] >= 3 or not self.runs_as_saved():
+            return self
+        if any(not base.revision for base in self.bases()):
+            cut, check = self.texts_cut, manifest["check"]
+            drift, self.texts_cut = self.drift(check), cut
+            if drift > self.tolerance(check) * max(1.0, float(np.abs(check["outputs"]).max())):
+                raise ModelError(
+                    f"The outputs of {self.source.name} differ by {drift:.1e} from those that it was saved with, so "
+                    f"its base {self.bases()[0].name} has changed. Put back the files that it was trained on."
+                )
+        return self
+
+    def runs_as_saved(self) -> bool:
+        """With other settings than it was saved with, a model is meant to give other outputs."""
+        settings = self.saved_settings()  # A later release may have more.
+        return all(settings.get(key) == value for key, value in self.source.manifest["settings"].items())
+
+    def tolerance(self, check: Mapping[str, Any]) -> float:
+        """How far rounding can move the outputs from those in a manifest's `check`, relative to their size."""
+        if any(backbone.quantize == "int8" for backbone in self.backbones):  # Its activations are rounded too.
+            return max(TOLERANCES.values())
+        return max(TOLERANCES[self.precision], TOLERANCES[check.get("precision", "fp32")])
 
     def drift(self, check: dict[str, Any]) -> float:
         """How far the outputs are from those in a manifest's `check`."""

@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.backbone.card import model_card
 from regraft.backbone.folders import replacing, write_manifest
 from regraft.backbone.pooling import pool, pool_padded
+from regraft.backbone.source_files import copy_licences
 from regraft.errors import ModelError, require_extra, summarize
 from regraft.tokens import Tokens
 
 TOLERANCE = 1e-3  # Relative to the largest output, or to 1.
+USE = """import onnxruntime
+
+session = onnxruntime.InferenceSession("model.onnx")  # Its inputs are {}."""
 
 
 class _Graph(nn.Module):
@@ -61,7 +66,12 @@ def export_onnx(model: Any, folder: Path) -> float:
             difference = max(difference, error)
         model.write_tokenizer(draft, model.max_length)
         graph = {"inputs": list(sample), "output": output}
-        write_manifest(draft, {"kind": model.kind, "settings": model.saved_settings(), "onnx": graph})
+        manifest = {"kind": model.kind, "settings": model.saved_settings(), "onnx": graph, "origin": model.origin()}
+        what, pipeline, _ = model.card
+        card = model_card(manifest | {"training": model.history}, "onnx", what, pipeline, USE.format(list(sample)))
+        (draft / "README.md").write_text(card, "utf-8", "replace")
+        copy_licences(model.source, draft)
+        write_manifest(draft, manifest)
     return difference
 
 
@@ -81,17 +91,19 @@ def _trace(graph: _Graph, sample: dict[str, Tensor], output: str, path: Path) ->
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(
+            program = torch.onnx.export(
                 graph,
                 tuple(sample.values()),
-                path,
                 input_names=list(sample),
                 output_names=[output],
                 dynamic_shapes={"inputs": tuple({0: "batch", 1: "length"} for _ in sample)},
-                external_data=False,  # It still moves weights out of a graph that is over 2 GB.
                 verbose=False,
             )
     except torch.onnx.errors.OnnxExporterError as error:
         raise ModelError(
             f"torch cannot export this architecture to ONNX: {summarize(error.__cause__ or error)}"
         ) from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    program.save(path, external_data=False)  # It still moves weights out of a graph that is over 2 GB.

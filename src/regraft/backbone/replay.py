@@ -8,14 +8,13 @@ import numpy as np
 import torch
 import transformers
 
+from regraft.backbone.model import TOLERANCES
 from regraft.backbone.network import quietly, trunk_class
 from regraft.backbone.text.chat import QUESTION
 from regraft.backbone.text.tokenizer import plain_ids
 from regraft.backbone.text_model import TextModel
 from regraft.errors import ModelError, summarize
 
-# What rounding can explain, relative to the outputs' size.
-TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1}
 TEXT = "a short text, with 3 words and 1 naïve café."
 
 Replay = Callable[[Path], None]  # It keeps nothing of the model, which can be freed before the folder is loaded.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import peft
+import torch
 from torch import Tensor, nn
 
 from regraft.backbone.adapters import peft_task
@@ -15,8 +16,11 @@ from regraft.backbone.source import PEFT_PREFIX, Source
 from regraft.errors import ModelError, summarize
 
 
-def attach_saved(network: Any, source: Source) -> tuple[Any, set[str], set[str]]:
-    """Returns PEFT's view of the network, the names of the adapter's weights, and those that found no place."""
+def attach_saved(network: Any, source: Source, new_rows: int = 0) -> tuple[Any, set[str], set[str]]:
+    """Returns PEFT's view of the network, the names of the adapter's weights, and those that found no place.
+
+    `new_rows` were added to the embeddings after the adapter was saved.
+    """
     if source.adapter.get("peft_type") != "LORA":
         raise ModelError(f"{source.name} is a {source.adapter.get('peft_type')} adapter. Only LoRA's kinds are read.")
     values, tensors = _fit(network, source)
@@ -28,6 +32,10 @@ def attach_saved(network: Any, source: Source) -> tuple[Any, set[str], set[str]]
             # PEFT fuses the weights of adapters that have a layer for each expert, so those are judged afterwards.
             missing = {name.removeprefix(PEFT_PREFIX) for name in needed} - tensors.keys()
             refuse_missing(source, {name for name in missing if not re.search(r"\.experts\.(base_layer|lora_)", name)})
+            for name, tensor in tensors.items() if new_rows else ():
+                grown = needed.get(PEFT_PREFIX + name, tensor)
+                if "lora_" not in name and len(grown) == len(tensor) + new_rows:
+                    tensors = tensors | {name: torch.cat([tensor.to(grown), grown[len(tensor) :]])}
             report = peft.set_peft_model_state_dict(adapted, {PEFT_PREFIX + name: own for name, own in tensors.items()})
             refuse_missing(source, {name for name in report.missing_keys if ".experts." in name and ".lora_" in name})
     except (ValueError, RuntimeError, KeyError, TypeError) as error:

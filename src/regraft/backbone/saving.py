@@ -1,6 +1,5 @@
-"""Writes a network's whole weights, with what else its checkpoint came with."""
+"""Writes a network's whole weights, with any that its checkpoint has besides for servers."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,6 @@ from safetensors import safe_open
 from torch import nn
 
 from regraft.backbone.source import Source
-
-PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-)
 
 
 def narrowable(network: Any) -> list[nn.Parameter]:
@@ -51,9 +43,3 @@ def _draft_layers(base: Source) -> dict[str, torch.Tensor]:
         with safe_open(path, "pt") as file:
             tensors[name] = file.get_tensor(name)
     return tensors
-
-
-def copy_processor(source: Source, network: Any, folder: Path) -> None:
-    for name in PROCESSOR_FILES if network.config.sub_configs else ():
-        if found := next(filter(None, (place.file(name) for place in source.lineage)), None):
-            shutil.copyfile(found, folder / name)

@@ -58,6 +58,8 @@ class Description:
     default_name: str | None = None
     lengths: dict[str, int] = field(default_factory=dict)  # Of a role that has a limit of its own.
     reading: dict[str, Any] = field(default_factory=dict)  # Of a multi-vector model, as `USUAL_READING`.
+    # `pylate`, or `mlm` for the sparse models of sentence-transformers 5. Such a model is saved in that form again.
+    form: str = ""
 
 
 def describe(source: Source) -> Description:
@@ -104,7 +106,8 @@ def _describe_by_token(source: Source, pooling: str) -> Description:
         config = _require(source, f"{stages[1]['path']}/config.json")
         if odd := [key for key, usual in token_formats.SPLADE_POOLING.items() if config.get(key, usual) != usual]:
             raise ModelError(f"{source.name} has {odd[0]}={config[odd[0]]}, which is not supported.")
-        return _described(source, pooling, general, transformer)
+        form = "mlm" if stages[0]["type"] == "MLMTransformer" else ""
+        return replace(_described(source, pooling, general, transformer), form=form)
     if general.get("model_type", "ColBERT") == "ColBERT":
         reading, prompts = token_formats.pylate_reading(general), dict(general.get("prompts") or {})
         for role in ("query", "document"):
@@ -124,7 +127,8 @@ def _describe_by_token(source: Source, pooling: str) -> Description:
     described.settings["max_length"] = described.lengths.pop("document", described.settings["max_length"])
     if (reading["expansion"] or {}).get("strategy") == "fixed":
         described.lengths["query"] = reading["expansion"]["length"]
-    return replace(described, stages=[own for own in stages if own["type"] in STAGES], reading=reading)
+    form = "pylate" if any(module["type"] == token_formats.PYLATE_DENSE for module in modules) else ""
+    return replace(described, stages=[own for own in stages if own["type"] in STAGES], reading=reading, form=form)
 
 
 def _described(source: Source, pooling: str, general: dict[str, Any], transformer: dict[str, Any]) -> Description:

@@ -1,6 +1,7 @@
 """Writes the files by which sentence-transformers describes an embedder."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from regraft.backbone.sentence_format import POOLING_NAMES, Description
 from regraft.backbone.stages import Dense, Normalize, Stage, projection
 from regraft.backbone.text.encoder import split_prompt
-from regraft.backbone.token_formats import MODEL_TYPES, MODULES, SPLADE_POOLING
+from regraft.backbone.token_formats import MLM_MODULES, MODEL_TYPES, MODULES, PYLATE_MODULES, SPLADE_POOLING
 from regraft.files import write_json
 
 
@@ -43,6 +44,12 @@ def write(
 
 def _write_by_token(folder: Path, described: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
     pooling, reading = described.settings["pooling"], described.reading
+    if pooling == "splade" and described.form == "mlm":
+        _write_modules(folder, [Module("SpladePooling", SPLADE_POOLING, {})], MLM_MODULES.__getitem__)
+        _write_configs(folder, described, {}, {"model_type": MODEL_TYPES[pooling]})
+        return []
+    if pooling == "tokens" and described.form == "pylate" and described.settings["similarity"] == "maxsim":
+        return _write_for_pylate(folder, described, stages)
     if pooling == "splade":
         modules, transformer = [Module("SpladePooling", SPLADE_POOLING, {})], {"transformer_task": "fill-mask"}
     else:
@@ -53,6 +60,26 @@ def _write_by_token(folder: Path, described: Description, stages: Sequence[Stage
     written = _write_modules(folder, modules, MODULES.__getitem__)
     _write_configs(folder, described, transformer, {"model_type": MODEL_TYPES[pooling]})
     return written[: len(stages)]
+
+
+def _write_for_pylate(folder: Path, described: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
+    """PyLate has no module for the last stage, since it always normalizes."""
+    reading, settings, expansion = described.reading, described.settings, described.reading["expansion"]
+    written = _write_modules(folder, [_module(stage) for stage in stages[:-1]], PYLATE_MODULES.__getitem__)
+    general = {
+        "query_length": described.lengths.get("query"),
+        "document_length": settings["max_length"],
+        "do_query_expansion": expansion is not None,
+        "attend_to_expansion_tokens": bool(expansion and expansion["attend"]),
+        "skiplist_words": reading["skipped"],
+    }
+    prompts = {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
+    for role, prompt in prompts.items():
+        general[f"{role}_prefix"] = marker = next(filter(prompt.startswith, reading["markers"]), "")
+        prompts[role] = prompt.removeprefix(marker)
+    as_pylate = replace(described, lengths={}, settings=settings | {"prompts": prompts, "similarity": "MaxSim"})
+    _write_configs(folder, as_pylate, {}, general)
+    return [*written, {"type": "Normalize", "path": "Normalize"}]
 
 
 def _module(stage: Stage, **config: str) -> Module:
@@ -90,7 +117,9 @@ def _write_configs(folder: Path, described: Description, transformer: dict[str, 
 
 
 def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str, Any]:
-    config: dict[str, Any] = {"word_embedding_dimension": width, "include_prompt": pool_prompt}
+    config: dict[str, Any] = {"word_embedding_dimension": width}
+    if not pool_prompt:  # Older releases refuse the key.
+        config["include_prompt"] = False
     # The flags are what every release and inference server reads, but they fix the order of the parts.
     if parts == [ours for ours, _, _ in POOLING_NAMES if ours in parts]:
         return config | {flag: ours in parts for ours, _, flag in POOLING_NAMES}

@@ -3,7 +3,9 @@
 import os
 import pickle
 import re
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +16,23 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from regraft.backbone import hub
+from regraft.backbone import digests, hub
+from regraft.backbone.copies import EARLIER, KEPT, copies_in, home_of, is_copy, make_copy
 from regraft.backbone.folders import FORMAT, MANIFEST, damaged_weights
 from regraft.errors import ModelError, SettingsError, summarize
 from regraft.files import read_json, read_versioned
-from regraft.progress import log
 
 PEFT_PREFIX = "base_model.model."
 WEIGHT_FILES = [own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
+ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+# Side files: small ones that other tools read, and that a saved model takes over from its source.
+SLOW_TOKENIZER_FILES = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "vocab.txt"]
+SLOW_TOKENIZER_FILES += ["vocab.json", "merges.txt", "bpe.codes", "*.model", "*.spm", "*.tiktoken"]
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+PROCESSOR_FILES += ["chat_template.json"]
+LICENCE_FILES = ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*"]
+LICENCE_FILES += ["N[Oo][Tt][Ii][Cc][Ee]*", "COPYING*", "*USE_POLICY*"]
+SIDE_FILES = ("README.md", *SLOW_TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES, "*.py")
 
 
 @dataclass(frozen=True)
@@ -61,12 +72,29 @@ class Source:
         if path not in self._fetched:
             try:
                 self._fetched[path] = hub.fetch(self.name, path, self.revision)
-            except hub.NotCached:  # An embedder refuses to guess its pooling from that.
-                if path == "modules.json":
-                    log.warning("HF_HUB_OFFLINE is set, so any pooling or prompts of %s may be missed.", self.name)
+            except hub.NotCached:  # `refuse_unknown` names those that matter, all at once.
                 self._fetched[path] = None
                 self.not_cached.append(path)
         return self._fetched[path]
+
+    def refuse_unknown(self, names: Iterable[str]) -> None:
+        """Offline, a file that the cache knows nothing of may yet exist."""
+        if unknown := [name for name in dict.fromkeys(names) if not self.file(name) and name in self.not_cached]:
+            known = next(filter(None, self._fetched.values()), None)
+            raise ModelError(
+                f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {self.name} has {', '.join(unknown)}, "
+                "on which its outputs depend. Load it once online"
+                + (f", or if {known.parent} is complete, give that folder as the model." if known else ".")
+            )
+
+    @cached_property
+    def side_files(self) -> dict[str, Path]:
+        if not self.revision:
+            names = [path.name for path in Path(self.name).glob("*")]
+        else:
+            names = hub.list_files(self.name, self.revision) or [name for name in SIDE_FILES if "*" not in name]
+        names = [name for name in names if "/" not in name and any(map(Path(name).match, SIDE_FILES))]
+        return {name: path for name in names if (path := self.file(name))}
 
     @property
     def has_weights(self) -> bool:
@@ -79,6 +107,8 @@ class Source:
         """Before transformers looks for them, since it takes some failures for an absence."""
         self.file("generation_config.json")
         self._weight_files()
+        with suppress(hub.HubError):  # So that the model can be saved offline. Saving reports a failure.
+            _ = self.side_files
 
     @cached_property
     def draft_names(self) -> re.Pattern[str]:
@@ -112,9 +142,8 @@ class Source:
 
     def part(self, folder: str) -> "Source":
         """The model in one of this model's own folders."""
-        for path in self.manifest["files"]:
-            if path.startswith(f"{folder}/"):
-                self.file(path)  # On the hub, this fetches it.
+        # On the hub, this fetches its files.
+        self.refuse_unknown(path for path in self.manifest["files"] if path.startswith(f"{folder}/"))
         return Source.find(str(Path(self.file(MANIFEST) or "").parent / folder))
 
     def json(self, path: str) -> Any:
@@ -150,7 +179,7 @@ class Source:
     @cached_property
     def adapter_tensors(self) -> dict[str, torch.Tensor]:
         """An adapter's weights, by their names in the network."""
-        tensors = self.tensors("adapter_model.safetensors", "adapter_model.bin")
+        tensors = self.tensors(*ADAPTER_FILES)
         return {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}
 
     @cached_property
@@ -162,32 +191,98 @@ class Source:
         name = recorded.get("name") or self.adapter.get("base_model_name_or_path")
         if not name:
             raise ModelError(f"The adapter {self.name} does not name its base model in adapter_config.json.")
-        return self.follow(
-            {**recorded, "name": name, "revision": recorded.get("revision") or self.adapter.get("revision")}
-        )
+        revision = recorded.get("revision") or self.adapter.get("revision")
+        return self.follow({**recorded, "name": name, "revision": revision}, network_only=True)
+
+    def keep_for(self, holder: Path) -> None:
+        """Give the model in `holder` a copy of this one, if a later command could replace or prune it."""
+        copy = self._copy_for(holder)
+        if copy and not copy.exists() and Source(self.name).identity == self.identity:  # It is still as it was loaded.
+            make_copy(Path(self.name), copy)
 
     def reference(self, holder: Path) -> dict[str, Any]:
         """What a model in the folder `holder` records, so as to `follow` it to these weights."""
-        if any(Path(place.name).is_relative_to(holder) for place in self.lineage):
+        if Path(self.name).is_relative_to(holder):
             raise ModelError(f"{holder} holds the base model that this one needs. Save it in another folder.")
-        if self.revision:
-            return {"name": self.name, "revision": self.revision}
-        relative = os.path.relpath(self.name, holder)
-        return {"name": self.name, "revision": None, "relative": relative, "fingerprint": self.fingerprint}
+        reference: dict[str, Any] = {"name": self.name, "revision": self.revision}
+        if not self.revision:
+            reference |= {"relative": os.path.relpath(self.name, holder), "fingerprint": self.fingerprint}
+            reference["digests"] = {"network": self.network_digests, "others": self.other_digests}
+        if (copy := self._copy_for(holder)) and copy.exists():
+            reference["copy"] = str(copy)
+        return reference | ({"base": self.base.reference(holder)} if self.base else {})
 
-    def follow(self, reference: dict[str, Any]) -> "Source":
-        name = reference["name"]
-        if "relative" in reference and not Path(name).exists():
-            # Both folders were moved together. A checkpoint's path counts from the model that it was to become.
-            holder = re.sub(r"checkpoints[/\\]step-\d+(?=([/\\]encoder-\d+)?$)", "model", self.name)
-            name = os.path.normpath(Path(holder, reference["relative"]))
-        try:
-            base = Source.find(name, reference["revision"])
-        except ModelError as error:
-            raise ModelError(f"{self.name} needs its base model. {error}") from None
-        if base == self or reference.get("fingerprint", base.fingerprint) != base.fingerprint:
-            raise ModelError(f"The weights in {base.name} are no longer those that {self.name} was trained on.")
-        return base
+    def follow(self, reference: dict[str, Any], network_only: bool = False) -> "Source":
+        """The model that this one recorded, unchanged. With `network_only`, its tokenizer and pooling may differ."""
+        problems = []
+        for name in self._places_of(reference):
+            try:
+                base = Source.find(name, reference["revision"])
+                changed = ["weights"] if base == self else base._changes_since(reference, network_only)
+            except ModelError as error:
+                problems.append(f"{self.name} needs its base model. {error}")
+                continue
+            if not changed:
+                if "base" in reference:  # As it was then, wherever the base itself would look now.
+                    vars(base)["base"] = self.follow(reference["base"], network_only)
+                return base
+            problems.append(
+                f"The files in {base.name} are no longer those that {self.name} was trained on, so its outputs would "
+                f"differ. Changed: {', '.join(changed)}."
+            )
+        raise ModelError(problems[0])
+
+    def _places_of(self, reference: dict[str, Any]) -> Iterator[str]:
+        """Its copy, where it was, where it is if both folders were moved together, and then where it was set aside."""
+        if reference["revision"] or not Path(reference["name"]).is_absolute():
+            yield reference["name"]
+            return
+        holder, places = Path(self.name), [Path(reference["name"])]
+        if "copy" in reference:
+            places = [home_of(holder) / Path(reference["copy"]).name, Path(reference["copy"]), *places]
+        if "relative" in reference:  # A checkpoint's path counts from the model that it was to become.
+            final = re.sub(r"checkpoints[/\\]step-\d+(?=([/\\]encoder-\d+)?$)", "model", self.name)
+            places.append(Path(os.path.normpath(Path(final, reference["relative"]))))
+        yield from [str(place) for place in dict.fromkeys(places) if place.exists()] or [reference["name"]]
+        if "fingerprint" in reference:
+            for home in dict.fromkeys(map(home_of, (*places, holder))):
+                for copy in (*copies_in(home, EARLIER), *copies_in(home, KEPT)):
+                    yield from map(str, (copy, *copy.glob("encoder-*")))
+
+    def _changes_since(self, reference: dict[str, Any], network_only: bool) -> list[str]:
+        if "digests" not in reference:  # Earlier releases recorded only samples of the weights.
+            return [] if reference.get("fingerprint", self.fingerprint) == self.fingerprint else ["weights"]
+        changed = reference["digests"]["network"].items() ^ self.network_digests.items()
+        if not network_only:
+            changed |= reference["digests"]["others"].items() ^ self.other_digests.items()
+        return sorted({name for name, _ in changed})
+
+    def _copy_for(self, holder: Path) -> Path | None:
+        """None for a model that no command replaces: one on the hub, another program's, or a copy that is at hand."""
+        folder, home = Path(self.name), home_of(holder)
+        if self.revision or not self.manifest or (is_copy(folder) and folder.parent == home):
+            return None
+        return home / f"{KEPT}{self.identity}"
+
+    @cached_property
+    def network_digests(self) -> dict[str, str]:
+        """Of a folder's weights and config."""
+        adapter = filter(None, map(self.file, ADAPTER_FILES))
+        weights = list(adapter)[:1] if self.adapter else self._weight_files()
+        found = {"weights": digests.digest_of(list(map(digests.hash_once, weights)))}
+        return found | digests.digests_of(Path(self.name), digests.NETWORK_FILES)
+
+    @cached_property
+    def other_digests(self) -> dict[str, str]:
+        """Of a folder's tokenizer, and of what it says of pooling and prompts."""
+        patterns = (*digests.TOKENIZER_FILES, *digests.MODULE_FILES, *digests.OTHER_FILES)
+        described = digests.digest_of([self.manifest.get(key) for key in ("kind", "settings", "embedder")])
+        return digests.digests_of(Path(self.name), patterns) | {MANIFEST: described}
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells this model's own files from any that would give other outputs."""
+        return self.revision or digests.digest_of([self.network_digests, self.other_digests])
 
     @property
     def published_dtype(self) -> str:
@@ -203,7 +298,7 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells these weights from others, by the commit or by samples of each file."""
+        """Tells these weights from others, by the commit or by samples of each file. Stored runs go by this."""
         if self.revision:
             return self.revision
         digest = xxhash.xxh3_128()

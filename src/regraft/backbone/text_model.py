@@ -12,6 +12,7 @@ from regraft.backbone.model import FilesWriter, Floats, Model
 from regraft.backbone.network import quietly
 from regraft.backbone.settings import AdapterSettings, ChatSettings, ModelSettings
 from regraft.backbone.source import Source
+from regraft.backbone.source_files import copy_licences
 from regraft.backbone.text.encoder import TextEncoder
 from regraft.backbone.text.templates import with_defaults
 from regraft.backbone.text.tokenizer import save_tokenizer
@@ -87,6 +88,7 @@ class TextModel(Model):
         with scratch_folder() as folder, quietly():
             try:
                 self.backbone.network.config.save_pretrained(folder)
+                copy_licences(self.source, folder)
                 self._write_parts(folder)
                 self.write_tokenizer(folder)
             except Exception as error:  # Configs and tokenizers each check themselves in their own ways.
@@ -99,7 +101,7 @@ class TextModel(Model):
         if self.limits_its_tokenizer and tokenizer.model_max_length > 1e9:
             limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
-        save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template)
+        save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template, self.backbone.tokenizer_source)
 
     def finite(self, outputs: Floats) -> Floats:
         """Training and `doctor` tell of these in their own ways."""

@@ -15,6 +15,11 @@ MODULES = {
 }
 MODEL_TYPES = {"tokens": "MultiVectorEncoder", "splade": "SparseEncoder"}
 PYLATE_DENSE, COLBERT_PROJECTION = "pylate.models.Dense.Dense", "linear.weight"
+PYLATE_MODULES = {"Transformer": "sentence_transformers.models.Transformer", "Dense": PYLATE_DENSE}
+MLM_MODULES = {
+    "Transformer": "sentence_transformers.sparse_encoder.models.MLMTransformer",
+    "SpladePooling": "sentence_transformers.sparse_encoder.models.SpladePooling",
+}
 SPLADE_POOLING = {"pooling_strategy": "max", "activation_function": "relu"}
 # How a multi-vector model reads a text, unless its files say otherwise.
 USUAL_READING: dict[str, Any] = {

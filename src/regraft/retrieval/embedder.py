@@ -20,7 +20,7 @@ from regraft.backbone.model import Floats, as_items, recorded_settings
 from regraft.backbone.network import load_config, quietly, remove_layers, trunk_class
 from regraft.backbone.pooling import choose_pooling, pool
 from regraft.backbone.replay import require_close
-from regraft.backbone.sentence_format import DESCRIBING_FILES, SIMILARITIES, Description, family_of
+from regraft.backbone.sentence_format import SIMILARITIES, Description, family_of
 from regraft.backbone.source import Source
 from regraft.backbone.stages import Stage
 from regraft.backbone.text.encoder import TextEncoder, split_prompt
@@ -80,12 +80,6 @@ class Embedder(TextModel):
             self.described = _backbone_alone(self.described, source)
         similarities = SIMILARITIES[self.family]
         recorded: dict[str, Any] = {"similarity": similarities[0], "dimensions": 0} | self.described.settings
-        unknown = [name for place in source.lineage for name in place.not_cached if name in DESCRIBING_FILES]
-        if unknown and not (settings.pooling or source.manifest):
-            raise ModelError(
-                f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {source.name} has a {unknown[0]}, with its "
-                "pooling and prompts. Load it once online, or give model.pooling."
-            )
         chosen = merge(recorded, settings.model_dump(exclude_none=True))
         if chosen["similarity"] not in similarities:
             raise SettingsError(f"With this model.pooling, model.similarity must be {' or '.join(similarities)}.")

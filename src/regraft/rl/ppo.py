@@ -137,7 +137,8 @@ class PpoTask(RlTask):
         )
         like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
         settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
-        scorer = RewardModel(source, settings, replace(placement, new_adapter=adapter.rank is not None))
+        placement = replace(placement, new_adapter=adapter.rank is not None, adapter=adapter)
+        scorer = RewardModel(source, settings, placement)
         self.model.share_context(scorer.max_length)
         scorer.prepare_for_training(adapter, recipe.train.recompute)
         for donor in (*self.rewards.models.values(), self.model):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from regraft.backbone.folders import MANIFEST, not_ours
+from regraft.backbone.folders import MANIFEST, not_ours, set_aside_if_earlier
 from regraft.errors import ModelError, RunError, summarize
 from regraft.evaluation.result import Metrics
 from regraft.files import (
@@ -153,6 +153,7 @@ class Checkpoints:
                 log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, others[0])
                 self._spared.add(step)
                 continue
+            set_aside_if_earlier(self.path(step))
             # Out of sight first, so that a kill part-way leaves no half checkpoint under a good name.
             with drafting(self.path(step)) as draft:
                 self.path(step).rename(draft)

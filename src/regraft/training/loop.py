@@ -104,6 +104,7 @@ class Loop:
             self.progress.first = self._evaluate()
         self.world.all_gather(None)  # Every process has read the folder before the first one changes it.
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
+        self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
         if first := self._findings.pop(0, None):
             self.world.on_main(lambda: self.run.keep_resampled(resampled(first.evaluations)))
         if self.world.is_main:
@@ -204,7 +205,7 @@ class Loop:
         if progress.step == self._saved_step:
             return self.world.on_main(partial(self.run.checkpoints.amend, progress))
         metrics = progress.latest if progress.latest_step == progress.step else None
-        self.model.history = self.plan.card | {"step": progress.step, "metrics": metrics}
+        self.model.history = self.plan.card | {"recipe": self.plan.recipe, "step": progress.step, "metrics": metrics}
         tensors, write = self.stepper.tensors(), self.model.writer()
 
         self.run.checkpoints.save(progress, tensors, lambda draft: write(draft, self.run.model.resolve()), self.world)

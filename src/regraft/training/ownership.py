@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 import yaml
 
-from regraft.backbone.folders import MANIFEST, not_ours
+from regraft.backbone.folders import COPIED_FROM, MANIFEST, not_ours
 from regraft.files import file_hash, files_in, read_json
 from regraft.run_files import DETAILS, FORMAT, LOGS, RECIPE, REPORT
 from regraft.training.checkpoints import Checkpoints
@@ -69,7 +69,8 @@ def others_in_folders(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]
 
 def digest_of_copy(folder: Path) -> str:
     """Of a Python object's copy. Its manifest and card hold paths, and a tokenizer remembers its last call."""
-    files = sorted(own for own in folder.rglob("*") if own.is_file() and own.name not in (MANIFEST, "README.md"))
+    left_out = MANIFEST, COPIED_FROM, "README.md"
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in left_out)
     parts = [file_hash(own) for own in files if not own.name.startswith("tokenizer")]
     tokenizers = (read_json(own) for own in files if own.name == "tokenizer.json")
     parts += [ascii(own | {"padding": None, "truncation": None}) for own in tokenizers]

@@ -15,12 +15,13 @@ from typing import Any
 import filelock
 from safetensors.numpy import load_file, save_file
 
-from regraft.backbone.folders import MANIFEST, check_replaceable, replacing
-from regraft.backbone.model import Model
+from regraft.backbone.card import with_training
+from regraft.backbone.copies import EARLIER, KEPT, copies_in
+from regraft.backbone.folders import MANIFEST, check_replaceable, replacing, write_manifest
 from regraft.backbone.source import Source
 from regraft.errors import ModelError, RunError
 from regraft.evaluation.comparison import Resampled
-from regraft.evaluation.result import finite
+from regraft.evaluation.result import Metrics, finite
 from regraft.files import SCRATCH, read_json, read_versioned, remove, remove_dead_drafts, staged, write_json, write_text
 from regraft.progress import log
 from regraft.redaction import hide_all, with_references
@@ -212,7 +213,7 @@ class Run:
             self.forget_replaced()
             (self.folder / REPLACED).mkdir()
             shutil.copy(self.folder / RECORD, self.folder / REPLACED)
-            for path in self._own(OUR_FILES):
+            for path in (*self._own(OUR_FILES), *self._copies()):
                 path.rename(self.folder / REPLACED / path.name)
         remove_dead_drafts(self.folder)
         for path in self._own((REPORT, DETAILS, RECIPE)):
@@ -255,6 +256,7 @@ class Run:
             for name in (*read_json(kept / MANIFEST)["files"], MANIFEST):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(kept / name, draft / name)
+            _show_metrics(draft, result.get("after"))
         self.forget_replaced()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
@@ -282,7 +284,7 @@ class Run:
         if record and not (
             self.checkpoints.steps() or self.model.exists() or any(others_in_folders(self.folder, record))
         ):
-            for path in self._own((*OUR_FILES, RECORD)):
+            for path in (*self._own((*OUR_FILES, RECORD)), *self._copies()):
                 remove(path)
             for path in list((self.folder / REPLACED).glob("*")):
                 path.rename(self.folder / path.name)
@@ -291,27 +293,33 @@ class Run:
     def forget_replaced(self) -> None:
         remove(self.folder / REPLACED)
 
+    def _copies(self) -> list[Path]:
+        return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
+
     def _own(self, names: Iterable[str]) -> list[Path]:
         """Of the folders among them, `check_files` has seen the content."""
         paths, record = [self.folder / name for name in names], self.record or {}
         return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
 
-    def protect(self, inputs: Mapping[str, Source], model: Model) -> None:
-        """Refuse models that this run would remove, and bases that another run will."""
+    def protect(self, inputs: Mapping[str, Source]) -> None:
+        """Refuse models that this run would remove."""
         home = self.folder.resolve()
-
-        def others(places: Iterable[Source]) -> list[Path]:
-            paths = (Path(place.name) for place in places if place.revision is None)
-            return [path for path in paths if not (path.parent == home and BASE.fullmatch(path.name))]
-
         for key, source in inputs.items():
-            if any(path.is_relative_to(home) for path in others(source.lineage)):
-                raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
-        for folder in others(model.bases()):
-            if (folder.parent.parent / RECORD).exists():
-                raise RunError(f"An adapter cannot stand on {folder}, as checkpoints are pruned. Export it first.")
-            if (folder.parent / RECORD).exists():
-                log.warning("This adapter will need %s as it is now: do not extend or overwrite that run.", folder)
+            for path in (Path(place.name) for place in source.lineage if place.revision is None):
+                if path.is_relative_to(home) and not (path.parent == home and BASE.fullmatch(path.name)):
+                    raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
+
+
+def _show_metrics(model: Path, metrics: Metrics | None) -> None:
+    """A checkpoint's card has its step's own metrics, which are too good if they chose that step."""
+    manifest = read_json(model / MANIFEST)
+    if not metrics or manifest["training"].get("metrics") == metrics:
+        return
+    manifest["training"]["metrics"] = metrics
+    card = model / "README.md"
+    card.write_text(with_training(card.read_text("utf-8"), manifest["training"]), "utf-8", "replace")
+    (model / MANIFEST).unlink()
+    write_manifest(model, {key: value for key, value in manifest.items() if key not in ("files", "digests")})
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,8 +9,8 @@ from tokenizers import normalizers, processors
 from transformers import AutoTokenizer
 
 from regraft.backbone.source import Source
+from regraft.backbone.tokenizer_files import restore_tokenizer_files
 from regraft.errors import ModelError, summarize
-from regraft.files import read_json, write_json
 from regraft.progress import log
 
 # A folder with none of these has no tokenizer, though transformers would build an empty one from its config.
@@ -27,13 +27,21 @@ class Frame(NamedTuple):
     after: tuple[int, ...]
 
 
+def tokenizer_source(name: str) -> Source:
+    """A folder, or a repository of the hub at its present commit. It need hold no model."""
+    if Path(name).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        return Source(str(Path(name).expanduser().resolve()))
+    found = next(filter(None, map(Source(name).file, VOCABULARY_FILES)), None)
+    return Source(name, found.parent.name if found else None)
+
+
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    if not Path(name).exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        source = Source(name, revision)
-        for path in OPTIONAL_FILES:  # transformers would go on without one that it failed to fetch.
-            source.file(path)
+    source = Source(name, revision) if revision else tokenizer_source(name)
+    source.refuse_unknown(OPTIONAL_FILES)  # transformers would go on without one that it failed to fetch.
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # The tokenizers library raises bare Exceptions for a damaged file.
         raise ModelError(f"Cannot load the tokenizer of {name}: {summarize(error)}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -80,7 +88,9 @@ def make_lowercase(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence(steps)
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int | None, template: Any) -> None:
+def save_tokenizer(
+    tokenizer: Any, folder: Path, frame: Frame, max_length: int | None, template: Any, source: Source
+) -> None:
     """Save a copy that adds `frame` itself and can pad, so that other libraries make the ids that we do."""
     saved = copy.deepcopy(tokenizer)
     if saved.pad_token is None:
@@ -99,14 +109,9 @@ def save_tokenizer(tokenizer: Any, folder: Path, frame: Frame, max_length: int |
             ],
         )
     saved.save_pretrained(folder)
-    if not changed:
-        return
-    if saved.is_fast:
-        # Classes such as GPT-NeoX's rebuild this step when loaded. The generic one takes the file as it is.
-        path = folder / "tokenizer_config.json"
-        generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": saved.model_input_names}
-        write_json(path, {key: value for key, value in read_json(path).items() if key != "auto_map"} | generic)
-    if not saved.is_fast or find_frame(load_tokenizer(str(folder), None, False), False) != frame:
+    # Classes such as GPT-NeoX's rebuild the post-processor when loaded. The generic one takes the file as it is.
+    restore_tokenizer_files(folder, saved, source, is_generic=changed and saved.is_fast)
+    if changed and (not saved.is_fast or find_frame(load_tokenizer(str(folder), None, False), False) != frame):
         log.warning(
             "This tokenizer cannot be saved to add the EOS itself. Other libraries must append it to each text."
         )

@@ -1,0 +1,98 @@
+"""A run that begins from an adapter learns all that one begun from the base would."""
+
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import regraft
+
+import tiny
+from runs import close, train
+from sweep import PAIRS
+
+RAW = [{"text": row["positive"]} for row in tiny.triplets(8)]
+CHATS = [{"messages": tiny.chat(row["query"], "good")} for row in tiny.triplets(8)]
+
+
+def outputs(model):
+    return model.check_outputs(model.check_inputs)
+
+
+def test_replies_end_after_lora_on_raw_text_and_then_on_chats():
+    network = tiny.network("llama", AutoModelForCausalLM)
+    with torch.no_grad():  # A base model has never seen the tokens of a chat.
+        for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
+            layer.weight[[0, 3]] = 0
+        network.get_output_embeddings().weight[4:, 0] = 1
+    network.save_pretrained("base")
+    tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE).save_pretrained("base")
+    train("base", RAW, "raw", task="sft", adapter__rank=4)
+    model, _ = train("raw", CHATS, task="sft", train__max_steps=30, train__learning_rate=0.03)
+    assert model.backbone.adapted.peft_config["default"].trainable_token_indices
+    assert model.generate([row["messages"][:1] for row in CHATS], max_new_tokens=12) == ["good"] * 8
+
+
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (False, {}),
+        (True, {"model__new_tokens": ["<old>"]}),
+        (False, {"model__new_tokens": ["<old>"], "model__quantize": "nf4"}),
+        (True, {"adapter__modules_to_save": "embed_tokens"}),
+    ],
+)
+def test_an_adapter_takes_new_tokens_and_keeps_what_it_has_learned(backbone, tied, settings):
+    base = backbone("llama", auto=AutoModelForCausalLM, tie_word_embeddings=tied)
+    first, _ = train(base, PAIRS, "first", task="sft", adapter__rank=2, engine="padded", **settings)
+    grown = regraft.load("first", training=True, new_tokens=["<new>"], engine="padded")
+    ids = torch.tensor([[5, 6, len(first.backbone.tokenizer) - 1]])
+    before, after = (model.backbone.network(ids).logits.detach() for model in (first, grown))
+    close(after[..., :-1], before)
+
+    rows = [{"prompt": row["prompt"], "completion": "<new>"} for row in PAIRS]
+    model, _ = train("first", rows, task="sft", model__new_tokens=["<new>"], train__learning_rate=0.05, train__epochs=3)
+    embed = [
+        each.backbone.network.get_input_embeddings()(torch.tensor([-1 + len(grown.backbone.tokenizer)]))
+        for each in (grown, model)
+    ]
+    heads = [each.backbone.network.get_output_embeddings()(torch.ones(32))[-1] for each in (grown, model)]
+    assert not (torch.allclose(*heads) and torch.allclose(*embed))
+    assert model.backbone.base.name == base
+    regraft.export("run", "out")
+    close(outputs(regraft.load("out")), outputs(model))
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"adapter__rank": 4},
+        {"adapter__targets": "all-linear"},
+        {"adapter__modules_to_save": "norm"},
+        {"adapter__kind": "dora"},
+    ],
+)
+def test_another_shape_of_adapter_starts_where_the_saved_one_ended(backbone, asked):
+    base = backbone("llama", auto=AutoModelForCausalLM)
+    first, _ = train(base, PAIRS, "first", task="sft", adapter__rank=2, adapter__targets="q_proj")
+    model, _ = train("first", PAIRS, task="sft", data__eval=PAIRS, **asked)
+    train(base, PAIRS, "direct", task="sft", **{"adapter__rank": 2} | asked)
+    shapes = [
+        {name: tensor.shape for name, tensor in load_file(f"{run}/model/adapter_model.safetensors").items()}
+        for run in ("run", "direct")
+    ]
+    assert shapes[0] == shapes[1]
+    evaluations = [line["eval"]["loss"] for line in tiny.read_metrics(Path("run"))[1]]
+    expected = [regraft.evaluate(each, PAIRS)["loss"] for each in (first, model)]
+    assert [evaluations[0], evaluations[-1]] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_same_shape_goes_on_with_the_saved_adapter_which_peft_still_loads(backbone):
+    base = backbone("llama", auto=AutoModelForCausalLM)
+    train(base, PAIRS, "first", task="sft", adapter__rank=2)
+    model, _ = train("first", PAIRS, task="sft", adapter__rank=2, adapter__targets="all-linear", engine="padded")
+    theirs, ids = peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), torch.tensor([[5, 6, 7]])
+    close(theirs(input_ids=ids).logits.detach(), model.backbone.network(ids).logits.detach())
