@@ -215,3 +215,12 @@ def test_with_the_head_removed_loading_fails(backbone, rank):
     save_file({name: tensor for name, tensor in load_file(path).items() if "score" not in name}, path, {"format": "pt"})
     with pytest.raises(regraft.ModelError, match=r"lacks the weights score\.weight"):
         regraft.load("run")
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+def test_the_default_limit_is_the_models_own_and_a_saved_one_stays(backbone, task):
+    for context, limit in ((4096, 4096), (100_000, 32_768)):
+        base = backbone("llama", max_position_embeddings=context)
+        assert regraft.load(base, task=task, training=True).max_length == limit
+    regraft.load(base, task=task, training=True, max_length=1024).save("saved")
+    assert regraft.load("saved").max_length == 1024

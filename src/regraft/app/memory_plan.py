@@ -11,7 +11,6 @@ from torch import nn
 
 from regraft.app.registry import find_task
 from regraft.backbone.adapters import ALL_LINEAR
-from regraft.backbone.backbone import DEFAULT_LENGTH_CAP
 from regraft.backbone.network import language_class, load_config, quietly, text_part, trunk_class, trunk_of
 from regraft.backbone.opening import locate
 from regraft.backbone.quantize import published_as
@@ -25,6 +24,7 @@ from regraft.engine.sharding import only_looks_up
 from regraft.errors import ModelError, summarize
 
 GB = 1e9
+USUAL_LENGTH = 1024  # Tokens in an example, if `model.max_length` is not set.
 LIBRARIES = {False: 0.5 * GB, True: 1 * GB}  # On a CPU, and on a GPU.
 MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4}
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1}
@@ -185,9 +185,9 @@ def _for_tokens(
 
 
 def _length(recipe: Any, config: Any) -> int:
-    """A chat model's own limit would be far more than most data has."""
-    limit = getattr(config, "max_position_embeddings", None) or DEFAULT_LENGTH_CAP
-    return int(recipe.model.max_length or min(limit, DEFAULT_LENGTH_CAP))
+    """A model's own limit would be far more than most data has."""
+    limit = getattr(config, "max_position_embeddings", None) or USUAL_LENGTH
+    return int(recipe.model.max_length or min(limit, USUAL_LENGTH))
 
 
 def _room(recipe: Any, device: Device) -> float:

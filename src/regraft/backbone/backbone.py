@@ -43,7 +43,8 @@ from regraft.engine.replays import recomputing
 from regraft.errors import ModelError, SettingsError
 from regraft.world import World
 
-DEFAULT_LENGTH_CAP, CHAT_LENGTH_CAP = 1024, 32_768  # The second leaves room for a long thought.
+LENGTH_CAP = 32_768  # On the default of `model.max_length`.
+EARLIER_LENGTH_CAP = 1024  # That of embedders and rerankers, in runs that an earlier release began.
 
 # The kinds of model that someone else's adapter was trained as, by its `task_type`. Any other is an embedder.
 ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward"), "CAUSAL_LM": ("policy",)}
@@ -98,7 +99,8 @@ class Backbone(nn.Module):
         self._replaces_adapter = inherited and asked is not None and adapters.differs(asked, source)
         continued = inherited and not self._replaces_adapter
         self.takes_tokens = takes_tokens = placement.training and not (placement.earlier_run and continued)
-        self._length_cap = CHAT_LENGTH_CAP if isinstance(settings, ChatSettings) else DEFAULT_LENGTH_CAP
+        as_earlier = placement.earlier_run and not isinstance(settings, ChatSettings)
+        self._length_cap = EARLIER_LENGTH_CAP if as_earlier else LENGTH_CAP
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
         tokens = [token for token in tokens if takes_tokens and token not in self.tokenizer.get_added_vocab()]
         stacked, published = source.lineage[:-1], published_as(spec.config)

@@ -31,7 +31,7 @@ class ModelSettings(OpeningSettings):
     max_length: PositiveInt | None = Field(
         None,
         description="In tokens. Default: the checkpoint's, else the model's limit, "
-        "at most 1,024. For a policy or a reward model, its whole context.",
+        "at most 32,768. For a policy or a reward model, its whole context.",
     )
     dropout: float | None = Field(None, ge=0, lt=1, description="Every dropout in the backbone.")
     quantize: Literal["none", "nf4", "int8"] | None = Field(

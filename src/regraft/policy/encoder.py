@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
-from regraft.backbone.backbone import CHAT_LENGTH_CAP
+from regraft.backbone.backbone import LENGTH_CAP
 from regraft.backbone.text.control import Ids
 from regraft.backbone.text.dialogues import DialogueEncoder, system_messages
 from regraft.backbone.text.encoder import TextEncoder
@@ -34,7 +34,7 @@ class PolicyEncoder(DialogueEncoder):
     @property
     def window(self) -> int:
         """The tokens of a document that are trained at once. The longest contexts would not fit in memory."""
-        return self.max_length if self.cuts else min(self.max_length, CHAT_LENGTH_CAP)
+        return self.max_length if self.cuts else min(self.max_length, LENGTH_CAP)
 
     @cached_property
     def turns(self) -> Turns:
