@@ -122,6 +122,17 @@ def test_a_model_in_memory_is_trained_as_it_is_now_and_is_not_changed(backbone, 
     assert len(list(Path("moved").glob("*base-*"))) == bool(rank)
 
 
+@pytest.mark.parametrize("task", ["sft", "embed", "reward"])
+def test_weights_that_are_frozen_in_a_given_model_stay_as_they_are(backbone, task):
+    start = AutoModelForCausalLM.from_pretrained(recipe("sft", backbone)["model"])
+    start.model.layers[0].requires_grad_(False)
+    start.lm_head.requires_grad_(False)
+    trained = regraft.train(output="run", **recipe(task, backbone) | {"model": start, "train.max_steps": 2})
+    after = trained.backbone.network.base_model.state_dict()
+    same = {name for name, weight in start.model.named_parameters() if torch.equal(weight, after[name])}
+    assert same == {name for name, weight in start.model.named_parameters() if not weight.requires_grad}
+
+
 def test_a_trained_adapter_goes_on_into_the_next_task_and_other_processes(backbone):
     start = AutoModelForCausalLM.from_pretrained(recipe("sft", backbone)["model"])
     tuned = regraft.train(output="sft", **recipe("sft", backbone) | {"model": start, "adapter.rank": 2})

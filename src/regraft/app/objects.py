@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
+from regraft.app.registry import find_task
 from regraft.backbone.folders import COPIED_FROM
 from regraft.backbone.model import Model
 from regraft.backbone.network import quietly
@@ -51,20 +53,21 @@ def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]
             return settings | {"model": known | own | {"name": model.source.name}}, None, None
     elif library == "peft":
         log.warning("The adapter is taken as it is now, and its base from %s.", model.name_or_path)
-    elif not all(weight.requires_grad for weight in model.parameters()):
-        log.warning("The model has frozen weights, which training does not go by. Name them in train.freeze.")
     tokenizer = None if isinstance(tokenizer, str | None) else own.pop("tokenizer")
     return settings | {"model": own}, model, tokenizer
 
 
 @contextmanager
-def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> Iterator[Recipe]:
+def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool, overwrite: bool) -> Iterator[Recipe]:
     """The recipe, with the name of a copy of `model` in the run's folder. The run removes it unless it needs it."""
     if model is None:
         yield recipe
         return
     run = Run(str(recipe.output))
     run.check_ownership()
+    # Under an adapter the whole base is frozen. Earlier releases trained frozen weights too, and their runs go on so.
+    if recipe.adapter.rank is None and (overwrite or not run.release) and (frozen := _frozen_names(model, recipe)):
+        recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
     made = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
     if made:
         run.folder.mkdir(parents=True, exist_ok=True)
@@ -82,6 +85,20 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
         with suppress(OSError):
             for folder in made:
                 folder.rmdir()
+
+
+def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
+    """The weights with `requires_grad=False`, for `train.freeze`. A model with no others was frozen for inference."""
+    is_adapted = any("lora_" in name for name, _ in model.named_parameters())
+    if isinstance(model, Model) or is_adapted or not any(weight.requires_grad for weight in model.parameters()):
+        return []
+    network = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if network is None:
+        return []
+    kind = find_task(recipe.task).model_type.kind
+    is_scorer = kind in ("rerank", "reward") and type(network).__name__.endswith("ForSequenceClassification")
+    weights = dict((network if is_scorer or kind == "policy" else network.base_model).named_parameters())
+    return [name for name, weight in weights.items() if not weight.requires_grad]
 
 
 def _digest_of_earlier_copy(run: Run, draft: Path) -> str | None:
