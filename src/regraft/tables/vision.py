@@ -84,7 +84,7 @@ class VisionEncoder(nn.Module):
         found = []
         with track("Encoding pictures", len(pictures)) as advance:
             for part in chunks(pictures, 8 * PICTURES_AT_ONCE):
-                keyed = {bytes.fromhex(own.digest): own for own in part}
+                keyed = {picture.cache_key: picture for picture in part}
                 stored = self._cache.through(keyed, lambda new: [own.tobytes() for own in self.embed(new)])
                 found += [np.frombuffer(stored[key], np.float32) for key in keyed]
                 advance(len(part), "")
