@@ -107,12 +107,13 @@ class TextEncoders(nn.Module):
         """Only what was trained is written. A frozen backbone is named, unless the model is to stand alone."""
         saved: list[dict[str, Any]] = []
         for number, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
-            if plan.trained or self.stands_alone or Path(plan.source.name).is_relative_to(final):
+            is_whole = plan.trained or self.stands_alone or embedder.settings.tokenizer
+            if is_whole or Path(plan.source.name).is_relative_to(final):
                 name = f"encoder-{number}"
                 (trained.get(number) or embedder.writer())(folder / name, final / name)
                 saved.append({"trained": plan.trained, "folder": name})
             else:
-                settings = embedder.saved_settings() | {"tokenizer": embedder.settings.tokenizer}
+                settings = embedder.saved_settings()
                 saved.append({"trained": False, "base": plan.source.reference(final), "settings": settings})
         return {"encoders": saved, "readings": {name: reading.model_dump() for name, reading in self.readings.items()}}
 
