@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ import regraft
 from regraft.errors import ModelError, SettingsError
 from regraft.tables.ensemble import linear, network, trees
 from regraft.tables.ensemble.blend import MEMBERS
+from regraft.tables.ensemble.fitting import Fitting
 
 import tiny
 from runs import close
@@ -27,6 +30,11 @@ def short_fits(monkeypatch):
     """On tables with no noise, the members would improve for a long time."""
     monkeypatch.setattr(trees, "MOST_ROUNDS", 80)
     monkeypatch.setattr(network, "MOST_EPOCHS", 8)
+
+
+@pytest.fixture
+def one_nested_fold(monkeypatch):
+    monkeypatch.setattr("regraft.tables.ensemble.objective.ENOUGH_SCORED", 1)
 
 
 def numbers(count, seed=0):
@@ -46,11 +54,11 @@ def standings(model):
     return {line["model"]: line for line in model.leaderboard}
 
 
-def test_the_default_is_a_blend_that_no_member_beats_out_of_fold(caplog):
+def test_the_default_is_a_blend_that_finds_what_a_linear_model_cannot(caplog):
     caplog.set_level(logging.INFO, "regraft")
     model = fit(numbers(300), "ring")
     lines = standings(model)
-    assert lines.keys() == {"blend", "usual answer", *MEMBERS} and "Out of fold, on 300 rows" in caplog.text
+    assert lines.keys() == {"blend", "usual answer", *MEMBERS} and "On 300 rows that chose nothing" in caplog.text
     assert lines["blend"]["loss"] <= min(lines[name]["loss"] for name in MEMBERS) + 1e-6
     assert lines["plain linear"]["roc_auc"] < 0.65 and min(lines[n]["roc_auc"] for n in ("trees", "network")) > 0.95
     assert sum(lines[name]["share"] for name in MEMBERS) == pytest.approx(1)
@@ -66,9 +74,10 @@ def test_no_member_sees_the_rows_that_it_is_judged_on():
 
 
 def test_a_group_is_in_one_fold():
-    twins = pd.concat([numbers(40).assign(who=range(40))] * 5)
-    assert standings(fit(twins, "noise", "leaky"))["blend"]["loss"] < 0.3
-    assert standings(fit(twins, "noise", **{"data.group": "who"}))["blend"]["loss"] > 0.55
+    visits = pd.concat([numbers(40).assign(who=range(40))] * 5)
+    visits["c"] += np.random.default_rng(0).normal(0, 1e-3, 200)
+    assert standings(fit(visits, "noise", "leaky"))["blend"]["loss"] < 0.3
+    assert standings(fit(visits, "noise", **{"data.group": "who"}))["blend"]["loss"] > 0.55
 
 
 @pytest.mark.parametrize("target", ["line", "noise"])
@@ -84,11 +93,11 @@ def test_the_linear_member_is_scikit_learns(monkeypatch, target):
         peer = Ridge(1.5) if target == "line" else LogisticRegression(C=1 / 3, tol=1e-8)
         peer.fit(inputs[side], gold.numpy()[side].ravel(), rows["w"][side])
         expected.append(peer.predict(inputs) if target == "line" else peer.decision_function(inputs))
-    found = model.ensemble.of_members(0, design, every=True)["plain linear"][:, 0]
+    found = model.ensemble.of_member(0, "plain linear", design)[:, 0]
     np.testing.assert_allclose(found, np.mean(expected, 0), atol=2e-3)
 
 
-def test_every_type_is_learned_saved_without_a_pickle_exported_and_served(backbone, cli):
+def test_every_type_is_learned_saved_without_a_pickle_exported_and_served(backbone, cli, one_nested_fold):
     targets, new = ["liked", "price", "home", "traits", "corner"], tiny.table(60, 1)
     model = regraft.train(
         task="tabular", model=backbone("bert"), data={"train": tiny.table(100)}, output_features=targets
@@ -107,7 +116,7 @@ def test_every_type_is_learned_saved_without_a_pickle_exported_and_served(backbo
         np.testing.assert_allclose([row[name] for row in reply["predictions"]], expected[name], rtol=1e-5, atol=1e-6)
 
 
-def test_a_run_that_fails_between_members_goes_on_to_the_same_model(monkeypatch):
+def test_a_run_that_fails_between_members_goes_on_to_the_same_model(one_nested_fold):
     rows = numbers(80)
     expected = fit(rows, "line", "unbroken")
     with (
@@ -115,8 +124,12 @@ def test_a_run_that_fails_between_members_goes_on_to_the_same_model(monkeypatch)
         pytest.raises(OSError, match="Power"),
     ):
         fit(rows, "line")
-    monkeypatch.setattr(MEMBERS["plain linear"], "fit", None)
-    resumed = fit(rows, "line")
+    with mock.patch.object(Fitting, "add", autospec=True, side_effect=Fitting.add) as add:
+        resumed = fit(rows, "line")
+    on_all_rows = [
+        name for fitting, _, name, _ in (made.args for made in add.mock_calls) if fitting.ensemble.folds == 5
+    ]
+    assert on_all_rows == ["stacked trees", "network"]
     assert resumed.leaderboard == expected.leaderboard
     assert resumed.predict(rows, interval=0.8).equals(expected.predict(rows, interval=0.8))
 
@@ -134,11 +147,11 @@ def test_with_no_time_the_linear_members_answer_and_the_rest_are_named(backbone,
 def test_a_member_stops_at_its_deadline(monkeypatch, caplog):
     ticks = iter(range(10**9))
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 10)
-    lines = standings(fit(numbers(100), "line", time_limit=20))
+    lines = standings(fit(numbers(100), "line", time_limit=80))
     assert "time_limit cut short network" in caplog.text and lines["blend"]["rmse"] < 0.5
 
 
-def test_given_rows_to_evaluate_on_choose_nothing():
+def test_given_rows_to_evaluate_on_choose_nothing(one_nested_fold):
     rows, held_out = numbers(60), numbers(30, 1)
     alone, judged = fit(rows, "line", "alone"), fit(rows, "line", **{"data.eval": held_out})
     close(judged.predict(held_out)["line_prediction"], alone.predict(held_out)["line_prediction"])
@@ -154,7 +167,7 @@ def test_a_networks_setting_asks_for_one_network(setting):
         fit(numbers(30), "line", "other", quality="best", **setting)
 
 
-def test_too_few_rows_and_a_later_format_are_refused():
+def test_too_few_rows_and_a_later_format_are_refused(one_nested_fold):
     with pytest.raises(SettingsError, match="at least 20 rows"):
         fit(numbers(10), "line", quality="best")
     fit(numbers(20), "line")
@@ -164,3 +177,30 @@ def test_too_few_rows_and_a_later_format_are_refused():
     path.write_text(json.dumps(manifest))
     with pytest.raises(ModelError, match="later release"):
         regraft.load("run")
+
+
+def test_without_openmp_the_other_members_answer(monkeypatch, caplog, one_nested_fold):
+    monkeypatch.setattr(trees, "IS_MACOS", True)
+    monkeypatch.setattr(trees, "import_cleanly", mock.Mock(side_effect=OSError("Library not loaded: libomp.dylib")))
+    lines = standings(fit(numbers(40), "line"))
+    assert lines.keys() == {"blend", "usual answer", "plain linear", "linear", "network"}
+    assert lines["blend"]["rmse"] < 0.5 and "brew install libomp" in caplog.text
+
+
+THREADS_OF_TREES = """
+import os, sys, numpy as np, torch
+from regraft.tables.ensemble import trees
+trees.load_lightgbm()
+trees.IS_MACOS, before = sys.argv[1] == "macos", len(os.listdir("/proc/self/task"))
+lightgbm, inputs = trees.load_lightgbm(), np.random.default_rng(0).random((3000, 8))
+text = lightgbm.train({"num_threads": 4, "verbosity": -1}, lightgbm.Dataset(inputs, inputs[:, 0]), 3).model_to_string()
+lightgbm.Booster(model_str=text).predict(inputs, num_threads=4)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+@pytest.mark.parametrize("system", ["macos", pytest.param("linux", marks=pytest.mark.thorough)])
+def test_lightgbm_starts_no_thread_on_macos(system):
+    started = subprocess.run([sys.executable, "-c", THREADS_OF_TREES, system], capture_output=True, check=True).stdout
+    assert (int(started) == 0) == (system == "macos")

@@ -140,7 +140,8 @@ def test_missing_value_strategies_take_effect():
 )
 def test_splits_take_effect(split):
     preprocessing = {"split": split | {"probabilities": [0.5, 0.2, 0.3]}}
-    regraft.train(data={"train": tiny.table(100)}, output="run", **table_recipe(preprocessing=preprocessing))
+    rows = [row | {"size": row["size"] + row["id"] / 1e5} for row in tiny.table(100)]  # No twins.
+    regraft.train(data={"train": rows}, output="run", **table_recipe(preprocessing=preprocessing))
     found = tiny.read_metrics(Path("run"))[1][-1]["eval"]
     assert (found["count"], found["test/count"]) == (pytest.approx(20, abs=1), pytest.approx(30, abs=1))
 

@@ -43,7 +43,7 @@ def recipe_of(rows, **settings):
 def forget_the_settings():
     record = json.loads(Path("run/run.json").read_text())
     del record["recipe"]["combiner"]["regularized"], record["recipe"]["combiner"]["ramps"]
-    Path("run/run.json").write_text(json.dumps(record))
+    Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
 
 
 def ramps_of(values, count, asked):

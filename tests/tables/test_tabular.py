@@ -60,7 +60,8 @@ def test_every_type_of_target_is_learned_with_every_combiner(bert, combiner):
 
 
 def test_the_command_needs_only_a_table_and_a_target(bert, cli):
-    pd.DataFrame(tiny.table(120)).drop(columns=["liked", "home", "traits", "corner"]).to_csv("t.csv", index=False)
+    table = pd.DataFrame(tiny.table(120)).drop(columns=["liked", "home", "traits", "corner"])
+    table.assign(review=table["review"] + " " + table["id"].astype(str)).to_csv("t.csv", index=False)  # No twins.
     words = "train", "task=tabular", "data.train=t.csv", "output_features=[Price]", f"model={bert}", "quality=fast"
     code, out, err = cli(*words)
     assert code == 0, err
@@ -148,7 +149,6 @@ def test_mistakes_are_named_with_their_row(bert, cli):
         ({"targets": ["review"], "inputs": ["size"]}, "task=sft"),
         ({"targets": ["lik"]}, "Did you mean 'liked'"),
         ({"inputs": ["liked"]}, "named twice"),
-        ({"inputs": ["id"]}, "no column left"),
         ({"inputs": [{"name": "size", "type": "number", "width": 4}]}, "`width` has no effect"),
         ({"inputs": ["size"], "adapter__rank": 2}, "none to train"),
         ({"encoder": {"learning_rate": 1.0}}, "is frozen"),

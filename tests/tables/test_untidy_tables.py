@@ -37,16 +37,48 @@ def test_digits_whose_corners_are_nearly_always_blank():
     assert regraft.evaluate(model, frame[300:])["target/accuracy"] > 0.7
 
 
-def test_labels_that_differ_in_case_are_one_and_words_for_missing_are_none(caplog):
-    rows = {"x": SIZES, "mood": ["positive", "positive", "Positive", "POSITIVE", "negative", "negative"] * 10}
-    rows["pet"] = ["cat", "dog", "NaN", "None", "NULL", "cat"] * 10
-    rows["harm"] = ["None", "Mild", "CPAP"] * 20
-    model = fit(rows, ["mood", "pet", "harm"])
+def test_labels_stay_as_they_are_written_and_only_a_programs_mark_means_missing():
+    rows = {"x": SIZES, "unit": ["mW", "MW", "kW"] * 20, "region": ["EMEA", "APAC", "NA"] * 20}
+    rows["pet"] = ["cat", "dog", "NaN", "None", "#N/A", "cat"] * 10
+    model = fit(rows, ["unit", "region", "pet"])
     classes = [set(target.names) for target in model.schema.targets]
-    assert classes == [{"positive", "negative"}, {"cat", "dog"}, {"None", "Mild", "CPAP"}]
-    assert "differ only in case are one" in caplog.text and "mean missing (30 cells)" in caplog.text
-    assert regraft.evaluate(model, pd.DataFrame(rows | {"y": 0}))["pet/count"] == 30
-    assert len(fit(rows, "mood", "apart", **{"data.verbatim": True}).schema.targets[0].names) == 4
+    assert classes == [{"mW", "MW", "kW"}, {"EMEA", "APAC", "NA"}, {"cat", "dog", "None"}]
+    assert regraft.evaluate(model, pd.DataFrame(rows | {"y": 0}))["pet/count"] == 40
+
+
+@pytest.mark.parametrize("vast", [999999, -9999999999, 1e39])
+def test_one_vast_cell_leaves_the_other_rows_as_good_as_before(vast):
+    clean = pd.DataFrame({"x": SIZES, "y": 3 * SIZES})
+    settings = {"train.max_steps": 60, "train.learning_rate": 0.01, "data.eval": clean[1:]}
+    spoiled = fit(clean.assign(x=[vast, *SIZES[1:]], y=[0, *clean["y"][1:]]), **settings)
+    assert regraft.evaluate(spoiled, clean[1:])["y/r2"] > 0.9
+    with pytest.raises(DataError, match=r"The target 'y' is .* vastly beyond"):
+        fit(clean.assign(y=[vast, *clean["y"][1:]]), output="other", **settings)
+
+
+def test_an_id_is_an_input_only_if_it_is_listed():
+    with pytest.raises(DataError, match="no column left"):
+        fit({"id": range(60)})
+    assert [column.name for column in fit({"id": range(60)}, input_features=["id"]).schema.inputs] == ["id"]
+
+
+def test_a_long_tail_is_kept_whole():
+    amounts = np.exp(2 * SIZES)
+    [column] = fit({"paid": amounts}, **{"data.eval": [{"paid": 1, "y": 1}]}).schema.inputs
+    assert column.mean == [pytest.approx(amounts.mean())]
+
+
+def test_a_column_that_is_filled_for_one_class_alone_is_pointed_out_and_can_be_left_out(caplog):
+    rows = {"x": np.tile(SIZES, 3), "body": [row * 3.5 if row % 6 == 0 else None for row in range(180)]}
+    rows["y"] = [0, 1] * 90
+    fit(rows)
+    assert "'body' is filled only where 'y' is" in caplog.text and "it is a leak" in caplog.text
+    assert [column.name for column in fit(rows, output="other", **{"data.unused": "body"}).schema.inputs] == ["x"]
+
+
+def test_amounts_in_several_currencies_are_refused():
+    with pytest.raises(DataError, match=r"'paid' has amounts in \$ and €"):
+        fit({"paid": [f"{'$€'[row % 2]}{row}" for row in range(60)]})
 
 
 def test_case_is_kept_where_nothing_else_differs_and_a_fill_is_no_spelling():
@@ -55,9 +87,12 @@ def test_case_is_kept_where_nothing_else_differs_and_a_fill_is_no_spelling():
     assert (sorted(gene.names), paid.column.written(False)) == (["A", "a"], "no")
 
 
-def test_names_of_pictures_that_are_not_there_are_pointed_out(caplog):
-    fit({"x": SIZES, "photo": [f"p/{row}.png" for row in range(60)]})
-    assert "'photo' names pictures, such as 'p/0.png', but they are not under" in caplog.text
+@pytest.mark.parametrize(
+    ("ending", "message"), [("png", "names pictures, such as 'p/0.png'"), ("wav", "holds files that a table model")]
+)
+def test_a_column_of_files_that_cannot_be_read_is_refused(ending, message):
+    with pytest.raises(DataError, match=f"'file' {message}"):
+        fit({"x": SIZES, "file": [f"p/{row}.{ending}" for row in range(60)]})
 
 
 def test_held_out_labels_that_training_lacks_are_named_and_count_against_it(caplog):

@@ -42,8 +42,11 @@ ROWS = {
     "distill": lambda n, v: {"instruction": f"Do #{n}#", "output": f"done {v}"},
     "ppo": lambda n, v: {"prompt": f"q #{n}#", "answer": v},
     "grpo: cuts of a chat": lambda n, v: {"prompt": tiny.chat(f"#{n}#", "so", "and", "yes", "then")[: 2 * v + 1]},
+    "tabular: copies": lambda n, v: {"name": f"#{n}#", "size": n * 1.37, "y": v + 0.5},
+    "tabular: one text": lambda n, v: {"review": f"parcel #{n}# came late and torn", "size": v, "y": n + 0.5},
 }
 NEEDS = {"distill": {"loss.teacher": "none"}, "ppo": {"rewards": [len]}, "grpo": {"rewards": [len]}}
+NEEDS["tabular"] = {"output_features": "y", "data.unused": "id"}
 
 
 def read(task, splits=None, **values):
@@ -52,7 +55,7 @@ def read(task, splits=None, **values):
 
 
 def numbers(data):
-    return [int(repr(row).split("#")[1]) for row in data]
+    return [int(repr(row).split("#")[1]) for row in getattr(data, "values", data)]
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -60,6 +63,8 @@ def numbers(data):
 @given(seed=st.integers(0, 1000), size=st.integers(8, 40), share=st.sampled_from([0.1, 0.25, 0.5]))
 def test_with_rows_duplicated_and_shuffled_no_held_out_row_has_a_twin_in_training(name, seed, size, share):
     draw = random.Random(seed)
+    if name == "tabular: copies":
+        size += 2  # A column of under ten numbers is a few levels, whose rows repeat by nature.
     rows = [ROWS[name](n, draw.randrange(3)) for n in range(size) for _ in range(draw.randint(1, 4))]
     draw.shuffle(rows)
     rows = [row | {"id": index} for index, row in enumerate(rows)]

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
 from dateutil import parser
@@ -34,6 +34,10 @@ _SHORT_YEAR_FIRST = re.compile(rf"(\d\d)-(?:0\d|1[0-2])-\d\d{_TIME}")
 _NAMED_MONTH = re.compile(
     r"(?=.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))(.*\b\d{4}\b.*|\d\d?.\w+.\d\d)", re.I
 )
+
+_ZONE = re.compile(r"\d:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp]\.?[Mm]\b\.? ?)?([A-Z]*) ?(?:([+-])(\d\d?):?(\d\d)?\b)?")
+_ZONE_HOURS = {"Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5}
+_ZONE_HOURS |= {"MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 
 class Spelling(NamedTuple):
@@ -68,7 +72,7 @@ def numbers_in(text: str) -> dict[Decimal, float]:
 
 
 def dates_in(value: Any) -> dict[DateOrder, datetime]:
-    """The value's time of day and date, under each order that it can be read in. A time zone is left off."""
+    """The value's time of day and date, under each order that it can be read in. `zone_of` gives its zone."""
     found: dict[DateOrder, datetime | None] = {}
     text = value.strip() if isinstance(value, str) and len(value) <= LONGEST else ""
     if isinstance(value, date):
@@ -84,6 +88,23 @@ def dates_in(value: Any) -> dict[DateOrder, datetime]:
     elif _YEAR_FIRST.fullmatch(text) or _NAMED_MONTH.fullmatch(text):
         found = dict.fromkeys(get_args(DateOrder), _parse(text))
     return {order: moment for order, moment in found.items() if moment}
+
+
+def zone_of(value: Any) -> timedelta | str | None:
+    """A date's offset from UTC; or the name of its zone, if that is not known; or None if it has neither."""
+    if isinstance(value, datetime):
+        return value.utcoffset()
+    if not (isinstance(value, str) and (zone := _ZONE.search(value))):
+        return None
+    name, sign, hours, minutes = zone.groups()
+    if sign and int(hours) < 24 and int(minutes or 0) < 60:
+        return int(f"{sign}1") * timedelta(hours=int(hours), minutes=int(minutes or 0))
+    return timedelta(hours=_ZONE_HOURS[name]) if name in _ZONE_HOURS else name or None
+
+
+def currency_of(text: str) -> str | None:
+    """The currency sign that a number is written with."""
+    return next((sign for sign in text if sign in _SIGNS), None)
 
 
 def _parse(text: str, dayfirst: bool = False) -> datetime | None:

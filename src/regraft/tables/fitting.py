@@ -10,16 +10,18 @@ from regraft.errors import DataError, SettingsError
 from regraft.io.cells import BadRow, columns_named
 from regraft.io.spelling import Spelling, Spellings
 from regraft.progress import log
-from regraft.tables.columns.giveaways import give_away
-from regraft.tables.columns.habits import note_habits
-from regraft.tables.columns.inference import guess_type
+from regraft.tables.columns.inference import Guess, guess_type
+from regraft.tables.columns.label_spelling import fit_spelling
+from regraft.tables.columns.leakage import give_away, telling_blanks
 from regraft.tables.columns.schema import Schema
 from regraft.tables.columns.targets import TARGETS, Target, TargetFit
-from regraft.tables.columns.types import MOST_VALUES, TYPES, Binary, Column, Labelled, Set, label
+from regraft.tables.columns.types import MOST_VALUES, TYPES, Binary, Column, Labelled, Set, Standardised, label
+from regraft.tables.earlier import EarlierRun
 from regraft.tables.reading import RawTable, folder_of
 from regraft.tables.settings import Feature, InputFeature, OutputFeature
 
 F = TypeVar("F", bound=Feature)
+TARGET_GAP = 1000.0  # A target may have a few large values, so only a far wider gap makes an outlier.
 ONLY_FOR = {
     "true_label": ("binary",),
     "separator": ("set",),
@@ -38,6 +40,7 @@ def choose_columns(
     outputs: list[OutputFeature],
     types: Mapping[str, Any],
     no_inputs: Sequence[str] = (),
+    earlier: EarlierRun | None = None,
 ) -> tuple[list[InputFeature], list[OutputFeature], dict[str, Column]]:
     """The inputs that are kept and the targets, each with its type; and an unfitted column for each."""
     outputs = [feature.updated({"name": find_column(feature.name, table)}) for feature in outputs]
@@ -45,7 +48,10 @@ def choose_columns(
     names = [feature.name for feature in (*outputs, *(inputs or ()))]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise SettingsError(f"The column {repeated!r} is named twice among input_features and output_features.")
+    if unused := next((name for name in names if name in _unused(table)), None):
+        raise SettingsError(f"The column {unused!r} is in data.unused, and among input_features or output_features.")
     if inputs is None:
+        no_inputs = [*no_inputs, *_unused(table)]
         inputs = [
             InputFeature(name=name) for name in table.columns if name not in (*names, *no_inputs, table.split_column)
         ]
@@ -59,24 +65,15 @@ def choose_columns(
 
     def typed(feature: F) -> F:
         name, target = feature.name, isinstance(feature, OutputFeature)
-        kind, reason = (
-            (given[name], "as given")
-            if given[name]
-            else guess_type(name, table.cells(name), target, folder_of(table.name))
-        )
-        if (
-            not given[name]
-            and kind != "image"
-            and (feature.true_label or feature.separator or getattr(feature, "encoder", None))
-        ):
-            kind = "binary" if feature.true_label else "set" if feature.separator else "text"
-            reason = "as its settings imply"
+        cells, guess = table.cells(name), Guess(given[name], "as given")
+        if not given[name]:
+            guess = (earlier and earlier.guess(name, cells)) or _guess(feature, table, is_listed=name in names)
+        kind, reason = guess
         feature = feature.updated({"type": kind})
         lines.append((name, "target" if target else "input" if kind else "left out", kind or "", reason))
         if kind or target:
             columns[name] = column = _column(feature, reason, spellings.of(name))
-            if isinstance(column, Labelled):
-                note_habits(column, table.cells(name), getattr(table.settings, "verbatim", False))
+            (earlier.fit_spelling if earlier else fit_spelling)(column, cells)
             try:
                 is_truth = kind == "binary" and isinstance(feature.fill, bool)  # That is no spelling of the table's.
                 column.fill = feature.fill if is_truth else column.read(feature.fill)
@@ -112,15 +109,19 @@ def fit_schema(
     for feature in (*inputs, *outputs):
         if not values[feature.name]:
             raise DataError(f"The column {feature.name!r} is empty in all training rows. Leave it out.")
+        if isinstance(feature, OutputFeature) and isinstance(column := columns[feature.name], Standardised):
+            _check_outliers(feature, column, values[feature.name])
         columns[feature.name].fit(values[feature.name], isinstance(feature, OutputFeature))
     schema = Schema([columns[f.name] for f in inputs], [_target(f, columns[f.name], values[f.name]) for f in outputs])
     for target in schema.targets:
         if missing := len(rows) - len(values[target.name]):
             log.warning("%d training rows have no %r, and are left out of its loss.", missing, target.name)
-        for column in schema.inputs:
-            if evidence := give_away(column, target.column, rows):
-                mend = "If it is not known when predicting, leave it out of input_features."
-                log.warning("%r alone all but gives %r away (%s). %s", column.name, target.name, evidence, mend)
+        mend = "If it is not known when predicting, it is a leak: leave it out with data.unused."
+        for source in schema.inputs:
+            if evidence := give_away(source, target.column, rows):
+                log.warning("%r alone all but gives %r away (%s). %s", source.name, target.name, evidence, mend)
+            elif evidence := telling_blanks(source, target.column, rows):
+                log.warning("%r %s. %s", source.name, evidence, mend)
     return schema
 
 
@@ -133,6 +134,30 @@ def find_column(name: str, table: RawTable) -> str:
         f"Did you mean {nearest[0]!r}?" if nearest else f"Its columns are: {', '.join(map(repr, table.columns)):.300}."
     )
     raise DataError(f"{table.name} has no column {name!r}. {hint}")
+
+
+def _unused(table: RawTable) -> list[str]:
+    return [find_column(name, table) for name in table.settings.unused]
+
+
+def _guess(feature: Feature, table: RawTable, is_listed: bool) -> Guess:
+    implied = "as its settings imply"
+    if feature.true_label or feature.separator:
+        return Guess("binary" if feature.true_label else "set", implied)
+    is_target = isinstance(feature, OutputFeature)
+    guess = guess_type(feature.name, table.cells(feature.name), is_target, folder_of(table.name), is_listed)
+    return Guess("text", implied) if getattr(feature, "encoder", None) and guess.type != "image" else guess
+
+
+def _check_outliers(feature: OutputFeature, column: Standardised, values: list[Any]) -> None:
+    """One vast target would decide a squared loss alone. Huber's loss bears it, on the scale of the others."""
+    if column.outlier_gap and not feature.loss and (wild := column.outliers(values, TARGET_GAP)).any():
+        raise DataError(
+            f"The target {feature.name!r} is {values[wild.argmax()]!s:.60} in {wild.sum()} rows, vastly beyond its "
+            "other values. If that means missing, empty those cells. If it is true, set its `loss` to huber or squared."
+        )
+    if feature.loss != "huber":
+        column.outlier_gap = None
 
 
 def _column(feature: Feature, reason: str, spelling: Spelling) -> Column:

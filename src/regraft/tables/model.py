@@ -121,7 +121,7 @@ class TabularModel(Model):
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
-        """Of an ensemble: for each target, how each member did out of fold."""
+        """Of an ensemble: for each target, how each member did on rows that chose nothing."""
         return self.ensemble.leaderboard if self.ensemble else []
 
     def predict(

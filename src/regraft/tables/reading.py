@@ -1,9 +1,9 @@
 """A table for `task=tabular`: its rows as values of typed columns, and which of them are for what."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,7 @@ from regraft.io.records import Record
 from regraft.io.settings import ReadingSettings
 from regraft.io.shapes import SPELLING, TABLE, Reader, Shape
 from regraft.io.sources import Table, open_tables
-from regraft.io.spelling import Spelling, dates_in
+from regraft.io.spelling import Spelling, dates_in, zone_of
 from regraft.progress import log
 from regraft.tables.columns.pictures import Picture
 from regraft.tables.columns.schema import Schema
@@ -41,6 +41,9 @@ class Rows:
     schema: Schema | None = None  # Fitted on them, if they are training rows.
     ledger: Ledger | None = None
     read_at: float = 0.0  # By `time.monotonic`, for a time limit.
+    twin_keys: Callable[[Any], list[Hashable]] | None = None  # Of a row. Twins have a key in common.
+    groups: Any = None  # For each held-out row, a number that it shares with its twins and its group.
+    folds: Any = None  # For each row: the ensemble's fold, or that in which held-out rows are calibrated.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -105,7 +108,9 @@ class RawTable:
         return None
 
 
-def table_shape(columns: Sequence[Any], roles: Mapping[str, str] | None = None, needed: Sequence[str] = ()) -> Shape:
+def table_shape(
+    columns: Sequence[Any], roles: Mapping[str, str] | None = None, needed: Sequence[str] = (), zoned: bool = True
+) -> Shape:
     """Of columns that each have a `name`, and `read` a cell. A row is left out if it lacks one that is `needed`."""
     roles, folder = roles or {}, cache(folder_of)
 
@@ -113,12 +118,25 @@ def table_shape(columns: Sequence[Any], roles: Mapping[str, str] | None = None, 
         values = {c.name: c.read(row[c.name], row[SPELLING].get(c.name), folder(row[TABLE])) for c in columns}
         for key, name in roles.items():
             values[key] = _in_role(key, row[name], repr(name), row[SPELLING].get(name, Spelling()))
+            if key == TIME and zoned and isinstance(offset := zone_of(row[name]), timedelta):
+                values[key] -= offset.total_seconds()
         if lacking := next((name for name in needed if values[name] is None), None):
             raise Unwanted(f"that have no {lacking!r}")
         return values
 
     names = [*(column.name for column in columns), *roles.values()]
     return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, literal=True)
+
+
+def check_zones(name: str, cells: Sequence[Any]) -> None:
+    """Times can be put in order if all have a known offset from UTC, or if all are in one zone."""
+    examples = {"known" if isinstance(zone := zone_of(c), timedelta) else zone: c for c in cells if not is_blank(c)}
+    if len(examples) > 1:
+        first, second, *_ = map(str, examples.values())
+        raise DataError(
+            f"data.time: {name!r} has {first!r} and {second!r}, whose zones cannot be compared. "
+            "Give each time an offset from UTC, or none."
+        )
 
 
 def folder_of(table: str) -> Path:

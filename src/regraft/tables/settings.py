@@ -32,7 +32,6 @@ class TableDataSettings(TableReadingSettings, DataSettings):
     time: Name | None = Field(None, description="A column of dates or numbers. The latest rows are held out.")
     stratify: Name | None = Field(None, description="The column that splits follow. Default: the first target.")
     test: Share | None = Field(None, description="A fraction of the rows that is only reported on, as `test/...`.")
-    verbatim: bool = Field(False, description="Labels that differ in case stay apart, and `NULL` or `None` is one.")
 
 
 class EncoderSettings(Settings):

@@ -1,7 +1,7 @@
 """`task=tabular`: predict some of a table's columns from the others."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -55,13 +55,19 @@ class TabularTask(Task):
             return kept
         inputs = recorded["input_features"]
         types = {feature["name"]: feature["type"] for feature in (*inputs, *recorded["output_features"])}
-        return kept | {"quality": "fast", "data.verbatim": True, "types": types, "input_features": inputs}
+        return kept | {"quality": "fast", "types": types, "input_features": inputs}
 
     @classmethod
     def read_data(cls, recipe: TabularRecipe, splits: Splits) -> RunData:
         began = time.monotonic()
-        training, held_out, found = read_run_data(recipe, cls.read)
-        return RunData({"": tasks.TrainingSet(replace(training, read_at=began), recipe.loss)}, held_out, found)
+        training, held_out, found = read_run_data(recipe, cls.read, splits)
+        return RunData(
+            {"": tasks.TrainingSet(replace(training, read_at=began), recipe.loss)}, held_out, found, splits.release
+        )
+
+    @classmethod
+    def row_keys(cls, data: Rows) -> Iterable[Iterable[Hashable]]:
+        return map(data.twin_keys or (lambda row: []), data.values)
 
     @classmethod
     def open_model(cls, recipe: TabularRecipe, data: RunData, placement: Placement) -> Start:
@@ -112,11 +118,11 @@ class TabularTask(Task):
         return Stream(range(len(data)), self.objective)
 
     def evaluator(self, data: Rows, loss: tasks.LossSettings) -> Evaluator:
-        """A network's first also calibrates its probabilities, so the model calls that one before it is saved."""
-        gold, objective = Gold(self.model.schema.targets, data.values), self.objective
+        """That of a network's held-out rows also calibrates it, so the model calls that one before it is saved."""
+        if isinstance(objective := self.objective, EnsembleObjective):
+            return objective.evaluator(data)
+        gold = Gold(self.model.schema.targets, data.values, data.groups)
         gold.name_unseen()
-        if isinstance(objective, EnsembleObjective):
-            return lambda model: objective.evaluation(None if data.values is objective.rows else gold)
 
         @cache
         def prepared() -> Prepared:
@@ -125,10 +131,14 @@ class TabularTask(Task):
 
         def evaluate(model: TabularModel) -> Evaluation:
             outputs = model.outputs(prepared())
-            if model.calibrate is evaluate:
-                gold.calibrate(outputs, FIRM if self.recipe.combiner.regularized else LOOSE)
-                model.calibrated = True
-            return gold.evaluation(outputs)
+            if model.calibrate is not evaluate:
+                return gold.evaluation(outputs)
+            prior = FIRM if self.recipe.combiner.regularized else LOOSE
+            gold.calibrate(outputs, prior)
+            gold.calibrate_forecasts(outputs, objective.gold.rows)
+            model.calibrated = True
+            return gold.evaluation(outputs, parts=gold.cross_fitted(outputs, data.folds, prior))
 
-        self.model.calibrate = self.model.calibrate or evaluate
+        if data.folds is not None:
+            self.model.calibrate = evaluate
         return evaluate

@@ -18,6 +18,8 @@ from regraft.tables.model import TabularModel, added_columns, read_schema
 from regraft.tables.reading import WEIGHT, RawTable, Rows, rows_to_evaluate, table_shape, with_targets
 from regraft.tables.routes import Predictions
 from regraft.tables.settings import Share, TableReadingSettings
+from regraft.tables.splitting import unit_numbers, units_of
+from regraft.tables.twins import Twins
 from regraft.tasks import DataOptions, Evaluator, Kind, Predictor
 
 
@@ -47,12 +49,14 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
         return with_targets(found, [target.name for target in own.targets], table.name)
 
     rows = read(schema)
+    twins = Twins(schema.inputs, [target.column for target in schema.targets], rows.values)
+    groups = unit_numbers(units_of(rows.values, twins))
 
     def evaluate(model: TabularModel) -> Evaluation:
         own = rows if model.source == saved else read(model.schema)  # A baseline has columns of its own.
         if len(own) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
             raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
-        prepared, gold = model.prepare(own.values, embed_cached), Gold(model.schema.targets, own.values)
+        prepared, gold = model.prepare(own.values, embed_cached), Gold(model.schema.targets, own.values, groups)
         gold.name_unseen()
         found = gold.evaluation(model.outputs(prepared), extras)
         return (

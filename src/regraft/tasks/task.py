@@ -117,7 +117,7 @@ class Task(ABC):
     @classmethod
     def row_keys(cls, data: Any) -> Iterable[Iterable[Hashable]]:
         """For each row, its keys. A held-out row that shares one with a training row is counted as a repeat."""
-        return (prompt_keys(data[index]) for index in range(len(data) if hasattr(data, "__getitem__") else 0))
+        return (prompt_keys(data[index]) for index in range(len(data)))
 
     @classmethod
     def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:

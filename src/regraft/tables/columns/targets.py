@@ -41,6 +41,7 @@ class TargetFit(BaseModel):
     threshold_for: ThresholdMetric | None = None  # What that is chosen for, on the held-out rows.
     residuals: list[float] = []  # A number's held-out errors, rising. Of many, some at even ranks.
     residual_count: int = 0
+    drift: str | None = None  # With data.time, why those errors do not stand for later ones.
 
 
 class Target(ABC):
@@ -69,6 +70,11 @@ class Target(ABC):
         """With no class weights and no calibration."""
         kept = self.fit.model_dump(include={"weight", "loss", "usual"})
         return type(self)(self.column, TargetFit(**kept, class_weights=[1.0] * len(self.fit.class_weights)))
+
+    def uncalibrated(self) -> Self:
+        """A copy, to be calibrated on other rows."""
+        threshold = None if self.fit.threshold_for else self.fit.threshold
+        return type(self)(self.column, self.fit.model_copy(update={"sharpness": 1.0, "threshold": threshold}))
 
     def start(self) -> Tensor:
         """[width]: the outputs of a model that knows only the training rows' average."""
@@ -111,6 +117,8 @@ class Quantity(Target):
     def margin(self, level: float) -> float:
         """Split conformal prediction: a new row's error is within this, at least `level` of the time."""
         size = self.fit.residual_count
+        if self.fit.drift:
+            raise SettingsError(f"No interval of {self.name!r} can be promised for later rows: {self.fit.drift}.")
         if not size:
             raise ModelError(f"The model has no held-out errors of {self.name!r} to make intervals of. Train it again.")
         if (rank := math.ceil(round((size + 1) * level, 9))) > size:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -18,8 +18,10 @@ from scipy import sparse
 from regraft.errors import DataError
 from regraft.io import cells
 from regraft.io.cells import BadRow
-from regraft.io.spelling import Spelling
+from regraft.io.spelling import Spelling, zone_of
+from regraft.progress import log
 from regraft.tables.columns.ngrams import Ngrams, count_matrix
+from regraft.tables.columns.outliers import outliers
 from regraft.tables.columns.pictures import Picture, read_picture
 from regraft.tables.columns.ramps import ramp_edges, ramps
 
@@ -33,6 +35,7 @@ TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "nein", "falsch", "non", 
 SEPARATORS = re.compile(r"[,;|]")
 MOST_VALUES = 10_000
 FARTHEST = 100.0  # In deviations. One wild cell must not overflow a network.
+OUTLIER_GAP = 10.0
 RAMP_HEIGHT = 0.7  # In deviations.
 FAR = 5  # A value is pointed out if it lies so many times as far from the mean as any in training.
 
@@ -85,20 +88,34 @@ class Standardised(Column):
     mean: list[float] = []
     deviation: list[float] = []
     reach: float | None = None  # The most deviations that a training row lay from the mean.
+    bounds: tuple[float, float] = (-FARTHEST, FARTHEST)  # Of its features. Narrower on a side that had outliers.
+    outlier_gap: float | None = Field(OUTLIER_GAP, exclude=True)  # None to fit on all values.
 
     def fit(self, values: list[Any], target: bool) -> None:
+        """An outlier would leave the other values no spread, so the scale is theirs, and it lies just beyond them."""
         numbers = np.array([self._numbers(value) for value in values], np.float64)
         with np.errstate(all="ignore"):
-            self.mean, self.deviation = numbers.mean(0).tolist(), self._deviations(numbers)
+            wild = self.outliers(values, self.outlier_gap) if self.outlier_gap else np.zeros(len(values), bool)
+            self.mean, self.deviation = numbers[~wild].mean(0).tolist(), self._deviations(numbers[~wild])
         if not (np.isfinite([self.mean, self.deviation]).all() and all(self.deviation)):
             raise DataError(f"The numbers of {self.name!r} are too large or too small to be squared. Rescale them.")
-        self.reach = self._reach(self.standardised(values))
+        scaled = self._measured(self.standardised(values))
+        self.reach = float(np.abs(scaled[~wild]).max())
+        if wild.any() and not target:
+            low, high = float(scaled[~wild].min()) - 1, float(scaled[~wild].max()) + 1
+            self.bounds = (low if scaled.min() < low else -FARTHEST, high if scaled.max() > high else FARTHEST)
+            message = "%d values of %r, such as %.60s, lie vastly beyond the others. They count as just beyond them."
+            log.warning(message, wild.sum(), self.name, values[wild.argmax()])
+
+    def outliers(self, values: list[Any], gap: float) -> NDArray[np.bool_]:
+        return outliers(self._measured(np.array([self._numbers(value) for value in values], np.float64)), gap)
 
     def _deviations(self, numbers: NDArray[np.float64]) -> list[float]:
         return list(map(float, np.where(np.ptp(numbers, 0) > 0, numbers.std(0), 1)))
 
-    def _reach(self, standardised: Floats) -> float:
-        return float(np.abs(standardised[:, 0]).max())
+    def _measured(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        """A view of the numbers that can lie far out, which a date's place in the calendar cannot."""
+        return numbers[:, :1]
 
     def count_far(self, values: Sequence[Any]) -> int:
         reach = 10 if self.reach is None else max(self.reach, 1)  # The first release kept none.
@@ -106,10 +123,9 @@ class Standardised(Column):
 
     def standardised(self, values: Sequence[Any]) -> Floats:
         numbers = np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
-        result: Floats = ((numbers.reshape(len(values), len(self.mean)) - self.mean) / self.deviation).astype(
-            np.float32
-        )
-        return result
+        with np.errstate(over="ignore"):
+            scaled = (numbers.reshape(len(values), len(self.mean)) - self.mean) / self.deviation
+        return np.asarray(scaled.clip(-1e30, 1e30), np.float32)
 
     def restored(self, standardised: Floats) -> NDArray[np.float64]:
         return np.asarray(standardised.astype(np.float64) * self.deviation + self.mean)
@@ -117,6 +133,7 @@ class Standardised(Column):
     def features(self, values: Sequence[Any]) -> Features:
         missing = np.array([value is None for value in values], np.float32)
         numbers = self.standardised(values).clip(-FARTHEST, FARTHEST)
+        self._measured(numbers).clip(*self.bounds, out=self._measured(numbers))
         return Features(np.column_stack([numbers, missing]), _nothing(len(values)))
 
     def _numbers(self, value: Any) -> list[float]:
@@ -131,7 +148,8 @@ class Number(Standardised):
         return cells.number(cell, repr(self.name), spelling)
 
     def fit_ramps(self, values: list[Any], count: int) -> None:
-        self.edges = ramp_edges(self.standardised(values), count).tolist()
+        numbers = self.standardised(values)
+        self.edges = ramp_edges(numbers.clip(*self.bounds) if self.outlier_gap else numbers, count).tolist()
 
     def features(self, values: Sequence[Any]) -> Features:
         own, edges = super().features(values), np.array(self.edges, np.float32)
@@ -140,16 +158,21 @@ class Number(Standardised):
 
 class Date(Standardised):
     type: Literal["date"] = "date"
+    zoned: bool = True  # Whether offsets from UTC are kept.
 
     def _read(self, cell: Any, spelling: Spelling) -> str:
-        return cells.moment(cell, repr(self.name), spelling).isoformat()
+        moment = cells.moment(cell, repr(self.name), spelling)
+        if self.zoned and isinstance(offset := zone_of(cell), timedelta):
+            moment = moment.replace(tzinfo=timezone(offset))
+        return moment.isoformat()
 
     def _numbers(self, value: str) -> list[float]:
-        """Days since the year 1; then the place in the year, the month and the day, each on a circle; the weekday."""
+        """Days since the year 1 in UTC; the local place in the year, month and day, each on a circle; the weekday."""
         moment = datetime.fromisoformat(value)
         turns = [moment.timetuple().tm_yday / 366, moment.day / 31, (moment.hour + moment.minute / 60) / 24]
         circles = [float(f(2 * np.pi * turn)) for turn in turns for f in (np.sin, np.cos)]
-        return [moment.toordinal() + turns[2], *circles, *(float(moment.weekday() == day) for day in range(7))]
+        days = moment.toordinal() + turns[2] - (moment.utcoffset() or timedelta()) / timedelta(days=1)
+        return [days, *circles, *(float(moment.weekday() == day) for day in range(7))]
 
     def fit(self, values: list[Any], target: bool) -> None:
         super().fit(values, target)
@@ -172,8 +195,8 @@ class Vector(Standardised):
         """One scale for all its numbers, so that the vector keeps its geometry."""
         return [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
 
-    def _reach(self, standardised: Floats) -> float:
-        return float(np.abs(standardised).max())
+    def _measured(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        return numbers
 
     def _numbers(self, value: list[float]) -> list[float]:
         return value
@@ -183,13 +206,14 @@ class Binary(Column):
     type: Literal["binary"] = "binary"
     true_label: str | None = None
     spelled: dict[str, str] = {}  # How the training table wrote `true` and `false`.
+    case_matters: bool = False  # Where nothing else tells the two labels apart.
     is_fitted_input: bool = Field(False, exclude=True)
 
     def _read(self, cell: Any, spelling: Spelling) -> bool | float:
         written = label(cell)
         truth = TRUTHS.get(written.lower().removesuffix(".0"))
         if self.true_label is not None:
-            truth = written.lower() == self.true_label.lower()
+            truth = written == self.true_label if self.case_matters else written.lower() == self.true_label.lower()
             if not truth and written.lower() != self.spelled.get("false", written).lower():
                 truth = None
         if truth is None and self.is_fitted_input and self.spelled.get("true") == "1" and not self.true_label:
@@ -220,7 +244,7 @@ class Labelled(Column):
     holds_text: bool = True
     labels: list[str] = []  # Most frequent first.
     missing_words: list[str] = []
-    merged: dict[str, str] | None = None  # The usual form of labels that came in several cases. None if case counts.
+    merged: dict[str, str] | None = None  # Only in models of 366e225, which merged labels that differ in case.
 
     def usual_form(self, name: str) -> str:
         if self.merged is None:
@@ -324,7 +348,7 @@ TYPES: dict[TypeName, type[Column]] = {
 
 
 def restore_column(saved: dict[str, Any]) -> Column:
-    return TYPES[saved["type"]].model_validate(saved)
+    return TYPES[saved["type"]].model_validate({"zoned": False} | saved)  # Earlier releases dropped offsets.
 
 
 def label(cell: Any) -> str:

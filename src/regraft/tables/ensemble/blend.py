@@ -51,14 +51,14 @@ class Ensemble(nn.Module):
             base = members[BASE].outputs(fold, design, base)
         return members[name].outputs(fold, design, base)
 
-    def of_members(self, number: int, design: Design, every: bool = False) -> dict[str, Tensor]:
-        """Of those in the blend, or of `every` one: the mean of its folds."""
+    def of_member(self, number: int, name: str, design: Design) -> Tensor:
+        """The mean of its folds."""
+        return torch.stack([self.of_fold(number, name, fold, design) for fold in range(self.folds)]).mean(0)
+
+    def of_members(self, number: int, design: Design) -> dict[str, Tensor]:
+        """Of those in the blend."""
         shares = dict(zip(MEMBERS, self.shares[number].tolist(), strict=True))
-        return {
-            name: torch.stack([self.of_fold(number, name, fold, design) for fold in range(self.folds)]).mean(0)
-            for name in self.members[number]
-            if every or shares[name]
-        }
+        return {name: self.of_member(number, name, design) for name in self.members[number] if shares[name]}
 
     def blended(self, number: int, outputs: Mapping[str, Tensor], rows: int) -> Tensor:
         """As a decoder's outputs, which class weights tilt."""

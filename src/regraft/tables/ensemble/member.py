@@ -62,10 +62,14 @@ class Member(ABC):
     """
 
     effort: ClassVar[float]  # Its part of the time.
-    most_outputs: ClassVar[float] = torch.inf
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
+
+    @classmethod
+    def obstacle(cls, target: Target) -> str | None:
+        """Why it cannot be fitted to that target, if it cannot."""
+        return None
 
     @classmethod
     @abstractmethod

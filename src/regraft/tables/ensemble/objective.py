@@ -1,103 +1,100 @@
-"""Trains an ensemble in the one loop. Each step fits one member, so a run that is stopped goes on from the next."""
+"""Trains an ensemble in the one loop. Each step fits one member, so a run that is stopped goes on from the next.
+
+Out-of-fold predictions choose the penalties, the rounds, the blend and the calibration, so they cannot score them.
+With no held-out rows, the folds are nested: the whole fitting is done again without a fold, which then scores it.
+"""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from regraft.evaluation.result import Evaluation, Metrics
+from regraft.evaluation.result import Evaluation
 from regraft.progress import log
 from regraft.tables.columns.types import Text
 from regraft.tables.encoders import OutOfTime, embed_cached
 from regraft.tables.ensemble.blend import BASE, MEMBERS, Ensemble
 from regraft.tables.ensemble.design import Design
-from regraft.tables.ensemble.member import Job
+from regraft.tables.ensemble.fitting import Fitting
+from regraft.tables.ensemble.scoring import Holdout, Scoring, leaderboard_text
 from regraft.tables.evaluation import Gold
-from regraft.tables.fitting import aligned
 from regraft.tables.model import TabularModel
 from regraft.tables.objective import preview
 from regraft.tables.reading import Rows
-from regraft.tables.splitting import folds
 from regraft.tasks import Objective, Shown, Update
 
-FOLDS = 5
 FOR_FITTING, FOR_TEXTS = 0.9, 0.6  # Of the time limit. The rest is for evaluating and saving.
-SHOWN = {"binary": "roc_auc", "category": "accuracy", "set": "f1", "number": "rmse", "vector": "rmse"}
+ENOUGH_SCORED = 1000  # Rows. No further fold is nested once there are so many.
+NESTED_COST = 0.6  # Of the final fitting's: four models on three fifths of the rows, against five on four fifths.
 
 
 class EnsembleObjective(Objective):
     def __init__(self, model: TabularModel, rows: Rows, time_limit: float, seed: int) -> None:
-        self.model, self.rows, self.time_limit, self._began = model, rows.values, time_limit, rows.read_at
-        targets, self._outputs = model.schema.targets, dict[tuple[int, str], Tensor]()
-        self.gold = Gold(targets, self.rows)
-        division = torch.from_numpy(folds(self.rows, targets[0].column, FOLDS, seed))
-        self.jobs = [
-            Job(target.plain(), gold[:], self.gold.weights * known, division, seed)
-            for target, (gold, known) in zip(targets, self.gold.encoded, strict=True)
-        ]
-        self._judged = (division >= 0).nonzero()[:, 0]
-        self._folded = Gold(targets, [self.rows[row] for row in self._judged.tolist()])
-
-    @property
-    def ensemble(self) -> Ensemble:
-        assert self.model.ensemble is not None
-        return self.model.ensemble
+        assert model.ensemble is not None
+        self.model, self.ensemble, self.rows, self.seed = model, model.ensemble, rows, seed
+        self.time_limit, self._began = time_limit, rows.read_at
+        self._scorings: list[Callable[[], Scoring]] = []  # The first gives the leaderboard.
+        self._outer_folds: list[int] = []
+        self._seconds: dict[tuple[int, str], float] = {}  # What each target's member was allowed.
+        self._nested_members: set[tuple[int, str]] = set()
 
     @cached_property
     def design(self) -> Design:
         cut_before, is_new = self.model.texts_cut, not self.ensemble.fitted
-        has_ngrams = all(own.ngrams.longest for own in self.model.schema.inputs if isinstance(own, Text))
+        has_ngrams = all(column.ngrams.longest for column in self.model.schema.inputs if isinstance(column, Text))
         deadline = self._began + FOR_TEXTS * self.time_limit if is_new and has_ngrams else math.inf
         embed = partial(embed_cached, deadline=deadline)
         try:
-            prepared = self.model.prepare(self.rows, embed, fit=True)
+            prepared = self.model.prepare(self.rows.values, embed, fit=True)
         except OutOfTime:
             log.warning("time_limit leaves too little to encode the texts, so only their n-grams are used.")
             self.ensemble.reads_text_vectors = False
-            prepared = self.model.prepare(self.rows, embed_cached, fit=True)
+            prepared = self.model.prepare(self.rows.values, embed_cached, fit=True)
         self.model.report_cut(cut_before)
         return self.ensemble.design(prepared.features)
 
+    @cached_property
+    def fitting(self) -> Fitting:
+        return Fitting(self.ensemble, self.rows.values, self.design, self.rows.folds, self.seed)
+
     def updates(self, batch: list[Any], step: int) -> list[Update]:
         (name, kind), *later = list(MEMBERS.items())[step - 1 :]
-        design, self.ensemble.folds = self.design, self.jobs[0].count
-        for number, job in enumerate(self.jobs):
-            left = self._began + FOR_FITTING * self.time_limit - time.monotonic()
-            efforts = kind.effort * (len(self.jobs) - number) + len(self.jobs) * sum(own.effort for _, own in later)
-            if job.target.width > kind.most_outputs:
-                log.info("%r has too many outputs for %s.", job.target.name, name)
+        targets, fitting = self.model.schema.targets, self.fitting
+        for number, target in enumerate(targets):
+            if obstacle := kind.obstacle(target):
+                log.warning("%r is fitted without %s: %s.", target.name, name, obstacle)
                 continue
-            job = replace(job, deadline=time.monotonic() + left * kind.effort / efforts)
-            base = self._out_of_fold(number).get(BASE, torch.empty(0))
-            tensors = kind.fit(design, base, job) if left > 0 or step == 1 or name == BASE else {}
-            if job.is_overdue:
-                log.warning("time_limit %s %s for %r.", "cut short" if tensors else "left out", name, job.target.name)
-            if tensors:
-                self.ensemble.members[number][name] = kind(tensors)
-                self.ensemble.choose_shares(number, self._out_of_fold(number), job)
-        blend = self._calibrated()
-        self.ensemble.leaderboard = self._leaderboard()
+            left = self._began + FOR_FITTING * self.time_limit - time.monotonic()
+            efforts = kind.effort * (len(targets) - number) + len(targets) * sum(other.effort for _, other in later)
+            self._seconds[number, name] = left * kind.effort / efforts / (1 + NESTED_COST * len(self._outer_folds))
+            deadline = time.monotonic() + self._seconds[number, name]
+            if left > 0 or step == 1 or name == BASE:
+                fitting.add(number, name, deadline)
+            if time.monotonic() > deadline:
+                outcome = "cut short" if name in self.ensemble.members[number] else "left out"
+                log.warning("time_limit %s %s for %r.", outcome, name, target.name)
+            self._fit_nested()
+        loss, scoring = torch.tensor(fitting.calibrate()), self._scorings[0]()
+        scoring.gold.calibrate_forecasts(scoring.blends(), self.rows.values)
+        self.ensemble.leaderboard = scoring.leaderboard()
         if not later:
-            log.info("Out of fold, on %d rows:\n%s", len(self._judged), _as_text(self.ensemble.leaderboard))
-        loss = torch.tensor(blend["loss"] or 0.0)
+            shown = leaderboard_text(self.ensemble.leaderboard)
+            log.info("On %d rows that chose nothing:\n%s", len(scoring.gold.rows), shown)
         return [Update(1, lambda: [{"loss": loss}])]
 
-    def evaluation(self, held_out: Gold | None) -> Evaluation:
-        """Of those rows, or else out of fold. The members are its rivals."""
-        each, gold = self._judged_outputs(), held_out or self._folded
-        if held_out and any(each):
-            design = self.ensemble.design(self.model.prepare(held_out.rows, embed_cached).features)
-            each = [self.ensemble.of_members(number, design, every=True) for number in range(len(each))]
-        found = gold.evaluation([self.ensemble.blended(n, own, len(gold.rows)) for n, own in enumerate(each)])
-        return replace(found, rivals=self._standings(gold, each))
+    def evaluator(self, held_out: Rows) -> Callable[[TabularModel], Evaluation]:
+        """The training rows themselves stand for nested folds."""
+        is_nested = held_out.values is self.rows.values
+        self._scorings.append(scoring := self._by_nesting(held_out) if is_nested else self._on(held_out))
+        return lambda model: scoring().evaluation()
 
     def preview(self, example: int) -> list[Shown]:
-        return preview(self.model, self.rows[example])
+        return preview(self.model, self.rows.values[example])
 
     def state(self) -> dict[str, Any]:
         return {"seconds": time.monotonic() - self._began}
@@ -105,52 +102,57 @@ class EnsembleObjective(Objective):
     def restore(self, state: dict[str, Any]) -> None:
         self._began = time.monotonic() - state["seconds"]
 
-    def _out_of_fold(self, number: int) -> dict[str, Tensor]:
-        for name in self.ensemble.members[number].keys() - {name for own, name in self._outputs if own == number}:
-            self._outputs[number, name] = self.jobs[number].out_of_fold(
-                lambda fold, rows, name=name: self.ensemble.of_fold(number, name, fold, self.design.take(rows.numpy()))  # type: ignore[misc]
-            )
-        return {name: self._outputs[number, name] for name in self.ensemble.members[number]}
+    def _on(self, held_out: Rows) -> Callable[[], Scoring]:
+        gold = Gold(self.model.schema.targets, held_out.values, held_out.groups)
+        gold.name_unseen()
+        holdout = Holdout(self.ensemble, len(held_out))
 
-    def _judged_outputs(self) -> list[dict[str, Tensor]]:
-        each = map(self._out_of_fold, range(len(self.jobs)))
-        return [{name: outputs[self._judged] for name, outputs in own.items()} for own in each]
+        def scoring() -> Scoring:
+            if holdout.design is None and any(self.ensemble.members):
+                holdout.design = self.ensemble.design(self.model.prepare(held_out.values, embed_cached).features)
+            return Scoring(self.ensemble, [holdout], gold)
 
-    def _calibrated(self) -> Metrics:
-        outputs = [self.ensemble.blended(n, own, len(self._judged)) for n, own in enumerate(self._judged_outputs())]
-        self._folded.calibrate(outputs)
-        return self._folded.evaluation(outputs).metrics
+        return scoring
 
-    def _standings(self, gold: Gold, each: list[dict[str, Tensor]]) -> dict[str, Metrics]:
-        """Each member's metrics alone, with no calibration."""
-        found: dict[str, Metrics] = {}
-        for job, outputs in zip(self.jobs, each, strict=True):
-            alone = Gold([job.target], gold.rows)
-            for name, own in outputs.items():
-                metrics = alone.evaluation([own]).metrics
-                found.setdefault(name, {}).update(metrics if len(each) == 1 else metrics | {"loss": None})
-        return found
+    def _by_nesting(self, rows: Rows) -> Callable[[], Scoring]:
+        schema, sizes = self.model.schema, np.bincount(self.rows.folds[self.rows.folds >= 0])
+        self._outer_folds = np.flatnonzero(sizes.cumsum() - sizes < ENOUGH_SCORED).tolist()
+        places = [np.flatnonzero(self.rows.folds == fold) for fold in self._outer_folds]
+        self._holdouts = [
+            Holdout(Ensemble(replace(schema, targets=[target.uncalibrated() for target in schema.targets])), len(outer))
+            for outer in places
+        ]
+        scored = np.concatenate(places)
+        gold = Gold(schema.targets, [rows.values[place] for place in scored], rows.groups[scored])
 
-    def _leaderboard(self) -> list[dict[str, Any]]:
-        lines = []
-        for number, (job, outputs) in enumerate(zip(self.jobs, self._judged_outputs(), strict=True)):
-            target, shares = job.target, dict(zip(MEMBERS, self.ensemble.shares[number].tolist(), strict=True))
-            mixed = torch.stack([shares[name] * own for name, own in outputs.items()]).sum(0)
-            rivals = {"blend": mixed, **outputs, "usual answer": target.start().expand_as(mixed)}
-            alone, metric = Gold([target], self._folded.rows), SHOWN[target.column.type]
-            for name, own in rivals.items():
-                found = alone.evaluation([own]).metrics
-                figures = {"loss": found["loss"], metric: found.get(f"{target.name}/{metric}")}
-                lines.append({"target": target.name, "model": name, **figures, "share": shares.get(name)})
-        return sorted(lines, key=lambda line: (line["target"], line["loss"] or 0))
+        def scoring() -> Scoring:
+            self._fit_nested()
+            return Scoring(self.ensemble, self._holdouts, gold)
 
+        return scoring
 
-def _as_text(leaderboard: list[dict[str, Any]]) -> str:
-    def cells(line: Mapping[str, Any]) -> list[str]:
-        return [f"{own:.4g}" if isinstance(own, float) else own or "" for own in line.values()]
+    @cached_property
+    def _nested(self) -> list[Fitting]:
+        fittings = []
+        for fold, holdout in zip(self._outer_folds, self._holdouts, strict=True):
+            inner = np.flatnonzero(self.rows.folds != fold)
+            folds = self.rows.folds[inner] - (self.rows.folds[inner] > fold)
+            if folds.max() == 0:  # Of two groups, one is left, and must be divided.
+                folds = np.arange(len(inner)) % 2
+            holdout.design = self.design.take(np.flatnonzero(self.rows.folds == fold))
+            rows = [self.rows.values[place] for place in inner]
+            fittings.append(Fitting(holdout.ensemble, rows, self.design.take(inner), folds, self.seed))
+        return fittings
 
-    lines = []
-    for target in dict.fromkeys(line["target"] for line in leaderboard):
-        own = [line for line in leaderboard if line["target"] == target]
-        lines += [list(own[0]), *map(cells, own)]
-    return aligned(lines)
+    def _fit_nested(self) -> None:
+        """Gives the nested ensembles the members that the final one has. They are not saved, but made again."""
+        members = [(number, name) for number, names in enumerate(self.ensemble.members) for name in names]
+        missing = [member for member in members if member not in self._nested_members]
+        for fitting in self._nested if missing and self._outer_folds else ():
+            for number, name in missing:
+                seconds = self._seconds.get((number, name), self.time_limit / len(members))
+                with torch.random.fork_rng(devices=[]):
+                    torch.default_generator.manual_seed(self.seed)
+                    fitting.add(number, name, time.monotonic() + NESTED_COST * seconds)
+            fitting.calibrate()
+        self._nested_members.update(missing)

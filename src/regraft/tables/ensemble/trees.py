@@ -1,5 +1,7 @@
 """Gradient-boosted trees, by LightGBM. They are kept in its text format."""
 
+import os
+import sys
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -7,16 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.errors import import_cleanly
-from regraft.tables.columns.targets import Quantity
+from regraft.errors import ModelError, import_cleanly
+from regraft.tables.columns.targets import Quantity, Target
 from regraft.tables.ensemble.design import Design, Tensors
 from regraft.tables.ensemble.member import Job, Member
 
 MOST_ROUNDS, PATIENCE, LEAST_GAIN = 3000, 50, 1e-5
+MOST_OUTPUTS = 26
+IS_MACOS = sys.platform == "darwin"
+
+
+def load_lightgbm() -> Any:
+    """On macOS, torch and LightGBM each load an OpenMP runtime, and the second's worker threads crash the process."""
+    try:
+        lightgbm = import_cleanly("lightgbm")
+    except OSError as error:
+        library = "`brew install libomp`" if IS_MACOS else "the package libgomp1"
+        raise ModelError(f"LightGBM cannot be loaded. It needs OpenMP, from {library}.") from error
+    if IS_MACOS:
+        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "True")  # Or the second runtime aborts as it starts.
+        lightgbm.basic._LIB.LGBM_SetMaxThreads(1)  # Reading a model's text heeds no `num_threads`.
+    return lightgbm
 
 
 class Trees(Member):
-    effort, most_outputs = 2, 26
+    effort = 2
     options: ClassVar[dict[str, Any]] = {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.6}
 
     @staticmethod
@@ -24,8 +41,18 @@ class Trees(Member):
         return torch.cat([design.numbers, design.frequent, design.components], 1).numpy()
 
     @classmethod
+    def obstacle(cls, target: Target) -> str | None:
+        if target.width > MOST_OUTPUTS:
+            return f"it has over {MOST_OUTPUTS} outputs"
+        try:
+            load_lightgbm()
+        except ModelError as error:
+            return str(error).rstrip(".")
+        return None
+
+    @classmethod
     def fit(cls, design: Design, base: Tensor, job: Job) -> Tensors:
-        lightgbm, known = import_cleanly("lightgbm"), (job.weights > 0).numpy()
+        lightgbm, known = load_lightgbm(), (job.weights > 0).numpy()
         matrix, folds, weights = cls.matrix(design, base)[known], job.folds.numpy()[known], job.weights.numpy()[known]
         sides = [(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in range(job.count)]
         if not all(len(side) for pair in sides for side in pair):
@@ -56,7 +83,7 @@ class Trees(Member):
 
     @cached_property
     def _boosters(self) -> dict[str, Any]:
-        booster = import_cleanly("lightgbm").Booster
+        booster = load_lightgbm().Booster
         return {key: booster(model_str=own.numpy().tobytes().decode()) for key, own in self.tensors.items()}
 
 

@@ -1,4 +1,4 @@
-"""Finds an input that all but gives a target away, as one made from the target would."""
+"""Finds an input that gives a target away, as one that was made from the target would."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,10 +6,24 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from regraft.tables.columns.types import Column
+from regraft.tables.columns.types import Binary, Column
 
 ROWS, FEWEST_ROWS = 4000, 20
 AUC, EXPLAINED = 0.97, 0.97
+CHANCE = 1e-6
+
+
+def telling_blanks(column: Column, target: Column, rows: Sequence[Mapping[str, Any]]) -> str | None:
+    """Whether the column is filled, or is blank, only where the target has one value, more often than chance allows."""
+    known = [row for row in rows if row[target.name] is not None]
+    for state, is_blank in (("filled", False), ("blank", True)):
+        values = [row[target.name] for row in known if (row[column.name] is None) == is_blank]
+        if values and all(value == values[0] for value in values):
+            share = sum(row[target.name] == values[0] for row in known) / len(known)
+            if share ** (len(values) - 1) < CHANCE:
+                shown = target.written(values[0]) if isinstance(target, Binary) else values[0]
+                return f"is {state} only where {target.name!r} is {shown!r:.60} ({len(values)} rows)"
+    return None
 
 
 def give_away(column: Column, target: Column, rows: Sequence[Mapping[str, Any]]) -> str | None:
