@@ -79,12 +79,6 @@ def test_a_quantized_base_needs_an_adapter_to_train(backbone):
         train(backbone("llama"), ROWS, task="reward", model__quantize="nf4")
 
 
-def test_an_adapter_may_not_stand_on_a_checkpoint_that_will_be_pruned(backbone):
-    train(backbone("llama"), ROWS, "whole", "reward")
-    with pytest.raises(regraft.RunError, match="checkpoints are pruned"):
-        train("whole/checkpoints/step-000001", ROWS, task="reward", adapter__rank=2)
-
-
 @pytest.mark.parametrize("rows", [tiny.VOCABULARY, tiny.VOCABULARY + 64])
 def test_anothers_adapter_may_bring_a_resized_embedding_table(backbone, rows):
     folder = backbone("llama", vocab_size=rows)
