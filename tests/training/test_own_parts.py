@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
@@ -131,6 +132,16 @@ def test_weights_that_are_frozen_in_a_given_model_stay_as_they_are(backbone, tas
     after = trained.backbone.network.base_model.state_dict()
     same = {name for name, weight in start.model.named_parameters() if torch.equal(weight, after[name])}
     assert same == {name for name, weight in start.model.named_parameters() if not weight.requires_grad}
+
+
+def test_a_peft_model_is_taken_unless_its_base_was_changed_in_memory(backbone):
+    base = AutoModel.from_pretrained(backbone("bert"), dtype=torch.bfloat16).float()
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["query"]))
+    nudge(adapted)
+    assert train(adapted, ROWS, train__max_steps=1)[0].backbone.base.name == backbone("bert")
+    base.encoder.layer[0].attention.self.query.base_layer.weight.data[0, 0] += 0.01
+    with pytest.raises(ModelError, match=r"query\.weight was changed in memory"):
+        train(adapted, ROWS, "other")
 
 
 def test_a_trained_adapter_goes_on_into_the_next_task_and_other_processes(backbone):

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from regraft.app.registry import find_task
@@ -21,7 +23,6 @@ from regraft.backbone.source import Source
 from regraft.backbone.text.tokenizer import load_tokenizer
 from regraft.errors import ModelError, RegraftError, summarize
 from regraft.files import drafting, write_json
-from regraft.progress import log
 from regraft.settings import merge
 from regraft.tasks import Recipe
 from regraft.training.ownership import digest_of_copy
@@ -52,9 +53,38 @@ def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]
             known = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
             return settings | {"model": known | own | {"name": model.source.name}}, None, None
     elif library == "peft":
-        log.warning("The adapter is taken as it is now, and its base from %s.", model.name_or_path)
+        _refuse_changed_base(model)
     tokenizer = None if isinstance(tokenizer, str | None) else own.pop("tokenizer")
     return settings | {"model": own}, model, tokenizer
+
+
+def _refuse_changed_base(adapted: Any) -> None:
+    """Of a PEFT model only the adapter is copied. Its base is loaded again by name."""
+    # Initialisations such as PiSSA change the base, and do so again when they are loaded.
+    if getattr(adapted.active_peft_config, "init_lora_weights", None) not in (True, False, "gaussian"):
+        return
+    network = adapted.get_base_model()
+    if not network.name_or_path:
+        return
+    weights = {name.replace(".base_layer.", "."): weight for name, weight in network.named_parameters()}
+    source = Source.find(network.name_or_path, adapted.active_peft_config.revision).lineage[-1]
+    for path in (path for path in source.weight_files() if path.suffix == ".safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 - it is no dict.
+                weight = weights.get(name, weights.get(name.removeprefix(f"{network.base_model_prefix}.")))
+                if weight is not None and _has_changed(weight, file.get_tensor(name)):
+                    raise ModelError(
+                        f"The adapter's base is no longer as in {source.name}: {name} was changed in memory. "
+                        "Give model.merge_and_unload() instead."
+                    )
+
+
+def _has_changed(weight: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Beyond rounding to another type. Quantized, resized and offloaded weights cannot be compared."""
+    if weight.is_meta or weight.shape != stored.shape or not weight.is_floating_point() or weight.itemsize < 2:
+        return False
+    rounded = (stored.to(dtype).to(weight) for dtype in (weight.dtype, torch.bfloat16, torch.float16))
+    return not any(torch.allclose(weight, values, atol=1e-6) for values in rounded)
 
 
 @contextmanager

@@ -106,7 +106,7 @@ class Source:
     def fetch_weights(self) -> None:
         """Before transformers looks for them, since it takes some failures for an absence."""
         self.file("generation_config.json")
-        self._weight_files()
+        self.weight_files()
         with suppress(hub.HubError):  # So that the model can be saved offline. Saving reports a failure.
             _ = self.side_files
 
@@ -124,12 +124,12 @@ class Source:
     def draft_tensors(self) -> dict[str, Path]:
         """The file of each."""
         found: dict[str, Path] = {}
-        for path in (own for own in self._weight_files() if own.suffix == ".safetensors"):
+        for path in (own for own in self.weight_files() if own.suffix == ".safetensors"):
             with safe_open(path, "pt") as file:
                 found |= dict.fromkeys(filter(self.draft_names.search, file.keys()), path)
         return found
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         found = next(filter(self.file, WEIGHT_FILES), "")
         shards = {*self.json(found).get("weight_map", {}).values()} if found.endswith(".json") else {found} - {""}
         with ThreadPoolExecutor(8) as pool:
@@ -268,7 +268,7 @@ class Source:
     def network_digests(self) -> dict[str, str]:
         """Of a folder's weights and config."""
         adapter = filter(None, map(self.file, ADAPTER_FILES))
-        weights = list(adapter)[:1] if self.adapter else self._weight_files()
+        weights = list(adapter)[:1] if self.adapter else self.weight_files()
         found = {"weights": digests.digest_of(list(map(digests.hash_once, weights)))}
         return found | digests.digests_of(Path(self.name), digests.NETWORK_FILES)
 
