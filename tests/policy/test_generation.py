@@ -9,9 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import regraft
+from regraft.app.train import make_recipe, prepare
 from regraft.engine import sampler
 from regraft.errors import DataError
 from regraft.policy.model import Decoding
+from regraft.world import World
 
 import templates
 import tiny
@@ -111,6 +113,13 @@ def test_rl_reads_a_prompt_that_fits_whole_and_cuts_only_under_a_given_limit(end
     else:
         with pytest.raises(DataError, match=r"Row 1: The prompt.*model\.max_length=400"):
             shown("b" * 500)
+
+
+def test_generate_cuts_no_prompt_while_the_model_is_trained_under_a_limit(endless):
+    settings = {"task": "sft", "model": endless, "model.max_length": 16, "data.train": ROWS, "output": "run"}
+    model = prepare(make_recipe(None, settings), World(torch.device("cpu"))).stepper.model
+    with pytest.raises(DataError, match="context of 16 tokens"):
+        model.generate(["b" * 30])
 
 
 def len_of(completions):

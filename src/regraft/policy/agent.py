@@ -38,8 +38,9 @@ class AgentSettings(TurnSettings, Decoding):
 class Agent:
     """Without tools or an environment, each trajectory is one turn."""
 
-    def __init__(self, policy: Policy, given: WithTools, settings: AgentSettings) -> None:
+    def __init__(self, policy: Policy, given: WithTools, settings: AgentSettings, may_cut: bool = False) -> None:
         self.policy, self.settings, self.toolbox = policy, settings, Toolbox(given, settings)
+        self.may_cut = may_cut
         self.remote: RemoteSampler | None = None
         self.has_turns = bool(given.tools or given.environment)
         self._offers = policy.world.on_main(self.toolbox.offers)
@@ -80,8 +81,11 @@ class Agent:
             )
         return chat if _offered(chat) else with_inputs(chat, schemas)
 
+    def encode(self, prompts: Sequence[Dialogue]) -> list[Tokens]:
+        return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_cut)
+
     def preview(self, example: Prompt) -> list[Shown]:
-        [prompt] = self.policy.dialogues.prompts([self.prompt_of(example[1])], self.settings.max_new_tokens)
+        [prompt] = self.encode([self.prompt_of(example[1])])
         label = "prompt, whose sampled completions are what is trained" + ", before `reset`" * bool(
             self.toolbox.factories
         )
@@ -92,7 +96,9 @@ class Agent:
         if self.has_turns:
             Conversations(self, made, seeds).run()
             return made
-        completions = self.policy.complete([own.prompt for own in made], self.settings, seeds, self.remote)
+        completions = self.policy.complete(
+            [own.prompt for own in made], self.settings, seeds, self.remote, self.may_cut
+        )
         for trajectory, completion in zip(made, completions, strict=True):
             self.add_turn(trajectory, completion, trajectory.prompt)
         return made
@@ -100,9 +106,7 @@ class Agent:
     def start_early(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> None:
         """Have the servers begin a later `sample` of these."""
         assert self.remote is not None
-        encoded = self.policy.dialogues.prompts(
-            [self.prompt_of(row) for _, row in prompts], self.settings.max_new_tokens
-        )
+        encoded = self.encode([self.prompt_of(row) for _, row in prompts])
         self.remote.start_early(self.policy.requests(encoded, self.settings, seeds))
 
     def close(self) -> None:
@@ -146,8 +150,8 @@ class Conversations:
                 own.prompt, own.messages = [*earlier, last | {"content": last["content"] + seen}], []
                 if not (earlier or own.prompt[0]["content"]):
                     raise DataError(f"Row {own.row} has no prompt, and the environment's `reset` returned none.")
-                self._chats[row] = dialogues.fitted_chat(own.prompt, self.settings.max_new_tokens)
-            prompts = dialogues.prompts([own.prompt for own in self.trajectories], self.settings.max_new_tokens)
+                self._chats[row] = dialogues.fitted_chat(own.prompt, self.settings.max_new_tokens, self.agent.may_cut)
+            prompts = self.agent.encode([own.prompt for own in self.trajectories])
             self._prompts = dict(enumerate(policy.counted(prompts)))
             with policy.inference():
                 requests = policy.requests(prompts, self.settings, self.seeds)

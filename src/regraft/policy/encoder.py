@@ -21,7 +21,6 @@ Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are train
 
 
 class PolicyEncoder(DialogueEncoder):
-    may_cut_prompts = False  # Those that are sampled from. Only training does, and only under a given limit.
     # For a run that an earlier release began: it makes no windows, and cuts prompts to leave room for the reply.
     cuts_as_released = False
 
@@ -48,26 +47,31 @@ class PolicyEncoder(DialogueEncoder):
             own = {*self.tokenizer.convert_tokens_to_ids(self.turns.ends)} if self.tokenizer.chat_template else own
         return {*self._known_ends, *own}
 
-    def prompts(self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None) -> list[Tokens]:
-        """Each is whole if it leaves room for a token. One that is cut leaves room for the reply, up to half."""
+    def prompts(
+        self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None, may_cut: bool = False
+    ) -> list[Tokens]:
+        """Each is whole if it leaves room for a token, or else refused.
+
+        Training `may_cut` it instead, under a given limit. That leaves room for the reply, up to half.
+        """
         room = self._room(max_new_tokens)
 
         def fit(prompt: Dialogue) -> Tokens:
             if self._is_kept(ids := self._prompt(prompt), room):
                 return Tokens(ids)
-            if not (self.cuts and self.may_cut_prompts):
-                raise self.too_long("The prompt with a reply", prompt, self.may_cut_prompts)
+            if not (self.cuts and may_cut):
+                raise self.too_long("The prompt with a reply", prompt, may_cut)
             if isinstance(prompt, str):
                 return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
-            kept = self._prompt(self.fitted_chat(prompt, max_new_tokens))
+            kept = self._prompt(self.fitted_chat(prompt, max_new_tokens, may_cut))
             return Tokens(kept, cut=kept != ids)
 
         return list(map(fit, map(self.abridged, prompts)))
 
-    def fitted_chat(self, chat: Chat, max_new_tokens: int | None) -> Chat:
+    def fitted_chat(self, chat: Chat, max_new_tokens: int | None, may_cut: bool) -> Chat:
         """What `prompts` leaves of it."""
         chat, room = cast(Chat, self.abridged(chat)), self._room(max_new_tokens)
-        if not (self.cuts and self.may_cut_prompts) or self._is_kept(self._prompt(chat), room):
+        if not (self.cuts and may_cut) or self._is_kept(self._prompt(chat), room):
             return chat
         return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
 

@@ -150,8 +150,9 @@ class Policy(TextModel):
         decoding: Decoding,
         seeds: Sequence[tuple[int, ...]],
         sampler: Sampler | None = None,
+        may_cut: bool = False,
     ) -> list[Completion]:
-        sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens))
+        sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
         with self.inference():
             samples = (sampler or self.sampler).sample(self.requests(sequences, decoding, seeds))
         return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]

@@ -117,7 +117,7 @@ class RemoteSampler:
         """A few of the server's samples must be as likely to our model as it says that they are."""
         policy, url = self.policy, self._servers.urls[number]
         plain = Decoding(max_new_tokens=12, temperature=self.decoding.temperature)
-        prompts = policy.dialogues.prompts([prompt for prompt, _ in policy.check_inputs], plain.max_new_tokens)
+        prompts = policy.dialogues.prompts([text for text, _ in policy.check_inputs], plain.max_new_tokens, True)
         requests = policy.requests(prompts, plain, [(place,) for place in range(len(prompts))])
 
         def ask() -> list[dict[str, Any]]:

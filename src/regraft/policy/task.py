@@ -41,7 +41,6 @@ class PolicyTask(DialogueTask):
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
-        model.dialogues.may_cut_prompts = True
         model.dialogues.cuts_as_released = data.release is not None
         rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
         chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
@@ -80,7 +79,7 @@ class AgentTask(PolicyTask):
 
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
-        self.agent = Agent(model, recipe, recipe.rollout)
+        self.agent = Agent(model, recipe, recipe.rollout, may_cut=True)
         self.code |= self.agent.toolbox.code
         rollout = recipe.rollout
         if rollout.ahead and recipe.environment:
@@ -113,7 +112,7 @@ def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | N
 
     def encode(row: Exchange) -> None:
         if agent:
-            dialogues.prompts([agent.prompt_of(row)], 1)
+            agent.encode([agent.prompt_of(row)])
         if answers:
             check_answer(dialogues, row)
 
