@@ -152,6 +152,9 @@ def test_python_calls_refuse_a_frame_and_warn_of_cuts(backbone, caplog):
     for use in (embedder.embed, scorer.score, policy.generate):
         with pytest.raises(DataError, match="Give one column"):
             use(frame)
+    with pytest.raises(DataError, match="does not fit the context of 16 tokens"):
+        policy.generate(frame["text"])
+    for use in (embedder.embed, scorer.score):
         caplog.clear()
         with caplog.at_level(logging.WARNING, "regraft"):
             assert len(use(frame["text"])) == 3

@@ -195,7 +195,8 @@ def test_a_server_loads_adapters_only_from_its_folder_and_answers_with_each(fold
     Path("allowed/broken/adapter_model.safetensors").write_text("x")
 
     def logprobs(port, name):
-        status, answer = call(port, "/v1/completions", {"model": name, "prompt": "a", "max_tokens": 3, "logprobs": 0})
+        body = {"model": name, "prompt": "a", "max_tokens": 3, "temperature": 0, "logprobs": 0}
+        status, answer = call(port, "/v1/completions", body)
         return answer["choices"][0]["logprobs"]["token_logprobs"] if status == 200 else status
 
     def load(name, path):
