@@ -43,8 +43,8 @@ def test_a_model_with_an_adapter_goes_on_training_it(backbone, quantize):
     assert json.loads(Path("further/model/adapter_config.json").read_text())["base_model_name_or_path"] == backbone(
         "llama"
     )
-    with pytest.raises(regraft.SettingsError, match="conflicts"):
-        train("first", ROWS, "wider", "reward", adapter__rank=4)
+    wider, _ = train("first", ROWS, "wider", "reward", adapter__rank=4)
+    assert wider.backbone.adapted.peft_config["default"].r == 4 and wider.backbone.base.adapter["r"] == 2
 
 
 @pytest.mark.parametrize("rank", [None, 4])

@@ -120,7 +120,7 @@ def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(backbo
     train(then, rows, **steady)
     record = json.loads(Path("run/run.json").read_text())
     del record["pinned"], record["recipe"]["model"]["similarity"], record["recipe"]["model"]["truncation_side"]
-    Path("run/run.json").write_text(json.dumps(record))
+    Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
     for steps in (2, 3):
         _, found = train("theirs", rows, train__max_steps=steps, **steady)
     assert [step["loss"] for step in found] == [step["loss"] for step in expected]

@@ -59,10 +59,10 @@ def characters(monkeypatch):
 @pytest.mark.parametrize("task", USES)
 def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(backbone, characters, monkeypatch, task):
     kind, options, use = USES[task]
-    found = use(regraft.load(backbone(kind, **options), task=task))
+    found = use(regraft.load(backbone(kind, **options), task=task, max_length=128))
     assert 0 < max(characters) < len(LONG) / 10
     monkeypatch.setattr(TextEncoder, "abridged", lambda self, text: text)
-    expected = use(regraft.load(backbone(kind, **options), task=task))
+    expected = use(regraft.load(backbone(kind, **options), task=task, max_length=128))
     if (
         task == "sft"
     ):  # A chat's message is shortened by estimates from its characters, so its reply may start elsewhere.
