@@ -219,10 +219,9 @@ def test_so_it_is_under_standard_output(words):
     assert (done.returncode, done.stderr) == (2, "regraft: Cannot write to standard output: No space left on device.\n")
 
 
-def grpo(model, reward, steps=1, rows=PROMPTS):
-    return train(
-        model, rows, task="grpo", rewards=[reward], rollout={"max_new_tokens": 2, "samples": 2}, train__max_steps=steps
-    )
+def grpo(model, reward, steps=1, rows=PROMPTS, **settings):
+    rollout = {"max_new_tokens": 2, "samples": 2}
+    return train(model, rows, task="grpo", rewards=[reward], rollout=rollout, train__max_steps=steps, **settings)
 
 
 def test_a_reward_that_exits_is_an_error_and_is_not_called_again(backbone):
@@ -286,7 +285,12 @@ def test_bytes_dates_and_images_stay_what_they_are(backbone, cli, words):
     assert json.loads(cli("predict", "run", "t.parquet")[1])["blob"] == "AP8="
     shutil.rmtree("run")
     seen = []
-    grpo(backbone("llama", auto=LM), lambda completions, **row: seen.append(row) or [0, 1], rows=table)
+    grpo(
+        backbone("llama", auto=LM),
+        lambda completions, **row: seen.append(row) or [0, 1],
+        rows=table,
+        data__unused="image",
+    )
     assert {name: seen[0][name][0] for name in cells} == cells
 
 
