@@ -100,7 +100,8 @@ class Gold:
     ) -> Evaluation:
         """`models` numbers the model that gave each row's outputs, if there were several."""
         losses, (added, choices) = self.losses(outputs, parts), self._predictions(outputs, extras, parts)
-        measures, drawn, facts = [], [], {}
+        measures: list[tuple[str, list[int], Callable[[Counts], dict[str, Values]]]] = []
+        drawn, facts = [], {}
         for target, output, values in zip(self.targets, outputs, self.values, strict=True):
             given = [row for row, value in enumerate(values) if value is not None]
             truth, predicted = (
