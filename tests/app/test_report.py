@@ -40,7 +40,8 @@ def test_every_task_has_a_dry_run_a_report_and_a_card_whose_snippet_runs(backbon
     for part in ("grad_norm", "before", "The worst held-out examples", "Tokens saved against padding", PICTURES[task]):
         assert part in page
     assert not re.search(r"<script|src=|href=|url\(", page)
-    assert settings["model"] in card and f"{task}.jsonl" in card and "On held-out data" in card
+    assert f".../{Path(settings['model']).name}" in card and settings["model"] not in card
+    assert f"{task}.jsonl" in card and "On held-out data" in card
     assert yaml.safe_load(card.split("---")[1])["tags"] == ["regraft"]
     monkeypatch.chdir("run/model")
     exec(re.search(r"```python\n(.*)```", card, re.DOTALL)[1], {})
