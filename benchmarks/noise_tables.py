@@ -25,7 +25,7 @@ def reported_auc(rows: int, seed: int, quality: str) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[30, 100, 1000])
-    parser.add_argument("--tables", type=int, nargs="+", default=[60, 20, 4], help="how many of each size")
+    parser.add_argument("--tables", type=int, nargs="+", default=[60, 40, 4], help="how many of each size")
     parser.add_argument("--quality", choices=["best", "fast"], default="best")
     arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
