@@ -67,7 +67,9 @@ def test_the_held_out_kl_falls_and_eval_gives_it_again(backbone, teacher, rows, 
     assert Path("run/samples.jsonl").exists() == ("length" in steps[0]) == (share > 0)
     options = {"rollout": {"max_new_tokens": 6, "temperature": 1}} if rows is PROMPTS else {}
     found = regraft.evaluate("run", rows[8:], teacher=teacher, **options)
-    assert found["kl"] == pytest.approx(regraft.load("run").source.manifest["training"]["metrics"]["kl"], rel=1e-5)
+    kept = regraft.load("run").source.manifest["training"]["step"]
+    [logged] = (line["eval"] for line in tiny.read_metrics(Path("run"))[1] if line["step"] == kept)
+    assert found["kl"] == pytest.approx(logged["kl"], rel=1e-5)
 
 
 def test_a_users_divergence_takes_both_distributions(backbone, teacher):
