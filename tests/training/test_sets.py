@@ -100,8 +100,9 @@ def test_a_fraction_keeps_each_query_on_one_side_and_loses_no_row():
 
 @pytest.mark.parametrize("share", [0.05, 0.3, 0.75])
 def test_a_table_takes_a_fraction_too(share):
+    rows = [row | {"review": f"review {row['id']}", "size": row["id"] / 7} for row in tiny.table(200)]  # No twins.
     values = {"task": "tabular", "output_features": ["liked"], "input_features": ["size"]}
-    asked = make_recipe(None, values | {"data": {"train": tiny.table(200), "eval": share}})
+    asked = make_recipe(None, values | {"data": {"train": rows, "eval": share}})
     data = find_task("tabular").read_data(asked, Splits())
     assert (len(data.held_out[""]), len(data.train[""].data)) == (200 * share, 200 - 200 * share)
 
