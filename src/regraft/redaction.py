@@ -4,6 +4,7 @@ A secret is known by its name (an option, an environment variable, or a constant
 (a URL's password, a bearer token), or by its provider's prefix.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -14,16 +15,18 @@ HIDDEN = "<secret>"
 REFERENCE = re.compile(r"\$\{(REGRAFT_\w+)\}")  # In a recipe, it stands for that environment variable.
 SECRET_NAME = re.compile(
     r"(.*_)?(api_?keys?|(api|access|auth|bearer|hf|refresh|session)_?token|(access|private|secret)_?key|"
-    r"secret|password|passwd|passphrase|authorization|credentials?|cookie)"
+    r"secret|[a-z]*password|passwd|passphrase|authorization|credentials?|cookie)"
 )
 # An `answer_key` or an `eos_token` is no secret, so under these names only a random-looking value is one.
-MAYBE_SECRET_NAME = re.compile(r"(.*_)?(keys?|token|auth|pwd|sig|signature)")
+MAYBE_SECRET_NAME = re.compile(r"(.*_)?(keys?|token|auth|pwd|pass|sig|signature)")
 RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{12,}|[A-Za-z]{24,}")
 SHORTEST_REPLACED = 6  # Anything shorter would be found in ordinary words.
 PROVIDERS = r"sk-|sk_(?:live|test)_|hf_|gsk_|xai-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|AKIA"
 PATTERNS = (
     re.compile(rf"(?<![\w-])(?=[\w-]*[\dA-Z])((?:{PROVIDERS})[\w-]{{16,}})"),
     re.compile(r"://[^\s/:@]*:([^\s/@]+)@"),
+    re.compile(r"://((?=[\w.~-]*\d)[\w.~-]{16,})@"),  # A token in the place of a user's name, as git takes it.
+    re.compile(r"://[^\s/]*(?:hooks\.[^\s/]+|/api/webhooks)/([\w/-]{16,})"),  # A webhook's path is its key.
     re.compile(r"(?i)\b(?:bearer|basic) ((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})"),
 )
 ASSIGNMENT = re.compile(r"""(?i)(?:key|token|secret|password|sig)["']? ?[:=] ?["']?([\w.~+/=-]{12,})""")
@@ -39,6 +42,7 @@ def remember(values: Any) -> None:
 def hide(text: str, known_only: bool = False) -> str:
     """With `known_only`, a text that merely looks like a key stays."""
     secrets = {*_remembered, *(value.strip() for name, value in os.environ.items() if _is_secret_variable(name, value))}
+    secrets |= {escaped for secret in secrets for escaped in (repr(secret)[1:-1], json.dumps(secret)[1:-1])}
     secrets = {secret for secret in secrets if len(secret) >= SHORTEST_REPLACED}
     for secret in sorted(secrets if known_only else {*secrets, *_found_in(text)}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_REPLACED else text
@@ -116,6 +120,9 @@ def _map_texts(value: Any, change: Callable[[str, tuple[str, ...]], str], path: 
     """Goes through plain dicts and lists. `change` is also given the keys and indices that lead to the text."""
     if isinstance(value, str):
         return change(value, path)
+    if type(value) is int and path and SECRET_NAME.fullmatch(path[-1].lower()):  # YAML reads a PIN as a number.
+        changed = change(str(value), path)
+        return value if changed == str(value) else changed
     if type(value) is dict:
         return {key: _map_texts(item, change, (*path, str(key))) for key, item in value.items()}
     if type(value) in (list, tuple):

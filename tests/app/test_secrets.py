@@ -127,6 +127,13 @@ def test_a_key_in_a_tools_error_reaches_neither_the_model_nor_the_log(monkeypatc
         ({"judge": "sk-proj-" + "aB3" * 9}, {"judge": "${REGRAFT_JUDGE}"}),
         ({"url": "postgres://me:me@localhost/me"}, {"url": "postgres://me:${REGRAFT_URL}@localhost/me"}),
         ({"url": "http://localhost/?key=9f86d081884c7d65&a=1"}, {"url": "http://localhost/?key=${REGRAFT_URL}&a=1"}),
+        ({"password": 8812736455}, {"password": "${REGRAFT_PASSWORD}"}),
+        (
+            {"PGPASSWORD": "a", "db_pass": "9f86d081884c"},
+            {"PGPASSWORD": "${REGRAFT_PGPASSWORD}", "db_pass": "${REGRAFT_DB_PASS}"},
+        ),
+        ({"url": "https://9f86d081884c7d65@localhost/a.git"}, {"url": "https://${REGRAFT_URL}@localhost/a.git"}),
+        ({"url": "https://hooks.localhost/T0/B0/9f86d081884c"}, {"url": "https://hooks.localhost/${REGRAFT_URL}"}),
         ({"answer_key": "solution", "eos_token": "</s>", "stop_token": "<|end_of_turn_1|>", "max_tokens": 5}, None),
         ({"model": "runs/task-specific-model-2024-large", "url": "http://localhost:8000/a@b"}, None),
         ({"template": "Basic arithmetic. Answer key: {solution}", "file": "hf_dataset_of_reviews.jsonl"}, None),
@@ -135,6 +142,20 @@ def test_a_key_in_a_tools_error_reaches_neither_the_model_nor_the_log(monkeypatc
 def test_a_secret_is_known_by_its_name_place_or_prefix_and_nothing_else_is_taken_for_one(options, stored):
     assert with_references(options) == (stored or options) == with_references(stored or options)
     assert stored or hide(json.dumps(options)) == json.dumps(options)
+
+
+def test_a_key_is_hidden_as_repr_and_json_write_it():
+    key = "made\\up'é-key"
+    redaction.remember({"api_key": key})
+    assert hide(f"{key!r} {json.dumps(key)}") == '"<secret>" "<secret>"'
+
+
+def test_an_export_holds_no_text_of_a_functions_options(backbone):
+    Path("judge.py").write_text("def scaled(chosen, rejected, login, by):\n    return by * (rejected - chosen)\n")
+    loss = {"function": "judge.py:scaled", "options": {"login": KEY, "by": 2}}
+    regraft.train(**recipe("reward", backbone) | {"train.max_steps": 1}, loss=loss, output="run")
+    regraft.export("run", "out")
+    assert not holding(KEY, "out") and "by: 2" in Path("out/README.md").read_text()
 
 
 def test_a_search_stores_no_key(backbone):

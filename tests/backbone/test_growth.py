@@ -31,12 +31,12 @@ USES = {
     "embed": ("bert", {}, lambda model: model.tokenize([LONG], None)),
     "rerank": ("bert", SCORER, lambda model: model.tokenize([("cat", LONG), (LONG, "cat")])),
     "reward": ("llama", SCORER, lambda model: model.dialogues.encode_pairs([(LONG + " good", LONG + " bad . .")])),
-    "sft": (
+    "kto": (  # SFT trains all of a long answer, in windows.
         "llama",
         {"auto": AutoModelForCausalLM},
         lambda model: [
-            *model.dialogues.answer(LONG, LONG),
-            *model.dialogues.answer(tiny.chat(LONG), tiny.chat("", LONG)[1:]),
+            *model.dialogues.answers(LONG, LONG)[0],
+            *model.dialogues.answers(tiny.chat(LONG), tiny.chat("", LONG)[1:])[0],
         ],
     ),
 }
@@ -63,9 +63,7 @@ def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(ba
     assert 0 < max(characters) < len(LONG) / 10
     monkeypatch.setattr(TextEncoder, "abridged", lambda self, text: text)
     expected = use(regraft.load(backbone(kind, **options), task=task, max_length=128))
-    if (
-        task == "sft"
-    ):  # A chat's message is shortened by estimates from its characters, so its reply may start elsewhere.
+    if task == "kto":  # A message is shortened by estimates from its characters, so its reply may start elsewhere.
         chats = found.pop(), expected.pop()
         assert len({(own.ids[own.reads[0] - 30 : own.reads[0]], own.labels[:90], own.cut) for own in chats}) == 1
     assert found == expected

@@ -56,6 +56,28 @@ def test_a_context_that_the_users_code_takes_is_used(backbone, settings):
     assert regraft.evaluate(folder, [ASKED], rollout={"max_new_tokens": 2}, **settings)["count"] == 1
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Who?", "response": "Ann", "passage": "Ann did it."},
+        {"prompt": "Who?", "response": "A", "choices": ["Ann", "Bob"]},
+        {"text": "Ann did it.", "summary": "A confession"},
+    ],
+)
+def test_sft_refuses_to_leave_out_a_passage_choices_or_a_summary(row):
+    with pytest.raises(DataError, match=f"'{list(row)[-1]}' unused"):
+        read([row])
+
+
+def test_a_policy_that_was_trained_on_prompts_as_chats_is_evaluated_so(backbone):
+    rows, folder = [{"prompt": "cat", "completion": "barn"}], backbone("llama", auto=AutoModelForCausalLM)
+    regraft.train(task="sft", model=folder, data={"train": rows, "chat": True}, output="run", train={"max_steps": 1})
+    usual, as_chats, as_text = (
+        regraft.evaluate("run", rows, data=data) for data in ({}, {"chat": True}, {"chat": False})
+    )
+    assert usual == as_chats != as_text
+
+
 def test_predict_and_eval_refuse_a_context_and_pass_a_gold_answer_through(backbone, cli):
     policy = backbone("llama", auto=AutoModelForCausalLM)
     scorer = backbone("llama", auto=AutoModelForSequenceClassification, num_labels=1)

@@ -62,6 +62,29 @@ def test_copies_share_a_fold_and_a_group_for_intervals_though_a_count_tells_them
     assert len(set(training.folds)) == 5 and len(set(held_out[""].groups)) == 40
 
 
+@pytest.mark.parametrize(
+    "column",
+    [np.repeat(["crm", "web", "mail"], 40), pd.date_range("2025-01-01", periods=120, freq="7h"), np.arange(120) ** 2],
+    ids=["source", "timestamp", "epoch"],
+)
+def test_copies_that_differ_in_where_or_when_they_were_recorded_share_a_fold(column):
+    training, _ = read(pd.concat([noise(40)] * 3).assign(recorded=list(column)))
+    assert (training.folds.reshape(3, 40) == training.folds[:40]).all()
+
+
+def test_a_text_in_other_punctuation_or_with_another_annotator_shares_a_fold():
+    notes = [f"parcel {row} came late{end}" for end in ("", ".", " !") for row in range(40)]
+    table = pd.DataFrame({"note": notes, "by": np.repeat(["a", "b", "c"], 40), "y": np.arange(120) % 2 == 0})
+    training, _ = read(table, encoder__backbone=False)
+    assert (training.folds.reshape(3, 40) == training.folds[:40]).all()
+
+
+def test_rows_of_one_city_are_no_twins():
+    cities = pd.concat([noise(12)[["x0", "x1"]].add_prefix("city_")] * 10, ignore_index=True)
+    _, held_out = read(noise(120, 1).join(cities))
+    assert len(set(held_out[""].groups)) == 120
+
+
 def test_rows_that_share_a_long_text_stay_together_and_a_stock_phrase_links_nothing():
     notes = [f"the parcel {row // 2} came late and was torn" for row in range(60)]
     table = noise(100).assign(note=notes + ["I have nothing more to say about it"] * 40)

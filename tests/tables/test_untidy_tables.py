@@ -81,6 +81,19 @@ def test_amounts_in_several_currencies_are_refused():
         fit({"paid": [f"{'$€'[row % 2]}{row}" for row in range(60)]})
 
 
+def test_an_amount_in_another_currency_than_the_training_tables_is_refused():
+    model = fit({"paid": [f"${row}.50" for row in range(60)]})
+    assert len(set(model.predict({"paid": ["$5", "5"]})["y_prediction"])) == 1
+    with pytest.raises(DataError, match=r"trained on amounts in \$"):
+        model.predict({"paid": ["5 €"]})
+
+
+@pytest.mark.parametrize("cells", [["3.1", "3.10", "3.2"], ["250.0", "250.00", "401.9"], ["45%", "45", "50%"]], ids=str)
+def test_codes_that_would_be_one_number_and_percentages_among_plain_numbers_are_refused(cells):
+    with pytest.raises(DataError, match=f"'x' has both {cells[0]} and {cells[1]}"):
+        fit({"x": cells * 20})
+
+
 def test_case_is_kept_where_nothing_else_differs_and_a_fill_is_no_spelling():
     rows = {"x": SIZES, "gene": ["A", "a"] * 30, "paid": ["yes", "no", None] * 20}
     gene, paid = fit(rows, ["gene", {"name": "paid", "fill": False}]).schema.targets

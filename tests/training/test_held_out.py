@@ -38,6 +38,9 @@ ROWS = {
     "sft": lambda n, v: {"prompt": f"q #{n}#", "completion": f"a {v}"},
     "sft: texts": lambda n, v: {"text": ["a #{}#", "A  #{}#", " a #{}#\n"][v].format(n)},
     "sft: system prompts": lambda n, v: {"system": f"Be {v}.", "messages": tiny.chat(f"#{n}#", "yes")},
+    "sft: one passage": lambda n, v: {"instruction": f"Ask {n} {v}", "context": f"#{n}# " * 20, "output": f"{n} {v}"},
+    "sft: punctuation": lambda n, v: {"prompt": f"q #{n}#" + ["", "?", " ."][v], "completion": f"a {n} {v}"},
+    "sft: greetings": lambda n, v: {"messages": tiny.chat("Hi", "Hello", f"#{n}#", f"a {v}")},
     "kto": lambda n, v: {"prompt": f"q #{n}#", "completion": f"a {v}", "label": v % 2 == 0},
     "distill": lambda n, v: {"instruction": f"Do #{n}#", "output": f"done {v}"},
     "ppo": lambda n, v: {"prompt": f"q #{n}#", "answer": v},
@@ -63,6 +66,8 @@ def numbers(data):
 @given(seed=st.integers(0, 1000), size=st.integers(8, 40), share=st.sampled_from([0.1, 0.25, 0.5]))
 def test_with_rows_duplicated_and_shuffled_no_held_out_row_has_a_twin_in_training(name, seed, size, share):
     draw = random.Random(seed)
+    if name == "sft: greetings":
+        size += 4  # A first question that a few chats share is taken for the start of one conversation.
     if name == "tabular: copies":
         size += 2  # A column of under ten numbers is a few levels, whose rows repeat by nature.
     rows = [ROWS[name](n, draw.randrange(3)) for n in range(size) for _ in range(draw.randint(1, 4))]

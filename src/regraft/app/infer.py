@@ -96,6 +96,8 @@ def _predict(request: Request, source: str, output: Output | None, world: World)
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
     batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
+    if reader.ledger.unused:
+        log.info("%s", reader.ledger)
     model = request.open(world)
 
     def checked(row: Parsed) -> Parsed:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from regraft.backbone.ancestry import LICENCE_KEYS
+from regraft.redaction import REFERENCE
 
 OPENING = 'import regraft\n\nmodel = regraft.load(".")  # This folder.\n'
 USE = "\n## Use\n"
@@ -50,8 +51,23 @@ def without_paths(value: Any) -> Any:
     return FOLDERS_IN_TEXT.sub(ELIDED, value)
 
 
+def publishable(training: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's training history, without local paths and without the texts that users' own functions were given."""
+    history: dict[str, Any] = without_paths(training)
+    return history | {key: _without_options(history[key]) for key in history.keys() & {"recipe", "loss"}}
+
+
+def _without_options(value: Any, is_option: bool = False) -> Any:
+    """An option may be a key of any form, under any name."""
+    if isinstance(value, dict):
+        return {key: _without_options(item, is_option or key == "options") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_options(item, is_option) for item in value]
+    return "..." if is_option and isinstance(value, str) and not REFERENCE.fullmatch(value) else value
+
+
 def _training_sections(training: Mapping[str, Any]) -> str:
-    training, lines = without_paths(training), []
+    training, lines = publishable(training), []
     if facts := [
         f"- {key.capitalize()}: {_code(training[key])}" for key in ("task", "data", "step") if training.get(key)
     ]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from regraft.backbone.ancestry import is_hub_name, origin_of
 from regraft.backbone.backbone import Backbone, Placement
-from regraft.backbone.card import OPENING, model_card, without_paths
+from regraft.backbone.card import OPENING, model_card, publishable
 from regraft.backbone.folders import check_replaceable, replacing, write_manifest
 from regraft.backbone.settings import AdapterSettings, OpeningSettings
 from regraft.backbone.source import Source
@@ -158,7 +158,7 @@ class Model(nn.Module, ABC):
         return None
 
     def _history_for(self, final: Path) -> dict[str, Any]:
-        history: dict[str, Any] = without_paths(self.history)
+        history = publishable(self.history)
         if reference := None if self.is_export else self._dpo_reference(self.history, final):
             with suppress(ModelError):  # It is being saved over its reference.
                 history["reference"] = reference.reference(final)

@@ -19,7 +19,7 @@ CONTEXT_NAMES = {
     "tools": ("tools", "functions"),
 }
 CONTEXT_NAMES |= {name: (name,) for name in ("chat_template_kwargs", "enable_thinking")}
-PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem"
+PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem|passage|choices"
 # True while a run that an earlier release began reads its data, which must give the rows that it gave then.
 reads_as_released = ContextVar("reads_as_released", default=False)
 

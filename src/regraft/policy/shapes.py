@@ -147,7 +147,7 @@ def policy_shapes(
     instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context"), **CONTEXT_NAMES}
     sides = {role: names for role, names in pair.optional.items() if role != "margin"}
     by_template = "To learn it from the text, set data.template='{{text}}' and data.target={}."
-    telling = {PROMPT_LIKE: ASK_BY, "label|answer|output|completion|response|target": by_template}
+    telling = {PROMPT_LIKE: ASK_BY, "label|answer|output|completion|response|target|summary|translation": by_template}
     texts = Shape("texts", Exchange, plain, {"text": ("text",)}, telling=telling, last_resort=True)
     answered = [
         shape("completed prompts", prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),

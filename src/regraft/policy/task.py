@@ -32,8 +32,8 @@ class PolicyTask(DialogueTask):
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
         self._references: dict[str, Policy] = {}
-        templated = getattr(recipe.data, "template", None)
-        model.prompting = recipe.data.model_dump(include={"template", "target", "chat"}) if templated else {}
+        prompting = recipe.data.model_dump(include={"template", "target", "chat"})
+        model.prompting = prompting if any(prompting.values()) else {}
 
     @classmethod
     def main_metric(cls, data: Any) -> str:

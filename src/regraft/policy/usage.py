@@ -37,8 +37,10 @@ class PolicyOptions(DataOptions):
     rollout: SeededDecoding = SeededDecoding()
 
     def reading(self, saved: Source) -> PromptReadingSettings:
-        """With the template that the model was trained on, unless another is given."""
-        trained = saved.manifest.get("prompting", {}) if self.data.template is None else {}
+        """With the `data.template` and `data.chat` that the model was trained with, unless others are given."""
+        trained = saved.manifest.get("prompting", {})
+        if self.data.template is not None and trained.get("template"):
+            trained = {}
         return self.data.updated({key: trained[key] for key in trained.keys() - self.data.model_fields_set})
 
 

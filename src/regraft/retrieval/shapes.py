@@ -78,10 +78,11 @@ SCORE, NEGATIVE = (
     {"negative": ("negative", "neg", "neg_doc", "hard_negative", "hard_neg")},
 )
 NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sentence|answer)s?)?|contradiction|rejected"
+GRADE_LIKE = r"label|score|relevance|similarity|(is_)?(duplicate|relevant|match|paraphrase)"
 AS_ROWS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
 FOR_QUERIES = {
     NEGATIVE_LIKE: "Set data.columns.negative={}, or a list of all such columns.",
-    "label|score|relevance|similarity": "To train on it, name the texts by data.columns.text1 and data.columns.text2. "
+    GRADE_LIKE: "To train on it, name the texts by data.columns.text1 and data.columns.text2. "
     "If it lists a teacher's scores for the row's documents, set data.columns.teacher_scores={}.",
     "prompt|instruction": "Join it to each query, or give one for all as model.prompts.query.",
 }

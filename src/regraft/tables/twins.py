@@ -12,14 +12,17 @@ import numpy as np
 
 from regraft.tables.columns.inference import count_words
 from regraft.tables.columns.types import Column
+from regraft.tasks.twins import normalized
 
 Row = Mapping[str, Any]
 
 COPY_WORDS = 3  # Rows with equal inputs are copies if one input is a text of so many words.
 SHARED_WORDS = 6  # A text of so many words makes twins of rows that differ in all else.
 STOCK_SHARE, STOCK_ROWS = 0.1, 5  # A text or picture in more rows than both is a stock one, such as "No comment".
+MEASURED_TYPES = ("number", "vector")
 MEASURED_VALUES = 10  # A column of numbers with so many values is a measurement, and not a few levels.
 MOST_FILLED = 0.5  # Of the possible rows. In a table that holds more of them, rows repeat by nature.
+MOST_FILLED_BY_MEASUREMENTS = 0.01  # Stricter, since such twins may differ in every other column.
 
 
 class Twins:
@@ -35,13 +38,19 @@ class Twins:
         measured = [column for column in targets if _is_measured(column, {_value(column, row) for row in rows})]
         choices = (self.inputs, [*self.inputs, *measured]) if measured else (self.inputs,)
         self.identifying = next((columns for columns in choices if _are_identifying(columns, rows)), [])
+        self.measurements = _identifying_measurements(self.inputs, rows)
+        # A table's only text is what its rows are about, so a short one links the few rows that share it too.
+        self.rare = {value for value, count in counts.items() if count <= STOCK_ROWS and len(self.media) == 1}
 
     def copy_keys(self, row: Row) -> list[Hashable]:
         columns = self.inputs if self._media(row, COPY_WORDS) else self.identifying
         return [tuple(_value(column, row) for column in columns)] if columns else []
 
     def keys(self, row: Row) -> list[Hashable]:
-        return [*self.copy_keys(row), *self._media(row, SHARED_WORDS)]
+        measured = tuple(_value(column, row) for column in self.measurements)
+        short = [value for value in self._media(row, COPY_WORDS) if value in self.rare]
+        keys = [*self.copy_keys(row), *self._media(row, SHARED_WORDS), *short]
+        return [*keys, measured] if measured and None not in measured else keys
 
     def _media(self, row: Row, fewest_words: int) -> list[Hashable]:
         values = (_value(column, row) for column in self.media)
@@ -55,7 +64,7 @@ class Twins:
 def _value(column: Column, row: Row) -> Any:
     value = row[column.name]
     if column.type == "text" and value:
-        return " ".join(value.casefold().split())
+        return normalized(value)
     return tuple(value) if isinstance(value, list) else value
 
 
@@ -68,10 +77,27 @@ def _counts_rows(column: Column, rows: Sequence[Row]) -> bool:
 
 
 def _is_measured(column: Column, values: set[Any]) -> bool:
-    return column.type in ("number", "vector") and len(values) >= MEASURED_VALUES
+    return column.type in MEASURED_TYPES and len(values) >= MEASURED_VALUES
 
 
-def _are_identifying(columns: Sequence[Column], rows: Sequence[Row]) -> bool:
+def _identifying_measurements(inputs: Sequence[Column], rows: Sequence[Row]) -> list[Column]:
+    """The numbers that tell a copy which differs in its source or its timestamp. None where they could agree by chance.
+
+    Where many rows share them, they describe something that new rows will share too, as a city's coordinates do.
+    """
+    values = {column.name: {_value(column, row) for row in rows} for column in inputs if column.type in MEASURED_TYPES}
+    columns = [
+        column
+        for column in inputs
+        if _is_measured(column, values.get(column.name, set())) and len(values[column.name]) < len(rows)
+    ]
+    distinct = {tuple(_value(column, row) for column in columns) for row in rows}
+    if len(rows) > STOCK_ROWS * len(distinct) or not _are_identifying(columns, rows, MOST_FILLED_BY_MEASUREMENTS):
+        return []
+    return columns
+
+
+def _are_identifying(columns: Sequence[Column], rows: Sequence[Row], most_filled: float = MOST_FILLED) -> bool:
     """Whether the rows fill so few of the combinations that these columns allow that a new row is likely a new one."""
     distinct = {tuple(_value(column, row) for column in columns) for row in rows}
     counts = [Counter(values) for values in zip(*distinct, strict=True)]
@@ -79,7 +105,7 @@ def _are_identifying(columns: Sequence[Column], rows: Sequence[Row]) -> bool:
     if is_much_repeated and not any(map(_is_measured, columns, map(set, counts))):
         return False  # Such as a city and its country, whose other combinations cannot occur.
     combinations = sum(np.log(_levels(column, seen)) for column, seen in zip(columns, counts, strict=True))
-    return bool(np.log(len(distinct) / MOST_FILLED) < combinations)
+    return bool(np.log(len(distinct) / most_filled) < combinations)
 
 
 def _levels(column: Column, counts: Counter[Any]) -> float:

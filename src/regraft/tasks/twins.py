@@ -1,7 +1,7 @@
 """Finds the rows that are twins: copies, and rows that share a prompt, a text or a pair of texts.
 
 An example's first field is its prompt or query, and its second is its answer, its positives or its pair's other text.
-Texts are compared without regard to case and spacing.
+Texts are compared without regard to case, spacing and the punctuation around words.
 """
 
 import re
@@ -22,6 +22,7 @@ ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)", re.IGNORECASE)
 # A text that more prompts than this share is a label or a stock reply. New rows will have it too, so it links nothing.
 MOST_PROMPTS_FOR_A_PHRASE, MOST_PROMPTS_FOR_A_PASSAGE = 4, 32
 PASSAGE_CHARACTERS = 60
+PUNCTUATION = ".,;:!?\"'\u2018\u2019\u201c\u201d\u3002"
 
 Groups = NDArray[np.int64]  # For each row, a number that it shares with its twins.
 
@@ -70,7 +71,8 @@ def connected(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
 
 
 def normalized(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return " ".join(filter(None, (word.strip(PUNCTUATION) for word in words))) or " ".join(words)
 
 
 def _fields(row: Any) -> tuple[str, list[str]]:
@@ -80,7 +82,9 @@ def _fields(row: Any) -> tuple[str, list[str]]:
         return next((_text(row[names[name]]) for name in PROMPT_COLUMNS if name in names), ""), []
     if not (isinstance(row, tuple) and row):
         return "", []
-    second = row[1] if len(row) > 1 else None
+    second: Any = row[1] if len(row) > 1 else None
+    if looks_like_chat(row[0]) and looks_like_chat(second):  # A whole chat, which may open with a stock greeting.
+        return _text(row[0] + second[:-1]), [_text(second[-1:])]
     answers = second if isinstance(second, list) and not looks_like_chat(second) else [second]
     prompt = _text(row[0])
     if not prompt:
@@ -93,6 +97,13 @@ def _linking_texts(row: Any) -> list[tuple[int, int]]:
     _, texts = _fields(row)
     if isinstance(row, tuple) and row and looks_like_chat(row[0]):  # Cuts of one conversation open alike.
         texts += [_text([message]) for message in row[0] if message["role"] == "user"][:1]
+    # A prompt may be made of several columns, such as a question and the passage that it is about.
+    cells = (
+        [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
+        if isinstance(row, tuple)
+        else []
+    )
+    texts += [normalized(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
     return [
         (text_hash(text), MOST_PROMPTS_FOR_A_PASSAGE if len(text) >= PASSAGE_CHARACTERS else MOST_PROMPTS_FOR_A_PHRASE)
         for text in texts

@@ -73,12 +73,7 @@ def guess_type(
     if mostly(_is_number) and not codes:
         if _are_codes(solid):
             return Guess("category", f"whole numbers and short codes, {counted}")
-        signs = {currency_of(cell) for cell in solid if isinstance(cell, str) and _is_number(cell)} - {None}
-        if len(signs) > 1:
-            raise DataError(
-                f"{name!r} has amounts in {' and '.join(sorted(map(str, signs)))}. Convert them to one currency, "
-                f"or set types.{name}=number to read them without their signs."
-            )
+        _refuse_ambiguous_numbers(name, [cell.strip() for cell in solid if isinstance(cell, str) and _is_number(cell)])
         return _guess_number(name, names, len(present), counted, may_be_id, target)
     texts = [label(cell) for cell in sample]
     words = fmean(map(count_words, texts))
@@ -104,6 +99,31 @@ def _refuse_files(name: str, sample: Sequence[Any], folder: Path | None) -> None
     files = [cell for cell in sample if isinstance(cell, bytes) or FILE_NAME.fullmatch(str(cell))]
     if len(files) >= NEARLY_ALL * len(sample):
         raise DataError(f"{name!r} holds files that a table model cannot read, such as {files[0]!r:.80}. {mend}")
+
+
+def _refuse_ambiguous_numbers(name: str, texts: list[str]) -> None:
+    """Numbers in several units, and versions or codes that only look like numbers."""
+    signs = {sign for text in texts if (sign := currency_of(text))}
+    if len(signs) > 1:
+        raise DataError(
+            f"{name!r} has amounts in {' and '.join(sorted(signs))}. Convert them to one currency, "
+            f"or set types.{name}=number to read them without their signs."
+        )
+    percent = next((text for text in texts if text.endswith("%")), None)
+    bare = (text for text in texts if not text.endswith("%") and min(map(abs, numbers_in(text).values())) > 1)
+    if percent and (plain := next(bare, None)):
+        raise DataError(
+            f"{name!r} has both {percent} and {plain}. Write them all as percentages, "
+            f"or set types.{name}=number to read 50% as 0.5 and 50 as 50."
+        )
+    decimals = {text for text in texts if re.fullmatch(r"\d+\.\d+", text)}
+    if len(set(texts)) <= min(FEW_CODES, len(texts) / 2):
+        for text in sorted(decimals):
+            if f"{text}0" in decimals:
+                raise DataError(
+                    f"{name!r} has both {text} and {text}0. If they are different codes or versions, "
+                    f"set types.{name}=category. If they are one number, set types.{name}=number."
+                )
 
 
 def _are_truths(words: set[str]) -> bool:

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from regraft.io.cells import BadRow, is_blank
+from regraft.io.spelling import currency_of
 from regraft.progress import log
 from regraft.tables.columns.inference import is_numeric
-from regraft.tables.columns.types import SEPARATORS, Binary, Category, Column, Labelled, Set, label
+from regraft.tables.columns.types import SEPARATORS, Binary, Category, Column, Labelled, Number, Set, label
 
 # Only programs write these, for a missing value. NA, N/A, None and null may all be classes.
 NEVER_LABELS = {"NaN", "nan", "#N/A", "<NA>"}
@@ -35,6 +36,9 @@ def fit_spelling(column: Column, cells: list[Any]) -> None:
     if isinstance(column, Binary) and column.true_label:
         written = {label(cell) for cell in cells if not is_blank(cell)}
         column.case_matters = len(written) == 2 and len({name.lower() for name in written}) == 1
+    if isinstance(column, Number):
+        signs = {sign for cell in cells if isinstance(cell, str) and (sign := currency_of(cell))}
+        column.currency = signs.pop() if len(signs) == 1 else None
     if not isinstance(column, Labelled):
         return
     fit_separators(column, cells)

@@ -18,7 +18,7 @@ from scipy import sparse
 from regraft.errors import DataError
 from regraft.io import cells
 from regraft.io.cells import BadRow
-from regraft.io.spelling import Spelling, zone_of
+from regraft.io.spelling import Spelling, currency_of, zone_of
 from regraft.progress import log
 from regraft.tables.columns.ngrams import Ngrams, count_matrix
 from regraft.tables.columns.outliers import outliers
@@ -143,8 +143,11 @@ class Standardised(Column):
 class Number(Standardised):
     type: Literal["number"] = "number"
     edges: list[float] = []  # Of its ramps, standardised.
+    currency: str | None = None  # The one sign that the training table's amounts had.
 
     def _read(self, cell: Any, spelling: Spelling) -> float:
+        if self.currency and isinstance(cell, str) and currency_of(cell) not in (None, self.currency):
+            raise BadRow(f"{self.name!r} is {cell!r:.40}, and the model was trained on amounts in {self.currency}")
         return cells.number(cell, repr(self.name), spelling)
 
     def fit_ramps(self, values: list[Any], count: int) -> None:
