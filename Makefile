@@ -27,7 +27,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python -m regraft.app.reference
+	$(BIN)/python -m regraft.cli.reference
 
 # On a machine with a network, for one without: Python 3.12 on x86-64 Linux.
 gpu-wheels:

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from regraft.app.train import make_recipe, prepare
-from regraft.world import World
+from regraft.commands.train import make_recipe, prepare
+from regraft.engine.parallel.world import World
 
 import tiny
 from pretend_cuda import GPU, Graph, pretend_cuda

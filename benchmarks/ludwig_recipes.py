@@ -8,10 +8,10 @@ from pathlib import Path
 import yaml
 
 import regraft
-from regraft.app.train import make_recipe
-from regraft.tables.columns.targets import TARGETS
-from regraft.tables.columns.types import TYPES
-from regraft.tables.ludwig.recognition import FEATURE_LISTS
+from regraft.commands.train import make_recipe
+from regraft.ludwig.recognition import FEATURE_LISTS
+from regraft.tasks.tables.columns.targets import TARGETS
+from regraft.tasks.tables.columns.types import TYPES
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 import regraft
-from regraft.policy.model import Decoding, own_seeds
-from regraft.settings import read_recipe
-from regraft.tokens import predicting
+from regraft.core.settings import read_recipe
+from regraft.core.tokens import predicting
+from regraft.generation.policy import Decoding, own_seeds
 
 WORDS, DEV_PROMPTS, TEST_PROMPTS = 3, 64, 256
 

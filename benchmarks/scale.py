@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 from transformers import AutoTokenizer, BertConfig, BertModel
 
-from regraft.app.memory_plan import peak, plan, this_device
-from regraft.app.train import make_recipe
+from regraft.commands.memory_plan import peak, plan, this_device
+from regraft.commands.train import make_recipe
 
 from harness import MINILM, SMOL, peak_memory
 

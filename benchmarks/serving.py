@@ -12,7 +12,7 @@ from collections import Counter
 from itertools import cycle, islice
 from pathlib import Path
 
-from regraft.app import infer
+from regraft.commands import infer
 
 from harness import MINILM, read_rows
 

@@ -31,7 +31,7 @@ def layers() -> None:
     _disable("backbone.backbone", "use_quick_norms")
     _disable("engine.engine", "use_lean_gates", "use_quick_dropout")
     patch("regraft.engine.cpu.dropout.is_plain", return_value=True).start()
-    patch("regraft.engine.cpu.lookups.is_plain", return_value=True).start()
+    patch("regraft.engine.cpu.embedding.is_plain", return_value=True).start()
 
 
 def allocator() -> None:

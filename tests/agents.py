@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.chats import tool_schema
+from regraft.data.chats import tool_schema
 
 import tiny
 

@@ -28,8 +28,8 @@ os.environ |= {
 import pytest
 from hypothesis import settings
 
-from regraft.app.cli import main
-from regraft.progress import log
+from regraft.cli.main import main
+from regraft.core.progress import log
 
 import tiny
 

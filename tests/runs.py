@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import regraft
-from regraft.app.train import make_recipe, prepare
-from regraft.world import World
+from regraft.commands.train import make_recipe, prepare
+from regraft.engine.parallel.world import World
 
 import tiny
 from gradients import gradients_of

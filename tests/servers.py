@@ -10,9 +10,9 @@ from http.client import HTTPConnection
 import openai
 import uvicorn
 
-from regraft.app.loading import Request
-from regraft.app.serve.app import make_app
-from regraft.app.serve.settings import serve_options
+from regraft.inference.loading import Request
+from regraft.serve.app import make_app
+from regraft.serve.settings import serve_options
 
 
 @contextmanager

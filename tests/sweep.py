@@ -19,7 +19,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import regraft
-from regraft.backbone.experts import expert_weights
+from regraft.models.adapters.experts import expert_weights
 
 import every_type
 import tiny

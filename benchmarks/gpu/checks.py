@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.policy.model import Decoding
-from regraft.tokens import joined
+from regraft.core.tokens import joined
+from regraft.generation.policy import Decoding
 
 import tiny
 from recipes import TASKS, recipe

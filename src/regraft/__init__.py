@@ -5,10 +5,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from regraft.errors import DataError, ModelError, RegraftError, RunError, SettingsError, import_cleanly
+from regraft.core.errors import DataError, ModelError, RegraftError, RunError, SettingsError, import_cleanly
 
 if TYPE_CHECKING:
-    from regraft.app.api import *  # noqa: F403
+    from regraft.commands.api import *  # noqa: F403
 
 # ruff: noqa: F405
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'regraft' has no attribute {name!r}")
-    return getattr(import_cleanly("regraft.app.api"), name)
+    return getattr(import_cleanly("regraft.commands.api"), name)
 
 
 def __dir__() -> list[str]:

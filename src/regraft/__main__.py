@@ -1,4 +1,4 @@
-from regraft.app.cli import main
+from regraft.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -13,14 +13,20 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
-from regraft.backbone.settings import AdapterSettings
-from regraft.engine import attention, explicit, logprobs, sampler, tuning
-from regraft.engine.cpu import dropout, gates, linear, norms, products
-from regraft.engine.cpu.lookups import sparse_lookups
+from regraft.core.tokens import Tokens
+from regraft.engine import attention
+from regraft.engine import eager_attention as explicit
+from regraft.engine import fast_paths as tuning
+from regraft.engine.cpu import dropout, linear, norms
+from regraft.engine.cpu import matmul as products
+from regraft.engine.cpu import mlp as gates
+from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import partition
-from regraft.policy.model import Decoding
-from regraft.tokens import Tokens
+from regraft.engine.logits import logprobs
+from regraft.generation import sampler
+from regraft.generation.policy import Decoding
+from regraft.models.settings import AdapterSettings
 
 import tiny
 from gradients import assert_same_gradients, gradients_of

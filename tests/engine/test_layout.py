@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import masking_utils
 
-from regraft.engine import attention, tuning
+from regraft.core.tokens import Tokens
+from regraft.engine import attention
+from regraft.engine import fast_paths as tuning
 from regraft.engine.cpu.dropout import dropout
 from regraft.engine.layout import like_sized, micro_batches, pack
-from regraft.tokens import Tokens
 
 # Three token values, so that beginnings are often shared.
 sequence = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(lambda ids: Tokens(tuple(ids)))

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.app import generators
+from regraft.retrieval import query_generation as generators
 from regraft.retrieval.spans import spans
 
 import tiny

@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 import regraft
-from regraft.errors import Interrupted
+from regraft.core.errors import Interrupted
+from regraft.engine.parallel.world import World
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
-from regraft.retrieval.embed_task import EmbedObjective, EmbedTask
+from regraft.tasks.embed.task import EmbedObjective, EmbedTask
 from regraft.training.loop import Loop
 from regraft.training.objective import Update
 from regraft.training.optimizer import Optimizer, ParameterGroup, rate_factor
 from regraft.training.settings import TrainSettings
-from regraft.world import World
 
 import tiny
 from runs import assert_same_weights, curve, snapshot, train

@@ -1,1 +1,1 @@
-"""Token ids in, hidden states out. Nothing outside this package sees padding."""
+"""Forward passes: token ids in, hidden states or log-probabilities out."""

@@ -20,10 +20,9 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from regraft.engine.cuda import varlen
 from regraft.engine.devices import put
-from regraft.engine.explicit import Options as Options
-from regraft.engine.explicit import explicit_attention
+from regraft.engine.eager_attention import Options, explicit_attention
+from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import Indices, Row, like_sized
-from regraft.engine.tuning import is_plain
 
 NAME = "regraft_packed"
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from regraft.errors import SettingsError
+from regraft.core.errors import SettingsError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

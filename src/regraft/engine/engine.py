@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from regraft.core.errors import ModelError, SettingsError
+from regraft.core.tokens import Tokens
 from regraft.engine import probe
 from regraft.engine.budgets import Budgets, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
-from regraft.engine.cpu.gates import use_lean_gates
+from regraft.engine.cpu.mlp import use_lean_gates
 from regraft.engine.devices import default_max_tokens, free_memory, put
 from regraft.engine.layout import Indices, like_sized, micro_batches, partition
+from regraft.engine.parallel.sequence_parallel import run_split
+from regraft.engine.parallel.world import World
 from regraft.engine.passes import Pass, Trunk
-from regraft.engine.replays import replayed
-from regraft.engine.sequence_parallel import run_split
-from regraft.errors import ModelError, SettingsError
-from regraft.tokens import Tokens
-from regraft.world import World
+from regraft.engine.rng_state import replayed
 
 # What one more padded call costs, in tokens.
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.tokens import Tokens, common_prefix
+from regraft.core.tokens import Tokens, common_prefix
 
 Indices = NDArray[np.int64]
 CUT_COST = 4

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.core.tokens import Tokens
 from regraft.engine.attention import PackedRow, carrier
 from regraft.engine.devices import put
 from regraft.engine.layout import Indices, pack
-from regraft.tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.core.errors import summarize
+from regraft.core.tokens import Tokens
 from regraft.engine import attention
 from regraft.engine.passes import Pass, Trunk
-from regraft.errors import summarize
-from regraft.tokens import Tokens
 
 
 @dataclass(frozen=True)

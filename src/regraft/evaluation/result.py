@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.evaluation.pictures import Picture, shortened
+from regraft.evaluation.displays import Picture, shortened
 from regraft.evaluation.statistics import Counts, Values
 
 LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")

@@ -1,1 +1,1 @@
-"""Embedders and rerankers: their data, losses, metrics, search and mining."""
+"""Corpora, search, ranking metrics and mining."""

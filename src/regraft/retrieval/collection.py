@@ -6,17 +6,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from regraft.errors import DataError
-from regraft.io import cells
-from regraft.io.formats import read_file
-from regraft.io.ledger import Ledger
-from regraft.io.settings import FileSettings, ReadingSettings
-from regraft.io.shapes import Examples, Reader, Shape, read_examples
-from regraft.io.sources import Table, split_name
-from regraft.io.store import Store, text_hash
-from regraft.progress import log
+from regraft.core.errors import DataError
+from regraft.core.progress import log
+from regraft.data import cells
+from regraft.data.column_use import Ledger
+from regraft.data.formats.by_suffix import read_file
+from regraft.data.settings import FileSettings, ReadingSettings
+from regraft.data.shapes.reader import Examples, Reader, Shape, read_examples
+from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
+from regraft.data.sources import Table, split_name
+from regraft.data.store import Store, text_hash
 from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir, stored_corpus
-from regraft.retrieval.shapes import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
 
 
 class JudgedQuery(NamedTuple):

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from regraft.errors import DataError, SettingsError
-from regraft.io import cells
-from regraft.io.documents import DOCUMENT_READERS, is_documents
-from regraft.io.formats import READERS, reading
-from regraft.io.records import format_of, read_lines
-from regraft.io.settings import ReadingSettings
-from regraft.io.shapes import Reader, Shape
-from regraft.io.sources import is_columns, split_name
-from regraft.io.store import Store
-from regraft.progress import log
+from regraft.core.errors import DataError, SettingsError
+from regraft.core.progress import log
+from regraft.data import cells
+from regraft.data.formats.by_suffix import READERS, reading
+from regraft.data.formats.documents import DOCUMENT_READERS, is_documents
+from regraft.data.records import format_of, read_lines
+from regraft.data.settings import ReadingSettings
+from regraft.data.shapes.reader import Reader, Shape
+from regraft.data.sources import is_columns, split_name
+from regraft.data.store import Store
 
 S = TypeVar("S", bound=ReadingSettings)
 CORPUS_ROLES = ("document", "title", "id")

@@ -6,14 +6,14 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from regraft.errors import SettingsError
-from regraft.io.shapes import Examples
-from regraft.io.store import chunks
-from regraft.retrieval.cache import ScoreCache
+from regraft.core.errors import SettingsError
+from regraft.data.shapes.reader import Examples
+from regraft.data.store import chunks
+from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.pipeline import RetrieverOptions
-from regraft.retrieval.reranker import Reranker
 from regraft.retrieval.search import QUERIES_AT_ONCE, Floats, Retriever, scores_at, top
+from regraft.retrieval.vector_cache import ScoreCache
 
 SPANS, RELATIVE_MARGIN = "spans", 0.05
 SPARE = 3  # A reranker is shown so many times as many candidates as are wanted, since it drops some.

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from regraft.backbone.backbone import Placement
-from regraft.backbone.model import Floats
-from regraft.backbone.opening import locate, open_frozen
-from regraft.backbone.source import Source
-from regraft.errors import SettingsError
-from regraft.io.store import Store, chunks
-from regraft.progress import track
-from regraft.retrieval import lexical
-from regraft.retrieval.embedder import Embedder
-from regraft.retrieval.lexical import Bm25
-from regraft.retrieval.reranker import Reranker
+from regraft.core.errors import SettingsError
+from regraft.core.progress import track
+from regraft.core.run_files import is_run
+from regraft.data.store import Store, chunks
+from regraft.models.backbone import Placement
+from regraft.models.by_name import locate, open_frozen
+from regraft.models.embedders.embedder import Embedder
+from regraft.models.loading.source import Source
+from regraft.models.model import Floats
+from regraft.models.options import DataOptions
+from regraft.models.reranker import Reranker
+from regraft.retrieval import bm25 as lexical
+from regraft.retrieval.bm25 import Bm25
 from regraft.retrieval.search import Hybrid, Neural, Retriever
-from regraft.run_files import is_run
-from regraft.tasks import DataOptions
 
 LEXICAL_SOURCE = Source(lexical.NAME)
 

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from regraft.core.progress import track
+from regraft.data.store import Store, chunks
 from regraft.engine.devices import put
-from regraft.io.store import Store, chunks
-from regraft.progress import track
-from regraft.retrieval.cache import VectorCache
-from regraft.retrieval.embedder import Embedder
+from regraft.models.embedders.embedder import Embedder
+from regraft.retrieval.vector_cache import VectorCache
 
 DOCUMENTS_AT_ONCE, QUERIES_AT_ONCE = 512, 1 << 14
 Floats = NDArray[np.float32]

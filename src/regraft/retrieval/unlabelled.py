@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from regraft.io.store import chunks
-from regraft.retrieval.embedder import COSINE_SCALE
+from regraft.data.splits.twins import normalized
+from regraft.data.store import chunks
+from regraft.models.embedders.embedder import COSINE_SCALE
 from regraft.retrieval.mining import MineOptions, Scoring
 from regraft.retrieval.pipeline import best_first
 from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, Scores, added, top
 from regraft.retrieval.spans import shortened
-from regraft.tasks.twins import normalized
 
 CLUSTER, CHOICE = 8, 4  # A cluster is chosen from so many times as many.
 HELD_OUT_MOST, HELD_OUT_NEGATIVES = 200, 5

@@ -1,1 +1,1 @@
-"""The one loop, with its checkpoints, optimizer and processes."""
+"""The training loop, and the `Task` interface that feeds it."""

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from regraft.backbone.model import Model
-from regraft.errors import RunError
+from regraft.core.errors import RunError
+from regraft.core.fingerprints import code_fingerprint
+from regraft.core.user_code import UserFunction, blaming
+from regraft.engine.parallel.world import World
 from regraft.evaluation.result import finite
-from regraft.fingerprints import code_fingerprint
-from regraft.user_code import UserFunction, blaming
-from regraft.world import World
+from regraft.models.model import Model
 
 
 class Callbacks:

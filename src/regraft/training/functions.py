@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.backbone.model import Model
-from regraft.errors import CodeError, DataError, SettingsError
+from regraft.core.errors import CodeError, DataError, SettingsError
+from regraft.core.user_code import UserFunction, blaming, name_of
 from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, finite
+from regraft.models.model import Model
 from regraft.training.objective import LastPart, Objective, Stream, Update
-from regraft.user_code import UserFunction, blaming, name_of
 
 
 class FunctionObjective(Objective):

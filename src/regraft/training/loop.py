@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from regraft.errors import GOING_ON, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
+from regraft.core.errors import GOING_ON, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
+from regraft.core.progress import log, track
+from regraft.core.redaction import hide_all
+from regraft.core.signals import StopRequest
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import AnyEvaluator, Findings, Metrics, signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, candidate, without_optimism
-from regraft.progress import log, track
-from regraft.redaction import hide_all
-from regraft.signals import StopRequest
 from regraft.training.callbacks import Callbacks
-from regraft.training.checkpoints import Progress
-from regraft.training.run import Plan, Run
+from regraft.training.runs.checkpoints import Progress
+from regraft.training.runs.run import Plan, Run
 from regraft.training.step import Stepper, seed_all
 from regraft.training.trackers import Trackers
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
-from regraft.tokens import Tokens
 
 T = TypeVar("T")
 Shown = tuple[str, Any, Any]  # A label, with tokens and their tokenizer, or with any other value and None.

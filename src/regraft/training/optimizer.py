@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from regraft.errors import RunError, SettingsError, require_extra
+from regraft.core.errors import RunError, SettingsError, require_extra
+from regraft.engine.parallel.world import World, is_split, local_part, part_like, split_like
 from regraft.training.objective import LastPart, Update
 from regraft.training.parallel.reduction import Reducer
 from regraft.training.settings import TrainSettings
-from regraft.world import World, is_split, local_part, part_like, split_like
 
 # fp16 gradients are scaled up so as not to vanish. The scale halves on overflow, and doubles after a calm.
 FIRST_SCALE, CALM_UPDATES = 1024.0, 1000

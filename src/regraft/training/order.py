@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.progress import log
+from regraft.core.progress import log
 from regraft.training.objective import Stream
 from regraft.training.settings import TrainSettings
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from regraft.errors import SettingsError
-from regraft.settings import Settings
+from regraft.core.errors import SettingsError
+from regraft.core.settings import Settings
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 

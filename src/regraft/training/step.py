@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.backbone.backbone import Backbone
-from regraft.backbone.model import Model
-from regraft.engine.cpu.lookups import sparse_lookups
+from regraft.core.errors import CodeError, RunError
+from regraft.core.progress import log
+from regraft.core.user_code import UserFunction, blaming, name_of
+from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.engine import Engine
-from regraft.errors import CodeError, RunError
-from regraft.progress import log
+from regraft.engine.parallel.world import local_part
+from regraft.models.backbone import Backbone
+from regraft.models.model import Model
 from regraft.training.objective import Objective, Stream, Update
 from regraft.training.optimizer import Optimizer, rate_factor
 from regraft.training.order import Mixture
-from regraft.training.routers import router_losses
+from regraft.training.router_loss import router_losses
 from regraft.training.settings import TrainSettings
 from regraft.training.weights import embeddings_of, held_modules, parameter_groups, refuse_untrained
-from regraft.user_code import UserFunction, blaming, name_of
-from regraft.world import local_part
 
 T = TypeVar("T")
 SMALLEST_BUDGET = 16

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from regraft.backbone.backbone import Backbone
-from regraft.engine.replays import graph_of
-from regraft.errors import SettingsError
+from regraft.core.errors import SettingsError
+from regraft.core.user_code import UserFunction
+from regraft.engine.rng_state import graph_of
+from regraft.models.backbone import Backbone
 from regraft.training.objective import Stream
 from regraft.training.optimizer import ParameterGroup
-from regraft.user_code import UserFunction
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from regraft.engine.tuning import is_plain
+from regraft.engine.fast_paths import is_plain
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # From malloc.h.
 # oneDNN keeps a plan for each shape, and rows are of every length. Its usual 1,024 pin gigabytes of the heap.

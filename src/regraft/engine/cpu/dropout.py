@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.engine.tuning import is_plain
+from regraft.engine.fast_paths import is_plain
 
 LEVELS = 1 << 16
 

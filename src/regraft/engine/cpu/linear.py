@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from regraft.engine.cpu.products import QuickConv1D, QuickLinear, onednn_linear, with_few_plans
+from regraft.core.errors import SettingsError
+from regraft.engine.cpu.matmul import QuickConv1D, QuickLinear, onednn_linear, with_few_plans
+from regraft.engine.fast_paths import works
 from regraft.engine.passes import Trunk
-from regraft.engine.tuning import works
-from regraft.errors import SettingsError
 
 # Products of seven bits by eight cannot overflow the 16-bit sums of processors without VNNI.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127

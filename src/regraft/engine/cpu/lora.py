@@ -10,8 +10,8 @@ from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
 from regraft.engine.cpu.linear import plain_weight
-from regraft.engine.cpu.products import product, weight_gradient
-from regraft.engine.tuning import is_plain
+from regraft.engine.cpu.matmul import product, weight_gradient
+from regraft.engine.fast_paths import is_plain
 
 
 class _Adapted(torch.autograd.Function):

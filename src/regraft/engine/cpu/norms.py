@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.engine.tuning import works
+from regraft.engine.fast_paths import works
 
 
 def _scales(states: Tensor, epsilon: float) -> Tensor:

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as distributed
 from torch.distributed.device_mesh import init_device_mesh
 
+from regraft.core.errors import SettingsError, summarize
+from regraft.core.progress import log, show_notices
 from regraft.engine.cpu.allocator import tune_process
 from regraft.engine.devices import choose_device
-from regraft.errors import SettingsError, summarize
-from regraft.progress import log, show_notices
-from regraft.training.parallel.settings import ParallelSettings
-from regraft.world import World
+from regraft.engine.parallel.settings import ParallelSettings
+from regraft.engine.parallel.world import World
 
 T = TypeVar("T")
 Work = Callable[[World], T]

@@ -4,14 +4,14 @@ import os
 
 import torch
 
+from regraft.core.errors import SettingsError
+from regraft.core.progress import log
 from regraft.engine.devices import choose_device
-from regraft.errors import SettingsError
-from regraft.progress import log
+from regraft.engine.parallel.settings import ParallelSettings
+from regraft.engine.parallel.world import World
 from regraft.training.parallel.joining import Job, T, Work, join
 from regraft.training.parallel.local import run_locally
 from regraft.training.parallel.on_ray import run_on_ray
-from regraft.training.parallel.settings import ParallelSettings
-from regraft.world import World
 
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:

@@ -18,12 +18,17 @@ import cloudpickle
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from regraft.errors import GOING_ON, Interrupted, RegraftError, RunError
-from regraft.signals import handling_stops
+from regraft.core.errors import GOING_ON, Interrupted, RegraftError, RunError
+from regraft.core.signals import handling_stops
 from regraft.training.parallel.joining import Job
 
 GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
-PRELOADED = ["regraft.app.api", "regraft.rl.objective", "regraft.tables.task", "torch.distributed.fsdp"]
+PRELOADED = [
+    "regraft.commands.api",
+    "regraft.tasks.rl.objective",
+    "regraft.tasks.tables.task",
+    "torch.distributed.fsdp",
+]
 
 
 def run_locally(job: Job, workers: int, device: torch.device) -> Any:

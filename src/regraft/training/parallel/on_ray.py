@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from regraft.errors import Interrupted, RegraftError, RunError, require_extra
-from regraft.signals import handling_stops
+from regraft.core.errors import Interrupted, RegraftError, RunError, require_extra
+from regraft.core.signals import handling_stops
 from regraft.training.parallel.joining import PATIENCE, Job, backend
 
 MOST_RESTARTS = 3

@@ -13,8 +13,8 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from regraft.engine.engine import Engine
-from regraft.engine.replays import graph_of, is_replay
-from regraft.world import NUMBERS_IN_A_BUCKET, World, buckets_of
+from regraft.engine.parallel.world import NUMBERS_IN_A_BUCKET, World, buckets_of
+from regraft.engine.rng_state import graph_of, is_replay
 
 
 class Reducer:

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from regraft.errors import require_extra, summarize
-from regraft.progress import log
+from regraft.core.errors import require_extra, summarize
+from regraft.core.progress import log
 from regraft.training.trackers.clients import CLIENTS, IDENTITY, Client, Point
 
 TRACKER_FILES = ("tensorboard", "wandb", IDENTITY)

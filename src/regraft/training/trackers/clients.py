@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from regraft.errors import RunError, require_extra
-from regraft.files import read_versioned, write_json
-from regraft.progress import log
-from regraft.redaction import hide
-from regraft.settings import flatten
+from regraft.core.errors import RunError, require_extra
+from regraft.core.files import read_versioned, write_json
+from regraft.core.progress import log
+from regraft.core.redaction import hide
+from regraft.core.settings import flatten
 
 IDENTITY, FORMAT, PROJECT = "trackers.json", 1, "regraft"
 SECONDS_TO_UPLOAD = 25  # W&B's own limit. It also holds at exit, where W&B would else wait for ever.

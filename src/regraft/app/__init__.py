@@ -1,1 +1,0 @@
-"""The command, the Python functions, the server and the report."""

@@ -1,1 +1,0 @@
-"""`regraft serve`: a model behind the HTTP protocols that clients already speak."""

@@ -1,1 +1,0 @@
-"""Finding, loading, adapting, quantizing and saving a network."""

@@ -1,1 +1,0 @@
-"""Text and chats to token ids."""

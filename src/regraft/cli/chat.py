@@ -1,0 +1,92 @@
+"""`chat`: a conversation in the terminal."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from regraft.core.errors import DataError, SettingsError
+from regraft.core.files import read_json
+from regraft.core.progress import log, printable, to_stdout
+from regraft.core.tokens import Chat
+from regraft.data.chats import read_chat
+from regraft.generation.policy import Policy, SeededDecoding, own_seeds
+from regraft.generation.sampling import Sample
+from regraft.inference.loading import Request
+from regraft.inputs.tool_calls import without_start_of
+from regraft.models.options import LoadOptions
+
+
+class ChatOptions(LoadOptions):
+    system: str | None = Field(None, description="A system prompt.")
+    tools: str | None = Field(None, description="A JSON file of tools. After a call, you type its result.")
+    rollout: SeededDecoding = SeededDecoding()
+
+
+def chat(name: str, assignments: Sequence[str]) -> None:
+    request = Request(name, {}, assignments, lambda kind: ChatOptions)
+    if (kind := request.kind.model_type.kind) != "policy":
+        raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
+    options = request.options
+    tools, decoding = options.tools and read_json(Path(options.tools).expanduser()), options.rollout
+    model, calls = request.open(), list[dict[str, Any]]()
+    messages: Chat = [{"role": "system", "content": options.system}] if options.system else []
+    log.info("Type a message. /new begins again, and Ctrl-D ends.")
+    while (line := _ask(f"{calls[0]['function']['name']} gives> " if calls else "> ")) is not None:
+        if line.strip() == "/new":
+            messages, calls = messages[: bool(options.system)], []
+        elif calls:
+            call = calls.pop(0)
+            messages.append(
+                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": line}
+            )
+        elif line.strip():
+            messages.append({"role": "user", "content": line})
+        if messages and messages[-1]["role"] in ("user", "tool") and not calls:
+            try:
+                messages.append(_reply(model, read_chat(messages, tools), decoding))
+                calls = list(messages[-1].get("tool_calls", ()))
+            except DataError as error:
+                if not sys.stdin.isatty():
+                    raise
+                log.warning("%s /new begins again.", error)
+                messages.pop()
+
+
+def _ask(prompt: str) -> str | None:
+    try:
+        return input(prompt if sys.stdin.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
+    """Prints it as it is written."""
+    [prompt], shown = model.dialogues.prompts([chat]), ""
+    [request] = model.requests([prompt], decoding, own_seeds([chat], model.seed_or_new(decoding.seed)))
+    has_ended = request.has_ended
+
+    def show(sample: Sample, whole: bool) -> dict[str, Any]:
+        nonlocal shown
+        text = model.text_of(prompt.ids, sample.ids, decoding.stop, True)
+        text = text if whole else without_start_of(text.rstrip("\ufffd"), decoding.stop)
+        message = model.reader.message(chat, text, whole=whole)
+        calls = (own["function"] for own in message.get("tool_calls", ()))
+        lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
+        thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"
+        text = "\n\n".join(filter(None, [thought, message["content"], *lines]))
+        with to_stdout():
+            print(printable(text[len(shown) :]), end="\n" * whole)
+        shown = max(shown, text, key=len)
+        return message
+
+    request.has_ended = lambda sample: has_ended(sample) or not show(sample, False)
+    [sample] = model.sampler.sample([request])
+    message = show(sample, True)
+    if not sample.ended:
+        is_full = len(request.ids) == model.max_length
+        log.warning("The reply is unfinished: %s.", "the context is full" if is_full else "see rollout.max_new_tokens")
+    return message

@@ -1,0 +1,30 @@
+"""`doctor`: what was chosen for a model and why, and whether it keeps the promises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from regraft.inference.loading import Request
+
+
+def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
+    request = Request(name, {}, assignments)
+    model = request.open(inspecting=True)
+    batched = model.check_outputs(model.check_inputs)
+    alone = np.concatenate([model.check_outputs([item]) for item in model.check_inputs])
+    errors = {"batch_error": float(np.abs(batched - alone).max())}
+    saved = request.source.manifest.get("check") if request.source.manifest.get("kind") == model.kind else None
+    if saved and model.runs_as_saved():
+        errors["saved_error"] = model.drift(saved)
+    allowed = model.tolerance(saved or {}) * max(1.0, float(np.abs(alone).max()))
+    faults = [request.source.damaged, *(b.ledger.not_understood + b.ledger.damaged for b in model.backbones)]
+    return {
+        "model": request.source.name,
+        "task": model.kind,
+        **model.describe(),
+        **({"ledger.damaged": request.source.damaged} if request.source.damaged else {}),
+        "device": str(model.device),
+        **{key: error if np.isfinite(error) else None for key, error in errors.items()},
+        "healthy": all(error <= allowed for error in errors.values()) and not any(faults),
+    }

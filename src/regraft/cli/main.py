@@ -1,0 +1,270 @@
+"""The `regraft` command. Each command imports its own work, so that a mistake need not wait for torch."""
+
+import errno
+import io
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer.core import TyperCommand
+
+from regraft.cli.precheck import precheck, precheck_recipe
+from regraft.core.errors import Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
+from regraft.core.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
+from regraft.engine.cpu.allocator import tune_process
+
+app = typer.Typer(
+    help="Fine-tune any Hugging Face backbone on one engine. REGRAFT_VERBOSE=1 shows the libraries' logs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub id.")]
+DataName = Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a hub data set.")]
+Assignments = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that is not as regraft wrote it.")]
+
+
+class WithSettings(TyperCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from regraft.cli.reference import rows
+
+        listed = ((k, text + f" [{d}]" * bool(d) + f" ({t})" * bool(t)) for k, d, text, t in rows(str(self.name)))
+        titles = {"train": "Settings", "tune": "Settings, besides train's"}
+        with formatter.section(titles.get(str(self.name), "Settings, besides train's model.* and data.*")):
+            formatter.write_dl(list(listed))
+
+
+@app.command(cls=WithSettings)
+def train(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Plan the memory, check it all and show one example. Write nothing.")
+    ] = False,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, help="In a dry run, plan for GPUs of so many GB.")] = None,
+    download: Annotated[bool, typer.Option("--download", help="In a dry run, fetch weights of over 2 GB too.")] = False,
+) -> None:
+    """Train a model. The same command again resumes it."""
+    recipe, assignments = _recipe_among(words or [])
+    precheck_recipe(recipe, assignments)
+    import_cleanly("regraft.commands.train")
+    from regraft.commands import train as command
+
+    resolved = command.make_recipe(recipe, {}, assignments)
+    if dry_run:
+        from regraft.commands.dry_run import dry_run as check
+
+        for text in check(resolved, overwrite, gpu_memory, download):
+            _print(text)
+        return
+    if gpu_memory or download:
+        raise SettingsError("--gpu-memory and --download are for --dry-run.")
+    try:
+        _print(command.train(resolved, overwrite))
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.signal_number) from None
+
+
+@app.command(cls=WithSettings)
+def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None) -> None:
+    """Search for the settings that do best on held-out data. The same command again goes on."""
+    recipe, assignments = _recipe_among(words or [])
+    precheck_recipe(recipe, assignments, besides=("space", "trials", "hyperopt"))
+    from regraft.commands.tune import Search
+
+    try:
+        _print(Search(recipe, {}, assignments).run())
+    except Interrupted as stop:
+        raise typer.Exit(128 + stop.signal_number) from None
+
+
+@app.command("eval", cls=WithSettings)
+def evaluate(
+    model: ModelName,
+    data: DataName,
+    assignments: Assignments = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write each example's result.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print a model's metrics on a data set, as one JSON object."""
+    precheck("eval", assignments or [])
+    from regraft.commands import infer
+
+    _print(infer.evaluate(model, data, output, {}, assignments or [], overwrite))
+
+
+@app.command(cls=WithSettings)
+def predict(
+    model: ModelName,
+    data: DataName,
+    assignments: Assignments = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: JSON Lines on stdout.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each row of a data set with the model's output added."""
+    precheck("predict", assignments or [])
+    from regraft.commands import infer
+
+    infer.predict(model, data, output, assignments or [], overwrite)
+    if output:
+        log.info("Wrote %s.", output)
+
+
+@app.command(cls=WithSettings)
+def mine(
+    model: ModelName,
+    data: DataName,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, which trains as it is.")],
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Add hard negatives to queries with positives. With queries=spans, make training rows from documents alone."""
+    precheck("mine", assignments or [])
+    from regraft.commands import mine as command
+
+    command.mine(model, data, output, {}, assignments or [], overwrite)
+
+
+@app.command(cls=WithSettings)
+def search(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An embedder, or bm25.")],
+    corpus: Annotated[str, typer.Argument(metavar="CORPUS", help="A folder of documents, a table or a BEIR folder.")],
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="A text, or a file of them.")],
+    assignments: Assignments = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A table, or a .trec run. Default: JSON Lines on stdout.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find a corpus's best documents for each query."""
+    precheck("search", assignments or [])
+    from regraft.commands import search as command
+
+    command.search(model, corpus, query, output, {}, assignments or [], overwrite, prints=True)
+    if output:
+        log.info("Wrote %s.", output)
+
+
+@app.command(cls=WithSettings)
+def export(
+    model: ModelName,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write it.")],
+    assignments: Assignments = None,
+    format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or onnx.")] = "hf",
+) -> None:
+    """Write a stand-alone model, with any adapter merged."""
+    precheck("export", assignments or [])
+    from regraft.commands import export as command
+
+    command.export(model, folder, format, {}, assignments or [])
+    log.info("Wrote %s.", folder)
+
+
+@app.command()
+def doctor(
+    model: ModelName,
+    assignments: Assignments = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say how a model is run and why, and check it. Exits 1 if a check fails."""
+    from regraft.cli.doctor import examine
+
+    findings = examine(model, assignments or [])
+    if as_json:
+        _print(findings)
+    else:
+        table = Table.grid(padding=(0, 2))
+        table.add_column()
+        table.add_column(overflow="fold")
+        for key, value in findings.items():
+            shown = (
+                f"{value:.1e}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+            )
+            table.add_row(key, Text(printable(shown)))
+        with to_stdout():
+            Console().print(table)
+    raise typer.Exit(0 if findings["healthy"] else 1)
+
+
+@app.command(cls=WithSettings)
+def serve(
+    model: ModelName,
+    assignments: Assignments = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+) -> None:
+    """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
+    precheck("serve", assignments or [])
+    require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
+    from regraft.serve.server import serve as run_server
+
+    run_server(model, host, port, assignments or [])
+
+
+@app.command(cls=WithSettings)
+def chat(model: ModelName, assignments: Assignments = None) -> None:
+    """Talk to a language model in the terminal."""
+    precheck("chat", assignments or [])
+    from regraft.cli import chat as command
+
+    command.chat(model, assignments or [])
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one page on a run, or one that compares several."""
+    from regraft.report.page import write_report
+
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise SettingsError(f"The output {output} must be a file whose name ends in .html.")
+    write_report(runs, output, overwrite)
+    log.info("Wrote %s.", output)
+
+
+def _recipe_among(words: list[str]) -> tuple[str | None, list[str]]:
+    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
+    # Of several bare words, the recipe is the one that is a file, so that the error names the stray one.
+    recipe = next(filter(os.path.isfile, files), words[0] if words[:1] == files[:1] != [] else None)
+    return recipe, [word for word in words if word is not recipe]
+
+
+def _print(result: Any) -> None:
+    if is_first_process():
+        with to_stdout():
+            print(result if isinstance(result, str) else json.dumps(result))
+
+
+def main() -> None:
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # As stderr is, under any locale.
+    if not is_verbose():
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("PYTHONWARNINGS", "ignore")  # For workers.
+        if not sys.warnoptions:
+            warnings.simplefilter("ignore")
+    show_notices()
+    tune_process()
+    try:
+        app(prog_name="regraft")
+    except RegraftError as error:
+        print(f"regraft: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP):
+            raise
+        print(printable(f"regraft: {error.filename or 'A file'}: {error.strerror}."), file=sys.stderr)
+        sys.exit(2)

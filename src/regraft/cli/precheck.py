@@ -1,0 +1,77 @@
+"""Answers a mistyped setting before torch is imported, from a list of the keys that `make docs` writes.
+
+It refuses only what the settings' own classes would, and those check everything afterwards.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from typing import Any, Literal, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from regraft.core.errors import SettingsError
+from regraft.core.settings import merge, read_recipe, read_yaml, split_assignments, unknown_setting, wrong_value
+from regraft.ludwig import recognition
+from regraft.tasks.registry import TASKS, refuse_unknown_task
+
+LISTING = "known_settings.tsv"  # A key; its type, if that is simple; and the tasks and other commands that take it.
+SIMPLE_TYPES = {"int": int, "float": float, "bool": bool}  # Or else choices, as in `cpu|cuda`.
+
+
+def precheck_recipe(path: str | None, assignments: Sequence[str], besides: Sequence[str] = ()) -> None:
+    """`besides` are groups that are not a recipe's, and pass."""
+    if path and not os.path.isfile(path):  # noqa: PTH113 - A pipe can be read only once.
+        return
+    written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
+    written, words = ({k: v for k, v in own.items() if k.split(".")[0] not in besides} for own in (written, words))
+    task = recognition.named_task(written, {}, words)
+    refuse_unknown_task(task)
+    if str(task) in TASKS:
+        known = known_settings(task)
+        _check(recognition.separate(merge(written, _typed(words, known)), task)[1], known)
+
+
+def precheck(command: str, assignments: Sequence[str]) -> None:
+    """The model's kind is not known yet, so a key of any kind passes."""
+    known = known_settings(command)
+    _check(merge({}, _typed(dict(split_assignments(assignments)), known)), known)
+
+
+def known_settings(scope: str) -> dict[str, str]:
+    known: dict[str, str] = {}
+    for line in files(__package__).joinpath(LISTING).read_text("utf-8").splitlines():
+        key, kind, scopes = line.split("\t")
+        if scope in scopes.split():
+            known[key] = "" if key in known else kind
+    return known
+
+
+def _typed(words: Mapping[str, str], known: Mapping[str, str]) -> dict[str, Any]:
+    """A group that is given as one word is left for later."""
+
+    def read(key: str, text: str) -> Any:
+        is_yaml = known.get(key) in SIMPLE_TYPES or (known.get(key) and text in ("null", "true", "false"))
+        return read_yaml(text, key) if is_yaml else text
+
+    return {key: read(key, text) for key, text in words.items()}
+
+
+def _check(values: Mapping[str, Any], known: Mapping[str, str]) -> None:
+    if problems := list(_problems(values, known)):
+        raise SettingsError("\n".join(problems))
+
+
+def _problems(values: Mapping[str, Any], known: Mapping[str, str], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if (kind := known.get(key)) and value is not None:
+            expected: Any = SIMPLE_TYPES.get(kind) or cast(Any, Literal)[tuple(kind.split("|"))]
+            try:
+                TypeAdapter(expected).validate_python(value)
+            except ValidationError as error:
+                yield wrong_value(key, error.errors()[0]["msg"], value)
+        elif any(own.startswith(f"{key}.") for own in known):
+            yield from _problems(value, known, f"{key}.") if isinstance(value, dict) else ()
+        elif key not in known and key.removesuffix("_") not in known:  # As Python spells `lambda`.
+            yield unknown_setting(f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key, [*known])

@@ -1,0 +1,113 @@
+"""The settings as tables, for `--help`, for docs/settings.md and for the check that comes before torch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from regraft.cli.chat import ChatOptions
+from regraft.cli.precheck import LISTING, SIMPLE_TYPES
+from regraft.commands.export import ExportOptions
+from regraft.commands.infer import eval_options
+from regraft.commands.search import SearchOptions
+from regraft.commands.tune import TuneOptions
+from regraft.core.settings import members_of, narrowed
+from regraft.inference.loading import find_kind
+from regraft.models.options import LoadOptions
+from regraft.retrieval.mining import MineOptions
+from regraft.serve.settings import serve_options
+from regraft.tasks.registry import TASKS, find_task
+
+COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")
+PRECHECKED = COMMANDS[:-1]  # A search takes a recipe, which is checked as that of `train`.
+OPENING = """# Settings
+
+<!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
+
+Give settings in a YAML recipe, as `key=value` words, or as keyword arguments in Python. A value for a key
+that takes text is kept as typed; any other is YAML. The other commands also take the
+`model.*` keys, and those that read data take `parallel.*`, and `data.*` less `train` and `eval`."""
+
+
+def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
+    """Each task that the command is for, with each of its keys."""
+    for name in {"mine": ["embed"], "search": ["embed"], "chat": ["sft"]}.get(command, TASKS):
+        task = find_task(name)
+        kind = find_kind(task.model_type.kind)
+        types = (
+            task.recipe_type,
+            eval_options(kind),
+            kind.predict_options,
+            MineOptions,
+            SearchOptions,
+            serve_options(kind),
+            ChatOptions,
+            ExportOptions,
+            TuneOptions,
+        )
+        own = types[COMMANDS.index(command)]
+        whole = narrowed(own, model=task.model_type.settings_type) if issubclass(own, LoadOptions) else own
+        yield from ((name, key, field) for key, field in whole.fields().items())
+
+
+def rows(command: str) -> list[tuple[str, str, str, str]]:
+    """Key, default, meaning, and the tasks that have it unless all do."""
+    found: dict[tuple[str, str, str], list[str]] = {}
+    for name, key, field in fields_of(command):
+        # The other commands share these with `train`, where they are listed.
+        if command == "train" or not key.startswith(("model.", "data.", "parallel.")):
+            found.setdefault((key, _default(field), _meaning(field)), []).append(name)
+    groups = list(dict.fromkeys(key.rpartition(".")[0].partition(".")[0] for key, _, _ in found))
+    ordered = sorted(found, key=lambda row: groups.index(row[0].rpartition(".")[0].partition(".")[0]))
+    return [(*row, "" if len(found[row]) == len(TASKS) else ", ".join(found[row])) for row in ordered]
+
+
+def markdown() -> str:
+    lines = [OPENING]
+    for command in COMMANDS:
+        lines += ["", f"## {command}", "", "| Key | Default | Meaning | Only for |", "|---|---|---|---|"]
+        lines += [f"| `{key}` | {default} | {meaning} | {tasks} |" for key, default, meaning, tasks in rows(command)]
+    return "\n".join(lines) + "\n"
+
+
+def listing() -> str:
+    """What `precheck` reads."""
+    scopes: dict[tuple[str, str], dict[str, None]] = {}
+    for command in PRECHECKED:
+        for name, key, field in fields_of(command):
+            scopes.setdefault((key, _simple_type(field)), {})[name if command == "train" else command] = None
+    return "".join(f"{key}\t{kind}\t{' '.join(own)}\n" for (key, kind), own in scopes.items())
+
+
+def _simple_type(field: FieldInfo) -> str:
+    members = [own for own in members_of(field.annotation) if own is not type(None)]
+    choices = _choices(field)
+    if members == [Literal] and len(choices) > 1 and all(isinstance(own, str) for own in choices):
+        return "|".join(choices)
+    return next((name for name, own in SIMPLE_TYPES.items() if members == [own]), "")
+
+
+def _choices(field: FieldInfo) -> list[Any]:
+    members = (field.annotation, *get_args(field.annotation))
+    return [choice for member in members if get_origin(member) is Literal for choice in get_args(member)]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default in (None, {}, []):
+        return ""
+    return field.default if isinstance(field.default, str) else json.dumps(field.default)
+
+
+def _meaning(field: FieldInfo) -> str:
+    choices = [f"`{choice}`" for choice in _choices(field)]
+    listed = f"One of {', '.join(choices)}. " if len(choices) > 1 else ""
+    return listed + (field.description or "")
+
+
+if __name__ == "__main__":
+    Path("docs/settings.md").write_text(markdown(), "utf-8")
+    Path(__file__).with_name(LISTING).write_text(listing(), "utf-8")

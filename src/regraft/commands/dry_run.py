@@ -1,0 +1,84 @@
+"""`train --dry-run`: the plan of a run's memory, every check, and its first example. Nothing is written."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from regraft.commands.memory_plan import describe_plan, download_size, this_device
+from regraft.commands.train import prepare
+from regraft.core.errors import ModelError
+from regraft.core.progress import printable
+from regraft.core.tokens import Tokens
+from regraft.data.splits.stored import Splits
+from regraft.engine.parallel.world import World
+from regraft.models.by_name import locate
+from regraft.models.model import without_notices_of_cuts
+from regraft.tasks.registry import find_task
+from regraft.training.parallel.launch import launch
+from regraft.training.recipe import Recipe
+from regraft.training.runs.run import Run
+
+OPEN, CLOSE = "⟦", "⟧"
+LARGE_DOWNLOAD = 2e9
+
+
+def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, download: bool = False) -> Iterator[str]:
+    """In pieces, so that the plan is there to read while the weights load."""
+    Run(str(recipe.output)).check_ownership()
+    task, reason = find_task(recipe.task), None
+    try:
+        if task.model_type.kind == "tabular":
+            raise ModelError("A table's columns decide which backbones it has.")
+        yield "\n".join(describe_plan(recipe, this_device(recipe.device, gpu_memory)))
+        reason = _reason_to_stop(recipe, gpu_memory, download)
+    except ModelError as error:  # If that is the model's fault, loading it says so.
+        if gpu_memory:
+            raise ModelError(f"There is no plan of this run's memory. {error}") from None
+    if reason:
+        rows = sum(len(own.data) for own in task.read_data(recipe, Splits()).train.values())
+        yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
+    else:
+        work = partial(_lines, recipe, overwrite)
+        yield printable(launch(lambda world: "\n".join(work(world)), recipe.parallel, recipe.device))
+
+
+def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) -> str | None:
+    source = locate(recipe.model.name, recipe.model.revision).lineage[-1]
+    if not (source.revision or source.has_weights):
+        return f"{source.name} has no weights"
+    if gpu_memory:
+        return "the plan is for another machine"
+    if not download and (size := download_size(recipe)) > LARGE_DOWNLOAD:
+        return f"about {size / 1e9:.0f} GB of weights would be fetched, which --download allows"
+    return None
+
+
+def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
+    loop = without_notices_of_cuts(prepare, recipe, world, overwrite)
+    if overwrite or not loop.run.compare(loop.plan):
+        loop.run.check_files(loop.plan, overwrite)
+    loop.stepper.try_out()
+    streams = loop.stepper.streams
+    examples = sum(len(stream.data) for stream in streams.values())
+    yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
+    yield from loop.plan.ledger
+    for name, (data, objective, _) in streams.items():
+        which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
+        yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
+        for label, shown, tokenizer in objective.preview(data[0]):
+            if isinstance(shown, Tokens):
+                count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.cut
+                yield f"\n{label} ({count}):\n{_marked(shown, tokenizer)}"
+            else:
+                yield f"{label}: {shown!r}"
+
+
+def _marked(sequence: Tokens, tokenizer: Any) -> str:
+    ids = (*sequence.ids, *sequence.labels[-1:])
+    trained = {position + 1 for position in sequence.reads} or set(range(sequence.start or len(ids), len(ids)))
+    text, done = "", 0
+    for marked, positions in groupby(range(len(ids)), trained.__contains__):
+        whole = tokenizer.decode(ids[: max(positions) + 1], clean_up_tokenization_spaces=False)
+        text, done = text + (f"{OPEN}{whole[done:]}{CLOSE}" if marked else whole[done:]), len(whole)
+    return text

@@ -1,0 +1,114 @@
+"""`export`: a stand-alone folder with any adapter merged, for other people's code."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from regraft.core.errors import ModelError, SettingsError
+from regraft.core.files import scratch_folder
+from regraft.core.progress import log
+from regraft.inference.loading import ModelLike, Request
+from regraft.models.model import Model, without_notices_of_cuts
+from regraft.models.options import LoadOptions
+from regraft.models.saving.folders import check_replaceable, replacing
+from regraft.models.saving.onnx import export_onnx
+from regraft.models.saving.verify import in_transformers, require_close
+from regraft.models.text_model import TextModel
+
+FORMATS = ("hf", "onnx")
+# On the CPU in fp32, so that merging loses nothing.
+EXACT = {"device": "cpu", "model.precision": "fp32", "engine": "padded"}
+PUBLISHED = {"bfloat16": "bf16", "float16": "fp16"}
+
+
+class ExportOptions(LoadOptions):
+    dtype: Literal["fp32", "bf16", "fp16", "auto"] | None = Field(
+        None, description="Of the weights; `auto` is that of the base. Default: `fp32`."
+    )
+    dimensions: PositiveInt | None = Field(None, description="An embedder gives only a vector's first N numbers.")
+    layers: PositiveInt | None = Field(None, description="An embedder keeps only its first N layers.")
+
+
+def export(
+    model: ModelLike, folder: str | Path, format: str, values: Mapping[str, Any], assignments: Sequence[str] = ()
+) -> None:
+    if format not in FORMATS:
+        raise SettingsError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
+    target = Path(folder).expanduser().resolve()
+    if isinstance(model, Model):
+        check_replaceable(target)
+        # Merging changes weights in place, so it is done on a copy.
+        with scratch_folder() as scratch:
+            model.writer()(copy := scratch / "model", copy)
+            export(copy, target, format, {"model.trust_remote_code": model.trusts_code, **values})
+        return
+    request = Request(model, {**EXACT, **values}, assignments, lambda kind: ExportOptions)
+    options, model_type = request.options, request.kind.model_type
+    if any(Path(place.name) == target for place in request.source.lineage):
+        raise ModelError(f"Exporting into {folder} would replace the model itself. Pick another folder.")
+    check_replaceable(target)
+    dtype = _dtype(request)
+    if format == "onnx" and not getattr(model_type, "onnx_output", None):
+        raise SettingsError("ONNX export is for embedders, rerankers and reward models.")
+    if format == "onnx" and dtype != "fp32":
+        raise SettingsError("An ONNX graph is written in fp32. Leave dtype unset.")
+    if (options.dimensions or options.layers) and model_type.kind != "embed":
+        raise SettingsError("dimensions and layers are for embedders.")
+    cut = {"model.dimensions": options.dimensions} if options.dimensions else {}
+    request.options = options.updated({"model.precision": "fp32", "device": "cpu", **cut})
+    without_notices_of_cuts(_export, request, target, format, dtype)
+
+
+def _dtype(request: Request) -> str:
+    asked = request.options.dtype or request.options.model.precision
+    if asked != "auto":
+        return asked if asked in PUBLISHED.values() else "fp32"
+    return PUBLISHED.get(request.source.published_dtype, "fp32")
+
+
+def _export(request: Request, target: Path, format: str, dtype: str) -> None:
+    merged = _merged(request)
+    if request.options.layers:
+        merged.keep_layers(request.options.layers)
+    if format == "onnx":
+        if not merged.onnx_output:
+            raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
+        log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))
+        return
+    inputs, kind = merged.check_inputs, merged.kind
+    if dtype != "fp32":
+        before = merged.check_outputs(inputs)
+        for backbone in merged.backbones:
+            backbone.round_to(dtype)
+        moved = require_close(merged.check_outputs(inputs), before, f"In {dtype}", dtype)
+        log.info("In %s, the outputs move by up to %.1e.", dtype, moved)
+    expected, caveats = merged.check_outputs(inputs), merged.caveats()
+    replays = [in_transformers(merged), *merged.replays()] if isinstance(merged, TextModel) else []
+    with replacing(target) as draft:
+        merged.writer()(draft, target)
+        del merged
+        for replay in replays:
+            gc.collect()
+            replay(draft)
+        if kind != "policy":  # Heads, stages and tables' layers are not transformers'.
+            again = Request(draft, EXACT | {"model.trust_remote_code": request.options.model.trust_remote_code}).open()
+            require_close(again.check_outputs(inputs), expected, "Loaded again")
+    for caveat in caveats:
+        log.warning(caveat)
+
+
+def _merged(request: Request) -> Any:
+    if not (request.source.adapter or request.kind.model_type.kind == "tabular"):
+        return request.open(merged=True)
+    adapted = request.open()
+    expected, int8 = adapted.check_outputs(adapted.check_inputs), any(b.quantize == "int8" for b in adapted.backbones)
+    del adapted
+    gc.collect()
+    merged = request.open(merged=True)
+    # int8 rounds activations too, which merged weights cannot.
+    moved = require_close(merged.check_outputs(merged.check_inputs), expected, "Merged", "int8" if int8 else "fp32")
+    (log.warning if int8 else log.info)("Merged, the outputs differ from the adapter's by up to %.1e.", moved)
+    return merged

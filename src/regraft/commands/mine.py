@@ -1,0 +1,146 @@
+"""`mine`: adds hard negatives to queries with positives, or makes such rows from documents alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.core.errors import DataError, SettingsError
+from regraft.core.outputs import Output
+from regraft.core.progress import log
+from regraft.data.cells import structured
+from regraft.data.formats.documents import is_documents
+from regraft.data.shapes.reader import Examples, read_examples
+from regraft.data.shapes.retrieval import QUERY_ROWS
+from regraft.data.sources import attached_corpus
+from regraft.data.store import Store, text_hash
+from regraft.data.writers import open_output, write_rows
+from regraft.engine.parallel.world import World
+from regraft.inference.loading import ModelLike, Request, retriever_request
+from regraft.retrieval import mining
+from regraft.retrieval.collection import Collection, by_text, collect, read_beir
+from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
+from regraft.retrieval.mining import SPANS, MineOptions, Scoring
+from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
+from regraft.retrieval.query_generation import Generator
+from regraft.retrieval.search import Hybrid
+from regraft.retrieval.spans import spans
+from regraft.retrieval.unlabelled import Anchored, MakeQueries, Unlabelled
+
+Rows = Iterator[dict[str, Any]]
+
+
+def mine(
+    name: ModelLike,
+    source: Any,
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    overwrite: bool = False,
+) -> list[dict[str, Any]] | None:
+    """Writes the rows to `path`, or returns them if there is none."""
+    request = retriever_request(name, values, assignments, MineOptions)
+    if request.options.held_out and path is None:
+        raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
+    options = request.options = request.options.resolve(is_lexical(name))
+    check_retriever(options, is_lexical(name))
+    if not (options.queries or is_beir(source)) and is_documents(source):
+        raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
+    inputs = request.inputs(paths_among(source))
+    output = open_output(path, inputs, overwrite, _is_mined)
+    held_out = open_output(held_out_name(Path(path)), inputs, overwrite) if path and options.held_out else None
+    return request.launch(partial(_mine, request, source, output, held_out))
+
+
+def held_out_name(path: Path) -> Path:
+    ending = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
+    return path.with_name(f"{path.name.removesuffix(ending)}.eval{ending}")
+
+
+def _is_mined(row: dict[str, Any]) -> bool:
+    return [*row] == ["query", "positive", "negative"] and isinstance(structured(row["positive"]), list)
+
+
+def _mine(
+    request: Request, source: Any, output: Output | None, held_out: Output | None, world: World
+) -> list[dict[str, Any]] | None:
+    options = request.options
+    labelled = None if options.queries else _read_labelled(source, options)
+    corpus = labelled[1].corpus if labelled else _read_documents(source, options)
+    model = request.open(world)
+    reranker = None if options.reranker is None else open_reranker(options.reranker, model)
+    users = [own for own in (model, reranker) if own is not None]
+    cut_before = [own.texts_cut for own in users]
+    retriever = retriever_of(model, corpus, options)
+    if isinstance(retriever, Hybrid) and not labelled:
+        retriever = Anchored(*retriever.parts, retriever.weight)
+    scoring, counts = Scoring(retriever, reranker), list[int]()
+
+    def counted(rows: Rows) -> Rows:
+        for row in rows:
+            counts.append(len(row["negative"]))
+            yield row
+        if not counts:
+            reasons = "; ".join(f"{count} {what}" for what, count in (+unlabelled.counts).items())
+            raise DataError(f"No rows were made: {reasons}.")
+
+    if labelled:
+        rows = mining.mine(retriever, scoring, *labelled, options)
+    else:
+        make = _spans(options.seed) if options.queries == SPANS else Generator(options, placement_of(model))
+        unlabelled = Unlabelled(retriever, scoring, options)
+        trained, apart_from_them = unlabelled.queries(make, options.held_out if held_out else 0)
+        rows = unlabelled.rows(trained)
+    result = None if output else list(counted(rows))
+    if output:
+        write_rows(counted(rows), output, world.is_main)
+    if not labelled:
+        if held_out:
+            write_rows(unlabelled.rows(apart_from_them, is_held_out=True), held_out, world.is_main)
+            log.info("Held out a query for each of %d documents, in %s.", len(apart_from_them), held_out.name)
+        for what, count in (+unlabelled.counts).items():
+            log.warning("%d %s.", count, what)
+    for own, before in zip(users, cut_before, strict=True):
+        own.report_cut(before)
+    log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(corpus))
+    least = options.negatives if labelled else 1  # A neighborhood's two clusters may overlap.
+    if short := sum(count < least for count in counts):
+        log.warning("%d rows have fewer than %d negatives, %d of them none.", short, least, counts.count(0))
+    return result
+
+
+def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collection]:
+    others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
+    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    if is_beir(source):
+        beir = read_beir(source, of_rows, "train")
+        rows, others = beir.as_rows(), (document.text for document in beir.corpus)
+    else:
+        rows = read_examples(source, [QUERY_ROWS], of_rows, "train")
+    if options.corpus is not None:
+        corpus = Store(read_corpus(options.corpus, of_corpus), Entry)
+        rows, others = by_text(rows, corpus), chain(others, (entry.text for entry in corpus))
+    return rows, collect(rows, filter(str.strip, others))
+
+
+def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
+    """Each distinct text once, or a copy would be its own negative."""
+    sources, seen = [source, *[options.corpus] * (options.corpus is not None)], set[int]()
+
+    def distinct() -> Iterator[Entry]:
+        for entry in chain.from_iterable(read_corpus(own, options.data) for own in sources):
+            if entry.text.strip() and text_hash(entry.text) not in seen:
+                seen.add(text_hash(entry.text))
+                yield entry
+
+    if len(corpus := Store(distinct(), Entry)) < 2:
+        raise DataError("Training rows need at least two different documents.")
+    return corpus
+
+
+def _spans(seed: int) -> MakeQueries:
+    random = np.random.default_rng(seed)
+    return lambda documents, counts: [spans(*own, random) for own in zip(documents, counts, strict=True)]

@@ -1,0 +1,175 @@
+"""A model that is given to `train` as a Python object. It is saved, and the run then starts from those files.
+
+So the object is left as it is, other processes can load it, and an adapter has a base that it can name.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from transformers import PreTrainedModel
+
+from regraft.core.errors import ModelError, RegraftError, summarize
+from regraft.core.files import drafting, write_json
+from regraft.core.settings import merge
+from regraft.models.loading.network import quietly
+from regraft.models.loading.source import Source
+from regraft.models.loading.tokenizer import load_tokenizer
+from regraft.models.model import Model
+from regraft.models.saving.folders import COPIED_FROM
+from regraft.tasks.registry import find_task
+from regraft.training.recipe import Recipe
+from regraft.training.runs.ownership import digest_of_copy
+from regraft.training.runs.run import Run
+
+LIBRARIES = ("transformers", "transformers_modules", "peft", "sentence_transformers")
+PLACEHOLDER = "<Python object>"
+
+
+def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
+    """The settings as a recipe can take them, the model if it is an object, and its tokenizer if that is one."""
+    settings = merge({}, settings)
+    own = dict(settings.get("model") or {})
+    model, tokenizer = own.get("name"), own.get("tokenizer")
+    if isinstance(model, str | None):
+        return settings, None, None
+    library = type(model).__module__.partition(".")[0]
+    if not (isinstance(model, Model) or (library in LIBRARIES and hasattr(model, "save_pretrained"))):
+        raise ModelError(
+            f"model must be a name, a regraft model or a transformers model, not a {type(model).__name__}, whose own "
+            "code could not be saved. To train modules of your own beside a model, see regraft.fit."
+        )
+    own["name"] = PLACEHOLDER
+    if isinstance(model, Model):
+        own = {"trust_remote_code": model.trusts_code} | own
+        if quantized := [b.quantize for b in model.backbones if b.quantize != "none" and b.adapted is None]:
+            # Its weights cannot have changed, and cannot be saved.
+            known = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
+            return settings | {"model": known | own | {"name": model.source.name}}, None, None
+    elif library == "peft":
+        _refuse_changed_base(model)
+    tokenizer = None if isinstance(tokenizer, str | None) else own.pop("tokenizer")
+    return settings | {"model": own}, model, tokenizer
+
+
+def _refuse_changed_base(adapted: Any) -> None:
+    """Of a PEFT model only the adapter is copied. Its base is loaded again by name."""
+    # Initialisations such as PiSSA change the base, and do so again when they are loaded.
+    if getattr(adapted.active_peft_config, "init_lora_weights", None) not in (True, False, "gaussian"):
+        return
+    network = adapted.get_base_model()
+    if not network.name_or_path:
+        return
+    weights = {name.replace(".base_layer.", "."): weight for name, weight in network.named_parameters()}
+    source = Source.find(network.name_or_path, adapted.active_peft_config.revision).lineage[-1]
+    for path in (path for path in source.weight_files() if path.suffix == ".safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 - it is no dict.
+                weight = weights.get(name, weights.get(name.removeprefix(f"{network.base_model_prefix}.")))
+                if weight is not None and _has_changed(weight, file.get_tensor(name)):
+                    raise ModelError(
+                        f"The adapter's base is no longer as in {source.name}: {name} was changed in memory. "
+                        "Give model.merge_and_unload() instead."
+                    )
+
+
+def _has_changed(weight: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Beyond rounding to another type. Quantized, resized and offloaded weights cannot be compared."""
+    if weight.is_meta or weight.shape != stored.shape or not weight.is_floating_point() or weight.itemsize < 2:
+        return False
+    rounded = (stored.to(dtype).to(weight) for dtype in (weight.dtype, torch.bfloat16, torch.float16))
+    return not any(torch.allclose(weight, values, atol=1e-6) for values in rounded)
+
+
+@contextmanager
+def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool, overwrite: bool) -> Iterator[Recipe]:
+    """The recipe, with the name of a copy of `model` in the run's folder. The run removes it unless it needs it."""
+    if model is None:
+        yield recipe
+        return
+    run = Run(str(recipe.output))
+    run.check_ownership()
+    # Under an adapter the whole base is frozen. Earlier releases trained frozen weights too, and their runs go on so.
+    if recipe.adapter.rank is None and (overwrite or not run.release) and (frozen := _frozen_names(model, recipe)):
+        recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
+    made = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
+    if made:
+        run.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with drafting(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
+            _save(model, tokenizer, draft, recipe)
+            digest = _digest_of_earlier_copy(run, draft) or digest_of_copy(draft)
+            copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"
+            with suppress(OSError):  # It is there already, if the run is resumed.
+                draft.rename(copy)
+            yield recipe.updated({"model.name": str(copy)})
+    finally:
+        if not (dry_run or run.is_in_use):
+            run.prune_bases()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
+    """The weights with `requires_grad=False`, for `train.freeze`. A model with no others was frozen for inference."""
+    is_adapted = any("lora_" in name for name, _ in model.named_parameters())
+    if isinstance(model, Model) or is_adapted or not any(weight.requires_grad for weight in model.parameters()):
+        return []
+    network = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if network is None:
+        return []
+    kind = find_task(recipe.task).model_type.kind
+    is_scorer = kind in ("rerank", "reward") and type(network).__name__.endswith("ForSequenceClassification")
+    weights = dict((network if is_scorer or kind == "policy" else network.base_model).named_parameters())
+    return [name for name, weight in weights.items() if not weight.requires_grad]
+
+
+def _digest_of_earlier_copy(run: Run, draft: Path) -> str | None:
+    """Earlier releases wrote other files for one of our models. Their runs know it by its weights and its outputs."""
+    record, given = run.record or {}, Source(str(draft))
+    if not (run.release and given.manifest and record["fingerprints"].get("model") == given.fingerprint):
+        return None
+    if not (named := re.fullmatch("<Python object ([0-9a-f]{32})>", record["recipe"]["model"]["name"])):
+        return None
+    earlier = Source(str((run.folder / f"base-{named[1]}").resolve())).manifest
+    if earlier and not np.allclose(earlier["check"]["outputs"], given.manifest["check"]["outputs"], atol=1e-4):
+        return None
+    return named[1]
+
+
+def _note_source(model: Any, folder: Path) -> None:
+    """So that what is trained from the copy gets the files and the licence of the model that it was loaded from."""
+    if (folder / "config.json").exists() and (name := getattr(model, "name_or_path", None)):
+        with suppress(ModelError):
+            source = Source.find(name)
+            write_json(folder / COPIED_FROM, {"name": source.name, "revision": source.revision})
+
+
+@quietly()
+def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
+    try:
+        if isinstance(model, Model):
+            model.writer()(folder, folder.parent)
+        else:
+            model.save_pretrained(str(folder))
+            _note_source(model, folder)
+    except RegraftError:
+        raise
+    except Exception as error:  # Each library has errors of its own.
+        raise ModelError(f"Cannot save the {type(model).__name__} that was given: {summarize(error)}") from error
+    if tokenizer is None and not (recipe.model.tokenizer or any(folder.glob("tokenizer*"))):
+        try:
+            tokenizer = load_tokenizer(model.name_or_path or PLACEHOLDER, None, recipe.model.trust_remote_code)
+        except ModelError:
+            raise ModelError(
+                "Found no tokenizer for the model. Give model={'name': model, 'tokenizer': ...}."
+            ) from None
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)

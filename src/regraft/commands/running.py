@@ -1,0 +1,58 @@
+"""Runs a loop in a run's folder: takes the folder, trains, and writes the report."""
+
+import logging
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from regraft.commands.plan import REPEATED
+from regraft.core.errors import OutOfMemory, RegraftError, RunError
+from regraft.core.progress import log
+from regraft.core.run_files import REPORT
+from regraft.data.column_use import Ledger
+from regraft.engine.parallel.world import World
+from regraft.models.model import without_notices_of_cuts
+from regraft.report.page import write_report
+from regraft.training.loop import Loop
+from regraft.training.runs.run import Run
+
+SAVE_MEMORY = "An adapter, a quantized base, or parallel.strategy=fsdp on more processes takes less."
+
+
+def new_command(overwrite: bool) -> str | None:
+    """A name for a command that replaces its run. torchrun's restarts resume instead."""
+    return uuid.uuid4().hex if overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" else None
+
+
+def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, world: World) -> dict[str, Any]:
+    with ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(run.claimed()))
+        if not all(world.all_gather(run.is_claimed())):
+            raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
+        try:
+            loop = without_notices_of_cuts(prepare, world)
+            _announce(loop)
+            return without_notices_of_cuts(loop.train, overwrite)
+        except OutOfMemory:
+            raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
+        finally:  # Of a run that stopped too, which is when one wants to look.
+            if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
+                try:
+                    write_report([run.folder], run.folder / REPORT)
+                except RegraftError as error:  # The model is safe, and `regraft report` can make the page later.
+                    log.warning("%s", error)
+
+
+def _announce(loop: Loop) -> None:
+    world, own = loop.world, (loop.plan.fingerprints, loop.settings.precision)
+    if any(other != own for other in world.all_gather(own)):
+        raise RunError("The processes differ in their data, weights, or the train.precision that suits their GPU.")
+    paths = "".join(f"on the {path} path " for path in {b.engine.verdict.path for b in loop.model.backbones})
+    place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
+    examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
+    for line in loop.plan.ledger:
+        is_warning = f"{Ledger.rest}:" in line or REPEATED in line
+        log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
+    log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)

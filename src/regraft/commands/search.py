@@ -1,0 +1,84 @@
+"""`search`: a corpus's best documents for each query."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from regraft.core.errors import SettingsError
+from regraft.core.outputs import Output
+from regraft.data.records import format_of
+from regraft.data.writers import RUN_WRITERS, open_output, write_rows
+from regraft.engine.parallel.world import World
+from regraft.inference.loading import ModelLike, Request, retriever_request
+from regraft.retrieval.corpus import apart, paths_among, read_queries, stored_corpus
+from regraft.retrieval.pipeline import (
+    RetrieverOptions,
+    best_first,
+    check_retriever,
+    is_lexical,
+    open_reranker,
+    rescored,
+    retriever_of,
+)
+
+CANDIDATES = 50
+
+
+class SearchOptions(RetrieverOptions):
+    top_k: PositiveInt = Field(10, description="How many documents are given for each query.")
+    reranker: Any = Field(None, description="A reranker, which puts the best `candidates` in order.")
+    candidates: PositiveInt | None = Field(None, description="Default: 50, or `top_k` if that is more.")
+
+
+def search(
+    name: ModelLike,
+    corpus: Any,
+    queries: Any,
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    overwrite: bool = False,
+    prints: bool = False,
+) -> list[dict[str, Any]] | None:
+    """Writes the results to `path`. If there is none, it prints or returns them."""
+    request = retriever_request(name, values, assignments, SearchOptions)
+    options = request.options
+    check_retriever(options, is_lexical(name))
+    if options.candidates and (options.reranker is None or options.candidates < options.top_k):
+        raise SettingsError("candidates is for a reranker, and must be at least top_k.")
+    output = open_output(path, request.inputs(paths_among(corpus, queries)), overwrite, formats=RUN_WRITERS)
+    return request.launch(partial(_search, request, corpus, queries, output, prints), prints and output is None)
+
+
+def _search(
+    request: Request, source: Any, asked: Any, output: Output | None, prints: bool, world: World
+) -> list[dict[str, Any]] | None:
+    options = request.options
+    of_queries, of_corpus = apart(options.data)
+    queries, corpus = read_queries(asked, of_queries), stored_corpus(source, of_corpus)
+    model = request.open(world)
+    reranker = None if options.reranker is None else open_reranker(options.reranker, model)
+    users = [own for own in (model, reranker) if own is not None]
+    cut_before = [own.texts_cut for own in users]
+    depth = options.candidates or max(options.top_k, CANDIDATES * (reranker is not None))
+    hits = retriever_of(model, corpus, options).search([query.text for query in queries], depth)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        pairs = ((q.text, [corpus[p].text for p in own]) for q, own in zip(queries, hits.places, strict=True))
+        scored = hits.scores if reranker is None else rescored(reranker, pairs, len(queries))
+        for number, (query, places, scores) in enumerate(zip(queries, hits.places, scored, strict=True), 1):
+            key = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
+            for rank, i in enumerate(best_first(scores)[: options.top_k], 1):
+                found = corpus[places[i]]
+                row = {"query": query.text, "rank": rank, "id": found.id, "score": float(scores[i]), "text": found.text}
+                yield row | ({"query_id": key} if key else {})
+
+    result = None if output or prints else list(rows())
+    if result is None:
+        write_rows(rows(), output, world.is_main)
+    for own, before in zip(users, cut_before, strict=True):
+        own.report_cut(before)
+    return result

@@ -1,0 +1,119 @@
+"""What Optuna is asked: which settings to try next, and whether to give a trial up.
+
+Its study is made anew from the trials so far. So a search that was stopped goes on as it would have.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import create_trial
+from pydantic import BaseModel, StrictInt, model_validator
+
+from regraft.core.settings import Settings
+from regraft.evaluation.result import signed_metric
+
+RANDOM_TRIALS, TRIALS_BEFORE_PRUNING = 5, 3
+DRAWS = 200  # For settings that have not been tried.
+
+
+class Range(Settings):
+    """Of whole numbers, if both ends are written so."""
+
+    low: StrictInt | float
+    high: StrictInt | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and with log above 0.")
+        return self
+
+
+class Trial(BaseModel):
+    number: int
+    settings: dict[str, Any]
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
+    metric: str = ""
+    value: float | None = None
+    curve: list[float] = []  # Its score at each evaluation. Higher is better.
+    problem: str | None = None
+
+    @property
+    def score(self) -> float:
+        return signed_metric(self.metric, {self.metric: self.value})
+
+
+Space = Mapping[str, list[Any] | Range]
+
+
+def next_settings(space: Space, trials: Sequence[Trial], seed: int) -> dict[str, Any] | None:
+    """None if all have been tried."""
+    distributions = {key: _distribution(own) for key, own in space.items()}
+    lists = {key: own for key, own in space.items() if isinstance(own, list)}
+    seed = int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0])
+    with _study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)) as study:
+        worst = min((own.score for own in trials if own.value is not None), default=0.0)
+        for own in trials:
+            params = {key: lists[key].index(value) if key in lists else value for key, value in own.settings.items()}
+            value = worst if own.value is None else own.score  # So that it keeps away from what failed.
+            study.add_trial(create_trial(value=value, params=params, distributions=distributions))
+        for _ in range(DRAWS):
+            drawn = study.ask(distributions).params
+            settings = {key: lists[key][value] if key in lists else value for key, value in drawn.items()}
+            if all(settings != own.settings for own in trials):
+                return settings
+            study.sampler = optuna.samplers.RandomSampler(seed // 2 + len(study.trials))
+    return None
+
+
+class Pruner:
+    """A callback. It ends a run whose best so far is below the median of earlier trials, after as many evaluations."""
+
+    def __init__(self, earlier: Sequence[Trial]) -> None:
+        finished = [own for own in earlier if own.state == "complete"]
+        self._curves, self._metric = [own.curve for own in finished], finished[0].metric if finished else ""
+        self._curve: list[float] = []
+
+    def __call__(self, record: Mapping[str, Any]) -> bool:
+        if not record["step"] or record.get("eval", {}).get(self._metric) is None:
+            return False
+        self._curve.append(signed_metric(self._metric, record["eval"]))
+        return self.prunes(self._curve)
+
+    def prunes(self, curve: Sequence[float]) -> bool:
+        with _study(pruner=optuna.pruners.MedianPruner(TRIALS_BEFORE_PRUNING, n_warmup_steps=1)) as study:
+            for own in self._curves:
+                study.add_trial(create_trial(value=0, intermediate_values=dict(enumerate(own))))
+            trial = study.ask()
+            for place, score in enumerate(curve):
+                trial.report(score, place)
+            return bool(trial.should_prune())
+
+    def state_dict(self) -> list[float]:
+        return self._curve
+
+    def load_state_dict(self, state: list[float]) -> None:
+        self._curve = state
+
+
+def _distribution(given: list[Any] | Range) -> BaseDistribution:
+    if isinstance(given, list):
+        return CategoricalDistribution(range(len(given)))  # By place, as a value may be a list itself.
+    if isinstance(given.low, int) and isinstance(given.high, int):
+        return IntDistribution(given.low, given.high, given.log)
+    return FloatDistribution(given.low, given.high, given.log)
+
+
+@contextmanager
+def _study(**options: Any) -> Iterator[optuna.Study]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield optuna.create_study(direction="maximize", **options)
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -1,0 +1,174 @@
+"""`train`: checks all that it can, cheapest first, and only then loads weights and touches the output."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from regraft.commands.plan import make_plan
+from regraft.commands.running import new_command, train_in
+from regraft.core.errors import SettingsError
+from regraft.core.progress import log
+from regraft.core.redaction import remember
+from regraft.core.settings import RETIRED, flatten, merge, read_recipe, split_assignments, with_secrets
+from regraft.core.user_code import blaming
+from regraft.data.sets import within
+from regraft.data.splits.stored import Splits
+from regraft.engine.devices import default_precision
+from regraft.engine.parallel.world import World
+from regraft.evaluation.result import AnyEvaluator, under
+from regraft.ludwig.recipes import translate
+from regraft.ludwig.recognition import named_task, separate
+from regraft.models.backbone import Placement
+from regraft.models.loading.source import Source
+from regraft.models.model import Model
+from regraft.tasks.registry import TASKS, find_task
+from regraft.training.callbacks import Callbacks
+from regraft.training.functions import checked_evaluator, checked_stream, mean_loss
+from regraft.training.loop import Loop
+from regraft.training.objective import Stream
+from regraft.training.parallel.launch import launch
+from regraft.training.recipe import Recipe
+from regraft.training.runs.run import Run
+from regraft.training.step import Stepper, seed_all
+from regraft.training.task import RunData, Task
+from regraft.training.trackers import check_trackers
+from regraft.training.weights import freeze
+
+# Settings whose defaults have changed. A run of the first release goes on with what it recorded, or else with these.
+AS_FIRST_RELEASED: dict[str, Any] = {
+    **dict.fromkeys(("model.max_length", "model.quantize", "model.prompts.query", "model.prompts.document")),
+    "model.train_chat_tokens": False,
+    "model.experts": False,
+    "model.text_only": True,
+    "model.unused": ["*"],
+    "model.similarity": "cosine",
+    "model.dimensions": 0,
+    "model.truncation_side": "right",
+    "train.router_loss": 0,
+    "train.learning_rate": None,
+    "train.schedule": "linear",
+}
+
+
+def make_recipe(
+    path: str | Path | None,
+    values: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    last: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """The file, under the values, under the assignments, under the `last` values."""
+    written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
+    name = named_task(written, values, words)
+    task = find_task(name)
+    typed = task.recipe_type.read_assignments(assignments)
+    # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
+    theirs, ours = separate(merge(merge(merge(written, values), typed), last or {}), str(name))
+    recipe = task.recipe_type.parse(with_secrets(merge(translate(theirs, ours), ours)) | {"task": name})
+    given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
+    defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
+    return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})
+
+
+def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
+    """Returns the run's result."""
+    work = partial(
+        train_in, Run(str(recipe.output)), partial(prepare, recipe, overwrite=overwrite), new_command(overwrite)
+    )
+    return launch(work, recipe.parallel, recipe.device)
+
+
+def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
+    task_type = find_task(asked.task)
+    remember(asked.model_dump(exclude={"data"}))  # A worker process has not read the recipe itself.
+    pinned = {} if overwrite else _pinned(asked)
+    asked = asked.updated(pinned)
+    run = Run(str(asked.output))
+    splits = Splits() if overwrite else Splits(run.splits(), run.release)
+    check_trackers(asked.train.all_trackers)
+    with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
+        seed_all(asked.train.seed)
+        data = task_type.read_data(asked, splits)
+        recipe, model, sources = _resolve(task_type, asked, data, world, earlier_run=bool(splits.release))
+        freeze(model, recipe.train.freeze)
+        task = task_type(model, recipe)
+        streams, evaluators = _build(task, data)
+    stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
+    run.protect(sources | task.sources)
+    model.check_savable(run.model.resolve())
+    for caveat in model.caveats():
+        log.warning(caveat)
+    plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
+    free = _left_to_device(asked) | {*pinned, *RETIRED}
+    plan = replace(plan, free=free, pinned=pinned, splits=splits.stored, release=splits.release)
+    return Loop(stepper, evaluators, callbacks, plan, run)
+
+
+def _resolve(
+    task_type: type[Task], asked: Recipe, data: RunData, world: World, earlier_run: bool
+) -> tuple[Recipe, Model, dict[str, Source]]:
+    """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
+    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
+    for name, held_out in list(data.held_out.items())[:1]:
+        usual = task_type.main_metric(held_out)
+        found["train.best_metric"] = asked.train.best_metric or (usual and under(name, usual))
+    found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
+    torch.manual_seed(asked.train.seed)
+    placement = replace(_placement(asked, found["train.precision"], world), earlier_run=earlier_run)
+    model, sources, of_model = task_type.open_model(asked, data, placement)
+    return asked.updated(found | of_model), model, sources
+
+
+def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyEvaluator]]:
+    model, is_ours = task.model, task.recipe.task in TASKS
+    for backbone in () if is_ours else model.backbones:
+        backbone.engine.maps_several_times = True
+    streams, evaluators = {}, {}
+    for name, (rows, loss, weight) in data.train.items():
+        with within("train", name):
+            stream = checked_stream(task.stream(rows, loss), model)
+            if loss.function and not task.user_losses:
+                raise SettingsError("This task does not ask for a loss.function, so it would have no effect.")
+            if loss.options and is_ours and not loss.function:
+                raise SettingsError("loss.options has no effect without loss.function.")
+        streams[name] = stream._replace(weight=stream.weight * weight)
+    for name, rows in data.held_out.items():
+        like = name if name in streams else next(iter(streams))
+        with within("eval", name):
+            evaluator = task.evaluator(rows, data.train[like].loss)
+        if evaluator is None:
+            examples = checked_stream(task.stream(rows, data.train[like].loss), model).data
+            evaluator = mean_loss(examples, streams[like].objective, task.recipe.train.batch_size)
+        evaluators[name] = evaluator if is_ours else checked_evaluator(evaluator)
+    return streams, evaluators
+
+
+def _pinned(asked: Recipe) -> dict[str, Any]:
+    run = Run(str(asked.output))
+    if not (run.release and (record := run.record)):
+        return {}
+    before = flatten(record["recipe"])
+    kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
+    kept = {"model.max_length": before.get("model.max_length")} | find_task(asked.task).earlier_defaults(before) | kept
+    groups: Any = dict.fromkeys(("model", "train", "rollout", "quality", "types", "input_features", "combiner"), True)
+    given = asked.model_dump(include=groups, exclude_unset=True)
+    given |= flatten(given)
+    return {
+        key: value
+        for key, value in kept.items()
+        if key in type(asked).fields() and (key not in given or (key not in before and given[key] == value))
+    }
+
+
+def _left_to_device(asked: Recipe) -> frozenset[str]:
+    return frozenset(["train.precision"] * (asked.train.precision == "auto"))
+
+
+def _placement(recipe: Recipe, precision: str, world: World) -> Placement:
+    padded, adapted, trust = recipe.engine == "padded", recipe.adapter.rank is not None, recipe.model.trust_remote_code
+    budget = recipe.train.max_tokens
+    return Placement(world, padded, budget, precision, True, adapted, trust_remote_code=trust, adapter=recipe.adapter)

@@ -1,0 +1,270 @@
+"""`tune`: a search for settings. Each trial is a run of its own, and is judged on its held-out data."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pydantic import Field, PositiveInt, field_validator
+
+from regraft.commands import train as training
+from regraft.commands.study import Pruner, Range, Trial, next_settings
+from regraft.core.errors import DataError, Diverged, RunError, SettingsError
+from regraft.core.files import SCRATCH, read_versioned, remove, write_json
+from regraft.core.outputs import Output, has_receipt
+from regraft.core.progress import log
+from regraft.core.redaction import with_references
+from regraft.core.run_files import REPORT
+from regraft.core.settings import Settings, merge, read_recipe
+from regraft.core.user_code import recorded
+from regraft.evaluation.result import signed_metric
+from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
+from regraft.ludwig.hyperopt import search_of
+from regraft.ludwig.recognition import ANY_MODEL, FEATURE_LISTS
+from regraft.models.saving.folders import not_ours
+from regraft.report.history import History
+from regraft.report.page import write_report
+from regraft.tasks.tables.recipe import TabularRecipe
+from regraft.training.recipe import Recipe
+from regraft.training.runs.ownership import others_in_folders, recipe_text
+from regraft.training.runs.run import Run
+
+FORMAT, RECORD, BEST, LOCK = 1, "tune.json", "best.yaml", ".tune-lock"
+FIXED = ("task", "output", "callbacks", "output_features", "train.best_metric", "data.eval")
+COMPARED = 4
+GROUPS = (*TabularRecipe.model_fields, *ANY_MODEL)
+SCIENTIFIC = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d+")  # YAML reads 1e-4 as text.
+
+
+class TuneOptions(Settings):
+    space: dict[str, list[Any] | Range] = Field(
+        min_length=1, description="Each setting's values, as a list or as `{low, high, log}`."
+    )
+    trials: PositiveInt = Field(20, description="How many in all. Give more to go on with a search.")
+    output: str = Field("runs/tune", min_length=1, description="The search's folder.")
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _as_written(cls, given: Any) -> Any:
+        def dimension(key: str, own: Any) -> Any:
+            if isinstance(own, list | tuple):
+                return [float(v) if isinstance(v, str) and SCIENTIFIC.fullmatch(v) else v for v in own]
+            return Range.parse(own, f"space.{key}.") if isinstance(own, dict) else own
+
+        return {key: dimension(key, own) for key, own in given.items()} if isinstance(given, dict) else given
+
+
+class Search:
+    def __init__(self, path: str | Path | None, values: Mapping[str, Any], assignments: Sequence[str]) -> None:
+        own = TuneOptions.model_fields
+        self.words = [word for word in assignments if word.partition("=")[0] not in own]
+        self.values = merge(read_recipe(path) if path else {}, values)
+        if "hyperopt" in self.values:
+            self.values = merge(search_of(self.values), self.values)
+            del self.values["hyperopt"]
+        given = {key: self.values.pop(key) for key in own if key in self.values}
+        given |= TuneOptions.read_assignments(word for word in assignments if word not in self.words)
+        self.options = TuneOptions.parse(given)
+        self.folder, self.trials = Path(self.options.output).expanduser(), list[Trial]()
+        self._check()
+
+    def recipe(self, settings: Mapping[str, Any], number: int = 0) -> Recipe:
+        """A key that begins with a column's name is of that column's entry."""
+        last = {**settings, "output": str(self.folder / f"trial-{number}")}
+        for side in FEATURE_LISTS:
+            listed = self.values.get(side) or []
+            listed = listed if isinstance(listed, list) else [listed]
+            entries = [{"name": own} if isinstance(own, str) else own for own in listed]
+            for place, entry in enumerate(entries):
+                start = f"{entry.get('name') if isinstance(entry, dict) else entry}."
+                for key in [key for key in last if key.startswith(start) and key.split(".")[0] not in GROUPS]:
+                    entries[place] = merge(entries[place], {key.removeprefix(start): last.pop(key)})
+                    last[side] = entries
+        return training.make_recipe(None, self.values, self.words, last)
+
+    def run(self) -> dict[str, Any]:
+        with self._claimed():
+            best_file = Output(self.folder / BEST, is_ours=self._is_a_trials_recipe)
+            while True:
+                if not self.trials or self.trials[-1].state != "running":
+                    seed = self.recipe({}).train.seed
+                    settings = next_settings(self.options.space, self.trials, seed)
+                    if settings is None or len(self.trials) >= self.options.trials:
+                        break
+                    self.trials.append(Trial(number=len(self.trials) + 1, settings=settings))
+                    self._save()
+                self._run(self.trials[-1])
+                self._save()
+                self._drop_weights()
+            if not (ranked := self._ranked()):
+                raise RunError(f"No trial gave a result. The first: {self.trials[0].problem}")
+            return self._conclude(ranked, best_file)
+
+    def _is_a_trials_recipe(self, path: Path) -> bool:
+        """By its content too, since a search that was moved has lost its receipts."""
+        if has_receipt(path):
+            return True
+        with suppress(SettingsError):
+            written, text = read_recipe(path), path.read_text("utf-8")
+            changed = {key: written.get(key) for key in ("output", "callbacks")}
+            records = (self._history(trial).record for trial in self._ranked())
+            return any(text == recipe_text(record["recipe"] | changed, record["format"]) for record in records)
+        return False
+
+    def _check(self) -> None:
+        space = self.options.space
+        if fixed := next((key for key in space for own in FIXED if f"{key}.".startswith(f"{own}.")), None):
+            raise SettingsError(f"space: {fixed} must be the same in all trials, or they would not compare.")
+        listed = {key: values for key, values in space.items() if isinstance(values, list)}
+        if secret := next((key for key in listed if with_references({key: listed[key]})[key] != listed[key]), None):
+            raise SettingsError(f"space: {secret} holds a secret. Write ${{REGRAFT_NAME}}, and set that variable.")
+        ends = {key: [own.low, own.high] if isinstance(own, Range) else own for key, own in space.items()}
+        if empty := next((key for key in ends if not ends[key]), None):
+            raise SettingsError(f"space: {empty} has no values.")
+        first = {key: own[0] for key, own in ends.items()}
+        recipe = self.recipe(first)
+        with _quietly():  # Its notices have been given.
+            for changed in ({key: value} for key in ends for value in ends[key]):
+                self.recipe(first | changed)
+        if recipe.data.eval is None and recipe.task != "tabular":
+            raise SettingsError("Trials are judged on held-out data. Give data.eval, as a file or a fraction.")
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        folder, path = self.folder, self.folder / RECORD
+        others = (own for own in folder.glob("*") if own.name != LOCK and not SCRATCH.fullmatch(own.name))
+        if folder.is_file() or (not path.is_file() and any(others)):
+            raise RunError(f"{folder} holds files and is not a search of regraft's. Pick another output.")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / LOCK).acquire(timeout=1)
+        except filelock.Timeout:
+            raise RunError(f"Another command is tuning in {folder}. Stop it, or pick another output.") from None
+        with lock, _quietly(only="Ludwig"):
+            saved = read_versioned(path, FORMAT) if path.is_file() else {}
+            self.trials = [Trial(**own) for own in saved.get("trials", ())]
+            if self.trials and saved["space"] != self.options.model_dump(mode="json")["space"]:
+                raise RunError(f"{folder} holds a search of another space: {saved['space']}. Pick another output.")
+            # A finished run is only compared with the recipe, and its data with the files.
+            for trial in self._ranked()[:1]:
+                self._train(trial)
+            yield
+
+    def _train(self, trial: Trial) -> Pruner:
+        recipe = self.recipe(trial.settings, trial.number)
+        pruner = Pruner(self.trials[: trial.number - 1])
+        training.train(recipe.updated({"callbacks": [*recipe.callbacks, pruner]}), False)
+        return pruner
+
+    def _run(self, trial: Trial) -> None:
+        log.info("Trial %d of %d: %s", trial.number, self.options.trials, trial.settings)
+        try:
+            pruner = self._train(trial)
+        except (Diverged, SettingsError, DataError) as error:
+            if isinstance(error, DataError) or not (isinstance(error, Diverged) or self._ranked()):
+                if not (self.folder / f"trial-{trial.number}").exists():  # The command may yet be mended.
+                    self.trials.pop()
+                    self._save()
+                raise
+            trial.state, trial.problem = "failed", str(error)
+            log.warning("Trial %d failed: %s", trial.number, error)
+            return
+        run = History.read(self.folder / f"trial-{trial.number}")
+        self._check_judge(run, trial)
+        trial.metric, trial.value = run.judge, run.after.get(run.judge)
+        trial.curve = [signed_metric(run.judge, own) for own in run.evaluations[1:] if own.get(run.judge) is not None]
+        is_cut = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
+        trial.state = "failed" if trial.value is None else "pruned" if is_cut else "complete"
+        trial.problem = f"its {run.judge} is undefined." if trial.value is None else None
+        log.info("Trial %d is %s, with %s %s.", trial.number, trial.state, run.judge, trial.value)
+
+    def _check_judge(self, run: History, trial: Trial) -> None:
+        if not run.after:
+            raise DataError("There are too few rows to hold any out, so the trials cannot be judged. Give data.eval.")
+        changing = [key for key in self.options.space if key.startswith(("loss.", "trainer.beta", "trainer.dpo_"))]
+        if changing and run.judge.endswith("loss") and run.recipe["task"] != "tabular":
+            others = ", ".join(name for name in run.after if not name.endswith(("loss", "count")))
+            raise SettingsError(
+                f"{changing[0]} changes what the loss means. Set train.best_metric to one of: {others}."
+            )
+        for best in (self._history(own) for own in self._ranked()[:1]):
+            ours, theirs = (
+                {k: v for k, v in r.record["fingerprints"].items() if "data.eval" in k} for r in (run, best)
+            )
+            is_of_data = any(key.startswith(("data.", "train.seed", "quality")) for key in self.options.space)
+            if _yardstick(run) != _yardstick(best) or (is_of_data and ours != theirs):
+                raise SettingsError(
+                    f"Trial {trial.number} is judged on other rows, or by another metric or loss, than {best.name}, so "
+                    "they do not compare. Give data.eval as a file, and train.best_metric, and pick another output."
+                )
+
+    def _ranked(self) -> list[Trial]:
+        judged = (own for own in self.trials if own.state in ("complete", "pruned"))
+        return sorted(judged, key=lambda own: -own.score)
+
+    def _history(self, trial: Trial) -> History:
+        return History.read(self.folder / f"trial-{trial.number}")
+
+    def _drop_weights(self) -> None:
+        """Of all but the best trial. Their curves stay."""
+        for run in (Run(self.folder / f"trial-{own.number}") for own in self._ranked()[1:]):
+            if run.record and not any(others_in_folders(run.folder, run.record)) and not any(not_ours(run.model)):
+                remove(run.checkpoints.folder)
+                remove(run.model)
+
+    def _save(self) -> None:
+        trials = [own.model_dump(mode="json") for own in self.trials]
+        write_json(self.folder / RECORD, {"format": FORMAT, **self.options.model_dump(mode="json"), "trials": trials})
+
+    def _value_on_new_rows(self, ranked: list[Trial]) -> float | None:
+        """The best trial's value, less what it gained by being chosen on the same rows."""
+        best, stored = ranked[0], [self._history(trial).details.get("chosen") for trial in ranked]
+        if not stored[0]:
+            return best.value
+        candidates = [Candidate.from_json(each) for each in stored if each]
+        chosen = best_in_each_resample([each for each in candidates if len(each.score) == len(candidates[0].score)])
+        return without_optimism({best.metric: best.value}, candidates[0], chosen)[best.metric]
+
+    def _conclude(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
+        best, run = ranked[0], self._history(ranked[0])
+        callbacks = list(map(recorded, self.recipe(best.settings).callbacks))
+        with best_file.writing() as draft:
+            draft.write_text(
+                recipe_text(run.recipe | {"output": str(self.folder / "best"), "callbacks": callbacks}), "utf-8"
+            )
+        rows = [
+            {"trial": own.number, best.metric: own.value, **own.settings, "state": own.state, "problem": own.problem}
+            for own in (*ranked, *(own for own in self.trials if own not in ranked))
+        ]
+        write_report([Path(self._history(own).name) for own in ranked[:COMPARED]], self.folder / REPORT, trials=rows)
+        log.info("Trial %d is the best. Its recipe is %s.", best.number, best_file.name)
+        found = {"model": run.result["model"], "recipe": str(best_file.name), "trial": best.number}
+        return found | {
+            "settings": best.settings,
+            "metric": best.metric,
+            "value": self._value_on_new_rows(ranked),
+            "trials": len(self.trials),
+        }
+
+
+def _yardstick(run: History) -> list[Any]:
+    """What two trials must share, to be compared. A table's loss follows from its targets' settings."""
+    targets = run.recipe.get("output_features", ()) if run.judge == "loss" else ()
+    return [run.judge, run.after.get("count"), *([own.get(k) for k in ("type", "weight", "loss")] for own in targets)]
+
+
+@contextmanager
+def _quietly(only: str = "") -> Iterator[None]:
+    """Without the notices that have `only` in them."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return only not in str(record.msg)
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)

@@ -1,0 +1,1 @@
+"""Errors, settings, logging, safe writes and users' code."""

@@ -1,0 +1,103 @@
+"""The exceptions. A message names the cause and, where there is one, the mend."""
+
+import gc
+import os
+import re
+import sys
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from regraft.core.redaction import hide
+
+GOING_ON = "The same command, without --overwrite, goes on from the last checkpoint."
+
+
+class RegraftError(Exception):
+    """Something that the user can mend. The command prints it and exits 2."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide(message))
+
+
+class SettingsError(RegraftError):
+    """A setting is unknown, out of range or at odds with another."""
+
+
+class DataError(RegraftError):
+    """Data is missing, malformed or of the wrong shape."""
+
+
+class ModelError(RegraftError):
+    """A model is missing, incomplete or unable to do what was asked."""
+
+
+class RunError(RegraftError):
+    """A run cannot start or go on, or its result cannot be written."""
+
+
+class Diverged(RunError):
+    """Training no longer gives finite numbers."""
+
+
+class CodeError(RunError):
+    """A user's function failed. The run is checkpointed, and may go on once the function is mended."""
+
+
+class ServerError(CodeError):
+    """A rollout server failed. As for a user's function, the run is checkpointed and may go on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, and a checkpoint holds every finished step."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def summarize(error: BaseException) -> str:
+    """The first line of another library's error, to quote inside one of ours."""
+    lines = hide(str(error)).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def system_failure(error: BaseException) -> str | None:
+    """What the operating system said, if `error` is its doing. Libraries in Rust pass on only its number."""
+    if isinstance(error, OSError):
+        return error.strerror or summarize(error)
+    number = None if isinstance(error, RegraftError) else re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
+    return os.strerror(int(number[1] or number[2])) if number else None
+
+
+def import_cleanly(module: str) -> Any:
+    """torch's compiler and scikit-learn set variables as they are imported, which they do not need afterwards.
+
+    The collector rests meanwhile: it would go through all that was imported, many times over.
+    """
+    given, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        # Unfreezing puts everything in the oldest generation, unwalked. What the user froze must stay frozen.
+        if is_new and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+        if was_collecting:
+            gc.enable()
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
+            if name not in given:
+                os.environ.pop(name, None)
+
+
+def require_extra(module: str, extra: str) -> Any:
+    try:
+        return import_cleanly(module)
+    except ImportError as error:
+        mend = f"pip install '.[{extra}]' in a clone of regraft, or add [{extra}] to the wheel's name"
+        raise SettingsError(f"This needs {module}, from the `{extra}` extra: {mend}. ({summarize(error)})") from error
+
+
+OutOfMemory = torch.OutOfMemoryError

@@ -1,0 +1,130 @@
+"""Writes that either happen whole or not at all, and the versioned JSON that we store."""
+
+import glob
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+
+from regraft.core.errors import ModelError, RunError, summarize, system_failure
+
+SCRATCH = re.compile(r"\..*\.regraft-[0-9a-f]{12}")
+
+
+@contextmanager
+def drafting(target: Path, inside: bool = False) -> Iterator[Path]:
+    """Yield a path that is this process's alone, beside `target` or `inside` it. Whatever is left there is removed."""
+    home, prefix = target if inside else target.parent, f".{target.name[:40]}.regraft-"
+    scratch = home / f"{prefix}{uuid.uuid4().hex[:12]}"
+    try:
+        remove_dead_drafts(home, prefix)
+        scratch.mkdir(parents=True)
+        with filelock.FileLock(scratch / "lock"):
+            yield scratch / "draft"
+    except Exception as error:
+        if (reason := system_failure(error)) is None:
+            raise
+        raise RunError(f"Cannot write {target}: {reason}.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_dead_drafts(folder: Path, prefix: str = ".") -> None:
+    """Those of processes that were killed, and so hold their lock no more."""
+    for scratch in list(folder.glob(f"{glob.escape(prefix)}*")):
+        if SCRATCH.fullmatch(scratch.name) and (scratch / "draft").exists():
+            with suppress(OSError), filelock.FileLock(scratch / "lock", timeout=0):
+                shutil.rmtree(scratch)
+
+
+def flush(draft: Path) -> None:
+    for path in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a path to make a file, or a new folder, at. It takes the name of `target` once it is whole."""
+    with drafting(target := target.resolve()) as draft:
+        yield draft
+        flush(draft)
+        draft.replace(target)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with drafting(Path(tempfile.gettempdir()), inside=True) as folder:
+        folder.parent.chmod(0o700)
+        folder.mkdir()
+        yield folder.resolve()
+
+
+def files_in(folder: Path) -> list[str]:
+    """With links, which are not followed; without drafts."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        folders[:] = [name for name in folders if not SCRATCH.fullmatch(name)]
+        found += [Path(parent, name).relative_to(folder).as_posix() for name in (*names, *links)]
+    return sorted(found)
+
+
+def free_name(path: Path, word: str) -> Path:
+    """A name beside `path` that nothing has, with the same endings."""
+    stem, dot, endings = path.name.partition(".")
+    names = (path.with_name(f"{stem}-{word}{number or ''}{dot}{endings}") for number in range(1 << 30))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def cache_home() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "regraft")
+    return Path(os.environ.get("REGRAFT_CACHE") or default).expanduser()
+
+
+def remove(path: Path) -> None:
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where the parent cannot be read.
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {summarize(error)}.") from None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own JSON files, unless a later release wrote it."""
+    values = read_json(path)
+    if not isinstance(values, Mapping) or not isinstance(values.get("format"), int):
+        raise ModelError(f"{path} has no format version, so regraft did not write it.")
+    if values["format"] > newest:
+        raise ModelError(f"{path} has format {values['format']}; this regraft reads {newest}. Upgrade regraft.")
+    return dict(values)

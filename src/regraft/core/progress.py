@@ -1,0 +1,99 @@
+"""Notices and progress. Both go to stderr: a bar on a terminal, and a line now and then in a log."""
+
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from regraft.core.errors import RunError
+from regraft.core.redaction import hide
+
+log = logging.getLogger("regraft")
+console = Console(stderr=True)
+
+SECONDS_BETWEEN_LINES = 20
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that data cannot steer a terminal."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (safe := printable(hide(message))) != message:
+        record.msg, record.args = safe, ()
+    return True
+
+
+log.addFilter(_make_safe)
+
+
+@contextmanager
+def to_stdout() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        if isinstance(error, BrokenPipeError):  # Its reader has seen enough.
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail on the rest once more as it exits.
+        raise RunError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def is_verbose() -> bool:
+    return os.environ.get("REGRAFT_VERBOSE", "0") not in ("", "0")
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Notices(logging.Handler):
+    """Prints through the console that draws the progress bar, so that the two do not collide."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_first_process():
+            console.print(Text(record.getMessage()), soft_wrap=True)
+
+
+def show_notices(level: int = logging.INFO) -> None:
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(level)
+
+
+@contextmanager
+def track(label: str, total: int | None, done: int = 0, drawn: bool = True) -> Iterator[Callable[[int, str], None]]:
+    """Yield `advance(count, detail)`. `drawn=False` is for work whose results may go to the same terminal."""
+    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[detail]}")
+    drawn = drawn and is_first_process() and (console.is_terminal or console.is_jupyter)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(label, total=total, completed=done, detail="")
+    started = last_line = time.monotonic()
+    first = done
+
+    def advance(count: int, detail: str) -> None:
+        nonlocal done, last_line
+        now, done = time.monotonic(), done + count
+        if total is not None and done > first:
+            left = timedelta(seconds=round((total - done) * (now - started) / (done - first)))
+            detail = f"{detail}  {left} left".strip()
+        bar.update(task, completed=done, detail=detail)
+        if not drawn and now - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = now
+            log.info("%s %s  %s", label, done if total is None else f"{done}/{total}", detail)
+
+    if drawn:
+        with bar:
+            yield advance
+    else:
+        yield advance

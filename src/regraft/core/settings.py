@@ -1,0 +1,287 @@
+"""What all settings share: dotted keys, `key=value` assignments, recipe files and readable errors."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
+from regraft.core.errors import SettingsError, summarize
+from regraft.core.redaction import hide, remember, resolve_references
+
+MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES = 1 << 20, 32, 100_000
+SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `model.name=X`.
+# What other libraries call some settings.
+OTHER_NAMES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}
+OTHER_NAMES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
+OTHER_NAMES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
+IMPORT_PATH = re.compile(r"(?P<place>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
+# Settings that no longer exist. A run that an earlier release stored may name them, and still opens.
+RETIRED = frozenset({"data.verbatim"})
+SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
+
+
+class Settings(BaseModel):
+    """A group of settings. A field's description is its help text and its line in the reference."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True, frozen=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """`prefix` is how users reach this group, for messages."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            remember(without_data(values))  # The message may quote a key.
+            # A value that fits no member of a union fails once for each: keep the first.
+            problems: dict[str, str] = {}
+            for problem in error.errors():
+                key, message = cls._explain(problem, prefix)
+                problems.setdefault(key, message)
+            raise SettingsError("\n".join(problems.values())) from None
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with these values, by dotted key. They are not checked."""
+        own = {key: value for key, value in changes.items() if "." not in key}
+        for key, value in changes.items():
+            group, dot, rest = key.partition(".")
+            if dot:
+                own[group] = own.get(group, getattr(self, group)).updated({rest: value})
+        return self.model_copy(update=own)
+
+    @classmethod
+    def fields(cls) -> dict[str, FieldInfo]:
+        """Every setting, by dotted key."""
+        found: dict[str, FieldInfo] = {}
+        for name, field in cls.model_fields.items():
+            groups = [t for t in members_of(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
+            if groups:
+                found |= {f"{name}.{key}": inner for key, inner in groups[0].fields().items()}
+            else:
+                found[field.alias or name] = field
+        return found
+
+    @classmethod
+    def read_assignments(cls, assignments: Iterable[str]) -> dict[str, Any]:
+        """Nested values from `key=value` words. Text is kept as typed, and anything else is YAML."""
+        fields = cls.fields()
+        values: dict[str, Any] = {}
+        for key, text in split_assignments(assignments):
+            field = fields.get(key) or fields.get(f"{key}.name") or fields.get(key.rpartition(".")[0])
+            keep = field is not None and _keeps_text(field, text, in_mapping=key not in fields)
+            values = merge(values, {key: text if keep else read_yaml(text, key)})
+        return values
+
+    @classmethod
+    def _explain(cls, problem: Any, prefix: str) -> tuple[str, str]:
+        known = [prefix + name for name in cls.fields()]
+        key = prefix + ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            value = problem["input"]
+            if isinstance(value, dict) and value:
+                key = f"{key}.{next(iter(value))}"
+            return key, unknown_setting(key, known)
+        key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
+        if problem["type"] == "missing":
+            key = next((name for name in known if name.startswith(f"{key}.")), key)
+            return key, f"{key} is required."
+        if problem["type"] == "value_error":
+            return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+        reason = "Input should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
+        return key, wrong_value(key, reason, problem["input"])
+
+
+def unknown_setting(key: str, known: list[str]) -> str:
+    same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _near(key, known)
+    return f"Unknown setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help for the settings.")
+
+
+def wrong_value(key: str, reason: str, value: Any) -> str:
+    return f"{key}: {reason}, not {hide(repr(value)):.80}."
+
+
+@cache
+def narrowed(settings: type[Settings], **groups: type[Settings]) -> Any:
+    """`settings` with these groups, in place of its own or beside them."""
+    fields: dict[str, Any] = {name: (group, ... if name == "model" else group()) for name, group in groups.items()}
+    return create_model(settings.__name__, __base__=settings, **fields)
+
+
+def split_assignments(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (key and equals):
+            raise SettingsError(f"{assignment!r} is not of the form key=value.")
+        yield key, text
+
+
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = "") -> dict[str, Any]:
+    """`base` with `overrides` laid over it. Keys of `overrides` may be dotted, or in a short form."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        head, dot, rest = str(key).partition(".")
+        if (group, head) in SOURCES:
+            for part in reversed(rest.split(".") if dot else []):
+                value = _Amendment({part: value})
+            merged[head] = _overlaid(merged.get(head), str(value) if isinstance(value, Path) else value)
+            continue
+        if (group, head) == ("", "space") or (group, head) == ("hyperopt", "parameters"):  # Its keys stay dotted.
+            merged[head] = {**merged.get(head, {}), rest: value} if dot else value
+            continue
+        if dot:
+            value = {rest: value}
+        elif head in SHORT_FORMS and not isinstance(value, dict | None):
+            value = {SHORT_FORMS[head]: value}
+        if isinstance(value, dict):
+            earlier = merged[head] if isinstance(merged.get(head), dict) else {}
+            value = (
+                earlier | value
+                if head in ("types", "options", "labels", "chat_template_kwargs")
+                else merge(earlier, value, head)
+            )  # Users' keys.
+        merged[head] = str(value) if isinstance(value, Path) else value
+    return merged
+
+
+class _Amendment(dict[str, Any]):
+    """Made of a dotted key, so it changes part of a data setting. A value that is given whole replaces it."""
+
+
+def _overlaid(earlier: Any, value: Any, depth: int = 0) -> Any:
+    """For data, whose keys are users' names of sets or columns, and stand for nothing else."""
+    if not isinstance(value, _Amendment) or earlier is None:
+        return value
+    if not isinstance(earlier, dict):
+        return {"source": earlier} | value if depth == 1 else value  # A set's source was given in its short form.
+    return type(earlier)(earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()})
+
+
+def without_data(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's `data` may hold all the rows, which are no settings."""
+    return {key: value for key, value in values.items() if key not in ("data", "train", "eval", "examples")}
+
+
+def with_secrets(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """With each `${REGRAFT_...}` read from the environment. From now on, the recipe's secrets are hidden."""
+
+    def resolve(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        try:
+            resolved: dict[str, Any] = resolve_references(dict(values))
+        except LookupError as error:
+            key, variable = error.args
+            raise SettingsError(f"{prefix}{key} is a secret. Give it in the environment variable {variable}.") from None
+        remember(resolved)
+        return resolved
+
+    resolved = dict(recipe) | resolve(without_data(recipe))
+    data = recipe.get("data")
+    if isinstance(data, dict) and isinstance(sets := data.get("train"), dict):  # A set may have loss.options.
+        resolved["data"] = data | {"train": copy(sets)}
+        for name, spec in sets.items():
+            if isinstance(spec, dict) and isinstance(spec.get("loss"), dict):
+                resolved["data"]["train"][name] = spec | resolve({"loss": spec["loss"]}, f"data.train.{name}.")
+    return resolved
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def read_recipe(path: str | Path) -> dict[str, Any]:
+    try:
+        if Path(path).stat().st_size > MAX_RECIPE_BYTES:
+            raise SettingsError(f"{path} is over 1 MB, too large for a recipe. Give data as data.train=FILE.")
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+    values = read_yaml(text, str(path))
+    if not isinstance(values, dict):
+        raise SettingsError(f"The recipe {path} must hold settings, as in `task: embed`.")
+    if text.startswith("# regraft recipe, format 1\n"):
+        for group, _, name in (key.partition(".") for key in RETIRED):
+            if isinstance(values.get(group), dict):
+                values[group].pop(name, None)
+    return merge({}, values)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, which would ignore a setting in silence."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases can make a few lines stand for billions of values, so those are counted first."""
+        pending, total = [(node, 0)], 0
+        while pending:
+            parent, depth = pending.pop()
+            if isinstance(parent, yaml.CollectionNode):
+                children = parent.value if isinstance(parent, yaml.SequenceNode) else [*chain(*parent.value)]
+                pending += [(child, depth + 1) for child in children]
+                total += len(children)
+            if depth > MAX_RECIPE_DEPTH or total > MAX_RECIPE_VALUES:
+                raise ValueError(f"it is over the limit of {MAX_RECIPE_DEPTH} levels or {MAX_RECIPE_VALUES:,} values")
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{origin}: not valid YAML: {summarize(error)}.") from None
+
+
+def _near(key: str, known: list[str]) -> list[str]:
+    """By the last part alone, since any two keys of one group are much alike as wholes."""
+    group, _, leaf = key.rpartition(".")
+    leaves = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda name: name.startswith(f"{group}."))}
+    leaves |= {name.partition(".")[0]: name.partition(".")[0] for name in known if not group}
+    return [leaves[own] for own in difflib.get_close_matches(OTHER_NAMES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
+
+
+def members_of(annotation: Any) -> list[Any]:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return members_of(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return [member for argument in get_args(annotation) for member in members_of(argument)]
+    return [origin or annotation]
+
+
+def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
+    members = members_of(field.annotation)
+    if dict in members:
+        holds_text = get_args(field.annotation)[1] not in (Any, float)
+        return in_mapping and holds_text and not text.startswith("[")
+    if text.startswith("[") and (list in members or Any in members):
+        return False
+    if text.startswith("{") and (in_mapping or Any in members):
+        return False
+    return str in members or Any in members or (Literal in members and text not in ("null", "true", "false"))
+
+
+def comma_separated(names: Any) -> Any:
+    """A list of names, where the command line gives them as one word."""
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names

@@ -1,0 +1,48 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop at the next safe point."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+
+from regraft.core.errors import Interrupted
+from regraft.core.progress import log
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    # Only the main thread may set handlers, and only it gets signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._at_once = False
+
+    def listening(self) -> AbstractContextManager[None]:
+        return handling_stops(self._handle)
+
+    @contextmanager
+    def at_once(self, safe: bool) -> Iterator[None]:
+        """Within this, a signal raises `Interrupted` straight away, for work that changes no weights."""
+        self._at_once = safe
+        try:
+            yield
+        finally:
+            self._at_once = False
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.signal_number == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal_number = number
+        if self._at_once:
+            raise Interrupted(number)
+        log.warning("Stopping after this step, with a checkpoint. Ctrl-C again stops without one.")

@@ -1,0 +1,57 @@
+"""The `data.*` settings."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from regraft.core.settings import Settings, comma_separated
+from regraft.data.spelling import DateOrder, Decimal
+
+
+class FileSettings(Settings):
+    encoding: str = Field("utf-8", description="Of text files, such as `cp1252`.")
+    separator: str | None = Field(None, min_length=1, max_length=1, description="Of a CSV. Default: found from it.")
+    header: PositiveInt | None = Field(None, description="The header's line in a CSV or xlsx. Default: found from it.")
+    sheet: str | None = Field(None, description="Of an xlsx workbook that has several.")
+    passage_length: PositiveInt | None = Field(
+        None, description="The bytes of UTF-8 in a passage of a folder's documents. Default: 1,000."
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise ValueError(f"there is no text encoding {name!r}.") from None
+        return name
+
+
+class ReadingSettings(FileSettings):
+    columns: dict[str, str | list[str]] = Field(
+        {}, description="Role to column, such as `{query: question}`. By default columns are found by name."
+    )
+    unused: list[str] | str = Field([], description="Columns to leave out, or `*` for all with no role.")
+    labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
+    limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
+    bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")
+    decimal: Decimal | None = Field(None, description="The decimal mark, where the cells leave it open, as 1,234 does.")
+    dates: DateOrder | None = Field(None, description="The order, where the cells leave it open, as 03/04/2025 does.")
+
+    _as_list = field_validator("unused")(comma_separated)
+
+
+class DataSettings(ReadingSettings):
+    train: Any = Field(
+        description="A file, a list of files, a BEIR folder, or a saved or hub data set. "
+        "Or several sets: `{NAME: SOURCE}` or `{NAME: {source, weight, columns, loss}}`."
+    )
+    eval: Any = Field(None, description="Held-out data in any of the same forms, or a fraction of the training rows.")
+
+
+class ChatReadingSettings(ReadingSettings):
+    chat: bool = Field(False, description="Make plain prompts user turns, so that they go through the chat template.")
+
+
+class ChatDataSettings(DataSettings, ChatReadingSettings):
+    pass

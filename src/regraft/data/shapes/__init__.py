@@ -1,0 +1,1 @@
+"""The sets of columns that tasks accept, and how a row becomes an example."""

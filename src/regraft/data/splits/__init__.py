@@ -1,0 +1,1 @@
+"""Train and held-out splits that keep duplicates on one side."""

@@ -1,0 +1,217 @@
+"""Streams rows to a file in the format that its name says, or to stdout as JSON Lines."""
+
+import base64
+import csv
+import io
+import json
+import math
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing, suppress
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from regraft.core.errors import DataError, SettingsError, summarize
+from regraft.core.files import scratch_folder
+from regraft.core.outputs import Output
+from regraft.core.progress import CONTROL, to_stdout
+from regraft.data.cells import Cell, ContinentalCell
+from regraft.data.formats.by_suffix import read_file
+from regraft.data.records import format_of, open_file
+from regraft.data.sources import is_named, split_name
+from regraft.data.spelling import numbers_in
+from regraft.data.store import Store, chunks
+
+Rows = Iterable[dict[str, Any]]
+Writer = Callable[[Rows, IO[bytes]], None]
+
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,13})(\.[0-9]{0,16}[1-9]|\.0)?")
+SHEET_ROWS, SHEET_CELL_CHARACTERS = 1 << 20, 32_767
+NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def open_output(
+    name: str | Path | None,
+    inputs: Iterable[Any],
+    overwrite: bool,
+    is_like: Callable[[dict[str, Any]], bool] = lambda row: False,
+    formats: Collection[str] = (),
+) -> Output | None:
+    """`inputs` are the command's data and models, as they were given. `is_like` tells a row of its output."""
+    formats = formats or WRITERS
+    if name is not None and (format_of(Path(name)) not in formats or Path(name).is_dir()):
+        raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(formats)}.")
+    named = (
+        own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
+    )
+
+    def resembles(path: Path) -> bool:
+        with suppress(DataError):
+            return any(is_like(row.cells) for row in islice(read_file(path), 1))
+        return False
+
+    paths = [split_name(own, "")[0] for own in named]
+    return None if name is None else Output(name, paths, overwrite, resembles=resembles)
+
+
+def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
+    if not writes:  # Another process does, and this one has its share in computing the rows.
+        deque(rows, maxlen=0)
+    elif output is None:
+        with to_stdout():
+            _write_json_lines(rows, sys.stdout.buffer)
+    else:
+        with output.writing() as draft, open_file(draft, "wb", gzipped=output.name.suffix.lower() == ".gz") as file:
+            RUN_WRITERS[format_of(output.name)](rows, file)
+
+
+def _json(value: Any) -> bytes:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
+    except ValueError:
+        text = json.dumps(_without_nan(value), ensure_ascii=False, default=_as_text)
+    # JSON leaves the upper control characters as they are, and terminals obey them.
+    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode(errors="backslashreplace")
+
+
+def _as_text(value: Any) -> str:
+    """For formats that have no other form for it."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_json_lines(rows: Rows, file: IO[bytes]) -> None:
+    file.writelines(_json(row) + b"\n" for row in rows)
+
+
+def _write_json(rows: Rows, file: IO[bytes]) -> None:
+    file.write(b"[")
+    for number, row in enumerate(rows):
+        file.write((b",\n" if number else b"\n") + _json(row))
+    file.write(b"\n]\n")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return _json(value).decode()
+    value = _as_text(value) if isinstance(value, bytes) else value
+    # A spreadsheet would run such a text as a formula.
+    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not numbers_in(value):
+        return f"'{value}"
+    return value
+
+
+def _as_lines(rows: Rows) -> Iterator[list[Any]]:
+    """The header and then each row. The header needs every row's columns, so the rows wait on disk."""
+    kept: Store[dict[str, Any]] = Store(((row,) for row in rows), dict)
+    columns = list(dict.fromkeys(name for row in kept for name in row))
+    yield columns
+    yield from ([row.get(name) for name in columns] for row in kept)
+
+
+def _table_writer(delimiter: str) -> Writer:
+    def write(rows: Rows, file: IO[bytes]) -> None:
+        text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
+        csv.writer(text, delimiter=delimiter).writerows(map(_cell, line) for line in _as_lines(rows))
+        text.detach()
+
+    return write
+
+
+def _number_in(cell: Cell) -> float | None:
+    """A CSV has no other way to hold one. What could be two numbers, and was read as neither, stays text."""
+    if cell.number is not None and re.fullmatch(r"-?[\d.,]{1,15}", cell):
+        return cell.number
+    is_open = isinstance(cell, ContinentalCell) and len({*numbers_in(cell).values()}) > 1
+    return float(cell) if PLAIN_NUMBER.fullmatch(cell) and not is_open else None
+
+
+def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
+    import openpyxl
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("Sheet1")
+
+    def cell(value: Any) -> Any:
+        value = _json(value).decode() if isinstance(value, list | dict) else _without_nan(value)
+        if isinstance(value, Cell) and (number := _number_in(value)) is not None:
+            return number
+        if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 1e15):
+            return value
+        if isinstance(value, date) and not getattr(value, "tzinfo", None):
+            return value
+        value = _as_text(value)
+        if len(value) > SHEET_CELL_CHARACTERS:
+            raise DataError(f"A cell of {len(value):,} characters does not fit in xlsx. Write .csv or .parquet.")
+        text = openpyxl.cell.WriteOnlyCell(sheet, NOT_IN_XML.sub("\ufffd", value))
+        text.data_type = "s"  # Or a text that begins with = would become a formula.
+        return text
+
+    columns: list[str] = []
+    with closing(sheet):
+        for number, chunk in enumerate(chunks(rows), 1):
+            names = list(dict.fromkeys([*columns, *(name for row in chunk for name in row)]))
+            if not columns:
+                sheet.append(list(map(cell, columns := names)))
+            if names != columns or number * len(chunk) >= SHEET_ROWS:
+                raise DataError("These rows are too many for xlsx, or differ in their columns. Write .csv or .parquet.")
+            for row in chunk:
+                sheet.append([cell(row.get(name)) for name in columns])
+    book.save(file)
+
+
+def _of_one_type(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A column that holds texts among its numbers, as a spreadsheet's may, becomes text."""
+    texts = {name for row in rows for name, value in row.items() if isinstance(value, str)}
+    return [
+        {k: str(v) if k in texts and isinstance(v, int | float | date) else v for k, v in row.items()} for row in rows
+    ]
+
+
+def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
+    # A column's type is known only once all rows are seen, so the chunks wait on disk.
+    with scratch_folder() as folder:
+        try:
+            parts = []
+            for number, chunk in enumerate(chunks(rows)):
+                parts.append(Path(folder, f"{number}.parquet"))
+                pq.write_table(pa.Table.from_struct_array(pa.array(_of_one_type(chunk))), parts[-1])
+            schema = pa.unify_schemas(list(map(pq.read_schema, parts)), promote_options="permissive")
+            with pq.ParquetWriter(file, schema) as writer:
+                for part in parts:
+                    writer.write_table(pq.read_table(part, schema=schema))
+        except (pa.ArrowException, OverflowError) as error:
+            raise DataError(f"The rows do not fit one Parquet schema ({summarize(error)}). Write .jsonl.") from None
+
+
+def _write_trec_run(rows: Rows, file: IO[bytes]) -> None:
+    """Its fields are parted by spaces, so those within an id are written as in a URL."""
+    for row in rows:
+        query, document = (re.sub(r"[\s%]", lambda own: quote(own[0]), row[key]) for key in ("query_id", "id"))
+        file.write(f"{query} Q0 {document} {row['rank']} {row['score']!r} regraft\n".encode(errors="replace"))
+
+
+WRITERS: dict[str, Writer] = {
+    "jsonl": _write_json_lines,
+    "json": _write_json,
+    "csv": _table_writer(","),
+    "tsv": _table_writer("\t"),
+    "parquet": _write_parquet,
+    "xlsx": _write_sheet,
+}
+RUN_WRITERS = WRITERS | {"trec": _write_trec_run}  # For the results of a search.

@@ -1,0 +1,1 @@
+"""The output layer, computed only where it is read."""

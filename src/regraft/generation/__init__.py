@@ -1,0 +1,1 @@
+"""Sampling from a policy, in this process or on a server."""

@@ -1,0 +1,293 @@
+"""A causal language model: a prompt in, a completion out."""
+
+import copy
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+import xxhash
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from regraft.core.errors import DataError, ModelError
+from regraft.core.progress import log
+from regraft.core.settings import Settings
+from regraft.core.tokens import Chat, Dialogue, Tokens
+from regraft.data.chats import is_begun, read_dialogues
+from regraft.engine.logits.logprobs import LanguageHead
+from regraft.generation.sampler import LocalSampler
+from regraft.generation.sampling import Request, Rules, Sample, Sampler
+from regraft.inputs.chat_template import CALLING, QUESTION, RESULT, WORD
+from regraft.inputs.completions import PolicyEncoder
+from regraft.inputs.limits import Limits
+from regraft.inputs.replies import ReplyReader
+from regraft.inputs.text import TextEncoder
+from regraft.models.adapters.sharing import share_equal_weights, twin
+from regraft.models.backbone import Backbone, NetworkSpec, Placement
+from regraft.models.loading.network import language_class, load_config, refuse_missing, untrained_tokens
+from regraft.models.loading.source import Source
+from regraft.models.model import Floats, as_items, recorded_settings
+from regraft.models.settings import ChatSettings
+from regraft.models.text_model import TextModel
+
+
+class Decoding(Settings):
+    max_new_tokens: PositiveInt | None = Field(
+        None, description="The longest completion. Default: until the model stops, or its context is full."
+    )
+    temperature: NonNegativeFloat = Field(0.0, description="0 is greedy.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample among the likeliest tokens that hold this share.")
+    top_k: PositiveInt | None = Field(None, description="Sample among so many of the likeliest tokens.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Sample among the tokens at least this likely, beside the best.")
+    stop: list[str] | str = Field([], description="Texts that end a completion, besides the model's end tokens.")
+
+    @field_validator("stop")
+    @classmethod
+    def _as_list(cls, stop: list[str] | str) -> list[str]:
+        return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+
+
+class SeededDecoding(Decoding):
+    seed: NonNegativeInt | None = Field(None, description="For sampling. Default: a new one at each call.")
+
+
+class PolicySettings(ChatSettings):
+    train_chat_tokens: bool = Field(
+        True, description="A new adapter also trains the rows of the template's tokens that the base never trained."
+    )
+    text_only: bool = Field(
+        False, description="Leave out a vision-language checkpoint's towers, where its class allows."
+    )
+
+
+class Completion(NamedTuple):
+    prompt: Tokens
+    sample: Sample
+    text: str  # Without its end token or stop text.
+
+
+class Policy(TextModel):
+    """Get one from `regraft.load` or `regraft.train`."""
+
+    kind = "policy"
+    card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
+    settings_type = PolicySettings
+    limits_its_tokenizer = False
+    check_inputs: Sequence[Any] = (
+        ["How do I boil an egg?", " Lower it into simmering water for seven minutes."],
+        ["How do I boil an egg?", " No idea."],
+        ["Thanks", " a lot!"],
+    )
+
+    settings: PolicySettings
+
+    def __init__(self, source: Source, settings: PolicySettings, placement: Placement) -> None:
+        super().__init__(source, settings, placement)
+        config = load_config(source, settings)
+        refusal = ModelError(
+            f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
+        )
+        if (auto := language_class(config, settings.text_only)) is None:
+            raise refusal
+        self.backbone = Backbone(source, settings, placement, NetworkSpec(self.kind, config, auto))
+        if not self.engine.causal:
+            self.backbone.refuse_damage()
+            raise refusal
+        refuse_missing(source, self.backbone.untrained_head)
+        self.settings = self._resolved(settings)
+        self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
+        self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
+        self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
+        named = [self.encoder.end, self.backbone.network.generation_config.eos_token_id]
+        ends = {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
+        self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends, bool(settings.max_length))
+        self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
+        self.head = LanguageHead(self.backbone.network, self.engine)
+        self.sampler = LocalSampler(self.head)
+        self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
+        self.eval()
+
+    @property
+    def max_length(self) -> int:
+        """The context: the model's own, unless a limit was given."""
+        return self.encoder.max_length
+
+    def share_context(self, tokens: int) -> None:
+        """For a run in which a model with a context of so many `tokens` reads the same ids. A given limit stays."""
+        if self.settings.max_length is None:
+            self.encoder.max_length = min(self.max_length, tokens)
+
+    def saved_settings(self) -> dict[str, Any]:
+        return super().saved_settings() | {"max_length": self.limits.saved}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"max_length": self.max_length}
+
+    def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
+        """A completion for each string or chat.
+
+        `settings` are `max_new_tokens`, `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
+        `seed`. For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
+        Unless told otherwise, it writes until the model stops or its context is full, and draws afresh at each call.
+        """
+        return [completion.text for _, completion in self.completions(prompts, **settings)]
+
+    def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
+        """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
+        chats = as_items(chats, "chat")
+        if any(isinstance(own, str) or (isinstance(own, Mapping) and "messages" not in own) for own in chats):
+            raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
+        pairs = self.completions(chats, **settings)
+        return [self.reader.message(cast(Chat, chat), made.text) for chat, made in pairs]
+
+    def complete(
+        self,
+        prompts: Sequence[Dialogue],
+        decoding: Decoding,
+        seeds: Sequence[tuple[int, ...]],
+        sampler: Sampler | None = None,
+        may_cut: bool = False,
+    ) -> list[Completion]:
+        sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
+        with self.inference():
+            samples = (sampler or self.sampler).sample(self.requests(sequences, decoding, seeds))
+        return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
+
+    def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
+        is_reply = not isinstance(prompt, str) and not is_begun(prompt)
+        return Completion(tokens, sample, self.text_of(tokens.ids, sample.ids, stops, is_reply))
+
+    def requests(
+        self,
+        prompts: Sequence[Tokens],
+        decoding: Decoding,
+        seeds: Sequence[tuple[int, ...]],
+        alternatives: int = 0,
+        stop_tokens: Sequence[int] = (),
+    ) -> list[Request]:
+        tokenizer, ends = self.backbone.tokenizer, {*self.end_tokens, *stop_tokens}
+        tail = 1 + max((len(text.encode()) for text in decoding.stop), default=0)
+
+        def has_ended(sample: Sample) -> bool:
+            return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
+
+        temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
+        rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
+        most = decoding.max_new_tokens or self.max_length
+        return [
+            Request(prompt.ids, min(most, self.max_length - len(prompt)), seed, rules, has_ended)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+
+    def text_of(self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool) -> str:
+        """Without its end token or stop text. A template may write a space before a reply, which is no part of it."""
+        # Decoded after the prompt's last token, or SentencePiece would drop a leading space.
+        tokenizer, own = self.backbone.tokenizer, ids[:-1] if ids[-1] in self.end_tokens else ids
+        filler = tokenizer.pad_token_id, tokenizer.bos_token_id  # These are no tags, and mean nothing within a text.
+        decode, own = tokenizer.decode, [token for token in own if token not in filler]
+        before, joined = decode(prompt[-1:]), str(decode([*prompt[-1:], *own]))
+        text = joined.removeprefix(before) if joined.startswith(before) else str(decode(own))
+        return text[: min((text.find(stop) for stop in stops if stop in text), default=None)].removeprefix(
+            " " * is_reply
+        )
+
+    def completions(self, prompts: Any, **settings: Any) -> list[tuple[Dialogue, Completion]]:
+        """As `generate`, with each prompt as it was read, and the tokens of its completion."""
+        if isinstance(prompts, str):
+            raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
+        inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
+        decoding, items = SeededDecoding.parse(settings), read_dialogues(as_items(prompts, "generate"), *inputs)
+        seeds = own_seeds(items, self.seed_or_new(decoding.seed))
+        return list(zip(items, self.complete(items, decoding, seeds), strict=True))
+
+    def seed_or_new(self, seed: int | None) -> int:
+        """Every process gets the same."""
+        return self.world.on_main(lambda: secrets.randbits(63)) if seed is None else seed
+
+    def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
+        """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
+        return self.head.log_probabilities(sequences, temperature)[..., 0]
+
+    def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:
+        """[answers]: the summed log-probability of each, which may take several sequences."""
+        sums = self([sequence for answer in answers for sequence in answer]).sum(1)
+        return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)
+
+    def twin(self) -> "Policy":
+        """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""
+        if not self.backbone.placement.world.sharded:
+            return twin(self, self.backbone)
+        # Sharded modules cannot be copied, so the checkpoint is loaded again.
+        with torch.random.fork_rng([]), torch.no_grad():
+            other = Policy(self.source, self.settings, self.backbone.placement)
+            other.backbone.blank_token_ids = self.backbone.blank_token_ids
+            other.prepare_for_training(*self.backbone.prepared_with)
+            for weight, own in zip(other.parameters(), self.parameters(), strict=True):
+                if weight.requires_grad_(own.requires_grad).requires_grad:
+                    weight.copy_(own)
+        share_equal_weights(other, self)
+        return other
+
+    def reference(self) -> "Policy":
+        frozen = self.twin().requires_grad_(False).eval()
+        frozen.backbone.drop_idle_adapter()
+        return frozen
+
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokenizer's, the configs', and those that end a turn in the chat template."""
+        return self.dialogues.end_tokens
+
+    def find_untrained_tokens(self, calls: bool) -> None:
+        """Of those that the chat template writes. A frozen base that never trained one could not learn to write it."""
+        template, tokenizer, network = self.dialogues.template, self.backbone.tokenizer, self.backbone.network
+        reply = {"role": "assistant", "content": WORD, "reasoning_content": WORD}
+        trials = [[QUESTION, reply, QUESTION, reply], *[[QUESTION, CALLING, RESULT]] * calls]
+        written = {
+            *template.tokens.any.findall("".join(template.tried(own) or "" for own in trials)),
+            *self.dialogues.turns.ends,
+        }
+        ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
+        reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocabulary)]
+        if blank := untrained_tokens(network, sorted(ids), reserved):
+            self.backbone.blank_token_ids = blank
+            log.warning(
+                "The base never trained the chat tokens %s, so their rows are trained too.",
+                ", ".join(tokenizer.convert_ids_to_tokens(blank)),
+            )
+
+    def check_outputs(self, inputs: Sequence[Any]) -> Floats:
+        with self.inference():
+            sequences = self._check_sequences(inputs)
+            means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
+        return means
+
+    def check_sequences(self) -> list[Tokens]:
+        return self._check_sequences(self.check_inputs)
+
+    def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
+        encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
+        return [PolicyEncoder(encoder, {}, (), cuts=True).answers(*item)[0][0] for item in inputs]
+
+    def _write_parts(self, folder: Path) -> dict[str, Any]:
+        # So that other libraries stop where we do.
+        own = self.backbone.network.generation_config
+        generation = copy.deepcopy(own)
+        generation.eos_token_id = sorted(self.end_tokens)
+        generation.to_json_file(folder / "generation_config.json")
+        return {"prompting": self.prompting}
+
+
+def own_seeds(prompts: Iterable[Any], seed: int) -> list[tuple[int, ...]]:
+    """A seed for each prompt from its content, so that its sample does not depend on the others. Repeats differ."""
+    seen: Counter[int] = Counter()
+    seeds: list[tuple[int, ...]] = []
+    for key in (xxhash.xxh3_64_intdigest(ascii(prompt).encode()) for prompt in prompts):
+        seeds.append((seed, key, seen[key]))
+        seen[key] += 1
+    return seeds

@@ -1,0 +1,1 @@
+"""How each kind of model is loaded, evaluated and used to predict."""

@@ -1,0 +1,28 @@
+"""A kind of model, as `eval`, `predict` and `serve` use it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from regraft.data.shapes.reader import Reader
+from regraft.evaluation.result import Evaluator
+from regraft.models.loading.source import Source
+from regraft.models.model import Model
+from regraft.models.options import DataOptions, LoadOptions
+
+
+class Predictor(NamedTuple):
+    reader: Reader
+    columns: list[str]  # Those that it adds.
+    predict: Callable[[Any, list[Any]], list[list[Any]]]  # From a model and examples, to each column's JSON values.
+    check: Callable[[Any, Any], object] | None = None  # Raises DataError for an example that the model cannot take.
+
+
+class Kind(NamedTuple):
+    """Its two functions are given the options and the model's files, before any weight is loaded."""
+
+    model_type: type[Model]
+    evaluator: Callable[[Any, Any, Source], tuple[Evaluator, int]]  # Given the data first. With the rows skipped.
+    predictor: Callable[[Any, Source], Predictor]
+    eval_options: type[DataOptions] = DataOptions
+    predict_options: type[DataOptions] = DataOptions
+    serve_options: type[LoadOptions] = LoadOptions

@@ -1,0 +1,139 @@
+"""From a name to a model: finds its files, works out its kind, checks the settings, and builds it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from regraft.core.errors import ModelError, SettingsError
+from regraft.core.settings import flatten, merge, narrowed, split_assignments, with_secrets
+from regraft.engine.devices import choose_device
+from regraft.engine.parallel.settings import ParallelSettings
+from regraft.engine.parallel.world import World
+from regraft.inference.kind import Kind
+from regraft.models.backbone import Placement
+from regraft.models.by_name import detect_kind, locate
+from regraft.models.model import Model, without_notices_of_cuts
+from regraft.models.options import LoadOptions
+from regraft.retrieval.pipeline import LEXICAL_SOURCE, Lexical, is_lexical
+from regraft.tasks.registry import TASKS, find_task
+from regraft.training.parallel.joining import T, Work
+from regraft.training.parallel.launch import launch
+
+ModelLike = Model | str | Path
+TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
+
+
+class Request:
+    """A command's model and settings, checked as far as they can be before any weight is loaded."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        values: Mapping[str, Any],
+        assignments: Sequence[str] = (),
+        options_of: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
+        default_kind: str | None = None,
+    ) -> None:
+        """`values` are keyword arguments from Python, and `assignments` are `key=value` words."""
+        values = merge({}, values)
+        given = flatten(values) | dict(split_assignments(assignments))
+        if "model" in given or "model.name" in given:
+            raise SettingsError("The model is this command's first argument, not a setting.")
+        self._loaded = model if isinstance(model, Model) else None
+        if isinstance(model, Model):
+            if late := [key for key in given if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
+                raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
+            self.source, kind = model.source, model.kind
+        elif isinstance(model, str | Path):
+            self.source, task = locate(model, given.get("model.revision")), given.get("task")
+            kind = find_task(task).model_type.kind if task else detect_kind(self.source) or default_kind or ""
+        else:
+            raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
+        if not kind:
+            options = ", ".join(f"task={name}" for name in TASKS)
+            raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
+        self.kind = find_kind(kind)
+        options_type = narrowed(options_of(self.kind), model=self.kind.model_type.settings_type)
+        values = with_secrets(merge(values, options_type.read_assignments(assignments)))
+        self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
+
+    def for_baseline(self, model: ModelLike) -> "Request":
+        """Another model of the same kind, in the same place. The `model.*` settings are not for it."""
+        values, kind = {}, self.kind.model_type.kind
+        if is_lexical(model) and kind == "embed":
+            return LexicalRequest({}, (), LoadOptions)
+        if not isinstance(model, Model):
+            trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
+            values = self.options.model_dump(include={"device", "engine", "max_tokens"})
+            values |= {"task": TASK_OF_KIND.get(kind, kind), "model.trust_remote_code": trust}
+        other = Request(model, values)
+        if (found := model.kind if isinstance(model, Model) else other.source.manifest.get("kind", kind)) != kind:
+            raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {found}.")
+        return other
+
+    def inputs(self, data: Any) -> list[Any]:
+        """All that the command reads, which its output must not replace."""
+        others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
+        models = (place.name for place in (self.source.lineage if self.source != LEXICAL_SOURCE else ()))
+        return [data, *models, getattr(self.options.data, "examples", None), *others]
+
+    def launch(self, work: Work[T], to_stdout: bool = False) -> T:
+        """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""
+        parallel = getattr(self.options, "parallel", ParallelSettings())
+        if to_stdout and parallel.launcher == "ray":
+            raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
+        work = partial(without_notices_of_cuts, work)
+        return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
+
+    def open(self, world: World | None = None, **purpose: Any) -> Any:
+        """`purpose` holds fields of the placement."""
+        if self._loaded is not None:
+            return self._loaded
+        model = self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
+        return model if purpose else model.verified()
+
+    def _placement(self, world: World | None, **purpose: Any) -> Placement:
+        options = self.options
+        world = world or World(choose_device(options.device))
+        return Placement(world, options.engine == "padded", options.max_tokens, **purpose)
+
+
+class LexicalRequest(Request):
+    """For `bm25`, which has no files and no `model.*` settings."""
+
+    def __init__(self, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]) -> None:
+        self.source, self.kind, self._loaded = LEXICAL_SOURCE, find_kind("embed"), None
+        values = merge(merge({}, values), options_type.read_assignments(assignments))
+        if {*flatten({"model": values.get("model") or {}})} - {"model", "model.trust_remote_code"}:
+            raise SettingsError("The model.* settings have no effect on bm25.")
+        self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
+
+    def open(self, world: World | None = None, **purpose: Any) -> Any:
+        return Lexical(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
+
+
+def retriever_request(
+    model: ModelLike, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]
+) -> Request:
+    if is_lexical(model):
+        return LexicalRequest(values, assignments, options_type)
+    request = Request(model, values, assignments, lambda kind: options_type, default_kind="embed")
+    if (kind := request.kind.model_type.kind) != "embed":
+        raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
+    return request
+
+
+KINDS = {
+    "embed": "regraft.inference.retrieval:EMBEDDER",
+    "rerank": "regraft.inference.retrieval:RERANKER",
+    "reward": "regraft.inference.reward:REWARD_MODEL",
+    "tabular": "regraft.inference.tables:TABLE_MODEL",
+    "policy": "regraft.inference.policy:POLICY",
+}
+
+
+def find_kind(name: str) -> Kind:
+    kind: Kind = resolve_name(KINDS[name])
+    return kind

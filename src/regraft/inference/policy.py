@@ -1,0 +1,169 @@
+"""`eval` and `predict` for policies, whichever task made them."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from regraft.core.errors import ModelError, SettingsError
+from regraft.core.files import read_json
+from regraft.core.progress import log
+from regraft.core.run_files import RECORD
+from regraft.data.shapes.preferences import preferences
+from regraft.data.shapes.prompts import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
+from regraft.data.shapes.reader import Examples, Reader, read_examples
+from regraft.evaluation.result import Evaluation, Evaluator
+from regraft.generation.policy import Decoding, Policy, SeededDecoding
+from regraft.inference.kind import Kind, Predictor
+from regraft.models.by_name import locate, open_frozen
+from regraft.models.loading.source import Source
+from regraft.models.options import DataOptions, LoadOptions
+from regraft.rollouts.agent import Agent, AgentSettings
+from regraft.rollouts.rewards import Rewards, WithRewards
+from regraft.rollouts.taken_columns import taken_columns
+from regraft.rollouts.tools import WithTools
+from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
+from regraft.tasks.dialogue.policy_task import open_beside, usable_held_out
+from regraft.tasks.distill.task import evaluate_divergence
+from regraft.tasks.preference.dpo import DpoObjective, policy_pairs
+from regraft.tasks.preference.losses import DpoLoss
+
+
+class PolicyOptions(DataOptions):
+    data: PromptReadingSettings = PromptReadingSettings()
+    rollout: SeededDecoding = SeededDecoding()
+
+    def reading(self, saved: Source) -> PromptReadingSettings:
+        """With the `data.template` and `data.chat` that the model was trained with, unless others are given."""
+        trained = saved.manifest.get("prompting", {})
+        if self.data.template is not None and trained.get("template"):
+            trained = {}
+        return self.data.updated({key: trained[key] for key in trained.keys() - self.data.model_fields_set})
+
+
+class EvalRollout(AgentSettings, SeededDecoding):
+    seed: NonNegativeInt = Field(0, description="For sampling.")
+    samples: PositiveInt | None = Field(
+        None, description="Of each prompt. Adds `pass@1` and `pass@K`. With several, the temperature is by default 1."
+    )
+
+
+class PolicyEvalOptions(WithTools, WithRewards, PolicyOptions):
+    rollout: EvalRollout = EvalRollout()
+    teacher: str | None = Field(None, description="Adds `kl` and `reverse_kl` from this model, as `task=distill` does.")
+
+
+class ServeRollout(Decoding):
+    temperature: NonNegativeFloat = Field(
+        1.0, description="Where a request gives none, as in OpenAI's API. 0 is greedy."
+    )
+
+
+class PolicyServeOptions(LoadOptions):
+    rollout: ServeRollout = ServeRollout()
+
+
+def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
+    settings, rollout, is_scored = options.reading(saved), options.rollout, bool(options.rewards or options.environment)
+    taken = taken_columns(options.rewards, options.environment) if is_scored else None
+    shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
+    data = read_examples(source, shapes, settings, "test")
+    answered = [row.completion is not None for row in data]
+    is_sampled = is_scored or (options.teacher and not all(answered))
+    if not (is_sampled or any(answered)):
+        raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
+    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
+        raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
+    if is_sampled and not (options.environment or all(map(question_of, data))):
+        raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
+    if (rollout.samples or 1) > 1 and not rollout.temperature:
+        if "temperature" in rollout.model_fields_set:
+            raise SettingsError("At rollout.temperature=0 all of a prompt's samples would be the same.")
+        rollout = rollout.updated({"temperature": 1.0})
+    teacher = locate(options.teacher) if options.teacher else None
+    compared = None if is_scored else _against_reference(data, settings, saved)
+    rows: Examples | None = None  # Those that the first model can take. A baseline is given the same.
+
+    def evaluate(model: Policy) -> Evaluation:
+        nonlocal rows
+        agent, found = Agent(model, options, rollout), []
+        agent.check(data if is_sampled else (), settings.unused)
+        rows = rows or usable_held_out(model, data, settings.bad_rows, agent if is_sampled else None, answers=True)
+        if any(answered):
+            found.append(evaluate_loss(model, rows))
+        if is_scored:
+            rewards = Rewards(options.rewards, model, agent.reward_names)
+            found.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
+        if teacher:
+            found.append(evaluate_divergence(model, rows, agent, open_beside(model, teacher, "teacher"), rollout.seed))
+        whole = reduce(_both, found)
+        if len(rows) < len(data):
+            whole = replace(whole, facts={**whole.facts, "dropped": len(data) - len(rows)})
+        return _both(whole, compared(model, rows), ("accuracy", "margin")) if compared else whole
+
+    return evaluate, data.skipped
+
+
+def _both(first: Evaluation, second: Evaluation, only: Container[str] | None = None) -> Evaluation:
+    def of_second(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: own for name, own in values.items() if only is None or name in only}
+
+    return replace(
+        first,
+        measure=lambda counts: first.measure(counts) | of_second(second.measure(counts)),
+        results=lambda i: {**first.results(i), **of_second(second.results(i))},
+    )
+
+
+def _against_reference(
+    data: Examples, settings: PromptReadingSettings, saved: Source
+) -> Callable[[Policy, Examples], Evaluation] | None:
+    """For a model that DPO made: its run's own figures, against the model that it began as."""
+    training, record = saved.manifest.get("training") or {}, Path(saved.name).parent / RECORD
+    if training.get("task") != "dpo" or data.shape.name != "preferences":
+        return None
+    # The first release left these to the run's record.
+    loss = training.get("loss") or (
+        read_json(record)["recipe"]["loss"] if not saved.revision and record.is_file() else {}
+    )
+    try:
+        start = saved.follow(training.get("reference") or {"name": training["bases"][0], "revision": None})
+    except ModelError as error:
+        log.warning("There is no accuracy or margin without the model that DPO began with. %s", error)
+        return None
+
+    def evaluate(model: Policy, answers: Examples) -> Evaluation:
+        rows = read_examples([row.columns for row in answers], [preferences(settings.chat)], settings, "test")
+        own, backbone = DpoLoss.parse(loss), model.backbone
+        alike = {} if own.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
+        reference = (
+            open_frozen(Policy, start, backbone.placement, "The reference", **alike) if own.has_reference else None
+        )
+        return DpoObjective(model, reference, policy_pairs(model, rows, settings.bad_rows), own, None).evaluate(
+            rows, model
+        )
+
+    return evaluate
+
+
+def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
+    settings, decoding = options.reading(saved), options.rollout.model_dump()
+    if settings.examples is not None and not settings.chat:
+        decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Or it would go on to invent the next row.
+
+    def predict(model: Policy, examples: list[Exchange]) -> list[list[Any]]:
+        made = [completion for _, completion in model.completions(map(question_of, examples), **decoding)]
+        texts = [completion.text.strip() if settings.template else completion.text for completion in made]
+        return [texts, [completion.sample.finish_reason for completion in made]]
+
+    def check(model: Policy, example: Exchange) -> None:
+        model.dialogues.prompts([question_of(example)])
+
+    reader = Reader(policy_shapes(settings, answers=False), settings)
+    return Predictor(reader, ["completion", "finish_reason"], predict, check=check)
+
+
+POLICY = Kind(Policy, _evaluator, _predictor, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)

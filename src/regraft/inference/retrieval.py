@@ -1,0 +1,127 @@
+"""`eval` and `predict` for embedders and rerankers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pydantic import Field, PositiveInt, field_validator
+
+from regraft.core.errors import SettingsError
+from regraft.data.shapes.reader import Examples, Reader
+from regraft.data.shapes.retrieval import PAIRS, TEXTS, Text
+from regraft.evaluation.result import Evaluation, Evaluator
+from regraft.inference.kind import Kind, Predictor
+from regraft.models.by_name import locate, open_frozen
+from regraft.models.embedders.embedder import Embedder
+from regraft.models.loading.source import Source
+from regraft.models.options import DataOptions
+from regraft.models.reranker import Reranker
+from regraft.retrieval.collection import Collection, read_shapes, with_corpus
+from regraft.retrieval.corpus import apart
+from regraft.retrieval.pipeline import (
+    LEXICAL_SOURCE,
+    Lexical,
+    RetrieverOptions,
+    check_retriever,
+    is_lexical,
+    retriever_of,
+)
+from regraft.tasks.embed.evaluation import evaluate_embedder, evaluate_retriever, is_scored
+from regraft.tasks.embed.task import EmbedTask
+from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, slates
+from regraft.tasks.rerank.task import SHAPES
+
+
+class EmbedOptions(DataOptions):
+    dimensions: PositiveInt | None = Field(None, description="Keep only a vector's first N numbers.")
+    layers: PositiveInt | None = Field(None, description="Run only the first N layers.")
+
+
+class EmbedPredictOptions(EmbedOptions):
+    role: str | None = Field(
+        None, description="Picks the prompt: `query`, `document`, or one that the checkpoint names."
+    )
+
+
+class RankingOptions(RetrieverOptions):
+    corpus: Any = Field(None, description="Documents to search, besides those of the data: a table or a folder.")
+    cutoffs: list[PositiveInt] = Field([], description="Adds nDCG, MRR, recall, precision and MAP at these ranks.")
+
+    @field_validator("cutoffs", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+
+
+class EmbedEvalOptions(RankingOptions, EmbedOptions):
+    pass
+
+
+class RerankEvalOptions(RankingOptions):
+    retriever: str | None = Field(None, description="For a corpus: `bm25`, or the embedder whose results are reranked.")
+    top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
+
+
+def _with_corpus(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
+    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    return read(of_rows) if options.corpus is None else with_corpus(read(of_rows), options.corpus, of_corpus)
+
+
+def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> tuple[Evaluator, int]:
+    is_bm25, cut = saved == LEXICAL_SOURCE, options.model_dump(include={"dimensions", "layers"})
+    check_retriever(options, is_bm25, is_lexical(getattr(options, "baseline", None)))
+    if is_bm25 and any(cut.values()):
+        raise SettingsError("dimensions and layers have no effect on bm25.")
+    data = _with_corpus(lambda settings: EmbedTask.read(source, settings, "test"), options)
+
+    def evaluate(model: Embedder | Lexical) -> Evaluation:
+        if is_scored(data):
+            if isinstance(model, Lexical) or options.hybrid or options.bm25_weight or options.cutoffs:
+                raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
+            return evaluate_embedder(model, data, **cut)
+        cached = isinstance(data, Collection) or bool(options.hybrid)
+        return evaluate_retriever(
+            partial(retriever_of, model, options=options, cached=cached, **cut), data, options.cutoffs
+        )
+
+    return evaluate, data.skipped
+
+
+def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
+    def predict(model: Embedder, examples: list[Text]) -> list[list[Any]]:
+        texts = [example.text for example in examples]
+        return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
+
+    return Predictor(Reader([TEXTS], options.data), ["embedding"], predict)
+
+
+def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) -> tuple[Evaluator, int]:
+    data = _with_corpus(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
+    if not isinstance(data, Collection):
+        if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
+            raise SettingsError(
+                "retriever and top_k are for a BEIR folder or a corpus. These rows list their own candidates."
+            )
+        return partial(evaluate_slates, queries=slates(data), cutoffs=options.cutoffs), data.skipped
+    if not options.retriever:
+        raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
+    check_retriever(options, is_lexical(options.retriever))
+    retrieving = None if is_lexical(options.retriever) else locate(options.retriever)
+
+    def evaluate(model: Reranker) -> Evaluation:
+        place = model.backbone.placement
+        first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Lexical(place)
+        retriever = retriever_of(first, data.corpus, options)
+        found = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
+        first.report_cut()
+        return found
+
+    return evaluate, data.skipped
+
+
+def _rerank_predictor(options: DataOptions, saved: Source) -> Predictor:
+    return Predictor(Reader([PAIRS], options.data), ["score"], lambda model, pairs: [model.score(pairs).tolist()])
+
+
+EMBEDDER = Kind(Embedder, _embed_evaluator, _embed_predictor, EmbedEvalOptions, EmbedPredictOptions)
+RERANKER = Kind(Reranker, _rerank_evaluator, _rerank_predictor, RerankEvalOptions)

@@ -1,0 +1,43 @@
+"""`eval` and `predict` for reward models."""
+
+from typing import Any
+
+from regraft.data.settings import ChatReadingSettings
+from regraft.data.shapes.preferences import preferences, whole_dialogues
+from regraft.data.shapes.reader import Reader, read_examples
+from regraft.evaluation.result import Evaluation, Evaluator
+from regraft.inference.kind import Kind, Predictor
+from regraft.models.loading.source import Source
+from regraft.models.options import DataOptions
+from regraft.models.reward_model import RewardModel
+from regraft.tasks.reward.evaluation import evaluate_reward_model, reward_pairs
+
+
+class RewardOptions(DataOptions):
+    data: ChatReadingSettings = ChatReadingSettings()
+
+    def reads_chats(self, saved: Source) -> bool:
+        """A model that was trained on chats is given plain prompts as user turns, unless told otherwise."""
+        return self.data.chat if "chat" in self.data.model_fields_set else bool(saved.manifest.get("reads_chats"))
+
+
+def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Evaluator, int]:
+    data = read_examples(source, [preferences(options.reads_chats(saved))], options.data, "test")
+
+    def evaluate(model: RewardModel) -> Evaluation:
+        return evaluate_reward_model(model, data, reward_pairs(model, data, options.data.bad_rows))
+
+    return evaluate, data.skipped
+
+
+def _predictor(options: RewardOptions, saved: Source) -> Predictor:
+    reader = Reader(whole_dialogues(options.reads_chats(saved)), options.data)
+    return Predictor(
+        reader,
+        ["score"],
+        lambda model, rows: [model.score([row.dialogue for row in rows]).tolist()],
+        check=lambda model, row: model.dialogues.encode([row.dialogue]),
+    )
+
+
+REWARD_MODEL = Kind(RewardModel, _evaluator, _predictor, RewardOptions, RewardOptions)

@@ -1,0 +1,75 @@
+"""`eval` and `predict` for table models."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from regraft.core.errors import SettingsError
+from regraft.data.shapes.reader import Reader
+from regraft.evaluation.result import Evaluation, Evaluator
+from regraft.inference.kind import Kind, Predictor
+from regraft.models.loading.source import Source
+from regraft.models.options import DataOptions
+from regraft.tasks.tables.columns.schema import Schema
+from regraft.tasks.tables.columns.targets import Extras
+from regraft.tasks.tables.encoders import embed_cached
+from regraft.tasks.tables.evaluation import Gold, importance
+from regraft.tasks.tables.fitting import find_column
+from regraft.tasks.tables.model import TabularModel, added_columns, read_schema
+from regraft.tasks.tables.reading import WEIGHT, RawTable, Rows, rows_to_evaluate, table_shape, with_targets
+from regraft.tasks.tables.settings import Share, TableReadingSettings
+from regraft.tasks.tables.splitting import unit_numbers, units_of
+from regraft.tasks.tables.twins import Twins
+
+
+class TableEvalOptions(DataOptions):
+    importance: bool = Field(False, description="Add how much the loss rises when each input is shuffled.")
+    data: TableReadingSettings = TableReadingSettings()
+    interval: Share | None = Field(None, description="Add the `coverage` of each number's interval of this level.")
+
+
+class TablePredictOptions(DataOptions):
+    probabilities: bool = Field(False, description="Add `<target>_probability_<class>` for every class.")
+    interval: Share | None = Field(
+        None, description="Add `<target>_low` and `_high`, which hold this share of the truths."
+    )
+
+
+def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[Evaluator, int]:
+    schema = read_schema(saved)
+    table = RawTable(source, options.data.updated({"split": options.data.split or schema.split_column}), "test")
+    if options.data.split:
+        find_column(options.data.split, table)
+    roles = {WEIGHT: find_column(options.data.weight, table)} if options.data.weight else {}
+    added_columns(schema, extras := Extras(interval=options.interval))
+
+    def read(own: Schema) -> Rows:
+        found = rows_to_evaluate(table, table_shape(own.columns, roles), "test")
+        return with_targets(found, [target.name for target in own.targets], table.name)
+
+    rows = read(schema)
+    twins = Twins(schema.inputs, [target.column for target in schema.targets], rows.values)
+    groups = unit_numbers(units_of(rows.values, twins))
+
+    def evaluate(model: TabularModel) -> Evaluation:
+        own = rows if model.source == saved else read(model.schema)  # A baseline has columns of its own.
+        if len(own) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
+            raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
+        prepared, gold = model.prepare(own.values, embed_cached), Gold(model.schema.targets, own.values, groups)
+        gold.name_unseen()
+        found = gold.evaluation(model.outputs(prepared), extras)
+        return (
+            replace(found, facts={**found.facts, **importance(model, prepared, gold)}) if options.importance else found
+        )
+
+    return evaluate, rows.skipped
+
+
+def _predictor(options: TablePredictOptions, saved: Source) -> Predictor:
+    schema, extras = read_schema(saved), Extras(options.probabilities, options.interval)
+    reader, columns = Reader([table_shape(schema.inputs)], options.data), added_columns(schema, extras)
+    return Predictor(reader, columns, lambda model, rows: list(model.predict_rows(rows, extras).values()))
+
+
+TABLE_MODEL = Kind(TabularModel, _evaluator, _predictor, TableEvalOptions, TablePredictOptions)

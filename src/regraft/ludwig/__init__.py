@@ -1,0 +1,1 @@
+"""Translates a Ludwig config into a recipe."""

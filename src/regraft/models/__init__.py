@@ -1,0 +1,1 @@
+"""Backbones, and the models that are built on them."""

@@ -1,0 +1,1 @@
+"""LoRA, quantization, and models that share base weights."""

@@ -1,0 +1,61 @@
+"""Finds a model by name and tells what it is for. Tasks use this for a teacher, a retriever or a reward."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from regraft.core.errors import ModelError, SettingsError
+from regraft.core.files import read_versioned
+from regraft.core.progress import log
+from regraft.core.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
+from regraft.models.backbone import Placement
+from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder
+from regraft.models.embedders.token_formats import is_original_colbert
+from regraft.models.loading.source import Source
+from regraft.models.scorer import is_classifier
+from regraft.models.text_model import TextModel
+
+M = TypeVar("M", bound=TextModel)
+
+
+def locate(name: str | Path, revision: str | None = None) -> Source:
+    """`name` is a run's folder, a checkpoint, a model folder or a hub id."""
+    folder = Path(name).expanduser()
+    return Source.find(str(_model_of_run(folder) if is_run(folder) else name), revision)
+
+
+def _model_of_run(folder: Path) -> Path:
+    """The final model, or the newest checkpoint of a run that has not finished."""
+    steps = checkpoint_steps(folder / "checkpoints")
+    if (read_versioned(folder / RECORD, FORMAT).get("result") or not steps) and (folder / "model").exists():
+        return folder / "model"
+    if not steps:
+        raise ModelError(f"The run in {folder} has no model or checkpoint yet.")
+    log.warning("The run in %s has not finished. Using its checkpoint of step %d.", folder, steps[0])
+    return checkpoint_path(folder / "checkpoints", steps[0])
+
+
+def detect_kind(source: Source) -> str | None:
+    """The kind of model that the files describe. A classifier that says no more is taken as a reward model."""
+    if source.manifest:
+        return str(source.manifest["kind"])
+    if is_classifier(source) or is_cross_encoder(source):
+        return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
+    if any(place.file("modules.json") or angle_config(place) or is_original_colbert(place) for place in source.lineage):
+        return "embed"
+    if source.adapter:
+        return {"CAUSAL_LM": "policy", "FEATURE_EXTRACTION": "embed"}.get(str(source.adapter.get("task_type")))
+    config = source.json("config.json")
+    endings = ("ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * ("text_config" in config))
+    return "policy" if any(name.endswith(endings) for name in config.get("architectures") or ()) else None
+
+
+def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, **settings: Any) -> M:
+    """A model that serves another, on its device but with its own tokenizer. `key` is the setting that names it."""
+    if source.manifest.get("kind", model_type.kind) != model_type.kind:
+        raise SettingsError(
+            f"{key} must be a model of task={model_type.kind}; {source.name} is of {detect_kind(source)}."
+        )
+    placement = replace(like, training=False, new_adapter=False, chats=False)
+    own = model_type.settings_type.parse({"name": source.name, "trust_remote_code": like.trust_remote_code, **settings})
+    return model_type(source, own, placement).verified().requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Dense, multi-vector and sparse embedders."""

@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and loading its weights and tokenizer."""

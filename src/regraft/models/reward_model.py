@@ -1,0 +1,105 @@
+"""A text or a chat in, a score out."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.core.errors import DataError
+from regraft.core.progress import log
+from regraft.core.tokens import Tokens
+from regraft.data.chats import read_dialogues
+from regraft.inputs.dialogues import DialogueEncoder
+from regraft.inputs.limits import Limits
+from regraft.inputs.text import TextEncoder
+from regraft.models.backbone import Placement
+from regraft.models.loading.source import Source
+from regraft.models.model import Floats, recorded_settings
+from regraft.models.scorer import Scorer
+from regraft.models.settings import ChatSettings, ScorerSettings
+
+
+class RewardModelSettings(ScorerSettings, ChatSettings):
+    pass
+
+
+class RewardModel(Scorer):
+    """`score` takes strings and chats. Get one from `regraft.load` or `regraft.train`."""
+
+    kind = "reward"
+    card = "A reward model", "text-classification", 'model.score(["a prompt and its answer"])'
+    settings_type = RewardModelSettings
+    check_inputs: Sequence[Any] = (
+        "How do I boil an egg? Lower it into simmering water, and take it out after seven minutes.",
+        "How do I boil an egg? No idea.",
+        "Thank you!",
+    )
+
+    def __init__(self, source: Source, settings: RewardModelSettings, placement: Placement) -> None:
+        super().__init__(source, settings, placement)
+        self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
+        self.settings = self.settings.model_copy(update={"max_length": settings.max_length})
+        self.encoder.max_length, self._told_of_windows = self.limits.context, False
+        # A model that was trained on cut texts is given them cut too, but only where they cannot fit its context.
+        self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options, cuts=bool(self.limits.saved))
+        # What it was trained on, so that RL can put completions to it in the same form. None for another's model.
+        self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
+
+    @property
+    def max_length(self) -> int:
+        """The context: the model's own, unless a limit was given."""
+        return self.encoder.max_length if hasattr(self, "encoder") else super().max_length
+
+    def cut_as_released(self) -> None:
+        """For a run that an earlier release began, in which this model is a reward."""
+        self.encoder.max_length, self.dialogues.cuts = self.backbone.max_length(None, self.limits.saved), True
+
+    def saved_settings(self) -> dict[str, Any]:
+        return super().saved_settings() | {"max_length": self.limits.saved}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"max_length": self.max_length}
+
+    def check_outputs(self, inputs: Sequence[Any]) -> Floats:
+        return self.score_tokens(self._check_sequences(inputs))
+
+    def check_sequences(self) -> list[Tokens]:
+        return list(map(self._read_part, self._check_sequences(self.check_inputs)))
+
+    def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
+        encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, self.encoder.add_eos)
+        return DialogueEncoder(encoder, cuts=True).encode(inputs)
+
+    def _write_parts(self, folder: Path) -> dict[str, Any]:
+        return super()._write_parts(folder) | {"reads_chats": self.reads_chats}
+
+    def score(self, items: Iterable[Any]) -> Floats:
+        if isinstance(items, str):
+            raise DataError("score takes a list of texts or chats. For one, use score([text]).")
+        return super().score(items)
+
+    def score_in_windows(self, items: Sequence[Any]) -> Floats:
+        """As `score`, for samples, which cannot be refused. One that cannot fit gets the mean over its windows."""
+        if self.dialogues.cuts:
+            return self.score(items)
+        windows = list(map(self.dialogues.windows, read_dialogues(items)))
+        counts = np.array(list(map(len, windows)))
+        if counts.max() > 1 and not self._told_of_windows:
+            self._told_of_windows = True
+            log.warning(
+                "%s reads %d tokens, so longer samples are scored in windows.", self.source.name, self.max_length
+            )
+        scores = self.score_tokens([window for of_item in windows for window in of_item])
+        means: Floats = (np.add.reduceat(scores, counts.cumsum() - counts) / counts).astype(np.float32)
+        return means
+
+    def tokenize(self, items: Sequence[Any]) -> list[Tokens]:
+        for item in items:
+            if isinstance(item, list | tuple) and item and all(isinstance(part, str) for part in item):
+                raise DataError(
+                    f"A reward model scores strings and lists of {{role, content}} messages, not {item!r:.60}. "
+                    "For (query, document) pairs, load the model with task=rerank."
+                )
+        return self.counted(self.dialogues.encode(read_dialogues(items)))

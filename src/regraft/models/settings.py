@@ -1,0 +1,100 @@
+"""The `model.*` and `adapter.*` settings, and where a model runs."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from regraft.core.settings import Settings, comma_separated
+from regraft.models.pooling import check_pooling
+
+
+class Runtime(Settings):
+    engine: Literal["auto", "padded"] = Field("auto", description="`padded` forces the plain path.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="`auto` prefers CUDA, then MPS.")
+
+
+class OpeningSettings(Settings):
+    """Where a model is and how it is run."""
+
+    name: str = Field(min_length=1, description="Hub id, folder or earlier run. `model=NAME` is short for it.")
+    revision: str | None = Field(None, description="Branch, tag or commit on the hub.")
+    precision: Literal["fp32", "bf16", "fp16", "int8"] | None = Field(
+        None, description="For inference; `int8` is for the CPU. Default: bf16 on a GPU that has it, else fp32."
+    )
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+
+
+class ModelSettings(OpeningSettings):
+    """What every backbone takes. None means: as the checkpoint says, or else by the model's nature."""
+
+    tokenizer: str | None = Field(None, description="Default: the model's own, else its adapter's base model's.")
+    max_length: PositiveInt | None = Field(
+        None,
+        description="In tokens. Default: the checkpoint's, else the model's limit, "
+        "at most 32,768. For a policy or a reward model, its whole context.",
+    )
+    dropout: float | None = Field(None, ge=0, lt=1, description="Every dropout in the backbone.")
+    quantize: Literal["none", "nf4", "int8"] | None = Field(
+        None,
+        description="For a frozen base; training it needs an adapter. "
+        "Default: as the adapter was trained, or as the base is published.",
+    )
+    new_tokens: list[Annotated[str, Field(min_length=1)]] = Field([], description="Tokens to add and train.")
+    experts: bool | None = Field(
+        None,
+        description="LoRA and quantization reach a mixture's experts. Default: as an adapter was trained, else true.",
+    )
+    hub_kernels: bool = Field(
+        False, description="Let transformers fetch and run the hub's kernels on a GPU. No probe of ours checks them."
+    )
+    unused: list[str] | str = Field([], description="Tensors and config keys of the checkpoint to go on without.")
+
+    _as_list = field_validator("unused")(comma_separated)
+
+
+class PooledSettings(ModelSettings):
+    """For models that make one vector of a text."""
+
+    pooling: str | None = Field(
+        None,
+        description="`mean`, `cls`, `last`, `max`, `weighted_mean` or `cls_mean`. "
+        "Default: the checkpoint's, else `mean` for encoders and `last` for decoders.",
+    )
+    add_eos: bool | None = Field(
+        None,
+        description="End each input with exactly one EOS. Default: the checkpoint's, else true with `last` pooling.",
+    )
+    bidirectional: bool | None = Field(None, description="Let a decoder attend both ways. Default: the checkpoint's.")
+
+    @field_validator("pooling")
+    @classmethod
+    def _known_pooling(cls, name: str | None) -> str | None:
+        return None if name is None else check_pooling(name)
+
+
+class ScorerSettings(PooledSettings):
+    label: str | int | None = Field(None, description="The class of an existing classifier whose logit is the score.")
+
+
+class ChatSettings(ModelSettings):
+    """For models that read chats."""
+
+    chat_template: str | None = Field(
+        None, description="A template's file, a model to take it from, or `plain` for ours. Default: the tokenizer's."
+    )
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Its options, such as `{enable_thinking: false}`.")
+
+
+class AdapterSettings(Settings):
+    kind: Literal["lora", "dora", "rslora"] | None = Field(None, description="Default: `lora`.")
+    rank: PositiveInt | None = Field(None, description="Train a LoRA adapter of this rank, on a frozen base.")
+    alpha: PositiveFloat | None = Field(None, description="Default: 2 x rank.")
+    dropout: float | None = Field(None, ge=0, lt=1, description="On the adapter's input. Default: 0.")
+    targets: list[str] | str | None = Field(
+        None,
+        description="Names of layers to adapt, which may be the embeddings or the output layer. "
+        "Default: `all-linear`, which stands for the trunk's linear ones and its experts.",
+    )
+    modules_to_save: list[str] | str | None = Field(None, description="Names of modules to train whole beside it.")
+
+    _as_list = field_validator("targets", "modules_to_save")(comma_separated)

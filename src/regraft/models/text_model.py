@@ -1,0 +1,135 @@
+"""A model that is one backbone with its tokenizer, under whatever reads its states."""
+
+from abc import abstractmethod
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from regraft.core.errors import ModelError, RegraftError, summarize, system_failure
+from regraft.core.files import scratch_folder
+from regraft.core.tokens import Tokens
+from regraft.engine.engine import Engine
+from regraft.engine.parallel import sharding
+from regraft.inputs.text import TextEncoder
+from regraft.models.backbone import Backbone
+from regraft.models.loading.chat_templates import with_defaults
+from regraft.models.loading.network import quietly
+from regraft.models.loading.source import Source
+from regraft.models.loading.tokenizer import save_tokenizer
+from regraft.models.model import FilesWriter, Floats, Model
+from regraft.models.saving.source_files import copy_licences
+from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
+
+# Settings that say where a model came from or how it is run. The others are part of what it computes.
+NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
+# The saved files themselves tell these.
+NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
+
+
+class TextModel(Model):
+    onnx_output: ClassVar[str | None] = None  # The name of the graph's output, if it can be exported as one.
+    limits_its_tokenizer: ClassVar[bool] = True  # Whether one that has no limit is saved with the model's.
+
+    backbone: Backbone
+    encoder: TextEncoder
+    settings: ModelSettings  # Resolved: as they are in force.
+
+    @abstractmethod
+    def _write_parts(self, folder: Path) -> dict[str, Any]:
+        """Write all but the backbone's weights and tokenizer. Returns what the manifest needs to read it back."""
+
+    @abstractmethod
+    def check_sequences(self) -> list[Tokens]:
+        """`check_inputs` as the network is given them."""
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        return [self.backbone]
+
+    @property
+    def engine(self) -> Engine:
+        return self.backbone.engine
+
+    @property
+    def max_length(self) -> int:
+        assert self.settings.max_length is not None
+        return self.settings.max_length
+
+    def bases(self) -> list[Source]:
+        return self.backbone.base.lineage if self.backbone.adapted is not None else []
+
+    def saved_settings(self) -> dict[str, Any]:
+        return self.settings.model_dump(exclude=NOT_SAVED)
+
+    def describe(self) -> dict[str, Any]:
+        backbone, engine = self.backbone, self.backbone.engine
+        return {
+            "architecture": backbone.network.config.model_type,
+            "path": engine.verdict.path,
+            "reason": engine.verdict.reason,
+            "shares_prefixes": engine.causal and engine.verdict.path == "packed",
+            "tokenizer": backbone.tokenizer_name,
+            "pooling": None,
+            **self.saved_settings(),
+            "adapter_base": backbone.base.name if backbone.adapted and backbone.base else None,
+            "dtype": str(backbone.network.dtype).removeprefix("torch."),
+            "max_tokens": engine.max_tokens,
+            **{f"ledger.{key}": value for key, value in asdict(backbone.ledger).items()},
+        }
+
+    def prepare_for_training(self, adapter: AdapterSettings | None = None, recompute: bool = False) -> AdapterSettings:
+        return self.backbone.prepare_for_training(adapter or AdapterSettings(), recompute)
+
+    def check_savable(self, final: Path) -> None:
+        if self.backbone.adapted is not None:
+            self.backbone.base.reference(final)
+        with scratch_folder() as folder, quietly():
+            try:
+                self.backbone.network.config.save_pretrained(folder)
+                copy_licences(self.source, folder)
+                self._write_parts(folder)
+                self.write_tokenizer(folder)
+            except Exception as error:  # Configs and tokenizers each check themselves in their own ways.
+                if isinstance(error, RegraftError) or system_failure(error):
+                    raise
+                raise ModelError(f"{self.source.name} could not be saved after training: {summarize(error)}") from error
+
+    def write_tokenizer(self, folder: Path, limit: int | None = None) -> None:
+        tokenizer = self.backbone.tokenizer
+        if self.limits_its_tokenizer and tokenizer.model_max_length > 1e9:
+            limit = self.max_length
+        template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
+        save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template, self.backbone.tokenizer_source)
+
+    def finite(self, outputs: Floats) -> Floats:
+        """Training and `doctor` tell of these in their own ways."""
+        placement = self.backbone.placement
+        if not (placement.training or placement.inspecting or np.isfinite(outputs).all()):
+            raise ModelError(
+                f"The outputs of {self.source.name} are not finite. It is damaged, or needs model.precision=fp32."
+            )
+        return outputs
+
+    def counted(self, sequences: list[Tokens]) -> list[Tokens]:
+        self.texts_cut += sum(sequence.cut for sequence in sequences)
+        return sequences
+
+    def _files_writer(self) -> FilesWriter:
+        joined = sharding.join_split(self, self.world, frozen_too=self.backbone.adapted is None)
+
+        def write(draft: Path, final: Path) -> dict[str, Any]:
+            with sharding.in_place(joined):
+                parts = self.backbone.write(draft, final) | self._write_parts(draft)
+            self.write_tokenizer(draft)  # After the config, which has a say in how it is loaded.
+            return parts
+
+        return write
+
+    def _resolved(self, settings: ModelSettings, **found: Any) -> Any:
+        self.backbone.refuse_damage()
+        found |= {"chat_template_kwargs": self.backbone.template_options} if isinstance(settings, ChatSettings) else {}
+        return settings.model_copy(
+            update={"revision": self.source.revision, "quantize": self.backbone.quantize, **found}
+        )

@@ -1,1 +1,0 @@
-"""Language models: sampling, SFT, DPO, and the rewards that judge their samples."""

@@ -1,1 +1,0 @@
-"""Preference pairs, and the reward models that learn from them."""

@@ -1,0 +1,98 @@
+"""What a run's folder says of it, finished or not."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regraft.core.errors import RunError
+from regraft.core.files import read_versioned
+from regraft.core.redaction import hide_all, remember, with_references
+from regraft.core.run_files import DETAILS, FORMAT, RECORD
+from regraft.evaluation.result import under
+
+Series = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    record: dict[str, Any]
+    steps: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]  # Each with its `step` among its metrics.
+    samples: list[dict[str, Any]]
+    details: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "History":
+        if not (folder / RECORD).is_file():
+            raise RunError(f"{folder} is not a run's folder: it has no {RECORD}.")
+        lines = _lines(folder / "metrics.jsonl")
+        record = read_versioned(folder / RECORD, FORMAT)
+        details = read_versioned(folder / DETAILS, FORMAT) if (folder / DETAILS).is_file() else {}
+        samples = _lines(folder / "samples.jsonl")
+        if record["format"] == 1:  # It stored its secrets.
+            remember(record["recipe"])
+            record["recipe"], samples, details = with_references(record["recipe"]), hide_all(samples), hide_all(details)
+        return cls(
+            str(folder),
+            record,
+            [line for line in lines if "eval" not in line],
+            [{**line["eval"], "step": line["step"]} for line in lines if line.get("eval")],
+            samples,
+            details,
+        )
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return dict(self.record["recipe"])
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.record["result"] or {}
+
+    @property
+    def before(self) -> dict[str, Any]:
+        return self.evaluations[0] if self.evaluations else {}
+
+    @property
+    def after(self) -> dict[str, Any]:
+        return self.result.get("after") or (self.evaluations[-1] if len(self.evaluations) > 1 else {})
+
+    def interval(self, metric: str) -> list[float]:
+        """Of the metric after less before, if there is one."""
+        ends = [self.result.get("difference", {}).get(f"{metric}/{end}") for end in ("low", "high")]
+        return [] if None in ends else ends
+
+    @property
+    def rivals(self) -> dict[str, dict[str, Any]]:
+        return dict(self.details.get("rivals", {}))
+
+    @property
+    def judge(self) -> str:
+        return str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
+
+    @property
+    def sets(self) -> list[str]:
+        return list(dict.fromkeys(line.get("set", "") for line in self.steps))
+
+    def total(self, name: str) -> float:
+        return sum(value for _, value in self.series(name))
+
+    def series(self, name: str, held_out: bool = False) -> Series:
+        lines = self.evaluations if held_out else self.steps
+        # The sets' losses are on different scales, so each is a series of its own.
+        own: Iterator[dict[str, Any]] = (
+            line | {under(line.get("set", ""), "loss"): line.get("loss")} for line in lines
+        )
+        return [(line["step"], line[name]) for line in own if line.get(name) is not None]
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):  # A run that is going on, or was killed, may have half a last line.
+            lines.append(json.loads(line))
+    return lines

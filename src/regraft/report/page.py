@@ -1,0 +1,104 @@
+"""One HTML file for one run or several, with no script and nothing to fetch."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from regraft.core.outputs import Output
+from regraft.core.settings import flatten
+from regraft.data.chats import looks_like_chat, readable
+from regraft.evaluation.result import under
+from regraft.report import charts
+from regraft.report.concerns import concerns
+from regraft.report.history import History
+from regraft.training.runs.ownership import is_report, stamped
+
+COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
+SAMPLES_SHOWN = 4
+
+
+def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False, trials: Sequence[Any] = ()) -> None:
+    """`trials` are the rows of a search's table."""
+    output = Output(target, overwrite=overwrite, is_ours=is_report)
+    runs = [History.read(folder) for folder in folders]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("regraft.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"shown": _shown, "readable": readable}
+    environment.tests["chat"] = looks_like_chat
+    settings = [flatten(run.recipe) for run in runs]
+    keys = dict.fromkeys(key for own in settings for key, value in own.items() if value not in (None, [], {}))
+    page = environment.get_template("report.html").render(
+        runs=runs,
+        trials=trials,
+        concerns=[(run.name, text) for run in runs for text in concerns(run)],
+        metrics=[name for name in dict.fromkeys(name for run in runs for name in run.before) if name != "step"],
+        facts=list(map(_facts, runs)),
+        curves=_curves(runs, held_out=False) + _curves(runs, held_out=True),
+        pictures=list(map(_pictures, runs)),
+        samples=[run.samples[:SAMPLES_SHOWN] + run.samples[SAMPLES_SHOWN:][-SAMPLES_SHOWN:] for run in runs],
+        settings={
+            key: [own.get(key) for own in settings]
+            for key in keys
+            if len(runs) == 1 or any(own.get(key) != settings[0].get(key) for own in settings)
+        },
+        frame=charts,
+    )
+    with output.writing() as draft:
+        draft.write_bytes(stamped(page.encode(errors="replace")))
+
+
+def _facts(run: History) -> dict[str, Any]:
+    computed, padded, rows = run.total("tokens"), run.total("padded_tokens"), run.record.get("rows", {})
+    return {
+        "Task": run.recipe["task"],
+        "Base model": run.recipe["model"]["name"] if computed or run.recipe["task"] != "tabular" else None,
+        "Steps": len(run.steps),
+        "Step kept": run.result.get("kept_step"),
+        "Minutes in steps": round(run.total("seconds") / 60, 1),
+        "Training rows read": rows.get("read"),
+        "Rows skipped or dropped": rows.get("dropped"),
+        "Inputs cut, over all steps": int(run.total("texts_cut")),
+        "Tokens computed": int(computed),
+        "Tokens saved against padding": f"{padded - computed:,.0f} ({1 - computed / padded:.0%})" if padded else None,
+    }
+
+
+def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
+    names = dict.fromkeys(
+        name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line
+    )
+    losses = [] if held_out else [under(name, "loss") for run in runs for name in run.sets]
+    names = dict.fromkeys([*losses, *(name for name in names if held_out or name != "loss")])
+    drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
+    series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
+    moving = [name for name, own in series.items() if len({value for points in own for _, value in points}) > 1]
+    always = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
+    return [charts.lines("held-out " * held_out + name, series[name]) for name in dict.fromkeys(always + moving)]
+
+
+def _pictures(run: History) -> list[dict[str, Any]]:
+    made = []
+    for picture in run.details.get("pictures", ()):
+        if picture.get("points"):
+            made.append(charts.scatter(picture["title"], picture["points"], picture["x"], picture["y"]))
+        elif picture.get("values"):
+            made.append(charts.histogram(picture["title"], picture["values"], picture["x"]))
+        elif picture.get("counts"):
+            made.append(picture)
+    if points := [(s["kl"], s["reward"]) for s in run.steps if None not in (s.get("kl"), s.get("reward"))]:
+        made.append(
+            charts.scatter("Reward against KL, a dot for each step", points[:: len(points) // 1000 + 1], "KL", "reward")
+        )
+    return made
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 100 else f"{value:,.2f}".rstrip("0").rstrip(".")
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,74 @@
+"""Teachers, which score texts with their own tokenizers and prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from regraft.core.errors import RunError, SettingsError
+from regraft.core.progress import log
+from regraft.engine.devices import put
+from regraft.models.by_name import detect_kind, locate, open_frozen
+from regraft.models.embedders.embedder import Embedder, Role
+from regraft.models.loading.source import Source
+from regraft.models.reranker import Reranker
+from regraft.retrieval.vector_cache import ScoreCache, VectorCache
+from regraft.training.task import Task
+
+TAUGHT = ("distill", "margin_mse")
+
+Texts = list[tuple[str, Role]]
+
+
+def is_reranker(source: Source) -> bool:
+    return detect_kind(source) in ("rerank", "reward")
+
+
+def check_teacher(loss: str, teacher: str | None, has_scores: bool) -> None:
+    if (loss not in TAUGHT) if teacher else (loss in TAUGHT and not has_scores):
+        raise SettingsError(
+            f"loss.name={loss if loss in TAUGHT else 'distill'} and loss.teacher go together. If the rows have "
+            "the scores, name their column, as in data.columns.teacher_scores=scores or '[pos_scores, neg_scores]'."
+        )
+
+
+class Teacher(nn.Module):
+    """A frozen model, whose outputs are kept in the vector cache. Each is computed once, for all epochs and runs."""
+
+    def __init__(self, model: Embedder | Reranker) -> None:
+        super().__init__()
+        self.model, self._cache = model, None
+        try:
+            self._cache = ScoreCache(model) if isinstance(model, Reranker) else VectorCache(model)
+        except RunError as error:
+            log.warning("%s Until then the teacher is run at each step.", error)
+
+    def train(self, mode: bool = True) -> "Teacher":
+        return self
+
+    def embed(self, texts: Sequence[str], role: str) -> Any:
+        assert isinstance(self.model, Embedder)
+        return (
+            self._cache.embed(texts, role)[1] if isinstance(self._cache, VectorCache) else self.model.embed(texts, role)
+        )
+
+    def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+        """[pairs]"""
+        if isinstance(self.model, Reranker):
+            scores = (self._cache if isinstance(self._cache, ScoreCache) else self.model).score(pairs)
+        else:
+            queries, documents = zip(*pairs, strict=True)
+            scores = self.model.paired(self.embed(queries, "query"), self.embed(documents, "document"))
+            scores = self.model.logit_scale * scores
+        return put(scores, self.model.device)
+
+
+def open_teacher(task: Task, name: str | None, key: str = "loss.teacher") -> Teacher | None:
+    if name is None:
+        return None
+    source = locate(name)
+    task.sources[key + f" {len(task.sources) + 1}" * bool(task.sources)] = source
+    if is_reranker(source) and key == "loss.guide":
+        raise SettingsError("loss.guide must be an embedder, since it compares all the texts of a step.")
+    kind: Any = Reranker if is_reranker(source) else Embedder
+    return Teacher(open_frozen(kind, source, task.model.backbone.placement, key))

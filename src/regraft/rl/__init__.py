@@ -1,1 +1,0 @@
-"""PPO and GRPO."""

@@ -1,0 +1,1 @@
+"""Scored trajectories: tools, environments and rewards."""

@@ -1,0 +1,189 @@
+"""The HTTP side: the key, the limits, and errors in OpenAI's shape."""
+
+import asyncio
+import hmac
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, cast
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from regraft.core.errors import DataError, RegraftError, SettingsError, summarize
+from regraft.generation.client import KEY_VARIABLE
+from regraft.serve.batcher import Batcher, QueueFull
+from regraft.serve.routes.base import Body, Endpoint, Generating, NotFound, Routes
+from regraft.serve.scheduler import Scheduler, Ticket
+from regraft.serve.settings import ServeSettings
+
+SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
+LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        self.status, self.message, self.field = status, message, field
+
+    def as_json(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
+
+
+def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
+
+    async def refuse_web_pages(request: Request) -> None:
+        """Any page in the user's browser can send to this machine, and read the answer by rebinding its name."""
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise Refusal(403, f"Requests from web pages need a key. Start the server with {KEY_VARIABLE} set.")
+        if not (limits.public or LOOPBACK_HOST.fullmatch(host)):
+            raise Refusal(403, f"This server answers only as localhost. Start it with {KEY_VARIABLE} set.")
+
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers={Refusal: _refuse, HTTPException: _no_route},
+        dependencies=[] if key else [Depends(refuse_web_pages)],
+    )
+    app.state.routes = ", ".join(endpoint.routes)
+    started, queue = int(time.time()), _queue_for(endpoint, limits)
+
+    def authorize(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+            raise Refusal(401, "This server needs its API key, as `Authorization: Bearer KEY`.")
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", "waiting": queue.waiting}
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> dict[str, Any]:
+        authorize(request)
+        return {
+            "object": "list",
+            "data": [
+                {"id": own, "object": "model", "created": started, "owned_by": "regraft"} for own in endpoint.names()
+            ],
+        }
+
+    async def respond(request: Request) -> Response:
+        authorize(request)
+        form, field = endpoint.form(request.url.path)
+        body = _parse(form, await _read(request, limits.max_body_bytes))
+        if (count := endpoint.count(body)) > limits.max_inputs:
+            raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
+        try:
+            work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, endpoint, body)
+            return await _while_connected(request, work)
+        except QueueFull:
+            raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.") from None
+        except SettingsError as error:
+            raise Refusal(
+                404 if isinstance(error, NotFound) else 400, str(error), str(error).partition(" ")[0]
+            ) from None
+        except DataError as error:
+            raise Refusal(400, f"{field}: {error}", field) from None
+        except RegraftError as error:
+            raise Refusal(500, str(error)) from None
+
+    for route in endpoint.routes:
+        app.post(route)(respond)
+    return app
+
+
+def _queue_for(endpoint: Routes, limits: ServeSettings) -> Batcher | Scheduler:
+    if isinstance(endpoint, Generating):
+        return Scheduler(endpoint, limits.max_queue)
+    return Batcher(cast(Endpoint, endpoint).compute, limits.max_inputs, limits.max_queue)
+
+
+async def _compute(batcher: Batcher, endpoint: Any, body: Any) -> Response:
+    results = await batcher.submit(*endpoint.ask(body))
+    return JSONResponse(endpoint.answer(body, results), 200, _noting(sum(result.cut for result in results)))
+
+
+async def _generate(scheduler: Scheduler, body: Any) -> Response:
+    ticket = scheduler.submit(body)
+    try:
+        headers = _noting(await ticket.next())
+        return _Events(ticket, headers) if body.stream else JSONResponse(await ticket.next(), 200, headers)
+    except BaseException:
+        ticket.is_gone = True
+        raise
+
+
+class _Events(StreamingResponse):
+    def __init__(self, ticket: Ticket, headers: dict[str, str]) -> None:
+        self._ticket = ticket
+        super().__init__(self._events(), 200, headers, "text/event-stream")
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:
+            self._ticket.is_gone = True
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            while event := await self._ticket.next():
+                yield event
+                await asyncio.sleep(0)  # So that a client who has gone is noticed, however many events wait.
+        except Exception as error:  # The status has been sent.
+            yield f"data: {json.dumps(Refusal(500, summarize(error)).as_json())}\n\n"
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Once its body is read, a request's only news is that its client has gone."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else Response(status_code=499)
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+def _noting(cut: int) -> dict[str, str]:
+    return {"x-regraft-inputs-cut": str(cut)} if cut else {}
+
+
+async def _read(request: Request, limit: int) -> bytearray:
+    too_large, body = Refusal(413, f"The body is over the limit of {limit:,} bytes."), bytearray()
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"The body did not arrive within {SECONDS_FOR_A_BODY} seconds.") from None
+    except ClientDisconnect:
+        raise Refusal(400, "The body broke off.") from None
+    return body
+
+
+def _parse(form: type[Body], body: bytearray) -> Any:
+    try:
+        return form.model_validate_json(body)
+    except ValidationError as error:
+        problem = max(error.errors(include_input=False)[:8], key=lambda found: len(found["loc"]))
+        place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part != "str")[:200]
+        lacking = "This server does not take that field" + " at that value" * (place in form.idle)
+        reason = lacking if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise Refusal(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from None
+
+
+async def _refuse(request: Request, refusal: Any) -> Response:
+    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
+    return JSONResponse(refusal.as_json(), refusal.status, headers)
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    return await _refuse(request, Refusal(error.status_code, f"This model answers POST {request.app.state.routes}."))

@@ -1,0 +1,84 @@
+"""The requests that a policy takes, as OpenAI and vLLM define them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, StrictInt
+
+from regraft.serve.routes.base import Body, as_list
+
+MOST_ALTERNATIVES = 20
+IDLE = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"), Any),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "top_k": (0, -1),
+    "verbosity": ("medium",),
+}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class SamplingBody(Body):
+    max_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    stop: (
+        Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list), Field(max_length=16)] | None
+    ) = None
+    stop_token_ids: list[int] = Field([], max_length=256)
+    seed: int | None = None
+    n: PositiveInt = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class ChatBody(SamplingBody):
+    idle: ClassVar[Mapping[str, Any]] = IDLE | {"modalities": (["text"],)}
+
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: PositiveInt | None = None
+    tools: list[dict[str, Any]] = Field([])
+    parallel_tool_calls: bool = True
+    tool_choice: Literal["auto", "none"] = "auto"
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+
+
+class UnloadBody(Body):
+    idle: ClassVar[Mapping[str, Any]] = {"lora_int_id": Any}
+    stream: ClassVar[bool] = False
+
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadBody(UnloadBody):
+    idle: ClassVar[Mapping[str, Any]] = {"is_3d_lora_weight": Any}  # The adapter's own files tell that.
+
+    lora_path: str = Field(min_length=1)
+    load_inplace: bool = False
+
+
+def _as_prompts(given: Any) -> Any:
+    return [given] if isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int) else given
+
+
+class TextBody(SamplingBody):
+    idle: ClassVar[Mapping[str, Any]] = IDLE | {"suffix": ("",)}
+
+    prompt: Annotated[list[str | Annotated[list[StrictInt], Field(min_length=1)]], BeforeValidator(_as_prompts)] = (
+        Field(min_length=1)
+    )
+    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)

@@ -1,0 +1,57 @@
+"""The adapters that clients have loaded into a server. Each is a twin of the served model, on the same weights."""
+
+from pathlib import Path
+
+from regraft.core.errors import ModelError, SettingsError
+from regraft.generation.policy import Policy
+from regraft.models.adapters.sharing import twin
+from regraft.models.loading.source import Source
+from regraft.serve.routes.base import NotFound
+
+MOST_ADAPTERS = 64
+FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class LoadedAdapters:
+    def __init__(self, model: Policy, name: str, folder: str) -> None:
+        if model.backbone.adapted is not None or model.precision == "int8":
+            raise SettingsError("serve.adapters needs a base model, with no adapter of its own and not in int8.")
+        self.folder, self._name = Path(folder).expanduser().resolve(), name
+        self._unused = twin(model.requires_grad_(False), model.backbone)  # A model that is sampling cannot be copied.
+        self.models = {name: model}
+
+    def find(self, name: str | None) -> Policy:
+        """An unknown name is refused, or a client would get the base in silence once its adapter is gone."""
+        if (name := name or self._name) not in self.models:
+            raise NotFound(f"model {name!r:.80} is not loaded.")
+        return self.models[name]
+
+    def load(self, name: str, path: str, replaces: bool) -> None:
+        if name == self._name or (name in self.models and not replaces):
+            raise SettingsError(f"lora_name {name!r:.80} has already been loaded.")
+        if len(self.models) > MOST_ADAPTERS:
+            raise SettingsError(f"lora_name would be one more than the {MOST_ADAPTERS} that may be loaded.")
+        source = Source(str(self._within(path)))
+        try:
+            if source.adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
+                raise ModelError("Its kind of initialisation would change the base.")
+            model = twin(self._unused, self._unused.backbone)
+            model.backbone.attach(source)
+        except ModelError as error:
+            raise SettingsError(f"lora_path cannot be loaded. {error}") from None
+        self.models[name] = model.eval()
+
+    def unload(self, name: str) -> None:
+        if name == self._name or self.models.pop(name, None) is None:
+            raise NotFound(f"lora_name {name!r:.80} is not loaded.")
+
+    def _within(self, path: str) -> Path:
+        """One answer for all that is refused, so that a client learns nothing of other folders."""
+        try:
+            folder = (self.folder / path).resolve()
+            files = [(folder / name).resolve() for name in FILES]
+            if all(file.is_relative_to(self.folder) and file.is_file() for file in (*files, folder / FILES[0])):
+                return folder
+        except (OSError, ValueError, RuntimeError):  # Too long, a null, or a loop of links.
+            pass
+        raise NotFound(f"lora_path must be a folder within serve.adapters that holds {' and '.join(FILES)}.")

@@ -1,0 +1,70 @@
+"""Opens the port, loads the model, and serves until it is told to stop."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from regraft.core.errors import RunError, SettingsError, require_extra
+from regraft.core.progress import is_verbose, log
+from regraft.core.signals import handling_stops
+from regraft.generation.client import KEY_VARIABLE
+from regraft.inference.loading import Request
+from regraft.serve.app import make_app
+from regraft.serve.routes.base import Routes, Scores
+from regraft.serve.routes.policy import Completions
+from regraft.serve.routes.retrieval import Embeddings, Reranking
+from regraft.serve.routes.tables import Predictions
+from regraft.serve.settings import serve_options
+
+ROUTES: dict[str, type[Routes]] = {
+    "embed": Embeddings,
+    "rerank": Reranking,
+    "reward": Scores,
+    "tabular": Predictions,
+    "policy": Completions,
+}
+
+
+def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
+    uvicorn = require_extra("uvicorn", "serve")
+    request = Request(name, {}, assignments, serve_options)
+    key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
+    if limits.adapters and request.kind.model_type.kind != "policy":
+        raise SettingsError("serve.adapters is for policies.")
+    if key and limits.public:
+        raise SettingsError(f"serve.public has no effect while {KEY_VARIABLE} is set.")
+    with _listen(host, port, may_be_reached=bool(key or limits.public)) as listener:
+        address, port = listener.getsockname()[:2]
+        model = request.open()
+        endpoint = ROUTES[request.kind.model_type.kind](model, limits.name or _without_parents(name), request.options)
+        app, level = make_app(endpoint, limits, key), "info" if is_verbose() else "error"
+        server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
+        # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
+        with handling_stops(lambda number, frame: setattr(server, "should_exit", True)):
+            log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, endpoint.routes[0])
+            server.run([listener])
+
+
+def _without_parents(name: str) -> str:
+    """An absolute path would tell clients of the user's machine."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _listen(host: str, port: int, may_be_reached: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4][0]
+        if not (may_be_reached or ipaddress.ip_address(address).is_loopback):
+            raise SettingsError(
+                f"Anyone who can reach {address} could use the model. Set {KEY_VARIABLE} to ask for a key, "
+                "or serve.public=true if that is meant."
+            )
+        listener = socket.create_server((address, port), family=family)
+    except OSError as error:
+        raise RunError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Pick another with --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits on a delayed acknowledgement.
+    return listener

@@ -1,1 +1,0 @@
-"""Table models: their columns, network, training and metrics."""

@@ -1,0 +1,1 @@
+"""What the tasks on prompts and completions share."""

@@ -1,0 +1,135 @@
+"""What the tasks that train a policy have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from regraft.core.errors import SettingsError
+from regraft.data.shapes.prompts import Exchange, policy_shapes
+from regraft.data.shapes.reader import Examples, read_examples
+from regraft.generation.policy import Policy, PolicySettings
+from regraft.generation.remote import RemoteSampler, ServerSettings
+from regraft.models.adapters.sharing import share_equal_weights
+from regraft.models.by_name import locate, open_frozen
+from regraft.models.loading.source import Source
+from regraft.rollouts.agent import Agent
+from regraft.rollouts.taken_columns import taken_columns
+from regraft.tasks.dialogue.examples import answer_examples, check_answer, usable_rows
+from regraft.tasks.dialogue.task import DialogueTask
+from regraft.training.objective import Lazy
+from regraft.training.recipe import Recipe
+from regraft.training.task import Companion, RunData
+
+
+class PolicyRecipe(Recipe):
+    model: PolicySettings
+
+
+class PolicyTask(DialogueTask):
+    model_type = Policy
+    model: Policy
+
+    def __init__(self, model: Policy, recipe: Any) -> None:
+        super().__init__(model, recipe)
+        self._references: dict[str, Policy] = {}
+        prompting = recipe.data.model_dump(include={"template", "target", "chat"})
+        model.prompting = prompting if any(prompting.values()) else {}
+
+    @classmethod
+    def main_metric(cls, data: Any) -> str:
+        return "loss"
+
+    @classmethod
+    def inspect_model(cls, model: Any, data: RunData) -> None:
+        model.dialogues.cuts_as_released = data.release is not None
+        rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
+        chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
+        if chats and model.settings.train_chat_tokens and model.backbone.takes_tokens:
+            model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        compares = getattr(recipe.loss, "has_reference", hasattr(recipe.loss, "reference"))
+        return {"reference": Companion(recipe.loss.reference, writes=True)} if compares else super().companions(recipe)
+
+    @cached_property
+    def reference(self) -> Policy:
+        """The policy as it starts. It must be asked for before the first step."""
+        return self.model.reference()
+
+    def reference_of(self, name: str | None, key: str = "loss.reference") -> Policy:
+        """The model that the setting `key` names, or else the policy as it starts."""
+        if name is None:
+            return self.reference
+        if name not in self._references:
+            source = self.sources[key + f" {len(self._references) + 1}" * bool(self._references)] = locate(name)
+            self._references[name] = open_beside(self.model, source, key)
+            self.model.share_context(self._references[name].max_length)
+        return self._references[name]
+
+    def answers(self, data: Examples) -> Lazy:
+        """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
+        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, None, answers=True)
+        self.dropped += len(data) - len(usable)
+        return answer_examples(self.model.dialogues, data, usable)
+
+
+class AgentTask(PolicyTask):
+    """A task that trains on the policy's own trajectories."""
+
+    def __init__(self, model: Policy, recipe: Any) -> None:
+        super().__init__(model, recipe)
+        self.agent = Agent(model, recipe, recipe.rollout, may_cut=True)
+        self.code |= self.agent.toolbox.code
+        rollout = recipe.rollout
+        if rollout.ahead and recipe.environment:
+            raise SettingsError("rollout.ahead cannot know a prompt before its environment's `reset` has run.")
+        if rollout.server:
+            self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
+        elif stray := [key for key, usual in ServerSettings() if getattr(rollout, key) != usual]:
+            raise SettingsError(f"rollout.{stray[0]} has no effect without rollout.server.")
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
+        return read_examples(source, policy_shapes(settings, False, bare, taken), settings, split)
+
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        taken = taken_columns(getattr(recipe, "rewards", ()), recipe.environment)
+        return partial(cls.read, bare=bool(recipe.environment), taken=taken)
+
+    def prompts(self, data: Examples, answers: bool = False) -> Lazy:
+        """The usable rows, each with its place. With `answers`, their own replies are trained on too."""
+        self.agent.check(data, self.recipe.data.unused)
+        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
+        self.dropped += len(data) - len(usable)
+        return Lazy(len(usable), lambda place: (usable[place], data[usable[place]]))
+
+
+def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
+    """Of the rows that any `agent` can sample from, and with `answers`, whose own answer can be scored."""
+    dialogues = model.dialogues
+
+    def encode(row: Exchange) -> None:
+        if agent:
+            agent.encode([agent.prompt_of(row)])
+        if answers:
+            check_answer(dialogues, row)
+
+    return usable_rows(dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
+
+
+def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Examples:
+    places = places_to_use(model, data, bad_rows, agent, answers)
+    return data if len(places) == len(data) else replace(data, rows=data.rows.take(places))
+
+
+def open_beside(policy: Policy, source: Source, key: str) -> Policy:
+    """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
+    other = open_frozen(Policy, source, policy.backbone.placement, key)
+    if not policy.backbone.tokenizer.get_vocab().items() <= other.backbone.tokenizer.get_vocab().items():
+        raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
+    share_equal_weights(other, policy)
+    return other

@@ -1,0 +1,1 @@
+"""`task=dpo` and `task=kto`."""

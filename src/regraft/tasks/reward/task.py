@@ -1,0 +1,97 @@
+"""`task=reward`: of two answers to one prompt, the preferred one gets the higher score."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from regraft.core.progress import log
+from regraft.data.settings import ChatDataSettings
+from regraft.data.shapes.preferences import preferences
+from regraft.data.shapes.reader import Examples, read_examples
+from regraft.engine.devices import put
+from regraft.evaluation.result import Evaluator
+from regraft.models.backbone import Placement
+from regraft.models.reward_model import RewardModel, RewardModelSettings
+from regraft.tasks.dialogue.pairs import Pair, preview_pair
+from regraft.tasks.dialogue.task import DialogueTask
+from regraft.tasks.reward.evaluation import evaluate_reward_model, reward_pairs
+from regraft.training.loss import LossSettings, UserLoss
+from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.recipe import Recipe
+from regraft.training.task import NO_DROPOUT, RunData, Start
+
+
+class RewardLoss(LossSettings):
+    center: NonNegativeFloat = Field(0.0, description="Weight of a pull towards scores that average zero; try 0.01.")
+
+
+def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor, center: float) -> Tensor:
+    """All are [pairs]. `center` pulls the scores of a pair towards a sum of zero."""
+    return center * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected - margins)
+
+
+class RewardRecipe(Recipe):
+    model: RewardModelSettings
+    data: ChatDataSettings
+    loss: RewardLoss = RewardLoss()
+
+
+class RewardTask(DialogueTask):
+    model_type = RewardModel
+    recipe_type = RewardRecipe
+    learning_rates = (1e-5, 2e-4)
+    defaults = NO_DROPOUT
+    loss_name = "Bradley-Terry"
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Examples:
+        return read_examples(source, [preferences(settings.chat)], settings, split)
+
+    @classmethod
+    def main_metric(cls, data: Examples) -> str:
+        return "accuracy"
+
+    @classmethod
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+        chats = all(not isinstance(own.data[0].chosen, str) for own in data.train.values())
+        return super().open_model(recipe, data, replace(placement, chats=chats))
+
+    def stream(self, data: Examples, loss: RewardLoss) -> Stream:
+        pairs = reward_pairs(self.model, data, self.recipe.data.bad_rows)
+        self.dropped += len(data) - len(pairs)
+        function = self.user_loss(loss, ("chosen", "rejected"), ("margins",))
+        if function and not function.wants("margins") and any(row.margin for row in data):
+            log.warning("%s takes no `margins`, so the data's are not used.", function.title)
+        return Stream(pairs, RewardObjective(self.model, loss, function))
+
+    def evaluator(self, data: Examples, loss: RewardLoss) -> Evaluator:
+        return partial(
+            evaluate_reward_model, data=data, pairs=reward_pairs(self.model, data, self.recipe.data.bad_rows)
+        )
+
+
+class RewardObjective(Objective):
+    def __init__(self, model: RewardModel, loss: RewardLoss, function: UserLoss | None) -> None:
+        self.model, self.loss, self.function = model, loss, function
+
+    def preview(self, example: Pair) -> list[Shown]:
+        return preview_pair(example, self.model.backbone.tokenizer)
+
+    def updates(self, batch: list[Pair], step: int) -> list[Update]:
+        return [summed(self.model.engine, batch, [pair.sequences for pair in batch], self._sums, len(batch))]
+
+    def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
+        chosen, rejected = (
+            self.model(self.model.counted([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
+        )
+        margins = put([pair.margin for pair in pairs], chosen.device)
+        if self.function:
+            arguments = {"chosen": chosen.clone(), "rejected": rejected.clone(), "margins": margins}
+            losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
+        else:
+            losses = bradley_terry(chosen, rejected, margins, self.loss.center)
+        return {"loss": losses.sum(), "accuracy": (chosen > rejected).sum(), "margin": (chosen - rejected).sum()}

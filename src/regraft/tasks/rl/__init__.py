@@ -1,0 +1,1 @@
+"""`task=grpo` and `task=ppo`."""

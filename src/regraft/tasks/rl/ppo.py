@@ -1,0 +1,151 @@
+"""`task=ppo`: a critic learns each token's expected return, and advantages are measured against it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from regraft.core.errors import SettingsError
+from regraft.core.settings import Settings
+from regraft.data.shapes.reader import Examples
+from regraft.generation.policy import Policy
+from regraft.models.adapters.sharing import share_equal_weights
+from regraft.models.backbone import Placement
+from regraft.models.by_name import detect_kind, locate
+from regraft.models.loading.source import Source
+from regraft.models.reward_model import RewardModel, RewardModelSettings
+from regraft.models.settings import AdapterSettings
+from regraft.rollouts.rewards import borrowed_tokenizer
+from regraft.tasks.rl.batch import Rollout, at_sampled, read_into
+from regraft.tasks.rl.critic import Critic
+from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_deviation
+from regraft.tasks.rl.objective import RlObjective
+from regraft.tasks.rl.settings import RlLoss, RlRecipe
+from regraft.tasks.rl.task import RlTask
+from regraft.training.objective import in_parts
+from regraft.training.task import NO_DROPOUT, Companion, RunData, Start
+
+KL = 0.05
+
+
+class PpoLoss(RlLoss):
+    value_clip: PositiveFloat = Field(0.2, description="How far a value may move from that of the rollout.")
+    gamma: float = Field(1.0, gt=0, le=1, description="The discount for each token.")
+    lambda_: float = Field(0.95, ge=0, le=1, alias="lambda", description="GAE: 1 trusts rewards, and 0 the critic.")
+
+    def resolve(self, data: Examples, recipe: Any) -> Self:
+        if recipe.critic.name:
+            locate(recipe.critic.name)
+        elif recipe.critic.tokenizer:
+            raise SettingsError("critic.tokenizer has no effect without critic.name.")
+        return super().resolve(data, recipe).with_defaults(KL, "k1")
+
+
+class CriticSettings(Settings):
+    name: str | None = Field(
+        None, description="A reward model, or any decoder of the same vocabulary. Default: the policy's backbone."
+    )
+    tokenizer: str | None = Field(None, description="For a critic whose folder has none.")
+    learning_rate: NonNegativeFloat | None = Field(None, description="Default: 1e-5, or 3e-4 with an adapter.")
+    warmup: NonNegativeInt = Field(0, description="Steps in which only the critic learns.")
+
+
+class PpoRecipe(RlRecipe):
+    loss: PpoLoss = PpoLoss()
+    critic: CriticSettings = CriticSettings()
+
+
+class PpoObjective(RlObjective):
+    loss: PpoLoss
+
+    def __init__(self, critic: Critic, settings: CriticSettings, *shared: Any) -> None:
+        super().__init__(*shared)
+        self.critic, self.warmup = critic, settings.warmup
+        self.learning_rates = {"critic.": settings.learning_rate or 0.0}
+
+    def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
+        rollouts = [rollout for rollout in rollouts if not rollout.is_masked]
+        self.critic.eval()
+        read_into(rollouts, "values", self.critic)
+        self.critic.train()
+        if rollouts:
+            rewards = pad_sequence(list(map(self._token_rewards, rollouts)), batch_first=True)
+            values = self.stacked(rollouts, "values").cpu()
+            estimates = generalized_advantages(rewards, values, self.loss.gamma, self.loss.lambda_)
+            for rollout, row in zip(rollouts, estimates, strict=True):
+                rollout.advantages = row[: len(rollout)]
+                rollout.returns = rollout.advantages + rollout.values
+        mean, deviation = mean_and_deviation([rollout.advantages for rollout in rollouts])
+        _, spread = mean_and_deviation([rollout.returns for rollout in rollouts])
+        for rollout in rollouts:
+            rollout.advantages = (rollout.advantages - mean) / math.sqrt(deviation**2 + 1e-8)
+        return {"explained_variance": 1 - (deviation / spread) ** 2 if spread else math.nan}
+
+    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+        if step > self.warmup:
+            yield from super().parts(rollouts, step)
+        yield from in_parts(self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss)
+
+    def _token_rewards(self, rollout: Rollout) -> Tensor:
+        difference = rollout.logprobs - (rollout.reference if self.kl else rollout.logprobs)
+        rewards = -self.kl * kl_estimate(difference, str(self.loss.kl_estimator))
+        rewards[-1] += rollout.score
+        return rewards
+
+    def _value_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
+        values = at_sampled(self.critic, rollouts)
+        old, returns = self.stacked(rollouts, "values"), self.stacked(rollouts, "returns")
+        loss = (clipped_value_loss(values, old, returns, self.loss.value_clip) * self.weights(rollouts)).sum()
+        return {"loss": loss, "value_loss": loss}
+
+
+class PpoTask(RlTask):
+    recipe_type = PpoRecipe
+    loss_name = "PPO's clipped loss"
+    defaults = NO_DROPOUT | {"rollout.samples": 1, "train.passes": 2}
+
+    def __init__(self, model: Policy, recipe: PpoRecipe) -> None:
+        super().__init__(model, recipe)
+        self.critic = Critic(model, self._open_scorer(recipe.critic.name) if recipe.critic.name else None)
+        self.make_objective = partial(PpoObjective, self.critic, recipe.critic)
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        resolved = recipe.updated({"loss": recipe.loss.with_defaults(KL, "k1")})
+        return super().companions(resolved) | {"critic": Companion(recipe.critic.name, is_trained=True)}
+
+    @classmethod
+    def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> Start:
+        start, critic = super().open_model(recipe, data, placement), recipe.critic
+        adapted = start.found["adapter"].rank or (critic.name and _has_own_adapter(locate(critic.name)))
+        rate = (3e-4 if adapted else 1e-5) if critic.learning_rate is None else critic.learning_rate
+        return start._replace(found=start.found | {"critic.learning_rate": rate})
+
+    def _open_scorer(self, name: str) -> RewardModel:
+        """It goes on with an adapter of its own; else it gets one like the policy's, or is wholly trained too."""
+        recipe, placement = self.recipe, self.model.backbone.placement
+        source = self.sources["critic"] = locate(name)
+        tokenizer = recipe.critic.tokenizer or borrowed_tokenizer(source, self.model, "critic.tokenizer")
+        adapter = (
+            AdapterSettings(dropout=0)
+            if _has_own_adapter(source)
+            else recipe.adapter.updated({"targets": None, "modules_to_save": None})
+        )
+        like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
+        settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
+        placement = replace(placement, new_adapter=adapter.rank is not None, adapter=adapter)
+        scorer = RewardModel(source, settings, placement)
+        self.model.share_context(scorer.max_length)
+        scorer.prepare_for_training(adapter, recipe.train.recompute)
+        for donor in (*self.rewards.models.values(), self.model):
+            share_equal_weights(scorer, donor)
+        return scorer
+
+
+def _has_own_adapter(source: Source) -> bool:
+    return bool(source.adapter) and detect_kind(source) == "reward"

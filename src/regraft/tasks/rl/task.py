@@ -1,0 +1,70 @@
+"""What the tasks of PPO and GRPO share: prompts to sample from, and rewards."""
+
+from collections.abc import Callable
+from functools import partial
+
+from regraft.data.shapes.reader import Examples
+from regraft.evaluation.result import Evaluator
+from regraft.generation.policy import Policy
+from regraft.rollouts.rewards import Rewards
+from regraft.rollouts.trajectories import Trajectory
+from regraft.tasks.dialogue.evaluation import evaluate_samples
+from regraft.tasks.dialogue.policy_task import AgentTask, usable_held_out
+from regraft.tasks.rl.batch import Rollout, read_into, sequence_kls
+from regraft.tasks.rl.objective import ARGUMENTS, RlObjective
+from regraft.tasks.rl.settings import RlLoss, RlRecipe
+from regraft.training.objective import Stream
+from regraft.training.task import Companion
+
+SWEPT_WIDTH = 768  # Up to which the rates were chosen, in benchmarks/rates.py.
+
+
+class RlTask(AgentTask):
+    learning_rates = (5e-5, 5e-4)
+    make_objective: Callable[..., RlObjective]
+
+    def __init__(self, model: Policy, recipe: RlRecipe) -> None:
+        super().__init__(model, recipe)
+        self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
+        for reward_model in self.rewards.models.values() if model.dialogues.cuts_as_released else ():
+            reward_model.cut_as_released()
+        self.sources |= self.rewards.sources
+        self.code |= self.rewards.code
+        self.whole_code |= self.rewards.whole_code
+
+    @classmethod
+    def main_metric(cls, data: Examples) -> str:
+        return "reward"
+
+    @classmethod
+    def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:
+        found = {f"reward {number}": Companion(own.model) for number, own in enumerate(recipe.rewards, 1) if own.model}
+        return found | ({"reference": Companion(None, writes=True)} if recipe.loss.kl else {})
+
+    @classmethod
+    def usual_rate(cls, model: Policy, adapted: bool) -> float:
+        """A wider model takes a lower one: by the square, which at a width of 4,096 gives those that are customary."""
+        return float(f"{super().usual_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2:.2g}")
+
+    def stream(self, data: Examples, loss: RlLoss) -> Stream:
+        prompts, function = self.prompts(data), self.user_loss(loss, *ARGUMENTS)
+        compared = loss.kl or (function and "reference_logprobs" in function.parameters)
+        reference = self.reference if compared else None
+        objective = self.make_objective(self.agent, reference, self.rewards, self.recipe, loss)
+        objective.function, objective.prompts = function, prompts
+        return Stream(prompts, objective)
+
+    def evaluator(self, data: Examples, loss: RlLoss) -> Evaluator:
+        settings, seed = self.recipe.rollout, self.recipe.train.seed
+        self.agent.check(data, self.recipe.data.unused)
+        data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
+
+        def kl(made: list[Trajectory]) -> list[float]:
+            rollouts = list(map(Rollout.of, made))
+            if self.agent.remote:
+                with self.model.inference():
+                    read_into(rollouts, "logprobs", partial(self.model, temperature=settings.temperature))
+            return sequence_kls(self.reference, settings.temperature, rollouts)
+
+        given = {"agent": self.agent, "rewards": self.rewards, "seed": seed, "samples": settings.eval_samples}
+        return partial(evaluate_samples, data=data, **given, kl=kl if loss.kl else None)

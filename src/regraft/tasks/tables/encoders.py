@@ -1,0 +1,168 @@
+"""The backbones that read a table's text columns. Columns that ask for the same one share it."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from regraft.core.errors import SettingsError
+from regraft.core.progress import track
+from regraft.core.tokens import Tokens
+from regraft.data.store import chunks
+from regraft.engine.devices import put
+from regraft.models.adapters.sharing import share_equal_weights
+from regraft.models.backbone import Placement
+from regraft.models.embedders.embedder import Embedder, embedder_family
+from regraft.models.embedders.settings import EmbedderSettings
+from regraft.models.loading.source import Source
+from regraft.models.model import FilesWriter, Floats
+from regraft.models.settings import AdapterSettings, OpeningSettings
+from regraft.retrieval.vector_cache import VectorCache
+
+EmbedFrozen = Callable[[Embedder, list[str]], Floats]
+# The norm of a frozen text's vector. At 1, the few standardised numbers beside it would be learned first.
+FROZEN_LENGTH = 4.0
+# The norm of a trained text's vector. It is larger, so that a new decoder's small weights can give confident logits.
+TRAINED_LENGTH = 12.0
+
+
+class OutOfTime(Exception):
+    """Encoding would not be done by its deadline."""
+
+
+class EncoderPlan(NamedTuple):
+    source: Source
+    settings: EmbedderSettings
+    trained: bool
+    adapter: AdapterSettings = AdapterSettings()  # To attach when training starts.
+
+
+class Reading(BaseModel):
+    """How one column uses its backbone."""
+
+    encoder: int
+    pooling: str | None = None
+    max_length: int | None = None
+    centre: list[float] = []  # Of a frozen backbone's vectors over the training rows.
+    spread: float = 1.0
+
+    def vectors(self, values: Sequence[Any], embed: Callable[[list[Any]], Floats], width: int, fit: bool) -> Floats:
+        """[values, width] from a frozen backbone, with zeros for a missing one. Each distinct one is encoded once."""
+        places = {value: place for place, value in enumerate(dict.fromkeys(filter(None, values)))}
+        vectors = embed(list(places)) if places else np.empty((0, width), np.float32)
+        if fit:
+            self.centre = vectors.mean(0, np.float64).round(6).tolist()
+            self.spread = round(float(np.sqrt(vectors.var(0, np.float64).sum())), 6) or 1.0
+        centred = vectors - np.array(self.centre, np.float32)
+        scaled = np.vstack([centred * (FROZEN_LENGTH / self.spread), np.zeros(width)])
+        return scaled.astype(np.float32)[[places.get(value, -1) for value in values]]
+
+
+class TextEncoders(nn.Module):
+    def __init__(self, plans: Sequence[EncoderPlan], readings: dict[str, Reading], placement: Placement) -> None:
+        super().__init__()
+        self.plans, self.readings, self.stands_alone = plans, readings, placement.merged
+        self.embedders: list[Embedder] = []
+        for source, settings, trained, adapter in plans:
+            if (family := embedder_family(source, settings)) != "dense":
+                raise SettingsError(f"A column's text becomes one short vector. Set model.pooling=mean, not {family}.")
+            own = replace(placement, training=placement.training and trained, new_adapter=adapter.rank is not None)
+            embedder = Embedder(
+                source, settings.updated({"similarity": "cosine", "dimensions": 0, "truncation_side": "right"}), own
+            )
+            self.embedders.append(embedder if trained else embedder.requires_grad_(False))
+            self.add_module(str(len(self.embedders) - 1), embedder)
+        self.readers = {
+            name: self.embedders[r.encoder].variant(r.pooling, r.max_length) for name, r in readings.items()
+        }
+        self.trained = [name for name, reading in readings.items() if plans[reading.encoder].trained]
+        for number, embedder in enumerate(self.embedders):
+            embedder.backbone.engine.maps_several_times = sum(r.encoder == number for r in readings.values()) > 1
+        self._share_bases()
+
+    @classmethod
+    def open(cls, source: Source, settings: OpeningSettings, placement: Placement) -> "TextEncoders":
+        plans = []
+        for saved in source.manifest["encoders"]:
+            found = source.part(saved["folder"]) if "folder" in saved else source.follow(saved["base"])
+            running = settings.model_dump(include={"precision", "trust_remote_code"})
+            own = EmbedderSettings(name=found.name, **saved.get("settings", {}), **running)
+            plans.append(EncoderPlan(found, own, saved["trained"]))
+        return cls(plans, {name: Reading(**saved) for name, saved in source.manifest["readings"].items()}, placement)
+
+    def writer(self) -> FilesWriter:
+        return partial(
+            self._write, {n: self.embedders[n].writer() for n, plan in enumerate(self.plans) if plan.trained}
+        )
+
+    def _write(self, trained: Mapping[int, Callable[[Path, Path], None]], folder: Path, final: Path) -> dict[str, Any]:
+        """Only what was trained is written. A frozen backbone is named, unless the model is to stand alone."""
+        saved: list[dict[str, Any]] = []
+        for number, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
+            is_whole = plan.trained or self.stands_alone or embedder.settings.tokenizer
+            if is_whole or Path(plan.source.name).is_relative_to(final):
+                name = f"encoder-{number}"
+                (trained.get(number) or embedder.writer())(folder / name, final / name)
+                saved.append({"trained": plan.trained, "folder": name})
+            else:
+                settings = embedder.saved_settings()
+                saved.append({"trained": False, "base": plan.source.reference(final), "settings": settings})
+        return {"encoders": saved, "readings": {name: reading.model_dump() for name, reading in self.readings.items()}}
+
+    def prepare_for_training(self, recompute: bool) -> None:
+        for plan, embedder in zip(self.plans, self.embedders, strict=True):
+            if plan.trained:
+                embedder.prepare_for_training(plan.adapter, recompute)
+        self._share_bases()
+
+    def take_cut(self) -> int:
+        """How many texts were cut since this was last asked."""
+        total = 0
+        for reader in self.readers.values():
+            total, reader.texts_cut = total + reader.texts_cut, 0
+        return total
+
+    def frozen_vectors(self, name: str, texts: Sequence[str | None], embed: EmbedFrozen, fit: bool) -> Floats:
+        reader = self.readers[name]
+        return self.readings[name].vectors(texts, partial(embed, reader), reader.width, fit)
+
+    def tokenize(self, name: str, texts: Sequence[str | None]) -> list[Tokens | None]:
+        sequences = iter(self.readers[name].tokenize(list(filter(None, texts)), "document"))
+        return [next(sequences) if text else None for text in texts]
+
+    def forward(self, columns: Mapping[str, Sequence[Tokens | None]], device: torch.device) -> dict[str, Tensor]:
+        """For each trained column, [rows, width], with zeros where the text is missing."""
+        vectors = {}
+        for name, sequences in columns.items():
+            reader, rows = self.readers[name], [row for row, sequence in enumerate(sequences) if sequence]
+            vectors[name] = torch.zeros(len(sequences), reader.width, device=device)
+            if rows:
+                found = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
+                vectors[name] = vectors[name].index_copy(0, put(rows, device), TRAINED_LENGTH * found)
+        return vectors
+
+    def _share_bases(self) -> None:
+        for number, embedder in enumerate(self.embedders):
+            for earlier in self.embedders[:number]:
+                share_equal_weights(embedder, earlier)
+
+
+def embed_cached(reader: Embedder, texts: list[str], deadline: float = math.inf) -> Floats:
+    """`deadline` is by `time.monotonic`. It is given up as soon as the pace shows that it will be missed."""
+    cache, parts, began, done = VectorCache(reader), [], time.monotonic(), 0
+    with track("Encoding texts", len(texts)) as advance:
+        for chunk in chunks(texts, 512):
+            if began + (done and (time.monotonic() - began) * len(texts) / done) > deadline:
+                raise OutOfTime
+            parts.append(cache.embed(chunk, "document")[1])
+            advance(len(chunk), "")
+            done += len(chunk)
+    return np.concatenate(parts)

@@ -1,0 +1,1 @@
+"""The ensemble: its members, and their blend."""

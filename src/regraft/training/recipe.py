@@ -1,0 +1,36 @@
+"""The settings of `train`."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer, field_validator
+
+from regraft.core.user_code import Code, recorded
+from regraft.data.settings import DataSettings
+from regraft.engine.parallel.settings import ParallelSettings
+from regraft.models.settings import AdapterSettings, ModelSettings, Runtime
+from regraft.training.loss import LossSettings
+from regraft.training.settings import TrainSettings
+
+
+class Recipe(Runtime):
+    """A task narrows `model`, `data` and `loss`, and may add groups."""
+
+    task: Annotated[Any, PlainSerializer(recorded)] = Field(
+        description="What to train: a task's name, or your own `Task` as `file.py:Name`."
+    )
+    output: str | None = Field(None, min_length=1, description="The run's folder. Default: `runs/<task>`.")
+    model: ModelSettings
+    adapter: AdapterSettings = AdapterSettings()
+    data: DataSettings
+    loss: LossSettings = LossSettings()
+    train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    callbacks: list[Code] = Field(
+        [], description="Functions `f(record, model)`, called with each line of `metrics.jsonl`. `True` ends the run."
+    )
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+        return given if isinstance(given, list | tuple) else [] if given is None else [given]

@@ -1,0 +1,187 @@
+"""A task turns a recipe into what the loop takes: a model, streams and evaluators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from regraft.core.errors import SettingsError
+from regraft.core.settings import narrowed
+from regraft.data.column_use import ALL_OTHERS
+from regraft.data.sets import SetSpec, fraction_of, named_sets, within
+from regraft.data.shapes.reader import Shape, read_examples
+from regraft.data.splits.holdout import hold_out
+from regraft.data.splits.stored import Splits
+from regraft.data.splits.twins import prompt_keys
+from regraft.evaluation.result import AnyEvaluator
+from regraft.models.adapters import lora as adapters
+from regraft.models.backbone import Placement
+from regraft.models.by_name import locate
+from regraft.models.loading.source import Source
+from regraft.models.model import Model
+from regraft.training.loss import LossSettings, UserLoss
+from regraft.training.objective import Stream
+from regraft.training.recipe import Recipe
+
+Found = dict[str, Any]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
+
+ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {}, passes_media=True)
+
+
+class TrainingSet(NamedTuple):
+    data: Any  # It has a length and items. It may have a `fingerprint`, and a count of the rows `skipped`.
+    loss: LossSettings
+    weight: float = 1.0
+
+
+class RunData(NamedTuple):
+    """Sets by their names. A lone set has the empty name."""
+
+    train: dict[str, TrainingSet]
+    held_out: dict[str, Any]
+    found: Found
+    release: str | None = None  # The earlier release that began the run.
+
+
+class Companion(NamedTuple):
+    """Another model that a run holds."""
+
+    name: str | None  # None for a twin of the model that is trained.
+    is_trained: bool = False
+    writes: bool = False  # Whether it has a language model's output layer.
+
+
+class Start(NamedTuple):
+    model: Model  # At step 0, ready for training.
+    sources: dict[str, Source]  # The checkpoints that it is made from, by their settings.
+    found: Found
+
+
+class Task(ABC):
+    """The class reads the data and opens the model. An instance holds what one run's streams have in common."""
+
+    model_type: ClassVar[type[Model]]
+    recipe_type: ClassVar[type[Recipe]] = Recipe
+    learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # For a whole model, and for an adapter.
+    loss_name: ClassVar[str] = "the task's own"  # Where no setting names it.
+    defaults: ClassVar[Mapping[str, Any]] = {}  # For settings that are not given, by dotted key.
+
+    def __init__(self, model: Any, recipe: Any) -> None:
+        """`recipe` is resolved."""
+        self.model, self.recipe = model, recipe
+        self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
+        self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
+        self.whole_code: dict[str, str] = {}  # Closer ones, of those that the first release told by less.
+        self.user_losses: list[tuple[Any, UserLoss]] = []
+        self.card: dict[str, Any] = {}  # Saved with the model, beside what it was trained on.
+        self.dropped = 0  # Rows that were read, and have nothing to teach.
+
+    def __init_subclass__(cls) -> None:
+        if cls.recipe_type is Recipe and hasattr(cls, "model_type"):
+            cls.recipe_type = narrowed(Recipe, model=cls.model_type.settings_type)
+
+    @classmethod
+    def read(cls, source: Any, settings: Any, split: str) -> Any:
+        """Read and check all of a data set: by default, each row as a dict. `split` is `train`, or else `test`."""
+        if settings.columns:
+            raise SettingsError("data.columns has no effect, since this task takes whole rows.")
+        return read_examples(source, [ROWS], settings, split)
+
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        """`read`, for a task whose shapes depend on more of the recipe."""
+        return cls.read
+
+    @abstractmethod
+    def stream(self, data: Any, loss: Any) -> Stream:
+        """For one training set."""
+
+    def evaluator(self, data: Any, loss: Any) -> AnyEvaluator | None:
+        """For one held-out set. By default, the loss of training is taken on it."""
+        return None
+
+    def user_loss(self, loss: LossSettings, usual: Sequence[str], further: Sequence[str] = ()) -> UserLoss | None:
+        """`loss.function`, if it is given, for calls with these arguments. Sets with equal settings share it."""
+        if loss.function is None:
+            return None
+        for key, made in self.user_losses:
+            if key == (loss, usual):
+                return made
+        self.user_losses.append(((loss, usual), made := UserLoss(loss, usual, further)))
+        return made
+
+    @classmethod
+    def main_metric(cls, data: Any) -> str | None:
+        """What the best step is judged by, unless the recipe says. By default, the first metric."""
+        return None
+
+    @classmethod
+    def row_keys(cls, data: Any) -> Iterable[Iterable[Hashable]]:
+        """For each row, its keys. A held-out row that shares one with a training row is counted as a repeat."""
+        return (prompt_keys(data[index]) for index in range(len(data)))
+
+    @classmethod
+    def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """What a run that an earlier release began must keep, by dotted key. `recorded` is its recipe."""
+        return {}
+
+    @classmethod
+    def read_data(cls, recipe: Any, splits: Splits) -> RunData:
+        training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
+
+        def read(key: str, name: str, spec: SetSpec) -> Any:
+            own = (training[name].reading if name in training else {}) | spec.reading
+            with within(key, name):
+                settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
+                if splits.release:  # The run goes on with the columns that it began with.
+                    settings = settings.updated({"unused": [*settings.unused, ALL_OTHERS]})
+                return cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
+
+        rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
+        for name, spec in held_out.items():
+            if (share := fraction_of(spec.source)) is None:
+                evaluated[name] = read("eval", name, spec)
+            elif name and name not in rows and len(rows) > 1:
+                raise SettingsError(f"data.eval.{name} is a fraction, so it needs a training set's name: {list(rows)}.")
+            else:
+                targets = [name] if name in rows else list(rows)
+                rows, split_off = hold_out(rows, targets, share, recipe.train.seed, splits, name)
+                evaluated |= {name or target: data for target, data in split_off.items()}
+        sets = {}
+        for name, spec in training.items():
+            with within("train", name):
+                loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
+            sets[name] = TrainingSet(rows[name], loss, spec.weight)
+        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {}, splits.release)
+
+    @classmethod
+    def inspect_model(cls, model: Any, data: RunData) -> None:
+        """Is given the model once it is loaded, before any new adapter is attached."""
+
+    @classmethod
+    def companions(cls, recipe: Any) -> dict[str, Companion]:
+        """By their roles, for the plan of the run's memory."""
+        teacher = getattr(recipe.loss, "teacher", None)
+        return {"teacher": Companion(teacher, writes=cls.model_type.kind == "policy")} if teacher else {}
+
+    @classmethod
+    def usual_rate(cls, model: Any, adapted: bool) -> float:
+        return cls.learning_rates[adapted]
+
+    @classmethod
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+        source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
+        if not source.adapter:
+            adapters.resolve(adapter, None, None)  # So that a mistake shows before the weights are loaded.
+        model: Any = cls.model_type(source, recipe.model, placement)
+        if model.backbone.adapted is not None and adapter.dropout is None:
+            adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})
+        cls.inspect_model(model, data)
+        adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
+        found = {"model": model.settings, "adapter": adapter}
+        found |= {} if model.engine.budgets else {"train.max_tokens": model.engine.max_tokens}  # A GPU's comes later.
+        found["train.learning_rate"] = cls.usual_rate(model, adapter.rank is not None) if rate is None else rate
+        return Start(model, {"model": source}, found)
+
+
+# For two passes over the same tokens that are compared: noise would differ between them, and rule out shared prefixes.
+NO_DROPOUT = {"model.dropout": 0.0}

@@ -1,0 +1,133 @@
+import gzip
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pypdf import PdfWriter
+from pypdf.generic import DictionaryObject, NameObject, StreamObject
+
+from regraft.core.errors import DataError
+from regraft.data.formats import documents
+from regraft.data.settings import ReadingSettings
+from regraft.retrieval.corpus import read_corpus
+
+import tiny
+
+PAGE = """<!doctype html><html><head><meta charset="windows-1252"><title>Caf\xe9</title><style>p {top: 0}</style>
+</head><body><nav>Home</nav><!-- hidden --><script>alert(1)</script><h1>Owls</h1>They <b>sl</b>eep &amp;
+   hunt.<ul><li>one<li>two</ul><table><tr><td>a</td><td>b</td></tr></table><pre>if x:
+    y</pre></body></html>"""
+
+
+def write(files):
+    for name, content in files.items():
+        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("docs", name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def read(source="docs", **settings):
+    return dict(read_corpus(source, ReadingSettings(**settings)))
+
+
+def write_pdf(path, *texts):
+    def named(**entries):
+        return DictionaryObject({NameObject(f"/{key}"): own for key, own in entries.items()})
+
+    writer = PdfWriter()
+    for text in texts:
+        page, stream = writer.add_blank_page(200, 200), StreamObject()
+        font = named(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+        page[NameObject("/Resources")] = named(Font=named(F=font))
+        stream.set_data(f"BT /F 12 Tf ({text}) Tj ET".encode())
+        page.replace_contents(stream)
+    writer.write(path)
+
+
+def test_each_kind_of_file_gives_its_text_and_the_others_are_counted(caplog, monkeypatch):
+    write(
+        {"a.TXT": "\ufeffone\r\ntwo\r\n", "sub/b.md.gz": gzip.compress(b"# B\n\ntext"), "c.html": PAGE.encode("cp1252")}
+    )
+    write({"empty.md": " \n", "x.png": b"\x89", "y.png": b"", ".git/HEAD.txt": "no", "Makefile": "no", "t.csv": "a"})
+    write_pdf("docs/d.pdf", "First page", "", "Third page")
+    Path("docs/loop").symlink_to(".")
+    os.mkfifo("docs/pipe.txt")
+    assert read() == {
+        "a.TXT#1": "one\ntwo",
+        "c.html#1": "Café\n\nOwls\n\nThey sleep & hunt.\n\none\ntwo\n\na b\n\nif x:\n    y",
+        "d.pdf#p1.1": "First page",
+        "d.pdf#p3.1": "Third page",
+        "sub/b.md.gz#1": "# B\n\ntext",
+    }
+    assert "Passed by 8 files" in caplog.text and "2 .png" in caplog.text and "1 with no text" in caplog.text
+    assert read("docs/a.TXT") == {"a.TXT#1": "one\ntwo"}
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    assert len(read()) == 3 and "1 .pdf, which needs the `pdf` extra" in caplog.text
+
+
+def test_passages_end_at_natural_breaks_and_a_heading_stays_with_its_text():
+    sentence = "The owl sleeps in the barn all day. "
+    write({"a.md": f"# Guide\n\n## One\n\n{sentence * 9}\n\n## Two\n\n{sentence * 2}", "b.txt": "猫在屋里睡觉。" * 40})
+    found = read(passage_length=200)
+    assert [*found][:3] == ["a.md#1", "a.md#2", "a.md#3"] and found["a.md#1"].startswith("# Guide\n\n## One\n\nThe")
+    assert found["a.md#3"].startswith("## Two") and all(text.endswith((".", "。")) for text in found.values())
+    assert max(len(text.encode()) for text in found.values()) <= 200 * 9 / 8
+
+
+@given(st.text(st.sampled_from("ab .\n#`-|猫é😀"), max_size=300), st.integers(1, 90), st.sampled_from(["md", "txt"]))
+def test_nothing_but_white_space_is_lost(text, size, kind):
+    assert "".join("".join(documents._passages(text, size, kind)).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.txt", "café".encode("cp1252"), "not UTF-8"),
+        ("b.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
+        ("b.pdf", b"%PDF-1.4 and no more", "cannot be read"),
+        ("b.txt.gz", gzip.compress(b"a" * 3000, mtime=0), "over the limit"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_or_skipped(monkeypatch, caplog, name, content, message):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2000)
+    write({"a.txt": "fine", name: content})
+    with pytest.raises(DataError, match=f"{name}: .*{message}.*data.bad_rows=skip"):
+        read()
+    assert read(bad_rows="skip") == {"a.txt#1": "fine"} and "Skipped 1 bad rows" in caplog.text
+
+
+def test_a_data_set_with_a_readme_is_no_folder_of_documents_and_one_with_nothing_is_refused():
+    write({"x.png": b"x"})
+    with pytest.raises(DataError, match=r"no documents to read.*1 \.png"):
+        read()
+    write({"README.md": "About the rows"})
+    assert read() == {"README.md#1": "About the rows"}
+    tiny.write_jsonl(Path("docs/train.jsonl"), [{"id": 7, "text": "a row"}])
+    write({"notes.md": "Of the rows", "more.md": "Of the rows"})
+    assert not documents.is_documents("docs")
+    Path("docs/train.jsonl").rename("docs/corpus.jsonl")
+    assert [*read()] == ["README.md#1", "more.md#1", "notes.md#1"]
+
+
+def test_ids_tell_folders_apart_and_are_text_whatever_a_files_name():
+    write({"a/index.md": "one", "b/index.md": "two", os.fsdecode(b"c/caf\xe9.txt"): "three"})
+    assert [*read(["docs/a", "docs/b", "docs/c"])] == [
+        "docs/a/index.md#1",
+        "docs/b/index.md#1",
+        "docs/c/caf\\xe9.txt#1",
+    ]
+
+
+def test_hidden_parts_of_a_page_are_left_out_and_blocks_do_not_run_together():
+    write({"a.html": "<p hidden><i hidden>no</i></p><details><summary>Why</summary>So</details>one<hr>two"})
+    assert read() == {"a.html#1": "Why\n\nSo\n\none\n\ntwo"}
+
+
+def test_predict_writes_a_folders_passages_with_their_ids(backbone, cli):
+    write({"a.md": "the cat", "b.txt": "the dog"})
+    assert cli("predict", backbone("bert"), "docs", "task=embed", "-o", "out.parquet")[0] == 0
+    table = pd.read_parquet("out.parquet")
+    assert ([*table], [*table["id"]]) == (["id", "text", "embedding"], ["a.md#1", "b.txt#1"])

@@ -1,0 +1,182 @@
+"""Every column is used or named, and one that plainly belongs to the job stops the command."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.commands.train import make_recipe
+from regraft.core.errors import DataError, SettingsError
+from regraft.data.splits.stored import Splits
+from regraft.tasks.registry import find_task
+
+import tiny
+from recipes import TASKS, assignments, recipe
+
+PAIR = {"query": "a", "positive": "b"}
+
+
+def read(task, rows, **data):
+    asked = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
+    return list(find_task(task).read_data(asked, Splits()).train[""].data)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_and_in_the_report(backbone, cli, task):
+    settings = recipe(task, backbone) | ({"input_features": ["review", "size"]} if task == "tabular" else {})
+    frame = pd.read_json(settings["data.train"], lines=True).assign(origin="web")
+    frame.to_json(settings["data.train"], orient="records", lines=True)
+    words = [*assignments(settings), "output=run"]
+    texts = cli("train", *words, "--dry-run")[1], cli("train", *words)[2], Path("run/report.html").read_text()
+    for text in texts:
+        [line] = [line for line in text.splitlines() if "data.train: " in line]
+        used, _, rest = line.partition("For the rewards alone:" if task in ("ppo", "grpo") else "Not used:")
+        assert "read as" in used and "Loss: " in used and "origin" in rest
+        assert all(name in used for name in frame.columns[:-1])
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "column", "mend"),
+    [
+        ("embed", PAIR | {"mined_negatives": ["c"]}, "mined_negatives", "data.columns.negative=mined_negatives"),
+        ("embed", PAIR | {"label": 0}, "label", "data.columns.text1"),
+        ("rerank", PAIR | {"negative": "c", "Score": "0.5"}, "Score", "data.columns.text1"),
+        ("embed", PAIR | {"instruction": "Find it."}, "instruction", "model.prompts.query"),
+        ("dpo", {"query": "q?", "chosen": "a", "rejected": "b"}, "query", "data.columns.prompt=query"),
+        ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "label": 0}, "label", "better answer"),
+        ("sft", {"prompt": "q", "context": "long", "completion": "a"}, "context", "join the two"),
+        ("sft", {"messages": tiny.chat("q", "a", "again"), "response": "last"}, "response", "the last reply"),
+        ("sft", {"prompt": "q", "completion": "a", "reasoning": "so"}, "reasoning", "reasoning_content"),
+        ("sft", {"prompt": "<image>", "completion": "a", "images": ["x.png"]}, "images", "only text"),
+        ("embed", PAIR | {"contradiction": "no"}, "contradiction", "data.columns.negative=contradiction"),
+        ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
+    ],
+)
+def test_a_column_that_belongs_to_the_job_stops_it_unless_it_is_named_as_unused(task, row, column, mend):
+    with pytest.raises(DataError, match=f"'{column}' unused.*{mend}.*data.unused={column}"):
+        read(task, [row] * 2)
+    assert len(read(task, [row] * 2, unused=column)) == 2
+
+
+def test_so_does_one_that_first_comes_late_in_the_file():
+    row = {"prompt": "q", "completion": "a"}
+    with pytest.raises(DataError, match="'context' unused"):
+        read("sft", [row] * 1100 + [row | {"context": "long"}])
+
+
+def test_so_does_one_that_is_blank_in_the_first_rows():
+    row = {"prompt": "q", "completion": "a", "reasoning": None}
+    with pytest.raises(DataError, match="'reasoning' unused"):
+        read("sft", [row] * 1100 + [row | {"reasoning": "so"}])
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "tabular"])
+@pytest.mark.parametrize(
+    "media", [{"images": ["x.png"]}, {"image": {"bytes": b"PNG", "path": None}}, {"audio_path": "x.wav"}], ids=str
+)
+def test_pictures_and_sounds_that_a_task_cannot_read_are_refused(backbone, task, media):
+    settings = recipe(task, backbone) | {"data.eval": None}
+    rows = pd.read_json(settings["data.train"], lines=True).to_dict("records")
+
+    def read_with(columns):
+        asked = make_recipe(None, settings | {"data.train": [row | columns for row in rows]})
+        return find_task(task).read_data(asked, Splits()).train[""].data
+
+    with pytest.raises(DataError, match=f"'{min(media)}' unused.*only text"):
+        read_with(media)
+    assert len(read_with({"images": [], "num_images": 0})) == len(rows)
+
+
+def test_eval_predict_and_mine_refuse_what_training_does(backbone, cli):
+    pairs = tiny.write_jsonl(Path("pairs.jsonl"), [row | {"mined_negatives": "c"} for row in tiny.triplets(4)])
+    prompts = tiny.write_jsonl(Path("prompts.jsonl"), [{"prompt": "What is this?", "image": "cat.png"}])
+    for words, column in [
+        (["eval", backbone("bert"), pairs, "task=embed"], "mined_negatives"),
+        (["mine", backbone("bert"), pairs, "-o", "mined.jsonl"], "mined_negatives"),
+        (["predict", backbone("llama", auto=AutoModelForCausalLM), prompts], "image"),
+    ]:
+        code, out, err = cli(*words)
+        assert (code, out) == (2, "") and f"data.unused={column}" in err
+        assert cli(*words, "data.unused=*")[0] == 0
+
+
+def test_a_picture_beside_a_text_passes_through_an_embedders_predict(backbone, cli):
+    rows = tiny.write_jsonl(Path("rows.jsonl"), [{"text": "a cat", "image": "cat.png"}])
+    assert '"image": "cat.png"' in cli("predict", backbone("bert"), rows, "task=embed")[1]
+
+
+def test_columns_that_repeat_used_ones_or_only_describe_them_do_not_stop_it(backbone, cli):
+    assert read("sft", [{"messages": tiny.chat("why?", "so"), "prompt": "why?"}])
+    assert read("embed", [PAIR | {"hard_negative": "c", "label": 1}])[0].negatives == ["c"]
+    rows = [{"query": "a", "pos": ["b"], "neg": ["c"], "pos_scores": [1], "neg_scores": [0]}]
+    words = ["task=embed", f"model={backbone('bert')}", f"data.train={tiny.write_jsonl(Path('a.jsonl'), rows)}"]
+    assert "Not used: pos_scores, neg_scores." in cli("train", *words, "--dry-run")[1]
+
+
+def test_keys_in_messages_are_named_too(backbone):
+    rows = [{"messages": [{"role": "user", "content": "a", "mood": "x"}, {"role": "assistant", "content": "b"}]}]
+    model = backbone("llama", auto=AutoModelForCausalLM)
+    assert "only a template may read: mood." in regraft.train(
+        task="sft", model=model, data={"train": rows}, dry_run=True
+    )
+
+
+def test_nlis_labels_get_a_question():
+    rows = [{"sentence1": "a", "sentence2": "b", "label": n} for n in (0, 1, 2)]
+    with pytest.raises(DataError, match="What do the labels 0, 1 and 2 mean"):
+        read("embed", rows)
+    assert [pair.score for pair in read("embed", rows, labels={0: 1, "1": 0.5, 2: 0})] == [1, 0.5, 0]
+    assert [pair.score for pair in read("embed", rows, columns={"score": "label"})] == [0, 1, 2]
+    with pytest.raises(DataError, match="row 3: the label 2 is not among"):
+        read("embed", rows, labels={0: 1, 1: 0})
+
+
+def test_an_array_as_pandas_writes_it_is_its_texts():
+    texts = ["first doc", 'it\'s "two"', "array(...)\n" + "long " * 30]
+    pd.DataFrame({"query": ["q"], "positive": [np.array(texts, object)]}).to_csv("rows.csv", index=False)
+    assert read("embed", "rows.csv")[0].positives == texts
+    pd.DataFrame({"query": ["q"], "positive": [np.array(["a"] * 2000)]}).to_csv("rows.csv", index=False)
+    with pytest.raises(DataError, match="cut short"):
+        read("embed", "rows.csv")
+
+
+def test_python_calls_refuse_a_frame_and_warn_of_cuts(backbone, caplog):
+    folder, frame = backbone("llama", auto=AutoModelForCausalLM), pd.DataFrame({"text": ["a", "b", "c " * 50]})
+    embedder, scorer, policy = (
+        regraft.load(folder, task=task, max_length=16, training=True) for task in ("embed", "reward", "sft")
+    )
+    for use in (embedder.embed, scorer.score, policy.generate):
+        with pytest.raises(DataError, match="Give one column"):
+            use(frame)
+    with pytest.raises(DataError, match="does not fit the context of 16 tokens"):
+        policy.generate(frame["text"])
+    for use in (embedder.embed, scorer.score):
+        caplog.clear()
+        with caplog.at_level(logging.WARNING, "regraft"):
+            assert len(use(frame["text"])) == 3
+        assert caplog.messages == ["1 inputs were cut to model.max_length=16 tokens."]
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("train.lr", "train.learning_rate"),
+        ("train.epoch", "train.epochs"),
+        ("train.momentum", None),
+        ("adapter.r", "adapter.rank"),
+    ],
+)
+def test_a_hint_fits_or_is_not_given(key, hint):
+    with pytest.raises(SettingsError, match=f"Did you mean {hint}" if hint else "See --help"):
+        make_recipe(None, {"task": "embed", "model": "none", "data.train": "a.csv", key: 1})
+
+
+def test_a_beir_folder_in_a_list_is_read_or_refused_for_what_it_is():
+    folder = tiny.write_beir(Path("beir"))
+    assert read("embed", [folder]) == read("embed", folder)
+    with pytest.raises(DataError, match="BEIR folder cannot be joined"):
+        read("embed", [folder, folder])

@@ -1,0 +1,222 @@
+"""Rollouts on `regraft serve`, as a real process or in a thread, and on a mock that misbehaves."""
+
+import json
+import re
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.core.errors import ServerError
+from regraft.generation import client as servers
+
+import tiny
+from runs import COMMAND, close, train
+from servers import call, serving
+
+ROWS = [{"prompt": f"the {animal} is"} for animal in tiny.ANIMALS]
+LM = {"auto": AutoModelForCausalLM, "initializer_range": 0.3}
+
+
+@pytest.fixture
+def folder(backbone, monkeypatch):
+    monkeypatch.setattr(servers, "LONGEST_PAUSE", 0.5)
+    return backbone("llama", **LM)
+
+
+def high_tokens(completion_ids):
+    return [fmean(token >= 200 for token in ids) for ids in completion_ids]
+
+
+def run(folder, port, output="run", task="grpo", **settings):
+    usual = {"rollout__max_new_tokens": 5, "rollout__samples": 4, "train__batch_size": 4, "train__max_steps": 3}
+    usual |= {"adapter__rank": 8, "train__learning_rate": 1e-2} | (
+        {} if task == "distill" else {"rewards": [high_tokens]}
+    )
+    usual |= {"rollout__server": f"http://127.0.0.1:{port}"} if port else {}
+    return train(folder, ROWS, output, task, **usual | settings)[1]
+
+
+def start_server(folder, port):
+    words = "serve", folder, "serve.adapters=run", "--port", str(port)
+    return subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True)
+
+
+def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog):
+    # A server batches by arrival, so its runs drift apart by rounding. This task is learned on any such path.
+    settings = {"train__max_steps": 40, "train__learning_rate": 3e-2}
+    settings |= {"train__batch_size": len(ROWS), "rollout__max_new_tokens": 2}
+    processes = [start_server(folder, 0)]
+    try:
+        port = int(re.search(r"127.0.0.1:(\d+)", next(line for line in processes[0].stderr if "Serving" in line))[1])
+
+        def restart(record):
+            if record["step"] == 10:
+                processes[0].kill()
+                processes[0].wait()
+                processes.append(start_server(folder, port))
+
+        steps = run(folder, port, callbacks=[restart], rollout__server_retries=240, **settings)
+        assert len(call(port, "/v1/models")[1]["data"]) == 1
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    local = run(folder, None, "local", **settings)
+    first, last, expected = (fmean(step["reward"] for step in own) for own in (steps[:3], steps[-8:], local[-8:]))
+    assert first < 0.5 and last > 0.75 and last == pytest.approx(expected, abs=0.15)
+    assert max(step["sampler_gap"] or 0 for step in steps) < 1e-4 and "Trying again" in caplog.text
+    assert not list(Path("run").glob(".adapters*"))
+
+
+@pytest.mark.parametrize("task", ["grpo", "ppo", "distill"])
+def test_one_step_ahead_the_samples_are_of_the_weights_before(folder, backbone, task):
+    loss = {"loss__teacher": backbone("llama", **LM, seed=1)} if task == "distill" else {"loss__kl": 0.01}
+    with serving(folder, "serve.adapters=.") as (port, _, _):
+        steps = run(folder, port, task=task, rollout__ahead=True, data__eval=ROWS, **loss)
+    if task == "distill":
+        assert [step["length"] > 0 for step in steps] == [True] * 3
+    else:
+        assert steps[0]["sampler_gap"] < 1e-4 < 1e-2 < steps[1]["sampler_gap"]
+        assert steps[0]["kl"] == pytest.approx(0, abs=1e-4)
+
+
+def test_turns_stop_texts_and_several_servers_of_which_one_dies(backbone, monkeypatch):
+    folder = backbone("llama", **LM, max_position_embeddings=256)
+
+    class Chatty:
+        def reset(self): ...
+
+        def step(self, message):
+            return "where"
+
+    settings = {
+        "environment": Chatty,
+        "rollout__max_turns": 3,
+        "rollout__stop": list("aeio"),
+        "rollout__temperature": 0.7,
+    }
+    with serving(folder, "serve.adapters=.") as (port, _, _):
+        with mock(port, lambda route, body, count: count > 20 and (503, {})) as (other, routes):
+            urls = [f"http://127.0.0.1:{own}/v1" for own in (port, other)]
+            steps = run(folder, None, rollout__server=urls, **settings | {"rollout__max_new_tokens": 30})
+    assert len(routes) > 20 and all(step["turns"] > 2 and step["sampler_gap"] < 1e-4 for step in steps)
+
+
+@contextmanager
+def mock(port, meddle):
+    """Passes requests on to a real server, unless `meddle` has an answer of its own."""
+    routes = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            routes.append(self.path)
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            status, answer = meddle(self.path, body, len(routes)) or call(port, self.path, body)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *given): ...
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+        def handle_error(self, *given): ...
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server.server_port, routes
+        finally:
+            server.shutdown()
+
+
+def test_a_server_that_stalls_costs_retries_and_then_a_checkpoint(folder):
+    settings = {"rollout__server_timeout": 1, "rollout__server_retries": 1}
+    with serving(folder, "serve.adapters=.") as (port, _, _):
+        with (
+            mock(port, lambda route, body, count: count > 21 and time.sleep(1.5)) as (stalling, _),
+            pytest.raises(ServerError, match=r"does not answer \(timed out\). It was tried 2 times"),
+        ):
+            run(folder, stalling, **settings)
+        assert Path("run/checkpoints/step-000001").is_dir()
+        assert [step["step"] for step in run(folder, port)] == [1, 2, 3]
+
+
+def test_a_server_that_is_not_fit_is_refused_at_the_start(folder, backbone):
+    def cold(route, body, count):
+        body.update({"temperature": 1} if "temperature" in body else {})
+
+    with serving(backbone("llama", **LM, seed=1), "serve.adapters=.") as (port, _, _):
+        with pytest.raises(ServerError, match=r"does not hold .*: its log-probabilities are"):
+            run(folder, port)
+    with (
+        serving(folder) as (port, _, _),
+        pytest.raises(ServerError, match=r"cannot load our adapter: 404.*serve.adapters"),
+    ):
+        run(folder, port)
+    with serving(folder, "serve.adapters=.") as (port, _, _):
+        with mock(port, cold) as (raw, _), pytest.raises(ServerError, match="processed_logprobs"):
+            run(folder, raw, rollout__temperature=0.5)
+        with mock(port, lambda route, body, count: body.update(return_token_ids=None)) as (old, _):
+            with pytest.raises(ServerError, match="gives no token ids"):
+                run(folder, old)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("port", "settings", "message"),
+    [
+        (9, {"adapter__rank": None}, "needs adapter.rank"),
+        (9, {"adapter__kind": "dora"}, "has DoRA"),
+        (None, {"rollout__ahead": True}, "no effect without rollout.server"),
+        (None, {"rollout__server": "localhost:8000"}, "give a URL"),
+    ],
+)
+def test_settings_that_a_server_cannot_follow_are_refused(folder, port, settings, message):
+    with pytest.raises(regraft.SettingsError, match=message):
+        run(folder, port, **settings)
+
+
+def test_a_server_loads_adapters_only_from_its_folder_and_answers_with_each(folder):
+    run(folder, None, "outside")
+    shutil.copytree("outside/model", "allowed/tuned")
+    Path("allowed/link").symlink_to(Path("outside/model").resolve())
+    shutil.copytree("outside/model", "allowed/broken")
+    Path("allowed/broken/adapter_model.safetensors").write_text("x")
+
+    def logprobs(port, name):
+        body = {"model": name, "prompt": "a", "max_tokens": 3, "temperature": 0, "logprobs": 0}
+        status, answer = call(port, "/v1/completions", body)
+        return answer["choices"][0]["logprobs"]["token_logprobs"] if status == 200 else status
+
+    def load(name, path):
+        return call(port, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})[0]
+
+    with serving("outside") as (port, _, _):
+        tuned = logprobs(port, "any")
+        assert load("a", "allowed/tuned") == 404
+    with serving(folder, "serve.adapters=allowed") as (port, _, _):
+        base = logprobs(port, "tiny")
+        for path in (str(Path("outside/model").resolve()), "../outside/model", "link", "none", "a\0b", "org/name"):
+            assert load("a", path) == 404
+        assert [load(*own) for own in [("b", "broken"), ("tiny", "tuned"), ("a", "tuned"), ("a", "tuned")]] == [
+            400,
+            400,
+            200,
+            400,
+        ]
+        close(logprobs(port, "a"), tuned)
+        assert logprobs(port, "tiny") == base != pytest.approx(tuned, abs=0.01)
+        assert [own["id"] for own in call(port, "/v1/models")[1]["data"]] == ["tiny", "a"]
+        assert [call(port, "/v1/unload_lora_adapter", {"lora_name": "a"})[0] for _ in range(2)] == [200, 404]
+        assert logprobs(port, "a") == 404

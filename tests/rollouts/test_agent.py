@@ -1,0 +1,418 @@
+"""Trajectories: what is trained of them, and the tools and environments that make them."""
+
+import asyncio
+import json
+import random
+import signal
+import sqlite3
+import sys
+import threading
+import time
+from pathlib import Path
+from statistics import fmean
+
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.commands.train import make_recipe, prepare
+from regraft.core.errors import CodeError, Interrupted
+from regraft.data.shapes.prompts import Exchange
+from regraft.engine.parallel.world import World
+from regraft.rollouts.agent import Agent, AgentSettings
+from regraft.rollouts.tools import WithTools
+
+import agents
+import tiny
+from agents import ROWS, Counter, add, like_add, samples
+from gradients import assert_same_gradients, gradients_of
+from runs import assert_same_curve, assert_same_weights, train
+
+SHORT = {"rollout__max_new_tokens": 80, "rollout__max_turns": 4, "rollout__samples": 4, "train__batch_size": 2}
+
+
+@pytest.fixture(scope="module")
+def caller(backbone, tmp_path_factory):
+    return agents.caller(backbone, tmp_path_factory.mktemp("caller"))
+
+
+def good(completions):
+    return [float(messages[-1]["content"] == "good") for messages in completions]
+
+
+def run(folder, output="run", task="grpo", rows=ROWS, **settings):
+    usual = {"train__max_steps": 2} | ({} if "environment" in settings else {"tools": [add], "rewards": [good]})
+    return train(folder, rows, output, task, **SHORT | usual | settings)
+
+
+def sample(policy, count=8, rollout=None, **code):
+    settings = AgentSettings(**{"temperature": 1, "max_new_tokens": 80, "max_turns": 4} | (rollout or {}))
+    prompts = [(i, Exchange(ROWS[i % 2]["prompt"], None, ROWS[i % 2])) for i in range(count)]
+    return Agent(policy, WithTools(**code), settings).sample(prompts, [(i,) for i in range(count)])
+
+
+def results_of(trajectories):
+    return [message["content"] for own in trajectories for message in own.messages if message["role"] == "tool"]
+
+
+@pytest.mark.parametrize("task", ["grpo", "ppo"])
+@pytest.mark.thinned(2)
+def test_the_loss_is_on_the_sampled_ids_alone_and_gae_steps_over_the_rest(caller, task):
+    """A new critic's values are zero, so an advantage is the score, discounted once for each later sampled token."""
+    loss = {"kl": 0} | ({"gamma": 0.99, "lambda": 1.0} if task == "ppo" else {"advantage": "centered"})
+    values = {"task": task, "model": caller, "data.train": ROWS, "environment": Counter, "loss": loss}
+    values |= {"rollout": {"samples": 6, "max_new_tokens": 80, "max_turns": 6}, "train.passes": 1}
+    stepper = prepare(make_recipe(None, values), World(torch.device("cpu"))).stepper
+    data, objective, _ = stepper.streams[""]
+    made = objective.judged([data[1]], 1)
+    stepper.optimizer.accumulate(objective.updates([data[1]], 1)[0])
+    plain, logprobs, advantages = AutoModelForCausalLM.from_pretrained(caller), [], []
+    scores = [own.numbers["reward"] for own in made]
+    for (trajectory, _, _), score in zip(made, scores, strict=True):
+        for before, turn in zip(trajectory.turns, trajectory.turns[1:], strict=False):
+            assert turn.prompt.ids[: len(before.prompt) + len(before.sample.ids)] == (
+                *before.prompt.ids,
+                *before.sample.ids,
+            )
+        for turn in trajectory.turns:
+            logits = plain(torch.tensor([[*turn.prompt.ids, *turn.sample.ids]])).logits[0, len(turn.prompt) - 1 : -1]
+            logprobs.append(logits.log_softmax(1)[range(len(logits)), turn.sample.ids])
+            assert turn.sample.logprobs == pytest.approx(logprobs[-1].tolist(), abs=1e-4)
+        later = torch.arange(len(trajectory.sampled("ids"))).flip(0)
+        advantages.append(score * 0.99**later if task == "ppo" else torch.full(later.shape, score - fmean(scores)))
+    weights = torch.cat(advantages)
+    weights = (weights - weights.mean()) / weights.std() if task == "ppo" else weights
+    (-weights * torch.cat(logprobs)).mean().backward()
+    assert len(set(scores)) > 1 and max(len(own.trajectory.turns) for own in made) >= 4
+    assert_same_gradients(gradients_of(stepper.model.backbone.network), gradients_of(plain), 1e-4)
+
+
+def test_the_cache_is_kept_between_turns_and_changes_no_sample(caller):
+    policy = regraft.load(caller)
+    made = sample(policy, environment=Counter)
+    needed = {own.sequences[0].ids[:end] for own in made for end in range(1, len(own.turns[0].prompt) + 1)}
+    assert policy.engine.tokens <= len(needed) + sum(len(own.ids) for own in made)
+    for options in ({"engine": "padded"}, {"max_tokens": 32}):  # The second has room for one row at a time.
+        assert [own.ids for own in sample(regraft.load(caller, **options), 4, environment=Counter)] == [
+            own.ids for own in made[:4]
+        ]
+    chat = made[0].prompt + made[0].messages[:2]
+    assert made[0].turns[1].prompt == policy.dialogues.prompts([chat], 1)[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_where_the_template_rewrites_earlier_turns_each_has_its_own_sequence(backbone, kind):
+    rewritten = "'x' * (m.role == 'assistant' and add_generation_prompt) + m.content"
+    template = tiny.CHAT_TEMPLATE.replace("m.content", rewritten)
+    options = {"auto": AutoModelForCausalLM, "tokenizer_options": {"chat_template": template}}
+    folder = backbone(kind, **options, eos_token_id=list(range(0, 320, 2)), max_position_embeddings=256)
+    policy = regraft.load(folder)
+
+    class Chatty:
+        def reset(self):
+            return " ?"
+
+        def step(self, message):
+            return "where"
+
+    made = sample(policy, 4, {"max_turns": 3, "max_new_tokens": 20}, environment=Chatty)
+    assert [len(own.sequences) for own in made] == [3] * 4 and made[0].prompt[-1]["content"] == "cat ?"
+    for own in made:
+        assert own.turns[2].prompt == policy.dialogues.prompts([own.prompt + own.messages[:4]], 1)[0]
+        found = torch.cat([row[: len(s.reads)] for row, s in zip(policy(own.sequences), own.sequences, strict=True)])
+        assert found.tolist() == pytest.approx(own.sampled("logprobs"), abs=1e-4)
+    settings = {"rewards": [lambda completion_ids: list(map(len, completion_ids))], "rollout__max_new_tokens": 20}
+    _, [step, _] = run(folder, task="ppo", environment=Chatty, **settings)
+    assert step["turns"] == 4 and step["sampler_gap"] < 1e-4 < step["grad_norm"]
+
+
+def test_a_policy_learns_from_an_environments_reward(caller):
+    rows = [row | {"goal": 2} for row in ROWS]
+    settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 16, "train__learning_rate": 1e-3}
+    settings |= {"rollout__max_turns": 2}  # So there is one call, which must add 2.
+    _, steps = run(caller, rows=rows, environment=Counter, **settings)
+    assert {"turns", "tool_calls", "tool_errors", "reward/Counter"} <= steps[0].keys()
+    before, after = (
+        regraft.evaluate(own, rows, environment=Counter, rollout={"samples": 4, "max_new_tokens": 80, "max_turns": 2})
+        for own in (caller, "run")
+    )
+    assert before["pass@1"] < before["pass@4"] and after["pass@1"] > before["pass@1"] + 0.2
+    page = Path("run/report.html").read_text()
+    samples = list(map(json.loads, Path("run/samples.jsonl").read_text().splitlines()))
+    results = [own for shown in samples[:4] + samples[-4:] for own in shown["completion"] if own["role"] == "tool"]
+    assert "add({&#34;n&#34;: 2})" in page and page.count("<b>tool</b>") == len(results) > 0
+
+
+def test_no_sample_waits_for_anothers_slow_tool(caller):
+    released, calls = threading.Event(), []
+
+    @like_add
+    def slow_at_first(n):
+        calls.append(n)
+        if len(calls) == 10:  # More than one for each sample, so some have gone on.
+            released.set()
+        return n + 1 if len(calls) > 1 or released.wait(60) else "waited in vain"
+
+    policy = regraft.load(caller)
+    made = sample(policy, rollout={"patience": 0.01}, tools=[slow_at_first])
+    assert [own.ids for own in made] == [own.ids for own in sample(policy, tools=[add])]
+
+
+@pytest.mark.parametrize("task", ["grpo", "ppo"])
+def test_a_run_resumes_exactly_however_long_its_tools_take(caller, task):
+    jitter, steps = random.SystemRandom(), []
+
+    @like_add
+    def unsteady(n):
+        time.sleep(jitter.random() / 20)
+        return n + 1
+
+    def stopping(record):
+        steps.append(record["step"])
+        if steps == [1, 2, 1]:
+            signal.raise_signal(signal.SIGINT)
+
+    settings = {"task": task, "tools": [unsteady], "rewards": [good], "rollout__patience": 0, "callbacks": [stopping]}
+    expected, _ = run(caller, "unbroken", **settings)
+    with pytest.raises(Interrupted):
+        run(caller, **settings)
+    assert_same_weights(run(caller, **settings)[0], expected)
+    assert samples() == samples("unbroken")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"workers": 2, "strategy": "fsdp"},
+        pytest.param({"workers": 3}, marks=pytest.mark.thorough),
+        pytest.param({"workers": 2, "tensor": 2}, marks=pytest.mark.thorough),
+    ],
+)
+def test_the_layout_does_not_change_a_trajectory(caller, layout):
+    Path("game.py").write_text(
+        f"import sys\nsys.path.append({str(Path(agents.__file__).parent)!r})\nfrom agents import Counter\n"
+        "def total(environments):\n    return [own.total for own in environments]\n"
+    )
+    settings = {"environment": "game.py:Counter", "rewards": ["game.py:total"], "rollout__max_turns": 3}
+    assert_same_curve(run(caller, **settings, parallel=layout)[1], run(caller, "alone", **settings)[1])
+    assert samples() == samples("alone")
+
+
+def spin(n):
+    while True:
+        n += 1
+
+
+async def sleep(n):
+    await asyncio.sleep(1000)
+
+
+class Late(BaseException):
+    pass
+
+
+def late(n):
+    raise Late("by far")
+
+
+async def leave(n):
+    sys.exit(3)
+
+
+@pytest.mark.parametrize(
+    ("tool", "said"),
+    [
+        (lambda n: 1 / 0, "{'error': 'division by zero'}"),
+        (lambda n: sys.exit("enough"), "{'error': 'enough'}"),
+        (leave, "SystemExit: 3"),
+        (late, "Late: by far"),
+        (spin, "no answer within 0.2 seconds"),
+        (sleep, "no answer within 0.2 seconds"),
+        (lambda n: "</s>\ud800" * 10**6, "{'error': '5,000,000 characters are too many'}"),
+        (lambda n: {}["x" * 10**6], "characters are too many"),
+        (lambda n: [{"type": "image", "image": object()}], "only text"),
+    ],
+)
+def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, said):
+    policy, threads = regraft.load(caller), threading.active_count()
+    made = sample(policy, 4, {"tool_timeout": 0.2, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)])
+    results = results_of(made)
+    assert len(results) >= 3 and all(said in text and len(text) < 200 for text in results)
+    assert sum(own.tool_errors for own in made) == sum(own.tool_calls for own in made) == len(results)
+    assert all(own.turns[-1].prompt.ids.count(0) == len(own.turns) - 1 for own in made)  # Text stays text.
+    assert 1 <= caplog.text.count("A call of add failed") <= 2
+    deadline = time.monotonic() + 10
+    while threading.active_count() > threads + 1:  # The event loop stays.
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_coroutine_that_blocks_the_loop_costs_only_its_own_call(caller):
+    calls = []
+
+    @like_add
+    async def blocking(n):
+        calls.append(n)
+        time.sleep(3 if len(calls) == 1 else 0.1)
+        return n + 1
+
+    made = sample(regraft.load(caller), 6, {"tool_timeout": 0.4, "max_turns": 2}, tools=[blocking])
+    assert sum(own.tool_errors for own in made) == 1 and len(calls) >= 5
+
+
+def test_code_that_hides_its_need_of_the_main_thread_is_told_the_setting(caller):
+    database = sqlite3.connect(":memory:")
+
+    @like_add
+    def careful(n):
+        try:
+            return database.execute("select ? + 1", [n]).fetchone()[0]
+        except sqlite3.Error as error:
+            return {"error": str(error)}
+
+    class Stored:
+        def reset(self):
+            self.own = sqlite3.connect(":memory:")
+
+    def stored(environments):
+        return [game.own.execute("select 1").fetchone()[0] for game in environments]
+
+    for output, code in (("tool", {"tools": [careful]}), ("game", {"environment": Stored, "rewards": [stored]})):
+        with pytest.raises(CodeError, match=r"set rollout.tool_threads=false"):
+            run(caller, output, **code)
+        assert run(caller, output, **code, rollout__tool_threads=False, train__max_steps=1)[1][0]["tool_errors"] < 0.5
+
+
+def test_an_environment_draws_the_same_in_every_evaluation_and_a_limit_cuts_it(caller):
+    class Lucky:
+        def reset(self):
+            self.luck = random.random()
+
+        def step(self, message):
+            return "more"
+
+        def get_reward(self):
+            return self.luck
+
+    rollout = {"max_turns": 1, "max_new_tokens": 80}
+    first, second = (regraft.evaluate(caller, ROWS, environment=Lucky, rollout=rollout) for _ in range(2))
+    assert first == second and first["ended"] == 0
+
+
+def test_code_that_is_tied_to_a_thread_runs_as_it_does_in_trl(caller):
+    database = sqlite3.connect(":memory:")
+
+    @like_add
+    def with_an_alarm(n):
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        return n + 1
+
+    class Stored:
+        def reset(self, **row):
+            self.own = sqlite3.connect(":memory:")
+
+        @like_add
+        def add(self, n):
+            return self.own.execute("select ? + 1", [n]).fetchone()[0]
+
+    policy, shared = regraft.load(caller), like_add(lambda n: database.execute("select ? + 1", [n]).fetchone()[0])
+    expected = results_of(sample(policy, 4, tools=[add]))
+    for code in ({"tools": [with_an_alarm]}, {"tools": [shared]}, {"environment": Stored}):
+        assert results_of(sample(policy, 4, **code)) == expected != []
+
+
+def test_rows_choose_among_environments_and_need_no_prompt(caller):
+    class Asking(Counter):
+        async def reset(self, goal, **others):
+            assert not others
+            super().reset(goal)
+            return "owl"
+
+    class Silent:
+        def reset(self):
+            return "dog"
+
+        def get_reward(self):
+            return 5
+
+    rows = [{"environment": name, "goal": 2} for name in "ab"]
+    _, [step, _] = run(caller, rows=rows, environment={"a": Asking, "b": Silent})
+    assert step["reward/Silent"] == 5 and step["reward"] == (5 + step["reward/Asking"]) / 2
+    assert {own["prompt"][0]["content"] for own in samples()} == {"owl", "dog"}
+    with pytest.raises(regraft.DataError, match=r"Row 2: Its `environment` is 'b', and not one of: a"):
+        run(caller, "other", rows=rows, environment={"a": Asking})
+
+
+def test_a_failing_environment_stops_the_run_with_its_row_and_may_be_mended(caller):
+    text = "class Game:\n def reset(self, goal): self.goal = goal\n def get_reward(self): return 1 / (self.goal - {})\n"
+    Path("game.py").write_text(text.format(4))
+    with pytest.raises(CodeError, match=r"On row 3, Game.get_reward failed at game.py, line 3: ZeroDivisionError"):
+        run(caller, environment="game.py:Game", train__shuffle=False)
+    Path("game.py").write_text(text.format(9))
+    assert [step["step"] for step in run(caller, environment="game.py:Game", train__shuffle=False)[1]] == [1, 2]
+
+
+def test_a_trajectory_at_a_limit_is_cut(caller):
+    [one] = sample(regraft.load(caller), 1, {"max_turns": 1}, tools=[add])
+    assert (one.ended, one.tool_calls, "tool_calls" in one.messages[-1]) == (False, 0, True)
+    limit = len(one.turns[0].prompt) + len(one.ids) + 2
+    [long] = sample(regraft.load(caller, max_length=limit), 1, {"max_new_tokens": len(one.ids)}, tools=[add])
+    assert (long.ended, long.tool_calls, len(long.messages)) == (False, 1, 1)
+
+
+class VerlTool:
+    async def create(self): ...
+    async def execute(self): ...
+    async def release(self): ...
+
+
+class Undocumented:
+    def reset(self): ...
+    def close(self): ...
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tools": [VerlTool]}, "VerlTool is a verl tool"),
+        ({"environment": VerlTool}, "VerlTool is a verl tool"),
+        ({"tools": [lambda n: n]}, "<lambda>: a tool needs type hints and a docstring"),
+        ({"environment": Undocumented}, "close: .* must begin with `_`"),
+        ({"environment": dict}, "needs a method `reset"),
+        ({"environment": Counter, "tools": [add]}, "Two tools are called add"),
+        ({"tools": []}, "rollout.max_turns has no effect"),
+        ({"rows": [ROWS[0] | {"tools": [{"name": "other"}]}]}, "Row 1: It offers the tool other"),
+        ({"model__chat_template": "bare.jinja"}, "leaves out the tools"),
+    ],
+)
+def test_what_could_not_work_is_refused_by_name_before_step_one(caller, settings, message):
+    Path("bare.jinja").write_text(tiny.CHAT_TEMPLATE)
+    with pytest.raises(regraft.RegraftError, match=message):
+        run(caller, **settings)
+    assert not Path("run").exists()
+
+
+def test_verls_multi_turn_rows_reach_an_environment_or_are_refused(caller):
+    extra = {"need_tools_kwargs": True, "tools_kwargs": {"add": {"create_kwargs": {"ground_truth": "2"}}}}
+    row = {
+        "data_source": "sums",
+        "prompt": tiny.chat("cat"),
+        "reward_model": {"ground_truth": "2"},
+        "extra_info": extra,
+    }
+    pd.DataFrame([row] * 2).to_parquet("verl.parquet")
+
+    class Port(Counter):
+        def reset(self, extra_info):
+            super().reset(int(extra_info["tools_kwargs"]["add"]["create_kwargs"]["ground_truth"]))
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info):
+        return {"score": 0, "results": solution_str.count("Tool: "), "num_turns": extra_info["num_turns"]}
+
+    with pytest.raises(regraft.DataError, match=r"Row 1: verl's extra_info.tools_kwargs would reach no tool"):
+        run(caller, rows="verl.parquet")
+    _, [step, _] = run(caller, rows="verl.parquet", environment=Port, rewards=[compute_score])
+    assert step["sums/reward/compute_score/results"] == step["tool_calls"] > 0
+    assert step["reward/compute_score/num_turns"] == 2 * step["turns"]

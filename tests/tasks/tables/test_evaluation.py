@@ -1,0 +1,137 @@
+"""Probabilities, intervals, splits, weights and thresholds, and the metrics beside scikit-learn's."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+from sklearn.preprocessing import MultiLabelBinarizer
+
+import regraft
+from regraft.commands.train import make_recipe
+from regraft.core.errors import DataError, SettingsError
+from regraft.data.splits.stored import Splits
+from regraft.tasks.tables.task import TabularTask
+
+import tiny
+
+
+def noisy(count, seed=0):
+    random = np.random.default_rng(seed)
+    x, noise = random.normal(size=(2, count))
+    columns = {"x": x.round(1), "y": x + noise, "rare": x + noise > 1.5, "pair": np.c_[x + noise, 9 * noise].tolist()}
+    columns["kind"] = np.array(list("abc"))[np.digitize(x + noise, [-1, 0.3])]
+    columns["tags"] = [["any", *["high"] * bool(a > 0), *["loud"] * bool(b > 1)] for a, b in zip(x, noise, strict=True)]
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(50, size=count), "D")
+    return pd.DataFrame(columns | {"w": random.random(count) * 3, "who": random.integers(20, size=count), "day": days})
+
+
+def settings_for(rows, targets, **settings):
+    given = {key.replace("__", "."): value for key, value in settings.items()}
+    return {"task": "tabular", "data.train": rows, "input_features": ["x"], "output_features": targets} | given
+
+
+def fit(rows, targets, output="run", **settings):
+    usual = {"train__epochs": 4, "train__learning_rate": 1e-2, "train__batch_size": 32}
+    return regraft.train(output=output, **settings_for(rows, targets, **usual | settings))
+
+
+def divided(rows, **settings):
+    data = TabularTask.read_data(make_recipe(None, settings_for(rows, "y", quality="fast", **settings)), Splits())
+    parts = {"train": data.train[""].data, **data.held_out}
+    return {name: rows[rows["y"].isin([row["y"] for row in own.values])] for name, own in parts.items()}
+
+
+@pytest.mark.parametrize("weight", [None, "w"])
+def test_every_metric_is_scikit_learns(weight):
+    model = fit(noisy(200), [{"name": "rare", "threshold": 0.3}, "y", "kind", "tags", "pair"])
+    rows = noisy(150, 1)
+    found, ours = regraft.evaluate(model, rows, data={"weight": weight}), model.predict(rows, probabilities=True)
+    each, sets = ours[[f"kind_probability_{name}" for name in "abc"]], MultiLabelBinarizer().fit(rows["tags"]).transform
+    sides = {name: (rows[name].tolist(), ours[f"{name}_prediction"].tolist()) for name in ("rare", "y", "kind", "pair")}
+    sides["tags"] = sets(rows["tags"]), sets(ours["tags_prediction"])
+    decisions = {"precision": metrics.precision_score, "recall": metrics.recall_score, "mcc": metrics.matthews_corrcoef}
+    decisions |= {"f1": metrics.f1_score, "balanced_accuracy": metrics.balanced_accuracy_score}
+    errors = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
+    weights = {"sample_weight": rows[weight] if weight else None}
+    expected = {f"rare/{name}": own(*sides["rare"], **weights) for name, own in decisions.items()}
+    expected |= {f"{t}/{name}": own(*sides[t], **weights) for name, own in errors.items() for t in ("y", "pair")}
+    expected |= {f"{t}/accuracy": metrics.accuracy_score(*sides[t], **weights) for t in ("rare", "kind", "tags")}
+    expected |= {
+        "rare/roc_auc": metrics.roc_auc_score(rows["rare"], ours["rare_probability"], **weights),
+        "kind/roc_auc": metrics.roc_auc_score(rows["kind"], each, multi_class="ovr", **weights),
+        "kind/f1": metrics.f1_score(*sides["kind"], average="macro", **weights),
+        "tags/f1": metrics.f1_score(*sides["tags"], average="micro", **weights),
+    }
+    ours_only = ("baseline", "count", "loss", "skipped")
+    assert {k: v for k, v in found.items() if not any(own in k for own in ours_only)} == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_the_command_gives_every_classes_probability(cli):
+    fit(noisy(100), ["kind", "rare"])
+    noisy(5, 1)[["x"]].to_csv("new.csv", index=False)
+    for row in map(json.loads, cli("predict", "run", "new.csv", "probabilities=true")[1].splitlines()):
+        assert sum(row[f"kind_probability_{name}"] for name in "abc") == pytest.approx(1)
+        assert row["kind_probability"] == row[f"kind_probability_{row['kind_prediction']}"]
+        assert row["rare_probability_True"] == row["rare_probability"]
+    assert "a target that is a number" in cli("predict", "run", "new.csv", "interval=0.9")[2]
+
+
+@pytest.mark.parametrize("quality", ["fast", "best"])
+def test_intervals_hold_their_share_of_new_rows(quality):
+    held_out = {"data__eval": 0.8} if quality == "fast" else {}
+    model, new = regraft.train(**settings_for(noisy(600), "y", quality=quality, **held_out)), noisy(3000, 1)
+    for level in (0.5, 0.9):
+        ours = model.predict(new, interval=level)
+        covered = new["y"].between(ours["y_low"], ours["y_high"]).mean()
+        assert covered == pytest.approx(level, abs=0.05)
+        assert regraft.evaluate(model, new, interval=level)["y/coverage"] == pytest.approx(covered)
+    with pytest.raises(SettingsError, match=r"allow at most interval=0\.99"):
+        model.predict(new, interval=0.9999)
+
+
+def test_groups_stay_whole_and_the_latest_rows_are_held_out():
+    parts = divided(noisy(200), data__group="who", data__test=0.2)
+    assert sum(own["who"].nunique() for own in parts.values()) == 20 and sum(map(len, parts.values())) == 200
+    assert len(parts["test"]) == pytest.approx(40, abs=8)
+    parts = divided(noisy(200), data__time="day", data__test=0.2)
+    assert parts["train"]["day"].max() < parts[""]["day"].min() <= parts[""]["day"].max() < parts["test"]["day"].min()
+    with pytest.raises(DataError, match="rows both to train on and to evaluate on"):
+        divided(noisy(50), data__group="who", data__eval=noisy(50, 1))
+
+
+def test_eval_honours_the_split_column_of_training_and_two_ways_to_split_are_refused():
+    rows = noisy(40).assign(fold=["train", "train", "validation", "test"] * 10)
+    model = fit(rows, "y", data__split="fold")
+    assert (regraft.evaluate(model, rows)["count"], regraft.evaluate(model, noisy(7))["count"]) == (10, 7)
+    with pytest.raises(DataError, match="Did you mean 'fold'"):
+        regraft.evaluate(model, rows, data={"split": "fodl"})
+    with pytest.raises(SettingsError, match="would each decide the split"):
+        divided(rows, data__group="who", data__time="day")
+
+
+def test_a_rows_weight_counts_as_so_many_copies():
+    rows = pd.DataFrame({"x": [0.0, 1, 2, 3], "y": [1.5, 0.25, 2.5, 7.5], "w": [3, 1, 0, 2]})
+    usual = {"train__learning_rate": 0, "train__epochs": 1, "model__dropout": 0, "data__eval": rows}
+    model = fit(rows, [{"name": "y", "type": "number"}], data__weight="w", **usual)
+    errors = (model.predict(rows)["y_prediction"] - rows["y"]) / model.schema.targets[0].column.deviation[0]
+    [step], _ = tiny.read_metrics(Path("run"))
+    assert step["loss"] == pytest.approx(np.square(errors).repeat(rows["w"]).mean(), rel=1e-5)
+    with pytest.raises(DataError, match="row 2"):
+        fit(rows.assign(w=[1, -1, 1, 1]), "y", "other", data__weight="w")
+
+
+def test_a_threshold_is_the_best_for_its_metric_on_the_held_out_rows():
+    held_out = noisy(200, 1)
+    ours = fit(noisy(300), [{"name": "rare", "threshold": "f1"}], data__eval=held_out).predict(held_out)
+    scores = ours["rare_probability"]
+    best = max(metrics.f1_score(ours["rare"], scores >= cut) for cut in set(scores))
+    assert (
+        metrics.f1_score(ours["rare"], ours["rare_prediction"]) == best > metrics.f1_score(ours["rare"], scores > 0.5)
+    )
+    with pytest.raises(SettingsError, match="threshold"):
+        fit(noisy(40), [{"name": "kind", "threshold": "f1"}], "other")

@@ -1,0 +1,156 @@
+"""A table's held-out score is what new rows would get."""
+
+import json
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import regraft
+from regraft.commands.train import make_recipe
+from regraft.core.errors import DataError, SettingsError
+from regraft.data.splits.stored import Splits
+from regraft.tasks.tables.columns.targets import LOOSE, Classes, TargetFit
+from regraft.tasks.tables.columns.types import Binary
+from regraft.tasks.tables.ensemble import network, trees
+from regraft.tasks.tables.evaluation import Gold
+from regraft.tasks.tables.task import TabularTask
+
+
+@pytest.fixture(autouse=True)
+def short_fits(monkeypatch):
+    monkeypatch.setattr(trees, "MOST_ROUNDS", 60)
+    monkeypatch.setattr(network, "MOST_EPOCHS", 2)
+
+
+def noise(count, seed=0):
+    inputs = np.random.default_rng(seed).normal(size=(count, 8)).round(3)
+    return pd.DataFrame(inputs).add_prefix("x").assign(y=np.arange(count) % 2 == 0)
+
+
+def recipe(rows, **settings):
+    given = {key.replace("__", "."): value for key, value in settings.items()}
+    return {"task": "tabular", "output": "run", "data.train": rows, "output_features": "y"} | given
+
+
+def read(rows, **settings):
+    data = TabularTask.read_data(make_recipe(None, recipe(rows, **settings)), Splits())
+    return data.train[""].data, data.held_out
+
+
+def reported(rows, **settings):
+    regraft.train(overwrite=True, **recipe(rows, **settings))
+    return json.loads(Path("run/run.json").read_text())["result"]["after"]
+
+
+def test_houses_that_come_twice_are_scored_as_fresh_ones_are():
+    def houses(count, seed):
+        table = noise(count, seed)
+        return table.assign(y=(50 * table["x0"] + np.random.default_rng([seed, 1]).normal(0, 100, count)).round())
+
+    found = reported(pd.concat([houses(400, 0)] * 2))
+    assert found["y/rmse"] == pytest.approx(regraft.evaluate("run", houses(1000, 1))["y/rmse"], rel=0.1)
+
+
+@pytest.mark.parametrize("count_column", ["id", "line"])
+def test_copies_share_a_fold_and_a_group_for_intervals_though_a_count_tells_them_apart(count_column):
+    training, held_out = read(pd.concat([noise(40)] * 3).assign(**{count_column: range(120)}))
+    for numbers in (training.folds, held_out[""].groups):
+        assert (numbers.reshape(3, 40) == numbers[:40]).all()
+    assert len(set(training.folds)) == 5 and len(set(held_out[""].groups)) == 40
+
+
+@pytest.mark.parametrize(
+    "column",
+    [np.repeat(["crm", "web", "mail"], 40), pd.date_range("2025-01-01", periods=120, freq="7h"), np.arange(120) ** 2],
+    ids=["source", "timestamp", "epoch"],
+)
+def test_copies_that_differ_in_where_or_when_they_were_recorded_share_a_fold(column):
+    training, _ = read(pd.concat([noise(40)] * 3).assign(recorded=list(column)))
+    assert (training.folds.reshape(3, 40) == training.folds[:40]).all()
+
+
+def test_a_text_in_other_punctuation_or_with_another_annotator_shares_a_fold():
+    notes = [f"parcel {row} came late{end}" for end in ("", ".", " !") for row in range(40)]
+    table = pd.DataFrame({"note": notes, "by": np.repeat(["a", "b", "c"], 40), "y": np.arange(120) % 2 == 0})
+    training, _ = read(table, encoder__backbone=False)
+    assert (training.folds.reshape(3, 40) == training.folds[:40]).all()
+
+
+def test_rows_of_one_city_are_no_twins():
+    cities = pd.concat([noise(12)[["x0", "x1"]].add_prefix("city_")] * 10, ignore_index=True)
+    _, held_out = read(noise(120, 1).join(cities))
+    assert len(set(held_out[""].groups)) == 120
+
+
+def test_rows_that_share_a_long_text_stay_together_and_a_stock_phrase_links_nothing():
+    notes = [f"the parcel {row // 2} came late and was torn" for row in range(60)]
+    table = noise(100).assign(note=notes + ["I have nothing more to say about it"] * 40)
+    training, _ = read(table, encoder__backbone=False)
+    assert (training.folds[:60:2] == training.folds[1:60:2]).all() and len(set(training.folds[60:])) == 5
+
+
+def test_rows_that_repeat_by_nature_are_on_both_sides():
+    table = (noise(400)[["x0", "x1", "x2"]] > 0).assign(y=np.arange(400) % 2 == 0)
+    training, held_out = read(table, quality="fast")
+    assert len(held_out[""]) == 40 and all(row in training.values for row in held_out[""].values)
+
+
+def test_given_rows_that_repeat_training_rows_are_counted(caplog):
+    reported(noise(40)[:30], data__eval=noise(40)[27:], train__max_steps=1)
+    assert "data.eval: 3 of 13 rows repeat a training row" in caplog.text
+    assert "3 held-out rows repeat a training row" in Path("run/report.html").read_text()
+
+
+def test_the_rows_that_score_an_ensemble_had_no_part_in_any_of_its_choices(monkeypatch):
+    """With their targets flipped, they must get the same outputs, so that the ROC AUC is mirrored."""
+    monkeypatch.setattr("regraft.tasks.tables.ensemble.objective.ENOUGH_SCORED", 1)
+    monkeypatch.setattr("regraft.tasks.tables.run_data.folds", lambda rows, *_: np.arange(len(rows)) // 12)
+    table = noise(60)
+    flipped = table.assign(y=table["y"] ^ (table.index < 12))
+    first, second = reported(table), reported(flipped)
+    assert first["count"] == 12 and first["y/roc_auc"] != 0.5
+    assert first["y/roc_auc"] + second["y/roc_auc"] == pytest.approx(1)
+    assert first["y/accuracy"] + second["y/accuracy"] == pytest.approx(1)
+
+
+def test_a_threshold_is_scored_on_rows_that_did_not_choose_it():
+    random, accuracies = np.random.default_rng(0), []
+    for _ in range(60):
+        target = Classes(Binary(name="y"), TargetFit(class_weights=[1, 1], usual=[0.5, 0.5], threshold_for="accuracy"))
+        gold = Gold([target], [{"y": row % 2 == 0} for row in range(30)])
+        outputs = [target.start() + target.start().new_tensor(random.normal(size=(30, 1)))]
+        gold.calibrate(outputs)
+        parts = gold.cross_fitted(outputs, np.arange(30) // 6, LOOSE)
+        accuracies.append([gold.evaluation(outputs, parts=given).metrics["y/accuracy"] for given in ((), parts)])
+    on_its_rows, cross_fitted = np.mean(accuracies, 0)
+    assert on_its_rows > 0.57 and cross_fitted == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_network_reports_a_loss_whose_temperature_other_rows_chose():
+    held_out = noise(20, 1)
+    found = reported(noise(40), data__eval=held_out, train__max_steps=30, train__learning_rate=0.05, train__keep="last")
+    assert found["loss"] > regraft.evaluate("run", held_out)["loss"] + 1e-3
+
+
+def test_the_latest_rows_are_held_out_whatever_their_offsets_from_utc():
+    zones = [timezone(timedelta(hours=hours)) for hours in (9, -8)]
+    times = [datetime(2025, 3, 4, tzinfo=UTC) + timedelta(minutes=10 * row) for row in range(100)]
+    written = [time.astimezone(zones[row % 2]).isoformat() for row, time in enumerate(times)]
+    table = noise(100).assign(at=written, y=np.arange(100) + 0.5)
+    assert [row["y"] for row in read(table, data__time="at")[1][""].values] == table["y"][90:].tolist()
+    with pytest.raises(DataError, match="zones cannot be compared"):
+        read(table.assign(at=["2025-03-04T00:00:00", *written[1:]]), data__time="at")
+
+
+@pytest.mark.parametrize("quality", ["fast", "best"])
+def test_an_interval_holds_later_rows_of_a_steady_series_and_is_refused_for_a_rising_one(quality):
+    table = noise(1000)[["x0"]].assign(day=range(1000), y=noise(1000)["x0"] + noise(1000)["x1"])
+    settings = {"data__time": "day", "data__eval": 0.4, "input_features": ["x0"], "quality": quality}
+    reported(table[:500], **settings)
+    assert regraft.evaluate("run", table[500:], interval=0.9)["y/coverage"] == pytest.approx(0.9, abs=0.05)
+    reported(table.assign(y=table["y"] + table["day"] / 50)[:500], **settings)
+    with pytest.raises(SettingsError, match=r"No interval of 'y' can be promised for later rows: .* too low"):
+        regraft.load("run").predict(table[500:], interval=0.9)
