@@ -1,0 +1,168 @@
+"""Checkpoints: each a saved model with, in `training/`, what resuming needs. All safetensors and JSON."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from regraft.core.errors import ModelError, RunError, summarize
+from regraft.core.files import (
+    drafting,
+    file_hash,
+    files_in,
+    free_name,
+    read_json,
+    read_versioned,
+    remove_dead_drafts,
+    staged,
+    write_json,
+)
+from regraft.core.progress import log
+from regraft.core.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_path, checkpoint_steps
+from regraft.engine.parallel.world import World, local_part
+from regraft.evaluation.result import Metrics
+from regraft.models.saving.folders import MANIFEST, not_ours, set_aside_if_earlier
+from regraft.training.runs.shards import Blank, load_shards, save_shards
+
+FORMAT = 4
+STATE_FILE = re.compile(rf"{PROGRESS}|{TENSORS}|{SHARDS}/shard-\d+-model-\d+-of-\d+\.safetensors")
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The order and the random state follow from `step`, so they are not here."""
+
+    step: int = 0
+    first: Metrics | None = None  # The evaluation at step 0.
+    latest: Metrics | None = None
+    latest_step: int = 0
+    best: Metrics | None = None
+    best_step: int | None = None
+    selection: dict[str, Any] = field(default_factory=dict)  # The step to keep, and each resample's, as candidates.
+    stale_evaluations: int = 0
+    failed_steps: int = 0  # In a row, up to now.
+    totals: dict[str, int] = field(default_factory=dict)
+    log_sizes: dict[str, int] = field(default_factory=dict)  # How much of each log belongs to the steps so far.
+    objectives: dict[str, Any] = field(default_factory=dict)  # Each stream's state, by its name.
+    callbacks: dict[str, str] = field(default_factory=dict)  # The state of those that have any.
+    stopped: bool = False  # By a callback.
+    details: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation, for the report.
+    digests: dict[str, str] = field(default_factory=dict)  # Of the checkpoint's other files.
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._spared: set[int] = set()
+
+    def path(self, step: int) -> Path:
+        return checkpoint_path(self.folder, step)
+
+    def steps(self) -> list[int]:
+        return checkpoint_steps(self.folder)
+
+    def save(
+        self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None], world: World
+    ) -> None:
+        """Every process must call this."""
+        if not all(world.all_gather(all(local_part(own).isfinite().all() for own in tensors.values()))):
+            raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
+        path, staging = self.path(progress.step), ExitStack()
+
+        def begin() -> Path:
+            if os.path.lexists(path):  # It was passed over, and may have been edited.
+                log.warning("%s is set aside as %s.", path, path.rename(free_name(path, "unused")).name)
+            with ExitStack() as stack:
+                write_model(draft := stack.enter_context(staged(path)))
+                (draft / STATE).mkdir()
+                staging.push(stack.pop_all())
+            return draft
+
+        def end() -> None:
+            with staging:
+                if not world.sharded:
+                    save_file(tensors, draft / TENSORS)
+                state = [MANIFEST, *(f"{STATE}/{name}" for name in files_in(draft / STATE))]
+                progress.digests = read_json(draft / MANIFEST)["digests"] | {n: file_hash(draft / n) for n in state}
+                self._write_progress(draft, progress)
+
+        try:
+            with staging:
+                draft = world.on_main(begin)
+                if world.sharded:
+                    save_shards(tensors, draft / SHARDS)
+                world.on_main(end)
+        except RunError as error:
+            earlier = next((step for step in self.steps() if step < progress.step), None)
+            fallback = "starts the run again" if earlier is None else f"goes on from the checkpoint of step {earlier}"
+            raise RunError(f"{error} Once that is mended, the same command without --overwrite {fallback}.") from error
+
+    def amend(self, progress: Progress) -> None:
+        """Bring the present step's checkpoint up to date, where its weights have not changed."""
+        self._write_progress(self.path(progress.step), progress)
+
+    def verified(self, step: int) -> Progress | None:
+        """The checkpoint's progress, if all its files are as they were written. Else a notice."""
+        try:
+            progress = self._read_progress(step)
+            for name, digest in progress.digests.items():
+                if file_hash(self.path(step) / name) != digest:
+                    raise ModelError(f"{name} is not as it was written.")
+        except (OSError, ModelError, TypeError) as error:
+            log.warning("Passing over %s, which cannot be read: %s", self.path(step), summarize(error))
+            return None
+        return progress
+
+    def newest_verified(self) -> Progress | None:
+        """None if the run has no checkpoint yet."""
+        steps = self.steps()
+        progress = next(filter(None, map(self.verified, steps)), None)
+        if steps and progress is None:
+            raise RunError(f"No checkpoint in {self.folder} can be read. Start afresh with --overwrite.")
+        return progress
+
+    def tensors(self, step: int, blank: Blank) -> dict[str, torch.Tensor]:
+        shards = self.path(step) / SHARDS
+        return load_shards(shards, blank) if shards.is_dir() else load_file(self.path(step) / TENSORS)
+
+    def not_ours(self, step: int) -> list[Path]:
+        """The files that someone has put into a checkpoint, or changed there."""
+        try:
+            added, changed = not_ours(self.path(step))
+        except ModelError:
+            added, changed = [], [MANIFEST]
+        return [self.path(step) / name for name in (*added, *changed) if not STATE_FILE.fullmatch(name)]
+
+    def prune(self, newest: int, keep: int | None) -> None:
+        """Leave `keep` checkpoints, or all, up to step `newest`, and the best step that each of them knows."""
+        kept = [step for step in self.steps() if step <= newest][:keep]
+        for step in list(kept):
+            try:
+                kept.append(self._read_progress(step).best_step or step)
+            except ModelError:
+                kept.remove(step)
+        remove_dead_drafts(self.folder)
+        for step in set(self.steps()) - {*kept, *self._spared}:
+            if others := self.not_ours(step) or [self.path(step)] * self.path(step).is_symlink():
+                log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, others[0])
+                self._spared.add(step)
+                continue
+            set_aside_if_earlier(self.path(step))
+            # Out of sight first, so that a kill part-way leaves no half checkpoint under a good name.
+            with drafting(self.path(step)) as draft:
+                self.path(step).rename(draft)
+
+    def _read_progress(self, step: int) -> Progress:
+        values = read_versioned(self.path(step) / PROGRESS, FORMAT)
+        if values.pop("format") == 1:  # It had one stream.
+            values |= {"objectives": {"": values.pop("task", {})}, "details": values.pop("portrait", {})}
+        return Progress(**values)
+
+    def _write_progress(self, folder: Path, progress: Progress) -> None:
+        write_json(folder / PROGRESS, {"format": FORMAT, **asdict(progress)})

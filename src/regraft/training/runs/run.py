@@ -1,0 +1,344 @@
+"""A run's folder: whether it may be started or resumed, its log, and its final model."""
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors.numpy import load_file, save_file
+
+from regraft.core.errors import ModelError, RunError
+from regraft.core.files import (
+    SCRATCH,
+    read_json,
+    read_versioned,
+    remove,
+    remove_dead_drafts,
+    staged,
+    write_json,
+    write_text,
+)
+from regraft.core.progress import log
+from regraft.core.redaction import hide_all, with_references
+from regraft.core.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
+from regraft.core.settings import flatten
+from regraft.evaluation.comparison import Resampled
+from regraft.evaluation.result import Metrics, finite
+from regraft.models.loading.source import Source
+from regraft.models.saving.card import with_training
+from regraft.models.saving.copies import EARLIER, KEPT, copies_in
+from regraft.models.saving.folders import MANIFEST, check_replaceable, replacing, write_manifest
+from regraft.training.runs.checkpoints import Checkpoints
+from regraft.training.runs.ownership import digest_of_copy, is_ours, others_in_folders, recipe_text
+from regraft.training.trackers import TRACKER_FILES
+
+REPLACED = ".replaced"
+OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED, SPLITS)
+
+# These change how a run is carried out and not what it learns. Data is compared by content, not by name.
+MAY_DIFFER = re.compile(
+    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|(data|model)\.unused|"
+    r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)|"
+    r"rollout\.(tool_timeout|tool_concurrency|patience|server(_timeout|_retries)?)"
+)
+MAY_DIFFER_IN_A_LIST = ("timeout", "retries", "concurrency")  # Of a reward.
+USERS_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function")  # It may be mended once it has failed.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a command asks of a run."""
+
+    recipe: dict[str, Any]
+    fingerprints: dict[str, str]  # Of what the recipe only names: its data and its starting weights.
+    steps: int
+    free: frozenset[str] = frozenset()  # Further keys that may differ, having been left to the device.
+    rows: dict[str, int] = field(default_factory=dict)  # How many were `read` and `dropped`.
+    card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
+    defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
+    bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
+    ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
+    pinned: dict[str, Any] = field(default_factory=dict)  # An earlier release's defaults, which this run keeps.
+    closer: dict[str, str] = field(default_factory=dict)  # Fingerprints that the first release's runs lack.
+    splits: dict[str, Any] = field(default_factory=dict)  # Arrays with each row's side or fold.
+    release: str | None = None  # The earlier release that began the run.
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self.model = self.folder / "model"
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+
+    @property
+    def record(self) -> dict[str, Any] | None:
+        path = self.folder / RECORD
+        found = read_versioned(path, FORMAT) if path.is_file() else None
+        if found and not is_run(self.folder):
+            raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
+        return found
+
+    @property
+    def release(self) -> str | None:
+        """The commit of the release that began the run, if its format was 1."""
+        record = self.record or {}
+        if record.get("format") == 1:
+            return "366e225" if "pinned" in record else "21392f7"
+        return record.get("release")
+
+    def splits(self) -> dict[str, Any]:
+        return load_file(self.folder / SPLITS) if (self.folder / SPLITS).exists() else {}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other commands out while this one lives. Folders made for that go again if they stay empty."""
+        self.check_ownership()
+        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        lock = filelock.FileLock(self.folder / LOCK)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            raise RunError(f"Another command is training in {self.folder}. Stop it, or pick another output.") from None
+        except OSError as error:
+            raise RunError(f"Cannot write in {self.folder}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (self.folder / LOCK).unlink()
+                for folder in made:
+                    folder.rmdir()
+            lock.release()
+
+    @property
+    def is_in_use(self) -> bool:
+        return (self.folder / LOCK).exists()
+
+    def is_claimed(self) -> bool:
+        """As this machine sees it. A network file system may take a moment to show another's file."""
+        deadline = time.monotonic() + 60
+        while not self.is_in_use and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return self.is_in_use
+
+    def check_ownership(self) -> None:
+        try:
+            ours = self.record is not None
+        except ModelError as error:
+            raise RunError(f"{error} Pick another output.") from None
+        if ours:
+            return
+        existing = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
+        if existing == self.folder and not all(
+            path.name == LOCK or BASE.fullmatch(path.name) or SCRATCH.fullmatch(path.name)
+            for path in self.folder.iterdir()
+        ):
+            raise RunError(
+                f"{self.folder} holds files and is not a regraft run, so it is left alone. Pick another output."
+            )
+
+    def check_files(self, plan: Plan, overwrite: bool) -> None:
+        """Refuse, before any work, to go where it would cost a file that is not ours."""
+        if (record := self.record) is None:
+            return
+        try:
+            others = [self.folder / name for name in (*LOGS, DETAILS) if not is_ours(self.folder / name, record)]
+            others = [*filter(os.path.lexists, others), *islice(others_in_folders(self.folder, record), overwrite)]
+            check_replaceable(self.model, by_its_run=True)
+        except ModelError as error:
+            raise RunError(str(error)) from None
+        for path in (self.model, self.checkpoints.folder):
+            others += [path] * (path.is_symlink() and is_run(path.resolve().parent))
+        named = (own for value in flatten(plan.recipe.get("data", {})).values() for own in _as_list(value))
+        replaced = [(self.folder / name).resolve() for name in OUR_FILES] * overwrite
+        others += [Path(own) for own in named if isinstance(own, str) and Path(os.path.realpath(own)) in replaced]
+        if others:
+            kind = "a link" if others[0].is_symlink() else "an input, or is not as this run wrote it"
+            raise RunError(f"{others[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
+
+    def check_room(self, trained: int) -> None:
+        """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
+        place = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
+        usage, needed = shutil.disk_usage(place), 8 * trained
+        if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts tell no size.
+            raise RunError(
+                f"No space left in {place} for a checkpoint, which takes over {needed / 1e6:,.1f} MB. "
+                f"{usage.free / 1e6:,.1f} MB are free."
+            )
+
+    def compare(self, plan: Plan) -> dict[str, Any] | None:
+        """Refuse a plan that is not this run's. Returns the run's result if it has done all that is asked."""
+        record = self.record
+        if record is None:
+            return None
+        mending = record.get("code_failed") or record.get("reward_failed")  # The second is the first release's.
+        # A key that the record lacks came with a later release, and its default is what this run did.
+        before, now = plan.defaults | flatten(with_references(record["recipe"])), plan.defaults | flatten(plan.recipe)
+        differences = [
+            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+            for key in before | now
+            if _set_values(before.get(key)) != _set_values(now.get(key))
+            and not (
+                MAY_DIFFER.fullmatch(key)
+                or {key, key.partition(".")[0]} & plan.free
+                or (mending and USERS_CODE.fullmatch(key))
+            )
+        ]
+        changed = sorted(dict(record["fingerprints"].items() ^ plan.fingerprints.items()))
+        changed += [
+            k for k, own in record.get("closer", {}).items() if plan.closer.get(k, own) != own and k not in changed
+        ]
+        differences += [f"the content of {k} has changed" for k in changed if not (mending and USERS_CODE.fullmatch(k))]
+        if plan.steps < record["steps"] and not differences:
+            differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
+        if differences:
+            raise RunError(
+                f"{self.folder} holds another run: {'; '.join(differences)}. "
+                "Pick another output, or replace that run with --overwrite (overwrite=True in Python)."
+            )
+        if changed:
+            log.warning("Going on after the failure, with changed code: %s.", ", ".join(changed))
+        result: dict[str, Any] | None = record["result"]
+        if result and not self.checkpoints.steps() and (plan.steps > record["steps"] or not self.model.exists()):
+            raise RunError(f"{self.folder} has no checkpoint left to go on from. Start afresh with --overwrite.")
+        if plan.steps > record["steps"]:
+            log.warning("The schedule changes: it was for %d steps and is now for %d.", record["steps"], plan.steps)
+            return None
+        return result if self.model.exists() else None
+
+    def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
+        if overwrite and self.record:  # It stays until the new run has made a step.
+            self.forget_replaced()
+            (self.folder / REPLACED).mkdir()
+            shutil.copy(self.folder / RECORD, self.folder / REPLACED)
+            for path in (*self._own(OUR_FILES), *self._copies()):
+                path.rename(self.folder / REPLACED / path.name)
+        remove_dead_drafts(self.folder)
+        for path in self._own((REPORT, DETAILS, RECIPE)):
+            path.unlink()
+        record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
+        record |= {
+            "release": plan.release,
+            "pinned": plan.pinned,
+            "closer": plan.closer,
+            "rows": plan.rows,
+            "ledger": plan.ledger,
+            "begun_by": command,
+            "bases": [Path(name).name for name in plan.bases],
+        }
+        write_json(self.folder / RECORD, {"format": FORMAT, **record})
+        if plan.splits:
+            with staged(self.folder / SPLITS) as draft:
+                save_file(plan.splits, draft)
+        if not os.path.lexists(self.folder / RECIPE):
+            write_text(self.folder / RECIPE, recipe_text(plan.recipe))
+        for name in (RECIPE, REPORT):
+            if os.path.lexists(self.folder / name) and not self._own([name]):
+                log.warning("%s is not as we wrote it, so it stays as it is.", self.folder / name)
+        for name in LOGS:
+            if (self.folder / name).exists():  # Steps after the checkpoint will be made again.
+                os.truncate(self.folder / name, min(log_sizes.get(name, 0), (self.folder / name).stat().st_size))
+
+    def log(self, name: str, line: dict[str, Any]) -> int:
+        """Append to one of the run's logs. Returns the file's new size."""
+        try:
+            with (self.folder / name).open("ab") as file:
+                file.write(json.dumps(hide_all(finite(line))).encode() + b"\n")
+                return file.tell()
+        except OSError as error:
+            raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None
+
+    def finish(self, kept_step: int, result: dict[str, Any], details: dict[str, Any]) -> None:
+        kept = self.checkpoints.path(kept_step)
+        with replacing(self.model.resolve(), by_its_run=True) as draft:
+            for name in (*read_json(kept / MANIFEST)["files"], MANIFEST):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(kept / name, draft / name)
+            _show_metrics(draft, result.get("after"))
+        self.forget_replaced()
+        write_json(self.folder / DETAILS, {"format": FORMAT, **details})
+        write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
+
+    def allow_mended_code(self) -> None:
+        write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
+
+    def keep_resampled(self, resampled: Resampled) -> None:
+        with staged(self.folder / RESAMPLED) as draft:
+            save_file(dict(resampled), draft)
+
+    def resampled(self) -> Resampled:
+        return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
+
+    def prune_bases(self) -> None:
+        """A copy of a Python object stays only while an adapter stands on it."""
+        needed = (self.record or {}).get("bases", ())
+        for path in list(self.folder.glob("base-*")):
+            if path.name not in needed and path.name == f"base-{digest_of_copy(path)}":
+                remove(path)
+
+    def discard_if_empty(self) -> None:
+        """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
+        record = self.record
+        if record and not (
+            self.checkpoints.steps() or self.model.exists() or any(others_in_folders(self.folder, record))
+        ):
+            for path in (*self._own((*OUR_FILES, RECORD)), *self._copies()):
+                remove(path)
+            for path in list((self.folder / REPLACED).glob("*")):
+                path.rename(self.folder / path.name)
+            self.forget_replaced()
+
+    def forget_replaced(self) -> None:
+        remove(self.folder / REPLACED)
+
+    def _copies(self) -> list[Path]:
+        return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
+
+    def _own(self, names: Iterable[str]) -> list[Path]:
+        """Of the folders among them, `check_files` has seen the content."""
+        paths, record = [self.folder / name for name in names], self.record or {}
+        return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
+
+    def protect(self, inputs: Mapping[str, Source]) -> None:
+        """Refuse models that this run would remove."""
+        home = self.folder.resolve()
+        for key, source in inputs.items():
+            for path in (Path(place.name) for place in source.lineage if place.revision is None):
+                if path.is_relative_to(home) and not (path.parent == home and BASE.fullmatch(path.name)):
+                    raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
+
+
+def _show_metrics(model: Path, metrics: Metrics | None) -> None:
+    """A checkpoint's card has its step's own metrics, which are too good if they chose that step."""
+    manifest = read_json(model / MANIFEST)
+    if not metrics or manifest["training"].get("metrics") == metrics:
+        return
+    manifest["training"]["metrics"] = metrics
+    card = model / "README.md"
+    card.write_text(with_training(card.read_text("utf-8"), manifest["training"]), "utf-8", "replace")
+    (model / MANIFEST).unlink()
+    write_manifest(model, {key: value for key, value in manifest.items() if key not in ("files", "digests")})
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _set_values(value: Any) -> Any:
+    """Without the keys of the groups in a list that may differ, or are unset: a later release may have added some."""
+    if isinstance(value, dict):
+        return {
+            key: _set_values(own) for key, own in value.items() if own is not None and key not in MAY_DIFFER_IN_A_LIST
+        }
+    return list(map(_set_values, value)) if isinstance(value, list | tuple) else value
