@@ -77,7 +77,7 @@ def our_dpo(data: Path, scratch: Path, steps: int) -> Result:
     flops = 3 * layer_weights(model) * sum(line["tokens"] for line in lines[WARMUP:])
     flops += 6 * model.backbone.network.lm_head.weight.numel() * scored
     start = model.reference()
-    start.backbone.adapted.base_model.disable_adapter_layers()
+    start.backbone.peft_model.base_model.disable_adapter_layers()
     chosen = float(start([pair[0] for pair in sides[:PAIRS]]).sum()) / PAIRS
     return Result([line["seconds"] for line in lines[WARMUP:]], [chosen, lines[0]["loss"]], flops)
 

@@ -18,7 +18,7 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
     if saved and model.runs_as_saved():
         errors["saved_error"] = model.drift(saved)
     allowed = model.tolerance(saved or {}) * max(1.0, float(np.abs(alone).max()))
-    faults = [request.source.damaged, *(b.ledger.not_understood + b.ledger.damaged for b in model.backbones)]
+    faults = [request.source.damaged, *(b.load_report.not_understood + b.load_report.damaged for b in model.backbones)]
     return {
         "model": request.source.name,
         "task": model.kind,

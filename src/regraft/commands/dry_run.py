@@ -13,7 +13,7 @@ from regraft.core.tokens import Tokens
 from regraft.data.splits.stored import Splits
 from regraft.engine.parallel.world import World
 from regraft.models.by_name import locate
-from regraft.models.model import without_notices_of_cuts
+from regraft.models.model import without_truncation_warnings
 from regraft.tasks.registry import find_task
 from regraft.training.parallel.launch import launch
 from regraft.training.recipe import Recipe
@@ -55,7 +55,7 @@ def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) ->
 
 
 def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
-    loop = without_notices_of_cuts(prepare, recipe, world, overwrite)
+    loop = without_truncation_warnings(prepare, recipe, world, overwrite)
     if overwrite or not loop.run.compare(loop.plan):
         loop.run.check_files(loop.plan, overwrite)
     loop.stepper.try_out()

@@ -11,11 +11,11 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import scratch_folder
 from regraft.core.progress import log
 from regraft.inference.loading import ModelLike, Request
-from regraft.models.model import Model, without_notices_of_cuts
+from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.models.saving.folders import check_replaceable, replacing
 from regraft.models.saving.onnx import export_onnx
-from regraft.models.saving.verify import in_transformers, require_close
+from regraft.models.saving.verify import require_close, transformers_check
 from regraft.models.text_model import TextModel
 
 FORMATS = ("hf", "onnx")
@@ -59,7 +59,7 @@ def export(
         raise SettingsError("dimensions and layers are for embedders.")
     cut = {"model.dimensions": options.dimensions} if options.dimensions else {}
     request.options = options.updated({"model.precision": "fp32", "device": "cpu", **cut})
-    without_notices_of_cuts(_export, request, target, format, dtype)
+    without_truncation_warnings(_export, request, target, format, dtype)
 
 
 def _dtype(request: Request) -> str:
@@ -85,8 +85,8 @@ def _export(request: Request, target: Path, format: str, dtype: str) -> None:
             backbone.round_to(dtype)
         moved = require_close(merged.check_outputs(inputs), before, f"In {dtype}", dtype)
         log.info("In %s, the outputs move by up to %.1e.", dtype, moved)
-    expected, caveats = merged.check_outputs(inputs), merged.caveats()
-    replays = [in_transformers(merged), *merged.replays()] if isinstance(merged, TextModel) else []
+    expected, caveats = merged.check_outputs(inputs), merged.compatibility_warnings()
+    replays = [transformers_check(merged), *merged.export_checks()] if isinstance(merged, TextModel) else []
     with replacing(target) as draft:
         merged.writer()(draft, target)
         del merged

@@ -15,7 +15,7 @@ from regraft.core.settings import merge
 from regraft.core.user_code import load, recorded
 from regraft.inference.loading import Request
 from regraft.models.model import Model
-from regraft.models.parameter_counts import census
+from regraft.models.parameter_counts import describe_parameters
 from regraft.models.settings import AdapterSettings
 from regraft.training.callbacks import Callbacks
 from regraft.training.functions import FunctionObjective, checked_evaluator, checked_stream
@@ -100,7 +100,7 @@ def _loop(
     }
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
-    plan = replace(plan, ledger=tuple(census(model)))
+    plan = replace(plan, ledger=tuple(describe_parameters(model)))
     return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 
 
@@ -123,8 +123,8 @@ def _by_name(given: Any) -> dict[str, Any]:
 
 def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainSettings, AdapterSettings]:
     """Prepares the model, too."""
-    adapted = any(backbone.adapted is not None for backbone in model.backbones)
-    if model.precision == "int8" or any(b.quantize != "none" and b.adapted is None for b in model.backbones):
+    adapted = any(backbone.peft_model is not None for backbone in model.backbones)
+    if model.precision == "int8" or any(b.quantize != "none" and b.peft_model is None for b in model.backbones):
         raise SettingsError("A quantized model is frozen. Load it with training=True and an adapter.")
     if asked.precision not in ("auto", model.precision):
         raise SettingsError(f"The model runs in {model.precision}. Give regraft.load precision={asked.precision!r}.")

@@ -53,9 +53,9 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
 
     def evaluation(of: Request) -> Evaluation:
         model = of.open(world)
-        cut_before = model.texts_cut
+        cut_before = model.num_truncated
         found = evaluator(model)
-        model.report_cut(cut_before)
+        model.warn_of_truncation(cut_before)
         vocabularies.append(
             model.backbone.tokenizer.get_vocab() if baseline and "perplexity" in found.metrics else None
         )
@@ -120,7 +120,7 @@ def _predict(request: Request, source: str, output: Output | None, world: World)
 
     write_rows(rows(), output, world.is_main)
     reader.report()
-    model.report_cut()
+    model.warn_of_truncation()
 
 
 def _making_room(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:

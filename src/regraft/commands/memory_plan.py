@@ -17,9 +17,16 @@ from regraft.engine.logits.logprobs import LOGITS_AT_ONCE
 from regraft.engine.parallel.sharding import only_looks_up
 from regraft.generation.sampler import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
-from regraft.models.adapters.quantize import published_as
+from regraft.models.adapters.quantize import published_quantization
 from regraft.models.by_name import locate
-from regraft.models.loading.network import language_class, load_config, quietly, text_part, trunk_class, trunk_of
+from regraft.models.loading.network import (
+    language_class,
+    load_config,
+    quiet_transformers,
+    text_part,
+    trunk_class,
+    trunk_of,
+)
 from regraft.models.settings import ModelSettings
 from regraft.tasks.registry import find_task
 
@@ -113,7 +120,7 @@ def plan(recipe: Any, device: Device) -> dict[str, float]:
         locate(recipe.model.name, recipe.model.revision),
     )
     rank = recipe.adapter.rank or source.adapter.get("r")
-    quantized = QUANTIZED_BYTES.get(recipe.model.quantize or published_as(own.config) or "", number)
+    quantized = QUANTIZED_BYTES.get(recipe.model.quantize or published_quantization(own.config) or "", number)
 
     def outside(sizes: Sizes) -> float:
         return sizes.others - sizes.looked_up * (not rank) * (1 - 1 / fsdp_size)
@@ -216,7 +223,7 @@ def download_size(recipe: Any) -> int:
     return sum(2 * _sizes(name, revision, False, trust).total for name, revision in missing)
 
 
-@quietly()
+@quiet_transformers()
 def _sizes(name: str, revision: str | None, writes: bool, trust: bool) -> Sizes:
     config = load_config(locate(name, revision), ModelSettings(name=name, trust_remote_code=trust))
     auto = (writes and language_class(config, False)) or trunk_class(config)

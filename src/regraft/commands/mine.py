@@ -73,7 +73,7 @@ def _mine(
     model = request.open(world)
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
     users = [own for own in (model, reranker) if own is not None]
-    cut_before = [own.texts_cut for own in users]
+    cut_before = [own.num_truncated for own in users]
     retriever = retriever_of(model, corpus, options)
     if isinstance(retriever, Hybrid) and not labelled:
         retriever = Anchored(*retriever.parts, retriever.weight)
@@ -104,7 +104,7 @@ def _mine(
         for what, count in (+unlabelled.counts).items():
             log.warning("%d %s.", count, what)
     for own, before in zip(users, cut_before, strict=True):
-        own.report_cut(before)
+        own.warn_of_truncation(before)
     log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(corpus))
     least = options.negatives if labelled else 1  # A neighborhood's two clusters may overlap.
     if short := sum(count < least for count in counts):

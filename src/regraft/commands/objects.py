@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from regraft.core.errors import ModelError, RegraftError, summarize
 from regraft.core.files import drafting, write_json
 from regraft.core.settings import merge
-from regraft.models.loading.network import quietly
+from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import load_tokenizer
 from regraft.models.model import Model
@@ -48,7 +48,7 @@ def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]
     own["name"] = PLACEHOLDER
     if isinstance(model, Model):
         own = {"trust_remote_code": model.trusts_code} | own
-        if quantized := [b.quantize for b in model.backbones if b.quantize != "none" and b.adapted is None]:
+        if quantized := [b.quantize for b in model.backbones if b.quantize != "none" and b.peft_model is None]:
             # Its weights cannot have changed, and cannot be saved.
             known = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
             return settings | {"model": known | own | {"name": model.source.name}}, None, None
@@ -152,7 +152,7 @@ def _note_source(model: Any, folder: Path) -> None:
             write_json(folder / COPIED_FROM, {"name": source.name, "revision": source.revision})
 
 
-@quietly()
+@quiet_transformers()
 def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
     try:
         if isinstance(model, Model):

@@ -14,7 +14,7 @@ from regraft.core.user_code import recorded
 from regraft.data.sets import SetSpec, fraction_of, named_sets
 from regraft.data.sources import is_named
 from regraft.models.loading.source import Source
-from regraft.models.parameter_counts import census
+from regraft.models.parameter_counts import describe_parameters
 from regraft.tasks.registry import TASKS
 from regraft.training.runs.run import Plan
 from regraft.training.task import RunData, Task
@@ -59,7 +59,7 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     shown = {name: own["source"] for name, own in shown.items()} if isinstance(shown, dict) else shown
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
-    ledger = (*_ledger(task, data), *_describe_repeats(repeats, data), *census(task.model))
+    ledger = (*_ledger(task, data), *_describe_repeats(repeats, data), *describe_parameters(task.model))
     closer, defaults = dict(task.whole_code), defaults_of(type(recipe))
     for key, source in {**sources, **task.sources}.items():
         names = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")

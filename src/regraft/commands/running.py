@@ -13,7 +13,7 @@ from regraft.core.progress import log
 from regraft.core.run_files import REPORT
 from regraft.data.column_use import Ledger
 from regraft.engine.parallel.world import World
-from regraft.models.model import without_notices_of_cuts
+from regraft.models.model import without_truncation_warnings
 from regraft.report.page import write_report
 from regraft.training.loop import Loop
 from regraft.training.runs.run import Run
@@ -32,9 +32,9 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
         if not all(world.all_gather(run.is_claimed())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
         try:
-            loop = without_notices_of_cuts(prepare, world)
+            loop = without_truncation_warnings(prepare, world)
             _announce(loop)
-            return without_notices_of_cuts(loop.train, overwrite)
+            return without_truncation_warnings(loop.train, overwrite)
         except OutOfMemory:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
         finally:  # Of a run that stopped too, which is when one wants to look.

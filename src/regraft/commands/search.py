@@ -62,7 +62,7 @@ def _search(
     model = request.open(world)
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
     users = [own for own in (model, reranker) if own is not None]
-    cut_before = [own.texts_cut for own in users]
+    cut_before = [own.num_truncated for own in users]
     depth = options.candidates or max(options.top_k, CANDIDATES * (reranker is not None))
     hits = retriever_of(model, corpus, options).search([query.text for query in queries], depth)
 
@@ -80,5 +80,5 @@ def _search(
     if result is None:
         write_rows(rows(), output, world.is_main)
     for own, before in zip(users, cut_before, strict=True):
-        own.report_cut(before)
+        own.warn_of_truncation(before)
     return result

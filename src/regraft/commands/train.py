@@ -100,7 +100,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
     run.protect(sources | task.sources)
     model.check_savable(run.model.resolve())
-    for caveat in model.caveats():
+    for caveat in model.compatibility_warnings():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
     free = _left_to_device(asked) | {*pinned, *RETIRED}

@@ -24,7 +24,7 @@ from regraft.evaluation.result import signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
 from regraft.ludwig.hyperopt import search_of
 from regraft.ludwig.recognition import ANY_MODEL, FEATURE_LISTS
-from regraft.models.saving.folders import not_ours
+from regraft.models.saving.folders import added_and_changed_files
 from regraft.report.history import History
 from regraft.report.page import write_report
 from regraft.tasks.tables.recipe import TabularRecipe
@@ -211,7 +211,11 @@ class Search:
     def _drop_weights(self) -> None:
         """Of all but the best trial. Their curves stay."""
         for run in (Run(self.folder / f"trial-{own.number}") for own in self._ranked()[1:]):
-            if run.record and not any(others_in_folders(run.folder, run.record)) and not any(not_ours(run.model)):
+            if (
+                run.record
+                and not any(others_in_folders(run.folder, run.record))
+                and not any(added_and_changed_files(run.model))
+            ):
                 remove(run.checkpoints.folder)
                 remove(run.model)
 

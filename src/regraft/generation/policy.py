@@ -26,11 +26,11 @@ from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.limits import Limits
 from regraft.inputs.replies import ReplyReader
 from regraft.inputs.text import TextEncoder
-from regraft.models.adapters.sharing import share_equal_weights, twin
+from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
 from regraft.models.backbone import Backbone, NetworkSpec, Placement
 from regraft.models.loading.network import language_class, load_config, refuse_missing, untrained_tokens
 from regraft.models.loading.source import Source
-from regraft.models.model import Floats, as_items, recorded_settings
+from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
 
@@ -98,7 +98,7 @@ class Policy(TextModel):
             self.backbone.refuse_damage()
             raise refusal
         refuse_missing(source, self.backbone.untrained_head)
-        self.settings = self._resolved(settings)
+        self.settings = self._resolve_settings(settings)
         self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
         self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
         self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
@@ -138,7 +138,7 @@ class Policy(TextModel):
 
     def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
         """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
-        chats = as_items(chats, "chat")
+        chats = as_list(chats, "chat")
         if any(isinstance(own, str) or (isinstance(own, Mapping) and "messages" not in own) for own in chats):
             raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
         pairs = self.completions(chats, **settings)
@@ -152,7 +152,7 @@ class Policy(TextModel):
         sampler: Sampler | None = None,
         may_cut: bool = False,
     ) -> list[Completion]:
-        sequences = self.counted(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
+        sequences = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
         with self.inference():
             samples = (sampler or self.sampler).sample(self.requests(sequences, decoding, seeds))
         return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
@@ -200,7 +200,7 @@ class Policy(TextModel):
         if isinstance(prompts, str):
             raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
         inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
-        decoding, items = SeededDecoding.parse(settings), read_dialogues(as_items(prompts, "generate"), *inputs)
+        decoding, items = SeededDecoding.parse(settings), read_dialogues(as_list(prompts, "generate"), *inputs)
         seeds = own_seeds(items, self.seed_or_new(decoding.seed))
         return list(zip(items, self.complete(items, decoding, seeds), strict=True))
 
@@ -220,11 +220,11 @@ class Policy(TextModel):
     def twin(self) -> "Policy":
         """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""
         if not self.backbone.placement.world.sharded:
-            return twin(self, self.backbone)
+            return shared_weight_copy(self, self.backbone)
         # Sharded modules cannot be copied, so the checkpoint is loaded again.
         with torch.random.fork_rng([]), torch.no_grad():
             other = Policy(self.source, self.settings, self.backbone.placement)
-            other.backbone.blank_token_ids = self.backbone.blank_token_ids
+            other.backbone.untrained_token_ids = self.backbone.untrained_token_ids
             other.prepare_for_training(*self.backbone.prepared_with)
             for weight, own in zip(other.parameters(), self.parameters(), strict=True):
                 if weight.requires_grad_(own.requires_grad).requires_grad:
@@ -254,7 +254,7 @@ class Policy(TextModel):
         ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
         reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocabulary)]
         if blank := untrained_tokens(network, sorted(ids), reserved):
-            self.backbone.blank_token_ids = blank
+            self.backbone.untrained_token_ids = blank
             log.warning(
                 "The base never trained the chat tokens %s, so their rows are trained too.",
                 ", ".join(tokenizer.convert_ids_to_tokens(blank)),

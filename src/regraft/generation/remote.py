@@ -98,7 +98,7 @@ class RemoteSampler:
     def _publish(self, joined: sharding.Weights) -> None:
         self._folder = self._folder or self._held.enter_context(drafting(self._output / "adapters"))
         with drafting(self._folder / "next") as draft, sharding.in_place(joined):
-            adapted: Any = self.policy.backbone.adapted
+            adapted: Any = self.policy.backbone.peft_model
             adapted.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
             digest = xxhash.xxh3_64_hexdigest(
                 f"{self._output} {file_hash(draft / 'adapter_model.safetensors')}".encode()
@@ -194,9 +194,9 @@ def _filled(request: Request, choice: dict[str, Any]) -> Sample:
 
 
 def _refuse_unservable(policy: Policy) -> None:
-    if policy.backbone.adapted is None:
+    if policy.backbone.peft_model is None:
         raise SettingsError("rollout.server is given the policy as an adapter, so it needs adapter.rank.")
-    config = policy.backbone.adapted.peft_config["default"]
+    config = policy.backbone.peft_model.peft_config["default"]
     lacking = {
         "DoRA": config.use_dora,
         "adapter.modules_to_save": config.modules_to_save,

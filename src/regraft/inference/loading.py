@@ -14,7 +14,7 @@ from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
 from regraft.models.backbone import Placement
 from regraft.models.by_name import detect_kind, locate
-from regraft.models.model import Model, without_notices_of_cuts
+from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.retrieval.pipeline import LEXICAL_SOURCE, Lexical, is_lexical
 from regraft.tasks.registry import TASKS, find_task
@@ -84,7 +84,7 @@ class Request:
         parallel = getattr(self.options, "parallel", ParallelSettings())
         if to_stdout and parallel.launcher == "ray":
             raise SettingsError("Ray's workers cannot write to this terminal. Name a file with -o.")
-        work = partial(without_notices_of_cuts, work)
+        work = partial(without_truncation_warnings, work)
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
     def open(self, world: World | None = None, **purpose: Any) -> Any:
@@ -92,7 +92,7 @@ class Request:
         if self._loaded is not None:
             return self._loaded
         model = self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
-        return model if purpose else model.verified()
+        return model if purpose else model.check_bases()
 
     def _placement(self, world: World | None, **purpose: Any) -> Placement:
         options = self.options

@@ -113,7 +113,7 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) ->
         first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Lexical(place)
         retriever = retriever_of(first, data.corpus, options)
         found = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
-        first.report_cut()
+        first.warn_of_truncation()
         return found
 
     return evaluate, data.skipped

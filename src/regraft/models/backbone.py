@@ -22,7 +22,7 @@ from regraft.inputs.limits import LENGTH_CAP
 from regraft.models.adapters import lora as adapters
 from regraft.models.adapters import saved as saved_adapters
 from regraft.models.adapters.experts import use_lean_adapters
-from regraft.models.adapters.quantize import dequantize, keep_published, published_as, quantize, round_weights
+from regraft.models.adapters.quantize import dequantize, keep_published, published_quantization, quantize, round_weights
 from regraft.models.embedders.sentence_format import angle_config
 from regraft.models.loading.chat_templates import named_template, use_template
 from regraft.models.loading.network import (
@@ -30,7 +30,7 @@ from regraft.models.loading.network import (
     load_network,
     make_rows,
     needing_only_text,
-    quietly,
+    quiet_transformers,
     refuse_missing,
     text_part,
     tower_weights,
@@ -38,8 +38,11 @@ from regraft.models.loading.network import (
 )
 from regraft.models.loading.offline import refuse_gaps
 from regraft.models.loading.source import Source
-from regraft.models.loading.tokenizer import VOCABULARY_FILES, load_tokenizer, tokenizer_source
-from regraft.models.loading.unused_weights import CheckpointLedger, damage_of, grouped
+from regraft.models.loading.tokenizer import (
+    find_tokenizer,
+    has_tokenizer,
+)
+from regraft.models.loading.unused_weights import LoadReport, damage_message, grouped
 from regraft.models.saving.card import without_paths
 from regraft.models.saving.source_files import copy_code, copy_licences, copy_processor, restore_config
 from regraft.models.saving.weights import narrowable, save_network
@@ -83,7 +86,7 @@ class NetworkSpec(NamedTuple):
 
 
 class Backbone(nn.Module):
-    @quietly()
+    @quiet_transformers()
     def __init__(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         super().__init__()
         self.source = source
@@ -99,12 +102,12 @@ class Backbone(nn.Module):
         asked = placement.adapter if placement.training else None
         self._replaces_adapter = inherited and asked is not None and adapters.differs(asked, source)
         continued = inherited and not self._replaces_adapter
-        self.takes_tokens = takes_tokens = placement.training and not (placement.earlier_run and continued)
+        self.can_add_tokens = can_add_tokens = placement.training and not (placement.earlier_run and continued)
         as_earlier = placement.earlier_run and not isinstance(settings, ChatSettings)
         self._length_cap = EARLIER_LENGTH_CAP if as_earlier else LENGTH_CAP
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
-        tokens = [token for token in tokens if takes_tokens and token not in self.tokenizer.get_added_vocab()]
-        stacked, published = source.lineage[:-1], published_as(spec.config)
+        tokens = [token for token in tokens if can_add_tokens and token not in self.tokenizer.get_added_vocab()]
+        stacked, published = source.lineage[:-1], published_quantization(spec.config)
         quantized = settings.quantize or (
             _quantization(source) if inherited and source.manifest else published or "none"
         )
@@ -124,10 +127,10 @@ class Backbone(nn.Module):
         dtype = DTYPES[self.precision if frozen else "fp32"]
         world = placement.world
         _check_sharding(world, spec.config, quantized, bool(continued and source.adapter.get("use_dora")))
-        self.ledger, self.auto = CheckpointLedger(), spec.auto
+        self.load_report, self.auto = LoadReport(), spec.auto
         self.stored_dtype: torch.dtype | None = None  # For saving, if it is not the one that it runs in.
-        self.ledger.note_files(source, spec.kind)
-        self.ledger.settle(source, settings.unused, not placement.inspecting)
+        self.load_report.note_files(source, spec.kind)
+        self.load_report.settle(source, settings.unused, not placement.inspecting)
         keeps = frozen and not (placement.merged or stacked[continued:]) and quantized == (published or quantized)
         # In the type that they are stored in, weights stay mapped from their files until each layer is sharded.
         mapped = world.sharded and not (stacked[continued:] or published or quantized != "none")
@@ -141,16 +144,16 @@ class Backbone(nn.Module):
         for adapter in reversed(stacked[continued:]):
             self._attach(adapter, _quantization(adapter), _reached_experts(adapter), merge=True)
         rows = len(self.network.get_input_embeddings().weight)
-        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], takes_tokens)
+        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], can_add_tokens)
         new_rows = len(self.network.get_input_embeddings().weight) - rows
-        self.blank_token_ids: list[int] = []  # Never trained in the base, so an adapter trains their rows too.
+        self.untrained_token_ids: list[int] = []  # Never trained in the base, so an adapter trains their rows too.
         self.template_options: dict[str, Any] = {}
         if isinstance(settings, ChatSettings):
             saved = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
             self.template_options = (saved or {}) | settings.chat_template_kwargs
             use_template(self.tokenizer, template, self.template_options)
         self._attach(source if continued else None, quantized, self.experts, placement.merged, new_rows)
-        self.ledger.settle(source, settings.unused, not placement.inspecting)
+        self.load_report.settle(source, settings.unused, not placement.inspecting)
         if world.sharded:
             is_adapted = inherited or placement.new_adapter
             sharding.shard(
@@ -173,7 +176,7 @@ class Backbone(nn.Module):
             use_int8(self.engine.trunk)
 
     @property
-    def adapted(self) -> Any | None:
+    def peft_model(self) -> Any | None:
         """PEFT's view of the network, if it has an adapter."""
         return self._adapted[0] if self._adapted else None
 
@@ -187,8 +190,8 @@ class Backbone(nn.Module):
 
     def refuse_damage(self) -> None:
         """Once missing weights have been looked for, since their names say more."""
-        if self.ledger.damaged and not self.placement.inspecting:
-            raise ModelError(damage_of(self.ledger.damaged[0]))
+        if self.load_report.damaged and not self.placement.inspecting:
+            raise ModelError(damage_message(self.load_report.damaged[0]))
 
     def max_length(self, asked: int | None, recorded: int | None) -> int:
         limit = self.engine.trunk.limit
@@ -201,10 +204,14 @@ class Backbone(nn.Module):
         """Attach the adapter, if one is asked for and none is there. Returns the adapter settings in force."""
         if self._replaces_adapter and asked.rank is None:
             asked = asked.updated({"rank": self.source.adapter["r"]})
-        settings = adapters.resolve(asked, self.adapted, self.adapter_targets)
+        settings = adapters.resolve(asked, self.peft_model, self.adapter_targets)
         self.prepared_with, world = (asked, recompute), self.placement.world
         _check_sharding(world, self.network.config, self.quantize, settings.kind == "dora")
-        earlier, was_training, rows = self.adapted, self.network.training, (self.new_token_ids, self.blank_token_ids)
+        earlier, was_training, rows = (
+            self.peft_model,
+            self.network.training,
+            (self.new_token_ids, self.untrained_token_ids),
+        )
         if earlier is None and settings.rank:
             self._adapted = [adapters.attach_fresh(self.network, settings, *rows, self.experts)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
@@ -212,8 +219,8 @@ class Backbone(nn.Module):
             if not self.placement.earlier_run:
                 self._adapted = [adapters.with_token_rows(earlier, *rows)]
             if asked.dropout is not None:
-                adapters.set_dropout(self.adapted, asked.dropout)
-        if self.adapted is not earlier:
+                adapters.set_dropout(self.peft_model, asked.dropout)
+        if self.peft_model is not earlier:
             self.network.train(was_training)
             self._use_quick_layers()
             sharding.split_adapters(self.engine.trunk.network, world)
@@ -233,7 +240,7 @@ class Backbone(nn.Module):
         self.engine.prepare_for_training()
         return settings
 
-    @quietly()
+    @quiet_transformers()
     def attach(self, adapter: Source) -> None:
         """For inference, on a network that has none."""
         adapted, _, unread = saved_adapters.attach_saved(self.network, adapter)
@@ -244,7 +251,7 @@ class Backbone(nn.Module):
 
     def drop_idle_adapter(self) -> None:
         """Take off an adapter that was just attached, and so changes nothing yet but the speed."""
-        if self.adapted is not None and self.base == self.source:
+        if self.peft_model is not None and self.base == self.source:
             self._adapted.pop().unload()
 
     def round_to(self, precision: str) -> None:
@@ -253,7 +260,7 @@ class Backbone(nn.Module):
         for weight in narrowable(self.network):
             weight.data = weight.data.to(self.stored_dtype).to(weight.dtype)
 
-    def caveats(self) -> list[str]:
+    def compatibility_warnings(self) -> list[str]:
         """What an adapter's folder cannot tell other libraries."""
         needs = {
             "attends both ways": self.engine.decoder and not self.engine.causal,
@@ -261,14 +268,14 @@ class Backbone(nn.Module):
             "has added tokens": bool(self.new_token_ids),
             "stands on another adapter": bool(self.base.adapter),
         }
-        found = " and ".join(reason for reason, applies in needs.items() if applies and self.adapted)
+        found = " and ".join(reason for reason, applies in needs.items() if applies and self.peft_model)
         return [f"This model {found}, so other libraries need `regraft export`, not its adapter."] if found else []
 
-    @quietly()
+    @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
         """Write the weights into `folder`, which will be named `final`. Returns the manifest's part on them."""
         copy_licences(self.source, folder)
-        if self.adapted is None:
+        if self.peft_model is None:
             if self.quantize != "none":
                 raise ModelError("A quantized model with no adapter has nothing of its own to save.")
             save_network(self.network, folder, self.stored_dtype, self.source.lineage[-1])
@@ -279,15 +286,17 @@ class Backbone(nn.Module):
             base = {"name": without_paths(self.base.name), "revision": self.base.revision}
             return {"base": base, "published_dtype": self.source.published_dtype}
         base = self.base.reference(final)
-        config = self.adapted.peft_config["default"]
+        config = self.peft_model.peft_config["default"]
         config.base_model_name_or_path, config.revision = base.get("copy", self.base.name), self.base.revision
-        self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+        self.peft_model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
         return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
 
     def _load(self, spec: NetworkSpec, settings: ModelSettings, dtype: torch.dtype, mapped: bool, packed: bool) -> None:
         """The whole weights under any adapters. Those that are published quantized stay so if `packed`."""
         whole, trust = self.source.lineage[-1], settings.trust_remote_code
-        self._rounded_as = published_as(spec.config)  # The kind of quantization whose values the weights have.
+        self._rounded_as = published_quantization(
+            spec.config
+        )  # The kind of quantization whose values the weights have.
         self.network, missing, unexpected = load_network(
             whole,
             spec.auto,
@@ -300,7 +309,7 @@ class Backbone(nn.Module):
         generation = self.source.adapter and self.source.manifest and self.source.json("generation_config.json")
         if generation and self.network.can_generate():  # An adapter ends its replies as it was trained to.
             self.network.generation_config = GenerationConfig.from_dict(generation)
-        self.ledger.note_network(whole, self.network, unexpected, trust)
+        self.load_report.note_network(whole, self.network, unexpected, trust)
         if getattr(self.network, "is_quantized", False) and not packed:
             dequantize(self.network, whole.name, dtype)
         elif self._rounded_as:
@@ -329,8 +338,8 @@ class Backbone(nn.Module):
             saved_adapters.untie(self.network, adapter)
         adapted, given, unread = saved_adapters.attach_saved(self.network, adapter, new_rows)
         self.untrained_head -= given
-        self.ledger.tensors_used += len(given) - len(unread)
-        self.ledger.not_understood += grouped(unread)
+        self.load_report.tensors_used += len(given) - len(unread)
+        self.load_report.not_understood += grouped(unread)
         if merge:
             saved_adapters.merge(adapted, adapter)
             self._rounded_as = None
@@ -372,7 +381,11 @@ def _check_sharding(world: World, config: Any, quantized: str, dora: bool) -> No
         raise SettingsError(
             "DoRA takes the norm of whole weights, so this runs only with parallel.strategy=ddp and parallel.tensor=1."
         )
-    if world.sharded and quantized != "none" and (quantized != "nf4" or world.splits_matrices or published_as(config)):
+    if (
+        world.sharded
+        and quantized != "none"
+        and (quantized != "nf4" or world.splits_matrices or published_quantization(config))
+    ):
         raise SettingsError(
             "Quantized weights can be split only by FSDP, in nf4, and from a base that is published unquantized."
         )
@@ -397,19 +410,3 @@ def _quantization(source: Source) -> str:
 def _reached_experts(adapter: Source) -> bool:
     """The first release's adapters did not."""
     return bool(adapter.manifest.get("experts", not adapter.manifest))
-
-
-def find_tokenizer(source: Source, settings: ModelSettings) -> tuple[Any, Source]:
-    """The tokenizer, and where it was found."""
-    if settings.tokenizer:
-        place = tokenizer_source(settings.tokenizer)
-        return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
-    for place in source.lineage:
-        if has_tokenizer(place):
-            return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
-    tried = ", ".join(place.name for place in source.lineage)
-    raise ModelError(f"Found no tokenizer in: {tried}. Name one with model.tokenizer=NAME.")
-
-
-def has_tokenizer(source: Source) -> bool:
-    return any(map(source.file, VOCABULARY_FILES))

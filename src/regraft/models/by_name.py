@@ -58,4 +58,4 @@ def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, 
         )
     placement = replace(like, training=False, new_adapter=False, chats=False)
     own = model_type.settings_type.parse({"name": source.name, "trust_remote_code": like.trust_remote_code, **settings})
-    return model_type(source, own, placement).verified().requires_grad_(False)
+    return model_type(source, own, placement).check_bases().requires_grad_(False)

@@ -47,7 +47,7 @@ class Model(nn.Module, ABC):
         self.world, self.is_export = placement.world, placement.merged
         self.history: dict[str, Any] = source.manifest.get("training", {})  # For its card.
         self.fitted: tuple[Path, str, str] | None = None  # By `fit`: the run, and the weights before and after it.
-        self.texts_cut = 0  # How many inputs have been cut to `max_length` so far.
+        self.num_truncated = 0  # How many inputs have been cut to `max_length` so far.
 
     @property
     @abstractmethod
@@ -78,14 +78,14 @@ class Model(nn.Module, ABC):
 
     def bases(self) -> list[Source]:
         """The checkpoints that this model, once saved, is of no use without."""
-        frozen = (b for b in self.backbones if b.adapted is not None or not b.placement.training)
+        frozen = (b for b in self.backbones if b.peft_model is not None or not b.placement.training)
         return [place for backbone in frozen for place in backbone.base.lineage]
 
-    def caveats(self) -> list[str]:
+    def compatibility_warnings(self) -> list[str]:
         """Where the saved model would give other results in other libraries."""
         return []
 
-    def replays(self) -> list[Callable[[Path], None]]:
+    def export_checks(self) -> list[Callable[[Path], None]]:
         """Checks of an exported folder in other libraries, besides transformers."""
         return []
 
@@ -106,14 +106,14 @@ class Model(nn.Module, ABC):
         self.keep_bases(final, self.history)
         with replacing(final) as draft:
             write(draft, final)
-        for caveat in self.caveats():
+        for caveat in self.compatibility_warnings():
             log.warning(caveat)
 
     def writer(self) -> Callable[[Path, Path], None]:
         """What writes the model as it is now, into a draft of a folder. All processes call this, and one the result."""
-        cut = self.texts_cut
-        outputs = without_notices_of_cuts(self.check_outputs, self.check_inputs)
-        self.texts_cut = cut
+        cut = self.num_truncated
+        outputs = without_truncation_warnings(self.check_outputs, self.check_inputs)
+        self.num_truncated = cut
         if not np.isfinite(outputs).all():
             raise Diverged("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
         shown = outputs.reshape(len(outputs), -1)[:, :16].tolist()
@@ -166,14 +166,14 @@ class Model(nn.Module, ABC):
             history["reference"] = {key: history["reference"][key] for key in ("name", "revision")}
         return history
 
-    def verified(self) -> Self:
+    def check_bases(self) -> Self:
         """Earlier releases recorded too little of a base to tell every change, so their outputs are replayed."""
         manifest = self.source.manifest
         if manifest.get("kind") != self.kind or manifest["format"] >= 3 or not self.runs_as_saved():
             return self
         if any(not base.revision for base in self.bases()):
-            cut, check = self.texts_cut, manifest["check"]
-            drift, self.texts_cut = self.drift(check), cut
+            cut, check = self.num_truncated, manifest["check"]
+            drift, self.num_truncated = self.drift(check), cut
             if drift > self.tolerance(check) * max(1.0, float(np.abs(check["outputs"]).max())):
                 raise ModelError(
                     f"The outputs of {self.source.name} differ by {drift:.1e} from those that it was saved with, so "
@@ -195,7 +195,7 @@ class Model(nn.Module, ABC):
     def drift(self, check: dict[str, Any]) -> float:
         """How far the outputs are from those in a manifest's `check`."""
         expected = np.array(check["outputs"])
-        replayed = without_notices_of_cuts(self.check_outputs, check["inputs"]).reshape(len(expected), -1)[
+        replayed = without_truncation_warnings(self.check_outputs, check["inputs"]).reshape(len(expected), -1)[
             :, : expected.shape[1]
         ]
         return float(np.abs(replayed - expected).max())
@@ -213,20 +213,20 @@ class Model(nn.Module, ABC):
                 self.train()
 
     @contextmanager
-    def reporting_cuts(self) -> Iterator[None]:
+    def truncation_warning(self) -> Iterator[None]:
         """For a call from Python. Within a command, that reports them once for all its calls."""
-        before = self.texts_cut
+        before = self.num_truncated
         yield
         if not cuts_are_reported.get():
-            self.report_cut(before)
+            self.warn_of_truncation(before)
 
-    def report_cut(self, since: int = 0) -> None:
-        if self.texts_cut > since:
+    def warn_of_truncation(self, since: int = 0) -> None:
+        if self.num_truncated > since:
             limit = f"={self.max_length} tokens" if hasattr(self, "max_length") else ""
-            log.warning("%d inputs were cut to model.max_length%s.", self.texts_cut - since, limit)
+            log.warning("%d inputs were cut to model.max_length%s.", self.num_truncated - since, limit)
 
 
-def without_notices_of_cuts(work: Callable[..., T], *arguments: Any) -> T:
+def without_truncation_warnings(work: Callable[..., T], *arguments: Any) -> T:
     token = cuts_are_reported.set(True)
     try:
         return work(*arguments)
@@ -234,7 +234,7 @@ def without_notices_of_cuts(work: Callable[..., T], *arguments: Any) -> T:
         cuts_are_reported.reset(token)
 
 
-def as_items(given: Any, call: str) -> list[Any]:
+def as_list(given: Any, call: str) -> list[Any]:
     """Iterating over a frame or a dict would give the names of its columns."""
     if isinstance(given, Mapping) or hasattr(given, "itertuples"):
         raise DataError(f"{call} takes a list, not a {type(given).__name__}. Give one column, as in frame['text'].")

@@ -22,7 +22,7 @@ class Weight(NamedTuple):
     quantized: bool
 
 
-def census(model: Model) -> Iterator[str]:
+def describe_parameters(model: Model) -> Iterator[str]:
     weights = list(_weights(model))
     total = sum(own.size for own in weights)
     trained, adapted, quantized = (sum(own.size for own in weights if getattr(own, key)) for key in Weight._fields[2:])
@@ -37,7 +37,7 @@ def census(model: Model) -> Iterator[str]:
     line = f"Of {total:,} weights, {trained:,} are trained, {adapted:,} adapted and {quantized:,} quantized."
     line += large("neither trained nor adapted", [own for own in weights if not (own.trained or own.adapted)])
     yield line + large("not quantized", [own for own in weights if quantized and not (own.quantized or own.trained)])
-    if left := [name for own in model.backbones for name in (*own.ledger.other_heads, *own.ledger.left_out)]:
+    if left := [name for own in model.backbones for name in (*own.load_report.other_heads, *own.load_report.left_out)]:
         yield f"Left out of the checkpoint: {', '.join(left):.300}."
 
 

@@ -41,8 +41,8 @@ class Reranker(Scorer):
         for item in items:
             if not (isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(t, str) for t in item)):
                 raise DataError(f"A reranker scores (query, document) pairs of strings, not {item!r:.60}.")
-        return self.counted(encode_pairs(self.encoder, items, self.template))
+        return self.count_truncated(encode_pairs(self.encoder, items, self.template))
 
-    def caveats(self) -> list[str]:
+    def compatibility_warnings(self) -> list[str]:
         written = f"Other libraries must be given each pair as one text, written as {self.template!r}."
-        return super().caveats() + [written] * bool(self.template)
+        return super().compatibility_warnings() + [written] * bool(self.template)

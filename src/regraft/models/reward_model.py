@@ -102,4 +102,4 @@ class RewardModel(Scorer):
                     f"A reward model scores strings and lists of {{role, content}} messages, not {item!r:.60}. "
                     "For (query, document) pairs, load the model with task=rerank."
                 )
-        return self.counted(self.dialogues.encode(read_dialogues(items)))
+        return self.count_truncated(self.dialogues.encode(read_dialogues(items)))

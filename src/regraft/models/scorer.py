@@ -22,7 +22,7 @@ from regraft.models.embedders.sentence_format import is_cross_encoder, length_li
 from regraft.models.heads import native_logits, native_pooling
 from regraft.models.loading.network import head_names, load_config, make_rows, refuse_missing, trunk_class
 from regraft.models.loading.source import Source
-from regraft.models.model import Floats, as_items
+from regraft.models.model import Floats, as_list
 from regraft.models.pooling import choose_pooling, pool
 from regraft.models.settings import ScorerSettings
 from regraft.models.text_model import TextModel
@@ -61,7 +61,7 @@ class Scorer(TextModel):
         self.pooling = self._build_head(source, recorded.get("pooling"), words)
         self.column = self._find_column(self.chosen.get("label"))
         engine = self.engine
-        self.settings = self._resolved(
+        self.settings = self._resolve_settings(
             settings,
             pooling=self.pooling,
             max_length=self.backbone.max_length(settings.max_length, recorded.get("max_length")),
@@ -76,7 +76,7 @@ class Scorer(TextModel):
         if self._native_decoder and not (placement.training or self.settings.add_eos):
             self.skipped_end = saved.get("skipped_end") if saved else engine.trunk.pad_id
         if self._native_decoder and self.skipped_end is None:
-            self._choose_pad(may_add=self.backbone.adapted is None and not placement.new_adapter)
+            self._choose_pad(may_add=self.backbone.peft_model is None and not placement.new_adapter)
         self.eval()
 
     @abstractmethod
@@ -84,16 +84,16 @@ class Scorer(TextModel):
 
     def score(self, items: Iterable[Any]) -> Floats:
         """A float32 array [items] of raw logits."""
-        items = as_items(items, "score")
+        items = as_list(items, "score")
         starts = range(0, len(items), ITEMS_AT_ONCE)
-        with self.reporting_cuts():
+        with self.truncation_warning():
             parts = [self.score_tokens(self.tokenize(items[start : start + ITEMS_AT_ONCE])) for start in starts]
         return np.concatenate([np.empty(0, np.float32), *parts])
 
     def score_tokens(self, sequences: Sequence[Tokens]) -> Floats:
         with self.inference():
             scores: Floats = self(sequences).cpu().numpy()
-        return self.finite(scores)
+        return self.check_finite(scores)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]"""
@@ -113,8 +113,8 @@ class Scorer(TextModel):
     def check_sequences(self) -> list[Tokens]:
         return [self._read_part(sequence) for sequence in self.tokenize(self.check_inputs)]
 
-    def caveats(self) -> list[str]:
-        found, config = self.backbone.caveats(), self.backbone.network.config
+    def compatibility_warnings(self) -> list[str]:
+        found, config = self.backbone.compatibility_warnings(), self.backbone.network.config
         if self.max_length < self.backbone.tokenizer.model_max_length < 1e9 and self.backbone.placement.merged:
             found.append(f"Inputs are cut to {self.max_length} tokens here. Give other libraries that max_length.")
         if self.head is not None:

@@ -15,7 +15,7 @@ from regraft.engine.parallel import sharding
 from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone
 from regraft.models.loading.chat_templates import with_defaults
-from regraft.models.loading.network import quietly
+from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import save_tokenizer
 from regraft.models.model import FilesWriter, Floats, Model
@@ -58,7 +58,7 @@ class TextModel(Model):
         return self.settings.max_length
 
     def bases(self) -> list[Source]:
-        return self.backbone.base.lineage if self.backbone.adapted is not None else []
+        return self.backbone.base.lineage if self.backbone.peft_model is not None else []
 
     def saved_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude=NOT_SAVED)
@@ -73,19 +73,19 @@ class TextModel(Model):
             "tokenizer": backbone.tokenizer_name,
             "pooling": None,
             **self.saved_settings(),
-            "adapter_base": backbone.base.name if backbone.adapted and backbone.base else None,
+            "adapter_base": backbone.base.name if backbone.peft_model and backbone.base else None,
             "dtype": str(backbone.network.dtype).removeprefix("torch."),
             "max_tokens": engine.max_tokens,
-            **{f"ledger.{key}": value for key, value in asdict(backbone.ledger).items()},
+            **{f"ledger.{key}": value for key, value in asdict(backbone.load_report).items()},
         }
 
     def prepare_for_training(self, adapter: AdapterSettings | None = None, recompute: bool = False) -> AdapterSettings:
         return self.backbone.prepare_for_training(adapter or AdapterSettings(), recompute)
 
     def check_savable(self, final: Path) -> None:
-        if self.backbone.adapted is not None:
+        if self.backbone.peft_model is not None:
             self.backbone.base.reference(final)
-        with scratch_folder() as folder, quietly():
+        with scratch_folder() as folder, quiet_transformers():
             try:
                 self.backbone.network.config.save_pretrained(folder)
                 copy_licences(self.source, folder)
@@ -103,7 +103,7 @@ class TextModel(Model):
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
         save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template, self.backbone.tokenizer_source)
 
-    def finite(self, outputs: Floats) -> Floats:
+    def check_finite(self, outputs: Floats) -> Floats:
         """Training and `doctor` tell of these in their own ways."""
         placement = self.backbone.placement
         if not (placement.training or placement.inspecting or np.isfinite(outputs).all()):
@@ -112,12 +112,12 @@ class TextModel(Model):
             )
         return outputs
 
-    def counted(self, sequences: list[Tokens]) -> list[Tokens]:
-        self.texts_cut += sum(sequence.cut for sequence in sequences)
+    def count_truncated(self, sequences: list[Tokens]) -> list[Tokens]:
+        self.num_truncated += sum(sequence.cut for sequence in sequences)
         return sequences
 
     def _files_writer(self) -> FilesWriter:
-        joined = sharding.join_split(self, self.world, frozen_too=self.backbone.adapted is None)
+        joined = sharding.join_split(self, self.world, frozen_too=self.backbone.peft_model is None)
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
             with sharding.in_place(joined):
@@ -127,7 +127,7 @@ class TextModel(Model):
 
         return write
 
-    def _resolved(self, settings: ModelSettings, **found: Any) -> Any:
+    def _resolve_settings(self, settings: ModelSettings, **found: Any) -> Any:
         self.backbone.refuse_damage()
         found |= {"chat_template_kwargs": self.backbone.template_options} if isinstance(settings, ChatSettings) else {}
         return settings.model_copy(

@@ -34,12 +34,12 @@ class RetrieverOptions(DataOptions):
 class Lexical:
     """Stands where a command has an embedder, when the model's name is `bm25`."""
 
-    texts_cut = 0
+    num_truncated = 0
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
 
-    def report_cut(self, since: int = 0) -> None:
+    def warn_of_truncation(self, since: int = 0) -> None:
         """It reads every text whole."""
 
 

@@ -152,7 +152,7 @@ class Conversations:
                     raise DataError(f"Row {own.row} has no prompt, and the environment's `reset` returned none.")
                 self._chats[row] = dialogues.fitted_chat(own.prompt, self.settings.max_new_tokens, self.agent.may_cut)
             prompts = self.agent.encode([own.prompt for own in self.trajectories])
-            self._prompts = dict(enumerate(policy.counted(prompts)))
+            self._prompts = dict(enumerate(policy.count_truncated(prompts)))
             with policy.inference():
                 requests = policy.requests(prompts, self.settings, self.seeds)
                 (self.agent.remote or policy.sampler).sample(requests, self._next_turns)

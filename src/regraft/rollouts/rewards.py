@@ -25,9 +25,9 @@ from regraft.data.chats import is_begun, transcript
 from regraft.data.dialogues import as_chat, join
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import share_equal_weights
-from regraft.models.backbone import has_tokenizer
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
+from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
 from regraft.rollouts.reward_functions import LOGGED, Judgement, RewardFunction, checked
 from regraft.rollouts.trajectories import Trajectory

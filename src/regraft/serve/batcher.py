@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from regraft.models.model import without_notices_of_cuts
+from regraft.models.model import without_truncation_warnings
 
 Compute = Callable[[Any, list[Any]], Sequence[Any]]  # From options and items, to a result for each item.
 
@@ -63,7 +63,7 @@ class Batcher:
             return
         items = [item for request in batch for item in request.items]
         computing = asyncio.wrap_future(
-            self._thread.submit(without_notices_of_cuts, self._compute, batch[0].options, items)
+            self._thread.submit(without_truncation_warnings, self._compute, batch[0].options, items)
         )
         await asyncio.wait([computing])
         if error := computing.exception():

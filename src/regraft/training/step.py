@@ -173,7 +173,7 @@ class Stepper:
         return {
             "tokens": sum(self.world.all_gather_dp(sum(engine.tokens for engine in self.engines))),
             "padded_tokens": sum(engine.padded_tokens for engine in self.engines),
-            "texts_cut": self.model.texts_cut,
+            "texts_cut": self.model.num_truncated,
         }
 
     def _blaming(self, objective: Objective) -> AbstractContextManager[None]:

@@ -173,7 +173,7 @@ class Task(ABC):
         if not source.adapter:
             adapters.resolve(adapter, None, None)  # So that a mistake shows before the weights are loaded.
         model: Any = cls.model_type(source, recipe.model, placement)
-        if model.backbone.adapted is not None and adapter.dropout is None:
+        if model.backbone.peft_model is not None and adapter.dropout is None:
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})
         cls.inspect_model(model, data)
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate

@@ -44,7 +44,7 @@ def test_a_model_with_an_adapter_goes_on_training_it(backbone, quantize):
         "llama"
     )
     wider, _ = train("first", ROWS, "wider", "reward", adapter__rank=4)
-    assert wider.backbone.adapted.peft_config["default"].r == 4 and wider.backbone.base.adapter["r"] == 2
+    assert wider.backbone.peft_model.peft_config["default"].r == 4 and wider.backbone.base.adapter["r"] == 2
 
 
 @pytest.mark.parametrize("rank", [None, 4])

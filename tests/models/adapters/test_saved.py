@@ -32,7 +32,7 @@ def test_replies_end_after_lora_on_raw_text_and_then_on_chats():
     tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE).save_pretrained("base")
     train("base", RAW, "raw", task="sft", adapter__rank=4)
     model, _ = train("raw", CHATS, task="sft", train__max_steps=30, train__learning_rate=0.03)
-    assert model.backbone.adapted.peft_config["default"].trainable_token_indices
+    assert model.backbone.peft_model.peft_config["default"].trainable_token_indices
     assert model.generate([row["messages"][:1] for row in CHATS], max_new_tokens=12) == ["good"] * 8
 
 

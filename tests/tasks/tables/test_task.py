@@ -231,7 +231,7 @@ def test_with_an_adapter_only_it_and_our_layers_change(backbone, quantize):
     loop = prepare(make_recipe(None, settings), World(torch.device("cpu")))
     model = loop.model
     model.prepare_for_training()
-    assert len(model.backbones) == len(model.backbones[0].adapted.peft_config) == 1
+    assert len(model.backbones) == len(model.backbones[0].peft_model.peft_config) == 1
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     loop.train()
     moved = {name for name, weight in model.named_parameters() if not torch.equal(weight, before[name])}

@@ -34,7 +34,7 @@ def _has_usual_forward(layer: nn.Module) -> bool:
     )
 
 
-def published_as(config: Any) -> str | None:
+def published_quantization(config: Any) -> str | None:
     """The kind of `model.quantize` that a checkpoint's weights are in already."""
     stated = getattr(config, "quantization_config", None) or {}
     return "nf4" if stated.get("load_in_4bit") else "int8" if stated.get("load_in_8bit") else None

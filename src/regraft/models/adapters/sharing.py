@@ -12,7 +12,7 @@ from regraft.models.backbone import Backbone
 M = TypeVar("M", bound=nn.Module)
 
 
-def twin(module: M, backbone: Backbone) -> M:
+def shared_weight_copy(module: M, backbone: Backbone) -> M:
     """A copy with its own trainable weights, on the very same frozen ones. `backbone` is the one in `module`."""
     shared: list[object] = [weight for weight in module.parameters() if not weight.requires_grad]
     shared += [backbone.tokenizer, backbone.source, backbone.base]

@@ -28,10 +28,10 @@ from regraft.models.embedders.settings import EmbedderSettings, Prompts
 from regraft.models.embedders.similarity import all_pairs, paired
 from regraft.models.embedders.stages import Stage
 from regraft.models.embedders.token_formats import COLBERT_PROJECTION, is_original_colbert
-from regraft.models.loading.network import load_config, quietly, remove_layers, trunk_class
+from regraft.models.loading.network import load_config, quiet_transformers, remove_layers, trunk_class
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import make_lowercase
-from regraft.models.model import Floats, as_items, recorded_settings
+from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.pooling import choose_pooling, pool
 from regraft.models.saving.verify import require_close
 from regraft.models.text_model import TextModel
@@ -91,7 +91,7 @@ class Embedder(TextModel):
         if side != tokenizer.truncation_side:
             tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = side
         self.pooling = choose_pooling(chosen.get("pooling"), engine)
-        self.settings = self._resolved(
+        self.settings = self._resolve_settings(
             settings,
             pooling=self.pooling,
             max_length=self.backbone.max_length(settings.max_length, recorded.get("max_length")),
@@ -149,11 +149,11 @@ class Embedder(TextModel):
         if normalize is not None and self.family != "dense":
             raise SettingsError(f"normalize has no effect with model.pooling={self.pooling}.")
         self.check_cut("dimensions", dimensions, "layers", layers)
-        texts = as_items(texts, "embed")
+        texts = as_list(texts, "embed")
         for number, text in enumerate(texts):
             if not isinstance(text, str):
                 raise DataError(f"Item {number} must be a string, not {text!r:.60}.")
-        with self.reporting_cuts():
+        with self.truncation_warning():
             blocks = (self.tokenize(own, role) for own in chunks(texts, TEXTS_AT_ONCE))
             parts = [self.embed_tokens(own, dimensions, layers, normalize) for own in blocks]
         return self.joined(parts, dimensions or self.width)
@@ -169,7 +169,7 @@ class Embedder(TextModel):
         with self.inference():
             vectors = self(sequences, [layers] if layers else None)[:, 0, :dimensions]
             result: Floats = (nn.functional.normalize(vectors, dim=-1) if unit else vectors).cpu().numpy()
-        return self.finite(result)
+        return self.check_finite(result)
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
         """[queries, documents], of vectors that `embed` gave. Higher is nearer."""
@@ -207,7 +207,7 @@ class Embedder(TextModel):
             raise SettingsError(f"role must be {' or '.join(repr(own) for own in prompts if own)}, not {role!r}.")
         most = (self.engine.trunk.limit or math.inf) if self.family == "tokens" else self.max_length
         limit = int(min(described.lengths.get(str(role), self.max_length), most))
-        return self.counted(self.encoder.encode(texts, prompts[role], described.pool_prompt, limit))
+        return self.count_truncated(self.encoder.encode(texts, prompts[role], described.pool_prompt, limit))
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], after each of `layers` or the last alone."""
@@ -256,16 +256,16 @@ class Embedder(TextModel):
     def check_sequences(self) -> list[Tokens]:
         return self.tokenize(self.check_inputs, "query") + self.tokenize(self.check_inputs, "document")
 
-    def caveats(self) -> list[str]:
+    def compatibility_warnings(self) -> list[str]:
         found = [
             f"sentence-transformers has only prefixes, so it will leave out the end of the {role} prompt. "
             f"Append {split_prompt(prompt)[1]!r} to each {role} there."
             for role, prompt in self.settings.prompts
             if split_prompt(prompt)[1]
         ]
-        return found + self.backbone.caveats()
+        return found + self.backbone.compatibility_warnings()
 
-    def replays(self) -> list[Callable[[Path], None]]:
+    def export_checks(self) -> list[Callable[[Path], None]]:
         texts, trust = list(self.check_inputs), self.trusts_code
         endings = {role: split_prompt(prompt)[1] for role, prompt in self.settings.prompts}
         endings = {
@@ -274,7 +274,7 @@ class Embedder(TextModel):
         vectors = {role: _flat(self.embed(texts, role)) for role in endings}
         their_class = FAMILIES[self.family][1]
 
-        @quietly()
+        @quiet_transformers()
         def in_sentence_transformers(folder: Path) -> None:
             try:
                 plain = getattr(import_cleanly("sentence_transformers"), their_class)(

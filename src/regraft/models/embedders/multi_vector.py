@@ -59,7 +59,7 @@ class MultiVectorEmbedder(Embedder):
         found: list[Floats] = []
         for own in chunks(sequences, TEXTS_AT_ONCE):
             with self.inference():
-                vectors = self.finite(self(own)[:, 0].cpu().numpy())
+                vectors = self.check_finite(self(own)[:, 0].cpu().numpy())
             found += [rows[: len(sequence.reads)].copy() for rows, sequence in zip(vectors, own, strict=True)]
         return found
 

@@ -45,7 +45,7 @@ class SparseEmbedder(Embedder):
     def embed_tokens(self, sequences: Sequence[Tokens], *cut: Any) -> Any:
         with self.inference():
             blocks = (self(own)[:, 0].cpu().numpy() for own in chunks(sequences, WEIGHTS_AT_ONCE // self.width + 1))
-            return self.joined([sparse.csr_array(self.finite(own)) for own in blocks], self.width)
+            return self.joined([sparse.csr_array(self.check_finite(own)) for own in blocks], self.width)
 
     def joined(self, parts: list[Any], width: int) -> Any:
         return sparse.vstack([sparse.csr_array((0, width), dtype=np.float32), *parts], "csr")
@@ -79,9 +79,11 @@ class SparseEmbedder(Embedder):
         roles = (np.array_split(self.embed(inputs, role).toarray(), 8, 1) for role in ("query", "document"))
         return np.stack([part.sum(1) for parts in roles for part in parts], -1)
 
-    def caveats(self) -> list[str]:
+    def compatibility_warnings(self) -> list[str]:
         lacking = ["sentence-transformers opens only sparse models that are masked language models."]
-        return super().caveats() + lacking * (self.backbone.auto is not transformers.AutoModelForMaskedLM)
+        return super().compatibility_warnings() + lacking * (
+            self.backbone.auto is not transformers.AutoModelForMaskedLM
+        )
 
     def _network_class(self, config: Any) -> Any:
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder

@@ -18,7 +18,7 @@ from regraft.models.settings import ModelSettings
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without transformers' load reports and bars. We judge the same facts ourselves."""
     if is_verbose():
         yield
@@ -52,7 +52,7 @@ def needing_only_text(source: Source, network: Any, has_peers: bool) -> Iterator
         ) from error
 
 
-@quietly()
+@quiet_transformers()
 def load_config(source: Source, settings: ModelSettings) -> Any:
     whole = source.lineage[-1]
     raw = whole.json("config.json")

@@ -141,7 +141,7 @@ class Source:
         """The files of weights that are not as regraft saved them."""
         return [] if self.revision else damaged_weights(Path(self.name))
 
-    def part(self, folder: str) -> "Source":
+    def submodel(self, folder: str) -> "Source":
         """The model in one of this model's own folders."""
         # On the hub, this fetches its files.
         self.refuse_unknown(path for path in self.manifest["files"] if path.startswith(f"{folder}/"))

@@ -13,6 +13,7 @@ from regraft.core.progress import log
 from regraft.inputs.tokenizer import Frame, find_frame
 from regraft.models.loading.source import Source
 from regraft.models.saving.tokenizer_files import restore_tokenizer_files
+from regraft.models.settings import ModelSettings
 
 # A folder with none of these has no tokenizer, though transformers would build an empty one from its config.
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -76,3 +77,19 @@ def save_tokenizer(
         log.warning(
             "This tokenizer cannot be saved to add the EOS itself. Other libraries must append it to each text."
         )
+
+
+def find_tokenizer(source: Source, settings: ModelSettings) -> tuple[Any, Source]:
+    """The tokenizer, and where it was found."""
+    if settings.tokenizer:
+        place = tokenizer_source(settings.tokenizer)
+        return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
+    for place in source.lineage:
+        if has_tokenizer(place):
+            return load_tokenizer(place.name, place.revision, settings.trust_remote_code), place
+    tried = ", ".join(place.name for place in source.lineage)
+    raise ModelError(f"Found no tokenizer in: {tried}. Name one with model.tokenizer=NAME.")
+
+
+def has_tokenizer(source: Source) -> bool:
+    return any(map(source.file, VOCABULARY_FILES))

@@ -33,7 +33,7 @@ UNSUPPORTED_ADAPTER_KEYS = ("alora_invocation_tokens", "arrow_config")
 
 
 @dataclass
-class CheckpointLedger:
+class LoadReport:
     tensors_used: int = 0
     other_heads: list[str] = field(default_factory=list)  # Tensors that are known to be for another job.
     keys_not_read: list[str] = field(default_factory=list)  # Of config.json. The model's class has no use for them.
@@ -97,7 +97,7 @@ class CheckpointLedger:
             )
 
 
-def damage_of(path: str) -> str:
+def damage_message(path: str) -> str:
     return f"{path} is damaged: it is not as it was saved. Use another checkpoint or copy."
 
 

@@ -30,7 +30,7 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     write_json(folder / MANIFEST, whole | {"digests": digests})
 
 
-def not_ours(folder: Path) -> tuple[list[str], list[str]]:
+def added_and_changed_files(folder: Path) -> tuple[list[str], list[str]]:
     """The files that someone else added, and those of ours that were changed since."""
     manifest, files = _manifest(folder), files_in(folder)
     ours = {MANIFEST, *manifest["files"]} if manifest else set()
@@ -55,7 +55,7 @@ def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
         raise ModelError(f"{folder} belongs to the run in {run}. Pick another folder.")
     if not by_its_run and is_copy(folder):
         raise ModelError(f"{folder} is a copy that other models stand on. Pick another folder.")
-    added, changed = not_ours(folder)
+    added, changed = added_and_changed_files(folder)
     if others := [name for name in added if not (by_its_run or name.startswith("."))]:
         raise ModelError(
             f"{folder} holds files that are not a saved model's, such as {others[0]}. Pick another folder."

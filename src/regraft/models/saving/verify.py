@@ -11,7 +11,7 @@ import transformers
 from regraft.core.errors import ModelError, summarize
 from regraft.inputs.chat_template import QUESTION
 from regraft.inputs.tokenizer import plain_ids
-from regraft.models.loading.network import quietly, trunk_class
+from regraft.models.loading.network import quiet_transformers, trunk_class
 from regraft.models.model import TOLERANCES
 from regraft.models.text_model import TextModel
 
@@ -27,7 +27,7 @@ def require_close(found: Any, expected: Any, what: str, precision: str = "fp32")
     return error
 
 
-def in_transformers(model: TextModel) -> Replay:
+def transformers_check(model: TextModel) -> Replay:
     network, trust, tokenizer = model.backbone.network, model.trusts_code, model.backbone.tokenizer
     has_head = network.base_model is not network or network.can_generate()
     auto = model.backbone.auto if has_head else trunk_class(network.config)
@@ -36,7 +36,7 @@ def in_transformers(model: TextModel) -> Replay:
         outputs = [network(**call)[0].numpy() for call in calls]
     written = _written_by(tokenizer, model.backbone.template_options)
 
-    @quietly()
+    @quiet_transformers()
     def replay(folder: Path) -> None:
         try:
             plain = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust, use_kernels=False)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from regraft.core.errors import ModelError, SettingsError
 from regraft.generation.policy import Policy
-from regraft.models.adapters.sharing import twin
+from regraft.models.adapters.sharing import shared_weight_copy
 from regraft.models.loading.source import Source
 from regraft.serve.routes.base import NotFound
 
@@ -14,10 +14,12 @@ FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 class LoadedAdapters:
     def __init__(self, model: Policy, name: str, folder: str) -> None:
-        if model.backbone.adapted is not None or model.precision == "int8":
+        if model.backbone.peft_model is not None or model.precision == "int8":
             raise SettingsError("serve.adapters needs a base model, with no adapter of its own and not in int8.")
         self.folder, self._name = Path(folder).expanduser().resolve(), name
-        self._unused = twin(model.requires_grad_(False), model.backbone)  # A model that is sampling cannot be copied.
+        self._unused = shared_weight_copy(
+            model.requires_grad_(False), model.backbone
+        )  # A model that is sampling cannot be copied.
         self.models = {name: model}
 
     def find(self, name: str | None) -> Policy:
@@ -35,7 +37,7 @@ class LoadedAdapters:
         try:
             if source.adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
                 raise ModelError("Its kind of initialisation would change the base.")
-            model = twin(self._unused, self._unused.backbone)
+            model = shared_weight_copy(self._unused, self._unused.backbone)
             model.backbone.attach(source)
         except ModelError as error:
             raise SettingsError(f"lora_path cannot be loaded. {error}") from None

@@ -30,7 +30,7 @@ class Predictions(Endpoint):
 
     def compute(self, options: Extras, items: list[Any]) -> list[Result]:
         columns = self.model.predict_rows(items, options)
-        self.model.report_cut(self.model.texts_cut)
+        self.model.warn_of_truncation(self.model.num_truncated)
         return [Result(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
     def answer(self, body: PredictBody, results: Sequence[Result]) -> dict[str, Any]:

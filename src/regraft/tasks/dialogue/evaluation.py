@@ -30,7 +30,7 @@ def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
     with model.inference(), track("Evaluating", len(data)) as advance:
         for rows in chunks(enumerate(data), 64):
             encoded = {i: model.dialogues.answer(r.prompt, r.completion) for i, r in rows if r.completion is not None}
-            if sequences := model.counted([sequence for own in encoded.values() for sequence in own]):
+            if sequences := model.count_truncated([sequence for own in encoded.values() for sequence in own]):
                 owners = [i for i, own in encoded.items() for _ in own]
                 np.add.at(sums, owners, (-model(sequences).sum(1)).tolist())
                 np.add.at(tokens, owners, [len(sequence.labels) for sequence in sequences])

@@ -46,7 +46,7 @@ class PolicyTask(DialogueTask):
         model.dialogues.cuts_as_released = data.release is not None
         rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
         chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
-        if chats and model.settings.train_chat_tokens and model.backbone.takes_tokens:
+        if chats and model.settings.train_chat_tokens and model.backbone.can_add_tokens:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
 
     @classmethod

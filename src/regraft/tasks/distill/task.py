@@ -117,7 +117,7 @@ class DistillObjective(Objective):
             made = self.agent.sample(prompts, seeds) if prompts else []
             given = [_answer(self.model, example) for example in answered]
         else:
-            made, given = [], list(map(self.model.counted, batch))
+            made, given = [], list(map(self.model.count_truncated, batch))
         examples = [own for own in (*(own.sequences for own in made), *given) if own]
         tokens = sum(len(sequence.labels) for example in examples for sequence in example)
         figures = {name: mean_of(values) or 0.0 for name, values in measures(made).items()} if made else {}
@@ -225,4 +225,4 @@ def _kl(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _answer(model: Policy, example: Prompt) -> list[Tokens]:
-    return model.counted(model.dialogues.answer(example[1].prompt, example[1].completion or ""))
+    return model.count_truncated(model.dialogues.answer(example[1].prompt, example[1].completion or ""))

@@ -142,4 +142,4 @@ def _mean_chosen_length(pairs: Iterable[Pair]) -> float:
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
     with model.engine.stretched(model.dialogues.window if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
-        return model.log_likelihoods([model.counted(side) for pair in pairs for side in pair.sides]).view(-1, 2)
+        return model.log_likelihoods([model.count_truncated(side) for pair in pairs for side in pair.sides]).view(-1, 2)

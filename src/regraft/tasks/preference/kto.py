@@ -147,7 +147,7 @@ class KtoObjective(Objective):
         return [(name, own, self.model.backbone.tokenizer) for own in self.encode(example)]
 
     def updates(self, batch: list[Judged], step: int) -> list[Update]:
-        answers = [self.model.counted(self.encode(row)) for row in batch]
+        answers = [self.model.count_truncated(self.encode(row)) for row in batch]
         reference, drifts = self._baselines(batch, answers)
         kl, labels = max(0.0, float(drifts.mean())), put([row.label for row in batch], reference.device)
         shares = torch.stack([labels, ~labels]) / torch.stack([labels, ~labels]).float().mean(1, keepdim=True)

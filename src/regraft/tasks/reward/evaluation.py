@@ -21,7 +21,7 @@ def evaluate_reward_model(model: RewardModel, data: Examples, pairs: Store[Pair]
     results = {}
     with track("Evaluating", len(pairs)) as advance:
         for chunk in chunks(pairs, 64):
-            scores = model.score_tokens(model.counted([side for pair in chunk for side in pair.sequences]))
+            scores = model.score_tokens(model.count_truncated([side for pair in chunk for side in pair.sequences]))
             for pair, margin in zip(chunk, (scores[::2] - scores[1::2]).tolist(), strict=True):
                 longer = _characters(data[pair.row].chosen) > _characters(data[pair.row].rejected)
                 results[pair.row] = {"accuracy": int(margin > 0), "margin": margin, "longer_wins": int(longer)}

@@ -86,7 +86,7 @@ class RewardObjective(Objective):
 
     def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
         chosen, rejected = (
-            self.model(self.model.counted([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
+            self.model(self.model.count_truncated([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
         )
         margins = put([pair.margin for pair in pairs], chosen.device)
         if self.function:

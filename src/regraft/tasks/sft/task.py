@@ -57,8 +57,10 @@ class SftObjective(Objective):
 
     def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:
         if self.function is None:
-            return {"loss": -self.model(self.model.counted(sequences)).sum()}
-        output = self.model.head.log_probabilities(self.model.counted(sequences), 1.0, self.function.wants("entropies"))
+            return {"loss": -self.model(self.model.count_truncated(sequences)).sum()}
+        output = self.model.head.log_probabilities(
+            self.model.count_truncated(sequences), 1.0, self.function.wants("entropies")
+        )
         lengths = put([len(sequence.labels) for sequence in sequences], output.device)
         mask = torch.arange(output.shape[1], device=output.device) < lengths[:, None]
         arguments = {"logprobs": output[..., 0], "mask": mask.clone(), "entropies": output[..., -1]}

@@ -92,7 +92,7 @@ class TextEncoders(nn.Module):
     def open(cls, source: Source, settings: OpeningSettings, placement: Placement) -> "TextEncoders":
         plans = []
         for saved in source.manifest["encoders"]:
-            found = source.part(saved["folder"]) if "folder" in saved else source.follow(saved["base"])
+            found = source.submodel(saved["folder"]) if "folder" in saved else source.follow(saved["base"])
             running = settings.model_dump(include={"precision", "trust_remote_code"})
             own = EmbedderSettings(name=found.name, **saved.get("settings", {}), **running)
             plans.append(EncoderPlan(found, own, saved["trained"]))
@@ -127,7 +127,7 @@ class TextEncoders(nn.Module):
         """How many texts were cut since this was last asked."""
         total = 0
         for reader in self.readers.values():
-            total, reader.texts_cut = total + reader.texts_cut, 0
+            total, reader.num_truncated = total + reader.num_truncated, 0
         return total
 
     def frozen_vectors(self, name: str, texts: Sequence[str | None], embed: EmbedFrozen, fit: bool) -> Floats:

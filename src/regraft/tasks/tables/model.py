@@ -23,8 +23,8 @@ from regraft.data.store import chunks
 from regraft.models.backbone import Backbone, Placement
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.loading.source import Source
-from regraft.models.loading.unused_weights import damage_of
-from regraft.models.model import FilesWriter, Floats, Model, without_notices_of_cuts
+from regraft.models.loading.unused_weights import damage_message
+from regraft.models.model import FilesWriter, Floats, Model, without_truncation_warnings
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras, Target
@@ -87,7 +87,7 @@ class TabularModel(Model):
         self.calibrated = False  # For the weights as they are now.
         self.ensemble = None if self.combining else Ensemble(self.schema)
         if fresh is None and source.damaged and not placement.inspecting:
-            raise ModelError(damage_of(f"{source.name}/{source.damaged[0]}"))
+            raise ModelError(damage_message(f"{source.name}/{source.damaged[0]}"))
         if self.combining:
             self._build_network(self.combining, None if fresh else source)
         elif self.ensemble and not fresh:
@@ -144,9 +144,9 @@ class TabularModel(Model):
             raise DataError("predict takes a data frame or a list of dicts. For a file, use `regraft predict`.")
         added_columns(self.schema, extras := Extras(probabilities, interval))
         frame = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
-        with self.reporting_cuts():
+        with self.truncation_warning():
             rows = self.read(list(frame_rows(frame)), Spelling(decimal, dates), Path())
-            added = without_notices_of_cuts(self.predict_rows, rows, extras)
+            added = without_truncation_warnings(self.predict_rows, rows, extras)
         return frame.assign(**{name: pandas.Series(values).array for name, values in added.items()})
 
     def read(self, records: Sequence[Mapping[str, Any]], spelling: Spelling, folder: Path | None = None) -> list[Row]:
@@ -187,7 +187,7 @@ class TabularModel(Model):
             elif name in self.encoders.readers and (not self.ensemble or self.ensemble.reads_text_vectors):
                 vectors = self.encoders.frozen_vectors(name, values, embed, fit)
                 features[name] = own._replace(dense=np.hstack([own.dense, vectors]))
-        self.texts_cut += self.encoders.take_cut()
+        self.num_truncated += self.encoders.take_cut()
         return Prepared(features, texts, pictures, len(rows))
 
     def tokenize(self, prepared: Prepared, rows: Sequence[int]) -> list[dict[str, Tokens | None]]:
@@ -195,7 +195,7 @@ class TabularModel(Model):
         columns = {
             name: self.encoders.tokenize(name, [own[row] for row in rows]) for name, own in prepared.texts.items()
         }
-        self.texts_cut += self.encoders.take_cut()
+        self.num_truncated += self.encoders.take_cut()
         return [{name: sequences[place] for name, sequences in columns.items()} for place in range(len(rows))]
 
     def encode(self, prepared: Prepared, rows: Sequence[int], tokens: Sequence[Mapping[str, Tokens | None]]) -> Vectors:
@@ -273,8 +273,8 @@ class TabularModel(Model):
             for target, own in zip(self.schema.targets, read_schema(saved).targets, strict=True):
                 target.fit = own.fit
 
-    def report_cut(self, since: int = 0) -> None:
-        super().report_cut(since)
+    def warn_of_truncation(self, since: int = 0) -> None:
+        super().warn_of_truncation(since)
         for name, count in (+self._far).items():
             log.warning(
                 "%d values of %r lie far beyond those of training, so their predictions are doubtful.", count, name

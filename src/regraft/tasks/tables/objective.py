@@ -32,9 +32,9 @@ class TableObjective(Objective):
     @cached_property
     def prepared(self) -> Prepared:
         """Made when first needed, as a run that is finished or only checked need encode nothing."""
-        cut_before = self.model.texts_cut
+        cut_before = self.model.num_truncated
         prepared = self.model.prepare(self.gold.rows, embed_cached, fit=True)
-        self.model.report_cut(cut_before)
+        self.model.warn_of_truncation(cut_before)
         return prepared
 
     def preview(self, example: int) -> list[Shown]:

@@ -19,7 +19,7 @@ from regraft.core.progress import track
 from regraft.data.store import chunks
 from regraft.models.adapters import lora as adapters
 from regraft.models.backbone import Placement
-from regraft.models.loading.network import load_config, load_network, quietly, refuse_missing
+from regraft.models.loading.network import load_config, load_network, quiet_transformers, refuse_missing
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, ModelSettings
@@ -39,7 +39,7 @@ class VisionPlan(NamedTuple):
 class VisionEncoder(nn.Module):
     """A picture to a vector of length 1. It has no dropout, and batch norms keep their statistics."""
 
-    @quietly()
+    @quiet_transformers()
     def __init__(self, plan: VisionPlan, placement: Placement, trust: bool) -> None:
         super().__init__()
         self.plan, self.world, source = plan, placement.world, plan.source
@@ -152,7 +152,7 @@ class ImageEncoders(nn.Module):
     def open(cls, source: Source, placement: Placement, trust: bool) -> "ImageEncoders":
         saved, plans = source.manifest.get("images", {"encoders": [], "readings": {}}), []
         for own in saved["encoders"]:
-            found = source.part(own["folder"]) if "folder" in own else source.follow(own["base"])
+            found = source.submodel(own["folder"]) if "folder" in own else source.follow(own["base"])
             plans.append(VisionPlan(found, own["trained"], AdapterSettings(**own["adapter"])))
         made = cls(plans, {name: Reading(**own) for name, own in saved["readings"].items()}, placement, trust)
         for number, encoder in enumerate(made.encoders):
@@ -169,7 +169,7 @@ class ImageEncoders(nn.Module):
     def bases(self) -> list[Source]:
         return [own.plan.source for own in self.encoders if own.plan.adapter.rank or not own.plan.trained]
 
-    @quietly()
+    @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
         """Only what was trained is written. A base is named, unless the model is to stand alone."""
         saved = []

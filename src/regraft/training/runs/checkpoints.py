@@ -27,7 +27,7 @@ from regraft.core.progress import log
 from regraft.core.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_path, checkpoint_steps
 from regraft.engine.parallel.world import World, local_part
 from regraft.evaluation.result import Metrics
-from regraft.models.saving.folders import MANIFEST, not_ours, set_aside_if_earlier
+from regraft.models.saving.folders import MANIFEST, added_and_changed_files, set_aside_if_earlier
 from regraft.training.runs.shards import Blank, load_shards, save_shards
 
 FORMAT = 4
@@ -131,10 +131,10 @@ class Checkpoints:
         shards = self.path(step) / SHARDS
         return load_shards(shards, blank) if shards.is_dir() else load_file(self.path(step) / TENSORS)
 
-    def not_ours(self, step: int) -> list[Path]:
+    def added_and_changed_files(self, step: int) -> list[Path]:
         """The files that someone has put into a checkpoint, or changed there."""
         try:
-            added, changed = not_ours(self.path(step))
+            added, changed = added_and_changed_files(self.path(step))
         except ModelError:
             added, changed = [], [MANIFEST]
         return [self.path(step) / name for name in (*added, *changed) if not STATE_FILE.fullmatch(name)]
@@ -149,7 +149,7 @@ class Checkpoints:
                 kept.remove(step)
         remove_dead_drafts(self.folder)
         for step in set(self.steps()) - {*kept, *self._spared}:
-            if others := self.not_ours(step) or [self.path(step)] * self.path(step).is_symlink():
+            if others := self.added_and_changed_files(step) or [self.path(step)] * self.path(step).is_symlink():
                 log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, others[0])
                 self._spared.add(step)
                 continue

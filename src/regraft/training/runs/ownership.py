@@ -11,7 +11,7 @@ import yaml
 
 from regraft.core.files import file_hash, files_in, read_json
 from regraft.core.run_files import DETAILS, FORMAT, LOGS, RECIPE, REPORT
-from regraft.models.saving.folders import COPIED_FROM, MANIFEST, not_ours
+from regraft.models.saving.folders import COPIED_FROM, MANIFEST, added_and_changed_files
 from regraft.training.runs.checkpoints import Checkpoints
 
 STAMP = re.compile(rb'<meta name="generator" content="regraft ([0-9a-f]*)">')
@@ -54,11 +54,11 @@ def others_in_folders(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]
     steps = {checkpoints.path(step): step for step in checkpoints.steps()}
     folders = [folder / "model", checkpoints.folder, folder / "tensorboard", folder / "wandb", *steps]
     yield from (path for path in folders if path.is_symlink() or (os.path.lexists(path) and not path.is_dir()))
-    yield from (folder / "model" / name for names in not_ours(folder / "model") for name in names)
+    yield from (folder / "model" / name for names in added_and_changed_files(folder / "model") for name in names)
     for name in files_in(checkpoints.folder):
         if checkpoints.folder / name.partition("/")[0] not in steps and not name.startswith(".step-"):
             yield checkpoints.folder / name
-    yield from (path for step in steps.values() for path in checkpoints.not_ours(step))
+    yield from (path for step in steps.values() for path in checkpoints.added_and_changed_files(step))
     yield from (folder / "tensorboard" / name for name in files_in(folder / "tensorboard") if "tfevents" not in name)
     for name in files_in(folder / "wandb"):
         if "wandb" not in settings.get("trackers", ()) or not re.match(

@@ -45,7 +45,7 @@ class EnsembleObjective(Objective):
 
     @cached_property
     def design(self) -> Design:
-        cut_before, is_new = self.model.texts_cut, not self.ensemble.fitted
+        cut_before, is_new = self.model.num_truncated, not self.ensemble.fitted
         has_ngrams = all(column.ngrams.longest for column in self.model.schema.inputs if isinstance(column, Text))
         deadline = self._began + FOR_TEXTS * self.time_limit if is_new and has_ngrams else math.inf
         embed = partial(embed_cached, deadline=deadline)
@@ -55,7 +55,7 @@ class EnsembleObjective(Objective):
             log.warning("time_limit leaves too little to encode the texts, so only their n-grams are used.")
             self.ensemble.reads_text_vectors = False
             prepared = self.model.prepare(self.rows.values, embed_cached, fit=True)
-        self.model.report_cut(cut_before)
+        self.model.warn_of_truncation(cut_before)
         return self.ensemble.design(prepared.features)
 
     @cached_property
