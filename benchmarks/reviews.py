@@ -12,7 +12,7 @@ from pathlib import Path
 import regraft
 from regraft.core.settings import read_recipe
 from regraft.core.tokens import predicting
-from regraft.generation.policy import Decoding, own_seeds
+from regraft.generation.policy import Decoding, prompt_seeds
 
 WORDS, DEV_PROMPTS, TEST_PROMPTS = 3, 64, 256
 
@@ -45,7 +45,7 @@ def main() -> None:
         {"temperature": 1, "max_new_tokens": recipe["rollout"]["max_new_tokens"]},
     )
     for name, policy in {"before": base, "after": trained}.items():
-        made = policy.complete(held_out, Decoding(**sampling), own_seeds(held_out, 0))
+        made = policy.complete(held_out, Decoding(**sampling), prompt_seeds(held_out, 0))
         texts = [prompt + completion.text for prompt, completion in zip(held_out, made, strict=True)]
         whole = [((*c.prompt.ids, *c.sample.ids), len(c.prompt)) for c in made]
         with base.inference():

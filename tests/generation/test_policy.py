@@ -13,7 +13,7 @@ from regraft.core.tokens import predicting
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE, LanguageHead
 from regraft.generation.policy import Decoding
-from regraft.generation.sampling import Request, Rules, choose
+from regraft.generation.sampling import Request, SamplingParams, choose
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
@@ -118,7 +118,7 @@ def test_the_cuts_leave_the_tokens_that_transformers_leaves(cuts):
     warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
     for name, value in cuts.items():
         expected = warpers[name](value)(None, expected)
-    requests = [Request((0,), 1, (i,), Rules(1.0, **cuts), lambda sample: False) for i in range(300)]
+    requests = [Request((0,), 1, (i,), SamplingParams(1.0, **cuts), lambda sample: False) for i in range(300)]
     tokens = choose(requests, logits.expand(300, -1))
     assert {*tokens} == {*expected[0].isfinite().nonzero()[:, 0].tolist()}
     close([own.sample.logprobs[0] for own in requests], expected[0].log_softmax(0)[tokens])
@@ -126,7 +126,7 @@ def test_the_cuts_leave_the_tokens_that_transformers_leaves(cuts):
 
 def test_temperature_and_top_p_by_hand():
     def draw(logits, *rules):
-        requests = [Request((0,), 1, (i,), Rules(*rules), lambda sample: False) for i in range(2000)]
+        requests = [Request((0,), 1, (i,), SamplingParams(*rules), lambda sample: False) for i in range(2000)]
         tokens = choose(requests, torch.tensor([logits] * 2000))
         return tokens, requests[tokens.index(0)].sample
 
@@ -135,7 +135,7 @@ def test_temperature_and_top_p_by_hand():
     assert draw([2.0, 0.0], 0.5, 1)[1].logprobs == pytest.approx([-0.0181], abs=1e-4)
     tokens, sample = draw([math.log(p) for p in (0.3, 0.1, 0.6)], 1, 0.8)
     assert (1 in tokens, tokens.count(0) / 2000) == (False, pytest.approx(1 / 3, abs=0.03))
-    assert (*sample.logprobs, *sample.uncut_logprobs) == pytest.approx((math.log(1 / 3), math.log(0.3)))
+    assert (*sample.logprobs, *sample.full_logprobs) == pytest.approx((math.log(1 / 3), math.log(0.3)))
 
 
 def test_generate_honours_stop_texts_and_seeds(backbone):

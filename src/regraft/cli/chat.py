@@ -13,7 +13,7 @@ from regraft.core.files import read_json
 from regraft.core.progress import log, printable, to_stdout
 from regraft.core.tokens import Chat
 from regraft.data.chats import read_chat
-from regraft.generation.policy import Policy, SeededDecoding, own_seeds
+from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
 from regraft.generation.sampling import Sample
 from regraft.inference.loading import Request
 from regraft.inputs.tool_calls import without_start_of
@@ -66,12 +66,12 @@ def _ask(prompt: str) -> str | None:
 def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
     """Prints it as it is written."""
     [prompt], shown = model.dialogues.prompts([chat]), ""
-    [request] = model.requests([prompt], decoding, own_seeds([chat], model.seed_or_new(decoding.seed)))
+    [request] = model.requests([prompt], decoding, prompt_seeds([chat], model.seed_or_new(decoding.seed)))
     has_ended = request.has_ended
 
     def show(sample: Sample, whole: bool) -> dict[str, Any]:
         nonlocal shown
-        text = model.text_of(prompt.ids, sample.ids, decoding.stop, True)
+        text = model.decode_completion(prompt.ids, sample.ids, decoding.stop, True)
         text = text if whole else without_start_of(text.rstrip("\ufffd"), decoding.stop)
         message = model.reader.message(chat, text, whole=whole)
         calls = (own["function"] for own in message.get("tool_calls", ()))

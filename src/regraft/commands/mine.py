@@ -25,7 +25,7 @@ from regraft.retrieval.collection import Collection, by_text, collect, read_beir
 from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
 from regraft.retrieval.mining import SPANS, MineOptions, Scoring
 from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
-from regraft.retrieval.query_generation import Generator
+from regraft.retrieval.query_generation import QueryGenerator
 from regraft.retrieval.search import Hybrid
 from regraft.retrieval.spans import spans
 from regraft.retrieval.unlabelled import Anchored, MakeQueries, Unlabelled
@@ -90,7 +90,7 @@ def _mine(
     if labelled:
         rows = mining.mine(retriever, scoring, *labelled, options)
     else:
-        make = _spans(options.seed) if options.queries == SPANS else Generator(options, placement_of(model))
+        make = _spans(options.seed) if options.queries == SPANS else QueryGenerator(options, placement_of(model))
         unlabelled = Unlabelled(retriever, scoring, options)
         trained, apart_from_them = unlabelled.queries(make, options.held_out if held_out else 0)
         rows = unlabelled.rows(trained)

@@ -20,7 +20,7 @@ from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import is_begun, read_dialogues
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.generation.sampler import LocalSampler
-from regraft.generation.sampling import Request, Rules, Sample, Sampler
+from regraft.generation.sampling import Request, Sample, Sampler, SamplingParams
 from regraft.inputs.chat_template import CALLING, QUESTION, RESULT, WORD
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.limits import Limits
@@ -159,7 +159,7 @@ class Policy(TextModel):
 
     def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
         is_reply = not isinstance(prompt, str) and not is_begun(prompt)
-        return Completion(tokens, sample, self.text_of(tokens.ids, sample.ids, stops, is_reply))
+        return Completion(tokens, sample, self.decode_completion(tokens.ids, sample.ids, stops, is_reply))
 
     def requests(
         self,
@@ -176,14 +176,14 @@ class Policy(TextModel):
             return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
 
         temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
-        rules = Rules(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
+        rules = SamplingParams(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
         most = decoding.max_new_tokens or self.max_length
         return [
             Request(prompt.ids, min(most, self.max_length - len(prompt)), seed, rules, has_ended)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 
-    def text_of(self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool) -> str:
+    def decode_completion(self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool) -> str:
         """Without its end token or stop text. A template may write a space before a reply, which is no part of it."""
         # Decoded after the prompt's last token, or SentencePiece would drop a leading space.
         tokenizer, own = self.backbone.tokenizer, ids[:-1] if ids[-1] in self.end_tokens else ids
@@ -201,7 +201,7 @@ class Policy(TextModel):
             raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
         inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
         decoding, items = SeededDecoding.parse(settings), read_dialogues(as_list(prompts, "generate"), *inputs)
-        seeds = own_seeds(items, self.seed_or_new(decoding.seed))
+        seeds = prompt_seeds(items, self.seed_or_new(decoding.seed))
         return list(zip(items, self.complete(items, decoding, seeds), strict=True))
 
     def seed_or_new(self, seed: int | None) -> int:
@@ -217,7 +217,7 @@ class Policy(TextModel):
         sums = self([sequence for answer in answers for sequence in answer]).sum(1)
         return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)
 
-    def twin(self) -> "Policy":
+    def shared_weight_copy(self) -> "Policy":
         """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""
         if not self.backbone.placement.world.sharded:
             return shared_weight_copy(self, self.backbone)
@@ -233,7 +233,7 @@ class Policy(TextModel):
         return other
 
     def reference(self) -> "Policy":
-        frozen = self.twin().requires_grad_(False).eval()
+        frozen = self.shared_weight_copy().requires_grad_(False).eval()
         frozen.backbone.drop_idle_adapter()
         return frozen
 
@@ -283,7 +283,7 @@ class Policy(TextModel):
         return {"prompting": self.prompting}
 
 
-def own_seeds(prompts: Iterable[Any], seed: int) -> list[tuple[int, ...]]:
+def prompt_seeds(prompts: Iterable[Any], seed: int) -> list[tuple[int, ...]]:
     """A seed for each prompt from its content, so that its sample does not depend on the others. Repeats differ."""
     seen: Counter[int] = Counter()
     seeds: list[tuple[int, ...]] = []

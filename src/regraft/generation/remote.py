@@ -144,12 +144,14 @@ class RemoteSampler:
             (torch.cat([row[: len(s.reads)] for row, s in zip(rows, sequences, strict=True)]) - theirs).abs().mean()
         )
 
-    def _round(self, new: dict[int, Request], first: Sequence[Request], has_turns: bool) -> dict[int, dict[str, Any]]:
+    def _round(
+        self, new: dict[int, Request], first: Sequence[Request], is_multi_turn: bool
+    ) -> dict[int, dict[str, Any]]:
         """Start the `new` turns, and give those that have ended."""
         for row, request in new.items():
             key = request.prompt, request.seed
             self._pending[row] = self._ahead.pop(key) if key in self._ahead else self._start(request, first[row])
-        self._dispatcher.wait(self._pending.values(), SECONDS_IN_A_ROUND if has_turns else 1)
+        self._dispatcher.wait(self._pending.values(), SECONDS_IN_A_ROUND if is_multi_turn else 1)
         return {
             row: self._pending.pop(row).result() for row in [row for row, own in self._pending.items() if own.done()]
         }
@@ -183,7 +185,7 @@ def _filled(request: Request, choice: dict[str, Any]) -> Sample:
         if not request.is_done:
             for values, value in (
                 (sample.logprobs, logprob),
-                (sample.uncut_logprobs, logprob),
+                (sample.full_logprobs, logprob),
                 (sample.entropies, -logprob),
             ):
                 values.append(value)

@@ -14,7 +14,7 @@ from regraft.engine.devices import put
 from regraft.engine.logits.logprobs import distribution_of, entropy_of
 
 
-class Rules(NamedTuple):
+class SamplingParams(NamedTuple):
     temperature: float  # 0 is greedy.
     top_p: float = 1.0
     top_k: int | None = None
@@ -26,7 +26,7 @@ class Rules(NamedTuple):
 class Sample:
     ids: list[int] = field(default_factory=list)  # With the end token, if one came.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
-    uncut_logprobs: list[float] = field(default_factory=list)  # The same before any cut, as training computes them.
+    full_logprobs: list[float] = field(default_factory=list)  # The same before any cut, as training computes them.
     entropies: list[float] = field(default_factory=list)
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
     ended: bool = False
@@ -44,7 +44,7 @@ class Request:
     prompt: tuple[int, ...]
     max_new_tokens: int
     seed: tuple[int, ...]  # The row's own, so that its sample does not depend on its batch.
-    rules: Rules
+    rules: SamplingParams
     has_ended: Callable[[Sample], bool]  # Is asked after each token.
     sample: Sample = field(default_factory=Sample)
 
@@ -80,7 +80,7 @@ def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
     return [request.sample.ids[-1] for request in requests]
 
 
-def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> None:
+def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: SamplingParams) -> None:
     distribution = distribution_of(logits, rules.temperature or 1)
     probabilities = distribution.exp()
     kept = torch.ones_like(logits[:, :1])
@@ -109,7 +109,7 @@ def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: Rules) -> 
         sample = request.sample
         sample.ids.append(int(token))
         sample.logprobs.append(logprob)
-        sample.uncut_logprobs.append(uncut)
+        sample.full_logprobs.append(uncut)
         sample.entropies.append(entropy)
         sample.ended = request.has_ended(sample)
 

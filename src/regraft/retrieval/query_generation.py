@@ -31,7 +31,7 @@ PREAMBLE = re.compile(r".*:|(sure|certainly|of course|okay)[!,.].*|", re.IGNOREC
 Write = Callable[[list[str], int], list[str]]  # From prompts and a seed, a reply to each.
 
 
-class Generator:
+class QueryGenerator:
     """What it writes is kept in the cache, so a command that fails or is stopped has not paid in vain."""
 
     def __init__(self, options: MineOptions, placement: Placement) -> None:

@@ -42,13 +42,13 @@ class Agent:
         self.policy, self.settings, self.toolbox = policy, settings, Toolbox(given, settings)
         self.may_cut = may_cut
         self.remote: RemoteSampler | None = None
-        self.has_turns = bool(given.tools or given.environment)
+        self.is_multi_turn = bool(given.tools or given.environment)
         self._offers = policy.world.on_main(self.toolbox.offers)
         self.tool_bytes = (
-            max(len(str(offer.schemas).encode()) for offer in self._offers.values()) if self.has_turns else 0
+            max(len(str(offer.schemas).encode()) for offer in self._offers.values()) if self.is_multi_turn else 0
         )
         self.reward_names = list(dict.fromkeys(own.reward for own in self._offers.values() if own.reward))
-        for key, usual in () if self.has_turns else TurnSettings():
+        for key, usual in () if self.is_multi_turn else TurnSettings():
             if getattr(settings, key) != usual and (key, settings.max_turns) != ("max_turns", 1):
                 raise SettingsError(f"rollout.{key} has no effect without tools or an environment.")
         if settings.keep_stop and not settings.stop:
@@ -72,7 +72,7 @@ class Agent:
 
     def prompt_of(self, row: Exchange) -> Dialogue:
         """With the tools on offer: all of them, or those that the row itself lists."""
-        if not self.has_turns:
+        if not self.is_multi_turn:
             return question_of(row)
         chat, schemas = as_chat(question_of(row), "user"), self.offer_for(row.columns).schemas
         if missing := [name for name in _offered(chat) if name not in (own["function"]["name"] for own in schemas)]:
@@ -93,7 +93,7 @@ class Agent:
 
     def sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> list[Trajectory]:
         made = [Trajectory(place + 1, row.columns, self.prompt_of(row)) for place, row in prompts]
-        if self.has_turns:
+        if self.is_multi_turn:
             Conversations(self, made, seeds).run()
             return made
         completions = self.policy.complete(

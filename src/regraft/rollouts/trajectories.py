@@ -46,11 +46,11 @@ class Trajectory:
         """That field of each turn's sample, joined."""
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
-    def shown(self) -> dict[str, Any]:
+    def as_record(self) -> dict[str, Any]:
         return {"row": self.row, "prompt": bare(self.prompt), "completion": self.completion, "ended": self.ended}
 
 
-def measures(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:
+def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:
     """A number for each trajectory, by its name in the metrics."""
     found: dict[str, list[float | None]] = {
         "length": [len(own.sampled("ids")) for own in trajectories],

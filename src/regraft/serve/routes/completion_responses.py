@@ -37,7 +37,7 @@ class Answer(ABC):
 
     def text(self, request: Request, is_done: bool, is_reply: bool) -> str:
         """An unfinished one lacks half a character, and what could grow into a stop text."""
-        text = self.model.text_of(request.prompt, request.sample.ids, self.stops, is_reply)
+        text = self.model.decode_completion(request.prompt, request.sample.ids, self.stops, is_reply)
         return text if is_done else without_start_of(text.rstrip("\ufffd"), self.stops)
 
     def unsent(self, index: int, key: str, text: str) -> str:
@@ -120,7 +120,7 @@ class ChatAnswer(Answer):
 
         def at(place: int) -> dict[str, Any]:
             others = [entry(*own) for own in sample.alternatives[place]] if sample.alternatives else []
-            return entry(sample.ids[place], sample.uncut_logprobs[place]) | {"top_logprobs": others}
+            return entry(sample.ids[place], sample.full_logprobs[place]) | {"top_logprobs": others}
 
         end = len(sample.ids) - (sample.ids[-1] in self.model.end_tokens)
         return {"content": list(map(at, range(start, end)))} if self.body.logprobs else None
@@ -137,7 +137,7 @@ class TextAnswer(Answer):
             others = [{self.spelled(i): max(p, LEAST_LOGPROB) for i, p in own} for own in sample.alternatives[start:]]
             logprobs = {
                 "tokens": tokens,
-                "token_logprobs": sample.uncut_logprobs[start:],
+                "token_logprobs": sample.full_logprobs[start:],
                 "top_logprobs": others or None,
             }
             logprobs["text_offset"] = [*accumulate(map(len, tokens[:-1]), initial=before)]

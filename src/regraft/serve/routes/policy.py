@@ -9,7 +9,7 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import is_begun, read_chat
-from regraft.generation.policy import Decoding, Policy, own_seeds
+from regraft.generation.policy import Decoding, Policy, prompt_seeds
 from regraft.generation.sampling import Request
 from regraft.serve.routes.base import Body, Client, Generating
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
@@ -55,7 +55,7 @@ class Completions(Generating):
         prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
         encoded = [self._tokens(prompt) for prompt in prompts]
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
-        seeds = own_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
+        seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         alternatives = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
         rows = [own for own in encoded for _ in range(body.n)]
         requests = self.model.requests(rows, decoding, seeds, alternatives, body.stop_token_ids)

@@ -15,10 +15,10 @@ from regraft.data.store import chunks
 from regraft.evaluation import displays as pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
-from regraft.generation.policy import Policy, own_seeds
+from regraft.generation.policy import Policy, prompt_seeds
 from regraft.rollouts.agent import Agent
 from regraft.rollouts.rewards import Rewards, Scores, by_source
-from regraft.rollouts.trajectories import Trajectory, measures
+from regraft.rollouts.trajectories import Trajectory, trajectory_metrics
 
 ROWS_AT_ONCE = 256
 LONE_FUNCTION_PASSES_AT = 0.5  # It may give a little for the format of a wrong answer.
@@ -65,13 +65,13 @@ def evaluate_samples(
     A prompt's figure is the mean over its `samples`. Where their number is given, it also has pass rates.
     """
     count, prompts, shown, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
-    seeds = own_seeds((question for question in map(question_of, data) for _ in range(count)), seed)
+    seeds = prompt_seeds((question for question in map(question_of, data) for _ in range(count)), seed)
     with track("Sampling", len(data)) as advance:
         for chunk in chunks(enumerate(data), max(ROWS_AT_ONCE // count, 1)):
             start, repeated = chunk[0][0], [row for row in chunk for _ in range(count)]
             made = agent.sample(repeated, seeds[start * count :][: len(repeated)])
             numbers, notes = rewards.score(made)
-            found: dict[str, Any] = numbers | measures(made) | ({"kl": kl(made)} if kl else {})
+            found: dict[str, Any] = numbers | trajectory_metrics(made) | ({"kl": kl(made)} if kl else {})
             if samples is not None:
                 means_by_prompt = {name: list(map(mean_of, chunks(values, samples))) for name, values in found.items()}
                 found = means_by_prompt | _pass_rates(numbers, rewards, samples)

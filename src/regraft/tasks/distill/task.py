@@ -21,11 +21,11 @@ from regraft.engine.logits.logprobs import at_reads, distribution_of
 from regraft.evaluation import displays as pictures
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import divide
-from regraft.generation.policy import Policy, own_seeds
+from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.remote import ServerSettings
 from regraft.rollouts.agent import Agent, AgentSettings, Prompt, Seed
 from regraft.rollouts.tools import WithTools
-from regraft.rollouts.trajectories import SAMPLES_LOGGED, measures
+from regraft.rollouts.trajectories import SAMPLES_LOGGED, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.dialogue.policy_task import AgentTask, PolicyRecipe, usable_held_out
 from regraft.training.loss import LossSettings, UserLoss
@@ -79,7 +79,7 @@ class DistillTask(AgentTask):
         return read_examples(source, policy_shapes(settings, None, bare, taken if bare else None), settings, split)
 
     def stream(self, data: Examples, loss: DistillLoss) -> Stream:
-        if not loss.on_policy and (self.agent.has_turns or self.recipe.rollout != DistillRollout()):
+        if not loss.on_policy and (self.agent.is_multi_turn or self.recipe.rollout != DistillRollout()):
             raise SettingsError("rollout.*, tools and environment have no effect with loss.on_policy=0.")
         teacher, function = (
             self.reference_of(loss.teacher, "loss.teacher"),
@@ -120,8 +120,8 @@ class DistillObjective(Objective):
             made, given = [], list(map(self.model.count_truncated, batch))
         examples = [own for own in (*(own.sequences for own in made), *given) if own]
         tokens = sum(len(sequence.labels) for example in examples for sequence in example)
-        figures = {name: mean_of(values) or 0.0 for name, values in measures(made).items()} if made else {}
-        samples = [own.shown() for own in made[:: self.samples][:SAMPLES_LOGGED]]
+        figures = {name: mean_of(values) or 0.0 for name, values in trajectory_metrics(made).items()} if made else {}
+        samples = [own.as_record() for own in made[:: self.samples][:SAMPLES_LOGGED]]
         return [
             summed(self.model.engine, examples, examples, self._sums, tokens)._replace(figures=figures, samples=samples)
         ]
@@ -190,7 +190,7 @@ def evaluate_divergence(
         return torch.cat([trained(student, taught), kls], 1) if trained else kls
 
     seeds, sums, tokens = (
-        own_seeds(map(question_of, data), seed),
+        prompt_seeds(map(question_of, data), seed),
         np.zeros((len(data), len(names))),
         np.zeros(len(data)),
     )

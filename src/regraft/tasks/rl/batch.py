@@ -33,7 +33,7 @@ class Rollout:
 
     @classmethod
     def of(cls, made: Trajectory, number: int = 0, score: float = 0.0, is_masked: bool = False) -> "Rollout":
-        logprobs, sampled = (torch.tensor(made.sampled(name)) for name in ("uncut_logprobs", "logprobs"))
+        logprobs, sampled = (torch.tensor(made.sampled(name)) for name in ("full_logprobs", "logprobs"))
         return cls(number, made.sequences, score, logprobs, sampled, is_masked)
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ class Critic(nn.Module):
         super().__init__()
         self.scorer = scorer
         if scorer is None:
-            self.backbone = policy.twin().backbone
+            self.backbone = policy.shared_weight_copy().backbone
             self.backbone.network = self.backbone.engine.trunk.network
             self.head = nn.Linear(self.backbone.engine.width, 1, device=self.backbone.device)
             nn.init.zeros_(self.head.weight)

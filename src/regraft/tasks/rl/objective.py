@@ -16,7 +16,7 @@ from regraft.engine.devices import put
 from regraft.generation.policy import Completion, Policy
 from regraft.rollouts.agent import Agent, Prompt
 from regraft.rollouts.rewards import Rewards, by_source
-from regraft.rollouts.trajectories import SAMPLES_LOGGED, Trajectory, measures
+from regraft.rollouts.trajectories import SAMPLES_LOGGED, Trajectory, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.rl.batch import Rollout, at_sampled, drift, probe_of, read_into, sequence_kls
 from regraft.tasks.rl.losses import (
@@ -89,7 +89,7 @@ class RlObjective(Objective):
             figures |= {"kl": kl, "kl_coefficient": self.kl}
         figures |= self.assign_advantages(rollouts)
         samples = [
-            made.shown() | {"reward": numbers["reward"], **notes}
+            made.as_record() | {"reward": numbers["reward"], **notes}
             for made, numbers, notes in sampled[:: self.samples][:SAMPLES_LOGGED]
         ]
 
@@ -166,7 +166,9 @@ class RlObjective(Objective):
             )
         reads_logprobs = not self._updates_once or loss.kl_target or (self.kl and not self.kl_in_loss)
         # With slow tools, the sampler's rounding depends on which rows were ready together.
-        if (reads_logprobs and (loss.importance_cap or self.agent.has_turns)) or (self.agent.remote and self.reference):
+        if (reads_logprobs and (loss.importance_cap or self.agent.is_multi_turn)) or (
+            self.agent.remote and self.reference
+        ):
             with self.model.inference():
                 read_into(rollouts, "logprobs", partial(self.model, temperature=self.decoding.temperature))
         return rollouts
@@ -193,7 +195,7 @@ class RlObjective(Objective):
         series: dict[str, Sequence[float | None]] = {
             **scores,
             "entropy": [entropy for own in made for entropy in own.sampled("entropies")],
-            **measures(made),
+            **trajectory_metrics(made),
             "unscored": [score is None for score in scores["reward"]],
             **by_source(scores, [own.columns.get("data_source") for own in made]),
         }
