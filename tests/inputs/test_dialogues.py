@@ -13,7 +13,7 @@ LONG = " ".join(f"the {animal} is in the {place}" for animal in tiny.ANIMALS for
 
 
 def dialogues(template=tiny.CHAT_TEMPLATE, add_eos=False):
-    return DialogueEncoder(TextEncoder(tiny.tokenizer("bos", chat_template=template), 32, add_eos), cuts=True)
+    return DialogueEncoder(TextEncoder(tiny.tokenizer("bos", chat_template=template), 32, add_eos), truncates=True)
 
 
 def decode(tokens):

@@ -63,7 +63,7 @@ def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(ba
     kind, options, use = USES[task]
     found = use(regraft.load(backbone(kind, **options), task=task, max_length=160))
     assert 0 < max(characters) < len(LONG) / 10
-    monkeypatch.setattr(TextEncoder, "abridged", lambda self, text: text)
+    monkeypatch.setattr(TextEncoder, "abridge", lambda self, text: text)
     expected = use(regraft.load(backbone(kind, **options), task=task, max_length=160))
     if task == "kto":  # A message is shortened by estimates from its characters, so its reply may start elsewhere.
         chats = found.pop(), expected.pop()

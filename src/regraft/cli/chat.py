@@ -16,7 +16,7 @@ from regraft.data.chats import read_chat
 from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
 from regraft.generation.sampling import Sample
 from regraft.inference.loading import Request
-from regraft.inputs.tool_calls import without_start_of
+from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.models.options import LoadOptions
 
 
@@ -72,7 +72,7 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
     def show(sample: Sample, whole: bool) -> dict[str, Any]:
         nonlocal shown
         text = model.decode_completion(prompt.ids, sample.ids, decoding.stop, True)
-        text = text if whole else without_start_of(text.rstrip("\ufffd"), decoding.stop)
+        text = text if whole else strip_partial_marker(text.rstrip("\ufffd"), decoding.stop)
         message = model.reader.message(chat, text, whole=whole)
         calls = (own["function"] for own in message.get("tool_calls", ()))
         lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]

@@ -21,7 +21,7 @@ from regraft.data.chats import is_begun, read_dialogues
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.generation.sampler import LocalSampler
 from regraft.generation.sampling import Request, Sample, Sampler, SamplingParams
-from regraft.inputs.chat_template import CALLING, QUESTION, RESULT, WORD
+from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.limits import Limits
 from regraft.inputs.replies import ReplyReader
@@ -101,8 +101,8 @@ class Policy(TextModel):
         self.settings = self._resolve_settings(settings)
         self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
         self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
-        self.encoder.measure("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
-        named = [self.encoder.end, self.backbone.network.generation_config.eos_token_id]
+        self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
+        named = [self.encoder.eos_id, self.backbone.network.generation_config.eos_token_id]
         ends = {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
         self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
@@ -245,10 +245,13 @@ class Policy(TextModel):
     def find_untrained_tokens(self, calls: bool) -> None:
         """Of those that the chat template writes. A frozen base that never trained one could not learn to write it."""
         template, tokenizer, network = self.dialogues.template, self.backbone.tokenizer, self.backbone.network
-        reply = {"role": "assistant", "content": WORD, "reasoning_content": WORD}
-        trials = [[QUESTION, reply, QUESTION, reply], *[[QUESTION, CALLING, RESULT]] * calls]
+        reply = {"role": "assistant", "content": SENTINEL, "reasoning_content": SENTINEL}
+        trials = [
+            [DUMMY_QUESTION, reply, DUMMY_QUESTION, reply],
+            *[[DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]] * calls,
+        ]
         written = {
-            *template.tokens.any.findall("".join(template.tried(own) or "" for own in trials)),
+            *template.tokens.pattern.findall("".join(template.try_render(own) or "" for own in trials)),
             *self.dialogues.turns.ends,
         }
         ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
@@ -272,7 +275,7 @@ class Policy(TextModel):
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
-        return [PolicyEncoder(encoder, {}, (), cuts=True).answers(*item)[0][0] for item in inputs]
+        return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*item)[0][0] for item in inputs]
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         # So that other libraries stop where we do.

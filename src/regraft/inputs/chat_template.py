@@ -13,25 +13,25 @@ from regraft.core.progress import log
 from regraft.core.tokens import Chat
 from regraft.data.chats import INPUTS, TRAINED, arguments_of, inputs_of, roles_of
 from regraft.inputs.control_tokens import MARK, ControlTokens, pattern_of, shield
-from regraft.inputs.tokenizer import find_frame
+from regraft.inputs.tokenizer import find_special_tokens
 
-MEND = "Give another with model.chat_template=FILE or MODEL, or ours, which writes everything, as `plain`."
+TEMPLATE_HINT = "Give another with model.chat_template=FILE or MODEL, or ours, which writes everything, as `plain`."
 THOUGHT_TAG = re.compile(r"[<\[]/?(think|THINK)\w*[>\]]")
 TAGGED_THOUGHT = re.compile(r"\s*<think>\s*(.*?)\s*</think>\s*(.*)", re.DOTALL)
 # For trials. No template writes these, and each has a call id's form.
-WORD, OTHER, THIRD, CALL_ID = "Qzxqzxqz1", "Qzxqzxqz2", "Qzxqzxqz3", "Qzxqzxqz4"
-QUESTION: dict[str, Any] = {"role": "user", "content": "Qzxqzxqz0"}
+SENTINEL, SENTINEL_2, SENTINEL_3, CALL_ID = "Qzxqzxqz1", "Qzxqzxqz2", "Qzxqzxqz3", "Qzxqzxqz4"
+DUMMY_QUESTION: dict[str, Any] = {"role": "user", "content": "Qzxqzxqz0"}
 
 
-def trial_call(**arguments: Any) -> dict[str, Any]:
-    return {"id": CALL_ID, "type": "function", "function": {"name": WORD, "arguments": arguments}}
+def dummy_call(**arguments: Any) -> dict[str, Any]:
+    return {"id": CALL_ID, "type": "function", "function": {"name": SENTINEL, "arguments": arguments}}
 
 
-CALLING: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": [trial_call(key=OTHER)]}
-RESULT: dict[str, Any] = {"role": "tool", "content": THIRD, "name": WORD, "tool_call_id": CALL_ID}
+DUMMY_CALL_TURN: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": [dummy_call(key=SENTINEL_2)]}
+DUMMY_RESULT: dict[str, Any] = {"role": "tool", "content": SENTINEL_3, "name": SENTINEL, "tool_call_id": CALL_ID}
 
 
-def source_of(tokenizer: Any) -> str:
+def template_source(tokenizer: Any) -> str:
     template = tokenizer.chat_template or ""
     return "\n".join(template.values()) if isinstance(template, dict) else str(template)
 
@@ -46,7 +46,7 @@ class ChatTemplate:
     """In the texts that it gives, what users wrote is shielded. `tokens.encode` makes ids of them."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self.tokenizer, self.options, self.source = tokenizer, options, source_of(tokenizer)
+        self.tokenizer, self.options, self.source = tokenizer, options, template_source(tokenizer)
         self.tokens = ControlTokens(tokenizer, self.source)
         self.framing = pattern_of(())  # The tokens that frame turns, which not even the assistant's text may spell.
         self._reserved = reserved_options(tokenizer) - {"tools"}
@@ -54,15 +54,20 @@ class ChatTemplate:
         self._unread: set[str] = set()
         self._wants_parts = self._wants_text = False
         # Those of vision-language models write only a content that is a list of parts.
-        self._wants_parts = QUESTION["content"] not in (self.tried([QUESTION]) or "")
-        self._wants_parts &= QUESTION["content"] in (self.tried([QUESTION]) or "")
+        self._wants_parts = DUMMY_QUESTION["content"] not in (self.try_render([DUMMY_QUESTION]) or "")
+        self._wants_parts &= DUMMY_QUESTION["content"] in (self.try_render([DUMMY_QUESTION]) or "")
         # Most want a call's arguments as an object. Others fail on one, or write Python's form of it.
-        called = [QUESTION, CALLING, RESULT]
-        text = self.tried(called) or ""
-        self._wants_text = OTHER not in text or f"'key': '{OTHER}'" in text
-        self._wants_text &= json.dumps({"key": OTHER}) in (self.tried(called) or "")
-        frame = self.tried([QUESTION, {"role": "assistant", "content": WORD}, QUESTION], for_reply=True) or ""
-        written = {*self.tokens.any.findall(frame), *self.tokens.any.findall(str(tokenizer.eos_token))}
+        called = [DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]
+        text = self.try_render(called) or ""
+        self._wants_text = SENTINEL_2 not in text or f"'key': '{SENTINEL_2}'" in text
+        self._wants_text &= json.dumps({"key": SENTINEL_2}) in (self.try_render(called) or "")
+        frame = (
+            self.try_render(
+                [DUMMY_QUESTION, {"role": "assistant", "content": SENTINEL}, DUMMY_QUESTION], for_reply=True
+            )
+            or ""
+        )
+        written = {*self.tokens.pattern.findall(frame), *self.tokens.pattern.findall(str(tokenizer.eos_token))}
         self.framing = pattern_of(token for token in written if not THOUGHT_TAG.fullmatch(token))
 
     def render(self, chat: Chat, for_reply: bool = False) -> str:
@@ -73,7 +78,7 @@ class ChatTemplate:
         if unread := {name for name in inputs.keys() - {"tools", *self._unread} if name not in self.source}:
             self._unread |= unread if len(self._unread) < 100 else set()
             log.warning("The chat template does not read the option %.60s.", min(unread))
-        options = {**self.options, **shield(inputs, self.tokens.any)}
+        options = {**self.options, **shield(inputs, self.tokens.pattern)}
         messages = list(map(self._prepared, chat))
         try:
             text = self.tokenizer.apply_chat_template(
@@ -81,10 +86,12 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and raises what it likes.
             reason = summarize(error).rstrip(".")
-            raise DataError(f"The chat template refuses a chat of {roles_of(chat)}: {reason}. {MEND}") from error
+            raise DataError(
+                f"The chat template refuses a chat of {roles_of(chat)}: {reason}. {TEMPLATE_HINT}"
+            ) from error
         return str(text).replace(json.dumps(MARK)[1:-1], MARK)
 
-    def tried(self, chat: Chat, for_reply: bool = False) -> str | None:
+    def try_render(self, chat: Chat, for_reply: bool = False) -> str | None:
         with suppress(DataError):
             return self.render(chat, for_reply)
         return None
@@ -117,7 +124,7 @@ class ChatTemplate:
             twin.append(own | {INPUTS: inputs | ({"tools": tools} if tools else {})})
         written = set(re.findall(r"Qzx\d{6}", self.render(twin, for_reply)))
         if lost := next((part for made, part in parts.items() if made not in written), None):
-            raise DataError(f"The chat template leaves out {lost}, in a chat of {roles_of(chat)}. {MEND}")
+            raise DataError(f"The chat template leaves out {lost}, in a chat of {roles_of(chat)}. {TEMPLATE_HINT}")
         self._checked = self._checked | {outline} if len(self._checked) < 4096 else {outline}
 
     def _prepared(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,10 +137,10 @@ class ChatTemplate:
             message |= {"reasoning_content": message.get("reasoning_content", "") + tagged[1], "content": tagged[2]}
         # The tags of thoughts and answers are the assistant's to write, and a system prompt's to name.
         trusted = message["role"] in ("assistant", "system", "developer")
-        message = dict(shield(message, self.framing if trusted else self.tokens.any))
+        message = dict(shield(message, self.framing if trusted else self.tokens.pattern))
         if self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
-        return message | ({"tool_calls": shield(list(self._calls(calls)), self.tokens.any)} if calls else {})
+        return message | ({"tool_calls": shield(list(self._calls(calls)), self.tokens.pattern)} if calls else {})
 
     def _calls(self, calls: Any) -> Iterator[dict[str, Any]]:
         for call in calls:
@@ -155,5 +162,5 @@ def outline_of(chat: Chat) -> tuple[Any, ...]:
 
 def plain_template(tokenizer: Any) -> str:
     """For a base model. It begins as the tokenizer begins a text."""
-    opening = "".join(tokenizer.convert_ids_to_tokens(list(find_frame(tokenizer, False).before)))
+    opening = "".join(tokenizer.convert_ids_to_tokens(list(find_special_tokens(tokenizer, False).before)))
     return opening + resources.files(__package__).joinpath("plain.jinja").read_text("utf-8")

@@ -14,8 +14,8 @@ from regraft.inputs.dialogues import DialogueEncoder, system_messages
 from regraft.inputs.limits import LENGTH_CAP
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tokenizer import plain_ids
-from regraft.inputs.turn_tokens import Turn, encode_turns, without_earlier
-from regraft.inputs.turns import Turns
+from regraft.inputs.turn_tokens import EncodedTurn, encode_turns, without_earlier
+from regraft.inputs.turns import TurnRenderer
 
 Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are trained on.
 
@@ -25,19 +25,19 @@ class PolicyEncoder(DialogueEncoder):
     cuts_as_released = False
 
     def __init__(
-        self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int], cuts: bool = False
+        self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int], truncates: bool = False
     ) -> None:
-        super().__init__(encoder, options, cuts)
+        super().__init__(encoder, options, truncates)
         self._known_ends = known_ends
 
     @property
     def window(self) -> int:
         """The tokens of a document that are trained at once. The longest contexts would not fit in memory."""
-        return self.max_length if self.cuts else min(self.max_length, LENGTH_CAP)
+        return self.max_length if self.truncates else min(self.max_length, LENGTH_CAP)
 
     @cached_property
-    def turns(self) -> Turns:
-        return Turns(self.template, self._known_ends)
+    def turns(self) -> TurnRenderer:
+        return TurnRenderer(self.template, self._known_ends)
 
     @property
     def end_tokens(self) -> set[int]:
@@ -59,30 +59,30 @@ class PolicyEncoder(DialogueEncoder):
         def fit(prompt: Dialogue) -> Tokens:
             if self._is_kept(ids := self._prompt(prompt), room):
                 return Tokens(ids)
-            if not (self.cuts and may_cut):
+            if not (self.truncates and may_cut):
                 raise self.too_long("The prompt with a reply", prompt, may_cut)
             if isinstance(prompt, str):
                 return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
-            kept = self._prompt(self.fitted_chat(prompt, max_new_tokens, may_cut))
+            kept = self._prompt(self.fit_chat(prompt, max_new_tokens, may_cut))
             return Tokens(kept, cut=kept != ids)
 
-        return list(map(fit, map(self.abridged, prompts)))
+        return list(map(fit, map(self.abridge, prompts)))
 
-    def fitted_chat(self, chat: Chat, max_new_tokens: int | None, may_cut: bool) -> Chat:
+    def fit_chat(self, chat: Chat, max_new_tokens: int | None, may_cut: bool) -> Chat:
         """What `prompts` leaves of it."""
-        chat, room = cast(Chat, self.abridged(chat)), self._room(max_new_tokens)
-        if not (self.cuts and may_cut) or self._is_kept(self._prompt(chat), room):
+        chat, room = cast(Chat, self.abridge(chat)), self._room(max_new_tokens)
+        if not (self.truncates and may_cut) or self._is_kept(self._prompt(chat), room):
             return chat
         return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
 
-    def going_on(self, chat: Chat, place: int, sampled: Ids) -> Ids:
+    def next_turn_prompt(self, chat: Chat, place: int, sampled: Ids) -> Ids:
         """The prompt for the next reply in `chat`. `sampled` is the prompt and the reply of its message at `place`.
 
         Those ids stay as they are, unless the template rewrites earlier turns. Then it is what inference builds.
         """
-        tokens, whole, context = self.template.tokens, self.turns.opened(chat), chat[:place]
+        tokens, whole, context = self.template.tokens, self.turns.generation_prompt(chat), chat[:place]
         with suppress(DataError):
-            opened = self.turns.opened(context)
+            opened = self.turns.generation_prompt(context)
             if whole.startswith(written := opened + self.turns.reply(context, chat[place], opened)):
                 end = self.tokenizer.convert_tokens_to_ids(self.turns.ends["tool_calls" in chat[place]])
                 # Encoded after the token that ends the turn, as it is in the whole text.
@@ -97,7 +97,7 @@ class PolicyEncoder(DialogueEncoder):
         """
         if self.cuts_as_released:
             return self.answers(prompt, completion)[0]
-        prompt = self.abridged(prompt)
+        prompt = self.abridge(prompt)
         if isinstance(prompt, str):
             return self._text_windows(prompt, str(completion))
         return self._chat_windows(prompt, cast(Chat, completion))
@@ -107,11 +107,11 @@ class PolicyEncoder(DialogueEncoder):
 
         With no prompt, it is the tokens that the texts share.
         """
-        prompt = self.abridged(prompt)
-        sides = self.abridged_pair(*sides) if len(sides) == 2 else tuple(map(self.abridged, sides))
+        prompt = self.abridge(prompt)
+        sides = self.abridge_pair(*sides) if len(sides) == 2 else tuple(map(self.abridge, sides))
         if not isinstance(prompt, str):
             each = [encode_turns(self.turns, *_trained(prompt, side)) for side in sides if not isinstance(side, str)]
-            if not self.cuts and any(turn.length > self.max_length for turns in each for turn in turns):
+            if not self.truncates and any(turn.length > self.max_length for turns in each for turn in turns):
                 raise self.too_long("The prompt with its answer", prompt)
             longest = max((len(turns[0].reply) for turns in each if turns), default=0)
             return [
@@ -119,7 +119,7 @@ class PolicyEncoder(DialogueEncoder):
                 for turns in each
             ]
         marked = [self._mark(prompt, str(side)) for side in sides]
-        if not self.cuts and any(len(ids) > self.max_length for ids, _ in marked):
+        if not self.truncates and any(len(ids) > self.max_length for ids, _ in marked):
             raise self.too_long("The prompt with its answer", prompt or sides[0])
         if prompt == "" and len(sides) == 2:
             shared = common_prefix(marked[0][0], marked[1][0])
@@ -134,7 +134,7 @@ class PolicyEncoder(DialogueEncoder):
             return self._windows(ids, positions[0], self.window, overlap=1)
         dropped = 0
         if positions[0] >= self.max_length:
-            if not self.cuts:
+            if not self.truncates:
                 raise self.too_long("The prompt", prompt)
             dropped = self._prompt_to_drop(ids, len(ids), positions[0])
         ids, start = self._drop_start(ids, dropped), positions[0] - dropped
@@ -170,15 +170,15 @@ class PolicyEncoder(DialogueEncoder):
 
         def is_short(start: int) -> bool:
             context = without_earlier(chat, start, place, inputs)
-            return len(self.template.tokens.encode(self.turns.opened(context))) <= self.max_length // 2
+            return len(self.template.tokens.encode(self.turns.generation_prompt(context))) <= self.max_length // 2
 
         start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=is_short)]
         return without_earlier(chat, start, len(chat), inputs)
 
-    def _turn_windows(self, turn: Turn) -> list[Tokens]:
+    def _turn_windows(self, turn: EncodedTurn) -> list[Tokens]:
         prompt = turn.prompt
         if len(prompt) >= self.max_length:
-            if not self.cuts:
+            if not self.truncates:
                 raise self.too_long("The prompt", turn.context)
             prompt = self._cut_prompt(turn, len(turn.reply))
         cut = prompt != turn.prompt
@@ -198,14 +198,17 @@ class PolicyEncoder(DialogueEncoder):
             start = end
         return windows
 
-    def _fit_turn(self, turn: Turn, answer: int) -> tuple[Ids, Ids, bool]:
+    def _fit_turn(self, turn: EncodedTurn, answer: int) -> tuple[Ids, Ids, bool]:
         """Its prompt, its reply, and whether either was cut."""
         prompt = turn.prompt if len(turn.prompt) + answer <= self.max_length else self._cut_prompt(turn, answer)
         reply = turn.reply[: self.max_length - len(prompt)]
         return prompt, reply, (prompt, reply) != (turn.prompt, turn.reply)
 
-    def _cut_prompt(self, turn: Turn, answer: int) -> Ids:
-        encode, render = self.template.tokens.encode, self.turns.prompt if turn.is_begun else self.turns.opened
+    def _cut_prompt(self, turn: EncodedTurn, answer: int) -> Ids:
+        encode, render = (
+            self.template.tokens.encode,
+            self.turns.prompt if turn.is_begun else self.turns.generation_prompt,
+        )
         return encode(render(self.shortened(turn.context, lambda chat: len(encode(render(chat))), answer)))
 
     def _room(self, max_new_tokens: int | None) -> int:
@@ -243,7 +246,7 @@ class PolicyEncoder(DialogueEncoder):
         return fitted
 
     def _opened(self, ids: Ids) -> Ids:
-        before = self.encoder.frame.before
+        before = self.encoder.special_tokens.before
         return ids if ids[: len(before)] == before else before + ids
 
     def _ids(self, text: str) -> Ids:
@@ -251,9 +254,9 @@ class PolicyEncoder(DialogueEncoder):
 
     @property
     def _end(self) -> Ids:
-        if self.encoder.end is None:
+        if self.encoder.eos_id is None:
             raise DataError("The tokenizer has no EOS token, so a policy could not learn to stop.")
-        return (self.encoder.end,)
+        return (self.encoder.eos_id,)
 
 
 def _trained(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:

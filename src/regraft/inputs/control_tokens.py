@@ -34,7 +34,7 @@ class ControlTokens:
             for number, token in added.items()
             if (token.special or token.content in template) and len(token.content.strip()) > 1
         }
-        self.any = pattern_of(self.ids)
+        self.pattern = pattern_of(self.ids)
         # No token reaches across one of these, so a text may be tokenized piece by piece, and turns only once.
         self._piece = pattern_of(text for text, i in self.ids.items() if not (added[i].lstrip or added[i].single_word))
         self._encode_piece = lru_cache(4096)(self._encode_piece_anew)
@@ -63,6 +63,6 @@ class ControlTokens:
         parts = text.split(MARK)
         kept = parts[:1]
         for part in parts[1:]:
-            ours = self.any.match(kept[-1][-1:] + part[:200])
+            ours = self.pattern.match(kept[-1][-1:] + part[:200])
             kept[-1:] = [kept[-1], part] if ours else [kept[-1] + MARK + part]
         return kept

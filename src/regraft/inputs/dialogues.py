@@ -25,9 +25,9 @@ def system_messages(chat: Chat) -> int:
 
 
 class DialogueEncoder:
-    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None, cuts: bool = False) -> None:
+    def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None, truncates: bool = False) -> None:
         """`options` are the chat template's. What cannot fit is cut if it `cuts`, and is otherwise refused."""
-        self.encoder, self.tokenizer, self.cuts = encoder, encoder.tokenizer, cuts
+        self.encoder, self.tokenizer, self.truncates = encoder, encoder.tokenizer, truncates
         self._options, self._told_of_thoughts = options or {}, False
 
     @property
@@ -53,13 +53,13 @@ class DialogueEncoder:
         def fit(item: Dialogue, ids: Ids) -> Ids:
             if len(ids) <= self.max_length:
                 return ids
-            if not self.cuts:
+            if not self.truncates:
                 raise self.too_long("The text" if isinstance(item, str) else "The chat", item)
             if isinstance(item, str):
                 return self._drop_start(ids, len(ids) - self.max_length)
             return self.whole([self.shortened(item, lambda chat: len(self.whole([chat])[0]), 0)])[0]
 
-        dialogues = list(map(self.abridged, dialogues))
+        dialogues = list(map(self.abridge, dialogues))
         pairs = zip(dialogues, self.whole(dialogues), strict=True)
         return [Tokens(fit(item, ids), cut=len(ids) > self.max_length) for item, ids in pairs]
 
@@ -74,23 +74,23 @@ class DialogueEncoder:
         bounds = [len(body) * number // count for number in range(count + 1)]
         return [Tokens(opening + body[start:end] + ending) for start, end in pairwise(bounds)]
 
-    def abridged(self, dialogue: Dialogue) -> Dialogue:
+    def abridge(self, dialogue: Dialogue) -> Dialogue:
         """The same if it could fit. Else without middles that no cut would keep, so that it costs little to tell."""
         if isinstance(dialogue, str):
-            return self.encoder.abridged(dialogue)
+            return self.encoder.abridge(dialogue)
 
         def shorter(text: str) -> str:  # Templates act on a thought's end, wherever it is.
-            return "".join(map(self.encoder.abridged, text.partition("</think>")))
+            return "".join(map(self.encoder.abridge, text.partition("</think>")))
 
         return [
             own | {key: shorter(own[key]) for key in own.keys() & {"content", "reasoning_content"}} for own in dialogue
         ]
 
-    def abridged_pair(self, first: Dialogue, second: Dialogue) -> tuple[Dialogue, Dialogue]:
+    def abridge_pair(self, first: Dialogue, second: Dialogue) -> tuple[Dialogue, Dialogue]:
         """What two texts share stays shared."""
         if not (isinstance(first, str) and isinstance(second, str)):
-            return self.abridged(first), self.abridged(second)
-        shared, short = common_prefix(first, second), self.encoder.abridged
+            return self.abridge(first), self.abridge(second)
+        shared, short = common_prefix(first, second), self.encoder.abridge
         return (start := short(first[:shared])) + short(first[shared:]), start + short(second[shared:])
 
     def shortened(self, chat: Chat, size: Callable[[Chat], int], answer: int) -> Chat:
@@ -135,14 +135,15 @@ class DialogueEncoder:
 
     def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
         """Both sides lose the same start of what they share, so the place where they differ is always kept."""
-        pairs = [self.abridged_pair(*pair) for pair in pairs]
+        pairs = [self.abridge_pair(*pair) for pair in pairs]
         whole = self.whole([side for pair in pairs for side in pair])
         return [self._fit_pair(pair, *ids) for pair, *ids in zip(pairs, whole[::2], whole[1::2], strict=True)]
 
     def whole(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
         texts = iter(plain_ids(self.tokenizer, [item for item in dialogues if isinstance(item, str)]))
         return [
-            self.encoder.framed(next(texts)) if isinstance(item, str) else self._of_chat(item) for item in dialogues
+            self.encoder.add_special_tokens(next(texts)) if isinstance(item, str) else self._of_chat(item)
+            for item in dialogues
         ]
 
     def _of_chat(self, chat: Chat) -> Ids:
@@ -156,7 +157,7 @@ class DialogueEncoder:
     def _fit_pair(self, pair: tuple[Dialogue, Dialogue], *whole: Ids) -> tuple[Tokens, Tokens]:
         """Each side's `start` is where what they share ends, once cut."""
         sides, prompt, longest, ending = list(whole), common_prefix(*whole), max(map(len, whole)), self.ending(pair[0])
-        if longest > self.max_length and not self.cuts:
+        if longest > self.max_length and not self.truncates:
             raise self.too_long("The pair", pair[0])
         if isinstance(pair[0], str) or isinstance(pair[1], str):
             sides = [self._drop_start(ids, self._prompt_to_drop(whole[0], longest, prompt)) for ids in whole]
@@ -177,7 +178,7 @@ class DialogueEncoder:
 
     def ending(self, like: Dialogue) -> Ids:
         """The tokens that follow the last word of such a dialogue."""
-        return self.encoder.frame.after if isinstance(like, str) else self._chat_ending
+        return self.encoder.special_tokens.after if isinstance(like, str) else self._chat_ending
 
     @cached_property
     def _chat_ending(self) -> Ids:
@@ -188,7 +189,7 @@ class DialogueEncoder:
 
     def _ended(self, ids: Ids) -> Ids:
         """A template writes the special tokens itself, so only an EOS that was asked for is added."""
-        end = self.encoder.end
+        end = self.encoder.eos_id
         return (*ids, end) if self.encoder.add_eos and end is not None and ids[-1:] != (end,) else ids
 
     def _prompt_to_drop(self, ids: Ids, length: int, prompt: int) -> int:
@@ -197,7 +198,7 @@ class DialogueEncoder:
         return max(0, min(excess, droppable - max(1, self.max_length // 4)))
 
     def _opening(self, ids: Ids) -> Ids:
-        return ids[: common_prefix(ids, self.encoder.frame.before)]
+        return ids[: common_prefix(ids, self.encoder.special_tokens.before)]
 
     def _drop_start(self, ids: Ids, count: int) -> Ids:
         opening = self._opening(ids)

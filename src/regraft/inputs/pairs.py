@@ -28,7 +28,7 @@ def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], templat
 def _ids_of(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[int]]:
     """Each distinct text is tokenized once, so a query costs the same however many documents it has."""
     distinct = list(dict.fromkeys(texts))
-    return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridged, distinct))), strict=True))
+    return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridge, distinct))), strict=True))
 
 
 def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> list[Tokens]:
@@ -36,8 +36,8 @@ def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> lis
     # What the tokenizer puts around the two texts, and the segment of each part.
     trial = tokenizer("a", "b")
     frame, kinds = list(trial["input_ids"]), list(trial.get("token_type_ids") or ())
-    if encoder.add_eos and encoder.end is not None and frame[-1] != encoder.end:
-        frame, kinds = [*frame, encoder.end], kinds + kinds[-1:]
+    if encoder.add_eos and encoder.eos_id is not None and frame[-1] != encoder.eos_id:
+        frame, kinds = [*frame, encoder.eos_id], kinds + kinds[-1:]
     first = next(at for at in range(len(frame)) if frame[at:][: len(ids["a"])] == ids["a"])
     between = first + len(ids["a"])
     second = next(at for at in range(between, len(frame)) if frame[at:][: len(ids["b"])] == ids["b"])
@@ -60,7 +60,7 @@ def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> lis
             *[kinds[second]] * found,
             *kinds[after:],
         )
-        return Tokens(whole or encoder.framed(()), tuple(segments) or None, cut=sum(sizes) > room)
+        return Tokens(whole or encoder.add_special_tokens(()), tuple(segments) or None, cut=sum(sizes) > room)
 
     return [encode(*pair) for pair in pairs]
 
@@ -68,7 +68,7 @@ def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> lis
 def _by_template(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
     tokenizer, queries = encoder.tokenizer, _ids_of(encoder, (query for query, _ in pairs))
     before, between, after = split_template(template)
-    head, ending = encoder.measure(before + between, after)
+    head, ending = encoder.measure_template(before + between, after)
     room = encoder.max_length - head - len(ending)
 
     @cache
@@ -76,15 +76,15 @@ def _by_template(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], templat
         return query if len(queries[query]) <= count else str(tokenizer.decode(queries[query][:count]))
 
     # Tokens can merge across the template's words, so each pair is tokenized as one text, of what can be kept.
-    texts = [(shortened(query, encoder.max_length + 1), encoder.abridged(document)) for query, document in pairs]
+    texts = [(shortened(query, encoder.max_length + 1), encoder.abridge(document)) for query, document in pairs]
     filled = plain_ids(tokenizer, [before + query + between + document + after for query, document in texts])
     encoded = []
     for (query, _), (_, document), ids in zip(pairs, texts, filled, strict=True):
-        whole = encoder.framed(ids)
+        whole = encoder.add_special_tokens(ids)
         cut = len(whole) > encoder.max_length
         if cut and len(queries[query]) > room // 2:
             query = shortened(query, max(room // 2, room - len(plain_ids(tokenizer, [document])[0])))
-            whole = encoder.framed(plain_ids(tokenizer, [before + query + between + document + after])[0])
+            whole = encoder.add_special_tokens(plain_ids(tokenizer, [before + query + between + document + after])[0])
         if cut:
             whole = whole[: min(len(whole), encoder.max_length) - len(ending)] + ending
         encoded.append(Tokens(whole, cut=cut))

@@ -13,11 +13,19 @@ from typing import Any
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import inputs_of, is_begun, with_inputs
-from regraft.inputs.chat_template import CALLING, OTHER, QUESTION, RESULT, THIRD, WORD, trial_call
+from regraft.inputs.chat_template import (
+    DUMMY_CALL_TURN,
+    DUMMY_QUESTION,
+    DUMMY_RESULT,
+    SENTINEL,
+    SENTINEL_2,
+    SENTINEL_3,
+    dummy_call,
+)
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.control_tokens import MARK
-from regraft.inputs.tool_calls import KEY, NEXT_KEY, NUMBER, Call, CallFormat, Schemas, loose, without_start_of
-from regraft.inputs.turns import Turns
+from regraft.inputs.tool_calls import KEY, NEXT_KEY, NUMBER, Call, CallFormat, Schemas, loose, strip_partial_marker
+from regraft.inputs.turns import TurnRenderer
 
 
 class ReplyReader:
@@ -38,14 +46,16 @@ class ReplyReader:
             self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(turns, inputs, after_result)}
         own = self._formats[key]
         if is_begun(chat):  # It is read with what was given of it, which is then taken off again.
-            given = turns.prompt(chat).removeprefix(turns.opened(context)).replace(MARK, "")
+            given = turns.prompt(chat).removeprefix(turns.generation_prompt(context)).replace(MARK, "")
             before = own.message(given, None)
             found = (own.message if whole else own.so_far)(given + text, tools if calls else None)
             rest = {k: found[k][common_prefix(found[k], before[k]) :] for k in found.keys() & before.keys() - {"role"}}
             return found | rest
         if whole and calls and getattr(tokenizer, "response_template", None):
             with suppress(ValueError, KeyError, TypeError):
-                found = tokenizer.parse_response(text + turns.ends[0], prefix=turns.opened(chat), tools=tools or None)
+                found = tokenizer.parse_response(
+                    text + turns.ends[0], prefix=turns.generation_prompt(chat), tools=tools or None
+                )
                 made = [
                     (c["function"]["name"], c["function"].get("arguments") or {}) for c in found.get("tool_calls", ())
                 ]
@@ -56,24 +66,29 @@ class ReplyReader:
 
 
 class ReplyFormat:
-    def __init__(self, turns: Turns, options: Mapping[str, Any], after_result: bool) -> None:
-        context = with_inputs([QUESTION, *[CALLING, RESULT] * after_result], None, options)
+    def __init__(self, turns: TurnRenderer, options: Mapping[str, Any], after_result: bool) -> None:
+        context = with_inputs([DUMMY_QUESTION, *[DUMMY_CALL_TURN, DUMMY_RESULT] * after_result], None, options)
 
         def written(**message: Any) -> str:
             with suppress(DataError):
-                text = turns.reply(context, {"role": "assistant", "content": "", **message}, turns.opened(context))
+                text = turns.reply(
+                    context, {"role": "assistant", "content": "", **message}, turns.generation_prompt(context)
+                )
                 return text.removesuffix(turns.ends["tool_calls" in message])
             return ""
 
-        self._before, _, self._after = written(content=WORD).removeprefix(" ").partition(WORD)
+        self._before, _, self._after = written(content=SENTINEL).removeprefix(" ").partition(SENTINEL)
         self._thought: tuple[str, str] | None = None
-        if OTHER in (thinking := written(content=WORD, reasoning_content=OTHER)):
-            opening, closing = thinking.partition(WORD)[0].split(OTHER, 1)
+        if SENTINEL_2 in (thinking := written(content=SENTINEL, reasoning_content=SENTINEL_2)):
+            opening, closing = thinking.partition(SENTINEL)[0].split(SENTINEL_2, 1)
             if re.fullmatch(loose(opening + closing), self._before):  # A reply with no thought has an empty one.
                 self._before = ""
             self._thought = opening, closing.removesuffix(self._before)
-        first, second = trial_call(**{KEY: OTHER, NEXT_KEY: THIRD}), trial_call(**{KEY: NUMBER, NEXT_KEY: NUMBER})
-        trials = [first], [second], [second, second], [trial_call()], [trial_call(**{KEY: "a\\b"})]
+        first, second = (
+            dummy_call(**{KEY: SENTINEL_2, NEXT_KEY: SENTINEL_3}),
+            dummy_call(**{KEY: NUMBER, NEXT_KEY: NUMBER}),
+        )
+        trials = [first], [second], [second, second], [dummy_call()], [dummy_call(**{KEY: "a\\b"})]
         texts = [written(tool_calls=own) for own in trials]
         self._calls: CallFormat | None = None
         with suppress(ValueError):  # The template writes no calls, or in no form that has keys and values.
@@ -92,12 +107,12 @@ class ReplyFormat:
             return as_message("", "", [])
         thought, rest = self._split_thought(text)
         if thought is not None and not re.search(loose(closing), text):
-            return as_message("", without_start_of(thought.strip(), [closing.strip()]).rstrip(), [])
+            return as_message("", strip_partial_marker(thought.strip(), [closing.strip()]).rstrip(), [])
         if self._before.strip().startswith(rest.strip()):
             rest = ""
         if self._calls and tools is not None:
             rest = self._calls.before(rest) if not self._before or rest.startswith(self._before) else ""
-        said = without_start_of(self._without_frame(rest), [self._after.strip()]).rstrip()
+        said = strip_partial_marker(self._without_frame(rest), [self._after.strip()]).rstrip()
         return as_message(said.lstrip() if thought is not None else said, (thought or "").strip(), [])
 
     def _split_thought(self, text: str) -> tuple[str | None, str]:

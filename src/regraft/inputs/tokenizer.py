@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from regraft.core.errors import ModelError
 
 
-class Frame(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The special tokens around a text."""
 
     before: tuple[int, ...]
@@ -33,13 +33,13 @@ def end_token(tokenizer: Any) -> int | None:
     return found
 
 
-def find_frame(tokenizer: Any, add_eos: bool) -> Frame:
+def find_special_tokens(tokenizer: Any, add_eos: bool) -> SpecialTokens:
     bare, whole = plain_ids(tokenizer, ["a"])[0], tokenizer("a")["input_ids"]
     start = next(i for i in range(len(whole)) if whole[i : i + len(bare)] == bare)
     before, after = tuple(whole[:start]), tuple(whole[start + len(bare) :])
     if not add_eos:
-        return Frame(before, after)
+        return SpecialTokens(before, after)
     end = end_token(tokenizer)
     if end is None:
         raise ModelError("The tokenizer has no EOS token to end inputs with. Set model.add_eos=false.")
-    return Frame(before, after if after[-1:] == (end,) else (*after, end))
+    return SpecialTokens(before, after if after[-1:] == (end,) else (*after, end))

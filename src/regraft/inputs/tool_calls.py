@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from regraft.core.tokens import common_prefix
-from regraft.inputs.chat_template import CALL_ID, OTHER, WORD
+from regraft.inputs.chat_template import CALL_ID, SENTINEL, SENTINEL_2
 
 KEY, NEXT_KEY, NUMBER = "qzxkey1", "qzxkey2", 740851
 NAME = r"(?P<name>[\w.-]+)"
@@ -19,14 +19,14 @@ Schemas = Mapping[str, Mapping[str, Any]]  # By a tool's name, its parameters' s
 
 class CallFormat:
     def __init__(self, texts: str, numbers: str, twice: str, empty: str, slashed: str) -> None:
-        """Turns with one call whose arguments are texts, or numbers; with two; with no arguments; with a backslash."""
+        """Each is a dummy turn as the template writes it."""
         self._escapes = "\\\\" in slashed
-        self._opening, _, rest = numbers.partition(WORD)
+        self._opening, _, rest = numbers.partition(SENTINEL)
         head, after_key = rest.split(KEY, 1)
         self._to_raw, between, closing = after_key.split(str(NUMBER))
         between, joint = between.partition(NEXT_KEY)[0], twice.partition(NEXT_KEY)[2].partition(str(NUMBER))[2]
-        joint = joint.partition(WORD)[0]
-        self._to_text, _, after_text = texts.partition(KEY)[2].partition(OTHER)
+        joint = joint.partition(SENTINEL)[0]
+        self._to_text, _, after_text = texts.partition(KEY)[2].partition(SENTINEL_2)
         self._quote = after_text.partition(NEXT_KEY)[0].removesuffix(between)
         self._is_json = bool(re.search(r'\{\s*"\Z', head)) and self._quote == '"'
         if self._is_json:
@@ -36,13 +36,13 @@ class CallFormat:
         self._gap = between[: len(between) - len(between.lstrip())]
         ending = loose(closing) + r"\Z" * ("<" not in closing)  # After a tag, the model may go on to say something.
         self._closing = re.compile(rf"{loose(joint)}{NAME}|" * bool(twice) + ending)
-        bare = empty.partition(WORD)[2]  # With no arguments, what encloses them may be left out.
+        bare = empty.partition(SENTINEL)[2]  # With no arguments, what encloses them may be left out.
         shared = len(closing) - common_prefix(closing[::-1], bare[::-1])
         self._bare = re.compile(loose(bare[: len(bare) - len(closing) + shared])), closing[:shared]
 
     def before(self, text: str) -> str:
         found = re.search(loose(self._opening), text)
-        return text[: found.start()] if found else without_start_of(text, [self._opening.strip()])
+        return text[: found.start()] if found else strip_partial_marker(text, [self._opening.strip()])
 
     def split(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
         """The text around the calls, and the calls."""
@@ -114,7 +114,7 @@ def _is_text(written: str, schema: Any) -> bool:
     return "string" in types and not ("null" in types and written in ("null", "None"))
 
 
-def without_start_of(text: str, markers: Sequence[str]) -> str:
+def strip_partial_marker(text: str, markers: Sequence[str]) -> str:
     """Less an ending that could grow into one of `markers`."""
     sizes = (size for own in markers for size in range(1, len(own) + 1) if text.endswith(own[:size]))
     return text[: len(text) - max(sizes, default=0)]
@@ -123,4 +123,4 @@ def without_start_of(text: str, markers: Sequence[str]) -> str:
 def loose(text: str) -> str:
     """A pattern for it with any spacing, and with any name, id or count where a trial had its own."""
     pattern = r"\s*".join(map(re.escape, ["", *text.split(), ""] if text.strip() else ["", ""]))
-    return re.sub(r"(?<!\w)\d+", r"\\d+", re.sub(f"{WORD}|{CALL_ID}", r"[\\w.-]*", pattern))
+    return re.sub(r"(?<!\w)\d+", r"\\d+", re.sub(f"{SENTINEL}|{CALL_ID}", r"[\\w.-]*", pattern))

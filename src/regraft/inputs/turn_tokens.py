@@ -15,12 +15,12 @@ from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import inputs_of, with_inputs
 from regraft.inputs.control_tokens import Ids
 from regraft.inputs.dialogues import system_messages
-from regraft.inputs.turns import Turns
+from regraft.inputs.turns import TurnRenderer
 
 SHORT_CHAT = 16  # Messages. Up to here, rendering the whole is as cheap.
 
 
-class Turn(NamedTuple):
+class EncodedTurn(NamedTuple):
     context: Chat
     prompt: Ids
     reply: Ids
@@ -32,13 +32,18 @@ class Turn(NamedTuple):
 
 
 def encode_turns(
-    turns: Turns, chat: Chat, places: Sequence[int], begun: Chat | None, limit: float = math.inf, splices: bool = True
-) -> list[Turn]:
+    turns: TurnRenderer,
+    chat: Chat,
+    places: Sequence[int],
+    begun: Chat | None,
+    limit: float = math.inf,
+    splices: bool = True,
+) -> list[EncodedTurn]:
     """The replies at `places`, up to and with the first that does not fit the `limit`.
 
     `begun` is the prompt, if it holds the start of the first reply.
     """
-    encoded: list[Turn] = []
+    encoded: list[EncodedTurn] = []
     inputs, checked_kinds, checked_at = inputs_of(chat), set(), 0
     for place in places:
         if not encoded or encoded[-1].is_begun or place <= SHORT_CHAT or not splices:
@@ -67,18 +72,20 @@ def without_earlier(chat: Chat, start: int, end: int, inputs: Mapping[str, Any])
     return with_inputs(chat[:head] + question + chat[max(start, head) : end], None, inputs)
 
 
-def _rendered(turns: Turns, context: Chat, message: Mapping[str, Any], begun: Chat | None = None) -> Turn:
-    tokens, opened = turns.template.tokens, turns.opened(context)
+def _rendered(turns: TurnRenderer, context: Chat, message: Mapping[str, Any], begun: Chat | None = None) -> EncodedTurn:
+    tokens, opened = turns.template.tokens, turns.generation_prompt(context)
     whole = opened + turns.reply(context, message, opened)
     opened = turns.prompt(begun) if begun else opened
     prompt, ids = tokens.encode(opened), tokens.encode(whole)
     # Sampling will see the prompt's own tokens, even where one would merge across its end.
     merged = ids[: len(prompt)] != prompt
     reply = tokens.continuation(whole[common_prefix(opened, whole) :]) if merged else ids[len(prompt) :]
-    return Turn(begun or context, prompt, reply, bool(begun))
+    return EncodedTurn(begun or context, prompt, reply, bool(begun))
 
 
-def _spliced(turns: Turns, chat: Chat, inputs: Mapping[str, Any], previous: Turn, place: int) -> Turn | None:
+def _spliced(
+    turns: TurnRenderer, chat: Chat, inputs: Mapping[str, Any], previous: EncodedTurn, place: int
+) -> EncodedTurn | None:
     """The previous prompt, with the change that the two turns' prompts show in a chat of only the latest messages."""
     previous_place = len(previous.context)
     start = _last(chat, "user", previous_place) or 0
@@ -86,12 +93,14 @@ def _spliced(turns: Turns, chat: Chat, inputs: Mapping[str, Any], previous: Turn
     if _last(chat, "user", place) == start:
         start = max(start, _last(chat, "assistant", previous_place - 1) or 0)
     with suppress(DataError):  # The whole rendering will say what is wrong, and with which message.
-        before = turns.template.tokens.encode(turns.opened(without_earlier(chat, start, previous_place, inputs)))
+        before = turns.template.tokens.encode(
+            turns.generation_prompt(without_earlier(chat, start, previous_place, inputs))
+        )
         short = _rendered(turns, without_earlier(chat, start, place, inputs), chat[place])
         shared = common_prefix(before, short.prompt)
         kept = len(previous.prompt) - (len(before) - shared)
         if kept >= 0 and previous.prompt[kept:] == before[shared:]:
-            return Turn(chat[:place], previous.prompt[:kept] + short.prompt[shared:], short.reply, False)
+            return EncodedTurn(chat[:place], previous.prompt[:kept] + short.prompt[shared:], short.reply, False)
     return None
 
 

@@ -9,15 +9,15 @@ from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import arguments_of, inputs_of, is_begun
 from regraft.inputs.chat_template import (
-    CALLING,
-    MEND,
-    OTHER,
-    QUESTION,
-    RESULT,
+    DUMMY_CALL_TURN,
+    DUMMY_QUESTION,
+    DUMMY_RESULT,
+    SENTINEL,
+    SENTINEL_2,
+    TEMPLATE_HINT,
     THOUGHT_TAG,
-    WORD,
     ChatTemplate,
-    trial_call,
+    dummy_call,
 )
 from regraft.inputs.control_tokens import MARK, shield
 
@@ -26,7 +26,7 @@ OPENING = 16  # Characters, enough to know a reply's opening by.
 Message = Mapping[str, Any]
 
 
-class Turns:
+class TurnRenderer:
     def __init__(self, template: ChatTemplate, known_ends: Collection[int]) -> None:
         """`known_ends` are the tokens at which the checkpoint says that it stops."""
         self.template, self._tokens = template, template.tokens
@@ -38,7 +38,7 @@ class Turns:
         reply = self._end_of_reply()
         return [reply, self._end_of_calls(reply)]
 
-    def opened(self, context: Chat) -> str:
+    def generation_prompt(self, context: Chat) -> str:
         """The prompt for a new reply."""
         self.template.check(context, for_reply=True)
         return self.template.render(context, for_reply=True)
@@ -46,14 +46,17 @@ class Turns:
     def prompt(self, chat: Chat) -> str:
         """A begun reply is as the model would have written it so far."""
         if not is_begun(chat):
-            return self.opened(chat)
-        prompt = self.opened(context := chat[:-1])
+            return self.generation_prompt(chat)
+        prompt = self.generation_prompt(context := chat[:-1])
         begun, tags = chat[-1], list(THOUGHT_TAG.finditer(chat[-1]["content"]))
         if len(tags) == 1 and "/" not in tags[0][0]:  # In mid-thought.
             opened = OPEN_THOUGHT.search(prompt)
             text = chat[-1]["content"][tags[0].end() :].lstrip() if opened else chat[-1]["content"]
             return prompt + str(shield(text, self.template.framing))
-        return prompt + self.reply(context, begun | {"content": begun["content"] + WORD}, prompt).partition(WORD)[0]
+        return (
+            prompt
+            + self.reply(context, begun | {"content": begun["content"] + SENTINEL}, prompt).partition(SENTINEL)[0]
+        )
 
     def reply(self, context: Chat, message: Message, prompt: str) -> str:
         """What follows `prompt`, which is that of `context`, up to and with the token that ends the turn."""
@@ -68,11 +71,13 @@ class Turns:
         if lost := self._lost(message, text):
             switch = "enable_thinking" in self.template.source and "reasoning" in lost
             switch &= not {**self.template.options, **inputs_of(context)}.get("enable_thinking")
-            mend = "Try model.chat_template_kwargs.enable_thinking=true. " * switch + MEND
+            mend = "Try model.chat_template_kwargs.enable_thinking=true. " * switch + TEMPLATE_HINT
             raise DataError(f"The chat template leaves out {lost} of message {len(context) + 1}. {mend}")
         text = text[: text.rindex(end)] if end in text else self._without_closing(message, text)
         if early := next((token for token in (*self.ends, *self._known) if token in text), None):
-            raise DataError(f"The chat template writes {early} inside a turn, where sampling would stop. {MEND}")
+            raise DataError(
+                f"The chat template writes {early} inside a turn, where sampling would stop. {TEMPLATE_HINT}"
+            )
         return text + end
 
     def _written(self, context: Chat, message: Message, prompt: str) -> str:
@@ -80,7 +85,7 @@ class Turns:
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         # The template writes a finished turn's opening, or what comes before it, otherwise than for inference.
-        opening = self.template.render([*context, {"role": "assistant", "content": WORD}]).partition(WORD)[0]
+        opening = self.template.render([*context, {"role": "assistant", "content": SENTINEL}]).partition(SENTINEL)[0]
         shared, opened, tail = common_prefix(prompt, whole), OPEN_THOUGHT.search(prompt), prompt[-OPENING:]
         in_opening = len(prompt) - shared <= 4 * OPENING
         if opened and in_opening and (closed := THOUGHT_TAG.match(whole, shared - (whole[shared - 1] in "<["))):
@@ -90,7 +95,9 @@ class Turns:
             return ""  # The prompt has closed the thought already, so the model could not write one.
         start = opening.rfind(tail) + len(tail) if tail in opening[-5 * OPENING :] else len(opening)
         start = min(start, common_prefix(opening, whole))
-        inside = (token.start() for token in self._tokens.any.finditer(whole) if token.start() < start < token.end())
+        inside = (
+            token.start() for token in self._tokens.pattern.finditer(whole) if token.start() < start < token.end()
+        )
         return whole[next(inside, start) :]
 
     def _with_own_thought(self, context: Chat, message: Message, prompt: str) -> str | None:
@@ -130,16 +137,16 @@ class Turns:
     @cached_property
     def _closings(self) -> list[str]:
         """What follows a reply when it is the last, and when the user speaks again."""
-        chat = [QUESTION, {"role": "assistant", "content": WORD}]
-        last, going_on = self.template.render(chat), self.template.tried([*chat, QUESTION]) or ""
-        return [text.partition(WORD)[2].partition(QUESTION["content"])[0] for text in (last, going_on)]
+        chat = [DUMMY_QUESTION, {"role": "assistant", "content": SENTINEL}]
+        last, going_on = self.template.render(chat), self.template.try_render([*chat, DUMMY_QUESTION]) or ""
+        return [text.partition(SENTINEL)[2].partition(DUMMY_QUESTION["content"])[0] for text in (last, going_on)]
 
     def _end_of_reply(self) -> str:
         last, going_on = self._closings
-        find, shared = self._tokens.any.findall, last[: common_prefix(last, going_on)]
-        run = re.match(rf"\s*(?:{self._tokens.any.pattern})+", shared)  # Cohere closes the text, and then the turn.
+        find, shared = self._tokens.pattern.findall, last[: common_prefix(last, going_on)]
+        run = re.match(rf"\s*(?:{self._tokens.pattern.pattern})+", shared)  # Cohere closes the text, and then the turn.
         # Some templates open the next turn unasked, with the token that opens the first.
-        opening = re.match(rf"(?:{self._tokens.any.pattern})*", self.template.render([QUESTION]))
+        opening = re.match(rf"(?:{self._tokens.pattern.pattern})*", self.template.render([DUMMY_QUESTION]))
         closing = [token for token in find(run[0]) if opening and token not in opening[0]] if run else []
         own = [token for token in closing if token in self._known] + closing[-1:] + find(last) + find(going_on)
         if not (own or self.template.tokenizer.eos_token):
@@ -147,15 +154,15 @@ class Turns:
         return str(own[0] if own else self.template.tokenizer.eos_token)
 
     def _end_of_calls(self, usual: str) -> str:
-        twice = CALLING | {"tool_calls": [trial_call(key=OTHER)] * 2}
-        chat = [QUESTION, twice if self.template.tried([QUESTION, twice]) else CALLING]
-        last, going_on = (self.template.tried(own) or "" for own in (chat, [*chat, RESULT]))
-        word = OTHER if OTHER in last else WORD
+        twice = DUMMY_CALL_TURN | {"tool_calls": [dummy_call(key=SENTINEL_2)] * 2}
+        chat = [DUMMY_QUESTION, twice if self.template.try_render([DUMMY_QUESTION, twice]) else DUMMY_CALL_TURN]
+        last, going_on = (self.template.try_render(own) or "" for own in (chat, [*chat, DUMMY_RESULT]))
+        word = SENTINEL_2 if SENTINEL_2 in last else SENTINEL
         if word not in last or usual in last.rpartition(word)[2]:
             return usual
         # A token that closes each call cannot end the turn.
         calls, after = last.partition(word)[2], last.rpartition(word)[2]
         between = calls.rpartition(word)[0]
-        closing = [token for token in self._tokens.any.findall(after) if token not in between][-1:]
-        following = self._tokens.any.findall(going_on[common_prefix(last.rstrip(), going_on) :])[:1]
+        closing = [token for token in self._tokens.pattern.findall(after) if token not in between][-1:]
+        following = self._tokens.pattern.findall(going_on[common_prefix(last.rstrip(), going_on) :])[:1]
         return str((closing if last.rstrip().endswith(tuple(closing)) else following or [usual])[0])

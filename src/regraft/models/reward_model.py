@@ -42,7 +42,9 @@ class RewardModel(Scorer):
         self.settings = self.settings.model_copy(update={"max_length": settings.max_length})
         self.encoder.max_length, self._told_of_windows = self.limits.context, False
         # A model that was trained on cut texts is given them cut too, but only where they cannot fit its context.
-        self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options, cuts=bool(self.limits.saved))
+        self.dialogues = DialogueEncoder(
+            self.encoder, self.backbone.template_options, truncates=bool(self.limits.saved)
+        )
         # What it was trained on, so that RL can put completions to it in the same form. None for another's model.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
 
@@ -53,7 +55,7 @@ class RewardModel(Scorer):
 
     def cut_as_released(self) -> None:
         """For a run that an earlier release began, in which this model is a reward."""
-        self.encoder.max_length, self.dialogues.cuts = self.backbone.max_length(None, self.limits.saved), True
+        self.encoder.max_length, self.dialogues.truncates = self.backbone.max_length(None, self.limits.saved), True
 
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.limits.saved}
@@ -70,7 +72,7 @@ class RewardModel(Scorer):
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, self.encoder.add_eos)
-        return DialogueEncoder(encoder, cuts=True).encode(inputs)
+        return DialogueEncoder(encoder, truncates=True).encode(inputs)
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         return super()._write_parts(folder) | {"reads_chats": self.reads_chats}
@@ -82,7 +84,7 @@ class RewardModel(Scorer):
 
     def score_in_windows(self, items: Sequence[Any]) -> Floats:
         """As `score`, for samples, which cannot be refused. One that cannot fit gets the mean over its windows."""
-        if self.dialogues.cuts:
+        if self.dialogues.truncates:
             return self.score(items)
         windows = list(map(self.dialogues.windows, read_dialogues(items)))
         counts = np.array(list(map(len, windows)))

@@ -70,7 +70,7 @@ class Scorer(TextModel):
             label=self.chosen.get("label"),
         )
         self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, bool(self.settings.add_eos))
-        self.encoder.measure("", "")  # Refuses a limit that leaves no room for text.
+        self.encoder.measure_template("", "")  # Refuses a limit that leaves no room for text.
         # transformers trained another's decoder to score the last token that is not its pad id, even an EOS.
         self.skipped_end: int | None = None
         if self._native_decoder and not (placement.training or self.settings.add_eos):
@@ -185,7 +185,7 @@ class Scorer(TextModel):
         spare = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
         spare = [token for token in sorted(spare, key=lambda t: "pad" not in t.lower()) if token not in ending]
         rows = len(network.get_input_embeddings().weight)
-        usable = set(range(rows)) - {self.encoder.end, *self.encoder.frame.after}
+        usable = set(range(rows)) - {self.encoder.eos_id, *self.encoder.special_tokens.after}
         pad = next(
             (t for t in (tokenizer.pad_token, *spare) if t and tokenizer.convert_tokens_to_ids(t) in usable), None
         )

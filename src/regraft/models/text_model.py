@@ -101,7 +101,7 @@ class TextModel(Model):
         if self.limits_its_tokenizer and tokenizer.model_max_length > 1e9:
             limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
-        save_tokenizer(tokenizer, folder, self.encoder.frame, limit, template, self.backbone.tokenizer_source)
+        save_tokenizer(tokenizer, folder, self.encoder.special_tokens, limit, template, self.backbone.tokenizer_source)
 
     def check_finite(self, outputs: Floats) -> Floats:
         """Training and `doctor` tell of these in their own ways."""

@@ -19,7 +19,7 @@ from regraft.data.shapes.prompts import Exchange, question_of
 from regraft.generation.policy import Completion, Decoding, Policy
 from regraft.generation.remote import RemoteSampler
 from regraft.generation.sampling import Request, Sample
-from regraft.inputs.chat_template import CALLING, MEND, QUESTION, RESULT
+from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, TEMPLATE_HINT
 from regraft.inputs.tokenizer import plain_ids
 from regraft.rollouts.tools import Answer, Episode, Offer, Toolbox, TurnSettings, WithTools, refuse_unserved
 from regraft.rollouts.trajectories import Trajectory
@@ -122,11 +122,11 @@ class Agent:
         trajectory.turns.append(turn._replace(text=turn.text + kept))
 
     def _check_template(self, schemas: list[dict[str, Any]]) -> None:
-        turns, chat = self.policy.dialogues.turns, with_inputs([QUESTION], schemas)
-        turns.opened([*chat, CALLING, RESULT])
-        written = turns.reply(chat, CALLING, turns.opened(chat)).removesuffix(turns.ends[1])
+        turns, chat = self.policy.dialogues.turns, with_inputs([DUMMY_QUESTION], schemas)
+        turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])
+        written = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.ends[1])
         if "tool_calls" not in self.policy.reader.message(chat, written):
-            raise DataError(f"The chat template writes a tool call in a form that cannot be read back. {MEND}")
+            raise DataError(f"The chat template writes a tool call in a form that cannot be read back. {TEMPLATE_HINT}")
 
 
 class Conversations:
@@ -150,7 +150,7 @@ class Conversations:
                 own.prompt, own.messages = [*earlier, last | {"content": last["content"] + seen}], []
                 if not (earlier or own.prompt[0]["content"]):
                     raise DataError(f"Row {own.row} has no prompt, and the environment's `reset` returned none.")
-                self._chats[row] = dialogues.fitted_chat(own.prompt, self.settings.max_new_tokens, self.agent.may_cut)
+                self._chats[row] = dialogues.fit_chat(own.prompt, self.settings.max_new_tokens, self.agent.may_cut)
             prompts = self.agent.encode([own.prompt for own in self.trajectories])
             self._prompts = dict(enumerate(policy.count_truncated(prompts)))
             with policy.inference():
@@ -247,7 +247,7 @@ class Conversations:
         whole, ids = [*continued(chat, own.messages[-1:]), *answer.messages], None
         try:
             turn, place = own.turns[-1], len(chat) - is_begun(chat)
-            ids = dialogues.going_on(whole, place, (*turn.prompt.ids, *turn.sample.ids))
+            ids = dialogues.next_turn_prompt(whole, place, (*turn.prompt.ids, *turn.sample.ids))
         except DataError as error:  # As some do when the model makes two calls at once.
             self.agent.toolbox.tell_of("the chat template", error)
             own.tool_errors += 1

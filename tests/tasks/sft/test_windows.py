@@ -35,9 +35,9 @@ EOS, BOS = 0, 2
 
 
 @cache
-def encoder(limit, style="bos", cuts=False):
+def encoder(limit, style="bos", truncates=False):
     tokenizer = tiny.tokenizer(style, chat_template=tiny.CHAT_TEMPLATE)
-    return PolicyEncoder(TextEncoder(tokenizer, limit, False), {}, {EOS}, cuts)
+    return PolicyEncoder(TextEncoder(tokenizer, limit, False), {}, {EOS}, truncates)
 
 
 def labels_of(sequences, limit):
@@ -112,11 +112,11 @@ def test_rows_that_surely_fit_are_not_tokenized_before_their_step(backbone, monk
     assert len(encoded) <= 1
 
 
-@pytest.mark.parametrize("cuts", [False, True])
+@pytest.mark.parametrize("truncates", [False, True])
 @pytest.mark.parametrize("long", [None, 1, 21])
-def test_every_reply_of_a_long_chat_is_trained_once_with_its_question_and_the_system_prompt(cuts, long):
+def test_every_reply_of_a_long_chat_is_trained_once_with_its_question_and_the_system_prompt(truncates, long):
     said = [BOOK if number == long else f"{tiny.ANIMALS[number % 8]} {number}" for number in range(60)]
-    chat, dialogues = [{"role": "system", "content": "good"}, *tiny.chat(*said)], encoder(128, cuts=cuts)
+    chat, dialogues = [{"role": "system", "content": "good"}, *tiny.chat(*said)], encoder(128, truncates=truncates)
     windows, decode = dialogues.answer(chat[:2], chat[2:]), dialogues.tokenizer.decode
     assert decode(labels_of(windows, 128)) == "".join(f"{text}</s>" for text in said[1::2])
     if long is None:

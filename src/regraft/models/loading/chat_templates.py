@@ -9,7 +9,7 @@ from typing import Any
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.progress import log
 from regraft.core.run_files import RECORD
-from regraft.inputs.chat_template import plain_template, reserved_options, source_of
+from regraft.inputs.chat_template import plain_template, reserved_options, template_source
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import load_tokenizer
 
@@ -37,18 +37,18 @@ def named_template(name: str | None, trust_remote_code: bool) -> tuple[Any, list
     if not tokenizer.chat_template:
         raise SettingsError(f"model.chat_template: {name} has no chat template.")
     added = (token.content for token in tokenizer.added_tokens_decoder.values())
-    return tokenizer.chat_template, [token for token in added if token.strip() and token in source_of(tokenizer)]
+    return tokenizer.chat_template, [token for token in added if token.strip() and token in template_source(tokenizer)]
 
 
 def use_template(tokenizer: Any, template: Any, options: Mapping[str, Any]) -> None:
     """`template` is None to keep the tokenizer's own."""
     if template is not None:
         tokenizer.chat_template = plain_template(tokenizer) if template == PLAIN else template
-        if missing := sorted({*TOKEN_LIKE.findall(source_of(tokenizer))} - tokenizer.get_added_vocab().keys()):
+        if missing := sorted({*TOKEN_LIKE.findall(template_source(tokenizer))} - tokenizer.get_added_vocab().keys()):
             log.warning("The chat template writes %s, which are no tokens here. See model.new_tokens.", missing)
     tokenizer.chat_template = _each(tokenizer.chat_template, lambda text: DEFAULTS.sub("", text))
     for key in options:
-        if not key.isidentifier() or key in reserved_options(tokenizer) or key not in source_of(tokenizer):
+        if not key.isidentifier() or key in reserved_options(tokenizer) or key not in template_source(tokenizer):
             raise SettingsError(f"model.chat_template_kwargs.{key} has no effect: the chat template does not read it.")
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import log
-from regraft.inputs.tokenizer import Frame, find_frame
+from regraft.inputs.tokenizer import SpecialTokens, find_special_tokens
 from regraft.models.loading.source import Source
 from regraft.models.saving.tokenizer_files import restore_tokenizer_files
 from regraft.models.settings import ModelSettings
@@ -51,7 +51,7 @@ def make_lowercase(tokenizer: Any) -> None:
 
 
 def save_tokenizer(
-    tokenizer: Any, folder: Path, frame: Frame, max_length: int | None, template: Any, source: Source
+    tokenizer: Any, folder: Path, frame: SpecialTokens, max_length: int | None, template: Any, source: Source
 ) -> None:
     """Save a copy that adds `frame` itself and can pad, so that other libraries make the ids that we do."""
     saved = copy.deepcopy(tokenizer)
@@ -59,7 +59,7 @@ def save_tokenizer(
         saved.pad_token = saved.eos_token or saved.unk_token
     saved.padding_side = saved.init_kwargs["padding_side"] = "right"
     saved.model_max_length, saved.chat_template = max_length or saved.model_max_length, template
-    changed = frame != find_frame(saved, False)
+    changed = frame != find_special_tokens(saved, False)
     if changed and saved.is_fast:
         before, after = ([f"token{i}" for i in ids] for ids in frame)
         saved.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -73,7 +73,7 @@ def save_tokenizer(
     saved.save_pretrained(folder)
     # Classes such as GPT-NeoX's rebuild the post-processor when loaded. The generic one takes the file as it is.
     restore_tokenizer_files(folder, saved, source, is_generic=changed and saved.is_fast)
-    if changed and (not saved.is_fast or find_frame(load_tokenizer(str(folder), None, False), False) != frame):
+    if changed and (not saved.is_fast or find_special_tokens(load_tokenizer(str(folder), None, False), False) != frame):
         log.warning(
             "This tokenizer cannot be saved to add the EOS itself. Other libraries must append it to each text."
         )

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from regraft.core.errors import ModelError, summarize
-from regraft.inputs.chat_template import QUESTION
+from regraft.inputs.chat_template import DUMMY_QUESTION
 from regraft.inputs.tokenizer import plain_ids
 from regraft.models.loading.network import quiet_transformers, trunk_class
 from regraft.models.model import TOLERANCES
@@ -55,7 +55,7 @@ def transformers_check(model: TextModel) -> Replay:
 
 def _written_by(tokenizer: Any, options: dict[str, Any]) -> list[Any]:
     try:
-        chat = tokenizer.apply_chat_template([QUESTION], tokenize=False, add_generation_prompt=True, **options)
+        chat = tokenizer.apply_chat_template([DUMMY_QUESTION], tokenize=False, add_generation_prompt=True, **options)
     except Exception:  # It has no template, or one for other chats.
         chat = ""
     # Without digits, since a template may write the time.

@@ -13,7 +13,7 @@ from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import is_begun
 from regraft.generation.policy import Policy
 from regraft.generation.sampling import Request, Sample
-from regraft.inputs.tool_calls import without_start_of
+from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.serve.routes.base import Client
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -38,7 +38,7 @@ class Answer(ABC):
     def text(self, request: Request, is_done: bool, is_reply: bool) -> str:
         """An unfinished one lacks half a character, and what could grow into a stop text."""
         text = self.model.decode_completion(request.prompt, request.sample.ids, self.stops, is_reply)
-        return text if is_done else without_start_of(text.rstrip("\ufffd"), self.stops)
+        return text if is_done else strip_partial_marker(text.rstrip("\ufffd"), self.stops)
 
     def unsent(self, index: int, key: str, text: str) -> str:
         sent = self._sent[index].get(key, "")

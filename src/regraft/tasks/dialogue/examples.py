@@ -12,7 +12,7 @@ from regraft.data.chats import inputs_of, is_trained
 from regraft.data.shapes.prompts import Exchange
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store
-from regraft.inputs.chat_template import QUESTION, THOUGHT_TAG, outline_of
+from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.dialogues import system_messages
 from regraft.tasks.dialogue.refusals import Refusals
@@ -40,15 +40,15 @@ def usable_rows(
     def room(is_chat: bool) -> int:
         if not is_chat:
             return dialogues.max_length - SPECIAL_TOKENS
-        frame = dialogues.template.tokens.encode(dialogues.template.tried([QUESTION], for_reply=True) or "")
+        frame = dialogues.template.tokens.encode(dialogues.template.try_render([DUMMY_QUESTION], for_reply=True) or "")
         return dialogues.max_length - len(frame) - added_bytes
 
     def might_not_fit(row: Any) -> bool:
         if isinstance(row.prompt, str):
             size = _bytes(row.prompt) + (0 if windows else _bytes(row.completion or ""))
-            return not dialogues.cuts and size >= room(added_bytes > 0)
+            return not dialogues.truncates and size >= room(added_bytes > 0)
         chat = row.prompt + (row.completion or [])
-        if dialogues.cuts:  # Tools and calls are never cut.
+        if dialogues.truncates:  # Tools and calls are never cut.
             calls = [message["tool_calls"] for message in chat if "tool_calls" in message]
             return bool(calls or inputs_of(chat)) and _bytes([inputs_of(chat), calls]) >= room(True)
         return (_longest_prompt(chat) if windows else _bytes(chat)) >= room(True)
