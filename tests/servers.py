@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import openai
 import uvicorn
 
-from regraft.inference.loading import Request
+from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
 from regraft.serve.settings import serve_options
 
@@ -18,7 +18,7 @@ from regraft.serve.settings import serve_options
 @contextmanager
 def serving(folder, *settings, gate=None):
     """In a thread, which spares importing torch. Gives the port, the model, and the size of each batch."""
-    request, sizes = Request(folder, {}, settings, serve_options), []
+    request, sizes = ModelRequest(folder, {}, settings, serve_options), []
     model = request.open()
     endpoint = request.kind.endpoint(model, "tiny", request.options)
     owner, name = (model.sampler, "_extend") if model.kind == "policy" else (endpoint, "compute")

@@ -108,4 +108,4 @@ def test_a_stopped_run_goes_on_and_the_cache_is_never_stale(model, backbone, mon
 
 def test_a_ceiling_hides_only_what_is_above_it():
     hits = search.top(lambda: iter([torch.tensor([[3.0, 1, 2]])]), 3, np.float32([2]))
-    assert (hits.places.tolist(), hits.scores.tolist()) == ([[2, 1, 0]], [[2, 1, -np.inf]])
+    assert (hits.indices.tolist(), hits.scores.tolist()) == ([[2, 1, 0]], [[2, 1, -np.inf]])

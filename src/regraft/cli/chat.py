@@ -15,7 +15,7 @@ from regraft.core.tokens import Chat
 from regraft.data.chats import read_chat
 from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
 from regraft.generation.sampling import Sample
-from regraft.inference.loading import Request
+from regraft.inference.loading import ModelRequest
 from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.models.options import LoadOptions
 
@@ -27,7 +27,7 @@ class ChatOptions(LoadOptions):
 
 
 def chat(name: str, assignments: Sequence[str]) -> None:
-    request = Request(name, {}, assignments, lambda kind: ChatOptions)
+    request = ModelRequest(name, {}, assignments, lambda kind: ChatOptions)
     if (kind := request.kind.model_type.kind) != "policy":
         raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
     options = request.options

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from regraft.inference.loading import Request
+from regraft.inference.loading import ModelRequest
 
 
 def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
-    request = Request(name, {}, assignments)
+    request = ModelRequest(name, {}, assignments)
     model = request.open(inspecting=True)
     batched = model.check_outputs(model.check_inputs)
     alone = np.concatenate([model.check_outputs([item]) for item in model.check_inputs])

@@ -15,7 +15,7 @@ from regraft.commands.objects import starting_from, without_objects
 from regraft.engine.cpu.allocator import tune_process as tune_process
 from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.generation.policy import Policy as Policy
-from regraft.inference.loading import ModelLike, Request
+from regraft.inference.loading import ModelLike, ModelRequest
 from regraft.models.embedders.embedder import Embedder as Embedder
 from regraft.models.model import Model
 from regraft.models.options import LoadOptions
@@ -79,7 +79,7 @@ def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any]
     `settings` are the `model.*` keys, and `task`, `device`, `engine` and `max_tokens`. With `training`, which is for
     `fit`, a head or tokens may be new; so may an `adapter`, given by the `adapter.*` keys.
     """
-    request = Request(name, _with_model_prefix(settings))
+    request = ModelRequest(name, _with_model_prefix(settings))
     return fitting.open_for_training(request, adapter or {}) if training or adapter else request.open()
 
 

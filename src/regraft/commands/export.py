@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import scratch_folder
 from regraft.core.progress import log
-from regraft.inference.loading import ModelLike, Request
+from regraft.inference.loading import ModelLike, ModelRequest
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.models.saving.folders import check_replaceable, replacing
@@ -45,7 +45,7 @@ def export(
             model.writer()(copy := scratch / "model", copy)
             export(copy, target, format, {"model.trust_remote_code": model.trusts_code, **values})
         return
-    request = Request(model, {**EXACT, **values}, assignments, lambda kind: ExportOptions)
+    request = ModelRequest(model, {**EXACT, **values}, assignments, lambda kind: ExportOptions)
     options, model_type = request.options, request.kind.model_type
     if any(Path(place.name) == target for place in request.source.lineage):
         raise ModelError(f"Exporting into {folder} would replace the model itself. Pick another folder.")
@@ -62,14 +62,14 @@ def export(
     without_truncation_warnings(_export, request, target, format, dtype)
 
 
-def _dtype(request: Request) -> str:
+def _dtype(request: ModelRequest) -> str:
     asked = request.options.dtype or request.options.model.precision
     if asked != "auto":
         return asked if asked in PUBLISHED.values() else "fp32"
     return PUBLISHED.get(request.source.published_dtype, "fp32")
 
 
-def _export(request: Request, target: Path, format: str, dtype: str) -> None:
+def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> None:
     merged = _merged(request)
     if request.options.layers:
         merged.keep_layers(request.options.layers)
@@ -94,13 +94,15 @@ def _export(request: Request, target: Path, format: str, dtype: str) -> None:
             gc.collect()
             replay(draft)
         if kind != "policy":  # Heads, stages and tables' layers are not transformers'.
-            again = Request(draft, EXACT | {"model.trust_remote_code": request.options.model.trust_remote_code}).open()
+            again = ModelRequest(
+                draft, EXACT | {"model.trust_remote_code": request.options.model.trust_remote_code}
+            ).open()
             require_close(again.check_outputs(inputs), expected, "Loaded again")
     for caveat in caveats:
         log.warning(caveat)
 
 
-def _merged(request: Request) -> Any:
+def _merged(request: ModelRequest) -> Any:
     if not (request.source.adapter or request.kind.model_type.kind == "tabular"):
         return request.open(merged=True)
     adapted = request.open()

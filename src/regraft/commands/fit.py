@@ -13,7 +13,7 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint, data_fingerprint, weights_fingerprint
 from regraft.core.settings import merge
 from regraft.core.user_code import load, recorded
-from regraft.inference.loading import Request
+from regraft.inference.loading import ModelRequest
 from regraft.models.model import Model
 from regraft.models.parameter_counts import describe_parameters
 from regraft.models.settings import AdapterSettings
@@ -104,7 +104,7 @@ def _loop(
     return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 
 
-def open_for_training(request: Request, adapter: Mapping[str, Any]) -> Model:
+def open_for_training(request: ModelRequest, adapter: Mapping[str, Any]) -> Model:
     settings = AdapterSettings.parse(adapter, "adapter.")
     with torch.random.fork_rng([]):
         torch.manual_seed(0)  # So that a script which is run again starts from the same new weights.

@@ -19,8 +19,8 @@ from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import differences, resampled
 from regraft.evaluation.result import Evaluation, Metrics
 from regraft.inference.kind import Kind
-from regraft.inference.loading import LexicalRequest, ModelLike, Request, find_kind
-from regraft.retrieval.pipeline import is_lexical
+from regraft.inference.loading import Bm25Request, ModelLike, ModelRequest, find_kind
+from regraft.retrieval.pipeline import names_bm25
 
 ROWS_AT_ONCE = 1024
 
@@ -33,10 +33,10 @@ def evaluate(
     assignments: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Metrics:
-    if is_lexical(name):
-        request: Request = LexicalRequest(values, assignments, eval_options(find_kind("embed")))
+    if names_bm25(name):
+        request: ModelRequest = Bm25Request(values, assignments, eval_options(find_kind("embed")))
     else:
-        request = Request(name, values, assignments, eval_options)
+        request = ModelRequest(name, values, assignments, eval_options)
     output = open_output(path, request.inputs(source), overwrite)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
     return request.launch(partial(_evaluate, request, baseline, source, output))
@@ -47,11 +47,13 @@ def eval_options(kind: Kind) -> Any:
     return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, described))
 
 
-def _evaluate(request: Request, baseline: Request | None, source: Any, output: Output | None, world: World) -> Metrics:
+def _evaluate(
+    request: ModelRequest, baseline: ModelRequest | None, source: Any, output: Output | None, world: World
+) -> Metrics:
     evaluator, skipped = request.kind.evaluator(source, request.options, request.source)
     vocabularies = []
 
-    def evaluation(of: Request) -> Evaluation:
+    def evaluation(of: ModelRequest) -> Evaluation:
         model = of.open(world)
         cut_before = model.num_truncated
         found = evaluator(model)
@@ -82,7 +84,7 @@ def _evaluate(request: Request, baseline: Request | None, source: Any, output: O
 
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
-    request = Request(name, {}, assignments, lambda kind: kind.predict_options)
+    request = ModelRequest(name, {}, assignments, lambda kind: kind.predict_options)
 
     def is_predicted(row: dict[str, Any]) -> bool:
         return row.keys() >= {*request.kind.predictor(request.options, request.source).columns}
@@ -91,7 +93,7 @@ def predict(name: str, source: str, path: Path | None, assignments: Sequence[str
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 
-def _predict(request: Request, source: str, output: Output | None, world: World) -> None:
+def _predict(request: ModelRequest, source: str, output: Output | None, world: World) -> None:
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
     batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.

@@ -19,16 +19,16 @@ from regraft.data.sources import attached_corpus
 from regraft.data.store import Store, text_hash
 from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
-from regraft.inference.loading import ModelLike, Request, retriever_request
+from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
 from regraft.retrieval import mining
-from regraft.retrieval.collection import Collection, by_text, collect, read_beir
-from regraft.retrieval.corpus import Entry, apart, is_beir, paths_among, read_corpus
-from regraft.retrieval.mining import SPANS, MineOptions, Scoring
-from regraft.retrieval.pipeline import check_retriever, is_lexical, open_reranker, placement_of, retriever_of
+from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
+from regraft.retrieval.corpus import Entry, is_beir, paths_among, read_corpus, split_settings
+from regraft.retrieval.mining import SPANS, MineOptions, TeacherScorer
+from regraft.retrieval.pipeline import check_retriever, make_retriever, names_bm25, open_reranker, placement_of
 from regraft.retrieval.query_generation import QueryGenerator
-from regraft.retrieval.search import Hybrid
+from regraft.retrieval.search import HybridRetriever
 from regraft.retrieval.spans import spans
-from regraft.retrieval.unlabelled import Anchored, MakeQueries, Unlabelled
+from regraft.retrieval.unlabelled import HybridTeacher, MakeQueries, RowSynthesizer
 
 Rows = Iterator[dict[str, Any]]
 
@@ -45,8 +45,8 @@ def mine(
     request = retriever_request(name, values, assignments, MineOptions)
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
-    options = request.options = request.options.resolve(is_lexical(name))
-    check_retriever(options, is_lexical(name))
+    options = request.options = request.options.resolve(names_bm25(name))
+    check_retriever(options, names_bm25(name))
     if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(paths_among(source))
@@ -65,7 +65,7 @@ def _is_mined(row: dict[str, Any]) -> bool:
 
 
 def _mine(
-    request: Request, source: Any, output: Output | None, held_out: Output | None, world: World
+    request: ModelRequest, source: Any, output: Output | None, held_out: Output | None, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
     labelled = None if options.queries else _read_labelled(source, options)
@@ -74,10 +74,10 @@ def _mine(
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
     users = [own for own in (model, reranker) if own is not None]
     cut_before = [own.num_truncated for own in users]
-    retriever = retriever_of(model, corpus, options)
-    if isinstance(retriever, Hybrid) and not labelled:
-        retriever = Anchored(*retriever.parts, retriever.weight)
-    scoring, counts = Scoring(retriever, reranker), list[int]()
+    retriever = make_retriever(model, corpus, options)
+    if isinstance(retriever, HybridRetriever) and not labelled:
+        retriever = HybridTeacher(*retriever.parts, retriever.weight)
+    scoring, counts = TeacherScorer(retriever, reranker), list[int]()
 
     def counted(rows: Rows) -> Rows:
         for row in rows:
@@ -91,7 +91,7 @@ def _mine(
         rows = mining.mine(retriever, scoring, *labelled, options)
     else:
         make = _spans(options.seed) if options.queries == SPANS else QueryGenerator(options, placement_of(model))
-        unlabelled = Unlabelled(retriever, scoring, options)
+        unlabelled = RowSynthesizer(retriever, scoring, options)
         trained, apart_from_them = unlabelled.queries(make, options.held_out if held_out else 0)
         rows = unlabelled.rows(trained)
     result = None if output else list(counted(rows))
@@ -114,7 +114,7 @@ def _mine(
 
 def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collection]:
     others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
-    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    of_rows, of_corpus = split_settings(options.data, options.corpus is not None)
     if is_beir(source):
         beir = read_beir(source, of_rows, "train")
         rows, others = beir.as_rows(), (document.text for document in beir.corpus)
@@ -122,8 +122,8 @@ def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collect
         rows = read_examples(source, [QUERY_ROWS], of_rows, "train")
     if options.corpus is not None:
         corpus = Store(read_corpus(options.corpus, of_corpus), Entry)
-        rows, others = by_text(rows, corpus), chain(others, (entry.text for entry in corpus))
-    return rows, collect(rows, filter(str.strip, others))
+        rows, others = resolve_document_ids(rows, corpus), chain(others, (entry.text for entry in corpus))
+    return rows, make_collection(rows, filter(str.strip, others))
 
 
 def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:

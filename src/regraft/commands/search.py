@@ -12,16 +12,16 @@ from regraft.core.outputs import Output
 from regraft.data.records import format_of
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
-from regraft.inference.loading import ModelLike, Request, retriever_request
-from regraft.retrieval.corpus import apart, paths_among, read_queries, stored_corpus
+from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
+from regraft.retrieval.corpus import paths_among, read_queries, split_settings, stored_corpus
 from regraft.retrieval.pipeline import (
     RetrieverOptions,
     best_first,
     check_retriever,
-    is_lexical,
+    make_retriever,
+    names_bm25,
     open_reranker,
-    rescored,
-    retriever_of,
+    rerank_scores,
 )
 
 CANDIDATES = 50
@@ -46,7 +46,7 @@ def search(
     """Writes the results to `path`. If there is none, it prints or returns them."""
     request = retriever_request(name, values, assignments, SearchOptions)
     options = request.options
-    check_retriever(options, is_lexical(name))
+    check_retriever(options, names_bm25(name))
     if options.candidates and (options.reranker is None or options.candidates < options.top_k):
         raise SettingsError("candidates is for a reranker, and must be at least top_k.")
     output = open_output(path, request.inputs(paths_among(corpus, queries)), overwrite, formats=RUN_WRITERS)
@@ -54,22 +54,22 @@ def search(
 
 
 def _search(
-    request: Request, source: Any, asked: Any, output: Output | None, prints: bool, world: World
+    request: ModelRequest, source: Any, asked: Any, output: Output | None, prints: bool, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    of_queries, of_corpus = apart(options.data)
+    of_queries, of_corpus = split_settings(options.data)
     queries, corpus = read_queries(asked, of_queries), stored_corpus(source, of_corpus)
     model = request.open(world)
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
     users = [own for own in (model, reranker) if own is not None]
     cut_before = [own.num_truncated for own in users]
     depth = options.candidates or max(options.top_k, CANDIDATES * (reranker is not None))
-    hits = retriever_of(model, corpus, options).search([query.text for query in queries], depth)
+    hits = make_retriever(model, corpus, options).search([query.text for query in queries], depth)
 
     def rows() -> Iterator[dict[str, Any]]:
-        pairs = ((q.text, [corpus[p].text for p in own]) for q, own in zip(queries, hits.places, strict=True))
-        scored = hits.scores if reranker is None else rescored(reranker, pairs, len(queries))
-        for number, (query, places, scores) in enumerate(zip(queries, hits.places, scored, strict=True), 1):
+        pairs = ((q.text, [corpus[p].text for p in own]) for q, own in zip(queries, hits.indices, strict=True))
+        scored = hits.scores if reranker is None else rerank_scores(reranker, pairs, len(queries))
+        for number, (query, places, scores) in enumerate(zip(queries, hits.indices, scored, strict=True), 1):
             key = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
             for rank, i in enumerate(best_first(scores)[: options.top_k], 1):
                 found = corpus[places[i]]

@@ -16,7 +16,7 @@ from regraft.models.backbone import Placement
 from regraft.models.by_name import detect_kind, locate
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
-from regraft.retrieval.pipeline import LEXICAL_SOURCE, Lexical, is_lexical
+from regraft.retrieval.pipeline import BM25_SOURCE, Bm25Model, names_bm25
 from regraft.tasks.registry import TASKS, find_task
 from regraft.training.parallel.joining import T, Work
 from regraft.training.parallel.launch import launch
@@ -25,7 +25,7 @@ ModelLike = Model | str | Path
 TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
 
 
-class Request:
+class ModelRequest:
     """A command's model and settings, checked as far as they can be before any weight is loaded."""
 
     def __init__(
@@ -59,16 +59,16 @@ class Request:
         values = with_secrets(merge(values, options_type.read_assignments(assignments)))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 
-    def for_baseline(self, model: ModelLike) -> "Request":
+    def for_baseline(self, model: ModelLike) -> "ModelRequest":
         """Another model of the same kind, in the same place. The `model.*` settings are not for it."""
         values, kind = {}, self.kind.model_type.kind
-        if is_lexical(model) and kind == "embed":
-            return LexicalRequest({}, (), LoadOptions)
+        if names_bm25(model) and kind == "embed":
+            return Bm25Request({}, (), LoadOptions)
         if not isinstance(model, Model):
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
             values = self.options.model_dump(include={"device", "engine", "max_tokens"})
             values |= {"task": TASK_OF_KIND.get(kind, kind), "model.trust_remote_code": trust}
-        other = Request(model, values)
+        other = ModelRequest(model, values)
         if (found := model.kind if isinstance(model, Model) else other.source.manifest.get("kind", kind)) != kind:
             raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {found}.")
         return other
@@ -76,7 +76,7 @@ class Request:
     def inputs(self, data: Any) -> list[Any]:
         """All that the command reads, which its output must not replace."""
         others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
-        models = (place.name for place in (self.source.lineage if self.source != LEXICAL_SOURCE else ()))
+        models = (place.name for place in (self.source.lineage if self.source != BM25_SOURCE else ()))
         return [data, *models, getattr(self.options.data, "examples", None), *others]
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
@@ -100,26 +100,26 @@ class Request:
         return Placement(world, options.engine == "padded", options.max_tokens, **purpose)
 
 
-class LexicalRequest(Request):
+class Bm25Request(ModelRequest):
     """For `bm25`, which has no files and no `model.*` settings."""
 
     def __init__(self, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]) -> None:
-        self.source, self.kind, self._loaded = LEXICAL_SOURCE, find_kind("embed"), None
+        self.source, self.kind, self._loaded = BM25_SOURCE, find_kind("embed"), None
         values = merge(merge({}, values), options_type.read_assignments(assignments))
         if {*flatten({"model": values.get("model") or {}})} - {"model", "model.trust_remote_code"}:
             raise SettingsError("The model.* settings have no effect on bm25.")
         self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
 
     def open(self, world: World | None = None, **purpose: Any) -> Any:
-        return Lexical(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
+        return Bm25Model(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
 
 
 def retriever_request(
     model: ModelLike, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]
-) -> Request:
-    if is_lexical(model):
-        return LexicalRequest(values, assignments, options_type)
-    request = Request(model, values, assignments, lambda kind: options_type, default_kind="embed")
+) -> ModelRequest:
+    if names_bm25(model):
+        return Bm25Request(values, assignments, options_type)
+    request = ModelRequest(model, values, assignments, lambda kind: options_type, default_kind="embed")
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
     return request

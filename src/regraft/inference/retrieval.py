@@ -17,14 +17,14 @@ from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
-from regraft.retrieval.corpus import apart
+from regraft.retrieval.corpus import split_settings
 from regraft.retrieval.pipeline import (
-    LEXICAL_SOURCE,
-    Lexical,
+    BM25_SOURCE,
+    Bm25Model,
     RetrieverOptions,
     check_retriever,
-    is_lexical,
-    retriever_of,
+    make_retriever,
+    names_bm25,
 )
 from regraft.tasks.embed.evaluation import evaluate_embedder, evaluate_retriever, is_scored
 from regraft.tasks.embed.task import EmbedTask
@@ -63,25 +63,25 @@ class RerankEvalOptions(RankingOptions):
 
 
 def _with_corpus(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
-    of_rows, of_corpus = apart(options.data, options.corpus is not None)
+    of_rows, of_corpus = split_settings(options.data, options.corpus is not None)
     return read(of_rows) if options.corpus is None else with_corpus(read(of_rows), options.corpus, of_corpus)
 
 
 def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    is_bm25, cut = saved == LEXICAL_SOURCE, options.model_dump(include={"dimensions", "layers"})
-    check_retriever(options, is_bm25, is_lexical(getattr(options, "baseline", None)))
+    is_bm25, cut = saved == BM25_SOURCE, options.model_dump(include={"dimensions", "layers"})
+    check_retriever(options, is_bm25, names_bm25(getattr(options, "baseline", None)))
     if is_bm25 and any(cut.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
     data = _with_corpus(lambda settings: EmbedTask.read(source, settings, "test"), options)
 
-    def evaluate(model: Embedder | Lexical) -> Evaluation:
+    def evaluate(model: Embedder | Bm25Model) -> Evaluation:
         if is_scored(data):
-            if isinstance(model, Lexical) or options.hybrid or options.bm25_weight or options.cutoffs:
+            if isinstance(model, Bm25Model) or options.hybrid or options.bm25_weight or options.cutoffs:
                 raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
             return evaluate_embedder(model, data, **cut)
         cached = isinstance(data, Collection) or bool(options.hybrid)
         return evaluate_retriever(
-            partial(retriever_of, model, options=options, cached=cached, **cut), data, options.cutoffs
+            partial(make_retriever, model, options=options, cached=cached, **cut), data, options.cutoffs
         )
 
     return evaluate, data.skipped
@@ -105,13 +105,13 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) ->
         return partial(evaluate_slates, queries=slates(data), cutoffs=options.cutoffs), data.skipped
     if not options.retriever:
         raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
-    check_retriever(options, is_lexical(options.retriever))
-    retrieving = None if is_lexical(options.retriever) else locate(options.retriever)
+    check_retriever(options, names_bm25(options.retriever))
+    retrieving = None if names_bm25(options.retriever) else locate(options.retriever)
 
     def evaluate(model: Reranker) -> Evaluation:
         place = model.backbone.placement
-        first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Lexical(place)
-        retriever = retriever_of(first, data.corpus, options)
+        first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Bm25Model(place)
+        retriever = make_retriever(first, data.corpus, options)
         found = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
         first.warn_of_truncation()
         return found

@@ -25,7 +25,7 @@ WORD = rf"[{IDEOGRAPHS}]|(?:[^\W{IDEOGRAPHS}]|[{MARKS}]){{2,}}"
 composed = partial(unicodedata.normalize, "NFC")
 
 
-class Bm25(Retriever):
+class Bm25Retriever(Retriever):
     logit_scale = 1.0
 
     def __init__(self, corpus: Store[Any], language: str = "english") -> None:

@@ -54,7 +54,7 @@ class Collection:
         return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), Ledger("a BEIR folder"))
 
 
-def collect(examples: Examples, others: Iterable[str] = (), others_first: bool = False) -> Collection:
+def make_collection(examples: Examples, others: Iterable[str] = (), others_first: bool = False) -> Collection:
     """Each row's query against the distinct texts among all rows' documents and `others`.
 
     Rows with one query share their positives. The earlier document wins a tie, so `others_first` favours no positive.
@@ -174,11 +174,11 @@ def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSetti
         return replace(data, corpus=Store(chain(data.corpus, added), Text))
     if data.shape is not QUERY_ROWS:
         raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
-    data = by_text(data, corpus, warns=True)
-    return collect(data, (own.text for own in corpus), others_first=True)
+    data = resolve_document_ids(data, corpus, warns=True)
+    return make_collection(data, (own.text for own in corpus), others_first=True)
 
 
-def by_text(rows: Examples, corpus: Store[Entry], warns: bool = False) -> Examples:
+def resolve_document_ids(rows: Examples, corpus: Store[Entry], warns: bool = False) -> Examples:
     """With each document that is named by its id in the corpus written out."""
     wanted = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
     texts = {own.id: own.text for own in corpus if text_hash(str(own.id)) in wanted}

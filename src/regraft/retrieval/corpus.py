@@ -78,7 +78,7 @@ def find_table(folder: Path, name: str) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def apart(settings: S, has_corpus: bool = True) -> tuple[S, S]:
+def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
     """The settings for rows, and for a corpus beside them. `data.limit` is for the rows."""
     of_corpus = {role: own for role, own in settings.columns.items() if role in CORPUS_ROLES and has_corpus}
     of_rows = {role: own for role, own in settings.columns.items() if role not in of_corpus}

@@ -85,7 +85,7 @@ def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
-class Scoring:
+class TeacherScorer:
     """A teacher's logits for a query's documents: a reranker's, or else the retriever's scores on a fitting scale."""
 
     def __init__(self, retriever: Retriever, reranker: Reranker | None) -> None:
@@ -96,7 +96,7 @@ class Scoring:
 
 
 def mine(
-    retriever: Retriever, scoring: Scoring, rows: Examples, collection: Collection, options: MineOptions
+    retriever: Retriever, scoring: TeacherScorer, rows: Examples, collection: Collection, options: MineOptions
 ) -> Iterator[dict[str, Any]]:
     """A row for each of `rows`, whose queries are those of `collection`. It may get fewer than `negatives`."""
     corpus, wanted = collection.corpus, options.negatives * (SPARE if scoring.reranker else 1)
@@ -106,7 +106,9 @@ def mine(
         ceilings = options.ceiling(np.array([own.min() for own in positives])).astype(np.float32)
         # A margin of zero or less lets positives through, so fetch enough to drop them afterwards.
         hits = top(scores, wanted + max(map(len, positives)), None if scoring.reranker else ceilings)
-        for (row, query), known, found, places in zip(block, positives, hits.scores, hits.places.tolist(), strict=True):
+        for (row, query), known, found, places in zip(
+            block, positives, hits.scores, hits.indices.tolist(), strict=True
+        ):
             others = [(p, own) for p, own in zip(places, found, strict=True) if own > -np.inf and p not in query.gains]
             scored = {corpus[p].text: own for p, own in (*zip(query.gains, known, strict=True), *others[:wanted])}
             logits = dict(

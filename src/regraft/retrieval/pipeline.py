@@ -19,10 +19,10 @@ from regraft.models.model import Floats
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
 from regraft.retrieval import bm25 as lexical
-from regraft.retrieval.bm25 import Bm25
-from regraft.retrieval.search import Hybrid, Neural, Retriever
+from regraft.retrieval.bm25 import Bm25Retriever
+from regraft.retrieval.search import EmbeddingRetriever, HybridRetriever, Retriever
 
-LEXICAL_SOURCE = Source(lexical.NAME)
+BM25_SOURCE = Source(lexical.NAME)
 
 
 class RetrieverOptions(DataOptions):
@@ -31,7 +31,7 @@ class RetrieverOptions(DataOptions):
     language: str | None = Field(None, description="Of BM25's stems and stop words, or `none`. Default: `english`.")
 
 
-class Lexical:
+class Bm25Model:
     """Stands where a command has an embedder, when the model's name is `bm25`."""
 
     num_truncated = 0
@@ -43,7 +43,7 @@ class Lexical:
         """It reads every text whole."""
 
 
-def is_lexical(name: object) -> bool:
+def names_bm25(name: object) -> bool:
     """A model or a run of that name comes first, as with the hub's models."""
     if not (isinstance(name, str) and name.lower() == lexical.NAME):
         return False
@@ -59,16 +59,16 @@ def check_retriever(options: RetrieverOptions, is_bm25: bool, beside_bm25: bool 
         raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
 
 
-def retriever_of(model: Embedder | Lexical, corpus: Store[Any], options: RetrieverOptions, **cut: Any) -> Retriever:
+def make_retriever(model: Embedder | Bm25Model, corpus: Store[Any], options: RetrieverOptions, **cut: Any) -> Retriever:
     if isinstance(model, Embedder) and not options.hybrid:
-        return Neural(model, corpus, **cut)
-    words = Bm25(corpus, options.language or "english")
+        return EmbeddingRetriever(model, corpus, **cut)
+    words = Bm25Retriever(corpus, options.language or "english")
     if isinstance(model, Embedder):
-        return Hybrid(Neural(model, corpus, **cut), words, options.bm25_weight or 1.0)
+        return HybridRetriever(EmbeddingRetriever(model, corpus, **cut), words, options.bm25_weight or 1.0)
     return words
 
 
-def open_reranker(name: Any, beside: Embedder | Lexical) -> Reranker:
+def open_reranker(name: Any, beside: Embedder | Bm25Model) -> Reranker:
     """`name` may be one that is loaded."""
     if isinstance(name, Reranker):
         return name
@@ -77,11 +77,11 @@ def open_reranker(name: Any, beside: Embedder | Lexical) -> Reranker:
     return open_frozen(Reranker, locate(name), placement_of(beside), "reranker")
 
 
-def placement_of(model: Embedder | Lexical) -> Placement:
-    return model.placement if isinstance(model, Lexical) else model.backbone.placement
+def placement_of(model: Embedder | Bm25Model) -> Placement:
+    return model.placement if isinstance(model, Bm25Model) else model.backbone.placement
 
 
-def rescored(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:
+def rerank_scores(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:
     """For each query, the scores of its documents."""
     with track("Reranking", count) as advance:
         for chunk in chunks(queries, 16):

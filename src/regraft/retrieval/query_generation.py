@@ -19,7 +19,7 @@ from regraft.generation.policy import Policy
 from regraft.models.backbone import Placement
 from regraft.models.by_name import locate, open_frozen
 from regraft.retrieval.mining import MineOptions, is_url
-from regraft.retrieval.vector_cache import Cache
+from regraft.retrieval.vector_cache import DiskCache
 
 KEY_VARIABLE = "REGRAFT_QUERIES_API_KEY"  # REGRAFT_API_KEY is for the user's own servers, and this may be anyone's.
 DOCUMENT_CHARACTERS, TOKENS, TEMPERATURE = 2000, 48, 0.7
@@ -46,7 +46,7 @@ class QueryGenerator:
             source = locate(name)
             self.write = partial(_here, open_frozen(Policy, source, placement, "queries"))
             identity = f"{source.name} {source.fingerprint}"
-        self.cache = Cache(world, "queries-" + xxhash.xxh3_128_hexdigest(identity.encode(errors="replace")))
+        self.cache = DiskCache(world, "queries-" + xxhash.xxh3_128_hexdigest(identity.encode(errors="replace")))
 
     def __call__(self, documents: list[str], counts: list[int]) -> list[list[str]]:
         found: list[dict[str, None]] = [{} for _ in documents]
@@ -56,7 +56,9 @@ class QueryGenerator:
                 for numbers in chunks((i for i, count in enumerate(counts) if count > turn), AT_ONCE):
                     prompts = [self.prompt.replace("{text}", documents[i][:DOCUMENT_CHARACTERS]) for i in numbers]
                     keys = [xxhash.xxh3_128_digest(json.dumps([seed, own]).encode()) for own in prompts]
-                    replies = self.cache.through(dict(zip(keys, prompts, strict=True)), partial(self._encoded, seed))
+                    replies = self.cache.get_or_compute(
+                        dict(zip(keys, prompts, strict=True)), partial(self._encoded, seed)
+                    )
                     for number, key in zip(numbers, keys, strict=True):
                         found[number][_query_in(replies[key].decode())] = None
                     advance(len(numbers), "")

@@ -23,7 +23,7 @@ Scores = Callable[[], Iterator[Tensor]]  # Each call goes through the corpus: [q
 
 class Hits(NamedTuple):
     scores: Floats  # [queries, k], best first
-    places: NDArray[np.int64]  # [queries, k], in the corpus
+    indices: NDArray[np.int64]  # [queries, k], in the corpus
 
 
 class Retriever(ABC):
@@ -38,7 +38,7 @@ class Retriever(ABC):
         return Hits(*map(np.concatenate, zip(*found, strict=True)))
 
 
-class Neural(Retriever):
+class EmbeddingRetriever(Retriever):
     """By an embedder of any family. Unless it is `cached`, each pass embeds the corpus anew."""
 
     def __init__(self, model: Embedder, corpus: Store[Any], cached: bool = True, **cut: Any) -> None:
@@ -67,7 +67,7 @@ class Neural(Retriever):
                 advance(len(texts), "")
 
 
-class Hybrid(Retriever):
+class HybridRetriever(Retriever):
     """Each retriever's scores for a query are scaled to run from 0 to 1 over the corpus, and are added."""
 
     logit_scale = 10.0
@@ -114,7 +114,7 @@ def top(scores: Scores, k: int, ceilings: Floats | None = None) -> Hits:
     return Hits(best.cpu().numpy(), places.cpu().numpy())
 
 
-class Picked:
+class ScoreRecorder:
     """The scores at some places for each query. They are known once a pass has gone through `scores`."""
 
     def __init__(self, scores: Scores, places: Sequence[Sequence[int]]) -> None:
@@ -138,7 +138,7 @@ class Picked:
 
 
 def scores_at(scores: Scores, places: Sequence[Sequence[int]]) -> list[Floats]:
-    picked = Picked(scores, places)
+    picked = ScoreRecorder(scores, places)
     for _ in picked.scores():
         pass
     return picked.found

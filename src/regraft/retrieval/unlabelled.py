@@ -15,9 +15,9 @@ import torch
 from regraft.data.splits.twins import normalized
 from regraft.data.store import chunks
 from regraft.models.embedders.embedder import COSINE_SCALE
-from regraft.retrieval.mining import MineOptions, Scoring
+from regraft.retrieval.mining import MineOptions, TeacherScorer
 from regraft.retrieval.pipeline import best_first
-from regraft.retrieval.search import QUERIES_AT_ONCE, Picked, Retriever, Scores, added, top
+from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, Scores, added, top
 from regraft.retrieval.spans import shortened
 
 CLUSTER, CHOICE = 8, 4  # A cluster is chosen from so many times as many.
@@ -33,7 +33,7 @@ class Made(NamedTuple):
     neighborhood: int
 
 
-class Anchored(Retriever):
+class HybridTeacher(Retriever):
     """A hybrid that an embedder can be taught: its own scores as they are, with a bonus for BM25's.
 
     Scaled as a search scales them, they would pull the embedder out of shape. BM25's best match for a made query is
@@ -52,8 +52,8 @@ class Anchored(Retriever):
         return added([own, lambda: (self.bonus * unit * (part / second).clamp(max=1) for part in words())])
 
 
-class Unlabelled:
-    def __init__(self, retriever: Retriever, scoring: Scoring, options: MineOptions) -> None:
+class RowSynthesizer:
+    def __init__(self, retriever: Retriever, scoring: TeacherScorer, options: MineOptions) -> None:
         self.retriever, self.corpus, self.scoring, self.options = retriever, retriever.corpus, scoring, options
         self.random, self.counts = np.random.default_rng(options.seed), Counter[str]()
         self.neighborhoods = self._neighborhoods()
@@ -90,7 +90,7 @@ class Unlabelled:
             members = [
                 [own.source, *(p for p in self.neighborhoods[own.neighborhood] if p != own.source)] for own in block
             ]
-            picked = Picked(self.retriever.scores([own.query for own in block]), members)
+            picked = ScoreRecorder(self.retriever.scores([own.query for own in block]), members)
             hits = top(picked.scores, options.max_rank or 1)
             for made, places, scores, best in zip(block, members, picked.found, hits.scores, strict=True):
                 kept = [
@@ -123,7 +123,7 @@ class Unlabelled:
         wanted = (self.options.rows or 1) / (self.options.queries_per_document or 1)
         count = 2 * math.ceil(min(wanted, len(self.corpus)) / (2 * size))
         seeds = np.resize(self.random.permutation(len(self.corpus)), count).tolist()
-        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * size).places
+        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * size).indices
         taken, found = Counter[int](), []
         for places in near.tolist():
             found.append(sorted(places, key=taken.__getitem__)[:size])

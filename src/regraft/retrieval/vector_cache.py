@@ -31,14 +31,16 @@ def cache_folder() -> Path:
     return cache_home() / f"vectors-{FORMAT}"
 
 
-class Cache:
+class DiskCache:
     """One model's file. The first process reads and writes it, so that all go on to compute the same things."""
 
     def __init__(self, world: World, name: str) -> None:
         self.world, self.path = world, cache_folder() / f"{name}.sqlite"
         self._read([])  # So that a folder that cannot be written shows before any work.
 
-    def through(self, inputs: Mapping[bytes, T], compute: Callable[[list[T]], list[bytes]]) -> dict[bytes, bytes]:
+    def get_or_compute(
+        self, inputs: Mapping[bytes, T], compute: Callable[[list[T]], list[bytes]]
+    ) -> dict[bytes, bytes]:
         """The outputs, by the inputs' keys. What is new is on disk when this returns."""
         found = self._read(list(inputs))
         if missing := [key for key in inputs if key not in found]:
@@ -52,7 +54,7 @@ class Cache:
     ) -> tuple[list[bytes], list[bytes]]:
         """Each one's key and output. The keys are of tokens, so the tokenizer, prompt and limit are accounted for."""
         keys = list(map(_text_key, sequences))
-        found = self.through(dict(zip(keys, sequences, strict=True)), compute)
+        found = self.get_or_compute(dict(zip(keys, sequences, strict=True)), compute)
         return keys, [found[key] for key in keys]
 
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
@@ -72,7 +74,7 @@ class Cache:
             store.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", fresh.items())
 
 
-class VectorCache(Cache):
+class VectorCache(DiskCache):
     def __init__(self, model: Embedder, dimensions: int | None = None, layers: int | None = None) -> None:
         stages = [(type(stage).__name__, stage.config) for stage in model.stages]
         facts = [stages, model.pooling, model.engine.causal, model.backbone.precision, dimensions, layers]
@@ -96,7 +98,7 @@ class VectorCache(Cache):
         return self.model.from_bytes([found[key] for key in keys])
 
 
-class ScoreCache(Cache):
+class ScoreCache(DiskCache):
     def __init__(self, model: Reranker) -> None:
         facts = [model.saved_settings(), model.column, model.backbone.precision]
         super().__init__(model.world, _model_key(model, facts))

@@ -10,7 +10,7 @@ from regraft.core.errors import RunError, SettingsError, require_extra
 from regraft.core.progress import is_verbose, log
 from regraft.core.signals import handling_stops
 from regraft.generation.client import KEY_VARIABLE
-from regraft.inference.loading import Request
+from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
 from regraft.serve.routes.base import Routes, Scores
 from regraft.serve.routes.policy import Completions
@@ -29,7 +29,7 @@ ROUTES: dict[str, type[Routes]] = {
 
 def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
-    request = Request(name, {}, assignments, serve_options)
+    request = ModelRequest(name, {}, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     if limits.adapters and request.kind.model_type.kind != "policy":
         raise SettingsError("serve.adapters is for policies.")

@@ -9,8 +9,8 @@ from sentence_transformers.sentence_transformer import losses as peer
 from sklearn.metrics import ndcg_score
 
 from regraft.retrieval.metrics import ndcg, ranking_metrics
-from regraft.tasks.embed.loss import EmbedLoss
 from regraft.tasks.embed.losses import angle_similarity, cosine, infonce, nested, paired_contrast, rank
+from regraft.tasks.embed.settings import EmbedLoss
 
 X, Y = [1.0, 0.0], [0.0, 1.0]
 

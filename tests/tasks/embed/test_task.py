@@ -156,7 +156,7 @@ def test_metrics_equal_sentence_transformers_at_any_budget(backbone):
 def test_chunked_search_is_exact():
     queries, corpus = np.split(np.random.default_rng(0).normal(size=(107, 8)).astype(np.float32), [7])
     hits = top(lambda: iter(torch.from_numpy(queries @ corpus.T).split(13, 1)), 10)
-    assert hits.places.tolist() == np.argsort(-queries @ corpus.T)[:, :10].tolist()
+    assert hits.indices.tolist() == np.argsort(-queries @ corpus.T)[:, :10].tolist()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 import regraft
-from regraft.retrieval.losses import by_query, divergence, listwise
+from regraft.retrieval.candidate_losses import by_query, divergence, listwise
 from regraft.retrieval.metrics import ndcg
 
 import tiny

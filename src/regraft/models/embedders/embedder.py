@@ -119,12 +119,9 @@ class Embedder(TextModel):
         self.eval()
         self.width: int = self._find_width()
         self.depth: int = engine.trunk.depth
-        self.check_cut(
-            "model.dimensions",
-            settings.dimensions or (self.family != "dense" and chosen["dimensions"]) or None,
-            "layers",
-            None,
-        )
+        self.check_truncation(settings.dimensions or None, prefix="model.")
+        if self.family != "dense":
+            self.check_truncation(chosen["dimensions"] or None, prefix="model.")
         self.width = min(self.width, self.settings.dimensions or self.width)
 
     def embed(
@@ -148,7 +145,7 @@ class Embedder(TextModel):
             return self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
         if normalize is not None and self.family != "dense":
             raise SettingsError(f"normalize has no effect with model.pooling={self.pooling}.")
-        self.check_cut("dimensions", dimensions, "layers", layers)
+        self.check_truncation(dimensions, layers)
         texts = as_list(texts, "embed")
         for number, text in enumerate(texts):
             if not isinstance(text, str):
@@ -216,7 +213,7 @@ class Embedder(TextModel):
 
     def keep_layers(self, count: int) -> None:
         """Remove the later layers for good. Refused where `embed(layers=count)` would give other vectors."""
-        self.check_cut("dimensions", None, "layers", count)
+        self.check_truncation(layers=count)
         expected = self.embed(self.check_inputs, "query", layers=count)
         if count < self.depth:
             remove_layers(self.engine.trunk.network, count)
@@ -227,7 +224,7 @@ class Embedder(TextModel):
                 "which no file can turn off, and which would change these vectors."
             )
 
-    def variant(self, pooling: str | None, max_length: int | None) -> "Embedder":
+    def shared_weight_copy(self, pooling: str | None, max_length: int | None) -> "Embedder":
         """The very same weights, read with another pooling or limit."""
         if family_of(pooling) != "dense":
             raise SettingsError(f"A column's text becomes one short vector, so its pooling cannot be {pooling}.")
@@ -239,8 +236,11 @@ class Embedder(TextModel):
         other.encoder = TextEncoder(self.backbone.tokenizer, limit, self.encoder.add_eos)
         return other
 
-    def check_cut(self, width_key: str, width: int | None, depth_key: str, depth: int | None) -> None:
-        for key, value, most in ((width_key, width, self.width), (depth_key, depth, self.depth)):
+    def check_truncation(self, dimensions: int | None = None, layers: int | None = None, prefix: str = "") -> None:
+        for key, value, most in (
+            (f"{prefix}dimensions", dimensions, self.width),
+            (f"{prefix}layers", layers, self.depth),
+        ):
             if value is not None and self.family != "dense":
                 raise SettingsError(f"{key} cuts one vector for a text, so it is not for model.pooling={self.pooling}.")
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):

@@ -32,7 +32,7 @@ class Embeddings(Endpoint):
     model: Embedder
 
     def ask(self, body: EmbeddingsBody) -> tuple[Hashable, list[Any]]:
-        self.model.check_cut("dimensions", body.dimensions, "layers", None)
+        self.model.check_truncation(body.dimensions)
         return (body.role, body.dimensions), body.input
 
     def compute(self, options: Any, items: list[Any]) -> list[Result]:

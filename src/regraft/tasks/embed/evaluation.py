@@ -15,10 +15,10 @@ from regraft.evaluation import displays as pictures
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import Counts, Values, divide, pearson, spearman
 from regraft.models.embedders.embedder import Embedder
-from regraft.retrieval.bm25 import Bm25
-from regraft.retrieval.collection import Collection, collect
+from regraft.retrieval.bm25 import Bm25Retriever
+from regraft.retrieval.collection import Collection, make_collection
 from regraft.retrieval.metrics import DEPTH, evaluate_searches
-from regraft.retrieval.search import Neural, Picked, Retriever, top
+from regraft.retrieval.search import EmbeddingRetriever, Retriever, ScoreRecorder, top
 
 
 def is_scored(data: Examples | Collection) -> bool:
@@ -29,21 +29,21 @@ def evaluate_embedder(model: Embedder, data: Examples | Collection, **cut: Any) 
     """With no cache. `cut` is `dimensions` and `layers`."""
     if isinstance(data, Examples) and is_scored(data):
         return _similarity(model, partial(model.embed, role="query", **cut), data)
-    return evaluate_retriever(lambda corpus: Neural(model, corpus, False, **cut), data)
+    return evaluate_retriever(lambda corpus: EmbeddingRetriever(model, corpus, False, **cut), data)
 
 
 def evaluate_retriever(
-    retriever_of: Callable[[Store[Any]], Retriever], data: Examples | Collection, cutoffs: Sequence[int] = ()
+    make_retriever: Callable[[Store[Any]], Retriever], data: Examples | Collection, cutoffs: Sequence[int] = ()
 ) -> Evaluation:
     if isinstance(data, Examples):
-        return _among_rows(retriever_of, data, cutoffs)
-    hits = retriever_of(data.corpus).search([query.text for query in data.queries], max([DEPTH, *cutoffs]))
-    return evaluate_searches(data, hits.places.tolist(), None, cutoffs)
+        return _among_rows(make_retriever, data, cutoffs)
+    hits = make_retriever(data.corpus).search([query.text for query in data.queries], max([DEPTH, *cutoffs]))
+    return evaluate_searches(data, hits.indices.tolist(), None, cutoffs)
 
 
 def beside_bm25(data: Examples | Collection) -> Evaluator:
     """For a run. BM25's figures are found once, and are for its report."""
-    lexical = cache(lambda: evaluate_retriever(Bm25, data).metrics)
+    lexical = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
     return lambda model: replace(evaluate_embedder(model, data), rivals={"BM25": lexical()})
 
 
@@ -67,15 +67,17 @@ def _similarity(model: Embedder, embed: Callable[[list[str]], Any], data: Exampl
     return Evaluation(len(data), measure, lambda i: data[i]._asdict(), results.__getitem__, faults, [picture])
 
 
-def _among_rows(retriever_of: Callable[[Store[Any]], Retriever], rows: Examples, cutoffs: Sequence[int]) -> Evaluation:
+def _among_rows(
+    make_retriever: Callable[[Store[Any]], Retriever], rows: Examples, cutoffs: Sequence[int]
+) -> Evaluation:
     """Each query against all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
-    collection = collect(rows)
+    collection = make_collection(rows)
     places = {text_hash(document.text): place for place, document in enumerate(collection.corpus)}
     own = [[places[text_hash(text)] for text in (*row.positives, *row.negatives)] for row in rows]
     # Each row's own documents are scored as the corpus goes by, so that none is embedded twice.
-    picked = Picked(retriever_of(collection.corpus).scores([query.text for query in collection.queries]), own)
+    picked = ScoreRecorder(make_retriever(collection.corpus).scores([query.text for query in collection.queries]), own)
     hits = top(picked.scores, max([DEPTH, *cutoffs]))
-    searches = evaluate_searches(collection, hits.places.tolist(), None, cutoffs)
+    searches = evaluate_searches(collection, hits.indices.tolist(), None, cutoffs)
     wins, contests = np.zeros((2, len(rows)))
     for number, (row, scores) in enumerate(zip(rows, picked.found, strict=True)):
         if row.negatives:

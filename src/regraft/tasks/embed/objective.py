@@ -14,8 +14,8 @@ from regraft.engine.devices import put
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.teachers import Teacher, Texts
 from regraft.tasks.embed.distillation import EXAMPLES_TO_FIT, Distillation
-from regraft.tasks.embed.loss import EmbedLoss
 from regraft.tasks.embed.losses import Loss, flops, nested
+from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Lazy, Objective, Shown, Update
 
@@ -25,7 +25,7 @@ OF_QUERIES = ("queries", "positives", "negatives"), ("owners", "known")
 FLOPS_WARMUP = 1 / 3
 
 
-class Batch(NamedTuple):
+class TextBatch(NamedTuple):
     queries: list[str]  # For scored pairs, all first texts and then all second ones.
     documents: list[str]  # Each query's positive in turn, then the negatives. With a file's scores, each text once.
     owners: list[int]  # For each candidate, the query whose row it came from.
@@ -47,7 +47,7 @@ class EmbedObjective(Objective):
         self.model, self.shape, self.loss, self.teacher, self.function = model, data.shape, loss, teacher, function
         layers = range(1, model.depth) if loss.layers == "all" else loss.layers or ()
         widest, deepest = max(loss.dimensions or (), default=None), max(layers, default=None)
-        model.check_cut("loss.dimensions", widest, "loss.layers", deepest)
+        model.check_truncation(widest, deepest, prefix="loss.")
         self.earlier_layers, self._flops_share = sorted(set(layers) - {model.depth}), 0.0
         if loss.angle_weight and any(width % 2 for width in loss.dimensions or [model.width]):
             raise SettingsError("loss.name=angle halves each vector, so loss.dimensions must all be even.")
@@ -99,19 +99,19 @@ class EmbedObjective(Objective):
         row: QueryRow = data[self.positives.rows[place]]
         return row._replace(positives=[row.positives[self.positives.slots[place]]])
 
-    def _batch(self, rows: list[Any]) -> Batch:
+    def _batch(self, rows: list[Any]) -> TextBatch:
         if self.shape is TEXTS:
-            return Batch([], [row.text for row in rows], [], [])
+            return TextBatch([], [row.text for row in rows], [], [])
         if self.shape is not QUERY_ROWS:
             firsts, seconds, scores = zip(*rows, strict=True)
-            return Batch([*firsts, *seconds], [], [], list(scores))
+            return TextBatch([*firsts, *seconds], [], [], list(scores))
         if self.loss.reads_scores:
             return _with_scores([row for group in rows for row in group], self.loss.negatives)
         owned = [(number, row.positives[0]) for number, row in enumerate(rows)]
         owned += [(number, text) for number, row in enumerate(rows) for text in row.negatives[: self.loss.negatives]]
-        return Batch([row.query for row in rows], [text for _, text in owned], [number for number, _ in owned], [])
+        return TextBatch([row.query for row in rows], [text for _, text in owned], [number for number, _ in owned], [])
 
-    def _loss(self, batch: Batch) -> Loss:
+    def _loss(self, batch: TextBatch) -> Loss:
         device, similarity = self.model.device, self.model.trained_similarity
         owners = put(batch.owners, device)
         if self.function:
@@ -132,7 +132,7 @@ class EmbedObjective(Objective):
             put([order[score] for score in batch.scores], device), order[self.top_score], similarity
         )
 
-    def _guided(self, batch: Batch) -> Tensor | None:
+    def _guided(self, batch: TextBatch) -> Tensor | None:
         """The guide's scores, in the order of `gist`'s."""
         if self.teacher is None or not isinstance(guide := self.teacher.model, Embedder):
             return None
@@ -141,7 +141,7 @@ class EmbedObjective(Objective):
         pairs = (queries, documents), (queries, queries), (positives, positives)
         return put(torch.cat([guide.scores(*own) for own in pairs], 1), self.model.device)
 
-    def _by_function(self, function: UserLoss, batch: Batch, vectors: Tensor) -> Tensor:
+    def _by_function(self, function: UserLoss, batch: TextBatch, vectors: Tensor) -> Tensor:
         device, count = vectors.device, len(batch.queries)
         if self.shape is not QUERY_ROWS:
             first, second = (own.clone() for own in vectors.chunk(2))
@@ -161,7 +161,7 @@ def neighborhoods(data: Examples) -> list[list[int]]:
     return list(groups.values())
 
 
-def _with_scores(rows: list[QueryRow], negatives: int | None) -> Batch:
+def _with_scores(rows: list[QueryRow], negatives: int | None) -> TextBatch:
     documents: dict[str, int] = {}
     candidates = [
         (number, score, documents.setdefault(text, len(documents)))
@@ -169,4 +169,4 @@ def _with_scores(rows: list[QueryRow], negatives: int | None) -> Batch:
         for text, score in zip((*row.positives, *row.negatives[:negatives]), row.teacher_scores, strict=False)
     ]
     owners, scores, places = map(list, zip(*candidates, strict=True))
-    return Batch([row.query for row in rows], list(documents), owners, scores, places)
+    return TextBatch([row.query for row in rows], list(documents), owners, scores, places)

@@ -14,8 +14,8 @@ from regraft.models.embedders.settings import EmbedderSettings
 from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import beside_bm25, evaluate_embedder, is_scored
-from regraft.tasks.embed.loss import EmbedLoss
 from regraft.tasks.embed.objective import OF_PAIRS, OF_QUERIES, EmbedObjective
+from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
 from regraft.training.task import Companion, RunData, Start, Task, TrainingSet

@@ -12,7 +12,7 @@ from regraft.evaluation.result import Evaluation
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.metrics import DEPTH, evaluate_rankings, evaluate_searches, first_relevant, ranking_metrics
-from regraft.retrieval.pipeline import best_first, rescored
+from regraft.retrieval.pipeline import best_first, rerank_scores
 from regraft.retrieval.search import Retriever
 
 
@@ -61,7 +61,9 @@ def slates(data: Examples, negatives: int | None = None, quiet: bool = False) ->
 
 def evaluate_slates(model: Reranker, queries: Store[Slate], cutoffs: Sequence[int] = ()) -> Evaluation:
     # Reversed, so that a tie goes to the worse document and a constant model does not look perfect.
-    orders = list(map(best_first, rescored(model, ((own.query, own.documents[::-1]) for own in queries), len(queries))))
+    orders = list(
+        map(best_first, rerank_scores(model, ((own.query, own.documents[::-1]) for own in queries), len(queries)))
+    )
     judged = [(order, dict(enumerate(slate.gains[::-1]))) for order, slate in zip(orders, queries, strict=True)]
     return evaluate_rankings(
         [ranking_metrics(*own, recall_at=(), cutoffs=cutoffs) for own in judged],
@@ -75,11 +77,11 @@ def evaluate_pipeline(
     model: Reranker, retriever: Retriever, data: Collection, top_k: int, cutoffs: Sequence[int]
 ) -> Evaluation:
     """The retriever's figures, and those after its first `top_k` documents are put in the reranker's order."""
-    found = retriever.search([query.text for query in data.queries], max(top_k, DEPTH, *cutoffs)).places.tolist()
+    found = retriever.search([query.text for query in data.queries], max(top_k, DEPTH, *cutoffs)).indices.tolist()
     tops = (
         (query.text, [data.corpus[p].text for p in places[:top_k]])
         for query, places in zip(data.queries, found, strict=True)
     )
-    orders = map(best_first, rescored(model, tops, len(data)))
+    orders = map(best_first, rerank_scores(model, tops, len(data)))
     reranked = [[places[i] for i in order] + places[top_k:] for order, places in zip(orders, found, strict=True)]
     return evaluate_searches(data, reranked, found, cutoffs)

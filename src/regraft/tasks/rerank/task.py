@@ -20,8 +20,8 @@ from regraft.evaluation.result import Evaluator
 from regraft.models.by_name import locate
 from regraft.models.embedders.settings import RerankerSettings
 from regraft.models.reranker import Reranker
+from regraft.retrieval.candidate_losses import by_query, listwise, taught
 from regraft.retrieval.collection import Collection, read_shapes
-from regraft.retrieval.losses import by_query, listwise, taught
 from regraft.retrieval.teachers import TAUGHT, Teacher, check_teacher, open_teacher
 from regraft.tasks.rerank.evaluation import Slate, evaluate_slates, slates
 from regraft.training.loss import LossSettings, UserLoss

@@ -81,7 +81,7 @@ class TextEncoders(nn.Module):
             self.embedders.append(embedder if trained else embedder.requires_grad_(False))
             self.add_module(str(len(self.embedders) - 1), embedder)
         self.readers = {
-            name: self.embedders[r.encoder].variant(r.pooling, r.max_length) for name, r in readings.items()
+            name: self.embedders[r.encoder].shared_weight_copy(r.pooling, r.max_length) for name, r in readings.items()
         }
         self.trained = [name for name, reading in readings.items() if plans[reading.encoder].trained]
         for number, embedder in enumerate(self.embedders):

@@ -23,7 +23,7 @@ from regraft.models.loading.network import load_config, load_network, quiet_tran
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, ModelSettings
-from regraft.retrieval.vector_cache import Cache
+from regraft.retrieval.vector_cache import DiskCache
 from regraft.tasks.tables.columns.pictures import Picture
 from regraft.tasks.tables.encoders import TRAINED_LENGTH, Reading
 
@@ -85,7 +85,7 @@ class VisionEncoder(nn.Module):
         with track("Encoding pictures", len(pictures)) as advance:
             for part in chunks(pictures, 8 * PICTURES_AT_ONCE):
                 keyed = {picture.cache_key: picture for picture in part}
-                stored = self._cache.through(keyed, lambda new: [own.tobytes() for own in self.embed(new)])
+                stored = self._cache.get_or_compute(keyed, lambda new: [own.tobytes() for own in self.embed(new)])
                 found += [np.frombuffer(stored[key], np.float32) for key in keyed]
                 advance(len(part), "")
         return np.stack(found)
@@ -102,12 +102,12 @@ class VisionEncoder(nn.Module):
         self.plan = self.plan._replace(adapter=AdapterSettings())
 
     @cached_property
-    def _cache(self) -> Cache:
+    def _cache(self) -> DiskCache:
         facts = self.network.config.to_diff_dict() | {"_name_or_path": None}, self.processor.to_dict(), self.in_bf16
         digest = xxhash.xxh3_128(repr(facts).encode())
         for tensor in self.network.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        return Cache(self.world, digest.hexdigest())
+        return DiskCache(self.world, digest.hexdigest())
 
     def _vectors(self, images: list[Image.Image]) -> Tensor:
         inputs = self.processor(images=images, return_tensors="pt").to(self.world.device)

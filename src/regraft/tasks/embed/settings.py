@@ -14,7 +14,7 @@ from regraft.models.by_name import locate
 from regraft.models.embedders.embedder import embedder_family
 from regraft.models.embedders.similarity import paired
 from regraft.models.loading.source import Source
-from regraft.retrieval.losses import taught
+from regraft.retrieval.candidate_losses import taught
 from regraft.retrieval.teachers import TAUGHT, check_teacher, is_reranker
 from regraft.tasks.embed.losses import (
     Loss,
