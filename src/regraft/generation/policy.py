@@ -28,8 +28,9 @@ from regraft.inputs.replies import ReplyReader
 from regraft.inputs.text import TextEncoder
 from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
 from regraft.models.backbone import Backbone, NetworkSpec, Placement
-from regraft.models.loading.network import language_class, load_config, refuse_missing, untrained_tokens
+from regraft.models.loading.network import language_class, load_config, refuse_missing
 from regraft.models.loading.source import Source
+from regraft.models.loading.vocabulary import untrained_tokens
 from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel

@@ -25,10 +25,10 @@ from regraft.models.adapters.experts import use_lean_adapters
 from regraft.models.adapters.quantize import dequantize, keep_published, published_quantization, quantize, round_weights
 from regraft.models.embedders.sentence_format import angle_config
 from regraft.models.loading.chat_templates import named_template, use_template
+from regraft.models.loading.load_report import LoadReport, damage_message, grouped
 from regraft.models.loading.network import (
     head_names,
     load_network,
-    make_rows,
     needing_only_text,
     quiet_transformers,
     refuse_missing,
@@ -42,7 +42,7 @@ from regraft.models.loading.tokenizer import (
     find_tokenizer,
     has_tokenizer,
 )
-from regraft.models.loading.unused_weights import LoadReport, damage_message, grouped
+from regraft.models.loading.vocabulary import make_rows
 from regraft.models.saving.card import without_paths
 from regraft.models.saving.source_files import copy_code, copy_licences, copy_processor, restore_config
 from regraft.models.saving.weights import narrowable, save_network

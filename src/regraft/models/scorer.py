@@ -20,8 +20,9 @@ from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone, NetworkSpec, Placement
 from regraft.models.embedders.sentence_format import is_cross_encoder, length_limit, logit_score
 from regraft.models.heads import native_logits, native_pooling
-from regraft.models.loading.network import head_names, load_config, make_rows, refuse_missing, trunk_class
+from regraft.models.loading.network import head_names, load_config, refuse_missing, trunk_class
 from regraft.models.loading.source import Source
+from regraft.models.loading.vocabulary import make_rows
 from regraft.models.model import Floats, as_list
 from regraft.models.pooling import choose_pooling, pool
 from regraft.models.settings import ScorerSettings

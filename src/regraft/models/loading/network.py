@@ -12,7 +12,6 @@ from transformers.utils import logging as transformers_logging
 
 from regraft.core.errors import ModelError, RegraftError, summarize
 from regraft.core.progress import is_verbose
-from regraft.engine.parallel.world import is_split
 from regraft.models.loading.source import Source
 from regraft.models.settings import ModelSettings
 
@@ -182,31 +181,3 @@ def head_names(network: Any) -> list[str]:
     names = [n for n, child in network.named_children() if child is not network.base_model and list(child.parameters())]
     has_pooler = getattr(network.base_model, "pooler", None) is not None
     return names + [f"{network.base_model_prefix}.pooler"] * has_pooler
-
-
-@torch.no_grad()
-def untrained_tokens(network: Any, token_ids: list[int], reserved: list[int]) -> list[int]:
-    """Those whose row is about zero, or all but equal to that of a reserved token, in either embedding."""
-    found: set[int] = set()
-    for layer in {network.get_input_embeddings(), network.get_output_embeddings()} - {None}:
-        table = layer.weight.full_tensor() if is_split(layer.weight) else layer.weight
-        usual = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
-        others = [number for number in reserved if number < len(table)]
-        for number in token_ids:
-            row = table[number].float()
-            alike = torch.cosine_similarity(row, table[[own for own in others if own != number]].float()) > 0.995
-            found |= {number} if row.norm() < 0.05 * usual or alike.any() else set()
-    return sorted(found)
-
-
-@torch.no_grad()
-def make_rows(network: Any, token_ids: list[int], size: int) -> None:
-    """Grow the embeddings to `size` rows, and start these tokens at the mean of the others, with no randomness."""
-    known = network.get_input_embeddings().weight.shape[0]
-    if size > known:
-        with torch.random.fork_rng([]):
-            network.resize_token_embeddings(size, mean_resizing=False)
-    for layer in {network.get_input_embeddings(), network.get_output_embeddings()} - {None}:
-        rows = sorted({*token_ids, *range(known, size)})
-        if rows:
-            layer.weight[rows] = layer.weight[: rows[0]].mean(0)

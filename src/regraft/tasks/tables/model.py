@@ -22,8 +22,8 @@ from regraft.data.spelling import DateOrder, Decimal, Spelling, Spellings
 from regraft.data.store import chunks
 from regraft.models.backbone import Backbone, Placement
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.loading.load_report import damage_message
 from regraft.models.loading.source import Source
-from regraft.models.loading.unused_weights import damage_message
 from regraft.models.model import FilesWriter, Floats, Model, without_truncation_warnings
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.tasks.tables.columns.schema import Schema
