@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM as LM
 
 import regraft
 from regraft.core.errors import Interrupted, ModelError, RunError
-from regraft.core.files import drafting
+from regraft.core.files import draft_path
 from regraft.core.outputs import Output
 
 import tiny
@@ -180,7 +180,7 @@ def test_drafts_go_after_a_signal_or_a_kill():
     script += "with f.drafting(pathlib.Path('o.jsonl')) as d: d.touch(); os._exit(0)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert list(Path().glob(".*"))
-    with drafting(Path("o.jsonl")):
+    with draft_path(Path("o.jsonl")):
         pass
     assert not list(Path().glob(".*"))
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.commands.train import make_recipe, prepare
 from regraft.core.errors import CodeError, Interrupted
-from regraft.data.shapes.prompts import Exchange
+from regraft.data.shapes.prompts import PromptRow
 from regraft.engine.parallel.world import World
 from regraft.rollouts.agent import Agent, AgentSettings
 from regraft.rollouts.tools import WithTools
@@ -49,7 +49,7 @@ def run(folder, output="run", task="grpo", rows=ROWS, **settings):
 
 def sample(policy, count=8, rollout=None, **code):
     settings = AgentSettings(**{"temperature": 1, "max_new_tokens": 80, "max_turns": 4} | (rollout or {}))
-    prompts = [(i, Exchange(ROWS[i % 2]["prompt"], None, ROWS[i % 2])) for i in range(count)]
+    prompts = [(i, PromptRow(ROWS[i % 2]["prompt"], None, ROWS[i % 2])) for i in range(count)]
     return Agent(policy, WithTools(**code), settings).sample(prompts, [(i,) for i in range(count)])
 
 

@@ -13,7 +13,7 @@ from regraft.commands.export import ExportOptions
 from regraft.commands.infer import eval_options
 from regraft.commands.search import SearchOptions
 from regraft.commands.tune import TuneOptions
-from regraft.core.settings import members_of, narrowed
+from regraft.core.settings import union_members, with_groups
 from regraft.inference.loading import find_kind
 from regraft.models.options import LoadOptions
 from regraft.retrieval.mining import MineOptions
@@ -48,7 +48,7 @@ def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
             TuneOptions,
         )
         own = types[COMMANDS.index(command)]
-        whole = narrowed(own, model=task.model_type.settings_type) if issubclass(own, LoadOptions) else own
+        whole = with_groups(own, model=task.model_type.settings_type) if issubclass(own, LoadOptions) else own
         yield from ((name, key, field) for key, field in whole.fields().items())
 
 
@@ -82,7 +82,7 @@ def listing() -> str:
 
 
 def _simple_type(field: FieldInfo) -> str:
-    members = [own for own in members_of(field.annotation) if own is not type(None)]
+    members = [own for own in union_members(field.annotation) if own is not type(None)]
     choices = _choices(field)
     if members == [Literal] and len(choices) > 1 and all(isinstance(own, str) for own in choices):
         return "|".join(choices)

@@ -12,7 +12,7 @@ from regraft.commands.running import new_command, train_in
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint, data_fingerprint, weights_fingerprint
 from regraft.core.settings import merge
-from regraft.core.user_code import load, recorded
+from regraft.core.user_code import load, recipe_value
 from regraft.inference.loading import ModelRequest
 from regraft.models.model import Model
 from regraft.models.parameter_counts import describe_parameters
@@ -96,7 +96,7 @@ def _loop(
         "adapter": adapter.model_dump(),
         "weights": {name: stream.weight for name, stream in ready.items() if name},
         "train": settings.model_dump(mode="json"),
-        "callbacks": list(map(recorded, callbacks)),
+        "callbacks": list(map(recipe_value, callbacks)),
     }
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))

@@ -12,11 +12,11 @@ from pydantic import Field, create_model
 from regraft.core.errors import DataError
 from regraft.core.outputs import Output
 from regraft.core.progress import log, track
-from regraft.data.shapes.reader import Parsed
+from regraft.data.shapes.reader import ParsedRow
 from regraft.data.store import chunks
 from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
-from regraft.evaluation.comparison import differences, resampled
+from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import Evaluation, Metrics
 from regraft.inference.kind import Kind
 from regraft.inference.loading import Bm25Request, ModelLike, ModelRequest, find_kind
@@ -67,11 +67,13 @@ def _evaluate(
     metrics = ours.metrics | ({"skipped": skipped} if skipped else {})
     if theirs:
         metrics |= {f"baseline/{key}": value for key, value in theirs.metrics.items() if not key.endswith("count")}
-        baseline_resamples = dict(resampled({"": replace(theirs, groups=ours.group_ids)}))
+        baseline_resamples = dict(bootstrap_metrics({"": replace(theirs, groups=ours.group_ids)}))
         if vocabularies[0] != vocabularies[1]:
             log.info("The two models have different tokenizers, so their losses for a token are not compared.")
             del baseline_resamples["loss"], baseline_resamples["perplexity"]
-        metrics |= {f"difference/{key}": value for key, value in differences({"": ours}, baseline_resamples).items()}
+        metrics |= {
+            f"difference/{key}": value for key, value in paired_differences({"": ours}, baseline_resamples).items()
+        }
 
     def row(i: int) -> dict[str, Any]:
         compared = {f"baseline/{key}": value for key, value in theirs.results(i).items()} if theirs else {}
@@ -97,21 +99,21 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
     batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
-    if reader.ledger.unused:
-        log.info("%s", reader.ledger)
+    if reader.column_usage.unused:
+        log.info("%s", reader.column_usage)
     model = request.open(world)
 
-    def checked(row: Parsed) -> Parsed:
+    def checked(row: ParsedRow) -> ParsedRow:
         try:
             if check and row.example:
                 check(model, row.example)
         except DataError as error:
-            reader.reject(row.record.place, str(error).rstrip("."))
+            reader.reject(row.record.location, str(error).rstrip("."))
             return row._replace(example=None)
         return row
 
     def rows() -> Iterator[dict[str, Any]]:
-        with track("Rows", None, drawn=output is not None) as advance:
+        with track("Rows", None, show_bar=output is not None) as advance:
             for batch in chain([first], batches):
                 batch = list(map(checked, batch))
                 results = zip(*predict(model, [row.example for row in batch if row.example]), strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.outputs import Output
 from regraft.core.progress import log
-from regraft.data.cells import structured
+from regraft.data.cells import parse_collection
 from regraft.data.formats.documents import is_documents
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.shapes.retrieval import QUERY_ROWS
@@ -61,7 +61,7 @@ def held_out_name(path: Path) -> Path:
 
 
 def _is_mined(row: dict[str, Any]) -> bool:
-    return [*row] == ["query", "positive", "negative"] and isinstance(structured(row["positive"]), list)
+    return [*row] == ["query", "positive", "negative"] and isinstance(parse_collection(row["positive"]), list)
 
 
 def _mine(

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from regraft.core.errors import ModelError, RegraftError, summarize
-from regraft.core.files import drafting, write_json
+from regraft.core.files import draft_path, write_json
 from regraft.core.settings import merge
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
@@ -102,7 +102,7 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool, ove
     if made:
         run.folder.mkdir(parents=True, exist_ok=True)
     try:
-        with drafting(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
+        with draft_path(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
             _save(model, tokenizer, draft, recipe)
             digest = _digest_of_earlier_copy(run, draft) or digest_of_copy(draft)
             copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"

@@ -10,8 +10,8 @@ from regraft.core.fingerprints import code_fingerprint, data_fingerprint, files_
 from regraft.core.redaction import with_references
 from regraft.core.run_files import BASE
 from regraft.core.settings import Settings, flatten
-from regraft.core.user_code import recorded
-from regraft.data.sets import SetSpec, fraction_of, named_sets
+from regraft.core.user_code import recipe_value
+from regraft.data.sets import SetSpec, eval_fraction, named_sets
 from regraft.data.sources import is_named
 from regraft.models.loading.source import Source
 from regraft.models.parameter_counts import describe_parameters
@@ -88,8 +88,8 @@ def _ledger(task: Task, data: RunData) -> Iterator[str]:
     """For each set: its shape, its loss, and which columns are used."""
     sets = [("train", name, own.data, own.loss) for name, own in data.train.items()]
     for key, name, rows, loss in [*sets, *(("eval", name, rows, None) for name, rows in data.held_out.items())]:
-        if ledger := getattr(rows, "ledger", None):
-            chosen = (recorded(loss.function) or getattr(loss, "name", None) or task.loss_name) if loss else ""
+        if ledger := getattr(rows, "column_usage", None):
+            chosen = (recipe_value(loss.function) or getattr(loss, "name", None) or task.loss_name) if loss else ""
             read = f"data.{key}.{name}".rstrip(".") + f": {len(rows):,} rows, read as {ledger.shape}."
             yield " ".join(filter(None, [read, chosen and f"Loss: {chosen}.", str(ledger)]))
 
@@ -103,7 +103,7 @@ def _record(recipe: Any, data: RunData, prints: Mapping[str, str]) -> dict[str, 
     """Data that was a Python object is recorded by its fingerprint."""
 
     def source(given: Any, key: str) -> Any:
-        if key.startswith("data.eval") and (share := fraction_of(given)):
+        if key.startswith("data.eval") and (share := eval_fraction(given)):
             return share
         return given if given is None or is_named(given) else f"<Python object {prints.get(key)}>"
 
@@ -127,7 +127,7 @@ def _record(recipe: Any, data: RunData, prints: Mapping[str, str]) -> dict[str, 
 def _plain(value: Any) -> Any:
     """As JSON values. The copy of a model that was a Python object goes by its digest, wherever it lies."""
     value = to_jsonable_python(
-        value, fallback=lambda own: recorded(own) if callable(own) else f"<{type(own).__name__}>"
+        value, fallback=lambda own: recipe_value(own) if callable(own) else f"<{type(own).__name__}>"
     )
     if isinstance(value, dict):
         return {key: _plain(own) for key, own in value.items()}

@@ -11,7 +11,7 @@ from regraft.commands.plan import REPEATED
 from regraft.core.errors import OutOfMemory, RegraftError, RunError
 from regraft.core.progress import log
 from regraft.core.run_files import REPORT
-from regraft.data.column_use import Ledger
+from regraft.data.column_use import ColumnUsage
 from regraft.engine.parallel.world import World
 from regraft.models.model import without_truncation_warnings
 from regraft.report.page import write_report
@@ -53,6 +53,6 @@ def _announce(loop: Loop) -> None:
     place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
     for line in loop.plan.ledger:
-        is_warning = f"{Ledger.rest}:" in line or REPEATED in line
+        is_warning = f"{ColumnUsage.unused_title}:" in line or REPEATED in line
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
     log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)

@@ -15,12 +15,12 @@ from regraft.core.errors import SettingsError
 from regraft.core.progress import log
 from regraft.core.redaction import remember
 from regraft.core.settings import RETIRED, flatten, merge, read_recipe, split_assignments, with_secrets
-from regraft.core.user_code import blaming
-from regraft.data.sets import within
+from regraft.core.user_code import wrap_user_errors
+from regraft.data.sets import name_set_in_errors
 from regraft.data.splits.stored import Splits
 from regraft.engine.devices import default_precision
 from regraft.engine.parallel.world import World
-from regraft.evaluation.result import AnyEvaluator, under
+from regraft.evaluation.result import AnyEvaluator, metric_key
 from regraft.ludwig.recipes import translate
 from regraft.ludwig.recognition import named_task, separate
 from regraft.models.backbone import Placement
@@ -90,7 +90,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     run = Run(str(asked.output))
     splits = Splits() if overwrite else Splits(run.splits(), run.release)
     check_trackers(asked.train.all_trackers)
-    with blaming(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
+    with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
         data = task_type.read_data(asked, splits)
         recipe, model, sources = _resolve(task_type, asked, data, world, earlier_run=bool(splits.release))
@@ -115,7 +115,7 @@ def _resolve(
     found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
     for name, held_out in list(data.held_out.items())[:1]:
         usual = task_type.main_metric(held_out)
-        found["train.best_metric"] = asked.train.best_metric or (usual and under(name, usual))
+        found["train.best_metric"] = asked.train.best_metric or (usual and metric_key(name, usual))
     found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
     torch.manual_seed(asked.train.seed)
     placement = replace(_placement(asked, found["train.precision"], world), earlier_run=earlier_run)
@@ -129,7 +129,7 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
         backbone.engine.maps_several_times = True
     streams, evaluators = {}, {}
     for name, (rows, loss, weight) in data.train.items():
-        with within("train", name):
+        with name_set_in_errors("train", name):
             stream = checked_stream(task.stream(rows, loss), model)
             if loss.function and not task.user_losses:
                 raise SettingsError("This task does not ask for a loss.function, so it would have no effect.")
@@ -138,7 +138,7 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
         streams[name] = stream._replace(weight=stream.weight * weight)
     for name, rows in data.held_out.items():
         like = name if name in streams else next(iter(streams))
-        with within("eval", name):
+        with name_set_in_errors("eval", name):
             evaluator = task.evaluator(rows, data.train[like].loss)
         if evaluator is None:
             examples = checked_stream(task.stream(rows, data.train[like].loss), model).data

@@ -19,7 +19,7 @@ from regraft.core.progress import log
 from regraft.core.redaction import with_references
 from regraft.core.run_files import REPORT
 from regraft.core.settings import Settings, merge, read_recipe
-from regraft.core.user_code import recorded
+from regraft.core.user_code import recipe_value
 from regraft.evaluation.result import signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
 from regraft.ludwig.hyperopt import search_of
@@ -234,7 +234,7 @@ class Search:
 
     def _conclude(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
         best, run = ranked[0], self._history(ranked[0])
-        callbacks = list(map(recorded, self.recipe(best.settings).callbacks))
+        callbacks = list(map(recipe_value, self.recipe(best.settings).callbacks))
         with best_file.writing() as draft:
             draft.write_text(
                 recipe_text(run.recipe | {"output": str(self.folder / "best"), "callbacks": callbacks}), "utf-8"

@@ -11,7 +11,7 @@ import torch
 
 from regraft.core.redaction import hide
 
-GOING_ON = "The same command, without --overwrite, goes on from the last checkpoint."
+RESUME_HINT = "The same command, without --overwrite, goes on from the last checkpoint."
 
 
 class RegraftError(Exception):
@@ -63,7 +63,7 @@ def summarize(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def system_failure(error: BaseException) -> str | None:
+def os_error_message(error: BaseException) -> str | None:
     """What the operating system said, if `error` is its doing. Libraries in Rust pass on only its number."""
     if isinstance(error, OSError):
         return error.strerror or summarize(error)

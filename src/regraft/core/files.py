@@ -16,13 +16,13 @@ from typing import Any
 import filelock
 import xxhash
 
-from regraft.core.errors import ModelError, RunError, summarize, system_failure
+from regraft.core.errors import ModelError, RunError, os_error_message, summarize
 
 SCRATCH = re.compile(r"\..*\.regraft-[0-9a-f]{12}")
 
 
 @contextmanager
-def drafting(target: Path, inside: bool = False) -> Iterator[Path]:
+def draft_path(target: Path, inside: bool = False) -> Iterator[Path]:
     """Yield a path that is this process's alone, beside `target` or `inside` it. Whatever is left there is removed."""
     home, prefix = target if inside else target.parent, f".{target.name[:40]}.regraft-"
     scratch = home / f"{prefix}{uuid.uuid4().hex[:12]}"
@@ -32,7 +32,7 @@ def drafting(target: Path, inside: bool = False) -> Iterator[Path]:
         with filelock.FileLock(scratch / "lock"):
             yield scratch / "draft"
     except Exception as error:
-        if (reason := system_failure(error)) is None:
+        if (reason := os_error_message(error)) is None:
             raise
         raise RunError(f"Cannot write {target}: {reason}.") from error
     finally:
@@ -47,24 +47,24 @@ def remove_dead_drafts(folder: Path, prefix: str = ".") -> None:
                 shutil.rmtree(scratch)
 
 
-def flush(draft: Path) -> None:
+def fsync_files(draft: Path) -> None:
     for path in filter(Path.is_file, [draft, *draft.rglob("*")]):
         with path.open("r+b") as file:
             os.fsync(file.fileno())
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def atomic_write(target: Path) -> Iterator[Path]:
     """Yield a path to make a file, or a new folder, at. It takes the name of `target` once it is whole."""
-    with drafting(target := target.resolve()) as draft:
+    with draft_path(target := target.resolve()) as draft:
         yield draft
-        flush(draft)
+        fsync_files(draft)
         draft.replace(target)
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with drafting(Path(tempfile.gettempdir()), inside=True) as folder:
+    with draft_path(Path(tempfile.gettempdir()), inside=True) as folder:
         folder.parent.chmod(0o700)
         folder.mkdir()
         yield folder.resolve()
@@ -80,7 +80,7 @@ def files_in(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def free_name(path: Path, word: str) -> Path:
+def unused_name(path: Path, word: str) -> Path:
     """A name beside `path` that nothing has, with the same endings."""
     stem, dot, endings = path.name.partition(".")
     names = (path.with_name(f"{stem}-{word}{number or ''}{dot}{endings}") for number in range(1 << 30))
@@ -105,7 +105,7 @@ def file_hash(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 

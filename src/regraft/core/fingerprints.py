@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from torch import Tensor, nn
 
-from regraft.core.user_code import import_place, load, name_of
+from regraft.core.user_code import import_file_or_module, load, name_of
 
 LIBRARIES = ("abc", "builtins", "regraft", "torch", "typing")
 IMPORTS = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
@@ -41,7 +41,7 @@ def code_fingerprint(given: Any, values: bool = True) -> str:
     if not isinstance(given, str):
         return xxhash.xxh3_128_hexdigest(ascii(_described(given, values, [])).encode())
     # A package may only pass the name on.
-    modules = import_place(given.rpartition(":")[0]), inspect.getmodule(load(given))
+    modules = import_file_or_module(given.rpartition(":")[0]), inspect.getmodule(load(given))
     files = list(dict.fromkeys(Path(str(own.__file__)) for own in modules if own and getattr(own, "__file__", None)))
     for file in files:
         for name in IMPORTS.findall(file.read_bytes()) if file.suffix == ".py" else ():

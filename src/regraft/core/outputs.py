@@ -11,10 +11,10 @@ from types import FrameType
 import xxhash
 
 from regraft.core.errors import Interrupted, RunError, SettingsError
-from regraft.core.files import cache_home, drafting, file_hash, flush, free_name
+from regraft.core.files import cache_home, draft_path, file_hash, fsync_files, unused_name
 from regraft.core.progress import log
-from regraft.core.run_files import LOGS, RECORD, is_run, run_holding
-from regraft.core.signals import handling_stops
+from regraft.core.run_files import LOGS, RECORD, enclosing_run, is_run
+from regraft.core.signals import handle_stop_signals
 
 FORMAT = 1
 ATTRIBUTE = f"user.regraft.written-{FORMAT}"
@@ -57,7 +57,7 @@ class Output:
         for own in filter(Path.exists, inputs):
             if self.path.samefile(own) or self.path.is_relative_to(own.resolve()):
                 raise SettingsError(f"The output {name} would replace the data or the model. Pick another name.")
-        if run_holding(self.path) or (
+        if enclosing_run(self.path) or (
             self.path.name in (RECORD, *LOGS) and is_run(self.path.parent) and not is_ours(self.path)
         ):
             raise SettingsError(f"The output {name} belongs to a run. Pick another name.")
@@ -73,19 +73,19 @@ class Output:
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield a path to write at. A failure never costs the file that was there."""
-        with handling_stops(_interrupt), drafting(self.path) as draft:
+        with handle_stop_signals(_interrupt), draft_path(self.path) as draft:
             yield draft
-            flush(draft)
+            fsync_files(draft)
             digest = file_hash(draft).encode()
             with suppress(OSError, AttributeError):
                 os.setxattr(draft, ATTRIBUTE, digest)
             if self._state() not in (None, self._found):
-                draft.replace(aside := free_name(self.path, "new"))
+                draft.replace(aside := unused_name(self.path, "new"))
                 raise RunError(f"Something else wrote {self.name} meanwhile, so this command's result is in {aside}.")
             with suppress(OSError):
                 shutil.copymode(self.path, draft)
             if self._sets_aside and self.path.exists():
-                log.warning("The earlier %s is kept as %s.", self.name, self.path.rename(free_name(self.path, "old")))
+                log.warning("The earlier %s is kept as %s.", self.name, self.path.rename(unused_name(self.path, "old")))
             draft.replace(self.path)
         with suppress(OSError):
             _receipt_of(self.path).parent.mkdir(parents=True, exist_ok=True)

@@ -72,10 +72,10 @@ def show_notices(level: int = logging.INFO) -> None:
 
 
 @contextmanager
-def track(label: str, total: int | None, done: int = 0, drawn: bool = True) -> Iterator[Callable[[int, str], None]]:
-    """Yield `advance(count, detail)`. `drawn=False` is for work whose results may go to the same terminal."""
+def track(label: str, total: int | None, done: int = 0, show_bar: bool = True) -> Iterator[Callable[[int, str], None]]:
+    """Yield `advance(count, detail)`. `show_bar=False` is for work whose results may go to the same terminal."""
     columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[detail]}")
-    drawn = drawn and is_first_process() and (console.is_terminal or console.is_jupyter)
+    show_bar = show_bar and is_first_process() and (console.is_terminal or console.is_jupyter)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total, completed=done, detail="")
     started = last_line = time.monotonic()
@@ -88,11 +88,11 @@ def track(label: str, total: int | None, done: int = 0, drawn: bool = True) -> I
             left = timedelta(seconds=round((total - done) * (now - started) / (done - first)))
             detail = f"{detail}  {left} left".strip()
         bar.update(task, completed=done, detail=detail)
-        if not drawn and now - last_line >= SECONDS_BETWEEN_LINES:
+        if not show_bar and now - last_line >= SECONDS_BETWEEN_LINES:
             last_line = now
             log.info("%s %s  %s", label, done if total is None else f"{done}/{total}", detail)
 
-    if drawn:
+    if show_bar:
         with bar:
             yield advance
     else:

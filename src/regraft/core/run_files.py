@@ -23,7 +23,7 @@ def is_run(folder: Path) -> bool:
     return False
 
 
-def run_holding(path: Path) -> Path | None:
+def enclosing_run(path: Path) -> Path | None:
     """The run whose model or checkpoints `path` is, or is in."""
     places = (own.parent for own in (path, *path.parents) if own.name in ("model", "checkpoints"))
     return next(filter(is_run, places), None)

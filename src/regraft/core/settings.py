@@ -62,7 +62,7 @@ class Settings(BaseModel):
         """Every setting, by dotted key."""
         found: dict[str, FieldInfo] = {}
         for name, field in cls.model_fields.items():
-            groups = [t for t in members_of(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
+            groups = [t for t in union_members(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
             if groups:
                 found |= {f"{name}.{key}": inner for key, inner in groups[0].fields().items()}
             else:
@@ -110,7 +110,7 @@ def wrong_value(key: str, reason: str, value: Any) -> str:
 
 
 @cache
-def narrowed(settings: type[Settings], **groups: type[Settings]) -> Any:
+def with_groups(settings: type[Settings], **groups: type[Settings]) -> Any:
     """`settings` with these groups, in place of its own or beside them."""
     fields: dict[str, Any] = {name: (group, ... if name == "model" else group()) for name, group in groups.items()}
     return create_model(settings.__name__, __base__=settings, **fields)
@@ -261,17 +261,17 @@ def _near(key: str, known: list[str]) -> list[str]:
     return [leaves[own] for own in difflib.get_close_matches(OTHER_NAMES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
 
 
-def members_of(annotation: Any) -> list[Any]:
+def union_members(annotation: Any) -> list[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:
-        return members_of(get_args(annotation)[0])
+        return union_members(get_args(annotation)[0])
     if origin in (Union, UnionType):
-        return [member for argument in get_args(annotation) for member in members_of(argument)]
+        return [member for argument in get_args(annotation) for member in union_members(argument)]
     return [origin or annotation]
 
 
 def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
-    members = members_of(field.annotation)
+    members = union_members(field.annotation)
     if dict in members:
         holds_text = get_args(field.annotation)[1] not in (Any, float)
         return in_mapping and holds_text and not text.startswith("[")

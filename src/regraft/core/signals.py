@@ -11,7 +11,7 @@ from regraft.core.progress import log
 
 
 @contextmanager
-def handling_stops(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     # Only the main thread may set handlers, and only it gets signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handler) for number in numbers}
@@ -28,7 +28,7 @@ class StopRequest:
         self._at_once = False
 
     def listening(self) -> AbstractContextManager[None]:
-        return handling_stops(self._handle)
+        return handle_stop_signals(self._handle)
 
     @contextmanager
     def at_once(self, safe: bool) -> Iterator[None]:

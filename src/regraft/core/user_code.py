@@ -39,7 +39,7 @@ def _remember_secrets(code: Any) -> None:
 def _find(given: Any) -> Any:
     if not (path := IMPORT_PATH.fullmatch(str(given))):
         raise SettingsError(f"{given!r:.80} is not a function or a class. Give FILE.py:NAME or package.module:NAME.")
-    module = import_place(path["place"])
+    module = import_file_or_module(path["place"])
     try:
         found = attrgetter(path["name"])(module)
     except AttributeError:
@@ -53,7 +53,7 @@ def name_of(code: Any) -> str:
     return str(getattr(getattr(code, "func", code), "__name__", type(code).__name__))
 
 
-def recorded(given: Any) -> Any:
+def recipe_value(given: Any) -> Any:
     return f"<Python object {name_of(given)}>" if callable(given) else given
 
 
@@ -63,11 +63,11 @@ def _checked(given: Any) -> Any:
     return given
 
 
-Code = Annotated[Any, AfterValidator(_checked), PlainSerializer(recorded)]  # A setting that names some.
+Code = Annotated[Any, AfterValidator(_checked), PlainSerializer(recipe_value)]  # A setting that names some.
 
 
 @contextmanager
-def blaming(who: str) -> Iterator[None]:
+def wrap_user_errors(who: str) -> Iterator[None]:
     """Makes whatever a user's code raises an error that names it, the cause and the line."""
     try:
         yield
@@ -86,7 +86,7 @@ class UserFunction:
         code = load(given)
         self.title, self.function, self.options = f"{role} {name_of(code)}", code, dict(options)
         if inspect.isclass(code):
-            with blaming(f"Making {self.title}"):
+            with wrap_user_errors(f"Making {self.title}"):
                 self.function, self.options = code(**options), {}
         called = getattr(self.function, "forward", self.function)
         if not callable(called) or inspect.iscoroutinefunction(called):
@@ -132,11 +132,11 @@ class UserFunction:
 
     def __call__(self, **arguments: Any) -> Any:
         named = {name: arguments[name] for name in self._by_name} | self.options
-        with blaming(self.title):
+        with wrap_user_errors(self.title):
             return self.function(*(arguments[name] for name in self._by_place), **named)
 
 
-def import_place(place: str) -> ModuleType:
+def import_file_or_module(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
     if place.endswith(".py") and not path.is_file():
         raise SettingsError(f"There is no file {place}. Give FILE.py:NAME, of a file that exists.")

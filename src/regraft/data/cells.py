@@ -31,7 +31,7 @@ class BadRow(Exception):
     """What is wrong with a row. The reader adds where it is."""
 
 
-class Unwanted(Exception):
+class ExcludedRow(Exception):
     """A sound row that says of itself that it is not to be trained on."""
 
 
@@ -61,7 +61,7 @@ def texts(value: Any, role: str) -> list[str]:
     """A text, a list of them, or `{text}` objects. Blank ones are not texts."""
     if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in PYTHON_WORD.findall(value):
         raise BadRow(f"{role} is a list that was cut short, with `...`, when the file was written")
-    value = structured(value)
+    value = parse_collection(value)
     return [text(item, role) for item in (value if isinstance(value, list | tuple) else [value]) if not is_blank(item)]
 
 
@@ -101,7 +101,7 @@ def is_serial_date(value: Any) -> bool:
     return bool(re.fullmatch(r"\d{5}([.,]\d+)?", text := str(value).strip())) and int(text[:5]) in SERIAL_DAYS
 
 
-def moment(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
+def timestamp(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
     if is_serial_date(value):
         return SERIAL_START + timedelta(seconds=round(86_400 * float(str(value).replace(",", "."))))
     readings = dates_in(value)
@@ -118,7 +118,7 @@ def moment(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
     return readings.get(spelling.dates or "day_first", next(iter(readings.values())))
 
 
-def structured(value: Any, nested: bool = False) -> Any:
+def parse_collection(value: Any, nested: bool = False) -> Any:
     """A list, where a table's cell spells one as JSON or as pandas does. With `nested`, any lists or objects."""
     starts = ('["', "['", "[{", "[]", *["[[", "[array(", '{"', "{'"] * nested)
     if isinstance(value, Cell) and value.startswith(starts):
@@ -138,31 +138,31 @@ def _literal(text: str) -> Any:
     return ast.literal_eval("".join(word.removeprefix("array") for word in spaced if not re.match(r",\s*dtype=", word)))
 
 
-def plain(value: Any, from_arrow: bool = False) -> Any:
+def to_python(value: Any, from_arrow: bool = False) -> Any:
     """Without NumPy's types."""
     if hasattr(value, "tolist"):
         value, from_arrow = value.tolist(), True  # pandas holds Arrow's lists as arrays.
     if isinstance(value, dict):
         return (Struct if from_arrow or type(value) is Struct else dict)(
-            (key, plain(own, from_arrow)) for key, own in value.items()
+            (key, to_python(own, from_arrow)) for key, own in value.items()
         )
     if isinstance(value, list) and value and not isinstance(value[0], str | int | float):
-        return [plain(own, from_arrow) for own in value]
+        return [to_python(own, from_arrow) for own in value]
     return value
 
 
-def without_filling(value: Any) -> Any:
+def without_arrow_nulls(value: Any) -> Any:
     """Without the nulls that Arrow filled in."""
     if isinstance(value, dict):
-        return {k: without_filling(own) for k, own in value.items() if own is not None or type(value) is not Struct}
-    return list(map(without_filling, value)) if isinstance(value, list) else value
+        return {k: without_arrow_nulls(own) for k, own in value.items() if own is not None or type(value) is not Struct}
+    return list(map(without_arrow_nulls, value)) if isinstance(value, list) else value
 
 
-def frame_rows(frame: Any) -> Iterable[dict[str, Any]]:
+def dataframe_rows(frame: Any) -> Iterable[dict[str, Any]]:
     """The rows of a pandas frame, with None for each of its kinds of missing value."""
     names = list(map(str, frame.columns))
     filled = frame.astype(object).where(frame.notna(), None)
-    return (dict(zip(names, map(plain, row), strict=True)) for row in filled.itertuples(False, None))
+    return (dict(zip(names, map(to_python, row), strict=True)) for row in filled.itertuples(False, None))
 
 
 def normal_name(name: str) -> str:

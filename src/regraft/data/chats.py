@@ -13,7 +13,7 @@ from typing import Any
 from regraft.core.errors import DataError, summarize
 from regraft.core.tokens import Chat, Dialogue
 
-INPUTS = "template_inputs"
+TEMPLATE_INPUTS = "template_inputs"
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
@@ -22,8 +22,18 @@ ROLES = {
     **{name: name for name in ("system", "developer")},
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
-TRAINED = ("weight", "loss_weight", "loss_mask", "train", "training", "loss")
-KNOWN_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call", "tool_call_id", *REASONING, *TRAINED}
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "train", "training", "loss")
+KNOWN_KEYS = {
+    "role",
+    "content",
+    "from",
+    "value",
+    "tool_calls",
+    "function_call",
+    "tool_call_id",
+    *REASONING,
+    *WEIGHT_KEYS,
+}
 MEDIA = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")  # A part's type, or a key.
 CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -43,10 +53,10 @@ def read_chat(messages: Any, tools: Any = None, options: Any = None) -> Chat:
             chat[-1] |= {} if is_trained(message) else {"weight": 0}
         else:
             chat.append(message)
-    return with_inputs(chat, tools, options)
+    return with_template_inputs(chat, tools, options)
 
 
-def with_inputs(chat: Chat, tools: Any = None, options: Any = None) -> Chat:
+def with_template_inputs(chat: Chat, tools: Any = None, options: Any = None) -> Chat:
     tools, options = _parsed(tools, "tools"), _parsed(options, "chat_template_kwargs")
     if not isinstance(options, Mapping | None):
         raise BadChat(f"chat_template_kwargs must be an object, not {options!r:.60}")
@@ -54,31 +64,31 @@ def with_inputs(chat: Chat, tools: Any = None, options: Any = None) -> Chat:
     if not isinstance(tools, list | tuple | None):
         raise BadChat(f"tools must be a list of functions' schemas, not {tools!r:.60}")
     inputs = {**(options or {}), **({"tools": list(map(tool_schema, tools))} if tools else {})}
-    return [chat[0] | {INPUTS: inputs_of(chat) | inputs}, *chat[1:]] if inputs else chat
+    return [chat[0] | {TEMPLATE_INPUTS: template_inputs_of(chat) | inputs}, *chat[1:]] if inputs else chat
 
 
-def inputs_of(chat: Chat) -> dict[str, Any]:
+def template_inputs_of(chat: Chat) -> dict[str, Any]:
     """The template's `tools` and options."""
-    return {key: value for message in chat for key, value in message.get(INPUTS, {}).items()}
+    return {key: value for message in chat for key, value in message.get(TEMPLATE_INPUTS, {}).items()}
 
 
-def bare(dialogue: Dialogue) -> Dialogue:
+def without_template_inputs(dialogue: Dialogue) -> Dialogue:
     """For users' code, which knows only messages."""
     if isinstance(dialogue, str):
         return dialogue
-    return [{key: value for key, value in message.items() if key != INPUTS} for message in dialogue]
+    return [{key: value for key, value in message.items() if key != TEMPLATE_INPUTS} for message in dialogue]
 
 
-def is_begun(chat: Chat) -> bool:
+def ends_in_prefill(chat: Chat) -> bool:
     """Whether it ends in a reply that the model is to go on with."""
     return len(chat) > 1 and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
 
 
-def continued(prompt: Chat, answer: Chat) -> Chat:
+def append_answer(prompt: Chat, answer: Chat) -> Chat:
     """One chat, in which a begun reply and the answer's first one are a single message."""
-    if not (is_begun(prompt) and answer and answer[0]["role"] == "assistant"):
+    if not (ends_in_prefill(prompt) and answer and answer[0]["role"] == "assistant"):
         return prompt + answer
-    begun = {key: value for key, value in prompt[-1].items() if key not in TRAINED}
+    begun = {key: value for key, value in prompt[-1].items() if key not in WEIGHT_KEYS}
     joined = begun | answer[0] | {"content": begun["content"] + answer[0]["content"]}
     return [*prompt[:-1], joined, *answer[1:]]
 
@@ -105,8 +115,8 @@ def _message(given: Any) -> dict[str, Any]:
     _refuse_media(message)
     if refusal := message.pop("refusal", None):  # OpenAI's name for a reply that declines.
         message["content"] = message.get("content") or refusal
-    if not isinstance(message.get(INPUTS, {}), Mapping):
-        raise BadChat(f"a message cannot have the key {INPUTS}")
+    if not isinstance(message.get(TEMPLATE_INPUTS, {}), Mapping):
+        raise BadChat(f"a message cannot have the key {TEMPLATE_INPUTS}")
     calls = _parsed(message.pop("tool_calls", None) or message.pop("function_call", None), "tool_calls")
     if not (isinstance(message.get("role"), str) and (calls or message.keys() & {"content", "reasoning_content"})):
         raise BadChat(f"each message needs a role and a content, unlike {given!r:.60}")
@@ -125,7 +135,7 @@ def _message(given: Any) -> dict[str, Any]:
         raise BadChat(f"reasoning must be text, not {message['reasoning_content']!r:.60}")
     if message["role"] != "assistant" and (calls or message.get("reasoning_content")):
         raise BadChat(f"only the assistant can reason or call tools, and this is a {role} message")
-    for key in message.keys() & TRAINED:
+    for key in message.keys() & WEIGHT_KEYS:
         if message[key] not in (0, 1):
             raise BadChat(f"a message's {key} must be 0 or 1, not {message[key]!r:.20}")
         message |= {} if message[key] else {"weight": 0}
@@ -237,7 +247,7 @@ def read_dialogues(items: Any, tools: Any = None, options: Any = None) -> list[D
     return read
 
 
-def readable(message: Mapping[str, Any]) -> str:
+def format_message(message: Mapping[str, Any]) -> str:
     """For people: its thought, its text and its calls."""
     thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
     calls = [
@@ -248,7 +258,7 @@ def readable(message: Mapping[str, Any]) -> str:
 
 
 def transcript(chat: Sequence[Mapping[str, Any]]) -> str:
-    return "\n".join(f"{message['role']}: {readable(message)}" for message in chat)
+    return "\n".join(f"{message['role']}: {format_message(message)}" for message in chat)
 
 
 def roles_of(chat: Sequence[Mapping[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regraft.core.errors import DataError
-from regraft.data.cells import is_blank, normal_name, structured
+from regraft.data.cells import is_blank, normal_name, parse_collection
 from regraft.data.chats import KNOWN_KEYS, looks_like_chat
 
 ROWS_LOOKED_AT = 200
@@ -16,14 +16,14 @@ NO_MEDIA = "This task reads only text."
 
 
 @dataclass
-class Ledger:
+class ColumnUsage:
     shape: str = ""
     used: dict[str, str] = field(default_factory=dict)  # Each column's role.
     unused: dict[str, None] = field(default_factory=dict)
     message_keys: dict[str, None] = field(default_factory=dict)  # Those that we do not know.
-    rest: str = "Not used"  # What becomes of the other columns.
+    unused_title: str = "Not used"  # What becomes of the other columns.
 
-    def note(self, columns: Sequence[str], roles: Mapping[str, Sequence[str]]) -> None:
+    def record(self, columns: Sequence[str], roles: Mapping[str, Sequence[str]]) -> None:
         self.used |= {name: role for role, names in roles.items() for name in names}
         self.unused = {name: None for name in (*self.unused, *columns) if name not in self.used}
 
@@ -36,7 +36,7 @@ class Ledger:
     def refuse_overlooked(self, row: Mapping[str, Any], suspects: Mapping[str, str]) -> None:
         """`suspects` are unused columns, each with a hint. One that is blank or only repeats the used ones passes."""
         for name, hint in suspects.items():
-            cell = structured(row[name])
+            cell = parse_collection(row[name])
             if hint == NO_MEDIA:
                 is_overlooked = not (is_blank(cell) or _is_number(cell) or (isinstance(cell, list | dict) and not cell))
             else:
@@ -48,13 +48,13 @@ class Ledger:
                 )
 
     def _used_cells(self, row: Mapping[str, Any]) -> list[Any]:
-        return [structured(cell) for name, cell in row.items() if name in self.used]
+        return [parse_collection(cell) for name, cell in row.items() if name in self.used]
 
     def __str__(self) -> str:
         used = (name if role in (name, normal_name(name)) else f"{name} as {role}" for name, role in self.used.items())
         parts = {
             "Used": used,
-            self.rest: self.unused,
+            self.unused_title: self.unused,
             "Keys of messages that only a template may read": self.message_keys,
         }
         lists = {title: ", ".join(names) for title, names in parts.items()}

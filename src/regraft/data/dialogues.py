@@ -7,7 +7,7 @@ from typing import Any
 from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells, chats
 from regraft.data.cells import BadRow, Cell
-from regraft.data.whole_numbers import narrowed, with_typed_calls
+from regraft.data.whole_numbers import mark_whole_floats, with_typed_calls
 
 PROMPT_NAMES, COMPLETION_NAMES = ("prompt",), ("completion", "response")
 CHAT_NAMES = ("messages", "conversations", "conversation")
@@ -27,21 +27,21 @@ def join(prompt: Dialogue, answer: Dialogue) -> Dialogue:
     """Text is joined as it is, with nothing between. If either is a chat, so is the result."""
     if isinstance(prompt, str) and isinstance(answer, str):
         return prompt + answer
-    return chats.continued(as_chat(prompt, "user"), as_chat(answer, "assistant"))
+    return chats.append_answer(as_chat(prompt, "user"), as_chat(answer, "assistant"))
 
 
-def typed(dialogue: Dialogue, prompt: Dialogue) -> Dialogue:
+def with_declared_numbers(dialogue: Dialogue, prompt: Dialogue) -> Dialogue:
     """With the numbers in its calls as the tools of the `prompt` declare them."""
     if isinstance(dialogue, str) or isinstance(prompt, str) or reads_as_released.get():
         return dialogue
-    return with_typed_calls(dialogue, chats.inputs_of(prompt).get("tools", []))
+    return with_typed_calls(dialogue, chats.template_inputs_of(prompt).get("tools", []))
 
 
 def as_chat(dialogue: Dialogue, role: str) -> Chat:
     return [{"role": role, "content": dialogue}] if isinstance(dialogue, str) else dialogue
 
 
-def dialogue(value: Any, role: str, may_be_empty: bool = False) -> Dialogue:
+def read_dialogue(value: Any, role: str, may_be_empty: bool = False) -> Dialogue:
     """A text that spells a chat is one. Any other stays text, even if it spells a list."""
     read = _value(value)
     if isinstance(value, str) and isinstance(read, dict):
@@ -62,20 +62,20 @@ def dialogue(value: Any, role: str, may_be_empty: bool = False) -> Dialogue:
         raise BadRow(f"in {role}, {error}") from None
 
 
-def prompt_of(value: Any, chat: bool, role: str = "prompt") -> Dialogue:
-    prompt = dialogue(value, role)
+def read_prompt(value: Any, chat: bool, role: str = "prompt") -> Dialogue:
+    prompt = read_dialogue(value, role)
     return as_chat(prompt, "user") if chat else prompt
 
 
-def instruction_of(row: Mapping[str, Any]) -> Chat:
+def read_instruction(row: Mapping[str, Any]) -> Chat:
     """Alpaca's, whose input follows it. Either may be missing."""
-    parts = [dialogue(row[role], role) for role in ("instruction", "input") if not cells.is_blank(row[role])]
+    parts = [read_dialogue(row[role], role) for role in ("instruction", "input") if not cells.is_blank(row[role])]
     if not parts:
         raise BadRow("instruction is missing or empty")
     return as_chat(parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts)), "user")
 
 
-def in_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
+def with_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     """After the row's system prompt and history, and with its tools. With any of those, it is a chat."""
     given = {role: _value(row[role]) for role in CONTEXT_NAMES if not cells.is_blank(row.get(role))}
     if not (given := {role: value for role, value in given.items() if value not in ([], {})}):
@@ -88,7 +88,7 @@ def in_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     said = list(dict.fromkeys([*said, *(message["content"] for message in own)]))
     system = [{"role": "system", **(own[0] if own else {}), "content": "\n\n".join(said)}] if said else []
     options = given.get("chat_template_kwargs")
-    chat = chats.with_inputs(
+    chat = chats.with_template_inputs(
         system + _history(given.get("history", [])) + chat[len(own) :], given.get("tools"), options
     )
     thinking = (
@@ -96,7 +96,7 @@ def in_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
         if "enable_thinking" in given
         else None
     )
-    return chats.with_inputs(chat, None, thinking)
+    return chats.with_template_inputs(chat, None, thinking)
 
 
 def _history(turns: Any) -> Chat:
@@ -114,5 +114,5 @@ def _history(turns: Any) -> Chat:
 
 def _value(cell: Any) -> Any:
     """In any kind of file, these cells may be spelled out as text."""
-    value = cells.structured(Cell(cell) if isinstance(cell, str) else cell, nested=True)
-    return cells.without_filling(value if reads_as_released.get() else narrowed(value))
+    value = cells.parse_collection(Cell(cell) if isinstance(cell, str) else cell, nested=True)
+    return cells.without_arrow_nulls(value if reads_as_released.get() else mark_whole_floats(value))

@@ -13,7 +13,7 @@ MAX_ROW_CHARACTERS = 1 << 24
 
 
 class Record(NamedTuple):
-    place: str  # As an error message would name it.
+    location: str  # As an error message would name it.
     cells: dict[str, Any]
     problem: str | None = None  # Why the row could not be read at all.
 
@@ -44,7 +44,7 @@ def read_lines(path: Path, settings: FileSettings) -> Iterator[str]:
 
 def within_limit(record: Record) -> Record:
     if _size(record.cells) > MAX_ROW_CHARACTERS:
-        raise too_large(record.place)
+        raise too_large(record.location)
     return record
 
 

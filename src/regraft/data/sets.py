@@ -35,7 +35,7 @@ def named_sets(given: Any, key: str, quiet: bool = False) -> dict[str, SetSpec]:
     return {name: _spec(own, name, key) for name, own in given.items()}
 
 
-def fraction_of(source: Any) -> float | None:
+def eval_fraction(source: Any) -> float | None:
     """The share of the training rows that a held-out set asks for, if it is a number."""
     if isinstance(source, int | float) or (isinstance(source, str) and not Path(source).exists()):
         with suppress(ValueError):
@@ -46,7 +46,7 @@ def fraction_of(source: Any) -> float | None:
 
 
 @contextmanager
-def within(key: str, name: str) -> Iterator[None]:
+def name_set_in_errors(key: str, name: str) -> Iterator[None]:
     """Says which set an error is of."""
     try:
         yield

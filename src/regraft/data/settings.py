@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from regraft.core.settings import Settings, comma_separated
-from regraft.data.spelling import DateOrder, Decimal
+from regraft.data.spelling import DateOrder, DecimalMark
 
 
 class FileSettings(Settings):
@@ -35,7 +35,9 @@ class ReadingSettings(FileSettings):
     labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
     limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
     bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")
-    decimal: Decimal | None = Field(None, description="The decimal mark, where the cells leave it open, as 1,234 does.")
+    decimal: DecimalMark | None = Field(
+        None, description="The decimal mark, where the cells leave it open, as 1,234 does."
+    )
     dates: DateOrder | None = Field(None, description="The order, where the cells leave it open, as 03/04/2025 does.")
 
     _as_list = field_validator("unused")(comma_separated)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from regraft.core.errors import DataError, summarize
-from regraft.data.cells import frame_rows, plain
+from regraft.data.cells import dataframe_rows, to_python
 from regraft.data.formats import nemo
 from regraft.data.formats.by_suffix import READERS, read_file
 from regraft.data.formats.documents import is_documents, read_documents
@@ -125,7 +125,7 @@ def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
             raise DataError(f"The columns of {name} differ in length: {lengths}.")
         rows = (dict(zip(source, own, strict=True)) for own in zip(*source.values(), strict=True))
     elif hasattr(source, "itertuples"):
-        rows = frame_rows(source)
+        rows = dataframe_rows(source)
     elif hasattr(source, "with_format"):
         rows = source.with_format(None)
         for column, feature in (getattr(source, "features", None) or {}).items():
@@ -136,6 +136,8 @@ def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
         place = f"{name}, row {number}"
         if isinstance(row, Mapping):
-            yield Record(place, {str(key): plain(value, hasattr(source, "with_format")) for key, value in row.items()})
+            yield Record(
+                place, {str(key): to_python(value, hasattr(source, "with_format")) for key, value in row.items()}
+            )
         else:
             yield Record(place, {}, "a row must be a dict of columns")

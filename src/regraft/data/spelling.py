@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from dateutil import parser
 
-Decimal = Literal["point", "comma"]
+DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day_first", "month_first", "year_first"]
 
 LAST_TWO_DIGIT_YEAR = 2049
@@ -22,7 +22,7 @@ _DRESSED = re.compile(
     rf" ?([%{_SIGNS}]?|(?<= )(?:{_CODES}))",
     re.ASCII,
 )
-_DIGITS: dict[Decimal, re.Pattern[str]] = {
+_DIGITS: dict[DecimalMark, re.Pattern[str]] = {
     "point": re.compile(r"(\d+|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})?(?:\.(\d*))?"),
     "comma": re.compile(r"(\d+|[1-9]\d{0,2}(?:[.' ]\d{3})+)?(?:,(\d+))?"),
 }
@@ -43,14 +43,14 @@ _ZONE_HOURS |= {"MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 class Spelling(NamedTuple):
     """None where it is not known."""
 
-    decimal: Decimal | None = None
+    decimal: DecimalMark | None = None
     dates: DateOrder | None = None
 
     def over(self, other: "Spelling") -> "Spelling":
         return Spelling(self.decimal or other.decimal, self.dates or other.dates)
 
 
-def numbers_in(text: str) -> dict[Decimal, float]:
+def numbers_in(text: str) -> dict[DecimalMark, float]:
     """The text's value under each decimal mark that it can be read with."""
     if len(text) > LONGEST:
         return {}
@@ -134,10 +134,10 @@ class Spellings:
             self._known[column] = self._given.over(own)
         return self._known[column]
 
-    def _table_decimal(self) -> Decimal | None:
+    def _table_decimal(self) -> DecimalMark | None:
         columns = (list(map(numbers_in, self._texts(name))) for name in {name for row in self._sample for name in row})
         numeric = (column for column in columns if sum(map(bool, column)) > len(column) / 2)
-        agreed: Decimal | None = _agreed(readings for column in numeric for readings in column)
+        agreed: DecimalMark | None = _agreed(readings for column in numeric for readings in column)
         return agreed
 
     def _texts(self, column: str) -> set[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from regraft.core.tokens import Chat
 from regraft.data.cells import Struct
-from regraft.data.chats import INPUTS
+from regraft.data.chats import TEMPLATE_INPUTS
 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 VALUE_KEYWORDS = ("default", "const", "enum", "examples", *BOUNDS)
@@ -15,14 +15,14 @@ class Widened(int):
     """A whole number that Arrow held as a float. It is an integer unless a schema calls it a number."""
 
 
-def narrowed(value: Any, in_arrow: bool = False) -> Any:
+def mark_whole_floats(value: Any, in_arrow: bool = False) -> Any:
     """With each whole float in Arrow's objects marked as `Widened`."""
     if isinstance(value, dict):
         is_struct = type(value) is Struct
-        items = {key: narrowed(item, in_arrow or is_struct) for key, item in value.items()}
+        items = {key: mark_whole_floats(item, in_arrow or is_struct) for key, item in value.items()}
         return Struct(items) if is_struct else items
     if isinstance(value, list):
-        return [narrowed(item, in_arrow) for item in value]
+        return [mark_whole_floats(item, in_arrow) for item in value]
     return Widened(value) if in_arrow and _is_whole(value) else value
 
 
@@ -38,7 +38,11 @@ def with_typed_calls(chat: Chat, tools: list[dict[str, Any]]) -> Chat:
     def typed_message(message: dict[str, Any]) -> dict[str, Any]:
         if "tool_calls" in message:
             message = message | {"tool_calls": list(map(typed_call, message["tool_calls"]))}
-        return message | {INPUTS: _typed_schemas(message[INPUTS])} if INPUTS in message else message
+        return (
+            message | {TEMPLATE_INPUTS: _typed_schemas(message[TEMPLATE_INPUTS])}
+            if TEMPLATE_INPUTS in message
+            else message
+        )
 
     return list(map(typed_message, chat))
 

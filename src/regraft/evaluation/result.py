@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.evaluation.displays import Picture, shortened
+from regraft.evaluation.plots import Plot, shortened
 from regraft.evaluation.statistics import Counts, Values
 
 LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")
@@ -24,10 +24,10 @@ class Evaluation:
     measure: Callable[[Counts], dict[str, Values]]  # For each metric, [resamples]. NaN where it is undefined.
     inputs: Callable[[int], Mapping[str, Any]]  # Of one example.
     results: Callable[[int], Mapping[str, Any]]  # What the model made of it.
-    faults: Sequence[float | None]  # The larger, the worse the example went.
-    pictures: Sequence[Picture] = ()
-    facts: Mapping[str, float] = field(default_factory=dict)  # Reported beside the metrics, and never resampled.
-    rivals: Mapping[str, Metrics] = field(default_factory=dict)  # Other methods on the same examples, for the report.
+    errors: Sequence[float | None]  # The larger, the worse the example went.
+    plots: Sequence[Plot] = ()
+    extra_metrics: Mapping[str, float] = field(default_factory=dict)
+    baselines: Mapping[str, Metrics] = field(default_factory=dict)
     groups: Sequence[int] | NDArray[Any] | None = None  # Examples with one number are twins. By default, by prompt.
 
     @cached_property
@@ -41,11 +41,11 @@ class Evaluation:
     @cached_property
     def metrics(self) -> Metrics:
         measured = {name: float(values[0]) for name, values in self.measure(np.ones((1, self.size))).items()}
-        return finite(measured | {"count": self.size, **self.facts})
+        return nonfinite_to_none(measured | {"count": self.size, **self.extra_metrics})
 
     def worst(self) -> list[dict[str, Any]]:
-        judged = [place for place, fault in enumerate(self.faults) if fault is not None]
-        places = sorted(judged, key=lambda place: -(self.faults[place] or 0))[:WORST_SHOWN]
+        judged = [place for place, fault in enumerate(self.errors) if fault is not None]
+        places = sorted(judged, key=lambda place: -(self.errors[place] or 0))[:WORST_SHOWN]
         return [{name: shortened(cell) for name, cell in {**self.inputs(i), **self.results(i)}.items()} for i in places]
 
 
@@ -64,7 +64,7 @@ def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) 
     return -math.inf if value is None else -value if str(name).endswith(LOWER_IS_BETTER) else value
 
 
-def finite(values: Mapping[str, Any]) -> dict[str, Any]:
+def nonfinite_to_none(values: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity, so they become null."""
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
 
@@ -73,29 +73,31 @@ Evaluator = Callable[[Any], Evaluation]  # Of a model.
 AnyEvaluator = Callable[[Any], Evaluation | Metrics]  # A user's may give bare metrics, which get no intervals.
 
 
-class Findings:
+class EvalResults:
     """What all the evaluators found at one step. With a name, a metric is `NAME/metric`."""
 
     def __init__(self, evaluators: Mapping[str, AnyEvaluator], model: Any) -> None:
         found = {name: evaluate(model) for name, evaluate in evaluators.items()}
         self.evaluations = {name: own for name, own in found.items() if isinstance(own, Evaluation)}
         each = {name: own.metrics if isinstance(own, Evaluation) else own for name, own in found.items()}
-        self.metrics: Metrics = {under(name, key): value for name, own in each.items() for key, value in own.items()}
+        self.metrics: Metrics = {
+            metric_key(name, key): value for name, own in each.items() for key, value in own.items()
+        }
 
     def details(self) -> dict[str, Any]:
         """For the report."""
         pictures = [
             picture | {"title": f"{name}: " * bool(name) + picture["title"]}
             for name, own in self.evaluations.items()
-            for picture in own.pictures
+            for picture in own.plots
         ]
         worst = {name: own.worst() for name, own in self.evaluations.items()}
         rivals: dict[str, Metrics] = {}
         for name, own in self.evaluations.items():
-            for rival, metrics in own.rivals.items():
-                rivals.setdefault(rival, {}).update({under(name, key): value for key, value in metrics.items()})
+            for rival, metrics in own.baselines.items():
+                rivals.setdefault(rival, {}).update({metric_key(name, key): value for key, value in metrics.items()})
         return {"pictures": pictures, "worst": worst.pop("", []), "worst_by_set": worst, "rivals": rivals}
 
 
-def under(name: str, metric: str) -> str:
+def metric_key(name: str, metric: str) -> str:
     return f"{name}/{metric}" if name else metric

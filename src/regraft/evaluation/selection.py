@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.evaluation.comparison import bootstrap_counts
-from regraft.evaluation.result import LOWER_IS_BETTER, Evaluation, Metrics, under
+from regraft.evaluation.result import LOWER_IS_BETTER, Evaluation, Metrics, metric_key
 from regraft.evaluation.statistics import Values
 
 MOST_RESAMPLES, FEWEST_RESAMPLES, MOST_COUNTS = 100, 10, 1 << 20
@@ -31,10 +31,10 @@ class Candidate(NamedTuple):
         return cls(np.array(stored["score"], float), out_of_bag)
 
 
-def candidate(evaluations: Mapping[str, Evaluation], judge: str) -> Candidate | None:
+def bootstrap_candidate(evaluations: Mapping[str, Evaluation], judge: str) -> Candidate | None:
     """Of the set that has the metric `judge`. None if that metric is not computed from examples, or from just one."""
     for name, evaluation in evaluations.items():
-        metrics = {under(name, metric): metric for metric in evaluation.measure(np.ones((1, evaluation.size)))}
+        metrics = {metric_key(name, metric): metric for metric in evaluation.measure(np.ones((1, evaluation.size)))}
         if judge in metrics and evaluation.group_ids.any():
             resamples = min(max(MOST_COUNTS // evaluation.size, FEWEST_RESAMPLES), MOST_RESAMPLES)
             counts = np.concatenate(list(bootstrap_counts(evaluation, resamples)))

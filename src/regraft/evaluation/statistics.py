@@ -49,7 +49,7 @@ def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> V
     return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
 
 
-def of_decisions(hits: Values, alarms: Values, misses: Values, passes: Values) -> dict[str, Values]:
+def binary_metrics(hits: Values, alarms: Values, misses: Values, passes: Values) -> dict[str, Values]:
     """From the true and false positives, and the false and true negatives. As in scikit-learn, 0/0 is 0."""
     recalls = np.array([divide(hits, hits + misses), divide(passes, passes + alarms)])
     spread = (hits + alarms) * (hits + misses) * (passes + alarms) * (passes + misses)

@@ -17,7 +17,7 @@ from regraft.core.errors import DataError, ModelError
 from regraft.core.progress import log
 from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
-from regraft.data.chats import is_begun, read_dialogues
+from regraft.data.chats import ends_in_prefill, read_dialogues
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.generation.sampler import LocalSampler
 from regraft.generation.sampling import Request, Sample, Sampler, SamplingParams
@@ -159,7 +159,7 @@ class Policy(TextModel):
         return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
 
     def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
-        is_reply = not isinstance(prompt, str) and not is_begun(prompt)
+        is_reply = not isinstance(prompt, str) and not ends_in_prefill(prompt)
         return Completion(tokens, sample, self.decode_completion(tokens.ids, sample.ids, stops, is_reply))
 
     def requests(

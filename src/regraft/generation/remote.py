@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from regraft.core.calling import Dispatcher
 from regraft.core.errors import ServerError, SettingsError
-from regraft.core.files import drafting, file_hash, remove
+from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.settings import Settings, comma_separated
 from regraft.core.tokens import Tokens, predicting
 from regraft.engine.parallel import sharding
@@ -96,8 +96,8 @@ class RemoteSampler:
         self._held.close()
 
     def _publish(self, joined: sharding.Weights) -> None:
-        self._folder = self._folder or self._held.enter_context(drafting(self._output / "adapters"))
-        with drafting(self._folder / "next") as draft, sharding.in_place(joined):
+        self._folder = self._folder or self._held.enter_context(draft_path(self._output / "adapters"))
+        with draft_path(self._folder / "next") as draft, sharding.in_place(joined):
             adapted: Any = self.policy.backbone.peft_model
             adapted.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
             digest = xxhash.xxh3_64_hexdigest(

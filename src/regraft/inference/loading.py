@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from regraft.core.errors import ModelError, SettingsError
-from regraft.core.settings import flatten, merge, narrowed, split_assignments, with_secrets
+from regraft.core.settings import flatten, merge, split_assignments, with_groups, with_secrets
 from regraft.engine.devices import choose_device
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.engine.parallel.world import World
@@ -55,7 +55,7 @@ class ModelRequest:
             options = ", ".join(f"task={name}" for name in TASKS)
             raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
         self.kind = find_kind(kind)
-        options_type = narrowed(options_of(self.kind), model=self.kind.model_type.settings_type)
+        options_type = with_groups(options_of(self.kind), model=self.kind.model_type.settings_type)
         values = with_secrets(merge(values, options_type.read_assignments(assignments)))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 

@@ -12,8 +12,8 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import read_json
 from regraft.core.progress import log
 from regraft.core.run_files import RECORD
-from regraft.data.shapes.preferences import preferences
-from regraft.data.shapes.prompts import BETWEEN_SHOTS, Exchange, PromptReadingSettings, policy_shapes, question_of
+from regraft.data.shapes.preferences import preference_shape
+from regraft.data.shapes.prompts import BETWEEN_SHOTS, PromptReadingSettings, PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Decoding, Policy, SeededDecoding
@@ -77,7 +77,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
         raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
     if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
         raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
-    if is_sampled and not (options.environment or all(map(question_of, data))):
+    if is_sampled and not (options.environment or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
     if (rollout.samples or 1) > 1 and not rollout.temperature:
         if "temperature" in rollout.model_fields_set:
@@ -101,7 +101,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
             found.append(evaluate_divergence(model, rows, agent, open_beside(model, teacher, "teacher"), rollout.seed))
         whole = reduce(_both, found)
         if len(rows) < len(data):
-            whole = replace(whole, facts={**whole.facts, "dropped": len(data) - len(rows)})
+            whole = replace(whole, extra_metrics={**whole.extra_metrics, "dropped": len(data) - len(rows)})
         return _both(whole, compared(model, rows), ("accuracy", "margin")) if compared else whole
 
     return evaluate, data.skipped
@@ -136,7 +136,7 @@ def _against_reference(
         return None
 
     def evaluate(model: Policy, answers: Examples) -> Evaluation:
-        rows = read_examples([row.columns for row in answers], [preferences(settings.chat)], settings, "test")
+        rows = read_examples([row.columns for row in answers], [preference_shape(settings.chat)], settings, "test")
         own, backbone = DpoLoss.parse(loss), model.backbone
         alike = {} if own.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
         reference = (
@@ -154,13 +154,13 @@ def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
     if settings.examples is not None and not settings.chat:
         decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Or it would go on to invent the next row.
 
-    def predict(model: Policy, examples: list[Exchange]) -> list[list[Any]]:
-        made = [completion for _, completion in model.completions(map(question_of, examples), **decoding)]
+    def predict(model: Policy, examples: list[PromptRow]) -> list[list[Any]]:
+        made = [completion for _, completion in model.completions(map(sampling_prompt, examples), **decoding)]
         texts = [completion.text.strip() if settings.template else completion.text for completion in made]
         return [texts, [completion.sample.finish_reason for completion in made]]
 
-    def check(model: Policy, example: Exchange) -> None:
-        model.dialogues.prompts([question_of(example)])
+    def check(model: Policy, example: PromptRow) -> None:
+        model.dialogues.prompts([sampling_prompt(example)])
 
     reader = Reader(policy_shapes(settings, answers=False), settings)
     return Predictor(reader, ["completion", "finish_reason"], predict, check=check)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples, Reader
-from regraft.data.shapes.retrieval import PAIRS, TEXTS, Text
+from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
@@ -88,7 +88,7 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> t
 
 
 def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
-    def predict(model: Embedder, examples: list[Text]) -> list[list[Any]]:
+    def predict(model: Embedder, examples: list[TextRow]) -> list[list[Any]]:
         texts = [example.text for example in examples]
         return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
 

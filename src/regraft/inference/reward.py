@@ -3,7 +3,7 @@
 from typing import Any
 
 from regraft.data.settings import ChatReadingSettings
-from regraft.data.shapes.preferences import preferences, whole_dialogues
+from regraft.data.shapes.preferences import dialogue_shapes, preference_shape
 from regraft.data.shapes.reader import Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
@@ -22,7 +22,7 @@ class RewardOptions(DataOptions):
 
 
 def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Evaluator, int]:
-    data = read_examples(source, [preferences(options.reads_chats(saved))], options.data, "test")
+    data = read_examples(source, [preference_shape(options.reads_chats(saved))], options.data, "test")
 
     def evaluate(model: RewardModel) -> Evaluation:
         return evaluate_reward_model(model, data, reward_pairs(model, data, options.data.bad_rows))
@@ -31,7 +31,7 @@ def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Eval
 
 
 def _predictor(options: RewardOptions, saved: Source) -> Predictor:
-    reader = Reader(whole_dialogues(options.reads_chats(saved)), options.data)
+    reader = Reader(dialogue_shapes(options.reads_chats(saved)), options.data)
     return Predictor(
         reader,
         ["score"],

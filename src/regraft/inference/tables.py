@@ -60,7 +60,9 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
         gold.name_unseen()
         found = gold.evaluation(model.outputs(prepared), extras)
         return (
-            replace(found, facts={**found.facts, **importance(model, prepared, gold)}) if options.importance else found
+            replace(found, extra_metrics={**found.extra_metrics, **importance(model, prepared, gold)})
+            if options.importance
+            else found
         )
 
     return evaluate, rows.skipped

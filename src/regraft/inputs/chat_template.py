@@ -11,7 +11,7 @@ from typing import Any
 from regraft.core.errors import DataError, summarize
 from regraft.core.progress import log
 from regraft.core.tokens import Chat
-from regraft.data.chats import INPUTS, TRAINED, arguments_of, inputs_of, roles_of
+from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, roles_of, template_inputs_of
 from regraft.inputs.control_tokens import MARK, ControlTokens, pattern_of, shield
 from regraft.inputs.tokenizer import find_special_tokens
 
@@ -72,7 +72,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, for_reply: bool = False) -> str:
         """With whatever special tokens the template writes. `for_reply` opens the next turn."""
-        inputs = inputs_of(chat)
+        inputs = template_inputs_of(chat)
         if odd := inputs.keys() & self._reserved:
             raise DataError(f"chat_template_kwargs cannot hold {min(odd)!r}.")
         if unread := {name for name in inputs.keys() - {"tools", *self._unread} if name not in self.source}:
@@ -110,7 +110,7 @@ class ChatTemplate:
             parts[made := f"Qzx{len(parts):06}"] = part
             return made
 
-        inputs, twin = inputs_of(chat), []
+        inputs, twin = template_inputs_of(chat), []
         tools = [t | {"function": t["function"] | {"name": word("the tools")}} for t in inputs.get("tools", ())]
         for number, message in enumerate(chat, 1):
             own, place = dict(message), f"message {number} ({message['role']})"
@@ -121,14 +121,14 @@ class ChatTemplate:
                 ]
             elif own["content"].strip():
                 own["content"] = word(place)
-            twin.append(own | {INPUTS: inputs | ({"tools": tools} if tools else {})})
+            twin.append(own | {TEMPLATE_INPUTS: inputs | ({"tools": tools} if tools else {})})
         written = set(re.findall(r"Qzx\d{6}", self.render(twin, for_reply)))
         if lost := next((part for made, part in parts.items() if made not in written), None):
             raise DataError(f"The chat template leaves out {lost}, in a chat of {roles_of(chat)}. {TEMPLATE_HINT}")
         self._checked = self._checked | {outline} if len(self._checked) < 4096 else {outline}
 
     def _prepared(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        message = {key: value for key, value in given.items() if key != INPUTS and key not in TRAINED}
+        message = {key: value for key, value in given.items() if key != TEMPLATE_INPUTS and key not in WEIGHT_KEYS}
         if message["role"] == "developer" and "developer" not in self.source:
             message["role"] = "system"
         calls = message.pop("tool_calls", ())
@@ -151,7 +151,7 @@ class ChatTemplate:
 
 def outline_of(chat: Chat) -> tuple[Any, ...]:
     """All of a chat that a template is likely to branch on."""
-    inputs = inputs_of(chat)
+    inputs = template_inputs_of(chat)
     options = repr({key: value for key, value in inputs.items() if key != "tools"})
     return (
         options,

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, joined, predicting
-from regraft.data.chats import continued, inputs_of, is_trained
+from regraft.data.chats import append_answer, is_trained, template_inputs_of
 from regraft.inputs.control_tokens import Ids
 from regraft.inputs.dialogues import DialogueEncoder, system_messages
 from regraft.inputs.limits import LENGTH_CAP
@@ -162,7 +162,7 @@ class PolicyEncoder(DialogueEncoder):
 
         `place` is the next turn to train, and `previous` the last that was. No message after that one is left out.
         """
-        head, inputs = system_messages(chat), inputs_of(chat)
+        head, inputs = system_messages(chat), template_inputs_of(chat)
         starts = [head]
         for start in range(head + 1, min(previous + 2, place)):
             if chat[start]["role"] == "user" or (chat[start]["role"], chat[start - 1]["role"]) == ("assistant", "tool"):
@@ -261,6 +261,6 @@ class PolicyEncoder(DialogueEncoder):
 
 def _trained(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
     """The whole chat, the places of the replies to train, and the prompt if it has begun the first of them."""
-    chat = continued(prompt, completion)
+    chat = append_answer(prompt, completion)
     places = [place for place in range(max(len(chat) - len(completion), 1), len(chat)) if is_trained(chat[place])]
     return chat, places, prompt if places and places[0] < len(prompt) else None

@@ -10,7 +10,7 @@ from typing import Any
 from regraft.core.errors import DataError
 from regraft.core.progress import log
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix
-from regraft.data.chats import inputs_of, with_inputs
+from regraft.data.chats import template_inputs_of, with_template_inputs
 from regraft.inputs.chat_template import ChatTemplate, plain_template
 from regraft.inputs.control_tokens import Ids
 from regraft.inputs.text import TextEncoder
@@ -107,7 +107,7 @@ class DialogueEncoder:
             starts = [head] + [place for place in range(head + 1, len(whole)) if whole[place]["role"] == role]
 
             def after(start: int) -> Chat:
-                return with_inputs(whole[:head] + whole[start:], None, inputs_of(chat))
+                return with_template_inputs(whole[:head] + whole[start:], None, template_inputs_of(chat))
 
             return after(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: size(after(at)) <= room)])
 

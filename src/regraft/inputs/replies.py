@@ -12,7 +12,7 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import inputs_of, is_begun, with_inputs
+from regraft.data.chats import ends_in_prefill, template_inputs_of, with_template_inputs
 from regraft.inputs.chat_template import (
     DUMMY_CALL_TURN,
     DUMMY_QUESTION,
@@ -39,13 +39,13 @@ class ReplyReader:
 
         Calls that cannot be read stay in the text, as all do without `calls`.
         """
-        inputs, tokenizer, turns = inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
-        tools, context = inputs.pop("tools", []), chat[:-1] if is_begun(chat) else chat
+        inputs, tokenizer, turns = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
+        tools, context = inputs.pop("tools", []), chat[:-1] if ends_in_prefill(chat) else chat
         key = repr((inputs, after_result := context[-1]["role"] == "tool"))
         if key not in self._formats:
             self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(turns, inputs, after_result)}
         own = self._formats[key]
-        if is_begun(chat):  # It is read with what was given of it, which is then taken off again.
+        if ends_in_prefill(chat):  # It is read with what was given of it, which is then taken off again.
             given = turns.prompt(chat).removeprefix(turns.generation_prompt(context)).replace(MARK, "")
             before = own.message(given, None)
             found = (own.message if whole else own.so_far)(given + text, tools if calls else None)
@@ -67,7 +67,7 @@ class ReplyReader:
 
 class ReplyFormat:
     def __init__(self, turns: TurnRenderer, options: Mapping[str, Any], after_result: bool) -> None:
-        context = with_inputs([DUMMY_QUESTION, *[DUMMY_CALL_TURN, DUMMY_RESULT] * after_result], None, options)
+        context = with_template_inputs([DUMMY_QUESTION, *[DUMMY_CALL_TURN, DUMMY_RESULT] * after_result], None, options)
 
         def written(**message: Any) -> str:
             with suppress(DataError):

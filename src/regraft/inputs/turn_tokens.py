@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import inputs_of, with_inputs
+from regraft.data.chats import template_inputs_of, with_template_inputs
 from regraft.inputs.control_tokens import Ids
 from regraft.inputs.dialogues import system_messages
 from regraft.inputs.turns import TurnRenderer
@@ -44,7 +44,7 @@ def encode_turns(
     `begun` is the prompt, if it holds the start of the first reply.
     """
     encoded: list[EncodedTurn] = []
-    inputs, checked_kinds, checked_at = inputs_of(chat), set(), 0
+    inputs, checked_kinds, checked_at = template_inputs_of(chat), set(), 0
     for place in places:
         if not encoded or encoded[-1].is_begun or place <= SHORT_CHAT or not splices:
             turn = _rendered(turns, chat[:place], chat[place], None if encoded else begun)
@@ -69,7 +69,7 @@ def without_earlier(chat: Chat, start: int, end: int, inputs: Mapping[str, Any])
     head = system_messages(chat)
     asked = _last(chat, "user", start)
     question = [chat[asked]] if asked is not None and asked < start else []
-    return with_inputs(chat[:head] + question + chat[max(start, head) : end], None, inputs)
+    return with_template_inputs(chat[:head] + question + chat[max(start, head) : end], None, inputs)
 
 
 def _rendered(turns: TurnRenderer, context: Chat, message: Mapping[str, Any], begun: Chat | None = None) -> EncodedTurn:

@@ -7,7 +7,7 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import arguments_of, inputs_of, is_begun
+from regraft.data.chats import arguments_of, ends_in_prefill, template_inputs_of
 from regraft.inputs.chat_template import (
     DUMMY_CALL_TURN,
     DUMMY_QUESTION,
@@ -45,7 +45,7 @@ class TurnRenderer:
 
     def prompt(self, chat: Chat) -> str:
         """A begun reply is as the model would have written it so far."""
-        if not is_begun(chat):
+        if not ends_in_prefill(chat):
             return self.generation_prompt(chat)
         prompt = self.generation_prompt(context := chat[:-1])
         begun, tags = chat[-1], list(THOUGHT_TAG.finditer(chat[-1]["content"]))
@@ -70,7 +70,7 @@ class TurnRenderer:
             text = self._with_own_thought(context, message, prompt) or text
         if lost := self._lost(message, text):
             switch = "enable_thinking" in self.template.source and "reasoning" in lost
-            switch &= not {**self.template.options, **inputs_of(context)}.get("enable_thinking")
+            switch &= not {**self.template.options, **template_inputs_of(context)}.get("enable_thinking")
             mend = "Try model.chat_template_kwargs.enable_thinking=true. " * switch + TEMPLATE_HINT
             raise DataError(f"The chat template leaves out {lost} of message {len(context) + 1}. {mend}")
         text = text[: text.rindex(end)] if end in text else self._without_closing(message, text)

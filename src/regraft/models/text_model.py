@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from regraft.core.errors import ModelError, RegraftError, summarize, system_failure
+from regraft.core.errors import ModelError, RegraftError, os_error_message, summarize
 from regraft.core.files import scratch_folder
 from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
@@ -92,7 +92,7 @@ class TextModel(Model):
                 self._write_parts(folder)
                 self.write_tokenizer(folder)
             except Exception as error:  # Configs and tokenizers each check themselves in their own ways.
-                if isinstance(error, RegraftError) or system_failure(error):
+                if isinstance(error, RegraftError) or os_error_message(error):
                     raise
                 raise ModelError(f"{self.source.name} could not be saved after training: {summarize(error)}") from error
 

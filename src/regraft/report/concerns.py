@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from regraft.evaluation.result import signed_metric, under
+from regraft.evaluation.result import metric_key, signed_metric
 from regraft.report.history import History, Series
 
 HIGH_KL = 20  # In nats for a completion.
@@ -28,9 +28,9 @@ def _held_out(run: History) -> Iterator[str]:
         yield f"The model is worse than it began, by held-out {judge}. Check the data, or lower train.learning_rate."
     elif (ends := run.interval(judge)) and ends[0] <= 0 <= ends[1]:
         yield f"The change in held-out {judge} may be chance: its 95% interval is {ends[0]:.3g} to {ends[1]:.3g}."
-    if losses := run.series(under(judge.rpartition("/")[0] if judge.endswith("/loss") else "", "loss"), held_out=True)[
-        1:
-    ]:
+    if losses := run.series(
+        metric_key(judge.rpartition("/")[0] if judge.endswith("/loss") else "", "loss"), held_out=True
+    )[1:]:
         step, lowest = min(losses, key=lambda point: point[1])
         if losses[-1][1] > lowest + 0.05 * abs(lowest) and run.result.get("kept_step") != step:
             yield f"The held-out loss is rising, by overfitting: {lowest:.3g} at step {step}, now {losses[-1][1]:.3g}."
@@ -54,7 +54,7 @@ def _training(run: History) -> Iterator[str]:
         return
     if run.series("grad_norm") and not run.total("grad_norm"):
         yield "Every gradient was zero, so nothing was learned. In GRPO, a prompt's samples must score differently."
-    for loss in (under(name, "loss") for name in run.sets):
+    for loss in (metric_key(name, "loss") for name in run.sets):
         first, last = _ends(run.series(loss))
         if "rewards" not in run.recipe and last > 1.25 * first > 0:
             yield f"The training {loss} rose, from {first:.3g} to {last:.3g}. Lower train.learning_rate."

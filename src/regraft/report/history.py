@@ -11,7 +11,7 @@ from regraft.core.errors import RunError
 from regraft.core.files import read_versioned
 from regraft.core.redaction import hide_all, remember, with_references
 from regraft.core.run_files import DETAILS, FORMAT, RECORD
-from regraft.evaluation.result import under
+from regraft.evaluation.result import metric_key
 
 Series = list[tuple[float, float]]
 
@@ -85,7 +85,7 @@ class History:
         lines = self.evaluations if held_out else self.steps
         # The sets' losses are on different scales, so each is a series of its own.
         own: Iterator[dict[str, Any]] = (
-            line | {under(line.get("set", ""), "loss"): line.get("loss")} for line in lines
+            line | {metric_key(line.get("set", ""), "loss"): line.get("loss")} for line in lines
         )
         return [(line["step"], line[name]) for line in own if line.get(name) is not None]
 

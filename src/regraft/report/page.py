@@ -9,8 +9,8 @@ import jinja2
 
 from regraft.core.outputs import Output
 from regraft.core.settings import flatten
-from regraft.data.chats import looks_like_chat, readable
-from regraft.evaluation.result import under
+from regraft.data.chats import format_message, looks_like_chat
+from regraft.evaluation.result import metric_key
 from regraft.report import charts
 from regraft.report.concerns import concerns
 from regraft.report.history import History
@@ -27,7 +27,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"shown": _shown, "readable": readable}
+    environment.filters |= {"shown": _shown, "readable": format_message}
     environment.tests["chat"] = looks_like_chat
     settings = [flatten(run.recipe) for run in runs]
     keys = dict.fromkeys(key for own in settings for key, value in own.items() if value not in (None, [], {}))
@@ -71,7 +71,7 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     names = dict.fromkeys(
         name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line
     )
-    losses = [] if held_out else [under(name, "loss") for run in runs for name in run.sets]
+    losses = [] if held_out else [metric_key(name, "loss") for run in runs for name in run.sets]
     names = dict.fromkeys([*losses, *(name for name in names if held_out or name != "loss")])
     drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
     series = {name: [run.series(name, held_out) for run in runs] for name in drawn}

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from regraft.core.errors import DataError
 from regraft.core.progress import log
 from regraft.data import cells
-from regraft.data.column_use import Ledger
+from regraft.data.column_use import ColumnUsage
 from regraft.data.formats.by_suffix import read_file
 from regraft.data.settings import FileSettings, ReadingSettings
 from regraft.data.shapes.reader import Examples, Reader, Shape, read_examples
-from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, QueryRow, Text
+from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, QueryRow, TextRow
 from regraft.data.sources import Table, split_name
 from regraft.data.store import Store, text_hash
 from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir, stored_corpus
@@ -26,7 +26,7 @@ class JudgedQuery(NamedTuple):
 
 @dataclass(frozen=True)
 class Collection:
-    corpus: Store[Text]
+    corpus: Store[TextRow]
     queries: list[JudgedQuery]
     skipped: int = 0
 
@@ -51,7 +51,7 @@ class Collection:
             raise DataError("Every relevant document is empty.")
         if len(rows) < len(self):
             log.warning("Left out %d queries whose relevant documents are empty.", len(self) - len(rows))
-        return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), Ledger("a BEIR folder"))
+        return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), ColumnUsage("a BEIR folder"))
 
 
 def make_collection(examples: Examples, others: Iterable[str] = (), others_first: bool = False) -> Collection:
@@ -62,20 +62,20 @@ def make_collection(examples: Examples, others: Iterable[str] = (), others_first
     places: dict[int, int] = {}
     relevant: dict[str, dict[int, float]] = {}
 
-    def unseen(texts: Iterable[str]) -> Iterator[Text]:
+    def unseen(texts: Iterable[str]) -> Iterator[TextRow]:
         for text in texts:
             if text_hash(text) not in places:
                 places[text_hash(text)] = len(places)
-                yield Text(text)
+                yield TextRow(text)
 
-    def documents() -> Iterator[Text]:
+    def documents() -> Iterator[TextRow]:
         yield from unseen(others if others_first else ())
         for row in examples.rows:
             yield from unseen((*row.positives, *row.negatives))
             relevant.setdefault(row.query, {}).update({places[text_hash(text)]: 1.0 for text in row.positives})
         yield from unseen(others)
 
-    corpus = Store(documents(), Text)
+    corpus = Store(documents(), TextRow)
     return Collection(corpus, [JudgedQuery(row.query, relevant[row.query]) for row in examples.rows], examples.skipped)
 
 
@@ -111,20 +111,20 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
             raise DataError(f"The BEIR folder {folder} has no {name}.jsonl.")
         reader.shapes = [shape]
         rows = reader.parse(Table(str(path), read_file(path, FileSettings(encoding=settings.encoding))))
-        return ((row.record.place, row.example) for row in rows if row.example is not None)
+        return ((row.record.location, row.example) for row in rows if row.example is not None)
 
     judgements = list(read(f"qrels/{split}", JUDGEMENTS))
     texts = dict(entry for _, entry in read("queries", ENTRIES))
     wanted = {document for _, (_, document, _) in judgements}
     places: dict[str, int] = {}
 
-    def documents() -> Iterator[Text]:
+    def documents() -> Iterator[TextRow]:
         for place, (_, (key, text)) in enumerate(read("corpus", ENTRIES)):
             if key in wanted:
                 places[key] = place
-            yield Text(text)
+            yield TextRow(text)
 
-    corpus = Store(documents(), Text)
+    corpus = Store(documents(), TextRow)
     gains: dict[str, dict[int, float]] = {}
     for where, (query, document, score) in judgements:
         if query not in texts:
@@ -156,7 +156,7 @@ def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings,
 
 def _question_labels(data: Examples, settings: ReadingSettings) -> None:
     """In NLI's data 2 is a contradiction, which as a score would be the most alike."""
-    by_name = data.ledger and "label" in map(cells.normal_name, data.ledger.used) and not settings.labels
+    by_name = data.column_usage and "label" in map(cells.normal_name, data.column_usage.used) and not settings.labels
     is_open = data.shape is SCORED_PAIRS and by_name and not {"score", "label"} & settings.columns.keys()
     if is_open and {0, 2} <= {pair.score for pair in data} <= {-1, 0, 1, 2}:
         raise DataError(
@@ -170,8 +170,8 @@ def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSetti
     corpus = stored_corpus(source, settings)
     if isinstance(data, Collection):
         known = {text_hash(document.text) for document in data.corpus}
-        added = (Text(own.text) for own in corpus if text_hash(own.text) not in known)
-        return replace(data, corpus=Store(chain(data.corpus, added), Text))
+        added = (TextRow(own.text) for own in corpus if text_hash(own.text) not in known)
+        return replace(data, corpus=Store(chain(data.corpus, added), TextRow))
     if data.shape is not QUERY_ROWS:
         raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
     data = resolve_document_ids(data, corpus, warns=True)

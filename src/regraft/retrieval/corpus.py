@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
 from regraft.data import cells
-from regraft.data.formats.by_suffix import READERS, reading
+from regraft.data.formats.by_suffix import READERS, wrap_read_errors
 from regraft.data.formats.documents import DOCUMENT_READERS, is_documents
 from regraft.data.records import format_of, read_lines
 from regraft.data.settings import ReadingSettings
@@ -129,7 +129,7 @@ def read_queries(given: Any, settings: ReadingSettings) -> list[Entry]:
                 log.warning("%.200s is no .txt file or table that is here, so it is taken as the query.", given)
             given = [{"query": given}]
         elif format_of(path) in DOCUMENT_READERS:
-            with reading(path, settings):
+            with wrap_read_errors(path, settings):
                 given = [{"query": line.strip()} for line in read_lines(path, settings) if line.strip()]
             if not given:
                 raise DataError(f"{path} has no queries.")

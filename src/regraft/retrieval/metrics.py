@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
 
-from regraft.evaluation.displays import histogram
+from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.retrieval.collection import Collection

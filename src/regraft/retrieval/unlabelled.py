@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from regraft.data.splits.twins import normalized
+from regraft.data.splits.duplicates import normalize_text
 from regraft.data.store import chunks
 from regraft.models.embedders.embedder import COSINE_SCALE
 from regraft.retrieval.mining import MineOptions, TeacherScorer
@@ -72,14 +72,14 @@ class RowSynthesizer:
         count = min(math.ceil(held_out * len(places)), HELD_OUT_MOST, len(places) - 1)
         held = [Made(asked[place][0], place, visits[place][0]) for place in places[:count]]
         # Documents may differ only in case or spacing, and may share a heading that became a query.
-        seen = {normalized(text) for row in held for text in (row.query, self.corpus[row.source].text)}
+        seen = {normalize_text(text) for row in held for text in (row.query, self.corpus[row.source].text)}
         trained = [
             Made(query, place, number)
             for place in places[count:]
-            if normalized(self.corpus[place].text) not in seen
+            if normalize_text(self.corpus[place].text) not in seen
             for number, queries in zip(visits[place], chunks(asked[place], each), strict=False)
             for query in queries
-            if normalized(query) not in seen
+            if normalize_text(query) not in seen
         ]
         return sorted(trained, key=lambda row: row.neighborhood)[: self.options.rows], held
 

@@ -13,9 +13,9 @@ from pydantic import Field
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Dialogue, Tokens
-from regraft.data.chats import continued, inputs_of, is_begun, with_inputs
+from regraft.data.chats import append_answer, ends_in_prefill, template_inputs_of, with_template_inputs
 from regraft.data.dialogues import as_chat
-from regraft.data.shapes.prompts import Exchange, question_of
+from regraft.data.shapes.prompts import PromptRow, sampling_prompt
 from regraft.generation.policy import Completion, Decoding, Policy
 from regraft.generation.remote import RemoteSampler
 from regraft.generation.sampling import Request, Sample
@@ -25,7 +25,7 @@ from regraft.rollouts.tools import Answer, Episode, Offer, Toolbox, TurnSettings
 from regraft.rollouts.trajectories import Trajectory
 from regraft.training.objective import Shown
 
-Prompt = tuple[int, Exchange]  # With its place in the data.
+Prompt = tuple[int, PromptRow]  # With its place in the data.
 Seed = tuple[int, ...]
 LONGEST_TOKEN = 64  # Characters. So much of a flood is looked at, for each token that may be kept.
 RESULT_FRAME = 32  # Tokens allowed for what a template writes around a tool's result.
@@ -60,7 +60,7 @@ class Agent:
     def offer_for(self, row: Mapping[str, Any]) -> Offer:
         return self._offers[self.toolbox.kind_of(row)]
 
-    def check(self, rows: Iterable[Exchange], unused: Sequence[str]) -> None:
+    def check(self, rows: Iterable[PromptRow], unused: Sequence[str]) -> None:
         """Refuse data that asks for tools which this run lacks."""
         for number, row in enumerate(rows, 1):
             try:
@@ -70,16 +70,16 @@ class Agent:
             except DataError as error:
                 raise DataError(f"Row {number}: {error}") from None
 
-    def prompt_of(self, row: Exchange) -> Dialogue:
+    def prompt_of(self, row: PromptRow) -> Dialogue:
         """With the tools on offer: all of them, or those that the row itself lists."""
         if not self.is_multi_turn:
-            return question_of(row)
-        chat, schemas = as_chat(question_of(row), "user"), self.offer_for(row.columns).schemas
+            return sampling_prompt(row)
+        chat, schemas = as_chat(sampling_prompt(row), "user"), self.offer_for(row.columns).schemas
         if missing := [name for name in _offered(chat) if name not in (own["function"]["name"] for own in schemas)]:
             raise DataError(
                 f"It offers the tool {missing[0]}, which is not among `tools` or the environment's methods."
             )
-        return chat if _offered(chat) else with_inputs(chat, schemas)
+        return chat if _offered(chat) else with_template_inputs(chat, schemas)
 
     def encode(self, prompts: Sequence[Dialogue]) -> list[Tokens]:
         return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_cut)
@@ -122,7 +122,7 @@ class Agent:
         trajectory.turns.append(turn._replace(text=turn.text + kept))
 
     def _check_template(self, schemas: list[dict[str, Any]]) -> None:
-        turns, chat = self.policy.dialogues.turns, with_inputs([DUMMY_QUESTION], schemas)
+        turns, chat = self.policy.dialogues.turns, with_template_inputs([DUMMY_QUESTION], schemas)
         turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])
         written = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.ends[1])
         if "tool_calls" not in self.policy.reader.message(chat, written):
@@ -244,9 +244,9 @@ class Conversations:
             own.ended = not answer.messages
             return None
         assert own.messages is not None
-        whole, ids = [*continued(chat, own.messages[-1:]), *answer.messages], None
+        whole, ids = [*append_answer(chat, own.messages[-1:]), *answer.messages], None
         try:
-            turn, place = own.turns[-1], len(chat) - is_begun(chat)
+            turn, place = own.turns[-1], len(chat) - ends_in_prefill(chat)
             ids = dialogues.next_turn_prompt(whole, place, (*turn.prompt.ids, *turn.sample.ids))
         except DataError as error:  # As some do when the model makes two calls at once.
             self.agent.toolbox.tell_of("the chat template", error)
@@ -260,4 +260,4 @@ class Conversations:
 
 
 def _offered(chat: Chat) -> list[str]:
-    return [tool["function"]["name"] for tool in inputs_of(chat).get("tools", ())]
+    return [tool["function"]["name"] for tool in template_inputs_of(chat).get("tools", ())]

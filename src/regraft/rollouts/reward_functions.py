@@ -17,8 +17,8 @@ from regraft.core.calling import IN_MAIN_THREAD, WRONG_THREAD, Dispatcher, Worke
 from regraft.core.errors import CodeError, SettingsError, summarize
 from regraft.core.progress import log
 from regraft.core.redaction import hide
-from regraft.core.user_code import blaming
-from regraft.data.chats import bare
+from regraft.core.user_code import wrap_user_errors
+from regraft.data.chats import without_template_inputs
 from regraft.data.dialogues import as_chat
 from regraft.rollouts.trajectories import Trajectory
 
@@ -33,7 +33,7 @@ class RewardFunction:
         self.name, self.settings, self.dispatcher = name, settings, dispatcher
         self.function, self.options = code, dict(settings.options or {})
         if inspect.isclass(code) or _is_factory(code, self.options):
-            with blaming(f"Making the reward {name}"):
+            with wrap_user_errors(f"Making the reward {name}"):
                 self.function, self.options = code(**self.options), {}
         self._parameters = inspect.signature(self.function).parameters
         if stray := self.options.keys() - accepted(self.function, self.options):
@@ -129,7 +129,7 @@ def _for_trl(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
     return {
         **{plural: [own[name] for own in further] for name, plural in PLURALS.items() if name in further[0]},
         **{name: [own.columns.get(name) for own in trajectories] for name in names},
-        "prompts": [bare(own.prompt) for own in trajectories],
+        "prompts": [without_template_inputs(own.prompt) for own in trajectories],
         "completions": [
             own.completion if isinstance(own.prompt, str) else list(as_chat(own.completion, "assistant"))
             for own in trajectories
@@ -151,7 +151,7 @@ def _for_verl(own: Trajectory) -> dict[str, Any]:
 
 
 def _further(own: Trajectory) -> dict[str, Any]:
-    found = {"trajectory": as_chat(bare(own.prompt), "user") + as_chat(own.completion, "assistant")}
+    found = {"trajectory": as_chat(without_template_inputs(own.prompt), "user") + as_chat(own.completion, "assistant")}
     return found | {"stop_text": own.stop_text} | ({} if own.environment is None else {"environment": own.environment})
 
 

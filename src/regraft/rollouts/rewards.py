@@ -21,7 +21,7 @@ from regraft.core.progress import log
 from regraft.core.settings import IMPORT_PATH, Settings
 from regraft.core.tokens import Dialogue
 from regraft.core.user_code import Code, load, name_of
-from regraft.data.chats import is_begun, transcript
+from regraft.data.chats import ends_in_prefill, transcript
 from regraft.data.dialogues import as_chat, join
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import share_equal_weights
@@ -161,7 +161,7 @@ class Rewards:
 
     def _with_opened_thought(self, trajectory: Trajectory) -> Trajectory:
         """Some chat templates end the prompt with `<think>`. That is part of the reply that rewards judge."""
-        if isinstance(trajectory.prompt, str) or is_begun(trajectory.prompt):
+        if isinstance(trajectory.prompt, str) or ends_in_prefill(trajectory.prompt):
             return trajectory
         first, *later = trajectory.turns
         if not (opening := OPEN_THOUGHT.search(self._tokenizer.decode(first.prompt.ids[-32:]))):

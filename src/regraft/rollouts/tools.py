@@ -24,7 +24,7 @@ from regraft.core.progress import log
 from regraft.core.redaction import hide
 from regraft.core.settings import Settings, comma_separated
 from regraft.core.tokens import Chat
-from regraft.core.user_code import Code, blaming, load, name_of, recorded
+from regraft.core.user_code import Code, load, name_of, recipe_value, wrap_user_errors
 from regraft.data.chats import BadChat, arguments_of, read_chat, tool_schema
 
 VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start_interaction", "generate_response")}
@@ -45,7 +45,7 @@ def _checked(given: Any) -> Any:
 
 class WithTools(Settings):
     tools: list[Code] = Field([], description="Typed, documented functions that the model may call, sync or async.")
-    environment: Annotated[Any, AfterValidator(_each(_checked)), PlainSerializer(_each(recorded))] = Field(
+    environment: Annotated[Any, AfterValidator(_each(_checked)), PlainSerializer(_each(recipe_value))] = Field(
         None, description="A class with `reset(**row)`, whose public methods are tools; or several, by name."
     )
 
@@ -123,7 +123,7 @@ class Toolbox:
         """For each kind of row."""
         found = {}
         for kind, factory in (self.factories or {None: None}).items():
-            with blaming(f"Making the environment {name_of(factory)}"):
+            with wrap_user_errors(f"Making the environment {name_of(factory)}"):
                 environment = factory and factory()
             if factory and not callable(getattr(environment, "reset", None)):
                 raise SettingsError(f"The environment {name_of(factory)} needs a method `reset(**row)`.")
@@ -220,7 +220,7 @@ class Episode:
 
     @contextmanager
     def _blamed(self, who: str) -> Iterator[None]:
-        with self.toolbox.running, blaming(f"On row {self._number}, {who}"):
+        with self.toolbox.running, wrap_user_errors(f"On row {self._number}, {who}"):
             try:
                 yield
             except BadChat as error:

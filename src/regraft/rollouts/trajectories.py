@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regraft.core.tokens import Chat, Dialogue, Tokens, joined
-from regraft.data.chats import bare
+from regraft.data.chats import without_template_inputs
 from regraft.generation.policy import Completion
 
 SAMPLES_LOGGED = 4  # Of each step.
@@ -47,7 +47,12 @@ class Trajectory:
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def as_record(self) -> dict[str, Any]:
-        return {"row": self.row, "prompt": bare(self.prompt), "completion": self.completion, "ended": self.ended}
+        return {
+            "row": self.row,
+            "prompt": without_template_inputs(self.prompt),
+            "completion": self.completion,
+            "ended": self.ended,
+        }
 
 
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:

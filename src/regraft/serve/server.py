@@ -8,7 +8,7 @@ from pathlib import Path
 
 from regraft.core.errors import RunError, SettingsError, require_extra
 from regraft.core.progress import is_verbose, log
-from regraft.core.signals import handling_stops
+from regraft.core.signals import handle_stop_signals
 from regraft.generation.client import KEY_VARIABLE
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
@@ -42,7 +42,7 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
         app, level = make_app(endpoint, limits, key), "info" if is_verbose() else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
-        with handling_stops(lambda number, frame: setattr(server, "should_exit", True)):
+        with handle_stop_signals(lambda number, frame: setattr(server, "should_exit", True)):
             log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, endpoint.routes[0])
             server.run([listener])
 

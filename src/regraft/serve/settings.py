@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from regraft.core.settings import Settings, narrowed
+from regraft.core.settings import Settings, with_groups
 from regraft.inference.kind import Kind
 from regraft.models.options import LoadOptions
 
@@ -17,5 +17,5 @@ class ServeSettings(Settings):
 
 
 def serve_options(kind: Kind) -> type[LoadOptions]:
-    options: type[LoadOptions] = narrowed(kind.serve_options, serve=ServeSettings)
+    options: type[LoadOptions] = with_groups(kind.serve_options, serve=ServeSettings)
     return options

@@ -10,9 +10,9 @@ import torch
 
 from regraft.core.errors import RunError
 from regraft.core.fingerprints import code_fingerprint
-from regraft.core.user_code import UserFunction, blaming
+from regraft.core.user_code import UserFunction, wrap_user_errors
 from regraft.engine.parallel.world import World
-from regraft.evaluation.result import finite
+from regraft.evaluation.result import nonfinite_to_none
 from regraft.models.model import Model
 
 
@@ -33,7 +33,8 @@ class Callbacks:
         def call() -> bool:
             with _alone(self._model):
                 answers = [
-                    own(record=json.loads(json.dumps(finite(line))), model=self._model) for own in self._functions
+                    own(record=json.loads(json.dumps(nonfinite_to_none(line))), model=self._model)
+                    for own in self._functions
                 ]
             return any(map(_is_true, answers))
 
@@ -43,14 +44,14 @@ class Callbacks:
         """What those with a `state_dict` give."""
         states = {}
         for key, own in self._stateful("state_dict"):
-            with blaming(f"{own.title}'s state_dict, which must give JSON values,"):
+            with wrap_user_errors(f"{own.title}'s state_dict, which must give JSON values,"):
                 states[key] = json.dumps(own.function.state_dict())  # As text, which can hold an infinity.
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
         for key, own in self._stateful("load_state_dict"):
             if key in states:
-                with blaming(own.title):
+                with wrap_user_errors(own.title):
                     own.function.load_state_dict(json.loads(states[key]))
 
     def _stateful(self, method: str) -> list[tuple[str, UserFunction]]:

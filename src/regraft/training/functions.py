@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import CodeError, DataError, SettingsError
-from regraft.core.user_code import UserFunction, blaming, name_of
-from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, finite
+from regraft.core.user_code import UserFunction, name_of, wrap_user_errors
+from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, nonfinite_to_none
 from regraft.models.model import Model
 from regraft.training.objective import LastPart, Objective, Stream, Update
 
@@ -52,13 +52,15 @@ def checked_evaluator(evaluator: Any) -> AnyEvaluator:
     title = f"The evaluator {name_of(evaluator)}"
 
     def evaluate(model: Model) -> Evaluation | Metrics:
-        with blaming(title), model.inference():
+        with wrap_user_errors(title), model.inference():
             found = evaluator(model)
             if isinstance(found, Evaluation):
                 return found
             if not (isinstance(found, Mapping) and found):
                 raise CodeError(f"{title} must return a dict of metrics, and gave {found!r:.40}.")
-            return finite({str(name): None if value is None else float(value) for name, value in found.items()})
+            return nonfinite_to_none(
+                {str(name): None if value is None else float(value) for name, value in found.items()}
+            )
 
     return evaluate
 

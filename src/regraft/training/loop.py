@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from regraft.core.errors import GOING_ON, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
+from regraft.core.errors import RESUME_HINT, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
 from regraft.core.progress import log, track
 from regraft.core.redaction import hide_all
 from regraft.core.signals import StopRequest
-from regraft.evaluation.comparison import differences, resampled
-from regraft.evaluation.result import AnyEvaluator, Findings, Metrics, signed_metric
-from regraft.evaluation.selection import Candidate, best_in_each_resample, candidate, without_optimism
+from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
+from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed_metric
+from regraft.evaluation.selection import Candidate, best_in_each_resample, bootstrap_candidate, without_optimism
 from regraft.training.callbacks import Callbacks
 from regraft.training.runs.checkpoints import Progress
 from regraft.training.runs.run import Plan, Run
@@ -34,7 +34,7 @@ class Loop:
         self.progress = Progress()
         self.stop = StopRequest()
         self._trackers: Trackers | None = None
-        self._findings: dict[int, Findings] = {}  # Of the steps that may be kept.
+        self._findings: dict[int, EvalResults] = {}  # Of the steps that may be kept.
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
 
@@ -74,7 +74,7 @@ class Loop:
             if progress.step:
                 self._save()
                 self.world.on_main(self.run.allow_mended_code)
-                log.warning("There is a checkpoint after step %d. %s", progress.step, GOING_ON)
+                log.warning("There is a checkpoint after step %d. %s", progress.step, RESUME_HINT)
             raise
         finally:
             if self._trackers:
@@ -106,7 +106,7 @@ class Loop:
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
         self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
         if first := self._findings.pop(0, None):
-            self.world.on_main(lambda: self.run.keep_resampled(resampled(first.evaluations)))
+            self.world.on_main(lambda: self.run.keep_resampled(bootstrap_metrics(first.evaluations)))
         if self.world.is_main:
             first_step = restored.step + 1 if restored else 0
             self._trackers = Trackers(self.settings.all_trackers, self.run.folder, self.plan.recipe, first_step)
@@ -151,7 +151,7 @@ class Loop:
         elif self._done or (progress.step and (due or is_best or stopping)):
             self._save()
         if stopping:
-            log.warning("Stopped after step %d. %s", progress.step, GOING_ON)
+            log.warning("Stopped after step %d. %s", progress.step, RESUME_HINT)
             raise Interrupted(stopping)
 
     def _evaluate(self) -> Metrics:
@@ -165,11 +165,11 @@ class Loop:
         log.info("Step %d: %s", self.progress.step, ", ".join(shown))
         return metrics
 
-    def _find(self, step: int) -> Findings:
+    def _find(self, step: int) -> EvalResults:
         self.stepper.set_mode(training=False)
         self.stepper.note_progress(step)
         seed_all(self.settings.seed)
-        findings = self.stepper.within_memory(partial(Findings, self.evaluators, self.model))
+        findings = self.stepper.within_memory(partial(EvalResults, self.evaluators, self.model))
         if self.plan.release:  # Its stored resamples of step 0 drew single examples, and these must pair with them.
             for name, evaluation in findings.evaluations.items():
                 findings.evaluations[name] = replace(evaluation, groups=range(evaluation.size))
@@ -190,7 +190,7 @@ class Loop:
     def _selection(self) -> dict[str, Any]:
         """With the step that was just evaluated among the candidates."""
         progress, stored = self.progress, self.progress.selection
-        if (latest := candidate(self._findings[progress.step].evaluations, self._best_metric)) is None:
+        if (latest := bootstrap_candidate(self._findings[progress.step].evaluations, self._best_metric)) is None:
             return {}
         if self.settings.keep != "best":
             return {"kept": latest.as_json(), "chosen": latest.as_json()}
@@ -229,7 +229,7 @@ class Loop:
                 if step not in self._findings:  # It was evaluated before the run was resumed.
                     self.restore(step)
                     self._find(step)
-                found = self.world.on_main(lambda: differences(self._findings[step].evaluations, first))
+                found = self.world.on_main(lambda: paired_differences(self._findings[step].evaluations, first))
                 result["difference"] = _shifted(found, kept.latest or {}, after)
         details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
         self.world.on_main(partial(self.run.finish, step, result, details))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, field_validator
 
-from regraft.core.user_code import Code, recorded
+from regraft.core.user_code import Code, recipe_value
 from regraft.data.settings import DataSettings
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.models.settings import AdapterSettings, ModelSettings, Runtime
@@ -15,7 +15,7 @@ from regraft.training.settings import TrainSettings
 class Recipe(Runtime):
     """A task narrows `model`, `data` and `loss`, and may add groups."""
 
-    task: Annotated[Any, PlainSerializer(recorded)] = Field(
+    task: Annotated[Any, PlainSerializer(recipe_value)] = Field(
         description="What to train: a task's name, or your own `Task` as `file.py:Name`."
     )
     output: str | None = Field(None, min_length=1, description="The run's folder. Default: `runs/<task>`.")

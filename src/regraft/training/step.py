@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from regraft.core.errors import CodeError, RunError
 from regraft.core.progress import log
-from regraft.core.user_code import UserFunction, blaming, name_of
+from regraft.core.user_code import UserFunction, name_of, wrap_user_errors
 from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.engine import Engine
 from regraft.engine.parallel.world import local_part
@@ -178,7 +178,7 @@ class Stepper:
 
     def _blaming(self, objective: Objective) -> AbstractContextManager[None]:
         """A user's loss can also fail after it has returned, in the backward pass."""
-        return blaming(title) if (title := _users_code(objective)) else nullcontext()
+        return wrap_user_errors(title) if (title := _users_code(objective)) else nullcontext()
 
     def _inspecting(self, name: str, update: Update) -> Update:
         def parts() -> Iterator[Mapping[str, Tensor]]:

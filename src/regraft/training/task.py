@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.core.errors import SettingsError
-from regraft.core.settings import narrowed
+from regraft.core.settings import with_groups
 from regraft.data.column_use import ALL_OTHERS
-from regraft.data.sets import SetSpec, fraction_of, named_sets, within
+from regraft.data.sets import SetSpec, eval_fraction, name_set_in_errors, named_sets
 from regraft.data.shapes.reader import Shape, read_examples
+from regraft.data.splits.duplicates import prompt_keys
 from regraft.data.splits.holdout import hold_out
 from regraft.data.splits.stored import Splits
-from regraft.data.splits.twins import prompt_keys
 from regraft.evaluation.result import AnyEvaluator
 from regraft.models.adapters import lora as adapters
 from regraft.models.backbone import Placement
@@ -77,7 +77,7 @@ class Task(ABC):
 
     def __init_subclass__(cls) -> None:
         if cls.recipe_type is Recipe and hasattr(cls, "model_type"):
-            cls.recipe_type = narrowed(Recipe, model=cls.model_type.settings_type)
+            cls.recipe_type = with_groups(Recipe, model=cls.model_type.settings_type)
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Any:
@@ -130,7 +130,7 @@ class Task(ABC):
 
         def read(key: str, name: str, spec: SetSpec) -> Any:
             own = (training[name].reading if name in training else {}) | spec.reading
-            with within(key, name):
+            with name_set_in_errors(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
                 if splits.release:  # The run goes on with the columns that it began with.
                     settings = settings.updated({"unused": [*settings.unused, ALL_OTHERS]})
@@ -138,7 +138,7 @@ class Task(ABC):
 
         rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
         for name, spec in held_out.items():
-            if (share := fraction_of(spec.source)) is None:
+            if (share := eval_fraction(spec.source)) is None:
                 evaluated[name] = read("eval", name, spec)
             elif name and name not in rows and len(rows) > 1:
                 raise SettingsError(f"data.eval.{name} is a fraction, so it needs a training set's name: {list(rows)}.")
@@ -148,7 +148,7 @@ class Task(ABC):
                 evaluated |= {name or target: data for target, data in split_off.items()}
         sets = {}
         for name, spec in training.items():
-            with within("train", name):
+            with name_set_in_errors("train", name):
                 loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
             sets[name] = TrainingSet(rows[name], loss, spec.weight)
         return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {}, splits.release)

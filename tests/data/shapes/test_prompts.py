@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import regraft
 from regraft.core.errors import DataError
-from regraft.data.chats import BadChat, inputs_of, read_chat
+from regraft.data.chats import BadChat, read_chat, template_inputs_of
 from regraft.data.shapes.prompts import PromptReadingSettings
 from regraft.tasks.reward.task import RewardTask
 from regraft.tasks.sft.task import SftTask
@@ -150,7 +150,7 @@ def test_a_whole_number_from_arrow_is_written_as_its_tool_declares_it(task, offe
     pd.DataFrame(rows).to_parquet("rows.parquet")
 
     def written(source):
-        return [json.dumps([inputs_of(row[0]), row[1]], sort_keys=True) for row in read(source, task)]
+        return [json.dumps([template_inputs_of(row[0]), row[1]], sort_keys=True) for row in read(source, task)]
 
     assert '"n": 3}' in written(rows)[0]
     for source in ("rows.parquet", pd.read_parquet("rows.parquet"), datasets.Dataset.from_list(rows)):

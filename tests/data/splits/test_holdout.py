@@ -14,9 +14,9 @@ from regraft.commands.train import make_recipe
 from regraft.core.errors import DataError
 from regraft.data.splits import holdout
 from regraft.data.splits.stored import Splits
-from regraft.evaluation.comparison import differences, resampled
+from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import Evaluation
-from regraft.evaluation.selection import best_in_each_resample, candidate, without_optimism
+from regraft.evaluation.selection import best_in_each_resample, bootstrap_candidate, without_optimism
 from regraft.evaluation.statistics import means
 from regraft.tasks.embed.task import EmbedTask
 from regraft.tasks.registry import find_task
@@ -141,7 +141,7 @@ def test_the_best_of_many_candidates_that_toss_coins_is_scored_at_a_half():
     draw, found = np.random.default_rng(0), []
     for _ in range(150):
         tosses = draw.integers(2, size=(8, 50)).astype(float)
-        candidates = [candidate({"": evaluation(row)}, "ndcg@10") for row in tosses]
+        candidates = [bootstrap_candidate({"": evaluation(row)}, "ndcg@10") for row in tosses]
         best, winner = tosses.mean(1).max(), candidates[tosses.mean(1).argmax()]
         found.append([best, without_optimism({"ndcg@10": best}, winner, best_in_each_resample(candidates))["ndcg@10"]])
     raw, reported = np.mean(found, 0)
@@ -177,9 +177,9 @@ def test_a_trial_that_wins_by_one_example_does_not_keep_its_score(backbone, monk
 @pytest.mark.parametrize(("size", "copies"), [(8, 1), (30, 5)])
 def test_a_95_percent_interval_holds_the_true_difference_that_often(size, copies):
     draw, groups, holds = np.random.default_rng(0), np.repeat(np.arange(size), copies), []
-    baseline = resampled({"": evaluation(np.zeros(len(groups)), groups)})
+    baseline = bootstrap_metrics({"": evaluation(np.zeros(len(groups)), groups)})
     for _ in range(300):
-        found = differences({"": evaluation(draw.normal(size=size)[groups], groups)}, baseline)
+        found = paired_differences({"": evaluation(draw.normal(size=size)[groups], groups)}, baseline)
         holds.append(found["ndcg@10/low"] <= 0 <= found["ndcg@10/high"])
     assert 0.92 <= np.mean(holds) <= 0.98
 

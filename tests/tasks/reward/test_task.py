@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 import regraft
 from regraft.data.settings import ReadingSettings
-from regraft.data.shapes.preferences import preferences
+from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import read_examples
 from regraft.tasks.reward.task import bradley_terry
 
@@ -83,7 +83,7 @@ def test_budget_and_path_do_not_change_the_curve(backbone, kind):
     ],
 )
 def test_every_preference_shape(row, chat, expected):
-    [found] = read_examples([row], [preferences(chat)], ReadingSettings(), "train").rows
+    [found] = read_examples([row], [preference_shape(chat)], ReadingSettings(), "train").rows
     assert found.sides == (expected or (tiny.chat("q", "a"), tiny.chat("q", "b")))
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from regraft.core.errors import DataError, summarize
-from regraft.data.cells import plain
+from regraft.data.cells import to_python
 from regraft.data.formats import json_arrays as arrays
 from regraft.data.formats.grids import read_separated
 from regraft.data.formats.workbooks import read_sheet
@@ -37,12 +37,12 @@ def read_file(path: Path, settings: FileSettings = USUAL) -> Iterator[Record]:
     reader = READERS.get(format_of(path))
     if reader is None:
         raise DataError(f"{path}: the name must end in one of .{', .'.join(READERS)}, with or without .gz.")
-    with reading(path, settings):
+    with wrap_read_errors(path, settings):
         yield from reader(path, settings)
 
 
 @contextmanager
-def reading(path: Path, settings: FileSettings) -> Iterator[None]:
+def wrap_read_errors(path: Path, settings: FileSettings) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
@@ -119,7 +119,7 @@ def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
                 parts = (batch.slice(at, 1) for at in range(len(batch))) if is_large else [batch]
                 for row in chain.from_iterable(part.to_pylist() for part in parts):
                     place = f"{path}, row {(number := number + 1)}"
-                    record = Record(place, {name: plain(own, from_arrow=True) for name, own in row.items()})
+                    record = Record(place, {name: to_python(own, from_arrow=True) for name, own in row.items()})
                     yield within_limit(record) if is_large else record
 
 

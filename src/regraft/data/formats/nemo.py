@@ -25,7 +25,7 @@ def corpus_rows(path: Path, index: Record) -> Iterator[tuple[str | None, Record]
         metadata = next(read_file(folder / METADATA)).cells if (folder / METADATA).exists() else {}
         for record in _read_folder(folder):
             if record.problem or not {"id", "text"} <= record.cells.keys():
-                raise DataError(f"{record.place}: {record.problem or 'a corpus row needs an id and a text'}.")
+                raise DataError(f"{record.location}: {record.problem or 'a corpus row needs an id and a text'}.")
             yield metadata.get("corpus_id"), record
 
 

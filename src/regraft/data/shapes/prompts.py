@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells
-from regraft.data.cells import BadRow, Unwanted
+from regraft.data.cells import BadRow, ExcludedRow
 from regraft.data.chats import is_trained
 from regraft.data.dialogues import (
     CHAT_NAMES,
@@ -21,16 +21,16 @@ from regraft.data.dialogues import (
     PROMPT_LIKE,
     PROMPT_NAMES,
     as_chat,
-    dialogue,
-    in_context,
-    instruction_of,
-    prompt_of,
+    read_dialogue,
+    read_instruction,
+    read_prompt,
     reads_as_released,
-    typed,
+    with_context,
+    with_declared_numbers,
 )
 from regraft.data.formats.documents import WholeDocuments
 from regraft.data.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
-from regraft.data.shapes.preferences import ASK_BY, preferences
+from regraft.data.shapes.preferences import ASK_BY, preference_shape
 from regraft.data.shapes.reader import Reader, Shape
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
@@ -61,20 +61,20 @@ class PromptDataSettings(DataSettings, PromptReadingSettings):
     pass
 
 
-class Exchange(NamedTuple):
+class PromptRow(NamedTuple):
     prompt: Dialogue
     completion: Dialogue | None  # A chat if the prompt is one. None where the data has only prompts.
     columns: dict[str, Any]  # The whole row, for reward functions.
 
 
-def exchange(prompt: Dialogue, completion: Dialogue | None, row: Mapping[str, Any]) -> Exchange:
+def prompt_row(prompt: Dialogue, completion: Dialogue | None, row: Mapping[str, Any]) -> PromptRow:
     if completion is not None and not (isinstance(prompt, str) and isinstance(completion, str)):
         prompt = as_chat(prompt, "user")
-        completion = typed(as_chat(completion, "assistant"), prompt)
-    return Exchange(typed(prompt, prompt), completion, row["*"])
+        completion = with_declared_numbers(as_chat(completion, "assistant"), prompt)
+    return PromptRow(with_declared_numbers(prompt, prompt), completion, row["*"])
 
 
-def question_of(example: Exchange) -> Dialogue:
+def sampling_prompt(example: PromptRow) -> Dialogue:
     """What to sample from: the prompt, and for a whole chat all that comes before its last reply."""
     if isinstance(example.prompt, list) and isinstance(example.completion, list):
         return example.prompt + example.completion[:-1]
@@ -97,39 +97,39 @@ def policy_shapes(
         return _template_shapes(settings, answers)
     if stray := next((key for key in ("target", "examples", "shots") if getattr(settings, key) is not None), None):
         raise SettingsError(f"data.{stray} has no effect without data.template.")
-    chat, pair = settings.chat, preferences(settings.chat)
+    chat, pair = settings.chat, preference_shape(settings.chat)
 
-    def split(turns: Chat, row: Mapping[str, Any]) -> Exchange:
+    def split(turns: Chat, row: Mapping[str, Any]) -> PromptRow:
         """Every reply is trained."""
         replies = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
         if not answers and turns[-1]["role"] != "assistant":
-            return exchange(turns, None, row)
+            return prompt_row(turns, None, row)
         if not replies or not replies[-1]:
             raise BadRow("the chat has no assistant's reply to an earlier message")
-        return exchange(turns[: replies[0]], turns[replies[0] : replies[-1] + 1], row)
+        return prompt_row(turns[: replies[0]], turns[replies[0] : replies[-1] + 1], row)
 
-    def messages(row: Mapping[str, Any]) -> Exchange:
-        return split(as_chat(in_context(prompt_of(row["messages"], True, "messages"), row), "user"), row)
+    def messages(row: Mapping[str, Any]) -> PromptRow:
+        return split(as_chat(with_context(read_prompt(row["messages"], True, "messages"), row), "user"), row)
 
-    def prompted(row: Mapping[str, Any]) -> Exchange:
-        completion = dialogue(row["completion"], "completion") if "completion" in row else None
-        return exchange(in_context(prompt_of(row["prompt"], chat), row), completion, row)
+    def prompted(row: Mapping[str, Any]) -> PromptRow:
+        completion = read_dialogue(row["completion"], "completion") if "completion" in row else None
+        return prompt_row(with_context(read_prompt(row["prompt"], chat), row), completion, row)
 
-    def plain(row: Mapping[str, Any]) -> Exchange:
-        return exchange("", cells.text(row["text"], "text"), row)
+    def plain(row: Mapping[str, Any]) -> PromptRow:
+        return prompt_row("", cells.text(row["text"], "text"), row)
 
-    def instructed(row: Mapping[str, Any]) -> Exchange:
-        asked = as_chat(in_context(instruction_of(row), row), "user")
+    def instructed(row: Mapping[str, Any]) -> PromptRow:
+        asked = as_chat(with_context(read_instruction(row), row), "user")
         # As in LLaMA-Factory, the replies in a history are trained too.
         return (
-            split(asked + as_chat(dialogue(row["output"], "output"), "assistant"), row)
+            split(asked + as_chat(read_dialogue(row["output"], "output"), "assistant"), row)
             if "output" in row
-            else exchange(asked, None, row)
+            else prompt_row(asked, None, row)
         )
 
-    def preferred(row: Mapping[str, Any]) -> Exchange:
+    def preferred(row: Mapping[str, Any]) -> PromptRow:
         preference = pair.parse({**row, "margin": None})
-        return exchange(preference.prompt, preference.chosen, row)
+        return prompt_row(preference.prompt, preference.chosen, row)
 
     unread = [name for name in PROMPT_LIKE.split("|") if name not in map(cells.normal_name, taken or ())]
     of_the_prompt = {"|".join(unread): ASK_BY} if unread else {}
@@ -138,17 +138,24 @@ def policy_shapes(
     def shape(name: str, parse: Any, required: Any, optional: Any = CONTEXT_NAMES, **more: Any) -> Shape:
         if answers is False:  # A reward function is given the whole row.
             rest = "Passed through" if taken is None else "For the rewards alone"
-            return Shape(name, Exchange, parse, required, optional, rest=rest, telling=of_the_prompt, **more)
+            return Shape(
+                name, PromptRow, parse, required, optional, unused_title=rest, unused_column_hints=of_the_prompt, **more
+            )
         wanted = partial(_wanted, parse, "label" in settings.columns, {})
         optional = {**optional, "label": ("label", "kto_tag"), **({} if name == "preferences" else grades)}
-        telling = OF_THE_JOB if taken is None else of_the_prompt
-        return Shape(name, Exchange, wanted, required, optional, telling=telling, **more)
+        unused_column_hints = OF_THE_JOB if taken is None else of_the_prompt
+        return Shape(name, PromptRow, wanted, required, optional, unused_column_hints=unused_column_hints, **more)
 
     instruction, context = {"instruction": ("instruction",)}, {"input": ("input", "context"), **CONTEXT_NAMES}
     sides = {role: names for role, names in pair.optional.items() if role != "margin"}
     by_template = "To learn it from the text, set data.template='{{text}}' and data.target={}."
-    telling = {PROMPT_LIKE: ASK_BY, "label|answer|output|completion|response|target|summary|translation": by_template}
-    texts = Shape("texts", Exchange, plain, {"text": ("text",)}, telling=telling, last_resort=True)
+    unused_column_hints = {
+        PROMPT_LIKE: ASK_BY,
+        "label|answer|output|completion|response|target|summary|translation": by_template,
+    }
+    texts = Shape(
+        "texts", PromptRow, plain, {"text": ("text",)}, unused_column_hints=unused_column_hints, last_resort=True
+    )
     answered = [
         shape("completed prompts", prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
         shape("instructions", instructed, instruction | {"output": ("output", "response")}, context),
@@ -162,14 +169,19 @@ def policy_shapes(
     chats = shape("chats", messages, {"messages": CHAT_NAMES})
     shapes = [chats, *(unanswered if not answers else ()), *(answered if answers is not False else ())]
     rows = Shape(
-        "rows", Exchange, lambda row: exchange("", None, row), {}, rest="For the environment", last_resort=True
+        "rows",
+        PromptRow,
+        lambda row: prompt_row("", None, row),
+        {},
+        unused_title="For the environment",
+        last_resort=True,
     )
     return shapes + [rows] * bare
 
 
 def _wanted(
-    parse: Callable[[Mapping[str, Any]], Exchange], is_flag: bool, first_grades: dict[str, Any], row: Mapping[str, Any]
-) -> Exchange:
+    parse: Callable[[Mapping[str, Any]], PromptRow], is_flag: bool, first_grades: dict[str, Any], row: Mapping[str, Any]
+) -> PromptRow:
     """Passes by what the data marks as not to be learned. A label of 0 may as well be a class, so that needs saying."""
     example, label = parse(row), "true" if cells.is_blank(row["label"]) else cells.label_of(row["label"])
     if example.completion is None:
@@ -180,12 +192,12 @@ def _wanted(
             "If 0 and 1 mean that here, set data.columns.label=label. To leave the column out, set data.unused=label."
         )
     if label in ("false", "0"):
-        raise Unwanted("whose label is false")
+        raise ExcludedRow("whose label is false")
     for name in GRADES if cells.is_blank(row["label"]) else ():
         if not cells.is_blank(row.get(name)):
             _check_grade(name, row[name], first_grades)
     if isinstance(example.completion, list) and not any(map(is_trained, example.completion)):
-        raise Unwanted("that have no reply to train on")
+        raise ExcludedRow("that have no reply to train on")
     return example
 
 
@@ -196,7 +208,7 @@ def _check_grade(name: str, cell: Any, first_grades: dict[str, Any]) -> None:
     except BadRow:
         grade = None
     if grade == 0:
-        raise Unwanted(f"whose {name} is 0 or false")
+        raise ExcludedRow(f"whose {name} is 0 or false")
     first, first_cell = first_grades.setdefault(name, (grade, cell))
     if grade is None or grade < 0 or grade != first:
         held = f"{cell!r:.40}" if grade == first else f"{first_cell!r:.40} and {cell!r:.40}"
@@ -216,17 +228,17 @@ def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> l
     if settings.shots and settings.examples is None:
         raise SettingsError("data.shots has no effect without data.examples.")
     gap = "" if settings.chat or template[-1].isspace() else " "
-    shots: list[Exchange] = []
+    shots: list[PromptRow] = []
 
-    def parse(row: Mapping[str, Any]) -> Exchange:
+    def parse(row: Mapping[str, Any]) -> PromptRow:
         text = FIELD.sub(lambda match: _shown(row[match[1]]) if match[1] else match[0][0], template)
         answer = gap + cells.text(_shown(row[ANSWER]), str(settings.target)) if ANSWER in row else None
         if not settings.chat:
-            return exchange("".join(f"{s.prompt}{s.completion}{BETWEEN_SHOTS}" for s in shots) + text, answer, row)
+            return prompt_row("".join(f"{s.prompt}{s.completion}{BETWEEN_SHOTS}" for s in shots) + text, answer, row)
         earlier: Chat = [turn for s in shots for part in s[:2] for turn in as_chat(part or "", "user")]
-        return exchange(earlier + as_chat(text, "user"), answer, row)
+        return prompt_row(earlier + as_chat(text, "user"), answer, row)
 
-    bare = Shape("the template's columns", Exchange, parse, columns, last_resort=True)
+    bare = Shape("the template's columns", PromptRow, parse, columns, last_resort=True)
     solved = replace(bare, required=columns | {ANSWER: (str(settings.target),)}, last_resort=False)
     if settings.examples is not None:
         rows = Reader([solved], ReadingSettings(**settings.model_dump(include={*FileSettings.model_fields}))).rows(

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
 from regraft.core.progress import log
-from regraft.data.cells import BadRow, Unwanted, columns_named, is_blank, label_of, normal_name, number
+from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
-from regraft.data.column_use import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, Ledger
+from regraft.data.column_use import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, ColumnUsage
 from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
 from regraft.data.sources import Table, open_tables
@@ -33,10 +33,10 @@ class Shape:
     optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     numbered: tuple[str, ...] = ()  # Roles that take a list of cells, from columns such as `negative_1`.
     numbers: tuple[str, ...] = ()  # Roles whose cells are read as numbers before `parse` sees them.
-    literal: bool = False  # Its roles are the user's own columns, and `parse` finds each one's spelling under SPELLING.
+    roles_are_columns: bool = False
     yields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Roles that give way where these are filled.
-    telling: Mapping[str, str] = field(default_factory=dict)  # Patterns of columns that must not go unused, with mends.
-    rest: str = Ledger.rest
+    unused_column_hints: Mapping[str, str] = field(default_factory=dict)
+    unused_title: str = ColumnUsage.unused_title
     last_resort: bool = False  # Its columns are often beside another shape's, and then that one is meant.
     takes_documents: bool = False  # A folder of them gives its passages, as rows of `id` and `text`.
     passes_media: bool = False  # A column of pictures or sounds is only passed on, and no result should depend on it.
@@ -46,7 +46,7 @@ class Shape:
         return {**self.required, **self.optional}
 
 
-class Parsed(NamedTuple):
+class ParsedRow(NamedTuple):
     shape: Shape
     record: Record
     example: Any  # None for a bad row that is skipped.
@@ -57,28 +57,28 @@ class Reader:
 
     def __init__(self, shapes: Sequence[Shape], settings: ReadingSettings, sampled: int = SAMPLED_ROWS) -> None:
         self.shapes, self.settings, self.sampled = shapes, settings, sampled
-        self.skipped, self.unwanted, self.ledger = 0, Counter[str](), Ledger()
+        self.skipped, self.unwanted, self.column_usage = 0, Counter[str](), ColumnUsage()
         self._first_skipped = ""
         self._chosen = _chosen_columns(shapes, settings.columns)
 
-    def rows(self, source: Any, split: str, report: bool = True) -> Iterator[Parsed]:
+    def rows(self, source: Any, split: str, report: bool = True) -> Iterator[ParsedRow]:
         tables = open_tables(source, split, self.settings, any(own.takes_documents for own in self.shapes))
         yield from islice(chain.from_iterable(map(self.parse, tables)), self.settings.limit)
         if report:
             self.report()
 
-    def parse(self, table: Table) -> Iterator[Parsed]:
+    def parse(self, table: Table) -> Iterator[ParsedRow]:
         sample = list(islice(table.records, self.sampled))
         columns = list(dict.fromkeys(name for record in sample for name in record.cells))
         if not columns:
             broken = next((record for record in sample if record.problem), None)
-            raise DataError(f"{broken.place}: {broken.problem}." if broken else f"{table.name} has no rows.")
+            raise DataError(f"{broken.location}: {broken.problem}." if broken else f"{table.name} has no rows.")
         shape = self._choose(table.name, columns)
         spellings = Spellings([record.cells for record in sample], Spelling(self.settings.decimal, self.settings.dates))
         keys: tuple[str, ...] | None = None
-        self.ledger.shape, self.ledger.rest = shape.name, shape.rest
-        self.ledger.note(columns, self._match(shape, columns))
-        self.ledger.note_message_keys([record.cells for record in sample])
+        self.column_usage.shape, self.column_usage.unused_title = shape.name, shape.unused_title
+        self.column_usage.record(columns, self._match(shape, columns))
+        self.column_usage.note_message_keys([record.cells for record in sample])
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
         labels = {label_of(name): score for name, score in self.settings.labels.items()}
@@ -86,12 +86,14 @@ class Reader:
             if tuple(record.cells) != keys:
                 keys = tuple(record.cells)
                 roles = self._match(shape, keys, table.name)
-                self.ledger.note(keys, roles)
+                self.column_usage.record(keys, roles)
                 suspects = self._suspects(shape, keys, roles)
                 spelled = {
-                    r: spellings.of(c[0]) for r, c in roles.items() if c and (shape.literal or r in shape.numbers)
+                    r: spellings.of(c[0])
+                    for r, c in roles.items()
+                    if c and (shape.roles_are_columns or r in shape.numbers)
                 }
-            self.ledger.refuse_overlooked(record.cells, suspects)
+            self.column_usage.refuse_overlooked(record.cells, suspects)
             try:
                 if record.problem:
                     raise BadRow(record.problem)
@@ -105,13 +107,13 @@ class Reader:
                     single["score"] = labels[label_of(single["score"])]
                 single |= {r: number(single[r], r, spelled[r]) for r in shape.numbers if not is_blank(single[r])}
                 example = shape.parse({**cells, **single, "*": record.cells, SPELLING: spelled, TABLE: table.name})
-            except Unwanted as reason:
+            except ExcludedRow as reason:
                 self.unwanted[str(reason)] += 1
                 example = None
             except (BadRow, BadChat) as problem:
-                self.reject(record.place, str(problem))
+                self.reject(record.location, str(problem))
                 example = None
-            yield Parsed(shape, record, example)
+            yield ParsedRow(shape, record, example)
 
     def reject(self, place: str, problem: str) -> None:
         if self.settings.bad_rows == "stop":
@@ -129,7 +131,9 @@ class Reader:
         """The unused columns that seem by their names to belong to the job, each with what to do about it."""
         if ALL_OTHERS in self.settings.unused:
             return {}
-        hints = dict(shape.telling) | ({} if shape.passes_media or shape.literal else {MEDIA_COLUMN: NO_MEDIA})
+        hints = dict(shape.unused_column_hints) | (
+            {} if shape.passes_media or shape.roles_are_columns else {MEDIA_COLUMN: NO_MEDIA}
+        )
         accounted = {*chain(*roles.values()), *chain(*(columns_named(name, columns) for name in self.settings.unused))}
         return {
             column: hint
@@ -148,7 +152,7 @@ class Reader:
                 found = []
             elif role in self._chosen:
                 found = [c for name in self._chosen[role] for c in columns_named(name, columns)]
-            elif shape.literal:
+            elif shape.roles_are_columns:
                 found = columns_named(role, columns)
             else:
                 pattern = f"({'|'.join(re.escape(normal_name(name)) for name in names)})" + (
@@ -193,7 +197,7 @@ class Examples:
     shape: Shape
     rows: Store[Any]
     skipped: int
-    ledger: Ledger | None = None
+    column_usage: ColumnUsage | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -221,11 +225,11 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
     def examples() -> Iterator[Any]:
         for row in chain([first], rows):
             if row.shape.example is not first.shape.example:
-                raise DataError(f"{row.record.place}: {row.shape.name} cannot be mixed with {first.shape.name}.")
+                raise DataError(f"{row.record.location}: {row.shape.name} cannot be mixed with {first.shape.name}.")
             yield row.example
 
     store = Store(examples(), first.shape.example)
-    return Examples(first.shape, store, reader.skipped + reader.unwanted.total(), reader.ledger)
+    return Examples(first.shape, store, reader.skipped + reader.unwanted.total(), reader.column_usage)
 
 
 def _chosen_columns(shapes: Sequence[Shape], columns: Mapping[str, str | list[str]]) -> dict[str, list[str]]:

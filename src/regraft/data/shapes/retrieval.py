@@ -29,7 +29,7 @@ class QueryRow(NamedTuple):
     neighborhood: str | None = None  # Rows of one have many documents in common, and are trained on together.
 
 
-class Text(NamedTuple):
+class TextRow(NamedTuple):
     text: str
 
 
@@ -88,10 +88,10 @@ FOR_QUERIES = {
 }
 
 SCORED_PAIRS = Shape(
-    "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), telling=AS_ROWS
+    "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), unused_column_hints=AS_ROWS
 )
 LABELLED_PAIRS = Shape(
-    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), telling=AS_ROWS
+    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), unused_column_hints=AS_ROWS
 )
 QUERY_ROWS = Shape(
     "queries with positives",
@@ -100,13 +100,13 @@ QUERY_ROWS = Shape(
     POSITIVE_NAMES,
     NEGATIVE | {"teacher_scores": ("teacher_scores",), "neighborhood": ("neighborhood",)},
     numbered=("negative", "teacher_scores"),
-    telling=FOR_QUERIES,
+    unused_column_hints=FOR_QUERIES,
 )
 PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES, passes_media=True)
 TEXTS = Shape(
     "texts",
-    Text,
-    lambda row: Text(cells.text(row["text"], "text", True)),
+    TextRow,
+    lambda row: TextRow(cells.text(row["text"], "text", True)),
     {"text": ("text",)},
     last_resort=True,
     takes_documents=True,
@@ -115,7 +115,9 @@ TEXTS = Shape(
 
 
 def has_teacher_scores(data: Examples) -> bool:
-    if data.shape is not QUERY_ROWS or "teacher_scores" not in (data.ledger.used.values() if data.ledger else ()):
+    if data.shape is not QUERY_ROWS or "teacher_scores" not in (
+        data.column_usage.used.values() if data.column_usage else ()
+    ):
         return False
     if missing := sum(not row.teacher_scores for row in data):
         raise DataError(f"{missing} rows have no teacher's scores. To train without any, name them in data.unused.")

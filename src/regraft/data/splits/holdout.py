@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from regraft.core.errors import DataError
 from regraft.core.progress import log
 from regraft.data.shapes.reader import Examples
+from regraft.data.splits.duplicates import Groups, groupings
 from regraft.data.splits.stored import Splits
-from regraft.data.splits.twins import Groups, groupings
 from regraft.data.store import text_hash
 
 Mask = NDArray[np.bool_]

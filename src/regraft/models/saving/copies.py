@@ -10,8 +10,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from regraft.core.files import drafting, files_in, flush
-from regraft.core.run_files import STATE, run_holding
+from regraft.core.files import draft_path, files_in, fsync_files
+from regraft.core.run_files import STATE, enclosing_run
 
 KEPT, EARLIER = "kept-", "earlier-"
 PART = re.compile(r"(encoder|vision)-\d+")  # The folder of one of a table model's backbones.
@@ -21,7 +21,7 @@ def home_of(model: Path) -> Path:
     """Where a model's copies lie: in its run's folder, or else beside it."""
     if PART.fullmatch(model.name):
         model = model.parent
-    return run_holding(model) or model.parent
+    return enclosing_run(model) or model.parent
 
 
 def copies_in(home: Path, prefix: str) -> list[Path]:
@@ -36,7 +36,7 @@ def make_copy(model: Path, copy: Path) -> None:
     """Without hidden files, or a checkpoint's optimizer. Only weights are linked, as an editor writes in place."""
     if copy.exists():
         return
-    with drafting(copy) as draft:
+    with draft_path(copy) as draft:
         for name in files_in(model):
             if name.startswith((".", f"{STATE}/")) or not (model / name).is_file():
                 continue
@@ -47,7 +47,7 @@ def make_copy(model: Path, copy: Path) -> None:
             if not (draft / name).exists():
                 shutil.copy2(model / name, draft / name)
         with suppress(PermissionError):  # The files may be read-only.
-            flush(draft)
+            fsync_files(draft)
         try:
             draft.rename(copy)
         except OSError:

@@ -11,9 +11,9 @@ import filelock
 import xxhash
 
 from regraft.core.errors import ModelError
-from regraft.core.files import drafting, file_hash, files_in, flush, read_json, read_versioned, write_json
+from regraft.core.files import draft_path, file_hash, files_in, fsync_files, read_json, read_versioned, write_json
 from regraft.core.progress import log
-from regraft.core.run_files import PROGRESS, run_holding
+from regraft.core.run_files import PROGRESS, enclosing_run
 from regraft.models.saving.copies import EARLIER, home_of, is_copy, make_copy
 from regraft.models.saving.digests import hash_once
 
@@ -51,7 +51,7 @@ def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
     """A run's model may have users' files in it. Elsewhere, they are a sign of the wrong folder, unless hidden."""
     if folder.exists() and not folder.is_dir():
         raise ModelError(f"{folder} is a file, and a model is saved as a folder.")
-    if (run := run_holding(folder)) and not by_its_run:
+    if (run := enclosing_run(folder)) and not by_its_run:
         raise ModelError(f"{folder} belongs to the run in {run}. Pick another folder.")
     if not by_its_run and is_copy(folder):
         raise ModelError(f"{folder} is a copy that other models stand on. Pick another folder.")
@@ -71,9 +71,9 @@ def replacing(folder: Path, by_its_run: bool = False) -> Iterator[Path]:
     """Yield a path to save a model at. Its files then take the place of the earlier model's."""
     check_replaceable(folder, by_its_run)
     # A folder that exists stays where it is, since it may be a mount, or hold a repository.
-    with drafting(folder, inside=folder.is_dir()) as draft:
+    with draft_path(folder, inside=folder.is_dir()) as draft:
         yield draft
-        flush(draft)
+        fsync_files(draft)
         if not folder.exists():
             draft.rename(folder)
             return

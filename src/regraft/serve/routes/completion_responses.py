@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any, ClassVar
 
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import is_begun
+from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
 from regraft.generation.sampling import Request, Sample
 from regraft.inputs.tool_calls import strip_partial_marker
@@ -97,7 +97,7 @@ class ChatAnswer(Answer):
 
     def choice(self, index: int, is_done: bool, start: int) -> dict[str, Any]:
         request, body = self.requests[index], self.body
-        text = self.text(request, is_done, not is_begun(self.chat))
+        text = self.text(request, is_done, not ends_in_prefill(self.chat))
         found = self.model.reader.message(self.chat, text, bool(body.tools) and body.tool_choice != "none", is_done)
         texts = {key: self.unsent(index, key, found[key]) for key in ("content", "reasoning_content") if key in found}
         message: dict[str, Any] = ({} if start else {"role": "assistant"}) | texts

@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
-from regraft.data.chats import is_begun, read_chat
+from regraft.data.chats import ends_in_prefill, read_chat
 from regraft.generation.policy import Decoding, Policy, prompt_seeds
 from regraft.generation.sampling import Request
 from regraft.serve.routes.base import Body, Client, Generating
@@ -95,7 +95,10 @@ class Completions(Generating):
         if body.reasoning_effort and "reasoning_effort" not in self.model.dialogues.template.source:
             raise SettingsError("reasoning_effort has no effect with this model's chat template.")
         chat = read_chat(body.messages, body.tools if body.tool_choice == "auto" else None, options)
-        if body.continue_final_message not in (None, is_begun(chat)) or body.add_generation_prompt == is_begun(chat):
+        if body.continue_final_message not in (
+            None,
+            ends_in_prefill(chat),
+        ) or body.add_generation_prompt == ends_in_prefill(chat):
             raise DataError("A last message of the assistant is always continued, and any other is always answered.")
         return chat
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from regraft.data.spelling import DateOrder, Decimal, Spelling
+from regraft.data.spelling import DateOrder, DecimalMark, Spelling
 from regraft.serve.routes.base import Body, Endpoint, Result
 from regraft.tasks.tables.columns.targets import Extras
 from regraft.tasks.tables.model import TabularModel, added_columns
@@ -13,7 +13,7 @@ from regraft.tasks.tables.model import TabularModel, added_columns
 
 class PredictBody(Body):
     rows: list[dict[str, Any]] = Field(min_length=1)
-    decimal: Decimal | None = None
+    decimal: DecimalMark | None = None
     dates: DateOrder | None = None
     probabilities: bool = False
     interval: float | None = None

@@ -8,11 +8,11 @@ import numpy as np
 
 from regraft.core.progress import track
 from regraft.core.tokens import Dialogue
-from regraft.data.chats import bare
-from regraft.data.shapes.prompts import question_of
+from regraft.data.chats import without_template_inputs
+from regraft.data.shapes.prompts import sampling_prompt
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
-from regraft.evaluation import displays as pictures
+from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
 from regraft.generation.policy import Policy, prompt_seeds
@@ -65,7 +65,7 @@ def evaluate_samples(
     A prompt's figure is the mean over its `samples`. Where their number is given, it also has pass rates.
     """
     count, prompts, shown, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
-    seeds = prompt_seeds((question for question in map(question_of, data) for _ in range(count)), seed)
+    seeds = prompt_seeds((question for question in map(sampling_prompt, data) for _ in range(count)), seed)
     with track("Sampling", len(data)) as advance:
         for chunk in chunks(enumerate(data), max(ROWS_AT_ONCE // count, 1)):
             start, repeated = chunk[0][0], [row for row in chunk for _ in range(count)]
@@ -87,7 +87,7 @@ def evaluate_samples(
     return Evaluation(
         len(data),
         means(columns | by_source(judged, [row.columns.get("data_source") for row in data])),
-        lambda i: {"prompt": bare(prompts[i])},
+        lambda i: {"prompt": without_template_inputs(prompts[i])},
         lambda i: shown[i] | {name: values[i] for name, values in columns.items()},
         [reward and -reward for reward in columns["reward"]],
         [pictures.histogram("Held-out rewards", "reward", columns["reward"])],

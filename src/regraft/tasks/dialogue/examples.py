@@ -8,8 +8,8 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, Tokens, as_record, from_record
-from regraft.data.chats import inputs_of, is_trained
-from regraft.data.shapes.prompts import Exchange
+from regraft.data.chats import is_trained, template_inputs_of
+from regraft.data.shapes.prompts import PromptRow
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store
 from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
@@ -50,7 +50,7 @@ def usable_rows(
         chat = row.prompt + (row.completion or [])
         if dialogues.truncates:  # Tools and calls are never cut.
             calls = [message["tool_calls"] for message in chat if "tool_calls" in message]
-            return bool(calls or inputs_of(chat)) and _bytes([inputs_of(chat), calls]) >= room(True)
+            return bool(calls or template_inputs_of(chat)) and _bytes([template_inputs_of(chat), calls]) >= room(True)
         return (_longest_prompt(chat) if windows else _bytes(chat)) >= room(True)
 
     def error_of(row: Any) -> DataError | None:
@@ -80,7 +80,7 @@ def usable_rows(
     return usable
 
 
-def check_answer(dialogues: PolicyEncoder, row: Exchange) -> None:
+def check_answer(dialogues: PolicyEncoder, row: PromptRow) -> None:
     """Raises what `answer` would. A text with no prompt always fits, in windows."""
     if row.prompt and row.completion is not None:
         dialogues.answer(row.prompt, row.completion)
@@ -118,7 +118,7 @@ def _longest_prompt(chat: Chat) -> int:
     head = system_messages(chat)
     stretches = groupby(chat[head:], lambda message: is_trained(message) and "tool_calls" not in message)
     longest = max((_bytes(list(messages)) for is_reply, messages in stretches if not is_reply), default=0)
-    return _bytes([inputs_of(chat), chat[:head]]) + longest
+    return _bytes([template_inputs_of(chat), chat[:head]]) + longest
 
 
 def _bytes(value: Any) -> int:

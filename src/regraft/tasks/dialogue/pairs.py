@@ -9,7 +9,7 @@ from regraft.core.tokens import Tokens, as_record, from_record
 from regraft.data.shapes.preferences import Preference
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store, chunks
-from regraft.evaluation import displays as pictures
+from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.tasks.dialogue.refusals import Refusals

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import SettingsError
-from regraft.data.shapes.prompts import Exchange, policy_shapes
+from regraft.data.shapes.prompts import PromptRow, policy_shapes
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.generation.policy import Policy, PolicySettings
 from regraft.generation.remote import RemoteSampler, ServerSettings
@@ -112,7 +112,7 @@ def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | N
     """Of the rows that any `agent` can sample from, and with `answers`, whose own answer can be scored."""
     dialogues = model.dialogues
 
-    def encode(row: Exchange) -> None:
+    def encode(row: PromptRow) -> None:
         if agent:
             agent.encode([agent.prompt_of(row)])
         if answers:

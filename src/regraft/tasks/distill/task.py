@@ -14,11 +14,11 @@ from torch import Tensor
 from regraft.core.errors import SettingsError
 from regraft.core.progress import track
 from regraft.core.tokens import Tokens
-from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes, question_of
+from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.store import chunks
 from regraft.engine.logits.logprobs import at_reads, distribution_of
-from regraft.evaluation import displays as pictures
+from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import divide
 from regraft.generation.policy import Policy, prompt_seeds
@@ -49,7 +49,7 @@ class DistillLoss(LossSettings):
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if self.teacher is None:
             raise SettingsError("loss.teacher is required: the model whose distribution is learned.")
-        if self.on_policy and not (recipe.environment or all(map(question_of, data))):
+        if self.on_policy and not (recipe.environment or all(map(sampling_prompt, data))):
             raise SettingsError(
                 "These rows have no prompt to sample from. To learn on their text, set loss.on_policy=0."
             )
@@ -190,7 +190,7 @@ def evaluate_divergence(
         return torch.cat([trained(student, taught), kls], 1) if trained else kls
 
     seeds, sums, tokens = (
-        prompt_seeds(map(question_of, data), seed),
+        prompt_seeds(map(sampling_prompt, data), seed),
         np.zeros((len(data), len(names))),
         np.zeros(len(data)),
     )

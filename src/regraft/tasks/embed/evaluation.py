@@ -11,7 +11,7 @@ from regraft.core.progress import track
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import SCORED_PAIRS
 from regraft.data.store import Store, chunks, text_hash
-from regraft.evaluation import displays as pictures
+from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import Counts, Values, divide, pearson, spearman
 from regraft.models.embedders.embedder import Embedder
@@ -44,7 +44,7 @@ def evaluate_retriever(
 def beside_bm25(data: Examples | Collection) -> Evaluator:
     """For a run. BM25's figures are found once, and are for its report."""
     lexical = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
-    return lambda model: replace(evaluate_embedder(model, data), rivals={"BM25": lexical()})
+    return lambda model: replace(evaluate_embedder(model, data), baselines={"BM25": lexical()})
 
 
 def _similarity(model: Embedder, embed: Callable[[list[str]], Any], data: Examples) -> Evaluation:

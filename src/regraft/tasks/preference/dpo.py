@@ -10,7 +10,7 @@ from torch import Tensor
 
 from regraft.core.progress import track
 from regraft.data.settings import ChatDataSettings
-from regraft.data.shapes.preferences import preferences
+from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.store import Store, chunks
 from regraft.engine.devices import put
@@ -39,7 +39,7 @@ class DpoTask(PolicyTask):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, [preferences(settings.chat)], settings, split)
+        return read_examples(source, [preference_shape(settings.chat)], settings, split)
 
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
         # So that `eval` can give the run's own figures later.

@@ -16,12 +16,12 @@ from regraft.core.tokens import Dialogue, Tokens, common_prefix
 from regraft.data.cells import BadRow, label_of
 from regraft.data.chats import is_trained
 from regraft.data.settings import ChatDataSettings
-from regraft.data.shapes.preferences import Preference, preferences
-from regraft.data.shapes.prompts import PromptReadingSettings, exchange, policy_shapes, question_of
+from regraft.data.shapes.preferences import Preference, preference_shape
+from regraft.data.shapes.prompts import PromptReadingSettings, policy_shapes, prompt_row, sampling_prompt
 from regraft.data.shapes.reader import Examples, Shape, read_examples
 from regraft.data.store import Store, chunks, text_hash
 from regraft.engine.devices import put
-from regraft.evaluation.displays import histogram
+from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import means
 from regraft.generation.policy import Policy
@@ -76,7 +76,10 @@ class KtoTask(PolicyTask):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        pairs, answered = preferences(settings.chat), policy_shapes(PromptReadingSettings(chat=settings.chat), True)
+        pairs, answered = (
+            preference_shape(settings.chat),
+            policy_shapes(PromptReadingSettings(chat=settings.chat), True),
+        )
         judged = [_with_label(own) for own in answered if "label" in own.optional and own.name != pairs.name]
         return read_examples(source, [*judged, pairs], settings, split)
 
@@ -112,7 +115,7 @@ def answers_in(data: Examples) -> Iterator[Judged]:
 
 
 def _encode(model: Policy, row: Judged) -> list[Tokens]:
-    prompt, completion, _ = exchange(row.prompt, row.completion, {"*": {}})
+    prompt, completion, _ = prompt_row(row.prompt, row.completion, {"*": {}})
     return model.dialogues.answers(prompt, completion or "")[0]
 
 
@@ -125,7 +128,7 @@ def _with_label(shape: Shape) -> Shape:
             return Judged(example.prompt, example.completion, label)
         if not is_trained(example.completion[-1]):
             raise BadRow("the last message, which the label is of, must be a reply that is to be trained")
-        return Judged(question_of(example), example.completion[-1:], label)
+        return Judged(sampling_prompt(example), example.completion[-1:], label)
 
     optional = {role: names for role, names in shape.optional.items() if role != "label"}
     required = {**shape.required, "label": shape.optional["label"]}
@@ -194,7 +197,7 @@ class KtoObjective(Objective):
             return reference, torch.zeros_like(reference)
         mismatched = []
         for row, other in zip(batch, filter(None, others), strict=True):
-            prompt, completion, _ = exchange(row.prompt, other.completion, {"*": {}})
+            prompt, completion, _ = prompt_row(row.prompt, other.completion, {"*": {}})
             mismatched.append(self.model.dialogues.answer(prompt, completion or ""))
         reference, of_mismatched = self.reference.log_likelihoods(answers + mismatched).chunk(2)
         return reference, self.model.log_likelihoods(mismatched) - of_mismatched

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from regraft.core.progress import log
 from regraft.data.settings import ChatDataSettings
-from regraft.data.shapes.preferences import preferences
+from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.engine.devices import put
 from regraft.evaluation.result import Evaluator
@@ -49,7 +49,7 @@ class RewardTask(DialogueTask):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, [preferences(settings.chat)], settings, split)
+        return read_examples(source, [preference_shape(settings.chat)], settings, split)
 
     @classmethod
     def main_metric(cls, data: Examples) -> str:

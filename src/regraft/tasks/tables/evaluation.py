@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from regraft.core.progress import log
-from regraft.evaluation import displays as pictures
+from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation
-from regraft.evaluation.statistics import Counts, Values, divide, mean, mean_of_defined, of_decisions, roc_auc
+from regraft.evaluation.statistics import Counts, Values, binary_metrics, divide, mean, mean_of_defined, roc_auc
 from regraft.tasks.tables.columns.targets import LOOSE, Classes, Extras, Labels, Quantity, Target
 from regraft.tasks.tables.columns.types import MOST_VALUES, Labelled
 from regraft.tasks.tables.drift import drift
@@ -254,4 +254,4 @@ def _of_classes(
     if target.fit.threshold is None and target.fit.threshold_for is None:
         return found
     cases = (counts @ ((gold == true) & (chosen == said)) for true, said in ((1, 1), (0, 1), (1, 0), (0, 0)))
-    return found | {name: own for name, own in of_decisions(*cases).items() if name not in found}
+    return found | {name: own for name, own in binary_metrics(*cases).items() if name not in found}

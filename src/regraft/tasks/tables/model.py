@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from regraft.core.errors import DataError, ModelError, SettingsError, summarize
 from regraft.core.progress import log
 from regraft.core.tokens import Tokens
-from regraft.data.cells import BadRow, columns_named, frame_rows
-from regraft.data.spelling import DateOrder, Decimal, Spelling, Spellings
+from regraft.data.cells import BadRow, columns_named, dataframe_rows
+from regraft.data.spelling import DateOrder, DecimalMark, Spelling, Spellings
 from regraft.data.store import chunks
 from regraft.models.backbone import Backbone, Placement
 from regraft.models.embedders.embedder import Embedder
@@ -128,7 +128,7 @@ class TabularModel(Model):
         self,
         table: Any,
         *,
-        decimal: Decimal | None = None,
+        decimal: DecimalMark | None = None,
         dates: DateOrder | None = None,
         probabilities: bool = False,
         interval: float | None = None,
@@ -145,7 +145,7 @@ class TabularModel(Model):
         added_columns(self.schema, extras := Extras(probabilities, interval))
         frame = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
         with self.truncation_warning():
-            rows = self.read(list(frame_rows(frame)), Spelling(decimal, dates), Path())
+            rows = self.read(list(dataframe_rows(frame)), Spelling(decimal, dates), Path())
             added = without_truncation_warnings(self.predict_rows, rows, extras)
         return frame.assign(**{name: pandas.Series(values).array for name, values in added.items()})
 

@@ -14,8 +14,8 @@ import xxhash
 
 from regraft.core.errors import DataError
 from regraft.core.progress import log
-from regraft.data.cells import BadRow, Unwanted, columns_named, is_blank, moment, number
-from regraft.data.column_use import Ledger
+from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, number, timestamp
+from regraft.data.column_use import ColumnUsage
 from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import SPELLING, TABLE, Reader, Shape
@@ -39,7 +39,7 @@ class Rows:
     values: list[dict[str, Any]]
     skipped: int = 0
     schema: Schema | None = None  # Fitted on them, if they are training rows.
-    ledger: Ledger | None = None
+    column_usage: ColumnUsage | None = None
     read_at: float = 0.0  # By `time.monotonic`, for a time limit.
     twin_keys: Callable[[Any], list[Hashable]] | None = None  # Of a row. Twins have a key in common.
     groups: Any = None  # For each held-out row, a number that it shares with its twins and its group.
@@ -66,7 +66,7 @@ class RawTable:
                 records = list(islice(table.records, room))
                 if not any(record.cells for record in records):
                     raise DataError(
-                        f"{records[0].place}: {records[0].problem}." if records else f"{table.name} has no rows."
+                        f"{records[0].location}: {records[0].problem}." if records else f"{table.name} has no rows."
                     )
                 self.files.append((table.name, records))
                 room = room and room - len(records)
@@ -85,13 +85,13 @@ class RawTable:
             for row in reader.parse(Table(name, iter(records))):
                 split = self._split_of(row.record.cells) if self.split_column else "train"
                 if row.example and split is None:
-                    reader.reject(row.record.place, f"{self.split_column} must be train, validation or test")
+                    reader.reject(row.record.location, f"{self.split_column} must be train, validation or test")
                 elif row.example and split:
                     values.append(row.example)
                     splits.append(split)
         reader.report()
-        reader.ledger.note([], {"split": [self.split_column] if self.split_column else []})
-        return Rows(values, reader.skipped, None, reader.ledger), splits
+        reader.column_usage.record([], {"split": [self.split_column] if self.split_column else []})
+        return Rows(values, reader.skipped, None, reader.column_usage), splits
 
     def _split_of(self, cells: Mapping[str, Any], column: str | None = None) -> str | None:
         return SPLITS.get(str(cells.get(column or str(self.split_column))).strip().lower().removesuffix(".0"))
@@ -121,11 +121,11 @@ def table_shape(
             if key == TIME and zoned and isinstance(offset := zone_of(row[name]), timedelta):
                 values[key] -= offset.total_seconds()
         if lacking := next((name for name in needed if values[name] is None), None):
-            raise Unwanted(f"that have no {lacking!r}")
+            raise ExcludedRow(f"that have no {lacking!r}")
         return values
 
     names = [*(column.name for column in columns), *roles.values()]
-    return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, literal=True)
+    return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, roles_are_columns=True)
 
 
 def check_zones(name: str, cells: Sequence[Any]) -> None:
@@ -154,10 +154,10 @@ def _in_role(key: str, cell: Any, name: str, spelling: Spelling) -> Any:
     if key in (GROUP, STRATUM):
         return None if is_blank(cell) else label(cell)
     if key == TIME and dates_in(cell):
-        return (moment(cell, name, spelling) - datetime.min).total_seconds()
+        return (timestamp(cell, name, spelling) - datetime.min).total_seconds()
     value = number(cell, name, spelling)
     if key == WEIGHT and value <= 0:
-        raise BadRow(f"the weight {name} must not be negative") if value else Unwanted("whose weight is 0")
+        raise BadRow(f"the weight {name} must not be negative") if value else ExcludedRow("whose weight is 0")
     return value
 
 

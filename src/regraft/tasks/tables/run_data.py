@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
-from regraft.data.sets import fraction_of, named_sets
+from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.splits.stored import Splits
 from regraft.tasks.tables.columns.types import Column, Number, Text
 from regraft.tasks.tables.earlier import EarlierRun
@@ -57,7 +57,7 @@ def read_run_data(
     data, seed = recipe.data, recipe.train.seed
     _check(recipe)
     earlier = EarlierRun(str(recipe.output), splits) if splits.release else None
-    table, share = read(data.train, data, "train"), fraction_of(data.eval)
+    table, share = read(data.train, data, "train"), eval_fraction(data.eval)
     roles = {key: find_column(name, table) for key, setting in ROLES.items() if (name := getattr(data, setting))}
     given = recipe.input_features and list(map(InputFeature.model_validate, recipe.input_features))
     no_inputs = [roles[key] for key in (GROUP, WEIGHT) if key in roles]
@@ -115,7 +115,7 @@ def read_run_data(
             if isinstance(column, Number) and (ramps := found["combiner"].ramps):
                 column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)
     division = divider.folds(training) if quality == "best" else None
-    trained = Rows(training, rows.skipped, schema, rows.ledger, twin_keys=twins.keys, folds=division)
+    trained = Rows(training, rows.skipped, schema, rows.column_usage, twin_keys=twins.keys, folds=division)
     return trained, judged, found | {"output_features": outputs}
 
 
@@ -165,5 +165,5 @@ def _check(recipe: TabularRecipe) -> None:
         raise SettingsError(f"data.{ways[0]} and data.{ways[1]} would each decide the split. Give one of them.")
     if str(recipe.train.best_metric).startswith("test/") and data.test:
         raise SettingsError("The rows of data.test choose nothing, so train.best_metric cannot be of them.")
-    if (fraction_of(data.eval) or HELD_OUT_SHARE) + (data.test or 0) >= 1 and data.test:
+    if (eval_fraction(data.eval) or HELD_OUT_SHARE) + (data.test or 0) >= 1 and data.test:
         raise SettingsError("data.eval and data.test together leave no rows to train on.")

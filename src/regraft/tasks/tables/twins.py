@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.data.splits.twins import normalized
+from regraft.data.splits.duplicates import normalize_text
 from regraft.tasks.tables.columns.inference import count_words
 from regraft.tasks.tables.columns.types import Column
 
@@ -64,7 +64,7 @@ class Twins:
 def _value(column: Column, row: Row) -> Any:
     value = row[column.name]
     if column.type == "text" and value:
-        return normalized(value)
+        return normalize_text(value)
     return tuple(value) if isinstance(value, list) else value
 
 

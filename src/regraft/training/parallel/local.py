@@ -18,8 +18,8 @@ import cloudpickle
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from regraft.core.errors import GOING_ON, Interrupted, RegraftError, RunError
-from regraft.core.signals import handling_stops
+from regraft.core.errors import RESUME_HINT, Interrupted, RegraftError, RunError
+from regraft.core.signals import handle_stop_signals
 from regraft.training.parallel.joining import Job
 
 GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
@@ -51,7 +51,7 @@ def run_locally(job: Job, workers: int, device: torch.device) -> Any:
             signals.append(number)
 
         failure = None
-        with handling_stops(pass_on):
+        with handle_stop_signals(pass_on):
             try:
                 while not started.join(grace_period=GRACE_SECONDS):
                     pass
@@ -77,7 +77,7 @@ def _cause(outcomes: dict[int, Any], exit_codes: list[int], first: int) -> BaseE
         return RunError(tracebacks[0])
     rank, code = min(silent, key=lambda ended: ended[0] != first)
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    return RunError(f"Worker {rank} {how}, so the others were stopped. {GOING_ON}")
+    return RunError(f"Worker {rank} {how}, so the others were stopped. {RESUME_HINT}")
 
 
 def _work(rank: int, job: Job, workers: int, threads: int, environment: dict[str, str], folder: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from regraft.core.errors import Interrupted, RegraftError, RunError, require_extra
-from regraft.core.signals import handling_stops
+from regraft.core.signals import handle_stop_signals
 from regraft.training.parallel.joining import PATIENCE, Job, backend
 
 MOST_RESTARTS = 3
@@ -68,7 +68,9 @@ def run_on_ray(job: Job, workers: int) -> Any:
             run_config=train.RunConfig(storage_path=scratch, failure_config=train.FailureConfig(MOST_RESTARTS)),
         )
         try:
-            with handling_stops(signal.default_int_handler):  # Ray puts in a handler of its own, and leaves it there.
+            with handle_stop_signals(
+                signal.default_int_handler
+            ):  # Ray puts in a handler of its own, and leaves it there.
                 trainer.fit()
         except SystemExit:  # How that handler ends, once it has aborted the workers.
             raise Interrupted(signal.SIGINT) from None

@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save_file
 
 from regraft.core.errors import ModelError, RunError, summarize
 from regraft.core.files import (
-    drafting,
+    atomic_write,
+    draft_path,
     file_hash,
     files_in,
-    free_name,
     read_json,
     read_versioned,
     remove_dead_drafts,
-    staged,
+    unused_name,
     write_json,
 )
 from regraft.core.progress import log
@@ -77,9 +77,9 @@ class Checkpoints:
 
         def begin() -> Path:
             if os.path.lexists(path):  # It was passed over, and may have been edited.
-                log.warning("%s is set aside as %s.", path, path.rename(free_name(path, "unused")).name)
+                log.warning("%s is set aside as %s.", path, path.rename(unused_name(path, "unused")).name)
             with ExitStack() as stack:
-                write_model(draft := stack.enter_context(staged(path)))
+                write_model(draft := stack.enter_context(atomic_write(path)))
                 (draft / STATE).mkdir()
                 staging.push(stack.pop_all())
             return draft
@@ -155,7 +155,7 @@ class Checkpoints:
                 continue
             set_aside_if_earlier(self.path(step))
             # Out of sight first, so that a kill part-way leaves no half checkpoint under a good name.
-            with drafting(self.path(step)) as draft:
+            with draft_path(self.path(step)) as draft:
                 self.path(step).rename(draft)
 
     def _read_progress(self, step: int) -> Progress:

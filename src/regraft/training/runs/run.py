@@ -18,11 +18,11 @@ from safetensors.numpy import load_file, save_file
 from regraft.core.errors import ModelError, RunError
 from regraft.core.files import (
     SCRATCH,
+    atomic_write,
     read_json,
     read_versioned,
     remove,
     remove_dead_drafts,
-    staged,
     write_json,
     write_text,
 )
@@ -30,8 +30,8 @@ from regraft.core.progress import log
 from regraft.core.redaction import hide_all, with_references
 from regraft.core.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.core.settings import flatten
-from regraft.evaluation.comparison import Resampled
-from regraft.evaluation.result import Metrics, finite
+from regraft.evaluation.comparison import BootstrapMetrics
+from regraft.evaluation.result import Metrics, nonfinite_to_none
 from regraft.models.loading.source import Source
 from regraft.models.saving.card import with_training
 from regraft.models.saving.copies import EARLIER, KEPT, copies_in
@@ -239,7 +239,7 @@ class Run:
         }
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
         if plan.splits:
-            with staged(self.folder / SPLITS) as draft:
+            with atomic_write(self.folder / SPLITS) as draft:
                 save_file(plan.splits, draft)
         if not os.path.lexists(self.folder / RECIPE):
             write_text(self.folder / RECIPE, recipe_text(plan.recipe))
@@ -254,7 +254,7 @@ class Run:
         """Append to one of the run's logs. Returns the file's new size."""
         try:
             with (self.folder / name).open("ab") as file:
-                file.write(json.dumps(hide_all(finite(line))).encode() + b"\n")
+                file.write(json.dumps(hide_all(nonfinite_to_none(line))).encode() + b"\n")
                 return file.tell()
         except OSError as error:
             raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None
@@ -273,11 +273,11 @@ class Run:
     def allow_mended_code(self) -> None:
         write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
 
-    def keep_resampled(self, resampled: Resampled) -> None:
-        with staged(self.folder / RESAMPLED) as draft:
+    def keep_resampled(self, resampled: BootstrapMetrics) -> None:
+        with atomic_write(self.folder / RESAMPLED) as draft:
             save_file(dict(resampled), draft)
 
-    def resampled(self) -> Resampled:
+    def resampled(self) -> BootstrapMetrics:
         return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
 
     def prune_bases(self) -> None:

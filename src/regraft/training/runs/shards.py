@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from regraft.core.errors import RunError, summarize, system_failure
+from regraft.core.errors import RunError, os_error_message, summarize
 
 # A file is made in memory before it is written, so each process writes several.
 FILES, SMALLEST_FILE = 32, 1 << 24
@@ -29,7 +29,7 @@ def save_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
         )
     except checkpoint.CheckpointException as failure:
         error = next(iter(failure.failures.values()))[0]
-        raise RunError(f"Cannot write {folder}: {system_failure(error) or summarize(error)}.") from None
+        raise RunError(f"Cannot write {folder}: {os_error_message(error) or summarize(error)}.") from None
 
 
 def load_shards(folder: Path, blank: Blank) -> dict[str, Tensor]:

@@ -77,13 +77,13 @@ def test_numbers_are_read_as_their_column_spells_them(column, expected):
     "written", ["2025-03-04", "2025/3/4", "04.03.2025", "4 March 2025", "Mar 4, 2025", "04-Mar-25", "2025-03-04T00:00Z"]
 )
 def test_ordinary_date_spellings(written):
-    assert cells.moment(written, "day") == datetime(2025, 3, 4)
+    assert cells.timestamp(written, "day") == datetime(2025, 3, 4)
 
 
 def test_an_ambiguous_cell_is_settled_by_its_column_or_by_a_setting_and_never_guessed():
     def read(other, given=None):
         spelling = Spellings([{"x": "03/04/2025"}, {"x": other}], Spelling(dates=given)).of("x")
-        return cells.moment("03/04/2025", "x", spelling).month
+        return cells.timestamp("03/04/2025", "x", spelling).month
 
     assert (read("13/04/2025"), read("04/13/2025"), read("", "month_first")) == (4, 3, 3)
     with pytest.raises(cells.BadRow, match=r"03 April or 04 March.*data\.dates"):

@@ -47,7 +47,7 @@ def guess_type(
         return Guess("image", "pictures")
     if not target:
         _refuse_files(name, present[:SAMPLE], folder)
-    sample = [cells.structured(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
+    sample = [cells.parse_collection(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
     solid = [cell for cell in sample if not is_missing_word(cell)]
     names = {label(cell) for cell in present}
     counted = f"{len(names):,} distinct in {len(present):,} cells"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft.core.errors import ModelError, SettingsError
-from regraft.evaluation.statistics import of_decisions
+from regraft.evaluation.statistics import binary_metrics
 from regraft.tasks.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
 from regraft.training.objective import Lazy
 
@@ -251,7 +251,7 @@ def _best_threshold(scores: Any, gold: Any, weights: Any, metric: str) -> float:
     levels, places = np.unique(scores, return_inverse=True)
     true, false = (np.bincount(places, weights * (gold == side)) for side in (1, 0))
     hits, alarms = (np.append(own[::-1].cumsum()[::-1], 0) for own in (true, false))
-    values = np.nan_to_num(of_decisions(hits, alarms, hits[0] - hits, alarms[0] - alarms)[metric])
+    values = np.nan_to_num(binary_metrics(hits, alarms, hits[0] - hits, alarms[0] - alarms)[metric])
     cuts = (np.append(0, levels) + np.append(levels, 1)) / 2
     return float(min(cuts[values >= values.max() - 1e-12], key=lambda cut: abs(cut - 0.5)))
 

@@ -164,7 +164,7 @@ class Date(Standardised):
     zoned: bool = True  # Whether offsets from UTC are kept.
 
     def _read(self, cell: Any, spelling: Spelling) -> str:
-        moment = cells.moment(cell, repr(self.name), spelling)
+        moment = cells.timestamp(cell, repr(self.name), spelling)
         if self.zoned and isinstance(offset := zone_of(cell), timedelta):
             moment = moment.replace(tzinfo=timezone(offset))
         return moment.isoformat()
@@ -298,7 +298,7 @@ class Set(Labelled):
     separator: str | None = None  # None for commas, semicolons and bars alike; a space for any white space.
 
     def _read(self, cell: Any, spelling: Spelling) -> list[str]:
-        items = cells.structured(cells.Cell(cell) if isinstance(cell, str) else cell)
+        items = cells.parse_collection(cells.Cell(cell) if isinstance(cell, str) else cell)
         if isinstance(items, str):
             items = SEPARATORS.split(items) if self.separator is None else items.split(self.separator.strip() or None)
         listed = items if isinstance(items, list | tuple | set) else [items]

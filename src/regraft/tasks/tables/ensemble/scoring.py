@@ -61,7 +61,7 @@ class Scoring:
             Part(np.flatnonzero(self.models == place).tolist(), holdout.ensemble.schema.targets)
             for place, holdout in enumerate(self.holdouts)
         ]
-        return replace(self.gold.evaluation(self.blends(), parts=parts, models=self.models), rivals=rivals)
+        return replace(self.gold.evaluation(self.blends(), parts=parts, models=self.models), baselines=rivals)
 
     def leaderboard(self) -> list[dict[str, Any]]:
         lines = []

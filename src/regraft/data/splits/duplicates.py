@@ -70,7 +70,7 @@ def connected(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
     return np.unique([root(row) for row in range(len(parents))], return_inverse=True)[1]
 
 
-def normalized(text: str) -> str:
+def normalize_text(text: str) -> str:
     words = unicodedata.normalize("NFKC", text).casefold().split()
     return " ".join(filter(None, (word.strip(PUNCTUATION) for word in words))) or " ".join(words)
 
@@ -103,7 +103,7 @@ def _linking_texts(row: Any) -> list[tuple[int, int]]:
         if isinstance(row, tuple)
         else []
     )
-    texts += [normalized(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
+    texts += [normalize_text(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
     return [
         (text_hash(text), MOST_PROMPTS_FOR_A_PASSAGE if len(text) >= PASSAGE_CHARACTERS else MOST_PROMPTS_FOR_A_PHRASE)
         for text in texts
@@ -138,4 +138,4 @@ def _text(value: Any) -> str:
         value = " ".join(str(message.get("content") or message.get("tool_calls") or message) for message in said)
     elif isinstance(value, list):
         value = " ".join(map(str, value))
-    return normalized(value) if isinstance(value, str) else ""
+    return normalize_text(value) if isinstance(value, str) else ""
