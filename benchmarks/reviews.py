@@ -11,7 +11,7 @@ from pathlib import Path
 
 import regraft
 from regraft.core.settings import read_recipe
-from regraft.core.tokens import predicting
+from regraft.core.tokens import sequence_for_targets
 from regraft.generation.policy import Decoding, prompt_seeds
 
 WORDS, DEV_PROMPTS, TEST_PROMPTS = 3, 64, 256
@@ -49,7 +49,7 @@ def main() -> None:
         texts = [prompt + completion.text for prompt, completion in zip(held_out, made, strict=True)]
         whole = [((*c.prompt.ids, *c.sample.ids), len(c.prompt)) for c in made]
         with base.inference():
-            at_start = float(base([predicting(ids, range(start, len(ids))) for ids, start in whole]).sum())
+            at_start = float(base([sequence_for_targets(ids, range(start, len(ids))) for ids, start in whole]).sum())
         kl = (sum(sum(completion.sample.logprobs) for completion in made) - at_start) / len(made)
         share = (positive.score(texts) > negative.score(texts)).mean()
         print(f"{name}: {share:.1%} positive, KL {kl:.2f}", *map(repr, texts[:5]), sep="\n  ")

@@ -23,7 +23,7 @@ def prefixes() -> None:
 
 
 def products() -> None:
-    _disable("backbone.backbone", "use_quick_lora", "use_quick_products")
+    _disable("backbone.backbone", "use_quick_lora", "use_onednn_matmuls")
     _disable("engine.sampler", "can_prepack")
 
 

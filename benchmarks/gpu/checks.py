@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.core.tokens import joined
+from regraft.core.tokens import merge_turns
 from regraft.generation.policy import Decoding
 
 import tiny
@@ -74,7 +74,7 @@ def sampler_equals_trainer(kind: str, precision: str, device: str) -> dict[str, 
         for name, weight in model.named_parameters():
             weight += 0.02 * torch.randn_like(weight) * ("lora_B" in name)
     made = model.complete(TEXTS, Decoding(max_new_tokens=24, temperature=1), [(row,) for row in range(len(TEXTS))])
-    sequences = [joined([(own.prompt.ids, tuple(own.sample.ids), False)])[0] for own in made]
+    sequences = [merge_turns([(own.prompt.ids, tuple(own.sample.ids), False)])[0] for own in made]
     with model.inference():
         rows = model(sequences).cpu()
     gap = max(

@@ -59,7 +59,7 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
     model = adapted(backbone, kind, adapter)
     found = outputs_and_gradients(model)
     layers = [layer for layer in model.modules() if isinstance(layer, QuickLora)]
-    assert layers and all(layer.is_plain == (adapter != "dora") for layer in layers)
+    assert layers and all(layer.is_vanilla == (adapter != "dora") for layer in layers)
     for layer in layers:
         layer.__class__ = peft.tuners.lora.Linear
     assert_same(found, outputs_and_gradients(model))
@@ -91,7 +91,7 @@ def test_causal_attention_in_pieces_equals_the_whole(backbone, monkeypatch, kind
     model = adapted(backbone, kind, "lora")
     sequences = [Tokens((*range(5, 5 + common), *range(first, first + 19))) for first in (10, 20)]
     monkeypatch.setattr(attention, "CPU_SLACK", -1)  # Each span is alone in its group.
-    monkeypatch.setattr(attention, "attend_to", counted := Mock(wraps=attention.attend_to))
+    monkeypatch.setattr(attention, "dense_attention", counted := Mock(wraps=attention.dense_attention))
 
     def run(shortest):
         monkeypatch.setattr(attention, "SHORTEST_PIECE", shortest)

@@ -13,7 +13,7 @@ from regraft.core.tokens import Tokens
 from regraft.engine import attention
 from regraft.engine import fast_paths as tuning
 from regraft.engine.cpu.dropout import dropout
-from regraft.engine.layout import like_sized, micro_batches, pack
+from regraft.engine.layout import group_by_size, micro_batches, pack
 
 # Three token values, so that beginnings are often shared.
 sequence = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(lambda ids: Tokens(tuple(ids)))
@@ -26,7 +26,7 @@ def test_each_path_spells_its_sequence_at_its_positions(sequences, share):
     for tokens, path in zip(sequences, row.paths, strict=True):
         assert tuple(row.ids[path]) == tokens.ids
         assert list(row.positions[path]) == list(range(len(tokens)))
-    assert list(np.concatenate([span.path[-span.own :] for span in row.spans])) == list(range(len(row.ids)))
+    assert list(np.concatenate([span.path[-span.new_tokens :] for span in row.spans])) == list(range(len(row.ids)))
 
 
 @given(batch)
@@ -52,7 +52,7 @@ def test_micro_batches_take_each_example_once_within_the_budget(examples, budget
 
 @given(st.lists(st.tuples(st.integers(1, 99), st.integers(1, 99)), min_size=1, max_size=30), st.integers(0, 500))
 def test_groups_waste_no_more_than_they_may(shapes, slack):
-    groups = like_sized(shapes, slack)
+    groups = group_by_size(shapes, slack)
     assert sorted(index for group in groups for index in group) == list(range(len(shapes)))
     for group in groups:
         sizes = np.array([shapes[index] for index in group])
@@ -94,7 +94,7 @@ def test_attention_over_a_row_equals_attention_over_each_sequence(sequences, rul
     mask = attention.PackedMask(attention.PackedRow(row, torch.device("cpu")), RULES[rule], False, False)
     torch.manual_seed(0)
     query, key, value = (torch.randn(len(row.ids), heads, 8) for heads in (4, 2, 2))
-    options = attention.Options(0.5, 0.0, None, False)
+    options = attention.AttentionOptions(0.5, 0.0, None, False)
     with patch("torch.nn.attention.varlen.varlen_attn", kernel_as_documented):
         found = (attention.ragged_attention if ragged else attention.grouped_attention)(
             query, key, value, mask, options
@@ -131,7 +131,7 @@ def test_the_variable_length_kernel_is_used_only_if_it_works(monkeypatch, kernel
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(attention, "ragged_attention", lambda *given: calls.append(1) or ragged(*given))
     row = attention.PackedRow(pack([Tokens((1, 2, 3)), Tokens((1, 4))], True), torch.device("cpu"))
-    rest = attention.PackedMask(row, RULES["causal"], False, False), attention.Options(0.5, 0.0, None, False)
+    rest = attention.PackedMask(row, RULES["causal"], False, False), attention.AttentionOptions(0.5, 0.0, None, False)
     parts = torch.randn(3, 4, 2, 8, generator=torch.manual_seed(0)).half()
     found = row.attend(None, *parts.as_subclass(OnGpu), *rest)
     expected = attention.grouped_attention(*parts.float(), *rest)

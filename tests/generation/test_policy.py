@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import regraft
-from regraft.core.tokens import predicting
+from regraft.core.tokens import sequence_for_targets
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE, LanguageHead
 from regraft.generation.policy import Decoding
@@ -45,7 +45,7 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(kind, frozen_h
         each.get_output_embeddings().requires_grad_(not frozen_head)
     head = LanguageHead(network, Engine(network.base_model, max_tokens=16))
     rows = [(list(range(10, 24)), [5, 6, 9, 13]), ([*range(10, 16), 7, 8], [6, 7]), (list(range(50, 62)), [1])]
-    found = head.log_probabilities([predicting(ids, targets) for ids, targets in rows], 0.5)[..., 0]
+    found = head.logprobs([sequence_for_targets(ids, targets) for ids, targets in rows], 0.5)[..., 0]
     expected = torch.zeros(3, 4)
     for number, (ids, targets) in enumerate(rows):
         distribution = (plain(torch.tensor([ids])).logits[0] / 0.5).log_softmax(-1)
@@ -66,10 +66,10 @@ def test_the_logits_of_a_large_vocabulary_never_exist_at_once():
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    sequences = [predicting(range(start, start + 1024), range(1, 1024)) for start in (5, 2000)]
+    sequences = [sequence_for_targets(range(start, start + 1024), range(1, 1024)) for start in (5, 2000)]
     with Sizes():
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-            total = head.log_probabilities(sequences).sum()
+            total = head.logprobs(sequences).sum()
         total.backward()
     assert LOGITS_AT_ONCE / 2 < max(sizes) <= LOGITS_AT_ONCE
     assert sum(saved) < 2 * LOGITS_AT_ONCE
@@ -102,7 +102,7 @@ def test_a_sample_depends_on_its_seed_and_not_its_batch_or_path(backbone, kind):
     assert all(token % 12 for row in ids for token in row[:-1])
     for prompt, sample, _ in made:
         whole = (*prompt.ids, *sample.ids)
-        close(policy([predicting(whole, range(len(prompt), len(whole)))], 0.7)[0].detach(), sample.logprobs)
+        close(policy([sequence_for_targets(whole, range(len(prompt), len(whole)))], 0.7)[0].detach(), sample.logprobs)
 
 
 def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone):

@@ -26,7 +26,7 @@ def test_a_template_that_writes_bos_gets_no_second_one():
 
 def test_a_long_text_keeps_its_bos_and_its_end():
     [tokens] = dialogues(add_eos=True).encode([LONG])
-    assert (len(tokens), tokens.ids[0], tokens.cut) == (32, BOS, True)
+    assert (len(tokens), tokens.ids[0], tokens.truncated) == (32, BOS, True)
     assert decode(tokens).endswith("the elk is in the farm</s>")
 
 
@@ -51,7 +51,7 @@ def test_answers_too_long_by_themselves_keep_some_prompt_their_difference_and_th
 @pytest.mark.parametrize(("query", "document"), [("cat", LONG), (LONG, "cat"), (LONG, LONG)])
 def test_a_long_pair_keeps_some_of_each_side_and_the_templates_ending(query, document):
     [tokens] = encode_pairs(TextEncoder(tiny.tokenizer("bos"), 64, True), [(query, document)], DECODER_TEMPLATE)
-    assert (len(tokens) <= 64, tokens.cut) == (True, True)
+    assert (len(tokens) <= 64, tokens.truncated) == (True, True)
     assert decode(tokens).startswith(f"<s>Query: {query[:7]}")
     assert f"\nDocument: {document[:7]}" in decode(tokens)
     assert decode(tokens).endswith("\nRelevance:</s>")

@@ -67,7 +67,7 @@ def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(ba
     expected = use(regraft.load(backbone(kind, **options), task=task, max_length=160))
     if task == "kto":  # A message is shortened by estimates from its characters, so its reply may start elsewhere.
         chats = found.pop(), expected.pop()
-        assert len({(own.ids[own.reads[0] - 30 : own.reads[0]], own.labels[:90], own.cut) for own in chats}) == 1
+        assert len({(own.ids[own.reads[0] - 30 : own.reads[0]], own.labels[:90], own.truncated) for own in chats}) == 1
     assert found == expected
 
 
@@ -162,10 +162,10 @@ def test_attention_in_pieces_has_the_plain_outputs_and_gradients(monkeypatch, ca
 
     def run(options):
         torch.manual_seed(1)
-        output = attention.attend_to(*parts.values(), bias, options)
+        output = attention.dense_attention(*parts.values(), bias, options)
         return output, dict(zip(parts, torch.autograd.grad(output.square().sum(), list(parts.values())), strict=True))
 
-    expected = run(capped := attention.Options(0.5, 0.0, 3.0, False))
+    expected = run(capped := attention.AttentionOptions(0.5, 0.0, 3.0, False))
     monkeypatch.setattr(explicit, "LONG_SPAN", 4)
     monkeypatch.setattr(explicit, "SCORES_AT_ONCE", 5 * 48)
     torch.testing.assert_close(run(capped)[0], expected[0])
@@ -178,7 +178,9 @@ def test_its_backward_pass_drops_what_its_forward_pass_did(monkeypatch):
     query, key = torch.randn(2, 1, 1, 6, 6, generator=torch.Generator().manual_seed(0))
     # With these values the output is the weights themselves, and the values' gradient is their sum.
     value = torch.eye(6)[None, None].requires_grad_()
-    weights = attention.attend_to(query, key, value, torch.zeros(1, 1, 6, 6), attention.Options(0.5, 0.3, None, False))
+    weights = attention.dense_attention(
+        query, key, value, torch.zeros(1, 1, 6, 6), attention.AttentionOptions(0.5, 0.3, None, False)
+    )
     weights.sum().backward()
     assert (weights == 0).any()
     torch.testing.assert_close(value.grad[..., 0], weights.sum(2))

@@ -34,7 +34,7 @@ def test_add_eos_ends_an_input_with_exactly_one(style, text, prompt):
 def test_a_long_text_is_cut_but_the_templates_ending_and_eos_survive(style):
     tokens = encode(style, "cat " * 500, 'Text: "{text}" in one word:', max_length=128, add_eos=True)
     decoded = tiny.tokenizer(style).decode(tokens.ids).removeprefix("<s>")
-    assert (len(tokens), tokens.cut) == (128, True)
+    assert (len(tokens), tokens.truncated) == (128, True)
     assert decoded.startswith('Text: "cat cat')
     assert decoded.endswith('" in one word:</s>')
 

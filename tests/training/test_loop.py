@@ -15,7 +15,7 @@ from regraft.evaluation.statistics import means
 from regraft.tasks.embed.task import EmbedObjective, EmbedTask
 from regraft.training.loop import Loop
 from regraft.training.objective import Update
-from regraft.training.optimizer import Optimizer, ParameterGroup, rate_factor
+from regraft.training.optimizer import Optimizer, ParameterGroup, lr_factor
 from regraft.training.settings import TrainSettings
 
 import tiny
@@ -208,7 +208,7 @@ def test_rows_that_are_cut_are_counted(backbone, caplog):
     ],
 )
 def test_schedules(settings, factors):
-    assert [rate_factor(TrainSettings(**settings), step, 6) for step in range(1, 7)] == pytest.approx(factors)
+    assert [lr_factor(TrainSettings(**settings), step, 6) for step in range(1, 7)] == pytest.approx(factors)
 
 
 def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():

@@ -58,7 +58,7 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     loop = without_truncation_warnings(prepare, recipe, world, overwrite)
     if overwrite or not loop.run.compare(loop.plan):
         loop.run.check_files(loop.plan, overwrite)
-    loop.stepper.try_out()
+    loop.stepper.try_user_losses()
     streams = loop.stepper.streams
     examples = sum(len(stream.data) for stream in streams.values())
     yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
@@ -68,7 +68,7 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
         for label, shown, tokenizer in objective.preview(data[0]):
             if isinstance(shown, Tokens):
-                count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.cut
+                count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.truncated
                 yield f"\n{label} ({count}):\n{_marked(shown, tokenizer)}"
             else:
                 yield f"{label}: {shown!r}"

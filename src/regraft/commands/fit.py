@@ -131,7 +131,7 @@ def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainS
     adapter = model.prepare_for_training(AdapterSettings(), asked.recompute)
     for backbone in model.backbones:
         if asked.max_tokens:
-            backbone.engine.max_tokens, backbone.engine.budget_is_ours = asked.max_tokens, False
+            backbone.engine.max_tokens, backbone.engine.auto_budget = asked.max_tokens, False
     rate = Task.learning_rates[adapted] if asked.learning_rate is None else asked.learning_rate
     return asked.updated(
         {"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate}

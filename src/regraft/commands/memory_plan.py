@@ -14,7 +14,7 @@ from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
 from regraft.engine.engine import CPU_PASS
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE
-from regraft.engine.parallel.sharding import only_looks_up
+from regraft.engine.parallel.sharding import can_shard_embeddings
 from regraft.generation.sampler import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
 from regraft.models.adapters.quantize import published_quantization
@@ -171,10 +171,10 @@ def _for_tokens(
     )
     # One sequence is never split, and an example may be several.
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
-    activations = tokens * costs.trained / parallel.group
+    activations = tokens * costs.training / parallel.group
     if recipe.task == "embed" and not device.is_gpu and 2 * rows * length > tokens:
         # Passes are replayed, by default in small ones, and glibc's heap has holes of about one more.
-        activations += min(tokens, train.max_tokens or CPU_PASS) * costs.trained / parallel.group
+        activations += min(tokens, train.max_tokens or CPU_PASS) * costs.training / parallel.group
     if find_task(recipe.task).model_type.kind == "policy":
         activations += LOGIT_BYTES * min(logits, tokens * config.vocab_size)
     layers, number = sizes.total - sizes.others, 2 if is_half else 4
@@ -186,7 +186,7 @@ def _for_tokens(
     copy = sizes.total * number * (shards == 1 and recipe.model.quantize in (None, "none"))
     return {
         "activations": activations,
-        "cache": min(cached, rows * length) * costs.cached / parallel.tensor,
+        "cache": min(cached, rows * length) * costs.kv_cache / parallel.tensor,
         "weights for sampling": copy if not is_half or copy < FOLDED_SHARE * free else 0,
     }
 
@@ -241,5 +241,5 @@ def _sizes(name: str, revision: str | None, writes: bool, trust: bool) -> Sizes:
     ]
     others = sum(own.numel() for own in network.parameters()) - sum(own[1] for own in matrices)
     return Sizes(
-        config, matrices, others, network.get_input_embeddings().weight.numel() if only_looks_up(network) else 0
+        config, matrices, others, network.get_input_embeddings().weight.numel() if can_shard_embeddings(network) else 0
     )

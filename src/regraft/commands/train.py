@@ -112,7 +112,7 @@ def _resolve(
     task_type: type[Task], asked: Recipe, data: RunData, world: World, earlier_run: bool
 ) -> tuple[Recipe, Model, dict[str, Source]]:
     """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
-    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.found
+    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.resolved
     for name, held_out in list(data.held_out.items())[:1]:
         usual = task_type.main_metric(held_out)
         found["train.best_metric"] = asked.train.best_metric or (usual and metric_key(name, usual))

@@ -17,20 +17,25 @@ class Tokens:
     start: int = 0  # The tokens before this position are context: attended to, but not pooled.
     reads: tuple[int, ...] = ()  # The positions that are read. For a policy, their next token is scored.
     labels: tuple[int, ...] = ()  # Those next tokens.
-    cut: bool = field(default=False, compare=False)
-    unseen: int = 0  # So many tokens at the end attend to those before them, and none attends to them.
+    truncated: bool = field(default=False, compare=False)
+    masked_tail: int = 0  # So many tokens at the end attend to those before them, and none attends to them.
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
-def predicting(ids: Sequence[int], targets: Sequence[int], cut: bool = False) -> Tokens:
+def sequence_for_targets(ids: Sequence[int], targets: Sequence[int], truncated: bool = False) -> Tokens:
     """The sequence that scores the tokens at `targets`. It ends before the last of them, whose state nobody reads."""
     end = targets[-1] if targets else len(ids)
-    return Tokens(tuple(ids[:end]), reads=tuple(p - 1 for p in targets), labels=tuple(ids[p] for p in targets), cut=cut)
+    return Tokens(
+        tuple(ids[:end]),
+        reads=tuple(p - 1 for p in targets),
+        labels=tuple(ids[p] for p in targets),
+        truncated=truncated,
+    )
 
 
-def joined(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) -> list[Tokens]:
+def merge_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) -> list[Tokens]:
     """The sequences that score each turn's reply, from its prompt, its reply and whether they were cut.
 
     A turn whose prompt goes on from the one before, token for token, is part of the same sequence.
@@ -40,12 +45,12 @@ def joined(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) -> li
         goes_on = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
         _, targets, was_cut = sequences.pop() if goes_on else ((), [], False)
         sequences.append((prompt + reply, [*targets, *range(len(prompt), len(prompt + reply))], cut or was_cut))
-    return [predicting(*sequence) for sequence in sequences]
+    return [sequence_for_targets(*sequence) for sequence in sequences]
 
 
 def as_record(tokens: Tokens) -> tuple[Any, ...]:
     """As JSON values, for keeping on disk. Segments are not kept."""
-    return tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.cut
+    return tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
 
 
 def from_record(ids: list[int], start: int, reads: list[int], labels: list[int], cut: bool) -> Tokens:

@@ -19,10 +19,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from regraft.engine.cuda import varlen
-from regraft.engine.devices import put
-from regraft.engine.eager_attention import Options, explicit_attention
+from regraft.engine.devices import to_device
+from regraft.engine.eager_attention import AttentionOptions, eager_attention
 from regraft.engine.fast_paths import is_plain
-from regraft.engine.layout import Indices, Row, like_sized
+from regraft.engine.layout import Indices, RowLayout, group_by_size
 
 NAME = "regraft_packed"
 
@@ -55,16 +55,22 @@ class Group(NamedTuple):
 class PackedRow:
     """A row's index tensors: made once for a forward pass, and used by all its layers."""
 
-    def __init__(self, row: Row, device: torch.device) -> None:
+    def __init__(self, row: RowLayout, device: torch.device) -> None:
         self.row, self.device = row, device
         self.longest = max(len(span.path) for span in row.spans)
-        self.has_unseen = any(span.unseen for span in row.spans)
+        self.has_masked_tail = any(span.masked_tail for span in row.spans)
 
     def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: Options
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: "PackedMask",
+        options: AttentionOptions,
     ) -> Tensor:
         """query, key, value and the result: [tokens, heads, size]."""
-        banded = not (mask.custom or self.has_unseen) and (options.windowed or not mask.local)
+        banded = not (mask.custom or self.has_masked_tail) and (options.windowed or not mask.local)
         ragged = banded and not (options.dropout or options.softcap) and varlen.fits(query, value)
         attend = ragged_attention if ragged else grouped_attention
         return attend(query, key, value, mask, options)
@@ -79,8 +85,8 @@ class PackedRow:
         slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
         groups, queries, keys = [], [], []
         outputs, offset = np.empty_like(self.row.ids), 0
-        for members in like_sized([(span.own, len(span.path)) for span in spans], slack, share=share):
-            own = np.array([spans[i].own for i in members])[:, None]
+        for members in group_by_size([(span.new_tokens, len(span.path)) for span in spans], slack, share=share):
+            own = np.array([spans[i].new_tokens for i in members])[:, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
             paths = np.concatenate([spans[i].path for i in members])
             starts = lengths.cumsum(0) - lengths
@@ -90,8 +96,11 @@ class PackedRow:
             real = np.flatnonzero(np.arange(own.max()) < own)
             outputs[queries[-1][real]] = offset + real
             offset += positions.size
-            seen = lengths[:, 0] - [spans[i].unseen for i in members]
-            whole, even = bool((own[:, 0] == seen).all()) and not self.has_unseen, bool(seen.min() == lengths.max())
+            seen = lengths[:, 0] - [spans[i].masked_tail for i in members]
+            whole, even = (
+                bool((own[:, 0] == seen).all()) and not self.has_masked_tail,
+                bool(seen.min() == lengths.max()),
+            )
             groups.append(Group(self._put(positions), self._put(seen), int(lengths.max()), whole, even))
         places = np.concatenate(queries), np.concatenate(keys), outputs
         in_order = all(np.array_equal(own, np.arange(len(outputs))) for own in places)
@@ -101,13 +110,13 @@ class PackedRow:
     def ragged(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each span's bounds among the queries and among the keys, and the keys' places if any are shared."""
         spans = self.row.spans
-        queries = np.cumsum([0, *(span.own for span in spans)])
+        queries = np.cumsum([0, *(span.new_tokens for span in spans)])
         keys = np.cumsum([0, *(len(span.path) for span in spans)])
         places = self._put(np.concatenate([span.path for span in spans])) if keys[-1] > queries[-1] else None
         return self._put(queries).int(), self._put(keys).int(), places
 
     def _put(self, indices: Indices) -> Tensor:
-        return put(indices, self.device)
+        return to_device(indices, self.device)
 
 
 @dataclass
@@ -151,7 +160,7 @@ class PackedMask:
         return (-1 if back == self.row.longest - 1 else back, -1 if ahead == self.row.longest - 1 else ahead)
 
 
-def carrier(row: Any, tokens: int) -> Tensor:
+def mask_carrying(row: Any, tokens: int) -> Tensor:
     """The `attention_mask` that takes `row` to every layer: a PackedRow, or anything that attends as one does."""
     mask = torch.ones(1, tokens, dtype=torch.bool, device=row.device)
     # On the storage and not the tensor, since GPT-2 passes on a view of its mask.
@@ -159,14 +168,14 @@ def carrier(row: Any, tokens: int) -> Tensor:
     return mask
 
 
-def carried(mask: Tensor | None) -> Any:
+def row_carried_by(mask: Tensor | None) -> Any:
     return None if mask is None else getattr(mask.untyped_storage(), "packed_row", None)
 
 
 def packed_mask(
     *, mask_function: Callable[..., Tensor], attention_mask: Tensor | None = None, **details: Any
 ) -> PackedMask:
-    if (row := carried(attention_mask)) is None:
+    if (row := row_carried_by(attention_mask)) is None:
         raise NotPackable("the model rebuilds its attention mask")
     return PackedMask(row, mask_function, details.get("local_size") is not None, details.get("use_vmap", False))
 
@@ -190,13 +199,13 @@ def packed_attention(
     if not isinstance(attention_mask, PackedMask):
         raise NotPackable("the model builds its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = Options(scale, dropout, softcap, sliding_window is not None)
+    options = AttentionOptions(scale, dropout, softcap, sliding_window is not None)
     # Rotary embeddings leave queries and keys in fp32 under autocast, while values are already narrow.
     query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
     return attention_mask.row.attend(module, query, key, value, attention_mask, options)[None], None
 
 
-def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
+def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
     """query, key, value and the result: [tokens, heads, size]."""
     groups, (queries, keys, outputs) = mask.row.grouped
     query_sizes = [group.query_positions.numel() for group in groups]
@@ -211,9 +220,9 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
     results: list[Tensor] = []
     for group, bias, part in zip(groups, mask.biases, parts, strict=True):
         q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
-        is_triangle = mask.rule is causal_mask_function and len(q) == 1 and not mask.row.has_unseen
+        is_triangle = mask.rule is causal_mask_function and len(q) == 1 and not mask.row.has_masked_tail
         pieces: list[Attended] = _pieces(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]
-        results += [attend_to(*piece, options).transpose(1, 2).flatten(0, 1) for piece in pieces]
+        results += [dense_attention(*piece, options).transpose(1, 2).flatten(0, 1) for piece in pieces]
     return _take(torch.cat(results) if len(results) > 1 else results[0].contiguous(), outputs)
 
 
@@ -233,16 +242,18 @@ def _pieces(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> l
     return pieces
 
 
-def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options) -> Tensor:
+def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
     """The same through CUDA's variable-length kernel."""
     query_bounds, key_bounds, places = mask.row.ragged
     key, value = _take(key, places), _take(value, places)
-    longest = max(span.own for span in mask.row.row.spans), mask.row.longest
+    longest = max(span.new_tokens for span in mask.row.row.spans), mask.row.longest
     reach = (-1, 0) if mask.rule is causal_mask_function else mask.reach
     return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, reach)
 
 
-def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def dense_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
     """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
     on_cpu = query.device.type == "cpu"
     by_hand = options.softcap or (options.dropout and not query.is_cuda)
@@ -250,7 +261,7 @@ def attend_to(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, op
     if repeats > 1 and (by_hand or not on_cpu):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     if by_hand:
-        return explicit_attention(query, key, value, bias, options)
+        return eager_attention(query, key, value, bias, options)
     with sdpa_kernel(varlen.WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return nn.functional.scaled_dot_product_attention(
             query,

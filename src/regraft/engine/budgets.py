@@ -9,17 +9,17 @@ LOGIT_BYTES = 16  # A chunk is held about four times over, in fp32.
 class TokenCosts(NamedTuple):
     """In bytes."""
 
-    trained: int  # What the backward pass needs kept, over all layers.
-    inferred: int  # The most that is alive at once without a gradient, which is within one layer.
-    cached: int  # Its keys and values, over all layers.
+    training: int  # What the backward pass needs kept, over all layers.
+    inference: int  # The most that is alive at once without a gradient, which is within one layer.
+    kv_cache: int  # Its keys and values, over all layers.
 
 
 class Budgets(NamedTuple):
     """In tokens, but for the logits."""
 
-    trained: int
-    inferred: int
-    cached: int
+    training: int
+    inference: int
+    kv_cache: int
     logits: int
 
 
@@ -52,8 +52,8 @@ def budgets_within(free: int, costs: TokenCosts) -> Budgets:
         return min(1 << max(int(free * share / each), FEWEST_TOKENS).bit_length() - 1, most)
 
     return Budgets(
-        fitting(0.6, costs.trained, MOST_TOKENS),
-        fitting(0.25, costs.inferred, MOST_TOKENS),
-        max(int(free * 0.3 / costs.cached), FEWEST_TOKENS),
+        fitting(0.6, costs.training, MOST_TOKENS),
+        fitting(0.25, costs.inference, MOST_TOKENS),
+        max(int(free * 0.3 / costs.kv_cache), FEWEST_TOKENS),
         max(fitting(0.1, LOGIT_BYTES, MOST_LOGITS), 1 << 22),
     )

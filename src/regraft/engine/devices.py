@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name, int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
 
 
-def put(values: Any, device: torch.device) -> torch.Tensor:
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
     """A list, array or tensor on `device`, without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values)
     pinned = device.type == "cuda" and tensor.is_cpu

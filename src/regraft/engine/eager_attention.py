@@ -12,14 +12,16 @@ from regraft.engine.cpu.dropout import dropout as drop
 LONG_SPAN, SCORES_AT_ONCE = 512, 1 << 21
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float
     dropout: float
     softcap: float | None
     windowed: bool
 
 
-def explicit_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
     """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
     if query.shape[2] == 1 or key.shape[2] <= LONG_SPAN:
         return _by_hand(query, key, value, bias, slice(0, None), options)
@@ -34,7 +36,7 @@ class _InPieces(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Options
+        context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
     ) -> Tensor:
         context.save_for_backward(query, key, value, bias)
         context.options, context.seed = options, int(torch.randint(1 << 62, ())) if options.dropout else 0
@@ -74,7 +76,9 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rows: slice, options: Options) -> Tensor:
+def _by_hand(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rows: slice, options: AttentionOptions
+) -> Tensor:
     """`query` is these `rows` of all the queries."""
     scores = ((query * options.scale) @ key.mT).float()
     if options.softcap:

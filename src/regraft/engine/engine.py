@@ -18,12 +18,12 @@ from regraft.engine import probe
 from regraft.engine.budgets import Budgets, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.cpu.mlp import use_lean_gates
-from regraft.engine.devices import default_max_tokens, free_memory, put
-from regraft.engine.layout import Indices, like_sized, micro_batches, partition
+from regraft.engine.devices import default_max_tokens, free_memory, to_device
+from regraft.engine.layout import Indices, group_by_size, micro_batches, partition
 from regraft.engine.parallel.sequence_parallel import run_split
 from regraft.engine.parallel.world import World
-from regraft.engine.passes import Pass, Trunk
-from regraft.engine.rng_state import replayed
+from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.replay import run_with_replay
 
 # What one more padded call costs, in tokens.
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048
@@ -48,7 +48,7 @@ class Hidden:
         return torch.split(self.take(np.concatenate(self.paths)), [len(path) for path in self.paths])
 
     def take(self, rows: Indices) -> Tensor:
-        return self.states.index_select(0, put(rows, self.states.device))
+        return self.states.index_select(0, to_device(rows, self.states.device))
 
 
 Reader = Callable[[Hidden], Tensor | Sequence[Tensor]]
@@ -73,11 +73,11 @@ class Engine:
         if bidirectional and self.decoder:
             self._open_attention()
         self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
-        if self.world.splits_rows:
+        if self.world.sequence_parallel:
             self._refuse_unsplittable()
         self.width = probe.width(self.trunk)
         self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
-        self.budget_is_ours = not max_tokens  # Neither the user's, nor lowered for want of memory.
+        self.auto_budget = not max_tokens  # Neither the user's, nor lowered for want of memory.
         self.budgets: Budgets | None = None  # On a GPU, until it has run out of memory.
         self.size_budgets()
         self.tokens = 0  # Computed so far, padding included and replays not.
@@ -91,21 +91,21 @@ class Engine:
         """From a GPU's free memory, less the bytes that are `spoken_for`. Every process must call this."""
         trunk = self.trunk
         if trunk.device.type == "cuda":
-            costs = token_costs(trunk.config, bool(trunk.autocast), trunk.recomputes)
+            costs = token_costs(trunk.config, bool(trunk.autocast), trunk.gradient_checkpointing)
             self.budgets = budgets_within(min(self.world.all_gather(free_memory(trunk.device) - spoken_for)), costs)
-            self.max_tokens = self.budgets.trained if self.budget_is_ours else self.max_tokens
+            self.max_tokens = self.budgets.training if self.auto_budget else self.max_tokens
 
     @property
-    def inferred_tokens(self) -> int:
+    def inference_max_tokens(self) -> int:
         """The budget of a pass without a gradient."""
-        return max(self.budgets.inferred, self.max_tokens) if self.budgets and self.budget_is_ours else self.max_tokens
+        return max(self.budgets.inference, self.max_tokens) if self.budgets and self.auto_budget else self.max_tokens
 
     def prepare_for_training(self) -> None:
         """Call once adapters are attached, since they may bring dropout of their own."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
         if self.trunk.device.type == "cpu" and not self.world.sharded:
-            use_lean_gates(network, wanted=not self.trunk.recomputes)  # They would keep what that lets go.
+            use_lean_gates(network, wanted=not self.trunk.gradient_checkpointing)  # They would keep what that lets go.
         was_training = network.training
         network.train()
         self._random_in_training = probe.is_random(self.trunk)
@@ -119,17 +119,17 @@ class Engine:
         )
 
     @contextmanager
-    def stretched(self, tokens: int) -> Iterator[None]:
+    def raised_budget(self, tokens: int) -> Iterator[None]:
         """For one example's prefix tree, which may take as much as one sequence could. Split, it would share less."""
         budget = self.max_tokens
-        self.max_tokens = max(budget, tokens) if self.budget_is_ours and self._shares_prefixes else budget
+        self.max_tokens = max(budget, tokens) if self.auto_budget and self._shares_prefixes else budget
         try:
             yield
         finally:
             self.max_tokens = budget
 
     @contextmanager
-    def noting_trained(self) -> Iterator[list[Tokens]]:
+    def recording_trained(self) -> Iterator[list[Tokens]]:
         """Yield a list that gains each sequence which is mapped with a gradient."""
         self._trained = []
         try:
@@ -178,13 +178,17 @@ class Engine:
         for number in range(count):
             members, call = calls[number] if number < len(calls) else self._plan(sequences, [shortest])[0]
             work = partial(self._read, [sequences[i] for i in members], call, read, run, longest)
-            result = replayed(work, self.trunk.device) if torch.is_grad_enabled() and number < repeated else work(None)
+            result = (
+                run_with_replay(work, self.trunk.device)
+                if torch.is_grad_enabled() and number < repeated
+                else work(None)
+            )
             results.append(result if number < len(calls) else result[:0])
         order = [i for members, _ in calls for i in members]
         whole = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
-        return whole.index_select(0, put(places, whole.device))
+        return whole.index_select(0, to_device(places, whole.device))
 
-    def alone(self, network: Any, sequence: Tokens) -> Any:
+    def run_with_head(self, network: Any, sequence: Tokens) -> Any:
         """The output of `network`, which is this trunk under a head of its own, for one sequence."""
         [(_, call)] = self._plan([sequence], [0])
         with self.trunk.autocasting():
@@ -193,8 +197,8 @@ class Engine:
     def _batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
         """Indices of sequences in micro-batches, and the budget. A full one is last, as it may not be replayed."""
         learns, shares = torch.is_grad_enabled(), self._shares_prefixes
-        budget, examples = self.max_tokens if learns else self.inferred_tokens, [[own] for own in sequences]
-        is_ours = self.budget_is_ours and self.trunk.device.type == "cpu"
+        budget, examples = self.max_tokens if learns else self.inference_max_tokens, [[own] for own in sequences]
+        is_ours = self.auto_budget and self.trunk.device.type == "cpu"
         batches = micro_batches(examples, budget, shares, shortest_first=learns)
         if is_ours and shares and len(batches) > 1:
             stretched = int(STRETCH * max(map(len, sequences)))
@@ -209,14 +213,14 @@ class Engine:
             batches = [[rest[i] for i in batch] for batch in smaller] + [kept] * bool(kept)
         return batches, budget
 
-    def _states(self, layers: Sequence[int] | None, call: Pass) -> Tensor:
+    def _states(self, layers: Sequence[int] | None, call: ForwardCall) -> Tensor:
         early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
         run = (
             partial(self.trunk.run_until, layer=layers[0])
             if layers and early
             else partial(self.trunk.run, layers=layers)
         )
-        return run_split(run, call, self.world) if self.world.splits_rows else run(call)
+        return run_split(run, call, self.world) if self.world.sequence_parallel else run(call)
 
     def _refuse_unsplittable(self) -> None:
         heads, count = self.trunk.config.num_attention_heads if self.verdict.path == "packed" else 0, self.world.tp_size
@@ -229,9 +233,9 @@ class Engine:
     def _read(
         self,
         sequences: Sequence[Tokens],
-        call: Pass,
+        call: ForwardCall,
         read: Reader,
-        run: Callable[[Pass], Tensor],
+        run: Callable[[ForwardCall], Tensor],
         longest: int | None,
         anchor: Tensor | None,
     ) -> Tensor:
@@ -248,15 +252,17 @@ class Engine:
             else result
         )
 
-    def _plan(self, sequences: Sequence[Tokens], batch: list[int], budget: int = 0) -> list[tuple[list[int], Pass]]:
+    def _plan(
+        self, sequences: Sequence[Tokens], batch: list[int], budget: int = 0
+    ) -> list[tuple[list[int], ForwardCall]]:
         """The calls that one micro-batch takes, each with the indices of its sequences."""
         longest = max(len(sequences[i]) for i in batch)
-        if self.trunk.limit is not None and longest > self.trunk.limit:
+        if self.trunk.max_positions is not None and longest > self.trunk.max_positions:
             name = self.trunk.network.config.name_or_path
             raise ModelError(
-                f"A sequence of {longest} tokens is over the model's limit of {self.trunk.limit}, in {name}."
+                f"A sequence of {longest} tokens is over the model's limit of {self.trunk.max_positions}, in {name}."
             )
-        plan: list[tuple[list[int], Pass]] = []
+        plan: list[tuple[list[int], ForwardCall]] = []
         regimes = {i: self._regime(sequences[i]) for i in batch}
         for _, group in groupby(sorted(batch, key=regimes.__getitem__), regimes.__getitem__):
             members = list(group)
@@ -264,7 +270,7 @@ class Engine:
                 plan.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
                 continue
             slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
-            for alike in like_sized([(len(sequences[i]), 1) for i in members], slack, budget):
+            for alike in group_by_size([(len(sequences[i]), 1) for i in members], slack, budget):
                 padded = [members[i] for i in alike]
                 plan.append((padded, self.trunk.padded([sequences[i] for i in padded])))
         self.tokens += sum(call.size for _, call in plan)

@@ -19,12 +19,12 @@ class Span(NamedTuple):
     """The tokens that one sequence adds to a row: the last `own` of its path."""
 
     path: Indices
-    own: int
-    unseen: int = 0  # As the sequence's.
+    new_tokens: int
+    masked_tail: int = 0  # As the sequence's.
 
 
 @dataclass(frozen=True)
-class Row:
+class RowLayout:
     """Sequences laid end to end, with each shared beginning present once."""
 
     ids: Indices  # [tokens]
@@ -34,7 +34,7 @@ class Row:
     spans: list[Span]  # In row order; together they cover the row once.
 
 
-def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> Row:
+def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
     # In sorted order, no earlier sequence shares more with one than its neighbour does.
     order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])) if prefix_tree else None
@@ -51,10 +51,10 @@ def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> Row:
         ids += sequence.ids[shared:]
         segments += sequence.segments[shared:] if sequence.segments else [0] * own
         if own:
-            spans.append(Span(path, own, sequence.unseen))
+            spans.append(Span(path, own, sequence.masked_tail))
         previous = sequence
-    positions = np.concatenate([np.arange(len(span.path) - span.own, len(span.path)) for span in spans])
-    return Row(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
+    positions = np.concatenate([np.arange(len(span.path) - span.new_tokens, len(span.path)) for span in spans])
+    return RowLayout(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
 
 
 def micro_batches(
@@ -103,7 +103,7 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
     return [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
 
 
-def like_sized(
+def group_by_size(
     shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
 ) -> list[list[int]]:
     """Indices of rectangles, in groups that waste at most `slack` cells and that `share` when padded to one shape.
@@ -137,7 +137,7 @@ def _common_ids(first: tuple[int, ...], second: tuple[int, ...]) -> int:
 
 
 def _shared(first: Tokens, second: Tokens) -> int:
-    length = min(_common_ids(first.ids, second.ids), len(first) - first.unseen, len(second) - second.unseen)
+    length = min(_common_ids(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
     if first.segments or second.segments:
         plain = (0,) * length
         return min(length, common_prefix(first.segments or plain, second.segments or plain))

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.tokens import Tokens
-from regraft.engine.attention import PackedRow, carrier
-from regraft.engine.devices import put
+from regraft.engine.attention import PackedRow, mask_carrying
+from regraft.engine.devices import to_device
 from regraft.engine.layout import Indices, pack
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardCall:
     arguments: dict[str, Any]
     paths: list[Indices]  # For each sequence, where its tokens are in the flattened output.
 
@@ -45,7 +45,7 @@ class Trunk:
         reserved = getattr(table, "padding_idx", None)
         self.first_position: int = 0 if reserved is None else reserved + 1
         positions = getattr(self.config, "max_position_embeddings", None) or 0
-        self.limit: int | None = positions - self.first_position if positions > 0 else None
+        self.max_positions: int | None = positions - self.first_position if positions > 0 else None
         # LongRoPE changes the frequencies of a whole call once any position in it passes a length.
         rotary = getattr(self.config, "rope_parameters", None) or {}
         self.rotary_switches: list[int] = [
@@ -62,36 +62,36 @@ class Trunk:
         return torch.device(self.network.device)
 
     @property
-    def recomputes(self) -> bool:
+    def gradient_checkpointing(self) -> bool:
         return any(getattr(own, "gradient_checkpointing", False) is True for own in self.network.modules())
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
         return int(self.config.vocab_size)
 
-    def packed(self, sequences: Sequence[Tokens], share: bool) -> Pass:
+    def packed(self, sequences: Sequence[Tokens], share: bool) -> ForwardCall:
         row = pack(sequences, share)
-        mask = carrier(PackedRow(row, self.device), len(row.ids))
-        return Pass(self.row_arguments(row.ids, row.segments, torch.from_numpy(row.positions), mask), row.paths)
+        mask = mask_carrying(PackedRow(row, self.device), len(row.ids))
+        return ForwardCall(self.row_arguments(row.ids, row.segments, torch.from_numpy(row.positions), mask), row.paths)
 
     def row_arguments(
         self, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, mask: Tensor
     ) -> dict[str, Any]:
-        positions = put(positions[None], self.device) + self.first_position
+        positions = to_device(positions[None], self.device) + self.first_position
         return self._arguments(ids[None], segments[None], mask) | {"position_ids": positions}
 
-    def padded(self, sequences: Sequence[Tokens]) -> Pass:
+    def padded(self, sequences: Sequence[Tokens]) -> ForwardCall:
         lengths = np.array([len(sequence) for sequence in sequences])
         real = np.arange(lengths.max()) < lengths[:, None]
-        filler = self.pad_id if self.pad_id is not None and 0 <= self.pad_id < self.vocabulary else 0
+        filler = self.pad_id if self.pad_id is not None and 0 <= self.pad_id < self.vocab_size else 0
         ids, segments = np.full(real.shape, filler), np.zeros(real.shape, np.int64)
         ids[real] = np.concatenate([sequence.ids for sequence in sequences])
         segments[real] = np.concatenate([s.segments or np.zeros(len(s), np.int64) for s in sequences])
-        seen = np.arange(lengths.max()) < (lengths - [sequence.unseen for sequence in sequences])[:, None]
-        arguments = self._arguments(ids, segments, put(seen.astype(np.int64), self.device))
-        return Pass(arguments, np.split(np.flatnonzero(real), lengths.cumsum()[:-1]))
+        seen = np.arange(lengths.max()) < (lengths - [sequence.masked_tail for sequence in sequences])[:, None]
+        arguments = self._arguments(ids, segments, to_device(seen.astype(np.int64), self.device))
+        return ForwardCall(arguments, np.split(np.flatnonzero(real), lengths.cumsum()[:-1]))
 
-    def run(self, call: Pass, layers: Sequence[int] | None = None) -> Tensor:
+    def run(self, call: ForwardCall, layers: Sequence[int] | None = None) -> Tensor:
         """[tokens, layers, width] after each of `layers`, counted from 1; by default after the last alone."""
         layers = layers or [self.depth]
         with self.autocasting():
@@ -101,7 +101,7 @@ class Trunk:
         states = [output.last_hidden_state if i == self.depth else output.hidden_states[i] for i in layers]
         return torch.cat([_flat(state) for state in states], 1)
 
-    def router_logits(self, call: Pass) -> Tensor:
+    def router_logits(self, call: ForwardCall) -> Tensor:
         """[tokens, routers, experts]"""
         with self.autocasting():
             output = self.network(**call.arguments, output_router_logits=True)
@@ -109,7 +109,7 @@ class Trunk:
         # FSDP fetches a layer's weights for the backward pass only when that comes through the layer's output.
         return logits + 0 * _flat(output.last_hidden_state)[..., :1]
 
-    def run_until(self, call: Pass, layer: int) -> Tensor:
+    def run_until(self, call: ForwardCall, layer: int) -> Tensor:
         """`run(call, [layer])`, without computing the later layers. The probe tells whether that is right."""
         lists = (m for m in self.network.modules() if isinstance(m, nn.ModuleList) and len(m) == self.depth)
         caller = threading.get_ident()
@@ -147,10 +147,10 @@ class Trunk:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
     def _arguments(self, ids: Indices | Tensor, segments: Indices | Tensor, mask: Tensor) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"input_ids": put(ids, self.device), "attention_mask": mask}
+        arguments: dict[str, Any] = {"input_ids": to_device(ids, self.device), "attention_mask": mask}
         # GPT-2 takes token types too, but would add word embeddings for them.
         if "token_type_ids" in self.parameters and getattr(self.config, "type_vocab_size", None):
-            arguments["token_type_ids"] = put(segments, self.device)
+            arguments["token_type_ids"] = to_device(segments, self.device)
         if "use_cache" in self.parameters:
             arguments["use_cache"] = False
         return arguments

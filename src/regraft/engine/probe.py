@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from regraft.core.errors import summarize
 from regraft.core.tokens import Tokens
 from regraft.engine import attention
-from regraft.engine.passes import Pass, Trunk
+from regraft.engine.passes import ForwardCall, Trunk
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Verdict:
 
 def trial_sequences(trunk: Trunk) -> list[Tokens]:
     """Three sequences of different lengths, two of which begin alike."""
-    candidates = [i for i in range(min(trunk.vocabulary, 2000) // 4, min(trunk.vocabulary, 2000)) if i != trunk.pad_id]
+    candidates = [i for i in range(min(trunk.vocab_size, 2000) // 4, min(trunk.vocab_size, 2000)) if i != trunk.pad_id]
     first, second, ending = (np.random.default_rng(n).choice(candidates, n).tolist() for n in (11, 6, 4))
-    return [Tokens(tuple(ids[: trunk.limit])) for ids in (first, second, first[:5] + ending)]
+    return [Tokens(tuple(ids[: trunk.max_positions])) for ids in (first, second, first[:5] + ending)]
 
 
 @torch.no_grad()
@@ -106,12 +106,12 @@ def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], caus
     return error
 
 
-def _call(trunk: Trunk, sequences: Sequence[Tokens]) -> Pass:
+def _call(trunk: Trunk, sequences: Sequence[Tokens]) -> ForwardCall:
     packs = trunk.network.config._attn_implementation == attention.NAME
     return trunk.packed(sequences, False) if packs else trunk.padded(sequences)
 
 
-def _states(trunk: Trunk, call: Pass) -> list[Tensor]:
+def _states(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
     states = trunk.run(call)
     return [states[torch.from_numpy(path)] for path in call.paths]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from regraft.core.errors import summarize
 from regraft.core.progress import log
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.generation.kv_cache import Cache
 
 Step = Callable[[Tensor, Tensor, int], Tensor]  # From ids and positions, [rows], and the columns to read, to logits.
@@ -38,7 +38,7 @@ class Graphs:
             self._captured, self._made_for = {}, cache.reallocations
         rows = min(1 << (count - 1).bit_length(), cache.slots)
         columns = min((max(positions) // COLUMNS_AT_A_TIME + 1) * COLUMNS_AT_A_TIME, cache.columns)
-        inputs = put(np.pad([ids, positions], ((0, 0), (0, rows - count))), cache.device)
+        inputs = to_device(np.pad([ids, positions], ((0, 0), (0, rows - count))), cache.device)
         if (captured := self._captured.get((rows, columns))) is None:
             return self._capture(inputs, columns)[:count]
         captured.inputs.copy_(inputs)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.cpu.linear import plain_weight
+from regraft.engine.patching import replace_layer
 
 Form = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # From a weight and a bias, to their product.
 
@@ -21,7 +22,7 @@ Form = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # From a w
 def foldable(module: nn.Module) -> list[Any]:
     """Ordinary layers under plain LoRA, or alone in fp32. What is inside any other adapter is left to it."""
     if _base(module) is not module:
-        is_plain = getattr(module, "is_plain", False) and plain_weight(_base(module), in_any_type=True) is not None
+        is_plain = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
         return [module] * is_plain
     if plain_weight(module) is not None:
         return [module]
@@ -40,15 +41,12 @@ def in_half_precision(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -
 @contextmanager
 def prepacked(layers: list[Any], form: Form, trial: Callable[[], Any]) -> Iterator[None]:
     """`trial` runs the network once, to show which layers take the same input."""
-    try:
+    with ExitStack() as undo:
         for group in _by_input(layers, trial):
             product = _Product(group, form)
             for place, layer in enumerate(group):
-                layer.forward = partial(product.part, place)
+                undo.enter_context(replace_layer(layer, partial(product.part, place)))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 class _Product:

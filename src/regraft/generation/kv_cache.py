@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.tokens import Tokens, common_prefix
-from regraft.engine.attention import PackedMask, PackedRow, attend_to
-from regraft.engine.devices import put
-from regraft.engine.eager_attention import Options
-from regraft.engine.layout import Indices, Row, Span, pack
+from regraft.engine.attention import PackedMask, PackedRow, dense_attention
+from regraft.engine.devices import to_device
+from regraft.engine.eager_attention import AttentionOptions
+from regraft.engine.layout import Indices, RowLayout, Span, pack
 
 
 class Past(NamedTuple):
@@ -71,7 +71,7 @@ class Decode:
         self._slots = torch.arange(len(positions), device=cache.device)
 
     def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
         """query, key, value and the result: [rows, heads, size]."""
         keys, values = (stored[: len(query), :, : self.width] for stored in self.cache.layers[module])
@@ -81,7 +81,9 @@ class Decode:
             allowed = mask.allows(own, columns.view(1, 1, 1, -1)) & (columns <= own)
             mask.step_bias = torch.where(allowed, 0.0, -torch.inf)
         # Heads that share their keys are set side by side as if they were queries, so the cache is not repeated.
-        return attend_to(query.unflatten(1, (key.shape[1], -1)), keys, values, mask.step_bias, options).flatten(1, 2)
+        return dense_attention(query.unflatten(1, (key.shape[1], -1)), keys, values, mask.step_bias, options).flatten(
+            1, 2
+        )
 
 
 class Prefill(PackedRow):
@@ -100,18 +102,20 @@ class Prefill(PackedRow):
                 columns = np.flatnonzero(~is_known[held] & ~np.isin(held, ends))
                 is_known[held[columns]] = True
                 recalled.append(held[columns])
-                self._recalled.append((past, put(columns, cache.device)))
+                self._recalled.append((past, to_device(columns, cache.device)))
         # The recalled tokens are keys only, and are numbered after those of the row.
         new = np.flatnonzero(~is_known)
         places = np.concatenate([new, *recalled]).argsort()
         spans = [Span(places[path], int((~is_known[path[-own:]]).sum())) for path, own, _ in tree.spans]
         paths = [places[path] for path in tree.paths]
-        row = Row(tree.ids[new], tree.positions[new], tree.segments[new], paths, [span for span in spans if span.own])
+        row = RowLayout(
+            tree.ids[new], tree.positions[new], tree.segments[new], paths, [span for span in spans if span.new_tokens]
+        )
         super().__init__(row, cache.device)
         self._cache, self._filled = cache, [(own, self._put(path)) for own, path in zip(slots, paths, strict=True)]
 
     def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
         if self._recalled:
             key, value = (

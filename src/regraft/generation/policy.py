@@ -211,7 +211,7 @@ class Policy(TextModel):
 
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
         """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
-        return self.head.log_probabilities(sequences, temperature)[..., 0]
+        return self.head.logprobs(sequences, temperature)[..., 0]
 
     def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:
         """[answers]: the summed log-probability of each, which may take several sequences."""
@@ -256,7 +256,7 @@ class Policy(TextModel):
             *self.dialogues.turns.ends,
         }
         ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
-        reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocabulary)]
+        reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocab_size)]
         if blank := untrained_tokens(network, sorted(ids), reserved):
             self.backbone.untrained_token_ids = blank
             log.warning(

@@ -15,7 +15,7 @@ from regraft.core.calling import Dispatcher
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.settings import Settings, comma_separated
-from regraft.core.tokens import Tokens, predicting
+from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
 from regraft.generation.client import Adapter, Servers
 from regraft.generation.policy import Decoding, Policy
@@ -82,7 +82,7 @@ class RemoteSampler:
             self._ahead = {(own.prompt, own.seed): self._start(own, own) for own in requests}
 
     def update_weights(self) -> None:
-        joined = sharding.join_split(self.policy, self.world, frozen_too=False)
+        joined = sharding.gather_full_weights(self.policy, self.world, frozen_too=False)
         self.world.on_main(partial(self._publish, joined))
         if not self._is_checked:
             for number in range(len(self._servers.urls)):
@@ -97,7 +97,7 @@ class RemoteSampler:
 
     def _publish(self, joined: sharding.Weights) -> None:
         self._folder = self._folder or self._held.enter_context(draft_path(self._output / "adapters"))
-        with draft_path(self._folder / "next") as draft, sharding.in_place(joined):
+        with draft_path(self._folder / "next") as draft, sharding.using_weights(joined):
             adapted: Any = self.policy.backbone.peft_model
             adapted.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
             digest = xxhash.xxh3_64_hexdigest(
@@ -123,10 +123,12 @@ class RemoteSampler:
         def ask() -> list[dict[str, Any]]:
             return [self._servers.complete(self._body(own, ()), self._adapters[-1], number) for own in requests]
 
-        choices, vocabulary = self.world.on_main(ask), policy.engine.trunk.vocabulary
+        choices, vocabulary = self.world.on_main(ask), policy.engine.trunk.vocab_size
         theirs = torch.tensor([value for own in choices for value in own["logprobs"]["token_logprobs"]])
         wholes = [(*prompt.ids, *own["token_ids"]) for prompt, own in zip(prompts, choices, strict=True)]
-        sequences = [predicting(ids, range(len(prompt), len(ids))) for prompt, ids in zip(prompts, wholes, strict=True)]
+        sequences = [
+            sequence_for_targets(ids, range(len(prompt), len(ids))) for prompt, ids in zip(prompts, wholes, strict=True)
+        ]
         other = f"The rollout server {url} does not hold {policy.backbone.base.name}"
         if max(map(max, wholes)) >= vocabulary:
             raise ServerError(f"{other}: it writes tokens that this model lacks.")

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from regraft.core.tokens import Tokens
-from regraft.engine.attention import carrier
-from regraft.engine.cpu.linear import can_prepack, for_few_rows, streamed
-from regraft.engine.devices import free_memory, put
+from regraft.engine.attention import mask_carrying
+from regraft.engine.cpu.linear import can_prepack, prepacked_linear, streaming_weights
+from regraft.engine.devices import free_memory, to_device
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import micro_batches
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.engine.parallel.sharding import gathered
-from regraft.engine.passes import Pass
+from regraft.engine.parallel.sharding import unsharded
+from regraft.engine.passes import ForwardCall
 from regraft.generation.cuda_graphs import Graphs
 from regraft.generation.fused_linear import foldable, in_half_precision, prepacked, size_of
 from regraft.generation.kv_cache import Cache, Decode, Past, Prefill
@@ -121,14 +121,14 @@ class LocalSampler:
         # A step is many small operations, each a little cheaper in this mode. Sharded weights outlive it.
         with nullcontext() if self.engine.world.sharded else torch.inference_mode(), ExitStack() as held:
             batch, world = Batch(Cache(self.trunk.device), held, {} if keeps_pasts else None), self.engine.world
-            self._needs_others = world.fsdp and not held.enter_context(gathered(self.trunk.network, world))
+            self._needs_others = world.fsdp and not held.enter_context(unsharded(self.trunk.network, world))
             batch.graphs = None if is_plain() else Graphs(partial(self._step, batch.cache), batch.cache)
             yield batch
 
     @property
     def _room(self) -> int:
         """In tokens: for the cache, and as much again for the pasts."""
-        return self.engine.budgets.cached if self.engine.budgets else self.engine.max_tokens * CACHED_PER_TRAINED
+        return self.engine.budgets.kv_cache if self.engine.budgets else self.engine.max_tokens * CACHED_PER_TRAINED
 
     def _is_cached(self, request: Request) -> bool:
         """A row passes to `generate` once LongRoPE changes its frequencies. Under FSDP, from the start if it may."""
@@ -187,13 +187,15 @@ class LocalSampler:
         batch.cache.reserve([len(request.ids) for request in joining], _room_ahead(batch.rows))
         pasts = {own.prompt: batch.pasts.pop(own) for own in joining if batch.pasts and own in batch.pasts}
         prompts = [Tokens(group[0].ids) for group in groups]
-        for members in micro_batches([[prompt] for prompt in prompts], self.engine.inferred_tokens, prefix_tree=True):
+        for members in micro_batches(
+            [[prompt] for prompt in prompts], self.engine.inference_max_tokens, prefix_tree=True
+        ):
             own, slots = [prompts[i] for i in members], [slice(*starts[i : i + 2]) for i in members]
             prefill = Prefill(own, [pasts.get(prompt.ids) for prompt in own], batch.cache, slots)
             self._count(len(prefill.row.ids))
-            ids, positions = put(np.stack([prefill.row.ids, prefill.row.positions]), self.trunk.device)
+            ids, positions = to_device(np.stack([prefill.row.ids, prefill.row.positions]), self.trunk.device)
             states = self._run(ids, positions, prefill)
-            lasts = put([path[-1] for path in prefill.row.paths], states.device)
+            lasts = to_device([path[-1] for path in prefill.row.paths], states.device)
             logits |= zip(members, self.head.logits(states[lasts]), strict=True)
         batch.logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
         batch.is_prepacked = batch.is_prepacked or self._prepack(batch.rows, batch.held)
@@ -213,9 +215,9 @@ class LocalSampler:
             return True
         # A copy is a tenth faster, and takes less than the training that follows it. LoRA needs one to be folded into.
         if not (half or self.engine.is_trained or any(hasattr(layer, "base_layer") for layer in layers)):
-            held.enter_context(streamed(layers))
+            held.enter_context(streaming_weights(layers))
         else:
-            form = partial(in_half_precision, half) if half else partial(for_few_rows, len(rows))
+            form = partial(in_half_precision, half) if half else partial(prepacked_linear, len(rows))
             held.enter_context(
                 prepacked(layers, form, partial(trunk.run, trunk.packed([Tokens(rows[0].prompt[:1])], False)))
             )
@@ -246,7 +248,7 @@ class LocalSampler:
                 batch.logits = [batch.graphs(ids, positions)]
                 self._can_capture = not batch.graphs.has_failed
             else:
-                inputs = put([ids, positions], cache.device)
+                inputs = to_device([ids, positions], cache.device)
                 batch.logits = [self._step(cache, inputs[0], inputs[1], max(cache.lengths))]
 
     def _step(self, cache: Cache, ids: Tensor, positions: Tensor, width: int) -> Tensor:
@@ -258,8 +260,8 @@ class LocalSampler:
         self.engine.tokens += tokens
 
     def _run(self, ids: Tensor, positions: Tensor, attends: Decode | Prefill) -> Tensor:
-        arguments = self.trunk.row_arguments(ids, torch.zeros_like(ids), positions, carrier(attends, len(ids)))
-        return self.trunk.run(Pass(arguments, []))[:, 0]
+        arguments = self.trunk.row_arguments(ids, torch.zeros_like(ids), positions, mask_carrying(attends, len(ids)))
+        return self.trunk.run(ForwardCall(arguments, []))[:, 0]
 
     def _generate(self, rows: list[Request]) -> None:
         """The rows of one prompt, so that there is no padding. Our choice of each token overrides `generate`'s."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import RunError
-from regraft.engine.devices import put
-from regraft.engine.logits.logprobs import distribution_of, entropy_of
+from regraft.engine.devices import to_device
+from regraft.engine.logits.logprobs import token_entropy, vocab_logprobs
 
 
 class SamplingParams(NamedTuple):
@@ -81,7 +81,7 @@ def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
 
 
 def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: SamplingParams) -> None:
-    distribution = distribution_of(logits, rules.temperature or 1)
+    distribution = vocab_logprobs(logits, rules.temperature or 1)
     probabilities = distribution.exp()
     kept = torch.ones_like(logits[:, :1])
     if rules.temperature == 0:
@@ -91,13 +91,13 @@ def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: SamplingPa
         if rules.min_p:
             weights = weights * (weights >= rules.min_p * weights.amax(-1, keepdim=True))
         bounds = weights.cumsum(-1)
-        draws = put(np.array([[request.random.random(dtype=np.float32)] for request in requests]), logits.device)
+        draws = to_device(np.array([[request.random.random(dtype=np.float32)] for request in requests]), logits.device)
         # In (0, total], so that a token of no weight is never the first to reach it.
         tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
         kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k or rules.min_p else kept
     picked = distribution.gather(1, tokens)
     # Read at once, since each read waits for a GPU. fp32 holds whole numbers up to 16 million.
-    columns = tokens.float(), picked - kept.log(), picked, entropy_of(distribution, probabilities)[:, None]
+    columns = tokens.float(), picked - kept.log(), picked, token_entropy(distribution, probabilities)[:, None]
     figures = torch.cat(columns, 1).tolist()
     if any(math.isnan(own[2]) for own in figures):
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")

@@ -18,8 +18,8 @@ from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.retrieval.pipeline import BM25_SOURCE, Bm25Model, names_bm25
 from regraft.tasks.registry import TASKS, find_task
-from regraft.training.parallel.joining import T, Work
 from regraft.training.parallel.launch import launch
+from regraft.training.parallel.worker import T, Work
 
 ModelLike = Model | str | Path
 TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from regraft.core.errors import DataError
-from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, joined, predicting
+from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, merge_turns, sequence_for_targets
 from regraft.data.chats import append_answer, is_trained, template_inputs_of
 from regraft.inputs.control_tokens import Ids
 from regraft.inputs.dialogues import DialogueEncoder, system_messages
@@ -62,9 +62,9 @@ class PolicyEncoder(DialogueEncoder):
             if not (self.truncates and may_cut):
                 raise self.too_long("The prompt with a reply", prompt, may_cut)
             if isinstance(prompt, str):
-                return Tokens(self._drop_start(ids, len(ids) - room), cut=True)
+                return Tokens(self._drop_start(ids, len(ids) - room), truncated=True)
             kept = self._prompt(self.fit_chat(prompt, max_new_tokens, may_cut))
-            return Tokens(kept, cut=kept != ids)
+            return Tokens(kept, truncated=kept != ids)
 
         return list(map(fit, map(self.abridge, prompts)))
 
@@ -115,7 +115,7 @@ class PolicyEncoder(DialogueEncoder):
                 raise self.too_long("The prompt with its answer", prompt)
             longest = max((len(turns[0].reply) for turns in each if turns), default=0)
             return [
-                joined([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
+                merge_turns([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
                 for turns in each
             ]
         marked = [self._mark(prompt, str(side)) for side in sides]
@@ -147,7 +147,7 @@ class PolicyEncoder(DialogueEncoder):
             turns = encode_turns(self.turns, chat, places, begun, self.max_length)
             fitting = [turn for turn in turns if turn.length <= self.max_length]
             if fitting:
-                sequences += joined((turn.prompt, turn.reply, False) for turn in fitting)
+                sequences += merge_turns((turn.prompt, turn.reply, False) for turn in fitting)
             else:
                 sequences += self._turn_windows(turns[0])
             done = max(len(fitting), 1)
@@ -194,7 +194,9 @@ class PolicyEncoder(DialogueEncoder):
         windows: list[Tokens] = []
         for end in (*range(size, len(ids), max(body - overlap, 1)), len(ids)):
             window = opening + ids[max(end - body, len(opening)) : end]
-            windows.append(predicting(window, range(len(window) - (end - start), len(window)), cut and not windows))
+            windows.append(
+                sequence_for_targets(window, range(len(window) - (end - start), len(window)), cut and not windows)
+            )
             start = end
         return windows
 
@@ -242,7 +244,7 @@ class PolicyEncoder(DialogueEncoder):
         for ids, positions in marked:
             kept = self._drop_start(ids, dropped)[: self.max_length]
             targets = [p - dropped for p in positions if p - dropped < len(kept)]
-            fitted.append(predicting(kept, targets, cut=len(kept) < len(ids)))
+            fitted.append(sequence_for_targets(kept, targets, truncated=len(kept) < len(ids)))
         return fitted
 
     def _opened(self, ids: Ids) -> Ids:

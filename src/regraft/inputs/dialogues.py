@@ -61,7 +61,7 @@ class DialogueEncoder:
 
         dialogues = list(map(self.abridge, dialogues))
         pairs = zip(dialogues, self.whole(dialogues), strict=True)
-        return [Tokens(fit(item, ids), cut=len(ids) > self.max_length) for item, ids in pairs]
+        return [Tokens(fit(item, ids), truncated=len(ids) > self.max_length) for item, ids in pairs]
 
     def windows(self, dialogue: Dialogue) -> list[Tokens]:
         """As few equal parts as fit, each between the special tokens that the whole has."""
@@ -172,7 +172,7 @@ class DialogueEncoder:
         start = prompt - len(whole[0]) + len(sides[0])
         sides = [ids if len(ids) <= self.max_length else ids[: self.max_length - len(ending)] + ending for ids in sides]
         first, second = (
-            Tokens(kept, start=start, cut=len(kept) < len(ids)) for kept, ids in zip(sides, whole, strict=True)
+            Tokens(kept, start=start, truncated=len(kept) < len(ids)) for kept, ids in zip(sides, whole, strict=True)
         )
         return first, second
 

@@ -12,7 +12,7 @@ class Limits(NamedTuple):
     def of(cls, backbone: Any, given: int | None, recorded: Mapping[str, Any]) -> "Limits":
         """`recorded` are the settings that the model was saved with."""
         # For a model without positions, such as Mamba, the backbone falls back on its tokenizer's limit.
-        context = backbone.max_length(given, backbone.engine.trunk.limit)
+        context = backbone.max_length(given, backbone.engine.trunk.max_positions)
         return cls(context, given or (None if backbone.placement.training else recorded.get("max_length")))
 
 

@@ -60,7 +60,7 @@ def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> lis
             *[kinds[second]] * found,
             *kinds[after:],
         )
-        return Tokens(whole or encoder.add_special_tokens(()), tuple(segments) or None, cut=sum(sizes) > room)
+        return Tokens(whole or encoder.add_special_tokens(()), tuple(segments) or None, truncated=sum(sizes) > room)
 
     return [encode(*pair) for pair in pairs]
 
@@ -87,5 +87,5 @@ def _by_template(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], templat
             whole = encoder.add_special_tokens(plain_ids(tokenizer, [before + query + between + document + after])[0])
         if cut:
             whole = whole[: min(len(whole), encoder.max_length) - len(ending)] + ending
-        encoded.append(Tokens(whole, cut=cut))
+        encoded.append(Tokens(whole, truncated=cut))
     return encoded

@@ -39,7 +39,7 @@ class TextEncoder:
                 whole = before + whole[len(before) - limit :]
             elif cut:
                 whole = whole[: limit - len(ending)] + ending
-            encoded.append(Tokens(whole, start=min(start, len(whole) - 1), cut=cut))
+            encoded.append(Tokens(whole, start=min(start, len(whole) - 1), truncated=cut))
         return encoded
 
     def abridge(self, text: str) -> str:

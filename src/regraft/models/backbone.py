@@ -11,13 +11,13 @@ from transformers import GenerationConfig
 from regraft.core.errors import ModelError, SettingsError
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
-from regraft.engine.cpu.matmul import use_quick_products
+from regraft.engine.cpu.matmul import use_onednn_matmuls
 from regraft.engine.cpu.norms import use_quick_norms
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
 from regraft.engine.parallel import sharding
 from regraft.engine.parallel.world import World
-from regraft.engine.rng_state import recomputing
+from regraft.engine.replay import checkpointing_options
 from regraft.inputs.limits import LENGTH_CAP
 from regraft.models.adapters import lora as adapters
 from regraft.models.adapters import saved as saved_adapters
@@ -194,7 +194,7 @@ class Backbone(nn.Module):
             raise ModelError(damage_message(self.load_report.damaged[0]))
 
     def max_length(self, asked: int | None, recorded: int | None) -> int:
-        limit = self.engine.trunk.limit
+        limit = self.engine.trunk.max_positions
         if asked and limit and asked > limit:
             raise SettingsError(f"model.max_length={asked} is over this model's limit of {limit} tokens.")
         usual = recorded or min(self.tokenizer.model_max_length, self._length_cap)
@@ -223,7 +223,7 @@ class Backbone(nn.Module):
         if self.peft_model is not earlier:
             self.network.train(was_training)
             self._use_quick_layers()
-            sharding.split_adapters(self.engine.trunk.network, world)
+            sharding.shard_adapters(self.engine.trunk.network, world)
         # Its reversible layers get no gradient unless their input does.
         if self.network.config.model_type == "reformer":
             self.network.enable_input_require_grads()
@@ -232,11 +232,11 @@ class Backbone(nn.Module):
         for parameter in self.network.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
-        if recompute and not self.engine.trunk.recomputes:
+        if recompute and not self.engine.trunk.gradient_checkpointing:
             if not self.network.supports_gradient_checkpointing:
                 raise SettingsError(f"train.recompute: a {self.network.config.model_type} model cannot do that.")
             enable = getattr(self.network, "activation_checkpointing_enable", None)  # transformers has renamed it.
-            (enable or self.network.gradient_checkpointing_enable)(recomputing(self.device))
+            (enable or self.network.gradient_checkpointing_enable)(checkpointing_options(self.device))
         self.engine.prepare_for_training()
         return settings
 
@@ -322,7 +322,7 @@ class Backbone(nn.Module):
         use_lean_adapters(self.network)
         if not self.placement.world.sharded:
             use_quick_lora(self.network)
-            use_quick_products(self.network)
+            use_onednn_matmuls(self.network)
             use_quick_norms(self.network)
 
     def _attach(self, adapter: Source | None, quantized: str, experts: bool, merge: bool, new_rows: int = 0) -> None:
@@ -384,13 +384,13 @@ def _check_sharding(world: World, config: Any, quantized: str, dora: bool) -> No
     if (
         world.sharded
         and quantized != "none"
-        and (quantized != "nf4" or world.splits_matrices or published_quantization(config))
+        and (quantized != "nf4" or world.tensor_parallel or published_quantization(config))
     ):
         raise SettingsError(
             "Quantized weights can be split only by FSDP, in nf4, and from a base that is published unquantized."
         )
-    if world.splits_matrices:
-        sharding.check_plan(config, world.tp_size)
+    if world.tensor_parallel:
+        sharding.check_tp_plan(config, world.tp_size)
 
 
 def _has_adapter_of(source: Source, kind: str) -> bool:

@@ -31,7 +31,7 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
     if network.config.is_encoder_decoder:
         return None
     sequences = trial_sequences(engine.trunk)
-    own = torch.cat([engine.alone(network, sequence).logits for sequence in sequences]).float()
+    own = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
     errors = {}
     for name in ("last",) if engine.decoder else ("cls", "mean", "last"):
         pooled = engine.map(sequences, partial(pool, name=name))[:, 0]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import SettingsError
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.layout import Indices
 
@@ -17,14 +17,14 @@ def _tokens(hidden: Hidden) -> tuple[Tensor, Tensor, list[Indices]]:
     positions = [np.arange(sequence.start, len(sequence)) for sequence in hidden.sequences]
     rows = np.concatenate([path[places] for path, places in zip(hidden.paths, positions, strict=True)])
     owners = np.repeat(np.arange(len(positions)), [len(places) for places in positions])
-    return hidden.take(rows), put(owners, hidden.states.device), positions
+    return hidden.take(rows), to_device(owners, hidden.states.device), positions
 
 
 def _weighted(weigh: Callable[[Indices], np.ndarray]) -> Callable[[Hidden], Tensor]:
     def pool(hidden: Hidden) -> Tensor:
         states, owners, positions = _tokens(hidden)
         weights = torch.from_numpy(np.concatenate([weigh(places) for places in positions]).astype(np.float32))
-        weighted = states.flatten(1) * put(weights, states.device)[:, None]
+        weighted = states.flatten(1) * to_device(weights, states.device)[:, None]
         sums = weighted.new_zeros(len(positions), weighted.shape[1]).index_add(0, owners, weighted)
         return sums.view(-1, *states.shape[1:])
 

@@ -100,7 +100,7 @@ class Scorer(TextModel):
         """[sequences]"""
         engine = self.engine
         if self.pooling is None:
-            logits = torch.cat([engine.alone(self.backbone.network, sequence).logits for sequence in sequences])
+            logits = torch.cat([engine.run_with_head(self.backbone.network, sequence).logits for sequence in sequences])
             return logits[:, self.column].float()
         return self.finish(engine.map([self._read_part(s) for s in sequences], partial(pool, name=self.pooling))[:, 0])
 

@@ -113,14 +113,14 @@ class TextModel(Model):
         return outputs
 
     def count_truncated(self, sequences: list[Tokens]) -> list[Tokens]:
-        self.num_truncated += sum(sequence.cut for sequence in sequences)
+        self.num_truncated += sum(sequence.truncated for sequence in sequences)
         return sequences
 
     def _files_writer(self) -> FilesWriter:
-        joined = sharding.join_split(self, self.world, frozen_too=self.backbone.peft_model is None)
+        joined = sharding.gather_full_weights(self, self.world, frozen_too=self.backbone.peft_model is None)
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
-            with sharding.in_place(joined):
+            with sharding.using_weights(joined):
                 parts = self.backbone.write(draft, final) | self._write_parts(draft)
             self.write_tokenizer(draft)  # After the config, which has a say in how it is loaded.
             return parts

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from regraft.core.progress import track
 from regraft.data.store import Store, chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.vector_cache import VectorCache
 
@@ -83,7 +83,7 @@ class HybridRetriever(Retriever):
 def added(parts: Sequence[Scores]) -> Scores:
     def summed() -> Iterator[Tensor]:
         for first, *others in zip(*(own() for own in parts), strict=True):
-            yield reduce(torch.add, (put(own, first.device) for own in others), first)
+            yield reduce(torch.add, (to_device(own, first.device) for own in others), first)
 
     return summed
 
@@ -105,7 +105,7 @@ def top(scores: Scores, k: int, ceilings: Floats | None = None) -> Hits:
     for own in scores():
         candidates = torch.arange(offset, offset := offset + own.shape[1], device=own.device).expand_as(own)
         if ceilings is not None:
-            own = own.masked_fill(own > put(ceilings, own.device)[:, None], -np.inf)
+            own = own.masked_fill(own > to_device(ceilings, own.device)[:, None], -np.inf)
         if best is not None and places is not None:
             own, candidates = torch.cat([best, own], 1), torch.cat([places, candidates], 1)
         kept = own.argsort(dim=1, descending=True, stable=True)[:, :k]
@@ -128,7 +128,9 @@ class ScoreRecorder:
         ordered = self._places[order]
         for own in self._scores():
             inside = order[slice(*ordered.searchsorted([offset, offset + own.shape[1]]))]
-            rows, columns = (put(index, own.device) for index in (self._queries[inside], self._places[inside] - offset))
+            rows, columns = (
+                to_device(index, own.device) for index in (self._queries[inside], self._places[inside] - offset)
+            )
             self._found[inside], offset = own[rows, columns].cpu().numpy(), offset + own.shape[1]
             yield own
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from regraft.core.errors import RunError, SettingsError
 from regraft.core.progress import log
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.models.by_name import detect_kind, locate, open_frozen
 from regraft.models.embedders.embedder import Embedder, Role
 from regraft.models.loading.source import Source
@@ -60,7 +60,7 @@ class Teacher(nn.Module):
             queries, documents = zip(*pairs, strict=True)
             scores = self.model.paired(self.embed(queries, "query"), self.embed(documents, "document"))
             scores = self.model.logit_scale * scores
-        return put(scores, self.model.device)
+        return to_device(scores, self.model.device)
 
 
 def open_teacher(task: Task, name: str | None, key: str = "loss.teacher") -> Teacher | None:

@@ -16,7 +16,7 @@ from regraft.core.errors import RunError
 from regraft.core.files import cache_home
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.parallel.world import World, local_part
+from regraft.engine.parallel.world import World, local_shard
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.model import Floats
 from regraft.models.reranker import Reranker
@@ -124,7 +124,7 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _text_key(sequence: Tokens) -> bytes:
-    more = [-1, sequence.unseen, *sequence.reads] if sequence.reads else []
+    more = [-1, sequence.masked_tail, *sequence.reads] if sequence.reads else []
     more += [-2, *sequence.segments] if sequence.segments else []
     return xxhash.xxh3_128_digest(np.array([sequence.start, *sequence.ids, *more]).tobytes())
 
@@ -136,6 +136,6 @@ def _model_key(model: TextModel, facts: list[Any]) -> str:
     for name, tensor in model.state_dict().items():
         # An embedder never uses a pooler, which is random where the checkpoint has none.
         if isinstance(tensor, torch.Tensor) and not (".pooler." in name and model.kind == "embed"):
-            digest.update(local_part(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(local_shard(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     parts = model.world.all_gather(digest.digest()) if model.world.sharded else [digest.digest()]
     return xxhash.xxh3_128_hexdigest(b"".join(parts))

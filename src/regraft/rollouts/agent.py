@@ -23,7 +23,7 @@ from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_
 from regraft.inputs.tokenizer import plain_ids
 from regraft.rollouts.tools import Answer, Episode, Offer, Toolbox, TurnSettings, WithTools, refuse_unserved
 from regraft.rollouts.trajectories import Trajectory
-from regraft.training.objective import Shown
+from regraft.training.objective import PreviewItem
 
 Prompt = tuple[int, PromptRow]  # With its place in the data.
 Seed = tuple[int, ...]
@@ -84,7 +84,7 @@ class Agent:
     def encode(self, prompts: Sequence[Dialogue]) -> list[Tokens]:
         return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_cut)
 
-    def preview(self, example: Prompt) -> list[Shown]:
+    def preview(self, example: Prompt) -> list[PreviewItem]:
         [prompt] = self.encode([self.prompt_of(example[1])])
         label = "prompt, whose sampled completions are what is trained" + ", before `reset`" * bool(
             self.toolbox.factories

@@ -31,7 +31,7 @@ from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
 from regraft.rollouts.reward_functions import LOGGED, Judgement, RewardFunction, checked
 from regraft.rollouts.trajectories import Trajectory
-from regraft.training.loss import with_numbers
+from regraft.training.loss import parse_exponents
 
 Scores = list[float | None]
 MOST_SOURCES = 32
@@ -60,7 +60,7 @@ class RewardSettings(Settings):
     @field_validator("options")
     @classmethod
     def _with_numbers(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
-        return options and with_numbers(options)
+        return options and parse_exponents(options)
 
     @model_validator(mode="before")
     @classmethod
@@ -197,7 +197,7 @@ def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
         return None
     backbone = policy.backbone
     size = source.lineage[-1].json("config.json").get("vocab_size")
-    if size not in (len(backbone.tokenizer), backbone.engine.trunk.vocabulary):
+    if size not in (len(backbone.tokenizer), backbone.engine.trunk.vocab_size):
         tried = ", ".join(place.name for place in source.lineage)
         raise ModelError(
             f"Found no tokenizer in: {tried}; and the policy's does not fit its {size} tokens. Set {mend}."

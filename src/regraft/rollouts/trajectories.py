@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from regraft.core.tokens import Chat, Dialogue, Tokens, joined
+from regraft.core.tokens import Chat, Dialogue, Tokens, merge_turns
 from regraft.data.chats import without_template_inputs
 from regraft.generation.policy import Completion
 
@@ -33,7 +33,7 @@ class Trajectory:
     @property
     def sequences(self) -> list[Tokens]:
         """They score every token that was sampled, in order, and no other."""
-        return joined([(turn.prompt.ids, tuple(turn.sample.ids), False) for turn in self.turns])
+        return merge_turns([(turn.prompt.ids, tuple(turn.sample.ids), False) for turn in self.turns])
 
     @property
     def ids(self) -> list[int]:

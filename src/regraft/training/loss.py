@@ -16,7 +16,7 @@ EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 CHOOSING = ("name", "teacher", "target", "guide")  # They say which loss it is, so no function takes them.
 
 
-def with_numbers(options: Mapping[str, Any]) -> dict[str, Any]:
+def parse_exponents(options: Mapping[str, Any]) -> dict[str, Any]:
     """YAML takes 1e-3 for a text."""
     return {
         key: float(own) if isinstance(own, str) and EXPONENT.fullmatch(own) else own for key, own in options.items()
@@ -32,7 +32,7 @@ class LossSettings(Settings):
     @field_validator("options")
     @classmethod
     def _with_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return with_numbers(options)
+        return parse_exponents(options)
 
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""
@@ -76,7 +76,7 @@ class UserLoss(UserFunction):
         self._settings = {key: getattr(settings, key) for key in settings.replaced_by_function() if key not in CHOOSING}
         self.bind(usual, [*further, *self._settings])
 
-    def giving(self, shape: Sequence[int], meaning: str, **arguments: Any) -> Tensor:
+    def call_checked(self, shape: Sequence[int], meaning: str, **arguments: Any) -> Tensor:
         """Its result, which must be of `shape`: that is, `meaning`."""
         result = self(**self._settings | arguments)
         if not isinstance(result, Tensor) or result.shape != tuple(shape):

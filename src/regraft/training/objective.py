@@ -12,7 +12,7 @@ from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
 
 T = TypeVar("T")
-Shown = tuple[str, Any, Any]  # A label, with tokens and their tokenizer, or with any other value and None.
+PreviewItem = tuple[str, Any, Any]  # A label, with tokens and their tokenizer, or with any other value and None.
 
 
 class Update(NamedTuple):
@@ -52,7 +52,7 @@ class Objective(ABC):
     def updates(self, batch: list[Any], step: int) -> list[Update]:
         """Every process is given the whole batch. Steps count from 1."""
 
-    def preview(self, example: Any) -> list[Shown]:
+    def preview(self, example: Any) -> list[PreviewItem]:
         """An example as the model will see it, for a dry run."""
         return [("row", example, None)]
 
@@ -82,7 +82,7 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyDataset:
     """A data set whose examples are made when they are asked for."""
 
     size: int
@@ -95,7 +95,7 @@ class Lazy:
         return self.make(index)
 
 
-def summed(
+def summed_update(
     engine: Engine,
     items: Sequence[T],
     sequences: Sequence[Sequence[Tokens]],
@@ -103,10 +103,10 @@ def summed(
     divisor: float,
 ) -> Update:
     """The update for a loss that is a sum over items, each with its own `sequences`: one part for each micro-batch."""
-    return Update(divisor, lambda: in_parts(engine, items, sequences, loss))
+    return Update(divisor, lambda: micro_batch_losses(engine, items, sequences, loss))
 
 
-def in_parts(
+def micro_batch_losses(
     engine: Engine,
     items: Sequence[T],
     sequences: Sequence[Sequence[Tokens]],

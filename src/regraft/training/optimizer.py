@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.errors import RunError, SettingsError, require_extra
-from regraft.engine.parallel.world import World, is_split, local_part, part_like, split_like
+from regraft.engine.parallel.world import World, is_sharded, local_shard, shard_like, wrap_shard
 from regraft.training.objective import LastPart, Update
 from regraft.training.parallel.reduction import Reducer
 from regraft.training.settings import TrainSettings
@@ -21,7 +21,7 @@ FIRST_SCALE, CALM_UPDATES = 1024.0, 1000
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def rate_factor(settings: TrainSettings, step: int, steps: int) -> float:
+def lr_factor(settings: TrainSettings, step: int, steps: int) -> float:
     """The share of the peak learning rate at `step`, counted from 1. No step is wasted on a rate of zero."""
     warmup = math.ceil(round(settings.warmup * steps, 6)) if settings.warmup < 1 else int(settings.warmup)
     if step <= warmup:
@@ -65,10 +65,10 @@ class Optimizer:
         self._reducer = Reducer(list(self.parameters.values()), world)
         # The embeddings that FSDP leaves whole are large. So each process updates some of their rows for all (ZeRO-1).
         tables = {name: own for name, own in self.parameters.items() if own in embeddings and own.ndim > 1}
-        self._by_rows = {name: own for name, own in tables.items() if world.fsdp and not is_split(own)}
+        self._by_rows = {name: own for name, own in tables.items() if world.fsdp and not is_sharded(own)}
         self._layouts = {**self.parameters, **{name: world.split_by_rows(own) for name, own in self._by_rows.items()}}
         # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
-        self._parts = {name: local_part(weight.detach()) for name, weight in self.parameters.items()}
+        self._parts = {name: local_shard(weight.detach()) for name, weight in self.parameters.items()}
         self._parts |= {name: world.own_rows(own) for name, own in self._by_rows.items()}
         self._owners: dict[str, torch.optim.Optimizer] = {}
         matrices = {
@@ -97,7 +97,7 @@ class Optimizer:
         for name, weight in self.parameters.items():
             if weight.grad is not None:
                 gradient = self.world.own_rows(weight.grad) if name in self._by_rows else weight.grad
-                self._parts[name].grad = local_part(gradient).contiguous()
+                self._parts[name].grad = local_shard(gradient).contiguous()
         everyone = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
         losses, *squares = zip(*everyone, strict=True)
         norms = [math.sqrt(sum(square)) / self.scale for square in squares]
@@ -120,19 +120,19 @@ class Optimizer:
         """The weights and all state, by names and in shapes that do not depend on how the run is laid out."""
         tensors = {"scaling": torch.tensor([self.scale, self.calm])}
         for name, weight in self._layouts.items():
-            tensors[f"weight/{name}"] = split_like(weight, self._parts[name].contiguous())
+            tensors[f"weight/{name}"] = wrap_shard(weight, self._parts[name].contiguous())
             for key, value in self._owners[name].state.get(self._parts[name], {}).items():
                 # bitsandbytes counts steps in an int, and its weights share their tables of levels.
-                own = split_like(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
+                own = wrap_shard(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
                 tensors[f"{key}/{name}"] = own.clone() if key.startswith("qmap") else own
-        return {name: tensor if is_split(tensor) else tensor.contiguous() for name, tensor in tensors.items()}
+        return {name: tensor if is_sharded(tensor) else tensor.contiguous() for name, tensor in tensors.items()}
 
     def blank(self, entry: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         """To read that one of `tensors` into: only this process's part, if it is split."""
         key, _, name = entry.partition("/")
         if key in ("weight", *MOMENTS) and name in self.parameters:
             part = self._parts[name]
-            return split_like(self._layouts[name], part.new_empty(part.shape))
+            return wrap_shard(self._layouts[name], part.new_empty(part.shape))
         return torch.empty(shape, dtype=dtype)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -140,7 +140,7 @@ class Optimizer:
         for key, _, name in (entry.partition("/") for entry in tensors):
             if name in self.parameters:
                 weight, part, stored = self._layouts[name], self._parts[name], tensors[f"{key}/{name}"]
-                own = part_like(weight, stored) if key in ("weight", *MOMENTS) else stored.to(part.device, copy=True)
+                own = shard_like(weight, stored) if key in ("weight", *MOMENTS) else stored.to(part.device, copy=True)
                 if key == "weight":
                     part.copy_(own)
                 else:

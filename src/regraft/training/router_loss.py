@@ -30,7 +30,7 @@ class RouterLoss:
         """It is no sum over examples, so it is one more part: over all the sequences that the others trained on."""
 
         def parts() -> Iterator[Mapping[str, Tensor]]:
-            with self.engine.noting_trained() as trained:
+            with self.engine.recording_trained() as trained:
                 yield from map(dict, update.parts())  # None of them is the last any more.
             if trained:
                 loss = self._of([Tokens(own.ids + own.labels[-1:], own.segments) for own in trained]) * update.divisor

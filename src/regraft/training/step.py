@@ -19,11 +19,11 @@ from regraft.core.progress import log
 from regraft.core.user_code import UserFunction, name_of, wrap_user_errors
 from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.engine import Engine
-from regraft.engine.parallel.world import local_part
+from regraft.engine.parallel.world import local_shard
 from regraft.models.backbone import Backbone
 from regraft.models.model import Model
 from regraft.training.objective import Objective, Stream, Update
-from regraft.training.optimizer import Optimizer, rate_factor
+from regraft.training.optimizer import Optimizer, lr_factor
 from regraft.training.order import Mixture
 from regraft.training.router_loss import router_losses
 from regraft.training.settings import TrainSettings
@@ -59,7 +59,7 @@ class Stepper:
         groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
         self.optimizer = Optimizer(groups, settings, self.world, embeddings_of(self.modules))
         for engine in self.engines:  # Now that every model is there. Gradients and moments are still to come.
-            engine.size_budgets(12 * sum(local_part(weight).numel() for weight in self.optimizer.parameters.values()))
+            engine.size_budgets(12 * sum(local_shard(weight).numel() for weight in self.optimizer.parameters.values()))
 
     def step(self, step: int) -> Step:
         started = time.perf_counter()
@@ -69,7 +69,7 @@ class Stepper:
         self.note_progress(step - 1)
         name, places = self.mixture.batch(step)
         data, objective, _ = self.streams[name]
-        factor, before = rate_factor(self.settings, step, self.mixture.steps), self._counters()
+        factor, before = lr_factor(self.settings, step, self.mixture.steps), self._counters()
         figures: dict[str, list[float]] = defaultdict(list)
 
         def guarded(work: Callable[..., T], *arguments: Any) -> T:
@@ -110,7 +110,7 @@ class Stepper:
         for stream in self.streams.values():
             stream.objective.note_progress(done, self.mixture.steps, done / self.mixture.steps_per_epoch)
 
-    def try_out(self) -> None:
+    def try_user_losses(self) -> None:
         """Take each user's loss of its first examples. No weight changes."""
         self.note_progress(0)
         self.set_mode(training=True)
@@ -156,7 +156,7 @@ class Stepper:
 
     def _halve_budgets(self) -> None:
         for engine in self.engines:
-            engine.budget_is_ours, engine.budgets = False, None
+            engine.auto_budget, engine.budgets = False, None
         if max((engine.max_tokens // 2 for engine in self.engines), default=0) < SMALLEST_BUDGET:
             raise RunError(
                 "Out of device memory, even with one example at a time. "

@@ -22,7 +22,9 @@ from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
 
-Found = dict[str, Any]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
+ResolvedSettings = dict[
+    str, Any
+]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
 
 ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {}, passes_media=True)
 
@@ -38,7 +40,7 @@ class RunData(NamedTuple):
 
     train: dict[str, TrainingSet]
     held_out: dict[str, Any]
-    found: Found
+    resolved: ResolvedSettings
     release: str | None = None  # The earlier release that began the run.
 
 
@@ -47,13 +49,13 @@ class Companion(NamedTuple):
 
     name: str | None  # None for a twin of the model that is trained.
     is_trained: bool = False
-    writes: bool = False  # Whether it has a language model's output layer.
+    has_lm_head: bool = False  # Whether it has a language model's output layer.
 
 
-class Start(NamedTuple):
+class OpenedModel(NamedTuple):
     model: Model  # At step 0, ready for training.
     sources: dict[str, Source]  # The checkpoints that it is made from, by their settings.
-    found: Found
+    resolved: ResolvedSettings
 
 
 class Task(ABC):
@@ -161,14 +163,14 @@ class Task(ABC):
     def companions(cls, recipe: Any) -> dict[str, Companion]:
         """By their roles, for the plan of the run's memory."""
         teacher = getattr(recipe.loss, "teacher", None)
-        return {"teacher": Companion(teacher, writes=cls.model_type.kind == "policy")} if teacher else {}
+        return {"teacher": Companion(teacher, has_lm_head=cls.model_type.kind == "policy")} if teacher else {}
 
     @classmethod
-    def usual_rate(cls, model: Any, adapted: bool) -> float:
+    def default_learning_rate(cls, model: Any, adapted: bool) -> float:
         return cls.learning_rates[adapted]
 
     @classmethod
-    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
         if not source.adapter:
             adapters.resolve(adapter, None, None)  # So that a mistake shows before the weights are loaded.
@@ -179,8 +181,10 @@ class Task(ABC):
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
         found = {"model": model.settings, "adapter": adapter}
         found |= {} if model.engine.budgets else {"train.max_tokens": model.engine.max_tokens}  # A GPU's comes later.
-        found["train.learning_rate"] = cls.usual_rate(model, adapter.rank is not None) if rate is None else rate
-        return Start(model, {"model": source}, found)
+        found["train.learning_rate"] = (
+            cls.default_learning_rate(model, adapter.rank is not None) if rate is None else rate
+        )
+        return OpenedModel(model, {"model": source}, found)
 
 
 # For two passes over the same tokens that are compared: noise would differ between them, and rule out shared prefixes.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from regraft.core.errors import SettingsError
 from regraft.core.user_code import UserFunction
-from regraft.engine.rng_state import graph_of
+from regraft.engine.replay import autograd_nodes
 from regraft.models.backbone import Backbone
 from regraft.training.objective import Stream
 from regraft.training.optimizer import ParameterGroup
@@ -68,7 +68,7 @@ def embeddings_of(modules: Mapping[str, nn.Module]) -> set[Tensor]:
 def refuse_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
     """A weight that a user's loss depends on, and that we were not shown, would stay as it is in silence."""
     known = set(trained)
-    for node in graph_of(loss):
+    for node in autograd_nodes(loss):
         if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and weight not in known:
             raise SettingsError(
                 f"The loss depends on a weight of shape {list(weight.shape)} that would not be trained. Make it "

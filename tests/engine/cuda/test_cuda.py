@@ -193,7 +193,7 @@ def test_replays_get_their_random_state_from_us(backbone, monkeypatch, recompute
 
     found = gradients()
     model.backbone.network.activation_checkpointing_disable()
-    monkeypatch.setattr("regraft.engine.engine.replayed", lambda work, device: work(None))
+    monkeypatch.setattr("regraft.engine.engine.run_with_replay", lambda work, device: work(None))
     assert_same_gradients(found, gradients())
 
 
@@ -201,8 +201,8 @@ def test_budgets_follow_the_free_memory(backbone):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     config, free = AutoConfig.for_model("llama", num_attention_heads=32, **sizes), 62 << 30
     budgets = budgets_within(free, token_costs(config, True))
-    assert (budgets.trained, budgets.inferred, budgets.cached // 512, budgets.logits) == (4096, 65536, 297, 1 << 28)
-    assert budgets_within(free, token_costs(config, True, recompute=True)).trained == 32768
+    assert (budgets.training, budgets.inference, budgets.kv_cache // 512, budgets.logits) == (4096, 65536, 297, 1 << 28)
+    assert budgets_within(free, token_costs(config, True, recompute=True)).training == 32768
     passes = []
     for memory in (1 << 30, 1 << 18):
         with pretend_cuda(memory):

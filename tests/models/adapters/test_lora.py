@@ -110,7 +110,7 @@ def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_exp
     model = regraft.train(output="run", **settings)
     regraft.export("run", "merged")
     ids = torch.tensor([[5, 9, 200, 17]])
-    expected = model.engine.alone(model.backbone.network, Tokens(tuple(ids[0].tolist()))).logits
+    expected = model.engine.run_with_head(model.backbone.network, Tokens(tuple(ids[0].tolist()))).logits
     merged = AutoModelForCausalLM.from_pretrained("merged")
     torch.testing.assert_close(merged(ids).logits, expected, atol=1e-4, rtol=0)
     assert regraft.load("merged").generate(["the cat"], max_new_tokens=20) == model.generate(

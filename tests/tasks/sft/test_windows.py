@@ -60,7 +60,7 @@ def test_every_token_of_a_text_is_trained_once_and_the_end_token_only_at_its_end
     expected = [*dialogues.tokenizer(text, add_special_tokens=False).input_ids, EOS]
     assert labels_of(windows, limit) == expected[style == "bare" and not prompt :]
     assert style == "bare" or all(window.ids[0] == BOS for window in windows)
-    assert not any(window.cut for window in windows)
+    assert not any(window.truncated for window in windows)
 
 
 @pytest.mark.parametrize("task", ["sft", "distill"])
@@ -154,7 +154,7 @@ def test_a_run_that_an_earlier_release_began_goes_on_with_the_examples_that_it_h
     record = Path("run/run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 1}))
     [[sequence]] = examples_of(folder, rows)
-    assert sequence.cut and list(sequence.ids) == tiny.tokenizer()(BOOK).input_ids[:63]
+    assert sequence.truncated and list(sequence.ids) == tiny.tokenizer()(BOOK).input_ids[:63]
 
 
 def test_a_reward_model_reads_what_fits_its_context_whatever_it_was_trained_with(backbone):

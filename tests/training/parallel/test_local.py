@@ -16,7 +16,7 @@ from regraft.commands.train import make_recipe, prepare
 from regraft.core.errors import RunError, SettingsError
 from regraft.engine.parallel import sharding
 from regraft.engine.parallel.settings import ParallelSettings
-from regraft.engine.parallel.world import local_part
+from regraft.engine.parallel.world import local_shard
 from regraft.training.parallel.launch import launch
 
 import tiny
@@ -162,7 +162,7 @@ def held_by_last(settings, world):
     loop.train()
     [(name, table)] = [own for own in loop.stepper.optimizer.parameters.items() if "embed_tokens" in own[0]]
     moments = loop.stepper.tensors()[f"exp_avg/{name}"]
-    return world.all_gather([local_part(own).numel() / table.numel() for own in (table, moments)])[-1]
+    return world.all_gather([local_shard(own).numel() / table.numel() for own in (table, moments)])[-1]
 
 
 @pytest.mark.parametrize("tied", [False, True])

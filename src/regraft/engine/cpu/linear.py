@@ -45,13 +45,13 @@ def plain_weight(layer: Any, in_any_type: bool = False) -> Tensor | None:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def for_few_rows(rows: int, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def prepacked_linear(rows: int, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     packed = _prepack(weight, rows)
     return lambda inputs: onednn_linear(inputs, packed, bias)
 
 
 @contextmanager
-def streamed(layers: Sequence[Any]) -> Iterator[None]:
+def streaming_weights(layers: Sequence[Any]) -> Iterator[None]:
     """For few rows and no copy. A product lays out its right side, so the weight goes on the left and is only read."""
     layers = [layer for layer in layers if isinstance(layer, nn.Linear)]  # GPT-2's lie the other way already.
     try:

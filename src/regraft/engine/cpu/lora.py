@@ -36,7 +36,7 @@ class _Adapted(torch.autograd.Function):
 
 class QuickLora(Linear):  # type: ignore[misc]
     @property
-    def is_plain(self) -> bool:
+    def is_vanilla(self) -> bool:
         dropping = self.training and getattr(self.lora_dropout["default"], "p", 0)
         return not (self.disable_adapters or self.merged or self.lora_variant or self.lora_bias["default"] or dropping)
 
@@ -48,7 +48,7 @@ class QuickLora(Linear):  # type: ignore[misc]
     def forward(self, inputs: Tensor, *others: Any, **options: Any) -> Tensor:
         weight, bias = plain_weight(self.base_layer), self.base_layer.bias
         frozen = weight is not None and not (weight.requires_grad or (bias is not None and bias.requires_grad))
-        if not (frozen and self.is_plain) or others or options or torch.is_autocast_enabled(inputs.device.type):
+        if not (frozen and self.is_vanilla) or others or options or torch.is_autocast_enabled(inputs.device.type):
             return torch.as_tensor(super().forward(inputs, *others, **options))
         matrices = self.lora_A["default"].weight, self.lora_B["default"].weight
         output = _Adapted.apply(inputs.flatten(0, -2), weight, bias, *matrices, self.scaling["default"])  # type: ignore[no-untyped-call]

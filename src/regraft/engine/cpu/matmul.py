@@ -118,7 +118,7 @@ class QuickConv1D(Conv1D):  # type: ignore[misc]
         return _apply(x, self, True) if _suits_onednn(x, self.weight.T) else super().forward(x)
 
 
-def use_quick_products(network: nn.Module) -> None:
+def use_onednn_matmuls(network: nn.Module) -> None:
     quicker: dict[type, type] = {nn.Linear: QuickLinear, Conv1D: QuickConv1D}
     for layer in network.modules() if PREFER_ONEDNN and not is_plain() else ():
         layer.__class__ = quicker.get(type(layer), type(layer))

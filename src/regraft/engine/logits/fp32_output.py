@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from regraft.engine.fast_paths import works
 
 
-class WideLogits(TorchFunctionMode):
+class Fp32Logits(TorchFunctionMode):
     """Takes over any linear layer with a row for each token, under whatever adapter and in whichever model's code."""
 
     def __init__(self, vocabulary: int, dtype: torch.dtype) -> None:

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from regraft.core.errors import ModelError
 from regraft.core.tokens import Tokens
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine, Hidden
-from regraft.engine.logits.fp32_output import WideLogits
+from regraft.engine.logits.fp32_output import Fp32Logits
 from regraft.engine.logits.head_only import head_logits
 from regraft.engine.probe import trial_sequences
 
@@ -23,7 +23,7 @@ LOGITS_AT_ONCE = 1 << 24
 FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
 
 
-def at_reads(
+def map_reads(
     engine: Engine,
     sequences: Sequence[Tokens],
     compute: Callable[[Tensor, Tensor], Tensor],
@@ -38,7 +38,7 @@ def at_reads(
     def read(hidden: Hidden) -> Sequence[Tensor]:
         rows = np.concatenate([path[list(s.reads)] for path, s in zip(hidden.paths, hidden.sequences, strict=True)])
         if targets is None:
-            own = put([label for s in hidden.sequences for label in s.labels], hidden.states.device)
+            own = to_device([label for s in hidden.sequences for label in s.labels], hidden.states.device)
         else:
             own = torch.cat([targets[sequence] for sequence in hidden.sequences])
         values = compute(hidden.take(rows)[:, 0], own)
@@ -47,8 +47,8 @@ def at_reads(
     return engine.map(sequences, read, longest=max(len(sequence.reads) for sequence in sequences))
 
 
-def by_example(values: Tensor, examples: Sequence[Sequence[Tokens]]) -> Tensor:
-    """What `at_reads` gave for all their sequences, with each example's reads in one row."""
+def reads_by_example(values: Tensor, examples: Sequence[Sequence[Tokens]]) -> Tensor:
+    """What `map_reads` gave for all their sequences, with each example's reads in one row."""
     if len(values) == len(examples):
         return values
     rows = iter(values)
@@ -63,7 +63,7 @@ class LanguageHead:
         sequence = trial_sequences(engine.trunk)[0]
         with torch.no_grad():
             with self._widened():
-                own = engine.alone(network, sequence).logits[0].float().log_softmax(-1)
+                own = engine.run_with_head(network, sequence).logits[0].float().log_softmax(-1)
             states = engine.map([sequence], lambda hidden: hidden.take(hidden.paths[0])[None, :, 0])[0]
             # OPT reaches past its trunk's forward, so there only the output layer itself can be used.
             for self._by_forward in (True, False):
@@ -80,20 +80,20 @@ class LanguageHead:
                 return head_logits(self.network, states[None]).squeeze(0).float()
             return torch.as_tensor(self.network.get_output_embeddings()(states)).float()
 
-    def log_probabilities(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> Tensor:
+    def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> Tensor:
         """[sequences, most reads, 1]: of each label. With `entropy`, that of each distribution is a second number."""
 
         def picked(logits: Tensor, labels: Tensor) -> Tensor:
-            distribution = distribution_of(logits, temperature)
+            distribution = vocab_logprobs(logits, temperature)
             own = distribution.gather(1, labels[:, None])
-            return torch.cat([own, entropy_of(distribution, distribution.exp())[:, None]], 1) if entropy else own
+            return torch.cat([own, token_entropy(distribution, distribution.exp())[:, None]], 1) if entropy else own
 
         return self._in_chunks(sequences, picked, None if entropy else partial(self._with_gradient, temperature))
 
-    def of_logits(
+    def map_logits(
         self, sequences: Sequence[Tokens], compute: Callable[[Tensor, Tensor], Tensor], targets: Mapping[Tokens, Tensor]
     ) -> Tensor:
-        """As `at_reads`, but `compute` is given a chunk's logits. Under a gradient it must give [reads, 1]."""
+        """As `map_reads`, but `compute` is given a chunk's logits. Under a gradient it must give [reads, 1]."""
 
         def with_gradient(states: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
             values = compute(self.logits(states.requires_grad_()), own)
@@ -128,19 +128,19 @@ class LanguageHead:
         def of_all(states: Tensor, own: Tensor) -> Tensor:
             size = max(
                 1,
-                (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocabulary,
+                (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocab_size,
             )
             if len(states) <= FEW_CHUNKS * size and not frozen:
                 return of_chunk(states, own)
             return torch.cat(list(map(differentiably, states.split(size), own.split(size))))
 
-        return at_reads(self.engine, sequences, of_all, targets)
+        return map_reads(self.engine, sequences, of_all, targets)
 
     def _with_gradient(self, temperature: float, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each label's log-probability, and its gradient with respect to its state."""
         logits, labels = self.logits(states.requires_grad_()), labels[:, None]
         with torch.no_grad():
-            distribution = distribution_of(logits, temperature)
+            distribution = vocab_logprobs(logits, temperature)
             picked = distribution.gather(1, labels)
             # In place, where autograd would make two more tensors of this size.
             softmax_less_label = distribution.exp_().scatter_(1, labels, picked.expm1())
@@ -149,18 +149,18 @@ class LanguageHead:
 
     def _widened(self) -> AbstractContextManager[Any]:
         trunk = self.engine.trunk
-        return WideLogits(trunk.vocabulary, trunk.autocast) if trunk.autocast else nullcontext()
+        return Fp32Logits(trunk.vocab_size, trunk.autocast) if trunk.autocast else nullcontext()
 
     def _weights(self) -> list[Tensor]:
         heads = [part for part in self.network.children() if part is not self.network.base_model]
         return [weight for part in heads for weight in part.parameters()]
 
 
-def distribution_of(logits: Tensor, temperature: float) -> Tensor:
+def vocab_logprobs(logits: Tensor, temperature: float) -> Tensor:
     """Log-probabilities, the same for sampling and for training. Both are [tokens, vocabulary]."""
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def entropy_of(distribution: Tensor, probabilities: Tensor) -> Tensor:
+def token_entropy(distribution: Tensor, probabilities: Tensor) -> Tensor:
     """[tokens], from log-probabilities and their exponentials: [tokens, vocabulary]."""
     return -(probabilities * distribution.clamp(min=-1e4)).sum(-1)

@@ -20,7 +20,7 @@ class _Reached(Exception):
     """Carries the output layer's input out of the head."""
 
 
-class HighestLogits:
+class MaxPooledLogits:
     def __init__(self, head: LanguageHead) -> None:
         self.head = head
         states = torch.linspace(-2, 2, 3 * head.engine.width, device=head.engine.trunk.device).view(3, -1)
@@ -49,11 +49,11 @@ class HighestLogits:
     def _chunks(self, states: Tensor) -> tuple[Tensor, ...]:
         engine = self.head.engine
         most = engine.budgets.logits if engine.budgets else LOGITS_AT_ONCE
-        return torch.split(states, most // engine.trunk.vocabulary + 1)
+        return torch.split(states, most // engine.trunk.vocab_size + 1)
 
     def _highest(self, states: Tensor, traced: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Of one sequence. If `traced`, with the words that are above zero and the token that gave each."""
-        highest = states.new_full([self.head.engine.trunk.vocabulary], -torch.inf)
+        highest = states.new_full([self.head.engine.trunk.vocab_size], -torch.inf)
         tokens, start = torch.zeros_like(highest, dtype=torch.long), 0
         for chunk in self._chunks(states):
             own = (logits := self.head.logits(chunk)).amax(0)

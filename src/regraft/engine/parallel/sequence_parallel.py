@@ -11,22 +11,22 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from regraft.engine.attention import PackedMask, PackedRow, carried, carrier
-from regraft.engine.eager_attention import Options
+from regraft.engine.attention import PackedMask, PackedRow, mask_carrying, row_carried_by
+from regraft.engine.eager_attention import AttentionOptions
 from regraft.engine.parallel.world import World
-from regraft.engine.passes import Pass
+from regraft.engine.passes import ForwardCall
 
 
-def run_split(run: Callable[[Pass], Tensor], call: Pass, world: World) -> Tensor:
+def run_split(run: Callable[[ForwardCall], Tensor], call: ForwardCall, world: World) -> Tensor:
     """`run(call)`, [tokens, ...], in every process of the group."""
     count, rank, tokens = world.tp_size, world.rank % world.tp_size, call.size
     size, group = -(-tokens // count), world.mesh.get_group("tensor")
     # The last stretch is filled up with the row's last token, which nothing attends to or reads.
     places = torch.arange(rank * size, (rank + 1) * size, device=world.device).clamp(max=tokens - 1)
     arguments = {name: own[:, places] if isinstance(own, Tensor) else own for name, own in call.arguments.items()}
-    row = carried(call.arguments["attention_mask"]).row
-    arguments["attention_mask"] = carrier(_SplitRow(row, world.device, group), size)
-    own = run(Pass(arguments, []))
+    row = row_carried_by(call.arguments["attention_mask"]).row
+    arguments["attention_mask"] = mask_carrying(_SplitRow(row, world.device, group), size)
+    own = run(ForwardCall(arguments, []))
     parts = [torch.empty_like(own) for _ in range(count)]
     distributed.all_gather(parts, own.detach().contiguous(), group)
     # As in `World.gather`: all take the same loss, so this stretch's gradient is multiplied and later averaged.
@@ -40,7 +40,7 @@ class _SplitRow(PackedRow):
         self._group, self._count = group, group.size()
 
     def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: Options
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
         """query, key, value and the result: [this stretch's tokens, heads, size]."""
         count, tokens = self._count, len(self.row.ids)

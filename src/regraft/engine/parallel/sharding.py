@@ -20,7 +20,7 @@ from transformers.utils import output_capturing
 from regraft.core.errors import SettingsError
 from regraft.engine.cpu.allocator import tune_for_sharding
 from regraft.engine.devices import free_memory
-from regraft.engine.parallel.world import World, is_split, split_along
+from regraft.engine.parallel.world import World, is_sharded, sharded_axes
 
 SUMMED = "replicated_with_grad_allreduce"  # Whole in each process, which sees only its own heads.
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
@@ -30,7 +30,7 @@ GATHERED_SHARE = 0.3  # Of the free memory. The sampler's cache needs the rest.
 Weights = dict[tuple[nn.Module, str], Tensor]
 
 
-def check_plan(config: Any, width: int) -> None:
+def check_tp_plan(config: Any, width: int) -> None:
     """Refuse a backbone that tensor parallelism cannot split `width` ways."""
     text = config.get_text_config()
     plan, kind = getattr(text, "base_model_tp_plan", None), text.model_type
@@ -70,7 +70,7 @@ def shard(
     tune_for_sharding()
     stored = network.config.dtype
     _remake_buffers(network, stored, dtype)
-    styles = _styles(trunk) if world.splits_matrices else {}
+    styles = _styles(trunk) if world.tensor_parallel else {}
 
     # Left to autocast, each layer's narrow copy would be kept for the backward pass, whole and in every process.
     narrowed = computed != dtype
@@ -78,7 +78,7 @@ def shard(
 
     def place(module: nn.Module) -> None:
         for name, weight in module.named_parameters():
-            if not is_split(weight):
+            if not is_sharded(weight):
                 cast = weight.dtype == stored and not (weight in heads or ADAPTED.search(name))
                 weight.data = weight.data.to(world.device, dtype if cast else None, copy=True)
 
@@ -100,10 +100,10 @@ def shard(
     for module in network.modules():
         module._buffers.update({name: b.to(world.device, copy=True) for name, b in module.named_buffers(recurse=False)})
     network.config.dtype = dtype
-    if world.fsdp and not is_adapted and only_looks_up(network):
+    if world.fsdp and not is_adapted and can_shard_embeddings(network):
         fully_shard(network.get_input_embeddings(), mesh=world.mesh["data"], reshard_after_forward=True)
     if world.fsdp:  # The root holds nothing itself, and lets each layer fetch the next one's weights.
-        managed = {weight for weight in trunk.parameters() if "data" in split_along(weight)}
+        managed = {weight for weight in trunk.parameters() if "data" in sharded_axes(weight)}
         fully_shard(trunk, mesh=world.mesh["data"], ignored_params=set(trunk.parameters()) - managed)
         # By default the first layer's backward pass fetches what ran before it, and a process may have had no pass.
         units: list[Any] = [own for own in (network.get_input_embeddings(), *layers) if hasattr(own, "unshard")]
@@ -111,14 +111,14 @@ def shard(
             unit.set_modules_to_backward_prefetch([earlier])
         # transformers finds a model's layers and routers by its class, which FSDP has just replaced.
         output_capturing._CAN_RECORD_REGISTRY[trunk] = trunk._can_record_outputs
-    split_adapters(trunk, world)
+    shard_adapters(trunk, world)
 
 
 @contextmanager
-def gathered(trunk: Any, world: World) -> Iterator[bool]:
+def unsharded(trunk: Any, world: World) -> Iterator[bool]:
     """Within this, FSDP's layers stay whole if they fit, so that a pass needs no other process. Yields whether so."""
     layers = [own for own in trunk.modules() if hasattr(own, "unshard") and own is not trunk] if world.fsdp else []
-    size = sum(w.numel() * w.element_size() for own in layers for w in own.parameters() if "data" in split_along(w))
+    size = sum(w.numel() * w.element_size() for own in layers for w in own.parameters() if "data" in sharded_axes(w))
     sharers = world.size if world.device.type == "cpu" else 1
     if not (layers and all(world.all_gather(size * sharers < GATHERED_SHARE * free_memory(world.device)))):
         yield False
@@ -134,15 +134,15 @@ def gathered(trunk: Any, world: World) -> Iterator[bool]:
             layer.reshard()
 
 
-def split_adapters(trunk: Any, world: World) -> None:
+def shard_adapters(trunk: Any, world: World) -> None:
     """Of LoRA's two matrices, the one that faces its layer's split side is split in the same way."""
-    for module, style in _styles(trunk).items() if world.splits_matrices else ():
+    for module, style in _styles(trunk).items() if world.tensor_parallel else ():
         for matrix in getattr(module, "lora_B" if style.startswith("colwise") else "lora_A", {}).values():
-            if not is_split(matrix.weight):
+            if not is_sharded(matrix.weight):
                 _split_linear(matrix, style, world)
 
 
-def join_split(model: nn.Module, world: World, frozen_too: bool) -> Weights:
+def gather_full_weights(model: nn.Module, world: World, frozen_too: bool) -> Weights:
     """The trained weights that are split, whole on the first process. All processes must call this.
 
     They go through a temporary file, one at a time, and are mapped from there. So they never all take memory.
@@ -151,7 +151,7 @@ def join_split(model: nn.Module, world: World, frozen_too: bool) -> Weights:
         (module, name): weight
         for module in model.modules()
         for name, weight in module.named_parameters(recurse=False)
-        if is_split(weight) and (weight.requires_grad or frozen_too)
+        if is_sharded(weight) and (weight.requires_grad or frozen_too)
     }
     if not owned:
         return {}
@@ -171,7 +171,7 @@ def join_split(model: nn.Module, world: World, frozen_too: bool) -> Weights:
 
 
 @contextmanager
-def in_place(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+def using_weights(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     """Within this, the model holds `weights`, so that it is saved by the code that saves any other."""
     split = {(module, name): module._parameters[name] for module, name in weights}
     try:
@@ -183,7 +183,7 @@ def in_place(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
             module._parameters[name] = own
 
 
-def only_looks_up(network: Any) -> bool:
+def can_shard_embeddings(network: Any) -> bool:
     """Whether the input embeddings are read by their own forward alone. Some models with towers read them directly."""
     table, config = network.get_input_embeddings(), network.config
     if not isinstance(table, nn.Embedding) or config.get_text_config() is not config:

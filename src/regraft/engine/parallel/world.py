@@ -30,7 +30,7 @@ class World:
     tp_size: int = 1  # How many neighbouring ranks have the same rows, and split each layer's matrices or the rows.
     fsdp: bool = False
     mesh: Any = None  # A DeviceMesh of "data" by "tensor".
-    splits_rows: bool = False  # Sequence parallelism, in place of tensor parallelism.
+    sequence_parallel: bool = False  # Sequence parallelism, in place of tensor parallelism.
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -49,8 +49,8 @@ class World:
         return self.rank // self.tp_size
 
     @property
-    def splits_matrices(self) -> bool:
-        return self.tp_size > 1 and not self.splits_rows
+    def tensor_parallel(self) -> bool:
+        return self.tp_size > 1 and not self.sequence_parallel
 
     @property
     def sharded(self) -> bool:
@@ -120,9 +120,9 @@ class World:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         self.all_gather(None)
         for axis, count in (("data", self.dp_size), ("tensor", self.tp_size)):
-            parts = [local_part(w.grad) for w in used if count > 1 and axis not in split_along(w)]
+            parts = [local_shard(w.grad) for w in used if count > 1 and axis not in sharded_axes(w)]
             group = self.mesh.get_group(axis)
-            for bucket in buckets_of(parts):
+            for bucket in make_buckets(parts):
                 flat = torch.cat([part.flatten() for part in bucket]) if bucket[1:] else bucket[0]
                 distributed.all_reduce(flat.div_(count), group=group)
                 for part, own in (
@@ -152,7 +152,7 @@ class World:
 
     def copies(self, weight: Tensor) -> int:
         """How many processes hold each of this weight's numbers."""
-        split = split_along(weight)
+        split = sharded_axes(weight)
         return (1 if "data" in split else self.dp_size) * (1 if "tensor" in split else self.tp_size)
 
     def full_tensor(self, weight: Any) -> Tensor:
@@ -161,7 +161,7 @@ class World:
         return joined.cpu() if self.is_main else torch.empty(0)
 
 
-def buckets_of(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+def make_buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     """Neighbours go together, since each call costs a round of messages. A large one goes alone, and is not copied."""
     buckets: list[list[Tensor]] = []
     size = 0
@@ -173,33 +173,33 @@ def buckets_of(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return buckets
 
 
-def is_split(weight: Tensor) -> bool:
+def is_sharded(weight: Tensor) -> bool:
     return hasattr(weight, "to_local")
 
 
-def local_part(weight: Any) -> Tensor:
-    return torch.as_tensor(weight.to_local() if is_split(weight) else weight)
+def local_shard(weight: Any) -> Tensor:
+    return torch.as_tensor(weight.to_local() if is_sharded(weight) else weight)
 
 
-def part_like(weight: Any, whole: Tensor) -> Tensor:
+def shard_like(weight: Any, whole: Tensor) -> Tensor:
     """This process's part of `whole`, which has the shape of `weight`, on its device. It may be split already."""
-    if is_split(whole):
-        return local_part(whole)
-    if is_split(weight):
+    if is_sharded(whole):
+        return local_shard(whole)
+    if is_sharded(weight):
         from torch.distributed.tensor import distribute_tensor
 
         whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
     return whole.to(weight.device, copy=True)
 
 
-def split_like(weight: Any, part: Tensor) -> Tensor:
+def wrap_shard(weight: Any, part: Tensor) -> Tensor:
     """This process's `part` of a tensor that is split as `weight` is, as one that knows of the whole."""
-    if not is_split(weight):
+    if not is_sharded(weight):
         return part
     layout = weight.device_mesh, weight.placements
     return torch.as_tensor(type(weight.detach()).from_local(part, *layout, shape=weight.shape, stride=weight.stride()))
 
 
-def split_along(weight: Any) -> set[str]:
-    pairs = zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True) if is_split(weight) else ()
+def sharded_axes(weight: Any) -> set[str]:
+    pairs = zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True) if is_sharded(weight) else ()
     return {name for name, placement in pairs if not placement.is_replicate()}

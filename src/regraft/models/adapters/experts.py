@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from regraft.engine.patching import replace_layer, with_mixin
 
 # The names that checkpoints have for the projections, which are fused in memory.
 FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "w1": "gate_up_proj", "w3": "gate_up_proj"}
@@ -52,16 +53,11 @@ class _AdaptedExperts(ParamWrapper):  # type: ignore[misc]
 
 def assemble_on_use(module: Any) -> None:
     if not isinstance(module, _Assembled):
-        module.__class__ = _assembled(module.__class__)
+        replace_layer(module, with_mixin(_Assembled, module.__class__))
 
 
 def use_lean_adapters(network: Any) -> None:
     for layer in network.modules():
         if type(layer) is ParamWrapper and layer.get_param().ndim == 3:
-            layer.__class__ = _AdaptedExperts
+            replace_layer(layer, _AdaptedExperts)
             assemble_on_use(layer.get_base_layer())
-
-
-@cache
-def _assembled(kind: type) -> type:
-    return type(kind.__name__, (_Assembled, kind), {"__module__": kind.__module__})

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from regraft.core.errors import SettingsError, summarize
 from regraft.core.progress import log
-from regraft.engine.parallel.world import is_split
+from regraft.engine.parallel.world import is_sharded
 from regraft.models.adapters.experts import FUSED, expert_weights
 from regraft.models.adapters.quantize import linear_layers
 from regraft.models.loading.network import head_names, text_part, trunk_of
@@ -73,7 +73,7 @@ def _fresh_config(
     weighted = [name for module, name in paths.items() if name and next(module.parameters(), None) is not None]
     whole = [name for name in _named(settings.modules_to_save or (), weighted, "modules_to_save") if name not in heads]
     for name in whole:
-        if any(is_split(own) or type(own) is not nn.Parameter for own in network.get_submodule(name).parameters()):
+        if any(is_sharded(own) or type(own) is not nn.Parameter for own in network.get_submodule(name).parameters()):
             raise SettingsError(f"adapter.modules_to_save: {name} is sharded or quantized, so it cannot train whole.")
     asked = settings.targets or [ALL_LINEAR]
     named = [own for own in asked if own != ALL_LINEAR]
@@ -135,7 +135,9 @@ def with_token_rows(adapted: Any, new_ids: list[int], blank_ids: list[int]) -> A
         return adapted
 
     trained = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    trained = {name: (tensor.full_tensor() if is_split(tensor) else tensor).clone() for name, tensor in trained.items()}
+    trained = {
+        name: (tensor.full_tensor() if is_sharded(tensor) else tensor).clone() for name, tensor in trained.items()
+    }
     initialisation, targets = config.init_lora_weights, config.target_modules
     config.trainable_token_indices, config.init_lora_weights = rows, True  # Some initialisations change the base.
     adapted.unload()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.core.errors import ModelError, require_extra
+from regraft.engine.patching import replace_layer
 from regraft.models.adapters.experts import assemble_on_use, expert_weights
 
 # PEFT refuses to adapt a Mamba mixer's last layer in these, since their kernels read it and never call it.
@@ -63,7 +64,7 @@ def dequantize(network: Any, name: str, dtype: torch.dtype) -> None:
 def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, experts: bool, for_fsdp: bool) -> None:
     """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole."""
     for name, layer in linear_layers(trunk):
-        trunk.set_submodule(name, _quantized(layer, kind, device, for_fsdp))
+        replace_layer(trunk, _quantized(layer, kind, device, for_fsdp), name)
     for _, module, name in expert_weights(trunk) if experts else ():
         weight = getattr(module, name)
         module.quantized = nn.ModuleDict(

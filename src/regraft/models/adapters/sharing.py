@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from regraft.engine.parallel.world import is_split
+from regraft.engine.parallel.world import is_sharded
 from regraft.models.backbone import Backbone
 
 M = TypeVar("M", bound=nn.Module)
@@ -29,8 +29,8 @@ def share_equal_weights(module: nn.Module, donor: nn.Module) -> None:
     def key(weight: torch.Tensor) -> tuple[object, ...]:
         return weight.shape, weight.dtype, *weight.data.flatten()[:8].tolist()
 
-    offered = {key(weight): weight for weight in donor.parameters() if not (weight.requires_grad or is_split(weight))}
+    offered = {key(weight): weight for weight in donor.parameters() if not (weight.requires_grad or is_sharded(weight))}
     for weight in module.parameters():
-        same = None if weight.requires_grad or is_split(weight) else offered.get(key(weight))
+        same = None if weight.requires_grad or is_sharded(weight) else offered.get(key(weight))
         if same is not None and torch.equal(weight.data, same.data):
             weight.data = same.data

@@ -19,7 +19,7 @@ from regraft.core.progress import log
 from regraft.core.settings import merge
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.inputs.text import TextEncoder, split_prompt
 from regraft.models.backbone import Backbone, NetworkSpec, Placement
 from regraft.models.embedders import sentence_format, sentence_writing
@@ -181,7 +181,7 @@ class Embedder(TextModel):
 
     def scores(self, queries: Any, documents: Any) -> Tensor:
         """As `similarity`, on the model's device, and with no need to scale them again."""
-        return all_pairs(put(queries, self.device), put(documents, self.device), self.comparison)
+        return all_pairs(to_device(queries, self.device), to_device(documents, self.device), self.comparison)
 
     def joined(self, parts: list[Any], width: int) -> Any:
         """The results of several calls of `embed`, as that of one."""
@@ -202,7 +202,7 @@ class Embedder(TextModel):
         prompts[None] = described.default_prompt
         if not isinstance(role, str | None) or role not in prompts:
             raise SettingsError(f"role must be {' or '.join(repr(own) for own in prompts if own)}, not {role!r}.")
-        most = (self.engine.trunk.limit or math.inf) if self.family == "tokens" else self.max_length
+        most = (self.engine.trunk.max_positions or math.inf) if self.family == "tokens" else self.max_length
         limit = int(min(described.lengths.get(str(role), self.max_length), most))
         return self.count_truncated(self.encoder.encode(texts, prompts[role], described.pool_prompt, limit))
 
@@ -269,7 +269,9 @@ class Embedder(TextModel):
         texts, trust = list(self.check_inputs), self.trusts_code
         endings = {role: split_prompt(prompt)[1] for role, prompt in self.settings.prompts}
         endings = {
-            role: own for role, own in endings.items() if not (own and any(s.cut for s in self.tokenize(texts, role)))
+            role: own
+            for role, own in endings.items()
+            if not (own and any(s.truncated for s in self.tokenize(texts, role)))
         }
         vectors = {role: _flat(self.embed(texts, role)) for role in endings}
         their_class = FAMILIES[self.family][1]

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.core.errors import ModelError
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.engine.engine import Hidden
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.similarity import all_pairs, paired
@@ -40,7 +40,7 @@ class MultiVectorEmbedder(Embedder):
             if expansion:
                 count = max(expansion["length"] - len(own), 0)
                 own = replace(
-                    own, ids=own.ids + (self._filler,) * count, unseen=0 if expansion.get("attend") else count
+                    own, ids=own.ids + (self._filler,) * count, masked_tail=0 if expansion.get("attend") else count
                 )
             reads = tuple(place for place, token in enumerate(own.ids) if token not in skipped)
             sequences.append(replace(own, reads=reads or (0,)))
@@ -89,7 +89,7 @@ class MultiVectorEmbedder(Embedder):
         return np.stack(means, -1)
 
     def _padded(self, texts: Any) -> Tensor:
-        return put(pad_sequence([torch.tensor(np.asarray(own)) for own in texts], batch_first=True), self.device)
+        return to_device(pad_sequence([torch.tensor(np.asarray(own)) for own in texts], batch_first=True), self.device)
 
     def _open_stages(self, origin: Source) -> list[Stage]:
         """A backbone that has none gets a projection if it is to be trained. Otherwise its states are the vectors."""

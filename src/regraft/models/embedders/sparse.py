@@ -15,7 +15,7 @@ from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.engine import Hidden
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.engine.logits.max_pooled import HighestLogits
+from regraft.engine.logits.max_pooled import MaxPooledLogits
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.stages import Stage
 from regraft.models.loading.network import language_class, refuse_missing
@@ -99,8 +99,8 @@ class SparseEmbedder(Embedder):
             )
         else:
             refuse_missing(self.source, backbone.untrained_head)
-        self._highest = HighestLogits(LanguageHead(backbone.network, self.engine))
+        self._highest = MaxPooledLogits(LanguageHead(backbone.network, self.engine))
         return []
 
     def _find_width(self) -> int:
-        return self.engine.trunk.vocabulary
+        return self.engine.trunk.vocab_size

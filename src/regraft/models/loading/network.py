@@ -12,6 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from regraft.core.errors import ModelError, RegraftError, summarize
 from regraft.core.progress import is_verbose
+from regraft.engine.patching import replace_layer
 from regraft.models.loading.source import Source
 from regraft.models.settings import ModelSettings
 
@@ -123,7 +124,7 @@ def load_network(
         raise ModelError(f"Cannot load the weights of {source.name}: {summarize(error)}{offline}") from error
     for name, module in list(network.named_modules()):
         if type(module) is NewGELUActivation:  # GPT-2's formula, in one pass over memory and not eight.
-            network.set_submodule(name, torch.nn.GELU("tanh"))
+            replace_layer(network, torch.nn.GELU("tanh"), name)
     return network.eval(), set(report["missing_keys"]), set(report["unexpected_keys"])
 
 

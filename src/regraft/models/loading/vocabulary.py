@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from regraft.engine.parallel.world import is_split
+from regraft.engine.parallel.world import is_sharded
 
 
 @torch.no_grad()
@@ -12,7 +12,7 @@ def untrained_tokens(network: Any, token_ids: list[int], reserved: list[int]) ->
     """Those whose row is about zero, or all but equal to that of a reserved token, in either embedding."""
     found: set[int] = set()
     for layer in {network.get_input_embeddings(), network.get_output_embeddings()} - {None}:
-        table = layer.weight.full_tensor() if is_split(layer.weight) else layer.weight
+        table = layer.weight.full_tensor() if is_sharded(layer.weight) else layer.weight
         usual = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
         others = [number for number in reserved if number < len(table)]
         for number in token_ids:

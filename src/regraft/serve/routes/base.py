@@ -129,7 +129,7 @@ class Scores(Endpoint):
     def compute(self, options: None, items: list[Any]) -> list[Result]:
         sequences = self.model.tokenize(items)
         scores = self.model.score_tokens(sequences).tolist()
-        return [Result(score, len(s), s.cut) for score, s in zip(scores, sequences, strict=True)]
+        return [Result(score, len(s), s.truncated) for score, s in zip(scores, sequences, strict=True)]
 
     def answer(self, body: Any, results: Sequence[Result]) -> dict[str, Any]:
         return {"scores": [result.value for result in results], "model": self.name, "usage": usage(results)}

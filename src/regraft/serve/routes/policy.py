@@ -105,7 +105,7 @@ class Completions(Generating):
     def _tokens(self, prompt: Any) -> Tokens:
         if isinstance(prompt, str) or isinstance(prompt[0], dict):
             return self.model.dialogues.prompts([prompt])[0]
-        size, limit = self.model.engine.trunk.vocabulary, self.model.max_length
+        size, limit = self.model.engine.trunk.vocab_size, self.model.max_length
         if not all(0 <= token < size for token in prompt):
             raise DataError(f"Token ids must be from 0 to {size - 1}.")
         if len(prompt) >= limit:

@@ -40,7 +40,7 @@ class Embeddings(Endpoint):
         sequences = self.model.tokenize(items, role)
         vectors = self.model.embed_tokens(sequences, dimensions)
         vectors = vectors if self.model.family == "dense" else self.model.to_json(vectors)
-        return [Result(vector, len(s), s.cut) for vector, s in zip(vectors, sequences, strict=True)]
+        return [Result(vector, len(s), s.truncated) for vector, s in zip(vectors, sequences, strict=True)]
 
     def answer(self, body: EmbeddingsBody, results: Sequence[Result]) -> dict[str, Any]:
         def written(vector: Any) -> Any:

@@ -16,7 +16,7 @@ from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.dialogues import system_messages
 from regraft.tasks.dialogue.refusals import Refusals
-from regraft.training.objective import Lazy
+from regraft.training.objective import LazyDataset
 
 SPECIAL_TOKENS = 4  # The most that a plain text is taken to gain: a BOS, an EOS, a leading space.
 
@@ -86,7 +86,7 @@ def check_answer(dialogues: PolicyEncoder, row: PromptRow) -> None:
         dialogues.answer(row.prompt, row.completion)
 
 
-def answer_examples(dialogues: PolicyEncoder, data: Examples, places: Sequence[int]) -> Lazy:
+def answer_examples(dialogues: PolicyEncoder, data: Examples, places: Sequence[int]) -> LazyDataset:
     """Each is a list of sequences: those of a row's answer, or one window of a long text that has no prompt."""
     index = array("q")  # A row's place, or the bitwise inverse of a window's number.
 
@@ -110,7 +110,7 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, places: Sequence[i
         row = data[index[number]]
         return dialogues.answer(row.prompt, row.completion or "")
 
-    return Lazy(len(index), example)
+    return LazyDataset(len(index), example)
 
 
 def _longest_prompt(chat: Chat) -> int:

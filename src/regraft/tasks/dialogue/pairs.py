@@ -13,7 +13,7 @@ from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.tasks.dialogue.refusals import Refusals
-from regraft.training.objective import Shown
+from regraft.training.objective import PreviewItem
 
 
 class Pair(NamedTuple):
@@ -70,7 +70,7 @@ def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -
     )
 
 
-def preview_pair(pair: Pair, tokenizer: Any) -> list[Shown]:
+def preview_pair(pair: Pair, tokenizer: Any) -> list[PreviewItem]:
     return [
         (name, own, tokenizer) for name, side in zip(("chosen", "rejected"), pair.sides, strict=True) for own in side
     ]

@@ -18,7 +18,7 @@ from regraft.rollouts.agent import Agent
 from regraft.rollouts.taken_columns import taken_columns
 from regraft.tasks.dialogue.examples import answer_examples, check_answer, usable_rows
 from regraft.tasks.dialogue.task import DialogueTask
-from regraft.training.objective import Lazy
+from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
 from regraft.training.task import Companion, RunData
 
@@ -52,7 +52,11 @@ class PolicyTask(DialogueTask):
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
         compares = getattr(recipe.loss, "has_reference", hasattr(recipe.loss, "reference"))
-        return {"reference": Companion(recipe.loss.reference, writes=True)} if compares else super().companions(recipe)
+        return (
+            {"reference": Companion(recipe.loss.reference, has_lm_head=True)}
+            if compares
+            else super().companions(recipe)
+        )
 
     @cached_property
     def reference(self) -> Policy:
@@ -69,7 +73,7 @@ class PolicyTask(DialogueTask):
             self.model.share_context(self._references[name].max_length)
         return self._references[name]
 
-    def answers(self, data: Examples) -> Lazy:
+    def answers(self, data: Examples) -> LazyDataset:
         """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
         usable = places_to_use(self.model, data, self.recipe.data.bad_rows, None, answers=True)
         self.dropped += len(data) - len(usable)
@@ -100,12 +104,12 @@ class AgentTask(PolicyTask):
         taken = taken_columns(getattr(recipe, "rewards", ()), recipe.environment)
         return partial(cls.read, bare=bool(recipe.environment), taken=taken)
 
-    def prompts(self, data: Examples, answers: bool = False) -> Lazy:
+    def prompts(self, data: Examples, answers: bool = False) -> LazyDataset:
         """The usable rows, each with its place. With `answers`, their own replies are trained on too."""
         self.agent.check(data, self.recipe.data.unused)
         usable = places_to_use(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
         self.dropped += len(data) - len(usable)
-        return Lazy(len(usable), lambda place: (usable[place], data[usable[place]]))
+        return LazyDataset(len(usable), lambda place: (usable[place], data[usable[place]]))
 
 
 def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:

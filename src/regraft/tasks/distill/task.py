@@ -17,7 +17,7 @@ from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.store import chunks
-from regraft.engine.logits.logprobs import at_reads, distribution_of
+from regraft.engine.logits.logprobs import map_reads, vocab_logprobs
 from regraft.evaluation import plots as pictures
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import divide
@@ -29,7 +29,7 @@ from regraft.rollouts.trajectories import SAMPLES_LOGGED, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.dialogue.policy_task import AgentTask, PolicyRecipe, usable_held_out
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.task import NO_DROPOUT
 
 Divergence = Callable[[Tensor, Tensor], Tensor]  # Of the student's and the teacher's log-probabilities, to [tokens, n].
@@ -105,7 +105,7 @@ class DistillObjective(Objective):
         self.seed, self.samples = recipe.train.seed, recipe.rollout.samples
         self.looks_ahead = recipe.rollout.ahead
 
-    def preview(self, example: Any) -> list[Shown]:
+    def preview(self, example: Any) -> list[PreviewItem]:
         if self.loss.on_policy:
             return self.agent.preview(example)
         return [("text", sequence, self.model.backbone.tokenizer) for sequence in example]
@@ -123,7 +123,9 @@ class DistillObjective(Objective):
         figures = {name: mean_of(values) or 0.0 for name, values in trajectory_metrics(made).items()} if made else {}
         samples = [own.as_record() for own in made[:: self.samples][:SAMPLES_LOGGED]]
         return [
-            summed(self.model.engine, examples, examples, self._sums, tokens)._replace(figures=figures, samples=samples)
+            summed_update(self.model.engine, examples, examples, self._sums, tokens)._replace(
+                figures=figures, samples=samples
+            )
         ]
 
     def prepare(self, batch: list[Prompt], step: int) -> None:
@@ -147,10 +149,10 @@ class DistillObjective(Objective):
 
 def loss_of(loss: DistillLoss, function: UserLoss | None) -> Divergence:
     def divergence(*both: Tensor) -> Tensor:
-        student, teacher = both if loss.temperature == 1 else (distribution_of(own, loss.temperature) for own in both)
+        student, teacher = both if loss.temperature == 1 else (vocab_logprobs(own, loss.temperature) for own in both)
         if function is None:
             return jensen_shannon(student, teacher, loss.beta)[:, None]
-        return function.giving([len(student)], "a loss for each token", student=student, teacher=teacher)[:, None]
+        return function.call_checked([len(student)], "a loss for each token", student=student, teacher=teacher)[:, None]
 
     return divergence
 
@@ -166,17 +168,17 @@ def jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
 def divergences(student: Policy, teacher: Policy, sequences: Sequence[Tokens], divergence: Divergence) -> Tensor:
     """[sequences, most reads, n]. The teacher's states are kept, and both models' logits are made a chunk at a time."""
     with torch.no_grad():
-        read = at_reads(teacher.engine, sequences, lambda states, _: states)
+        read = map_reads(teacher.engine, sequences, lambda states, _: states)
     # Models of one family pad their output layers to different sizes, with rows that are no tokens.
-    size = min(student.engine.trunk.vocabulary, teacher.engine.trunk.vocabulary)
+    size = min(student.engine.trunk.vocab_size, teacher.engine.trunk.vocab_size)
 
-    def of_logits(logits: Tensor, states: Tensor) -> Tensor:
+    def map_logits(logits: Tensor, states: Tensor) -> Tensor:
         with torch.no_grad():
             taught = teacher.head.logits(states)[:, :size].log_softmax(-1)
         return divergence(logits[:, :size].log_softmax(-1), taught)
 
     states = {own: row[: len(own.reads)] for own, row in zip(sequences, read, strict=True)}
-    return student.head.of_logits(sequences, of_logits, states)
+    return student.head.map_logits(sequences, map_logits, states)
 
 
 def evaluate_divergence(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.teachers import Teacher, Texts
 from regraft.tasks.embed.losses import Loss, cosine
@@ -30,7 +30,7 @@ class Distillation(nn.Module):
             self.projection = nn.Parameter(fit.contiguous().to(student.backbone.device))
 
     def on_vectors(self, texts: Texts) -> Loss:
-        targets = put(_directions(self._teacher[0], texts), self._teacher[0].model.device)
+        targets = to_device(_directions(self._teacher[0], texts), self._teacher[0].model.device)
 
         def loss(vectors: Tensor) -> Tensor:
             width = vectors.shape[1]

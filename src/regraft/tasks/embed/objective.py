@@ -10,14 +10,14 @@ from torch import Tensor
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.teachers import Teacher, Texts
 from regraft.tasks.embed.distillation import EXAMPLES_TO_FIT, Distillation
 from regraft.tasks.embed.losses import Loss, flops, nested
 from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.loss import UserLoss
-from regraft.training.objective import LastPart, Lazy, Objective, Shown, Update
+from regraft.training.objective import LastPart, LazyDataset, Objective, PreviewItem, Update
 
 # What a user's loss is given, and what else it may ask for.
 OF_PAIRS = ("first", "second", "labels"), ()
@@ -52,21 +52,23 @@ class EmbedObjective(Objective):
         if loss.angle_weight and any(width % 2 for width in loss.dimensions or [model.width]):
             raise SettingsError("loss.name=angle halves each vector, so loss.dimensions must all be even.")
         self.top_score = max(pair.score for pair in data) if data.shape is SCORED_PAIRS else 1.0
-        self.examples = Lazy(len(data), data.__getitem__)
+        self.examples = LazyDataset(len(data), data.__getitem__)
         if loss.reads_scores:
             groups = neighborhoods(data)
-            self.examples = Lazy(len(groups), lambda number: [data[place] for place in groups[number]])
+            self.examples = LazyDataset(len(groups), lambda number: [data[place] for place in groups[number]])
         elif data.shape is QUERY_ROWS:  # Each positive of a row is an example.
             self.positives = PositiveIndex(data)
-            self.examples = Lazy(len(self.positives), partial(self._with_one_positive, data))
+            self.examples = LazyDataset(len(self.positives), partial(self._with_one_positive, data))
         if teacher is not None and loss.target == "vectors":
             spread = range(0, len(self.examples), max(1, len(self.examples) // EXAMPLES_TO_FIT))
             self.distillation = Distillation(model, teacher, self._batch([self.examples[i] for i in spread]).texts)
 
-    def preview(self, example: Any) -> list[Shown]:
+    def preview(self, example: Any) -> list[PreviewItem]:
         batch = self._batch([example[:1] if self.loss.reads_scores else example])
         tokenizer = self.model.backbone.tokenizer
-        shown: list[Shown] = [(role, self.model.tokenize([text], role)[0], tokenizer) for text, role in batch.texts]
+        shown: list[PreviewItem] = [
+            (role, self.model.tokenize([text], role)[0], tokenizer) for text, role in batch.texts
+        ]
         return shown + [("score", score, None) for score in batch.scores]
 
     def note_progress(self, done: int, steps: int, epoch: float) -> None:
@@ -113,23 +115,23 @@ class EmbedObjective(Objective):
 
     def _loss(self, batch: TextBatch) -> Loss:
         device, similarity = self.model.device, self.model.trained_similarity
-        owners = put(batch.owners, device)
+        owners = to_device(batch.owners, device)
         if self.function:
             return partial(self._by_function, self.function, batch)
         if self.loss.target == "vectors":
             return self.distillation.on_vectors(batch.texts)
         if self.loss.target == "scores":
             pairs = [(batch.queries[owner], text) for owner, text in zip(batch.owners, batch.documents, strict=False)]
-            taught = put(batch.scores, device) if self.teacher is None else self.teacher.logits(pairs)
-            places = put(batch.places or list(range(len(batch.documents))), device)
+            taught = to_device(batch.scores, device) if self.teacher is None else self.teacher.logits(pairs)
+            places = to_device(batch.places or list(range(len(batch.documents))), device)
             return self.loss.on_scores(owners, places + len(batch.queries), taught, similarity)
         if self.shape is QUERY_ROWS:
-            known = put(self.positives.known(batch.queries, batch.documents), device)
+            known = to_device(self.positives.known(batch.queries, batch.documents), device)
             return self.loss.on_queries(owners, known, similarity, self._guided(batch))
         # Scores become their places in sorted order, since two close ones could be equal in fp32.
         order = {score: place for place, score in enumerate(sorted({*batch.scores, self.top_score}))}
         return self.loss.on_pairs(
-            put([order[score] for score in batch.scores], device), order[self.top_score], similarity
+            to_device([order[score] for score in batch.scores], device), order[self.top_score], similarity
         )
 
     def _guided(self, batch: TextBatch) -> Tensor | None:
@@ -139,18 +141,20 @@ class EmbedObjective(Objective):
         queries, documents = self.teacher.embed(batch.queries, "query"), self.teacher.embed(batch.documents, "document")
         positives = documents[: len(batch.queries)]
         pairs = (queries, documents), (queries, queries), (positives, positives)
-        return put(torch.cat([guide.scores(*own) for own in pairs], 1), self.model.device)
+        return to_device(torch.cat([guide.scores(*own) for own in pairs], 1), self.model.device)
 
     def _by_function(self, function: UserLoss, batch: TextBatch, vectors: Tensor) -> Tensor:
         device, count = vectors.device, len(batch.queries)
         if self.shape is not QUERY_ROWS:
             first, second = (own.clone() for own in vectors.chunk(2))
-            return function.giving([], "one number", first=first, second=second, labels=put(batch.scores, device))
+            return function.call_checked(
+                [], "one number", first=first, second=second, labels=to_device(batch.scores, device)
+            )
         parts = (own.clone() for own in vectors.split([count, count, len(batch.documents) - count]))
         arguments = dict(zip(OF_QUERIES[0], parts, strict=True))
-        arguments["owners"] = put(batch.owners[count:], device).long()
-        arguments["known"] = put(self.positives.known(batch.queries, batch.documents), device)
-        return function.giving([], "one number", **arguments)
+        arguments["owners"] = to_device(batch.owners[count:], device).long()
+        arguments["known"] = to_device(self.positives.known(batch.queries, batch.documents), device)
+        return function.call_checked([], "one number", **arguments)
 
 
 def neighborhoods(data: Examples) -> list[list[int]]:

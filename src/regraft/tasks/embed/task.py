@@ -18,7 +18,7 @@ from regraft.tasks.embed.objective import OF_PAIRS, OF_QUERIES, EmbedObjective
 from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
-from regraft.training.task import Companion, RunData, Start, Task, TrainingSet
+from regraft.training.task import Companion, OpenedModel, RunData, Task, TrainingSet
 
 # For rows in neighborhoods, each of which is an example with a step's worth of queries.
 FOR_NEIGHBORHOODS = {"train.batch_size": 1, "model.dropout": 0.0}
@@ -48,7 +48,7 @@ class EmbedTask(Task):
         return super().companions(recipe) | ({"guide": Companion(recipe.loss.guide)} if recipe.loss.guide else {})
 
     @classmethod
-    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         usual: dict[str, Any] = {}
         if all(map(_has_neighborhoods, data.train.values())):
             given = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
@@ -60,8 +60,8 @@ class EmbedTask(Task):
             if _has_neighborhoods(own) and loss.teacher_scale is None and "scale" not in own.loss.model_fields_set:
                 loss = loss.updated({"scale": loss.scale / TEMPERATURE, "teacher_scale": 1 / TEMPERATURE})
             data.train[name] = own._replace(loss=loss)
-        found = {key: value for key, value in usual.items() if key.startswith("train.")} | start.found
-        return start._replace(found=found | ({"loss": data.train[""].loss} if "" in data.train else {}))
+        found = {key: value for key, value in usual.items() if key.startswith("train.")} | start.resolved
+        return start._replace(resolved=found | ({"loss": data.train[""].loss} if "" in data.train else {}))
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
         function = self.user_loss(loss, *(OF_PAIRS if is_scored(data) else OF_QUERIES))

@@ -13,14 +13,14 @@ from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.store import Store, chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.pairs import Pair, encode_preferences, evaluate_pairs, preview_pair
 from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask
 from regraft.tasks.preference.losses import DpoLoss
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.task import NO_DROPOUT
 
 ARGUMENTS = ("chosen", "rejected", "reference_chosen", "reference_rejected")
@@ -74,7 +74,7 @@ class DpoObjective(Objective):
         # The reference's log-probabilities by row. They are checkpointed, as their rounding depends on the batch.
         self._known: dict[str, list[float]] = {}
 
-    def preview(self, example: Pair) -> list[Shown]:
+    def preview(self, example: Pair) -> list[PreviewItem]:
         return preview_pair(example, self.model.backbone.tokenizer)
 
     def updates(self, batch: list[Pair], step: int) -> list[Update]:
@@ -83,7 +83,7 @@ class DpoObjective(Objective):
 
         self._ask_reference(batch)
         length = _mean_chosen_length(batch)
-        return [summed(self.model.engine, batch, [pair.sequences for pair in batch], sums, len(batch))]
+        return [summed_update(self.model.engine, batch, [pair.sequences for pair in batch], sums, len(batch))]
 
     def evaluate(self, data: Examples, model: Policy) -> Evaluation:
         results: dict[int, dict[str, float]] = {}
@@ -115,14 +115,16 @@ class DpoObjective(Objective):
     def _figures(self, pairs: list[Pair], chosen_length: float) -> dict[str, Tensor]:
         """Each is [pairs]. `chosen_length` is the batch's mean, which makes the SFT term a mean over its tokens."""
         own = _logprobs(self.model, pairs)
-        reference = put([self._known.get(str(pair.row), [0.0, 0.0]) for pair in pairs], own.device)
-        lengths = put([[sum(len(own.labels) for own in side) for side in pair.sides] for pair in pairs], own.device)
+        reference = to_device([self._known.get(str(pair.row), [0.0, 0.0]) for pair in pairs], own.device)
+        lengths = to_device(
+            [[sum(len(own.labels) for own in side) for side in pair.sides] for pair in pairs], own.device
+        )
         ratios = self.loss.ratios(own, reference, lengths)
         difference = ratios[:, 0] - ratios[:, 1]
         if self.function:
             columns = (both[:, side].clone() for both in (own, reference, lengths) for side in (0, 1))
             arguments = dict(zip((*ARGUMENTS, *LENGTHS), columns, strict=True))
-            losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
+            losses = self.function.call_checked([len(pairs)], "a loss for each pair", **arguments)
         else:
             losses = self.loss.of(ratios)
         chosen, rejected = (self.loss.beta * ratios).unbind(1)
@@ -141,5 +143,5 @@ def _mean_chosen_length(pairs: Iterable[Pair]) -> float:
 
 def _logprobs(model: Policy, pairs: list[Pair]) -> Tensor:
     """[pairs, 2]: each side's log-probability."""
-    with model.engine.stretched(model.dialogues.window if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
+    with model.engine.raised_budget(model.dialogues.window if len(pairs) == 1 and len(pairs[0].sequences) > 2 else 0):
         return model.log_likelihoods([model.count_truncated(side) for pair in pairs for side in pair.sides]).view(-1, 2)

@@ -20,7 +20,7 @@ from regraft.data.shapes.preferences import Preference, preference_shape
 from regraft.data.shapes.prompts import PromptReadingSettings, policy_shapes, prompt_row, sampling_prompt
 from regraft.data.shapes.reader import Examples, Shape, read_examples
 from regraft.data.store import Store, chunks, text_hash
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import means
@@ -28,7 +28,7 @@ from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.examples import usable_rows
 from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.recipe import Recipe
 from regraft.training.task import NO_DROPOUT
 
@@ -145,14 +145,14 @@ class KtoObjective(Objective):
         self.encode = partial(_encode, model)
         self._prompts = np.array([text_hash(repr(row.prompt)) for row in rows], np.uint64)
 
-    def preview(self, example: Judged) -> list[Shown]:
+    def preview(self, example: Judged) -> list[PreviewItem]:
         name = "desirable" if example.label else "undesirable"
         return [(name, own, self.model.backbone.tokenizer) for own in self.encode(example)]
 
     def updates(self, batch: list[Judged], step: int) -> list[Update]:
         answers = [self.model.count_truncated(self.encode(row)) for row in batch]
         reference, drifts = self._baselines(batch, answers)
-        kl, labels = max(0.0, float(drifts.mean())), put([row.label for row in batch], reference.device)
+        kl, labels = max(0.0, float(drifts.mean())), to_device([row.label for row in batch], reference.device)
         shares = torch.stack([labels, ~labels]) / torch.stack([labels, ~labels]).float().mean(1, keepdim=True)
 
         def sums(places: list[int]) -> dict[str, Tensor]:
@@ -162,7 +162,9 @@ class KtoObjective(Objective):
             loss = self._losses(own, reference[places], labels[places], kl).sum()
             return {"loss": loss} | {name: total for name, total, is_there in named if is_there}
 
-        return [summed(self.model.engine, range(len(batch)), answers, sums, len(batch))._replace(figures={"kl": kl})]
+        return [
+            summed_update(self.model.engine, range(len(batch)), answers, sums, len(batch))._replace(figures={"kl": kl})
+        ]
 
     def evaluate(self, model: Policy) -> Evaluation:
         rows, parts = self.rows, []
@@ -172,7 +174,7 @@ class KtoObjective(Objective):
                 parts.append(torch.stack([model.log_likelihoods(answers), *self._baselines(chunk, answers)]))
                 advance(len(chunk), "")
             own, reference, drifts = torch.cat(parts, 1)
-            labels, kl = put([row.label for row in rows], own.device), max(0.0, float(drifts.mean()))
+            labels, kl = to_device([row.label for row in rows], own.device), max(0.0, float(drifts.mean()))
             losses = self._losses(own, reference, labels, kl).tolist()
         margins = (self.loss.beta * (own - reference - kl) * (2 * labels - 1)).tolist()
         columns = {"loss": losses, "accuracy": [float(margin > 0) for margin in margins], "margin": margins}
@@ -215,6 +217,6 @@ class KtoObjective(Objective):
         """All are [answers]."""
         if self.function:
             arguments = {"logprobs": own.clone(), "reference": reference.clone(), "labels": labels.clone(), "kl": kl}
-            return self.function.giving([len(own)], "a loss for each answer", **arguments)
+            return self.function.call_checked([len(own)], "a loss for each answer", **arguments)
         weights = torch.where(labels, self.loss.desirable_weight, self.loss.undesirable_weight)
         return weights * (1 - torch.sigmoid(self.loss.beta * (own - reference - kl) * (2 * labels - 1)))

@@ -15,7 +15,7 @@ from regraft.core.tokens import Tokens
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS, has_teacher_scores
 from regraft.data.store import Store
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluator
 from regraft.models.by_name import locate
 from regraft.models.embedders.settings import RerankerSettings
@@ -25,7 +25,7 @@ from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.teachers import TAUGHT, Teacher, check_teacher, open_teacher
 from regraft.tasks.rerank.evaluation import Slate, evaluate_slates, slates
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import LastPart, Objective, Shown, Stream, Update, summed
+from regraft.training.objective import LastPart, Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.recipe import Recipe
 from regraft.training.task import Task
 
@@ -104,7 +104,7 @@ class RerankObjective(Objective):
     ) -> None:
         self.model, self.loss, self.teacher, self.function, self.by_pair = model, loss, teacher, function, by_pair
 
-    def preview(self, example: Slate) -> list[Shown]:
+    def preview(self, example: Slate) -> list[PreviewItem]:
         pairs = zip(example.gains, self._item(example).sequences, strict=True)
         return [(f"pair of relevance {gain:g}", sequence, self.model.backbone.tokenizer) for gain, sequence in pairs]
 
@@ -114,7 +114,7 @@ class RerankObjective(Objective):
             return [self._by_function(self.function, items)]
         sequences = [item.sequences for item in items]
         divisor = sum(map(len, sequences)) if self.loss.name == "binary" else len(items)
-        return [summed(self.model.engine, items, sequences, lambda part: {"loss": self._loss(part)}, divisor)]
+        return [summed_update(self.model.engine, items, sequences, lambda part: {"loss": self._loss(part)}, divisor)]
 
     def _item(self, slate: Slate) -> Item:
         return Item(slate, self.model.tokenize([(slate.query, text) for text in slate.documents]))
@@ -124,25 +124,25 @@ class RerankObjective(Objective):
 
         def loss(own: list[Item]) -> dict[str, Tensor]:
             scores = self.model([sequence for item in own for sequence in item.sequences])
-            labels = put([gain for item in own for gain in item.slate.gains], scores.device)
+            labels = to_device([gain for item in own for gain in item.slate.gains], scores.device)
             sizes = [len(scores)] if self.by_pair else [len(item.sequences) for item in own]
             groups = zip(scores.split(sizes), labels.split(sizes), strict=True)
             return {
                 "loss": torch.stack(
-                    [function.giving([], "one number", scores=s.clone(), labels=y) for s, y in groups]
+                    [function.call_checked([], "one number", scores=s.clone(), labels=y) for s, y in groups]
                 ).sum()
             }
 
         if self.by_pair:
             return Update(1, lambda: [LastPart(loss(items), self.model.engine)])
-        return summed(self.model.engine, items, [item.sequences for item in items], loss, len(items))
+        return summed_update(self.model.engine, items, [item.sequences for item in items], loss, len(items))
 
     def _loss(self, items: list[Item]) -> Tensor:
         logits = self.loss.scale * self.model([sequence for item in items for sequence in item.sequences])
         sizes = [len(item.sequences) for item in items]
         if self.loss.name == "listwise":
             return listwise(by_query(logits, sizes))
-        labels = put([gain for item in items for gain in item.slate.gains], logits.device)
+        labels = to_device([gain for item in items for gain in item.slate.gains], logits.device)
         if self.teacher is not None:
             labels = self.teacher.logits([(s.query, text) for s, _ in items for text in s.documents])
         if self.loss.name in TAUGHT:

@@ -12,7 +12,7 @@ from regraft.core.progress import log
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluator
 from regraft.models.backbone import Placement
 from regraft.models.reward_model import RewardModel, RewardModelSettings
@@ -20,9 +20,9 @@ from regraft.tasks.dialogue.pairs import Pair, preview_pair
 from regraft.tasks.dialogue.task import DialogueTask
 from regraft.tasks.reward.evaluation import evaluate_reward_model, reward_pairs
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.recipe import Recipe
-from regraft.training.task import NO_DROPOUT, RunData, Start
+from regraft.training.task import NO_DROPOUT, OpenedModel, RunData
 
 
 class RewardLoss(LossSettings):
@@ -56,7 +56,7 @@ class RewardTask(DialogueTask):
         return "accuracy"
 
     @classmethod
-    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> Start:
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         chats = all(not isinstance(own.data[0].chosen, str) for own in data.train.values())
         return super().open_model(recipe, data, replace(placement, chats=chats))
 
@@ -78,20 +78,20 @@ class RewardObjective(Objective):
     def __init__(self, model: RewardModel, loss: RewardLoss, function: UserLoss | None) -> None:
         self.model, self.loss, self.function = model, loss, function
 
-    def preview(self, example: Pair) -> list[Shown]:
+    def preview(self, example: Pair) -> list[PreviewItem]:
         return preview_pair(example, self.model.backbone.tokenizer)
 
     def updates(self, batch: list[Pair], step: int) -> list[Update]:
-        return [summed(self.model.engine, batch, [pair.sequences for pair in batch], self._sums, len(batch))]
+        return [summed_update(self.model.engine, batch, [pair.sequences for pair in batch], self._sums, len(batch))]
 
     def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
         chosen, rejected = (
             self.model(self.model.count_truncated([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
         )
-        margins = put([pair.margin for pair in pairs], chosen.device)
+        margins = to_device([pair.margin for pair in pairs], chosen.device)
         if self.function:
             arguments = {"chosen": chosen.clone(), "rejected": rejected.clone(), "margins": margins}
-            losses = self.function.giving([len(pairs)], "a loss for each pair", **arguments)
+            losses = self.function.call_checked([len(pairs)], "a loss for each pair", **arguments)
         else:
             losses = bradley_terry(chosen, rejected, margins, self.loss.center)
         return {"loss": losses.sum(), "accuracy": (chosen > rejected).sum(), "margin": (chosen - rejected).sum()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.tokens import Tokens, as_record, from_record
-from regraft.engine.logits.logprobs import by_example
+from regraft.engine.logits.logprobs import reads_by_example
 from regraft.generation.policy import Policy
 from regraft.rollouts.trajectories import Trajectory
 
@@ -42,7 +42,7 @@ class Rollout:
 
 def at_sampled(model: Callable[[list[Tokens]], Tensor], rollouts: Sequence[Rollout]) -> Tensor:
     """[rollouts, most sampled tokens, ...], with zeros past each end."""
-    return by_example(model([own for r in rollouts for own in r.sequences]), [r.sequences for r in rollouts])
+    return reads_by_example(model([own for r in rollouts for own in r.sequences]), [r.sequences for r in rollouts])
 
 
 @torch.no_grad()
@@ -71,4 +71,4 @@ def drift(policy: Policy, temperature: float, probe: list[Any]) -> float:
 
 def _logprobs(policy: Policy, temperature: float, sequences: list[Tokens]) -> Tensor:
     with policy.inference():
-        return by_example(policy(sequences, temperature), [sequences])[0].cpu()
+        return reads_by_example(policy(sequences, temperature), [sequences])[0].cpu()

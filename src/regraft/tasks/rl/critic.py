@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from regraft.core.errors import ModelError
 from regraft.core.tokens import Tokens
-from regraft.engine.logits.logprobs import at_reads
+from regraft.engine.logits.logprobs import map_reads
 from regraft.generation.policy import Policy
 from regraft.models.reward_model import RewardModel
 
@@ -30,7 +30,7 @@ class Critic(nn.Module):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences, most reads], with zeros past a sequence's own."""
-        return at_reads(self.engine, sequences, lambda states, _: self._values(states))
+        return map_reads(self.engine, sequences, lambda states, _: self._values(states))
 
     def _values(self, states: Tensor) -> Tensor:
         return torch.as_tensor(self.head(states))[:, 0] if self.scorer is None else self.scorer.finish(states)
@@ -42,5 +42,7 @@ def _check_fit(scorer: RewardModel, policy: Policy) -> None:
         raise ModelError(f"The critic {name} has another vocabulary than the policy, whose token ids it must read.")
     if not scorer.backbone.engine.causal or scorer.pooling != "last":
         raise ModelError(f"The critic {name} must be a decoder that is read at its last token, or it would see ahead.")
-    if trunk.limit and trunk.limit < policy.max_length:
-        raise ModelError(f"The critic {name} reads at most {trunk.limit} tokens. Lower model.max_length to that.")
+    if trunk.max_positions and trunk.max_positions < policy.max_length:
+        raise ModelError(
+            f"The critic {name} reads at most {trunk.max_positions} tokens. Lower model.max_length to that."
+        )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.progress import log
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.generation.policy import Completion, Policy
 from regraft.rollouts.agent import Agent, Prompt
 from regraft.rollouts.rewards import Rewards, by_source
@@ -29,7 +29,7 @@ from regraft.tasks.rl.losses import (
 )
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.training.loss import UserLoss
-from regraft.training.objective import Lazy, Objective, Shown, Update, in_parts
+from regraft.training.objective import LazyDataset, Objective, PreviewItem, Update, micro_batch_losses
 
 # What a user's loss is given, and what else it may ask for.
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask"), ("reference_logprobs", "entropies")
@@ -45,7 +45,7 @@ class Judged(NamedTuple):
 class RlObjective(Objective):
     kl_in_loss = False  # PPO puts its KL term in the reward instead.
     function: UserLoss | None = None  # In place of the clipped term.
-    prompts: Lazy  # All that batches are drawn from.
+    prompts: LazyDataset  # All that batches are drawn from.
 
     def __init__(
         self, agent: Agent, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
@@ -70,9 +70,9 @@ class RlObjective(Objective):
         return judged, judged
 
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
-        return in_parts(self.model.engine, rollouts, [own.sequences for own in rollouts], self._policy_loss)
+        return micro_batch_losses(self.model.engine, rollouts, [own.sequences for own in rollouts], self._policy_loss)
 
-    def preview(self, example: Prompt) -> list[Shown]:
+    def preview(self, example: Prompt) -> list[PreviewItem]:
         return self.agent.preview(example)
 
     def note_progress(self, done: int, steps: int, epoch: float) -> None:
@@ -134,12 +134,12 @@ class RlObjective(Objective):
 
     def stacked(self, rollouts: Sequence[Rollout], name: str) -> Tensor:
         """[rollouts, most tokens] on the device, with zeros past each end."""
-        return put(pad_sequence([getattr(r, name) for r in rollouts], batch_first=True), self.model.device)
+        return to_device(pad_sequence([getattr(r, name) for r in rollouts], batch_first=True), self.model.device)
 
     def weights(self, rollouts: Sequence[Rollout]) -> Tensor:
         """[rollouts, most tokens]: what each token's loss counts for, and zero past each end."""
         rows = [torch.full([len(r)], 1 / len(r) if self.loss.aggregate == "sequence" else 1.0) for r in rollouts]
-        return put(pad_sequence(rows, batch_first=True), self.model.device)
+        return to_device(pad_sequence(rows, batch_first=True), self.model.device)
 
     @property
     def _updates_once(self) -> bool:
@@ -211,9 +211,7 @@ class RlObjective(Objective):
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
         loss, temperature = self.loss, self.decoding.temperature
         entropy = bool(loss.entropy or (self.function and self.function.wants("entropies")))
-        output = at_sampled(
-            partial(self.model.head.log_probabilities, temperature=temperature, entropy=entropy), rollouts
-        )
+        output = at_sampled(partial(self.model.head.logprobs, temperature=temperature, entropy=entropy), rollouts)
         logprobs, weights, advantages = output[..., 0], self.weights(rollouts), self.stacked(rollouts, "advantages")
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
         old = logprobs.detach() if self._updates_once else self.stacked(rollouts, "logprobs")
@@ -226,7 +224,9 @@ class RlObjective(Objective):
             reference = None if self.reference is None else self.stacked(rollouts, "reference")
             given = logprobs.clone(), old.clone(), advantages, weights > 0, reference, output[..., -1].clone()
             arguments = dict(zip(sum(ARGUMENTS, ()), given, strict=True))
-            losses = self.function.giving(logprobs.shape, "a loss for each token", **arguments).where(weights > 0, 0)
+            losses = self.function.call_checked(logprobs.shape, "a loss for each token", **arguments).where(
+                weights > 0, 0
+            )
         if cap := loss.importance_cap:
             losses = losses * importance_weights(old - sampled, loss.importance_level, cap, loss.importance_mask)
         if self.kl_in_loss and self.kl:

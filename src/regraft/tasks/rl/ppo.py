@@ -27,8 +27,8 @@ from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, 
 from regraft.tasks.rl.objective import RlObjective
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.tasks.rl.task import RlTask
-from regraft.training.objective import in_parts
-from regraft.training.task import NO_DROPOUT, Companion, RunData, Start
+from regraft.training.objective import micro_batch_losses
+from regraft.training.task import NO_DROPOUT, Companion, OpenedModel, RunData
 
 KL = 0.05
 
@@ -89,7 +89,9 @@ class PpoObjective(RlObjective):
     def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
         if step > self.warmup:
             yield from super().parts(rollouts, step)
-        yield from in_parts(self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss)
+        yield from micro_batch_losses(
+            self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss
+        )
 
     def _token_rewards(self, rollout: Rollout) -> Tensor:
         difference = rollout.logprobs - (rollout.reference if self.kl else rollout.logprobs)
@@ -120,11 +122,11 @@ class PpoTask(RlTask):
         return super().companions(resolved) | {"critic": Companion(recipe.critic.name, is_trained=True)}
 
     @classmethod
-    def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> Start:
+    def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> OpenedModel:
         start, critic = super().open_model(recipe, data, placement), recipe.critic
-        adapted = start.found["adapter"].rank or (critic.name and _has_own_adapter(locate(critic.name)))
+        adapted = start.resolved["adapter"].rank or (critic.name and _has_own_adapter(locate(critic.name)))
         rate = (3e-4 if adapted else 1e-5) if critic.learning_rate is None else critic.learning_rate
-        return start._replace(found=start.found | {"critic.learning_rate": rate})
+        return start._replace(resolved=start.resolved | {"critic.learning_rate": rate})
 
     def _open_scorer(self, name: str) -> RewardModel:
         """It goes on with an adapter of its own; else it gets one like the policy's, or is wholly trained too."""

@@ -39,12 +39,14 @@ class RlTask(AgentTask):
     @classmethod
     def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:
         found = {f"reward {number}": Companion(own.model) for number, own in enumerate(recipe.rewards, 1) if own.model}
-        return found | ({"reference": Companion(None, writes=True)} if recipe.loss.kl else {})
+        return found | ({"reference": Companion(None, has_lm_head=True)} if recipe.loss.kl else {})
 
     @classmethod
-    def usual_rate(cls, model: Policy, adapted: bool) -> float:
+    def default_learning_rate(cls, model: Policy, adapted: bool) -> float:
         """A wider model takes a lower one: by the square, which at a width of 4,096 gives those that are customary."""
-        return float(f"{super().usual_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2:.2g}")
+        return float(
+            f"{super().default_learning_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2:.2g}"
+        )
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
         prompts, function = self.prompts(data), self.user_loss(loss, *ARGUMENTS)

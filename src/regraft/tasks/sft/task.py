@@ -10,13 +10,13 @@ from torch import Tensor
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.evaluation import evaluate_loss
 from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask, usable_held_out
 from regraft.training.loss import LossSettings, UserLoss
-from regraft.training.objective import Objective, Shown, Stream, Update, summed
+from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 
 
 class SftRecipe(PolicyRecipe):
@@ -43,25 +43,25 @@ class SftObjective(Objective):
     def __init__(self, model: Policy, function: UserLoss | None) -> None:
         self.model, self.function = model, function
 
-    def preview(self, example: list[Tokens]) -> list[Shown]:
+    def preview(self, example: list[Tokens]) -> list[PreviewItem]:
         return [("text", sequence, self.model.backbone.tokenizer) for sequence in example]
 
     def updates(self, batch: list[list[Tokens]], step: int) -> list[Update]:
         """An example's sequences stay in one micro-batch, where the prefix tree shares what they have in common."""
         batch, tokens = list(filter(None, batch)), sum(len(own.labels) for example in batch for own in example)
-        return [summed(self.model.engine, batch, batch, self._of_examples, tokens)]
+        return [summed_update(self.model.engine, batch, batch, self._of_examples, tokens)]
 
     def _of_examples(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
-        with self.model.engine.stretched(self.model.dialogues.window if len(examples) == 1 else 0):
+        with self.model.engine.raised_budget(self.model.dialogues.window if len(examples) == 1 else 0):
             return self._sums([*chain(*examples)])
 
     def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:
         if self.function is None:
             return {"loss": -self.model(self.model.count_truncated(sequences)).sum()}
-        output = self.model.head.log_probabilities(
-            self.model.count_truncated(sequences), 1.0, self.function.wants("entropies")
-        )
-        lengths = put([len(sequence.labels) for sequence in sequences], output.device)
+        output = self.model.head.logprobs(self.model.count_truncated(sequences), 1.0, self.function.wants("entropies"))
+        lengths = to_device([len(sequence.labels) for sequence in sequences], output.device)
         mask = torch.arange(output.shape[1], device=output.device) < lengths[:, None]
         arguments = {"logprobs": output[..., 0], "mask": mask.clone(), "entropies": output[..., -1]}
-        return {"loss": self.function.giving(mask.shape, "a loss for each token", **arguments).where(mask, 0).sum()}
+        return {
+            "loss": self.function.call_checked(mask.shape, "a loss for each token", **arguments).where(mask, 0).sum()
+        }

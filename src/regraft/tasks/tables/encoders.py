@@ -17,7 +17,7 @@ from regraft.core.errors import SettingsError
 from regraft.core.progress import track
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.backbone import Placement
 from regraft.models.embedders.embedder import Embedder, embedder_family
@@ -146,7 +146,7 @@ class TextEncoders(nn.Module):
             vectors[name] = torch.zeros(len(sequences), reader.width, device=device)
             if rows:
                 found = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
-                vectors[name] = vectors[name].index_copy(0, put(rows, device), TRAINED_LENGTH * found)
+                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_LENGTH * found)
         return vectors
 
     def _share_bases(self) -> None:

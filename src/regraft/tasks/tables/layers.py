@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.tasks.tables.columns.types import Features
 from regraft.tasks.tables.settings import CombinerSettings
 
@@ -24,13 +24,13 @@ class ColumnLayer(nn.Module):
         self.table = nn.Parameter(0.01 * torch.randn(vocabulary, width)) if vocabulary else None
 
     def forward(self, features: Features, device: torch.device) -> Tensor:
-        dense, counts = put(features.dense, device), features.counts
+        dense, counts = to_device(features.dense, device), features.counts
         if self.damped:
             dense, counts = DAMPING * nn.functional.dropout(dense, self.dropout, self.training), DAMPING * counts
         if self.table is None:
             return dense
-        places, bounds = (put(part.astype(np.int64), device) for part in (counts.indices, counts.indptr))
-        weights = nn.functional.dropout(put(counts.data, device), self.dropout, self.training)
+        places, bounds = (to_device(part.astype(np.int64), device) for part in (counts.indices, counts.indptr))
+        weights = nn.functional.dropout(to_device(counts.data, device), self.dropout, self.training)
         summed = nn.functional.embedding_bag(places, self.table, bounds[:-1], mode="sum", per_sample_weights=weights)
         return torch.cat([dense, summed], 1)
 

@@ -34,7 +34,7 @@ from regraft.tasks.tables.ensemble.blend import Ensemble
 from regraft.tasks.tables.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
 from regraft.tasks.tables.vision import ImageEncoders
-from regraft.training.objective import Lazy
+from regraft.training.objective import LazyDataset
 
 WEIGHTS_FILE = "table.safetensors"
 ROWS_AT_ONCE = 512
@@ -233,7 +233,7 @@ class TabularModel(Model):
                 return torch.as_tensor(decoder(combined[rows].to(self.device))).cpu()
 
         combined = torch.cat([torch.empty(0, self.combiner.width), *(self.combiner(own).cpu() for own in batches)])
-        each = [Lazy(len(combined), partial(decode, decoder)) for decoder in self.decoders]
+        each = [LazyDataset(len(combined), partial(decode, decoder)) for decoder in self.decoders]
         return [own if t.width > MOST_HELD else own[:] for t, own in zip(self.schema.targets, each, strict=True)]
 
     @property

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.devices import put
+from regraft.engine.devices import to_device
 from regraft.tasks.tables.encoders import embed_cached
 from regraft.tasks.tables.evaluation import Gold
 from regraft.tasks.tables.model import Prepared, Row, TabularModel
 from regraft.tasks.tables.reading import Rows, readable
 from regraft.tasks.tables.vision import PICTURES_AT_ONCE
 from regraft.training.loss import UserLoss
-from regraft.training.objective import LastPart, Objective, Shown, Update, in_parts
+from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
 Item = tuple[int, dict[str, Tokens | None]]  # A row's number, and its sequences by column.
 
@@ -37,7 +37,7 @@ class TableObjective(Objective):
         self.model.warn_of_truncation(cut_before)
         return prepared
 
-    def preview(self, example: int) -> list[Shown]:
+    def preview(self, example: int) -> list[PreviewItem]:
         return preview(self.model, self.gold.rows[example])
 
     def updates(self, batch: list[int], step: int) -> list[Update]:
@@ -50,7 +50,9 @@ class TableObjective(Objective):
         def parts(own: list[Item]) -> Iterator[Mapping[str, Tensor]]:
             sequences = [[sequence for sequence in tokens.values() if sequence] for _, tokens in own]
             if any(sequences):
-                yield from in_parts(self.model.backbones[0].engine, own, sequences, partial(self._sums, weights))
+                yield from micro_batch_losses(
+                    self.model.backbones[0].engine, own, sequences, partial(self._sums, weights)
+                )
             else:
                 yield LastPart(self._sums(weights, own), *self.model.engines)
 
@@ -63,18 +65,20 @@ class TableObjective(Objective):
         outputs = self.model(self.model.encode(self.prepared, rows, [tokens for _, tokens in items]))
         for number, (target, own) in enumerate(zip(self.gold.targets, outputs, strict=True)):
             (gold, known), weight = self.gold.encoded[number], weights[number]
-            truth, given, shares = (put(part[rows], own.device) for part in (gold, known, self.gold.weights))
+            truth, given, shares = (to_device(part[rows], own.device) for part in (gold, known, self.gold.weights))
             if self.function and given.any():
                 arguments = {"outputs": own[given], "targets": truth[given], "name": target.name}
-                losses = self.function.giving([int(given.sum())], "a loss for each row", **arguments) * shares[given]
+                losses = (
+                    self.function.call_checked([int(given.sum())], "a loss for each row", **arguments) * shares[given]
+                )
             else:
                 losses = target.losses(own, truth) * given * shares
             parts[f"{target.name}/loss"] = weight * losses.sum()
         return {"loss": torch.stack(list(parts.values())).sum(), **(parts if len(parts) > 1 else {})}
 
 
-def preview(model: TabularModel, row: Row) -> list[Shown]:
-    shown: list[Shown] = []
+def preview(model: TabularModel, row: Row) -> list[PreviewItem]:
+    shown: list[PreviewItem] = []
     for column in model.schema.columns:
         value, reader = readable(row)[column.name], model.encoders.readers.get(column.name)
         seen = reader.tokenize([value], "document")[0] if reader and value else value

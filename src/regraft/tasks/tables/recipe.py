@@ -24,7 +24,7 @@ from regraft.tasks.tables.settings import (
     TableModelSettings,
 )
 from regraft.training.recipe import Recipe
-from regraft.training.task import Found
+from regraft.training.task import ResolvedSettings
 
 MOST_EPOCHS = 200
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 25
@@ -97,11 +97,11 @@ class TabularRecipe(Recipe):
             log.warning("No input is a text with a backbone, so %s is not used.", self.model.name)
         return inputs
 
-    def for_ensemble(self, inputs: list[InputFeature]) -> Found:
+    def for_ensemble(self, inputs: list[InputFeature]) -> ResolvedSettings:
         limit = self.time_limit or TIME_LIMIT
         return {"quality": "best", "time_limit": limit, "input_features": inputs, **FOR_AN_ENSEMBLE}
 
-    def for_network(self, inputs: list[InputFeature], rows: int, held_out: bool) -> Found:
+    def for_network(self, inputs: list[InputFeature], rows: int, held_out: bool) -> ResolvedSettings:
         trained, regularized = any(own.trainable for _, own in backbones_of(inputs)), self.combiner.regularized
         if regularized and trained:
             raise SettingsError("combiner.regularized is for frozen backbones. Set it to false, or train none.")
@@ -114,7 +114,7 @@ class TabularRecipe(Recipe):
     def _has_length(self) -> bool:
         return "epochs" in self.train.model_fields_set or bool(self.train.max_steps)
 
-    def _for_inputs(self, inputs: list[InputFeature], rows: int, regularized: bool) -> Found:
+    def _for_inputs(self, inputs: list[InputFeature], rows: int, regularized: bool) -> ResolvedSettings:
         inputs = [f.updated({"width": f.width or EMBEDDING_WIDTH}) if f.type in EMBEDDED else f for f in inputs]
         # A text or a picture brings hundreds of features, and so overfits sooner.
         layers, dropout = (1, 0.4) if any(feature.type in ("text", "image") for feature in inputs) else (2, 0.2)
@@ -131,10 +131,10 @@ class TabularRecipe(Recipe):
             raise SettingsError(f"combiner.groups must hold all the inputs and nothing else, unlike {min(odd)!r}.")
         return {"input_features": inputs, "combiner": self.combiner.updated(combiner | {"groups": groups or None})}
 
-    def _for_rows(self, rows: int, held_out: bool, trained: bool, regularized: bool) -> Found:
+    def _for_rows(self, rows: int, held_out: bool, trained: bool, regularized: bool) -> ResolvedSettings:
         """Given no length, it trains until it stops improving. That has no end to decay towards."""
         train, steps = self.train, math.ceil(rows / self.train.batch_size)
-        defaults: Found = {"learning_rate": 1e-3}
+        defaults: ResolvedSettings = {"learning_rate": 1e-3}
         if regularized:
             rate = train.learning_rate or 2e-3
             decay = min(round(1 / (rate * steps * EPOCHS_REMEMBERED), 6), MOST_DECAY)
@@ -192,7 +192,9 @@ class TabularRecipe(Recipe):
         defaults = {"model": self.model.name, "backbone": True, "ngrams": 2, **shared}
         return self._with_training(feature, defaults, asked, own)
 
-    def _with_training(self, feature: InputFeature, defaults: Found, asked: Found, own: Found) -> EncoderSettings:
+    def _with_training(
+        self, feature: InputFeature, defaults: ResolvedSettings, asked: ResolvedSettings, own: ResolvedSettings
+    ) -> EncoderSettings:
         if own.get("trainable") is False and "adapter" not in own:
             asked["adapter"] = {}
         else:

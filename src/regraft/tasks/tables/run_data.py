@@ -44,7 +44,7 @@ from regraft.tasks.tables.splitting import (
     units_of,
 )
 from regraft.tasks.tables.twins import Twins
-from regraft.training.task import Found
+from regraft.training.task import ResolvedSettings
 
 HELD_OUT_SHARE, FOLDS = 0.1, 5
 ROLES = {GROUP: "group", TIME: "time", STRATUM: "stratify", WEIGHT: "weight"}
@@ -52,7 +52,7 @@ ROLES = {GROUP: "group", TIME: "time", STRATUM: "stratify", WEIGHT: "weight"}
 
 def read_run_data(
     recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTable], splits: Splits
-) -> tuple[Rows, dict[str, Rows], Found]:
+) -> tuple[Rows, dict[str, Rows], ResolvedSettings]:
     """An ensemble that is given no rows to evaluate on is judged on its training rows, by nested folds."""
     data, seed = recipe.data, recipe.train.seed
     _check(recipe)

@@ -30,7 +30,7 @@ from regraft.tasks.tables.run_data import read_run_data
 from regraft.tasks.tables.vision import ImageEncoders, VisionPlan
 from regraft.training.loss import LossSettings
 from regraft.training.objective import Stream
-from regraft.training.task import RunData, Start, Task, TrainingSet
+from regraft.training.task import OpenedModel, RunData, Task, TrainingSet
 
 
 class TabularTask(Task):
@@ -71,8 +71,8 @@ class TabularTask(Task):
         return map(data.twin_keys or (lambda row: []), data.values)
 
     @classmethod
-    def open_model(cls, recipe: TabularRecipe, data: RunData, placement: Placement) -> Start:
-        inputs, sources, rates = data.found["input_features"], {}, dict[Any, Any]()
+    def open_model(cls, recipe: TabularRecipe, data: RunData, placement: Placement) -> OpenedModel:
+        inputs, sources, rates = data.resolved["input_features"], {}, dict[Any, Any]()
         plans: dict[Any, list[Any]] = {"text": [], "image": []}
         readings: dict[Any, dict[str, Reading]] = {"text": {}, "image": {}}
         for feature, encoder in backbones_of(inputs):
@@ -98,11 +98,11 @@ class TabularTask(Task):
         )
         images = ImageEncoders(plans["image"], readings["image"], placement, recipe.model.trust_remote_code)
         torch.manual_seed(recipe.train.seed)
-        blueprint = Blueprint(data.train[""].data.schema, encoders, images, data.found.get("combiner"), widths)
+        blueprint = Blueprint(data.train[""].data.schema, encoders, images, data.resolved.get("combiner"), widths)
         destination = Source(str(Path(str(recipe.output), "model").resolve()))
         model = TabularModel(destination, recipe.model, placement, blueprint)
         model.prepare_for_training(recompute=recipe.train.recompute)
-        return Start(model, sources, {})
+        return OpenedModel(model, sources, {})
 
     def stream(self, data: Rows, loss: LossSettings) -> Stream:
         self.objective: TableObjective | EnsembleObjective

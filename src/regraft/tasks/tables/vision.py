@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from regraft.core.errors import ModelError, SettingsError, summarize
 from regraft.core.progress import track
 from regraft.data.store import chunks
+from regraft.engine.patching import replace_layer
 from regraft.models.adapters import lora as adapters
 from regraft.models.backbone import Placement
 from regraft.models.loading.network import load_config, load_network, quiet_transformers, refuse_missing
@@ -97,7 +98,7 @@ class VisionEncoder(nn.Module):
         for name, layer in list(self.network.named_modules()):
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 layer.merge()
-                self.network.set_submodule(name, layer.get_base_layer())
+                replace_layer(self.network, layer.get_base_layer(), name)
         vars(self.network).pop("peft_config", None)
         self.plan = self.plan._replace(adapter=AdapterSettings())
 

@@ -9,9 +9,9 @@ from regraft.core.progress import log
 from regraft.engine.devices import choose_device
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.engine.parallel.world import World
-from regraft.training.parallel.joining import Job, T, Work, join
 from regraft.training.parallel.local import run_locally
 from regraft.training.parallel.on_ray import run_on_ray
+from regraft.training.parallel.worker import T, Work, WorkerJob, join
 
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
@@ -27,7 +27,7 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
         log.warning("parallel.strategy=fsdp has no processes to shard over. Raise parallel.workers for that.")
     result: T
     if settings.launcher == "ray":
-        result = run_on_ray(Job.of(work, settings, device_name), workers)
+        result = run_on_ray(WorkerJob.of(work, settings, device_name), workers)
         return result
     device = choose_device(device_name)
     if workers == 1:
@@ -40,5 +40,5 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
         raise SettingsError(
             f"parallel.workers={workers} needs a GPU for each, and there are {torch.cuda.device_count()}."
         )
-    result = run_locally(Job.of(work, settings, device_name), workers, device)
+    result = run_locally(WorkerJob.of(work, settings, device_name), workers, device)
     return result

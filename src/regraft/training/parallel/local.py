@@ -20,7 +20,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from regraft.core.errors import RESUME_HINT, Interrupted, RegraftError, RunError
 from regraft.core.signals import handle_stop_signals
-from regraft.training.parallel.joining import Job
+from regraft.training.parallel.worker import WorkerJob
 
 GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
 PRELOADED = [
@@ -31,7 +31,7 @@ PRELOADED = [
 ]
 
 
-def run_locally(job: Job, workers: int, device: torch.device) -> Any:
+def run_locally(job: WorkerJob, workers: int, device: torch.device) -> Any:
     # A fork server imports torch once for all workers, which CUDA does not survive.
     forks = device.type == "cpu" and sys.platform == "linux"
     if forks:
@@ -80,7 +80,7 @@ def _cause(outcomes: dict[int, Any], exit_codes: list[int], first: int) -> BaseE
     return RunError(f"Worker {rank} {how}, so the others were stopped. {RESUME_HINT}")
 
 
-def _work(rank: int, job: Job, workers: int, threads: int, environment: dict[str, str], folder: Path) -> None:
+def _work(rank: int, job: WorkerJob, workers: int, threads: int, environment: dict[str, str], folder: Path) -> None:
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     if hasattr(os, "setpgid"):

@@ -15,7 +15,7 @@ import torch
 
 from regraft.core.errors import Interrupted, RegraftError, RunError, require_extra
 from regraft.core.signals import handle_stop_signals
-from regraft.training.parallel.joining import PATIENCE, Job, backend
+from regraft.training.parallel.worker import PATIENCE, WorkerJob, backend
 
 MOST_RESTARTS = 3
 OWN_INSTANCE = {
@@ -24,7 +24,7 @@ OWN_INSTANCE = {
 }
 
 
-def run_on_ray(job: Job, workers: int) -> Any:
+def run_on_ray(job: WorkerJob, workers: int) -> Any:
     # Ray prints its workers' logs, and stdout is for the result.
     with (
         redirect_stdout(sys.stderr),

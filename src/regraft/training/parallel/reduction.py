@@ -13,8 +13,8 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from regraft.engine.engine import Engine
-from regraft.engine.parallel.world import NUMBERS_IN_A_BUCKET, World, buckets_of
-from regraft.engine.rng_state import graph_of, is_replay
+from regraft.engine.parallel.world import NUMBERS_IN_A_BUCKET, World, make_buckets
+from regraft.engine.replay import autograd_nodes, is_replay
 
 
 class Reducer:
@@ -30,7 +30,7 @@ class Reducer:
     def backward(self, loss: Tensor, finished: Sequence[Engine] = ()) -> None:
         """`finished` are the engines that no later loss of this update will go through."""
         overlaps = self.world.size > 1 and not self.world.sharded  # FSDP reduces its layers by itself.
-        if overlaps and (buckets := buckets_of(list(_in_backward_order(finished, set(self.weights))))):
+        if overlaps and (buckets := make_buckets(list(_in_backward_order(finished, set(self.weights))))):
             self._overlapped(loss, buckets)
         elif loss.requires_grad:
             loss.backward()
@@ -46,7 +46,7 @@ class Reducer:
         self._averaged = {}
 
     def _overlapped(self, loss: Tensor, buckets: list[list[Tensor]]) -> None:
-        replays, spare = {node for node in graph_of(loss) if is_replay(node)}, self._spare
+        replays, spare = {node for node in autograd_nodes(loss) if is_replay(node)}, self._spare
         arrived: set[Tensor] = set()
         sent: list[tuple[Tensor, list[bool], list[Any]]] = []
 

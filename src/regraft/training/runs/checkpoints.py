@@ -25,7 +25,7 @@ from regraft.core.files import (
 )
 from regraft.core.progress import log
 from regraft.core.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_path, checkpoint_steps
-from regraft.engine.parallel.world import World, local_part
+from regraft.engine.parallel.world import World, local_shard
 from regraft.evaluation.result import Metrics
 from regraft.models.saving.folders import MANIFEST, added_and_changed_files, set_aside_if_earlier
 from regraft.training.runs.shards import Blank, load_shards, save_shards
@@ -71,7 +71,7 @@ class Checkpoints:
         self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None], world: World
     ) -> None:
         """Every process must call this."""
-        if not all(world.all_gather(all(local_part(own).isfinite().all() for own in tensors.values()))):
+        if not all(world.all_gather(all(local_shard(own).isfinite().all() for own in tensors.values()))):
             raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
         path, staging = self.path(progress.step), ExitStack()
 

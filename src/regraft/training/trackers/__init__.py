@@ -12,7 +12,7 @@ from typing import Any
 
 from regraft.core.errors import require_extra, summarize
 from regraft.core.progress import log
-from regraft.training.trackers.clients import CLIENTS, IDENTITY, Client, Point
+from regraft.training.trackers.clients import CLIENTS, IDENTITY, Point, TrackerClient
 
 TRACKER_FILES = ("tensorboard", "wandb", IDENTITY)
 # These clients report to their makers unless told not to, and W&B's reports quote errors.
@@ -86,7 +86,7 @@ class _Feed(threading.Thread):
             self.warned = True
             log.warning("Gave up on the tracker %s: %s. Every step is in metrics.jsonl.", self.name, reason.rstrip("."))
 
-    def _send(self, client: Client) -> None:
+    def _send(self, client: TrackerClient) -> None:
         while count := min(len(self.lines), LINES_PER_BATCH):
             client.send([_point(json.loads(self.lines.popleft())) for _ in range(count)])
 

@@ -28,7 +28,7 @@ class Point(NamedTuple):
     values: dict[str, float]
 
 
-class Client(Protocol):
+class TrackerClient(Protocol):
     def send(self, points: list[Point]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
@@ -149,7 +149,7 @@ class MLflow:
         return found.experiment_id
 
 
-CLIENTS: dict[str, Callable[[Path, dict[str, Any], int], Client]] = {
+CLIENTS: dict[str, Callable[[Path, dict[str, Any], int], TrackerClient]] = {
     "tensorboard": TensorBoard,
     "wandb": WandB,
     "mlflow": MLflow,

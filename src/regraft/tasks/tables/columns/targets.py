@@ -15,7 +15,7 @@ from torch.nn import functional
 from regraft.core.errors import ModelError, SettingsError
 from regraft.evaluation.statistics import binary_metrics
 from regraft.tasks.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
-from regraft.training.objective import Lazy
+from regraft.training.objective import LazyDataset
 
 MOST_RESIDUALS = 1000
 LOOSE, FIRM = 2.0, 20.0  # How strongly the temperature is drawn to 1, against the held-out rows' summed loss.
@@ -208,9 +208,9 @@ class Labels(Target):
     def width(self) -> int:
         return len(self.column.labels)
 
-    def encode(self, values: Sequence[Any]) -> tuple[Lazy, Tensor]:
+    def encode(self, values: Sequence[Any]) -> tuple[LazyDataset, Tensor]:
         counts = self.column.features(values).counts[:, : self.width]
-        return Lazy(len(values), lambda rows: torch.from_numpy(counts[rows].toarray())), _given(values)
+        return LazyDataset(len(values), lambda rows: torch.from_numpy(counts[rows].toarray())), _given(values)
 
     def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
         weights = outputs.new_tensor(self.fit.class_weights)

@@ -26,7 +26,7 @@ from regraft.tasks.tables.evaluation import Gold
 from regraft.tasks.tables.model import TabularModel
 from regraft.tasks.tables.objective import preview
 from regraft.tasks.tables.reading import Rows
-from regraft.training.objective import Objective, Shown, Update
+from regraft.training.objective import Objective, PreviewItem, Update
 
 FOR_FITTING, FOR_TEXTS = 0.9, 0.6  # Of the time limit. The rest is for evaluating and saving.
 ENOUGH_SCORED = 1000  # Rows. No further fold is nested once there are so many.
@@ -93,7 +93,7 @@ class EnsembleObjective(Objective):
         self._scorings.append(scoring := self._by_nesting(held_out) if is_nested else self._on(held_out))
         return lambda model: scoring().evaluation()
 
-    def preview(self, example: int) -> list[Shown]:
+    def preview(self, example: int) -> list[PreviewItem]:
         return preview(self.model, self.rows.values[example])
 
     def state(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class SameRandomState(AbstractContextManager[None]):
             module.set_rng_state(state)
 
 
-def replayed(work: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+def run_with_replay(work: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
     """`work`, with no graph until the backward pass runs it again. It is given a tensor that wants a gradient."""
     again = SameRandomState(device)
 
@@ -41,7 +41,7 @@ def replayed(work: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
     return torch.as_tensor(checkpoint(run, anchor, use_reentrant=True, preserve_rng_state=False))
 
 
-def graph_of(loss: Tensor) -> set[Any]:
+def autograd_nodes(loss: Tensor) -> set[Any]:
     """The nodes of its backward pass, without what is inside replays."""
     seen, pending = set(), [loss.grad_fn]
     while pending:
@@ -55,7 +55,7 @@ def is_replay(node: Any) -> bool:
     return bool(node.name() == "CheckpointFunctionBackward")
 
 
-def recomputing(device: torch.device) -> dict[str, Any]:
+def checkpointing_options(device: torch.device) -> dict[str, Any]:
     """The arguments for a checkpoint of each layer."""
 
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:

@@ -47,7 +47,7 @@ def join(work: Work[T], settings: ParallelSettings, device_name: str, **meeting:
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerJob:
     """Work for a process that we start, with as much of the starter's state as it needs."""
 
     pickled: bytes
@@ -57,7 +57,7 @@ class Job:
     log_level: int
 
     @classmethod
-    def of(cls, work: Work[Any], settings: ParallelSettings, device: str) -> "Job":
+    def of(cls, work: Work[Any], settings: ParallelSettings, device: str) -> "WorkerJob":
         try:
             pickled = cloudpickle.dumps(work)
         except Exception as error:  # An object's own reduction may raise anything.

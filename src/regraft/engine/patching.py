@@ -1,0 +1,39 @@
+"""The one place that replaces a network's layers. Search for `replace_layer` to find every replacement."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+
+def replace_layer(root: nn.Module, replacement: nn.Module | type | Callable[..., Any], name: str = "") -> ExitStack:
+    """Replace the layer at the dotted `name` in `root`, or `root` itself. The replacement may be:
+
+    - a module, which takes the layer's place in its parent;
+    - a class, which becomes the layer's class, so that its weights, hooks and names stay;
+    - a function, which becomes the `forward` of this one layer.
+
+    The change is made at once. It is permanent, unless the result is used in a `with`, whose end undoes it.
+    """
+    layer, undo = root.get_submodule(name), ExitStack()
+    if isinstance(replacement, nn.Module):
+        root.set_submodule(name, replacement)
+        undo.callback(root.set_submodule, name, layer)
+    elif isinstance(replacement, type):
+        undo.callback(setattr, layer, "__class__", type(layer))
+        layer.__class__ = replacement
+    else:
+        if "forward" in vars(layer):
+            undo.callback(setattr, layer, "forward", layer.forward)
+        else:
+            undo.callback(delattr, layer, "forward")
+        layer.forward = replacement
+    return undo
+
+
+@cache
+def with_mixin(mixin: type, layer_class: type) -> type:
+    """A subclass in which `mixin` overrides `layer_class`. It keeps the name, by which transformers finds layers."""
+    return type(layer_class.__name__, (mixin, layer_class), {"__module__": layer_class.__module__})
