@@ -38,10 +38,13 @@ class WithSettings(TyperCommand):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from regraft.cli.reference import rows
 
-        listed = ((k, text + f" [{d}]" * bool(d) + f" ({t})" * bool(t)) for k, d, text, t in rows(str(self.name)))
+        definitions = [
+            (key, meaning + (f" [{default}]" if default else "") + (f" ({tasks})" if tasks else ""))
+            for key, default, meaning, tasks in rows(str(self.name))
+        ]
         titles = {"train": "Settings", "tune": "Settings, besides train's"}
         with formatter.section(titles.get(str(self.name), "Settings, besides train's model.* and data.*")):
-            formatter.write_dl(list(listed))
+            formatter.write_dl(definitions)
 
 
 @app.command(cls=WithSettings)
@@ -55,7 +58,7 @@ def train(
     download: Annotated[bool, typer.Option("--download", help="In a dry run, fetch weights of over 2 GB too.")] = False,
 ) -> None:
     """Train a model. The same command again resumes it."""
-    recipe, assignments = _recipe_among(words or [])
+    recipe, assignments = _split_recipe(words or [])
     precheck_recipe(recipe, assignments)
     import_cleanly("regraft.commands.train")
     from regraft.commands import train as command
@@ -78,8 +81,8 @@ def train(
 @app.command(cls=WithSettings)
 def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...")] = None) -> None:
     """Search for the settings that do best on held-out data. The same command again goes on."""
-    recipe, assignments = _recipe_among(words or [])
-    precheck_recipe(recipe, assignments, besides=("space", "trials", "hyperopt"))
+    recipe, assignments = _split_recipe(words or [])
+    precheck_recipe(recipe, assignments, ignored=("space", "trials", "hyperopt"))
     from regraft.commands.tune import Search
 
     try:
@@ -187,10 +190,8 @@ def doctor(
         table.add_column()
         table.add_column(overflow="fold")
         for key, value in findings.items():
-            shown = (
-                f"{value:.1e}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
-            )
-            table.add_row(key, Text(printable(shown)))
+            text = f"{value:.1e}" if isinstance(value, float) else value
+            table.add_row(key, Text(printable(text if isinstance(text, str) else json.dumps(text))))
         with to_stdout():
             Console().print(table)
     raise typer.Exit(0 if findings["healthy"] else 1)
@@ -235,10 +236,11 @@ def report(
     log.info("Wrote %s.", output)
 
 
-def _recipe_among(words: list[str]) -> tuple[str | None, list[str]]:
-    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
-    # Of several bare words, the recipe is the one that is a file, so that the error names the stray one.
-    recipe = next(filter(os.path.isfile, files), words[0] if words[:1] == files[:1] != [] else None)
+def _split_recipe(words: list[str]) -> tuple[str | None, list[str]]:
+    """The recipe's file, if one is given, and the `key=value` words."""
+    recipe = next(filter(os.path.isfile, words), None)
+    if recipe is None and words and "=" not in words[0]:
+        recipe = words[0]  # Reading it will say that it is missing.
     return recipe, [word for word in words if word is not recipe]
 
 

@@ -12,33 +12,35 @@ from pydantic import TypeAdapter, ValidationError
 
 from regraft.core.errors import SettingsError
 from regraft.core.settings import merge, read_recipe, read_yaml, split_assignments, unknown_setting, wrong_value
-from regraft.ludwig import recognition
+from regraft.ludwig.recognition import is_ludwig_config, split_config, task_name
 from regraft.tasks.registry import TASKS, refuse_unknown_task
 
 LISTING = "known_settings.tsv"  # A key; its type, if that is simple; and the tasks and other commands that take it.
 SIMPLE_TYPES = {"int": int, "float": float, "bool": bool}  # Or else choices, as in `cpu|cuda`.
 
 
-def precheck_recipe(path: str | None, assignments: Sequence[str], besides: Sequence[str] = ()) -> None:
-    """`besides` are groups that are not a recipe's, and pass."""
+def precheck_recipe(path: str | None, assignments: Sequence[str], ignored: Sequence[str] = ()) -> None:
+    """`ignored` are top-level keys that belong to the command and not to the recipe."""
     if path and not os.path.isfile(path):  # noqa: PTH113 - A pipe can be read only once.
         return
-    written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
-    written, words = ({k: v for k, v in own.items() if k.split(".")[0] not in besides} for own in (written, words))
-    task = recognition.named_task(written, {}, words)
+    from_file = {key: value for key, value in (read_recipe(path) if path else {}).items() if key not in ignored}
+    assigned = {key: text for key, text in split_assignments(assignments) if key.split(".")[0] not in ignored}
+    task = task_name(from_file, {}, assigned)
     refuse_unknown_task(task)
     if str(task) in TASKS:
         known = known_settings(task)
-        _check(recognition.separate(merge(written, _typed(words, known)), task)[1], known)
+        values = merge(from_file, _parse_simple(assigned, known))
+        _check(split_config(values)[1] if is_ludwig_config(values, task) else values, known)
 
 
 def precheck(command: str, assignments: Sequence[str]) -> None:
     """The model's kind is not known yet, so a key of any kind passes."""
     known = known_settings(command)
-    _check(merge({}, _typed(dict(split_assignments(assignments)), known)), known)
+    _check(merge({}, _parse_simple(dict(split_assignments(assignments)), known)), known)
 
 
 def known_settings(scope: str) -> dict[str, str]:
+    """The simple type of each key of a task or command. It is empty for a key that has none, or several."""
     known: dict[str, str] = {}
     for line in files(__package__).joinpath(LISTING).read_text("utf-8").splitlines():
         key, kind, scopes = line.split("\t")
@@ -47,14 +49,14 @@ def known_settings(scope: str) -> dict[str, str]:
     return known
 
 
-def _typed(words: Mapping[str, str], known: Mapping[str, str]) -> dict[str, Any]:
-    """A group that is given as one word is left for later."""
+def _parse_simple(assigned: Mapping[str, str], known: Mapping[str, str]) -> dict[str, Any]:
+    """Parses the values of simple types. All others stay text, and are checked once torch is imported."""
 
     def read(key: str, text: str) -> Any:
         is_yaml = known.get(key) in SIMPLE_TYPES or (known.get(key) and text in ("null", "true", "false"))
         return read_yaml(text, key) if is_yaml else text
 
-    return {key: read(key, text) for key, text in words.items()}
+    return {key: read(key, text) for key, text in assigned.items()}
 
 
 def _check(values: Mapping[str, Any], known: Mapping[str, str]) -> None:
@@ -71,7 +73,7 @@ def _problems(values: Mapping[str, Any], known: Mapping[str, str], prefix: str =
                 TypeAdapter(expected).validate_python(value)
             except ValidationError as error:
                 yield wrong_value(key, error.errors()[0]["msg"], value)
-        elif any(own.startswith(f"{key}.") for own in known):
+        elif any(known_key.startswith(f"{key}.") for known_key in known):
             yield from _problems(value, known, f"{key}.") if isinstance(value, dict) else ()
         elif key not in known and key.removesuffix("_") not in known:  # As Python spells `lambda`.
             yield unknown_setting(f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key, [*known])

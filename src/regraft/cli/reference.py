@@ -21,7 +21,7 @@ from regraft.serve.settings import serve_options
 from regraft.tasks.registry import TASKS, find_task
 
 COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")
-PRECHECKED = COMMANDS[:-1]  # A search takes a recipe, which is checked as that of `train`.
+PRECHECKED = COMMANDS[:-1]  # `tune` takes a recipe, which is checked as that of `train`.
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->
@@ -47,21 +47,25 @@ def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
             ExportOptions,
             TuneOptions,
         )
-        own = types[COMMANDS.index(command)]
-        whole = with_groups(own, model=task.model_type.settings_type) if issubclass(own, LoadOptions) else own
-        yield from ((name, key, field) for key, field in whole.fields().items())
+        settings_type = types[COMMANDS.index(command)]
+        if issubclass(settings_type, LoadOptions):
+            settings_type = with_groups(settings_type, model=task.model_type.settings_type)
+        yield from ((name, key, field) for key, field in settings_type.fields().items())
 
 
 def rows(command: str) -> list[tuple[str, str, str, str]]:
-    """Key, default, meaning, and the tasks that have it unless all do."""
-    found: dict[tuple[str, str, str], list[str]] = {}
-    for name, key, field in fields_of(command):
+    """Key, default, meaning, and the tasks that have it unless all do. The keys of a group are listed together."""
+    groups: dict[str, dict[tuple[str, str, str], list[str]]] = {}
+    for task, key, field in fields_of(command):
         # The other commands share these with `train`, where they are listed.
         if command == "train" or not key.startswith(("model.", "data.", "parallel.")):
-            found.setdefault((key, _default(field), _meaning(field)), []).append(name)
-    groups = list(dict.fromkeys(key.rpartition(".")[0].partition(".")[0] for key, _, _ in found))
-    ordered = sorted(found, key=lambda row: groups.index(row[0].rpartition(".")[0].partition(".")[0]))
-    return [(*row, "" if len(found[row]) == len(TASKS) else ", ".join(found[row])) for row in ordered]
+            group = groups.setdefault(key.partition(".")[0] if "." in key else "", {})
+            group.setdefault((key, _default(field), _meaning(field)), []).append(task)
+    return [
+        (*row, "" if len(tasks) == len(TASKS) else ", ".join(tasks))
+        for group in groups.values()
+        for row, tasks in group.items()
+    ]
 
 
 def markdown() -> str:
@@ -78,15 +82,15 @@ def listing() -> str:
     for command in PRECHECKED:
         for name, key, field in fields_of(command):
             scopes.setdefault((key, _simple_type(field)), {})[name if command == "train" else command] = None
-    return "".join(f"{key}\t{kind}\t{' '.join(own)}\n" for (key, kind), own in scopes.items())
+    return "".join(f"{key}\t{kind}\t{' '.join(names)}\n" for (key, kind), names in scopes.items())
 
 
 def _simple_type(field: FieldInfo) -> str:
-    members = [own for own in union_members(field.annotation) if own is not type(None)]
+    members = [member for member in union_members(field.annotation) if member is not type(None)]
     choices = _choices(field)
-    if members == [Literal] and len(choices) > 1 and all(isinstance(own, str) for own in choices):
+    if members == [Literal] and len(choices) > 1 and all(isinstance(choice, str) for choice in choices):
         return "|".join(choices)
-    return next((name for name, own in SIMPLE_TYPES.items() if members == [own]), "")
+    return next((name for name, simple in SIMPLE_TYPES.items() if members == [simple]), "")
 
 
 def _choices(field: FieldInfo) -> list[Any]:

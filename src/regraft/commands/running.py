@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from regraft.commands.plan import REPEATED
-from regraft.core.errors import OutOfMemory, RegraftError, RunError
+from regraft.core.errors import RegraftError, RunError
 from regraft.core.progress import log
 from regraft.core.run_files import REPORT
 from regraft.data.column_use import ColumnUsage
@@ -35,7 +37,7 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
             loop = without_truncation_warnings(prepare, world)
             _announce(loop)
             return without_truncation_warnings(loop.train, overwrite)
-        except OutOfMemory:
+        except torch.OutOfMemoryError:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
         finally:  # Of a run that stopped too, which is when one wants to look.
             if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():

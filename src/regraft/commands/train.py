@@ -21,8 +21,7 @@ from regraft.data.splits.stored import Splits
 from regraft.engine.devices import default_precision
 from regraft.engine.parallel.world import World
 from regraft.evaluation.result import AnyEvaluator, metric_key
-from regraft.ludwig.recipes import translate
-from regraft.ludwig.recognition import named_task, separate
+from regraft.ludwig.recognition import is_ludwig_config, task_name
 from regraft.models.backbone import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
@@ -62,13 +61,15 @@ def make_recipe(
     last: Mapping[str, Any] | None = None,
 ) -> Recipe:
     """The file, under the values, under the assignments, under the `last` values."""
-    written, words = read_recipe(path) if path else {}, dict(split_assignments(assignments))
-    name = named_task(written, values, words)
+    from_file = read_recipe(path) if path else {}
+    name = task_name(from_file, values, dict(split_assignments(assignments)))
     task = find_task(name)
-    typed = task.recipe_type.read_assignments(assignments)
-    # Ludwig's own keys are laid over each other first, and are then translated as one recipe.
-    theirs, ours = separate(merge(merge(merge(written, values), typed), last or {}), str(name))
-    recipe = task.recipe_type.parse(with_secrets(merge(translate(theirs, ours), ours)) | {"task": name})
+    merged = merge(merge(merge(from_file, values), task.recipe_type.read_assignments(assignments)), last or {})
+    if is_ludwig_config(merged, str(name)):
+        from regraft.ludwig.recipes import translate
+
+        merged = translate(merged)
+    recipe = task.recipe_type.parse(with_secrets(merged) | {"task": name})
     given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
     defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
     return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})

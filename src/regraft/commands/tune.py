@@ -22,8 +22,8 @@ from regraft.core.settings import Settings, merge, read_recipe
 from regraft.core.user_code import recipe_value
 from regraft.evaluation.result import signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
-from regraft.ludwig.hyperopt import search_of
-from regraft.ludwig.recognition import ANY_MODEL, FEATURE_LISTS
+from regraft.ludwig.hyperopt import translate_hyperopt
+from regraft.ludwig.recognition import FEATURE_LISTS, LUDWIG_SECTIONS
 from regraft.models.saving.folders import added_and_changed_files
 from regraft.report.history import History
 from regraft.report.page import write_report
@@ -35,7 +35,7 @@ from regraft.training.runs.run import Run
 FORMAT, RECORD, BEST, LOCK = 1, "tune.json", "best.yaml", ".tune-lock"
 FIXED = ("task", "output", "callbacks", "output_features", "train.best_metric", "data.eval")
 COMPARED = 4
-GROUPS = (*TabularRecipe.model_fields, *ANY_MODEL)
+GROUPS = (*TabularRecipe.model_fields, *LUDWIG_SECTIONS)
 SCIENTIFIC = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d+")  # YAML reads 1e-4 as text.
 
 
@@ -63,7 +63,7 @@ class Search:
         self.words = [word for word in assignments if word.partition("=")[0] not in own]
         self.values = merge(read_recipe(path) if path else {}, values)
         if "hyperopt" in self.values:
-            self.values = merge(search_of(self.values), self.values)
+            self.values = merge(translate_hyperopt(self.values), self.values)
             del self.values["hyperopt"]
         given = {key: self.values.pop(key) for key in own if key in self.values}
         given |= TuneOptions.read_assignments(word for word in assignments if word not in self.words)
@@ -174,18 +174,20 @@ class Search:
             return
         run = History.read(self.folder / f"trial-{trial.number}")
         self._check_judge(run, trial)
-        trial.metric, trial.value = run.judge, run.after.get(run.judge)
-        trial.curve = [signed_metric(run.judge, own) for own in run.evaluations[1:] if own.get(run.judge) is not None]
+        trial.metric, trial.value = run.best_metric, run.after.get(run.best_metric)
+        trial.curve = [
+            signed_metric(run.best_metric, own) for own in run.evaluations[1:] if own.get(run.best_metric) is not None
+        ]
         is_cut = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
         trial.state = "failed" if trial.value is None else "pruned" if is_cut else "complete"
-        trial.problem = f"its {run.judge} is undefined." if trial.value is None else None
-        log.info("Trial %d is %s, with %s %s.", trial.number, trial.state, run.judge, trial.value)
+        trial.problem = f"its {run.best_metric} is undefined." if trial.value is None else None
+        log.info("Trial %d is %s, with %s %s.", trial.number, trial.state, run.best_metric, trial.value)
 
     def _check_judge(self, run: History, trial: Trial) -> None:
         if not run.after:
             raise DataError("There are too few rows to hold any out, so the trials cannot be judged. Give data.eval.")
         changing = [key for key in self.options.space if key.startswith(("loss.", "trainer.beta", "trainer.dpo_"))]
-        if changing and run.judge.endswith("loss") and run.recipe["task"] != "tabular":
+        if changing and run.best_metric.endswith("loss") and run.recipe["task"] != "tabular":
             others = ", ".join(name for name in run.after if not name.endswith(("loss", "count")))
             raise SettingsError(
                 f"{changing[0]} changes what the loss means. Set train.best_metric to one of: {others}."
@@ -256,8 +258,12 @@ class Search:
 
 def _yardstick(run: History) -> list[Any]:
     """What two trials must share, to be compared. A table's loss follows from its targets' settings."""
-    targets = run.recipe.get("output_features", ()) if run.judge == "loss" else ()
-    return [run.judge, run.after.get("count"), *([own.get(k) for k in ("type", "weight", "loss")] for own in targets)]
+    targets = run.recipe.get("output_features", ()) if run.best_metric == "loss" else ()
+    return [
+        run.best_metric,
+        run.after.get("count"),
+        *([own.get(k) for k in ("type", "weight", "loss")] for own in targets),
+    ]
 
 
 @contextmanager

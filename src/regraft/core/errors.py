@@ -7,8 +7,6 @@ import sys
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from regraft.core.redaction import hide
 
 RESUME_HINT = "The same command, without --overwrite, goes on from the last checkpoint."
@@ -98,6 +96,3 @@ def require_extra(module: str, extra: str) -> Any:
     except ImportError as error:
         mend = f"pip install '.[{extra}]' in a clone of regraft, or add [{extra}] to the wheel's name"
         raise SettingsError(f"This needs {module}, from the `{extra}` extra: {mend}. ({summarize(error)})") from error
-
-
-OutOfMemory = torch.OutOfMemoryError

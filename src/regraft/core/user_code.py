@@ -13,10 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
+import torch
 import xxhash
 from pydantic import AfterValidator, PlainSerializer
 
-from regraft.core.errors import CodeError, OutOfMemory, RegraftError, SettingsError, summarize
+from regraft.core.errors import CodeError, RegraftError, SettingsError, summarize
 from regraft.core.redaction import remember
 from regraft.core.settings import IMPORT_PATH
 
@@ -71,7 +72,7 @@ def wrap_user_errors(who: str) -> Iterator[None]:
     """Makes whatever a user's code raises an error that names it, the cause and the line."""
     try:
         yield
-    except (CodeError, OutOfMemory):
+    except (CodeError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, RegraftError) and not _place(error):

@@ -1,11 +1,12 @@
-"""Ludwig's columns, with their encoders and losses, and its combiners."""
+"""Translates Ludwig's features, with their encoders and losses, and its combiners."""
 
 from typing import Any
 
 from regraft.core.errors import SettingsError
 from regraft.core.settings import merge
-from regraft.ludwig import training
-from regraft.ludwig.keys import Account, Keys
+from regraft.ludwig.recognition import COMBINERS, UNSUPPORTED_TYPES
+from regraft.ludwig.sections import Section, Translation
+from regraft.ludwig.trainer import translate_adapter, translate_quantization
 from regraft.tasks.tables.columns.types import TYPES
 from regraft.tasks.tables.settings import CombinerSettings, InputFeature, OutputFeature
 
@@ -14,7 +15,7 @@ POOLINGS = {"sum": "mean", "avg": "mean", "mean": "mean", "max": "max", "last": 
 LOSSES = {"mean_squared_error": "squared", "root_mean_squared_error": "squared", "huber": "huber"}
 CROSS_ENTROPIES = ("binary_weighted_cross_entropy", "softmax_cross_entropy", "sigmoid_cross_entropy")
 MISSING = {"fill_with_mean": "mean", "fill_with_mode": "mode", "drop_row": "drop"}
-FILLS = {"number": 0, "binary": False}  # Ludwig's usual constants. For other types ours is a value of its own.
+FILLS = {"number": 0, "binary": False}  # Ludwig's default constants. Other types treat a missing value as a class.
 DATE_ORDERS = {"%d": "day_first", "%m": "month_first", "%y": "year_first", "%Y": None}
 SEPARATORS = {"space": " ", "comma": ",", "underscore": "_"}
 BACKBONES = {
@@ -31,148 +32,146 @@ BACKBONES = {
     "resnet": "microsoft/resnet-50",
 }
 LAYERS = ("*fc_layers", "output_size", "dropout", "activation", "norm*", "use_bias", "*_initializer", "reduce_input")
-FOREIGN_TYPES = ("audio", "timeseries", "sequence", "bag", "h3", "anomaly", "category_distribution")
+IMAGE_KEYS = ("height", "width", "num_channels", "resize_method", "standardize_image", "infer_*", "in_memory")
+IMAGE_KEYS += ("num_processes",)
+ENCODER_SHAPE = ("reduce_output", "*_size", "num_*", "img_*", "in_channels", "*dropout*", "model_variant")
 DENSE = {"num_fc_layers": "layers", "output_size": "width"}
 TRANSFORMER = {"num_layers": "layers", "hidden_size": "width", "num_heads": "heads"}
 
 
-def feature(given: dict[str, Any], key: str, defaults: dict[str, Any], rate: Any, account: Account) -> dict[str, Any]:
-    is_input, kind = key == "input_features", given.get("type")
-    name, own_keys = given.get("column", given.get("name")), (InputFeature if is_input else OutputFeature).model_fields
-    if kind in FOREIGN_TYPES:
+def translate_feature(
+    config: dict[str, Any], key: str, defaults: dict[str, Any], rate: Any, translation: Translation
+) -> dict[str, Any]:
+    """One entry of the list `key`. `rate` is the learning rate for a trainable encoder."""
+    is_input, kind, name = key == "input_features", config.get("type"), config.get("column", config.get("name"))
+    if kind in UNSUPPORTED_TYPES:
         raise SettingsError(f"{name!r} is of Ludwig's type {kind}, and the types here are {', '.join(TYPES)}.")
     if not is_input and kind in ("text", "image"):
-        mend = " To write text, use model_type: llm with a base_model." * (kind == "text")
-        raise SettingsError(f"The target {name!r} is of type {kind}, which a table model cannot predict.{mend}")
+        hint = " To write text, use model_type: llm with a base_model." if kind == "text" else ""
+        raise SettingsError(f"The target {name!r} is of type {kind}, which a table model cannot predict.{hint}")
+    if isinstance(config.get("encoder"), str):
+        config = config | {"encoder": {"type": config["encoder"]}}
     groups = ("preprocessing", "encoder") if is_input else ("decoder", "loss")
-    usual = {group: own for group, own in (defaults.get(str(kind)) or {}).items() if group in groups}
-    given = merge(usual, {k: {"type": v} if k == "encoder" and isinstance(v, str) else v for k, v in given.items()})
-    if kind not in (None, "text", "image") and "embedding_size" in (given.get("encoder") or ()):
-        given["encoder"] = {"type": "dense"} | given["encoder"]
-    theirs = {"encoder": "type" in (given.get("encoder") or ()), "loss": isinstance(given.get("loss"), dict)}
-    ours = {k: given.pop(k) for k in list(given) if k in own_keys and not theirs.get(k)} | {"name": name}
-    given.pop("column", None)
-    encoder, loss = given.pop("encoder", None) if is_input else None, {} if is_input else given.pop("loss", {})
-    keys = account.open(given, f"{key}[{name}]")
-    if encoder:  # Older recipes have the encoder's keys beside it.
-        beside = {own: keys.values.pop(own) for own in list(keys.values) if "." not in own and len(encoder) == 1}
-        ours |= _encoder(encoder | beside, kind, f"{keys.place}.encoder", rate, account)
-    ours = merge(ours, _preprocessing(keys, kind, is_input))
-    if not is_input:
-        ours |= _target(keys, loss, kind)
-    return ours
+    type_defaults = defaults.get(str(kind)) or {}
+    config = merge({group: type_defaults[group] for group in groups if group in type_defaults}, config)
+    if kind not in (None, "text", "image") and "embedding_size" in (config.get("encoder") or ()):
+        config["encoder"] = {"type": "dense"} | config["encoder"]
+    # Our features have an `encoder` and a `loss` too, in other forms.
+    is_ludwigs = {"encoder": "type" in (config.get("encoder") or ()), "loss": isinstance(config.get("loss"), dict)}
+    our_keys = (InputFeature if is_input else OutputFeature).model_fields
+    feature = {k: config.pop(k) for k in list(config) if k in our_keys and not is_ludwigs.get(k)} | {"name": name}
+    config.pop("column", None)
+    encoder = config.pop("encoder", None) if is_input else None
+    loss = {} if is_input else config.pop("loss", {})
+    section = translation.section(config, f"{key}[{name}]")
+    if encoder:
+        if len(encoder) == 1:  # Older configs have the encoder's keys beside it.
+            encoder = encoder | {k: section.values.pop(k) for k in list(section.values) if "." not in k}
+        feature |= _translate_encoder(dict(encoder), kind, f"{section.path}.encoder", rate, translation)
+    feature = merge(feature, _translate_preprocessing(section, kind, is_input))
+    return feature if is_input else feature | _translate_target(section, loss, kind)
 
 
-def check_defaults(defaults: dict[str, Any], account: Account) -> None:
-    """What is of no type or group of Ludwig's is left over, and so is refused."""
+def check_defaults(defaults: dict[str, Any], translation: Translation) -> None:
+    """Leaves unknown types and groups in a section, so that they are refused."""
     for kind, groups in defaults.items():
-        known = ("preprocessing", "encoder", "decoder", "loss") if kind in (*TYPES, *FOREIGN_TYPES) else ()
-        account.open({key: own for key, own in (groups or {}).items() if key not in known}, f"defaults.{kind}")
+        known = ("preprocessing", "encoder", "decoder", "loss") if kind in (*TYPES, *UNSUPPORTED_TYPES) else ()
+        translation.section({k: group for k, group in (groups or {}).items() if k not in known}, f"defaults.{kind}")
 
 
-def combiner(given: dict[str, Any], account: Account) -> dict[str, Any]:
-    kind = given.get("type", "concat")
-    ours = {key: own for key, own in given.items() if key in CombinerSettings.model_fields and key != "type"}
-    keys = account.open({key: own for key, own in given.items() if key not in ours}, "combiner")
-    keys.accept("type", "concat", "transformer", "comparator")
-    is_foreign = "type" in keys.values
-    ours["type"] = kind = "transformer" if "transformer" in str(kind) else "concat" if is_foreign else kind
-    if kind == "transformer" or not is_foreign:
-        ours |= keys.renamed(TRANSFORMER if kind == "transformer" else DENSE)
-    if sizes := keys.values.get("fc_layers") if kind != "transformer" else None:
-        ours |= {"layers": len(sizes), "width": max(dict(own).get("output_size", 256) for own in sizes)}
-    if "entity_1" in keys.values or "entity_2" in keys.values:
-        ours["groups"] = [keys.values.pop(key, []) for key in ("entity_1", "entity_2")]
-    keys.accept("num_fc_layers", 0)
-    keys.nearest(f"combiner={kind}", *["*"] * is_foreign, *LAYERS, "fc_*", "*residual", "*_size", "reduce_output")
-    return ours
+def translate_combiner(config: dict[str, Any], translation: Translation) -> dict[str, Any]:
+    kind = config.get("type", "concat")
+    combiner = {key: value for key, value in config.items() if key in CombinerSettings.model_fields and key != "type"}
+    section = translation.section({key: value for key, value in config.items() if key not in combiner}, "combiner")
+    section.accept("type", *COMBINERS)
+    is_supported = "type" not in section.values
+    if not is_supported:
+        kind = "transformer" if "transformer" in str(kind) else "concat"
+    combiner["type"] = kind
+    if kind == "transformer" or is_supported:
+        combiner |= section.take(TRANSFORMER if kind == "transformer" else DENSE)
+    if kind != "transformer" and (layers := section.values.get("fc_layers")):
+        combiner |= {"layers": len(layers), "width": max(dict(layer).get("output_size", 256) for layer in layers)}
+    if "entity_1" in section.values or "entity_2" in section.values:
+        combiner["groups"] = [section.values.pop(key, []) for key in ("entity_1", "entity_2")]
+    section.accept("num_fc_layers", 0)
+    shape_keys = (*LAYERS, "fc_*", "*residual", "*_size", "reduce_output")
+    section.approximate(f"combiner={kind}", *(shape_keys if is_supported else "*"))
+    return combiner
 
 
-def _preprocessing(keys: Keys, kind: Any, is_input: bool) -> dict[str, Any]:
-    found = keys.renamed({"preprocessing.fallback_true_label": "true_label"})
+def _translate_preprocessing(section: Section, kind: Any, is_input: bool) -> dict[str, Any]:
+    settings = section.take({"preprocessing.fallback_true_label": "true_label"})
     strategy = "preprocessing.missing_value_strategy"
-    if missing := keys.choice(strategy, MISSING if is_input else {"drop_row": None}):
-        found["missing"] = missing
-    fill = keys.values.pop("preprocessing.fill_value", FILLS.get(kind))
-    fill = keys.choice(strategy, {"fill_with_const": fill, "fill_with_false": False, "fill_with_true": True})
+    if missing := section.take_choice(strategy, MISSING if is_input else {"drop_row": None}):
+        settings["missing"] = missing
+    fill = section.values.pop("preprocessing.fill_value", FILLS.get(kind))
+    fill = section.take_choice(strategy, {"fill_with_const": fill, "fill_with_false": False, "fill_with_true": True})
     if fill not in (None, ""):
-        found["fill"] = fill
-    if separator := keys.choice("preprocessing.tokenizer", SEPARATORS if kind == "set" else {}):
-        found["separator"] = separator
-    if limit := keys.renamed({"preprocessing.max_sequence_length": "max_length"}):
-        found["encoder"] = limit
-    keys.accept("preprocessing.normalization", "zscore")
-    if str(keys.values.get("preprocessing.datetime_format", ""))[:2] in DATE_ORDERS:
-        keys.account.dates.add(DATE_ORDERS[keys.values.pop("preprocessing.datetime_format")[:2]])
-    keys.nearest("standardising", "preprocessing.normalization")
-    keys.nearest("dates as the cells show them, or data.dates", "preprocessing.datetime_format")
-    keys.nearest("our own vocabularies", "preprocessing.most_common", "preprocessing.lowercase")
-    keys.nearest(
-        "the backbone's own tokenizer", *["preprocessing.tokenizer", "preprocessing.padding*"] * (kind == "text")
-    )
-    sizes = (
-        "height",
-        "width",
-        "num_channels",
-        "resize_method",
-        "standardize_image",
-        "infer_*",
-        "in_memory",
-        "num_processes",
-    )
-    keys.nearest("the backbone's own image processor", *(f"preprocessing.{own}" for own in sizes if kind == "image"))
-    return found
+        settings["fill"] = fill
+    if separator := section.take_choice("preprocessing.tokenizer", SEPARATORS if kind == "set" else {}):
+        settings["separator"] = separator
+    if limit := section.take({"preprocessing.max_sequence_length": "max_length"}):
+        settings["encoder"] = limit
+    section.accept("preprocessing.normalization", "zscore")
+    if str(section.values.get("preprocessing.datetime_format", ""))[:2] in DATE_ORDERS:
+        section.translation.date_orders.add(DATE_ORDERS[section.values.pop("preprocessing.datetime_format")[:2]])
+    section.approximate("standardising", "preprocessing.normalization")
+    section.approximate("dates as the cells show them, or data.dates", "preprocessing.datetime_format")
+    section.approximate("our own vocabularies", "preprocessing.most_common", "preprocessing.lowercase")
+    if kind == "text":
+        section.approximate("the backbone's own tokenizer", "preprocessing.tokenizer", "preprocessing.padding*")
+    if kind == "image":
+        section.approximate("the backbone's own image processor", *(f"preprocessing.{key}" for key in IMAGE_KEYS))
+    return settings
 
 
-def _encoder(given: dict[str, Any], kind: Any, place: str, rate: Any, account: Account) -> dict[str, Any]:
-    parts = {key: given.pop(key, None) for key in ("adapter", "quantization")}
-    keys, name = account.open(given, place), given["type"]
+def _translate_encoder(
+    config: dict[str, Any], kind: Any, path: str, rate: Any, translation: Translation
+) -> dict[str, Any]:
+    adapter, quantization = config.pop("adapter", None), config.pop("quantization", None)
+    section, name = translation.section(config, path), config["type"]
     if kind not in ("text", "image") and (kind or name in ("passthrough", "dense", "embed")):
-        keys.accept("type", "passthrough", "dense", "embed")
-        found = keys.renamed({"embedding_size": "width"})
-        keys.nearest("our own encoder of that type", "*")
-        return found
-    if keys.choice("type", {"tf_idf": True}):
-        [_, longest] = keys.values.pop("ngram_range", [1, 1])
+        section.accept("type", "passthrough", "dense", "embed")
+        settings = section.take({"embedding_size": "width"})
+        section.approximate("our own encoder of that type", "*")
+        return settings
+    if section.take_choice("type", {"tf_idf": True}):
+        [_, longest] = section.values.pop("ngram_range", [1, 1])
         return {"encoder": {"backbone": False, "ngrams": longest}}
-    encoder = keys.renamed({"pretrained_model_name_or_path": "model", "base_model": "model"})
-    if not (encoder or name in BACKBONES) or keys.values.get("use_pretrained") is False:
-        keys.nearest("a frozen pretrained backbone" + " with n-grams" * (kind == "text"), "*")
+    encoder = section.take({"pretrained_model_name_or_path": "model", "base_model": "model"})
+    if not (encoder or name in BACKBONES) or section.values.get("use_pretrained") is False:
+        section.approximate("a frozen pretrained backbone" + (" with n-grams" if kind == "text" else ""), "*")
         return {}
-    del keys.values["type"]
-    keys.accept("use_pretrained", True)
-    encoder = {"model": BACKBONES.get(name)} | encoder | keys.renamed({"trainable": "trainable"})
+    del section.values["type"]
+    section.accept("use_pretrained", True)
+    encoder = {"model": BACKBONES.get(name)} | encoder | section.take({"trainable": "trainable"})
     if kind != "image":
-        encoder |= {"ngrams": 0, "pooling": keys.choice("reduce_output", POOLINGS)}
-        encoder |= keys.renamed({"max_sequence_length": "max_length"})
-    keys.nearest(
-        "the checkpoint's own shape and pooling",
-        "reduce_output",
-        "*_size",
-        "num_*",
-        "img_*",
-        "in_channels",
-        "*dropout*",
-        "model_variant",
-    )
-    if parts["adapter"]:
-        encoder |= {"adapter": training.adapter(parts["adapter"], f"{place}.adapter", account), "trainable": True}
+        encoder |= {"ngrams": 0, "pooling": section.take_choice("reduce_output", POOLINGS)}
+        encoder |= section.take({"max_sequence_length": "max_length"})
+    section.approximate("the checkpoint's own shape and pooling", *ENCODER_SHAPE)
+    if adapter:
+        encoder |= {"adapter": translate_adapter(adapter, f"{path}.adapter", translation), "trainable": True}
         if kind == "image":  # It trains with no dropout.
             del encoder["adapter"]["dropout"]
-    if parts["quantization"]:
-        encoder["quantize"] = training.quantization(parts["quantization"], f"{place}.quantization", account)
+    if quantization:
+        encoder["quantize"] = translate_quantization(quantization, f"{path}.quantization", translation)
     return {"encoder": encoder | ({"learning_rate": rate} if encoder.get("trainable") else {})}
 
 
-def _target(keys: Keys, loss: dict[str, Any], kind: Any) -> dict[str, Any]:
-    keys.accept("calibration", True)
-    keys.accept("decoder.calibration", "temperature_scaling")
-    keys.accept("decoder.mc_dropout_samples", 0)
-    found = keys.renamed({"decoder.threshold": "threshold"} if kind == "binary" else {})
-    keys.nearest("our own decoder", "decoder.type", *LAYERS, *(f"decoder.{own}" for own in LAYERS))
+def _translate_target(section: Section, loss: dict[str, Any], kind: Any) -> dict[str, Any]:
+    section.accept("calibration", True)
+    section.accept("decoder.calibration", "temperature_scaling")
+    section.accept("decoder.mc_dropout_samples", 0)
+    settings = section.take({"decoder.threshold": "threshold"} if kind == "binary" else {})
+    section.approximate("our own decoder", "decoder.type", *LAYERS, *(f"decoder.{key}" for key in LAYERS))
     if isinstance(loss.get("class_weights"), dict):
-        found["class_weights"] = loss.pop("class_weights")
-    own = keys.account.open(loss, f"{keys.place}.loss")
-    own.accept("type", *CROSS_ENTROPIES)
-    found |= own.renamed({"weight": "weight"}) | ({"loss": own.choice("type", LOSSES)} if loss else {})
-    return found | ({"class_weights": true} if (true := own.renamed({"positive_class_weight": "true"})) else {})
+        settings["class_weights"] = loss.pop("class_weights")
+    loss_section = section.translation.section(loss, f"{section.path}.loss")
+    loss_section.accept("type", *CROSS_ENTROPIES)
+    settings |= loss_section.take({"weight": "weight"})
+    if loss:
+        settings["loss"] = loss_section.take_choice("type", LOSSES)
+    if class_weights := loss_section.take({"positive_class_weight": "true"}):
+        settings["class_weights"] = class_weights
+    return settings

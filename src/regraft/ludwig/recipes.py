@@ -1,4 +1,4 @@
-"""A whole recipe of Ludwig's."""
+"""Translates a whole Ludwig config into one of our recipes."""
 
 import copy
 from collections.abc import Mapping
@@ -7,61 +7,67 @@ from typing import Any
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
 from regraft.core.settings import flatten, merge
-from regraft.ludwig import features, training
-from regraft.ludwig.keys import Account, Keys
-from regraft.ludwig.language import language_model
-from regraft.ludwig.recognition import FEATURE_LISTS
+from regraft.ludwig.features import check_defaults, translate_combiner, translate_feature
+from regraft.ludwig.llm import translate_llm
+from regraft.ludwig.recognition import FEATURE_LISTS, split_config
+from regraft.ludwig.sections import Section, Translation
+from regraft.ludwig.trainer import translate_backend, translate_best_metric, translate_split, translate_trainer
 
 
-def translate(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` are our own keys, which will be laid over the result."""
-    ours, is_llm, account = copy.deepcopy(dict(recipe)), recipe.get("model_type") == "llm", Account()
-    top = account.open({key: ours.pop(key, None) for key in ("model_type", "is_multimodal")}, "")
-    top.accept("model_type", "ecd", "llm")
-    top.accept("is_multimodal", False)
-    ours.pop("ludwig_version", None)
-    if ours.pop("hyperopt", None):
+def translate(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Our own settings may be given beside Ludwig's, and they win."""
+    config, overrides = split_config(config)
+    config, is_llm, translation = copy.deepcopy(config), config.get("model_type") == "llm", Translation()
+    top_level = translation.section({key: config.pop(key, None) for key in ("model_type", "is_multimodal")}, "")
+    top_level.accept("model_type", "ecd", "llm")
+    top_level.accept("is_multimodal", False)
+    config.pop("ludwig_version", None)
+    if config.pop("hyperopt", None):
         log.warning("This trains the recipe as it stands. `regraft tune` runs its hyperopt.")
     trainer, preprocessing, backend = (
-        account.open(ours.pop(key, None), key) for key in ("trainer", "preprocessing", "backend")
+        translation.section(config.pop(key, None), key) for key in ("trainer", "preprocessing", "backend")
     )
-    made = {"train": training.trainer(trainer, 1 if is_llm else 32), "parallel": training.backend(backend)}
-    made["data"] = training.splits(preprocessing, not is_llm)
+    recipe = {
+        "train": translate_trainer(trainer, default_batch_size=1 if is_llm else 32),
+        "parallel": translate_backend(backend),
+        "data": translate_split(preprocessing, is_table=not is_llm),
+    }
     if is_llm:
-        account.open(ours.pop("defaults", None), "defaults")
-        made = merge(made, language_model(ours, trainer, preprocessing, account))
+        translation.section(config.pop("defaults", None), "defaults")
+        recipe = merge(recipe, translate_llm(config, trainer, preprocessing))
     else:
-        # Ludwig has one rate for all weights.
-        given = flatten(overrides)
-        rate = given.get("train.learning_rate", made["train"].get("learning_rate"))
-        made["train"] |= _table(ours, trainer, preprocessing, None if "encoder.learning_rate" in given else rate)
-    if len(orders := account.dates - {None}) > 1:
+        # Ludwig trains its encoders at the same rate as all other weights.
+        overridden = flatten(overrides)
+        rate = overridden.get("train.learning_rate", recipe["train"].get("learning_rate"))
+        encoder_rate = None if "encoder.learning_rate" in overridden else rate
+        recipe["train"] |= _translate_table(config, trainer, preprocessing, encoder_rate)
+    if len(orders := translation.date_orders - {None}) > 1:
         raise SettingsError("The columns' datetime_format differ in their order, and a table has one data.dates.")
-    made["data"] |= {"dates": orders.pop()} if orders else {}
-    account.close()
-    return merge({key: own for key, own in made.items() if own}, ours)
+    if orders:
+        recipe["data"]["dates"] = orders.pop()
+    translation.finish()
+    return merge(merge({key: group for key, group in recipe.items() if group}, config), overrides)
 
 
-def _table(recipe: dict[str, Any], trainer: Keys, preprocessing: Keys, rate: Any) -> dict[str, Any]:
-    """Changes the recipe's columns and combiner to ours. Returns more of `train.*`."""
-    account, defaults = trainer.account, recipe.pop("defaults", None) or {}
-    features.check_defaults(defaults, account)
+def _translate_table(config: dict[str, Any], trainer: Section, preprocessing: Section, rate: Any) -> dict[str, Any]:
+    """Replaces the config's features and combiner with ours, in place. Returns further `train.*` settings."""
+    translation, defaults = trainer.translation, config.pop("defaults", None) or {}
+    check_defaults(defaults, translation)
     for key in FEATURE_LISTS:
-        if isinstance(recipe.get(key), list):
-            recipe[key] = [
-                features.feature(own, key, defaults, rate, account) if isinstance(own, dict) else own
-                for own in recipe[key]
-                if not isinstance(own, dict) or own.pop("active", True)
+        if isinstance(config.get(key), list):
+            config[key] = [
+                translate_feature(feature, key, defaults, rate, translation) if isinstance(feature, dict) else feature
+                for feature in config[key]
+                if not isinstance(feature, dict) or feature.pop("active", True)
             ]
-    if isinstance(recipe.get("combiner"), dict):
-        recipe["combiner"] = features.combiner(recipe["combiner"], account)
-    listed = recipe.get("output_features")
-    targets = [own for own in listed if isinstance(own, dict)] if isinstance(listed, list) else []
-    if [own.get("type") for own in targets] == ["binary"] and "class_weights" not in targets[0]:
+    if isinstance(config.get("combiner"), dict):
+        config["combiner"] = translate_combiner(config["combiner"], translation)
+    outputs = config.get("output_features")
+    targets = [feature for feature in outputs if isinstance(feature, dict)] if isinstance(outputs, list) else []
+    if [target.get("type") for target in targets] == ["binary"] and "class_weights" not in targets[0]:
         if {"oversample_minority", "undersample_majority"} & preprocessing.values.keys():
             targets[0]["class_weights"] = "balanced"
-        preprocessing.nearest("class_weights=balanced", "oversample_minority", "undersample_majority")
+        preprocessing.approximate("class_weights=balanced", "oversample_minority", "undersample_majority")
     trainer.accept("type", "trainer")
-    return training.best_metric(
-        trainer, "validation_field", "validation_metric", [own["name"] for own in targets] or [""]
-    )
+    names = [target["name"] for target in targets] or [""]
+    return translate_best_metric(trainer, "validation_field", "validation_metric", names)

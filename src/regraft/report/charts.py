@@ -9,44 +9,46 @@ import numpy as np
 from regraft.report.history import Series
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 348, 10, 170
-MOST_POINTS = 200
+MAX_POINTS = 200
 Chart = dict[str, Any]
 
 
 def lines(title: str, series: Sequence[Series], x: str = "step", y: str = "") -> Chart:
-    """One line a run. A long one is drawn through the means of neighbouring steps."""
-    thinned = [
-        [part.mean(0) for part in np.array_split(np.array(s, float), min(len(s), MOST_POINTS))] if s else []
-        for s in series
+    """One line for each run. A long one is drawn through the means of neighbouring steps."""
+    smoothed = [
+        [chunk.mean(0) for chunk in np.array_split(np.array(line, float), min(len(line), MAX_POINTS))] if line else []
+        for line in series
     ]
-    chart, place = _frame(title, x, y, [point for own in thinned for point in own])
-    return chart | {"lines": [[place(*point) for point in own] for own in thinned]}
+    chart, to_pixels = _axes(title, x, y, [point for line in smoothed for point in line])
+    return chart | {"lines": [[to_pixels(*point) for point in line] for line in smoothed]}
 
 
 def scatter(title: str, points: Sequence[Sequence[float]], x: str, y: str) -> Chart:
-    chart, place = _frame(title, x, y, points)
-    return chart | {"dots": [place(*point) for point in points]}
+    chart, to_pixels = _axes(title, x, y, points)
+    return chart | {"dots": [to_pixels(*point) for point in points]}
 
 
 def histogram(title: str, values: Sequence[float], x: str) -> Chart:
-    whole = all(float(value).is_integer() for value in values) and max(values) - min(values) < 30
-    counts, edges = np.histogram(values, np.arange(min(values) - 0.5, max(values) + 1) if whole else 24)
-    chart, place = _frame(title, x, "count", [(edges[0], 0), (edges[-1], counts.max())])
-    corners = [(place(edges[i], count), place(edges[i + 1], 0)) for i, count in enumerate(counts) if count]
-    return chart | {
-        "bars": [(left, top, round(right - left, 1), round(floor - top, 1)) for (left, top), (right, floor) in corners]
-    }
+    are_few_integers = all(float(value).is_integer() for value in values) and max(values) - min(values) < 30
+    counts, edges = np.histogram(values, np.arange(min(values) - 0.5, max(values) + 1) if are_few_integers else 24)
+    chart, to_pixels = _axes(title, x, "count", [(edges[0], 0), (edges[-1], counts.max())])
+    corners = [(to_pixels(edges[i], count), to_pixels(edges[i + 1], 0)) for i, count in enumerate(counts) if count]
+    bars = [(left, top, round(right - left, 1), round(bottom - top, 1)) for (left, top), (right, bottom) in corners]
+    return chart | {"bars": bars}
 
 
-def _frame(title: str, x: str, y: str, points: Sequence[Any]) -> tuple[Chart, Callable[..., tuple[float, float]]]:
-    across, up = (_ticks([float(point[axis]) for point in points]) for axis in (0, 1))
+def _axes(title: str, x: str, y: str, points: Sequence[Any]) -> tuple[Chart, Callable[..., tuple[float, float]]]:
+    """An empty chart whose axes span the points, and the function from a point to its pixel in that chart."""
+    x_ticks, y_ticks = (_ticks([float(point[axis]) for point in points]) for axis in (0, 1))
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        left = np.interp(x, (across[0], across[-1]), (LEFT, RIGHT))
-        return round(float(left), 1), round(float(np.interp(y, (up[0], up[-1]), (BOTTOM, TOP))), 1)
+    def to_pixels(x: float, y: float) -> tuple[float, float]:
+        left = np.interp(x, (x_ticks[0], x_ticks[-1]), (LEFT, RIGHT))
+        return round(float(left), 1), round(float(np.interp(y, (y_ticks[0], y_ticks[-1]), (BOTTOM, TOP))), 1)
 
-    marks = {"across": [(place(t, 0)[0], f"{t:.5g}") for t in across], "up": [(place(0, t)[1], f"{t:.5g}") for t in up]}
-    return {"title": title, "x": x, "y": y, **marks}, place
+    chart: Chart = {"title": title, "x": x, "y": y}
+    chart["x_ticks"] = [(to_pixels(tick, 0)[0], f"{tick:.5g}") for tick in x_ticks]
+    chart["y_ticks"] = [(to_pixels(0, tick)[1], f"{tick:.5g}") for tick in y_ticks]
+    return chart, to_pixels
 
 
 def _ticks(values: list[float]) -> list[float]:

@@ -1,7 +1,6 @@
-"""What a run's folder says of it, finished or not."""
+"""Reads a run's record, metrics and samples from its folder, whether or not it has finished."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,10 +28,10 @@ class History:
     def read(cls, folder: Path) -> "History":
         if not (folder / RECORD).is_file():
             raise RunError(f"{folder} is not a run's folder: it has no {RECORD}.")
-        lines = _lines(folder / "metrics.jsonl")
+        lines = _read_jsonl(folder / "metrics.jsonl")
         record = read_versioned(folder / RECORD, FORMAT)
         details = read_versioned(folder / DETAILS, FORMAT) if (folder / DETAILS).is_file() else {}
-        samples = _lines(folder / "samples.jsonl")
+        samples = _read_jsonl(folder / "samples.jsonl")
         if record["format"] == 1:  # It stored its secrets.
             remember(record["recipe"])
             record["recipe"], samples, details = with_references(record["recipe"]), hide_all(samples), hide_all(details)
@@ -62,16 +61,16 @@ class History:
         return self.result.get("after") or (self.evaluations[-1] if len(self.evaluations) > 1 else {})
 
     def interval(self, metric: str) -> list[float]:
-        """Of the metric after less before, if there is one."""
+        """The 95% interval of the metric's change over the run, or an empty list."""
         ends = [self.result.get("difference", {}).get(f"{metric}/{end}") for end in ("low", "high")]
         return [] if None in ends else ends
 
     @property
-    def rivals(self) -> dict[str, dict[str, Any]]:
+    def baselines(self) -> dict[str, dict[str, Any]]:
         return dict(self.details.get("rivals", {}))
 
     @property
-    def judge(self) -> str:
+    def best_metric(self) -> str:
         return str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
 
     @property
@@ -84,13 +83,11 @@ class History:
     def series(self, name: str, held_out: bool = False) -> Series:
         lines = self.evaluations if held_out else self.steps
         # The sets' losses are on different scales, so each is a series of its own.
-        own: Iterator[dict[str, Any]] = (
-            line | {metric_key(line.get("set", ""), "loss"): line.get("loss")} for line in lines
-        )
-        return [(line["step"], line[name]) for line in own if line.get(name) is not None]
+        lines = [line | {metric_key(line.get("set", ""), "loss"): line.get("loss")} for line in lines]
+        return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
+def _read_jsonl(path: Path) -> list[dict[str, Any]]:
     lines = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with suppress(ValueError):  # A run that is going on, or was killed, may have half a last line.

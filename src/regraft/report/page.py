@@ -21,16 +21,16 @@ SAMPLES_SHOWN = 4
 
 
 def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False, trials: Sequence[Any] = ()) -> None:
-    """`trials` are the rows of a search's table."""
+    """`trials` are the rows of the table of a `tune` run."""
     output = Output(target, overwrite=overwrite, is_ours=is_report)
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"shown": _shown, "readable": format_message}
+    environment.filters |= {"formatted": _format_value, "readable": format_message}
     environment.tests["chat"] = looks_like_chat
     settings = [flatten(run.recipe) for run in runs]
-    keys = dict.fromkeys(key for own in settings for key, value in own.items() if value not in (None, [], {}))
+    keys = dict.fromkeys(key for recipe in settings for key, value in recipe.items() if value not in (None, [], {}))
     page = environment.get_template("report.html").render(
         runs=runs,
         trials=trials,
@@ -38,14 +38,14 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
         metrics=[name for name in dict.fromkeys(name for run in runs for name in run.before) if name != "step"],
         facts=list(map(_facts, runs)),
         curves=_curves(runs, held_out=False) + _curves(runs, held_out=True),
-        pictures=list(map(_pictures, runs)),
+        figures=list(map(_figures, runs)),
         samples=[run.samples[:SAMPLES_SHOWN] + run.samples[SAMPLES_SHOWN:][-SAMPLES_SHOWN:] for run in runs],
         settings={
-            key: [own.get(key) for own in settings]
+            key: [recipe.get(key) for recipe in settings]
             for key in keys
-            if len(runs) == 1 or any(own.get(key) != settings[0].get(key) for own in settings)
+            if len(runs) == 1 or any(recipe.get(key) != settings[0].get(key) for recipe in settings)
         },
-        frame=charts,
+        margins=charts,
     )
     with output.writing() as draft:
         draft.write_bytes(stamped(page.encode(errors="replace")))
@@ -75,30 +75,33 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     names = dict.fromkeys([*losses, *(name for name in names if held_out or name != "loss")])
     drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
     series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
-    moving = [name for name, own in series.items() if len({value for points in own for _, value in points}) > 1]
+    changing = [name for name, lines in series.items() if len({value for points in lines for _, value in points}) > 1]
     always = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
-    return [charts.lines("held-out " * held_out + name, series[name]) for name in dict.fromkeys(always + moving)]
+    prefix = "held-out " if held_out else ""
+    return [charts.lines(prefix + name, series[name]) for name in dict.fromkeys(always + changing)]
 
 
-def _pictures(run: History) -> list[dict[str, Any]]:
-    made = []
-    for picture in run.details.get("pictures", ()):
-        if picture.get("points"):
-            made.append(charts.scatter(picture["title"], picture["points"], picture["x"], picture["y"]))
-        elif picture.get("values"):
-            made.append(charts.histogram(picture["title"], picture["values"], picture["x"]))
-        elif picture.get("counts"):
-            made.append(picture)
+def _figures(run: History) -> list[dict[str, Any]]:
+    figures = []
+    for figure in run.details.get("pictures", ()):
+        if figure.get("points"):
+            figures.append(charts.scatter(figure["title"], figure["points"], figure["x"], figure["y"]))
+        elif figure.get("values"):
+            figures.append(charts.histogram(figure["title"], figure["values"], figure["x"]))
+        elif figure.get("counts"):
+            figures.append(figure)
     if points := [(s["kl"], s["reward"]) for s in run.steps if None not in (s.get("kl"), s.get("reward"))]:
-        made.append(
+        figures.append(
             charts.scatter("Reward against KL, a dot for each step", points[:: len(points) // 1000 + 1], "KL", "reward")
         )
-    return made
+    return figures
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}" if abs(value) < 100 else f"{value:,.2f}".rstrip("0").rstrip(".")
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
