@@ -102,12 +102,6 @@ def test_an_output_is_never_an_input_or_another_programs(words, cli, command):
     assert cli(command, "run", data, "-o", "out.jsonl", "--overwrite")[0] == 0
 
 
-def test_an_output_of_the_first_release_is_set_aside(words, cli):
-    earlier = put("out.jsonl", '{"text": "cat", "embedding": [1.0]}\n').read_text()
-    assert cli("predict", "run", "t.jsonl", "-o", "out.jsonl")[0] == 0
-    assert Path("out-old.jsonl").read_text() == earlier != Path("out.jsonl").read_text()
-
-
 @pytest.mark.parametrize("target", ["other/model", "other/checkpoints/step-000002", "other/checkpoints/new"])
 def test_another_runs_model_is_not_replaced(words, cli, target):
     before = snapshot(shutil.copytree("run", "other"))

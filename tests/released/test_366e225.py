@@ -27,9 +27,17 @@ def assert_same(seen, expected):
 
 
 @pytest.mark.thinned(4)
-@pytest.mark.parametrize("run", PROGRAM["RUNS"])
+@pytest.mark.parametrize("run", [run for run in PROGRAM["RUNS"] if run != "sft-long-text"])
 def test_a_stored_run_opens_gives_its_outputs_and_trains_further(expected, run):
     assert_same(PROGRAM["observe"](run), expected[run])
+
+
+def test_a_stored_run_on_long_texts_goes_on_in_windows(expected):
+    seen, stored = PROGRAM["observe"]("sft-long-text"), expected["sft-long-text"]
+    assert_same(seen, {name: stored[name] for name in ("outputs", "checkpoint", "exported")})
+    assert seen["curve"][:8] == pytest.approx(stored["curve"][:8])
+    result = json.loads(Path("sft-long-text/run.json").read_text())["result"]
+    assert (result["steps"], result["texts_cut"]) == (4, 8), "only the first two steps truncated their texts"
 
 
 def test_a_stored_search_gives_its_best_model_and_goes_on(expected):

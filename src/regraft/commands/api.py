@@ -37,7 +37,7 @@ def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run:
     A dry run checks everything, writes nothing, and returns a text with a plan of the memory and the first example.
     """
     settings, model, tokenizer = without_objects(settings)
-    with starting_from(training.make_recipe(recipe, settings), model, tokenizer, dry_run, overwrite) as resolved:
+    with starting_from(training.make_recipe(recipe, settings), model, tokenizer, dry_run) as resolved:
         if dry_run:
             return "\n".join(check(resolved, overwrite))
         with tuned_for_training():

@@ -9,6 +9,7 @@ import torch
 
 from regraft.commands.plan import defaults_of
 from regraft.commands.running import new_command, train_in
+from regraft.commands.upgrade import upgrade_run
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint, data_fingerprint, weights_fingerprint
 from regraft.core.settings import merge
@@ -101,6 +102,7 @@ def _loop(
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
     plan = replace(plan, ledger=tuple(describe_parameters(model)))
+    plan = upgrade_run(run).apply_to(plan)
     return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 
 

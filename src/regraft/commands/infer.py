@@ -87,11 +87,7 @@ def _evaluate(
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
     request = ModelRequest(name, {}, assignments, lambda kind: kind.predict_options)
-
-    def is_predicted(row: dict[str, Any]) -> bool:
-        return row.keys() >= {*request.kind.predictor(request.options, request.source).columns}
-
-    output = open_output(path, request.inputs(source), overwrite, is_predicted)
+    output = open_output(path, request.inputs(source), overwrite)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 
 

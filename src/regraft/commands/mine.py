@@ -11,7 +11,6 @@ import numpy as np
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.outputs import Output
 from regraft.core.progress import log
-from regraft.data.cells import parse_collection
 from regraft.data.formats.documents import is_documents
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.shapes.retrieval import QUERY_ROWS
@@ -50,7 +49,7 @@ def mine(
     if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(paths_among(source))
-    output = open_output(path, inputs, overwrite, _is_mined)
+    output = open_output(path, inputs, overwrite)
     held_out = open_output(held_out_name(Path(path)), inputs, overwrite) if path and options.held_out else None
     return request.launch(partial(_mine, request, source, output, held_out))
 
@@ -58,10 +57,6 @@ def mine(
 def held_out_name(path: Path) -> Path:
     ending = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
     return path.with_name(f"{path.name.removesuffix(ending)}.eval{ending}")
-
-
-def _is_mined(row: dict[str, Any]) -> bool:
-    return [*row] == ["query", "positive", "negative"] and isinstance(parse_collection(row["positive"]), list)
 
 
 def _mine(

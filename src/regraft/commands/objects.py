@@ -3,14 +3,12 @@
 So the object is left as it is, other processes can load it, and an adapter has a base that it can name.
 """
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
@@ -88,15 +86,14 @@ def _has_changed(weight: torch.Tensor, stored: torch.Tensor) -> bool:
 
 
 @contextmanager
-def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool, overwrite: bool) -> Iterator[Recipe]:
+def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> Iterator[Recipe]:
     """The recipe, with the name of a copy of `model` in the run's folder. The run removes it unless it needs it."""
     if model is None:
         yield recipe
         return
     run = Run(str(recipe.output))
     run.check_ownership()
-    # Under an adapter the whole base is frozen. Earlier releases trained frozen weights too, and their runs go on so.
-    if recipe.adapter.rank is None and (overwrite or not run.release) and (frozen := _frozen_names(model, recipe)):
+    if recipe.adapter.rank is None and (frozen := _frozen_names(model, recipe)):  # An adapter freezes all of its base.
         recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
     made = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
     if made:
@@ -104,7 +101,7 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool, ove
     try:
         with draft_path(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
             _save(model, tokenizer, draft, recipe)
-            digest = _digest_of_earlier_copy(run, draft) or digest_of_copy(draft)
+            digest = digest_of_copy(draft)
             copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"
             with suppress(OSError):  # It is there already, if the run is resumed.
                 draft.rename(copy)
@@ -129,19 +126,6 @@ def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
     is_scorer = kind in ("rerank", "reward") and type(network).__name__.endswith("ForSequenceClassification")
     weights = dict((network if is_scorer or kind == "policy" else network.base_model).named_parameters())
     return [name for name, weight in weights.items() if not weight.requires_grad]
-
-
-def _digest_of_earlier_copy(run: Run, draft: Path) -> str | None:
-    """Earlier releases wrote other files for one of our models. Their runs know it by its weights and its outputs."""
-    record, given = run.record or {}, Source(str(draft))
-    if not (run.release and given.manifest and record["fingerprints"].get("model") == given.fingerprint):
-        return None
-    if not (named := re.fullmatch("<Python object ([0-9a-f]{32})>", record["recipe"]["model"]["name"])):
-        return None
-    earlier = Source(str((run.folder / f"base-{named[1]}").resolve())).manifest
-    if earlier and not np.allclose(earlier["check"]["outputs"], given.manifest["check"]["outputs"], atol=1e-4):
-        return None
-    return named[1]
 
 
 def _note_source(model: Any, folder: Path) -> None:

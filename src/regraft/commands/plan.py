@@ -42,10 +42,9 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     prints |= {key: source.fingerprint for key, source in {**sources, **task.sources}.items()} | task.code | dict(code)
     for name, own in data.train.items():
         if own.loss.function:
-            # A key may change, but an earlier release counted it in.
-            options = own.loss.options if data.release else with_references(own.loss.options)
-            key = f"data.train.{name}.loss.function" if name else "loss.function"
-            prints[key] = code_fingerprint(own.loss.function) + code_fingerprint(options)
+            key = f"data.train.{name}.loss" if name else "loss"
+            prints[f"{key}.function"] = code_fingerprint(own.loss.function)
+            prints[f"{key}.function.options"] = code_fingerprint(with_references(own.loss.options))
     if getattr(recipe.model, "chat_template", None):
         prints["model.chat_template"] = data_fingerprint([task.model.backbone.tokenizer.chat_template])
     if recipe.task not in TASKS:
@@ -60,12 +59,12 @@ def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: i
     card = {"task": record["task"], "bases": _plain(sorted({s.name for s in sources.values()})), "data": shown}
     bases = tuple(source.name for source in task.model.bases())
     ledger = (*_ledger(task, data), *_describe_repeats(repeats, data), *describe_parameters(task.model))
-    closer, defaults = dict(task.whole_code), defaults_of(type(recipe))
+    defaults = defaults_of(type(recipe))
     for key, source in {**sources, **task.sources}.items():
         names = [own.name for own in source.lineage] + [getattr(recipe.model, "tokenizer", None)] * (key == "model")
         folders = [Path(own).expanduser() for own in names if own and not BASE.fullmatch(Path(own).name)]
-        closer |= {f"{key}'s {part}": files_fingerprint(folders, files) for part, files in DESCRIBING_FILES.items()}
-    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger, closer=closer)
+        prints |= {f"{key}'s {part}": files_fingerprint(folders, files) for part, files in DESCRIBING_FILES.items()}
+    return Plan(record, prints, steps, frozenset(), rows, card | task.card, defaults, bases, ledger)
 
 
 def _count_repeats(task: Task, data: RunData) -> dict[str, int]:

@@ -11,13 +11,13 @@ import torch
 
 from regraft.commands.plan import make_plan
 from regraft.commands.running import new_command, train_in
+from regraft.commands.upgrade import StoredRun, upgrade_run
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
 from regraft.core.redaction import remember
-from regraft.core.settings import RETIRED, flatten, merge, read_recipe, split_assignments, with_secrets
+from regraft.core.settings import flatten, merge, read_recipe, split_assignments, with_secrets
 from regraft.core.user_code import wrap_user_errors
 from regraft.data.sets import name_set_in_errors
-from regraft.data.splits.stored import Splits
 from regraft.engine.devices import default_precision
 from regraft.engine.parallel.world import World
 from regraft.evaluation.result import AnyEvaluator, metric_key
@@ -37,21 +37,6 @@ from regraft.training.step import Stepper, seed_all
 from regraft.training.task import RunData, Task
 from regraft.training.trackers import check_trackers
 from regraft.training.weights import freeze
-
-# Settings whose defaults have changed. A run of the first release goes on with what it recorded, or else with these.
-AS_FIRST_RELEASED: dict[str, Any] = {
-    **dict.fromkeys(("model.max_length", "model.quantize", "model.prompts.query", "model.prompts.document")),
-    "model.train_chat_tokens": False,
-    "model.experts": False,
-    "model.text_only": True,
-    "model.unused": ["*"],
-    "model.similarity": "cosine",
-    "model.dimensions": 0,
-    "model.truncation_side": "right",
-    "train.router_loss": 0,
-    "train.learning_rate": None,
-    "train.schedule": "linear",
-}
 
 
 def make_recipe(
@@ -86,15 +71,14 @@ def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
 def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     task_type = find_task(asked.task)
     remember(asked.model_dump(exclude={"data"}))  # A worker process has not read the recipe itself.
-    pinned = {} if overwrite else _pinned(asked)
-    asked = asked.updated(pinned)
     run = Run(str(asked.output))
-    splits = Splits() if overwrite else Splits(run.splits(), run.release)
+    stored = StoredRun() if overwrite else upgrade_run(run, asked)
+    asked = asked.updated(stored.settings)
     check_trackers(asked.train.all_trackers)
     with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
-        data = task_type.read_data(asked, splits)
-        recipe, model, sources = _resolve(task_type, asked, data, world, earlier_run=bool(splits.release))
+        data = task_type.read_data(asked, stored.splits)
+        recipe, model, sources = _resolve(task_type, asked, data, world)
         freeze(model, recipe.train.freeze)
         task = task_type(model, recipe)
         streams, evaluators = _build(task, data)
@@ -104,13 +88,12 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     for caveat in model.compatibility_warnings():
         log.warning(caveat)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    free = _left_to_device(asked) | {*pinned, *RETIRED}
-    plan = replace(plan, free=free, pinned=pinned, splits=splits.stored, release=splits.release)
+    plan = stored.apply_to(replace(plan, free=_left_to_device(asked)))
     return Loop(stepper, evaluators, callbacks, plan, run)
 
 
 def _resolve(
-    task_type: type[Task], asked: Recipe, data: RunData, world: World, earlier_run: bool
+    task_type: type[Task], asked: Recipe, data: RunData, world: World
 ) -> tuple[Recipe, Model, dict[str, Source]]:
     """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
     found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.resolved
@@ -119,7 +102,7 @@ def _resolve(
         found["train.best_metric"] = asked.train.best_metric or (usual and metric_key(name, usual))
     found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
     torch.manual_seed(asked.train.seed)
-    placement = replace(_placement(asked, found["train.precision"], world), earlier_run=earlier_run)
+    placement = _placement(asked, found["train.precision"], world)
     model, sources, of_model = task_type.open_model(asked, data, placement)
     return asked.updated(found | of_model), model, sources
 
@@ -146,23 +129,6 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
             evaluator = mean_loss(examples, streams[like].objective, task.recipe.train.batch_size)
         evaluators[name] = evaluator if is_ours else checked_evaluator(evaluator)
     return streams, evaluators
-
-
-def _pinned(asked: Recipe) -> dict[str, Any]:
-    run = Run(str(asked.output))
-    if not (run.release and (record := run.record)):
-        return {}
-    before = flatten(record["recipe"])
-    kept = record.get("pinned", {key: before.get(key, usual) for key, usual in AS_FIRST_RELEASED.items()})
-    kept = {"model.max_length": before.get("model.max_length")} | find_task(asked.task).earlier_defaults(before) | kept
-    groups: Any = dict.fromkeys(("model", "train", "rollout", "quality", "types", "input_features", "combiner"), True)
-    given = asked.model_dump(include=groups, exclude_unset=True)
-    given |= flatten(given)
-    return {
-        key: value
-        for key, value in kept.items()
-        if key in type(asked).fields() and (key not in given or (key not in before and given[key] == value))
-    }
 
 
 def _left_to_device(asked: Recipe) -> frozenset[str]:

@@ -12,7 +12,6 @@ import xxhash
 
 from regraft.core.errors import Interrupted, RunError, SettingsError
 from regraft.core.files import cache_home, draft_path, file_hash, fsync_files, unused_name
-from regraft.core.progress import log
 from regraft.core.run_files import LOGS, RECORD, enclosing_run, is_run
 from regraft.core.signals import handle_stop_signals
 
@@ -35,10 +34,7 @@ def _receipts(path: Path) -> list[bytes]:
 
 
 class Output:
-    """Checked when it is made, so that a refusal comes before the work.
-
-    The first release kept no receipts. So a file with none, which `resembles` this output, is set aside.
-    """
+    """Checked when it is made, so that a refusal comes before the work."""
 
     def __init__(
         self,
@@ -46,10 +42,9 @@ class Output:
         inputs: Iterable[Path] = (),
         overwrite: bool = False,
         is_ours: Callable[[Path], bool] = has_receipt,
-        resembles: Callable[[Path], bool] = lambda path: False,
     ) -> None:
         self.name, self.path = Path(name), Path(os.path.realpath(Path(name).expanduser()))
-        self._found, self._sets_aside = self._state(), False
+        self._found = self._state()
         if self._found is None:
             return
         if not self.path.is_file():
@@ -61,10 +56,7 @@ class Output:
             self.path.name in (RECORD, *LOGS) and is_run(self.path.parent) and not is_ours(self.path)
         ):
             raise SettingsError(f"The output {name} belongs to a run. Pick another name.")
-        if overwrite or self.path.stat().st_size == 0 or is_ours(self.path):
-            return
-        self._sets_aside = not _receipts(self.path) and resembles(self.path)
-        if not self._sets_aside:
+        if not (overwrite or self.path.stat().st_size == 0 or is_ours(self.path)):
             raise SettingsError(
                 f"{name} exists, and is not a file as regraft wrote it, so it is left alone. Pick another name, "
                 "or replace it with --overwrite (overwrite=True in Python)."
@@ -84,8 +76,6 @@ class Output:
                 raise RunError(f"Something else wrote {self.name} meanwhile, so this command's result is in {aside}.")
             with suppress(OSError):
                 shutil.copymode(self.path, draft)
-            if self._sets_aside and self.path.exists():
-                log.warning("The earlier %s is kept as %s.", self.name, self.path.rename(unused_name(self.path, "old")))
             draft.replace(self.path)
         with suppress(OSError):
             _receipt_of(self.path).parent.mkdir(parents=True, exist_ok=True)

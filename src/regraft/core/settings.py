@@ -24,8 +24,6 @@ OTHER_NAMES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha
 OTHER_NAMES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
 OTHER_NAMES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
 IMPORT_PATH = re.compile(r"(?P<place>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
-# Settings that no longer exist. A run that an earlier release stored may name them, and still opens.
-RETIRED = frozenset({"data.verbatim"})
 SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
@@ -211,10 +209,8 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
     values = read_yaml(text, str(path))
     if not isinstance(values, dict):
         raise SettingsError(f"The recipe {path} must hold settings, as in `task: embed`.")
-    if text.startswith("# regraft recipe, format 1\n"):
-        for group, _, name in (key.partition(".") for key in RETIRED):
-            if isinstance(values.get(group), dict):
-                values[group].pop(name, None)
+    if text.startswith("# regraft recipe, format 1\n") and isinstance(values.get("data"), dict):
+        values["data"].pop("verbatim", None)  # A stored recipe of that format may have this setting, which is gone.
     return merge({}, values)
 
 

@@ -1,7 +1,6 @@
 """Reads the cells that hold a prompt or an answer, as plain text or as a chat."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import Any
 
 from regraft.core.tokens import Chat, Dialogue
@@ -19,8 +18,6 @@ CONTEXT_NAMES = {
 }
 CONTEXT_NAMES |= {name: (name,) for name in ("chat_template_kwargs", "enable_thinking")}
 PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem|passage|choices"
-# True while a run that an earlier release began reads its data, which must give the rows that it gave then.
-reads_as_released = ContextVar("reads_as_released", default=False)
 
 
 def join(prompt: Dialogue, answer: Dialogue) -> Dialogue:
@@ -32,7 +29,7 @@ def join(prompt: Dialogue, answer: Dialogue) -> Dialogue:
 
 def with_declared_numbers(dialogue: Dialogue, prompt: Dialogue) -> Dialogue:
     """With the numbers in its calls as the tools of the `prompt` declare them."""
-    if isinstance(dialogue, str) or isinstance(prompt, str) or reads_as_released.get():
+    if isinstance(dialogue, str) or isinstance(prompt, str):
         return dialogue
     return with_typed_calls(dialogue, chats.template_inputs_of(prompt).get("tools", []))
 
@@ -115,4 +112,4 @@ def _history(turns: Any) -> Chat:
 def _value(cell: Any) -> Any:
     """In any kind of file, these cells may be spelled out as text."""
     value = cells.parse_collection(Cell(cell) if isinstance(cell, str) else cell, nested=True)
-    return cells.without_arrow_nulls(value if reads_as_released.get() else mark_whole_floats(value))
+    return cells.without_arrow_nulls(mark_whole_floats(value))

@@ -9,9 +9,8 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import date
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
@@ -24,7 +23,6 @@ from regraft.core.files import scratch_folder
 from regraft.core.outputs import Output
 from regraft.core.progress import CONTROL, to_stdout
 from regraft.data.cells import Cell, ContinentalCell
-from regraft.data.formats.by_suffix import read_file
 from regraft.data.records import format_of, open_file
 from regraft.data.sources import is_named, split_name
 from regraft.data.spelling import numbers_in
@@ -42,24 +40,17 @@ def open_output(
     name: str | Path | None,
     inputs: Iterable[Any],
     overwrite: bool,
-    is_like: Callable[[dict[str, Any]], bool] = lambda row: False,
     formats: Collection[str] = (),
 ) -> Output | None:
-    """`inputs` are the command's data and models, as they were given. `is_like` tells a row of its output."""
+    """`inputs` are the command's data and models, as they were given."""
     formats = formats or WRITERS
     if name is not None and (format_of(Path(name)) not in formats or Path(name).is_dir()):
         raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(formats)}.")
     named = (
         own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
     )
-
-    def resembles(path: Path) -> bool:
-        with suppress(DataError):
-            return any(is_like(row.cells) for row in islice(read_file(path), 1))
-        return False
-
     paths = [split_name(own, "")[0] for own in named]
-    return None if name is None else Output(name, paths, overwrite, resembles=resembles)
+    return None if name is None else Output(name, paths, overwrite)
 
 
 def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:

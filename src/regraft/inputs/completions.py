@@ -21,9 +21,6 @@ Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are train
 
 
 class PolicyEncoder(DialogueEncoder):
-    # For a run that an earlier release began: it makes no windows, and cuts prompts to leave room for the reply.
-    cuts_as_released = False
-
     def __init__(
         self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int], truncates: bool = False
     ) -> None:
@@ -57,7 +54,7 @@ class PolicyEncoder(DialogueEncoder):
         room = self._room(max_new_tokens)
 
         def fit(prompt: Dialogue) -> Tokens:
-            if self._is_kept(ids := self._prompt(prompt), room):
+            if len(ids := self._prompt(prompt)) < self.max_length:
                 return Tokens(ids)
             if not (self.truncates and may_cut):
                 raise self.too_long("The prompt with a reply", prompt, may_cut)
@@ -71,7 +68,7 @@ class PolicyEncoder(DialogueEncoder):
     def fit_chat(self, chat: Chat, max_new_tokens: int | None, may_cut: bool) -> Chat:
         """What `prompts` leaves of it."""
         chat, room = cast(Chat, self.abridge(chat)), self._room(max_new_tokens)
-        if not (self.truncates and may_cut) or self._is_kept(self._prompt(chat), room):
+        if not (self.truncates and may_cut) or len(self._prompt(chat)) < self.max_length:
             return chat
         return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
 
@@ -95,8 +92,6 @@ class PolicyEncoder(DialogueEncoder):
 
         That is one sequence, unless it takes several windows, or the template rewrites earlier turns.
         """
-        if self.cuts_as_released:
-            return self.answers(prompt, completion)[0]
         prompt = self.abridge(prompt)
         if isinstance(prompt, str):
             return self._text_windows(prompt, str(completion))
@@ -216,9 +211,6 @@ class PolicyEncoder(DialogueEncoder):
     def _room(self, max_new_tokens: int | None) -> int:
         """For a prompt that is cut."""
         return max(self.max_length - (max_new_tokens or self.max_length), self.max_length // 2)
-
-    def _is_kept(self, prompt: Ids, room: int) -> bool:
-        return len(prompt) <= room if self.cuts_as_released else len(prompt) < self.max_length
 
     def _prompt(self, prompt: Dialogue) -> Ids:
         if not isinstance(prompt, str):

@@ -48,8 +48,6 @@ from regraft.models.saving.source_files import copy_code, copy_licences, copy_pr
 from regraft.models.saving.weights import narrowable, save_network
 from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
 
-EARLIER_LENGTH_CAP = 1024  # That of embedders and rerankers, in runs that an earlier release began.
-
 # The kinds of model that someone else's adapter was trained as, by its `task_type`. Any other is an embedder.
 ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward"), "CAUSAL_LM": ("policy",)}
 
@@ -69,7 +67,6 @@ class Placement:
     inspecting: bool = False  # What the ledger would refuse is only noted there.
     trust_remote_code: bool = False  # As the user said of the model that this one serves.
     adapter: AdapterSettings | None = None  # As training asks. A saved adapter that differs becomes part of the base.
-    earlier_run: bool = False  # An earlier release began this run, so its checkpoints have that release's shapes.
 
     @property
     def device(self) -> torch.device:
@@ -102,11 +99,8 @@ class Backbone(nn.Module):
         asked = placement.adapter if placement.training else None
         self._replaces_adapter = inherited and asked is not None and adapters.differs(asked, source)
         continued = inherited and not self._replaces_adapter
-        self.can_add_tokens = can_add_tokens = placement.training and not (placement.earlier_run and continued)
-        as_earlier = placement.earlier_run and not isinstance(settings, ChatSettings)
-        self._length_cap = EARLIER_LENGTH_CAP if as_earlier else LENGTH_CAP
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
-        tokens = [token for token in tokens if can_add_tokens and token not in self.tokenizer.get_added_vocab()]
+        tokens = [token for token in tokens if placement.training and token not in self.tokenizer.get_added_vocab()]
         stacked, published = source.lineage[:-1], published_quantization(spec.config)
         quantized = settings.quantize or (
             _quantization(source) if inherited and source.manifest else published or "none"
@@ -144,7 +138,7 @@ class Backbone(nn.Module):
         for adapter in reversed(stacked[continued:]):
             self._attach(adapter, _quantization(adapter), _reached_experts(adapter), merge=True)
         rows = len(self.network.get_input_embeddings().weight)
-        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], can_add_tokens)
+        self.new_token_ids = self._add_tokens([*settings.new_tokens, *tokens], placement.training)
         new_rows = len(self.network.get_input_embeddings().weight) - rows
         self.untrained_token_ids: list[int] = []  # Never trained in the base, so an adapter trains their rows too.
         self.template_options: dict[str, Any] = {}
@@ -197,7 +191,7 @@ class Backbone(nn.Module):
         limit = self.engine.trunk.max_positions
         if asked and limit and asked > limit:
             raise SettingsError(f"model.max_length={asked} is over this model's limit of {limit} tokens.")
-        usual = recorded or min(self.tokenizer.model_max_length, self._length_cap)
+        usual = recorded or min(self.tokenizer.model_max_length, LENGTH_CAP)
         return asked or int(min(usual, limit or usual))
 
     def prepare_for_training(self, asked: AdapterSettings, recompute: bool = False) -> AdapterSettings:
@@ -216,8 +210,7 @@ class Backbone(nn.Module):
             self._adapted = [adapters.attach_fresh(self.network, settings, *rows, self.experts)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
         elif earlier is not None:
-            if not self.placement.earlier_run:
-                self._adapted = [adapters.with_token_rows(earlier, *rows)]
+            self._adapted = [adapters.with_token_rows(earlier, *rows)]
             if asked.dropout is not None:
                 adapters.set_dropout(self.peft_model, asked.dropout)
         if self.peft_model is not earlier:

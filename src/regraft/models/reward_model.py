@@ -53,10 +53,6 @@ class RewardModel(Scorer):
         """The context: the model's own, unless a limit was given."""
         return self.encoder.max_length if hasattr(self, "encoder") else super().max_length
 
-    def cut_as_released(self) -> None:
-        """For a run that an earlier release began, in which this model is a reward."""
-        self.encoder.max_length, self.dialogues.truncates = self.backbone.max_length(None, self.limits.saved), True
-
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.limits.saved}
 

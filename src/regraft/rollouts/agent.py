@@ -235,7 +235,7 @@ class Conversations:
         turn, limit = self.trajectories[row].turns[-1], self.policy.max_length
         texts = [message["content"][: limit * LONGEST_TOKEN] for message in answer.messages]
         size = sum(len(ids) + RESULT_FRAME for ids in plain_ids(self.policy.backbone.tokenizer, texts))
-        return not self.policy.dialogues.cuts_as_released and len(turn.prompt) + len(turn.sample.ids) + size < limit
+        return len(turn.prompt) + len(turn.sample.ids) + size < limit
 
     def _request(self, row: int, answer: Answer) -> Request | None:
         own, chat, dialogues = self.trajectories[row], self._chats[row], self.policy.dialogues

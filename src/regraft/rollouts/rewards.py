@@ -9,14 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import xxhash
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 from transformers import TrainerState
 
 from regraft.core.calling import Dispatcher
 from regraft.core.errors import ModelError, SettingsError
-from regraft.core.files import file_hash
-from regraft.core.fingerprints import bytecode, code_fingerprint
+from regraft.core.fingerprints import code_fingerprint
 from regraft.core.progress import log
 from regraft.core.settings import IMPORT_PATH, Settings
 from regraft.core.tokens import Dialogue
@@ -111,7 +109,6 @@ class Rewards:
         self.state = TrainerState(is_world_process_zero=True)  # What TRL's functions know a run's progress by.
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
-        self.whole_code: dict[str, str] = {}  # With what it imports, closes over or is given.
         self.models: dict[str, RewardModel] = {}
         self._functions: dict[str, RewardFunction] = {}
         self._environments, self._weights = list(environments), dict.fromkeys(environments, 1.0)
@@ -120,8 +117,7 @@ class Rewards:
             name = f"{name}#{number + 1}" if name in self._weights else name
             self._weights[name] = reward.weight
             if reward.model is None:
-                self.code[f"rewards[{number}].function"] = _fingerprint(reward.function)
-                self.whole_code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
+                self.code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
                 self._functions[name] = RewardFunction(name, load(reward.function), reward, self._dispatcher)
                 continue
             source = self.sources[f"rewards[{number}]"] = locate(reward.model)
@@ -204,13 +200,6 @@ def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
         )
     log.warning("%s has no tokenizer. Using the policy's, whose vocabulary is of the same size.", source.name)
     return backbone.tokenizer_name
-
-
-def _fingerprint(given: Any) -> str:
-    """Of a function's one file, or of a callable's own code, as the first release stored it."""
-    if not callable(given):
-        return file_hash(Path(given.rpartition(":")[0]).expanduser()) if ".py:" in given else code_fingerprint(given)
-    return xxhash.xxh3_128_hexdigest(ascii(bytecode(getattr(getattr(given, "func", given), "__code__", None))).encode())
 
 
 def _figure(reward: str, key: str) -> str:

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -170,9 +169,6 @@ class Loop:
         self.stepper.note_progress(step)
         seed_all(self.settings.seed)
         findings = self.stepper.within_memory(partial(EvalResults, self.evaluators, self.model))
-        if self.plan.release:  # Its stored resamples of step 0 drew single examples, and these must pair with them.
-            for name, evaluation in findings.evaluations.items():
-                findings.evaluations[name] = replace(evaluation, groups=range(evaluation.size))
         self._findings = {at: own for at, own in self._findings.items() if at == self.progress.best_step}
         self._findings[step] = findings
         return findings

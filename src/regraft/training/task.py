@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from regraft.core.errors import SettingsError
 from regraft.core.settings import with_groups
-from regraft.data.column_use import ALL_OTHERS
 from regraft.data.sets import SetSpec, eval_fraction, name_set_in_errors, named_sets
 from regraft.data.shapes.reader import Shape, read_examples
 from regraft.data.splits.duplicates import prompt_keys
@@ -41,7 +40,6 @@ class RunData(NamedTuple):
     train: dict[str, TrainingSet]
     held_out: dict[str, Any]
     resolved: ResolvedSettings
-    release: str | None = None  # The earlier release that began the run.
 
 
 class Companion(NamedTuple):
@@ -72,7 +70,6 @@ class Task(ABC):
         self.model, self.recipe = model, recipe
         self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
         self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
-        self.whole_code: dict[str, str] = {}  # Closer ones, of those that the first release told by less.
         self.user_losses: list[tuple[Any, UserLoss]] = []
         self.card: dict[str, Any] = {}  # Saved with the model, beside what it was trained on.
         self.dropped = 0  # Rows that were read, and have nothing to teach.
@@ -122,11 +119,6 @@ class Task(ABC):
         return (prompt_keys(data[index]) for index in range(len(data)))
 
     @classmethod
-    def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
-        """What a run that an earlier release began must keep, by dotted key. `recorded` is its recipe."""
-        return {}
-
-    @classmethod
     def read_data(cls, recipe: Any, splits: Splits) -> RunData:
         training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
 
@@ -134,8 +126,6 @@ class Task(ABC):
             own = (training[name].reading if name in training else {}) | spec.reading
             with name_set_in_errors(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
-                if splits.release:  # The run goes on with the columns that it began with.
-                    settings = settings.updated({"unused": [*settings.unused, ALL_OTHERS]})
                 return cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
 
         rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
@@ -153,7 +143,7 @@ class Task(ABC):
             with name_set_in_errors("train", name):
                 loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
             sets[name] = TrainingSet(rows[name], loss, spec.weight)
-        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {}, splits.release)
+        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {})
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:

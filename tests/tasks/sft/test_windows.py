@@ -148,15 +148,6 @@ def test_a_row_that_cannot_fit_is_refused_before_step_1_or_skipped_and_is_cut_on
     assert train(folder, rows, "cut", task, model__max_length=160)[1][0]["texts_cut"]
 
 
-def test_a_run_that_an_earlier_release_began_goes_on_with_the_examples_that_it_had(backbone):
-    folder, rows = backbone("llama", **LM), [{"text": BOOK}]
-    train(folder, rows, task="sft", model__max_length=64, train__max_steps=1)
-    record = Path("run/run.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 1}))
-    [[sequence]] = examples_of(folder, rows)
-    assert sequence.truncated and list(sequence.ids) == tiny.tokenizer()(BOOK).input_ids[:63]
-
-
 def test_a_reward_model_reads_what_fits_its_context_whatever_it_was_trained_with(backbone):
     folder, text = backbone("llama", **SCORER), BOOK[:300]
     train(folder, tiny.preferences(8), task="reward", model__max_length=16)

@@ -24,7 +24,6 @@ from regraft.data.dialogues import (
     read_dialogue,
     read_instruction,
     read_prompt,
-    reads_as_released,
     with_context,
     with_declared_numbers,
 )
@@ -133,7 +132,7 @@ def policy_shapes(
 
     unread = [name for name in PROMPT_LIKE.split("|") if name not in map(cells.normal_name, taken or ())]
     of_the_prompt = {"|".join(unread): ASK_BY} if unread else {}
-    grades = {name: (name,) for name in GRADES} if graded and not reads_as_released.get() else {}
+    grades = {name: (name,) for name in GRADES} if graded else {}
 
     def shape(name: str, parse: Any, required: Any, optional: Any = CONTEXT_NAMES, **more: Any) -> Shape:
         if answers is False:  # A reward function is given the whole row.
@@ -160,7 +159,7 @@ def policy_shapes(
         shape("completed prompts", prompted, {"prompt": PROMPT_NAMES, "completion": COMPLETION_NAMES}),
         shape("instructions", instructed, instruction | {"output": ("output", "response")}, context),
         shape("preferences", preferred, pair.required, sides, yields=pair.yields, last_resort=True),
-        replace(texts, takes_documents=not reads_as_released.get()),
+        replace(texts, takes_documents=True),
     ]
     unanswered = [
         shape("prompts", prompted, {"prompt": PROMPT_NAMES}, last_resort=True),

@@ -61,7 +61,7 @@ def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
     given = (_listed(cell) for cell in row["teacher_scores"] if not cells.is_blank(cell))
     scores = [cells.number(own, "a teacher's score") for cell in given for own in cell]
     if not scores:
-        return query, positives, negatives  # As the first release had it, so that the data's fingerprint stays.
+        return query, positives, negatives  # Unset fields are not stored, and so not fingerprinted.
     if len(positives) == 1 and len(scores) == len(negatives):  # The margins over each negative.
         scores = [0.0, *(-own for own in scores)]
     if len(scores) != len(positives) + len(negatives):

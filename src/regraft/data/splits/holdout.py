@@ -13,7 +13,6 @@ from regraft.core.progress import log
 from regraft.data.shapes.reader import Examples
 from regraft.data.splits.duplicates import Groups, groupings
 from regraft.data.splits.stored import Splits
-from regraft.data.store import text_hash
 
 Mask = NDArray[np.bool_]
 
@@ -27,11 +26,10 @@ def hold_out(
     """
     if any(len(sets[name]) < 2 for name in targets):
         raise DataError(f"data.eval={share} needs at least two training rows, to hold one out.")
-    choose = _choose_as_released if splits.release else _choose
-    chosen = cache(partial(choose, sets, targets, share, seed))
+    chosen = cache(partial(_choose, sets, targets, share, seed))
     training, held_out = {}, {}
     for name, data in sets.items():
-        is_out = splits.get(f"eval/{split_name}/{name}", len(data), partial(lambda key: chosen()[key], name)) > 0
+        is_out = splits.get(f"eval/{split_name}/{name}", data, partial(lambda key: chosen()[key], name)) > 0
         training[name] = _take(data, ~is_out) if is_out.any() else data
         if name in targets:
             log.info("Holding out %d of %d rows to evaluate on.", is_out.sum(), len(data))
@@ -81,23 +79,6 @@ def _draw(groups: Groups, set_of_row: NDArray[np.int64], wanted: NDArray[Any], s
                 group = usable[counts[usable, number].argmin()]
                 is_drawn[group], taken = True, taken + counts[group]
     return is_drawn[groups]
-
-
-def _choose_as_released(sets: Mapping[str, Any], targets: Sequence[str], share: float, seed: int) -> dict[str, Mask]:
-    """For a run of format 1, which stored no split: each set alone, with rows grouped by their exact first field."""
-    masks = {name: np.zeros(len(data), bool) for name, data in sets.items()}
-    for name in targets:
-        data, rows_by_key = sets[name], dict[int, list[int]]()
-        for index in range(len(data)):
-            row = data[index]
-            rows_by_key.setdefault(text_hash(repr((isinstance(row, tuple) and row[0]) or row)), []).append(index)
-        groups = list(rows_by_key.values()) if len(rows_by_key) > 1 else [[index] for index in range(len(data))]
-        wanted, held_out = min(max(round(share * len(data)), 1), len(data) - 1), list[int]()
-        for number in np.random.default_rng([seed, len(data)]).permutation(len(groups)):
-            if len(held_out) + len(groups[number]) <= wanted:
-                held_out += groups[number]
-        masks[name][held_out or min(groups, key=len)] = True
-    return masks
 
 
 def _take(data: Any, mask: Mask, **changes: Any) -> Any:

@@ -94,7 +94,7 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, places: Sequence[i
         stored = 0
         for place in places:
             row = data[place]
-            if row.prompt or dialogues.cuts_as_released or _bytes(row.completion) + SPECIAL_TOKENS <= dialogues.window:
+            if row.prompt or _bytes(row.completion) + SPECIAL_TOKENS <= dialogues.window:
                 index.append(place)
                 continue
             for window in dialogues.answer("", row.completion):

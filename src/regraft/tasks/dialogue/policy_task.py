@@ -17,17 +17,16 @@ from regraft.models.loading.source import Source
 from regraft.rollouts.agent import Agent
 from regraft.rollouts.taken_columns import taken_columns
 from regraft.tasks.dialogue.examples import answer_examples, check_answer, usable_rows
-from regraft.tasks.dialogue.task import DialogueTask
 from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
-from regraft.training.task import Companion, RunData
+from regraft.training.task import Companion, RunData, Task
 
 
 class PolicyRecipe(Recipe):
     model: PolicySettings
 
 
-class PolicyTask(DialogueTask):
+class PolicyTask(Task):
     model_type = Policy
     model: Policy
 
@@ -43,10 +42,9 @@ class PolicyTask(DialogueTask):
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
-        model.dialogues.cuts_as_released = data.release is not None
         rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
         chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
-        if chats and model.settings.train_chat_tokens and model.backbone.can_add_tokens:
+        if chats and model.settings.train_chat_tokens:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
 
     @classmethod

@@ -17,12 +17,11 @@ from regraft.evaluation.result import Evaluator
 from regraft.models.backbone import Placement
 from regraft.models.reward_model import RewardModel, RewardModelSettings
 from regraft.tasks.dialogue.pairs import Pair, preview_pair
-from regraft.tasks.dialogue.task import DialogueTask
 from regraft.tasks.reward.evaluation import evaluate_reward_model, reward_pairs
 from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 from regraft.training.recipe import Recipe
-from regraft.training.task import NO_DROPOUT, OpenedModel, RunData
+from regraft.training.task import NO_DROPOUT, OpenedModel, RunData, Task
 
 
 class RewardLoss(LossSettings):
@@ -40,7 +39,7 @@ class RewardRecipe(Recipe):
     loss: RewardLoss = RewardLoss()
 
 
-class RewardTask(DialogueTask):
+class RewardTask(Task):
     model_type = RewardModel
     recipe_type = RewardRecipe
     learning_rates = (1e-5, 2e-4)

@@ -26,11 +26,8 @@ class RlTask(AgentTask):
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
         super().__init__(model, recipe)
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
-        for reward_model in self.rewards.models.values() if model.dialogues.cuts_as_released else ():
-            reward_model.cut_as_released()
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
-        self.whole_code |= self.rewards.whole_code
 
     @classmethod
     def main_metric(cls, data: Examples) -> str:

@@ -58,7 +58,7 @@ class Gold:
     def cross_fitted(self, outputs: Sequence[Any], folds: NDArray[Any], prior: float) -> list[Part]:
         """Each fold's rows, with a temperature and a threshold that the other folds chose."""
         parts = []
-        for fold in np.unique(folds):
+        for fold in np.unique(folds[folds >= 0]):
             targets = [target.uncalibrated() for target in self.targets]
             self._calibrate(targets, outputs, folds != fold, prior)
             parts.append(Part(np.flatnonzero(folds == fold).tolist(), targets))

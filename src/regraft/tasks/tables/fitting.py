@@ -16,7 +16,6 @@ from regraft.tasks.tables.columns.leakage import give_away, telling_blanks
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import TARGETS, Target, TargetFit
 from regraft.tasks.tables.columns.types import MOST_VALUES, TYPES, Binary, Column, Labelled, Set, Standardised, label
-from regraft.tasks.tables.earlier import EarlierRun
 from regraft.tasks.tables.reading import RawTable, folder_of
 from regraft.tasks.tables.settings import Feature, InputFeature, OutputFeature
 
@@ -39,10 +38,13 @@ def choose_columns(
     inputs: list[InputFeature] | None,
     outputs: list[OutputFeature],
     types: Mapping[str, Any],
-    no_inputs: Sequence[str] = (),
-    earlier: EarlierRun | None = None,
+    no_inputs: Sequence[str],
+    saved_columns: Mapping[str, Column],
 ) -> tuple[list[InputFeature], list[OutputFeature], dict[str, Column]]:
-    """The inputs that are kept and the targets, each with its type; and an unfitted column for each."""
+    """The inputs that are kept and the targets, each with its type; and a column for each.
+
+    A run that goes on has `saved_columns`, which its weights are made for. Any other column is not fitted yet.
+    """
     outputs = [feature.updated({"name": find_column(feature.name, table)}) for feature in outputs]
     inputs = inputs and [feature.updated({"name": find_column(feature.name, table)}) for feature in inputs]
     names = [feature.name for feature in (*outputs, *(inputs or ()))]
@@ -66,14 +68,18 @@ def choose_columns(
     def typed(feature: F) -> F:
         name, target = feature.name, isinstance(feature, OutputFeature)
         cells, guess = table.cells(name), Guess(given[name], "as given")
+        saved = saved_columns.get(name)
         if not given[name]:
-            guess = (earlier and earlier.guess(name, cells)) or _guess(feature, table, is_listed=name in names)
+            guess = Guess(saved.type, saved.reason) if saved else _guess(feature, table, is_listed=name in names)
         kind, reason = guess
         feature = feature.updated({"type": kind})
         lines.append((name, "target" if target else "input" if kind else "left out", kind or "", reason))
         if kind or target:
             columns[name] = column = _column(feature, reason, spellings.of(name))
-            (earlier.fit_spelling if earlier else fit_spelling)(column, cells)
+            if saved and saved.type == kind:
+                columns[name] = column = saved.model_copy(update={"fill": None})
+            else:
+                fit_spelling(column, cells)
             try:
                 is_truth = kind == "binary" and isinstance(feature.fill, bool)  # That is no spelling of the table's.
                 column.fill = feature.fill if is_truth else column.read(feature.fill)
@@ -109,6 +115,8 @@ def fit_schema(
     for feature in (*inputs, *outputs):
         if not values[feature.name]:
             raise DataError(f"The column {feature.name!r} is empty in all training rows. Leave it out.")
+        if columns[feature.name].is_restored:
+            continue
         if isinstance(feature, OutputFeature) and isinstance(column := columns[feature.name], Standardised):
             _check_outliers(feature, column, values[feature.name])
         columns[feature.name].fit(values[feature.name], isinstance(feature, OutputFeature))
@@ -151,7 +159,7 @@ def _guess(feature: Feature, table: RawTable, is_listed: bool) -> Guess:
 
 def _check_outliers(feature: OutputFeature, column: Standardised, values: list[Any]) -> None:
     """One vast target would decide a squared loss alone. Huber's loss bears it, on the scale of the others."""
-    if column.outlier_gap and not feature.loss and (wild := column.outliers(values, TARGET_GAP)).any():
+    if not feature.loss and (wild := column.outliers(values, TARGET_GAP)).any():
         raise DataError(
             f"The target {feature.name!r} is {values[wild.argmax()]!s:.60} in {wild.sum()} rows, vastly beyond its "
             "other values. If that means missing, empty those cells. If it is true, set its `loss` to huber or squared."

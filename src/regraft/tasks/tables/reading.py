@@ -108,9 +108,7 @@ class RawTable:
         return None
 
 
-def table_shape(
-    columns: Sequence[Any], roles: Mapping[str, str] | None = None, needed: Sequence[str] = (), zoned: bool = True
-) -> Shape:
+def table_shape(columns: Sequence[Any], roles: Mapping[str, str] | None = None, needed: Sequence[str] = ()) -> Shape:
     """Of columns that each have a `name`, and `read` a cell. A row is left out if it lacks one that is `needed`."""
     roles, folder = roles or {}, cache(folder_of)
 
@@ -118,7 +116,7 @@ def table_shape(
         values = {c.name: c.read(row[c.name], row[SPELLING].get(c.name), folder(row[TABLE])) for c in columns}
         for key, name in roles.items():
             values[key] = _in_role(key, row[name], repr(name), row[SPELLING].get(name, Spelling()))
-            if key == TIME and zoned and isinstance(offset := zone_of(row[name]), timedelta):
+            if key == TIME and isinstance(offset := zone_of(row[name]), timedelta):
                 values[key] -= offset.total_seconds()
         if lacking := next((name for name in needed if values[name] is None), None):
             raise ExcludedRow(f"that have no {lacking!r}")

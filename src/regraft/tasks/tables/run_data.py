@@ -13,8 +13,8 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
 from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.splits.stored import Splits
+from regraft.tasks.tables.columns.schema import saved_columns
 from regraft.tasks.tables.columns.types import Column, Number, Text
-from regraft.tasks.tables.earlier import EarlierRun
 from regraft.tasks.tables.fitting import choose_columns, find_column, fit_schema
 from regraft.tasks.tables.reading import (
     GROUP,
@@ -56,19 +56,19 @@ def read_run_data(
     """An ensemble that is given no rows to evaluate on is judged on its training rows, by nested folds."""
     data, seed = recipe.data, recipe.train.seed
     _check(recipe)
-    earlier = EarlierRun(str(recipe.output), splits) if splits.release else None
+    saved = saved_columns(splits.manifest)
     table, share = read(data.train, data, "train"), eval_fraction(data.eval)
     roles = {key: find_column(name, table) for key, setting in ROLES.items() if (name := getattr(data, setting))}
     given = recipe.input_features and list(map(InputFeature.model_validate, recipe.input_features))
     no_inputs = [roles[key] for key in (GROUP, WEIGHT) if key in roles]
-    inputs, outputs, columns = choose_columns(table, given, recipe.output_features, recipe.types, no_inputs, earlier)
-    if TIME in roles and not earlier:
+    inputs, outputs, columns = choose_columns(table, given, recipe.output_features, recipe.types, no_inputs, saved)
+    if TIME in roles and not saved:  # A run that goes on has its split already.
         check_zones(roles[TIME], table.cells(roles[TIME]))
     if recipe.loss.function and any(feature.loss or feature.class_weights for feature in outputs):
         raise SettingsError("A target's `loss` and `class_weights` have no effect with loss.function.")
     inputs, targets = recipe.with_encoders(inputs), [feature.name for feature in outputs]
     needed = [feature.name for feature in inputs if feature.missing == "drop"]
-    rows, given_sides = table.read(table_shape(list(columns.values()), roles, needed, zoned=not earlier))
+    rows, given_sides = table.read(table_shape(list(columns.values()), roles, needed))
     training = with_targets(Rows(of_split(rows, given_sides, "train")), targets, table.name).values
     held_out = {"": of_split(rows, given_sides, "validation") if data.eval is None else []}
     if unused := len(given_sides) - given_sides.count("train") - len(held_out[""]):
@@ -76,7 +76,7 @@ def read_run_data(
     target_columns, size = [columns[name] for name in targets], len(training)
     quality = recipe.quality_for(training, target_columns)
     twins = Twins([columns[feature.name] for feature in inputs], target_columns, training)
-    divider = Divider(splits, earlier, twins, target_columns[0], seed)
+    divider = Divider(splits, twins, target_columns[0], seed)
     if data.test:
         training, held_out["test"] = divider.hold_out("test", training, data.test)
     if share or (data.eval is None and not held_out[""] and (quality == "fast" or data.time)):
@@ -89,8 +89,7 @@ def read_run_data(
     schema = replace(schema, split_column=table.split_column)
     if data.eval is not None and share is None:
         other = read(data.eval, data, "test")
-        kept = (GROUP, WEIGHT) if earlier else (GROUP, WEIGHT, TIME)
-        its_roles = {key: name for key, name in roles.items() if key in kept and name in other.columns}
+        its_roles = {key: name for key, name in roles.items() if key != STRATUM and name in other.columns}
         held_out[""] = rows_to_evaluate(other, table_shape(schema.columns, its_roles, needed), "validation").values
     if shared := {row.get(GROUP) for row in training} & {row.get(GROUP) for row in held_out[""]} - {None}:
         raise DataError(
@@ -112,7 +111,7 @@ def read_run_data(
     else:
         found = recipe.for_network(inputs, len(training), "" in judged)
         for column in schema.inputs:
-            if isinstance(column, Number) and (ramps := found["combiner"].ramps):
+            if isinstance(column, Number) and not column.is_restored and (ramps := found["combiner"].ramps):
                 column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)
     division = divider.folds(training) if quality == "best" else None
     trained = Rows(training, rows.skipped, schema, rows.column_usage, twin_keys=twins.keys, folds=division)
@@ -124,32 +123,25 @@ class Divider:
     """Makes each of a run's splits once, and stores it with the run."""
 
     splits: Splits
-    earlier: EarlierRun | None
     twins: Twins
     target: Column
     seed: int
 
     def hold_out(self, name: str, rows: Values, share: float) -> tuple[Values, Values]:
-        make = partial(self.earlier.hold_out, rows) if self.earlier else partial(hold_out, rows, self.twins)
-        sides = self.splits.get(name, len(rows), partial(make, self.target, share, self.seed))
+        sides = self.splits.get(name, rows, partial(hold_out, rows, self.twins, self.target, share, self.seed))
         if unused := int((sides == UNUSED).sum()):
             log.info("%d of the latest rows repeat earlier ones, and are left out.", unused)
         return list(compress(rows, sides == TRAINED)), list(compress(rows, sides == HELD_OUT))
 
     def folds(self, rows: Values) -> NDArray[np.int32]:
-        make = partial(self.earlier.folds, rows) if self.earlier else partial(folds, rows, self.twins)
-        return self.splits.get("folds", len(rows), partial(make, self.target, FOLDS, self.seed))
+        return self.splits.get("folds", rows, partial(folds, rows, self.twins, self.target, FOLDS, self.seed))
 
     def calibration_folds(self, rows: Values) -> NDArray[np.int32]:
-        """An earlier release's run has none, so that its new steps are judged as its first ones were."""
-        if self.earlier:
-            return np.zeros(0, np.int32)
-
         def make() -> NDArray[np.int64]:
             units = stratified(rows, units_of(rows, self.twins), self.target, np.random.default_rng(self.seed))
             return dealt(units, FOLDS)
 
-        return self.splits.get("calibration folds", len(rows), make)
+        return self.splits.get("calibration folds", rows, make)
 
     def grouped(self, rows: Rows) -> Rows:
         return replace(rows, twin_keys=self.twins.keys, groups=unit_numbers(units_of(rows.values, self.twins)))

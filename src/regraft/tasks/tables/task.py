@@ -1,7 +1,7 @@
 """`task=tabular`: predict some of a table's columns from the others."""
 
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -47,24 +47,10 @@ class TabularTask(Task):
         return "loss"
 
     @classmethod
-    def earlier_defaults(cls, recorded: Mapping[str, Any]) -> dict[str, Any]:
-        if "combiner.regularized" in recorded or recorded.get("quality") == "best":
-            return {}
-        kept = {key: recorded[key] for key in ("train.learning_rate", "train.weight_decay")}
-        kept |= {"combiner.regularized": False, "combiner.ramps": 0}
-        if "quality" in recorded:
-            return kept
-        inputs = recorded["input_features"]
-        types = {feature["name"]: feature["type"] for feature in (*inputs, *recorded["output_features"])}
-        return kept | {"quality": "fast", "types": types, "input_features": inputs}
-
-    @classmethod
     def read_data(cls, recipe: TabularRecipe, splits: Splits) -> RunData:
         began = time.monotonic()
         training, held_out, found = read_run_data(recipe, cls.read, splits)
-        return RunData(
-            {"": TrainingSet(replace(training, read_at=began), recipe.loss)}, held_out, found, splits.release
-        )
+        return RunData({"": TrainingSet(replace(training, read_at=began), recipe.loss)}, held_out, found)
 
     @classmethod
     def row_keys(cls, data: Rows) -> Iterable[Iterable[Hashable]]:

@@ -27,7 +27,7 @@ from regraft.core.files import (
     write_text,
 )
 from regraft.core.progress import log
-from regraft.core.redaction import hide_all, with_references
+from regraft.core.redaction import hide_all
 from regraft.core.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.core.settings import flatten
 from regraft.evaluation.comparison import BootstrapMetrics
@@ -45,12 +45,15 @@ OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REP
 
 # These change how a run is carried out and not what it learns. Data is compared by content, not by name.
 MAY_DIFFER = re.compile(
-    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.source)?|(data|model)\.unused|"
+    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.(source|unused))?|(data|model)\.unused|"
     r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)|"
     r"rollout\.(tool_timeout|tool_concurrency|patience|server(_timeout|_retries)?)"
 )
 MAY_DIFFER_IN_A_LIST = ("timeout", "retries", "concurrency")  # Of a reward.
-USERS_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function")  # It may be mended once it has failed.
+# The user's code may be changed once it has failed.
+USERS_CODE = re.compile(
+    r"callbacks|tools|environment(\..*)?|(.*\.)?function(\.options)?"
+)  # It may be fixed once it fails.
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,9 @@ class Plan:
     defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
     bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
     ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
-    pinned: dict[str, Any] = field(default_factory=dict)  # An earlier release's defaults, which this run keeps.
-    closer: dict[str, str] = field(default_factory=dict)  # Fingerprints that the first release's runs lack.
     splits: dict[str, Any] = field(default_factory=dict)  # Arrays with each row's side or fold.
-    release: str | None = None  # The earlier release that began the run.
+    pinned: dict[str, Any] = field(default_factory=dict)  # Settings that the run keeps unless a command gives them.
+    upgraded_record: dict[str, Any] | None = None  # Stands in for a stored record of an older format.
 
 
 class Run:
@@ -86,13 +88,13 @@ class Run:
             raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
         return found
 
-    @property
-    def release(self) -> str | None:
-        """The commit of the release that began the run, if its format was 1."""
-        record = self.record or {}
-        if record.get("format") == 1:
-            return "366e225" if "pinned" in record else "21392f7"
-        return record.get("release")
+    def latest_model(self) -> Source | None:
+        """The newest checkpoint whose manifest can be read, or else the final model."""
+        for folder in (*map(self.checkpoints.path, self.checkpoints.steps()), self.model):
+            with suppress(ModelError):
+                if (source := Source(str(folder.resolve()))).manifest:
+                    return source
+        return None
 
     def splits(self) -> dict[str, Any]:
         return load_file(self.folder / SPLITS) if (self.folder / SPLITS).exists() else {}
@@ -179,12 +181,12 @@ class Run:
 
     def compare(self, plan: Plan) -> dict[str, Any] | None:
         """Refuse a plan that is not this run's. Returns the run's result if it has done all that is asked."""
-        record = self.record
+        record = plan.upgraded_record or self.record
         if record is None:
             return None
-        mending = record.get("code_failed") or record.get("reward_failed")  # The second is the first release's.
+        mending = record.get("code_failed")
         # A key that the record lacks came with a later release, and its default is what this run did.
-        before, now = plan.defaults | flatten(with_references(record["recipe"])), plan.defaults | flatten(plan.recipe)
+        before, now = plan.defaults | flatten(record["recipe"]), plan.defaults | flatten(plan.recipe)
         differences = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
             for key in before | now
@@ -195,10 +197,10 @@ class Run:
                 or (mending and USERS_CODE.fullmatch(key))
             )
         ]
-        changed = sorted(dict(record["fingerprints"].items() ^ plan.fingerprints.items()))
-        changed += [
-            k for k, own in record.get("closer", {}).items() if plan.closer.get(k, own) != own and k not in changed
-        ]
+        stored = record["fingerprints"]  # None stands for one that is not known.
+        changed = sorted(
+            key for key in stored | plan.fingerprints if stored.get(key, "") not in (None, plan.fingerprints.get(key))
+        )
         differences += [f"the content of {k} has changed" for k in changed if not (mending and USERS_CODE.fullmatch(k))]
         if plan.steps < record["steps"] and not differences:
             differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
@@ -218,6 +220,8 @@ class Run:
         return result if self.model.exists() else None
 
     def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
+        # Checkpoints from before an upgrade may stand on a base that the plan no longer names.
+        bases = [] if overwrite else (self.record or {}).get("bases", [])
         if overwrite and self.record:  # It stays until the new run has made a step.
             self.forget_replaced()
             (self.folder / REPLACED).mkdir()
@@ -229,18 +233,17 @@ class Run:
             path.unlink()
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {
-            "release": plan.release,
             "pinned": plan.pinned,
-            "closer": plan.closer,
             "rows": plan.rows,
             "ledger": plan.ledger,
             "begun_by": command,
-            "bases": [Path(name).name for name in plan.bases],
+            "bases": sorted({*bases, *(Path(name).name for name in plan.bases)}),
         }
+        if plan.upgraded_record:  # The record comes last, so after a kill the run is upgraded again.
+            self._write_splits(plan.splits)
+            remove(self.folder / RESAMPLED)  # They were drawn otherwise, and would not pair with new ones.
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
-        if plan.splits:
-            with atomic_write(self.folder / SPLITS) as draft:
-                save_file(plan.splits, draft)
+        self._write_splits(plan.splits)
         if not os.path.lexists(self.folder / RECIPE):
             write_text(self.folder / RECIPE, recipe_text(plan.recipe))
         for name in (RECIPE, REPORT):
@@ -301,6 +304,11 @@ class Run:
 
     def forget_replaced(self) -> None:
         remove(self.folder / REPLACED)
+
+    def _write_splits(self, splits: dict[str, Any]) -> None:
+        if splits:
+            with atomic_write(self.folder / SPLITS) as draft:
+                save_file(splits, draft)
 
     def _copies(self) -> list[Path]:
         return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]

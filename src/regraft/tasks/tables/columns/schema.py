@@ -34,3 +34,10 @@ class Schema:
     def from_json(cls, saved: Mapping[str, Any]) -> "Schema":
         targets = [TARGETS[t["column"]["type"]](restore_column(t["column"]), TargetFit(**t)) for t in saved["targets"]]
         return cls(list(map(restore_column, saved["inputs"])), list(targets), saved.get("split_column"))
+
+
+def saved_columns(manifest: Mapping[str, Any]) -> dict[str, Column]:
+    """The columns of a saved model, by name. Empty if it is no table model."""
+    schema = manifest.get("schema", {"inputs": [], "targets": []})
+    columns = [*schema["inputs"], *(target["column"] for target in schema["targets"])]
+    return {column["name"]: restore_column(column) for column in columns}

@@ -59,6 +59,7 @@ class Column(BaseModel, ABC):
     holds_text: bool = False  # If not, NA and its like mean missing.
     spelling: Spelling = Spelling()  # The training table's, for later ones that leave it open.
     fill: Any = None  # The value that stands for a missing one.
+    is_restored: bool = Field(False, exclude=True)  # From a saved model, and so fitted already.
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Any:
         """`folder` is where the cell's paths begin. Without one, no file is opened."""
@@ -152,7 +153,7 @@ class Number(Standardised):
 
     def fit_ramps(self, values: list[Any], count: int) -> None:
         numbers = self.standardised(values)
-        self.edges = ramp_edges(numbers.clip(*self.bounds) if self.outlier_gap else numbers, count).tolist()
+        self.edges = ramp_edges(numbers.clip(*self.bounds), count).tolist()
 
     def features(self, values: Sequence[Any]) -> Features:
         own, edges = super().features(values), np.array(self.edges, np.float32)
@@ -250,9 +251,9 @@ class Labelled(Column):
     merged: dict[str, str] | None = None  # Only in models of 366e225, which merged labels that differ in case.
 
     def usual_form(self, name: str) -> str:
-        if self.merged is None:
+        if self.merged is None or name in self.places:
             return name
-        return self.merged.get(name.casefold()) or (self._by_case.get(name.casefold(), name) if self.labels else name)
+        return self.merged.get(name.casefold()) or self._by_case.get(name.casefold(), name)
 
     @cached_property
     def _by_case(self) -> dict[str, str]:
@@ -351,7 +352,8 @@ TYPES: dict[TypeName, type[Column]] = {
 
 
 def restore_column(saved: dict[str, Any]) -> Column:
-    return TYPES[saved["type"]].model_validate({"zoned": False} | saved)  # Earlier releases dropped offsets.
+    # A date column that was saved without `zoned` drops offsets.
+    return TYPES[saved["type"]].model_validate({"zoned": False, **saved, "is_restored": True})
 
 
 def label(cell: Any) -> str:
