@@ -62,7 +62,7 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     streams = loop.stepper.streams
     examples = sum(len(stream.data) for stream in streams.values())
     yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
-    yield from loop.plan.ledger
+    yield from loop.plan.summary
     for name, (data, objective, _) in streams.items():
         which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."

@@ -101,7 +101,7 @@ def _loop(
     }
     rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
     plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
-    plan = replace(plan, ledger=tuple(describe_parameters(model)))
+    plan = replace(plan, summary=tuple(describe_parameters(model)))
     plan = upgrade_run(run).apply_to(plan)
     return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
 

@@ -30,8 +30,8 @@ def new_command(overwrite: bool) -> str | None:
 
 def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, world: World) -> dict[str, Any]:
     with ExitStack() as stack:
-        world.on_main(lambda: stack.enter_context(run.claimed()))
-        if not all(world.all_gather(run.is_claimed())):
+        world.on_main(lambda: stack.enter_context(run.locked()))
+        if not all(world.all_gather(run.wait_for_lock_file())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
         try:
             loop = without_truncation_warnings(prepare, world)
@@ -54,7 +54,7 @@ def _announce(loop: Loop) -> None:
     paths = "".join(f"on the {path} path " for path in {b.engine.verdict.path for b in loop.model.backbones})
     place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
-    for line in loop.plan.ledger:
+    for line in loop.plan.summary:
         is_warning = f"{ColumnUsage.unused_title}:" in line or REPEATED in line
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
     log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)

@@ -29,7 +29,7 @@ from regraft.report.history import History
 from regraft.report.page import write_report
 from regraft.tasks.tables.recipe import TabularRecipe
 from regraft.training.recipe import Recipe
-from regraft.training.runs.ownership import others_in_folders, recipe_text
+from regraft.training.runs.ownership import foreign_files, recipe_text
 from regraft.training.runs.run import Run
 
 FORMAT, RECORD, BEST, LOCK = 1, "tune.json", "best.yaml", ".tune-lock"
@@ -215,7 +215,7 @@ class Search:
         for run in (Run(self.folder / f"trial-{own.number}") for own in self._ranked()[1:]):
             if (
                 run.record
-                and not any(others_in_folders(run.folder, run.record))
+                and not any(foreign_files(run.folder, run.record))
                 and not any(added_and_changed_files(run.model))
             ):
                 remove(run.checkpoints.folder)

@@ -14,7 +14,7 @@ from regraft.evaluation.result import metric_key
 from regraft.report import charts
 from regraft.report.concerns import concerns
 from regraft.report.history import History
-from regraft.training.runs.ownership import is_report, stamped
+from regraft.training.runs.ownership import is_report, stamp_report
 
 COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
 SAMPLES_SHOWN = 4
@@ -48,7 +48,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
         margins=charts,
     )
     with output.writing() as draft:
-        draft.write_bytes(stamped(page.encode(errors="replace")))
+        draft.write_bytes(stamp_report(page.encode(errors="replace")))
 
 
 def _facts(run: History) -> dict[str, Any]:

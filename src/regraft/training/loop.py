@@ -46,7 +46,7 @@ class Loop:
             return result
         self.world.on_main(lambda: self.run.check_files(self.plan, replaces))
         self.world.on_main(
-            partial(self.run.check_room, sum(w.numel() for w in self.stepper.optimizer.parameters.values()))
+            partial(self.run.check_disk_space, sum(w.numel() for w in self.stepper.optimizer.parameters.values()))
         )
         with ExitStack() as stack:
             for stream in self.stepper.streams.values():
@@ -72,7 +72,7 @@ class Loop:
         except (CodeError, DataError):
             if progress.step:
                 self._save()
-                self.world.on_main(self.run.allow_mended_code)
+                self.world.on_main(self.run.mark_code_failed)
                 log.warning("There is a checkpoint after step %d. %s", progress.step, RESUME_HINT)
             raise
         finally:
@@ -97,7 +97,7 @@ class Loop:
             self.progress, self._saved_step = restored, restored.step
             if self.plan.steps > (self.run.record or {}).get("steps", 0) and self._stopped_early:
                 restored.stale_evaluations, restored.stopped = 0, False
-                self.world.on_main(partial(self.run.checkpoints.amend, restored))
+                self.world.on_main(partial(self.run.checkpoints.update_progress, restored))
         elif self.evaluators:
             # Before anything is written or removed, so that a mistake which shows here leaves no trace.
             self.progress.first = self._evaluate()
@@ -105,7 +105,7 @@ class Loop:
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
         self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
         if first := self._findings.pop(0, None):
-            self.world.on_main(lambda: self.run.keep_resampled(bootstrap_metrics(first.evaluations)))
+            self.world.on_main(lambda: self.run.save_bootstrap(bootstrap_metrics(first.evaluations)))
         if self.world.is_main:
             first_step = restored.step + 1 if restored else 0
             self._trackers = Trackers(self.settings.all_trackers, self.run.folder, self.plan.recipe, first_step)
@@ -115,7 +115,7 @@ class Loop:
         line, counts, samples, failure = self.stepper.step(progress.step + 1)
         progress.step += 1
         if progress.step == 1 and self.world.is_main:
-            self.run.forget_replaced()
+            self.run.remove_replaced_run()
         progress.failed_steps = progress.failed_steps + 1 if counts["skipped_updates"] else 0
         progress.totals = {name: progress.totals.get(name, 0) + count for name, count in counts.items()}
         for sample in samples:
@@ -199,7 +199,7 @@ class Loop:
         progress.objectives = {name: stream.objective.state() for name, stream in self.stepper.streams.items()}
         progress.callbacks = self.world.on_main(self.callbacks.state)
         if progress.step == self._saved_step:
-            return self.world.on_main(partial(self.run.checkpoints.amend, progress))
+            return self.world.on_main(partial(self.run.checkpoints.update_progress, progress))
         metrics = progress.latest if progress.latest_step == progress.step else None
         self.model.history = self.plan.card | {"recipe": self.plan.recipe, "step": progress.step, "metrics": metrics}
         tensors, write = self.stepper.tensors(), self.model.writer()
@@ -221,7 +221,7 @@ class Loop:
         result = {"model": str(self.run.model), "steps": progress.step, "kept_step": step, **progress.totals}
         if after:
             result |= {"before": progress.first, "after": after}
-            if first := self.world.on_main(self.run.resampled):
+            if first := self.world.on_main(self.run.load_bootstrap):
                 if step not in self._findings:  # It was evaluated before the run was resumed.
                     self.restore(step)
                     self._find(step)

@@ -103,7 +103,7 @@ class Checkpoints:
             fallback = "starts the run again" if earlier is None else f"goes on from the checkpoint of step {earlier}"
             raise RunError(f"{error} Once that is mended, the same command without --overwrite {fallback}.") from error
 
-    def amend(self, progress: Progress) -> None:
+    def update_progress(self, progress: Progress) -> None:
         """Bring the present step's checkpoint up to date, where its weights have not changed."""
         self._write_progress(self.path(progress.step), progress)
 

@@ -22,7 +22,7 @@ def recipe_text(recipe: Mapping[str, Any], run_format: int = FORMAT) -> str:
     return f"# regraft recipe, format {run_format}\n" + yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
 
 
-def stamped(page: bytes) -> bytes:
+def stamp_report(page: bytes) -> bytes:
     """A report carries its own digest, so that it is known wherever its run is moved."""
     blank = STAMP.sub(b'<meta name="generator" content="regraft ">', page, count=1)
     return blank.replace(b'content="regraft ', b'content="regraft ' + xxhash.xxh3_64_hexdigest(blank).encode(), 1)
@@ -30,7 +30,11 @@ def stamped(page: bytes) -> bytes:
 
 def is_report(path: Path) -> bool:
     page = path.read_bytes()
-    return stamped(page) == page if STAMP.search(page) else FIRST_RELEASES_REPORT in page and page.endswith(b"</html>")
+    return (
+        stamp_report(page) == page
+        if STAMP.search(page)
+        else FIRST_RELEASES_REPORT in page and page.endswith(b"</html>")
+    )
 
 
 def is_ours(path: Path, record: Mapping[str, Any]) -> bool:
@@ -48,7 +52,7 @@ def is_ours(path: Path, record: Mapping[str, Any]) -> bool:
     return is_report(path) if path.name == REPORT else True
 
 
-def others_in_folders(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]:
+def foreign_files(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]:
     """What is not the run's own, in the folders that go when it is replaced."""
     checkpoints, settings = Checkpoints(folder / "checkpoints"), record["recipe"].get("train", {})
     steps = {checkpoints.path(step): step for step in checkpoints.steps()}

@@ -37,7 +37,7 @@ from regraft.models.saving.card import with_training
 from regraft.models.saving.copies import EARLIER, KEPT, copies_in
 from regraft.models.saving.folders import MANIFEST, check_replaceable, replacing, write_manifest
 from regraft.training.runs.checkpoints import Checkpoints
-from regraft.training.runs.ownership import digest_of_copy, is_ours, others_in_folders, recipe_text
+from regraft.training.runs.ownership import digest_of_copy, foreign_files, is_ours, recipe_text
 from regraft.training.trackers import TRACKER_FILES
 
 REPLACED = ".replaced"
@@ -68,7 +68,7 @@ class Plan:
     card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
     defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
     bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
-    ledger: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
+    summary: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
     splits: dict[str, Any] = field(default_factory=dict)  # Arrays with each row's side or fold.
     pinned: dict[str, Any] = field(default_factory=dict)  # Settings that the run keeps unless a command gives them.
     upgraded_record: dict[str, Any] | None = None  # Stands in for a stored record of an older format.
@@ -100,7 +100,7 @@ class Run:
         return load_file(self.folder / SPLITS) if (self.folder / SPLITS).exists() else {}
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keeps other commands out while this one lives. Folders made for that go again if they stay empty."""
         self.check_ownership()
         made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
@@ -125,7 +125,7 @@ class Run:
     def is_in_use(self) -> bool:
         return (self.folder / LOCK).exists()
 
-    def is_claimed(self) -> bool:
+    def wait_for_lock_file(self) -> bool:
         """As this machine sees it. A network file system may take a moment to show another's file."""
         deadline = time.monotonic() + 60
         while not self.is_in_use and time.monotonic() < deadline:
@@ -156,7 +156,7 @@ class Run:
             return
         try:
             others = [self.folder / name for name in (*LOGS, DETAILS) if not is_ours(self.folder / name, record)]
-            others = [*filter(os.path.lexists, others), *islice(others_in_folders(self.folder, record), overwrite)]
+            others = [*filter(os.path.lexists, others), *islice(foreign_files(self.folder, record), overwrite)]
             check_replaceable(self.model, by_its_run=True)
         except ModelError as error:
             raise RunError(str(error)) from None
@@ -169,7 +169,7 @@ class Run:
             kind = "a link" if others[0].is_symlink() else "an input, or is not as this run wrote it"
             raise RunError(f"{others[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
 
-    def check_room(self, trained: int) -> None:
+    def check_disk_space(self, trained: int) -> None:
         """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
         place = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
         usage, needed = shutil.disk_usage(place), 8 * trained
@@ -223,7 +223,7 @@ class Run:
         # Checkpoints from before an upgrade may stand on a base that the plan no longer names.
         bases = [] if overwrite else (self.record or {}).get("bases", [])
         if overwrite and self.record:  # It stays until the new run has made a step.
-            self.forget_replaced()
+            self.remove_replaced_run()
             (self.folder / REPLACED).mkdir()
             shutil.copy(self.folder / RECORD, self.folder / REPLACED)
             for path in (*self._own(OUR_FILES), *self._copies()):
@@ -235,7 +235,7 @@ class Run:
         record |= {
             "pinned": plan.pinned,
             "rows": plan.rows,
-            "ledger": plan.ledger,
+            "ledger": plan.summary,
             "begun_by": command,
             "bases": sorted({*bases, *(Path(name).name for name in plan.bases)}),
         }
@@ -269,18 +269,18 @@ class Run:
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(kept / name, draft / name)
             _show_metrics(draft, result.get("after"))
-        self.forget_replaced()
+        self.remove_replaced_run()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
 
-    def allow_mended_code(self) -> None:
+    def mark_code_failed(self) -> None:
         write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
 
-    def keep_resampled(self, resampled: BootstrapMetrics) -> None:
+    def save_bootstrap(self, resampled: BootstrapMetrics) -> None:
         with atomic_write(self.folder / RESAMPLED) as draft:
             save_file(dict(resampled), draft)
 
-    def resampled(self) -> BootstrapMetrics:
+    def load_bootstrap(self) -> BootstrapMetrics:
         return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
 
     def prune_bases(self) -> None:
@@ -293,16 +293,14 @@ class Run:
     def discard_if_empty(self) -> None:
         """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
         record = self.record
-        if record and not (
-            self.checkpoints.steps() or self.model.exists() or any(others_in_folders(self.folder, record))
-        ):
+        if record and not (self.checkpoints.steps() or self.model.exists() or any(foreign_files(self.folder, record))):
             for path in (*self._own((*OUR_FILES, RECORD)), *self._copies()):
                 remove(path)
             for path in list((self.folder / REPLACED).glob("*")):
                 path.rename(self.folder / path.name)
-            self.forget_replaced()
+            self.remove_replaced_run()
 
-    def forget_replaced(self) -> None:
+    def remove_replaced_run(self) -> None:
         remove(self.folder / REPLACED)
 
     def _write_splits(self, splits: dict[str, Any]) -> None:
