@@ -1,4 +1,4 @@
-"""Eight public tables, each as training and test rows. docs/benchmarks.md says where the files are from."""
+"""Public tables, each as training and test rows. docs/benchmarks.md says where the files are from."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 
 
 class Table(NamedTuple):
@@ -53,4 +53,9 @@ REPORTED = {
         csv("kaggle-Twitter-US-Airline-Sentiment-/Tweets.csv", *TWEETS), "airline_sentiment", False, ("text",), 6000
     ),
 }
-TABLES = DEVELOPMENT | REPORTED
+FOR_ABLATION = {
+    "diabetes": Table(lambda folder: load_diabetes(as_frame=True).frame, "target", True),
+    "digits": Table(lambda folder: load_digits(as_frame=True).frame, "target", False, rows=1000),
+    "sst2": Table(lambda folder: pd.read_json(folder / "sst2/train.jsonl", lines=True), "label", False, ("text",)),
+}
+TABLES = DEVELOPMENT | REPORTED | FOR_ABLATION

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from public_tables import TABLES, Table
+from public_tables import DEVELOPMENT, REPORTED, TABLES, Table
 
 
 def ours(table: Table, train: pd.DataFrame, test: pd.DataFrame, settings: dict[str, Any]) -> Any:
@@ -134,16 +134,21 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(DEVELOPMENT | REPORTED))
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
     parser.add_argument("--limit", type=float, default=120, help="in seconds")
     parser.add_argument("--rows", type=int, help="train on at most so many")
     parser.add_argument("--samples", type=int, default=1, help="average over so many draws of those")
+    parser.add_argument("--ablate", action="store_true", help="measure what each member of our ensemble adds")
     parser.add_argument("--peers", default=sys.executable)
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.run:
         run_side(given.run[0], given.run[1], given)
+    elif given.ablate:
+        from table_ablation import ablate  # The peers' Python has no regraft.
+
+        ablate(given.tables, given.folder, given.rows or 1000)
     else:
         for chosen in given.tables:
             compare(chosen, given)

@@ -13,14 +13,14 @@ from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras
-from regraft.tasks.tables.encoders import embed_cached
-from regraft.tasks.tables.evaluation import Gold, importance
-from regraft.tasks.tables.fitting import find_column
+from regraft.tasks.tables.duplicates import Twins
+from regraft.tasks.tables.evaluation import GroundTruth, importance
 from regraft.tasks.tables.model import TabularModel, added_columns, read_schema
 from regraft.tasks.tables.reading import WEIGHT, RawTable, Rows, rows_to_evaluate, table_shape, with_targets
+from regraft.tasks.tables.schema_fitting import find_column
 from regraft.tasks.tables.settings import Share, TableReadingSettings
 from regraft.tasks.tables.splitting import unit_numbers, units_of
-from regraft.tasks.tables.twins import Twins
+from regraft.tasks.tables.text_encoders import embed_cached
 
 
 class TableEvalOptions(DataOptions):
@@ -56,7 +56,7 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
         own = rows if model.source == saved else read(model.schema)  # A baseline has columns of its own.
         if len(own) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
             raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
-        prepared, gold = model.prepare(own.values, embed_cached), Gold(model.schema.targets, own.values, groups)
+        prepared, gold = model.prepare(own.values, embed_cached), GroundTruth(model.schema.targets, own.values, groups)
         gold.name_unseen()
         found = gold.evaluation(model.outputs(prepared), extras)
         return (

@@ -14,15 +14,15 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.data.splits.stored import Splits
 from regraft.tasks.tables.columns.targets import LOOSE, Classes, TargetFit
 from regraft.tasks.tables.columns.types import Binary
-from regraft.tasks.tables.ensemble import network, trees
-from regraft.tasks.tables.evaluation import Gold
+from regraft.tasks.tables.ensemble import mlp, trees
+from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.task import TabularTask
 
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setattr(trees, "MOST_ROUNDS", 60)
-    monkeypatch.setattr(network, "MOST_EPOCHS", 2)
+    monkeypatch.setattr(trees, "MAX_ROUNDS", 60)
+    monkeypatch.setattr(mlp, "MAX_EPOCHS", 2)
 
 
 def noise(count, seed=0):
@@ -120,11 +120,11 @@ def test_a_threshold_is_scored_on_rows_that_did_not_choose_it():
     random, accuracies = np.random.default_rng(0), []
     for _ in range(60):
         target = Classes(Binary(name="y"), TargetFit(class_weights=[1, 1], usual=[0.5, 0.5], threshold_for="accuracy"))
-        gold = Gold([target], [{"y": row % 2 == 0} for row in range(30)])
-        outputs = [target.start() + target.start().new_tensor(random.normal(size=(30, 1)))]
+        gold = GroundTruth([target], [{"y": row % 2 == 0} for row in range(30)])
+        outputs = [target.prior_outputs() + target.prior_outputs().new_tensor(random.normal(size=(30, 1)))]
         gold.calibrate(outputs)
-        parts = gold.cross_fitted(outputs, np.arange(30) // 6, LOOSE)
-        accuracies.append([gold.evaluation(outputs, parts=given).metrics["y/accuracy"] for given in ((), parts)])
+        folds = gold.cross_fitted(outputs, np.arange(30) // 6, LOOSE)
+        accuracies.append([gold.evaluation(outputs, folds=used).metrics["y/accuracy"] for used in ((), folds)])
     on_its_rows, cross_fitted = np.mean(accuracies, 0)
     assert on_its_rows > 0.57 and cross_fitted == pytest.approx(0.5, abs=0.03)
 

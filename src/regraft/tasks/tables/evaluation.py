@@ -26,14 +26,14 @@ MOST_CALIBRATED = 1 << 22  # Outputs.
 UNSEEN_LOSS = math.log(MOST_VALUES)  # Of a class that training lacked. It is the same for every model.
 
 
-class Part(NamedTuple):
+class CalibratedFold(NamedTuple):
     """Some rows, and the targets as they were calibrated without them."""
 
     rows: list[int]
     targets: Sequence[Target]
 
 
-class Gold:
+class GroundTruth:
     """The targets of some rows. `outputs` are as `TabularModel.outputs` gives them."""
 
     def __init__(self, targets: Sequence[Target], rows: Sequence[Row], groups: NDArray[Any] | None = None) -> None:
@@ -55,14 +55,14 @@ class Gold:
     def calibrate(self, outputs: Sequence[Any], prior: float = LOOSE) -> None:
         self._calibrate(self.targets, outputs, np.ones(len(self.rows), bool), prior)
 
-    def cross_fitted(self, outputs: Sequence[Any], folds: NDArray[Any], prior: float) -> list[Part]:
+    def cross_fitted(self, outputs: Sequence[Any], fold_ids: NDArray[Any], prior: float) -> list[CalibratedFold]:
         """Each fold's rows, with a temperature and a threshold that the other folds chose."""
-        parts = []
-        for fold in np.unique(folds[folds >= 0]):
+        folds = []
+        for fold in np.unique(fold_ids[fold_ids >= 0]):
             targets = [target.uncalibrated() for target in self.targets]
-            self._calibrate(targets, outputs, folds != fold, prior)
-            parts.append(Part(np.flatnonzero(folds == fold).tolist(), targets))
-        return parts
+            self._calibrate(targets, outputs, fold_ids != fold, prior)
+            folds.append(CalibratedFold(np.flatnonzero(fold_ids == fold).tolist(), targets))
+        return folds
 
     def calibrate_forecasts(self, outputs: Sequence[Any], training: Sequence[Row]) -> None:
         """With data.time, an interval is made of the errors on rows later than all in `training`, or is refused."""
@@ -76,12 +76,12 @@ class Gold:
                 errors = (output[rows] - gold[rows])[:, 0].double().numpy()
                 target.fit.drift = drift(errors) if rows else "no held-out row is later than the training rows"
 
-    def losses(self, outputs: Sequence[Any], parts: Sequence[Part] = ()) -> list[Values]:
+    def losses(self, outputs: Sequence[Any], folds: Sequence[CalibratedFold] = ()) -> list[Values]:
         """For each target, [rows]: its weighted loss, and zero where it is missing."""
         found = []
         for number, (output, (gold, known), given) in enumerate(zip(outputs, self.encoded, self.given, strict=True)):
             losses = torch.empty(len(self.rows))
-            for target, rows in self._batches(number, parts):
+            for target, rows in self._batches(number, folds):
                 losses[rows] = target.held_out_losses(output[rows], gold[rows])
             found.append((self.targets[number].fit.weight * losses.where(known, UNSEEN_LOSS)).double().numpy() * given)
         return found
@@ -91,15 +91,18 @@ class Gold:
         sizes = [(counts @ given).clip(1e-300) for given in self.given]
         return sum((counts @ own / size for own, size in zip(losses, sizes, strict=True)), np.zeros(len(counts)))
 
+    def mean_loss(self, outputs: Sequence[Any]) -> float:
+        return float(self.loss(np.ones((1, len(self.rows))), self.losses(outputs))[0])
+
     def evaluation(
         self,
         outputs: Sequence[Any],
         extras: Extras = NO_EXTRAS,
-        parts: Sequence[Part] = (),
-        models: NDArray[Any] | None = None,
+        folds: Sequence[CalibratedFold] = (),
+        model_ids: NDArray[Any] | None = None,
     ) -> Evaluation:
-        """`models` numbers the model that gave each row's outputs, if there were several."""
-        losses, (added, choices) = self.losses(outputs, parts), self._predictions(outputs, extras, parts)
+        """`model_ids` numbers the model that gave each row's outputs, if there were several."""
+        losses, (added, choices) = self.losses(outputs, folds), self._predictions(outputs, extras, folds)
         measures: list[tuple[str, list[int], Callable[[Counts], dict[str, Values]]]] = []
         drawn, facts = [], {}
         for target, output, values in zip(self.targets, outputs, self.values, strict=True):
@@ -114,7 +117,7 @@ class Gold:
                 chosen, scores = choices[target.name][given], target.probabilities(output[given]).numpy()
                 places = {name: place for place, name in enumerate(dict.fromkeys([*target.names, *truth]))}
                 gold = np.array([places[value] for value in truth])
-                by_model = np.zeros(len(given)) if models is None else models[given]
+                by_model = np.zeros(len(given)) if model_ids is None else model_ids[given]
                 measures.append((target.name, given, partial(_of_classes, target, gold, chosen, scores, by_model)))
                 drawn.append(pictures.confusion(target.name, truth, [target.names[place] for place in chosen]))
                 continue
@@ -142,18 +145,18 @@ class Gold:
             rows = rows[:: len(rows) * target.width // MOST_CALIBRATED + 1]
             target.calibrate(output[rows], gold[rows], self.weights[rows], prior)
 
-    def _batches(self, number: int, parts: Sequence[Part]) -> Iterator[tuple[Target, list[int]]]:
-        for rows, targets in parts or [Part(list(range(len(self.rows))), self.targets)]:
+    def _batches(self, number: int, folds: Sequence[CalibratedFold]) -> Iterator[tuple[Target, list[int]]]:
+        for rows, targets in folds or [CalibratedFold(list(range(len(self.rows))), self.targets)]:
             yield from ((targets[number], rows[batch]) for batch in in_slices(len(rows)))
 
     def _predictions(
-        self, outputs: Sequence[Any], extras: Extras, parts: Sequence[Part]
+        self, outputs: Sequence[Any], extras: Extras, folds: Sequence[CalibratedFold]
     ) -> tuple[dict[str, list[Any]], dict[str, NDArray[Any]]]:
         """The columns that `predict` adds; and for each target with classes, the place of each row's choice."""
         added: dict[str, list[Any]] = defaultdict(lambda: [None] * len(self.rows))
         choices: dict[str, NDArray[Any]] = defaultdict(lambda: np.zeros(len(self.rows), int))
         for number, output in enumerate(outputs):
-            for target, rows in self._batches(number, parts):
+            for target, rows in self._batches(number, folds):
                 for ending, values in target.predict(batch := output[rows], extras).items():
                     column = added[f"{target.name}_{ending}"]
                     for row, value in zip(rows, values, strict=True):
@@ -163,11 +166,11 @@ class Gold:
         return added, choices
 
 
-def importance(model: TabularModel, prepared: Prepared, gold: Gold) -> dict[str, float]:
+def importance(model: TabularModel, prepared: Prepared, gold: GroundTruth) -> dict[str, float]:
     """How much the loss rises when one input's cells are shuffled among the rows. Each cell is encoded once."""
     with model.inference():
-        parts = [] if model.ensemble else list(model.encode_all(prepared))
-        vectors = {name: torch.cat([part[name] for part in parts]) for name in prepared.features if parts}
+        folds = [] if model.ensemble else list(model.encode_all(prepared))
+        vectors = {name: torch.cat([part[name] for part in folds]) for name in prepared.features if folds}
 
         def loss(name: str, order: list[int]) -> float:
             if model.ensemble:
@@ -226,10 +229,10 @@ def _of_sets(overlaps: dict[str, Values], counts: Counts) -> dict[str, Values]:
     return f1 | {f"{whose}accuracy": mean(counts, right == both) for whose, (right, both) in overlaps.items()}
 
 
-def _roc_auc_by_model(counts: Counts, positive: Any, scores: Values, models: Any) -> Values:
+def _roc_auc_by_model(counts: Counts, positive: Any, scores: Values, model_ids: Any) -> Values:
     """Ranks only pairs of rows that one model scored. Each fold's model leans against its own rows' classes."""
     areas, pairs = np.zeros(len(counts)), np.zeros(len(counts))
-    for rows in (models == model for model in np.unique(models)):
+    for rows in (model_ids == model for model in np.unique(model_ids)):
         count = (counts @ (rows & positive)) * (counts @ (rows & ~positive))
         areas += np.nan_to_num(roc_auc(counts[:, rows], positive[rows], scores[rows])) * count
         pairs += count
@@ -237,12 +240,12 @@ def _roc_auc_by_model(counts: Counts, positive: Any, scores: Values, models: Any
 
 
 def _of_classes(
-    target: Classes, gold: Any, chosen: Any, scores: Values, models: Any, counts: Counts
+    target: Classes, gold: Any, chosen: Any, scores: Values, model_ids: Any, counts: Counts
 ) -> dict[str, Values]:
     """ROC AUC and F1 are means over the classes that are counted; for a binary target, those of `true`."""
     classes = [1] if target.column.type == "binary" else np.union1d(gold, chosen).tolist()
     known = [own for own in classes if own < scores.shape[1] and np.isfinite(scores).all()]
-    areas = [_roc_auc_by_model(counts, gold == place, scores[:, place], models) for place in known]
+    areas = [_roc_auc_by_model(counts, gold == place, scores[:, place], model_ids) for place in known]
     pairs = ((1.0 * (gold == own), 1.0 * (chosen == own)) for own in classes)
     f1s = [divide(2 * counts @ (true * said), counts @ (true + said)) for true, said in pairs]
     found = {

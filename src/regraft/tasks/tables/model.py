@@ -29,11 +29,11 @@ from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras, Target
 from regraft.tasks.tables.columns.types import Category, Features
-from regraft.tasks.tables.encoders import EmbedFrozen, TextEncoders
 from regraft.tasks.tables.ensemble.blend import Ensemble
-from regraft.tasks.tables.layers import COMBINERS, ColumnLayer, Vectors
+from regraft.tasks.tables.image_encoders import ImageEncoders
+from regraft.tasks.tables.network.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
-from regraft.tasks.tables.vision import ImageEncoders
+from regraft.tasks.tables.text_encoders import EmbedFrozen, TextEncoders
 from regraft.training.objective import LazyDataset
 
 WEIGHTS_FILE = "table.safetensors"
@@ -111,7 +111,7 @@ class TabularModel(Model):
         self.decoders = nn.ModuleList()
         for target in self.schema.targets:
             self.decoders.append(decoder := nn.Linear(self.combiner.width, target.width))
-            decoder.bias.data = target.start()
+            decoder.bias.data = target.prior_outputs()
         if saved:
             try:
                 self._own_layers().load_state_dict(saved.tensors(WEIGHTS_FILE))

@@ -21,7 +21,7 @@ from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import SPELLING, TABLE, Reader, Shape
 from regraft.data.sources import Table, open_tables
 from regraft.data.spelling import Spelling, dates_in, zone_of
-from regraft.tasks.tables.columns.pictures import Picture
+from regraft.tasks.tables.columns.images import Picture
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.types import label
 

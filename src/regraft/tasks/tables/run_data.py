@@ -15,7 +15,7 @@ from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.splits.stored import Splits
 from regraft.tasks.tables.columns.schema import saved_columns
 from regraft.tasks.tables.columns.types import Column, Number, Text
-from regraft.tasks.tables.fitting import choose_columns, find_column, fit_schema
+from regraft.tasks.tables.duplicates import Twins
 from regraft.tasks.tables.reading import (
     GROUP,
     STRATUM,
@@ -30,6 +30,7 @@ from regraft.tasks.tables.reading import (
     with_targets,
 )
 from regraft.tasks.tables.recipe import TabularRecipe
+from regraft.tasks.tables.schema_fitting import choose_columns, find_column, fit_schema
 from regraft.tasks.tables.settings import InputFeature
 from regraft.tasks.tables.splitting import (
     HELD_OUT,
@@ -43,7 +44,6 @@ from regraft.tasks.tables.splitting import (
     unit_numbers,
     units_of,
 )
-from regraft.tasks.tables.twins import Twins
 from regraft.training.task import ResolvedSettings
 
 HELD_OUT_SHARE, FOLDS = 0.1, 5

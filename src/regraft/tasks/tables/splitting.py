@@ -10,8 +10,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from regraft.core.errors import DataError
 from regraft.tasks.tables.columns.types import Binary, Category, Column
+from regraft.tasks.tables.duplicates import Twins
 from regraft.tasks.tables.reading import GROUP, STRATUM, TIME
-from regraft.tasks.tables.twins import Twins
 
 Values = list[dict[str, Any]]
 Units = list[list[int]]  # The places of rows that stay together.

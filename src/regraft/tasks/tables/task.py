@@ -19,15 +19,15 @@ from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.targets import FIRM, LOOSE
-from regraft.tasks.tables.encoders import EncoderPlan, Reading, TextEncoders, embed_cached
 from regraft.tasks.tables.ensemble.objective import EnsembleObjective
-from regraft.tasks.tables.evaluation import Gold
+from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.image_encoders import ImageEncoders, VisionPlan
 from regraft.tasks.tables.model import Blueprint, Prepared, TabularModel
-from regraft.tasks.tables.objective import TableObjective
+from regraft.tasks.tables.network.objective import TableObjective
 from regraft.tasks.tables.reading import RawTable, Rows
 from regraft.tasks.tables.recipe import TabularRecipe, backbones_of
 from regraft.tasks.tables.run_data import read_run_data
-from regraft.tasks.tables.vision import ImageEncoders, VisionPlan
+from regraft.tasks.tables.text_encoders import EncoderPlan, Reading, TextEncoders, embed_cached
 from regraft.training.loss import LossSettings
 from regraft.training.objective import Stream
 from regraft.training.task import OpenedModel, RunData, Task, TrainingSet
@@ -108,7 +108,7 @@ class TabularTask(Task):
         """That of a network's held-out rows also calibrates it, so the model calls that one before it is saved."""
         if isinstance(objective := self.objective, EnsembleObjective):
             return objective.evaluator(data)
-        gold = Gold(self.model.schema.targets, data.values, data.groups)
+        gold = GroundTruth(self.model.schema.targets, data.values, data.groups)
         gold.name_unseen()
 
         @cache
@@ -124,7 +124,7 @@ class TabularTask(Task):
             gold.calibrate(outputs, prior)
             gold.calibrate_forecasts(outputs, objective.gold.rows)
             model.calibrated = True
-            return gold.evaluation(outputs, parts=gold.cross_fitted(outputs, data.folds, prior))
+            return gold.evaluation(outputs, folds=gold.cross_fitted(outputs, data.folds, prior))
 
         if data.folds is not None:
             self.model.calibrate = evaluate

@@ -16,9 +16,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import regraft
 from regraft.core.errors import ModelError, SettingsError
-from regraft.tasks.tables.ensemble import linear, network, trees
+from regraft.tasks.tables.ensemble import linear, mlp, trees
 from regraft.tasks.tables.ensemble.blend import MEMBERS
-from regraft.tasks.tables.ensemble.fitting import Fitting
+from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 
 import tiny
 from runs import close
@@ -28,8 +28,8 @@ from servers import call, serving
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
     """On tables with no noise, the members would improve for a long time."""
-    monkeypatch.setattr(trees, "MOST_ROUNDS", 80)
-    monkeypatch.setattr(network, "MOST_EPOCHS", 8)
+    monkeypatch.setattr(trees, "MAX_ROUNDS", 80)
+    monkeypatch.setattr(mlp, "MAX_EPOCHS", 8)
 
 
 @pytest.fixture
@@ -48,6 +48,11 @@ def numbers(count, seed=0):
 def fit(rows, target, output="run", **settings):
     usual = {"data.train": rows, "input_features": ["a", "b", "c"], "output_features": target}
     return regraft.train(task="tabular", output=output, **usual | settings)
+
+
+def fit_linear(rows, target, **settings):
+    """Stops after the linear members."""
+    return fit(rows, target, callbacks=[lambda record: record["step"] >= 2], **settings)
 
 
 def standings(model):
@@ -80,21 +85,39 @@ def test_a_group_is_in_one_fold():
     assert standings(fit(visits, "noise", **{"data.group": "who"}))["blend"]["loss"] > 0.55
 
 
-@pytest.mark.parametrize("target", ["line", "noise"])
-def test_the_linear_member_is_scikit_learns(monkeypatch, target):
+@pytest.mark.parametrize("target", ["line", "noise", "side", "band"])
+def test_the_saved_linear_member_predicts_as_scikit_learn_does(monkeypatch, target):
     monkeypatch.setattr(linear, "PENALTIES", [3.0])
-    monkeypatch.setattr("regraft.tasks.tables.ensemble.objective.FOR_FITTING", 1e6)
     rows = numbers(100).assign(who=np.arange(100) % 2, w=np.repeat([0.5, 1.5], 50))
-    model = fit(rows, target, **{"data.group": "who", "data.weight": "w"})
-    design = model.ensemble.design(model.prepare(rows.to_dict("records")).features)
-    inputs, gold = linear.NUMBERS * design.numbers.numpy(), model.schema.targets[0].encode(rows[target].tolist())[0]
+    rows = rows.assign(side=np.where(rows["line"] > 0, "up", "down"), band=pd.qcut(rows["line"], 3, list("xyz")))
+    fit_linear(rows, target, **{"data.group": "who", "data.weight": "w"})
+    model = regraft.load("run")
+    inputs = model.ensemble.inputs(model.prepare(rows.to_dict("records")).features)
+    matrix = linear.NUMBERS_SCALE * inputs.numbers.numpy()
+    labels = model.schema.targets[0].encode(rows[target].tolist())[0].numpy().ravel()
     expected = []
-    for side in (rows["who"] == 0, rows["who"] == 1):
+    for fold in (rows["who"] == 0, rows["who"] == 1):
         peer = Ridge(1.5) if target == "line" else LogisticRegression(C=1 / 3, tol=1e-8)
-        peer.fit(inputs[side], gold.numpy()[side].ravel(), rows["w"][side])
-        expected.append(peer.predict(inputs) if target == "line" else peer.decision_function(inputs))
-    found = model.ensemble.of_member(0, "plain linear", design)[:, 0]
-    np.testing.assert_allclose(found, np.mean(expected, 0), atol=2e-3)
+        peer.fit(matrix[fold], labels[fold], rows["w"][fold])
+        expected.append(peer.predict(matrix) if target == "line" else peer.decision_function(matrix))
+    outputs = model.ensemble.member_outputs(0, "plain linear", inputs).squeeze(1)
+    outputs = outputs[:, 1] - outputs[:, 0] if target == "side" else outputs
+    np.testing.assert_allclose(outputs, np.mean(expected, 0), atol=2e-3)
+
+
+def test_the_linear_members_bear_wild_targets_under_hubers_loss():
+    rows = numbers(100)
+    rows.loc[:1, "line"] = 1e7
+    model = fit_linear(rows, [{"name": "line", "loss": "huber"}])
+    assert regraft.evaluate(model, numbers(100, 1))["line/rmse"] < 0.4
+
+
+def test_a_fold_may_lack_a_class_or_a_label():
+    rows = numbers(60).assign(who=np.arange(60) % 3)
+    rows["band"] = np.where((rows["who"] == 0) & (rows["c"] > 1), "rare", np.where(rows["line"] > 0, "up", "down"))
+    rows["tags"] = [["any", band] for band in rows["band"]]
+    metrics = regraft.evaluate(fit_linear(rows, ["band", "tags"], **{"data.group": "who"}), rows)
+    assert min(metrics["band/accuracy"], metrics["tags/f1"]) > 0.85
 
 
 def test_every_type_is_learned_saved_without_a_pickle_exported_and_served(backbone, cli, one_nested_fold):
@@ -124,11 +147,10 @@ def test_a_run_that_fails_between_members_goes_on_to_the_same_model(one_nested_f
         pytest.raises(OSError, match="Power"),
     ):
         fit(rows, "line")
-    with mock.patch.object(Fitting, "add", autospec=True, side_effect=Fitting.add) as add:
+    with mock.patch.object(EnsembleFitter, "add_member", autospec=True, side_effect=EnsembleFitter.add_member) as add:
         resumed = fit(rows, "line")
-    on_all_rows = [
-        name for fitting, _, name, _ in (made.args for made in add.mock_calls) if fitting.ensemble.folds == 5
-    ]
+    fits = [added.args for added in add.mock_calls]
+    on_all_rows = [name for fitter, _, name, _ in fits if fitter.ensemble.num_folds == 5]
     assert on_all_rows == ["stacked trees", "network"]
     assert resumed.leaderboard == expected.leaderboard
     assert resumed.predict(rows, interval=0.8).equals(expected.predict(rows, interval=0.8))

@@ -11,7 +11,7 @@ import numpy as np
 from regraft.core.errors import DataError
 from regraft.data import cells
 from regraft.data.spelling import currency_of, dates_in, numbers_in
-from regraft.tasks.tables.columns.pictures import are_names, are_pictures
+from regraft.tasks.tables.columns.images import are_names, are_pictures
 from regraft.tasks.tables.columns.types import SEPARATORS, TRUTHS, TypeName, is_missing_word, label
 
 SAMPLE = 2000

@@ -66,7 +66,7 @@ class Target(ABC):
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         """The columns that `predict` adds, by their endings."""
 
-    def plain(self) -> Self:
+    def unweighted(self) -> Self:
         """With no class weights and no calibration."""
         kept = self.fit.model_dump(include={"weight", "loss", "usual"})
         return type(self)(self.column, TargetFit(**kept, class_weights=[1.0] * len(self.fit.class_weights)))
@@ -76,7 +76,7 @@ class Target(ABC):
         threshold = None if self.fit.threshold_for else self.fit.threshold
         return type(self)(self.column, self.fit.model_copy(update={"sharpness": 1.0, "threshold": threshold}))
 
-    def start(self) -> Tensor:
+    def prior_outputs(self) -> Tensor:
         """[width]: the outputs of a model that knows only the training rows' average."""
         return torch.zeros(self.width)
 
@@ -159,7 +159,7 @@ class Classes(Target):
         weights = outputs.new_tensor(self.fit.class_weights)
         return functional.cross_entropy(self._logits(outputs), gold, weights, reduction="none")
 
-    def start(self) -> Tensor:
+    def prior_outputs(self) -> Tensor:
         logits = (torch.tensor(self.fit.usual) * torch.tensor(self.fit.class_weights)).log()
         return logits[1:] - logits[:1] if self.width == 1 else logits - logits.mean()
 
@@ -216,7 +216,7 @@ class Labels(Target):
         weights = outputs.new_tensor(self.fit.class_weights)
         return functional.binary_cross_entropy_with_logits(outputs, gold, pos_weight=weights, reduction="none").mean(1)
 
-    def start(self) -> Tensor:
+    def prior_outputs(self) -> Tensor:
         return torch.tensor(self.fit.usual).logit(1e-4) + torch.tensor(self.fit.class_weights).log()
 
     def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:

@@ -20,9 +20,9 @@ from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.cells import BadRow
 from regraft.data.spelling import Spelling, currency_of, zone_of
+from regraft.tasks.tables.columns.images import Picture, read_picture
 from regraft.tasks.tables.columns.ngrams import Ngrams, count_matrix
 from regraft.tasks.tables.columns.outliers import outliers
-from regraft.tasks.tables.columns.pictures import Picture, read_picture
 from regraft.tasks.tables.columns.ramps import ramp_edges, ramps
 
 TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image"]

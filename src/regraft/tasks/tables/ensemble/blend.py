@@ -1,4 +1,4 @@
-"""The fitted members of each target, and their weights in its blend."""
+"""The ensemble: each target's fitted members, and their shares of its blend."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,97 +12,99 @@ from regraft.core.errors import ModelError
 from regraft.models.loading.source import Source
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.types import Features
-from regraft.tasks.tables.ensemble.design import Design, Tensors, design_of
+from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors, member_inputs
 from regraft.tasks.tables.ensemble.linear import Linear, PlainLinear
-from regraft.tasks.tables.ensemble.member import Job, Member
-from regraft.tasks.tables.ensemble.network import Network
+from regraft.tasks.tables.ensemble.member import CrossValidation, Member
+from regraft.tasks.tables.ensemble.mlp import Mlp
 from regraft.tasks.tables.ensemble.trees import StackedTrees, Trees
 
 FORMAT, FILE = 1, "members.safetensors"
-BASE = "linear"
-# In the order of their fitting.
+BASE = "linear"  # The member whose outputs the stacked trees read.
+# In the order in which they are fitted.
 MEMBERS: dict[str, type[Member]] = {
     "plain linear": PlainLinear,
     BASE: Linear,
     "trees": Trees,
     "stacked trees": StackedTrees,
-    "network": Network,
+    "network": Mlp,
 }
-PICKS = 20
+SELECTION_ROUNDS = 20
 
 
 class Ensemble(nn.Module):
+    """In its methods, `index` is that of a target in the schema."""
+
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.schema, self.folds = schema, 0
+        self.schema, self.num_folds = schema, 0
         self.shares = nn.Parameter(torch.zeros(len(schema.targets), len(MEMBERS)))
-        self.fitted: Tensors = {}  # For the design.
+        self.input_statistics: Tensors = {}
         self.members: list[dict[str, Member]] = [{} for _ in schema.targets]
-        self.reads_text_vectors = True  # Unless there was no time to make them.
+        self.reads_text_vectors = True  # False if there was no time to encode the texts.
         self.leaderboard: list[dict[str, Any]] = []
 
-    def design(self, features: Mapping[str, Features]) -> Design:
-        return design_of(self.schema.inputs, features, self.fitted)
+    def inputs(self, features: Mapping[str, Features]) -> MemberInputs:
+        return member_inputs(self.schema.inputs, features, self.input_statistics)
 
-    def of_fold(self, number: int, name: str, fold: int, design: Design) -> Tensor:
-        """One member's outputs for the target of that `number`."""
-        members, base = self.members[number], torch.empty(0)
+    def member_shares(self, index: int) -> dict[str, float]:
+        return dict(zip(MEMBERS, self.shares[index].tolist(), strict=True))
+
+    def fold_outputs(self, index: int, name: str, fold: int, inputs: MemberInputs) -> Tensor:
+        members, base = self.members[index], torch.empty(0)
         if isinstance(members[name], StackedTrees):
-            base = members[BASE].outputs(fold, design, base)
-        return members[name].outputs(fold, design, base)
+            base = members[BASE].outputs(fold, inputs, base)
+        return members[name].outputs(fold, inputs, base)
 
-    def of_member(self, number: int, name: str, design: Design) -> Tensor:
-        """The mean of its folds."""
-        return torch.stack([self.of_fold(number, name, fold, design) for fold in range(self.folds)]).mean(0)
+    def member_outputs(self, index: int, name: str, inputs: MemberInputs) -> Tensor:
+        return torch.stack([self.fold_outputs(index, name, fold, inputs) for fold in range(self.num_folds)]).mean(0)
 
-    def of_members(self, number: int, design: Design) -> dict[str, Tensor]:
-        """Of those in the blend."""
-        shares = dict(zip(MEMBERS, self.shares[number].tolist(), strict=True))
-        return {name: self.of_member(number, name, design) for name in self.members[number] if shares[name]}
+    def blend(self, index: int, outputs: Mapping[str, Tensor], num_rows: int) -> Tensor:
+        """The members' weighted mean, shifted by the class weights as a network's logits would be."""
+        target, shares = self.schema.targets[index], self.member_shares(index)
+        offsets = (shares[name] * (output - target.unweighted().prior_outputs()) for name, output in outputs.items())
+        return sum(offsets, target.prior_outputs().expand(num_rows, -1))
 
-    def blended(self, number: int, outputs: Mapping[str, Tensor], rows: int) -> Tensor:
-        """As a decoder's outputs, which class weights tilt."""
-        target, shares = self.schema.targets[number], dict(zip(MEMBERS, self.shares[number].tolist(), strict=True))
-        start = target.start().expand(rows, -1)
-        return sum((shares[name] * (own - target.plain().start()) for name, own in outputs.items()), start)
+    def outputs(self, features: Mapping[str, Features], num_rows: int) -> list[Tensor]:
+        inputs, blends = self.inputs(features) if any(self.members) else None, []
+        for index in range(len(self.members)):
+            shares = self.member_shares(index)
+            outputs = {name: self.member_outputs(index, name, inputs) for name in shares if shares[name] and inputs}
+            blends.append(self.blend(index, outputs, num_rows))
+        return blends
 
-    def outputs(self, features: Mapping[str, Features], rows: int) -> list[Tensor]:
-        design = self.design(features) if any(self.members) else None
-        each = (self.of_members(number, design) if design else {} for number in range(len(self.members)))
-        return [self.blended(number, own, rows) for number, own in enumerate(each)]
-
-    def choose_shares(self, number: int, out_of_fold: Mapping[str, Tensor], job: Job) -> None:
-        """Picks members one by one, with replacement (Caruana et al., 2004). The result is no worse than any one."""
-        picked, total, tried = list[str](), torch.zeros(()), []
-        for count in range(1, PICKS + 1):
-            loss, name = min((job.loss((total + own) / count), name) for name, own in out_of_fold.items())
-            picked, total = [*picked, name], total + out_of_fold[name]
-            tried.append(loss)
-        picked = picked[: tried.index(min(tried)) + 1]
-        self.shares.data[number] = torch.tensor([picked.count(name) / len(picked) for name in MEMBERS])
+    def choose_shares(self, index: int, out_of_fold: Mapping[str, Tensor], cv: CrossValidation) -> None:
+        """Greedy selection with replacement (Caruana et al., 2004). Out of fold, no single member beats the result."""
+        picks, total, losses = list[str](), torch.zeros(()), []
+        for count in range(1, SELECTION_ROUNDS + 1):
+            loss, name = min((cv.loss((total + outputs) / count), name) for name, outputs in out_of_fold.items())
+            picks.append(name)
+            losses.append(loss)
+            total = total + out_of_fold[name]
+        picks = picks[: losses.index(min(losses)) + 1]
+        self.shares.data[index] = torch.tensor([picks.count(name) / len(picks) for name in MEMBERS])
 
     def write(self, folder: Path) -> dict[str, Any]:
-        """Returns what the manifest needs."""
-        tensors = {"shares": self.shares.data} | {f"design/{key}": own for key, own in self.fitted.items()}
-        for number, members in enumerate(self.members):
+        """Returns its entry in the manifest."""
+        tensors = {f"design/{key}": tensor for key, tensor in self.input_statistics.items()}
+        for index, members in enumerate(self.members):
             for name, member in members.items():
-                tensors |= {f"{number}/{name}/{key}": own for key, own in member.tensors.items()}
-        save_file(tensors, folder / FILE)
-        facts = {"folds": self.folds, "reads_text_vectors": self.reads_text_vectors, "leaderboard": self.leaderboard}
-        return {"format": FORMAT, "members": list(map(list, self.members)), **facts}
+                tensors |= {f"{index}/{name}/{key}": tensor for key, tensor in member.tensors.items()}
+        save_file({"shares": self.shares.data, **tensors}, folder / FILE)
+        entry = {"format": FORMAT, "members": list(map(list, self.members)), "folds": self.num_folds}
+        return entry | {"reads_text_vectors": self.reads_text_vectors, "leaderboard": self.leaderboard}
 
     def read(self, source: Source) -> None:
         saved, tensors = source.manifest["ensemble"], source.tensors(FILE)
         if saved["format"] > FORMAT:
             raise ModelError(f"The ensemble in {source.name} is from a later release of regraft. Upgrade to open it.")
 
-        def under(prefix: str) -> Tensors:
-            return {key.removeprefix(prefix): own for key, own in tensors.items() if key.startswith(prefix)}
+        def with_prefix(prefix: str) -> Tensors:
+            return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
         self.shares.data.copy_(tensors["shares"])
-        self.fitted, self.folds = under("design/"), saved["folds"]
+        self.input_statistics, self.num_folds = with_prefix("design/"), saved["folds"]
         self.reads_text_vectors, self.leaderboard = saved["reads_text_vectors"], saved["leaderboard"]
         self.members = [
-            {name: MEMBERS[name](under(f"{number}/{name}/")) for name in names}
-            for number, names in enumerate(saved["members"])
+            {name: MEMBERS[name](with_prefix(f"{index}/{name}/")) for name in names}
+            for index, names in enumerate(saved["members"])
         ]

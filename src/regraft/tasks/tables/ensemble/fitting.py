@@ -1,6 +1,7 @@
-"""The fitting of one ensemble to some rows. Out-of-fold predictions make all its choices."""
+"""Fits one ensemble to some rows, a member at a time. Every choice is made on out-of-fold predictions."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,49 +10,51 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from regraft.tasks.tables.ensemble.blend import BASE, MEMBERS, Ensemble
-from regraft.tasks.tables.ensemble.design import Design
-from regraft.tasks.tables.ensemble.member import Job
-from regraft.tasks.tables.evaluation import Gold
+from regraft.tasks.tables.ensemble.inputs import MemberInputs
+from regraft.tasks.tables.ensemble.member import CrossValidation
+from regraft.tasks.tables.evaluation import GroundTruth
 
 
-class Fitting:
+class EnsembleFitter:
     def __init__(
-        self, ensemble: Ensemble, rows: list[dict[str, Any]], design: Design, folds: NDArray[Any], seed: int
+        self, ensemble: Ensemble, rows: list[dict[str, Any]], inputs: MemberInputs, folds: NDArray[Any], seed: int
     ) -> None:
-        self.ensemble, self.design = ensemble, design
-        targets, division = ensemble.schema.targets, torch.from_numpy(folds.astype(np.int64))
-        gold = Gold(targets, rows)
-        self.jobs = [
-            Job(target.plain(), truth[:], gold.weights * known, division, seed)
-            for target, (truth, known) in zip(targets, gold.encoded, strict=True)
+        self.ensemble, self.inputs = ensemble, inputs
+        targets = ensemble.schema.targets
+        truth = GroundTruth(targets, rows)
+        self.cvs = [
+            CrossValidation(target.unweighted(), labels[:], truth.weights * known, torch.tensor(folds).long(), seed)
+            for target, (labels, known) in zip(targets, truth.encoded, strict=True)
         ]
-        ensemble.folds = self.jobs[0].count
-        self._in_folds = np.flatnonzero(folds >= 0).tolist()
-        self._gold = Gold(targets, [rows[row] for row in self._in_folds])
-        self._outputs: dict[tuple[int, str], Tensor] = {}
+        ensemble.num_folds = self.cvs[0].num_folds
+        self._scored_rows = np.flatnonzero(folds >= 0).tolist()
+        self._truth = GroundTruth(targets, [rows[row] for row in self._scored_rows])
+        self._out_of_fold: list[dict[str, Tensor]] = [{} for _ in targets]
 
-    def add(self, number: int, name: str, deadline: float) -> None:
-        """Fits a member to the target of that `number`, and blends anew. A member may come to nothing."""
-        job, kind = replace(self.jobs[number], deadline=deadline), MEMBERS[name]
-        if tensors := kind.fit(self.design, self._out_of_fold(number).get(BASE, torch.empty(0)), job):
-            self.ensemble.members[number][name] = kind(tensors)
-            self.ensemble.choose_shares(number, self._out_of_fold(number), job)
+    def add_member(self, index: int, name: str, deadline: float) -> None:
+        """Fits a member to the target at `index`. If that yields a model, the shares are chosen again."""
+        cv, member_type = replace(self.cvs[index], deadline=deadline), MEMBERS[name]
+        if tensors := member_type.fit(self.inputs, self.out_of_fold(index).get(BASE, torch.empty(0)), cv):
+            self.ensemble.members[index][name] = member_type(tensors)
+            self.ensemble.choose_shares(index, self.out_of_fold(index), cv)
 
     def calibrate(self) -> float:
-        """Returns the loss on the rows that made the choices."""
+        """Returns the out-of-fold loss."""
         blends = [
-            self.ensemble.blended(number, self._out_of_fold(number), len(job.folds))[self._in_folds]
-            for number, job in enumerate(self.jobs)
+            self.ensemble.blend(index, self.out_of_fold(index), len(cv.folds))[self._scored_rows]
+            for index, cv in enumerate(self.cvs)
         ]
-        self._gold.calibrate(blends)
-        return float(self._gold.loss(np.ones((1, len(self._in_folds))), self._gold.losses(blends))[0])
+        self._truth.calibrate(blends)
+        return self._truth.mean_loss(blends)
 
-    def _out_of_fold(self, number: int) -> dict[str, Tensor]:
-        return {name: self._of_member(number, name) for name in self.ensemble.members[number]}
+    def out_of_fold(self, index: int) -> dict[str, Tensor]:
+        """By member, [rows, width]."""
 
-    def _of_member(self, number: int, name: str) -> Tensor:
-        if (number, name) not in self._outputs:
-            self._outputs[number, name] = self.jobs[number].out_of_fold(
-                lambda fold, rows: self.ensemble.of_fold(number, name, fold, self.design.take(rows.numpy()))
-            )
-        return self._outputs[number, name]
+        def predict(name: str, fold: int, rows: Tensor) -> Tensor:
+            return self.ensemble.fold_outputs(index, name, fold, self.inputs.take(rows.numpy()))
+
+        outputs = self._out_of_fold[index]
+        for name in self.ensemble.members[index]:
+            if name not in outputs:
+                outputs[name] = self.cvs[index].out_of_fold(partial(predict, name))
+        return outputs

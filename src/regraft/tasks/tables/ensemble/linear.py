@@ -1,92 +1,116 @@
-"""Ridge and logistic regression. All folds are solved at once, down a path of penalties."""
+"""Ridge and logistic regression, by scikit-learn. The out-of-fold loss chooses the L2 penalty."""
 
 import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from regraft.tasks.tables.ensemble.design import Design, Tensors
-from regraft.tasks.tables.ensemble.member import Job, Member
+from regraft.tasks.tables.columns.targets import Quantity
+from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
+from regraft.tasks.tables.ensemble.member import CrossValidation, Member
 
 PENALTIES = [10 ** (power / 2) for power in range(4, -4, -1)]
-ROUNDS, ITERATIONS = 4, 12  # For each penalty.
-# Beside a text's n-grams, which are 1 long. The smaller a part, the more the one penalty holds it back.
-NUMBERS, PIECES, VECTORS = 0.5, 0.4, 0.7
+# The inputs' scales, beside TF-IDF rows of norm 1. The smaller the scale, the stronger the penalty's effect.
+NUMBERS_SCALE, RAMPS_SCALE, VECTORS_SCALE = 0.5, 0.4, 0.7
+HUBER_ITERATIONS = 5
+PLACEHOLDER_WEIGHT = 1e-3
 
 
 class PlainLinear(Member):
-    """On the columns as they are, and on TF-IDF."""
+    """Reads the columns as they are, and TF-IDF."""
 
-    effort = 1.0
+    time_share = 1.0
 
     @staticmethod
-    def dense(design: Design) -> list[Tensor]:
-        return [NUMBERS * design.numbers]
+    def dense(inputs: MemberInputs) -> Tensor:
+        return NUMBERS_SCALE * inputs.numbers
 
     @classmethod
-    def _with_ones(cls, design: Design) -> Tensor:
-        return torch.cat([torch.ones(len(design.numbers), 1), *cls.dense(design)], 1)
-
-    @classmethod
-    def fit(cls, design: Design, base: Tensor, job: Job) -> Tensors:
-        dense, width = cls._with_ones(design), job.target.width
-        weights = torch.zeros(dense.shape[1] + design.counts.shape[1], job.count * width)
-        weights[0] = job.target.start().repeat(job.count)
-        best, least = weights, math.inf
+    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+        dense = cls.dense(inputs)
+        matrix = sparse.hstack([sparse.csr_array(dense.numpy()), inputs.counts], "csr", np.float64)
+        fit_path = _ridge_path if isinstance(cv.target, Quantity) else _logistic_path
+        paths = [fit_path(matrix[rows], cv, rows) for rows in map(np.flatnonzero, cv.train_weights.numpy())]
+        best, best_loss = {}, math.inf
         for penalty in PENALTIES:
-            weights = _solve(dense, design, weights, penalty, job)
-            each = _product(dense, design, weights).view(-1, job.count, width)
-            loss = job.loss(each[torch.arange(len(each)), job.folds.clamp(min=0)])
-            is_level = penalty <= 1 and loss > 0.9995 * least
-            if loss > least * (1 + 0.002 * (penalty > 1)):
+            with warnings.catch_warnings(action="ignore"):  # A fit that has not converged is judged by its loss.
+                weights = torch.from_numpy(np.stack([next(path) for path in paths])).float().contiguous()
+            outputs = torch.stack([_predict(fold_weights, dense, inputs.counts) for fold_weights in weights])
+            loss = cv.loss(outputs[cv.folds.clamp(min=0), torch.arange(len(dense))])
+            # Under strong penalties the loss is nearly flat, so a slight rise does not end the search there.
+            has_stalled = loss > best_loss * (1.002 if penalty > 1 else 0.9995)
+            if loss < best_loss:
+                best, best_loss = {"weights": weights}, loss
+            if has_stalled or cv.is_overdue:
                 break
-            best, least = (weights, loss) if loss < least else (best, least)
-            if is_level or job.is_overdue:
-                break
-        return {"weights": best.view(-1, job.count, width).transpose(0, 1).contiguous()}
+        return best
 
-    def outputs(self, fold: int, design: Design, base: Tensor) -> Tensor:
-        return _product(self._with_ones(design), design, self.tensors["weights"][fold])
+    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
+        return _predict(self.tensors["weights"][fold], self.dense(inputs), inputs.counts)
 
 
 class Linear(PlainLinear):
-    """Also on the backbones' vectors, and with a bent line for each number."""
+    """Also reads the backbones' embeddings, and the piecewise-linear encoding of each number."""
 
-    effort = 1.5
+    time_share = 1.5
 
     @staticmethod
-    def dense(design: Design) -> list[Tensor]:
-        return [NUMBERS * design.numbers, PIECES * design.pieces, VECTORS * design.vectors]
+    def dense(inputs: MemberInputs) -> Tensor:
+        return torch.cat(
+            [NUMBERS_SCALE * inputs.numbers, RAMPS_SCALE * inputs.ramps, VECTORS_SCALE * inputs.vectors], 1
+        )
 
 
-def _product(dense: Tensor, design: Design, weights: Tensor) -> Tensor:
-    size = dense.shape[1]
-    return dense @ weights[:size] + torch.from_numpy(design.counts @ weights[size:].numpy())
+def _predict(weights: Tensor, dense: Tensor, counts: sparse.csr_array) -> Tensor:
+    intercept, dense_weights, sparse_weights = weights.split([1, dense.shape[1], counts.shape[1]])
+    return intercept + dense @ dense_weights + torch.from_numpy(counts @ sparse_weights.numpy())
 
 
-def _solve(dense: Tensor, design: Design, start: Tensor, penalty: float, job: Job) -> Tensor:
-    """[features, folds x width]. The first feature is the intercept, and has no penalty."""
-    squares = torch.cat([dense.square().sum(0), torch.from_numpy(np.asarray(design.counts.power(2).sum(0)))])
-    scale = (squares / 2 + penalty).rsqrt()[:, None]  # A number and a rare word differ a thousandfold in curvature.
-    free = (start / scale).requires_grad_()
-    solver = torch.optim.LBFGS([free], max_iter=ITERATIONS, history_size=6, line_search_fn="strong_wolfe")
-    times = job.gold[0].numel()  # The loss of several labels or numbers is their mean.
+def _ridge_path(matrix: Any, cv: CrossValidation, rows: Any) -> Iterator[Any]:
+    """For each penalty, [1 + features, width], with the intercept first."""
+    from sklearn.linear_model import Ridge
 
-    def objective() -> float:
-        weights = free.detach() * scale
-        outputs = _product(dense, design, weights).requires_grad_()
-        losses = job.losses(outputs.view(len(dense), job.count, -1).transpose(0, 1))
-        [slopes] = torch.autograd.grad(loss := times * (losses * job.trained).sum(dtype=torch.float64), outputs)
-        weights[0] = 0
-        gradient = torch.cat([dense.T @ slopes, torch.from_numpy(design.counts.T @ slopes.numpy())])
-        free.grad = gradient.add_(weights, alpha=penalty).mul_(scale)
-        return float(loss.detach()) + penalty / 2 * float(weights.square().sum())
+    is_huber = cv.target.fit.loss == "huber"
+    matrix, labels, weights = _training_set(matrix, cv, rows, np.zeros((1, cv.target.width)))
+    residuals = labels
+    for penalty in PENALTIES:
+        model = Ridge(penalty if is_huber else penalty / 2)
+        for _ in range(HUBER_ITERATIONS if is_huber else 1):
+            # Huber's loss is least squares, repeated with less weight on the rows that lie far off.
+            damping = np.abs(residuals).max(1).clip(min=1) if is_huber else 1
+            model.fit(matrix, labels, weights / damping)
+            residuals = labels - model.predict(matrix).reshape(labels.shape)
+        yield _coefficients(model)
 
-    before = math.inf
-    for _ in range(ROUNDS):
-        at_its_start = solver.step(objective)
-        if job.is_overdue or at_its_start > before * (1 - 1e-3):
-            break
-        before = at_its_start
-    return free.detach() * scale
+
+def _logistic_path(matrix: Any, cv: CrossValidation, rows: Any) -> Iterator[Any]:
+    """As `_ridge_path`. A set has one model for each label."""
+    from sklearn.linear_model import LogisticRegression
+
+    width, is_category = cv.target.width, cv.target.column.type == "category"
+    every_class = np.arange(width)[:, None] if is_category else np.repeat([[0], [1]], width, 1)
+    matrix, labels, weights = _training_set(matrix, cv, rows, every_class)
+    models = [LogisticRegression(solver="newton-cg", warm_start=True) for _ in labels.T]
+    for penalty in PENALTIES:
+        for model, column in zip(models, labels.T, strict=True):
+            model.set_params(C=1 / penalty).fit(matrix, column, weights)
+        coefficients = np.hstack([_coefficients(model) for model in models])
+        # For two classes, scikit-learn gives only the difference of their logits.
+        yield coefficients * [-0.5, 0.5] if is_category and width == 2 else coefficients
+
+
+def _training_set(matrix: Any, cv: CrossValidation, rows: Any, placeholders: Any) -> tuple[Any, Any, Any]:
+    """Adds an empty row of negligible weight for each placeholder label, since a fold may lack a class."""
+    matrix = sparse.vstack([matrix, sparse.csr_array((len(placeholders), matrix.shape[1]))], "csr")
+    labels = np.vstack([cv.labels.reshape(len(cv.labels), -1).numpy()[rows], placeholders])
+    weights = np.append(cv.weights.numpy()[rows], np.full(len(placeholders), PLACEHOLDER_WEIGHT))
+    return matrix.toarray() if matrix.nnz > math.prod(matrix.shape) / 5 else matrix, labels, weights
+
+
+def _coefficients(model: Any) -> Any:
+    return np.vstack([model.intercept_, np.atleast_2d(model.coef_).T])

@@ -1,4 +1,4 @@
-"""What a member is: one kind of model, fitted once for each fold to one target."""
+"""The interface of an ensemble's member: one kind of model, fitted to one target once for each fold."""
 
 import time
 from abc import ABC, abstractmethod
@@ -11,26 +11,28 @@ import torch
 from torch import Tensor
 
 from regraft.tasks.tables.columns.targets import Target
-from regraft.tasks.tables.ensemble.design import Design, Tensors
+from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
 
 
 @dataclass(frozen=True)
-class Job:
-    target: Target  # With no class weights. They tilt the blend's choices afterwards.
-    gold: Tensor
-    weights: Tensor  # [rows], 0 where the gold is not known.
-    folds: Tensor  # [rows]: the fold that holds each out, or -1.
+class CrossValidation:
+    """One target's training labels and folds."""
+
+    target: Target  # Without class weights, which are applied to the blend.
+    labels: Tensor
+    weights: Tensor  # [rows], 0 where the label is missing.
+    folds: Tensor  # [rows]: the fold that holds the row out, or -1 if every fold trains on it.
     seed: int
     deadline: float = 0.0  # By `time.monotonic`.
 
     @cached_property
-    def count(self) -> int:
+    def num_folds(self) -> int:
         return int(self.folds.max()) + 1
 
     @cached_property
-    def trained(self) -> Tensor:
+    def train_weights(self) -> Tensor:
         """[folds, rows]: each row's weight in each fold's training."""
-        return self.weights * (self.folds != torch.arange(self.count)[:, None])
+        return self.weights * (self.folds != torch.arange(self.num_folds)[:, None])
 
     @property
     def is_overdue(self) -> bool:
@@ -38,17 +40,17 @@ class Job:
 
     def losses(self, outputs: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """[..., rows, width] to [..., rows]."""
-        gold = self.gold[rows]
-        repeated = gold.expand(*outputs.shape[:-2], *gold.shape).reshape(-1, *gold.shape[1:])
+        labels = self.labels[rows]
+        repeated = labels.expand(*outputs.shape[:-2], *labels.shape).reshape(-1, *labels.shape[1:])
         return self.target.losses(outputs.flatten(0, -2), repeated).view(outputs.shape[:-1])
 
-    def out_of_fold(self, outputs: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """[rows, width], from a function of a fold and some rows' numbers. The first answers for rows in no fold."""
-        found = torch.empty(len(self.gold), self.target.width)
-        for fold in range(self.count):
+    def out_of_fold(self, predict: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """[rows, width], from `predict(fold, row indices)`. Fold 0 also predicts the rows that no fold holds out."""
+        outputs = torch.empty(len(self.labels), self.target.width)
+        for fold in range(self.num_folds):
             for rows in (self.folds.clamp(min=0) == fold).nonzero()[:, 0].split(4096):
-                found[rows] = outputs(fold, rows)
-        return found
+                outputs[rows] = predict(fold, rows)
+        return outputs
 
     def loss(self, out_of_fold: Tensor) -> float:
         weights = (self.weights * (self.folds >= 0)).double()
@@ -58,24 +60,24 @@ class Job:
 class Member(ABC):
     """All that it learns is in `tensors`, so it is saved with no pickle.
 
-    `base` is [rows, width]: what the linear member says of rows that it was not trained on.
+    `base` is [rows, width], for stacking: the linear member's outputs for rows that it was not trained on.
     """
 
-    effort: ClassVar[float]  # Its part of the time.
+    time_share: ClassVar[float]  # Relative to the other members'.
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
 
     @classmethod
-    def obstacle(cls, target: Target) -> str | None:
+    def skip_reason(cls, target: Target) -> str | None:
         """Why it cannot be fitted to that target, if it cannot."""
         return None
 
     @classmethod
     @abstractmethod
-    def fit(cls, design: Design, base: Tensor, job: Job) -> Tensors:
-        """Stops when the out-of-fold loss no longer falls, or at the deadline."""
+    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+        """Stops when the out-of-fold loss no longer falls, or at the deadline. Returns nothing if it has no model."""
 
     @abstractmethod
-    def outputs(self, fold: int, design: Design, base: Tensor) -> Tensor:
-        """[rows, width], as a decoder's."""
+    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
+        """[rows, width]: logits, or standardised numbers."""

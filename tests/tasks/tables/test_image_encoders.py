@@ -13,8 +13,8 @@ from PIL import Image
 
 import regraft
 from regraft.core.errors import DataError, ModelError
-from regraft.tasks.tables.columns.pictures import read_picture
-from regraft.tasks.tables.vision import VisionEncoder
+from regraft.tasks.tables.columns.images import read_picture
+from regraft.tasks.tables.image_encoders import VisionEncoder
 
 from runs import close
 from servers import call, serving

@@ -9,11 +9,11 @@ from torch import Tensor
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
-from regraft.tasks.tables.encoders import embed_cached
-from regraft.tasks.tables.evaluation import Gold
+from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.image_encoders import PICTURES_AT_ONCE
 from regraft.tasks.tables.model import Prepared, Row, TabularModel
 from regraft.tasks.tables.reading import Rows, readable
-from regraft.tasks.tables.vision import PICTURES_AT_ONCE
+from regraft.tasks.tables.text_encoders import embed_cached
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
@@ -27,7 +27,11 @@ class TableObjective(Objective):
         self, model: TabularModel, rows: Rows, learning_rates: dict[str, float], function: UserLoss | None
     ) -> None:
         self.function = function
-        self.model, self.learning_rates, self.gold = model, learning_rates, Gold(model.schema.targets, rows.values)
+        self.model, self.learning_rates, self.gold = (
+            model,
+            learning_rates,
+            GroundTruth(model.schema.targets, rows.values),
+        )
 
     @cached_property
     def prepared(self) -> Prepared:

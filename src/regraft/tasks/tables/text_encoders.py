@@ -29,9 +29,9 @@ from regraft.retrieval.vector_cache import VectorCache
 
 EmbedFrozen = Callable[[Embedder, list[str]], Floats]
 # The norm of a frozen text's vector. At 1, the few standardised numbers beside it would be learned first.
-FROZEN_LENGTH = 4.0
+FROZEN_NORM = 4.0
 # The norm of a trained text's vector. It is larger, so that a new decoder's small weights can give confident logits.
-TRAINED_LENGTH = 12.0
+TRAINED_NORM = 12.0
 
 
 class OutOfTime(Exception):
@@ -62,7 +62,7 @@ class Reading(BaseModel):
             self.centre = vectors.mean(0, np.float64).round(6).tolist()
             self.spread = round(float(np.sqrt(vectors.var(0, np.float64).sum())), 6) or 1.0
         centred = vectors - np.array(self.centre, np.float32)
-        scaled = np.vstack([centred * (FROZEN_LENGTH / self.spread), np.zeros(width)])
+        scaled = np.vstack([centred * (FROZEN_NORM / self.spread), np.zeros(width)])
         return scaled.astype(np.float32)[[places.get(value, -1) for value in values]]
 
 
@@ -146,7 +146,7 @@ class TextEncoders(nn.Module):
             vectors[name] = torch.zeros(len(sequences), reader.width, device=device)
             if rows:
                 found = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
-                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_LENGTH * found)
+                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_NORM * found)
         return vectors
 
     def _share_bases(self) -> None:

@@ -88,7 +88,7 @@ def choose_columns(
         return feature
 
     inputs, outputs = list(map(typed, inputs)), list(map(typed, outputs))
-    log.info("%s", aligned(lines))
+    log.info("%s", format_table(lines))
     if left := [feature.name for feature in inputs if not feature.type]:
         log.warning("Left out as ids or as empty: %s. To use one, set types.COLUMN=TYPE.", ", ".join(map(repr, left)))
     if len(left) == len(inputs):
@@ -227,6 +227,6 @@ def _class_weights(feature: OutputFeature, column: Column, names: list[Any], sha
     return weights
 
 
-def aligned(lines: Sequence[Sequence[str]]) -> str:
+def format_table(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -25,8 +25,8 @@ from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, ModelSettings
 from regraft.retrieval.vector_cache import DiskCache
-from regraft.tasks.tables.columns.pictures import Picture
-from regraft.tasks.tables.encoders import TRAINED_LENGTH, Reading
+from regraft.tasks.tables.columns.images import Picture
+from regraft.tasks.tables.text_encoders import TRAINED_NORM, Reading
 
 PICTURES_AT_ONCE = 8
 
@@ -199,5 +199,5 @@ class ImageEncoders(nn.Module):
             reader, rows = self.readers[name], [row for row, picture in enumerate(pictures) if picture]
             vectors[name] = torch.zeros(len(pictures), reader.width, device=device)
             if rows:
-                vectors[name][rows] = TRAINED_LENGTH * reader([pictures[row] for row in rows])
+                vectors[name][rows] = TRAINED_NORM * reader([pictures[row] for row in rows])
         return vectors

@@ -1,0 +1,1 @@
+"""`quality=fast`: the layers of one network, and its training objective."""
