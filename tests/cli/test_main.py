@@ -10,7 +10,7 @@ import yaml
 
 import regraft
 from regraft.cli.reference import markdown
-from regraft.models import backbone as backbone_module
+from regraft.models.loading import network
 
 import tiny
 from runs import command
@@ -108,7 +108,7 @@ def test_a_mistake_exits_2_before_weights_are_loaded_and_leaves_nothing(
     Path("empty.jsonl").touch()
     Path("broken.jsonl").write_text('{"query": "a", "positive": "b"}\n{"query": "a"\n')
     folder = backbone("bert")
-    monkeypatch.setattr(backbone_module, "load_network", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(network, "load_network", lambda *_: pytest.fail("the weights were loaded"))
     code, out, error = cli("train", "task=embed", f"model={folder}", f"data.train={rows}", word)
     assert (code, out, len(error.splitlines())) == (2, "", 1)
     assert message in error

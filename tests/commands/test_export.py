@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import regraft
 from regraft.core.errors import ModelError, SettingsError
-from regraft.models import backbone as module
+from regraft.models.adapters import quantize
 
 import tiny
 from runs import close, train
@@ -79,6 +79,6 @@ def test_an_export_that_would_give_other_outputs_fails_and_leaves_the_earlier_on
 
 def test_so_does_a_merge_that_changes_them(backbone, monkeypatch):
     train(backbone("llama", auto=LM), PAIRS, task="sft", adapter__rank=2, model__quantize="nf4")
-    monkeypatch.setattr(module, "round_weights", lambda *arguments: None)
+    monkeypatch.setattr(quantize, "round_weights", lambda *arguments: None)
     with pytest.raises(ModelError, match="Merged, the outputs differ"):
         regraft.export("run", "out")

@@ -22,7 +22,7 @@ from regraft.engine.devices import default_precision
 from regraft.engine.parallel.world import World
 from regraft.evaluation.result import AnyEvaluator, metric_key
 from regraft.ludwig.recognition import is_ludwig_config, task_name
-from regraft.models.backbone import Placement
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
 from regraft.tasks.registry import TASKS, find_task

@@ -27,7 +27,8 @@ from regraft.inputs.limits import Limits
 from regraft.inputs.replies import ReplyReader
 from regraft.inputs.text import TextEncoder
 from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
-from regraft.models.backbone import Backbone, NetworkSpec, Placement
+from regraft.models.backbone import Backbone, NetworkSpec
+from regraft.models.load_plan import Placement
 from regraft.models.loading.network import language_class, load_config, refuse_missing
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import untrained_tokens

@@ -12,8 +12,8 @@ from regraft.engine.devices import choose_device
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
-from regraft.models.backbone import Placement
 from regraft.models.by_name import detect_kind, locate
+from regraft.models.load_plan import Placement
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.retrieval.pipeline import BM25_SOURCE, Bm25Model, names_bm25

@@ -1,4 +1,4 @@
-"""Finds a model by name and tells what it is for. Tasks use this for a teacher, a retriever or a reward."""
+"""Finds a model by name, detects its kind, and opens the frozen models that tasks use, such as a teacher."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +8,9 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import read_versioned
 from regraft.core.progress import log
 from regraft.core.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
-from regraft.models.backbone import Placement
 from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder
 from regraft.models.embedders.token_formats import is_original_colbert
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.scorer import is_classifier
 from regraft.models.text_model import TextModel
@@ -41,21 +41,21 @@ def detect_kind(source: Source) -> str | None:
         return str(source.manifest["kind"])
     if is_classifier(source) or is_cross_encoder(source):
         return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
-    if any(place.file("modules.json") or angle_config(place) or is_original_colbert(place) for place in source.lineage):
+    if any(model.file("modules.json") or angle_config(model) or is_original_colbert(model) for model in source.lineage):
         return "embed"
     if source.adapter:
         return {"CAUSAL_LM": "policy", "FEATURE_EXTRACTION": "embed"}.get(str(source.adapter.get("task_type")))
     config = source.json("config.json")
-    endings = ("ForCausalLM", "LMHeadModel", *["ForConditionalGeneration"] * ("text_config" in config))
+    endings: tuple[str, ...] = ("ForCausalLM", "LMHeadModel")
+    if "text_config" in config:  # A vision-language model.
+        endings += ("ForConditionalGeneration",)
     return "policy" if any(name.endswith(endings) for name in config.get("architectures") or ()) else None
 
 
-def open_frozen(model_type: type[M], source: Source, like: Placement, key: str, **settings: Any) -> M:
-    """A model that serves another, on its device but with its own tokenizer. `key` is the setting that names it."""
-    if source.manifest.get("kind", model_type.kind) != model_type.kind:
-        raise SettingsError(
-            f"{key} must be a model of task={model_type.kind}; {source.name} is of {detect_kind(source)}."
-        )
-    placement = replace(like, training=False, new_adapter=False, chats=False)
-    own = model_type.settings_type.parse({"name": source.name, "trust_remote_code": like.trust_remote_code, **settings})
-    return model_type(source, own, placement).check_bases().requires_grad_(False)
+def open_frozen(model_type: type[M], source: Source, beside: Placement, key: str, **settings: Any) -> M:
+    """Open a frozen model on the device of the one that uses it. `key` is the setting that names it, for errors."""
+    if (kind := source.manifest.get("kind", model_type.kind)) != model_type.kind:
+        raise SettingsError(f"{key} must be a model of task={model_type.kind}; {source.name} is of {kind}.")
+    placement = replace(beside, training=False, new_adapter=False, chats=False)
+    settings = {"name": source.name, "trust_remote_code": beside.trust_remote_code, **settings}
+    return model_type(source, model_type.settings_type.parse(settings), placement).check_bases().requires_grad_(False)

@@ -13,16 +13,16 @@ from regraft.models.pooling import pool
 
 
 def native_logits(network: Any, pooled: Tensor) -> Tensor:
-    """[sequences, classes], from pooled: [sequences, width]."""
-    if hasattr(network, "score"):  # Decoders. Their own code would look for pad tokens.
+    """Logits [sequences, classes] from pooled states [sequences, width]."""
+    if hasattr(network, "score"):  # A decoder. Its own forward would look for pad tokens.
         return torch.as_tensor(network.score(pooled))
     trunk, states = network.base_model, pooled[:, None]
-    summary = None
+    pooler_output = None
     if hasattr(trunk, "pooler_activation"):  # ALBERT.
-        summary = trunk.pooler_activation(trunk.pooler(pooled))
+        pooler_output = trunk.pooler_activation(trunk.pooler(pooled))
     elif getattr(trunk, "pooler", None) is not None:
-        summary = trunk.pooler(states)
-    return head_logits(network, states, summary)  # As if each text were its one pooled token.
+        pooler_output = trunk.pooler(states)
+    return head_logits(network, states, pooler_output)  # As if each text were its one pooled token.
 
 
 @torch.no_grad()
@@ -31,16 +31,15 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
     if network.config.is_encoder_decoder:
         return None
     sequences = trial_sequences(engine.trunk)
-    own = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
+    expected = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
     errors = {}
     for name in ("last",) if engine.decoder else ("cls", "mean", "last"):
         pooled = engine.map(sequences, partial(pool, name=name))[:, 0]
         try:
-            errors[name] = float((native_logits(network, pooled) - own).abs().max())
+            errors[name] = float((native_logits(network, pooled) - expected).abs().max())
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return None
     best = min(errors, key=errors.__getitem__)
-    tolerance = (
-        0.1 if engine.trunk.autocast or engine.trunk.int8 or getattr(network, "is_loaded_in_8bit", False) else 2e-3
-    )
-    return best if errors[best] <= tolerance * max(1.0, float(own.abs().max())) else None
+    is_rounded = engine.trunk.autocast or engine.trunk.int8 or getattr(network, "is_loaded_in_8bit", False)
+    tolerance = 0.1 if is_rounded else 2e-3
+    return best if errors[best] <= tolerance * max(1.0, float(expected.abs().max())) else None

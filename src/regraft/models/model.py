@@ -1,4 +1,4 @@
-"""What every kind of model shares: one step to prepare it for training, and one way to be saved."""
+"""The base class of every kind of model: preparing for training, saving, and checking a saved model's outputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,16 +16,16 @@ from regraft.core.errors import DataError, Diverged, ModelError
 from regraft.core.progress import log
 from regraft.engine.devices import default_precision
 from regraft.engine.engine import Engine
-from regraft.models.backbone import Backbone, Placement
+from regraft.models.backbone import Backbone
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
-from regraft.models.saving.ancestry import is_hub_name, origin_of
-from regraft.models.saving.card import OPENING, model_card, publishable
+from regraft.models.saving.card import HUB_NAME, OPENING, origin_of, publishable, write_card
 from regraft.models.saving.folders import check_replaceable, replacing, write_manifest
 from regraft.models.settings import AdapterSettings, OpeningSettings
 
-cuts_are_reported = ContextVar("cuts_are_reported", default=False)
-LIBRARIES = {"embed": "sentence-transformers", "tabular": "regraft"}  # That open each kind, besides transformers.
-# What rounding can explain, relative to the outputs' size.
+_caller_warns_of_truncation = ContextVar("_caller_warns_of_truncation", default=False)
+LIBRARIES = {"embed": "sentence-transformers", "tabular": "regraft"}  # For the card. The default is transformers.
+# The largest error that rounding explains, relative to the largest output.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1}
 Floats = NDArray[np.float32]
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Model(nn.Module, ABC):
     kind: ClassVar[str]
     settings_type: ClassVar[type[OpeningSettings]]
 
-    card: tuple[str, str | None, str]  # What it is, its pipeline on the hub, and a line that uses it.
+    card: tuple[str, str | None, str]  # For the model card: a title, the hub's pipeline tag and a line of code.
     check_inputs: Sequence[Any]  # Their outputs are saved with the model, for `doctor` to replay.
 
     @abstractmethod
@@ -45,9 +45,9 @@ class Model(nn.Module, ABC):
         self.source, self.device, self.trusts_code = source, placement.device, settings.trust_remote_code
         self.precision = placement.precision or settings.precision or default_precision(placement.device)
         self.world, self.is_export = placement.world, placement.merged
-        self.history: dict[str, Any] = source.manifest.get("training", {})  # For its card.
-        self.fitted: tuple[Path, str, str] | None = None  # By `fit`: the run, and the weights before and after it.
-        self.num_truncated = 0  # How many inputs have been cut to `max_length` so far.
+        self.history: dict[str, Any] = source.manifest.get("training", {})  # How it was trained, for its card.
+        self.fitted: tuple[Path, str, str] | None = None  # `fit`'s run, and the weights' hashes before and after.
+        self.num_truncated = 0  # How many inputs have been truncated to `max_length` so far.
 
     @property
     @abstractmethod
@@ -63,23 +63,23 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        """[inputs, ...]: numbers that depend on all of the model, for inputs like `check_inputs`."""
+        """Outputs [inputs, ...] that depend on every part of the model, for inputs like `check_inputs`."""
 
     @abstractmethod
     def saved_settings(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """What was chosen for it, for `doctor`."""
+        """The choices that were made at loading, for `doctor`."""
 
     @abstractmethod
     def _files_writer(self) -> FilesWriter:
-        """As `writer`, for all but the manifest. That returns what the manifest needs to read it back."""
+        """Like `writer`, for all files but the manifest and the card. The function returns its manifest entries."""
 
     def bases(self) -> list[Source]:
-        """The checkpoints that this model, once saved, is of no use without."""
+        """The other checkpoints that this model needs once it is saved."""
         frozen = (b for b in self.backbones if b.peft_model is not None or not b.placement.training)
-        return [place for backbone in frozen for place in backbone.base.lineage]
+        return [source for backbone in frozen for source in backbone.base.lineage]
 
     def compatibility_warnings(self) -> list[str]:
         """Where the saved model would give other results in other libraries."""
@@ -90,10 +90,10 @@ class Model(nn.Module, ABC):
         return []
 
     def resume(self, checkpoint: Path) -> None:
-        """Read what it has learned besides the weights that an optimizer holds."""
+        """Restore any learned state besides the trainable parameters."""
 
     def check_savable(self, final: Path) -> None:
-        """Try all of saving but the weights, so that a failure comes before the training."""
+        """Try saving everything but the weights, so that a failure shows before training."""
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that `regraft.load` opens: a Hugging Face folder, or with an adapter a PEFT folder.
@@ -106,45 +106,44 @@ class Model(nn.Module, ABC):
         self.keep_bases(final, self.history)
         with replacing(final) as draft:
             write(draft, final)
-        for caveat in self.compatibility_warnings():
-            log.warning(caveat)
+        for warning in self.compatibility_warnings():
+            log.warning(warning)
 
     def writer(self) -> Callable[[Path, Path], None]:
-        """What writes the model as it is now, into a draft of a folder. All processes call this, and one the result."""
-        cut = self.num_truncated
-        outputs = without_truncation_warnings(self.check_outputs, self.check_inputs)
-        self.num_truncated = cut
+        """A function that writes the current model into `draft`, a folder that will be renamed `final`.
+
+        Every worker must call this, since it gathers sharded weights. Only one then calls the function.
+        """
+        outputs = self._uncounted_outputs(self.check_inputs)
         if not np.isfinite(outputs).all():
             raise Diverged("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
-        shown = outputs.reshape(len(outputs), -1)[:, :16].tolist()
-        check = {"inputs": self.check_inputs, "outputs": shown, "precision": self.precision}
+        check = {"inputs": self.check_inputs, "outputs": outputs[:, :16].tolist(), "precision": self.precision}
         write_files = self._files_writer()
 
         def write(draft: Path, final: Path) -> None:
             draft.mkdir(parents=True, exist_ok=True)
             manifest = {"kind": self.kind, "settings": self.saved_settings(), **write_files(draft, final)}
             manifest |= {"origin": self.origin(), "training": self._history_for(final), "check": check}
-            what, pipeline, use = self.card
+            title, pipeline, usage = self.card
             library = "peft" if (draft / "adapter_config.json").exists() else LIBRARIES.get(self.kind, "transformers")
-            card = model_card(manifest, library, what, pipeline, OPENING + use)
-            (draft / "README.md").write_text(card, "utf-8", "replace")
+            write_card(draft, manifest, library, title, pipeline, OPENING + usage)
             write_manifest(draft, manifest)
 
         return write
 
     def origin(self) -> dict[str, Any]:
         """The hub's `name` of the model that this one goes back to, its licence, and any `others` of a table model."""
-        found = [origin_of(backbone.source) for backbone in self.backbones] + [self.source.manifest.get("origin", {})]
-        found += [origin_of(base) for base in self.bases()]
-        names = [name for origin in found for name in (origin.get("name"), *origin.get("others", ())) if name]
+        origins = [origin_of(backbone.source) for backbone in self.backbones]
+        origins += [self.source.manifest.get("origin", {}), *map(origin_of, self.bases())]
+        names = [name for origin in origins for name in (origin.get("name"), *origin.get("others", ())) if name]
         if self.kind == "tabular":
-            names += [name for name in self.history.get("bases", ()) if is_hub_name(name)]
-        first: dict[str, Any] = next((origin for origin in found if origin.get("license")), {})
+            names += filter(HUB_NAME.fullmatch, self.history.get("bases", ()))
+        licensed: dict[str, Any] = next((origin for origin in origins if origin.get("license")), {})
         name, *others = dict.fromkeys(names) or [None]
-        return first | {"name": name, "others": others if self.kind == "tabular" else []}
+        return licensed | {"name": name, "others": others if self.kind == "tabular" else []}
 
     def keep_bases(self, final: Path, history: Mapping[str, Any]) -> None:
-        """Give the model that is to be saved as `final` copies of what it stands on."""
+        """Copy the bases and the DPO reference for the model that will be saved as `final`, where they need it."""
         reference = self._dpo_reference(history, final)
         for base in (*self.bases(), *(reference.lineage if reference else ())):
             if not Path(base.name).is_relative_to(final):
@@ -152,9 +151,9 @@ class Model(nn.Module, ABC):
 
     def _dpo_reference(self, history: Mapping[str, Any], final: Path) -> Source | None:
         """The model that `eval` measures a DPO run's margins against, if it is still there."""
-        for holder in (Source(str(final)), self.source) if history.get("reference") else ():
+        for dependent in (Source(str(final)), self.source) if history.get("reference") else ():
             with suppress(ModelError):
-                return holder.follow(history["reference"])
+                return dependent.follow(history["reference"])
         return None
 
     def _history_for(self, final: Path) -> dict[str, Any]:
@@ -167,13 +166,13 @@ class Model(nn.Module, ABC):
         return history
 
     def check_bases(self) -> Self:
-        """Earlier releases recorded too little of a base to tell every change, so their outputs are replayed."""
+        """Formats 1 and 2 record too little to detect every change to a base, so compare their saved outputs."""
         manifest = self.source.manifest
         if manifest.get("kind") != self.kind or manifest["format"] >= 3 or not self.runs_as_saved():
             return self
         if any(not base.revision for base in self.bases()):
-            cut, check = self.num_truncated, manifest["check"]
-            drift, self.num_truncated = self.drift(check), cut
+            check = manifest["check"]
+            drift = self.drift(check)
             if drift > self.tolerance(check) * max(1.0, float(np.abs(check["outputs"]).max())):
                 raise ModelError(
                     f"The outputs of {self.source.name} differ by {drift:.1e} from those that it was saved with, so "
@@ -182,7 +181,7 @@ class Model(nn.Module, ABC):
         return self
 
     def runs_as_saved(self) -> bool:
-        """With other settings than it was saved with, a model is meant to give other outputs."""
+        """Whether it has the settings that it was saved with. Only then should it give the saved outputs."""
         settings = self.saved_settings()  # A later release may have more.
         return all(settings.get(key) == value for key, value in self.source.manifest["settings"].items())
 
@@ -195,10 +194,14 @@ class Model(nn.Module, ABC):
     def drift(self, check: dict[str, Any]) -> float:
         """How far the outputs are from those in a manifest's `check`."""
         expected = np.array(check["outputs"])
-        replayed = without_truncation_warnings(self.check_outputs, check["inputs"]).reshape(len(expected), -1)[
-            :, : expected.shape[1]
-        ]
-        return float(np.abs(replayed - expected).max())
+        return float(np.abs(self._uncounted_outputs(check["inputs"])[:, : expected.shape[1]] - expected).max())
+
+    def _uncounted_outputs(self, inputs: Sequence[Any]) -> Floats:
+        """`check_outputs` as [inputs, numbers]. These are not the user's inputs, so truncation is not reported."""
+        num_truncated = self.num_truncated
+        outputs = without_truncation_warnings(self.check_outputs, inputs)
+        self.num_truncated = num_truncated
+        return outputs.reshape(len(outputs), -1)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -214,10 +217,10 @@ class Model(nn.Module, ABC):
 
     @contextmanager
     def truncation_warning(self) -> Iterator[None]:
-        """For a call from Python. Within a command, that reports them once for all its calls."""
+        """Warn of the inputs that this block truncates, unless a command does so once for all its calls."""
         before = self.num_truncated
         yield
-        if not cuts_are_reported.get():
+        if not _caller_warns_of_truncation.get():
             self.warn_of_truncation(before)
 
     def warn_of_truncation(self, since: int = 0) -> None:
@@ -227,21 +230,21 @@ class Model(nn.Module, ABC):
 
 
 def without_truncation_warnings(work: Callable[..., T], *arguments: Any) -> T:
-    token = cuts_are_reported.set(True)
+    token = _caller_warns_of_truncation.set(True)
     try:
         return work(*arguments)
     finally:
-        cuts_are_reported.reset(token)
+        _caller_warns_of_truncation.reset(token)
 
 
-def as_list(given: Any, call: str) -> list[Any]:
-    """Iterating over a frame or a dict would give the names of its columns."""
-    if isinstance(given, Mapping) or hasattr(given, "itertuples"):
-        raise DataError(f"{call} takes a list, not a {type(given).__name__}. Give one column, as in frame['text'].")
-    return list(given)
+def as_list(inputs: Any, method: str) -> list[Any]:
+    """Refuses a DataFrame or a dict, since iterating over one gives its column names."""
+    if isinstance(inputs, Mapping) or hasattr(inputs, "itertuples"):
+        raise DataError(f"{method} takes a list, not a {type(inputs).__name__}. Give one column, as in frame['text'].")
+    return list(inputs)
 
 
 def recorded_settings(source: Source, kind: str) -> dict[str, Any]:
-    """The settings that a model of this kind was saved with. One of another kind lends only its weights."""
+    """The settings that `source` was saved with, if it is of this kind. Of any other, only the weights are used."""
     settings: dict[str, Any] = source.manifest.get("settings", {})
     return settings if source.manifest.get("kind") == kind else {}

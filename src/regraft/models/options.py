@@ -8,7 +8,7 @@ from regraft.models.settings import OpeningSettings, Runtime
 
 
 class LoadOptions(Runtime):
-    """The settings of every command that opens a model. `model` is narrowed to that kind's."""
+    """Each kind of model narrows `model` to its own settings."""
 
     task: str | None = Field(None, description="Needed only where the model's files do not tell it.")
     model: OpeningSettings

@@ -11,11 +11,11 @@ from torch import nn
 from regraft.models.adapters.quantize import QuantizedWeight
 from regraft.models.model import Model
 
-LARGE = 0.05  # Of all weights, for those of one name in every layer.
+LARGE = 0.05  # The share of all parameters from which a weight is named, summed over the layers.
 
 
 class Weight(NamedTuple):
-    name: str
+    name: str  # Without its layer's index.
     size: int
     trained: bool
     adapted: bool
@@ -24,32 +24,36 @@ class Weight(NamedTuple):
 
 def describe_parameters(model: Model) -> Iterator[str]:
     weights = list(_weights(model))
-    total = sum(own.size for own in weights)
-    trained, adapted, quantized = (sum(own.size for own in weights if getattr(own, key)) for key in Weight._fields[2:])
+    total = sum(weight.size for weight in weights)
+    trained = sum(weight.size for weight in weights if weight.trained)
+    adapted = sum(weight.size for weight in weights if weight.adapted)
+    quantized = sum(weight.size for weight in weights if weight.quantized)
 
-    def large(title: str, among: list[Weight]) -> str:
+    def name_large(title: str, subset: Iterator[Weight]) -> str:
         sizes = Counter[str]()
-        for own in among:
-            sizes[own.name] += own.size
-        named = [f"{name} ({size / total:.0%})" for name, size in sizes.most_common() if size >= LARGE * total]
-        return f" Large, and {title}: {', '.join(named)}." * bool(named)
+        for weight in subset:
+            sizes[weight.name] += weight.size
+        names = [f"{name} ({size / total:.0%})" for name, size in sizes.most_common() if size >= LARGE * total]
+        return f" Large, and {title}: {', '.join(names)}." if names else ""
 
+    frozen = [weight for weight in weights if not weight.trained]
     line = f"Of {total:,} weights, {trained:,} are trained, {adapted:,} adapted and {quantized:,} quantized."
-    line += large("neither trained nor adapted", [own for own in weights if not (own.trained or own.adapted)])
-    yield line + large("not quantized", [own for own in weights if quantized and not (own.quantized or own.trained)])
-    if left := [name for own in model.backbones for name in (*own.load_report.other_heads, *own.load_report.left_out)]:
-        yield f"Left out of the checkpoint: {', '.join(left):.300}."
+    line += name_large("neither trained nor adapted", (weight for weight in frozen if not weight.adapted))
+    yield line + name_large("not quantized", (weight for weight in frozen if quantized and not weight.quantized))
+    reports = [backbone.load_report for backbone in model.backbones]
+    if left_out := [name for report in reports for name in (*report.other_heads, *report.left_out)]:
+        yield f"Left out of the checkpoint: {', '.join(left_out):.300}."
 
 
 def _weights(model: nn.Module) -> Iterator[Weight]:
-    layers = (own for own in model.modules() if isinstance(own, LoraLayer))
-    adapted = {getattr(own.get_base_layer(), getattr(own, "parameter_name", "weight")) for own in layers}
+    layers = (module for module in model.modules() if isinstance(module, LoraLayer))
+    adapted = {getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")) for layer in layers}
     for path, weight in model.named_parameters():
         parent, _, name = path.rpartition(".")
         module = model.get_submodule(parent)
-        if not isinstance(module, QuantizedWeight):
+        if not isinstance(module, QuantizedWeight):  # An expert's weight is counted by its placeholder.
             packed = type(weight).__name__ in ("Params4bit", "Int8Params")
             size = getattr(module, "in_features", 0) * getattr(module, "out_features", 0) if packed else weight.numel()
-            shown = re.sub(r".*\.(network|\d+)\.|\.base_layer|\.token_adapter|\.weight$", "", path)
+            short_name = re.sub(r".*\.(network|\d+)\.|\.base_layer|\.token_adapter|\.weight$", "", path)
             quantized = packed or name in getattr(module, "quantized", ())
-            yield Weight(shown, size, weight.requires_grad, weight in adapted, quantized)
+            yield Weight(short_name, size, weight.requires_grad, weight in adapted, quantized)

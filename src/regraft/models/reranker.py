@@ -6,9 +6,9 @@ from typing import Any
 from regraft.core.errors import DataError
 from regraft.core.tokens import Tokens
 from regraft.inputs.pairs import DECODER_TEMPLATE, encode_pairs
-from regraft.models.backbone import Placement
 from regraft.models.embedders.sentence_format import pair_template
 from regraft.models.embedders.settings import RerankerSettings
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.scorer import Scorer
 

@@ -1,4 +1,4 @@
-"""A text or a chat in, a score out."""
+"""The reward model, which gives a text or a chat one score."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from regraft.data.chats import read_dialogues
 from regraft.inputs.dialogues import DialogueEncoder
 from regraft.inputs.limits import Limits
 from regraft.inputs.text import TextEncoder
-from regraft.models.backbone import Placement
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats, recorded_settings
 from regraft.models.scorer import Scorer
@@ -40,12 +40,11 @@ class RewardModel(Scorer):
         super().__init__(source, settings, placement)
         self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
         self.settings = self.settings.model_copy(update={"max_length": settings.max_length})
-        self.encoder.max_length, self._told_of_windows = self.limits.context, False
-        # A model that was trained on cut texts is given them cut too, but only where they cannot fit its context.
-        self.dialogues = DialogueEncoder(
-            self.encoder, self.backbone.template_options, truncates=bool(self.limits.saved)
-        )
-        # What it was trained on, so that RL can put completions to it in the same form. None for another's model.
+        self.encoder.max_length, self._warned_of_windows = self.limits.context, False
+        # Only a model that was trained with a max_length truncates, and only texts that exceed its context.
+        truncates = bool(self.limits.saved)
+        self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options, truncates=truncates)
+        # Whether it was trained on chats, so that RL gives it completions in that form. None if that is unknown.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
 
     @property
@@ -63,10 +62,10 @@ class RewardModel(Scorer):
         return self.score_tokens(self._check_sequences(inputs))
 
     def check_sequences(self) -> list[Tokens]:
-        return list(map(self._read_part, self._check_sequences(self.check_inputs)))
+        return list(map(self._scored_tokens, self._check_sequences(self.check_inputs)))
 
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
-        """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
+        """Truncated to the saved limit, so that the reloaded model is checked on the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, self.encoder.add_eos)
         return DialogueEncoder(encoder, truncates=True).encode(inputs)
 
@@ -79,25 +78,25 @@ class RewardModel(Scorer):
         return super().score(items)
 
     def score_in_windows(self, items: Sequence[Any]) -> Floats:
-        """As `score`, for samples, which cannot be refused. One that cannot fit gets the mean over its windows."""
+        """Like `score`, but a sample that exceeds the context gets the mean over its windows instead of an error."""
         if self.dialogues.truncates:
             return self.score(items)
         windows = list(map(self.dialogues.windows, read_dialogues(items)))
         counts = np.array(list(map(len, windows)))
-        if counts.max() > 1 and not self._told_of_windows:
-            self._told_of_windows = True
+        if counts.max() > 1 and not self._warned_of_windows:
+            self._warned_of_windows = True
             log.warning(
                 "%s reads %d tokens, so longer samples are scored in windows.", self.source.name, self.max_length
             )
-        scores = self.score_tokens([window for of_item in windows for window in of_item])
+        scores = self.score_tokens([window for sample_windows in windows for window in sample_windows])
         means: Floats = (np.add.reduceat(scores, counts.cumsum() - counts) / counts).astype(np.float32)
         return means
 
     def tokenize(self, items: Sequence[Any]) -> list[Tokens]:
-        for item in items:
-            if isinstance(item, list | tuple) and item and all(isinstance(part, str) for part in item):
+        for chat in items:
+            if isinstance(chat, list | tuple) and chat and all(isinstance(message, str) for message in chat):
                 raise DataError(
-                    f"A reward model scores strings and lists of {{role, content}} messages, not {item!r:.60}. "
+                    f"A reward model scores strings and lists of {{role, content}} messages, not {chat!r:.60}. "
                     "For (query, document) pairs, load the model with task=rerank."
                 )
         return self.count_truncated(self.dialogues.encode(read_dialogues(items)))

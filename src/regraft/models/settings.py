@@ -25,7 +25,7 @@ class OpeningSettings(Settings):
 
 
 class ModelSettings(OpeningSettings):
-    """What every backbone takes. None means: as the checkpoint says, or else by the model's nature."""
+    """The settings of every backbone. None takes the checkpoint's value, or else the architecture's default."""
 
     tokenizer: str | None = Field(None, description="Default: the model's own, else its adapter's base model's.")
     max_length: PositiveInt | None = Field(

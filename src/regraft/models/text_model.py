@@ -1,4 +1,4 @@
-"""A model that is one backbone with its tokenizer, under whatever reads its states."""
+"""The base class of models with one backbone: embedders, rerankers, reward models and policies."""
 
 from abc import abstractmethod
 from dataclasses import asdict
@@ -17,32 +17,32 @@ from regraft.models.backbone import Backbone
 from regraft.models.loading.chat_templates import with_defaults
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
-from regraft.models.loading.tokenizer import save_tokenizer
 from regraft.models.model import FilesWriter, Floats, Model
 from regraft.models.saving.source_files import copy_licences
+from regraft.models.saving.tokenizer import save_tokenizer
 from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
-# The saved files themselves tell these.
+# These show in the saved files themselves.
 NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
 
 
 class TextModel(Model):
     onnx_output: ClassVar[str | None] = None  # The name of the graph's output, if it can be exported as one.
-    limits_its_tokenizer: ClassVar[bool] = True  # Whether one that has no limit is saved with the model's.
+    limits_its_tokenizer: ClassVar[bool] = True  # Whether a tokenizer with no limit is saved with `max_length`.
 
     backbone: Backbone
     encoder: TextEncoder
-    settings: ModelSettings  # Resolved: as they are in force.
+    settings: ModelSettings  # With the defaults resolved.
 
     @abstractmethod
     def _write_parts(self, folder: Path) -> dict[str, Any]:
-        """Write all but the backbone's weights and tokenizer. Returns what the manifest needs to read it back."""
+        """Write all but the backbone's weights and tokenizer. Returns its manifest entries."""
 
     @abstractmethod
     def check_sequences(self) -> list[Tokens]:
-        """`check_inputs` as the network is given them."""
+        """`check_inputs`, tokenized."""
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -73,7 +73,7 @@ class TextModel(Model):
             "tokenizer": backbone.tokenizer_name,
             "pooling": None,
             **self.saved_settings(),
-            "adapter_base": backbone.base.name if backbone.peft_model and backbone.base else None,
+            "adapter_base": backbone.base.name if backbone.peft_model else None,
             "dtype": str(backbone.network.dtype).removeprefix("torch."),
             "max_tokens": engine.max_tokens,
             **{f"ledger.{key}": value for key, value in asdict(backbone.load_report).items()},
@@ -104,7 +104,7 @@ class TextModel(Model):
         save_tokenizer(tokenizer, folder, self.encoder.special_tokens, limit, template, self.backbone.tokenizer_source)
 
     def check_finite(self, outputs: Floats) -> Floats:
-        """Training and `doctor` tell of these in their own ways."""
+        """Raise on NaN or infinite outputs, except in training and `doctor`, which report them themselves."""
         placement = self.backbone.placement
         if not (placement.training or placement.inspecting or np.isfinite(outputs).all()):
             raise ModelError(
@@ -117,19 +117,20 @@ class TextModel(Model):
         return sequences
 
     def _files_writer(self) -> FilesWriter:
-        joined = sharding.gather_full_weights(self, self.world, frozen_too=self.backbone.peft_model is None)
+        gathered = sharding.gather_full_weights(self, self.world, frozen_too=self.backbone.peft_model is None)
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
-            with sharding.using_weights(joined):
-                parts = self.backbone.write(draft, final) | self._write_parts(draft)
+            with sharding.using_weights(gathered):
+                entries = self.backbone.write(draft, final) | self._write_parts(draft)
             self.write_tokenizer(draft)  # After the config, which has a say in how it is loaded.
-            return parts
+            return entries
 
         return write
 
-    def _resolve_settings(self, settings: ModelSettings, **found: Any) -> Any:
+    def _resolve_settings(self, settings: ModelSettings, **resolved: Any) -> Any:
+        """The last step of loading: `settings`, with the values that the subclass and the backbone chose."""
         self.backbone.refuse_damage()
-        found |= {"chat_template_kwargs": self.backbone.template_options} if isinstance(settings, ChatSettings) else {}
-        return settings.model_copy(
-            update={"revision": self.source.revision, "quantize": self.backbone.quantize, **found}
-        )
+        resolved = {"revision": self.source.revision, "quantize": self.backbone.quantize, **resolved}
+        if isinstance(settings, ChatSettings):
+            resolved["chat_template_kwargs"] = self.backbone.template_options
+        return settings.model_copy(update=resolved)

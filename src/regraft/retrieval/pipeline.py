@@ -11,9 +11,9 @@ from regraft.core.errors import SettingsError
 from regraft.core.progress import track
 from regraft.core.run_files import is_run
 from regraft.data.store import Store, chunks
-from regraft.models.backbone import Placement
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions

@@ -16,8 +16,8 @@ from regraft.core.progress import track
 from regraft.data.store import chunks
 from regraft.generation.client import FIRST_PAUSE, Refused, call
 from regraft.generation.policy import Policy
-from regraft.models.backbone import Placement
 from regraft.models.by_name import locate, open_frozen
+from regraft.models.load_plan import Placement
 from regraft.retrieval.mining import MineOptions, is_url
 from regraft.retrieval.vector_cache import DiskCache
 

@@ -13,8 +13,8 @@ from regraft.data.splits.holdout import hold_out
 from regraft.data.splits.stored import Splits
 from regraft.evaluation.result import AnyEvaluator
 from regraft.models.adapters import lora as adapters
-from regraft.models.backbone import Placement
 from regraft.models.by_name import locate
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
 from regraft.training.loss import LossSettings, UserLoss

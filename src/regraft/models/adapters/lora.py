@@ -1,7 +1,7 @@
-"""LoRA through PEFT: attaching a fresh adapter, and the settings in force. PEFT changes the network in place."""
+"""LoRA through PEFT: attaches a new adapter, and resolves its settings. PEFT changes the network in place."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import peft
@@ -18,6 +18,7 @@ from regraft.models.adapters.experts import FUSED, expert_weights
 from regraft.models.adapters.quantize import linear_layers
 from regraft.models.loading.network import head_names, text_part, trunk_of
 from regraft.models.loading.source import Source
+from regraft.models.loading.vocabulary import embedding_layers
 from regraft.models.settings import AdapterSettings
 
 ALL_LINEAR = "all-linear"
@@ -29,68 +30,76 @@ def peft_task(network: Any) -> str | None:
     return "CAUSAL_LM" if network.can_generate() else None
 
 
-def attach_fresh(
-    network: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int], experts: bool
+def attach_new(
+    network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
 ) -> Any:
-    """Returns PEFT's view of the network."""
-    config = _fresh_config(network, settings, token_ids, blank_ids, experts)
-    paths = {*config.target_modules}
+    """Returns the PEFT model. It also trains the embedding rows of the new and the untrained tokens."""
+    config = _lora_config(network, settings, new_ids, untrained_ids, experts)
+    full_paths = {*config.target_modules}
     try:
-        adapted = peft.get_peft_model(network, config)
+        peft_model = peft.get_peft_model(network, config)
     except (ValueError, TypeError) as error:
         raise SettingsError(f"adapter.targets: PEFT cannot adapt this model so: {summarize(error)}") from error
-    # PEFT shortens them, and on loading would take a dense `up_proj` for the experts'.
+    # PEFT shortens the paths, and on loading would then take a dense `up_proj` for the experts'.
     if any(expert_weights(network)):
-        adapted.peft_config["default"].target_modules = paths
-    return adapted
+        peft_model.peft_config["default"].target_modules = full_paths
+    return peft_model
 
 
 def _expert_targets(network: Any, trunk: Any, settings: AdapterSettings) -> dict[str, list[str]]:
-    """For each name that is asked for and is a projection of experts, the weights' paths."""
-    inside = {*trunk.modules()}
-    paths = [f"{path}.{name}" for path, module, name in expert_weights(network) if module in inside]
-    found = {}
+    """The paths of the experts' weights that each of `adapter.targets` names, for those that name any."""
+    trunk_modules = {*trunk.modules()}
+    paths = [f"{path}.{name}" for path, module, name in expert_weights(network) if module in trunk_modules]
+    targets = {}
     for name in settings.targets or [ALL_LINEAR]:
-        parent, dot, last = name.rpartition(".")
-        endings = (f".{name}", f".{parent}{dot}{FUSED.get(last, last)}")
-        found[name] = [own for own in paths if name == ALL_LINEAR or own.endswith(endings) or f".{name}." in own]
-    if any(found.values()) and (settings.dropout or settings.kind == "dora"):
+        parent, dot, leaf = name.rpartition(".")
+        endings = (f".{name}", f".{parent}{dot}{FUSED.get(leaf, leaf)}")
+        if matches := [path for path in paths if name == ALL_LINEAR or path.endswith(endings) or f".{name}." in path]:
+            targets[name] = matches
+    if targets and (settings.dropout or settings.kind == "dora"):
         log.warning("PEFT has neither DoRA nor dropout for a mixture's experts, so those are not adapted.")
         return {}
-    return {name: own for name, own in found.items() if own}
+    return targets
 
 
-def _fresh_config(
-    network: Any, settings: AdapterSettings, token_ids: list[int], blank_ids: list[int], experts: bool
+def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str]) -> list[str]:
+    """The paths of `adapter.modules_to_save`, without a classifier's heads."""
+    with_weights = [name for name, module in network.named_modules() if name and list(module.parameters())]
+    paths = _matching_paths(settings.modules_to_save or (), with_weights, "modules_to_save")
+    paths = [path for path in paths if path not in heads]
+    for path in paths:
+        weights = network.get_submodule(path).parameters()
+        if any(is_sharded(weight) or type(weight) is not nn.Parameter for weight in weights):
+            raise SettingsError(f"adapter.modules_to_save: {path} is sharded or quantized, so it cannot train whole.")
+    return paths
+
+
+def _lora_config(
+    network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
 ) -> Any:
-    """Adapts the network without its head and towers. A classifier's head and added tokens train whole."""
-    trunk = text_part(trunk_of(network))
-    of_experts = _expert_targets(network, trunk, settings) if experts else {}
+    """Adapts the network without its head and towers. A classifier's head is trained in full."""
+    trunk, embeddings = text_part(trunk_of(network)), embedding_layers(network)
+    expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
     linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
-    ends = [paths[own] for own in (network.get_input_embeddings(), network.get_output_embeddings()) if own is not None]
     heads = head_names(network) if peft_task(network) == "SEQ_CLS" else []
-    weighted = [name for module, name in paths.items() if name and next(module.parameters(), None) is not None]
-    whole = [name for name in _named(settings.modules_to_save or (), weighted, "modules_to_save") if name not in heads]
-    for name in whole:
-        if any(is_sharded(own) or type(own) is not nn.Parameter for own in network.get_submodule(name).parameters()):
-            raise SettingsError(f"adapter.modules_to_save: {name} is sharded or quantized, so it cannot train whole.")
-    asked = settings.targets or [ALL_LINEAR]
-    named = [own for own in asked if own != ALL_LINEAR]
-    named = [own for own in named if own not in of_experts or any(path.endswith(f".{own}") for path in linear)]
-    names = _named(named, [*linear, *ends], "targets")
-    names = sorted({*names, *(linear if ALL_LINEAR in asked else ())})
-    names, weights = (
-        [name for name in sorted(group) if not any(f"{name}.".startswith(f"{own}.") for own in whole)]
-        for group in (names, set().union(*of_experts.values()))
-    )
-    if not (linear or whole or names):
+    to_save = _modules_to_save(network, settings, heads)
+
+    targets = settings.targets or [ALL_LINEAR]
+    expert_only = {name for name in expert_targets if not any(path.endswith(f".{name}") for path in linear)}
+    names = [name for name in targets if name != ALL_LINEAR and name not in expert_only]
+    layers = {*_matching_paths(names, [*linear, *embeddings], "targets"), *(linear if ALL_LINEAR in targets else ())}
+    saved_prefixes = tuple(f"{path}." for path in to_save)
+    modules = sorted(path for path in layers if not f"{path}.".startswith(saved_prefixes))
+    parameters = sorted(path for path in set().union(*expert_targets.values()) if not path.startswith(saved_prefixes))
+    if not (linear or to_save or modules):
         raise SettingsError(f"A {network.config.model_type} model has no plain linear layer to adapt. Train it whole.")
-    if not (names or weights):
+    if not (modules or parameters):
         raise SettingsError("adapter.modules_to_save holds every layer of adapter.targets, so none is left to adapt.")
-    token_ids = _rows_to_train(token_ids, blank_ids, {*ends} & {*names})
-    tied = len({network.get_submodule(name).weight for name in ends}) == 1
-    tokens = token_ids if tied and not {*ends} & {*whole} else {name: token_ids for name in ends if name not in whole}
+
+    token_ids = _rows_to_train(new_ids, untrained_ids, embeddings.keys() & modules)
+    rows = {path: token_ids for path in embeddings if token_ids and path not in to_save}
+    is_tied = len({layer.weight for layer in embeddings.values()}) == 1
     return peft.LoraConfig(
         task_type=peft_task(network),
         r=settings.rank,
@@ -98,53 +107,51 @@ def _fresh_config(
         lora_dropout=settings.dropout,
         use_dora=settings.kind == "dora",
         use_rslora=settings.kind == "rslora",
-        target_modules=names,
-        target_parameters=weights or None,
-        modules_to_save=[*heads, *whole] or None,
-        trainable_token_indices=(tokens or None) if token_ids else None,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        modules_to_save=[*heads, *to_save] or None,
+        trainable_token_indices=token_ids if is_tied and len(rows) == len(embeddings) else rows or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
 
 
-def _rows_to_train(new_ids: list[int], blank_ids: list[int], adapted_embeddings: set[str]) -> list[int]:
-    """LoRA on the embeddings reaches the blank rows by itself, and PEFT cannot train single rows beside it."""
+def _rows_to_train(new_ids: list[int], untrained_ids: list[int], adapted_embeddings: set[str]) -> list[int]:
+    """Empty if LoRA adapts the embeddings: that reaches every row, and PEFT cannot train single rows beside it."""
     if new_ids and adapted_embeddings:
         raise SettingsError(
             f"With model.new_tokens, {min(adapted_embeddings)} cannot be adapted. Name it in adapter.modules_to_save."
         )
-    return [] if adapted_embeddings else sorted({*new_ids, *blank_ids})
+    return [] if adapted_embeddings else sorted({*new_ids, *untrained_ids})
 
 
-def with_token_rows(adapted: Any, new_ids: list[int], blank_ids: list[int]) -> Any:
-    """The same adapter, which also trains these tokens' rows. Its outputs do not change."""
-    network, config = adapted.get_base_model(), copy.deepcopy(adapted.peft_config["default"])
-    layers = network.get_input_embeddings(), network.get_output_embeddings()
-    paths = {module: name for name, module in network.named_modules()}
-    ends = {paths[layer]: layer for layer in layers if layer is not None}
-    token_ids = _rows_to_train(new_ids, blank_ids, {name for name in ends if isinstance(ends[name], LoraLayer)})
-    present = config.trainable_token_indices or {}
-    if isinstance(present, list):
-        present = {paths[layers[0]]: present}
+def with_token_rows(peft_model: Any, new_ids: list[int], untrained_ids: list[int]) -> Any:
+    """The same adapter, which also trains these tokens' embedding rows. Its outputs do not change."""
+    network, config = peft_model.get_base_model(), copy.deepcopy(peft_model.peft_config["default"])
+    embeddings = embedding_layers(network)
+    adapted_embeddings = {path for path, layer in embeddings.items() if isinstance(layer, LoraLayer)}
+    token_ids = _rows_to_train(new_ids, untrained_ids, adapted_embeddings)
+    old_rows = config.trainable_token_indices or {}
+    if isinstance(old_rows, list):  # They are then the input embeddings'.
+        old_rows = {next(iter(embeddings)): old_rows}
     rows = {}
-    for name in (name for name in ends if not isinstance(ends[name], ModulesToSaveWrapper)):
-        earlier: list[int] = next((ids for ending, ids in present.items() if f".{name}".endswith(f".{ending}")), [])
-        rows[name] = list(dict.fromkeys([*earlier, *token_ids]))
-    if len(rows) == 2 and len({_embedding_weight(layer) for layer in ends.values()}) == 1:
-        del rows[paths[layers[1]]]  # PEFT ties its rows to the input's.
-    if not token_ids or sum(map(len, rows.values())) == sum(map(len, present.values())):
-        return adapted
+    for path, layer in embeddings.items():
+        if not isinstance(layer, ModulesToSaveWrapper):
+            old_ids: list[int] = next((ids for name, ids in old_rows.items() if _ends_with(path, name)), [])
+            rows[path] = list(dict.fromkeys([*old_ids, *token_ids]))
+    if len(rows) == 2 and len({_embedding_weight(layer) for layer in embeddings.values()}) == 1:
+        rows.popitem()  # PEFT ties the output layer's rows to the input's.
+    if not token_ids or sum(map(len, rows.values())) == sum(map(len, old_rows.values())):
+        return peft_model
 
-    trained = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    trained = {
-        name: (tensor.full_tensor() if is_sharded(tensor) else tensor).clone() for name, tensor in trained.items()
-    }
-    initialisation, targets = config.init_lora_weights, config.target_modules
-    config.trainable_token_indices, config.init_lora_weights = rows, True  # Some initialisations change the base.
-    adapted.unload()
+    state = peft.get_peft_model_state_dict(peft_model, save_embedding_layers=False)
+    state = {name: (tensor.full_tensor() if is_sharded(tensor) else tensor).clone() for name, tensor in state.items()}
+    initialization, targets = config.init_lora_weights, config.target_modules
+    config.trainable_token_indices, config.init_lora_weights = rows, True  # Some initializations change the base.
+    peft_model.unload()
     grown = peft.get_peft_model(network, config)
-    config.init_lora_weights, config.target_modules = initialisation, targets
+    config.init_lora_weights, config.target_modules = initialization, targets
     weights = peft.get_peft_model_state_dict(grown, save_embedding_layers=False)
-    for name, tensor in trained.items():
+    for name, tensor in state.items():
         weights[name] = torch.cat([tensor, weights[name][len(tensor) :]])
     peft.set_peft_model_state_dict(grown, weights)
     return grown
@@ -154,72 +161,74 @@ def _embedding_weight(layer: Any) -> Any:
     return (layer.token_adapter.get_base_layer() if hasattr(layer, "token_adapter") else layer).weight
 
 
-def differs(asked: AdapterSettings, saved: Source) -> bool:
-    """Whether `asked` is for another shape of adapter than the saved one."""
+def differs(requested: AdapterSettings, saved: Source) -> bool:
+    """Whether `requested` is another shape of adapter than the saved one."""
     config, targets = saved.adapter, saved.manifest.get("adapter_targets") or [ALL_LINEAR]
+    if any(getattr(requested, key) not in (None, value) for key, value in _shape_of(config).items()):
+        return True
+    same_targets = [_leaf_names(config.get("target_modules")), _leaf_names(targets) if saved.manifest else set()]
+    if requested.targets and _leaf_names(requested.targets) not in same_targets:
+        return True
+    wanted, present = _leaf_names(requested.modules_to_save), _leaf_names(config.get("modules_to_save"))
+    # A classifier's head is among the saved modules without being requested.
+    return bool(wanted) and not (wanted <= present if config.get("task_type") == "SEQ_CLS" else wanted == present)
+
+
+def _shape_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that correspond to a PEFT config's variant, rank and alpha."""
     kind = "dora" if config.get("use_dora") else "rslora" if config.get("use_rslora") else "lora"
-    pairs = (asked.kind, kind), (asked.rank, config.get("r")), (asked.alpha, config.get("lora_alpha"))
-    if any(given is not None and given != present for given, present in pairs):
-        return True
-    known = [_last_names(config.get("target_modules")), _last_names(targets) if saved.manifest else set()]
-    if asked.targets and _last_names(asked.targets) not in known:
-        return True
-    whole, present = _last_names(asked.modules_to_save), _last_names(config.get("modules_to_save"))
-    # A classifier's head is among them unasked.
-    return bool(whole) and not (whole <= present if config.get("task_type") == "SEQ_CLS" else whole == present)
+    return {"kind": kind, "rank": config.get("r"), "alpha": config.get("lora_alpha")}
 
 
-def _last_names(paths: Iterable[str] | None) -> set[str]:
+def _leaf_names(paths: Iterable[str] | None) -> set[str]:
     return {path.rpartition(".")[2] for path in ([paths] if isinstance(paths, str) else paths or ())}
 
 
-def _named(asked: Iterable[str], known: list[str], key: str) -> list[str]:
-    """The paths that end in one of the names."""
-    found = []
-    for name in asked:
-        if not (own := [path for path in known if f".{path}".endswith(f".{name}")]):
-            names = ", ".join(sorted({path.rpartition(".")[2] for path in known if not path[-1].isdigit()}))
-            what = "linear layer" if key == "targets" else "module"
-            raise SettingsError(f"adapter.{key}: there is no {what} {name!r}. The model has: {names}.")
-        found += own
-    return list(dict.fromkeys(found))
+def _ends_with(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
 
 
-def set_dropout(adapted: Any, rate: float) -> None:
-    adapted.peft_config["default"].lora_dropout = rate
-    for module in list(adapted.modules()):
+def _matching_paths(names: Sequence[str], paths: list[str], setting: str) -> list[str]:
+    """The paths that end in one of the names. Each name must match some path."""
+    for name in names:
+        if not any(_ends_with(path, name) for path in paths):
+            choices = ", ".join(sorted(_leaf_names(path for path in paths if not path[-1].isdigit())))
+            noun = "linear layer" if setting == "targets" else "module"
+            raise SettingsError(f"adapter.{setting}: there is no {noun} {name!r}. The model has: {choices}.")
+    return list(dict.fromkeys(path for name in names for path in paths if _ends_with(path, name)))
+
+
+def set_dropout(peft_model: Any, rate: float) -> None:
+    peft_model.peft_config["default"].lora_dropout = rate
+    for module in list(peft_model.modules()):
         if "default" in getattr(module, "lora_dropout", ()):
             module.lora_dropout["default"] = (nn.Dropout(rate) if rate else nn.Identity()).train(module.training)
 
 
-def resolve(asked: AdapterSettings, adapted: Any | None, recorded_targets: list[str] | None) -> AdapterSettings:
-    """The settings in force: a present adapter's, which `asked` may not contradict, or `asked` with defaults."""
-    given = asked.model_dump(exclude_none=True)
-    if adapted is None:
-        if asked.rank is None:
-            if given:
-                raise SettingsError(f"adapter.{next(iter(given))} has no effect without adapter.rank.")
-            return asked
-        return AdapterSettings(**{"kind": "lora", "alpha": 2 * asked.rank, "dropout": 0.0} | given)
-    config = adapted.peft_config["default"]
-    heads = (*head_names(adapted.get_base_model()), "classifier", "score") if config.task_type == "SEQ_CLS" else ()
+def resolve(
+    requested: AdapterSettings, peft_model: Any = None, recorded_targets: list[str] | None = None
+) -> AdapterSettings:
+    """The attached adapter's settings, which `requested` may not contradict, or else `requested` with its defaults."""
+    explicit = requested.model_dump(exclude_none=True)
+    if peft_model is None:
+        if requested.rank:
+            return AdapterSettings(**{"kind": "lora", "alpha": 2 * requested.rank, "dropout": 0.0} | explicit)
+        if explicit:
+            raise SettingsError(f"adapter.{next(iter(explicit))} has no effect without adapter.rank.")
+        return requested
+    config = peft_model.peft_config["default"]
+    heads = (*head_names(peft_model.get_base_model()), "classifier", "score") if config.task_type == "SEQ_CLS" else ()
     present = AdapterSettings(
-        kind="dora" if config.use_dora else "rslora" if config.use_rslora else "lora",
-        rank=config.r,
-        alpha=config.lora_alpha,
-        dropout=config.lora_dropout,
+        **_shape_of(vars(config)),
+        dropout=explicit.get("dropout", config.lora_dropout),  # It is not part of the weights, so it may change.
         targets=recorded_targets,
-        modules_to_save=[own for own in config.modules_to_save or () if own not in heads] or None,
+        modules_to_save=[name for name in config.modules_to_save or () if name not in heads] or None,
     )
-    if asked.targets and _last_names(asked.targets) in (
-        _last_names(config.target_modules),
-        _last_names(recorded_targets or [ALL_LINEAR]),
-    ):
-        del given["targets"]
-    if asked.modules_to_save and _last_names(asked.modules_to_save) - {*heads} <= _last_names(present.modules_to_save):
-        del given["modules_to_save"]
-    present = present.updated({"dropout": given.get("dropout", present.dropout)})  # It is no part of the weights.
-    for key, value in given.items():
+    if _leaf_names(requested.targets) in map(_leaf_names, (config.target_modules, recorded_targets or [ALL_LINEAR])):
+        explicit.pop("targets", None)
+    if _leaf_names(requested.modules_to_save).difference(heads) <= _leaf_names(present.modules_to_save):
+        explicit.pop("modules_to_save", None)
+    for key, value in explicit.items():
         if value != getattr(present, key):
             raise SettingsError(
                 f"adapter.{key}={value} conflicts with the model's own adapter, which has {getattr(present, key)}. "

@@ -18,31 +18,28 @@ MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 def linear_layers(trunk: Any) -> Iterator[tuple[str, Any]]:
     """The layers that adapters and quantization apply to. A pooler belongs to the head."""
     for name, module in list(trunk.named_modules()):
-        parent, _, own = name.rpartition(".")
-        in_mixer = own in ("out_proj", "dt_proj") and hasattr(trunk.get_submodule(parent), "A_log")
-        uncalled = in_mixer and (own == "dt_proj" or trunk.config.model_type in MAMBA_TYPES)
-        is_linear = isinstance(module, nn.Linear | Conv1D) and _has_usual_forward(module)
-        if is_linear and "pooler" not in name and not uncalled:
+        parent, _, leaf = name.rpartition(".")
+        in_mamba_mixer = leaf in ("out_proj", "dt_proj") and hasattr(trunk.get_submodule(parent), "A_log")
+        never_called = in_mamba_mixer and (leaf == "dt_proj" or trunk.config.model_type in MAMBA_TYPES)
+        if _is_plain_linear(module) and "pooler" not in name and not never_called:
             yield name, module
 
 
-def _has_usual_forward(layer: nn.Module) -> bool:
-    """Some routers and grouped layers are linear by class alone."""
-    return (
-        type(layer).forward is nn.Linear.forward
-        or not type(layer).__module__.startswith("transformers.models")
-        or "Falcon" in type(layer).__name__
-    )
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Some of transformers' routers and grouped layers subclass Linear, and compute something else."""
+    cls = type(layer)
+    has_custom_forward = cls.forward is not nn.Linear.forward and cls.__module__.startswith("transformers.models")
+    return isinstance(layer, nn.Linear | Conv1D) and (not has_custom_forward or "Falcon" in cls.__name__)
 
 
 def published_quantization(config: Any) -> str | None:
     """The kind of `model.quantize` that a checkpoint's weights are in already."""
-    stated = getattr(config, "quantization_config", None) or {}
-    return "nf4" if stated.get("load_in_4bit") else "int8" if stated.get("load_in_8bit") else None
+    quantization = getattr(config, "quantization_config", None) or {}
+    return "nf4" if quantization.get("load_in_4bit") else "int8" if quantization.get("load_in_8bit") else None
 
 
-def keep_published(network: Any, dtype: torch.dtype) -> None:
-    """Its layers compute as those that we quantize do."""
+def configure_prequantized(network: Any, dtype: torch.dtype) -> None:
+    """Give a checkpoint that was published quantized the compute settings of `_quantized`."""
     for layer in network.modules():
         if hasattr(layer, "compute_dtype"):
             layer.compute_dtype, layer.compute_type_is_set, layer.support_avx512bf16_for_cpu = dtype, True, False
@@ -58,7 +55,7 @@ def dequantize(network: Any, name: str, dtype: torch.dtype) -> None:
         raise ModelError(
             f"{name} is quantized by {method}, which cannot be undone. Use its unquantized base."
         ) from None
-    network.requires_grad_(True)._weight_conversions = None  # Or saving would try to quantize again.
+    network.requires_grad_(True)._weight_conversions = None  # Otherwise saving would try to quantize again.
 
 
 def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, experts: bool, for_fsdp: bool) -> None:
@@ -67,19 +64,18 @@ def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, ex
         replace_layer(trunk, _quantized(layer, kind, device, for_fsdp), name)
     for _, module, name in expert_weights(trunk) if experts else ():
         weight = getattr(module, name)
-        module.quantized = nn.ModuleDict(
-            {**getattr(module, "quantized", {}), name: QuantizedWeight(weight.to(device), kind)}
-        )
-        # PEFT reads its shape from this, which takes no memory.
+        quantized = QuantizedWeight(weight.to(device), kind)
+        module.quantized = nn.ModuleDict({**getattr(module, "quantized", {}), name: quantized})
+        # A placeholder that takes no memory. PEFT reads the weight's shape from it.
         setattr(module, name, nn.Parameter(weight.new_zeros((), device=device).expand(weight.shape), False))
         assemble_on_use(module)
-    # PEFT looks for this. Its layer for four bits cannot take a sharded weight, and its plain one can.
+    # PEFT picks its 4-bit layer by this flag. That cannot take a sharded weight, so FSDP gets the plain layer.
     setattr(network, "is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit", not for_fsdp)
 
 
 @torch.no_grad()
 def round_weights(trunk: nn.Module, kind: str, experts: bool) -> None:
-    """Give plain layers the values that quantized ones have. An adapter trained on those merges into these."""
+    """Quantize and dequantize the weights in place, so that an adapter trained on a quantized base merges exactly."""
     functional = require_extra("bitsandbytes", "quantize").functional
     for _, layer in linear_layers(trunk):
         stored = _quantized(layer, kind, layer.weight.device).weight
@@ -93,7 +89,7 @@ def round_weights(trunk: nn.Module, kind: str, experts: bool) -> None:
 
 
 class QuantizedWeight(nn.Module):
-    """Of any shape. A call gives it back whole."""
+    """A quantized tensor of any shape. Calling the module dequantizes it."""
 
     @torch.no_grad()
     def __init__(self, weight: Tensor, kind: str) -> None:
@@ -117,19 +113,19 @@ class QuantizedWeight(nn.Module):
 
 
 def _quantized(layer: Any, kind: str, device: torch.device, for_fsdp: bool = False) -> Any:
-    layers = require_extra("bitsandbytes", "quantize").nn
+    bnb = require_extra("bitsandbytes", "quantize").nn
     weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
     shape = weight.shape[1], weight.shape[0], False
     if kind == "nf4":
         # Without compressed statistics, which would come out differently on each kind of device.
-        form = {"compress_statistics": False, "quant_type": "nf4"}
-        form |= {"quant_storage": weight.dtype} if for_fsdp else {}  # It gathers a layer's weights as one type.
-        made = layers.Linear4bit(*shape, weight.dtype, **form, device="meta")
-        made.weight = layers.Params4bit(weight, False, **form, module=made)
-        made.support_avx512bf16_for_cpu = False  # It would repack the weights for a kernel that has no backward.
+        options = {"compress_statistics": False, "quant_type": "nf4"}
+        options |= {"quant_storage": weight.dtype} if for_fsdp else {}  # FSDP needs one dtype in a layer.
+        quantized = bnb.Linear4bit(*shape, weight.dtype, **options, device="meta")
+        quantized.weight = bnb.Params4bit(weight, False, **options, module=quantized)
+        quantized.support_avx512bf16_for_cpu = False  # It would repack the weights for a kernel that has no backward.
     else:
         # With a threshold, one token's outliers would change how its whole batch is computed.
-        made = layers.Linear8bitLt(*shape, has_fp16_weights=False, threshold=0.0, device="meta")
-        made.weight = layers.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
-    made.bias = layer.bias
-    return made.to(device).train(layer.training)
+        quantized = bnb.Linear8bitLt(*shape, has_fp16_weights=False, threshold=0.0, device="meta")
+        quantized.weight = bnb.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+    quantized.bias = layer.bias
+    return quantized.to(device).train(layer.training)

@@ -1,4 +1,4 @@
-"""Attaches a saved LoRA adapter, whichever class of the model it was trained under."""
+"""Attaches or merges a saved LoRA adapter, even one that was trained under another head of the same architecture."""
 
 import re
 import warnings
@@ -15,112 +15,107 @@ from regraft.models.adapters.lora import peft_task
 from regraft.models.loading.network import refuse_missing, text_part, trunk_of
 from regraft.models.loading.source import PEFT_PREFIX, Source
 
+TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")
+
 
 def attach_saved(network: Any, source: Source, new_rows: int = 0) -> tuple[Any, set[str], set[str]]:
-    """Returns PEFT's view of the network, the names of the adapter's weights, and those that found no place.
+    """Returns the PEFT model, the names of the adapter's weights, and those of them that match no layer.
 
     `new_rows` were added to the embeddings after the adapter was saved.
     """
     if source.adapter.get("peft_type") != "LORA":
         raise ModelError(f"{source.name} is a {source.adapter.get('peft_type')} adapter. Only LoRA's kinds are read.")
-    values, tensors = _fit(network, source)
+    config, tensors = _fit_to_network(network, source)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PEFT only warns of missing weights; we refuse them below.
-            adapted = peft.get_peft_model(network, peft.PeftConfig.from_peft_type(**values))
-            needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            # PEFT fuses the weights of adapters that have a layer for each expert, so those are judged afterwards.
+        with warnings.catch_warnings(action="ignore"):  # PEFT only warns of missing weights, which are errors here.
+            peft_model = peft.get_peft_model(network, peft.PeftConfig.from_peft_type(**config))
+            needed = peft.get_peft_model_state_dict(peft_model, save_embedding_layers=False)
+            # PEFT fuses an adapter that has a layer for each expert while loading it, so those are checked afterwards.
             missing = {name.removeprefix(PEFT_PREFIX) for name in needed} - tensors.keys()
             refuse_missing(source, {name for name in missing if not re.search(r"\.experts\.(base_layer|lora_)", name)})
-            for name, tensor in tensors.items() if new_rows else ():
-                grown = needed.get(PEFT_PREFIX + name, tensor)
+            state = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
+            for name, tensor in state.items() if new_rows else ():
+                grown = needed.get(name, tensor)
                 if "lora_" not in name and len(grown) == len(tensor) + new_rows:
-                    tensors = tensors | {name: torch.cat([tensor.to(grown), grown[len(tensor) :]])}
-            report = peft.set_peft_model_state_dict(adapted, {PEFT_PREFIX + name: own for name, own in tensors.items()})
+                    state[name] = torch.cat([tensor.to(grown), grown[len(tensor) :]])
+            report = peft.set_peft_model_state_dict(peft_model, state)
             refuse_missing(source, {name for name in report.missing_keys if ".experts." in name and ".lora_" in name})
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         raise ModelError(f"The adapter {source.name} does not fit its base model: {summarize(error)}") from error
-    return adapted, set(tensors), {name.removeprefix(PEFT_PREFIX) for name in report.unexpected_keys}
+    return peft_model, set(tensors), {name.removeprefix(PEFT_PREFIX) for name in report.unexpected_keys}
 
 
-def _fit(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """An adapter's config and weights, renamed where it was trained under another head than `network` has."""
-    # Any other initialisation would be computed from the base, and some would change it.
-    values = source.adapter | {"inference_mode": False, "init_lora_weights": True}
-    if str(source.adapter.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda")):
-        values["init_lora_weights"] = source.adapter["init_lora_weights"]  # These were trained on the changed base.
-    values, tensors = _across_towers(network, values, source.adapter_tensors)
+def _fit_to_network(network: Any, source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The adapter's config and weights, renamed if it was trained under another head than `network` has."""
+    config = source.adapter | {"inference_mode": False}
+    # These initializations change the base, and the adapter was trained on the result. Any other need not be repeated.
+    if not str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda")):
+        config["init_lora_weights"] = True
+    config, tensors = _fit_to_towers(network, config, source.adapter_tensors)
+    if source.manifest and "experts" not in source.manifest and any(expert_weights(network)):  # Format 1 left them out.
+        config["target_modules"] = _targets_of(network, tensors, [])["target_modules"] or config["target_modules"]
     prefix = f"{network.base_model_prefix}."
-    if source.manifest and "experts" not in source.manifest and any(expert_weights(network)):  # The first release's.
-        values |= {"target_modules": _targets_in(network, tensors, [])["target_modules"] or values["target_modules"]}
     had_head = any(name.startswith((prefix, "lm_head.", "embed_out.")) for name in tensors)
     has_head = network.base_model is not network
-    if had_head == has_head and (not has_head or values.get("task_type") == peft_task(network)):
-        return values | {"task_type": peft_task(network)}, tensors
-    renamed = {
-        prefix * has_head + name.removeprefix(prefix * had_head): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix * had_head)
-    }
-    renamed = {name: tensor for name, tensor in renamed.items() if ".pooler." not in f".{name}" or "lora_" in name}
+    if had_head == has_head and (not has_head or config.get("task_type") == peft_task(network)):
+        return config | {"task_type": peft_task(network)}, tensors
+
+    old, new = prefix if had_head else "", prefix if has_head else ""
+    tensors = {new + name.removeprefix(old): tensor for name, tensor in tensors.items() if name.startswith(old)}
+    tensors = {name: tensor for name, tensor in tensors.items() if ".pooler." not in f".{name}" or "lora_" in name}
     listed: list[str] = source.adapter.get("modules_to_save") or []
-    whole = [module for module in listed if any(f".{module}." in f".{name}" for name in renamed)]
-    tokens = values.get("trainable_token_indices")
-    return values | {
-        "task_type": None,
-        **_targets_in(network, renamed, [own.removeprefix(prefix) for own in values.get("target_parameters") or ()]),
-        "modules_to_save": whole or None,
-        "trainable_token_indices": next(iter(tokens.values())) if isinstance(tokens, dict) else tokens,
-    }, renamed
+    to_save = [path for path in listed if any(f".{path}." in f".{name}" for name in tensors)]
+    parameters = [name.removeprefix(prefix) for name in config.get("target_parameters") or ()]
+    config |= {"task_type": None, "modules_to_save": to_save or None, **_targets_of(network, tensors, parameters)}
+    if isinstance(rows := config.get("trainable_token_indices"), dict):
+        config["trainable_token_indices"] = next(iter(rows.values()))
+    return config, tensors
 
 
-def _across_towers(
-    network: Any, values: dict[str, Any], tensors: dict[str, Tensor]
+def _fit_to_towers(
+    network: Any, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A vision-language checkpoint has a class with its towers and one without. Their layers' names differ."""
+    """A vision-language checkpoint has a class with its towers and one without, which name their layers differently."""
     paths = {module: name for name, module in network.named_modules()}
-    text = paths.get(text_part(trunk_of(network)), "")
-    theirs = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")
-    starts = {found[0] for name in tensors if (found := theirs.match(name))}
-    if "language_model" not in text + "".join(starts) or starts == {f"{text}."}:
-        return values, tensors
-    renamed = {theirs.sub(f"{text}." * bool(text), name): own for name, own in tensors.items()}
-    renamed = {name: own for name, own in renamed.items() if not re.search(r"vis(ual|ion)|audio|modal", name)}
-    weights = [theirs.sub("", own) for own in values.get("target_parameters") or ()]
-    tokens = values.get("trainable_token_indices")
-    tokens = {name.rpartition(".")[2]: own for name, own in tokens.items()} if isinstance(tokens, dict) else tokens
-    whole = [theirs.sub("", f"{own}.")[:-1] for own in values.get("modules_to_save") or ()] or None
-    return values | _targets_in(network, renamed, weights) | {
-        "trainable_token_indices": tokens,
-        "modules_to_save": whole,
-    }, renamed
+    text_path = paths.get(text_part(trunk_of(network)), "")
+    saved_prefixes = {match[0] for name in tensors if (match := TEXT_PREFIX.match(name))}
+    if "language_model" not in text_path + "".join(saved_prefixes) or saved_prefixes == {f"{text_path}."}:
+        return config, tensors
+    tensors = {TEXT_PREFIX.sub(f"{text_path}." if text_path else "", name): tensor for name, tensor in tensors.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if not re.search(r"vis(ual|ion)|audio|modal", name)}
+    parameters = [TEXT_PREFIX.sub("", name) for name in config.get("target_parameters") or ()]
+    to_save = [TEXT_PREFIX.sub("", f"{path}.")[:-1] for path in config.get("modules_to_save") or ()]
+    config = config | _targets_of(network, tensors, parameters) | {"modules_to_save": to_save or None}
+    if isinstance(rows := config.get("trainable_token_indices"), dict):
+        config["trainable_token_indices"] = {path.rpartition(".")[2]: ids for path, ids in rows.items()}
+    return config, tensors
 
 
-def _targets_in(network: Any, tensors: Iterable[str], weights: list[str]) -> dict[str, Any]:
-    """The part of a config that adapts just what `tensors` are for."""
+def _targets_of(network: Any, tensors: Iterable[str], parameters: list[str]) -> dict[str, Any]:
+    """The config entries that adapt exactly the layers that `tensors` are for, and the experts' `parameters`."""
     adapted = {match[1] for name in tensors if (match := re.match(r"(.+)\.lora_(embedding_)?A\b", name))}
     layers = {name for name, module in network.named_modules() if hasattr(module, "weight")}
-    layers -= {name for name in layers for own in weights if f".{name}.weight".endswith(f".{own}")}
+    layers -= {name for name in layers for parameter in parameters if f".{name}.weight".endswith(f".{parameter}")}
     unset = dict.fromkeys(("layers_to_transform", "layers_pattern", "exclude_modules"))
-    return {"target_modules": sorted(adapted & layers), "target_parameters": weights or None, **unset}
+    return {"target_modules": sorted(adapted & layers), "target_parameters": parameters or None, **unset}
 
 
 def untie(network: Any, source: Source) -> None:
-    """Before an adapter is merged that changes tied embeddings on one side, they become two matrices."""
+    """Untie the embeddings if merging this adapter would change the input and output matrices differently."""
     inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
     if outputs is None or outputs.weight is not inputs.weight or source.adapter.get("ensure_weight_tying"):
         return
-    ends = {name.rpartition(".")[2] for name, module in network.named_modules() if module in (inputs, outputs)}
+    embeddings = {name.rpartition(".")[2] for name, module in network.named_modules() if module in (inputs, outputs)}
     changed = [name.partition(".lora_")[0] for name in source.adapter_tensors if ".lora_" in name]
-    if ends & {name.rpartition(".")[2] for name in (*changed, *(source.adapter.get("modules_to_save") or ()))}:
+    if embeddings & {name.rpartition(".")[2] for name in (*changed, *(source.adapter.get("modules_to_save") or ()))}:
         outputs.weight = nn.Parameter(outputs.weight.detach().clone())
         network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
 
 
-def merge(adapted: Any, source: Source) -> None:
+def merge(peft_model: Any, source: Source) -> None:
     if source.adapter.get("layer_replication"):
         raise ModelError(f"The adapter {source.name} has layer_replication, so it cannot be merged into its base.")
     try:
-        adapted.merge_and_unload().requires_grad_(True)
+        peft_model.merge_and_unload().requires_grad_(True)
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"The adapter {source.name} cannot be merged: {summarize(error)}") from error

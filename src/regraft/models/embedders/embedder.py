@@ -21,13 +21,14 @@ from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
 from regraft.inputs.text import TextEncoder, split_prompt
-from regraft.models.backbone import Backbone, NetworkSpec, Placement
+from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.embedders import sentence_format, sentence_writing
 from regraft.models.embedders.sentence_format import SIMILARITIES, Description, family_of
 from regraft.models.embedders.settings import EmbedderSettings, Prompts
 from regraft.models.embedders.similarity import all_pairs, paired
 from regraft.models.embedders.stages import Stage
 from regraft.models.embedders.token_formats import COLBERT_PROJECTION, is_original_colbert
+from regraft.models.load_plan import Placement
 from regraft.models.loading.network import load_config, quiet_transformers, remove_layers, trunk_class
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import make_lowercase

@@ -1,8 +1,8 @@
-"""Which chat template a model has: its own, one that the user names, or ours. And its options, saved within it."""
+"""Chooses a model's chat template, and saves the template's options inside it as defaults."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ TOKEN_LIKE = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>")
 
 
 def named_template(name: str | None, trust_remote_code: bool) -> tuple[Any, list[str]]:
-    """The template in a file or of a model, and that model's added tokens which it writes."""
+    """The template that `model.chat_template` names and, if it names a model, the added tokens that it uses."""
     if name in (None, PLAIN) and not Path(PLAIN).is_file():
         return name, []
     path = Path(str(name)).expanduser()
@@ -41,26 +41,26 @@ def named_template(name: str | None, trust_remote_code: bool) -> tuple[Any, list
 
 
 def use_template(tokenizer: Any, template: Any, options: Mapping[str, Any]) -> None:
-    """`template` is None to keep the tokenizer's own."""
+    """Set the template (None keeps the tokenizer's), and check that it reads every option."""
     if template is not None:
         tokenizer.chat_template = plain_template(tokenizer) if template == PLAIN else template
         if missing := sorted({*TOKEN_LIKE.findall(template_source(tokenizer))} - tokenizer.get_added_vocab().keys()):
             log.warning("The chat template writes %s, which are no tokens here. See model.new_tokens.", missing)
-    tokenizer.chat_template = _each(tokenizer.chat_template, lambda text: DEFAULTS.sub("", text))
+    tokenizer.chat_template = _map_templates(tokenizer.chat_template, lambda text: DEFAULTS.sub("", text))
     for key in options:
         if not key.isidentifier() or key in reserved_options(tokenizer) or key not in template_source(tokenizer):
             raise SettingsError(f"model.chat_template_kwargs.{key} has no effect: the chat template does not read it.")
 
 
 def with_defaults(template: Any, options: Mapping[str, Any]) -> Any:
-    """So that other libraries render what we do, without being told."""
-    lines = "".join(f"{{%- set {key} = {key} if {key} is defined else {own!r} %}}" for key, own in options.items())
-    return (
-        _each(template, lambda text: f"{{#- regraft's defaults -#}}{lines}{{#- end #}}{text}") if options else template
-    )
+    """The template with `options` as its defaults, so that other libraries render the same text without them."""
+    lines = "".join(f"{{%- set {key} = {key} if {key} is defined else {value!r} %}}" for key, value in options.items())
+    header = f"{{#- regraft's defaults -#}}{lines}{{#- end #}}" if options else ""
+    return _map_templates(template, lambda text: header + text)
 
 
-def _each(template: Any, change: Any) -> Any:
+def _map_templates(template: Any, change: Callable[[str], str]) -> Any:
+    """A tokenizer has no template, one, or a dict of named ones."""
     if isinstance(template, dict):
         return {name: change(text) for name, text in template.items()}
-    return template and change(template)
+    return change(template) if template else template

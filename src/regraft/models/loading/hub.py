@@ -1,18 +1,12 @@
-"""A file from the hub. Only its "not found" means that the file is absent; any other failure is told as what it is."""
+"""Fetches files from the hub. Only a 404 means that a file is absent; any other failure is raised with its cause."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import (
-    constants,
-    errors,
-    get_cached_repo_tree,
-    hf_hub_download,
-    list_repo_files,
-    try_to_load_from_cache,
-)
+import huggingface_hub as client
+from huggingface_hub import constants, errors
 
 from regraft.core.errors import ModelError, RunError, summarize
 from regraft.core.files import cache_home, read_json, write_json
@@ -29,23 +23,23 @@ class NotCached(HubError):
 
 
 def fetch(name: str, path: str, revision: str | None) -> Path | None:
+    """The file's path in the cache, or None if the repository has no such file."""
     is_commit = bool(re.fullmatch("[0-9a-f]{40}", revision or ""))  # A commit's files cannot change.
+    offline = constants.is_offline_mode()
     try:
-        if (is_commit or constants.is_offline_mode()) and (
-            known := try_to_load_from_cache(name, path, revision=revision)
-        ):
-            return Path(known) if isinstance(known, str) else None
-        if is_commit and constants.is_offline_mode() and path not in (list_files(name, str(revision)) or [path]):
+        if (is_commit or offline) and (cached := client.try_to_load_from_cache(name, path, revision=revision)):
+            return Path(cached) if isinstance(cached, str) else None
+        if is_commit and offline and path not in (list_files(name, str(revision)) or [path]):
             return None
-        return Path(hf_hub_download(name, path, revision=revision))
+        return Path(client.hf_hub_download(name, path, revision=revision))
     except Exception as error:  # The hub's client has no common base for its errors.
-        if any(isinstance(own, errors.OfflineModeIsEnabled) for own in _causes(error)):
+        if _caused_by(error, errors.OfflineModeIsEnabled):
             raise NotCached(f"HF_HUB_OFFLINE is set, and the cache has no {path} of {name}.") from error
-        # A mirror may say 404 and no more.
+        # The status decides, since a mirror may send a 404 without the hub's error code.
         if _status(error) != 404 or isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
-            raise HubError(f"Cannot fetch {path} of {name}: {explain(error, revision)}") from error
+            raise HubError(f"Cannot fetch {path} of {name}: {_explain(error, revision)}") from error
     if is_commit:
-        with suppress(OSError):  # As the client notes it for the hub itself, so that it is known offline.
+        with suppress(OSError):  # Record the absence for offline use. The client does not, after a mirror's 404.
             mark = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", ".no_exist", str(revision), path)
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
@@ -53,15 +47,15 @@ def fetch(name: str, path: str, revision: str | None) -> Path | None:
 
 
 def list_files(name: str, commit: str) -> list[str] | None:
-    """None if neither the cache nor the hub tells. A mirror may serve files and no lists."""
+    """The repository's files, or None if neither the cache nor the hub lists them, as some mirrors do not."""
     with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves one.
-        return [file.path for file in get_cached_repo_tree(name, revision=commit)]
+        return [file.path for file in client.get_cached_repo_tree(name, revision=commit)]
     cached = cache_home() / f"hub-files-{FORMAT}" / f"{name.replace('/', '--')}-{commit}.json"
     with suppress(ModelError):
         return list(read_json(cached))
     try:
-        names = list_repo_files(name, revision=commit)
-    except Exception:  # Each file is then asked for by itself, which tells any failure as what it is.
+        names = client.list_repo_files(name, revision=commit)
+    except Exception:  # Files are then fetched one by one, and `fetch` reports any failure.
         return None
     with suppress(RunError):
         write_json(cached, names)
@@ -69,16 +63,16 @@ def list_files(name: str, commit: str) -> list[str] | None:
 
 
 def is_cached(name: str, path: str, revision: str) -> bool:
-    return isinstance(try_to_load_from_cache(name, path, revision=revision), str)
+    return isinstance(client.try_to_load_from_cache(name, path, revision=revision), str)
 
 
-def explain(error: BaseException, revision: str | None) -> str:
+def _explain(error: BaseException, revision: str | None) -> str:
     status, causes = _status(error), list(_causes(error))
-    if any(isinstance(own, errors.GatedRepoError) for own in causes):
+    if _caused_by(error, errors.GatedRepoError):
         return "the model is gated. Accept its terms on the hub, and log in with `hf auth login` or set HF_TOKEN."
-    if any(isinstance(own, errors.RevisionNotFoundError) for own in causes):
+    if _caused_by(error, errors.RevisionNotFoundError):
         return f"the hub has no revision {revision!r} of it. See model.revision."
-    if any(isinstance(own, errors.RepositoryNotFoundError) for own in causes):
+    if _caused_by(error, errors.RepositoryNotFoundError):
         return "it is neither a folder nor a model that the hub gives. For a private one, set HF_TOKEN."
     if status in (401, 403):
         return f"it is neither a folder nor a model that the hub gives: access is denied ({status}). See HF_TOKEN."
@@ -93,7 +87,12 @@ def explain(error: BaseException, revision: str | None) -> str:
 
 
 def _status(error: BaseException) -> int | None:
-    return next((own.response.status_code for own in _causes(error) if isinstance(own, errors.HfHubHTTPError)), None)
+    http_errors = (cause for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError))
+    return next((cause.response.status_code for cause in http_errors), None)
+
+
+def _caused_by(error: BaseException, error_type: type) -> bool:
+    return any(isinstance(cause, error_type) for cause in _causes(error))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

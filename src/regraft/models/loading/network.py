@@ -19,7 +19,7 @@ from regraft.models.settings import ModelSettings
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Without transformers' load reports and bars. We judge the same facts ourselves."""
+    """Turn off transformers' load reports and progress bars. `LoadReport` checks the same facts."""
     if is_verbose():
         yield
         return
@@ -37,14 +37,14 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
-def needing_only_text(source: Source, network: Any, has_peers: bool) -> Iterator[None]:
-    """Around a network's first runs, in which any architecture may fail in any way."""
+def explain_probe_failure(source: Source, network: Any, distributed: bool) -> Iterator[None]:
+    """Turn a failure of the network's first forward passes into a ModelError. An architecture may raise anything."""
     try:
         yield
     except (RegraftError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if has_peers and isinstance(error, RuntimeError):  # It may as well be the loss of one.
+        if distributed and isinstance(error, RuntimeError):  # The cause may be a worker that died.
             raise
         raise ModelError(
             f"{source.name} is a {type(network).__name__}, which gives no states for token ids alone "
@@ -54,22 +54,17 @@ def needing_only_text(source: Source, network: Any, has_peers: bool) -> Iterator
 
 @quiet_transformers()
 def load_config(source: Source, settings: ModelSettings) -> Any:
-    whole = source.lineage[-1]
-    raw = whole.json("config.json")
+    """The config of the full model under any adapters, with `model.dropout` applied."""
+    root, trust = source.root, settings.trust_remote_code
+    raw = root.json("config.json")
     if raw is None:
-        raise ModelError(f"{whole.name} is a table model, which has no backbone to lend. Open it with task=tabular.")
-    if (
-        "auto_map" in raw
-        and raw.get("model_type") not in transformers.CONFIG_MAPPING
-        and not settings.trust_remote_code
-    ):
-        raise ModelError(f"{whole.name} comes with its own Python code. To run it, set model.trust_remote_code=true.")
+        raise ModelError(f"{root.name} is a table model, which has no backbone to lend. Open it with task=tabular.")
+    if "auto_map" in raw and raw.get("model_type") not in transformers.CONFIG_MAPPING and not trust:
+        raise ModelError(f"{root.name} comes with its own Python code. To run it, set model.trust_remote_code=true.")
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            whole.name, revision=whole.revision, trust_remote_code=settings.trust_remote_code
-        )
+        config = transformers.AutoConfig.from_pretrained(root.name, revision=root.revision, trust_remote_code=trust)
     except Exception as error:  # A config is validated by the model's own class.
-        raise ModelError(f"Cannot load the config of {whole.name}: {summarize(error)}") from error
+        raise ModelError(f"Cannot load the config of {root.name}: {summarize(error)}") from error
     if settings.dropout is not None:
         text = config.get_text_config()
         for name, value in text.to_dict().items():
@@ -82,8 +77,8 @@ def load_config(source: Source, settings: ModelSettings) -> Any:
 def trunk_class(config: Any) -> Any:
     """The class that gives hidden states: the model without a head, or an encoder-decoder's encoder."""
     encoder = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None)
-    is_alone = encoder and "Encoder" in encoder.__name__ and encoder.__name__ in (config.architectures or ())
-    if encoder and (is_alone or hasattr(config, "num_decoder_layers")):
+    is_encoder_only = encoder and "Encoder" in encoder.__name__ and encoder.__name__ in (config.architectures or ())
+    if encoder and (is_encoder_only or hasattr(config, "num_decoder_layers")):
         return transformers.AutoModelForTextEncoding
     if config.is_encoder_decoder:
         raise ModelError(f"Of encoder-decoder models only T5's family is supported, and this is {config.model_type}.")
@@ -91,7 +86,7 @@ def trunk_class(config: Any) -> Any:
 
 
 def language_class(config: Any, text_only: bool) -> Any | None:
-    """The class that gives a language model's logits. That of a vision-language checkpoint keeps its towers."""
+    """The class that gives a language model's logits. A vision-language checkpoint keeps its towers by default."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder:
         return None
@@ -99,13 +94,13 @@ def language_class(config: Any, text_only: bool) -> Any | None:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
-    return causal and transformers.AutoModelForCausalLM
+    return transformers.AutoModelForCausalLM if causal else None
 
 
 def load_network(
     source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool, device: torch.device, kernels: bool
 ) -> tuple[Any, set[str], set[str]]:
-    """The network in evaluation mode, the weights that the checkpoint lacks, and those that it has besides."""
+    """The network in evaluation mode, with the checkpoint's missing keys and unexpected keys."""
     source.fetch_weights()
     try:
         network, report = auto.from_pretrained(
@@ -119,9 +114,10 @@ def load_network(
             output_loading_info=True,
             **({"device_map": {"": device}} if getattr(config, "quantization_config", None) else {}),
         )
-    except Exception as error:  # Safetensors, pickle, the hub and the model's own code each have theirs.
-        offline = " HF_HUB_OFFLINE is set, and they are not in the cache." * ("pytorch_model.bin" in source.not_cached)
-        raise ModelError(f"Cannot load the weights of {source.name}: {summarize(error)}{offline}") from error
+    except Exception as error:  # Safetensors, pickle, the hub and the model's own code each raise their own types.
+        offline = "pytorch_model.bin" in source.not_cached
+        hint = " HF_HUB_OFFLINE is set, and they are not in the cache." if offline else ""
+        raise ModelError(f"Cannot load the weights of {source.name}: {summarize(error)}{hint}") from error
     for name, module in list(network.named_modules()):
         if type(module) is NewGELUActivation:  # GPT-2's formula, in one pass over memory and not eight.
             replace_layer(network, torch.nn.GELU("tanh"), name)
@@ -135,23 +131,22 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
 
 
 def trunk_of(network: Any) -> Any:
-    """The part that the engine runs."""
-    whole = network.base_model
-    if whole is network and network.can_generate():  # Llama 4's classes do not name their trunk.
+    """The network without its head, which is what the engine runs. For an encoder-decoder, its encoder."""
+    base = network.base_model
+    if base is network and network.can_generate():  # Llama 4's classes do not name their trunk.
         return getattr(getattr(network, "language_model", network), "model", network)
-    return whole.get_encoder() if whole is not network and network.config.is_encoder_decoder else whole
+    return base.get_encoder() if base is not network and network.config.is_encoder_decoder else base
 
 
 def text_part(trunk: Any) -> Any:
-    """Without any towers for images and sound."""
-    is_composite = trunk.config.get_text_config() is not trunk.config
-    return next(
-        (getattr(trunk, n) for n in ("language_model", "text_model") if is_composite and hasattr(trunk, n)), trunk
-    )
+    """The trunk without its vision and audio towers."""
+    if trunk.config.get_text_config() is trunk.config:
+        return trunk
+    return next((getattr(trunk, name) for name in ("language_model", "text_model") if hasattr(trunk, name)), trunk)
 
 
 def tower_weights(network: Any) -> set[torch.nn.Parameter]:
-    """Those that text never reaches."""
+    """The parameters of the vision and audio towers, which text never reaches."""
     trunk = trunk_of(network)
     if text_part(trunk) is not trunk:
         return {*trunk.parameters()} - {*text_part(trunk).parameters()}
@@ -160,7 +155,7 @@ def tower_weights(network: Any) -> set[torch.nn.Parameter]:
 
 @torch.no_grad()
 def remove_layers(trunk: Any, count: int) -> None:
-    """Those after the first `count`. A last norm, which earlier states never went through, is made to do the least."""
+    """Keep the first `count` layers. The final norm's scale becomes 1, as it was trained on the last layer's states."""
     config = trunk.config.get_text_config()
     depth, config.num_hidden_layers = config.num_hidden_layers, count
     for module in text_part(trunk).modules():
@@ -179,6 +174,6 @@ def head_names(network: Any) -> list[str]:
     """The modules with weights that lie between a classifier's hidden states and its logits."""
     if network.base_model is network:
         return []
-    names = [n for n, child in network.named_children() if child is not network.base_model and list(child.parameters())]
-    has_pooler = getattr(network.base_model, "pooler", None) is not None
-    return names + [f"{network.base_model_prefix}.pooler"] * has_pooler
+    base = network.base_model
+    names = [name for name, child in network.named_children() if child is not base and list(child.parameters())]
+    return names if getattr(base, "pooler", None) is None else [*names, f"{network.base_model_prefix}.pooler"]

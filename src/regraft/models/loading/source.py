@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
@@ -20,11 +19,12 @@ from regraft.core.errors import ModelError, SettingsError, summarize
 from regraft.core.files import read_json, read_versioned
 from regraft.models.loading import hub
 from regraft.models.saving import digests
-from regraft.models.saving.copies import EARLIER, KEPT, copies_in, home_of, is_copy, make_copy
+from regraft.models.saving.copies import KEPT, base_locations, home_of, is_copy, make_copy
 from regraft.models.saving.folders import FORMAT, MANIFEST, damaged_weights
 
 PEFT_PREFIX = "base_model.model."
-WEIGHT_FILES = [own + ending for own in ("model.safetensors", "pytorch_model.bin") for ending in ("", ".index.json")]
+WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 # Side files: small ones that other tools read, and that a saved model takes over from its source.
 SLOW_TOKENIZER_FILES = ["tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "vocab.txt"]
@@ -38,10 +38,12 @@ SIDE_FILES = ("README.md", *SLOW_TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FIL
 
 @dataclass(frozen=True)
 class Source:
+    """A full model or an adapter. Files on the hub are fetched when they are first asked for."""
+
     name: str  # A hub id, or an absolute path.
     revision: str | None = None  # On the hub, always a commit.
     _fetched: dict[str, Path | None] = field(default_factory=dict, compare=False, repr=False)
-    not_cached: list[str] = field(default_factory=list, compare=False, repr=False)  # Offline, these may yet exist.
+    not_cached: list[str] = field(default_factory=list, compare=False, repr=False)  # Offline: files that may exist.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Source":
@@ -79,13 +81,13 @@ class Source:
         return self._fetched[path]
 
     def refuse_unknown(self, names: Iterable[str]) -> None:
-        """Offline, a file that the cache knows nothing of may yet exist."""
+        """Offline, raise if the cache cannot tell whether one of these files exists."""
         if unknown := [name for name in dict.fromkeys(names) if not self.file(name) and name in self.not_cached]:
-            known = next(filter(None, self._fetched.values()), None)
+            cached = next(filter(None, self._fetched.values()), None)
             raise ModelError(
                 f"HF_HUB_OFFLINE is set, and the cache cannot tell whether {self.name} has {', '.join(unknown)}, "
                 "on which its outputs depend. Load it once online"
-                + (f", or if {known.parent} is complete, give that folder as the model." if known else ".")
+                + (f", or if {cached.parent} is complete, give that folder as the model." if cached else ".")
             )
 
     @cached_property
@@ -99,13 +101,13 @@ class Source:
 
     @property
     def has_weights(self) -> bool:
-        """On this machine. Nothing is fetched."""
+        """Whether the weights are on this machine. Nothing is fetched."""
         if self.revision:
             return any(hub.is_cached(self.name, name, self.revision) for name in WEIGHT_FILES)
         return any(map(self.file, WEIGHT_FILES))
 
     def fetch_weights(self) -> None:
-        """Before transformers looks for them, since it takes some failures for an absence."""
+        """Fetch them before transformers does, which mistakes some failed downloads for missing files."""
         self.file("generation_config.json")
         self.weight_files()
         with suppress(hub.HubError):  # So that the model can be saved offline. Saving reports a failure.
@@ -113,43 +115,42 @@ class Source:
 
     @cached_property
     def draft_names(self) -> re.Pattern[str]:
-        """Of the tensors that predict further tokens, for servers. transformers has no use for them."""
+        """Matches the multi-token-prediction tensors, which servers use and transformers does not load."""
         config = self.json("config.json")
         text = config.get("text_config") or config
-        extra = range(text.get("num_nextn_predict_layers") or 0)
-        return re.compile(
-            "|".join([r"(^|\.)mtp[._]", *(rf"layers\.{text.get('num_hidden_layers', 1 << 20) + n}\." for n in extra)])
-        )
+        first = text.get("num_hidden_layers", 1 << 20)
+        layers = [rf"layers\.{first + index}\." for index in range(text.get("num_nextn_predict_layers") or 0)]
+        return re.compile("|".join([r"(^|\.)mtp[._]", *layers]))
 
     @cached_property
     def draft_tensors(self) -> dict[str, Path]:
-        """The file of each."""
-        found: dict[str, Path] = {}
-        for path in (own for own in self.weight_files() if own.suffix == ".safetensors"):
-            with safe_open(path, "pt") as file:
-                found |= dict.fromkeys(filter(self.draft_names.search, file.keys()), path)
-        return found
+        """The file that holds each multi-token-prediction tensor."""
+        files: dict[str, Path] = {}
+        for path in self.weight_files():
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    files |= dict.fromkeys(filter(self.draft_names.search, file.keys()), path)
+        return files
 
     def weight_files(self) -> list[Path]:
-        found = next(filter(self.file, WEIGHT_FILES), "")
-        shards = {*self.json(found).get("weight_map", {}).values()} if found.endswith(".json") else {found} - {""}
+        name = next(filter(self.file, WEIGHT_FILES), "")
+        shards = {*self.json(name).get("weight_map", {}).values()} if name.endswith(".json") else {name} - {""}
         with ThreadPoolExecutor(8) as pool:
             return list(filter(None, pool.map(self.file, sorted(shards))))
 
     @cached_property
     def damaged(self) -> list[str]:
-        """The files of weights that are not as regraft saved them."""
+        """The weight files that have changed since regraft saved them."""
         return [] if self.revision else damaged_weights(Path(self.name))
 
     def submodel(self, folder: str) -> "Source":
-        """The model in one of this model's own folders."""
+        """The model in a subfolder, such as a table model's encoder."""
         # On the hub, this fetches its files.
         self.refuse_unknown(path for path in self.manifest["files"] if path.startswith(f"{folder}/"))
         return Source.find(str(Path(self.file(MANIFEST) or "").parent / folder))
 
-    def json(self, path: str) -> Any:
-        found = self.file(path)
-        return read_json(found) if found else None
+    def json(self, name: str) -> Any:
+        return read_json(path) if (path := self.file(name)) else None
 
     def tensors(self, *names: str) -> dict[str, torch.Tensor]:
         """The weights in the first of these files that exists."""
@@ -167,10 +168,10 @@ class Source:
     def manifest(self) -> dict[str, Any]:
         """What regraft recorded when it saved this model; empty for anyone else's."""
         path = self.file(MANIFEST)
-        found = read_versioned(path, FORMAT) if path else {}
-        if found.get("incomplete"):
+        manifest = read_versioned(path, FORMAT) if path else {}
+        if manifest.get("incomplete"):
             raise ModelError(f"Saving {self.name} was cut short. Run the command that wrote it again.")
-        return found
+        return manifest
 
     @cached_property
     def adapter(self) -> dict[str, Any]:
@@ -195,28 +196,38 @@ class Source:
         revision = recorded.get("revision") or self.adapter.get("revision")
         return self.follow({**recorded, "name": name, "revision": revision}, network_only=True)
 
-    def keep_for(self, holder: Path) -> None:
-        """Give the model in `holder` a copy of this one, if a later command could replace or prune it."""
-        copy = self._copy_for(holder)
-        if copy and not copy.exists() and Source(self.name).identity == self.identity:  # It is still as it was loaded.
+    @property
+    def lineage(self) -> list["Source"]:
+        """This model, then each base under it."""
+        return [self, *(self.base.lineage if self.base else [])]
+
+    @property
+    def root(self) -> "Source":
+        """The full model under any adapters."""
+        return self.lineage[-1]
+
+    def keep_for(self, dependent: Path) -> None:
+        """Give the model in `dependent` a copy of this one, if a later command could replace or prune it."""
+        copy = self._copy_path(dependent)
+        if copy and not copy.exists() and Source(self.name).identity == self.identity:  # Unchanged since loading.
             make_copy(Path(self.name), copy)
 
-    def reference(self, holder: Path) -> dict[str, Any]:
-        """What a model in the folder `holder` records, so as to `follow` it to these weights."""
-        if Path(self.name).is_relative_to(holder):
-            raise ModelError(f"{holder} holds the base model that this one needs. Save it in another folder.")
+    def reference(self, dependent: Path) -> dict[str, Any]:
+        """What the model in `dependent` records in its manifest, so that `follow` finds this model again."""
+        if Path(self.name).is_relative_to(dependent):
+            raise ModelError(f"{dependent} holds the base model that this one needs. Save it in another folder.")
         reference: dict[str, Any] = {"name": self.name, "revision": self.revision}
         if not self.revision:
-            reference |= {"relative": os.path.relpath(self.name, holder), "fingerprint": self.fingerprint}
+            reference |= {"relative": os.path.relpath(self.name, dependent), "fingerprint": self.fingerprint}
             reference["digests"] = {"network": self.network_digests, "others": self.other_digests}
-        if (copy := self._copy_for(holder)) and copy.exists():
+        if (copy := self._copy_path(dependent)) and copy.exists():
             reference["copy"] = str(copy)
-        return reference | ({"base": self.base.reference(holder)} if self.base else {})
+        return reference | ({"base": self.base.reference(dependent)} if self.base else {})
 
     def follow(self, reference: dict[str, Any], network_only: bool = False) -> "Source":
-        """The model that this one recorded, unchanged. With `network_only`, its tokenizer and pooling may differ."""
+        """Find the referenced model, which must be unchanged: with `network_only`, in its weights and config."""
         problems = []
-        for name in self._places_of(reference):
+        for name in base_locations(self.name, reference):
             try:
                 base = Source.find(name, reference["revision"])
                 changed = ["weights"] if base == self else base._changes_since(reference, network_only)
@@ -224,7 +235,7 @@ class Source:
                 problems.append(f"{self.name} needs its base model. {error}")
                 continue
             if not changed:
-                if "base" in reference:  # As it was then, wherever the base itself would look now.
+                if "base" in reference:  # Pin the base's own base too, by filling its cached property.
                     vars(base)["base"] = self.follow(reference["base"], network_only)
                 return base
             problems.append(
@@ -232,23 +243,6 @@ class Source:
                 f"differ. Changed: {', '.join(changed)}."
             )
         raise ModelError(problems[0])
-
-    def _places_of(self, reference: dict[str, Any]) -> Iterator[str]:
-        """Its copy, where it was, where it is if both folders were moved together, and then where it was set aside."""
-        if reference["revision"] or not Path(reference["name"]).is_absolute():
-            yield reference["name"]
-            return
-        holder, places = Path(self.name), [Path(reference["name"])]
-        if "copy" in reference:
-            places = [home_of(holder) / Path(reference["copy"]).name, Path(reference["copy"]), *places]
-        if "relative" in reference:  # A checkpoint's path counts from the model that it was to become.
-            final = re.sub(r"checkpoints[/\\]step-\d+(?=([/\\]encoder-\d+)?$)", "model", self.name)
-            places.append(Path(os.path.normpath(Path(final, reference["relative"]))))
-        yield from [str(place) for place in dict.fromkeys(places) if place.exists()] or [reference["name"]]
-        if "fingerprint" in reference:
-            for home in dict.fromkeys(map(home_of, (*places, holder))):
-                for copy in (*copies_in(home, EARLIER), *copies_in(home, KEPT)):
-                    yield from map(str, (copy, *copy.glob("encoder-*")))
 
     def _changes_since(self, reference: dict[str, Any], network_only: bool) -> list[str]:
         if "digests" not in reference:  # Earlier releases recorded only samples of the weights.
@@ -258,55 +252,39 @@ class Source:
             changed |= reference["digests"]["others"].items() ^ self.other_digests.items()
         return sorted({name for name, _ in changed})
 
-    def _copy_for(self, holder: Path) -> Path | None:
-        """None for a model that no command replaces: one on the hub, another program's, or a copy that is at hand."""
-        folder, home = Path(self.name), home_of(holder)
+    def _copy_path(self, dependent: Path) -> Path | None:
+        """None if no command replaces this model: it is on the hub, another program's, or already such a copy."""
+        folder, home = Path(self.name), home_of(dependent)
         if self.revision or not self.manifest or (is_copy(folder) and folder.parent == home):
             return None
         return home / f"{KEPT}{self.identity}"
 
     @cached_property
     def network_digests(self) -> dict[str, str]:
-        """Of a folder's weights and config."""
-        adapter = filter(None, map(self.file, ADAPTER_FILES))
-        weights = list(adapter)[:1] if self.adapter else self.weight_files()
-        found = {"weights": digests.digest_of(list(map(digests.hash_once, weights)))}
-        return found | digests.digests_of(Path(self.name), digests.NETWORK_FILES)
+        """Digests of a folder's weights and config."""
+        adapter_files = filter(None, map(self.file, ADAPTER_FILES))
+        weights = list(adapter_files)[:1] if self.adapter else self.weight_files()
+        weights_digest = digests.json_digest(list(map(digests.cached_file_hash, weights)))
+        return {"weights": weights_digest} | digests.file_digests(Path(self.name), digests.NETWORK_FILES)
 
     @cached_property
     def other_digests(self) -> dict[str, str]:
-        """Of a folder's tokenizer, and of what it says of pooling and prompts."""
-        patterns = (*digests.TOKENIZER_FILES, *digests.MODULE_FILES, *digests.OTHER_FILES)
-        described = digests.digest_of([self.manifest.get(key) for key in ("kind", "settings", "embedder")])
-        return digests.digests_of(Path(self.name), patterns) | {MANIFEST: described}
+        """Digests of a folder's tokenizer, pooling and prompts."""
+        settings_digest = digests.json_digest([self.manifest.get(key) for key in ("kind", "settings", "embedder")])
+        return digests.file_digests(Path(self.name), digests.OTHER_FILES) | {MANIFEST: settings_digest}
 
     @cached_property
     def identity(self) -> str:
-        """Tells this model's own files from any that would give other outputs."""
-        return self.revision or digests.digest_of([self.network_digests, self.other_digests])
-
-    @property
-    def published_dtype(self) -> str:
-        """Of the checkpoint that this one goes back to. Whole weights are trained and saved in fp32."""
-        whole = self.lineage[-1]
-        config = whole.json("config.json") or {}
-        return str(whole.manifest.get("published_dtype") or config.get("dtype") or config.get("torch_dtype"))
-
-    @property
-    def lineage(self) -> list["Source"]:
-        """This model, then each base under it. The last one has whole weights."""
-        return [self, *(self.base.lineage if self.base else [])]
+        """The commit, or a digest of all that this model's outputs depend on, apart from its base."""
+        return self.revision or digests.json_digest([self.network_digests, self.other_digests])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells these weights from others, by the commit or by samples of each file. Stored runs go by this."""
-        if self.revision:
-            return self.revision
-        digest = xxhash.xxh3_128()
-        for path in sorted(Path(self.name).glob("*model*")):
-            if path.suffix in (".safetensors", ".bin"):
-                with path.open("rb") as file:
-                    for offset in range(0, path.stat().st_size, max(path.stat().st_size // 512, 4096)):
-                        file.seek(offset)
-                        digest.update(file.read(4096))
-        return digest.hexdigest()
+        """The commit, or a quick hash of the weights. Runs record this."""
+        return self.revision or digests.sampled_weights_hash(Path(self.name))
+
+    @property
+    def published_dtype(self) -> str:
+        """The dtype of the original checkpoint, which a full fine-tune does not keep: that is saved in fp32."""
+        config = self.root.json("config.json") or {}
+        return str(self.root.manifest.get("published_dtype") or config.get("dtype") or config.get("torch_dtype"))

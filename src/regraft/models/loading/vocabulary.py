@@ -4,32 +4,74 @@ from typing import Any
 
 import torch
 
+from regraft.core.errors import ModelError, SettingsError
 from regraft.engine.parallel.world import is_sharded
+from regraft.models.loading.source import Source
+from regraft.models.loading.tokenizer import has_tokenizer
+
+
+def fit_embeddings(network: Any, tokenizer: Any, tokenizer_name: str, adapters: list[Source]) -> None:
+    """Check that the tokenizer fits the base, and resize the embeddings to what the saved `adapters` expect."""
+    table = network.get_input_embeddings().weight
+    if tokenizer.vocab_size > len(table):
+        raise ModelError(
+            f"The tokenizer of {tokenizer_name} has {len(tokenizer)} tokens and the model only "
+            f"{len(table)}, so they do not belong together. Name the right one with model.tokenizer=NAME."
+        )
+    # An adapter that added tokens holds either the whole resized matrix, or only their rows.
+    saved = (tensor for source in adapters for name, tensor in source.adapter_tensors.items() if "lora_" not in name)
+    sizes = [len(tensor) for tensor in saved if tensor.shape[1:] == table.shape[1:] and len(tensor) >= len(tokenizer)]
+    if sizes and max(sizes) < len(table):
+        network.resize_token_embeddings(max(sizes))
+    elif sizes or any(map(_may_have_added_tokens, adapters)):
+        # Never otherwise: a base's tokenizer may outnumber its embeddings, and a new row would change every softmax.
+        grow_embeddings(network, [], max(sizes, default=len(tokenizer)))
+
+
+def add_tokens(network: Any, tokenizer: Any, tokens: list[str], trainable: bool) -> list[int]:
+    """Add the tokens that the tokenizer lacks, with their embedding rows. Returns the ids of all `tokens`."""
+    if not tokens:
+        return []
+    old_size = len(tokenizer)
+    if tokenizer.add_tokens(tokens) and len(tokenizer) > old_size and not trainable:
+        raise SettingsError("model.new_tokens can be added only when training.")
+    grow_embeddings(network, list(range(old_size, len(tokenizer))), len(tokenizer))
+    return sorted(set(tokenizer.convert_tokens_to_ids(tokens)))
 
 
 @torch.no_grad()
-def untrained_tokens(network: Any, token_ids: list[int], reserved: list[int]) -> list[int]:
-    """Those whose row is about zero, or all but equal to that of a reserved token, in either embedding."""
-    found: set[int] = set()
-    for layer in {network.get_input_embeddings(), network.get_output_embeddings()} - {None}:
-        table = layer.weight.full_tensor() if is_sharded(layer.weight) else layer.weight
-        usual = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
-        others = [number for number in reserved if number < len(table)]
-        for number in token_ids:
-            row = table[number].float()
-            alike = torch.cosine_similarity(row, table[[own for own in others if own != number]].float()) > 0.995
-            found |= {number} if row.norm() < 0.05 * usual or alike.any() else set()
-    return sorted(found)
-
-
-@torch.no_grad()
-def make_rows(network: Any, token_ids: list[int], size: int) -> None:
-    """Grow the embeddings to `size` rows, and start these tokens at the mean of the others, with no randomness."""
-    known = network.get_input_embeddings().weight.shape[0]
-    if size > known:
+def grow_embeddings(network: Any, token_ids: list[int], size: int) -> None:
+    """Grow the embeddings to `size` rows. New rows, and those of `token_ids`, start at the mean of the earlier ones."""
+    old_size = len(network.get_input_embeddings().weight)
+    if size > old_size:
         with torch.random.fork_rng([]):
             network.resize_token_embeddings(size, mean_resizing=False)
-    for layer in {network.get_input_embeddings(), network.get_output_embeddings()} - {None}:
-        rows = sorted({*token_ids, *range(known, size)})
-        if rows:
+    if rows := sorted({*token_ids, *range(old_size, size)}):
+        for layer in embedding_layers(network).values():
             layer.weight[rows] = layer.weight[: rows[0]].mean(0)
+
+
+@torch.no_grad()
+def untrained_tokens(network: Any, token_ids: list[int], reserved_ids: list[int]) -> list[int]:
+    """The tokens whose input or output embedding is near zero, or nearly equal to that of a reserved token."""
+    untrained: set[int] = set()
+    for layer in embedding_layers(network).values():
+        table = layer.weight.full_tensor() if is_sharded(layer.weight) else layer.weight
+        median_norm = table[:: len(table) // 1000 + 1].float().norm(dim=1).median()
+        for token_id in token_ids:
+            row = table[token_id].float()
+            others = table[[other for other in reserved_ids if other != token_id and other < len(table)]].float()
+            if row.norm() < 0.05 * median_norm or (torch.cosine_similarity(row, others) > 0.995).any():
+                untrained.add(token_id)
+    return sorted(untrained)
+
+
+def embedding_layers(network: Any) -> dict[str, Any]:
+    """The input embeddings and then any output layer, by their paths in the network."""
+    paths = {module: name for name, module in network.named_modules()}
+    layers = network.get_input_embeddings(), network.get_output_embeddings()
+    return {paths[layer]: layer for layer in layers if layer is not None}
+
+
+def _may_have_added_tokens(adapter: Source) -> bool:
+    return bool(adapter.adapter.get("trainable_token_indices")) if adapter.manifest else has_tokenizer(adapter)

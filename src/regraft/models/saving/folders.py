@@ -1,4 +1,4 @@
-"""A saved model's folder: its manifest lists what we wrote, and nothing else there is ever replaced."""
+"""Writes and replaces a saved model's folder. Only the files that its manifest lists are ever replaced."""
 
 import json
 import os
@@ -8,47 +8,46 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import xxhash
 
 from regraft.core.errors import ModelError
 from regraft.core.files import draft_path, file_hash, files_in, fsync_files, read_json, read_versioned, write_json
 from regraft.core.progress import log
 from regraft.core.run_files import PROGRESS, enclosing_run
 from regraft.models.saving.copies import EARLIER, home_of, is_copy, make_copy
-from regraft.models.saving.digests import hash_once
+from regraft.models.saving.digests import cached_file_hash, json_digest
 
 MANIFEST = "regraft.json"
 FORMAT = 3
 COPIED_FROM = "copied_from.json"  # In the copy of another library's model object: the name that it was loaded by.
-SECONDS_TO_COPY = 60
+SECONDS_TO_COPY = 60  # Copying a folder can leave its files this much newer than its manifest.
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     files = files_in(folder)
-    whole = {"format": FORMAT, **manifest, "files": files}
-    digests = {name: file_hash(folder / name) for name in files} | {MANIFEST: _own_digest(whole)}
-    write_json(folder / MANIFEST, whole | {"digests": digests})
+    manifest = {"format": FORMAT, **manifest, "files": files}
+    digests = {name: file_hash(folder / name) for name in files} | {MANIFEST: _manifest_digest(manifest)}
+    write_json(folder / MANIFEST, manifest | {"digests": digests})
 
 
 def added_and_changed_files(folder: Path) -> tuple[list[str], list[str]]:
-    """The files that someone else added, and those of ours that were changed since."""
+    """The files that the manifest does not list, and the listed ones that have changed since they were saved."""
     manifest, files = _manifest(folder), files_in(folder)
-    ours = {MANIFEST, *manifest["files"]} if manifest else set()
-    changed = [name for name in files if name in ours and _is_changed(folder, name, manifest)]
-    return [name for name in files if name not in ours], changed
+    listed = {MANIFEST, *manifest["files"]} if manifest else set()
+    changed = [name for name in files if name in listed and _is_changed(folder, name, manifest)]
+    return [name for name in files if name not in listed], changed
 
 
 def damaged_weights(folder: Path) -> list[str]:
-    """A config may be edited on purpose. Weights that are not as they were written are of no use."""
-    digests = _manifest(folder).get("digests")
-    if digests is None and (folder / PROGRESS).is_file():  # The first release had them for checkpoints only.
-        digests = {name: own for name, own in read_json(folder / PROGRESS)["digests"].items() if "/" not in name}
-    weights = (name for name in digests or () if name.endswith(".safetensors") and (folder / name).is_file())
-    return [name for name in weights if digests and hash_once(folder / name) != digests[name]]
+    """The weight files that have changed since they were saved. Other files may be edited on purpose."""
+    digests = _manifest(folder).get("digests", {})
+    if not digests and (folder / PROGRESS).is_file():  # Format 1 has digests only for checkpoints.
+        digests = {name: digest for name, digest in read_json(folder / PROGRESS)["digests"].items() if "/" not in name}
+    weights = (name for name in digests if name.endswith(".safetensors") and (folder / name).is_file())
+    return [name for name in weights if cached_file_hash(folder / name) != digests[name]]
 
 
 def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
-    """A run's model may have users' files in it. Elsewhere, they are a sign of the wrong folder, unless hidden."""
+    """Raise if saving here could lose data. Outside a run, visible files of the user's suggest the wrong folder."""
     if folder.exists() and not folder.is_dir():
         raise ModelError(f"{folder} is a file, and a model is saved as a folder.")
     if (run := enclosing_run(folder)) and not by_its_run:
@@ -68,7 +67,7 @@ def check_replaceable(folder: Path, by_its_run: bool = False) -> None:
 
 @contextmanager
 def replacing(folder: Path, by_its_run: bool = False) -> Iterator[Path]:
-    """Yield a path to save a model at. Its files then take the place of the earlier model's."""
+    """Yield a path to save a model at. Its files then replace those of the model in `folder`."""
     check_replaceable(folder, by_its_run)
     # A folder that exists stays where it is, since it may be a mount, or hold a repository.
     with draft_path(folder, inside=folder.is_dir()) as draft:
@@ -88,7 +87,7 @@ def replacing(folder: Path, by_its_run: bool = False) -> Iterator[Path]:
 
 
 def set_aside_if_earlier(folder: Path) -> None:
-    """Before a model is replaced or removed. If an earlier release saved it, others may stand on it with no copy."""
+    """Copy a model of format 1 or 2 before it is replaced or removed: adapters on it have no copy of their own."""
     manifest = _manifest(folder)
     if manifest and manifest["format"] < 3 and not (manifest.get("incomplete") or manifest.get("onnx")):
         copy = home_of(folder) / f"{EARLIER}{file_hash(folder / MANIFEST)}"
@@ -99,9 +98,10 @@ def set_aside_if_earlier(folder: Path) -> None:
 
 def _move_in(draft: Path, folder: Path) -> None:
     old, new = _manifest(folder).get("files", []), files_in(draft)
-    if clash := [name for name in new if os.path.lexists(folder / name) and name not in (MANIFEST, *old) * bool(old)]:
+    replaceable = {MANIFEST, *old} if old else set()
+    if clash := [name for name in new if os.path.lexists(folder / name) and name not in replaceable]:
         raise ModelError(f"{folder / clash[0]} is not ours, and would be lost. Move it away first.")
-    # If a kill comes now, loading is refused, and the next save knows all these files as its own.
+    # If the process is killed from here on, the model does not load, and the next save may replace all these files.
     write_json(folder / MANIFEST, {"format": FORMAT, "files": sorted({*old, *new}), "incomplete": True})
     for name in set(files_in(folder)).intersection(old).difference(new):
         (folder / name).unlink()
@@ -113,21 +113,20 @@ def _move_in(draft: Path, folder: Path) -> None:
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
-    found = read_versioned(folder / MANIFEST, FORMAT) if (folder / MANIFEST).is_file() else {}
-    return found if isinstance(found.get("files"), list) else {}
+    manifest = read_versioned(folder / MANIFEST, FORMAT) if (folder / MANIFEST).is_file() else {}
+    return manifest if isinstance(manifest.get("files"), list) else {}
 
 
 def _is_changed(folder: Path, name: str, manifest: dict[str, Any]) -> bool:
-    own, saved = (folder / name).lstat(), (folder / MANIFEST).stat().st_mtime
     if manifest.get("incomplete"):
         return False
-    if "digests" not in manifest:  # The first release kept none, so there only the time can tell.
-        return own.st_mtime > saved + SECONDS_TO_COPY
+    if "digests" not in manifest:  # Format 1 has none, so only the modification time can tell.
+        return (folder / name).lstat().st_mtime > (folder / MANIFEST).stat().st_mtime + SECONDS_TO_COPY
     if name == MANIFEST:
-        return bool(_own_digest(manifest) != manifest["digests"][name])
+        return bool(_manifest_digest(manifest) != manifest["digests"][name])
     return not ((folder / name).is_file() and file_hash(folder / name) == manifest["digests"].get(name))
 
 
-def _own_digest(manifest: dict[str, Any]) -> str:
-    values = json.loads(json.dumps({key: value for key, value in manifest.items() if key != "digests"}))
-    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
+def _manifest_digest(manifest: dict[str, Any]) -> str:
+    as_read_back = json.loads(json.dumps({key: value for key, value in manifest.items() if key != "digests"}))
+    return json_digest(as_read_back, sort_keys=False)

@@ -1,4 +1,4 @@
-"""Exports an embedder or a scorer as one ONNX graph, and holds ONNX Runtime's results against the model's."""
+"""Exports an embedder or a scorer as one ONNX graph, and checks ONNX Runtime's outputs against the model's."""
 
 import logging
 import warnings
@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from regraft.core.errors import ModelError, require_extra, summarize
 from regraft.core.tokens import Tokens
 from regraft.models.pooling import pool, pool_padded
-from regraft.models.saving.card import model_card
+from regraft.models.saving.card import write_card
 from regraft.models.saving.folders import replacing, write_manifest
 from regraft.models.saving.source_files import copy_licences
+from regraft.models.saving.verify import require_close
 
-TOLERANCE = 1e-3  # Relative to the largest output, or to 1.
 USE = """import onnxruntime
 
 session = onnxruntime.InferenceSession("model.onnx")  # Its inputs are {}."""
@@ -38,50 +37,46 @@ class _Graph(nn.Module):
 
 
 def export_onnx(model: Any, folder: Path) -> float:
-    """`model` has an `onnx_output`. It must be merged, on the padded path and on the CPU. Returns its error."""
+    """Export a merged model that runs padded on the CPU. Returns the largest difference from its outputs."""
     runtime = require_extra("onnxruntime", "onnx")
     require_extra("onnxscript", "onnx")
     pooling, engine = model.pooling, model.engine
     if pooling is None or not engine.verdict.pads:
         raise ModelError("This architecture cannot be run on a padded batch with its head apart, so not as ONNX.")
     sequences = model.check_sequences()
-    masked = any(sequence.start for sequence in sequences)
-    sample = _inputs(model, sequences[:2], masked)
-    output = model.onnx_output
+    has_pooling_mask = any(sequence.start for sequence in sequences)
+    sample = _inputs(model, sequences[:2], has_pooling_mask)
     with replacing(folder) as draft:
         draft.mkdir()
-        _trace(_Graph(model, pooling, list(sample)).eval(), sample, output, draft / "model.onnx")
+        _trace(_Graph(model, pooling, list(sample)).eval(), sample, model.onnx_output, draft / "model.onnx")
         session = runtime.InferenceSession(draft / "model.onnx", providers=["CPUExecutionProvider"])
-        # At other shapes than were traced, and at the full length, where a window would show.
+        # Check shapes that were not traced, and the full length, where a sliding window takes effect.
         longest = max(sequences, key=len)
         full = Tokens((longest.ids * model.max_length)[: min(model.max_length, 1024)])
         difference = 0.0
         for batch in (sequences, sequences[-1:], [full]):
-            [found] = session.run(None, {name: value.numpy() for name, value in _inputs(model, batch, masked).items()})
+            inputs = _inputs(model, batch, has_pooling_mask)
+            [outputs] = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
             with model.inference():
                 expected = model.finish(engine.map(batch, lambda hidden: pool(hidden, pooling))[:, 0]).numpy()
-            error = float(np.abs(found - expected).max())
-            if not error <= TOLERANCE * max(1.0, float(np.abs(expected).max())):
-                raise ModelError(f"ONNX Runtime's outputs differ from the model's by {error:.1e}. Nothing is written.")
-            difference = max(difference, error)
+            difference = max(difference, require_close(outputs, expected, "In ONNX Runtime"))
         model.write_tokenizer(draft, model.max_length)
-        graph = {"inputs": list(sample), "output": output}
+        graph = {"inputs": list(sample), "output": model.onnx_output}
         manifest = {"kind": model.kind, "settings": model.saved_settings(), "onnx": graph, "origin": model.origin()}
-        what, pipeline, _ = model.card
-        card = model_card(manifest | {"training": model.history}, "onnx", what, pipeline, USE.format(list(sample)))
-        (draft / "README.md").write_text(card, "utf-8", "replace")
+        title, pipeline, _ = model.card
+        write_card(draft, manifest | {"training": model.history}, "onnx", title, pipeline, USE.format(list(sample)))
         copy_licences(model.source, draft)
         write_manifest(draft, manifest)
     return difference
 
 
-def _inputs(model: Any, sequences: Sequence[Tokens], masked: bool) -> dict[str, Tensor]:
+def _inputs(model: Any, sequences: Sequence[Tokens], has_pooling_mask: bool) -> dict[str, Tensor]:
     arguments = model.engine.trunk.padded(sequences).arguments
     names = ["input_ids", "attention_mask"]
     if "token_type_ids" in arguments and "token_type_ids" in model.backbone.tokenizer.model_input_names:
         names.append("token_type_ids")
     inputs = {name: arguments[name] for name in names}
-    if masked:  # The checkpoint leaves its prompt out of pooling.
+    if has_pooling_mask:  # The checkpoint leaves its prompt out of pooling.
         starts = torch.tensor([sequence.start for sequence in sequences])[:, None]
         inputs["pooling_mask"] = inputs["attention_mask"] * (torch.arange(inputs["input_ids"].shape[1]) >= starts)
     return inputs
@@ -100,9 +95,8 @@ def _trace(graph: _Graph, sample: dict[str, Tensor], output: str, path: Path) ->
                 verbose=False,
             )
     except torch.onnx.errors.OnnxExporterError as error:
-        raise ModelError(
-            f"torch cannot export this architecture to ONNX: {summarize(error.__cause__ or error)}"
-        ) from error
+        cause = summarize(error.__cause__ or error)
+        raise ModelError(f"torch cannot export this architecture to ONNX: {cause}") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.

@@ -1,4 +1,4 @@
-"""Writes a network's whole weights, with any that its checkpoint has besides for servers."""
+"""Writes a backbone's weights: the full model, or its adapter."""
 
 from pathlib import Path
 from typing import Any
@@ -8,38 +8,45 @@ import transformers
 from safetensors import safe_open
 from torch import nn
 
-from regraft.models.loading.source import Source
+from regraft.models.loading.source import PROCESSOR_FILES, Source
+from regraft.models.saving.source_files import ancestors, copy_code, copy_files, restore_config
 
 
-def narrowable(network: Any) -> list[nn.Parameter]:
-    """All weights but those that the architecture needs in fp32, such as a router's bias."""
-    kept = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
-    return [
-        own for name, own in network.named_parameters() if own.is_floating_point() and not any(k in name for k in kept)
-    ]
+def castable_parameters(network: Any) -> list[nn.Parameter]:
+    """The floating-point parameters, except those that the architecture needs in fp32, such as a router's bias."""
+    needs_fp32 = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
+    floats = {name: weight for name, weight in network.named_parameters() if weight.is_floating_point()}
+    return [weight for name, weight in floats.items() if not any(module in name for module in needs_fp32)]
 
 
-def save_network(network: Any, folder: Path, dtype: torch.dtype | None, base: Source) -> None:
-    weights = {weight: weight.data for weight in narrowable(network)} if dtype else {}
+def save_full_model(network: Any, source: Source, folder: Path, dtype: torch.dtype | None) -> None:
+    """Save the weights in `dtype`, with the source's config keys, processor, code and multi-token-prediction layers."""
+    originals = {weight: weight.data for weight in castable_parameters(network)} if dtype else {}
     generation = getattr(network, "generation_config", None)
+    draft_tensors = {}
+    for name, path in source.root.draft_tensors.items() if network.can_generate() else ():
+        with safe_open(path, "pt") as file:
+            draft_tensors[name] = file.get_tensor(name)
     try:
-        for weight in weights:
+        for weight in originals:
             weight.data = weight.data.to(dtype)
         # transformers loads settings that it then refuses to save, such as a temperature without sampling.
-        network.generation_config = generation and transformers.GenerationConfig()
-        extra = _draft_layers(base) if network.can_generate() else {}
-        network.save_pretrained(folder, state_dict=extra | network.state_dict() if extra else None)
+        network.generation_config = transformers.GenerationConfig() if generation else None
+        network.save_pretrained(folder, state_dict=draft_tensors | network.state_dict() if draft_tensors else None)
         if generation and network.can_generate():
             generation.to_json_file(folder / "generation_config.json")
     finally:
         network.generation_config = generation
-        for weight, data in weights.items():
+        for weight, data in originals.items():
             weight.data = data
+    restore_config(folder, type(network.config), source)
+    if network.config.sub_configs:
+        copy_files(ancestors(source), PROCESSOR_FILES, folder)
+    copy_code(source, folder)
 
 
-def _draft_layers(base: Source) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for name, path in base.draft_tensors.items():
-        with safe_open(path, "pt") as file:
-            tensors[name] = file.get_tensor(name)
-    return tensors
+def save_adapter(peft_model: Any, base_reference: dict[str, Any], folder: Path) -> None:
+    config = peft_model.peft_config["default"]
+    config.base_model_name_or_path = base_reference.get("copy", base_reference["name"])
+    config.revision = base_reference["revision"]
+    peft_model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)

@@ -8,9 +8,9 @@ from regraft.core.settings import flatten
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS
 from regraft.evaluation.result import Evaluator
-from regraft.models.backbone import Placement
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.settings import EmbedderSettings
+from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import beside_bm25, evaluate_embedder, is_scored

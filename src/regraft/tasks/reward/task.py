@@ -14,7 +14,7 @@ from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluator
-from regraft.models.backbone import Placement
+from regraft.models.load_plan import Placement
 from regraft.models.reward_model import RewardModel, RewardModelSettings
 from regraft.tasks.dialogue.pairs import Pair, preview_pair
 from regraft.tasks.reward.evaluation import evaluate_reward_model, reward_pairs

@@ -15,8 +15,8 @@ from regraft.core.settings import Settings
 from regraft.data.shapes.reader import Examples
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import share_equal_weights
-from regraft.models.backbone import Placement
 from regraft.models.by_name import detect_kind, locate
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.reward_model import RewardModel, RewardModelSettings
 from regraft.models.settings import AdapterSettings

@@ -19,7 +19,7 @@ from regraft.core.progress import track
 from regraft.data.store import chunks
 from regraft.engine.patching import replace_layer
 from regraft.models.adapters import lora as adapters
-from regraft.models.backbone import Placement
+from regraft.models.load_plan import Placement
 from regraft.models.loading.network import load_config, load_network, quiet_transformers, refuse_missing
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats

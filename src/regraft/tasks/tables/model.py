@@ -20,8 +20,9 @@ from regraft.core.tokens import Tokens
 from regraft.data.cells import BadRow, columns_named, dataframe_rows
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling, Spellings
 from regraft.data.store import chunks
-from regraft.models.backbone import Backbone, Placement
+from regraft.models.backbone import Backbone
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.load_plan import Placement
 from regraft.models.loading.load_report import damage_message
 from regraft.models.loading.source import Source
 from regraft.models.model import FilesWriter, Floats, Model, without_truncation_warnings

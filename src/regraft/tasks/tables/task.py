@@ -13,9 +13,9 @@ from regraft.core.errors import SettingsError
 from regraft.data.splits.stored import Splits
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.models.adapters import lora as adapters
-from regraft.models.backbone import Placement
 from regraft.models.by_name import locate
 from regraft.models.embedders.settings import EmbedderSettings
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.targets import FIRM, LOOSE

@@ -19,9 +19,9 @@ from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
 from regraft.models.adapters.sharing import share_equal_weights
-from regraft.models.backbone import Placement
 from regraft.models.embedders.embedder import Embedder, embedder_family
 from regraft.models.embedders.settings import EmbedderSettings
+from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.model import FilesWriter, Floats
 from regraft.models.settings import AdapterSettings, OpeningSettings
