@@ -1,9 +1,9 @@
-"""Chats to text, through the tokenizer's own template. What a template does is found by trying it."""
+"""Renders chats with the tokenizer's chat template. What a template needs is found by rendering dummy chats."""
 
 import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import resources
 from typing import Any
@@ -11,22 +11,23 @@ from typing import Any
 from regraft.core.errors import DataError, summarize
 from regraft.core.progress import log
 from regraft.core.tokens import Chat
-from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, roles_of, template_inputs_of
-from regraft.inputs.control_tokens import MARK, ControlTokens, pattern_of, shield
+from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, template_inputs_of, roles_of
+from regraft.inputs.control_tokens import ESCAPE, ControlTokens, escape, pattern_of
 from regraft.inputs.tokenizer import find_special_tokens
 
 TEMPLATE_HINT = "Give another with model.chat_template=FILE or MODEL, or ours, which writes everything, as `plain`."
 THOUGHT_TAG = re.compile(r"[<\[]/?(think|THINK)\w*[>\]]")
 TAGGED_THOUGHT = re.compile(r"\s*<think>\s*(.*?)\s*</think>\s*(.*)", re.DOTALL)
-# For trials. No template writes these, and each has a call id's form.
+# The texts of dummy chats. No template writes these by itself, and each is also valid as a call id.
 SENTINEL, SENTINEL_2, SENTINEL_3, CALL_ID = "Qzxqzxqz1", "Qzxqzxqz2", "Qzxqzxqz3", "Qzxqzxqz4"
-DUMMY_QUESTION: dict[str, Any] = {"role": "user", "content": "Qzxqzxqz0"}
 
 
 def dummy_call(**arguments: Any) -> dict[str, Any]:
     return {"id": CALL_ID, "type": "function", "function": {"name": SENTINEL, "arguments": arguments}}
 
 
+DUMMY_QUESTION: dict[str, Any] = {"role": "user", "content": "Qzxqzxqz0"}
+DUMMY_REPLY: dict[str, Any] = {"role": "assistant", "content": SENTINEL}
 DUMMY_CALL_TURN: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": [dummy_call(key=SENTINEL_2)]}
 DUMMY_RESULT: dict[str, Any] = {"role": "tool", "content": SENTINEL_3, "name": SENTINEL, "tool_call_id": CALL_ID}
 
@@ -37,130 +38,127 @@ def template_source(tokenizer: Any) -> str:
 
 
 def reserved_options(tokenizer: Any) -> set[str]:
-    """Names that would steer transformers, and not reach the template."""
-    own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
-    return own - {"documents"}
+    """The keyword arguments that `apply_chat_template` takes for itself, and does not pass to the template."""
+    names = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+    return names - {"documents"}
 
 
 class ChatTemplate:
-    """In the texts that it gives, what users wrote is shielded. `tokens.encode` makes ids of them."""
+    """Control tokens in the messages' texts are escaped, so tokenize what it renders with `tokens.encode`."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self.tokenizer, self.options, self.source = tokenizer, options, template_source(tokenizer)
         self.tokens = ControlTokens(tokenizer, self.source)
-        self.framing = pattern_of(())  # The tokens that frame turns, which not even the assistant's text may spell.
+        self.turn_delimiters = pattern_of(())  # These are escaped even in the assistant's text.
         self._reserved = reserved_options(tokenizer) - {"tools"}
-        self._checked: set[Any] = set()
-        self._unread: set[str] = set()
-        self._wants_parts = self._wants_text = False
-        # Those of vision-language models write only a content that is a list of parts.
-        self._wants_parts = DUMMY_QUESTION["content"] not in (self.try_render([DUMMY_QUESTION]) or "")
-        self._wants_parts &= DUMMY_QUESTION["content"] in (self.try_render([DUMMY_QUESTION]) or "")
-        # Most want a call's arguments as an object. Others fail on one, or write Python's form of it.
-        called = [DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]
-        text = self.try_render(called) or ""
-        self._wants_text = SENTINEL_2 not in text or f"'key': '{SENTINEL_2}'" in text
-        self._wants_text &= json.dumps({"key": SENTINEL_2}) in (self.try_render(called) or "")
-        frame = (
-            self.try_render(
-                [DUMMY_QUESTION, {"role": "assistant", "content": SENTINEL}, DUMMY_QUESTION], for_reply=True
-            )
-            or ""
-        )
-        written = {*self.tokens.pattern.findall(frame), *self.tokens.pattern.findall(str(tokenizer.eos_token))}
-        self.framing = pattern_of(token for token in written if not THOUGHT_TAG.fullmatch(token))
+        self._checked_outlines: set[Any] = set()
+        self._warned_options: set[str] = set()
+        # Each flag is tried if the default fails, and stays on only if the template then works.
+        self._content_as_list = self._arguments_as_json = False
+        # Templates of vision-language models write a content only if it is a list of parts.
+        self._content_as_list = DUMMY_QUESTION["content"] not in self.try_render([DUMMY_QUESTION])
+        self._content_as_list &= DUMMY_QUESTION["content"] in self.try_render([DUMMY_QUESTION])
+        # Most templates want a call's arguments as a dict. Others fail on a dict, or write its Python repr.
+        tool_chat = [DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]
+        text = self.try_render(tool_chat)
+        self._arguments_as_json = SENTINEL_2 not in text or f"'key': '{SENTINEL_2}'" in text
+        self._arguments_as_json &= json.dumps({"key": SENTINEL_2}) in self.try_render(tool_chat)
+        text = self.try_render([DUMMY_QUESTION, DUMMY_REPLY, DUMMY_QUESTION], add_generation_prompt=True)
+        written = {*self.tokens.pattern.findall(text), *self.tokens.pattern.findall(str(tokenizer.eos_token))}
+        self.turn_delimiters = pattern_of(token for token in written if not THOUGHT_TAG.fullmatch(token))
 
-    def render(self, chat: Chat, for_reply: bool = False) -> str:
-        """With whatever special tokens the template writes. `for_reply` opens the next turn."""
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         inputs = template_inputs_of(chat)
-        if odd := inputs.keys() & self._reserved:
-            raise DataError(f"chat_template_kwargs cannot hold {min(odd)!r}.")
-        if unread := {name for name in inputs.keys() - {"tools", *self._unread} if name not in self.source}:
-            self._unread |= unread if len(self._unread) < 100 else set()
+        if reserved := inputs.keys() & self._reserved:
+            raise DataError(f"chat_template_kwargs cannot hold {min(reserved)!r}.")
+        if unread := {name for name in inputs.keys() - {"tools", *self._warned_options} if name not in self.source}:
+            if len(self._warned_options) < 100:
+                self._warned_options |= unread
             log.warning("The chat template does not read the option %.60s.", min(unread))
-        options = {**self.options, **shield(inputs, self.tokens.pattern)}
-        messages = list(map(self._prepared, chat))
+        options = {**self.options, **escape(inputs, self.tokens.pattern)}
+        messages = list(map(self._prepare_message, chat))
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=for_reply, **options
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
             )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            reason = summarize(error).rstrip(".")
-            raise DataError(
-                f"The chat template refuses a chat of {roles_of(chat)}: {reason}. {TEMPLATE_HINT}"
-            ) from error
-        return str(text).replace(json.dumps(MARK)[1:-1], MARK)
+        except Exception as error:  # A template can raise any exception.
+            reason = f"{summarize(error).rstrip('.')}. {TEMPLATE_HINT}"
+            raise DataError(f"The chat template refuses a chat of {roles_of(chat)}: {reason}") from error
+        return str(text).replace(json.dumps(ESCAPE)[1:-1], ESCAPE)
 
-    def try_render(self, chat: Chat, for_reply: bool = False) -> str | None:
+    def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        """The empty string if the template refuses the chat."""
         with suppress(DataError):
-            return self.render(chat, for_reply)
-        return None
+            return self.render(chat, add_generation_prompt)
+        return ""
 
-    def check(self, chat: Chat, for_reply: bool) -> None:
-        """Refuse a chat of which some part would not reach the text. Old thoughts are the template's to drop.
+    def check(self, chat: Chat, add_generation_prompt: bool) -> None:
+        """Refuse a chat if the template would leave out a message, a call or the tools. It may drop old thoughts.
 
-        A chat of the same outline, with a word of its own in each part, shows that.
+        To find out, a chat of the same outline is rendered with a different sentinel in each of those.
         """
-        outline = (for_reply, outline_of(chat))
-        if outline in self._checked:
+        outline = (add_generation_prompt, outline_of(chat))
+        if outline in self._checked_outlines:
             return
-        parts: dict[str, str] = {}
+        descriptions: dict[str, str] = {}  # By sentinel.
 
-        def word(part: str) -> str:
-            parts[made := f"Qzx{len(parts):06}"] = part
-            return made
+        def new_sentinel(description: str) -> str:
+            sentinel = f"Qzx{len(descriptions):06}"
+            descriptions[sentinel] = description
+            return sentinel
 
-        inputs, twin = template_inputs_of(chat), []
-        tools = [t | {"function": t["function"] | {"name": word("the tools")}} for t in inputs.get("tools", ())]
+        inputs, dummy_chat = template_inputs_of(chat), []
+        if tools := inputs.get("tools"):
+            tools = [tool | {"function": tool["function"] | {"name": new_sentinel("the tools")}} for tool in tools]
+            inputs = inputs | {"tools": tools}
         for number, message in enumerate(chat, 1):
-            own, place = dict(message), f"message {number} ({message['role']})"
-            if "tool_calls" in own:  # What it says beside them counts as a thought.
-                own["tool_calls"] = [
-                    call | {"function": {"name": word(f"a tool call of {place}"), "arguments": arguments_of(call)}}
-                    for call in own["tool_calls"]
-                ]
-            elif own["content"].strip():
-                own["content"] = word(place)
-            twin.append(own | {TEMPLATE_INPUTS: inputs | ({"tools": tools} if tools else {})})
-        written = set(re.findall(r"Qzx\d{6}", self.render(twin, for_reply)))
-        if lost := next((part for made, part in parts.items() if made not in written), None):
-            raise DataError(f"The chat template leaves out {lost}, in a chat of {roles_of(chat)}. {TEMPLATE_HINT}")
-        self._checked = self._checked | {outline} if len(self._checked) < 4096 else {outline}
+            dummy, where = message | {TEMPLATE_INPUTS: inputs}, f"message {number} ({message['role']})"
+            if "tool_calls" in message:  # Text beside the calls counts as a thought, so it gets no sentinel.
+                dummy["tool_calls"] = []
+                for call in message["tool_calls"]:
+                    function = {"name": new_sentinel(f"a tool call of {where}"), "arguments": arguments_of(call)}
+                    dummy["tool_calls"].append(call | {"function": function})
+            elif message["content"].strip():
+                dummy["content"] = new_sentinel(where)
+            dummy_chat.append(dummy)
+        written = set(re.findall(r"Qzx\d{6}", self.render(dummy_chat, add_generation_prompt)))
+        if lost := [description for sentinel, description in descriptions.items() if sentinel not in written]:
+            raise DataError(f"The chat template leaves out {lost[0]}, in a chat of {roles_of(chat)}. {TEMPLATE_HINT}")
+        self._checked_outlines = self._checked_outlines | {outline} if len(self._checked_outlines) < 4096 else {outline}
 
-    def _prepared(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        message = {key: value for key, value in given.items() if key != TEMPLATE_INPUTS and key not in WEIGHT_KEYS}
+    def _prepare_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The message in the form that this template wants, with control tokens escaped."""
+        message = {key: value for key, value in message.items() if key != TEMPLATE_INPUTS and key not in WEIGHT_KEYS}
         if message["role"] == "developer" and "developer" not in self.source:
             message["role"] = "system"
         calls = message.pop("tool_calls", ())
-        tagged = message["role"] == "assistant" and TAGGED_THOUGHT.fullmatch(message["content"])
+        tagged = TAGGED_THOUGHT.fullmatch(message["content"]) if message["role"] == "assistant" else None
         if tagged and "</think>" not in self.source and re.search(r"reasoning_content|\.thinking", self.source):
             message |= {"reasoning_content": message.get("reasoning_content", "") + tagged[1], "content": tagged[2]}
-        # The tags of thoughts and answers are the assistant's to write, and a system prompt's to name.
-        trusted = message["role"] in ("assistant", "system", "developer")
-        message = dict(shield(message, self.framing if trusted else self.tokens.pattern))
-        if self._wants_parts:
+        # Tags such as <think> and <answer> stay tokens in a reply, and in a system prompt that asks for them.
+        is_trusted = message["role"] in ("assistant", "system", "developer")
+        message = escape(message, self.turn_delimiters if is_trusted else self.tokens.pattern)
+        if self._content_as_list:
             message["content"] = [{"type": "text", "text": message["content"]}]
-        return message | ({"tool_calls": shield(list(self._calls(calls)), self.tokens.pattern)} if calls else {})
+        if calls:
+            message["tool_calls"] = escape(list(map(self._prepare_call, calls)), self.tokens.pattern)
+        return message
 
-    def _calls(self, calls: Any) -> Iterator[dict[str, Any]]:
-        for call in calls:
-            given, arguments = call["function"]["arguments"], arguments_of(call)
-            text = given if isinstance(given, str) and arguments else json.dumps(arguments, ensure_ascii=False)
-            yield call | {"function": call["function"] | {"arguments": text if self._wants_text else arguments}}
+    def _prepare_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        original, arguments = call["function"]["arguments"], arguments_of(call)
+        text = original if isinstance(original, str) and arguments else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text if self._arguments_as_json else arguments}}
 
 
 def outline_of(chat: Chat) -> tuple[Any, ...]:
-    """All of a chat that a template is likely to branch on."""
+    """Everything in a chat that a template is likely to branch on, as a hashable key."""
     inputs = template_inputs_of(chat)
     options = repr({key: value for key, value in inputs.items() if key != "tools"})
-    return (
-        options,
-        bool(inputs.get("tools")),
-        *((m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat),
-    )
+    messages = ((m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat)
+    return options, bool(inputs.get("tools")), *messages
 
 
 def plain_template(tokenizer: Any) -> str:
-    """For a base model. It begins as the tokenizer begins a text."""
-    opening = "".join(tokenizer.convert_ids_to_tokens(list(find_special_tokens(tokenizer, False).before)))
-    return opening + resources.files(__package__).joinpath("plain.jinja").read_text("utf-8")
+    """The chat template for a base model. It begins with the tokenizer's BOS, if that adds one."""
+    bos = "".join(tokenizer.convert_ids_to_tokens(list(find_special_tokens(tokenizer, False).before)))
+    return bos + resources.files(__package__).joinpath("plain.jinja").read_text("utf-8")

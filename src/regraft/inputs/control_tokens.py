@@ -1,4 +1,7 @@
-"""Keeps text from becoming control tokens. A mark is put inside each spelling of one, and tokenizing breaks there."""
+"""Keeps text that spells a control token, such as "<|im_end|>", from being tokenized as that token.
+
+`escape` puts a character inside each such spelling. `ControlTokens.encode` splits the text there and drops it.
+"""
 
 import re
 from collections.abc import Iterable
@@ -6,63 +9,68 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from regraft.inputs.tokenizer import plain_ids
+from regraft.inputs.tokenizer import Ids, plain_ids
 
-MARK = "\u2e3f"  # Printable, since templates write some values through Python's repr.
-Ids = tuple[int, ...]
+ESCAPE = "\u2e3f"  # Printable, since templates write some values through Python's repr.
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def shield(value: Any, tokens: re.Pattern[str]) -> Any:
-    """A text, or all the texts in JSON values."""
+def escape(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Escape `tokens` in a string, or in every string of a JSON value."""
     if isinstance(value, str):
-        return tokens.sub(lambda token: token[0][0] + MARK + token[0][1:], value)
+        return tokens.sub(lambda token: token[0][0] + ESCAPE + token[0][1:], value)
     if isinstance(value, dict):
-        return {shield(key, tokens): shield(own, tokens) for key, own in value.items()}
-    return [shield(own, tokens) for own in value] if isinstance(value, list | tuple) else value
+        return {escape(key, tokens): escape(child, tokens) for key, child in value.items()}
+    return [escape(child, tokens) for child in value] if isinstance(value, list | tuple) else value
 
 
 class ControlTokens:
+    """The tokenizer's special tokens, and the added tokens that the chat template writes."""
+
     def __init__(self, tokenizer: Any, template: str) -> None:
-        """They are the special tokens, and the added ones that the template writes."""
         self.tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
         self.ids: dict[str, int] = {
-            token.content: number
-            for number, token in added.items()
+            token.content: token_id
+            for token_id, token in added.items()
             if (token.special or token.content in template) and len(token.content.strip()) > 1
         }
         self.pattern = pattern_of(self.ids)
-        # No token reaches across one of these, so a text may be tokenized piece by piece, and turns only once.
-        self._piece = pattern_of(text for text, i in self.ids.items() if not (added[i].lstrip or added[i].single_word))
-        self._encode_piece = lru_cache(4096)(self._encode_piece_anew)
+        # No merge crosses one of these tokens, so the pieces between them are tokenized apart, and cached.
+        self._boundary = pattern_of(t for t, i in self.ids.items() if not (added[i].lstrip or added[i].single_word))
+        self._encode_cached = lru_cache(4096)(self._encode_piece)
 
     def encode(self, text: str) -> Ids:
-        starts = [0, *(token.start() for token in self._piece.finditer(text)), len(text)]
-        return tuple(i for start, end in pairwise(starts) if start < end for i in self._encode_piece(text[start:end]))
+        starts = [0, *(token.start() for token in self._boundary.finditer(text)), len(text)]
+        return tuple(i for start, end in pairwise(starts) if start < end for i in self._encode_cached(text[start:end]))
 
-    def encode_after(self, text: str) -> Ids:
-        """As what follows other text: without the space that SentencePiece puts at a start."""
-        [line, whole, alone] = plain_ids(self.tokenizer, ["\n", "\n" + text, text])
-        return tuple(whole[len(line) :] if whole[: len(line)] == line else alone)
+    def encode_continuation(self, text: str) -> Ids:
+        """Like `encode`, for a text that follows other text."""
+        boundary = self._boundary.search(text)
+        end = boundary.start() if boundary else len(text)
+        return self._encode_mid_text(self._split_at_escapes(text[:end])) + self.encode(text[end:])
 
-    def continuation(self, text: str) -> Ids:
-        """`encode`, for what follows other text."""
-        first = self._piece.search(text)
-        head, rest = (text[: first.start()], text[first.start() :]) if first else (text, "")
-        return tuple(i for part in self._parts(head) for i in self.encode_after(part)) + self.encode(rest)
+    def _encode_piece(self, text: str) -> Ids:
+        first, *rest = self._split_at_escapes(text)
+        return (*plain_ids(self.tokenizer, [first])[0], *self._encode_mid_text(rest))
 
-    def _encode_piece_anew(self, text: str) -> Ids:
-        first, *others = self._parts(text)
-        return (*plain_ids(self.tokenizer, [first])[0], *(i for part in others for i in self.encode_after(part)))
+    def _encode_mid_text(self, fragments: list[str]) -> Ids:
+        """Their ids in a row, without the space that SentencePiece adds at the start of a text."""
+        ids: list[int] = []
+        for text in fragments:
+            newline, after_newline, alone = plain_ids(self.tokenizer, ["\n", "\n" + text, text])
+            ids += after_newline[len(newline) :] if after_newline[: len(newline)] == newline else alone
+        return tuple(ids)
 
-    def _parts(self, text: str) -> list[str]:
-        """Split at our marks. A mark that is the user's own, in no token's spelling, stays."""
-        parts = text.split(MARK)
-        kept = parts[:1]
-        for part in parts[1:]:
-            ours = self.pattern.match(kept[-1][-1:] + part[:200])
-            kept[-1:] = [kept[-1], part] if ours else [kept[-1] + MARK + part]
-        return kept
+    def _split_at_escapes(self, text: str) -> list[str]:
+        """An ESCAPE that is not inside a control token was written by the user, and stays."""
+        first, *rest = text.split(ESCAPE)
+        fragments = [first]
+        for fragment in rest:
+            if self.pattern.match(fragments[-1][-1:] + fragment[:200]):
+                fragments.append(fragment)
+            else:
+                fragments[-1] += ESCAPE + fragment
+        return fragments

@@ -1,4 +1,4 @@
-"""Whole texts and chats to token ids, for a model that judges how they end."""
+"""Tokenizes and truncates whole texts and chats, as a reward model reads them. `PolicyEncoder` builds on this."""
 
 import math
 from bisect import bisect_left
@@ -12,33 +12,24 @@ from regraft.core.progress import log
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix
 from regraft.data.chats import template_inputs_of, with_template_inputs
 from regraft.inputs.chat_template import ChatTemplate, plain_template
-from regraft.inputs.control_tokens import Ids
 from regraft.inputs.text import TextEncoder
-from regraft.inputs.tokenizer import plain_ids
-
-INSTRUCTING = ("system", "developer")
+from regraft.inputs.tokenizer import Ids, plain_ids
 
 
-def system_messages(chat: Chat) -> int:
-    """How many the chat begins with."""
-    return next((place for place, message in enumerate(chat) if message["role"] not in INSTRUCTING), len(chat))
+def system_prompt_end(chat: Chat) -> int:
+    """The index of the first message that is not part of the system prompt."""
+    return next((i for i, message in enumerate(chat) if message["role"] not in ("system", "developer")), len(chat))
 
 
 class DialogueEncoder:
     def __init__(self, encoder: TextEncoder, options: Mapping[str, Any] | None = None, truncates: bool = False) -> None:
-        """`options` are the chat template's. What cannot fit is cut if it `cuts`, and is otherwise refused."""
+        """`options` go to the chat template. An input that is too long is refused, unless `truncates`."""
         self.encoder, self.tokenizer, self.truncates = encoder, encoder.tokenizer, truncates
-        self._options, self._told_of_thoughts = options or {}, False
+        self._options, self._warned_of_reasoning = options or {}, False
 
     @property
     def max_length(self) -> int:
         return self.encoder.max_length
-
-    def too_long(self, what: str, dialogue: Dialogue, may_cut: bool = True) -> DataError:
-        text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
-        start = text[:40] + "..." if len(text) > 40 else text
-        mend = f"Shorten it, or give model.max_length={self.max_length} to have it cut." if may_cut else "Shorten it."
-        return DataError(f"{what} ({start!r}) does not fit the context of {self.max_length:,} tokens. {mend}")
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -48,158 +39,163 @@ class DialogueEncoder:
         return ChatTemplate(self.tokenizer, self._options)
 
     def encode(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
-        """One that is cut loses its start, since the answer is at its end."""
+        """Truncation is on the left, since the answer is at the end."""
 
-        def fit(item: Dialogue, ids: Ids) -> Ids:
+        def fit(dialogue: Dialogue, ids: Ids) -> Tokens:
             if len(ids) <= self.max_length:
-                return ids
+                return Tokens(ids)
             if not self.truncates:
-                raise self.too_long("The text" if isinstance(item, str) else "The chat", item)
-            if isinstance(item, str):
-                return self._drop_start(ids, len(ids) - self.max_length)
-            return self.whole([self.shortened(item, lambda chat: len(self.whole([chat])[0]), 0)])[0]
+                raise self._too_long("The text" if isinstance(dialogue, str) else "The chat", dialogue)
+            if isinstance(dialogue, str):
+                return Tokens(self._drop_start(ids, len(ids) - self.max_length), truncated=True)
+            return Tokens(self._chat_ids(self._truncate_chat(dialogue, lambda chat: len(self._chat_ids(chat)))), truncated=True)
 
-        dialogues = list(map(self.abridge, dialogues))
-        pairs = zip(dialogues, self.whole(dialogues), strict=True)
-        return [Tokens(fit(item, ids), truncated=len(ids) > self.max_length) for item, ids in pairs]
+        dialogues = list(map(self._abridge, dialogues))
+        return list(map(fit, dialogues, self._untruncated_ids(dialogues)))
+
+    def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
+        """Both sides lose the same start of their shared prompt, so the token where they first differ is kept."""
+        pairs = [self._abridge_pair(*pair) for pair in pairs]
+        ids = self._untruncated_ids([side for pair in pairs for side in pair])
+        return list(map(self._fit_pair, pairs, ids[::2], ids[1::2]))
 
     def windows(self, dialogue: Dialogue) -> list[Tokens]:
-        """As few equal parts as fit, each between the special tokens that the whole has."""
-        [ids] = self.whole([dialogue])
+        """Split it into as few equal windows as fit. Each gets the dialogue's leading and trailing special tokens."""
+        [ids] = self._untruncated_ids([dialogue])
         if len(ids) <= self.max_length:
             return [Tokens(ids)]
-        opening, ending = self._opening(ids), self.ending(dialogue)
-        body = ids[len(opening) : len(ids) - len(ending)]
-        count = math.ceil(len(body) / (self.max_length - len(opening) - len(ending)))
-        bounds = [len(body) * number // count for number in range(count + 1)]
-        return [Tokens(opening + body[start:end] + ending) for start, end in pairwise(bounds)]
+        bos, ending = self._bos_of(ids), self._ending(dialogue)
+        body = ids[len(bos) : len(ids) - len(ending)]
+        count = math.ceil(len(body) / (self.max_length - len(bos) - len(ending)))
+        bounds = [len(body) * i // count for i in range(count + 1)]
+        return [Tokens(bos + body[start:end] + ending) for start, end in pairwise(bounds)]
 
-    def abridge(self, dialogue: Dialogue) -> Dialogue:
-        """The same if it could fit. Else without middles that no cut would keep, so that it costs little to tell."""
+    def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True) -> DataError:
+        text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
+        excerpt = text[:40] + "..." if len(text) > 40 else text
+        hint = f"Shorten it, or give model.max_length={self.max_length} to have it cut." if may_truncate else "Shorten it."
+        return DataError(f"{what} ({excerpt!r}) does not fit the context of {self.max_length:,} tokens. {hint}")
+
+    def _abridge(self, dialogue: Dialogue) -> Dialogue:
+        """`TextEncoder.abridge`, for a text or each text of a chat. A dialogue that can fit is not changed."""
         if isinstance(dialogue, str):
             return self.encoder.abridge(dialogue)
 
-        def shorter(text: str) -> str:  # Templates act on a thought's end, wherever it is.
+        def abridge(text: str) -> str:  # Templates look for </think>, so it must survive.
             return "".join(map(self.encoder.abridge, text.partition("</think>")))
 
-        return [
-            own | {key: shorter(own[key]) for key in own.keys() & {"content", "reasoning_content"}} for own in dialogue
-        ]
+        text_keys = {"content", "reasoning_content"}
+        return [message | {key: abridge(message[key]) for key in message.keys() & text_keys} for message in dialogue]
 
-    def abridge_pair(self, first: Dialogue, second: Dialogue) -> tuple[Dialogue, Dialogue]:
-        """What two texts share stays shared."""
-        if not (isinstance(first, str) and isinstance(second, str)):
-            return self.abridge(first), self.abridge(second)
-        shared, short = common_prefix(first, second), self.encoder.abridge
-        return (start := short(first[:shared])) + short(first[shared:]), start + short(second[shared:])
+    def _abridge_pair(self, chosen: Dialogue, rejected: Dialogue) -> tuple[Dialogue, Dialogue]:
+        """The prefix that two texts share is abridged once, so that they still share it."""
+        if not (isinstance(chosen, str) and isinstance(rejected, str)):
+            return self._abridge(chosen), self._abridge(rejected)
+        shared, abridge = common_prefix(chosen, rejected), self.encoder.abridge
+        prefix = abridge(chosen[:shared])
+        return prefix + abridge(chosen[shared:]), prefix + abridge(rejected[shared:])
 
-    def shortened(self, chat: Chat, size: Callable[[Chat], int], answer: int) -> Chat:
-        """So that its `size` in tokens leaves room for an `answer`, as far as it can.
+    def _truncate_chat(self, chat: Chat, count_tokens: Callable[[Chat], int], answer_length: int = 0) -> Chat:
+        """Shorten a chat to leave room for an answer, as far as it can be shortened.
 
-        Whole old exchanges go first, then old calls with their results, then old thoughts. Then the longest messages
-        lose their starts, down to a quarter of the limit for all of them; past that, it is the answer that must be
-        cut. The system prompt goes last, and the frame never.
+        Old exchanges go first, then old calls with their results, then old thoughts. Then the longest messages lose
+        their starts, down to a quarter of the limit for all of them; past that, the caller must truncate the answer.
+        The system prompt is truncated last, and the template's markup never.
         """
-        room = self.max_length - answer
+        budget, inputs, system_end = self.max_length - answer_length, template_inputs_of(chat), system_prompt_end(chat)
 
-        def without_oldest(whole: Chat, head: int, role: str) -> Chat:
-            """It keeps what is before `head`, and goes on at the first message of `role` with which it fits."""
-            starts = [head] + [place for place in range(head + 1, len(whole)) if whole[place]["role"] == role]
+        def drop_oldest(messages: Chat, keep: int, role: str) -> Chat:
+            """The first `keep` messages, and the rest from the earliest message of `role` with which they fit."""
+            starts = [keep] + [i for i in range(keep + 1, len(messages)) if messages[i]["role"] == role]
 
-            def after(start: int) -> Chat:
-                return with_template_inputs(whole[:head] + whole[start:], None, template_inputs_of(chat))
+            def from_start(start: int) -> Chat:
+                return with_template_inputs(messages[:keep] + messages[start:], None, inputs)
 
-            return after(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: size(after(at)) <= room)])
+            index = bisect_left(starts, True, hi=len(starts) - 1, key=lambda i: count_tokens(from_start(i)) <= budget)
+            return from_start(starts[index])
 
-        head = system_messages(chat)
-        kept = without_oldest(chat, head, "user")
-        kept = without_oldest(
-            kept, next((i for i, own in enumerate(kept) if "tool_calls" in own), len(kept)), "assistant"
-        )
-        for place, message in enumerate(kept):
-            if "reasoning_content" in message and size(kept) > room:
-                kept[place] = {key: value for key, value in message.items() if key != "reasoning_content"}
-        for first in (head, 0):
-            frame = size(kept[:first] + [message | {"content": message["content"][-1:]} for message in kept[first:]])
-            if frame < self.max_length - self.max_length // 8 * bool(first):
-                break
-        else:
-            raise DataError(f"A chat's frame, tools and calls take {frame} tokens. Raise model.max_length above that.")
-        room = max(room, frame + min(self.max_length // 4, (self.max_length - frame) // 2))
-        while (excess := size(kept) - room) > 0:
-            place = max(range(first, len(kept)), key=lambda own: len(kept[own]["content"]))
-            text = kept[place]["content"]
-            dropped = -(-excess * len(text) // len(plain_ids(self.tokenizer, [text])[0]))
-            kept[place] = kept[place] | {"content": text[min(dropped, len(text) // 2) :]}
-        return kept
+        def markup_length(keep: int) -> int:
+            """The chat's length if each message after the first `keep` had only one character."""
+            return count_tokens(chat[:keep] + [message | {"content": message["content"][-1:]} for message in chat[keep:]])
 
-    def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
-        """Both sides lose the same start of what they share, so the place where they differ is always kept."""
-        pairs = [self.abridge_pair(*pair) for pair in pairs]
-        whole = self.whole([side for pair in pairs for side in pair])
-        return [self._fit_pair(pair, *ids) for pair, *ids in zip(pairs, whole[::2], whole[1::2], strict=True)]
+        chat = drop_oldest(chat, system_end, "user")
+        first_call = next((i for i, message in enumerate(chat) if "tool_calls" in message), len(chat))
+        chat = drop_oldest(chat, first_call, "assistant")
+        for index, message in enumerate(chat):
+            if "reasoning_content" in message and count_tokens(chat) > budget:
+                chat[index] = {key: value for key, value in message.items() if key != "reasoning_content"}
+        first_truncatable, markup = system_end, markup_length(system_end)
+        if system_end and markup >= self.max_length - self.max_length // 8:  # The system prompt all but fills the limit.
+            first_truncatable, markup = 0, markup_length(0)
+        if markup >= self.max_length:
+            raise DataError(f"A chat's markup, tools and calls take {markup} tokens. Raise model.max_length above that.")
+        budget = max(budget, markup + min(self.max_length // 4, (self.max_length - markup) // 2))
+        while (excess := count_tokens(chat) - budget) > 0:
+            longest = max(range(first_truncatable, len(chat)), key=lambda i: len(chat[i]["content"]))
+            text = chat[longest]["content"]
+            excess_characters = math.ceil(excess * len(text) / len(plain_ids(self.tokenizer, [text])[0]))
+            chat[longest] = chat[longest] | {"content": text[min(excess_characters, len(text) // 2) :]}
+        return chat
 
-    def whole(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
-        texts = iter(plain_ids(self.tokenizer, [item for item in dialogues if isinstance(item, str)]))
-        return [
-            self.encoder.add_special_tokens(next(texts)) if isinstance(item, str) else self._of_chat(item)
-            for item in dialogues
-        ]
+    def _untruncated_ids(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
+        texts = [dialogue for dialogue in dialogues if isinstance(dialogue, str)]  # Tokenized in one batch.
+        text_ids = map(self.encoder.add_special_tokens, plain_ids(self.tokenizer, texts))
+        return [next(text_ids) if isinstance(dialogue, str) else self._chat_ids(dialogue) for dialogue in dialogues]
 
-    def _of_chat(self, chat: Chat) -> Ids:
-        self.template.check(chat, for_reply=False)
+    def _chat_ids(self, chat: Chat) -> Ids:
+        self.template.check(chat, add_generation_prompt=False)
         text = self.template.render(chat)
-        if chat[-1].get("reasoning_content", "").strip()[:20] not in text and not self._told_of_thoughts:
-            self._told_of_thoughts = True
+        if chat[-1].get("reasoning_content", "").strip()[:20] not in text and not self._warned_of_reasoning:
+            self._warned_of_reasoning = True
             log.warning("The chat template leaves out a last reply's reasoning, so that is not scored.")
-        return self._ended(self.template.tokens.encode(text))
+        # A template writes the special tokens itself, so only an EOS that was asked for is added.
+        ids, eos_id = self.template.tokens.encode(text), self.encoder.eos_id
+        return (*ids, eos_id) if self.encoder.add_eos and eos_id is not None and ids[-1:] != (eos_id,) else ids
 
-    def _fit_pair(self, pair: tuple[Dialogue, Dialogue], *whole: Ids) -> tuple[Tokens, Tokens]:
-        """Each side's `start` is where what they share ends, once cut."""
-        sides, prompt, longest, ending = list(whole), common_prefix(*whole), max(map(len, whole)), self.ending(pair[0])
+    def _fit_pair(self, pair: tuple[Dialogue, Dialogue], chosen_ids: Ids, rejected_ids: Ids) -> tuple[Tokens, Tokens]:
+        """Each side's `start` is the length of the prompt that they share, after truncation."""
+        (chosen, rejected), sides = pair, [chosen_ids, rejected_ids]
+        prompt_length, longest, ending = common_prefix(*sides), max(map(len, sides)), self._ending(chosen)
         if longest > self.max_length and not self.truncates:
-            raise self.too_long("The pair", pair[0])
-        if isinstance(pair[0], str) or isinstance(pair[1], str):
-            sides = [self._drop_start(ids, self._prompt_to_drop(whole[0], longest, prompt)) for ids in whole]
-        elif longest > self.max_length and (shared := common_prefix(pair[0][:-1], pair[1][:-1])):
-            rests = pair[0][shared:], pair[1][shared:]
+            raise self._too_long("The pair", chosen)
+        if isinstance(chosen, str) or isinstance(rejected, str):
+            dropped = self._prompt_tokens_to_drop(chosen_ids, longest, prompt_length)
+            sides = [self._drop_start(ids, dropped) for ids in sides]
+        elif longest > self.max_length and (shared := common_prefix(chosen[:-1], rejected[:-1])):
+            answers, chosen_length = (chosen[shared:], rejected[shared:]), len(chosen_ids) - prompt_length
 
-            def size(chat: Chat) -> int:
-                return len(self._of_chat(chat + rests[0])) - len(whole[0]) + prompt
+            def count_tokens(prompt: Chat) -> int:
+                return len(self._chat_ids(prompt + answers[0])) - chosen_length
 
-            kept = self.shortened(pair[0][:shared], size, longest - prompt)
-            sides = [self._of_chat(kept + rest) for rest in rests]
-        start = prompt - len(whole[0]) + len(sides[0])
-        sides = [ids if len(ids) <= self.max_length else ids[: self.max_length - len(ending)] + ending for ids in sides]
-        first, second = (
-            Tokens(kept, start=start, truncated=len(kept) < len(ids)) for kept, ids in zip(sides, whole, strict=True)
-        )
-        return first, second
+            prompt = self._truncate_chat(chosen[:shared], count_tokens, longest - prompt_length)
+            sides = [self._chat_ids(prompt + answer) for answer in answers]
+        start = prompt_length - len(chosen_ids) + len(sides[0])
 
-    def ending(self, like: Dialogue) -> Ids:
-        """The tokens that follow the last word of such a dialogue."""
-        return self.encoder.special_tokens.after if isinstance(like, str) else self._chat_ending
+        def truncate_answer(ids: Ids, untruncated: Ids) -> Tokens:
+            ids = ids if len(ids) <= self.max_length else ids[: self.max_length - len(ending)] + ending
+            return Tokens(ids, start=start, truncated=len(ids) < len(untruncated))
+
+        return truncate_answer(sides[0], chosen_ids), truncate_answer(sides[1], rejected_ids)
+
+    def _ending(self, dialogue: Dialogue) -> Ids:
+        """The ids that follow the last word of a text, or of a chat."""
+        return self.encoder.special_tokens.after if isinstance(dialogue, str) else self._chat_ending
 
     @cached_property
     def _chat_ending(self) -> Ids:
-        first, second = self.whole(
-            [[{"role": "user", "content": "a"}, {"role": "assistant", "content": c}] for c in "ab"]
-        )
+        question = {"role": "user", "content": "a"}
+        first, second = (self._chat_ids([question, {"role": "assistant", "content": reply}]) for reply in "ab")
         return first[len(first) - common_prefix(first[::-1], second[::-1]) :]
 
-    def _ended(self, ids: Ids) -> Ids:
-        """A template writes the special tokens itself, so only an EOS that was asked for is added."""
-        end = self.encoder.eos_id
-        return (*ids, end) if self.encoder.add_eos and end is not None and ids[-1:] != (end,) else ids
-
-    def _prompt_to_drop(self, ids: Ids, length: int, prompt: int) -> int:
-        """A quarter of the room stays with the prompt. Past that, it is the answer that is cut."""
-        excess, droppable = length - self.max_length, prompt - len(self._opening(ids))
+    def _prompt_tokens_to_drop(self, ids: Ids, length: int, prompt_length: int) -> int:
+        """The prompt keeps at least a quarter of the limit. Past that, the answer must be truncated."""
+        excess, droppable = length - self.max_length, prompt_length - len(self._bos_of(ids))
         return max(0, min(excess, droppable - max(1, self.max_length // 4)))
 
-    def _opening(self, ids: Ids) -> Ids:
+    def _bos_of(self, ids: Ids) -> Ids:
         return ids[: common_prefix(ids, self.encoder.special_tokens.before)]
 
     def _drop_start(self, ids: Ids, count: int) -> Ids:
-        opening = self._opening(ids)
-        return opening + ids[len(opening) + max(count, 0) :]
+        """Drop the `count` tokens that follow the BOS."""
+        bos = self._bos_of(ids)
+        return bos + ids[len(bos) + max(count, 0) :]

@@ -1,4 +1,4 @@
-"""A query and a document, as one sequence for a cross-encoder."""
+"""Tokenizes a query and a document as one sequence, for a cross-encoder."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from itertools import chain
 
 from regraft.core.tokens import Tokens
 from regraft.inputs.text import TextEncoder
-from regraft.inputs.tokenizer import plain_ids
+from regraft.inputs.tokenizer import find_ids, plain_ids
 
 DECODER_TEMPLATE = "Query: {query}\nDocument: {document}\nRelevance:"
 
@@ -21,71 +21,70 @@ def split_template(template: str) -> list[str]:
 
 
 def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
-    """With no template, the tokenizer's own pair encoding. Either way, the longer side is cut first."""
-    return _by_template(encoder, pairs, template) if template else _by_tokenizer(encoder, pairs)
+    """Without a template, this is the tokenizer's pair encoding. Either way, the longer side is truncated first."""
+    return _encode_with_template(encoder, pairs, template) if template else _encode_as_tokenizer(encoder, pairs)
 
 
-def _ids_of(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[int]]:
+def _ids_by_text(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[int]]:
     """Each distinct text is tokenized once, so a query costs the same however many documents it has."""
     distinct = list(dict.fromkeys(texts))
     return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridge, distinct))), strict=True))
 
 
-def _by_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> list[Tokens]:
-    tokenizer, ids = encoder.tokenizer, _ids_of(encoder, chain(("a", "b"), *pairs))
-    # What the tokenizer puts around the two texts, and the segment of each part.
-    trial = tokenizer("a", "b")
-    frame, kinds = list(trial["input_ids"]), list(trial.get("token_type_ids") or ())
-    if encoder.add_eos and encoder.eos_id is not None and frame[-1] != encoder.eos_id:
-        frame, kinds = [*frame, encoder.eos_id], kinds + kinds[-1:]
-    first = next(at for at in range(len(frame)) if frame[at:][: len(ids["a"])] == ids["a"])
-    between = first + len(ids["a"])
-    second = next(at for at in range(between, len(frame)) if frame[at:][: len(ids["b"])] == ids["b"])
-    after = second + len(ids["b"])
-    room = max(encoder.max_length - len(frame) + len(ids["a"]) + len(ids["b"]), 0)
+def _encode_as_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> list[Tokens]:
+    tokenizer, ids_of = encoder.tokenizer, _ids_by_text(encoder, chain(("a", "b"), *pairs))
+    # The dummy pair ("a", "b") shows the special tokens and the token types. Real texts are spliced into it.
+    dummy = tokenizer("a", "b")
+    dummy_ids, dummy_types = list(dummy["input_ids"]), list(dummy.get("token_type_ids") or ())
+    if encoder.add_eos and encoder.eos_id is not None and dummy_ids[-1] != encoder.eos_id:
+        dummy_ids, dummy_types = [*dummy_ids, encoder.eos_id], dummy_types + dummy_types[-1:]
+    a_start = find_ids(ids_of["a"], dummy_ids)
+    a_end = a_start + len(ids_of["a"])
+    b_start = find_ids(ids_of["b"], dummy_ids, a_end)
+    b_end = b_start + len(ids_of["b"])
+    budget = max(encoder.max_length - len(dummy_ids) + len(ids_of["a"]) + len(ids_of["b"]), 0)
 
-    def kept(text: str, count: int) -> list[int]:
-        return ids[text][len(ids[text]) - count :] if tokenizer.truncation_side == "left" else ids[text][:count]
+    def splice(values: list[int], query: list[int], document: list[int]) -> tuple[int, ...]:
+        return *values[:a_start], *query, *values[a_end:b_start], *document, *values[b_end:]
 
-    def encode(query: str, document: str) -> Tokens:
-        sizes = len(ids[query]), len(ids[document])
-        shorter = min(*sizes, room // 2)
-        longer = min(max(sizes), room - shorter)
-        asked, found = (longer, shorter) if sizes[0] > sizes[1] else (shorter, longer)
-        whole = (*frame[:first], *kept(query, asked), *frame[between:second], *kept(document, found), *frame[after:])
-        segments = kinds and (
-            *kinds[:first],
-            *[kinds[first]] * asked,
-            *kinds[between:second],
-            *[kinds[second]] * found,
-            *kinds[after:],
-        )
-        return Tokens(whole or encoder.add_special_tokens(()), tuple(segments) or None, truncated=sum(sizes) > room)
+    def truncate(ids: list[int], length: int) -> list[int]:
+        return ids[len(ids) - length :] if tokenizer.truncation_side == "left" else ids[:length]
 
-    return [encode(*pair) for pair in pairs]
+    def encode(query: list[int], document: list[int]) -> Tokens:
+        lengths = len(query), len(document)
+        shorter = min(*lengths, budget // 2)
+        longer = min(max(lengths), budget - shorter)
+        query_length, document_length = (longer, shorter) if len(query) > len(document) else (shorter, longer)
+        ids = splice(dummy_ids, truncate(query, query_length), truncate(document, document_length))
+        types = None
+        if dummy_types:
+            types = splice(dummy_types, [dummy_types[a_start]] * query_length, [dummy_types[b_start]] * document_length)
+        return Tokens(ids or encoder.add_special_tokens(()), types or None, truncated=sum(lengths) > budget)
+
+    return [encode(ids_of[query], ids_of[document]) for query, document in pairs]
 
 
-def _by_template(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
-    tokenizer, queries = encoder.tokenizer, _ids_of(encoder, (query for query, _ in pairs))
+def _encode_with_template(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
+    tokenizer, query_ids = encoder.tokenizer, _ids_by_text(encoder, (query for query, _ in pairs))
     before, between, after = split_template(template)
-    head, ending = encoder.measure_template(before + between, after)
-    room = encoder.max_length - head - len(ending)
+    prefix_length, ending = encoder.measure_template(before + between, after)
+    budget = encoder.max_length - prefix_length - len(ending)
 
     @cache
-    def shortened(query: str, count: int) -> str:
-        return query if len(queries[query]) <= count else str(tokenizer.decode(queries[query][:count]))
+    def truncate_query(query: str, length: int) -> str:
+        return query if len(query_ids[query]) <= length else str(tokenizer.decode(query_ids[query][:length]))
 
-    # Tokens can merge across the template's words, so each pair is tokenized as one text, of what can be kept.
-    texts = [(shortened(query, encoder.max_length + 1), encoder.abridge(document)) for query, document in pairs]
-    filled = plain_ids(tokenizer, [before + query + between + document + after for query, document in texts])
-    encoded = []
-    for (query, _), (_, document), ids in zip(pairs, texts, filled, strict=True):
-        whole = encoder.add_special_tokens(ids)
-        cut = len(whole) > encoder.max_length
-        if cut and len(queries[query]) > room // 2:
-            query = shortened(query, max(room // 2, room - len(plain_ids(tokenizer, [document])[0])))
-            whole = encoder.add_special_tokens(plain_ids(tokenizer, [before + query + between + document + after])[0])
-        if cut:
-            whole = whole[: min(len(whole), encoder.max_length) - len(ending)] + ending
-        encoded.append(Tokens(whole, truncated=cut))
-    return encoded
+    # Tokens can merge across the template's words, so each pair is tokenized as one text.
+    abridged = [(truncate_query(query, encoder.max_length + 1), encoder.abridge(document)) for query, document in pairs]
+    filled = plain_ids(tokenizer, [before + query + between + document + after for query, document in abridged])
+    sequences = []
+    for (query, _), (_, document), text_ids in zip(pairs, abridged, filled, strict=True):
+        ids = encoder.add_special_tokens(text_ids)
+        truncated = len(ids) > encoder.max_length
+        if truncated and len(query_ids[query]) > budget // 2:
+            query = truncate_query(query, max(budget // 2, budget - len(plain_ids(tokenizer, [document])[0])))
+            ids = encoder.add_special_tokens(plain_ids(tokenizer, [before + query + between + document + after])[0])
+        if truncated:
+            ids = ids[: min(len(ids), encoder.max_length) - len(ending)] + ending
+        sequences.append(Tokens(ids, truncated=truncated))
+    return sequences

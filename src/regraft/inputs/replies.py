@@ -1,7 +1,7 @@
-"""What the model wrote, as a message again: its thought, its text and its calls.
+"""Parses generated text into a message: its reasoning, its content and its tool calls.
 
-A tokenizer's own `response_template` does that where there is one. Otherwise the format is learned from how the chat
-template writes a few made-up turns, so that whatever can be trained can be read.
+The tokenizer's `response_template` does that if there is one. Otherwise the format is learned from how the chat
+template writes a few dummy turns, so that whatever can be trained can be parsed.
 """
 
 import re
@@ -12,127 +12,116 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import ends_in_prefill, template_inputs_of, with_template_inputs
-from regraft.inputs.chat_template import (
-    DUMMY_CALL_TURN,
-    DUMMY_QUESTION,
-    DUMMY_RESULT,
-    SENTINEL,
-    SENTINEL_2,
-    SENTINEL_3,
-    dummy_call,
-)
+from regraft.data.chats import template_inputs_of, ends_in_prefill, with_template_inputs
+from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL, SENTINEL_2
 from regraft.inputs.completions import PolicyEncoder
-from regraft.inputs.control_tokens import MARK
-from regraft.inputs.tool_calls import KEY, NEXT_KEY, NUMBER, Call, CallFormat, Schemas, loose, strip_partial_marker
+from regraft.inputs.control_tokens import ESCAPE
+from regraft.inputs.tool_calls import CallFormat, ToolCall, loose_pattern, strip_partial_marker
 from regraft.inputs.turns import TurnRenderer
 
 
 class ReplyReader:
-    def __init__(self, dialogues: PolicyEncoder, has_own_template: bool) -> None:
+    def __init__(self, dialogues: PolicyEncoder, has_original_template: bool) -> None:
         self._dialogues, self._formats = dialogues, dict[str, ReplyFormat]()
-        if not has_own_template:  # It would be another template's.
+        if not has_original_template:  # The response template belongs to the chat template that was replaced.
             dialogues.tokenizer.response_template = None
 
     def message(self, chat: Chat, text: str, calls: bool = True, whole: bool = True) -> dict[str, Any]:
-        """`text` is what followed the prompt of `chat`. Unless it is `whole`, only what can no longer change is given.
+        """Parse the `text` that was generated for `chat`. Unless it is `whole`, give only what can no longer change.
 
-        Calls that cannot be read stay in the text, as all do without `calls`.
+        Tool calls that do not parse stay in the content. Without `calls`, all of them do.
         """
-        inputs, tokenizer, turns = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
+        inputs, tokenizer, renderer = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
         tools, context = inputs.pop("tools", []), chat[:-1] if ends_in_prefill(chat) else chat
-        key = repr((inputs, after_result := context[-1]["role"] == "tool"))
-        if key not in self._formats:
-            self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(turns, inputs, after_result)}
-        own = self._formats[key]
-        if ends_in_prefill(chat):  # It is read with what was given of it, which is then taken off again.
-            given = turns.prompt(chat).removeprefix(turns.generation_prompt(context)).replace(MARK, "")
-            before = own.message(given, None)
-            found = (own.message if whole else own.so_far)(given + text, tools if calls else None)
-            rest = {k: found[k][common_prefix(found[k], before[k]) :] for k in found.keys() & before.keys() - {"role"}}
-            return found | rest
+        after_result = context[-1]["role"] == "tool"
+        key = repr((inputs, after_result))
+        if key not in self._formats:  # The latest 64 are cached.
+            self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(renderer, inputs, after_result)}
+        reply_format = self._formats[key]
+        parse = reply_format.parse if whole else reply_format.parse_partial
+        if ends_in_prefill(chat):  # Parse the prefill and the text together, and then remove the prefill.
+            prefill = renderer.prompt(chat).removeprefix(renderer.generation_prompt(context)).replace(ESCAPE, "")
+            start, message = reply_format.parse(prefill, None), parse(prefill + text, tools if calls else None)
+            for field in message.keys() & start.keys() - {"role"}:
+                message[field] = message[field][common_prefix(message[field], start[field]) :]
+            return message
         if whole and calls and getattr(tokenizer, "response_template", None):
             with suppress(ValueError, KeyError, TypeError):
-                found = tokenizer.parse_response(
-                    text + turns.ends[0], prefix=turns.generation_prompt(chat), tools=tools or None
-                )
-                made = [
-                    (c["function"]["name"], c["function"].get("arguments") or {}) for c in found.get("tool_calls", ())
-                ]
-                return as_message(
-                    found.get("content") or "", found.get("reasoning_content") or found.get("thinking") or "", made
-                )
-        return (own.message if whole else own.so_far)(text, tools if calls else None)
+                prompt = renderer.generation_prompt(chat)
+                parsed = tokenizer.parse_response(text + renderer.ends[0], prefix=prompt, tools=tools or None)
+                functions = [call["function"] for call in parsed.get("tool_calls", ())]
+                tool_calls = [(function["name"], function.get("arguments") or {}) for function in functions]
+                thought = parsed.get("reasoning_content") or parsed.get("thinking")
+                return _message(parsed.get("content") or "", thought, tool_calls)
+        return parse(text, tools if calls else None)
 
 
 class ReplyFormat:
-    def __init__(self, turns: TurnRenderer, options: Mapping[str, Any], after_result: bool) -> None:
-        context = with_template_inputs([DUMMY_QUESTION, *[DUMMY_CALL_TURN, DUMMY_RESULT] * after_result], None, options)
+    def __init__(self, renderer: TurnRenderer, options: Mapping[str, Any], after_result: bool) -> None:
+        messages = [DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT] if after_result else [DUMMY_QUESTION]
+        context = with_template_inputs(messages, None, options)
 
-        def written(**message: Any) -> str:
+        def render(**fields: Any) -> str:
             with suppress(DataError):
-                text = turns.reply(
-                    context, {"role": "assistant", "content": "", **message}, turns.generation_prompt(context)
-                )
-                return text.removesuffix(turns.ends["tool_calls" in message])
+                message = {"role": "assistant", "content": "", **fields}
+                text = renderer.reply(context, message, renderer.generation_prompt(context))
+                return text.removesuffix(renderer.end_of(message))
             return ""
 
-        self._before, _, self._after = written(content=SENTINEL).removeprefix(" ").partition(SENTINEL)
-        self._thought: tuple[str, str] | None = None
-        if SENTINEL_2 in (thinking := written(content=SENTINEL, reasoning_content=SENTINEL_2)):
-            opening, closing = thinking.partition(SENTINEL)[0].split(SENTINEL_2, 1)
-            if re.fullmatch(loose(opening + closing), self._before):  # A reply with no thought has an empty one.
-                self._before = ""
-            self._thought = opening, closing.removesuffix(self._before)
-        first, second = (
-            dummy_call(**{KEY: SENTINEL_2, NEXT_KEY: SENTINEL_3}),
-            dummy_call(**{KEY: NUMBER, NEXT_KEY: NUMBER}),
-        )
-        trials = [first], [second], [second, second], [dummy_call()], [dummy_call(**{KEY: "a\\b"})]
-        texts = [written(tool_calls=own) for own in trials]
+        # What the template writes around a reply's content, and around its thought.
+        self._prefix, _, self._suffix = render(content=SENTINEL).removeprefix(" ").partition(SENTINEL)
+        self._thought_tags: tuple[str, str] | None = None
+        if SENTINEL_2 in (with_thought := render(content=SENTINEL, reasoning_content=SENTINEL_2)):
+            opening, closing = with_thought.partition(SENTINEL)[0].split(SENTINEL_2, 1)
+            if re.fullmatch(loose_pattern(opening + closing), self._prefix):  # The prefix is only an empty thought.
+                self._prefix = ""
+            self._thought_tags = opening, closing.removesuffix(self._prefix)
         self._calls: CallFormat | None = None
         with suppress(ValueError):  # The template writes no calls, or in no form that has keys and values.
-            self._calls = CallFormat(*(self._split_thought(text)[1] for text in texts))
+            self._calls = CallFormat(lambda calls: self._split_thought(render(tool_calls=calls))[1])
 
-    def message(self, text: str, tools: Sequence[Any] | None) -> dict[str, Any]:
-        thought, text = self._split_thought(text)
-        said, calls = self._calls.split(text, _schemas(tools)) if self._calls and tools is not None else (text, [])
-        said = self._without_frame(said.rstrip() if calls else said)
-        return as_message(said.lstrip() if thought is not None else said, (thought or "").strip(), calls)
-
-    def so_far(self, text: str, tools: Sequence[Any] | None) -> dict[str, Any]:
-        """Of an unfinished text, the thought and the text that no further token can change."""
-        opening, closing = self._thought or ("", "")
-        if any(marker.strip().startswith(text.strip()) for marker in (opening, self._before)):
-            return as_message("", "", [])
-        thought, rest = self._split_thought(text)
-        if thought is not None and not re.search(loose(closing), text):
-            return as_message("", strip_partial_marker(thought.strip(), [closing.strip()]).rstrip(), [])
-        if self._before.strip().startswith(rest.strip()):
-            rest = ""
+    def parse(self, text: str, tools: Sequence[Any] | None) -> dict[str, Any]:
+        """If `tools` is None, tool calls are not parsed."""
+        (thought, content), calls = self._split_thought(text), list[ToolCall]()
         if self._calls and tools is not None:
-            rest = self._calls.before(rest) if not self._before or rest.startswith(self._before) else ""
-        said = strip_partial_marker(self._without_frame(rest), [self._after.strip()]).rstrip()
-        return as_message(said.lstrip() if thought is not None else said, (thought or "").strip(), [])
+            functions = [tool["function"] for tool in tools]
+            schemas = {f["name"]: (f.get("parameters") or {}).get("properties") or {} for f in functions}
+            content, calls = self._calls.split(content, schemas)
+        content = self._strip_markup(content.rstrip() if calls else content)
+        return _message(content, None, calls) if thought is None else _message(content.lstrip(), thought.strip(), calls)
+
+    def parse_partial(self, text: str, tools: Sequence[Any] | None) -> dict[str, Any]:
+        """For streaming: the reasoning and the content that no further token can change."""
+        opening, closing = self._thought_tags or ("", "")
+        if any(marker.strip().startswith(text.strip()) for marker in (opening, self._prefix)):
+            return _message("")
+        thought, content = self._split_thought(text)
+        if thought is not None and not re.search(loose_pattern(closing), text):
+            return _message("", strip_partial_marker(thought.strip(), [closing.strip()]).rstrip())
+        if self._prefix.strip().startswith(content.strip()):
+            content = ""
+        if self._calls and tools is not None:
+            content = self._calls.text_before_calls(content) if content.startswith(self._prefix) else ""
+        content = strip_partial_marker(self._strip_markup(content), [self._suffix.strip()]).rstrip()
+        return _message(content) if thought is None else _message(content.lstrip(), thought.strip())
 
     def _split_thought(self, text: str) -> tuple[str | None, str]:
-        opening, closing = map(loose, self._thought or ("", ""))
-        found = self._thought and re.match(rf"{opening}(.*?)(?:{closing}|\Z)", text, re.DOTALL)
-        return (found[1], text[found.end() :]) if found else (None, text)
+        if self._thought_tags:
+            opening, closing = map(loose_pattern, self._thought_tags)
+            if match := re.match(rf"{opening}(.*?)(?:{closing}|\Z)", text, re.DOTALL):
+                return match[1], text[match.end() :]
+        return None, text
 
-    def _without_frame(self, text: str) -> str:
-        before = self._before.strip() and re.match(loose(self._before), text)
-        return (text[before.end() :] if before else text.removeprefix(self._before)).removesuffix(self._after)
+    def _strip_markup(self, text: str) -> str:
+        prefix = re.match(loose_pattern(self._prefix), text) if self._prefix.strip() else None
+        return (text[prefix.end() :] if prefix else text.removeprefix(self._prefix)).removesuffix(self._suffix)
 
 
-def as_message(content: str, thought: str, calls: Sequence[Call]) -> dict[str, Any]:
-    # Nine letters and digits, since Mistral's template takes no other id.
-    made = [
-        {"id": secrets.token_hex(5)[:9], "type": "function", "function": {"name": n, "arguments": a}} for n, a in calls
+def _message(content: str, thought: str | None = None, calls: Sequence[ToolCall] = ()) -> dict[str, Any]:
+    # An id has nine letters and digits, since Mistral's template takes no other.
+    tool_calls = [
+        {"id": secrets.token_hex(5)[:9], "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments in calls
     ]
-    optional = {"reasoning_content": thought, "tool_calls": made}
+    optional = {"reasoning_content": thought, "tool_calls": tool_calls}
     return {"role": "assistant", "content": content, **{key: value for key, value in optional.items() if value}}
-
-
-def _schemas(tools: Sequence[Any]) -> Schemas:
-    return {t["function"]["name"]: (t["function"].get("parameters") or {}).get("properties") or {} for t in tools}

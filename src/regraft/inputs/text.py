@@ -1,14 +1,14 @@
-"""Plain text to token ids. Prompts, special tokens and truncation are decided here and nowhere else."""
+"""Tokenizes plain texts: adds the prompt and the special tokens, and truncates."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Tokens, common_prefix
-from regraft.inputs.tokenizer import end_token, find_special_tokens, plain_ids
+from regraft.inputs.tokenizer import Ids, end_token, find_special_tokens, plain_ids
 
 PLACEHOLDER = "{text}"
-MARGIN = 128  # Tokens near a cut in the text may be others than in the whole. WordPiece's words reach 100 letters.
+MARGIN = 128  # Slicing a string can change this many tokens beside the slice. WordPiece's words reach 100 letters.
 
 
 def split_prompt(prompt: str) -> tuple[str, str]:
@@ -26,24 +26,24 @@ class TextEncoder:
     def encode(
         self, texts: Sequence[str], prompt: str = "", pool_prompt: bool = True, limit: int | None = None
     ) -> list[Tokens]:
-        """Over-long texts lose their end, unless the tokenizer says otherwise. Special tokens always survive."""
+        """Long texts are truncated on the tokenizer's `truncation_side`. Special tokens are always kept."""
         limit, before = limit or self.max_length, self.special_tokens.before
         prefix, suffix = split_prompt(prompt)
-        head, ending = self.measure_template(prefix, suffix)
-        start = 0 if pool_prompt or not prefix else head
-        encoded = []
-        for ids in plain_ids(self.tokenizer, [prefix + self.abridge(text) + suffix for text in texts]):
-            whole = self.add_special_tokens(ids)
-            cut = len(whole) > limit
-            if cut and self.tokenizer.truncation_side == "left":
-                whole = before + whole[len(before) - limit :]
-            elif cut:
-                whole = whole[: limit - len(ending)] + ending
-            encoded.append(Tokens(whole, start=min(start, len(whole) - 1), truncated=cut))
-        return encoded
+        prefix_length, ending = self.measure_template(prefix, suffix)
+        start = 0 if pool_prompt or not prefix else prefix_length
+        sequences = []
+        for text_ids in plain_ids(self.tokenizer, [prefix + self.abridge(text) + suffix for text in texts]):
+            ids = self.add_special_tokens(text_ids)
+            truncated = len(ids) > limit
+            if truncated and self.tokenizer.truncation_side == "left":
+                ids = before + ids[len(before) - limit :]
+            elif truncated:
+                ids = ids[: limit - len(ending)] + ending
+            sequences.append(Tokens(ids, start=min(start, len(ids) - 1), truncated=truncated))
+        return sequences
 
     def abridge(self, text: str) -> str:
-        """Without a middle that would be cut from either side, so that a long text costs what is kept of it."""
+        """Drop the middle of a very long text, which truncation on neither side would keep, to save tokenizing it."""
         size = 6 * (self.max_length + MARGIN)
         while 3 * size < len(text):
             ends = [text[:size], text[-size:]]
@@ -52,39 +52,30 @@ class TextEncoder:
             size *= 2
         return text
 
-    def add_special_tokens(self, ids: Sequence[int]) -> tuple[int, ...]:
-        """`ids` between the special tokens, less those that the text brought itself."""
+    def add_special_tokens(self, ids: Sequence[int]) -> Ids:
+        """A BOS or an EOS that the text has already is not doubled. An empty text becomes the EOS."""
         before, after = self.special_tokens
         ids = tuple(ids)
         if ids[: len(before)] == before:
             ids = ids[len(before) :]
         while self.add_eos and ids[-1:] == (self.eos_id,):
             ids = ids[:-1]
-        whole = before + ids + after
-        if whole:
-            return whole
+        if before or ids or after:
+            return before + ids + after
         if self.eos_id is None:
             raise DataError("An empty text has no tokens, and this tokenizer has no EOS to stand for it.")
         return (self.eos_id,)
 
-    def measure_template(self, prefix: str, suffix: str) -> tuple[int, tuple[int, ...]]:
-        """How many tokens come before the text, and the tokens that come after it."""
-        opening, without, whole = plain_ids(self.tokenizer, [prefix, prefix + "a", prefix + "a" + suffix])
-        head = (
-            len(self.add_special_tokens(opening)) - len(self.special_tokens.after)
-            if opening
-            else len(self.special_tokens.before)
-        )
-        text_end = (
-            len(self.add_special_tokens(without))
-            - len(self.special_tokens.after)
-            - len(without)
-            + common_prefix(without, whole)
-        )
-        ending = self.add_special_tokens(whole)[text_end:]
-        if head + len(ending) >= self.max_length:
+    def measure_template(self, prefix: str, suffix: str) -> tuple[int, Ids]:
+        """How many tokens come before a text, and the ids that come after it. Both include the special tokens."""
+        before, after = self.special_tokens
+        prefix_ids, no_suffix, ids = plain_ids(self.tokenizer, [prefix, prefix + "a", prefix + "a" + suffix])
+        prefix_length = len(self.add_special_tokens(prefix_ids)) - len(after) if prefix_ids else len(before)
+        added_before = len(self.add_special_tokens(no_suffix)) - len(after) - len(no_suffix)
+        ending = self.add_special_tokens(ids)[added_before + common_prefix(no_suffix, ids) :]
+        if prefix_length + len(ending) >= self.max_length:
             raise SettingsError(
                 f"model.max_length={self.max_length} leaves no room for text: the prompt and special tokens "
-                f"take {head + len(ending)}."
+                f"take {prefix_length + len(ending)}."
             )
-        return head, ending
+        return prefix_length, ending

@@ -1,45 +1,44 @@
-"""A text's own token ids, and the special tokens that a tokenizer adds around them."""
+"""Token ids without special tokens, and the special tokens that a tokenizer adds around them."""
 
 from typing import Any, NamedTuple
 
 from regraft.core.errors import ModelError
 
+Ids = tuple[int, ...]
+
 
 class SpecialTokens(NamedTuple):
-    """The special tokens around a text."""
-
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-
-
-def well_formed(text: str) -> str:
-    """Half an emoji, left by cutting UTF-16 text, is valid JSON but not Unicode, and tokenizers refuse it."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    before: Ids
+    after: Ids
 
 
 def plain_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """The texts' own tokens: nothing added and nothing cut."""
+    """Tokenize without special tokens and without truncation."""
     if not texts:
         return []
-    texts = [well_formed(text) for text in texts]
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-    ids: list[list[int]] = encoded["input_ids"]
-    return ids
+    # A lone surrogate (half an emoji) is valid in JSON, but tokenizers refuse it.
+    texts = [t if t.isascii() else t.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for t in texts]
+    return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
 
 
 def end_token(tokenizer: Any) -> int | None:
-    """The EOS, or the separator in a vocabulary such as BERT's, where that ends a text."""
-    found: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    return found
+    """The EOS id, or the separator's in a vocabulary such as BERT's, where that ends a text."""
+    token_id: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    return token_id
 
 
 def find_special_tokens(tokenizer: Any, add_eos: bool) -> SpecialTokens:
-    bare, whole = plain_ids(tokenizer, ["a"])[0], tokenizer("a")["input_ids"]
-    start = next(i for i in range(len(whole)) if whole[i : i + len(bare)] == bare)
-    before, after = tuple(whole[:start]), tuple(whole[start + len(bare) :])
+    text_ids, ids = plain_ids(tokenizer, ["a"])[0], tokenizer("a")["input_ids"]
+    start = find_ids(text_ids, ids)
+    before, after = tuple(ids[:start]), tuple(ids[start + len(text_ids) :])
     if not add_eos:
         return SpecialTokens(before, after)
-    end = end_token(tokenizer)
-    if end is None:
+    eos_id = end_token(tokenizer)
+    if eos_id is None:
         raise ModelError("The tokenizer has no EOS token to end inputs with. Set model.add_eos=false.")
-    return SpecialTokens(before, after if after[-1:] == (end,) else (*after, end))
+    return SpecialTokens(before, after if after[-1:] == (eos_id,) else (*after, eos_id))
+
+
+def find_ids(needle: list[int], ids: list[int], start: int = 0) -> int:
+    """The first index, from `start` on, at which `needle` occurs in `ids`."""
+    return next(i for i in range(start, len(ids)) if ids[i : i + len(needle)] == needle)

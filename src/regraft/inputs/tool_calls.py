@@ -1,126 +1,137 @@
-"""Reads tool calls, in a format that is learned from how the chat template writes made-up ones."""
+"""Parses tool calls out of a reply. Their format is learned from how the chat template writes dummy calls."""
 
 import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from regraft.core.tokens import common_prefix
-from regraft.inputs.chat_template import CALL_ID, SENTINEL, SENTINEL_2
+from regraft.inputs.chat_template import CALL_ID, SENTINEL, SENTINEL_2, SENTINEL_3, dummy_call
 
-KEY, NEXT_KEY, NUMBER = "qzxkey1", "qzxkey2", 740851
+KEY, NEXT_KEY, NUMBER = "qzxkey1", "qzxkey2", 740851  # The arguments of dummy calls.
 NAME = r"(?P<name>[\w.-]+)"
-Call = tuple[str, dict[str, Any]]
-Pair = tuple[str, Any, re.Match[str]]  # A key, its value, and what ends that.
-Schemas = Mapping[str, Mapping[str, Any]]  # By a tool's name, its parameters' schemas.
+ToolCall = tuple[str, dict[str, Any]]  # A tool's name and its arguments.
+Schema = Mapping[str, Any]  # By a parameter's name, its JSON schema.
 
 
 class CallFormat:
-    def __init__(self, texts: str, numbers: str, twice: str, empty: str, slashed: str) -> None:
-        """Each is a dummy turn as the template writes it."""
-        self._escapes = "\\\\" in slashed
-        self._opening, _, rest = numbers.partition(SENTINEL)
-        head, after_key = rest.split(KEY, 1)
-        self._to_raw, between, closing = after_key.split(str(NUMBER))
-        between, joint = between.partition(NEXT_KEY)[0], twice.partition(NEXT_KEY)[2].partition(str(NUMBER))[2]
-        joint = joint.partition(SENTINEL)[0]
-        self._to_text, _, after_text = texts.partition(KEY)[2].partition(SENTINEL_2)
-        self._quote = after_text.partition(NEXT_KEY)[0].removesuffix(between)
+    """A turn is: opening, name, head, arguments, closing. A joint stands between one call and the next one's name.
+
+    An argument is: key, separator, value, and a quote if the value is a string. A delimiter stands between two.
+    """
+
+    def __init__(self, render: Callable[[list[dict[str, Any]]], str]) -> None:
+        """`render` gives the text of a turn with these calls. Raises ValueError if that has no keys and values."""
+        numeric_call = dummy_call(**{KEY: NUMBER, NEXT_KEY: NUMBER})
+        with_strings = render([dummy_call(**{KEY: SENTINEL_2, NEXT_KEY: SENTINEL_3})])
+        two_calls = render([numeric_call, numeric_call])
+        self._escapes_backslash = "\\\\" in render([dummy_call(**{KEY: "a\\b"})])
+        self._opening, _, after_name = render([numeric_call]).partition(SENTINEL)
+        head, after_key = after_name.split(KEY, 1)
+        self._raw_separator, after_value, closing = after_key.split(str(NUMBER))
+        delimiter = after_value.partition(NEXT_KEY)[0]
+        joint = two_calls.partition(NEXT_KEY)[2].partition(str(NUMBER))[2].partition(SENTINEL)[0]
+        self._string_separator, _, after_string = with_strings.partition(KEY)[2].partition(SENTINEL_2)
+        self._quote = after_string.partition(NEXT_KEY)[0].removesuffix(delimiter)
         self._is_json = bool(re.search(r'\{\s*"\Z', head)) and self._quote == '"'
-        if self._is_json:
+        if self._is_json:  # The JSON decoder reads the braces.
             head, closing, joint = head[: head.rindex("{")], closing.partition("}")[2], joint.partition("}")[2]
-        self._first = re.compile(loose(self._opening) + NAME)
-        self._head, self._between = re.compile(loose(head)), loose(between)
-        self._gap = between[: len(between) - len(between.lstrip())]
-        ending = loose(closing) + r"\Z" * ("<" not in closing)  # After a tag, the model may go on to say something.
-        self._closing = re.compile(rf"{loose(joint)}{NAME}|" * bool(twice) + ending)
-        bare = empty.partition(SENTINEL)[2]  # With no arguments, what encloses them may be left out.
-        shared = len(closing) - common_prefix(closing[::-1], bare[::-1])
-        self._bare = re.compile(loose(bare[: len(bare) - len(closing) + shared])), closing[:shared]
+        self._first_name = re.compile(loose_pattern(self._opening) + NAME)
+        self._head, self._delimiter = re.compile(loose_pattern(head)), loose_pattern(delimiter)
+        self._space_before_delimiter = delimiter.removesuffix(delimiter.lstrip())
+        # After a closing tag the model may write more text. Any other closing must end the reply.
+        end = loose_pattern(closing) + ("" if "<" in closing else r"\Z")
+        self._next_name_or_end = re.compile(f"{loose_pattern(joint)}{NAME}|{end}" if two_calls else end)
+        # A call without arguments may also lack the brackets around them, which `closing` begins with.
+        no_arguments = render([dummy_call()]).partition(SENTINEL)[2]
+        shared_suffix = common_prefix(closing[::-1], no_arguments[::-1])
+        self._no_arguments = re.compile(loose_pattern(no_arguments[: len(no_arguments) - shared_suffix]))
+        self._closing_bracket = closing[: len(closing) - shared_suffix]
 
-    def before(self, text: str) -> str:
-        found = re.search(loose(self._opening), text)
-        return text[: found.start()] if found else strip_partial_marker(text, [self._opening.strip()])
+    def text_before_calls(self, text: str) -> str:
+        opening = re.search(loose_pattern(self._opening), text)
+        return text[: opening.start()] if opening else strip_partial_marker(text, [self._opening.strip()])
 
-    def split(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
-        """The text around the calls, and the calls."""
-        first = found = self._first.search(text)
+    def split(self, text: str, schemas: Mapping[str, Schema]) -> tuple[str, list[ToolCall]]:
+        """The text around the calls, and the calls. If they do not parse, all of it is text."""
+        first = match = self._first_name.search(text)
         calls, rest = [], text
         with suppress(ValueError, SyntaxError, RecursionError):
-            while first and found:
-                arguments, rest = self._arguments(rest[found.end() :], schemas.get(name := found["name"], {}))
-                calls.append((name, arguments))
-                if (found := self._closing.match(rest)) and not found.groupdict().get("name"):
-                    return text[: first.start()] + rest[found.end() :], calls
+            while first and match:
+                arguments, rest = self._parse_arguments(rest[match.end() :], schemas.get(match["name"], {}))
+                calls.append((match["name"], arguments))
+                match = self._next_name_or_end.match(rest)
+                if match and not match.groupdict().get("name"):
+                    return text[: first.start()] + rest[match.end() :], calls
         return text, []
 
-    def _arguments(self, text: str, schema: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-        """Of a text that follows a tool's name; and what follows them."""
+    def _parse_arguments(self, text: str, schema: Schema) -> tuple[dict[str, Any], str]:
+        """The arguments, and the text after them. `text` is what follows the tool's name."""
         head, arguments = self._head.match(text), {}
         if head and self._is_json:
             value, end = json.JSONDecoder().raw_decode(text, head.end())
             if not isinstance(value, dict):
                 raise ValueError
             return value, text[end:]
-        key = "(?:" + "|".join([r"[^\W\d][\w.-]*", *map(re.escape, schema)]) + ")"
-        further = rf"{self._between}(?={key}(?:{re.escape(self._to_text)}|{re.escape(self._to_raw)}))"
-        ending = rf"(?:(?P<more>{further})|(?={self._closing.pattern.replace('?P<name>', '?:')}))"
-        place = head.end() if head else None
-        while place is not None and (pair := self._pair(text, place, key, ending, schema)):
-            name, arguments[name], found = pair
-            if found["more"] is None:
-                return arguments, text[found.end() :]
-            place = found.end()
-        if arguments or not (bare := self._bare[0].match(text)):
+        match = head
+        while match and (argument := self._parse_argument(text, match.end(), schema)):
+            key, arguments[key], match = argument
+            if match["more"] is None:
+                return arguments, text[match.end() :]
+        if arguments or not (empty := self._no_arguments.match(text)):
             raise ValueError
-        return {}, self._bare[1] + text[bare.end() :]
+        return {}, self._closing_bracket + text[empty.end() :]
 
-    def _pair(self, text: str, place: int, key: str, ending: str, schema: Mapping[str, Any]) -> Pair | None:
-        """The argument at `place`. A value may hold what looks like its end, so the first end that suits counts."""
-        for quoted in (True, False):
-            start = re.compile(f"({key}){re.escape(self._to_text if quoted else self._to_raw)}").match(text, place)
-            for end in (
-                re.compile(re.escape(self._quote) * quoted + ending).finditer(text, start.end()) if start else ()
-            ):
-                assert start is not None
-                written = text[start.end() : end.start()]
-                if not self._quote:  # A text's own last spaces are part of it.
+    def _parse_argument(self, text: str, position: int, schema: Schema) -> tuple[str, Any, re.Match[str]] | None:
+        """The key and the value at `position`, and the match that ends them. Its group `more` is a delimiter."""
+        any_key = "(?:" + "|".join([r"[^\W\d][\w.-]*", *map(re.escape, schema)]) + ")"
+        string_separator, raw_separator = re.escape(self._string_separator), re.escape(self._raw_separator)
+        more = rf"{self._delimiter}(?={any_key}(?:{string_separator}|{raw_separator}))"
+        ending = rf"(?:(?P<more>{more})|(?={self._next_name_or_end.pattern.replace('?P<name>', '?:')}))"
+        for quoted, separator, quote in ((True, string_separator, re.escape(self._quote)), (False, raw_separator, "")):
+            if not (key := re.compile(f"({any_key}){separator}").match(text, position)):
+                continue
+            # A value may contain what looks like its end, so the first end at which it parses is taken.
+            for end in re.compile(quote + ending).finditer(text, key.end()):
+                value = text[key.end() : end.start()]
+                if not self._quote:  # Trailing whitespace is part of an unquoted string.
                     rest = text[end.start() :]
-                    written += rest[: len(rest) - len(rest.lstrip())].removesuffix(self._gap)
+                    value += rest.removesuffix(rest.lstrip()).removesuffix(self._space_before_delimiter)
                 with suppress(ValueError, SyntaxError):
-                    return start[1], self._value(written, quoted, schema.get(start[1])), end
+                    return key[1], self._parse_value(value, quoted, schema.get(key[1])), end
         return None
 
-    def _value(self, written: str, quoted: bool, schema: Any) -> Any:
-        marks_texts = self._to_text != self._to_raw
-        if quoted and self._quote in ("'", '"') and self._escapes:
-            return ast.literal_eval(self._quote + written.replace("\n", r"\n") + self._quote)
-        if quoted and (marks_texts or _is_text(written, schema)):
-            return written
-        with_quotes = re.sub(r"([{,])(\w+):", r'\1"\2":', written.replace(self._quote, '"')) if self._quote else written
-        for parse, form in ((json.loads, written), (ast.literal_eval, written), (json.loads, with_quotes)):
+    def _parse_value(self, text: str, quoted: bool, schema: Any) -> Any:
+        marks_strings = self._string_separator != self._raw_separator
+        if quoted and self._quote in ("'", '"') and self._escapes_backslash:
+            return ast.literal_eval(self._quote + text.replace("\n", r"\n") + self._quote)
+        if quoted and (marks_strings or _is_string(text, schema)):
+            return text
+        as_json = re.sub(r"([{,])(\w+):", r'\1"\2":', text.replace(self._quote, '"')) if self._quote else text
+        for parse, source in ((json.loads, text), (ast.literal_eval, text), (json.loads, as_json)):
             with suppress(ValueError, SyntaxError, TypeError):
-                return parse(form)
-        if marks_texts and written.startswith(("{", "[")):
+                return parse(source)
+        if marks_strings and text.startswith(("{", "[")):
             raise ValueError
-        return written
+        return text
 
 
-def _is_text(written: str, schema: Any) -> bool:
+def _is_string(text: str, schema: Any) -> bool:
+    """Whether a parameter's JSON schema makes this value a string."""
     options = [schema, *(schema.get("anyOf") or ())] if isinstance(schema, Mapping) else []
-    types = str([own.get("type") for own in options if isinstance(own, Mapping)])
-    return "string" in types and not ("null" in types and written in ("null", "None"))
+    types = str([option.get("type") for option in options if isinstance(option, Mapping)])
+    return "string" in types and not ("null" in types and text in ("null", "None"))
 
 
 def strip_partial_marker(text: str, markers: Sequence[str]) -> str:
-    """Less an ending that could grow into one of `markers`."""
-    sizes = (size for own in markers for size in range(1, len(own) + 1) if text.endswith(own[:size]))
+    """Remove an ending that further tokens could turn into one of `markers`."""
+    sizes = (size for marker in markers for size in range(1, len(marker) + 1) if text.endswith(marker[:size]))
     return text[: len(text) - max(sizes, default=0)]
 
 
-def loose(text: str) -> str:
-    """A pattern for it with any spacing, and with any name, id or count where a trial had its own."""
-    pattern = r"\s*".join(map(re.escape, ["", *text.split(), ""] if text.strip() else ["", ""]))
+def loose_pattern(text: str) -> str:
+    """A regex for text from a dummy turn. It allows any whitespace, and any name, id or number for the dummy's."""
+    pattern = r"\s*".join(map(re.escape, ["", *text.split(), ""]))
     return re.sub(r"(?<!\w)\d+", r"\\d+", re.sub(f"{SENTINEL}|{CALL_ID}", r"[\\w.-]*", pattern))

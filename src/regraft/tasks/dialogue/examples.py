@@ -14,7 +14,7 @@ from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store
 from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
 from regraft.inputs.completions import PolicyEncoder
-from regraft.inputs.dialogues import system_messages
+from regraft.inputs.dialogues import system_prompt_end
 from regraft.tasks.dialogue.refusals import Refusals
 from regraft.training.objective import LazyDataset
 
@@ -40,7 +40,7 @@ def usable_rows(
     def room(is_chat: bool) -> int:
         if not is_chat:
             return dialogues.max_length - SPECIAL_TOKENS
-        frame = dialogues.template.tokens.encode(dialogues.template.try_render([DUMMY_QUESTION], for_reply=True) or "")
+        frame = dialogues.template.tokens.encode(dialogues.template.try_render([DUMMY_QUESTION], add_generation_prompt=True) or "")
         return dialogues.max_length - len(frame) - added_bytes
 
     def might_not_fit(row: Any) -> bool:
@@ -115,7 +115,7 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, places: Sequence[i
 
 def _longest_prompt(chat: Chat) -> int:
     """The bytes that one window must hold: the tools, the system prompt, and all that lies between two replies."""
-    head = system_messages(chat)
+    head = system_prompt_end(chat)
     stretches = groupby(chat[head:], lambda message: is_trained(message) and "tool_calls" not in message)
     longest = max((_bytes(list(messages)) for is_reply, messages in stretches if not is_reply), default=0)
     return _bytes([template_inputs_of(chat), chat[:head]]) + longest
