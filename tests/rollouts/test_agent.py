@@ -66,10 +66,10 @@ def test_the_loss_is_on_the_sampled_ids_alone_and_gae_steps_over_the_rest(caller
     values |= {"rollout": {"samples": 6, "max_new_tokens": 80, "max_turns": 6}, "train.passes": 1}
     stepper = prepare(make_recipe(None, values), World(torch.device("cpu"))).stepper
     data, objective, _ = stepper.streams[""]
-    made = objective.judged([data[1]], 1)
+    made = objective.sample_and_score([data[1]], 1)
     stepper.optimizer.accumulate(objective.updates([data[1]], 1)[0])
     plain, logprobs, advantages = AutoModelForCausalLM.from_pretrained(caller), [], []
-    scores = [own.numbers["reward"] for own in made]
+    scores = [own.scores["reward"] for own in made]
     for (trajectory, _, _), score in zip(made, scores, strict=True):
         for before, turn in zip(trajectory.turns, trajectory.turns[1:], strict=False):
             assert turn.prompt.ids[: len(before.prompt) + len(before.sample.ids)] == (

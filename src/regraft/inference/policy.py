@@ -26,8 +26,8 @@ from regraft.rollouts.rewards import Rewards, WithRewards
 from regraft.rollouts.taken_columns import taken_columns
 from regraft.rollouts.tools import WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
-from regraft.tasks.dialogue.policy_task import open_beside, usable_held_out
-from regraft.tasks.distill.task import evaluate_divergence
+from regraft.tasks.dialogue.policy_task import open_companion, usable_held_out
+from regraft.tasks.distill.evaluation import evaluate_divergence
 from regraft.tasks.preference.dpo import DpoObjective, policy_pairs
 from regraft.tasks.preference.losses import DpoLoss
 
@@ -45,9 +45,10 @@ class PolicyOptions(DataOptions):
 
 
 class EvalRollout(AgentSettings, SeededDecoding):
-    seed: NonNegativeInt = Field(0, description="For sampling.")
+    seed: NonNegativeInt = Field(0, description="The seed for sampling.")
     samples: PositiveInt | None = Field(
-        None, description="Of each prompt. Adds `pass@1` and `pass@K`. With several, the temperature is by default 1."
+        None,
+        description="Samples per prompt. Adds `pass@1` and `pass@K`. With several, the temperature is by default 1.",
     )
 
 
@@ -67,15 +68,21 @@ class PolicyServeOptions(LoadOptions):
 
 
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    settings, rollout, is_scored = options.reading(saved), options.rollout, bool(options.rewards or options.environment)
-    taken = taken_columns(options.rewards, options.environment) if is_scored else None
-    shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
+    settings, rollout, has_rewards = (
+        options.reading(saved),
+        options.rollout,
+        bool(options.rewards or options.environment),
+    )
+    taken = taken_columns(options.rewards, options.environment) if has_rewards else None
+    shapes = policy_shapes(
+        settings, None, bool(options.environment), taken, graded=not (has_rewards or options.teacher)
+    )
     data = read_examples(source, shapes, settings, "test")
     answered = [row.completion is not None for row in data]
-    is_sampled = is_scored or (options.teacher and not all(answered))
+    is_sampled = has_rewards or (options.teacher and not all(answered))
     if not (is_sampled or any(answered)):
         raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
-    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
+    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not has_rewards):
         raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
     if is_sampled and not (options.environment or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
@@ -84,44 +91,46 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
             raise SettingsError("At rollout.temperature=0 all of a prompt's samples would be the same.")
         rollout = rollout.updated({"temperature": 1.0})
     teacher = locate(options.teacher) if options.teacher else None
-    compared = None if is_scored else _against_reference(data, settings, saved)
-    rows: Examples | None = None  # Those that the first model can take. A baseline is given the same.
+    evaluate_dpo = None if has_rewards else _dpo_evaluator(data, settings, saved)
+    rows: Examples | None = None  # The rows that the first model can take. A baseline gets the same.
 
     def evaluate(model: Policy) -> Evaluation:
         nonlocal rows
-        agent, found = Agent(model, options, rollout), []
+        agent, evaluations = Agent(model, options, rollout), []
         agent.check(data if is_sampled else (), settings.unused)
         rows = rows or usable_held_out(model, data, settings.bad_rows, agent if is_sampled else None, answers=True)
         if any(answered):
-            found.append(evaluate_loss(model, rows))
-        if is_scored:
+            evaluations.append(evaluate_loss(model, rows))
+        if has_rewards:
             rewards = Rewards(options.rewards, model, agent.reward_names)
-            found.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
+            evaluations.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
         if teacher:
-            found.append(evaluate_divergence(model, rows, agent, open_beside(model, teacher, "teacher"), rollout.seed))
-        whole = reduce(_both, found)
+            evaluations.append(
+                evaluate_divergence(model, rows, agent, open_companion(model, teacher, "teacher"), rollout.seed)
+            )
+        merged = reduce(_merge, evaluations)
         if len(rows) < len(data):
-            whole = replace(whole, extra_metrics={**whole.extra_metrics, "dropped": len(data) - len(rows)})
-        return _both(whole, compared(model, rows), ("accuracy", "margin")) if compared else whole
+            merged = replace(merged, extra_metrics={**merged.extra_metrics, "dropped": len(data) - len(rows)})
+        return _merge(merged, evaluate_dpo(model, rows), ("accuracy", "margin")) if evaluate_dpo else merged
 
     return evaluate, data.skipped
 
 
-def _both(first: Evaluation, second: Evaluation, only: Container[str] | None = None) -> Evaluation:
-    def of_second(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: own for name, own in values.items() if only is None or name in only}
+def _merge(first: Evaluation, second: Evaluation, only: Container[str] | None = None) -> Evaluation:
+    def select(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if only is None or name in only}
 
     return replace(
         first,
-        measure=lambda counts: first.measure(counts) | of_second(second.measure(counts)),
-        results=lambda i: {**first.results(i), **of_second(second.results(i))},
+        measure=lambda counts: first.measure(counts) | select(second.measure(counts)),
+        results=lambda i: {**first.results(i), **select(second.results(i))},
     )
 
 
-def _against_reference(
+def _dpo_evaluator(
     data: Examples, settings: PromptReadingSettings, saved: Source
 ) -> Callable[[Policy, Examples], Evaluation] | None:
-    """For a model that DPO made: its run's own figures, against the model that it began as."""
+    """For a model that DPO made: the run's accuracy and margin, against the run's reference."""
     training, record = saved.manifest.get("training") or {}, Path(saved.name).parent / RECORD
     if training.get("task") != "dpo" or data.shape.name != "preferences":
         return None
@@ -130,21 +139,22 @@ def _against_reference(
         read_json(record)["recipe"]["loss"] if not saved.revision and record.is_file() else {}
     )
     try:
-        start = saved.follow(training.get("reference") or {"name": training["bases"][0], "revision": None})
+        origin = saved.follow(training.get("reference") or {"name": training["bases"][0], "revision": None})
     except ModelError as error:
         log.warning("There is no accuracy or margin without the model that DPO began with. %s", error)
         return None
 
     def evaluate(model: Policy, answers: Examples) -> Evaluation:
         rows = read_examples([row.columns for row in answers], [preference_shape(settings.chat)], settings, "test")
-        own, backbone = DpoLoss.parse(loss), model.backbone
-        alike = {} if own.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
-        reference = (
-            open_frozen(Policy, start, backbone.placement, "The reference", **alike) if own.has_reference else None
+        dpo_loss, backbone = DpoLoss.parse(loss), model.backbone
+        options = (
+            {} if dpo_loss.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
         )
-        return DpoObjective(model, reference, policy_pairs(model, rows, settings.bad_rows), own, None).evaluate(
-            rows, model
-        )
+        reference = None
+        if dpo_loss.has_reference:
+            reference = open_frozen(Policy, origin, backbone.placement, "The reference", **options)
+        pairs = policy_pairs(model, rows, settings.bad_rows)
+        return DpoObjective(model, reference, pairs, dpo_loss, None).evaluate(rows, model)
 
     return evaluate
 
@@ -152,12 +162,12 @@ def _against_reference(
 def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
     settings, decoding = options.reading(saved), options.rollout.model_dump()
     if settings.examples is not None and not settings.chat:
-        decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Or it would go on to invent the next row.
+        decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Otherwise the model would go on to invent another row.
 
     def predict(model: Policy, examples: list[PromptRow]) -> list[list[Any]]:
-        made = [completion for _, completion in model.completions(map(sampling_prompt, examples), **decoding)]
-        texts = [completion.text.strip() if settings.template else completion.text for completion in made]
-        return [texts, [completion.sample.finish_reason for completion in made]]
+        completions = [completion for _, completion in model.completions(map(sampling_prompt, examples), **decoding)]
+        texts = [completion.text.strip() if settings.template else completion.text for completion in completions]
+        return [texts, [completion.sample.finish_reason for completion in completions]]
 
     def check(model: Policy, example: PromptRow) -> None:
         model.dialogues.prompts([sampling_prompt(example)])

@@ -11,7 +11,7 @@ from typing import Any
 from regraft.core.errors import DataError, summarize
 from regraft.core.progress import log
 from regraft.core.tokens import Chat
-from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, template_inputs_of, roles_of
+from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, roles_of, template_inputs_of
 from regraft.inputs.control_tokens import ESCAPE, ControlTokens, escape, pattern_of
 from regraft.inputs.tokenizer import find_special_tokens
 
@@ -154,7 +154,9 @@ def outline_of(chat: Chat) -> tuple[Any, ...]:
     """Everything in a chat that a template is likely to branch on, as a hashable key."""
     inputs = template_inputs_of(chat)
     options = repr({key: value for key, value in inputs.items() if key != "tools"})
-    messages = ((m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat)
+    messages = (
+        (m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat
+    )
     return options, bool(inputs.get("tools")), *messages
 
 

@@ -1,4 +1,4 @@
-"""Prompts and answers to token ids, with the positions that a policy is trained on."""
+"""Tokenizes prompts and completions for a policy, and marks the tokens that are trained."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
@@ -9,252 +9,243 @@ from typing import Any, cast
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, merge_turns, sequence_for_targets
 from regraft.data.chats import append_answer, is_trained, template_inputs_of
-from regraft.inputs.control_tokens import Ids
-from regraft.inputs.dialogues import DialogueEncoder, system_messages
+from regraft.inputs.dialogues import DialogueEncoder, system_prompt_end
 from regraft.inputs.limits import LENGTH_CAP
 from regraft.inputs.text import TextEncoder
-from regraft.inputs.tokenizer import plain_ids
-from regraft.inputs.turn_tokens import EncodedTurn, encode_turns, without_earlier
+from regraft.inputs.tokenizer import Ids, plain_ids
+from regraft.inputs.turn_tokens import EncodedTurn, encode_turns, slice_chat
 from regraft.inputs.turns import TurnRenderer
-
-Marked = tuple[Ids, list[int]]  # Ids, and the positions of those that are trained on.
 
 
 class PolicyEncoder(DialogueEncoder):
     def __init__(
-        self, encoder: TextEncoder, options: Mapping[str, Any], known_ends: Collection[int], truncates: bool = False
+        self, encoder: TextEncoder, options: Mapping[str, Any], eos_ids: Collection[int], truncates: bool = False
     ) -> None:
         super().__init__(encoder, options, truncates)
-        self._known_ends = known_ends
+        self._eos_ids = eos_ids
 
     @property
     def window(self) -> int:
-        """The tokens of a document that are trained at once. The longest contexts would not fit in memory."""
+        """How many tokens of a document are trained at once. The longest contexts would not fit in memory."""
         return self.max_length if self.truncates else min(self.max_length, LENGTH_CAP)
 
     @cached_property
     def turns(self) -> TurnRenderer:
-        return TurnRenderer(self.template, self._known_ends)
+        return TurnRenderer(self.template, self._eos_ids)
 
     @property
     def end_tokens(self) -> set[int]:
-        """The checkpoint's, and those with which its chat template ends a turn."""
-        own: set[int] = set()
-        with suppress(DataError):  # A template that takes no ordinary chat says so when it is given one.
-            own = {*self.tokenizer.convert_tokens_to_ids(self.turns.ends)} if self.tokenizer.chat_template else own
-        return {*self._known_ends, *own}
+        """The checkpoint's EOS ids, and the ids with which its chat template ends a turn."""
+        if self.tokenizer.chat_template:
+            with suppress(DataError):  # A template that takes no ordinary chat says so when it is given one.
+                return {*self._eos_ids, *self.tokenizer.convert_tokens_to_ids(self.turns.ends)}
+        return set(self._eos_ids)
 
     def prompts(
-        self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None, may_cut: bool = False
+        self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None, may_truncate: bool = False
     ) -> list[Tokens]:
-        """Each is whole if it leaves room for a token, or else refused.
+        """Tokenize prompts for generation. One that leaves no room for a new token is refused.
 
-        Training `may_cut` it instead, under a given limit. That leaves room for the reply, up to half.
+        In training (`may_truncate`) with `model.max_length` set, it is truncated instead.
         """
-        room = self._room(max_new_tokens)
+        budget = self._prompt_budget(max_new_tokens)
 
         def fit(prompt: Dialogue) -> Tokens:
-            if len(ids := self._prompt(prompt)) < self.max_length:
+            if len(ids := self._prompt_ids(prompt)) < self.max_length:
                 return Tokens(ids)
-            if not (self.truncates and may_cut):
-                raise self.too_long("The prompt with a reply", prompt, may_cut)
+            if not (self.truncates and may_truncate):
+                raise self._too_long("The prompt with a reply", prompt, may_truncate)
             if isinstance(prompt, str):
-                return Tokens(self._drop_start(ids, len(ids) - room), truncated=True)
-            kept = self._prompt(self.fit_chat(prompt, max_new_tokens, may_cut))
-            return Tokens(kept, truncated=kept != ids)
+                return Tokens(self._drop_start(ids, len(ids) - budget), truncated=True)
+            shorter = self._prompt_ids(self.fit_chat(prompt, max_new_tokens, may_truncate))
+            return Tokens(shorter, truncated=shorter != ids)
 
-        return list(map(fit, map(self.abridge, prompts)))
+        return [fit(self._abridge(prompt)) for prompt in prompts]
 
-    def fit_chat(self, chat: Chat, max_new_tokens: int | None, may_cut: bool) -> Chat:
-        """What `prompts` leaves of it."""
-        chat, room = cast(Chat, self.abridge(chat)), self._room(max_new_tokens)
-        if not (self.truncates and may_cut) or len(self._prompt(chat)) < self.max_length:
+    def fit_chat(self, chat: Chat, max_new_tokens: int | None, may_truncate: bool) -> Chat:
+        """The chat as `prompts` truncates it."""
+        chat, budget = cast(Chat, self._abridge(chat)), self._prompt_budget(max_new_tokens)
+        if not (self.truncates and may_truncate) or len(self._prompt_ids(chat)) < self.max_length:
             return chat
-        return self.shortened(chat, lambda own: len(self._prompt(own)), self.max_length - room)
+        return self._truncate_chat(chat, lambda shorter: len(self._prompt_ids(shorter)), self.max_length - budget)
 
-    def next_turn_prompt(self, chat: Chat, place: int, sampled: Ids) -> Ids:
-        """The prompt for the next reply in `chat`. `sampled` is the prompt and the reply of its message at `place`.
+    def next_turn_prompt(self, chat: Chat, index: int, sampled: Ids) -> Ids:
+        """The prompt for the next reply in `chat`. `sampled` holds the prompt and the reply of its message at `index`.
 
-        Those ids stay as they are, unless the template rewrites earlier turns. Then it is what inference builds.
+        The sampled ids are kept as they are, unless the template rewrites earlier turns. Then all is tokenized anew.
         """
-        tokens, whole, context = self.template.tokens, self.turns.generation_prompt(chat), chat[:place]
+        tokens, prompt, context = self.template.tokens, self.turns.generation_prompt(chat), chat[:index]
         with suppress(DataError):
-            opened = self.turns.generation_prompt(context)
-            if whole.startswith(written := opened + self.turns.reply(context, chat[place], opened)):
-                end = self.tokenizer.convert_tokens_to_ids(self.turns.ends["tool_calls" in chat[place]])
-                # Encoded after the token that ends the turn, as it is in the whole text.
-                rest = tokens.continuation(self.tokenizer.convert_ids_to_tokens(end) + whole[len(written) :])
-                return sampled + rest[sampled[-1] == end :]
-        return tokens.encode(whole)
+            last_prompt = self.turns.generation_prompt(context)
+            last_turn = last_prompt + self.turns.reply(context, chat[index], last_prompt)
+            if prompt.startswith(last_turn):
+                # The new text is tokenized after the turn's end token, as it would be within the whole prompt.
+                end_id = self.tokenizer.convert_tokens_to_ids(self.turns.end_of(chat[index]))
+                new = tokens.encode_continuation(
+                    self.tokenizer.convert_ids_to_tokens(end_id) + prompt[len(last_turn) :]
+                )
+                return sampled + (new[1:] if sampled[-1] == end_id else new)
+        return tokens.encode(prompt)
 
     def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
-        """Trained on are the completion's text or replies, and the token that ends each.
+        """The sequences that train the completion's text or replies, and the token that ends each.
 
         That is one sequence, unless it takes several windows, or the template rewrites earlier turns.
         """
-        prompt = self.abridge(prompt)
+        prompt = self._abridge(prompt)
         if isinstance(prompt, str):
             return self._text_windows(prompt, str(completion))
         return self._chat_windows(prompt, cast(Chat, completion))
 
-    def answers(self, prompt: Dialogue, *sides: Dialogue) -> list[list[Tokens]]:
-        """For each side, where its likelihood is needed whole. If they are cut, all lose the same of the prompt.
+    def answers(self, prompt: Dialogue, *completions: Dialogue) -> list[list[Tokens]]:
+        """Each completion's sequences without windows, for DPO and KTO. All lose the same part of a long prompt.
 
-        With no prompt, it is the tokens that the texts share.
+        For two texts without a prompt, the tokens that they share are the prompt.
         """
-        prompt = self.abridge(prompt)
-        sides = self.abridge_pair(*sides) if len(sides) == 2 else tuple(map(self.abridge, sides))
+        prompt, is_pair = self._abridge(prompt), len(completions) == 2
+        completions = self._abridge_pair(*completions) if is_pair else tuple(map(self._abridge, completions))
         if not isinstance(prompt, str):
-            each = [encode_turns(self.turns, *_trained(prompt, side)) for side in sides if not isinstance(side, str)]
-            if not self.truncates and any(turn.length > self.max_length for turns in each for turn in turns):
-                raise self.too_long("The prompt with its answer", prompt)
-            longest = max((len(turns[0].reply) for turns in each if turns), default=0)
-            return [
-                merge_turns([self._fit_turn(t, len(t.reply) if n else longest) for n, t in enumerate(turns)])
-                for turns in each
-            ]
-        marked = [self._mark(prompt, str(side)) for side in sides]
-        if not self.truncates and any(len(ids) > self.max_length for ids, _ in marked):
-            raise self.too_long("The prompt with its answer", prompt or sides[0])
-        if prompt == "" and len(sides) == 2:
-            shared = common_prefix(marked[0][0], marked[1][0])
-            marked = [(ids, [p for p in positions if p >= min(shared, len(ids) - 1)]) for ids, positions in marked]
-        return [[sequence] * bool(sequence.labels) for sequence in self._fit(marked)]
+            return self._chat_answers(prompt, [chat for chat in completions if not isinstance(chat, str)])
+        all_ids, starts = zip(*(self._text_ids(prompt, str(text)) for text in completions), strict=True)
+        longest = max(map(len, all_ids))
+        if longest > self.max_length and not self.truncates:
+            raise self._too_long("The prompt with its answer", prompt or completions[0])
+        if prompt == "" and is_pair:
+            shared = common_prefix(*all_ids)
+            starts = tuple(max(start, min(shared, len(ids) - 1)) for ids, start in zip(all_ids, starts, strict=True))
+        prompt_length = min((start for ids, start in zip(all_ids, starts, strict=True) if start < len(ids)), default=0)
+        dropped = self._prompt_tokens_to_drop(all_ids[0], longest, prompt_length)
+
+        def fit(ids: Ids, start: int) -> list[Tokens]:
+            """A truncated answer gets no EOS, or the model would learn to stop in mid-sentence."""
+            kept = self._drop_start(ids, dropped)[: self.max_length]
+            targets = range(start - dropped, len(kept))
+            return [sequence_for_targets(kept, targets, truncated=len(kept) < len(ids))] if targets else []
+
+        return list(map(fit, all_ids, starts))
+
+    def _chat_answers(self, prompt: Chat, completions: list[Chat]) -> list[list[Tokens]]:
+        sides = [encode_turns(self.turns, *_turns_to_train(prompt, completion)) for completion in completions]
+        if not self.truncates and any(turn.length > self.max_length for turns in sides for turn in turns):
+            raise self._too_long("The prompt with its answer", prompt)
+        # The first turns share their prompt, so each leaves room for the longest first reply.
+        longest_first = max((len(turns[0].reply) for turns in sides if turns), default=0)
+
+        def fit(index: int, turn: EncodedTurn) -> tuple[Ids, Ids, bool]:
+            ids, reply_length = turn.prompt, len(turn.reply) if index else longest_first
+            if len(ids) + reply_length > self.max_length:
+                ids = self._truncate_prompt(turn, reply_length)
+            reply = turn.reply[: self.max_length - len(ids)]
+            return ids, reply, (ids, reply) != (turn.prompt, turn.reply)
+
+        return [merge_turns(fit(index, turn) for index, turn in enumerate(turns)) for turns in sides]
 
     def _text_windows(self, prompt: str, completion: str) -> list[Tokens]:
-        ids, positions = self._mark(prompt, completion)
-        if not positions:
+        (ids, start), dropped = self._text_ids(prompt, completion), 0
+        if start >= len(ids):
             return []
         if not prompt:
-            return self._windows(ids, positions[0], self.window, overlap=1)
-        dropped = 0
-        if positions[0] >= self.max_length:
+            return self._windows(ids, start, self.window, overlap=1)
+        if start >= self.max_length:
             if not self.truncates:
-                raise self.too_long("The prompt", prompt)
-            dropped = self._prompt_to_drop(ids, len(ids), positions[0])
-        ids, start = self._drop_start(ids, dropped), positions[0] - dropped
-        return self._windows(ids, start, self.max_length, self.max_length // 2, cut=dropped > 0)
+                raise self._too_long("The prompt", prompt)
+            dropped = self._prompt_tokens_to_drop(ids, len(ids), start)
+        ids = self._drop_start(ids, dropped)
+        return self._windows(ids, start - dropped, self.max_length, self.max_length // 2, truncated=dropped > 0)
 
     def _chat_windows(self, prompt: Chat, completion: Chat) -> list[Tokens]:
         """A window takes turns while they fit. The next one begins with the system prompt and the latest exchanges."""
-        (chat, places, begun), sequences = _trained(prompt, completion), []
-        while places:
-            turns = encode_turns(self.turns, chat, places, begun, self.max_length)
-            fitting = [turn for turn in turns if turn.length <= self.max_length]
-            if fitting:
-                sequences += merge_turns((turn.prompt, turn.reply, False) for turn in fitting)
-            else:
-                sequences += self._turn_windows(turns[0])
+        chat, indices, prefilled = _turns_to_train(prompt, completion)
+        sequences: list[Tokens] = []
+        while indices:
+            turns = encode_turns(self.turns, chat, indices, prefilled, self.max_length)
+            fitting = [(turn.prompt, turn.reply, False) for turn in turns if turn.length <= self.max_length]
+            sequences += merge_turns(fitting) if fitting else self._turn_windows(turns[0])
             done = max(len(fitting), 1)
-            if done == len(places):
+            if done == len(indices):
                 break
-            later = self._next_window(chat, places[done - 1], places[done])
-            chat, places, begun = later, [place - len(chat) + len(later) for place in places[done:]], None
+            shorter = self._drop_old_messages(chat, indices[done - 1], indices[done])
+            indices = [index - (len(chat) - len(shorter)) for index in indices[done:]]
+            chat, prefilled = shorter, None
         return sequences
 
-    def _next_window(self, chat: Chat, previous: int, place: int) -> Chat:
-        """The chat without as many old exchanges, or calls and results, as leave half the context for what is new.
+    def _drop_old_messages(self, chat: Chat, last_trained: int, next_trained: int) -> Chat:
+        """Drop old exchanges, or calls with their results, until the next turn's prompt fits in half the context.
 
-        `place` is the next turn to train, and `previous` the last that was. No message after that one is left out.
+        No message after the index `last_trained` is dropped.
         """
-        head, inputs = system_messages(chat), template_inputs_of(chat)
-        starts = [head]
-        for start in range(head + 1, min(previous + 2, place)):
+        starts, inputs = [system_prompt_end(chat)], template_inputs_of(chat)
+        for start in range(starts[0] + 1, min(last_trained + 2, next_trained)):
             if chat[start]["role"] == "user" or (chat[start]["role"], chat[start - 1]["role"]) == ("assistant", "tool"):
                 starts.append(start)
 
-        def is_short(start: int) -> bool:
-            context = without_earlier(chat, start, place, inputs)
-            return len(self.template.tokens.encode(self.turns.generation_prompt(context))) <= self.max_length // 2
+        def fits(start: int) -> bool:
+            prompt = self.turns.generation_prompt(slice_chat(chat, start, next_trained, inputs))
+            return len(self.template.tokens.encode(prompt)) <= self.max_length // 2
 
-        start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=is_short)]
-        return without_earlier(chat, start, len(chat), inputs)
+        return slice_chat(chat, starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)], len(chat), inputs)
 
     def _turn_windows(self, turn: EncodedTurn) -> list[Tokens]:
         prompt = turn.prompt
         if len(prompt) >= self.max_length:
             if not self.truncates:
-                raise self.too_long("The prompt", turn.context)
-            prompt = self._cut_prompt(turn, len(turn.reply))
-        cut = prompt != turn.prompt
-        return self._windows(prompt + turn.reply, len(prompt), self.max_length, self.max_length // 2, cut)
+                raise self._too_long("The prompt", turn.context)
+            prompt = self._truncate_prompt(turn, len(turn.reply))
+        return self._windows(
+            prompt + turn.reply, len(prompt), self.max_length, self.max_length // 2, prompt != turn.prompt
+        )
 
-    def _windows(self, ids: Ids, start: int, size: int, overlap: int, cut: bool = False) -> list[Tokens]:
+    def _windows(self, ids: Ids, start: int, size: int, overlap: int, truncated: bool = False) -> list[Tokens]:
         """Sequences that together score each token from `start` on, once. Each begins with the BOS, if there is one.
 
         A window reads at least `overlap` tokens of the one before. The last reads as many as fit.
         """
-        opening = self._opening(ids)
-        body = size - len(opening)
-        windows: list[Tokens] = []
-        for end in (*range(size, len(ids), max(body - overlap, 1)), len(ids)):
-            window = opening + ids[max(end - body, len(opening)) : end]
-            windows.append(
-                sequence_for_targets(window, range(len(window) - (end - start), len(window)), cut and not windows)
-            )
-            start = end
+        bos, windows = self._bos_of(ids), []
+        body_size = size - len(bos)
+        for end in (*range(size, len(ids), max(body_size - overlap, 1)), len(ids)):
+            window = bos + ids[max(end - body_size, len(bos)) : end]
+            windows.append(sequence_for_targets(window, range(len(window) - (end - start), len(window)), truncated))
+            start, truncated = end, False  # A row counts as truncated only once.
         return windows
 
-    def _fit_turn(self, turn: EncodedTurn, answer: int) -> tuple[Ids, Ids, bool]:
-        """Its prompt, its reply, and whether either was cut."""
-        prompt = turn.prompt if len(turn.prompt) + answer <= self.max_length else self._cut_prompt(turn, answer)
-        reply = turn.reply[: self.max_length - len(prompt)]
-        return prompt, reply, (prompt, reply) != (turn.prompt, turn.reply)
+    def _truncate_prompt(self, turn: EncodedTurn, reply_length: int) -> Ids:
+        encode = self.template.tokens.encode
+        render = self.turns.prompt if turn.is_prefilled else self.turns.generation_prompt
+        return encode(render(self._truncate_chat(turn.context, lambda chat: len(encode(render(chat))), reply_length)))
 
-    def _cut_prompt(self, turn: EncodedTurn, answer: int) -> Ids:
-        encode, render = (
-            self.template.tokens.encode,
-            self.turns.prompt if turn.is_begun else self.turns.generation_prompt,
-        )
-        return encode(render(self.shortened(turn.context, lambda chat: len(encode(render(chat))), answer)))
-
-    def _room(self, max_new_tokens: int | None) -> int:
-        """For a prompt that is cut."""
+    def _prompt_budget(self, max_new_tokens: int | None) -> int:
+        """The length that a prompt is truncated to. The reply gets up to half the context."""
         return max(self.max_length - (max_new_tokens or self.max_length), self.max_length // 2)
 
-    def _prompt(self, prompt: Dialogue) -> Ids:
-        if not isinstance(prompt, str):
-            return self.template.tokens.encode(self.turns.prompt(prompt))
-        return self._opened(self._ids(prompt)) or self._end
+    def _prompt_ids(self, prompt: Dialogue) -> Ids:
+        if isinstance(prompt, str):
+            return self._encode_with_bos(prompt) or self._eos
+        return self.template.tokens.encode(self.turns.prompt(prompt))
 
-    def _mark(self, prompt: str, completion: str) -> Marked:
-        opening, whole = self._opened(self._ids(prompt)), self._opened(self._ids(prompt + completion))
-        start = common_prefix(opening, whole)
-        if start < len(opening):
-            # A token merged across the prompt's end. Sampling will see the prompt's own tokens, so keep those.
-            apart = opening + self._ids(completion)
-            if self.tokenizer.decode(apart) == self.tokenizer.decode(whole):
-                whole, start = apart, len(opening)
-        whole = whole if len(whole) > start and whole[-1:] == self._end else whole + self._end
-        return whole, list(range(max(start, 1), len(whole)))
+    def _text_ids(self, prompt: str, completion: str) -> tuple[Ids, int]:
+        """The ids of the prompt, the completion and the EOS; and the index of the first one that is trained."""
+        prompt_ids, ids = self._encode_with_bos(prompt), self._encode_with_bos(prompt + completion)
+        start = common_prefix(prompt_ids, ids)
+        if start < len(prompt_ids):
+            # A token merged across the prompt's end. Sampling will see the prompt tokenized alone, so keep that.
+            unmerged = (*prompt_ids, *plain_ids(self.tokenizer, [completion])[0])
+            if self.tokenizer.decode(unmerged) == self.tokenizer.decode(ids):
+                ids, start = unmerged, len(prompt_ids)
+        return ids if len(ids) > start and ids[-1:] == self._eos else ids + self._eos, max(start, 1)
 
-    def _fit(self, marked: list[Marked]) -> list[Tokens]:
-        """A cut answer gets no end token, or the model would learn to stop in mid-sentence."""
-        prompt = min((positions[0] for _, positions in marked if positions), default=0)
-        dropped = self._prompt_to_drop(marked[0][0], max(len(ids) for ids, _ in marked), prompt)
-        fitted = []
-        for ids, positions in marked:
-            kept = self._drop_start(ids, dropped)[: self.max_length]
-            targets = [p - dropped for p in positions if p - dropped < len(kept)]
-            fitted.append(sequence_for_targets(kept, targets, truncated=len(kept) < len(ids)))
-        return fitted
-
-    def _opened(self, ids: Ids) -> Ids:
-        before = self.encoder.special_tokens.before
-        return ids if ids[: len(before)] == before else before + ids
-
-    def _ids(self, text: str) -> Ids:
-        return tuple(plain_ids(self.tokenizer, [text])[0])
+    def _encode_with_bos(self, text: str) -> Ids:
+        bos, ids = self.encoder.special_tokens.before, tuple(plain_ids(self.tokenizer, [text])[0])
+        return ids if ids[: len(bos)] == bos else bos + ids
 
     @property
-    def _end(self) -> Ids:
+    def _eos(self) -> Ids:
         if self.encoder.eos_id is None:
             raise DataError("The tokenizer has no EOS token, so a policy could not learn to stop.")
         return (self.encoder.eos_id,)
 
 
-def _trained(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
-    """The whole chat, the places of the replies to train, and the prompt if it has begun the first of them."""
+def _turns_to_train(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
+    """The whole chat, the indices of the replies to train, and the prompt if that prefills the first of them."""
     chat = append_answer(prompt, completion)
-    places = [place for place in range(max(len(chat) - len(completion), 1), len(chat)) if is_trained(chat[place])]
-    return chat, places, prompt if places and places[0] < len(prompt) else None
+    indices = [i for i in range(max(len(chat) - len(completion), 1), len(chat)) if is_trained(chat[i])]
+    return chat, indices, prompt if indices and indices[0] < len(prompt) else None

@@ -12,7 +12,7 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import template_inputs_of, ends_in_prefill, with_template_inputs
+from regraft.data.chats import ends_in_prefill, template_inputs_of, with_template_inputs
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL, SENTINEL_2
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.control_tokens import ESCAPE

@@ -7,9 +7,18 @@ from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, common_prefix
-from regraft.data.chats import arguments_of, template_inputs_of, ends_in_prefill
-from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_REPLY, DUMMY_RESULT
-from regraft.inputs.chat_template import SENTINEL, SENTINEL_2, TEMPLATE_HINT, THOUGHT_TAG, ChatTemplate
+from regraft.data.chats import arguments_of, ends_in_prefill, template_inputs_of
+from regraft.inputs.chat_template import (
+    DUMMY_CALL_TURN,
+    DUMMY_QUESTION,
+    DUMMY_REPLY,
+    DUMMY_RESULT,
+    SENTINEL,
+    SENTINEL_2,
+    TEMPLATE_HINT,
+    THOUGHT_TAG,
+    ChatTemplate,
+)
 from regraft.inputs.control_tokens import ESCAPE, escape
 
 OPEN_THOUGHT = re.compile(r"([<\[])((?:think|THINK)\w*[>\]])(\s*)\Z")  # Its bracket, the rest of the tag, whitespace.
@@ -57,7 +66,10 @@ class TurnRenderer:
         if _missing_from(text, message) or (OPEN_THOUGHT.search(prompt) and not THOUGHT_TAG.search(text)):
             text = self._write_thought(context, message, prompt) or text
         if missing := _missing_from(text, message):
-            hint, is_thinking = TEMPLATE_HINT, {**self.template.options, **template_inputs_of(context)}.get("enable_thinking")
+            hint, is_thinking = (
+                TEMPLATE_HINT,
+                {**self.template.options, **template_inputs_of(context)}.get("enable_thinking"),
+            )
             if "reasoning" in missing and "enable_thinking" in self.template.source and not is_thinking:
                 hint = f"Try model.chat_template_kwargs.enable_thinking=true. {hint}"
             raise DataError(f"The chat template leaves out {missing} of message {len(context) + 1}. {hint}")
@@ -66,7 +78,9 @@ class TurnRenderer:
         else:  # The template ends a turn with no token, or only with the next turn's header.
             text = text.rstrip() if "tool_calls" in message else text.removesuffix(self._after_reply[0])
         if early := [token for token in (*self.ends, *self._eos_tokens) if token in text]:
-            raise DataError(f"The chat template writes {early[0]} inside a turn, where sampling would stop. {TEMPLATE_HINT}")
+            raise DataError(
+                f"The chat template writes {early[0]} inside a turn, where sampling would stop. {TEMPLATE_HINT}"
+            )
         return text + end
 
     def _text_after_prompt(self, context: Chat, message: Message, prompt: str) -> str:
@@ -105,8 +119,12 @@ class TurnRenderer:
             newline = "\n" if not tag or "\n" in tag[3] else ""
             thought, answer, gap = message.get("reasoning_content", "") + newline, message["content"], newline * 2
             thought = thought if tag else opening + newline + thought
-        rest = self._text_after_prompt(context, {**message, "content": answer.lstrip(), "reasoning_content": ""}, prompt)
-        return str(escape(thought, self.template.turn_delimiters) + closing + gap + rest.rpartition(closing)[2].lstrip())
+        rest = self._text_after_prompt(
+            context, {**message, "content": answer.lstrip(), "reasoning_content": ""}, prompt
+        )
+        return str(
+            escape(thought, self.template.turn_delimiters) + closing + gap + rest.rpartition(closing)[2].lstrip()
+        )
 
     @cached_property
     def _after_reply(self) -> list[str]:

@@ -1,5 +1,6 @@
 """SimPO, ORPO, KTO and DPO's further terms, against TRL's trainers: the loss and the gradient's norm of each step."""
 
+from math import exp, log
 from pathlib import Path
 
 import datasets
@@ -12,9 +13,10 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import regraft
 from regraft.core.errors import DataError, SettingsError
+from regraft.tasks.preference.losses import DpoLoss
 
 import tiny
-from runs import assert_same_curve, train
+from runs import assert_same_curve, close, train
 
 PADDED = {"auto": AutoModelForCausalLM, "tokenizer_options": {"pad_token": "<pad>", "bos_token": "<s>"}, "style": "bos"}
 PAIRS = tiny.preferences(8)
@@ -44,6 +46,13 @@ def assert_same_rewards(found, expected):
         assert [step[f"{side}_reward"] for step in found] == pytest.approx(
             [step[f"rewards/{side}"] for step in expected], abs=1e-4
         )
+
+
+def test_the_sigmoid_hinge_and_ipo_losses_equal_their_formulas():
+    log_ratios = torch.tensor([[3.0, 1.0], [5.0, -15.0]])  # Their differences are 2 and 20, and beta is 0.1.
+    close(DpoLoss(name="sigmoid").losses(log_ratios), [log(1 + exp(-0.2)), log(1 + exp(-2))])
+    close(DpoLoss(name="hinge").losses(log_ratios), [0.8, 0])
+    close(DpoLoss(name="ipo").losses(log_ratios), [3**2, 15**2])
 
 
 def test_dpo_with_an_sft_term_and_another_reference_follows_trl(backbone):

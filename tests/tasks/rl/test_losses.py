@@ -1,19 +1,11 @@
-from math import e, exp, log
+from math import e
 
 import pytest
 import torch
 
-from regraft.tasks.preference.losses import preference_loss
 from regraft.tasks.rl import losses as policy
 
 from runs import close
-
-
-def test_dpo_losses():
-    difference = torch.tensor([2.0, 20.0])
-    assert preference_loss(difference, 0.1, "sigmoid").sum() == pytest.approx(log(1 + exp(-0.2)) + log(1 + exp(-2)))
-    assert preference_loss(difference, 0.1, "hinge").sum() == pytest.approx(0.8)
-    assert preference_loss(difference, 0.1, "ipo").sum() == pytest.approx(3**2 + 15**2)
 
 
 def test_kl_estimators_and_the_adaptive_coefficient():
@@ -42,4 +34,4 @@ def test_group_advantages():
     assert policy.group_advantages([1, 5], "centered") == [-2, 2]
     assert policy.group_advantages([1, 3, 2], "rloo") == pytest.approx([-1.5, 1.5, 0])
     assert policy.group_advantages([0.1] * 4, "normalized") == [0] * 4
-    assert policy.mean_and_deviation([torch.tensor([1.0, 2]), torch.tensor([3.0])]) == (2, 1)
+    assert policy.mean_and_std([torch.tensor([1.0, 2]), torch.tensor([3.0])]) == (2, 1)

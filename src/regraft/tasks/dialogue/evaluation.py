@@ -1,44 +1,78 @@
-"""Evaluates a policy: by its loss on given completions, and by the rewards of its own samples."""
+"""Evaluates a policy: by its loss on given completions, and by the rewards of its samples."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from regraft.core.progress import track
-from regraft.core.tokens import Dialogue
+from regraft.core.tokens import Dialogue, Tokens
 from regraft.data.chats import without_template_inputs
 from regraft.data.shapes.prompts import sampling_prompt
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
-from regraft.evaluation import plots as pictures
+from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
 from regraft.generation.policy import Policy, prompt_seeds
-from regraft.rollouts.agent import Agent
+from regraft.rollouts.agent import Agent, Prompt
 from regraft.rollouts.rewards import Rewards, Scores, by_source
 from regraft.rollouts.trajectories import Trajectory, trajectory_metrics
 
-ROWS_AT_ONCE = 256
-LONE_FUNCTION_PASSES_AT = 0.5  # It may give a little for the format of a wrong answer.
+T = TypeVar("T")
+SAMPLES_AT_ONCE = 256
+LONE_FUNCTION_PASSES_AT = 0.5  # A lone reward function may give a little for the format of a wrong answer.
+
+
+def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]:
+    """By a row's index, the sequences of its completion, if it has one."""
+    answers = {i: model.dialogues.answer(row.prompt, row.completion) for i, row in rows if row.completion is not None}
+    return {index: model.count_truncated(sequences) for index, sequences in answers.items()}
+
+
+def token_means(
+    model: Policy,
+    data: Examples,
+    names: Sequence[str],
+    batch_size: int,
+    encode: Callable[[list[Prompt]], dict[int, list[Tokens]]],
+    score: Callable[[list[Tokens]], Tensor],
+) -> tuple[Callable[[Counts], dict[str, Values]], list[dict[str, float | None]], list[float]]:
+    """Average `score`, which gives [sequences, most trained tokens, names], over tokens.
+
+    Returns an evaluation's `measure`, each row's means, and each row's number of tokens.
+    """
+    sums, tokens = np.zeros((len(data), len(names))), np.zeros(len(data))
+    with model.inference(), track("Evaluating", len(data)) as advance:
+        for rows in chunks(enumerate(data), batch_size):
+            encoded = encode(rows)
+            if sequences := [sequence for answer in encoded.values() for sequence in answer]:
+                row_indices = [index for index, answer in encoded.items() for _ in answer]
+                np.add.at(sums, row_indices, score(sequences).sum(1).tolist())
+                np.add.at(tokens, row_indices, [len(sequence.labels) for sequence in sequences])
+            advance(len(rows), "")
+
+    def measure(counts: Counts) -> dict[str, Values]:
+        return {name: divide(counts @ sums[:, i], counts @ tokens) for i, name in enumerate(names)}
+
+    row_means = [
+        {name: float(sums[row, i] / count) if count else None for i, name in enumerate(names)}
+        for row, count in enumerate(tokens)
+    ]
+    return measure, row_means, tokens.tolist()
 
 
 def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
-    """The mean over the tokens of all completions."""
-    sums, tokens = np.zeros((2, len(data)))
-    with model.inference(), track("Evaluating", len(data)) as advance:
-        for rows in chunks(enumerate(data), 64):
-            encoded = {i: model.dialogues.answer(r.prompt, r.completion) for i, r in rows if r.completion is not None}
-            if sequences := model.count_truncated([sequence for own in encoded.values() for sequence in own]):
-                owners = [i for i, own in encoded.items() for _ in own]
-                np.add.at(sums, owners, (-model(sequences).sum(1)).tolist())
-                np.add.at(tokens, owners, [len(sequence.labels) for sequence in sequences])
-            advance(len(rows), "")
-    losses = [float(total / count) if count else None for total, count in zip(sums, tokens, strict=True)]
+    """The mean cross-entropy over the tokens of all completions."""
+    encode = partial(encode_answers, model)
+    mean_loss, results, tokens = token_means(model, data, ["loss"], 64, encode, lambda batch: -model(batch)[..., None])
+    losses = [result["loss"] for result in results]
 
     def measure(counts: Counts) -> dict[str, Values]:
-        loss = divide(counts @ sums, counts @ tokens)
+        loss = mean_loss(counts)["loss"]
         return {"loss": loss, "perplexity": np.exp(loss.clip(max=700))}
 
     return Evaluation(
@@ -47,7 +81,7 @@ def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
         lambda i: {"prompt": data[i].prompt, "completion": data[i].completion},
         lambda i: {"loss": losses[i], "tokens": int(tokens[i])},
         losses,
-        [pictures.histogram("Held-out rows by their loss", "mean loss for a token", losses)],
+        [histogram("Held-out rows by their loss", "mean loss for a token", losses)],
     )
 
 
@@ -60,58 +94,62 @@ def evaluate_samples(
     samples: int | None = None,
     kl: Callable[[list[Trajectory]], Sequence[float]] | None = None,
 ) -> Evaluation:
-    """From the same seeds each time, so that two evaluations differ only by the model.
+    """Sample from the same seeds each time, so that two evaluations differ only by the model.
 
-    A prompt's figure is the mean over its `samples`. Where their number is given, it also has pass rates.
+    If `samples` is given, a prompt's metrics are the means over that many, and it also gets pass rates.
     """
-    count, prompts, shown, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
-    seeds = prompt_seeds((question for question in map(sampling_prompt, data) for _ in range(count)), seed)
+    group_size, prompts, records, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
+    seeds = prompt_seeds((prompt for prompt in map(sampling_prompt, data) for _ in range(group_size)), seed)
     with track("Sampling", len(data)) as advance:
-        for chunk in chunks(enumerate(data), max(ROWS_AT_ONCE // count, 1)):
-            start, repeated = chunk[0][0], [row for row in chunk for _ in range(count)]
-            made = agent.sample(repeated, seeds[start * count :][: len(repeated)])
-            numbers, notes = rewards.score(made)
-            found: dict[str, Any] = numbers | trajectory_metrics(made) | ({"kl": kl(made)} if kl else {})
+        for rows in chunks(enumerate(data), max(SAMPLES_AT_ONCE // group_size, 1)):
+            start, end = rows[0][0], rows[-1][0] + 1
+            repeated = [row for row in rows for _ in range(group_size)]
+            trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
+            scores, notes = rewards.score(trajectories)
+            metrics: dict[str, Any] = (
+                scores | trajectory_metrics(trajectories) | ({"kl": kl(trajectories)} if kl else {})
+            )
             if samples is not None:
-                means_by_prompt = {name: list(map(mean_of, chunks(values, samples))) for name, values in found.items()}
-                found = means_by_prompt | _pass_rates(numbers, rewards, samples)
-            for name, values in found.items():
-                columns.setdefault(name, [None] * len(data))[start : start + len(chunk)] = values
-            for place in range(0, len(made), count):
-                texts = [own.completion for own in made[place : place + count]]
-                prompts.append(made[place].prompt)
-                shown.append({"sample": texts[0], **{name: values[place] for name, values in notes.items()}})
-                shown[-1] |= {"samples": texts} if count > 1 else {}
-            advance(len(chunk), "")
-    judged = {name: values for name, values in columns.items() if name.startswith(("reward", "pass@"))}
+                metrics = {
+                    name: [mean_of(g, None) for g in chunks(values, samples)] for name, values in metrics.items()
+                }
+                metrics |= _pass_rates(scores, rewards, samples)
+            for name, values in metrics.items():
+                columns.setdefault(name, [None] * len(data))[start:end] = values
+            for first in range(0, len(trajectories), group_size):
+                completions = [trajectory.completion for trajectory in trajectories[first : first + group_size]]
+                record = {"sample": completions[0], **{name: values[first] for name, values in notes.items()}}
+                records.append(record | {"samples": completions} if group_size > 1 else record)
+                prompts.append(trajectories[first].prompt)
+            advance(len(rows), "")
+    reward_columns = {name: values for name, values in columns.items() if name.startswith(("reward", "pass@"))}
     return Evaluation(
         len(data),
-        means(columns | by_source(judged, [row.columns.get("data_source") for row in data])),
+        means(columns | by_source(reward_columns, [row.columns.get("data_source") for row in data])),
         lambda i: {"prompt": without_template_inputs(prompts[i])},
-        lambda i: shown[i] | {name: values[i] for name, values in columns.items()},
-        [reward and -reward for reward in columns["reward"]],
-        [pictures.histogram("Held-out rewards", "reward", columns["reward"])],
+        lambda i: records[i] | {name: values[i] for name, values in columns.items()},
+        [None if reward is None else -reward for reward in columns["reward"]],
+        [histogram("Held-out rewards", "reward", columns["reward"])],
     )
 
 
 def _pass_rates(scores: dict[str, Scores], rewards: Rewards, samples: int) -> dict[str, Scores]:
-    """`pass@1/NAME` and `pass@K/NAME` for each prompt. A mix has none, since any one part could lift it above 0."""
+    """`pass@1/NAME` and `pass@K/NAME` for each prompt. A sum of rewards has none: any one could lift it above 0."""
     rates: dict[str, Scores] = {}
     is_alone = len(rewards.names) == 1
     for name in rewards.names:
-        least = LONE_FUNCTION_PASSES_AT if is_alone and name not in rewards.models else 0
-        groups = list(chunks(scores[f"reward/{name}"], samples))
-        passes = [[score is not None and score > 0 and score >= least for score in group] for group in groups]
-        # Among several rewards, one that scores none of a prompt's samples is not for that prompt.
-        applies = [is_alone or any(score is not None for score in group) for group in groups]
-        for k, rate in ((samples, max), (1, fmean)):
-            values = [float(rate(passed)) if counts else None for passed, counts in zip(passes, applies, strict=True)]
-            rates |= {f"pass@{k}": values} if is_alone else {}
-            rates[f"pass@{k}/{name}"] = values
+        threshold = LONE_FUNCTION_PASSES_AT if is_alone and name not in rewards.models else 0
+        for group in chunks(scores[f"reward/{name}"], samples):
+            passed = [score is not None and score > 0 and score >= threshold for score in group]
+            # Among several rewards, one that scores none of a prompt's samples does not apply to that prompt.
+            applies = is_alone or any(score is not None for score in group)
+            for k, rate in {samples: float(any(passed)), 1: fmean(passed)}.items():
+                for key in (f"pass@{k}", f"pass@{k}/{name}") if is_alone else (f"pass@{k}/{name}",):
+                    rates.setdefault(key, []).append(rate if applies else None)
     return rates
 
 
-def mean_of(values: Iterable[float | None]) -> float | None:
-    """Of those that are given."""
-    given = [value for value in values if value is not None]
-    return sum(given) / len(given) if given else None
+def mean_of(values: Iterable[float | None], default: T) -> float | T:
+    """The mean of the values that are not None, or `default` if there are none."""
+    numbers = [value for value in values if value is not None]
+    return sum(numbers) / len(numbers) if numbers else default

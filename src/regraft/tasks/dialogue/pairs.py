@@ -1,6 +1,7 @@
-"""Preference pairs as tokens, prepared once so that those with nothing to teach are known before step 1."""
+"""Preference pairs as tokens. They are tokenized before step 1, to drop those whose two sides are the same."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
@@ -9,7 +10,7 @@ from regraft.core.tokens import Tokens, as_record, from_record
 from regraft.data.shapes.preferences import Preference
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store, chunks
-from regraft.evaluation import plots as pictures
+from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.tasks.dialogue.refusals import Refusals
@@ -19,11 +20,16 @@ from regraft.training.objective import PreviewItem
 class Pair(NamedTuple):
     sides: list[list[Tokens]]  # Chosen, then rejected. A chat may take a sequence for each of its turns.
     margin: float
-    row: int  # In the data.
+    row: int  # Its index in the data.
 
     @property
     def sequences(self) -> list[Tokens]:
         return [sequence for side in self.sides for sequence in side]
+
+    @property
+    def lengths(self) -> list[int]:
+        """How many tokens of each side are scored."""
+        return [sum(len(sequence.labels) for sequence in side) for side in self.sides]
 
 
 def encode_preferences(
@@ -31,22 +37,23 @@ def encode_preferences(
 ) -> Store[Pair]:
     refusals = Refusals(bad_rows)
 
-    def encoded(rows: list[tuple[int, Preference]]) -> list[tuple[int, list[list[Tokens]]]]:
+    def encode_or_refuse(rows: list[tuple[int, Preference]]) -> list[tuple[int, list[list[Tokens]]]]:
+        """If a batch fails, its rows are tried one by one."""
         try:
-            return list(zip((place for place, _ in rows), encode([row for _, row in rows]), strict=True))
+            return list(zip((index for index, _ in rows), encode([row for _, row in rows]), strict=True))
         except DataError as error:
             if len(rows) == 1:
                 refusals.add(rows[0][0], error)
                 return []
-        return [pair for row in rows for pair in encoded([row])]
+        return [pair for row in rows for pair in encode_or_refuse([row])]
 
     def records() -> Iterator[Any]:
         for rows in chunks(enumerate(data)):
-            for place, (chosen, rejected) in encoded(rows):
+            for index, (chosen, rejected) in encode_or_refuse(rows):
                 if chosen != rejected and chosen and rejected:
-                    yield [list(map(as_record, side)) for side in (chosen, rejected)], data[place].margin, place
+                    yield [list(map(as_record, side)) for side in (chosen, rejected)], data[index].margin, index
 
-    pairs = Store(records(), lambda sides, *rest: Pair([[from_record(*own) for own in side] for side in sides], *rest))
+    pairs = Store(records(), lambda sides, *rest: Pair([list(starmap(from_record, side)) for side in sides], *rest))
     refusals.report(len(data))
     if not pairs:
         raise DataError("In every pair, chosen and rejected are the same tokens, so no pair is left.")
@@ -64,13 +71,14 @@ def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -
         means({name: [row[name] for row in rows] for name in rows[0]}),
         lambda i: dict(zip(("prompt", "chosen", "rejected"), data[i], strict=False)),
         rows.__getitem__,
-        [row["margin"] and -row["margin"] for row in rows],
-        [pictures.histogram("Margins of the held-out pairs", "chosen less rejected", margins)],
+        [None if row["margin"] is None else -row["margin"] for row in rows],
+        [histogram("Margins of the held-out pairs", "chosen less rejected", margins)],
         {"count": len(results)} | ({"dropped": len(data) - len(results)} if len(results) < len(data) else {}),
     )
 
 
 def preview_pair(pair: Pair, tokenizer: Any) -> list[PreviewItem]:
-    return [
-        (name, own, tokenizer) for name, side in zip(("chosen", "rejected"), pair.sides, strict=True) for own in side
+    chosen, rejected = pair.sides
+    return [("chosen", tokens, tokenizer) for tokens in chosen] + [
+        ("rejected", tokens, tokenizer) for tokens in rejected
     ]

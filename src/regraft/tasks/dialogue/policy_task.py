@@ -42,23 +42,21 @@ class PolicyTask(Task):
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
-        rows = [own.data[i] for own in data.train.values() for i in range(0, len(own.data), len(own.data) // 200 + 1)]
-        chats = [part for row in rows for part in row[:3] if isinstance(part, list)]
+        datasets = [dataset.data for dataset in data.train.values()]
+        rows = [rows[i] for rows in datasets for i in range(0, len(rows), len(rows) // 200 + 1)]  # Up to 200 of each.
+        chats = [field for row in rows for field in row[:3] if isinstance(field, list)]
         if chats and model.settings.train_chat_tokens:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
 
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
-        compares = getattr(recipe.loss, "has_reference", hasattr(recipe.loss, "reference"))
-        return (
-            {"reference": Companion(recipe.loss.reference, has_lm_head=True)}
-            if compares
-            else super().companions(recipe)
-        )
+        if getattr(recipe.loss, "has_reference", hasattr(recipe.loss, "reference")):
+            return {"reference": Companion(recipe.loss.reference, has_lm_head=True)}
+        return super().companions(recipe)
 
     @cached_property
     def reference(self) -> Policy:
-        """The policy as it starts. It must be asked for before the first step."""
+        """A frozen copy of the initial policy. It must first be accessed before step 1."""
         return self.model.reference()
 
     def reference_of(self, name: str | None, key: str = "loss.reference") -> Policy:
@@ -66,20 +64,21 @@ class PolicyTask(Task):
         if name is None:
             return self.reference
         if name not in self._references:
-            source = self.sources[key + f" {len(self._references) + 1}" * bool(self._references)] = locate(name)
-            self._references[name] = open_beside(self.model, source, key)
+            label = f"{key} {len(self._references) + 1}" if self._references else key
+            source = self.sources[label] = locate(name)
+            self._references[name] = open_companion(self.model, source, key)
             self.model.share_context(self._references[name].max_length)
         return self._references[name]
 
     def answers(self, data: Examples) -> LazyDataset:
         """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
-        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, None, answers=True)
+        usable = _usable_indices(self.model, data, self.recipe.data.bad_rows, None, answers=True)
         self.dropped += len(data) - len(usable)
         return answer_examples(self.model.dialogues, data, usable)
 
 
 class AgentTask(PolicyTask):
-    """A task that trains on the policy's own trajectories."""
+    """A task that trains on trajectories that the policy samples."""
 
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
@@ -90,8 +89,8 @@ class AgentTask(PolicyTask):
             raise SettingsError("rollout.ahead cannot know a prompt before its environment's `reset` has run.")
         if rollout.server:
             self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
-        elif stray := [key for key, usual in ServerSettings() if getattr(rollout, key) != usual]:
-            raise SettingsError(f"rollout.{stray[0]} has no effect without rollout.server.")
+        elif changed := [key for key, default in ServerSettings() if getattr(rollout, key) != default]:
+            raise SettingsError(f"rollout.{changed[0]} has no effect without rollout.server.")
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
@@ -103,15 +102,15 @@ class AgentTask(PolicyTask):
         return partial(cls.read, bare=bool(recipe.environment), taken=taken)
 
     def prompts(self, data: Examples, answers: bool = False) -> LazyDataset:
-        """The usable rows, each with its place. With `answers`, their own replies are trained on too."""
+        """The usable rows, each with its index. With `answers`, their completions must be usable too."""
         self.agent.check(data, self.recipe.data.unused)
-        usable = places_to_use(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
+        usable = _usable_indices(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
         self.dropped += len(data) - len(usable)
-        return LazyDataset(len(usable), lambda place: (usable[place], data[usable[place]]))
+        return LazyDataset(len(usable), lambda i: (usable[i], data[usable[i]]))
 
 
-def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
-    """Of the rows that any `agent` can sample from, and with `answers`, whose own answer can be scored."""
+def _usable_indices(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
+    """The rows that `agent`, if given, can sample from; and with `answers`, whose completions can be encoded."""
     dialogues = model.dialogues
 
     def encode(row: PromptRow) -> None:
@@ -124,14 +123,14 @@ def places_to_use(model: Policy, data: Examples, bad_rows: str, agent: Agent | N
 
 
 def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Examples:
-    places = places_to_use(model, data, bad_rows, agent, answers)
-    return data if len(places) == len(data) else replace(data, rows=data.rows.take(places))
+    indices = _usable_indices(model, data, bad_rows, agent, answers)
+    return data if len(indices) == len(data) else replace(data, rows=data.rows.take(indices))
 
 
-def open_beside(policy: Policy, source: Source, key: str) -> Policy:
+def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
-    other = open_frozen(Policy, source, policy.backbone.placement, key)
-    if not policy.backbone.tokenizer.get_vocab().items() <= other.backbone.tokenizer.get_vocab().items():
+    model = open_frozen(Policy, source, policy.backbone.placement, key)
+    if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
-    share_equal_weights(other, policy)
-    return other
+    share_equal_weights(model, policy)
+    return model

@@ -1,7 +1,9 @@
-"""The `loss.*` settings of `task=dpo`, and the mathematics of each loss on pairs."""
+"""The `loss.*` settings of `task=dpo` and `task=kto`, and the mathematics of their losses."""
 
+from collections import Counter
 from typing import Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -9,10 +11,12 @@ from torch.nn.functional import logsigmoid
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
 from regraft.data.shapes.reader import Examples
+from regraft.tasks.preference.kto_rows import kto_rows
 from regraft.training.loss import LossSettings
 from regraft.training.recipe import Recipe
 
-OWN_DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"sft_weight": 1.0}}
+REFERENCE = "A model with the same tokenizer. Default: the policy as it starts."
+DEFAULTS_BY_LOSS = {"simpo": {"beta": 2.0}, "orpo": {"sft_weight": 1.0}}
 ONLY_FOR = {"gamma": ("simpo",), "label_smoothing": ("sigmoid", "simpo"), "reference": ("sigmoid", "hinge", "ipo")}
 
 
@@ -21,18 +25,16 @@ class DpoLoss(LossSettings):
         "sigmoid", description="DPO's loss, SLiC's, IPO's, SimPO's or ORPO's. The last two need no reference."
     )
     beta: PositiveFloat = Field(
-        0.1, description="The larger, the closer the policy stays to the reference. For `simpo` it is 2 unless given."
+        0.1, description="The larger, the closer the policy stays to the reference. For `simpo` the default is 2."
     )
     gamma: NonNegativeFloat = Field(0.5, description="`simpo`: the margin that it aims for.")
     label_smoothing: float = Field(
-        0.0, ge=0, lt=0.5, description="The share of pairs that are taken to be the wrong way round."
+        0.0, ge=0, lt=0.5, description="The share of pairs whose label is assumed to be wrong."
     )
     sft_weight: NonNegativeFloat = Field(
-        0.0, description="Of the chosen answers' cross-entropy. For `orpo` it is 1 unless given."
+        0.0, description="Weight of the chosen answers' cross-entropy. For `orpo` the default is 1."
     )
-    reference: str | None = Field(
-        None, description="A model with the same tokenizer. Default: the policy as it starts."
-    )
+    reference: str | None = Field(None, description=REFERENCE)
 
     @property
     def has_reference(self) -> bool:
@@ -47,27 +49,52 @@ class DpoLoss(LossSettings):
         for key, names in ONLY_FOR.items():
             if self.name not in names and getattr(self, key) != type(self).model_fields[key].default:
                 raise SettingsError(f"loss.{key} has no effect with loss.name={self.name}.")
-        return self.updated(
-            {k: own for k, own in OWN_DEFAULTS.get(self.name, {}).items() if k not in self.model_fields_set}
-        )
+        defaults = DEFAULTS_BY_LOSS.get(self.name, {})
+        return self.updated({key: value for key, value in defaults.items() if key not in self.model_fields_set})
 
-    def ratios(self, own: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
-        """Each answer's implicit reward, over beta. All are [pairs, 2], chosen first."""
-        return (own - reference) / (1 if self.name in ("sigmoid", "hinge") else lengths)
+    def log_ratios(self, logprobs: Tensor, ref_logprobs: Tensor, lengths: Tensor) -> Tensor:
+        """Each answer's implicit reward, divided by beta. All are [pairs, 2], chosen first."""
+        return (logprobs - ref_logprobs) / (1 if self.name in ("sigmoid", "hinge") else lengths)
 
-    def of(self, ratios: Tensor) -> Tensor:
-        """[pairs]"""
-        if self.name == "orpo":
-            log_odds = ratios - (-ratios.clamp(max=-1e-7).expm1()).log()
+    def losses(self, log_ratios: Tensor) -> Tensor:
+        """From [pairs, 2] to [pairs]."""
+        if self.name == "orpo":  # There is no reference, so the log-ratios are mean logprobs.
+            log_odds = log_ratios - (-log_ratios.clamp(max=-1e-7).expm1()).log()
             return -self.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
-        difference = ratios[:, 0] - ratios[:, 1] - self.gamma / self.beta * (self.name == "simpo")
-        return preference_loss(difference, self.beta, self.name, self.label_smoothing)
+        difference = log_ratios[:, 0] - log_ratios[:, 1]
+        if self.name == "ipo":
+            return (difference - 1 / (2 * self.beta)) ** 2
+        if self.name == "hinge":
+            return (1 - self.beta * difference).relu()
+        if self.name == "simpo":
+            difference = difference - self.gamma / self.beta
+        beta, smoothing = self.beta, self.label_smoothing
+        return -(1 - smoothing) * logsigmoid(beta * difference) - smoothing * logsigmoid(-beta * difference)
 
 
-def preference_loss(difference: Tensor, beta: float, name: str, smoothing: float = 0.0) -> Tensor:
-    """[pairs], from the chosen answer's log-ratio less the rejected one's: [pairs]."""
-    if name == "ipo":
-        return (difference - 1 / (2 * beta)) ** 2
-    if name == "hinge":
-        return (1 - beta * difference).relu()
-    return -(1 - smoothing) * logsigmoid(beta * difference) - smoothing * logsigmoid(-beta * difference)
+class KtoLoss(LossSettings):
+    beta: PositiveFloat = Field(0.1, description="The larger, the closer the policy stays to the reference.")
+    desirable_weight: PositiveFloat = Field(1.0, description="Weight of the answers whose label is true.")
+    undesirable_weight: PositiveFloat = Field(1.0, description="Weight of the answers whose label is false.")
+    reference: str | None = Field(None, description=REFERENCE)
+
+    def replaced_by_function(self) -> list[str]:
+        return [key for key in super().replaced_by_function() if key != "reference"]
+
+    def resolve(self, data: Examples, recipe: Recipe) -> Self:
+        counts = Counter(row.label for row in kto_rows(data))
+        good, bad = counts[True], counts[False]
+        is_balanced = (
+            bad * self.undesirable_weight / 2 <= good * self.desirable_weight <= 2 * bad * self.undesirable_weight
+        )
+        if not (is_balanced or self.function):
+            log.warning("%d answers are good and %d bad. Even them out with loss.desirable_weight.", good, bad)
+        return self
+
+    def margins(self, logprobs: Tensor, ref_logprobs: Tensor, labels: Tensor, kl: float) -> Tensor:
+        """How far each answer's implicit reward lies from the KL, in the direction of its label. All are [answers]."""
+        return self.beta * (logprobs - ref_logprobs - kl) * (2 * labels - 1)
+
+    def losses(self, logprobs: Tensor, ref_logprobs: Tensor, labels: Tensor, kl: float) -> Tensor:
+        weights = torch.where(labels, self.desirable_weight, self.undesirable_weight)
+        return weights * (1 - self.margins(logprobs, ref_logprobs, labels, kl).sigmoid())

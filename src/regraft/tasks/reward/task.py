@@ -56,7 +56,7 @@ class RewardTask(Task):
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
-        chats = all(not isinstance(own.data[0].chosen, str) for own in data.train.values())
+        chats = all(not isinstance(dataset.data[0].chosen, str) for dataset in data.train.values())
         return super().open_model(recipe, data, replace(placement, chats=chats))
 
     def stream(self, data: Examples, loss: RewardLoss) -> Stream:
@@ -68,9 +68,8 @@ class RewardTask(Task):
         return Stream(pairs, RewardObjective(self.model, loss, function))
 
     def evaluator(self, data: Examples, loss: RewardLoss) -> Evaluator:
-        return partial(
-            evaluate_reward_model, data=data, pairs=reward_pairs(self.model, data, self.recipe.data.bad_rows)
-        )
+        pairs = reward_pairs(self.model, data, self.recipe.data.bad_rows)
+        return partial(evaluate_reward_model, data=data, pairs=pairs)
 
 
 class RewardObjective(Objective):
@@ -84,9 +83,8 @@ class RewardObjective(Objective):
         return [summed_update(self.model.engine, batch, [pair.sequences for pair in batch], self._sums, len(batch))]
 
     def _sums(self, pairs: list[Pair]) -> dict[str, Tensor]:
-        chosen, rejected = (
-            self.model(self.model.count_truncated([side for pair in pairs for side in pair.sequences])).view(-1, 2).T
-        )
+        sequences = self.model.count_truncated([side for pair in pairs for side in pair.sequences])
+        chosen, rejected = self.model(sequences).view(-1, 2).T
         margins = to_device([pair.margin for pair in pairs], chosen.device)
         if self.function:
             arguments = {"chosen": chosen.clone(), "rejected": rejected.clone(), "margins": margins}

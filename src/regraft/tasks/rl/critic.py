@@ -14,7 +14,7 @@ from regraft.models.reward_model import RewardModel
 
 class Critic(nn.Module):
     def __init__(self, policy: Policy, scorer: RewardModel | None = None) -> None:
-        """A value head on a twin of the policy's backbone; or `scorer`, whose head is then read at every token."""
+        """A value head on a shared-weight copy of the policy; or `scorer`, with its head applied at every token."""
         super().__init__()
         self.scorer = scorer
         if scorer is None:
@@ -24,25 +24,23 @@ class Critic(nn.Module):
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
         else:
-            _check_fit(scorer, policy)
+            _check_compatible(scorer, policy)
         self.engine = (scorer or self).backbone.engine
         self.eval()
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences, most reads], with zeros past a sequence's own."""
+        """[sequences, most trained tokens], padded with zeros."""
         return map_reads(self.engine, sequences, lambda states, _: self._values(states))
 
     def _values(self, states: Tensor) -> Tensor:
         return torch.as_tensor(self.head(states))[:, 0] if self.scorer is None else self.scorer.finish(states)
 
 
-def _check_fit(scorer: RewardModel, policy: Policy) -> None:
-    name, trunk = scorer.settings.name, scorer.backbone.engine.trunk
+def _check_compatible(scorer: RewardModel, policy: Policy) -> None:
+    name, limit = scorer.settings.name, scorer.backbone.engine.trunk.max_positions
     if not policy.backbone.tokenizer.get_vocab().items() <= scorer.backbone.tokenizer.get_vocab().items():
         raise ModelError(f"The critic {name} has another vocabulary than the policy, whose token ids it must read.")
     if not scorer.backbone.engine.causal or scorer.pooling != "last":
         raise ModelError(f"The critic {name} must be a decoder that is read at its last token, or it would see ahead.")
-    if trunk.max_positions and trunk.max_positions < policy.max_length:
-        raise ModelError(
-            f"The critic {name} reads at most {trunk.max_positions} tokens. Lower model.max_length to that."
-        )
+    if limit and limit < policy.max_length:
+        raise ModelError(f"The critic {name} reads at most {limit} tokens. Lower model.max_length to that.")

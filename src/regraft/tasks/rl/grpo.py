@@ -14,9 +14,9 @@ from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
 from regraft.rollouts.agent import Prompt
-from regraft.tasks.rl.batch import Rollout
-from regraft.tasks.rl.losses import group_advantages, mean_and_deviation
-from regraft.tasks.rl.objective import Judged, RlObjective
+from regraft.tasks.rl.losses import group_advantages, mean_and_std
+from regraft.tasks.rl.objective import RlObjective, ScoredTrajectory
+from regraft.tasks.rl.rollout import Rollout
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.tasks.rl.task import RlTask
 from regraft.training.task import NO_DROPOUT
@@ -25,13 +25,11 @@ from regraft.training.task import NO_DROPOUT
 class GrpoLoss(RlLoss):
     advantage: Literal["normalized", "centered", "rloo", "reinforce++"] = Field(
         "normalized",
-        description="The score less its group's mean: over the group's deviation (GRPO); as it is (Dr. GRPO); with "
-        "the mean of the others (RLOO); or whitened over the step (REINFORCE++).",
+        description="The reward minus its group's mean: divided by the group's standard deviation (GRPO); as it is "
+        "(Dr. GRPO); with the mean of the other samples (RLOO); or whitened over the step (REINFORCE++).",
     )
-    dynamic_sampling: bool = Field(
-        False, description="DAPO's: a prompt whose samples all score alike gives its place to another."
-    )
-    max_batches: PositiveInt = Field(4, description="The most prompts that a step then samples, in batches.")
+    dynamic_sampling: bool = Field(False, description="Replace prompts whose samples all score alike, as in DAPO.")
+    max_batches: PositiveInt = Field(4, description="With dynamic sampling, the most batches that a step samples.")
 
     def resolve(self, data: Examples, recipe: RlRecipe) -> Self:
         if recipe.rollout.samples == 1:
@@ -49,46 +47,52 @@ class GrpoObjective(RlObjective):
     kl_in_loss = True
     loss: GrpoLoss
 
-    def collect(self, batch: list[Prompt], step: int) -> tuple[list[Judged], list[Judged]]:
-        sampled = self.judged(batch, step)
+    def collect(self, batch: list[Prompt], step: int) -> tuple[list[ScoredTrajectory], list[ScoredTrajectory]]:
+        sampled = self.sample_and_score(batch, step)
         if not self.loss.dynamic_sampling:
             return sampled, sampled
-        # Drawn by the step alone, so that resuming needs no state.
-        size, most = len(self.prompts), len(batch) * (self.loss.max_batches - 1)
-        spare = np.random.default_rng([self.train.seed, step]).choice(size, most, replace=most > size).tolist()
-        while (missing := len(batch) - len(kept := self._mixed(sampled))) > 0 and spare:
-            tried = len(sampled) // self.samples
-            count = min(math.ceil(missing * tried / max(len(kept), 1)), len(batch))  # As many as are likely to do.
-            sampled += self.judged([self.prompts[place] for place in spare[:count]], step, tried)
+        # The spare prompts depend on the step alone, so that resuming needs no state.
+        size, max_spare = len(self.prompts), len(batch) * (self.loss.max_batches - 1)
+        spare = (
+            np.random.default_rng([self.train.seed, step]).choice(size, max_spare, replace=max_spare > size).tolist()
+        )
+        while len(groups := self._groups_with_signal(sampled)) < len(batch) and spare:
+            # Sample as many more prompts as the share of useful ones so far suggests.
+            tried, missing = len(sampled) // self.group_size, len(batch) - len(groups)
+            count = min(math.ceil(missing * tried / max(len(groups), 1)), len(batch))
+            sampled += self.sample_and_score([self.prompts[index] for index in spare[:count]], step, tried)
             del spare[:count]
-        return sampled, [own for group in kept[: len(batch)] for own in group]
+        return sampled, [sample for group in groups[: len(batch)] for sample in group]
 
-    def figures(self, judged: list[Judged]) -> dict[str, float]:
-        prompts = len(judged) // self.samples
-        own = {"equal_groups": 1 - len(self._mixed(judged)) / prompts}
-        return super().figures(judged) | own | ({"prompts": prompts} if self.loss.dynamic_sampling else {})
+    def sample_metrics(self, sampled: list[ScoredTrajectory]) -> dict[str, float]:
+        prompts = len(sampled) // self.group_size
+        metrics = super().sample_metrics(sampled) | {
+            "equal_groups": 1 - len(self._groups_with_signal(sampled)) / prompts
+        }
+        return metrics | {"prompts": prompts} if self.loss.dynamic_sampling else metrics
 
-    def _mixed(self, judged: list[Judged]) -> list[list[Judged]]:
-        """The groups whose samples do not all score alike."""
-        groups = chunks(judged, self.samples)
-        return [group for group in groups if len({own.numbers["reward"] for own in group} - {None}) > 1]
+    def _groups_with_signal(self, sampled: list[ScoredTrajectory]) -> list[list[ScoredTrajectory]]:
+        """The groups whose rewards are not all equal."""
+        groups = chunks(sampled, self.group_size)
+        return [group for group in groups if len({sample.scores["reward"] for sample in group} - {None}) > 1]
 
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
-        groups = (list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout.number // self.samples))
-        advantages = [a for group in groups for a in group_advantages([r.score for r in group], self.loss.advantage)]
+        advantages = []
+        for _, group in groupby(rollouts, key=lambda rollout: rollout.index // self.group_size):
+            advantages += group_advantages([rollout.reward for rollout in group], self.loss.advantage)
         if self.loss.advantage == "reinforce++":
-            _, deviation = mean_and_deviation([torch.tensor(advantages)])  # Each group is centred already.
-            advantages = [advantage / (deviation + 1e-4) for advantage in advantages]
+            _, std = mean_and_std([torch.tensor(advantages)])  # Each group is centred already.
+            advantages = [advantage / (std + 1e-4) for advantage in advantages]
         for rollout, advantage in zip(rollouts, advantages, strict=True):
             rollout.advantages = torch.full([len(rollout)], advantage)
         return {}
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
-        if not (self.kl or self.loss.entropy or self.function):
+    def minibatch_losses(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+        if not (self.kl_coefficient or self.loss.entropy or self.function):
             # With no advantage and no other term, a completion has no gradient and need not be computed.
             rollouts = [rollout for rollout in rollouts if rollout.advantages[0]]
             yield {"loss": torch.zeros(()), "clip_fraction": torch.zeros(())}
-        yield from super().parts(rollouts, step)
+        yield from super().minibatch_losses(rollouts, step)
 
 
 class GrpoTask(RlTask):

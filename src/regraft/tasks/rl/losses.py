@@ -1,4 +1,4 @@
-"""The mathematics of PPO and GRPO. Tensors are [sequences, tokens] unless said, with zeros past each end."""
+"""The mathematics of PPO and GRPO. Tensors are [sequences, tokens] unless noted, padded with zeros."""
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
@@ -7,37 +7,39 @@ import torch
 from torch import Tensor
 
 
-def importance_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
-    """pi / pi_old of each token. At the `sequence` level it is GSPO's: their geometric mean, for every token."""
+def policy_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
+    """From logprobs - old_logprobs. At the `sequence` level (GSPO), each token gets its sequence's geometric mean."""
     if level == "sequence":  # Each token keeps its own gradient (GSPO-token), so that advantages may differ by token.
         mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True)
         log_ratio = mean.detach() + log_ratio - log_ratio.detach()
     return log_ratio.exp()
 
 
-def importance_weights(log_ratio: Tensor, level: str, cap: float, masks: bool) -> Tensor:
-    """From log pi - log sampler of each token. For a `sequence`, the product of its tokens' ratios: [sequences, 1]."""
+def importance_weights(log_ratio: Tensor, level: str, cap: float, mask_over_cap: bool) -> Tensor:
+    """From old_logprobs - sampler_logprobs. At the `sequence` level it is the product over tokens: [sequences, 1]."""
     ratio = (log_ratio.sum(1, keepdim=True) if level == "sequence" else log_ratio).exp()
-    return ratio.where(ratio <= cap, 0 if masks else cap)
+    return ratio.where(ratio <= cap, 0 if mask_over_cap else cap)
 
 
-def overlong_penalty(length: int, most: int, buffer: int | None) -> float:
-    return max(length - most + buffer, 0) / buffer if buffer else 0.0
+def overlong_penalty(length: int, max_tokens: int, buffer: int | None) -> float:
+    """DAPO's soft penalty: it rises from 0 to 1 over the last `buffer` tokens."""
+    return max(length - max_tokens + buffer, 0) / buffer if buffer else 0.0
 
 
-def kl_estimate(difference: Tensor, estimator: str) -> Tensor:
-    """From log pi - log pi_ref of each sampled token."""
+def kl_estimate(log_ratio: Tensor, estimator: str) -> Tensor:
+    """Schulman's k1, k2 or k3, from logprobs - ref_logprobs."""
     if estimator == "k3":
-        return torch.expm1(-difference) + difference
-    return difference**2 / 2 if estimator == "k2" else difference
+        return torch.expm1(-log_ratio) + log_ratio
+    return log_ratio**2 / 2 if estimator == "k2" else log_ratio
 
 
 def adapt_kl(coefficient: float, kl: float, target: float, sequences: int, horizon: int) -> float:
+    """The next KL coefficient, by the controller of Ziegler et al. (2019)."""
     return coefficient * (1 + min(max(kl / target - 1, -0.2), 0.2) * min(sequences / horizon, 1))
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lambda_: float) -> Tensor:
-    """GAE. Since both are zero past a sequence's end, so is the value that follows its last token."""
+    """GAE. The padding gives the value of zero that follows a sequence's last token."""
     deltas = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
     advantages = deltas.clone()
     for position in reversed(range(deltas.shape[1] - 1)):
@@ -46,29 +48,31 @@ def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lambda
 
 
 def clipped_policy_loss(
-    ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None
+    ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether clipping changed it."""
-    free = -advantages * ratio
-    loss = torch.maximum(free, -advantages * ratio.clamp(1 - low, 1 + high))
-    if dual is not None:
-        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual), loss)
-    return loss, loss != free
+    unclipped = -advantages * ratio
+    loss = torch.maximum(unclipped, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high))
+    if dual_clip is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
+    return loss, loss != unclipped
 
 
-def clipped_value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
-    return torch.maximum((values - returns) ** 2, (values.clamp(old - clip, old + clip) - returns) ** 2) / 2
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    return (
+        torch.maximum((values - returns) ** 2, (values.clamp(old_values - clip, old_values + clip) - returns) ** 2) / 2
+    )
 
 
-def group_advantages(scores: Sequence[float], estimator: str) -> list[float]:
-    """For the scored samples of one prompt. A lone one has nothing to be better than."""
-    if len(scores) < 2 or min(scores) == max(scores):
-        return [0.0] * len(scores)
-    divisor = {"normalized": stdev(scores) + 1e-4, "rloo": (len(scores) - 1) / len(scores)}.get(estimator, 1.0)
-    return [(score - fmean(scores)) / divisor for score in scores]
+def group_advantages(rewards: Sequence[float], estimator: str) -> list[float]:
+    """For the rewards of one prompt's samples. A lone sample has nothing to be compared with, and gets 0."""
+    if len(rewards) < 2 or min(rewards) == max(rewards):
+        return [0.0] * len(rewards)
+    divisor = {"normalized": stdev(rewards) + 1e-4, "rloo": (len(rewards) - 1) / len(rewards)}.get(estimator, 1.0)
+    return [(reward - fmean(rewards)) / divisor for reward in rewards]
 
 
-def mean_and_deviation(values: Sequence[Tensor]) -> tuple[float, float]:
-    """Of all their numbers together. The deviation is over n - 1."""
+def mean_and_std(values: Sequence[Tensor]) -> tuple[float, float]:
+    """Over all elements of all the tensors, with Bessel's correction."""
     flat = torch.cat([torch.empty(0), *values]).double()
     return float(flat.mean()) if len(flat) else 0.0, float(flat.std()) if len(flat) > 1 else 0.0

@@ -1,4 +1,4 @@
-"""What PPO and GRPO share: sample, score, assign advantages, and make clipped updates."""
+"""The step that PPO and GRPO share: sample, score, assign advantages, and make clipped updates."""
 
 import math
 from abc import abstractmethod
@@ -14,63 +14,57 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.core.progress import log
 from regraft.engine.devices import to_device
 from regraft.generation.policy import Completion, Policy
-from regraft.rollouts.agent import Agent, Prompt
+from regraft.rollouts.agent import Agent, Prompt, Seed
 from regraft.rollouts.rewards import Rewards, by_source
 from regraft.rollouts.trajectories import SAMPLES_LOGGED, Trajectory, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
-from regraft.tasks.rl.batch import Rollout, at_sampled, drift, probe_of, read_into, sequence_kls
-from regraft.tasks.rl.losses import (
-    adapt_kl,
-    clipped_policy_loss,
-    importance_ratio,
-    importance_weights,
-    kl_estimate,
-    overlong_penalty,
-)
+from regraft.tasks.rl import losses
+from regraft.tasks.rl.drift import drift_baseline, measure_drift
+from regraft.tasks.rl.rollout import Rollout, compute_ref_logprobs, forward_rollouts, recompute_old_logprobs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LazyDataset, Objective, PreviewItem, Update, micro_batch_losses
 
-# What a user's loss is given, and what else it may ask for.
-ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask"), ("reference_logprobs", "entropies")
-STEPS_BETWEEN_DRIFTS = 10
+DRIFT_EVERY = 10  # Steps.
 
 
-class Judged(NamedTuple):
+class ScoredTrajectory(NamedTuple):
     trajectory: Trajectory
-    numbers: dict[str, float | None]  # Its `reward`, that of each part, and whatever those logged.
-    notes: dict[str, Any]
+    scores: dict[str, float | None]  # The total `reward`, each reward by itself, and the numbers that those logged.
+    notes: dict[str, Any]  # The other values that rewards logged, for samples.jsonl.
 
 
 class RlObjective(Objective):
-    kl_in_loss = False  # PPO puts its KL term in the reward instead.
-    function: UserLoss | None = None  # In place of the clipped term.
-    prompts: LazyDataset  # All that batches are drawn from.
+    kl_in_loss = False  # GRPO adds the KL term to the loss, and PPO subtracts it from the reward.
+    function: UserLoss | None = None  # Replaces the clipped term.
+    prompts: LazyDataset  # All training prompts.
 
     def __init__(
         self, agent: Agent, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
     ) -> None:
         self.model, self.agent, self.reference, self.rewards = agent.policy, agent, reference, rewards
         self.reward_models = list(rewards.models.values())
-        self.loss, self.decoding, self.train = loss, recipe.rollout, recipe.train
-        self.samples, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
-        self.kl = self._next_kl = loss.kl or 0.0
+        self.loss, self.train = loss, recipe.train
+        self.temperature, self.max_new_tokens = recipe.rollout.temperature, recipe.rollout.max_new_tokens
+        self.group_size, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
+        self.kl_coefficient = self._next_kl_coefficient = loss.kl or 0.0
         self.looks_ahead = recipe.rollout.ahead
-        self._probe: list[Any] | None = None
-        self._told_of_masks = False
-        self._gaps: dict[int, Tensor] = {}  # Between the trainer and the sampler, at each token of a rollout.
+        self._updates_once = self.passes == self.train.minibatches == 1
+        self._drift_baseline: list[Any] | None = None
+        self._warned_all_masked = False
+        self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
 
     @abstractmethod
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
-        """Returns any figures to log."""
+        """Set each rollout's `advantages`, and return any metrics to log."""
 
-    def collect(self, batch: list[Prompt], step: int) -> tuple[list[Judged], list[Judged]]:
-        """All that was sampled, and what of it is trained on."""
-        judged = self.judged(batch, step)
-        return judged, judged
+    def collect(self, batch: list[Prompt], step: int) -> tuple[list[ScoredTrajectory], list[ScoredTrajectory]]:
+        """All of the step's samples, and those that are trained on."""
+        sampled = self.sample_and_score(batch, step)
+        return sampled, sampled
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
-        return micro_batch_losses(self.model.engine, rollouts, [own.sequences for own in rollouts], self._policy_loss)
+    def minibatch_losses(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+        return micro_batch_losses(self.model.engine, rollouts, [r.sequences for r in rollouts], self._policy_loss)
 
     def preview(self, example: Prompt) -> list[PreviewItem]:
         return self.agent.preview(example)
@@ -80,169 +74,175 @@ class RlObjective(Objective):
         state.global_step, state.max_steps, state.epoch = done, steps, epoch
 
     def updates(self, batch: list[Prompt], step: int) -> list[Update]:
-        self.kl, self._gaps = self._next_kl, {}
-        sampled, kept = self.collect(batch, step)
-        rollouts = self._rollouts(kept)
-        figures = self.figures(sampled) | {"kl": math.nan} | self._drift(rollouts, step)
+        self.kl_coefficient, self._sampler_gaps = self._next_kl_coefficient, {}
+        sampled, selected = self.collect(batch, step)
+        rollouts = self._make_rollouts(selected)
+        metrics = self.sample_metrics(sampled) | {"kl": math.nan} | self._drift(rollouts, step)
         if self.reference is not None:
-            kl = _mean(sequence_kls(self.reference, self.decoding.temperature, rollouts))
-            figures |= {"kl": kl, "kl_coefficient": self.kl}
-        figures |= self.assign_advantages(rollouts)
+            kl = mean_of(compute_ref_logprobs(self.reference, self.temperature, rollouts), math.nan)
+            metrics |= {"kl": kl, "kl_coefficient": self.kl_coefficient}
+            if self.loss.kl_target and self.loss.kl_horizon and math.isfinite(kl):
+                target, horizon = self.loss.kl_target, self.loss.kl_horizon
+                self._next_kl_coefficient = losses.adapt_kl(self.kl_coefficient, kl, target, len(selected), horizon)
+        metrics |= self.assign_advantages(rollouts)
+        logged = sampled[:: self.group_size][:SAMPLES_LOGGED]
         samples = [
-            made.as_record() | {"reward": numbers["reward"], **notes}
-            for made, numbers, notes in sampled[:: self.samples][:SAMPLES_LOGGED]
+            trajectory.as_record() | {"reward": scores["reward"], **notes} for trajectory, scores, notes in logged
         ]
 
-        def first_parts(own: list[Rollout]) -> Iterator[Mapping[str, Tensor]]:
-            yield from self.parts(own, step)
-            gaps = list(self._gaps.values())  # Only until the first update are the weights those that sampled.
-            figures["sampler_gap"] = float(torch.cat(gaps).mean()) if gaps else math.nan
+        def first_losses(minibatch: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+            """Also logs `sampler_gap`, since only the first update sees the weights that sampled."""
+            yield from self.minibatch_losses(minibatch, step)
+            gaps = list(self._sampler_gaps.values())
+            metrics["sampler_gap"] = float(torch.cat(gaps).mean()) if gaps else math.nan
 
         updates: list[Update] = []
-        for number in range(self.passes):
-            order = np.random.default_rng([self.train.seed, step, number]).permutation(len(kept))
-            for minibatch in range(min(self.train.minibatches, len(kept)) or 1):
-                own = [rollout for rollout in rollouts if order[rollout.number] % self.train.minibatches == minibatch]
-                trained = [rollout for rollout in own if not rollout.is_masked]
-                parts = partial(self.parts, trained, step) if updates else partial(first_parts, trained)
-                updates.append(Update(sum(map(self._count, own)), parts, figures, [] if updates else samples))
-        if self.loss.kl_target and self.loss.kl_horizon and math.isfinite(figures["kl"]):
-            self._next_kl = adapt_kl(self.kl, figures["kl"], self.loss.kl_target, len(kept), self.loss.kl_horizon)
+        for epoch in range(self.passes):
+            order = np.random.default_rng([self.train.seed, step, epoch]).permutation(len(selected))
+            for index in range(min(self.train.minibatches, len(selected)) or 1):
+                minibatch = [rollout for rollout in rollouts if order[rollout.index] % self.train.minibatches == index]
+                unmasked = [rollout for rollout in minibatch if not rollout.is_masked]
+                compute = partial(self.minibatch_losses if updates else first_losses, unmasked, step)
+                updates.append(Update(self._loss_divisor(minibatch), compute, metrics, [] if updates else samples))
         return updates
 
     def prepare(self, batch: list[Prompt], step: int) -> None:
-        self.agent.start_early(*self._repeated(batch, step, 0))
+        self.agent.start_early(*self._repeat_prompts(batch, step, 0))
 
     def close(self) -> None:
         self.agent.close()
 
     def state(self) -> dict[str, Any]:
-        return {"kl": self._next_kl, "probe": self._probe}
+        return {"kl": self._next_kl_coefficient, "probe": self._drift_baseline}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.kl = self._next_kl = state["kl"]
-        self._probe = state.get("probe", [])  # A run that began without one has no start to measure from.
+        self.kl_coefficient = self._next_kl_coefficient = state["kl"]
+        self._drift_baseline = state.get("probe", [])  # A run that began without one logs no drift.
 
-    def judged(self, batch: Sequence[Prompt], step: int, first: int = 0) -> list[Judged]:
-        """Each prompt's samples. `first` is how many prompts the step has sampled already."""
-        made = self.agent.sample(*self._repeated(batch, step, first))
-        scored = self.rewards.score(made)
+    def sample_and_score(self, batch: Sequence[Prompt], step: int, offset: int = 0) -> list[ScoredTrajectory]:
+        """A group of samples for each prompt. `offset` is how many prompts this step has sampled already."""
+        trajectories = self.agent.sample(*self._repeat_prompts(batch, step, offset))
+        scores, notes = self.rewards.score(trajectories)
         return [
-            Judged(own, *({name: values[place] for name, values in part.items()} for part in scored))
-            for place, own in enumerate(made)
+            ScoredTrajectory(trajectory, {key: scores[key][i] for key in scores}, {key: notes[key][i] for key in notes})
+            for i, trajectory in enumerate(trajectories)
         ]
 
-    def stacked(self, rollouts: Sequence[Rollout], name: str) -> Tensor:
-        """[rollouts, most tokens] on the device, with zeros past each end."""
-        return to_device(pad_sequence([getattr(r, name) for r in rollouts], batch_first=True), self.model.device)
+    def sample_metrics(self, sampled: list[ScoredTrajectory]) -> dict[str, float]:
+        trajectories = [sample.trajectory for sample in sampled]
+        names = dict.fromkeys(name for sample in sampled for name in sample.scores)
+        scores = {name: [sample.scores.get(name) for sample in sampled] for name in names}
+        series: dict[str, Sequence[float | None]] = {
+            **scores,
+            "entropy": [entropy for trajectory in trajectories for entropy in trajectory.sampled("entropies")],
+            **trajectory_metrics(trajectories),
+            "unscored": [score is None for score in scores["reward"]],
+            **by_source(scores, [trajectory.columns.get("data_source") for trajectory in trajectories]),
+        }
+        return {name: mean_of(values, math.nan) for name, values in series.items()}
 
-    def weights(self, rollouts: Sequence[Rollout]) -> Tensor:
-        """[rollouts, most tokens]: what each token's loss counts for, and zero past each end."""
-        rows = [torch.full([len(r)], 1 / len(r) if self.loss.aggregate == "sequence" else 1.0) for r in rollouts]
+    def pad(self, rows: list[Tensor]) -> Tensor:
+        """[rollouts, most tokens] on the device, padded with zeros."""
         return to_device(pad_sequence(rows, batch_first=True), self.model.device)
 
-    @property
-    def _updates_once(self) -> bool:
-        return self.passes == self.train.minibatches == 1
+    def token_weights(self, rollouts: Sequence[Rollout]) -> Tensor:
+        """[rollouts, most tokens]: each token's weight in the summed loss, and zero for padding."""
+        by_sequence = self.loss.aggregate == "sequence"
+        return self.pad([torch.full([len(rollout)], 1 / len(rollout) if by_sequence else 1.0) for rollout in rollouts])
 
-    def _repeated(self, batch: Sequence[Prompt], step: int, first: int) -> tuple[list[Prompt], list[tuple[int, ...]]]:
-        """Each prompt for each of its samples, and their seeds."""
-        repeated = [prompt for prompt in batch for _ in range(self.samples)]
-        numbers = range(first * self.samples, first * self.samples + len(repeated))
-        return repeated, [(self.train.seed, step, *divmod(own, self.samples)) for own in numbers]
+    def _loss_divisor(self, rollouts: Sequence[Rollout]) -> int:
+        if self.loss.aggregate == "token":
+            return sum(len(rollout) for rollout in rollouts if not rollout.is_masked)
+        return len(rollouts) * (
+            1 if self.loss.aggregate == "sequence" else self.max_new_tokens or self.model.max_length
+        )
 
-    def _rollouts(self, judged: list[Judged]) -> list[Rollout]:
+    def _repeat_prompts(self, batch: Sequence[Prompt], step: int, offset: int) -> tuple[list[Prompt], list[Seed]]:
+        """Each prompt once for each of its samples, and a seed for each sample."""
+        group = range(self.group_size)
+        seeds: list[Seed] = [(self.train.seed, step, offset + i, sample) for i in range(len(batch)) for sample in group]
+        return [prompt for prompt in batch for _ in group], seeds
+
+    def _make_rollouts(self, selected: list[ScoredTrajectory]) -> list[Rollout]:
+        """Samples without a reward are left out."""
         loss, rollouts = self.loss, []
-        for number, (made, numbers, _) in enumerate(judged):
-            if (score := numbers["reward"]) is not None:
-                score -= max(map(self._overlong_penalty, made.turns))
-                score -= loss.unfinished_penalty * (not made.ended)
-                rollouts.append(Rollout.of(made, number, score, self._is_masked(made)))
-        if rollouts and all(rollout.is_masked for rollout in rollouts) and not self._told_of_masks:
-            self._told_of_masks = True
+        for index, (trajectory, scores, _) in enumerate(selected):
+            if (reward := scores["reward"]) is not None:
+                reward -= max(map(self._overlong_penalty, trajectory.turns))
+                reward -= 0.0 if trajectory.ended else loss.unfinished_penalty
+                rollouts.append(Rollout.of(trajectory, index, reward, self._is_masked(trajectory)))
+        if rollouts and all(rollout.is_masked for rollout in rollouts) and not self._warned_all_masked:
+            self._warned_all_masked = True
             log.warning(
                 "No sample of this step reached its end, so none is trained. "
                 "To train on replies of a fixed length, give rollout.max_new_tokens, without loss.mask_unfinished."
             )
-        reads_logprobs = not self._updates_once or loss.kl_target or (self.kl and not self.kl_in_loss)
-        # With slow tools, the sampler's rounding depends on which rows were ready together.
-        if (reads_logprobs and (loss.importance_cap or self.agent.is_multi_turn)) or (
-            self.agent.remote and self.reference
-        ):
-            with self.model.inference():
-                read_into(rollouts, "logprobs", partial(self.model, temperature=self.decoding.temperature))
+        # The logprobs from sampling serve as `old_logprobs`, with three exceptions. Importance weights must compare them
+        # with the trainer's. With slow tools, their rounding depends on timing. And a server's would bias the KL.
+        uses_old_logprobs = not self._updates_once or loss.kl_target or (self.kl_coefficient and not self.kl_in_loss)
+        needs_trainers = uses_old_logprobs and (loss.importance_cap or self.agent.is_multi_turn)
+        if needs_trainers or (self.agent.remote and self.reference):
+            recompute_old_logprobs(self.model, self.temperature, rollouts)
         return rollouts
 
     def _overlong_penalty(self, turn: Completion) -> float:
-        most = self.decoding.max_new_tokens or self.model.max_length - len(turn.prompt)
-        return overlong_penalty(len(turn.sample.ids), most, self.loss.overlong_buffer)
+        max_tokens = self.max_new_tokens or self.model.max_length - len(turn.prompt)
+        return losses.overlong_penalty(len(turn.sample.ids), max_tokens, self.loss.overlong_buffer)
 
-    def _is_masked(self, made: Trajectory) -> bool:
-        """A reply that ran into the context's end was scored as if it were whole, so it must not be reinforced.
+    def _is_masked(self, trajectory: Trajectory) -> bool:
+        """A reply that ran into the end of the context was scored as if it were complete, so it is not trained on.
 
-        That is left to the user where they chose the cut, with a limit or a penalty.
+        If the user set a length limit or a length penalty, truncated replies are expected, and are trained on.
         """
         if self.loss.mask_unfinished:
-            return not made.ended
-        has_limit = self.decoding.max_new_tokens or self.model.settings.max_length
+            return not trajectory.ended
+        has_limit = self.max_new_tokens or self.model.settings.max_length
         has_penalty = self.loss.unfinished_penalty or self.loss.overlong_buffer
-        return not (made.turns[-1].sample.ended or has_limit or has_penalty)
-
-    def figures(self, judged: list[Judged]) -> dict[str, float]:
-        made = [own.trajectory for own in judged]
-        names = dict.fromkeys(name for own in judged for name in own.numbers)
-        scores = {name: [own.numbers.get(name) for own in judged] for name in names}
-        series: dict[str, Sequence[float | None]] = {
-            **scores,
-            "entropy": [entropy for own in made for entropy in own.sampled("entropies")],
-            **trajectory_metrics(made),
-            "unscored": [score is None for score in scores["reward"]],
-            **by_source(scores, [own.columns.get("data_source") for own in made]),
-        }
-        return {name: _mean(values) for name, values in series.items()}
+        return not (trajectory.turns[-1].sample.ended or has_limit or has_penalty)
 
     def _drift(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
-        if self._probe is None:
-            self._probe = probe_of(self.model, self.decoding.temperature, rollouts) or None
-        elif self._probe and (step % STEPS_BETWEEN_DRIFTS == 0 or step == self.rewards.state.max_steps):
-            return {"drift": drift(self.model, self.decoding.temperature, self._probe)}
+        if self._drift_baseline is None and rollouts:
+            self._drift_baseline = drift_baseline(self.model, self.temperature, [r.sequences[0] for r in rollouts])
+        elif self._drift_baseline and (step % DRIFT_EVERY == 0 or step == self.rewards.state.max_steps):
+            return {"drift": measure_drift(self.model, self.temperature, self._drift_baseline)}
         return {}
 
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
-        loss, temperature = self.loss, self.decoding.temperature
-        entropy = bool(loss.entropy or (self.function and self.function.wants("entropies")))
-        output = at_sampled(partial(self.model.head.logprobs, temperature=temperature, entropy=entropy), rollouts)
-        logprobs, weights, advantages = output[..., 0], self.weights(rollouts), self.stacked(rollouts, "advantages")
+        """The sums over one micro-batch. All tensors are [rollouts, most tokens]."""
+        loss, function = self.loss, self.function
+        needs_entropy = bool(loss.entropy or (function and function.wants("entropies")))
+        forward = partial(self.model.head.logprobs, temperature=self.temperature, entropy=needs_entropy)
+        output = forward_rollouts(forward, rollouts)
+        logprobs, entropies, weights = output[..., 0], output[..., -1], self.token_weights(rollouts)
+        mask, advantages = weights > 0, self.pad([r.advantages for r in rollouts])
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
-        old = logprobs.detach() if self._updates_once else self.stacked(rollouts, "logprobs")
-        sampled = self.stacked(rollouts, "sampled")
-        gaps = zip(rollouts, (logprobs.detach() - sampled).abs(), strict=True)
-        self._gaps |= {rollout.number: row[: len(rollout)] for rollout, row in gaps}
-        ratio = importance_ratio(logprobs - old, weights > 0, loss.ratio)
-        losses, clipped = clipped_policy_loss(ratio, advantages, loss.clip, loss.clip_high or loss.clip, loss.dual_clip)
-        if self.function:
-            reference = None if self.reference is None else self.stacked(rollouts, "reference")
-            given = logprobs.clone(), old.clone(), advantages, weights > 0, reference, output[..., -1].clone()
-            arguments = dict(zip(sum(ARGUMENTS, ()), given, strict=True))
-            losses = self.function.call_checked(logprobs.shape, "a loss for each token", **arguments).where(
-                weights > 0, 0
+        old_logprobs = logprobs.detach() if self._updates_once else self.pad([r.old_logprobs for r in rollouts])
+        sampler_logprobs = self.pad([r.sampler_logprobs for r in rollouts])
+        needs_ref = self.reference is not None and (function or self.kl_in_loss)
+        ref_logprobs = self.pad([r.ref_logprobs for r in rollouts]) if needs_ref else None
+        for rollout, gaps in zip(rollouts, (logprobs.detach() - sampler_logprobs).abs(), strict=True):
+            self._sampler_gaps[rollout.index] = gaps[: len(rollout)]
+
+        if function:
+            arguments = {"logprobs": logprobs.clone(), "old_logprobs": old_logprobs.clone(), "advantages": advantages}
+            arguments |= {"mask": mask.clone(), "entropies": entropies.clone()}
+            reference = None if ref_logprobs is None else ref_logprobs.clone()
+            token_losses = function.call_checked(
+                logprobs.shape, "a loss for each token", **arguments, reference_logprobs=reference
             )
-        if cap := loss.importance_cap:
-            losses = losses * importance_weights(old - sampled, loss.importance_level, cap, loss.importance_mask)
-        if self.kl_in_loss and self.kl:
-            estimate = kl_estimate(logprobs - self.stacked(rollouts, "reference"), str(loss.kl_estimator))
-            losses = losses + self.kl * (logprobs - old).exp() * estimate
+            token_losses, metrics = token_losses.where(mask, 0), {}
+        else:
+            ratio = losses.policy_ratio(logprobs - old_logprobs, mask, loss.ratio)
+            clip_high = loss.clip_high or loss.clip
+            token_losses, clipped = losses.clipped_policy_loss(ratio, advantages, loss.clip, clip_high, loss.dual_clip)
+            metrics = {"clip_fraction": (clipped * weights).sum()}
+        if loss.importance_cap:
+            token_losses = token_losses * losses.importance_weights(
+                old_logprobs - sampler_logprobs, loss.importance_level, loss.importance_cap, loss.importance_mask
+            )
+        if self.kl_in_loss and self.kl_coefficient and ref_logprobs is not None:
+            kl = losses.kl_estimate(logprobs - ref_logprobs, str(loss.kl_estimator))
+            token_losses = token_losses + self.kl_coefficient * (logprobs - old_logprobs).exp() * kl
         if loss.entropy:
-            losses = losses - loss.entropy * output[..., 1]
-        return {"loss": (losses * weights).sum()} | (
-            {} if self.function else {"clip_fraction": (clipped * weights).sum()}
-        )
-
-    def _count(self, rollout: Rollout) -> int:
-        tokens = 0 if rollout.is_masked else len(rollout)
-        most = self.decoding.max_new_tokens or self.model.max_length
-        return {"token": tokens, "sequence": 1, "constant": most}[self.loss.aggregate]
-
-
-def _mean(values: Sequence[float | None]) -> float:
-    return math.nan if (mean := mean_of(values)) is None else mean
+            token_losses = token_losses - loss.entropy * entropies
+        return {"loss": (token_losses * weights).sum(), **metrics}

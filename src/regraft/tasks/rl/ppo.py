@@ -21,20 +21,20 @@ from regraft.models.loading.source import Source
 from regraft.models.reward_model import RewardModel, RewardModelSettings
 from regraft.models.settings import AdapterSettings
 from regraft.rollouts.rewards import borrowed_tokenizer
-from regraft.tasks.rl.batch import Rollout, at_sampled, read_into
 from regraft.tasks.rl.critic import Critic
-from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_deviation
+from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_std
 from regraft.tasks.rl.objective import RlObjective
+from regraft.tasks.rl.rollout import Rollout, forward_rollouts, with_outputs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.tasks.rl.task import RlTask
 from regraft.training.objective import micro_batch_losses
 from regraft.training.task import NO_DROPOUT, Companion, OpenedModel, RunData
 
-KL = 0.05
+DEFAULT_KL = 0.05
 
 
 class PpoLoss(RlLoss):
-    value_clip: PositiveFloat = Field(0.2, description="How far a value may move from that of the rollout.")
+    value_clip: PositiveFloat = Field(0.2, description="Clips how far a value moves from its value at sampling.")
     gamma: float = Field(1.0, gt=0, le=1, description="The discount for each token.")
     lambda_: float = Field(0.95, ge=0, le=1, alias="lambda", description="GAE: 1 trusts rewards, and 0 the critic.")
 
@@ -43,7 +43,7 @@ class PpoLoss(RlLoss):
             locate(recipe.critic.name)
         elif recipe.critic.tokenizer:
             raise SettingsError("critic.tokenizer has no effect without critic.name.")
-        return super().resolve(data, recipe).with_defaults(KL, "k1")
+        return super().resolve(data, recipe).with_defaults(DEFAULT_KL, "k1")
 
 
 class CriticSettings(Settings):
@@ -63,46 +63,47 @@ class PpoRecipe(RlRecipe):
 class PpoObjective(RlObjective):
     loss: PpoLoss
 
-    def __init__(self, critic: Critic, settings: CriticSettings, *shared: Any) -> None:
-        super().__init__(*shared)
+    def __init__(self, critic: Critic, settings: CriticSettings, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.critic, self.warmup = critic, settings.warmup
         self.learning_rates = {"critic.": settings.learning_rate or 0.0}
 
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
         rollouts = [rollout for rollout in rollouts if not rollout.is_masked]
         self.critic.eval()
-        read_into(rollouts, "values", self.critic)
+        for rollout, values in with_outputs(self.critic, rollouts):
+            rollout.old_values = values
         self.critic.train()
         if rollouts:
             rewards = pad_sequence(list(map(self._token_rewards, rollouts)), batch_first=True)
-            values = self.stacked(rollouts, "values").cpu()
-            estimates = generalized_advantages(rewards, values, self.loss.gamma, self.loss.lambda_)
-            for rollout, row in zip(rollouts, estimates, strict=True):
+            values = pad_sequence([rollout.old_values for rollout in rollouts], batch_first=True)
+            advantages = generalized_advantages(rewards, values, self.loss.gamma, self.loss.lambda_)
+            for rollout, row in zip(rollouts, advantages, strict=True):
                 rollout.advantages = row[: len(rollout)]
-                rollout.returns = rollout.advantages + rollout.values
-        mean, deviation = mean_and_deviation([rollout.advantages for rollout in rollouts])
-        _, spread = mean_and_deviation([rollout.returns for rollout in rollouts])
+                rollout.returns = rollout.advantages + rollout.old_values
+        mean, std = mean_and_std([rollout.advantages for rollout in rollouts])
+        _, returns_std = mean_and_std([rollout.returns for rollout in rollouts])
         for rollout in rollouts:
-            rollout.advantages = (rollout.advantages - mean) / math.sqrt(deviation**2 + 1e-8)
-        return {"explained_variance": 1 - (deviation / spread) ** 2 if spread else math.nan}
+            rollout.advantages = (rollout.advantages - mean) / math.sqrt(std**2 + 1e-8)
+        return {"explained_variance": 1 - (std / returns_std) ** 2 if returns_std else math.nan}
 
-    def parts(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+    def minibatch_losses(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
         if step > self.warmup:
-            yield from super().parts(rollouts, step)
-        yield from micro_batch_losses(
-            self.critic.engine, rollouts, [own.sequences for own in rollouts], self._value_loss
-        )
+            yield from super().minibatch_losses(rollouts, step)
+        yield from micro_batch_losses(self.critic.engine, rollouts, [r.sequences for r in rollouts], self._value_loss)
 
     def _token_rewards(self, rollout: Rollout) -> Tensor:
-        difference = rollout.logprobs - (rollout.reference if self.kl else rollout.logprobs)
-        rewards = -self.kl * kl_estimate(difference, str(self.loss.kl_estimator))
-        rewards[-1] += rollout.score
+        """Each token pays for its KL, and the last one earns the rollout's reward."""
+        ref_logprobs = rollout.ref_logprobs if self.kl_coefficient else rollout.old_logprobs
+        rewards = -self.kl_coefficient * kl_estimate(rollout.old_logprobs - ref_logprobs, str(self.loss.kl_estimator))
+        rewards[-1] += rollout.reward
         return rewards
 
     def _value_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
-        values = at_sampled(self.critic, rollouts)
-        old, returns = self.stacked(rollouts, "values"), self.stacked(rollouts, "returns")
-        loss = (clipped_value_loss(values, old, returns, self.loss.value_clip) * self.weights(rollouts)).sum()
+        values = forward_rollouts(self.critic, rollouts)
+        old_values, returns = self.pad([r.old_values for r in rollouts]), self.pad([r.returns for r in rollouts])
+        token_losses = clipped_value_loss(values, old_values, returns, self.loss.value_clip)
+        loss = (token_losses * self.token_weights(rollouts)).sum()
         return {"loss": loss, "value_loss": loss}
 
 
@@ -118,26 +119,24 @@ class PpoTask(RlTask):
 
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
-        resolved = recipe.updated({"loss": recipe.loss.with_defaults(KL, "k1")})
+        resolved = recipe.updated({"loss": recipe.loss.with_defaults(DEFAULT_KL, "k1")})
         return super().companions(resolved) | {"critic": Companion(recipe.critic.name, is_trained=True)}
 
     @classmethod
     def open_model(cls, recipe: PpoRecipe, data: RunData, placement: Placement) -> OpenedModel:
-        start, critic = super().open_model(recipe, data, placement), recipe.critic
-        adapted = start.resolved["adapter"].rank or (critic.name and _has_own_adapter(locate(critic.name)))
-        rate = (3e-4 if adapted else 1e-5) if critic.learning_rate is None else critic.learning_rate
-        return start._replace(resolved=start.resolved | {"critic.learning_rate": rate})
+        opened, critic = super().open_model(recipe, data, placement), recipe.critic
+        has_adapter = opened.resolved["adapter"].rank or (critic.name and _is_reward_adapter(locate(critic.name)))
+        rate = (3e-4 if has_adapter else 1e-5) if critic.learning_rate is None else critic.learning_rate
+        return opened._replace(resolved=opened.resolved | {"critic.learning_rate": rate})
 
     def _open_scorer(self, name: str) -> RewardModel:
-        """It goes on with an adapter of its own; else it gets one like the policy's, or is wholly trained too."""
+        """Load `critic.name`. A reward model's adapter is trained further. Any other is tuned as the policy is."""
         recipe, placement = self.recipe, self.model.backbone.placement
         source = self.sources["critic"] = locate(name)
         tokenizer = recipe.critic.tokenizer or borrowed_tokenizer(source, self.model, "critic.tokenizer")
-        adapter = (
-            AdapterSettings(dropout=0)
-            if _has_own_adapter(source)
-            else recipe.adapter.updated({"targets": None, "modules_to_save": None})
-        )
+        adapter = recipe.adapter.updated({"targets": None, "modules_to_save": None})
+        if _is_reward_adapter(source):
+            adapter = AdapterSettings(dropout=0)
         like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
         settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
         placement = replace(placement, new_adapter=adapter.rank is not None, adapter=adapter)
@@ -149,5 +148,5 @@ class PpoTask(RlTask):
         return scorer
 
 
-def _has_own_adapter(source: Source) -> bool:
+def _is_reward_adapter(source: Source) -> bool:
     return bool(source.adapter) and detect_kind(source) == "reward"

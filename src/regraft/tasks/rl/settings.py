@@ -17,15 +17,13 @@ from regraft.training.settings import TrainSettings
 
 class RolloutSettings(ServerSettings, AgentSettings):
     samples: PositiveInt | None = Field(None, description="Completions of each prompt. Default: 8, and 1 in PPO.")
-    temperature: PositiveFloat = Field(1.0, description="In sampling and in training alike.")
-    eval_samples: PositiveInt | None = Field(None, description="Of each held-out prompt. Adds `pass@1` and `pass@K`.")
+    temperature: PositiveFloat = Field(1.0, description="Used for sampling, and for the logprobs in the loss.")
+    eval_samples: PositiveInt | None = Field(None, description="Samples per held-out prompt. Adds `pass@1`, `pass@K`.")
 
 
 class RlTrainSettings(TrainSettings):
     schedule: Literal["linear", "cosine", "constant"] = Field("constant", description="The rate after warm-up.")
-    passes: PositiveInt | None = Field(
-        None, description="Times that a batch of rollouts is used. Default: 1, and 2 in PPO."
-    )
+    passes: PositiveInt | None = Field(None, description="Epochs over a step's rollouts. Default: 1, PPO 2.")
     minibatches: PositiveInt = Field(1, description="Updates in each pass.")
 
 
@@ -35,21 +33,19 @@ class RlLoss(LossSettings):
     kl_target: PositiveFloat | None = Field(None, description="Adapt the coefficient to hold this KL, in nats.")
     kl_horizon: PositiveInt | None = Field(None, description="Sequences over which it adapts. Default: 10,000.")
     clip: PositiveFloat = Field(0.2, description="How far a probability ratio may go from 1.")
-    clip_high: PositiveFloat | None = Field(None, description="Upwards, as in DAPO. Default: `loss.clip`.")
+    clip_high: PositiveFloat | None = Field(None, description="The upper clip, as in DAPO. Default: `loss.clip`.")
     dual_clip: float | None = Field(None, gt=1, description="The largest ratio that counts on a negative advantage.")
     entropy: NonNegativeFloat = Field(0.0, description="Weight of a bonus for entropy.")
-    unfinished_penalty: NonNegativeFloat = Field(0.0, description="Taken from the score if no end token came.")
-    mask_unfinished: bool = Field(False, description="Do not train on a trajectory that was cut, as in DAPO.")
+    unfinished_penalty: NonNegativeFloat = Field(0.0, description="Subtracted from a truncated sample's reward.")
+    mask_unfinished: bool = Field(False, description="Do not train on truncated samples, as in DAPO.")
     overlong_buffer: PositiveInt | None = Field(
         None, description="DAPO's soft penalty, which grows to 1 over so many of the last tokens that a reply may take."
     )
     importance_cap: float | None = Field(
-        None,
-        ge=1,
-        description="Weigh the loss by trainer over sampler, up to this. Default: 2 with a server.",
+        None, ge=1, description="Cap on the trainer-to-sampler importance weight. Default: 2 with a server."
     )
-    importance_level: Literal["token", "sequence"] = Field("token", description="What has a weight of its own.")
-    importance_mask: bool = Field(False, description="A weight over the cap becomes 0, and not the cap.")
+    importance_level: Literal["token", "sequence"] = Field("token", description="What each weight is computed for.")
+    importance_mask: bool = Field(False, description="A weight over the cap becomes 0, instead of the cap.")
     aggregate: Literal["token", "sequence", "constant"] = Field(
         "token",
         description="Mean over the step's tokens (DAPO); of sequence means (GRPO); or over a fixed length (Dr. GRPO).",

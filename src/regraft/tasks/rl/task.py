@@ -10,13 +10,13 @@ from regraft.rollouts.rewards import Rewards
 from regraft.rollouts.trajectories import Trajectory
 from regraft.tasks.dialogue.evaluation import evaluate_samples
 from regraft.tasks.dialogue.policy_task import AgentTask, usable_held_out
-from regraft.tasks.rl.batch import Rollout, read_into, sequence_kls
-from regraft.tasks.rl.objective import ARGUMENTS, RlObjective
+from regraft.tasks.rl.objective import RlObjective
+from regraft.tasks.rl.rollout import Rollout, compute_ref_logprobs, recompute_old_logprobs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.training.objective import Stream
 from regraft.training.task import Companion
 
-SWEPT_WIDTH = 768  # Up to which the rates were chosen, in benchmarks/rates.py.
+SWEPT_WIDTH = 768  # The widest model in the sweep of learning rates, benchmarks/rates.py.
 
 
 class RlTask(AgentTask):
@@ -35,20 +35,20 @@ class RlTask(AgentTask):
 
     @classmethod
     def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:
-        found = {f"reward {number}": Companion(own.model) for number, own in enumerate(recipe.rewards, 1) if own.model}
-        return found | ({"reference": Companion(None, has_lm_head=True)} if recipe.loss.kl else {})
+        models = {f"reward {i}": Companion(reward.model) for i, reward in enumerate(recipe.rewards, 1) if reward.model}
+        return models | ({"reference": Companion(None, has_lm_head=True)} if recipe.loss.kl else {})
 
     @classmethod
     def default_learning_rate(cls, model: Policy, adapted: bool) -> float:
-        """A wider model takes a lower one: by the square, which at a width of 4,096 gives those that are customary."""
-        return float(
-            f"{super().default_learning_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2:.2g}"
-        )
+        """The rate falls with the square of the width, which gives the customary rates at a width of 4,096."""
+        rate = super().default_learning_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2
+        return float(f"{rate:.2g}")
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
-        prompts, function = self.prompts(data), self.user_loss(loss, *ARGUMENTS)
-        compared = loss.kl or (function and "reference_logprobs" in function.parameters)
-        reference = self.reference if compared else None
+        prompts, optional = self.prompts(data), ("reference_logprobs", "entropies")
+        function = self.user_loss(loss, ("logprobs", "old_logprobs", "advantages", "mask"), optional)
+        needs_reference = loss.kl or (function and "reference_logprobs" in function.parameters)
+        reference = self.reference if needs_reference else None
         objective = self.make_objective(self.agent, reference, self.rewards, self.recipe, loss)
         objective.function, objective.prompts = function, prompts
         return Stream(prompts, objective)
@@ -58,12 +58,11 @@ class RlTask(AgentTask):
         self.agent.check(data, self.recipe.data.unused)
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
 
-        def kl(made: list[Trajectory]) -> list[float]:
-            rollouts = list(map(Rollout.of, made))
+        def kl(trajectories: list[Trajectory]) -> list[float]:
+            rollouts = list(map(Rollout.of, trajectories))
             if self.agent.remote:
-                with self.model.inference():
-                    read_into(rollouts, "logprobs", partial(self.model, temperature=settings.temperature))
-            return sequence_kls(self.reference, settings.temperature, rollouts)
+                recompute_old_logprobs(self.model, settings.temperature, rollouts)
+            return compute_ref_logprobs(self.reference, settings.temperature, rollouts)
 
-        given = {"agent": self.agent, "rewards": self.rewards, "seed": seed, "samples": settings.eval_samples}
-        return partial(evaluate_samples, data=data, **given, kl=kl if loss.kl else None)
+        arguments = {"agent": self.agent, "rewards": self.rewards, "seed": seed, "samples": settings.eval_samples}
+        return partial(evaluate_samples, data=data, **arguments, kl=kl if loss.kl else None)

@@ -48,20 +48,18 @@ class SftObjective(Objective):
 
     def updates(self, batch: list[list[Tokens]], step: int) -> list[Update]:
         """An example's sequences stay in one micro-batch, where the prefix tree shares what they have in common."""
-        batch, tokens = list(filter(None, batch)), sum(len(own.labels) for example in batch for own in example)
-        return [summed_update(self.model.engine, batch, batch, self._of_examples, tokens)]
+        batch, tokens = list(filter(None, batch)), sum(len(sequence.labels) for sequence in chain(*batch))
+        return [summed_update(self.model.engine, batch, batch, self._sums, tokens)]
 
-    def _of_examples(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
+    def _sums(self, examples: list[list[Tokens]]) -> dict[str, Tensor]:
+        # A lone long chat may exceed the token budget, so that its turns share one prefix tree.
         with self.model.engine.raised_budget(self.model.dialogues.window if len(examples) == 1 else 0):
-            return self._sums([*chain(*examples)])
-
-    def _sums(self, sequences: list[Tokens]) -> dict[str, Tensor]:
-        if self.function is None:
-            return {"loss": -self.model(self.model.count_truncated(sequences)).sum()}
-        output = self.model.head.logprobs(self.model.count_truncated(sequences), 1.0, self.function.wants("entropies"))
-        lengths = to_device([len(sequence.labels) for sequence in sequences], output.device)
-        mask = torch.arange(output.shape[1], device=output.device) < lengths[:, None]
-        arguments = {"logprobs": output[..., 0], "mask": mask.clone(), "entropies": output[..., -1]}
-        return {
-            "loss": self.function.call_checked(mask.shape, "a loss for each token", **arguments).where(mask, 0).sum()
-        }
+            sequences = self.model.count_truncated([*chain(*examples)])
+            if self.function is None:
+                return {"loss": -self.model(sequences).sum()}
+            output = self.model.head.logprobs(sequences, 1.0, self.function.wants("entropies"))
+            lengths = to_device([len(sequence.labels) for sequence in sequences], output.device)
+            mask = torch.arange(output.shape[1], device=output.device) < lengths[:, None]
+            arguments = {"logprobs": output[..., 0], "mask": mask.clone(), "entropies": output[..., -1]}
+            token_losses = self.function.call_checked(mask.shape, "a loss for each token", **arguments)
+            return {"loss": token_losses.where(mask, 0).sum()}

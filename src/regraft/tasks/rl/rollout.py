@@ -1,0 +1,68 @@
+"""A scored trajectory, as the per-token tensors that PPO's and GRPO's losses take."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from regraft.core.tokens import Tokens
+from regraft.engine.logits.logprobs import reads_by_example
+from regraft.generation.policy import Policy
+from regraft.rollouts.trajectories import Trajectory
+
+TokenModel = Callable[[list[Tokens]], Tensor]  # Gives [sequences, most trained tokens, ...].
+
+
+@dataclass
+class Rollout:
+    """Its tensors are [sampled tokens], on the CPU. They leave out what tools and users said."""
+
+    index: int  # Among all samples of the step. Those of one prompt are adjacent.
+    sequences: list[Tokens]
+    reward: float  # After any penalties for its length.
+    old_logprobs: Tensor  # The policy's when it sampled, over the whole vocabulary.
+    sampler_logprobs: Tensor  # Of the distribution that was drawn from, after top_p, top_k and min_p.
+    is_masked: bool = False  # It counts towards its group's mean, and is not trained on.
+    ref_logprobs: Tensor = field(init=False)
+    advantages: Tensor = field(init=False)
+    old_values: Tensor = field(init=False)
+    returns: Tensor = field(init=False)
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, index: int = 0, reward: float = 0.0, is_masked: bool = False) -> "Rollout":
+        old_logprobs, sampler_logprobs = (
+            torch.tensor(trajectory.sampled(key)) for key in ("full_logprobs", "logprobs")
+        )
+        return cls(index, trajectory.sequences, reward, old_logprobs, sampler_logprobs, is_masked)
+
+    def __len__(self) -> int:
+        return len(self.old_logprobs)
+
+
+def forward_rollouts(model: TokenModel, rollouts: Sequence[Rollout]) -> Tensor:
+    """The model's output at each sampled token: [rollouts, most sampled tokens, ...], padded with zeros."""
+    sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
+    return reads_by_example(model(sequences), [rollout.sequences for rollout in rollouts])
+
+
+@torch.no_grad()
+def with_outputs(model: TokenModel, rollouts: Sequence[Rollout]) -> Iterable[tuple[Rollout, Tensor]]:
+    """Each rollout with the model's output at its sampled tokens, without gradients or padding."""
+    outputs = forward_rollouts(model, rollouts).cpu() if rollouts else ()
+    return [(rollout, row[: len(rollout)]) for rollout, row in zip(rollouts, outputs, strict=True)]
+
+
+def recompute_old_logprobs(policy: Policy, temperature: float, rollouts: Sequence[Rollout]) -> None:
+    """Replace what the sampler reported with the trainer's forward pass."""
+    with policy.inference():
+        for rollout, logprobs in with_outputs(partial(policy, temperature=temperature), rollouts):
+            rollout.old_logprobs = logprobs
+
+
+def compute_ref_logprobs(reference: Policy, temperature: float, rollouts: Sequence[Rollout]) -> list[float]:
+    """Set each rollout's `ref_logprobs`, and return its KL: the k1 estimate, summed over its tokens."""
+    for rollout, logprobs in with_outputs(partial(reference, temperature=temperature), rollouts):
+        rollout.ref_logprobs = logprobs
+    return [float((rollout.old_logprobs - rollout.ref_logprobs).sum()) for rollout in rollouts]
