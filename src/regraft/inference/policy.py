@@ -68,21 +68,16 @@ class PolicyServeOptions(LoadOptions):
 
 
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    settings, rollout, has_rewards = (
-        options.reading(saved),
-        options.rollout,
-        bool(options.rewards or options.environment),
-    )
-    taken = taken_columns(options.rewards, options.environment) if has_rewards else None
-    shapes = policy_shapes(
-        settings, None, bool(options.environment), taken, graded=not (has_rewards or options.teacher)
-    )
+    settings, rollout = options.reading(saved), options.rollout
+    is_scored = bool(options.rewards or options.environment)
+    taken = taken_columns(options.rewards, options.environment) if is_scored else None
+    shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
     data = read_examples(source, shapes, settings, "test")
     answered = [row.completion is not None for row in data]
-    is_sampled = has_rewards or (options.teacher and not all(answered))
+    is_sampled = is_scored or (options.teacher and not all(answered))
     if not (is_sampled or any(answered)):
         raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
-    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not has_rewards):
+    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
         raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
     if is_sampled and not (options.environment or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
@@ -91,7 +86,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
             raise SettingsError("At rollout.temperature=0 all of a prompt's samples would be the same.")
         rollout = rollout.updated({"temperature": 1.0})
     teacher = locate(options.teacher) if options.teacher else None
-    evaluate_dpo = None if has_rewards else _dpo_evaluator(data, settings, saved)
+    evaluate_dpo = None if is_scored else _dpo_evaluator(data, settings, saved)
     rows: Examples | None = None  # The rows that the first model can take. A baseline gets the same.
 
     def evaluate(model: Policy) -> Evaluation:
@@ -101,13 +96,12 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
         rows = rows or usable_held_out(model, data, settings.bad_rows, agent if is_sampled else None, answers=True)
         if any(answered):
             evaluations.append(evaluate_loss(model, rows))
-        if has_rewards:
+        if is_scored:
             rewards = Rewards(options.rewards, model, agent.reward_names)
             evaluations.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
         if teacher:
-            evaluations.append(
-                evaluate_divergence(model, rows, agent, open_companion(model, teacher, "teacher"), rollout.seed)
-            )
+            teacher_model = open_companion(model, teacher, "teacher")
+            evaluations.append(evaluate_divergence(model, rows, agent, teacher_model, rollout.seed))
         merged = reduce(_merge, evaluations)
         if len(rows) < len(data):
             merged = replace(merged, extra_metrics={**merged.extra_metrics, "dropped": len(data) - len(rows)})
@@ -147,10 +141,9 @@ def _dpo_evaluator(
     def evaluate(model: Policy, answers: Examples) -> Evaluation:
         rows = read_examples([row.columns for row in answers], [preference_shape(settings.chat)], settings, "test")
         dpo_loss, backbone = DpoLoss.parse(loss), model.backbone
-        options = (
-            {} if dpo_loss.reference else {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
-        )
-        reference = None
+        # If the reference was the initial policy, it is loaded as the policy is.
+        like_policy = {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
+        options, reference = {} if dpo_loss.reference else like_policy, None
         if dpo_loss.has_reference:
             reference = open_frozen(Policy, origin, backbone.placement, "The reference", **options)
         pairs = policy_pairs(model, rows, settings.bad_rows)

@@ -112,7 +112,8 @@ class ChatTemplate:
             tools = [tool | {"function": tool["function"] | {"name": new_sentinel("the tools")}} for tool in tools]
             inputs = inputs | {"tools": tools}
         for number, message in enumerate(chat, 1):
-            dummy, where = message | {TEMPLATE_INPUTS: inputs}, f"message {number} ({message['role']})"
+            dummy: dict[str, Any] = message | {TEMPLATE_INPUTS: inputs}
+            where = f"message {number} ({message['role']})"
             if "tool_calls" in message:  # Text beside the calls counts as a thought, so it gets no sentinel.
                 dummy["tool_calls"] = []
                 for call in message["tool_calls"]:
@@ -137,7 +138,7 @@ class ChatTemplate:
             message |= {"reasoning_content": message.get("reasoning_content", "") + tagged[1], "content": tagged[2]}
         # Tags such as <think> and <answer> stay tokens in a reply, and in a system prompt that asks for them.
         is_trusted = message["role"] in ("assistant", "system", "developer")
-        message = escape(message, self.turn_delimiters if is_trusted else self.tokens.pattern)
+        message = dict(escape(message, self.turn_delimiters if is_trusted else self.tokens.pattern))
         if self._content_as_list:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if calls:
@@ -154,10 +155,8 @@ def outline_of(chat: Chat) -> tuple[Any, ...]:
     """Everything in a chat that a template is likely to branch on, as a hashable key."""
     inputs = template_inputs_of(chat)
     options = repr({key: value for key, value in inputs.items() if key != "tools"})
-    messages = (
-        (m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat
-    )
-    return options, bool(inputs.get("tools")), *messages
+    turns = ((m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat)
+    return options, bool(inputs.get("tools")), *turns
 
 
 def plain_template(tokenizer: Any) -> str:

@@ -81,9 +81,8 @@ class PolicyEncoder(DialogueEncoder):
             if prompt.startswith(last_turn):
                 # The new text is tokenized after the turn's end token, as it would be within the whole prompt.
                 end_id = self.tokenizer.convert_tokens_to_ids(self.turns.end_of(chat[index]))
-                new = tokens.encode_continuation(
-                    self.tokenizer.convert_ids_to_tokens(end_id) + prompt[len(last_turn) :]
-                )
+                new_text = self.tokenizer.convert_ids_to_tokens(end_id) + prompt.removeprefix(last_turn)
+                new = tokens.encode_continuation(new_text)
                 return sampled + (new[1:] if sampled[-1] == end_id else new)
         return tokens.encode(prompt)
 
@@ -191,9 +190,8 @@ class PolicyEncoder(DialogueEncoder):
             if not self.truncates:
                 raise self._too_long("The prompt", turn.context)
             prompt = self._truncate_prompt(turn, len(turn.reply))
-        return self._windows(
-            prompt + turn.reply, len(prompt), self.max_length, self.max_length // 2, prompt != turn.prompt
-        )
+        truncated = prompt != turn.prompt
+        return self._windows(prompt + turn.reply, len(prompt), self.max_length, self.max_length // 2, truncated)
 
     def _windows(self, ids: Ids, start: int, size: int, overlap: int, truncated: bool = False) -> list[Tokens]:
         """Sequences that together score each token from `start` on, once. Each begins with the BOS, if there is one.

@@ -48,9 +48,8 @@ class DialogueEncoder:
                 raise self._too_long("The text" if isinstance(dialogue, str) else "The chat", dialogue)
             if isinstance(dialogue, str):
                 return Tokens(self._drop_start(ids, len(ids) - self.max_length), truncated=True)
-            return Tokens(
-                self._chat_ids(self._truncate_chat(dialogue, lambda chat: len(self._chat_ids(chat)))), truncated=True
-            )
+            shorter = self._truncate_chat(dialogue, lambda chat: len(self._chat_ids(chat)))
+            return Tokens(self._chat_ids(shorter), truncated=True)
 
         dialogues = list(map(self._abridge, dialogues))
         return list(map(fit, dialogues, self._untruncated_ids(dialogues)))
@@ -74,11 +73,9 @@ class DialogueEncoder:
 
     def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True) -> DataError:
         text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
-        excerpt = text[:40] + "..." if len(text) > 40 else text
-        hint = (
-            f"Shorten it, or give model.max_length={self.max_length} to have it cut." if may_truncate else "Shorten it."
-        )
-        return DataError(f"{what} ({excerpt!r}) does not fit the context of {self.max_length:,} tokens. {hint}")
+        start = text[:40] + "..." if len(text) > 40 else text
+        fix = f", or give model.max_length={self.max_length} to have it cut" if may_truncate else ""
+        return DataError(f"{what} ({start!r}) does not fit the context of {self.max_length:,} tokens. Shorten it{fix}.")
 
     def _abridge(self, dialogue: Dialogue) -> Dialogue:
         """`TextEncoder.abridge`, for a text or each text of a chat. A dialogue that can fit is not changed."""
@@ -120,9 +117,8 @@ class DialogueEncoder:
 
         def markup_length(keep: int) -> int:
             """The chat's length if each message after the first `keep` had only one character."""
-            return count_tokens(
-                chat[:keep] + [message | {"content": message["content"][-1:]} for message in chat[keep:]]
-            )
+            stubs = [message | {"content": message["content"][-1:]} for message in chat[keep:]]
+            return count_tokens(chat[:keep] + stubs)
 
         chat = drop_oldest(chat, system_end, "user")
         first_call = next((i for i, message in enumerate(chat) if "tool_calls" in message), len(chat))
@@ -131,14 +127,10 @@ class DialogueEncoder:
             if "reasoning_content" in message and count_tokens(chat) > budget:
                 chat[index] = {key: value for key, value in message.items() if key != "reasoning_content"}
         first_truncatable, markup = system_end, markup_length(system_end)
-        if (
-            system_end and markup >= self.max_length - self.max_length // 8
-        ):  # The system prompt all but fills the limit.
+        if system_end and markup >= self.max_length - self.max_length // 8:  # The system prompt is too long to keep.
             first_truncatable, markup = 0, markup_length(0)
         if markup >= self.max_length:
-            raise DataError(
-                f"A chat's markup, tools and calls take {markup} tokens. Raise model.max_length above that."
-            )
+            raise DataError(f"A chat's markup, tools and calls take {markup} tokens. Set model.max_length above that.")
         budget = max(budget, markup + min(self.max_length // 4, (self.max_length - markup) // 2))
         while (excess := count_tokens(chat) - budget) > 0:
             longest = max(range(first_truncatable, len(chat)), key=lambda i: len(chat[i]["content"]))

@@ -95,9 +95,8 @@ def _splice_turn(
     if _last_index(chat, "user", index) == start:
         start = max(start, _last_index(chat, "assistant", previous_index - 1) or 0)
     with suppress(DataError):  # The full rendering will say what is wrong, and with which message.
-        before = renderer.template.tokens.encode(
-            renderer.generation_prompt(slice_chat(chat, start, previous_index, inputs))
-        )
+        previous_context = slice_chat(chat, start, previous_index, inputs)
+        before = renderer.template.tokens.encode(renderer.generation_prompt(previous_context))
         after = _encode_turn(renderer, slice_chat(chat, start, index, inputs), chat[index])
         shared = common_prefix(before, after.prompt)
         unchanged = len(previous.prompt) - (len(before) - shared)

@@ -66,11 +66,9 @@ class TurnRenderer:
         if _missing_from(text, message) or (OPEN_THOUGHT.search(prompt) and not THOUGHT_TAG.search(text)):
             text = self._write_thought(context, message, prompt) or text
         if missing := _missing_from(text, message):
-            hint, is_thinking = (
-                TEMPLATE_HINT,
-                {**self.template.options, **template_inputs_of(context)}.get("enable_thinking"),
-            )
-            if "reasoning" in missing and "enable_thinking" in self.template.source and not is_thinking:
+            hint, options = TEMPLATE_HINT, {**self.template.options, **template_inputs_of(context)}
+            thinking_is_off = "enable_thinking" in self.template.source and not options.get("enable_thinking")
+            if "reasoning" in missing and thinking_is_off:
                 hint = f"Try model.chat_template_kwargs.enable_thinking=true. {hint}"
             raise DataError(f"The chat template leaves out {missing} of message {len(context) + 1}. {hint}")
         if end in text:
@@ -119,12 +117,9 @@ class TurnRenderer:
             newline = "\n" if not tag or "\n" in tag[3] else ""
             thought, answer, gap = message.get("reasoning_content", "") + newline, message["content"], newline * 2
             thought = thought if tag else opening + newline + thought
-        rest = self._text_after_prompt(
-            context, {**message, "content": answer.lstrip(), "reasoning_content": ""}, prompt
-        )
-        return str(
-            escape(thought, self.template.turn_delimiters) + closing + gap + rest.rpartition(closing)[2].lstrip()
-        )
+        without_thought = {**message, "content": answer.lstrip(), "reasoning_content": ""}
+        answer = self._text_after_prompt(context, without_thought, prompt).rpartition(closing)[2].lstrip()
+        return str(escape(thought, self.template.turn_delimiters) + closing + gap + answer)
 
     @cached_property
     def _after_reply(self) -> list[str]:

@@ -106,13 +106,11 @@ def evaluate_samples(
             repeated = [row for row in rows for _ in range(group_size)]
             trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
             scores, notes = rewards.score(trajectories)
-            metrics: dict[str, Any] = (
-                scores | trajectory_metrics(trajectories) | ({"kl": kl(trajectories)} if kl else {})
-            )
+            metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
+            if kl:
+                metrics["kl"] = kl(trajectories)
             if samples is not None:
-                metrics = {
-                    name: [mean_of(g, None) for g in chunks(values, samples)] for name, values in metrics.items()
-                }
+                metrics = {name: [mean_of(group, None) for group in chunks(metrics[name], samples)] for name in metrics}
                 metrics |= _pass_rates(scores, rewards, samples)
             for name, values in metrics.items():
                 columns.setdefault(name, [None] * len(data))[start:end] = values

@@ -78,7 +78,5 @@ def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -
 
 
 def preview_pair(pair: Pair, tokenizer: Any) -> list[PreviewItem]:
-    chosen, rejected = pair.sides
-    return [("chosen", tokens, tokenizer) for tokens in chosen] + [
-        ("rejected", tokens, tokenizer) for tokens in rejected
-    ]
+    sides = zip(("chosen", "rejected"), pair.sides, strict=True)
+    return [(name, sequence, tokenizer) for name, side in sides for sequence in side]

@@ -1,5 +1,7 @@
 """Evaluates a student by its divergence from a teacher."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -30,9 +32,8 @@ def evaluate_divergence(
         return torch.cat([loss(student, teacher), kls], 1) if loss else kls
 
     names = ["loss", "kl", "reverse_kl"] if loss else ["kl", "reverse_kl"]
-    measure, results, _ = token_means(
-        model, data, names, 32, encode, lambda s: divergences(model, teacher, s, of_logprobs)
-    )
+    score = partial(divergences, model, teacher, divergence=of_logprobs)
+    measure, results, _ = token_means(model, data, names, 32, encode, score)
     kls = [result["kl"] for result in results]
     return Evaluation(
         len(data),

@@ -86,10 +86,8 @@ class DistillObjective(Objective):
             answers = [self.model.dialogues.answer(row.prompt, row.completion or "") for _, row in off_policy]
         else:
             trajectories, answers = [], batch
-        examples = [trajectory.sequences for trajectory in trajectories] + list(
-            map(self.model.count_truncated, answers)
-        )
-        examples = list(filter(None, examples))
+        sampled = [trajectory.sequences for trajectory in trajectories]
+        examples = list(filter(None, [*sampled, *map(self.model.count_truncated, answers)]))
         tokens = sum(len(sequence.labels) for example in examples for sequence in example)
         series = trajectory_metrics(trajectories) if trajectories else {}
         metrics = {name: mean_of(values, 0.0) for name, values in series.items()}

@@ -112,9 +112,8 @@ class DpoObjective(Objective):
     def _cache_ref_logprobs(self, pairs: list[Pair]) -> None:
         new = [pair for pair in pairs if str(pair.row) not in self._ref_logprobs]
         if new and self.reference is not None:
-            self._ref_logprobs |= zip(
-                (str(pair.row) for pair in new), _logprobs(self.reference, new).tolist(), strict=True
-            )
+            for pair, logprobs in zip(new, _logprobs(self.reference, new).tolist(), strict=True):
+                self._ref_logprobs[str(pair.row)] = logprobs
 
     def _loss_and_metrics(self, pairs: list[Pair], chosen_length: float) -> dict[str, Tensor]:
         """Each is [pairs]. `chosen_length` is the batch's mean, which makes the SFT term a mean over its tokens."""
@@ -129,12 +128,13 @@ class DpoObjective(Objective):
             losses = self.function.call_checked([len(pairs)], "a loss for each pair", **arguments)
         else:
             losses = self.loss.losses(log_ratios)
+        chosen_rewards, rejected_rewards = (self.loss.beta * log_ratios).unbind(1)
         return {
             "loss": losses - self.loss.sft_weight * logprobs[:, 0] / chosen_length,
             "accuracy": (difference > 0).long(),
             "margin": self.loss.beta * difference,
-            "chosen_reward": self.loss.beta * log_ratios[:, 0],
-            "rejected_reward": self.loss.beta * log_ratios[:, 1],
+            "chosen_reward": chosen_rewards,
+            "rejected_reward": rejected_rewards,
         }
 
 

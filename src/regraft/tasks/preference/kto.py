@@ -78,9 +78,8 @@ class KtoObjective(Objective):
 
         def sums(indices: list[int]) -> dict[str, Tensor]:
             logprobs = self.model.log_likelihoods([answers[i] for i in indices])
-            chosen, rejected = label_weights[:, indices] @ (
-                self.loss.beta * (logprobs.detach() - ref_logprobs[indices])
-            )
+            rewards = self.loss.beta * (logprobs.detach() - ref_logprobs[indices])
+            chosen, rejected = label_weights[:, indices] @ rewards
             totals = {"loss": self._losses(logprobs, ref_logprobs[indices], labels[indices], kl).sum()}
             totals |= {"chosen_reward": chosen} if labels.any() else {}
             return totals if labels.all() else totals | {"rejected_reward": rejected}
@@ -93,9 +92,8 @@ class KtoObjective(Objective):
         with model.inference(), track("Evaluating", len(rows)) as advance:
             for batch in chunks(rows, 32):
                 answers = [_encode(self.model, row) for row in batch]
-                outputs.append(
-                    torch.stack([model.log_likelihoods(answers), *self._ref_logprobs_and_kl(batch, answers)])
-                )
+                logprobs = model.log_likelihoods(answers)
+                outputs.append(torch.stack([logprobs, *self._ref_logprobs_and_kl(batch, answers)]))
                 advance(len(batch), "")
             logprobs, ref_logprobs, kl_estimates = torch.cat(outputs, 1)
             labels, kl = to_device([row.label for row in rows], logprobs.device), max(0.0, float(kl_estimates.mean()))
@@ -138,13 +136,8 @@ class KtoObjective(Objective):
     def _losses(self, logprobs: Tensor, ref_logprobs: Tensor, labels: Tensor, kl: float) -> Tensor:
         if self.function is None:
             return self.loss.losses(logprobs, ref_logprobs, labels, kl)
-        arguments = {
-            "logprobs": logprobs.clone(),
-            "reference": ref_logprobs.clone(),
-            "labels": labels.clone(),
-            "kl": kl,
-        }
-        return self.function.call_checked([len(logprobs)], "a loss for each answer", **arguments)
+        arguments = {"logprobs": logprobs.clone(), "reference": ref_logprobs.clone(), "labels": labels.clone()}
+        return self.function.call_checked([len(logprobs)], "a loss for each answer", **arguments, kl=kl)
 
 
 def _encode(model: Policy, row: KtoRow) -> list[Tokens]:

@@ -83,12 +83,10 @@ class KtoLoss(LossSettings):
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         counts = Counter(row.label for row in kto_rows(data))
-        good, bad = counts[True], counts[False]
-        is_balanced = (
-            bad * self.undesirable_weight / 2 <= good * self.desirable_weight <= 2 * bad * self.undesirable_weight
-        )
-        if not (is_balanced or self.function):
-            log.warning("%d answers are good and %d bad. Even them out with loss.desirable_weight.", good, bad)
+        good, bad = counts[True] * self.desirable_weight, counts[False] * self.undesirable_weight
+        if not (self.function or bad / 2 <= good <= 2 * bad):
+            message = "%d answers are good and %d bad. Even them out with loss.desirable_weight."
+            log.warning(message, counts[True], counts[False])
         return self
 
     def margins(self, logprobs: Tensor, ref_logprobs: Tensor, labels: Tensor, kl: float) -> Tensor:

@@ -53,9 +53,8 @@ class GrpoObjective(RlObjective):
             return sampled, sampled
         # The spare prompts depend on the step alone, so that resuming needs no state.
         size, max_spare = len(self.prompts), len(batch) * (self.loss.max_batches - 1)
-        spare = (
-            np.random.default_rng([self.train.seed, step]).choice(size, max_spare, replace=max_spare > size).tolist()
-        )
+        rng = np.random.default_rng([self.train.seed, step])
+        spare = rng.choice(size, max_spare, replace=max_spare > size).tolist()
         while len(groups := self._groups_with_signal(sampled)) < len(batch) and spare:
             # Sample as many more prompts as the share of useful ones so far suggests.
             tried, missing = len(sampled) // self.group_size, len(batch) - len(groups)
@@ -66,9 +65,8 @@ class GrpoObjective(RlObjective):
 
     def sample_metrics(self, sampled: list[ScoredTrajectory]) -> dict[str, float]:
         prompts = len(sampled) // self.group_size
-        metrics = super().sample_metrics(sampled) | {
-            "equal_groups": 1 - len(self._groups_with_signal(sampled)) / prompts
-        }
+        metrics = super().sample_metrics(sampled)
+        metrics["equal_groups"] = 1 - len(self._groups_with_signal(sampled)) / prompts
         return metrics | {"prompts": prompts} if self.loss.dynamic_sampling else metrics
 
     def _groups_with_signal(self, sampled: list[ScoredTrajectory]) -> list[list[ScoredTrajectory]]:

@@ -59,9 +59,8 @@ def clipped_policy_loss(
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    return (
-        torch.maximum((values - returns) ** 2, (values.clamp(old_values - clip, old_values + clip) - returns) ** 2) / 2
-    )
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
 
 
 def group_advantages(rewards: Sequence[float], estimator: str) -> list[float]:

@@ -153,9 +153,9 @@ class RlObjective(Objective):
     def _loss_divisor(self, rollouts: Sequence[Rollout]) -> int:
         if self.loss.aggregate == "token":
             return sum(len(rollout) for rollout in rollouts if not rollout.is_masked)
-        return len(rollouts) * (
-            1 if self.loss.aggregate == "sequence" else self.max_new_tokens or self.model.max_length
-        )
+        if self.loss.aggregate == "sequence":
+            return len(rollouts)
+        return len(rollouts) * (self.max_new_tokens or self.model.max_length)
 
     def _repeat_prompts(self, batch: Sequence[Prompt], step: int, offset: int) -> tuple[list[Prompt], list[Seed]]:
         """Each prompt once for each of its samples, and a seed for each sample."""
@@ -177,11 +177,11 @@ class RlObjective(Objective):
                 "No sample of this step reached its end, so none is trained. "
                 "To train on replies of a fixed length, give rollout.max_new_tokens, without loss.mask_unfinished."
             )
-        # The logprobs from sampling serve as `old_logprobs`, with three exceptions. Importance weights must compare them
-        # with the trainer's. With slow tools, their rounding depends on timing. And a server's would bias the KL.
+        # The sampler's values serve as `old_logprobs`, except in three cases. Importance weights need the trainer's to
+        # compare them with. With slow tools, their rounding depends on timing. And a server's would bias the KL.
         uses_old_logprobs = not self._updates_once or loss.kl_target or (self.kl_coefficient and not self.kl_in_loss)
-        needs_trainers = uses_old_logprobs and (loss.importance_cap or self.agent.is_multi_turn)
-        if needs_trainers or (self.agent.remote and self.reference):
+        must_recompute = uses_old_logprobs and (loss.importance_cap or self.agent.is_multi_turn)
+        if must_recompute or (self.agent.remote and self.reference):
             recompute_old_logprobs(self.model, self.temperature, rollouts)
         return rollouts
 
@@ -224,13 +224,11 @@ class RlObjective(Objective):
             self._sampler_gaps[rollout.index] = gaps[: len(rollout)]
 
         if function:
-            arguments = {"logprobs": logprobs.clone(), "old_logprobs": old_logprobs.clone(), "advantages": advantages}
-            arguments |= {"mask": mask.clone(), "entropies": entropies.clone()}
-            reference = None if ref_logprobs is None else ref_logprobs.clone()
-            token_losses = function.call_checked(
-                logprobs.shape, "a loss for each token", **arguments, reference_logprobs=reference
-            )
-            token_losses, metrics = token_losses.where(mask, 0), {}
+            arguments: dict[str, Tensor | None] = {"logprobs": logprobs.clone(), "old_logprobs": old_logprobs.clone()}
+            arguments |= {"advantages": advantages, "mask": mask.clone(), "entropies": entropies.clone()}
+            arguments["reference_logprobs"] = None if ref_logprobs is None else ref_logprobs.clone()
+            token_losses = function.call_checked(logprobs.shape, "a loss for each token", **arguments).where(mask, 0)
+            metrics = {}
         else:
             ratio = losses.policy_ratio(logprobs - old_logprobs, mask, loss.ratio)
             clip_high = loss.clip_high or loss.clip

@@ -32,9 +32,8 @@ class Rollout:
 
     @classmethod
     def of(cls, trajectory: Trajectory, index: int = 0, reward: float = 0.0, is_masked: bool = False) -> "Rollout":
-        old_logprobs, sampler_logprobs = (
-            torch.tensor(trajectory.sampled(key)) for key in ("full_logprobs", "logprobs")
-        )
+        old_logprobs = torch.tensor(trajectory.sampled("full_logprobs"))
+        sampler_logprobs = torch.tensor(trajectory.sampled("logprobs"))
         return cls(index, trajectory.sequences, reward, old_logprobs, sampler_logprobs, is_masked)
 
     def __len__(self) -> int:
