@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from transformers import AutoTokenizer, BertConfig, BertModel
 
-from regraft.commands.memory_plan import peak, plan, this_device
+from regraft.commands.memory_plan import estimate_memory, peak, target_device
 from regraft.commands.train import make_recipe
 
 from harness import MINILM, SMOL, peak_memory
@@ -125,7 +125,7 @@ def with_plan(scratch: Path) -> None:
         "SmolLM2-135M, GRPO with LoRA": [*sampling, f"model={SMOL}", f"data.train={prompts}"],
     }.items():
         words = [*words, "model.max_length=128", "train.max_steps=2", f"output={scratch / name}"]
-        planned = peak(plan(make_recipe(None, {}, words), this_device("cpu", None)))
+        planned = peak(estimate_memory(make_recipe(None, {}, words), target_device("cpu", None)))
         [measured] = watch(["train", *words], kind="VmHWM")[2]
         print(
             f"{name}: planned {planned / 1e9:.2f} GB, measured {measured / 1e9:.2f}: {planned / measured - 1:+.0%}",

@@ -28,7 +28,7 @@ def test_a_base_comes_out_with_its_type_its_limit_and_its_generation_settings(ba
     train(base, PAIRS, task="sft", adapter__rank=rank, model__max_length=64)
     assert cli("export", "run", "narrow", "dtype=auto")[0] == cli("export", "run", "wide")[0] == 0
     narrow, wide = load_file("narrow/model.safetensors"), load_file("wide/model.safetensors")
-    torch.testing.assert_close(narrow, {name: own.bfloat16() for name, own in wide.items()}, atol=0, rtol=0)
+    torch.testing.assert_close(narrow, {name: weight.bfloat16() for name, weight in wide.items()}, atol=0, rtol=0)
     assert (LM.from_pretrained("narrow").dtype, LM.from_pretrained("wide").dtype) == (torch.bfloat16, torch.float32)
     assert AutoTokenizer.from_pretrained("narrow").model_max_length == 8192
     assert json.loads(Path("narrow/generation_config.json").read_text())["temperature"] == 0.6
@@ -68,7 +68,7 @@ def test_an_export_that_would_give_other_outputs_fails_and_leaves_the_earlier_on
             (folder / "config_sentence_transformers.json").write_text("{}")
         else:
             weights = load_file(folder / "model.safetensors")
-            save_file({name: own * 1.01 for name, own in weights.items()}, folder / "model.safetensors")
+            save_file({name: weight * 1.01 for name, weight in weights.items()}, folder / "model.safetensors")
         return parts
 
     monkeypatch.setattr(regraft.Embedder, "_write_parts", spoiled)
@@ -77,7 +77,7 @@ def test_an_export_that_would_give_other_outputs_fails_and_leaves_the_earlier_on
     assert np.array_equal(regraft.load("out").embed(TEXTS), before)
 
 
-def test_so_does_a_merge_that_changes_them(backbone, monkeypatch):
+def test_a_merge_that_changes_the_outputs_fails(backbone, monkeypatch):
     train(backbone("llama", auto=LM), PAIRS, task="sft", adapter__rank=2, model__quantize="nf4")
     monkeypatch.setattr(quantize, "round_weights", lambda *arguments: None)
     with pytest.raises(ModelError, match="Merged, the outputs differ"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from regraft.commands.memory_plan import Device, plan
+from regraft.commands.memory_plan import Device, estimate_memory
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.parallel.world import World
 
@@ -25,13 +25,16 @@ def test_the_weights_and_the_optimizer_are_those_of_the_run(backbone, task, rank
     stepper = prepare(asked, World(torch.device("cpu"))).stepper
     held = {w.data_ptr(): w for engine in stepper.engines for w in engine.trunk.network.parameters()}
     held |= {
-        w.data_ptr(): w for own in stepper.streams.values() for m in vars(own.objective).values() for w in weights_of(m)
+        w.data_ptr(): w
+        for stream in stepper.streams.values()
+        for m in vars(stream.objective).values()
+        for w in weights_of(m)
     }
-    parts = plan(asked, Device(False, 1e10, "fp32"))
+    parts = estimate_memory(asked, Device(False, 1e10, "fp32"))
     planned = sum(size for name, size in parts.items() if name == "weights" or name.startswith("weights of"))
     # The tests' reward model has the policy's very weights, which a frozen policy then shares.
     planned -= parts.get("weights of the reward 2", 0) * bool(rank)
-    assert planned == pytest.approx(sum(4 * own.numel() for own in held.values()), rel=0.01)
+    assert planned == pytest.approx(sum(4 * weight.numel() for weight in held.values()), rel=0.01)
     assert parts["optimizer"] == pytest.approx(
         8 * sum(map(torch.numel, stepper.optimizer.parameters.values())), rel=0.02
     )
@@ -50,7 +53,7 @@ def test_a_config_is_enough_and_each_change_that_is_offered_fits(cli):
     assert code == 0 and "does not fit" in shown and "4 rows" in shown and "large has no weights" in shown
     assert [sizes[name] for name in ("weights", "weights of the reference", "optimizer")] == [32.12, 32.12, 64.24]
     offers = re.findall("It would with (.*)", shown)
-    assert "adapter.rank=16" in offers and any("fsdp" in own for own in offers)
+    assert "adapter.rank=16" in offers and any("fsdp" in offer for offer in offers)
     for offer in offers:
         assert "That fits." in cli(*words, *offer.split())[1]
     assert not Path("runs").exists()

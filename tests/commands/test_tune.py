@@ -29,7 +29,7 @@ def test_the_command_finds_the_best_on_held_out_rows_and_its_recipe_trains_the_s
     assert code == 0, err
     found = json.loads(out)
     assert (found["settings"], found["trials"], found["metric"]) == ({"train.learning_rate": 1e-2}, 3, "loss")
-    assert found["value"] == min(own["value"] for own in trials())
+    assert found["value"] == min(trial["value"] for trial in trials())
     assert [path.parent.name for path in Path("search").glob("*/model")] == [f"trial-{found['trial']}"]
     assert "1e-07" in Path("search/report.html").read_text()
     again = regraft.train("search/best.yaml")
@@ -39,11 +39,11 @@ def test_the_command_finds_the_best_on_held_out_rows_and_its_recipe_trains_the_s
 def test_a_search_that_is_stopped_goes_on_as_it_would_have(monkeypatch):
     monkeypatch.setattr(study, "RANDOM_TRIALS", 2)
     regraft.tune(space=RATES, trials=4, **TABLE | {"output": "unbroken"})
-    failing = mock.patch("regraft.commands.tune.Search._check_judge", side_effect=[None, None, OSError("Power")])
+    failing = mock.patch("regraft.commands.tune.Search._check_comparable", side_effect=[None, None, OSError("Power")])
     with failing, pytest.raises(OSError, match="Power"):
         regraft.tune(space=RATES, trials=3, **TABLE)
     regraft.tune(space=RATES, trials=4, **TABLE)
-    assert trials() == trials("unbroken") and len({own["value"] for own in trials()}) == 4
+    assert trials() == trials("unbroken") and len({trial["value"] for trial in trials()}) == 4
     with pytest.raises(RunError, match="another space"):
         regraft.tune(space={"combiner.layers": [1]}, **TABLE)
     with pytest.raises(regraft.RegraftError, match="batch_size"):
@@ -55,7 +55,7 @@ def test_a_poor_trial_is_given_up(monkeypatch):
     order = iter(rates)
     monkeypatch.setattr("regraft.commands.tune.next_settings", lambda *_: {"train.learning_rate": next(order, None)})
     regraft.tune(space={"train.learning_rate": rates}, trials=4, **TABLE)
-    assert [own["state"] for own in trials()] == ["complete"] * 3 + ["pruned"]
+    assert [trial["state"] for trial in trials()] == ["complete"] * 3 + ["pruned"]
     assert len(tiny.read_metrics(Path("search/trial-4"))[0]) == 4
 
 

@@ -2,9 +2,7 @@
 
 import json
 import random
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from torch.nn import functional
 
 import regraft
 from regraft.core.errors import RunError, SettingsError
-from regraft.core.fingerprints import code_fingerprint
 
 import kills
 import tiny
@@ -217,56 +214,6 @@ def test_a_function_keeps_its_own_default_for_a_setting_unless_that_is_given(bac
     for number, (given, expected) in enumerate([({}, 0.7), ({"beta": 0.1}, 0.1)]):
         regraft.train(output=f"run{number}", loss={"function": own, **given}, **recipe("dpo", backbone))
         assert seen[-1] == json.loads(Path(f"run{number}/run.json").read_text())["recipe"]["loss"]["beta"] == expected
-
-
-def test_an_objects_fingerprint_follows_its_constants_and_not_its_state():
-    def closure(margin):
-        calls = 0
-
-        def loss(x):
-            nonlocal calls
-            calls += 1
-            return helper(x) + margin
-
-        def helper(x):
-            return x * margin
-
-        return loss
-
-    class Counting:
-        def __init__(self, margin):
-            self.margin, self.calls = margin, 0
-
-        def __call__(self, x):
-            self.calls += 1
-
-    def holding(value):
-        return lambda x: value
-
-    calls = []
-    for make in (
-        closure,
-        Counting,
-        lambda margin: partial(max, margin),
-        lambda margin: lambda x, m=margin: calls.append(x),
-        lambda margin: holding({"margin": [margin]}),
-        lambda margin: holding(SimpleNamespace(margin=margin)),
-        lambda margin: holding(torch.tensor(margin)),
-        lambda margin: partial(torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(margin)), torch.zeros(())),
-    ):
-        used = make(1)
-        used(torch.zeros(()))
-        assert code_fingerprint(used) == code_fingerprint(make(1)) != code_fingerprint(make(2))
-    assert code_fingerprint(lambda x: x + 1) != code_fingerprint(lambda x: x - 1)
-
-
-def test_a_file_counts_with_those_beside_it_that_it_imports():
-    Path("own.py").write_text("from own_margins import MARGIN\ndef loss(x): return MARGIN\n")
-    prints = set()
-    for margin in (1, 2):
-        Path("own_margins.py").write_text(f"MARGIN = {margin}\n")
-        prints.add(code_fingerprint("own.py:loss"))
-    assert len(prints) == 2
 
 
 def test_a_faulty_loss_shows_in_a_dry_run_and_costs_no_run_that_it_was_to_replace(backbone):

@@ -42,13 +42,13 @@ def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run:
             return "\n".join(check(resolved, overwrite))
         with tuned_for_training():
             training.train(resolved, overwrite)
-    carried = resolved.model.model_dump(include={"precision", "trust_remote_code"})
-    return load(str(resolved.output), device=resolved.device, engine=resolved.engine, **carried)
+    load_settings = resolved.model.model_dump(include={"precision", "trust_remote_code"})
+    return load(str(resolved.output), device=resolved.device, engine=resolved.engine, **load_settings)
 
 
 def tune(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Search `space` in so many `trials`, or go on with that search. Returns the best trial's settings and `model`."""
-    from regraft.commands.tune import Search  # Optuna takes a moment, which other work is spared.
+    from regraft.commands.tune import Search  # Optuna is slow to import.
 
     with tuned_for_training():
         return Search(recipe, settings, ()).run()
@@ -129,5 +129,5 @@ def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings:
 
 
 def _with_model_prefix(settings: dict[str, Any], options: type[LoadOptions] = LoadOptions) -> dict[str, Any]:
-    own = options.model_fields
-    return {key if key.partition(".")[0] in own else f"model.{key}": value for key, value in settings.items()}
+    top_level = options.model_fields
+    return {key if key.partition(".")[0] in top_level else f"model.{key}": value for key, value in settings.items()}

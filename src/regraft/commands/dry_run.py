@@ -1,11 +1,10 @@
 """`train --dry-run`: the plan of a run's memory, every check, and its first example. Nothing is written."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from typing import Any
 
-from regraft.commands.memory_plan import describe_plan, download_size, this_device
+from regraft.commands.memory_plan import describe_plan, download_size, target_device
 from regraft.commands.train import prepare
 from regraft.core.errors import ModelError
 from regraft.core.progress import printable
@@ -24,23 +23,24 @@ LARGE_DOWNLOAD = 2e9
 
 
 def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, download: bool = False) -> Iterator[str]:
-    """In pieces, so that the plan is there to read while the weights load."""
+    """Yields the text in pieces, so that the memory plan can be read while the weights load."""
     Run(str(recipe.output)).check_ownership()
     task, reason = find_task(recipe.task), None
     try:
         if task.model_type.kind == "tabular":
             raise ModelError("A table's columns decide which backbones it has.")
-        yield "\n".join(describe_plan(recipe, this_device(recipe.device, gpu_memory)))
+        yield "\n".join(describe_plan(recipe, target_device(recipe.device, gpu_memory)))
         reason = _reason_to_stop(recipe, gpu_memory, download)
     except ModelError as error:  # If that is the model's fault, loading it says so.
         if gpu_memory:
             raise ModelError(f"There is no plan of this run's memory. {error}") from None
     if reason:
-        rows = sum(len(own.data) for own in task.read_data(recipe, Splits()).train.values())
+        rows = sum(len(train_set.data) for train_set in task.read_data(recipe, Splits()).train.values())
         yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
     else:
-        work = partial(_lines, recipe, overwrite)
-        yield printable(launch(lambda world: "\n".join(work(world)), recipe.parallel, recipe.device))
+        yield printable(
+            launch(lambda world: "\n".join(_check(recipe, overwrite, world)), recipe.parallel, recipe.device)
+        )
 
 
 def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) -> str | None:
@@ -54,7 +54,7 @@ def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) ->
     return None
 
 
-def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
+def _check(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     loop = without_truncation_warnings(prepare, recipe, world, overwrite)
     if overwrite or not loop.run.compare(loop.plan):
         loop.run.check_files(loop.plan, overwrite)
@@ -66,19 +66,21 @@ def _lines(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     for name, (data, objective, _) in streams.items():
         which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
-        for label, shown, tokenizer in objective.preview(data[0]):
-            if isinstance(shown, Tokens):
-                count = f"{len(shown) + bool(shown.labels)} tokens" + ", cut" * shown.truncated
-                yield f"\n{label} ({count}):\n{_marked(shown, tokenizer)}"
+        for label, example, tokenizer in objective.preview(data[0]):
+            if isinstance(example, Tokens):
+                length = len(example) + 1 if example.labels else len(example)  # The last label is no input.
+                count = f"{length} tokens, cut" if example.truncated else f"{length} tokens"
+                yield f"\n{label} ({count}):\n{_mark_trained(example, tokenizer)}"
             else:
-                yield f"{label}: {shown!r}"
+                yield f"{label}: {example!r}"
 
 
-def _marked(sequence: Tokens, tokenizer: Any) -> str:
+def _mark_trained(sequence: Tokens, tokenizer: Any) -> str:
     ids = (*sequence.ids, *sequence.labels[-1:])
     trained = {position + 1 for position in sequence.reads} or set(range(sequence.start or len(ids), len(ids)))
     text, done = "", 0
-    for marked, positions in groupby(range(len(ids)), trained.__contains__):
-        whole = tokenizer.decode(ids[: max(positions) + 1], clean_up_tokenization_spaces=False)
-        text, done = text + (f"{OPEN}{whole[done:]}{CLOSE}" if marked else whole[done:]), len(whole)
+    for is_trained, positions in groupby(range(len(ids)), trained.__contains__):
+        decoded = tokenizer.decode(ids[: max(positions) + 1], clean_up_tokenization_spaces=False)
+        text += f"{OPEN}{decoded[done:]}{CLOSE}" if is_trained else decoded[done:]
+        done = len(decoded)
     return text

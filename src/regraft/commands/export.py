@@ -21,7 +21,7 @@ from regraft.models.text_model import TextModel
 FORMATS = ("hf", "onnx")
 # On the CPU in fp32, so that merging loses nothing.
 EXACT = {"device": "cpu", "model.precision": "fp32", "engine": "padded"}
-PUBLISHED = {"bfloat16": "bf16", "float16": "fp16"}
+HALF_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 class ExportOptions(LoadOptions):
@@ -47,30 +47,30 @@ def export(
         return
     request = ModelRequest(model, {**EXACT, **values}, assignments, lambda kind: ExportOptions)
     options, model_type = request.options, request.kind.model_type
-    if any(Path(place.name) == target for place in request.source.lineage):
+    if any(Path(ancestor.name) == target for ancestor in request.source.lineage):
         raise ModelError(f"Exporting into {folder} would replace the model itself. Pick another folder.")
     check_replaceable(target)
-    dtype = _dtype(request)
+    dtype = _export_dtype(request)
     if format == "onnx" and not getattr(model_type, "onnx_output", None):
         raise SettingsError("ONNX export is for embedders, rerankers and reward models.")
     if format == "onnx" and dtype != "fp32":
         raise SettingsError("An ONNX graph is written in fp32. Leave dtype unset.")
     if (options.dimensions or options.layers) and model_type.kind != "embed":
         raise SettingsError("dimensions and layers are for embedders.")
-    cut = {"model.dimensions": options.dimensions} if options.dimensions else {}
-    request.options = options.updated({"model.precision": "fp32", "device": "cpu", **cut})
+    dimensions = {"model.dimensions": options.dimensions} if options.dimensions else {}
+    request.options = options.updated({"model.precision": "fp32", "device": "cpu", **dimensions})
     without_truncation_warnings(_export, request, target, format, dtype)
 
 
-def _dtype(request: ModelRequest) -> str:
+def _export_dtype(request: ModelRequest) -> str:
     asked = request.options.dtype or request.options.model.precision
     if asked != "auto":
-        return asked if asked in PUBLISHED.values() else "fp32"
-    return PUBLISHED.get(request.source.published_dtype, "fp32")
+        return asked if asked in HALF_DTYPES.values() else "fp32"
+    return HALF_DTYPES.get(request.source.published_dtype, "fp32")
 
 
 def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> None:
-    merged = _merged(request)
+    merged = _open_merged(request)
     if request.options.layers:
         merged.keep_layers(request.options.layers)
     if format == "onnx":
@@ -83,26 +83,26 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
         before = merged.check_outputs(inputs)
         for backbone in merged.backbones:
             backbone.round_to(dtype)
-        moved = require_close(merged.check_outputs(inputs), before, f"In {dtype}", dtype)
-        log.info("In %s, the outputs move by up to %.1e.", dtype, moved)
-    expected, caveats = merged.check_outputs(inputs), merged.compatibility_warnings()
-    replays = [transformers_check(merged), *merged.export_checks()] if isinstance(merged, TextModel) else []
+        difference = require_close(merged.check_outputs(inputs), before, f"In {dtype}", dtype)
+        log.info("In %s, the outputs move by up to %.1e.", dtype, difference)
+    expected, warnings = merged.check_outputs(inputs), merged.compatibility_warnings()
+    checks = [transformers_check(merged), *merged.export_checks()] if isinstance(merged, TextModel) else []
     with replacing(target) as draft:
         merged.writer()(draft, target)
         del merged
-        for replay in replays:
+        for check in checks:
             gc.collect()
-            replay(draft)
+            check(draft)
         if kind != "policy":  # Heads, stages and tables' layers are not transformers'.
-            again = ModelRequest(
+            reloaded = ModelRequest(
                 draft, EXACT | {"model.trust_remote_code": request.options.model.trust_remote_code}
             ).open()
-            require_close(again.check_outputs(inputs), expected, "Loaded again")
-    for caveat in caveats:
-        log.warning(caveat)
+            require_close(reloaded.check_outputs(inputs), expected, "Loaded again")
+    for warning in warnings:
+        log.warning(warning)
 
 
-def _merged(request: ModelRequest) -> Any:
+def _open_merged(request: ModelRequest) -> Any:
     if not (request.source.adapter or request.kind.model_type.kind == "tabular"):
         return request.open(merged=True)
     adapted = request.open()
@@ -111,6 +111,8 @@ def _merged(request: ModelRequest) -> Any:
     gc.collect()
     merged = request.open(merged=True)
     # int8 rounds activations too, which merged weights cannot.
-    moved = require_close(merged.check_outputs(merged.check_inputs), expected, "Merged", "int8" if int8 else "fp32")
-    (log.warning if int8 else log.info)("Merged, the outputs differ from the adapter's by up to %.1e.", moved)
+    difference = require_close(
+        merged.check_outputs(merged.check_inputs), expected, "Merged", "int8" if int8 else "fp32"
+    )
+    (log.warning if int8 else log.info)("Merged, the outputs differ from the adapter's by up to %.1e.", difference)
     return merged

@@ -1,7 +1,6 @@
 """`fit`: the loop of `train`, for a model and streams that a script has made itself."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,8 @@ from regraft.training.callbacks import Callbacks
 from regraft.training.functions import FunctionObjective, checked_evaluator, checked_stream
 from regraft.training.loop import Loop
 from regraft.training.objective import Stream
-from regraft.training.runs.run import Plan, Run
+from regraft.training.runs.plan import Plan
+from regraft.training.runs.run import Run
 from regraft.training.settings import TrainSettings
 from regraft.training.step import Stepper, seed_all
 from regraft.training.task import Task
@@ -44,66 +44,54 @@ def fit(
     values = merge({}, values)
     asked, run = TrainSettings.parse(values.pop("train", {}) | values), Run(output)
     check_trackers(asked.all_trackers)
-    judges = {name: load(own) for name, own in _by_name(evaluators or {}).items()}
-    settings, adapter = _resolve(asked, model, bool(judges))
-    trainable, folder, start = (
-        [w for w in model.parameters() if w.requires_grad],
-        run.folder.resolve(),
-        weights_fingerprint(model),
-    )
-    if model.fitted and model.fitted[::2] == (folder, start):  # This very run has brought it to where it is.
-        start = model.fitted[1]
-    prints = {"model": start} | {
-        f"evaluators.{name}.function".replace("..", "."): code_fingerprint(own, values=False)
-        for name, own in judges.items()
-    }
+    evaluators = {name: load(evaluator) for name, evaluator in _by_name(evaluators or {}).items()}
+    settings, adapter = _prepare_model(model, asked, has_evaluators=bool(evaluators))
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    folder, initial_weights = run.folder.resolve(), weights_fingerprint(model)
+    if model.fitted and model.fitted[::2] == (folder, initial_weights):  # This run has trained it to where it is.
+        initial_weights = model.fitted[1]
+    fingerprints = {"model": initial_weights}
+    for name, evaluator in evaluators.items():
+        fingerprints[f"evaluators.{name}".rstrip(".") + ".function"] = code_fingerprint(evaluator, values=False)
     try:
         freeze(model, settings.freeze)
         seed_all(settings.seed)
-        loop = _loop(model, streams, judges, list(_by_name(callbacks or {}).values()), settings, adapter, prints, run)
+        streams = {name: checked_stream(stream, model) for name, stream in _by_name(streams).items()}
+        if not streams:
+            raise SettingsError("fit needs a stream to train on.")
+        functions = list(_by_name(callbacks or {}).values())
+        stepper, callbacks = Stepper(model, streams, settings), Callbacks(functions, model)
+        run.protect({"model": model.source})
+        model.check_savable(run.model.resolve())
+        plan = upgrade_run(run).apply_to(_make_plan(stepper, adapter, functions, fingerprints | callbacks.code))
+        evaluators = {name: checked_evaluator(evaluator) for name, evaluator in evaluators.items()}
+        loop = Loop(stepper, evaluators, callbacks, plan, run)
         result = train_in(run, lambda world: loop, new_command(overwrite), model.world)
         loop.restore(result["kept_step"])
-        loop.stepper.set_mode(training=False)
+        stepper.set_mode(training=False)
     finally:
         for weight in trainable:
             weight.requires_grad_(True)
-        model.eval().fitted = folder, start, weights_fingerprint(model)
+        model.eval().fitted = folder, initial_weights, weights_fingerprint(model)
 
 
-def _loop(
-    model: Model,
-    streams: Any,
-    evaluators: Mapping[str, Any],
-    callbacks: list[Any],
-    settings: TrainSettings,
-    adapter: AdapterSettings,
-    prints: dict[str, str],
-    run: Run,
-) -> Loop:
-    ready = {name: checked_stream(own, model) for name, own in _by_name(streams).items()}
-    if not ready:
-        raise SettingsError("fit needs a stream to train on.")
-    stepper, called = Stepper(model, ready, settings), Callbacks(callbacks, model)
-    run.protect({"model": model.source})
-    model.check_savable(run.model.resolve())
-    prints = prints | called.code
-    for name, (data, objective, _) in ready.items():
+def _make_plan(stepper: Stepper, adapter: AdapterSettings, callbacks: list[Any], fingerprints: dict[str, str]) -> Plan:
+    model, streams = stepper.model, stepper.streams
+    for name, (data, objective, _) in streams.items():
         code = objective.function.function if isinstance(objective, FunctionObjective) else objective
         key = f"stream {name}".strip()
-        prints |= {key: data_fingerprint(data), f"{key}.function": code_fingerprint(code)}
+        fingerprints |= {key: data_fingerprint(data), f"{key}.function": code_fingerprint(code)}
     recipe = {
         "task": "fit",
         "model": {"name": model.source.name, **model.saved_settings()},
         "adapter": adapter.model_dump(),
-        "weights": {name: stream.weight for name, stream in ready.items() if name},
-        "train": settings.model_dump(mode="json"),
+        "weights": {name: stream.weight for name, stream in streams.items() if name},
+        "train": stepper.settings.model_dump(mode="json"),
         "callbacks": list(map(recipe_value, callbacks)),
     }
-    rows, card = {"read": sum(len(own.data) for own in ready.values())}, {"bases": [model.source.name]}
-    plan = Plan(recipe, prints, stepper.mixture.steps, frozenset(), rows, card, defaults_of(TrainSettings, "train."))
-    plan = replace(plan, summary=tuple(describe_parameters(model)))
-    plan = upgrade_run(run).apply_to(plan)
-    return Loop(stepper, {name: checked_evaluator(own) for name, own in evaluators.items()}, called, plan, run)
+    rows, card = {"read": sum(len(stream.data) for stream in streams.values())}, {"bases": [model.source.name]}
+    defaults, summary = defaults_of(TrainSettings, "train."), tuple(describe_parameters(model))
+    return Plan(recipe, fingerprints, stepper.mixture.steps, rows, card, defaults, summary)
 
 
 def open_for_training(request: ModelRequest, adapter: Mapping[str, Any]) -> Model:
@@ -115,16 +103,16 @@ def open_for_training(request: ModelRequest, adapter: Mapping[str, Any]) -> Mode
     return model
 
 
-def _by_name(given: Any) -> dict[str, Any]:
-    """A lone one has the empty name, and those of a list their numbers."""
-    if isinstance(given, Mapping):
-        return {str(name): own for name, own in given.items()}
-    several = list(given) if type(given) in (list, tuple) else [given]
-    return {str(number) if len(several) > 1 else "": own for number, own in enumerate(several, 1)}
+def _by_name(values: Any) -> dict[str, Any]:
+    """A single value has the empty name, and those of a list are numbered from 1."""
+    if isinstance(values, Mapping):
+        return {str(name): value for name, value in values.items()}
+    values = list(values) if type(values) in (list, tuple) else [values]
+    return {str(number) if len(values) > 1 else "": value for number, value in enumerate(values, 1)}
 
 
-def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainSettings, AdapterSettings]:
-    """Prepares the model, too."""
+def _prepare_model(model: Model, asked: TrainSettings, has_evaluators: bool) -> tuple[TrainSettings, AdapterSettings]:
+    """Returns the settings with their defaults resolved."""
     adapted = any(backbone.peft_model is not None for backbone in model.backbones)
     if model.precision == "int8" or any(b.quantize != "none" and b.peft_model is None for b in model.backbones):
         raise SettingsError("A quantized model is frozen. Load it with training=True and an adapter.")
@@ -135,6 +123,5 @@ def _resolve(asked: TrainSettings, model: Model, held_out: bool) -> tuple[TrainS
         if asked.max_tokens:
             backbone.engine.max_tokens, backbone.engine.auto_budget = asked.max_tokens, False
     rate = Task.learning_rates[adapted] if asked.learning_rate is None else asked.learning_rate
-    return asked.updated(
-        {"keep": asked.step_to_keep(held_out), "precision": model.precision, "learning_rate": rate}
-    ), adapter
+    keep = asked.step_to_keep(has_evaluators)
+    return asked.updated({"keep": keep, "precision": model.precision, "learning_rate": rate}), adapter

@@ -1,6 +1,7 @@
 """`eval` and `predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,7 +23,7 @@ from regraft.inference.kind import Kind
 from regraft.inference.loading import Bm25Request, ModelLike, ModelRequest, find_kind
 from regraft.retrieval.pipeline import names_bm25
 
-ROWS_AT_ONCE = 1024
+BATCH_ROWS = 1024
 
 
 def evaluate(
@@ -43,8 +44,8 @@ def evaluate(
 
 
 def eval_options(kind: Kind) -> Any:
-    described = Field(None, description="Another model. Adds its metrics, and each difference with a 95% interval.")
-    return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, described))
+    baseline = Field(None, description="Another model. Adds its metrics, and each difference with a 95% interval.")
+    return create_model(kind.eval_options.__name__, __base__=kind.eval_options, baseline=(Any, baseline))
 
 
 def _evaluate(
@@ -53,35 +54,47 @@ def _evaluate(
     evaluator, skipped = request.kind.evaluator(source, request.options, request.source)
     vocabularies = []
 
-    def evaluation(of: ModelRequest) -> Evaluation:
-        model = of.open(world)
-        cut_before = model.num_truncated
-        found = evaluator(model)
-        model.warn_of_truncation(cut_before)
-        vocabularies.append(
-            model.backbone.tokenizer.get_vocab() if baseline and "perplexity" in found.metrics else None
-        )
-        return found
+    def run(model_request: ModelRequest) -> Evaluation:
+        model = model_request.open(world)
+        with warning_of_truncation(model):
+            evaluation = evaluator(model)
+        if baseline and "perplexity" in evaluation.metrics:
+            vocabularies.append(model.backbone.tokenizer.get_vocab())
+        return evaluation
 
-    ours, theirs = evaluation(request), baseline and evaluation(baseline)
-    metrics = ours.metrics | ({"skipped": skipped} if skipped else {})
-    if theirs:
-        metrics |= {f"baseline/{key}": value for key, value in theirs.metrics.items() if not key.endswith("count")}
-        baseline_resamples = dict(bootstrap_metrics({"": replace(theirs, groups=ours.group_ids)}))
-        if vocabularies[0] != vocabularies[1]:
+    evaluation = run(request)
+    baseline_evaluation = run(baseline) if baseline else None
+    metrics = evaluation.metrics | ({"skipped": skipped} if skipped else {})
+    if baseline_evaluation:
+        scores = {key: value for key, value in baseline_evaluation.metrics.items() if not key.endswith("count")}
+        resamples = dict(bootstrap_metrics({"": replace(baseline_evaluation, groups=evaluation.group_ids)}))
+        if vocabularies and vocabularies[0] != vocabularies[-1]:
             log.info("The two models have different tokenizers, so their losses for a token are not compared.")
-            del baseline_resamples["loss"], baseline_resamples["perplexity"]
-        metrics |= {
-            f"difference/{key}": value for key, value in paired_differences({"": ours}, baseline_resamples).items()
-        }
+            del resamples["loss"], resamples["perplexity"]
+        metrics |= _prefixed("baseline", scores) | _prefixed(
+            "difference", paired_differences({"": evaluation}, resamples)
+        )
 
-    def row(i: int) -> dict[str, Any]:
-        compared = {f"baseline/{key}": value for key, value in theirs.results(i).items()} if theirs else {}
-        return {**ours.inputs(i), **ours.results(i), **compared}
+    def row(index: int) -> dict[str, Any]:
+        compared = _prefixed("baseline", baseline_evaluation.results(index)) if baseline_evaluation else {}
+        return {**evaluation.inputs(index), **evaluation.results(index), **compared}
 
     if output and world.is_main:
-        write_rows(map(row, range(ours.size)), output)
+        write_rows(map(row, range(evaluation.size)), output)
     return metrics
+
+
+def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{key}": value for key, value in values.items()}
+
+
+@contextmanager
+def warning_of_truncation(*models: Any) -> Iterator[None]:
+    """Afterwards, warn of the inputs that each model truncated meanwhile. A model may be None."""
+    counts = [(model, model.num_truncated) for model in models if model is not None]
+    yield
+    for model, count in counts:
+        model.warn_of_truncation(count)
 
 
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
@@ -93,13 +106,13 @@ def predict(name: str, source: str, path: Path | None, assignments: Sequence[str
 
 def _predict(request: ModelRequest, source: str, output: Output | None, world: World) -> None:
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
-    batches = chunks(reader.rows(source, "test", report=False), ROWS_AT_ONCE * world.dp_size)
+    batches = chunks(reader.rows(source, "test", report=False), BATCH_ROWS * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
     if reader.column_usage.unused:
         log.info("%s", reader.column_usage)
     model = request.open(world)
 
-    def checked(row: ParsedRow) -> ParsedRow:
+    def check_row(row: ParsedRow) -> ParsedRow:
         try:
             if check and row.example:
                 check(model, row.example)
@@ -111,11 +124,11 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
     def rows() -> Iterator[dict[str, Any]]:
         with track("Rows", None, show_bar=output is not None) as advance:
             for batch in chain([first], batches):
-                batch = list(map(checked, batch))
+                batch = list(map(check_row, batch))
                 results = zip(*predict(model, [row.example for row in batch if row.example]), strict=True)
                 for row in batch:
                     values = next(results) if row.example else [None] * len(added)
-                    yield _making_room(row.record.cells, added) | dict(zip(added, values, strict=True))
+                    yield _rename_clashes(row.record.cells, added) | dict(zip(added, values, strict=True))
                 advance(len(batch), "")
 
     write_rows(rows(), output, world.is_main)
@@ -123,10 +136,10 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
     model.warn_of_truncation()
 
 
-def _making_room(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
+def _rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
     """A column that has the name of one that is added, as a gold `score` may, becomes `given_score`."""
 
-    def free(name: str) -> str:
-        return free(f"given_{name}") if name in cells or name in added else name
+    def unused_name(name: str) -> str:
+        return unused_name(f"given_{name}") if name in cells or name in added else name
 
-    return {free(name) if name in added else name: cell for name, cell in cells.items()}
+    return {unused_name(name) if name in added else name: cell for name, cell in cells.items()}

@@ -1,5 +1,6 @@
 """`mine`: adds hard negatives to queries with positives, or makes such rows from documents alone."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from regraft.commands.infer import warning_of_truncation
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.outputs import Output
 from regraft.core.progress import log
@@ -67,66 +69,66 @@ def _mine(
     corpus = labelled[1].corpus if labelled else _read_documents(source, options)
     model = request.open(world)
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
-    users = [own for own in (model, reranker) if own is not None]
-    cut_before = [own.num_truncated for own in users]
-    retriever = make_retriever(model, corpus, options)
-    if isinstance(retriever, HybridRetriever) and not labelled:
-        retriever = HybridTeacher(*retriever.parts, retriever.weight)
-    scoring, counts = TeacherScorer(retriever, reranker), list[int]()
+    negatives_per_row: list[int] = []
+    problems = Counter[str]()  # Why documents gave no rows.
 
     def counted(rows: Rows) -> Rows:
         for row in rows:
-            counts.append(len(row["negative"]))
+            negatives_per_row.append(len(row["negative"]))
             yield row
-        if not counts:
-            reasons = "; ".join(f"{count} {what}" for what, count in (+unlabelled.counts).items())
+        if not negatives_per_row:
+            reasons = "; ".join(f"{count} {problem}" for problem, count in (+problems).items())
             raise DataError(f"No rows were made: {reasons}.")
 
-    if labelled:
-        rows = mining.mine(retriever, scoring, *labelled, options)
-    else:
-        make = _spans(options.seed) if options.queries == SPANS else QueryGenerator(options, placement_of(model))
-        unlabelled = RowSynthesizer(retriever, scoring, options)
-        trained, apart_from_them = unlabelled.queries(make, options.held_out if held_out else 0)
-        rows = unlabelled.rows(trained)
-    result = None if output else list(counted(rows))
-    if output:
-        write_rows(counted(rows), output, world.is_main)
-    if not labelled:
-        if held_out:
-            write_rows(unlabelled.rows(apart_from_them, is_held_out=True), held_out, world.is_main)
-            log.info("Held out a query for each of %d documents, in %s.", len(apart_from_them), held_out.name)
-        for what, count in (+unlabelled.counts).items():
-            log.warning("%d %s.", count, what)
-    for own, before in zip(users, cut_before, strict=True):
-        own.warn_of_truncation(before)
-    log.info("Found %d negatives for %d rows among %d documents.", sum(counts), len(counts), len(corpus))
-    least = options.negatives if labelled else 1  # A neighborhood's two clusters may overlap.
-    if short := sum(count < least for count in counts):
-        log.warning("%d rows have fewer than %d negatives, %d of them none.", short, least, counts.count(0))
+    with warning_of_truncation(model, reranker):
+        retriever = make_retriever(model, corpus, options)
+        if isinstance(retriever, HybridRetriever) and not labelled:
+            retriever = HybridTeacher(*retriever.parts, retriever.weight)
+        teacher = TeacherScorer(retriever, reranker)
+        if labelled:
+            rows = mining.mine(retriever, teacher, *labelled, options)
+        else:
+            synthesizer = RowSynthesizer(retriever, teacher, options)
+            problems = synthesizer.counts
+            train_queries, eval_queries = synthesizer.queries(_query_maker(options, model), options.held_out or 0)
+            rows = synthesizer.rows(train_queries)
+        result = None if output else list(counted(rows))
+        if output:
+            write_rows(counted(rows), output, world.is_main)
+        if held_out and not labelled:
+            write_rows(synthesizer.rows(eval_queries, is_held_out=True), held_out, world.is_main)
+            log.info("Held out a query for each of %d documents, in %s.", len(eval_queries), held_out.name)
+    for problem, count in (+problems).items():
+        log.warning("%d %s.", count, problem)
+    total = sum(negatives_per_row)
+    log.info("Found %d negatives for %d rows among %d documents.", total, len(negatives_per_row), len(corpus))
+    wanted = options.negatives if labelled else 1  # A neighborhood's two clusters may overlap.
+    if short := [count for count in negatives_per_row if count < wanted]:
+        log.warning("%d rows have fewer than %d negatives, %d of them none.", len(short), wanted, short.count(0))
     return result
 
 
 def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collection]:
-    others: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
-    of_rows, of_corpus = split_settings(options.data, options.corpus is not None)
+    extra_texts: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
+    row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
     if is_beir(source):
-        beir = read_beir(source, of_rows, "train")
-        rows, others = beir.as_rows(), (document.text for document in beir.corpus)
+        beir = read_beir(source, row_settings, "train")
+        rows, extra_texts = beir.as_rows(), (document.text for document in beir.corpus)
     else:
-        rows = read_examples(source, [QUERY_ROWS], of_rows, "train")
+        rows = read_examples(source, [QUERY_ROWS], row_settings, "train")
     if options.corpus is not None:
-        corpus = Store(read_corpus(options.corpus, of_corpus), Entry)
-        rows, others = resolve_document_ids(rows, corpus), chain(others, (entry.text for entry in corpus))
-    return rows, make_collection(rows, filter(str.strip, others))
+        corpus = Store(read_corpus(options.corpus, corpus_settings), Entry)
+        rows, extra_texts = resolve_document_ids(rows, corpus), chain(extra_texts, (entry.text for entry in corpus))
+    return rows, make_collection(rows, filter(str.strip, extra_texts))
 
 
 def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
-    """Each distinct text once, or a copy would be its own negative."""
-    sources, seen = [source, *[options.corpus] * (options.corpus is not None)], set[int]()
+    """Each distinct text once, or a duplicate would be its own negative."""
+    sources = [source] if options.corpus is None else [source, options.corpus]
+    seen = set[int]()
 
     def distinct() -> Iterator[Entry]:
-        for entry in chain.from_iterable(read_corpus(own, options.data) for own in sources):
+        for entry in chain.from_iterable(read_corpus(name, options.data) for name in sources):
             if entry.text.strip() and text_hash(entry.text) not in seen:
                 seen.add(text_hash(entry.text))
                 yield entry
@@ -136,6 +138,8 @@ def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
     return corpus
 
 
-def _spans(seed: int) -> MakeQueries:
-    random = np.random.default_rng(seed)
-    return lambda documents, counts: [spans(*own, random) for own in zip(documents, counts, strict=True)]
+def _query_maker(options: MineOptions, model: Any) -> MakeQueries:
+    if options.queries != SPANS:
+        return QueryGenerator(options, placement_of(model))
+    random = np.random.default_rng(options.seed)
+    return lambda texts, counts: [spans(text, count, random) for text, count in zip(texts, counts, strict=True)]

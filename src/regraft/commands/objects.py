@@ -33,8 +33,8 @@ PLACEHOLDER = "<Python object>"
 def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
     """The settings as a recipe can take them, the model if it is an object, and its tokenizer if that is one."""
     settings = merge({}, settings)
-    own = dict(settings.get("model") or {})
-    model, tokenizer = own.get("name"), own.get("tokenizer")
+    model_settings = dict(settings.get("model") or {})
+    model, tokenizer = model_settings.get("name"), model_settings.get("tokenizer")
     if isinstance(model, str | None):
         return settings, None, None
     library = type(model).__module__.partition(".")[0]
@@ -43,21 +43,21 @@ def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]
             f"model must be a name, a regraft model or a transformers model, not a {type(model).__name__}, whose own "
             "code could not be saved. To train modules of your own beside a model, see regraft.fit."
         )
-    own["name"] = PLACEHOLDER
+    model_settings["name"] = PLACEHOLDER
     if isinstance(model, Model):
-        own = {"trust_remote_code": model.trusts_code} | own
+        model_settings = {"trust_remote_code": model.trusts_code} | model_settings
         if quantized := [b.quantize for b in model.backbones if b.quantize != "none" and b.peft_model is None]:
             # Its weights cannot have changed, and cannot be saved.
-            known = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
-            return settings | {"model": known | own | {"name": model.source.name}}, None, None
+            saved = {**model.saved_settings(), "revision": model.source.revision, "quantize": quantized[0]}
+            return settings | {"model": saved | model_settings | {"name": model.source.name}}, None, None
     elif library == "peft":
         _refuse_changed_base(model)
-    tokenizer = None if isinstance(tokenizer, str | None) else own.pop("tokenizer")
-    return settings | {"model": own}, model, tokenizer
+    tokenizer = None if isinstance(tokenizer, str | None) else model_settings.pop("tokenizer")
+    return settings | {"model": model_settings}, model, tokenizer
 
 
 def _refuse_changed_base(adapted: Any) -> None:
-    """Of a PEFT model only the adapter is copied. Its base is loaded again by name."""
+    """Only a PEFT model's adapter is copied and its base is loaded again by name, so the base must be unchanged."""
     # Initialisations such as PiSSA change the base, and do so again when they are loaded.
     if getattr(adapted.active_peft_config, "init_lora_weights", None) not in (True, False, "gaussian"):
         return
@@ -78,7 +78,7 @@ def _refuse_changed_base(adapted: Any) -> None:
 
 
 def _has_changed(weight: torch.Tensor, stored: torch.Tensor) -> bool:
-    """Beyond rounding to another type. Quantized, resized and offloaded weights cannot be compared."""
+    """Whether it differs by more than rounding. Quantized, resized and offloaded weights cannot be compared."""
     if weight.is_meta or weight.shape != stored.shape or not weight.is_floating_point() or weight.itemsize < 2:
         return False
     rounded = (stored.to(dtype).to(weight) for dtype in (weight.dtype, torch.bfloat16, torch.float16))
@@ -95,8 +95,8 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
     run.check_ownership()
     if recipe.adapter.rank is None and (frozen := _frozen_names(model, recipe)):  # An adapter freezes all of its base.
         recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
-    made = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
-    if made:
+    created = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
+    if created:
         run.folder.mkdir(parents=True, exist_ok=True)
     try:
         with draft_path(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
@@ -110,7 +110,7 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
         if not (dry_run or run.is_in_use):
             run.prune_bases()
         with suppress(OSError):
-            for folder in made:
+            for folder in created:
                 folder.rmdir()
 
 
@@ -128,8 +128,8 @@ def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
     return [name for name, weight in weights.items() if not weight.requires_grad]
 
 
-def _note_source(model: Any, folder: Path) -> None:
-    """So that what is trained from the copy gets the files and the licence of the model that it was loaded from."""
+def _record_source(model: Any, folder: Path) -> None:
+    """Record where the model was loaded from, so that the trained one gets that model's files and licence."""
     if (folder / "config.json").exists() and (name := getattr(model, "name_or_path", None)):
         with suppress(ModelError):
             source = Source.find(name)
@@ -143,7 +143,7 @@ def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
             model.writer()(folder, folder.parent)
         else:
             model.save_pretrained(str(folder))
-            _note_source(model, folder)
+            _record_source(model, folder)
     except RegraftError:
         raise
     except Exception as error:  # Each library has errors of its own.

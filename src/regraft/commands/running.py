@@ -24,11 +24,11 @@ SAVE_MEMORY = "An adapter, a quantized base, or parallel.strategy=fsdp on more p
 
 
 def new_command(overwrite: bool) -> str | None:
-    """A name for a command that replaces its run. torchrun's restarts resume instead."""
+    """An id for a command that replaces its run, or else None. A restart by torchrun resumes instead."""
     return uuid.uuid4().hex if overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" else None
 
 
-def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, world: World) -> dict[str, Any]:
+def train_in(run: Run, prepare: Callable[[World], Loop], command: str | None, world: World) -> dict[str, Any]:
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.locked()))
         if not all(world.all_gather(run.wait_for_lock_file())):
@@ -36,10 +36,10 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
         try:
             loop = without_truncation_warnings(prepare, world)
             _announce(loop)
-            return without_truncation_warnings(loop.train, overwrite)
+            return without_truncation_warnings(loop.train, command)
         except torch.OutOfMemoryError:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
-        finally:  # Of a run that stopped too, which is when one wants to look.
+        finally:  # A run that has stopped or failed gets a report too.
             if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
                 try:
                     write_report([run.folder], run.folder / REPORT)
@@ -48,13 +48,15 @@ def train_in(run: Run, prepare: Callable[[World], Loop], overwrite: str | None, 
 
 
 def _announce(loop: Loop) -> None:
-    world, own = loop.world, (loop.plan.fingerprints, loop.settings.precision)
-    if any(other != own for other in world.all_gather(own)):
+    world, inputs = loop.world, (loop.plan.fingerprints, loop.settings.precision)
+    if any(other != inputs for other in world.all_gather(inputs)):
         raise RunError("The processes differ in their data, weights, or the train.precision that suits their GPU.")
-    paths = "".join(f"on the {path} path " for path in {b.engine.verdict.path for b in loop.model.backbones})
-    place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
+    paths = "".join(
+        f"on the {path} path " for path in {backbone.engine.verdict.path for backbone in loop.model.backbones}
+    )
+    devices = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
     for line in loop.plan.summary:
         is_warning = f"{ColumnUsage.unused_title}:" in line or REPEATED in line
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
-    log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, place)
+    log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, devices)

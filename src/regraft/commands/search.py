@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
+from regraft.commands.infer import warning_of_truncation
 from regraft.core.errors import SettingsError
 from regraft.core.outputs import Output
 from regraft.data.records import format_of
@@ -54,31 +55,29 @@ def search(
 
 
 def _search(
-    request: ModelRequest, source: Any, asked: Any, output: Output | None, prints: bool, world: World
+    request: ModelRequest, corpus_source: Any, query_source: Any, output: Output | None, prints: bool, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    of_queries, of_corpus = split_settings(options.data)
-    queries, corpus = read_queries(asked, of_queries), stored_corpus(source, of_corpus)
+    query_settings, corpus_settings = split_settings(options.data)
+    queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
     model = request.open(world)
     reranker = None if options.reranker is None else open_reranker(options.reranker, model)
-    users = [own for own in (model, reranker) if own is not None]
-    cut_before = [own.num_truncated for own in users]
-    depth = options.candidates or max(options.top_k, CANDIDATES * (reranker is not None))
-    hits = make_retriever(model, corpus, options).search([query.text for query in queries], depth)
+    depth = options.top_k if reranker is None else options.candidates or max(options.top_k, CANDIDATES)
 
-    def rows() -> Iterator[dict[str, Any]]:
-        pairs = ((q.text, [corpus[p].text for p in own]) for q, own in zip(queries, hits.indices, strict=True))
-        scored = hits.scores if reranker is None else rerank_scores(reranker, pairs, len(queries))
-        for number, (query, places, scores) in enumerate(zip(queries, hits.indices, scored, strict=True), 1):
-            key = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
-            for rank, i in enumerate(best_first(scores)[: options.top_k], 1):
-                found = corpus[places[i]]
-                row = {"query": query.text, "rank": rank, "id": found.id, "score": float(scores[i]), "text": found.text}
-                yield row | ({"query_id": key} if key else {})
+    def rows(hits: Any) -> Iterator[dict[str, Any]]:
+        texts = ([corpus[index].text for index in indices] for indices in hits.indices)
+        pairs = zip((query.text for query in queries), texts, strict=True)
+        all_scores = hits.scores if reranker is None else rerank_scores(reranker, pairs, len(queries))
+        for number, (query, indices, scores) in enumerate(zip(queries, hits.indices, all_scores, strict=True), 1):
+            query_id = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
+            for rank, hit in enumerate(best_first(scores)[: options.top_k], 1):
+                document, score = corpus[indices[hit]], float(scores[hit])
+                row = {"query": query.text, "rank": rank, "id": document.id, "score": score, "text": document.text}
+                yield row | ({"query_id": query_id} if query_id else {})
 
-    result = None if output or prints else list(rows())
-    if result is None:
-        write_rows(rows(), output, world.is_main)
-    for own, before in zip(users, cut_before, strict=True):
-        own.warn_of_truncation(before)
-    return result
+    with warning_of_truncation(model, reranker):
+        hits = make_retriever(model, corpus, options).search([query.text for query in queries], depth)
+        if not (output or prints):
+            return list(rows(hits))
+        write_rows(rows(hits), output, world.is_main)
+        return None

@@ -17,18 +17,18 @@ from regraft.core.settings import Settings
 from regraft.evaluation.result import signed_metric
 
 RANDOM_TRIALS, TRIALS_BEFORE_PRUNING = 5, 3
-DRAWS = 200  # For settings that have not been tried.
+MAX_DRAWS = 200  # In search of settings that have not been tried.
 
 
 class Range(Settings):
-    """Of whole numbers, if both ends are written so."""
+    """A range of integers if both ends are integers, and otherwise of floats."""
 
     low: StrictInt | float
     high: StrictInt | float
     log: bool = False
 
     @model_validator(mode="after")
-    def _has_room(self) -> Self:
+    def _check_ends(self) -> Self:
         if self.low >= self.high or (self.log and self.low <= 0):
             raise ValueError("low must be below high, and with log above 0.")
         return self
@@ -52,20 +52,20 @@ Space = Mapping[str, list[Any] | Range]
 
 
 def next_settings(space: Space, trials: Sequence[Trial], seed: int) -> dict[str, Any] | None:
-    """None if all have been tried."""
-    distributions = {key: _distribution(own) for key, own in space.items()}
-    lists = {key: own for key, own in space.items() if isinstance(own, list)}
+    """The settings to try next, or None if all have been tried."""
+    distributions = {key: _distribution(values) for key, values in space.items()}
+    lists = {key: values for key, values in space.items() if isinstance(values, list)}
     seed = int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0])
     with _study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)) as study:
-        worst = min((own.score for own in trials if own.value is not None), default=0.0)
-        for own in trials:
-            params = {key: lists[key].index(value) if key in lists else value for key, value in own.settings.items()}
-            value = worst if own.value is None else own.score  # So that it keeps away from what failed.
+        worst = min((trial.score for trial in trials if trial.value is not None), default=0.0)
+        for trial in trials:
+            params = {key: lists[key].index(value) if key in lists else value for key, value in trial.settings.items()}
+            value = worst if trial.value is None else trial.score  # The sampler avoids what failed.
             study.add_trial(create_trial(value=value, params=params, distributions=distributions))
-        for _ in range(DRAWS):
+        for _ in range(MAX_DRAWS):
             drawn = study.ask(distributions).params
             settings = {key: lists[key][value] if key in lists else value for key, value in drawn.items()}
-            if all(settings != own.settings for own in trials):
+            if all(settings != trial.settings for trial in trials):
                 return settings
             study.sampler = optuna.samplers.RandomSampler(seed // 2 + len(study.trials))
     return None
@@ -75,8 +75,8 @@ class Pruner:
     """A callback. It ends a run whose best so far is below the median of earlier trials, after as many evaluations."""
 
     def __init__(self, earlier: Sequence[Trial]) -> None:
-        finished = [own for own in earlier if own.state == "complete"]
-        self._curves, self._metric = [own.curve for own in finished], finished[0].metric if finished else ""
+        finished = [trial for trial in earlier if trial.state == "complete"]
+        self._curves, self._metric = [trial.curve for trial in finished], finished[0].metric if finished else ""
         self._curve: list[float] = []
 
     def __call__(self, record: Mapping[str, Any]) -> bool:
@@ -87,11 +87,11 @@ class Pruner:
 
     def prunes(self, curve: Sequence[float]) -> bool:
         with _study(pruner=optuna.pruners.MedianPruner(TRIALS_BEFORE_PRUNING, n_warmup_steps=1)) as study:
-            for own in self._curves:
-                study.add_trial(create_trial(value=0, intermediate_values=dict(enumerate(own))))
+            for finished in self._curves:
+                study.add_trial(create_trial(value=0, intermediate_values=dict(enumerate(finished))))
             trial = study.ask()
-            for place, score in enumerate(curve):
-                trial.report(score, place)
+            for index, score in enumerate(curve):
+                trial.report(score, index)
             return bool(trial.should_prune())
 
     def state_dict(self) -> list[float]:
@@ -101,12 +101,12 @@ class Pruner:
         self._curve = state
 
 
-def _distribution(given: list[Any] | Range) -> BaseDistribution:
-    if isinstance(given, list):
-        return CategoricalDistribution(range(len(given)))  # By place, as a value may be a list itself.
-    if isinstance(given.low, int) and isinstance(given.high, int):
-        return IntDistribution(given.low, given.high, given.log)
-    return FloatDistribution(given.low, given.high, given.log)
+def _distribution(values: list[Any] | Range) -> BaseDistribution:
+    if isinstance(values, list):
+        return CategoricalDistribution(range(len(values)))  # By index, as a value may be a list itself.
+    if isinstance(values.low, int) and isinstance(values.high, int):
+        return IntDistribution(values.low, values.high, values.log)
+    return FloatDistribution(values.low, values.high, values.log)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`train`: checks all that it can, cheapest first, and only then loads weights and touches the output."""
 
+import linecache
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ from regraft.commands.plan import make_plan
 from regraft.commands.running import new_command, train_in
 from regraft.commands.upgrade import StoredRun, upgrade_run
 from regraft.core.errors import SettingsError
+from regraft.core.fingerprints import main_sources
 from regraft.core.progress import log
 from regraft.core.redaction import remember
 from regraft.core.settings import flatten, merge, read_recipe, split_assignments, with_secrets
@@ -45,7 +47,7 @@ def make_recipe(
     assignments: Sequence[str] = (),
     last: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """The file, under the values, under the assignments, under the `last` values."""
+    """Each argument overrides those before it."""
     from_file = read_recipe(path) if path else {}
     name = task_name(from_file, values, dict(split_assignments(assignments)))
     task = find_task(name)
@@ -55,61 +57,76 @@ def make_recipe(
 
         merged = translate(merged)
     recipe = task.recipe_type.parse(with_secrets(merged) | {"task": name})
-    given = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
+    settings = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
     defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
-    return recipe.updated({key: value for key, value in defaults.items() if given[key] is None})
+    return recipe.updated({key: value for key, value in defaults.items() if settings[key] is None})
 
 
 def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
     """Returns the run's result."""
-    work = partial(
-        train_in, Run(str(recipe.output)), partial(prepare, recipe, overwrite=overwrite), new_command(overwrite)
-    )
+    run, command, sources = Run(str(recipe.output)), new_command(overwrite), main_sources()
+
+    def work(world: World) -> dict[str, Any]:
+        linecache.cache.update(sources)  # A worker needs them to fingerprint the user's functions.
+        return train_in(run, partial(prepare, recipe, overwrite=overwrite), command, world)
+
     return launch(work, recipe.parallel, recipe.device)
 
 
 def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
-    task_type = find_task(asked.task)
+    """Read the data, load the models and build the loop. Nothing is written."""
+    task_type, run = find_task(asked.task), Run(str(asked.output))
     remember(asked.model_dump(exclude={"data"}))  # A worker process has not read the recipe itself.
-    run = Run(str(asked.output))
     stored = StoredRun() if overwrite else upgrade_run(run, asked)
     asked = asked.updated(stored.settings)
     check_trackers(asked.train.all_trackers)
     with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
         data = task_type.read_data(asked, stored.splits)
-        recipe, model, sources = _resolve(task_type, asked, data, world)
+        recipe, model, sources = _open_model(task_type, asked, data, world)
         freeze(model, recipe.train.freeze)
         task = task_type(model, recipe)
-        streams, evaluators = _build(task, data)
+        streams, evaluators = _build_streams(task, data)
     stepper, callbacks = Stepper(model, streams, recipe.train), Callbacks(recipe.callbacks, model)
     run.protect(sources | task.sources)
     model.check_savable(run.model.resolve())
-    for caveat in model.compatibility_warnings():
-        log.warning(caveat)
+    for warning in model.compatibility_warnings():
+        log.warning(warning)
     plan = make_plan(task, data, sources, stepper.mixture.steps, callbacks.code)
-    plan = stored.apply_to(replace(plan, free=_left_to_device(asked)))
-    return Loop(stepper, evaluators, callbacks, plan, run)
+    if asked.train.precision == "auto":  # Another device may choose another.
+        plan = replace(plan, may_differ=frozenset({"train.precision"}))
+    return Loop(stepper, evaluators, callbacks, stored.apply_to(plan), run)
 
 
-def _resolve(
+def _open_model(
     task_type: type[Task], asked: Recipe, data: RunData, world: World
 ) -> tuple[Recipe, Model, dict[str, Source]]:
-    """The one resolved recipe, which whatever follows only reads; and the model that it starts from."""
-    found = {"train.keep": asked.train.step_to_keep(bool(data.held_out))} | data.resolved
-    for name, held_out in list(data.held_out.items())[:1]:
-        usual = task_type.main_metric(held_out)
-        found["train.best_metric"] = asked.train.best_metric or (usual and metric_key(name, usual))
-    found["train.precision"] = default_precision(world.device) if _left_to_device(asked) else asked.train.precision
+    """Returns the recipe with every default resolved, the model at step 0, and the checkpoints that it is made of."""
+    precision = default_precision(world.device) if asked.train.precision == "auto" else asked.train.precision
+    resolved = {"train.keep": asked.train.step_to_keep(bool(data.held_out)), **data.resolved}
+    resolved["train.precision"] = precision
+    if data.held_out and not asked.train.best_metric:
+        name, rows = next(iter(data.held_out.items()))
+        if metric := task_type.main_metric(rows):
+            resolved["train.best_metric"] = metric_key(name, metric)
+    placement = Placement(
+        world,
+        force_padded=asked.engine == "padded",
+        max_tokens=asked.train.max_tokens,
+        precision=precision,
+        training=True,
+        new_adapter=asked.adapter.rank is not None,
+        trust_remote_code=asked.model.trust_remote_code,
+        adapter=asked.adapter,
+    )
     torch.manual_seed(asked.train.seed)
-    placement = _placement(asked, found["train.precision"], world)
-    model, sources, of_model = task_type.open_model(asked, data, placement)
-    return asked.updated(found | of_model), model, sources
+    model, sources, resolved_by_model = task_type.open_model(asked, data, placement)
+    return asked.updated(resolved | resolved_by_model), model, sources
 
 
-def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyEvaluator]]:
-    model, is_ours = task.model, task.recipe.task in TASKS
-    for backbone in () if is_ours else model.backbones:
+def _build_streams(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyEvaluator]]:
+    model, is_builtin = task.model, task.recipe.task in TASKS
+    for backbone in () if is_builtin else model.backbones:
         backbone.engine.maps_several_times = True
     streams, evaluators = {}, {}
     for name, (rows, loss, weight) in data.train.items():
@@ -117,25 +134,15 @@ def _build(task: Task, data: RunData) -> tuple[dict[str, Stream], dict[str, AnyE
             stream = checked_stream(task.stream(rows, loss), model)
             if loss.function and not task.user_losses:
                 raise SettingsError("This task does not ask for a loss.function, so it would have no effect.")
-            if loss.options and is_ours and not loss.function:
+            if loss.options and is_builtin and not loss.function:
                 raise SettingsError("loss.options has no effect without loss.function.")
         streams[name] = stream._replace(weight=stream.weight * weight)
     for name, rows in data.held_out.items():
-        like = name if name in streams else next(iter(streams))
+        train_name = name if name in streams else next(iter(streams))
         with name_set_in_errors("eval", name):
-            evaluator = task.evaluator(rows, data.train[like].loss)
+            evaluator = task.evaluator(rows, data.train[train_name].loss)
         if evaluator is None:
-            examples = checked_stream(task.stream(rows, data.train[like].loss), model).data
-            evaluator = mean_loss(examples, streams[like].objective, task.recipe.train.batch_size)
-        evaluators[name] = evaluator if is_ours else checked_evaluator(evaluator)
+            examples = checked_stream(task.stream(rows, data.train[train_name].loss), model).data
+            evaluator = mean_loss(examples, streams[train_name].objective, task.recipe.train.batch_size)
+        evaluators[name] = evaluator if is_builtin else checked_evaluator(evaluator)
     return streams, evaluators
-
-
-def _left_to_device(asked: Recipe) -> frozenset[str]:
-    return frozenset(["train.precision"] * (asked.train.precision == "auto"))
-
-
-def _placement(recipe: Recipe, precision: str, world: World) -> Placement:
-    padded, adapted, trust = recipe.engine == "padded", recipe.adapter.rank is not None, recipe.model.trust_remote_code
-    budget = recipe.train.max_tokens
-    return Placement(world, padded, budget, precision, True, adapted, trust_remote_code=trust, adapter=recipe.adapter)

@@ -34,7 +34,7 @@ from regraft.training.runs.run import Run
 
 FORMAT, RECORD, BEST, LOCK = 1, "tune.json", "best.yaml", ".tune-lock"
 FIXED = ("task", "output", "callbacks", "output_features", "train.best_metric", "data.eval")
-COMPARED = 4
+TRIALS_IN_REPORT = 4
 GROUPS = (*TabularRecipe.model_fields, *LUDWIG_SECTIONS)
 SCIENTIFIC = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d+")  # YAML reads 1e-4 as text.
 
@@ -48,25 +48,25 @@ class TuneOptions(Settings):
 
     @field_validator("space", mode="before")
     @classmethod
-    def _as_written(cls, given: Any) -> Any:
-        def dimension(key: str, own: Any) -> Any:
-            if isinstance(own, list | tuple):
-                return [float(v) if isinstance(v, str) and SCIENTIFIC.fullmatch(v) else v for v in own]
-            return Range.parse(own, f"space.{key}.") if isinstance(own, dict) else own
+    def _parse_space(cls, given: Any) -> Any:
+        def dimension(key: str, values: Any) -> Any:
+            if isinstance(values, list | tuple):
+                return [float(v) if isinstance(v, str) and SCIENTIFIC.fullmatch(v) else v for v in values]
+            return Range.parse(values, f"space.{key}.") if isinstance(values, dict) else values
 
-        return {key: dimension(key, own) for key, own in given.items()} if isinstance(given, dict) else given
+        return {key: dimension(key, values) for key, values in given.items()} if isinstance(given, dict) else given
 
 
 class Search:
     def __init__(self, path: str | Path | None, values: Mapping[str, Any], assignments: Sequence[str]) -> None:
-        own = TuneOptions.model_fields
-        self.words = [word for word in assignments if word.partition("=")[0] not in own]
+        option_names = TuneOptions.model_fields
+        self.assignments = [word for word in assignments if word.partition("=")[0] not in option_names]
         self.values = merge(read_recipe(path) if path else {}, values)
         if "hyperopt" in self.values:
             self.values = merge(translate_hyperopt(self.values), self.values)
             del self.values["hyperopt"]
-        given = {key: self.values.pop(key) for key in own if key in self.values}
-        given |= TuneOptions.read_assignments(word for word in assignments if word not in self.words)
+        given = {key: self.values.pop(key) for key in option_names if key in self.values}
+        given |= TuneOptions.read_assignments(word for word in assignments if word not in self.assignments)
         self.options = TuneOptions.parse(given)
         self.folder, self.trials = Path(self.options.output).expanduser(), list[Trial]()
         self._check()
@@ -77,16 +77,16 @@ class Search:
         for side in FEATURE_LISTS:
             listed = self.values.get(side) or []
             listed = listed if isinstance(listed, list) else [listed]
-            entries = [{"name": own} if isinstance(own, str) else own for own in listed]
-            for place, entry in enumerate(entries):
+            entries = [{"name": entry} if isinstance(entry, str) else entry for entry in listed]
+            for index, entry in enumerate(entries):
                 start = f"{entry.get('name') if isinstance(entry, dict) else entry}."
                 for key in [key for key in last if key.startswith(start) and key.split(".")[0] not in GROUPS]:
-                    entries[place] = merge(entries[place], {key.removeprefix(start): last.pop(key)})
+                    entries[index] = merge(entries[index], {key.removeprefix(start): last.pop(key)})
                     last[side] = entries
-        return training.make_recipe(None, self.values, self.words, last)
+        return training.make_recipe(None, self.values, self.assignments, last)
 
     def run(self) -> dict[str, Any]:
-        with self._claimed():
+        with self._locked():
             best_file = Output(self.folder / BEST, is_ours=self._is_a_trials_recipe)
             while True:
                 if not self.trials or self.trials[-1].state != "running":
@@ -101,10 +101,10 @@ class Search:
                 self._drop_weights()
             if not (ranked := self._ranked()):
                 raise RunError(f"No trial gave a result. The first: {self.trials[0].problem}")
-            return self._conclude(ranked, best_file)
+            return self._finish(ranked, best_file)
 
     def _is_a_trials_recipe(self, path: Path) -> bool:
-        """By its content too, since a search that was moved has lost its receipts."""
+        """Whether we wrote this file. Its content is checked too, since a search that was moved has no receipts."""
         if has_receipt(path):
             return True
         with suppress(SettingsError):
@@ -116,26 +116,28 @@ class Search:
 
     def _check(self) -> None:
         space = self.options.space
-        if fixed := next((key for key in space for own in FIXED if f"{key}.".startswith(f"{own}.")), None):
+        if fixed := next((key for key in space for prefix in FIXED if f"{key}.".startswith(f"{prefix}.")), None):
             raise SettingsError(f"space: {fixed} must be the same in all trials, or they would not compare.")
         listed = {key: values for key, values in space.items() if isinstance(values, list)}
         if secret := next((key for key in listed if with_references({key: listed[key]})[key] != listed[key]), None):
             raise SettingsError(f"space: {secret} holds a secret. Write ${{REGRAFT_NAME}}, and set that variable.")
-        ends = {key: [own.low, own.high] if isinstance(own, Range) else own for key, own in space.items()}
+        ends = {
+            key: [values.low, values.high] if isinstance(values, Range) else values for key, values in space.items()
+        }
         if empty := next((key for key in ends if not ends[key]), None):
             raise SettingsError(f"space: {empty} has no values.")
-        first = {key: own[0] for key, own in ends.items()}
+        first = {key: values[0] for key, values in ends.items()}
         recipe = self.recipe(first)
-        with _quietly():  # Its notices have been given.
+        with _muted():  # Its notices have been given.
             for changed in ({key: value} for key in ends for value in ends[key]):
                 self.recipe(first | changed)
         if recipe.data.eval is None and recipe.task != "tabular":
             raise SettingsError("Trials are judged on held-out data. Give data.eval, as a file or a fraction.")
 
     @contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         folder, path = self.folder, self.folder / RECORD
-        others = (own for own in folder.glob("*") if own.name != LOCK and not SCRATCH.fullmatch(own.name))
+        others = (entry for entry in folder.glob("*") if entry.name != LOCK and not SCRATCH.fullmatch(entry.name))
         if folder.is_file() or (not path.is_file() and any(others)):
             raise RunError(f"{folder} holds files and is not a search of regraft's. Pick another output.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -143,9 +145,9 @@ class Search:
             lock = filelock.FileLock(folder / LOCK).acquire(timeout=1)
         except filelock.Timeout:
             raise RunError(f"Another command is tuning in {folder}. Stop it, or pick another output.") from None
-        with lock, _quietly(only="Ludwig"):
+        with lock, _muted(only="Ludwig"):
             saved = read_versioned(path, FORMAT) if path.is_file() else {}
-            self.trials = [Trial(**own) for own in saved.get("trials", ())]
+            self.trials = [Trial(**fields) for fields in saved.get("trials", ())]
             if self.trials and saved["space"] != self.options.model_dump(mode="json")["space"]:
                 raise RunError(f"{folder} holds a search of another space: {saved['space']}. Pick another output.")
             # A finished run is only compared with the recipe, and its data with the files.
@@ -165,7 +167,7 @@ class Search:
             pruner = self._train(trial)
         except (Diverged, SettingsError, DataError) as error:
             if isinstance(error, DataError) or not (isinstance(error, Diverged) or self._ranked()):
-                if not (self.folder / f"trial-{trial.number}").exists():  # The command may yet be mended.
+                if not (self.folder / f"trial-{trial.number}").exists():  # The command may yet be fixed.
                     self.trials.pop()
                     self._save()
                 raise
@@ -173,17 +175,19 @@ class Search:
             log.warning("Trial %d failed: %s", trial.number, error)
             return
         run = History.read(self.folder / f"trial-{trial.number}")
-        self._check_judge(run, trial)
+        self._check_comparable(run, trial)
         trial.metric, trial.value = run.best_metric, run.after.get(run.best_metric)
         trial.curve = [
-            signed_metric(run.best_metric, own) for own in run.evaluations[1:] if own.get(run.best_metric) is not None
+            signed_metric(run.best_metric, metrics)
+            for metrics in run.evaluations[1:]
+            if metrics.get(run.best_metric) is not None
         ]
-        is_cut = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
-        trial.state = "failed" if trial.value is None else "pruned" if is_cut else "complete"
+        was_pruned = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
+        trial.state = "failed" if trial.value is None else "pruned" if was_pruned else "complete"
         trial.problem = f"its {run.best_metric} is undefined." if trial.value is None else None
         log.info("Trial %d is %s, with %s %s.", trial.number, trial.state, run.best_metric, trial.value)
 
-    def _check_judge(self, run: History, trial: Trial) -> None:
+    def _check_comparable(self, run: History, trial: Trial) -> None:
         if not run.after:
             raise DataError("There are too few rows to hold any out, so the trials cannot be judged. Give data.eval.")
         changing = [key for key in self.options.space if key.startswith(("loss.", "trainer.beta", "trainer.dpo_"))]
@@ -192,27 +196,26 @@ class Search:
             raise SettingsError(
                 f"{changing[0]} changes what the loss means. Set train.best_metric to one of: {others}."
             )
-        for best in (self._history(own) for own in self._ranked()[:1]):
-            ours, theirs = (
-                {k: v for k, v in r.record["fingerprints"].items() if "data.eval" in k} for r in (run, best)
-            )
-            is_of_data = any(key.startswith(("data.", "train.seed", "quality")) for key in self.options.space)
-            if _yardstick(run) != _yardstick(best) or (is_of_data and ours != theirs):
+        for best in map(self._history, self._ranked()[:1]):
+            varies_data = any(key.startswith(("data.", "train.seed", "quality")) for key in self.options.space)
+            if _criterion(run) != _criterion(best) or (
+                varies_data and _eval_fingerprints(run) != _eval_fingerprints(best)
+            ):
                 raise SettingsError(
                     f"Trial {trial.number} is judged on other rows, or by another metric or loss, than {best.name}, so "
                     "they do not compare. Give data.eval as a file, and train.best_metric, and pick another output."
                 )
 
     def _ranked(self) -> list[Trial]:
-        judged = (own for own in self.trials if own.state in ("complete", "pruned"))
-        return sorted(judged, key=lambda own: -own.score)
+        judged = (trial for trial in self.trials if trial.state in ("complete", "pruned"))
+        return sorted(judged, key=lambda trial: -trial.score)
 
     def _history(self, trial: Trial) -> History:
         return History.read(self.folder / f"trial-{trial.number}")
 
     def _drop_weights(self) -> None:
-        """Of all but the best trial. Their curves stay."""
-        for run in (Run(self.folder / f"trial-{own.number}") for own in self._ranked()[1:]):
+        """Remove the weights of all but the best trial. Their curves stay."""
+        for run in (Run(self.folder / f"trial-{trial.number}") for trial in self._ranked()[1:]):
             if (
                 run.record
                 and not any(foreign_files(run.folder, run.record))
@@ -222,7 +225,7 @@ class Search:
                 remove(run.model)
 
     def _save(self) -> None:
-        trials = [own.model_dump(mode="json") for own in self.trials]
+        trials = [trial.model_dump(mode="json") for trial in self.trials]
         write_json(self.folder / RECORD, {"format": FORMAT, **self.options.model_dump(mode="json"), "trials": trials})
 
     def _value_on_new_rows(self, ranked: list[Trial]) -> float | None:
@@ -230,11 +233,11 @@ class Search:
         best, stored = ranked[0], [self._history(trial).details.get("chosen") for trial in ranked]
         if not stored[0]:
             return best.value
-        candidates = [Candidate.from_json(each) for each in stored if each]
-        chosen = best_in_each_resample([each for each in candidates if len(each.score) == len(candidates[0].score)])
+        candidates = [Candidate.from_json(values) for values in stored if values]
+        chosen = best_in_each_resample([other for other in candidates if len(other.score) == len(candidates[0].score)])
         return without_optimism({best.metric: best.value}, candidates[0], chosen)[best.metric]
 
-    def _conclude(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
+    def _finish(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
         best, run = ranked[0], self._history(ranked[0])
         callbacks = list(map(recipe_value, self.recipe(best.settings).callbacks))
         with best_file.writing() as draft:
@@ -242,13 +245,21 @@ class Search:
                 recipe_text(run.recipe | {"output": str(self.folder / "best"), "callbacks": callbacks}), "utf-8"
             )
         rows = [
-            {"trial": own.number, best.metric: own.value, **own.settings, "state": own.state, "problem": own.problem}
-            for own in (*ranked, *(own for own in self.trials if own not in ranked))
+            {
+                "trial": trial.number,
+                best.metric: trial.value,
+                **trial.settings,
+                "state": trial.state,
+                "problem": trial.problem,
+            }
+            for trial in (*ranked, *(trial for trial in self.trials if trial not in ranked))
         ]
-        write_report([Path(self._history(own).name) for own in ranked[:COMPARED]], self.folder / REPORT, trials=rows)
+        write_report(
+            [Path(self._history(trial).name) for trial in ranked[:TRIALS_IN_REPORT]], self.folder / REPORT, trials=rows
+        )
         log.info("Trial %d is the best. Its recipe is %s.", best.number, best_file.name)
-        found = {"model": run.result["model"], "recipe": str(best_file.name), "trial": best.number}
-        return found | {
+        result = {"model": run.result["model"], "recipe": str(best_file.name), "trial": best.number}
+        return result | {
             "settings": best.settings,
             "metric": best.metric,
             "value": self._value_on_new_rows(ranked),
@@ -256,19 +267,23 @@ class Search:
         }
 
 
-def _yardstick(run: History) -> list[Any]:
+def _eval_fingerprints(run: History) -> dict[str, str]:
+    return {key: value for key, value in run.record["fingerprints"].items() if key.startswith("data.eval")}
+
+
+def _criterion(run: History) -> list[Any]:
     """What two trials must share, to be compared. A table's loss follows from its targets' settings."""
     targets = run.recipe.get("output_features", ()) if run.best_metric == "loss" else ()
     return [
         run.best_metric,
         run.after.get("count"),
-        *([own.get(k) for k in ("type", "weight", "loss")] for own in targets),
+        *([target.get(key) for key in ("type", "weight", "loss")] for target in targets),
     ]
 
 
 @contextmanager
-def _quietly(only: str = "") -> Iterator[None]:
-    """Without the notices that have `only` in them."""
+def _muted(only: str = "") -> Iterator[None]:
+    """Drop the log messages that contain `only`, or all of them."""
 
     def passes(record: logging.LogRecord) -> bool:
         return only not in str(record.msg)

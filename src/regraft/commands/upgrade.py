@@ -17,9 +17,8 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from regraft.commands.plan import DESCRIBING_FILES
+from regraft.commands.plan import MODEL_FILES, data_fingerprints
 from regraft.core.files import file_hash
-from regraft.core.fingerprints import data_fingerprint
 from regraft.core.progress import log
 from regraft.core.redaction import with_references
 from regraft.core.run_files import BASE, FORMAT
@@ -39,7 +38,8 @@ from regraft.tasks.tables import reading, splitting
 from regraft.tasks.tables.columns.schema import saved_columns
 from regraft.tasks.tables.columns.types import Column
 from regraft.tasks.tables.reading import GROUP, TIME
-from regraft.training.runs.run import Plan, Run
+from regraft.training.runs.plan import Plan
+from regraft.training.runs.run import Run
 
 # The settings whose defaults changed after 21392f7, with what that commit did where it had no such setting.
 FIRST_DEFAULTS: dict[str, Any] = {
@@ -68,9 +68,13 @@ class StoredRun:
     upgraded_record: dict[str, Any] | None = None
 
     def apply_to(self, plan: Plan) -> Plan:
-        free = plan.free | (self.pinned.keys() & self.settings.keys())
+        may_differ = plan.may_differ | (self.pinned.keys() & self.settings.keys())
         return replace(
-            plan, free=free, splits=self.splits.stored, pinned=self.pinned, upgraded_record=self.upgraded_record
+            plan,
+            may_differ=may_differ,
+            splits=self.splits.stored,
+            pinned=self.pinned,
+            upgraded_record=self.upgraded_record,
         )
 
 
@@ -98,7 +102,7 @@ def upgrade_run(run: Run, recipe: Any = None) -> StoredRun:
             fingerprints |= {key: None for key in fingerprints if key.startswith("data.")}
         else:
             splits = _Format1Splits({}, model.manifest, recipe.updated(stored.settings), "pinned" not in record)
-            unchanged = [key for key, found in _read_data(splits).items() if found == fingerprints.get(key)]
+            unchanged = [key for key, value in _read_data(splits).items() if value == fingerprints.get(key)]
             fingerprints |= dict.fromkeys(unchanged)
             stored.splits.stored = splits.stored
     return stored
@@ -112,7 +116,7 @@ def _upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     for key, fingerprint in record["fingerprints"].items():
         fingerprints[key] = fingerprint
         if not key.endswith(".function"):
-            fingerprints |= dict.fromkeys(f"{key}'s {files}" for files in DESCRIBING_FILES)
+            fingerprints |= dict.fromkeys(f"{key}'s {files}" for files in MODEL_FILES)
             continue
         fingerprints[f"{key}.options"] = None
         name = _function_name(recipe, key)
@@ -268,9 +272,7 @@ def _read_data(splits: _Format1Splits) -> dict[str, str]:
     if recipe.task == "tabular" and recipe.data.eval is not None and eval_fraction(recipe.data.eval) is None:
         for row in data.held_out[""].values:
             row.pop(TIME, None)  # The time was not read from a held-out table.
-    sets = {f"data.train.{name}": training.data for name, training in data.train.items()}
-    sets |= {f"data.eval.{name}": rows for name, rows in data.held_out.items()}
-    return {key.rstrip("."): data_fingerprint(rows) for key, rows in sets.items()}
+    return data_fingerprints(data)
 
 
 @contextmanager

@@ -1,15 +1,20 @@
-"""Tells one version of a user's code or data from another, so that a run resumes only with what it began with."""
+"""Hashes of a user's code, data and weights, so that a run resumes only with what it began with."""
 
 import dis
 import inspect
 import json
+import linecache
 import re
+import sys
+import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from tokenize import TokenError
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,38 +23,21 @@ from torch import Tensor, nn
 
 from regraft.core.user_code import import_file_or_module, load, name_of
 
-LIBRARIES = ("abc", "builtins", "regraft", "torch", "typing")
+LIBRARIES = ("abc", "builtins", "regraft", "torch", "typing")  # Their code counts by its name alone.
 IMPORTS = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
-CHANGING = re.compile(r"append|extend|insert|add|update|setdefault|pop|clear|[a-z].*_")  # Methods that work in place.
+IN_PLACE_METHOD = re.compile(r"append|extend|insert|add|update|setdefault|pop|clear|[a-z].*_")
+SCALARS = (bool, int, float, str, bytes)
+MAX_ITEMS = 1000
 
 
 def data_fingerprint(data: Any) -> str:
-    """Of anything with a length and an item at each index."""
-    if isinstance(own := getattr(data, "fingerprint", None), str):
-        return own
+    """The hash of anything that has a length and an item at each index."""
+    if isinstance(fingerprint := getattr(data, "fingerprint", None), str):
+        return fingerprint
     digest = xxhash.xxh3_128()
     for index in range(len(data)):
-        digest.update(json.dumps(_plain(data[index])).encode())
+        digest.update(json.dumps(_as_json(data[index])).encode())
     return digest.hexdigest()
-
-
-def code_fingerprint(given: Any, values: bool = True) -> str:
-    """Of a named function's file, and those beside it that it imports.
-
-    Of an object: its code and, with `values`, the constants that the code reads.
-    """
-    if not isinstance(given, str):
-        return xxhash.xxh3_128_hexdigest(ascii(_described(given, values, [])).encode())
-    # A package may only pass the name on.
-    modules = import_file_or_module(given.rpartition(":")[0]), inspect.getmodule(load(given))
-    files = list(dict.fromkeys(Path(str(own.__file__)) for own in modules if own and getattr(own, "__file__", None)))
-    for file in files:
-        for name in IMPORTS.findall(file.read_bytes()) if file.suffix == ".py" else ():
-            beside = file.parent.joinpath(*name.decode().strip(".").split("."))
-            files += [
-                own for own in (Path(f"{beside}.py"), beside / "__init__.py") if own.is_file() and own not in files
-            ]
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
 def files_fingerprint(folders: Sequence[Path], patterns: Sequence[str]) -> str:
@@ -58,108 +46,151 @@ def files_fingerprint(folders: Sequence[Path], patterns: Sequence[str]) -> str:
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    """From a thousand numbers of each weight."""
-    samples = (own.detach().flatten()[:: own.numel() // 1000 + 1].float().cpu() for own in model.parameters())
-    return xxhash.xxh3_128_hexdigest(b"".join(own.numpy().tobytes() for own in samples))
+    """The hash of a thousand numbers from each parameter."""
+    samples = (weight.detach().flatten()[:: weight.numel() // 1000 + 1] for weight in model.parameters())
+    return xxhash.xxh3_128_hexdigest(b"".join(sample.float().cpu().numpy().tobytes() for sample in samples))
 
 
-def bytecode(code: Any) -> Any:
-    """What a code object does, whichever file and line it is on."""
+def code_fingerprint(code: Any, values: bool = True) -> str:
+    """For `file.py:name`, the hash of that file and of the files beside it that it imports.
+
+    For an object, the hash of its source and, with `values`, of the constants that it reads.
+    """
+    if not isinstance(code, str):
+        return xxhash.xxh3_128_hexdigest(ascii(_describe(code, values, [])).encode())
+    # A package may only re-export the name.
+    modules = import_file_or_module(code.rpartition(":")[0]), inspect.getmodule(load(code))
+    files = list(dict.fromkeys(Path(file) for module in modules if (file := getattr(module, "__file__", None))))
+    for file in files:  # The list grows meanwhile.
+        for name in IMPORTS.findall(file.read_bytes()) if file.suffix == ".py" else ():
+            stem = file.parent.joinpath(*name.decode().strip(".").split("."))
+            files += [
+                path for path in (Path(f"{stem}.py"), stem / "__init__.py") if path.is_file() and path not in files
+            ]
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+
+
+def main_sources() -> dict[str, Any]:
+    """The main script and a notebook's cells, as entries for the `linecache` of a worker, which may lack them."""
+    names = [name for name, entry in linecache.cache.items() if entry[1:2] == (None,)]  # A cell has no mtime.
+    if script := getattr(sys.modules["__main__"], "__file__", None):
+        names.append(script)
+    return {name: (0, None, linecache.getlines(name), name) for name in names}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if hasattr(value, "tolist"):
+        return _as_json(value.tolist())
+    if isinstance(value, Mapping | list | tuple):
+        return list(map(_as_json, value.items() if isinstance(value, Mapping) else value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return _as_json(vars(value)) if hasattr(value, "__dict__") else repr(value)
+
+
+def _describe(value: Any, with_values: bool, seen: list[Any]) -> Any:
+    """What identifies a value, with no memory address in it. None if nothing of it counts."""
+    if isinstance(value, SCALARS):
+        return value if with_values else None
+    if isinstance(value, Tensor | np.ndarray):
+        return value.reshape(-1)[:MAX_ITEMS].tolist() if with_values and not isinstance(value, nn.Parameter) else None
+    if any(value is other for other in seen):
+        return None
+    is_code = callable(value) or isinstance(value, classmethod) or not seen
+    seen.append(value)
+    source, children = _source_and_children(value, is_code)
+    described = {repr(key): _describe(children[key], with_values, seen) for key in sorted(children, key=repr)}
+    described = {key: child for key, child in described.items() if child is not None}
+    return (source, described) if source or described else None
+
+
+def _source_and_children(value: Any, is_code: bool) -> tuple[Any, Mapping[Any, Any]]:
+    if isinstance(value, tuple | list | dict):
+        return None, {} if len(value) > MAX_ITEMS else value if isinstance(value, dict) else dict(enumerate(value))
+    if not is_code:
+        is_record = is_dataclass(value) or isinstance(value, SimpleNamespace | Namespace)
+        return None, getattr(value, "__dict__", {}) if is_record else {}
+    if isinstance(value, partial):
+        return None, {0: value.func, 1: value.args, **value.keywords}
+    if hasattr(value, "__func__"):
+        return None, {"function": value.__func__, "self": getattr(value, "__self__", None)}
+    if inspect.isfunction(value):
+        if _is_library(value):
+            return value.__qualname__, {"wrapped": getattr(value, "__wrapped__", None)}
+        return _source(value.__code__), _function_constants(value)
+    if isinstance(value, nn.Module) and hasattr(value, "backbones"):  # A regraft model has its own fingerprint.
+        return None, {}
+    return name_of(value), _members(value)
+
+
+def _source(code: CodeType) -> Any:
+    """A lambda shares its line with other code, and a REPL keeps no source, so those count as they are compiled."""
+    if code.co_name != "<lambda>":
+        with suppress(OSError, SyntaxError, TokenError):  # The file may also have been edited since.
+            return textwrap.dedent(inspect.getsource(code))
+    return _compiled(code)
+
+
+def _compiled(code: Any) -> Any:
     if isinstance(code, frozenset):  # Its order differs from one process to the next.
         return sorted(map(repr, code))
-    return [code.co_code, code.co_names, *map(bytecode, code.co_consts)] if inspect.iscode(code) else code
+    return [code.co_code, code.co_names, *map(_compiled, code.co_consts)] if inspect.iscode(code) else code
 
 
-def _plain(item: Any) -> Any:
-    """As JSON values, with no addresses in memory."""
-    if isinstance(item, bool | int | float | str | None):
-        return item
-    if hasattr(item, "tolist"):
-        return _plain(item.tolist())
-    if isinstance(item, Mapping | list | tuple):
-        return list(map(_plain, item.items() if isinstance(item, Mapping) else item))
-    if isinstance(item, set | frozenset):
-        return sorted(map(repr, item))
-    return _plain(vars(item)) if hasattr(item, "__dict__") else repr(item)
+def _function_constants(function: Any) -> dict[str, Any]:
+    """Its defaults, and what it closes over or reads from its module, but for imported functions and classes."""
+    code, variables = function.__code__, {}
+    for name in _names([code], "LOAD_GLOBAL"):
+        value = function.__globals__.get(name)
+        if not (inspect.isroutine(value) or inspect.isclass(value)) or value.__module__ == function.__module__:
+            variables[name] = value
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is not assigned yet.
+            variables[name] = cell.cell_contents
+    variables |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+    return _without_state(variables, _names([code], "STORE_GLOBAL", "STORE_DEREF"), [code])
 
 
-def _described(thing: Any, values: bool, seen: list[Any]) -> Any:
-    """What the code itself changes is its state, and not its version."""
-
-    def each(items: Any) -> list[Any]:
-        pairs = (
-            sorted(items.items(), key=lambda pair: repr(pair[0])) if isinstance(items, Mapping) else enumerate(items)
-        )
-        return [(key, own) for key, item in pairs if (own := _described(item, values, seen)) is not None]
-
-    if isinstance(thing, bool | int | float | str | bytes):
-        return thing if values else None
-    if isinstance(thing, Tensor | np.ndarray):
-        return thing.reshape(-1)[:1000].tolist() if values and not isinstance(thing, nn.Parameter) else None
-    is_code = callable(thing) or isinstance(thing, classmethod) or not seen
-    if any(thing is other for other in seen):
-        return None
-    seen.append(thing)
-    if isinstance(thing, tuple | list | dict):
-        return (each(thing) or None) if len(thing) <= 1000 else None
-    if (is_dataclass(thing) and not is_code) or isinstance(thing, SimpleNamespace | Namespace):
-        return each(getattr(thing, "__dict__", {})) or None
-    if not is_code:
-        return None
-    if isinstance(thing, partial):
-        return each([thing.func, thing.args, tuple(sorted(thing.keywords.items()))])
-    if hasattr(thing, "__func__"):
-        return each([thing.__func__, getattr(thing, "__self__", None)])
-    if inspect.isfunction(thing):
-        if _is_library(thing):
-            return each([thing.__qualname__, getattr(thing, "__wrapped__", None)])
-        cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
-        read = {name: thing.__globals__.get(name) for name in _names(thing.__code__, "LOAD_GLOBAL")}
-        read = {
-            name: own
-            for name, own in read.items()
-            if (not inspect.isroutine(own) and not inspect.isclass(own)) or own.__module__ == thing.__module__
-        }
-        read |= {name: cell.cell_contents for name, cell in cells if cell != type(cell)()}
-        read |= {str(place): own for place, own in enumerate(thing.__defaults__ or ())} | (thing.__kwdefaults__ or {})
-        changed = _names(thing.__code__, "STORE_GLOBAL", "STORE_DEREF")
-        return [bytecode(thing.__code__), each(_constants(read, changed, [thing.__code__]))]
-    kind = thing if inspect.isclass(thing) else type(thing)
-    if isinstance(thing, nn.Module) and hasattr(thing, "backbones"):  # One of our models, which has its own.
-        return None
-    members = {name: own for base in kind.__mro__[::-1] if not _is_library(base) for name, own in vars(base).items()}
-    members = {name: own for name, own in members.items() if callable(own) or not name.startswith("__")}
-    methods = [own.__code__ for name, own in members.items() if inspect.isfunction(own) and name != "__init__"]
-    changed = {"training"}.union(*(_names(code, "STORE_ATTR") for code in methods))
-    members |= {} if thing is kind else getattr(thing, "__dict__", {})
-    if isinstance(thing, nn.Module):  # Of torch's own bookkeeping, only what a loss such as BCE keeps its weights in.
-        members = {
-            name: own for name, own in members.items() if not (name.startswith("_") and name in vars(nn.Module()))
-        }
-        members |= dict(thing.named_children()) | dict(
-            thing.named_buffers() if name_of(thing).endswith("Loss") and _is_library(kind) else ()
-        )
-    return [name_of(thing), each(_constants(members, changed, methods))]
+def _members(value: Any) -> dict[str, Any]:
+    """The methods and constant attributes of a class or an instance."""
+    cls = value if inspect.isclass(value) else type(value)
+    members = {
+        name: member for base in cls.__mro__[::-1] if not _is_library(base) for name, member in vars(base).items()
+    }
+    members = {name: member for name, member in members.items() if callable(member) or not name.startswith("__")}
+    methods = [member.__code__ for name, member in members.items() if inspect.isfunction(member) and name != "__init__"]
+    if value is not cls:
+        members |= getattr(value, "__dict__", {})
+    if isinstance(value, nn.Module):
+        bookkeeping = {name for name in vars(nn.Module()) if name.startswith("_")}
+        members = {name: members[name] for name in members.keys() - bookkeeping} | dict(value.named_children())
+        if _is_library(cls) and cls.__name__.endswith("Loss"):  # It keeps its class weights in buffers.
+            members |= dict(value.named_buffers())
+    return _without_state(members, {"training", *_names(methods, "STORE_ATTR")}, methods)
 
 
-def _constants(read: Mapping[str, Any], changed: set[str], codes: list[Any]) -> dict[str, Any]:
-    """Where the code changes anything in place, no container or tensor counts as constant."""
-    stores = any(_names(code, "STORE_SUBSCR", "STORE_ATTR") for code in codes)
-    in_place = stores or any(
-        CHANGING.fullmatch(name) for code in codes for name in _names(code, "LOAD_METHOD", "LOAD_ATTR")
-    )
-    fixed = (bool, int, float, str, bytes, tuple, classmethod)
+def _without_state(variables: Mapping[str, Any], assigned: set[str], codes: list[CodeType]) -> dict[str, Any]:
+    """What code assigns to is state. If it changes anything in place, so is every mutable container and tensor."""
+    calls = _names(codes, "LOAD_METHOD", "LOAD_ATTR")
+    mutates = _names(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(IN_PLACE_METHOD.fullmatch, calls))
     return {
-        k: own
-        for k, own in read.items()
-        if k not in changed and (not in_place or callable(own) or isinstance(own, fixed))
+        name: value
+        for name, value in variables.items()
+        if name not in assigned
+        and (not mutates or callable(value) or isinstance(value, (*SCALARS, tuple, classmethod)))
     }
 
 
-def _names(code: Any, *operations: str) -> set[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
-    return own.union(*(_names(inner, *operations) for inner in code.co_consts if inspect.iscode(inner)))
+def _names(codes: list[CodeType], *operations: str) -> set[str]:
+    """The names that these operations take, in nested functions too."""
+    names = set()
+    for code in codes:
+        names |= {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+        names |= _names(list(filter(inspect.iscode, code.co_consts)), *operations)
+    return names
 
 
-def _is_library(thing: Any) -> bool:
-    return str(thing.__module__).partition(".")[0] in LIBRARIES
+def _is_library(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] in LIBRARIES

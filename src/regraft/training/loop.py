@@ -16,7 +16,8 @@ from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed
 from regraft.evaluation.selection import Candidate, best_in_each_resample, bootstrap_candidate, without_optimism
 from regraft.training.callbacks import Callbacks
 from regraft.training.runs.checkpoints import Progress
-from regraft.training.runs.run import Plan, Run
+from regraft.training.runs.plan import Plan
+from regraft.training.runs.run import Run
 from regraft.training.step import Stepper, seed_all
 from regraft.training.trackers import Trackers
 

@@ -28,7 +28,7 @@ from regraft.core.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_
 from regraft.engine.parallel.world import World, local_shard
 from regraft.evaluation.result import Metrics
 from regraft.models.saving.folders import MANIFEST, added_and_changed_files, set_aside_if_earlier
-from regraft.training.runs.shards import Blank, load_shards, save_shards
+from regraft.training.runs.shards import Allocate, load_shards, save_shards
 
 FORMAT = 4
 STATE_FILE = re.compile(rf"{PROGRESS}|{TENSORS}|{SHARDS}/shard-\d+-model-\d+-of-\d+\.safetensors")
@@ -46,7 +46,7 @@ class Progress:
     best_step: int | None = None
     selection: dict[str, Any] = field(default_factory=dict)  # The step to keep, and each resample's, as candidates.
     stale_evaluations: int = 0
-    failed_steps: int = 0  # In a row, up to now.
+    failed_steps: int = 0  # Consecutive ones, up to now.
     totals: dict[str, int] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)  # How much of each log belongs to the steps so far.
     objectives: dict[str, Any] = field(default_factory=dict)  # Each stream's state, by its name.
@@ -59,7 +59,7 @@ class Progress:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._spared: set[int] = set()
+        self._left_alone: set[int] = set()
 
     def path(self, step: int) -> Path:
         return checkpoint_path(self.folder, step)
@@ -71,12 +71,12 @@ class Checkpoints:
         self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None], world: World
     ) -> None:
         """Every process must call this."""
-        if not all(world.all_gather(all(local_shard(own).isfinite().all() for own in tensors.values()))):
+        if not all(world.all_gather(all(local_shard(tensor).isfinite().all() for tensor in tensors.values()))):
             raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
         path, staging = self.path(progress.step), ExitStack()
 
         def begin() -> Path:
-            if os.path.lexists(path):  # It was passed over, and may have been edited.
+            if os.path.lexists(path):  # It could not be read, and may have been edited.
                 log.warning("%s is set aside as %s.", path, path.rename(unused_name(path, "unused")).name)
             with ExitStack() as stack:
                 write_model(draft := stack.enter_context(atomic_write(path)))
@@ -89,7 +89,9 @@ class Checkpoints:
                 if not world.sharded:
                     save_file(tensors, draft / TENSORS)
                 state = [MANIFEST, *(f"{STATE}/{name}" for name in files_in(draft / STATE))]
-                progress.digests = read_json(draft / MANIFEST)["digests"] | {n: file_hash(draft / n) for n in state}
+                progress.digests = read_json(draft / MANIFEST)["digests"] | {
+                    name: file_hash(draft / name) for name in state
+                }
                 self._write_progress(draft, progress)
 
         try:
@@ -99,16 +101,16 @@ class Checkpoints:
                     save_shards(tensors, draft / SHARDS)
                 world.on_main(end)
         except RunError as error:
-            earlier = next((step for step in self.steps() if step < progress.step), None)
-            fallback = "starts the run again" if earlier is None else f"goes on from the checkpoint of step {earlier}"
-            raise RunError(f"{error} Once that is mended, the same command without --overwrite {fallback}.") from error
+            previous = next((step for step in self.steps() if step < progress.step), None)
+            fallback = "starts the run again" if previous is None else f"goes on from the checkpoint of step {previous}"
+            raise RunError(f"{error} Once that is fixed, the same command without --overwrite {fallback}.") from error
 
     def update_progress(self, progress: Progress) -> None:
         """Bring the present step's checkpoint up to date, where its weights have not changed."""
         self._write_progress(self.path(progress.step), progress)
 
     def verified(self, step: int) -> Progress | None:
-        """The checkpoint's progress, if all its files are as they were written. Else a notice."""
+        """The checkpoint's progress, if all its files are as they were written. Otherwise it warns."""
         try:
             progress = self._read_progress(step)
             for name, digest in progress.digests.items():
@@ -127,9 +129,9 @@ class Checkpoints:
             raise RunError(f"No checkpoint in {self.folder} can be read. Start afresh with --overwrite.")
         return progress
 
-    def tensors(self, step: int, blank: Blank) -> dict[str, torch.Tensor]:
+    def tensors(self, step: int, allocate: Allocate) -> dict[str, torch.Tensor]:
         shards = self.path(step) / SHARDS
-        return load_shards(shards, blank) if shards.is_dir() else load_file(self.path(step) / TENSORS)
+        return load_shards(shards, allocate) if shards.is_dir() else load_file(self.path(step) / TENSORS)
 
     def added_and_changed_files(self, step: int) -> list[Path]:
         """The files that someone has put into a checkpoint, or changed there."""
@@ -148,13 +150,14 @@ class Checkpoints:
             except ModelError:
                 kept.remove(step)
         remove_dead_drafts(self.folder)
-        for step in set(self.steps()) - {*kept, *self._spared}:
-            if others := self.added_and_changed_files(step) or [self.path(step)] * self.path(step).is_symlink():
-                log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, others[0])
-                self._spared.add(step)
+        for step in set(self.steps()) - {*kept, *self._left_alone}:
+            foreign = [self.path(step)] if self.path(step).is_symlink() else self.added_and_changed_files(step)
+            if foreign:
+                log.warning("The checkpoint of step %d stays, since %s is not as we wrote it.", step, foreign[0])
+                self._left_alone.add(step)
                 continue
             set_aside_if_earlier(self.path(step))
-            # Out of sight first, so that a kill part-way leaves no half checkpoint under a good name.
+            # Renamed first, so that a kill part-way leaves no half checkpoint under a good name.
             with draft_path(self.path(step)) as draft:
                 self.path(step).rename(draft)
 

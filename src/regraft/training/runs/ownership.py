@@ -1,4 +1,4 @@
-"""Which files in a run's folder are the run's own, as it wrote them. Only those are ever replaced or removed."""
+"""Which files in a run's folder are the run's path, as it wrote them. Only those are ever replaced or removed."""
 
 import os
 import re
@@ -14,8 +14,9 @@ from regraft.core.run_files import DETAILS, FORMAT, LOGS, RECIPE, REPORT
 from regraft.models.saving.folders import COPIED_FROM, MANIFEST, added_and_changed_files
 from regraft.training.runs.checkpoints import Checkpoints
 
+WANDB_FILE = re.compile(r"(offline-|latest-)?run|debug|\.gitignore")
 STAMP = re.compile(rb'<meta name="generator" content="regraft ([0-9a-f]*)">')
-FIRST_RELEASES_REPORT = b"""content="default-src 'none'; style-src 'unsafe-inline'">\n<title>"""
+UNSTAMPED_REPORT = b"""content="default-src 'none'; style-src 'unsafe-inline'">\n<title>"""
 
 
 def recipe_text(recipe: Mapping[str, Any], run_format: int = FORMAT) -> str:
@@ -23,22 +24,20 @@ def recipe_text(recipe: Mapping[str, Any], run_format: int = FORMAT) -> str:
 
 
 def stamp_report(page: bytes) -> bytes:
-    """A report carries its own digest, so that it is known wherever its run is moved."""
+    """A report carries its path digest, so that it is known wherever its run is moved."""
     blank = STAMP.sub(b'<meta name="generator" content="regraft ">', page, count=1)
     return blank.replace(b'content="regraft ', b'content="regraft ' + xxhash.xxh3_64_hexdigest(blank).encode(), 1)
 
 
 def is_report(path: Path) -> bool:
     page = path.read_bytes()
-    return (
-        stamp_report(page) == page
-        if STAMP.search(page)
-        else FIRST_RELEASES_REPORT in page and page.endswith(b"</html>")
-    )
+    if STAMP.search(page):
+        return stamp_report(page) == page
+    return UNSTAMPED_REPORT in page and page.endswith(b"</html>")
 
 
 def is_ours(path: Path, record: Mapping[str, Any]) -> bool:
-    """Of one of the files at the top of a run's folder."""
+    """Whether a file at the top of a run's folder is as the run wrote it."""
     if not path.is_file() or path.is_symlink():
         return False
     if path.name == RECIPE:
@@ -53,7 +52,7 @@ def is_ours(path: Path, record: Mapping[str, Any]) -> bool:
 
 
 def foreign_files(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]:
-    """What is not the run's own, in the folders that go when it is replaced."""
+    """The files that the run did not write, in the folders that are removed when it is replaced."""
     checkpoints, settings = Checkpoints(folder / "checkpoints"), record["recipe"].get("train", {})
     steps = {checkpoints.path(step): step for step in checkpoints.steps()}
     folders = [folder / "model", checkpoints.folder, folder / "tensorboard", folder / "wandb", *steps]
@@ -65,17 +64,15 @@ def foreign_files(folder: Path, record: Mapping[str, Any]) -> Iterator[Path]:
     yield from (path for step in steps.values() for path in checkpoints.added_and_changed_files(step))
     yield from (folder / "tensorboard" / name for name in files_in(folder / "tensorboard") if "tfevents" not in name)
     for name in files_in(folder / "wandb"):
-        if "wandb" not in settings.get("trackers", ()) or not re.match(
-            r"(offline-|latest-)?run|debug|\.gitignore", name
-        ):
+        if "wandb" not in settings.get("trackers", ()) or not WANDB_FILE.match(name):
             yield folder / "wandb" / name
 
 
 def digest_of_copy(folder: Path) -> str:
-    """Of a Python object's copy. Its manifest and card hold paths, and a tokenizer remembers its last call."""
-    left_out = MANIFEST, COPIED_FROM, "README.md"
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in left_out)
-    parts = [file_hash(own) for own in files if not own.name.startswith("tokenizer")]
-    tokenizers = (read_json(own) for own in files if own.name == "tokenizer.json")
-    parts += [ascii(own | {"padding": None, "truncation": None}) for own in tokenizers]
+    """The hash of a Python object's copy, without the files that hold paths or a tokenizer's last call."""
+    ignored = MANIFEST, COPIED_FROM, "README.md"
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in ignored)
+    parts = [file_hash(path) for path in files if not path.name.startswith("tokenizer")]
+    tokenizers = (read_json(path) for path in files if path.name == "tokenizer.json")
+    parts += [ascii(tokenizer | {"padding": None, "truncation": None}) for tokenizer in tokenizers]
     return xxhash.xxh3_128_hexdigest("".join(parts).encode())

@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -38,40 +36,11 @@ from regraft.models.saving.copies import EARLIER, KEPT, copies_in
 from regraft.models.saving.folders import MANIFEST, check_replaceable, replacing, write_manifest
 from regraft.training.runs.checkpoints import Checkpoints
 from regraft.training.runs.ownership import digest_of_copy, foreign_files, is_ours, recipe_text
+from regraft.training.runs.plan import Plan
 from regraft.training.trackers import TRACKER_FILES
 
 REPLACED = ".replaced"
 OUR_FILES = ("model", "checkpoints", RECIPE, *LOGS, *TRACKER_FILES, DETAILS, REPORT, RESAMPLED, SPLITS)
-
-# These change how a run is carried out and not what it learns. Data is compared by content, not by name.
-MAY_DIFFER = re.compile(
-    r"output|device|engine|model\.precision|parallel\..*|data\.(train|eval)(\..*\.(source|unused))?|(data|model)\.unused|"
-    r"train\.(max_tokens|recompute|save_every|eval_every|epochs|max_steps|tensorboard|trackers|keep_checkpoints)|"
-    r"rollout\.(tool_timeout|tool_concurrency|patience|server(_timeout|_retries)?)"
-)
-MAY_DIFFER_IN_A_LIST = ("timeout", "retries", "concurrency")  # Of a reward.
-# The user's code may be changed once it has failed.
-USERS_CODE = re.compile(
-    r"callbacks|tools|environment(\..*)?|(.*\.)?function(\.options)?"
-)  # It may be fixed once it fails.
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a command asks of a run."""
-
-    recipe: dict[str, Any]
-    fingerprints: dict[str, str]  # Of what the recipe only names: its data and its starting weights.
-    steps: int
-    free: frozenset[str] = frozenset()  # Further keys that may differ, having been left to the device.
-    rows: dict[str, int] = field(default_factory=dict)  # How many were `read` and `dropped`.
-    card: dict[str, Any] = field(default_factory=dict)  # For the model's card.
-    defaults: dict[str, Any] = field(default_factory=dict)  # By dotted key.
-    bases: tuple[str, ...] = ()  # The names of the models that the trained one cannot do without.
-    summary: tuple[str, ...] = ()  # What was made of each set's columns, and of the weights.
-    splits: dict[str, Any] = field(default_factory=dict)  # Arrays with each row's side or fold.
-    pinned: dict[str, Any] = field(default_factory=dict)  # Settings that the run keeps unless a command gives them.
-    upgraded_record: dict[str, Any] | None = None  # Stands in for a stored record of an older format.
 
 
 class Run:
@@ -83,10 +52,10 @@ class Run:
     @property
     def record(self) -> dict[str, Any] | None:
         path = self.folder / RECORD
-        found = read_versioned(path, FORMAT) if path.is_file() else None
-        if found and not is_run(self.folder):
+        record = read_versioned(path, FORMAT) if path.is_file() else None
+        if record and not is_run(self.folder):
             raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
-        return found
+        return record
 
     def latest_model(self) -> Source | None:
         """The newest checkpoint whose manifest can be read, or else the final model."""
@@ -101,9 +70,9 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other commands out while this one lives. Folders made for that go again if they stay empty."""
+        """Keep other commands out of the run. Folders that are created for the lock go again if they stay empty."""
         self.check_ownership()
-        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        created = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         lock = filelock.FileLock(self.folder / LOCK)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +86,7 @@ class Run:
         finally:
             with suppress(OSError):
                 (self.folder / LOCK).unlink()
-                for folder in made:
+                for folder in created:
                     folder.rmdir()
             lock.release()
 
@@ -126,7 +95,7 @@ class Run:
         return (self.folder / LOCK).exists()
 
     def wait_for_lock_file(self) -> bool:
-        """As this machine sees it. A network file system may take a moment to show another's file."""
+        """Whether this machine sees the lock. A network file system may take a moment to show it."""
         deadline = time.monotonic() + 60
         while not self.is_in_use and time.monotonic() < deadline:
             time.sleep(0.5)
@@ -134,11 +103,10 @@ class Run:
 
     def check_ownership(self) -> None:
         try:
-            ours = self.record is not None
+            if self.record is not None:
+                return
         except ModelError as error:
             raise RunError(f"{error} Pick another output.") from None
-        if ours:
-            return
         existing = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
@@ -151,31 +119,36 @@ class Run:
             )
 
     def check_files(self, plan: Plan, overwrite: bool) -> None:
-        """Refuse, before any work, to go where it would cost a file that is not ours."""
+        """Refuse, before any work, a command that would destroy a file which the run did not write."""
         if (record := self.record) is None:
             return
         try:
-            others = [self.folder / name for name in (*LOGS, DETAILS) if not is_ours(self.folder / name, record)]
-            others = [*filter(os.path.lexists, others), *islice(foreign_files(self.folder, record), overwrite)]
+            logs = [self.folder / name for name in (*LOGS, DETAILS)]
+            at_risk = [path for path in logs if os.path.lexists(path) and not is_ours(path, record)]
+            if overwrite:
+                at_risk += islice(foreign_files(self.folder, record), 1)
             check_replaceable(self.model, by_its_run=True)
         except ModelError as error:
             raise RunError(str(error)) from None
-        for path in (self.model, self.checkpoints.folder):
-            others += [path] * (path.is_symlink() and is_run(path.resolve().parent))
-        named = (own for value in flatten(plan.recipe.get("data", {})).values() for own in _as_list(value))
-        replaced = [(self.folder / name).resolve() for name in OUR_FILES] * overwrite
-        others += [Path(own) for own in named if isinstance(own, str) and Path(os.path.realpath(own)) in replaced]
-        if others:
-            kind = "a link" if others[0].is_symlink() else "an input, or is not as this run wrote it"
-            raise RunError(f"{others[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
+        links = [path for path in (self.model, self.checkpoints.folder) if path.is_symlink()]
+        at_risk += [link for link in links if is_run(link.resolve().parent)]
+        replaced = [(self.folder / name).resolve() for name in OUR_FILES] if overwrite else []
+        for value in flatten(plan.recipe.get("data", {})).values():
+            names = value if isinstance(value, list) else [value]
+            at_risk += [
+                Path(name) for name in names if isinstance(name, str) and Path(os.path.realpath(name)) in replaced
+            ]
+        if at_risk:
+            kind = "a link" if at_risk[0].is_symlink() else "an input, or is not as this run wrote it"
+            raise RunError(f"{at_risk[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
 
-    def check_disk_space(self, trained: int) -> None:
+    def check_disk_space(self, trained_parameters: int) -> None:
         """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
-        place = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
-        usage, needed = shutil.disk_usage(place), 8 * trained
-        if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts tell no size.
+        folder = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
+        usage, needed = shutil.disk_usage(folder), 8 * trained_parameters
+        if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts report no size.
             raise RunError(
-                f"No space left in {place} for a checkpoint, which takes over {needed / 1e6:,.1f} MB. "
+                f"No space left in {folder} for a checkpoint, which takes over {needed / 1e6:,.1f} MB. "
                 f"{usage.free / 1e6:,.1f} MB are free."
             )
 
@@ -184,32 +157,12 @@ class Run:
         record = plan.upgraded_record or self.record
         if record is None:
             return None
-        mending = record.get("code_failed")
-        # A key that the record lacks came with a later release, and its default is what this run did.
-        before, now = plan.defaults | flatten(record["recipe"]), plan.defaults | flatten(plan.recipe)
-        differences = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in before | now
-            if _set_values(before.get(key)) != _set_values(now.get(key))
-            and not (
-                MAY_DIFFER.fullmatch(key)
-                or {key, key.partition(".")[0]} & plan.free
-                or (mending and USERS_CODE.fullmatch(key))
-            )
-        ]
-        stored = record["fingerprints"]  # None stands for one that is not known.
-        changed = sorted(
-            key for key in stored | plan.fingerprints if stored.get(key, "") not in (None, plan.fingerprints.get(key))
-        )
-        differences += [f"the content of {k} has changed" for k in changed if not (mending and USERS_CODE.fullmatch(k))]
-        if plan.steps < record["steps"] and not differences:
-            differences = [f"train.epochs and train.max_steps gave {record['steps']} steps and now give {plan.steps}"]
-        if differences:
+        if differences := plan.differences(record):
             raise RunError(
                 f"{self.folder} holds another run: {'; '.join(differences)}. "
                 "Pick another output, or replace that run with --overwrite (overwrite=True in Python)."
             )
-        if changed:
+        if changed := plan.changed_content(record):
             log.warning("Going on after the failure, with changed code: %s.", ", ".join(changed))
         result: dict[str, Any] | None = record["result"]
         if result and not self.checkpoints.steps() and (plan.steps > record["steps"] or not self.model.exists()):
@@ -220,16 +173,17 @@ class Run:
         return result if self.model.exists() else None
 
     def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
+        """Record the plan, and truncate the logs to the `log_sizes` of the checkpoint that the run resumes from."""
         # Checkpoints from before an upgrade may stand on a base that the plan no longer names.
         bases = [] if overwrite else (self.record or {}).get("bases", [])
-        if overwrite and self.record:  # It stays until the new run has made a step.
+        if overwrite and self.record:  # The old run is kept until the new one has made a step.
             self.remove_replaced_run()
             (self.folder / REPLACED).mkdir()
             shutil.copy(self.folder / RECORD, self.folder / REPLACED)
-            for path in (*self._own(OUR_FILES), *self._copies()):
+            for path in (*self._our_paths(OUR_FILES), *self._copies()):
                 path.rename(self.folder / REPLACED / path.name)
         remove_dead_drafts(self.folder)
-        for path in self._own((REPORT, DETAILS, RECIPE)):
+        for path in self._our_paths((REPORT, DETAILS, RECIPE)):
             path.unlink()
         record = {"recipe": plan.recipe, "fingerprints": plan.fingerprints, "steps": plan.steps, "result": None}
         record |= {
@@ -241,13 +195,13 @@ class Run:
         }
         if plan.upgraded_record:  # The record comes last, so after a kill the run is upgraded again.
             self._write_splits(plan.splits)
-            remove(self.folder / RESAMPLED)  # They were drawn otherwise, and would not pair with new ones.
+            remove(self.folder / RESAMPLED)  # Those resamples would not pair with today's.
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
         self._write_splits(plan.splits)
         if not os.path.lexists(self.folder / RECIPE):
             write_text(self.folder / RECIPE, recipe_text(plan.recipe))
         for name in (RECIPE, REPORT):
-            if os.path.lexists(self.folder / name) and not self._own([name]):
+            if os.path.lexists(self.folder / name) and not self._our_paths([name]):
                 log.warning("%s is not as we wrote it, so it stays as it is.", self.folder / name)
         for name in LOGS:
             if (self.folder / name).exists():  # Steps after the checkpoint will be made again.
@@ -263,12 +217,12 @@ class Run:
             raise RunError(f"Cannot write {self.folder / name}: {error.strerror}.") from None
 
     def finish(self, kept_step: int, result: dict[str, Any], details: dict[str, Any]) -> None:
-        kept = self.checkpoints.path(kept_step)
+        checkpoint = self.checkpoints.path(kept_step)
         with replacing(self.model.resolve(), by_its_run=True) as draft:
-            for name in (*read_json(kept / MANIFEST)["files"], MANIFEST):
+            for name in (*read_json(checkpoint / MANIFEST)["files"], MANIFEST):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(kept / name, draft / name)
-            _show_metrics(draft, result.get("after"))
+                shutil.copy2(checkpoint / name, draft / name)
+            _write_card_metrics(draft, result.get("after"))
         self.remove_replaced_run()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
         write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
@@ -276,9 +230,9 @@ class Run:
     def mark_code_failed(self) -> None:
         write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
 
-    def save_bootstrap(self, resampled: BootstrapMetrics) -> None:
+    def save_bootstrap(self, metrics: BootstrapMetrics) -> None:
         with atomic_write(self.folder / RESAMPLED) as draft:
-            save_file(dict(resampled), draft)
+            save_file(dict(metrics), draft)
 
     def load_bootstrap(self) -> BootstrapMetrics:
         return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
@@ -294,7 +248,7 @@ class Run:
         """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
         record = self.record
         if record and not (self.checkpoints.steps() or self.model.exists() or any(foreign_files(self.folder, record))):
-            for path in (*self._own((*OUR_FILES, RECORD)), *self._copies()):
+            for path in (*self._our_paths((*OUR_FILES, RECORD)), *self._copies()):
                 remove(path)
             for path in list((self.folder / REPLACED).glob("*")):
                 path.rename(self.folder / path.name)
@@ -311,8 +265,8 @@ class Run:
     def _copies(self) -> list[Path]:
         return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
 
-    def _own(self, names: Iterable[str]) -> list[Path]:
-        """Of the folders among them, `check_files` has seen the content."""
+    def _our_paths(self, names: Iterable[str]) -> list[Path]:
+        """Those of these files that the run wrote. `check_files` has checked the content of the folders."""
         paths, record = [self.folder / name for name in names], self.record or {}
         return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
 
@@ -320,12 +274,12 @@ class Run:
         """Refuse models that this run would remove."""
         home = self.folder.resolve()
         for key, source in inputs.items():
-            for path in (Path(place.name) for place in source.lineage if place.revision is None):
+            for path in (Path(ancestor.name) for ancestor in source.lineage if ancestor.revision is None):
                 if path.is_relative_to(home) and not (path.parent == home and BASE.fullmatch(path.name)):
                     raise RunError(f"The {key} {source.name} would be lost with {self.folder}. Pick another output.")
 
 
-def _show_metrics(model: Path, metrics: Metrics | None) -> None:
+def _write_card_metrics(model: Path, metrics: Metrics | None) -> None:
     """A checkpoint's card has its step's own metrics, which are too good if they chose that step."""
     manifest = read_json(model / MANIFEST)
     if not metrics or manifest["training"].get("metrics") == metrics:
@@ -335,16 +289,3 @@ def _show_metrics(model: Path, metrics: Metrics | None) -> None:
     card.write_text(with_training(card.read_text("utf-8"), manifest["training"]), "utf-8", "replace")
     (model / MANIFEST).unlink()
     write_manifest(model, {key: value for key, value in manifest.items() if key not in ("files", "digests")})
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _set_values(value: Any) -> Any:
-    """Without the keys of the groups in a list that may differ, or are unset: a later release may have added some."""
-    if isinstance(value, dict):
-        return {
-            key: _set_values(own) for key, own in value.items() if own is not None and key not in MAY_DIFFER_IN_A_LIST
-        }
-    return list(map(_set_values, value)) if isinstance(value, list | tuple) else value
