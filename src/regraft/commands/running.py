@@ -12,7 +12,7 @@ import torch
 from regraft.commands.plan import REPEATED
 from regraft.core.errors import RegraftError, RunError
 from regraft.core.progress import log
-from regraft.core.run_files import REPORT
+from regraft.core.run_files import RECORD, REPORT
 from regraft.data.column_use import ColumnUsage
 from regraft.engine.parallel.world import World
 from regraft.models.model import without_truncation_warnings
@@ -33,18 +33,30 @@ def train_in(run: Run, prepare: Callable[[World], Loop], command: str | None, wo
         world.on_main(lambda: stack.enter_context(run.locked()))
         if not all(world.all_gather(run.wait_for_lock_file())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
+        written_before, result = _record_mtime(run), None
         try:
             loop = without_truncation_warnings(prepare, world)
             _announce(loop)
-            return without_truncation_warnings(loop.train, command)
+            result = without_truncation_warnings(loop.train, command)
+            return result
         except torch.OutOfMemoryError:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
-        finally:  # A run that has stopped or failed gets a report too.
-            if world.is_main and (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
-                try:
-                    write_report([run.folder], run.folder / REPORT)
-                except RegraftError as error:  # The model is safe, and `regraft report` can make the page later.
-                    log.warning("%s", error)
+        finally:  # A run that has stopped or failed gets a report too, but a refused command writes nothing.
+            if world.is_main and (result or _record_mtime(run) != written_before):
+                _write_missing_report(run)
+
+
+def _record_mtime(run: Run) -> int | None:
+    path = run.folder / RECORD
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _write_missing_report(run: Run) -> None:
+    if (run.folder / "metrics.jsonl").exists() and not (run.folder / REPORT).exists():
+        try:
+            write_report([run.folder], run.folder / REPORT)
+        except RegraftError as error:  # The model is safe, and `regraft report` can make the page later.
+            log.warning("%s", error)
 
 
 def _announce(loop: Loop) -> None:

@@ -167,7 +167,7 @@ def _choose_pins(record: Mapping[str, Any], recipe: Any, model: Source | None) -
 
 def _pins_in_force(pins: Mapping[str, Any], record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:
     """A setting that the command gives is not overridden. It is compared with the record, as in any run."""
-    given = recipe.model_dump(include={key.partition(".")[0] for key in pins}, exclude_unset=True)
+    given = recipe.model_dump(include={key.partition(".")[0] for key in pins}, exclude_unset=True, exclude_none=True)
     given |= flatten(given)
     recorded = record["recipe"] | flatten(record["recipe"])
     return {

@@ -141,7 +141,7 @@ def _compiled(code: Any) -> Any:
 
 def _function_constants(function: Any) -> dict[str, Any]:
     """Its defaults, and what it closes over or reads from its module, but for imported functions and classes."""
-    code, variables = function.__code__, {}
+    code, variables = function.__code__, dict[Any, Any]()
     for name in _names([code], "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
         if not (inspect.isroutine(value) or inspect.isclass(value)) or value.__module__ == function.__module__:
