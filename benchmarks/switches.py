@@ -24,7 +24,7 @@ def prefixes() -> None:
 
 def products() -> None:
     _disable("backbone.backbone", "use_quick_lora", "use_onednn_matmuls")
-    _disable("engine.sampler", "can_prepack")
+    _disable("generation.decoder", "can_prepack")
 
 
 def layers() -> None:

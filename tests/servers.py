@@ -10,8 +10,10 @@ from http.client import HTTPConnection
 import openai
 import uvicorn
 
+from regraft.generation.local import LocalSampler
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
+from regraft.serve.server import ROUTES
 from regraft.serve.settings import serve_options
 
 
@@ -20,18 +22,19 @@ def serving(folder, *settings, gate=None):
     """In a thread, which spares importing torch. Gives the port, the model, and the size of each batch."""
     request, sizes = ModelRequest(folder, {}, settings, serve_options), []
     model = request.open()
-    endpoint = request.kind.endpoint(model, "tiny", request.options)
-    owner, name = (model.sampler, "_extend") if model.kind == "policy" else (endpoint, "compute")
-    compute = getattr(owner, name)
+    routes = ROUTES[model.kind](model, "tiny", request.options)
 
-    def watched(first, second, *others):
-        sizes.append(len(second))  # A policy's batch is its rows at one token.
+    def record(size):
+        sizes.append(size)
         if gate:
             gate.acquire(timeout=30) if isinstance(gate, threading.Semaphore) else gate.wait(30)
-        return compute(first, second, *others)
 
-    setattr(owner, name, watched)
-    server = uvicorn.Server(uvicorn.Config(make_app(endpoint, request.options.serve, None), log_level="error"))
+    if model.kind == "policy":  # A policy's batch is its rows at one token.
+        model.new_sampler = watched_samplers(model, lambda decoder: record(len(decoder.rows)))
+    else:
+        compute = routes.compute
+        routes.compute = lambda options, inputs: record(len(inputs)) or compute(options, inputs)
+    server = uvicorn.Server(uvicorn.Config(make_app(routes, request.options.serve, None), log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -40,6 +43,18 @@ def serving(folder, *settings, gate=None):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def watched_samplers(policy, before_step):
+    """A stand-in for `policy.new_sampler`, which shows the decoder to `before_step` at each token."""
+
+    def new_sampler():
+        sampler = LocalSampler(policy.head)
+        step = sampler.decoder.step
+        sampler.decoder.step = lambda: before_step(sampler.decoder) or step()
+        return sampler
+
+    return new_sampler
 
 
 def client(port, key="none"):

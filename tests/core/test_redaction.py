@@ -111,7 +111,7 @@ def test_a_key_in_a_tools_error_reaches_neither_the_model_nor_the_log(monkeypatc
     Path("tools.py").write_text(code)
     toolbox = Toolbox(WithTools(tools="tools.py:ask"), TurnSettings())
     episode, request = Episode(toolbox, {}, 1, ["ask"]), {"id": "1", "function": {"name": "ask", "arguments": {}}}
-    told = episode.answer({"tool_calls": [request]}).messages[0]["content"]
+    told = episode.step({"tool_calls": [request]}).messages[0]["content"]
     is_data = action == "return" and "sk-" in source  # A result that only looks like a key may be the task's own.
     assert ("401 for <secret>" in told) != is_data
     assert not any(key in caplog.text for key in (KEY, NEW_KEY, "a1a1"))

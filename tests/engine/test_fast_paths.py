@@ -24,7 +24,7 @@ from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.layout import partition
 from regraft.engine.logits import logprobs
-from regraft.generation import sampler
+from regraft.generation import decoder
 from regraft.generation.policy import Decoding
 from regraft.models.settings import AdapterSettings
 
@@ -141,11 +141,11 @@ def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, 
     model, calls, original = regraft.load(backbone("qwen2", auto=AutoModelForCausalLM)), [], linear._apply_streamed
     nudge(model)
     monkeypatch.setattr(linear, "_apply_streamed", lambda *given: (calls.append(1), original(*given))[1])
-    monkeypatch.delattr(sampler, "prepacked")
+    monkeypatch.delattr(decoder, "fused_layers")
     decoding, seeds = Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(6)]
     found = model.complete(TEXTS, decoding, seeds)
     assert calls and not any("forward" in vars(layer) for layer in model.modules())
-    monkeypatch.setattr(sampler, "ROWS_TO_PREPACK", ())
+    monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
     for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
         assert own.sample.ids == plain.sample.ids
         close(own.sample.logprobs, plain.sample.logprobs)
@@ -225,12 +225,12 @@ def test_onednn_stays_out_of_an_onnx_export(backbone, onednn, cli):
     ("kind", "adapter"), [("llama", "lora"), ("qwen2", "lora"), ("gpt2", "lora"), ("llama", "dora")]
 )
 def test_prepacked_decoding_equals_plain_decoding_and_leaves_nothing_behind(backbone, monkeypatch, kind, adapter):
-    model, packings, original = adapted(backbone, kind, adapter), [], sampler.prepacked
-    monkeypatch.setattr(sampler, "prepacked", lambda *given: (packings.append(1), original(*given))[1])
+    model, packings, original = adapted(backbone, kind, adapter), [], decoder.fused_layers
+    monkeypatch.setattr(decoder, "fused_layers", lambda *given: (packings.append(1), original(*given))[1])
     decoding, seeds = Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(6)]
     found = model.complete(TEXTS, decoding, seeds)
     assert not any("forward" in vars(layer) for layer in model.modules())
-    monkeypatch.setattr(sampler, "ROWS_TO_PREPACK", ())
+    monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
     for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
         assert own.sample.ids == plain.sample.ids
         close(own.sample.logprobs, plain.sample.logprobs)

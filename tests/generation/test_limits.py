@@ -12,8 +12,6 @@ import regraft
 from regraft.commands.train import make_recipe, prepare
 from regraft.core.errors import DataError
 from regraft.engine.parallel.world import World
-from regraft.generation import sampler
-from regraft.generation.policy import Decoding
 
 import templates
 import tiny
@@ -48,8 +46,8 @@ def predicted(cli, model, rows, *settings):
 def test_a_prompt_that_fits_is_read_whole_and_one_that_cannot_is_refused(endless):
     model = regraft.load(endless)
     for settings in ({}, {"max_new_tokens": 1000}):
-        [(_, made)] = model.completions(["b" * 390], **settings)
-        assert (len(made.prompt), made.text, made.sample.finish_reason) == (390, "a" * 10, "length")
+        [(_, completion)] = model.completions(["b" * 390], **settings)
+        assert (len(completion.prompt), completion.text, completion.sample.finish_reason) == (390, "a" * 10, "length")
     for prompt in ("b" * CONTEXT, tiny.chat("b" * 395), "b" * 100_000):
         with pytest.raises(DataError, match="does not fit the context of 400 tokens"):
             model.generate([prompt])
@@ -59,8 +57,8 @@ def test_a_prompt_that_fits_is_read_whole_and_one_that_cannot_is_refused(endless
 
 def test_so_it_is_on_the_server(endless):
     with serving(endless) as (port, _, _):
-        for more in ({}, {"max_tokens": 1000}):
-            status, answer = call(port, "/v1/completions", {"prompt": "b" * 390, **more})
+        for extra in ({}, {"max_tokens": 1000}):
+            status, answer = call(port, "/v1/completions", {"prompt": "b" * 390, **extra})
             assert (status, answer["usage"]["prompt_tokens"], answer["usage"]["total_tokens"]) == (200, 390, CONTEXT)
         status, answer = call(port, "/v1/chat/completions", {"messages": tiny.chat("b" * CONTEXT)})
         assert status == 400 and "does not fit" in answer["error"]["message"]
@@ -81,8 +79,8 @@ def test_eval_scores_whole_replies_and_counts_the_rows_that_it_skips(endless):
     rows, rewards = [{"prompt": "Go:"}, {"prompt": "b" * CONTEXT}], [lambda completions: list(map(len, completions))]
     with pytest.raises(DataError, match=r"Row 2: The prompt.*bad_rows=skip"):
         regraft.evaluate(endless, rows, rewards=rewards)
-    found = regraft.evaluate(endless, rows, rewards=rewards, data={"bad_rows": "skip"})
-    assert (found["reward"], found["ended"], found["count"], found["dropped"]) == (CONTEXT - 3, 0, 1, 1)
+    metrics = regraft.evaluate(endless, rows, rewards=rewards, data={"bad_rows": "skip"})
+    assert (metrics["reward"], metrics["ended"], metrics["count"], metrics["dropped"]) == (CONTEXT - 3, 0, 1, 1)
 
 
 def test_the_terminal_says_that_the_context_is_full_and_forgets_nothing(endless, cli, monkeypatch):
@@ -96,8 +94,8 @@ def test_the_limit_of_training_is_not_the_context_of_later_use(endless, cli):
     train(endless, ROWS, task="sft", model__max_length=16, adapter__rank=2)
     regraft.export("run", "exported")
     for name in ("run", "exported"):
-        [(_, made)] = regraft.load(name).completions(["b" * 390])
-        assert (len(made.prompt), len(made.sample.ids)) == (390, 10)
+        [(_, completion)] = regraft.load(name).completions(["b" * 390])
+        assert (len(completion.prompt), len(completion.sample.ids)) == (390, 10)
         assert cli("doctor", name)[0] == 0
 
 
@@ -153,58 +151,10 @@ def test_each_call_draws_afresh_unless_it_is_seeded(backbone, cli):
 def test_the_server_samples_at_temperature_1_unless_told_otherwise(backbone):
     with serving(backbone("llama", **LM)) as (port, model, _):
 
-        def texts(**more):
-            body = {"prompt": "owl", "n": 3, "max_tokens": 12, **more}
+        def texts(**extra):
+            body = {"prompt": "owl", "n": 3, "max_tokens": 12, **extra}
             return [choice["text"] for choice in call(port, "/v1/completions", body)[1]["choices"]]
 
         assert len({*texts(), *texts()}) == 6
         assert texts(seed=5) == model.generate(["owl"] * 3, max_new_tokens=12, temperature=1, seed=5)
         assert len(set(texts(temperature=0))) == 1
-
-
-def watch_cache(monkeypatch, model):
-    """The rows and the cache's size in tokens, at each step."""
-    seen, extend = [], model.sampler._extend
-
-    def watched(batch, logits):
-        seen.append((len(batch.rows), batch.cache.slots * batch.cache.columns))
-        extend(batch, logits)
-
-    monkeypatch.setattr(model.sampler, "_extend", watched)
-    return seen
-
-
-def test_rows_with_no_limit_share_a_batch_and_the_cache_is_only_as_large_as_they_need(backbone, monkeypatch):
-    model = regraft.load(backbone("llama", **LM, max_position_embeddings=1 << 17, eos_token_id=list(range(0, 320, 8))))
-    seen = watch_cache(monkeypatch, model)
-    model.generate([f"owl {number}" for number in range(32)], temperature=1, seed=0)
-    assert seen[0][0] == 32 and max(size for _, size in seen) < 32 * (sampler.ROOM_AHEAD + 10)
-
-
-@pytest.mark.parametrize("serves", [False, True])
-def test_rows_that_outgrow_the_cache_take_turns_and_write_what_they_would_have(backbone, monkeypatch, serves):
-    folder = backbone("llama", **LM, max_position_embeddings=64)
-    prompts, decoding, seeds = ["owl", "the cat is", "owl", "a"], Decoding(temperature=1), [(i,) for i in range(4)]
-    expected = [made.sample.ids for made in regraft.load(folder).complete(prompts, decoding, seeds)]
-    model = regraft.load(folder, max_tokens=6)
-    monkeypatch.setattr(sampler, "ROOM_AHEAD", 8)
-    seen, requests = watch_cache(monkeypatch, model), model.requests(model.dialogues.prompts(prompts), decoding, seeds)
-    waiting = sampler.deque(requests)
-    model.sampler.serve(lambda: waiting) if serves else model.sampler.sample(requests)
-    assert [request.sample.ids for request in requests] == expected
-    assert seen[0][0] == 4 and max(size for _, size in seen) <= 6 * sampler.CACHED_PER_TRAINED + 8
-    assert sum(map(len, expected)) > 200
-
-
-def test_rows_share_a_batch_until_longrope_switches_and_then_go_on_as_in_transformers(backbone, monkeypatch):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
-    sizes = {"max_position_embeddings": 48, "original_max_position_embeddings": 32, "sliding_window": None}
-    folder = backbone("phi3", **LM, **sizes, rope_parameters=rope | {"original_max_position_embeddings": 32})
-    model, plain = regraft.load(folder), AutoModelForCausalLM.from_pretrained(folder)
-    seen = watch_cache(monkeypatch, model)
-    for _, made in model.completions(["owl", "the cat is"]):
-        ids = list(made.prompt.ids)
-        while len(ids) < 48:
-            ids.append(int(plain(torch.tensor([ids])).logits[0, -1].argmax()))
-        assert [*made.prompt.ids, *made.sample.ids] == ids
-    assert seen[0][0] == 2

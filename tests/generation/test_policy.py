@@ -13,7 +13,7 @@ from regraft.core.tokens import sequence_for_targets
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE, LanguageHead
 from regraft.generation.policy import Decoding
-from regraft.generation.sampling import Request, SamplingParams, choose
+from regraft.generation.sampling import SampleRequest, SamplingParams, sample_tokens
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
@@ -41,17 +41,17 @@ KINDS = [
 @pytest.mark.parametrize("kind", KINDS)
 def test_log_probabilities_and_gradients_equal_plain_transformers(kind, frozen_head):
     network, plain = tiny.network(kind, LM), tiny.network(kind, LM)
-    for each in (network, plain):
-        each.get_output_embeddings().requires_grad_(not frozen_head)
+    for model in (network, plain):
+        model.get_output_embeddings().requires_grad_(not frozen_head)
     head = LanguageHead(network, Engine(network.base_model, max_tokens=16))
     rows = [(list(range(10, 24)), [5, 6, 9, 13]), ([*range(10, 16), 7, 8], [6, 7]), (list(range(50, 62)), [1])]
-    found = head.logprobs([sequence_for_targets(ids, targets) for ids, targets in rows], 0.5)[..., 0]
+    logprobs = head.logprobs([sequence_for_targets(ids, targets) for ids, targets in rows], 0.5)[..., 0]
     expected = torch.zeros(3, 4)
     for number, (ids, targets) in enumerate(rows):
         distribution = (plain(torch.tensor([ids])).logits[0] / 0.5).log_softmax(-1)
         expected[number, : len(targets)] = distribution[[p - 1 for p in targets], [ids[p] for p in targets]]
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    for values in (found, expected):
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    for values in (logprobs, expected):
         (values * torch.arange(4)).mean().backward()
     assert_same_gradients(gradients_of(network), gradients_of(plain), 1e-5)
 
@@ -93,41 +93,46 @@ def test_a_sample_depends_on_its_seed_and_not_its_batch_or_path(backbone, kind):
         Decoding(max_new_tokens=16, temperature=0.7),
         [(i,) for i in range(8)],
     )
-    made = policy.complete(PROMPTS * 2, decoding, seeds)
-    ids = [completion.sample.ids for completion in made]
+    completions = policy.complete(PROMPTS * 2, decoding, seeds)
+    ids = [completion.sample.ids for completion in completions]
     assert ids == [policy.complete([p], decoding, [s])[0].sample.ids for p, s in zip(PROMPTS * 2, seeds, strict=True)]
     for options in ({"engine": "padded"}, {"max_tokens": 4}):
         assert ids == [c.sample.ids for c in regraft.load(folder, **options).complete(PROMPTS * 2, decoding, seeds)]
     assert len({row[-1] for row in ids if len(row) < 16}) > 1, "several end tokens were met"
     assert all(token % 12 for row in ids for token in row[:-1])
-    for prompt, sample, _ in made:
-        whole = (*prompt.ids, *sample.ids)
-        close(policy([sequence_for_targets(whole, range(len(prompt), len(whole)))], 0.7)[0].detach(), sample.logprobs)
+    for prompt, sample, _ in completions:
+        sequence = (*prompt.ids, *sample.ids)
+        close(
+            policy([sequence_for_targets(sequence, range(len(prompt), len(sequence)))], 0.7)[0].detach(),
+            sample.logprobs,
+        )
 
 
 def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone):
     policy = regraft.load(backbone("llama", auto=LM, eos_token_id=list(range(0, 320, 12))))
     before = policy.backbone.engine.tokens
-    made = policy.complete(PROMPTS[:1] * 8, Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(8)])
-    assert policy.backbone.engine.tokens - before == len(made[0].prompt) + sum(len(c.sample.ids) - 1 for c in made)
+    completions = policy.complete(PROMPTS[:1] * 8, Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(8)])
+    assert policy.backbone.engine.tokens - before == len(completions[0].prompt) + sum(
+        len(c.sample.ids) - 1 for c in completions
+    )
 
 
 @pytest.mark.parametrize("cuts", [{"min_p": 0.3}, {"top_k": 5}, {"top_k": 9, "top_p": 0.8, "min_p": 0.4}])
-def test_the_cuts_leave_the_tokens_that_transformers_leaves(cuts):
+def test_top_k_top_p_and_min_p_leave_the_tokens_that_transformers_leaves(cuts):
     logits = expected = torch.randn(1, 20, generator=torch.Generator().manual_seed(0))
     warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
     for name, value in cuts.items():
         expected = warpers[name](value)(None, expected)
-    requests = [Request((0,), 1, (i,), SamplingParams(1.0, **cuts), lambda sample: False) for i in range(300)]
-    tokens = choose(requests, logits.expand(300, -1))
+    requests = [SampleRequest((0,), 1, (i,), SamplingParams(1.0, **cuts), lambda sample: False) for i in range(300)]
+    tokens = sample_tokens(requests, logits.expand(300, -1))
     assert {*tokens} == {*expected[0].isfinite().nonzero()[:, 0].tolist()}
-    close([own.sample.logprobs[0] for own in requests], expected[0].log_softmax(0)[tokens])
+    close([request.sample.logprobs[0] for request in requests], expected[0].log_softmax(0)[tokens])
 
 
 def test_temperature_and_top_p_by_hand():
     def draw(logits, *rules):
-        requests = [Request((0,), 1, (i,), SamplingParams(*rules), lambda sample: False) for i in range(2000)]
-        tokens = choose(requests, torch.tensor([logits] * 2000))
+        requests = [SampleRequest((0,), 1, (i,), SamplingParams(*rules), lambda sample: False) for i in range(2000)]
+        tokens = sample_tokens(requests, torch.tensor([logits] * 2000))
         return tokens, requests[tokens.index(0)].sample
 
     tokens, sample = draw([math.log(p) for p in (0.3, 0.1, 0.4, 0.2)], 1, 0.75, 3)  # 0.7 of the three's 0.9 is enough.
@@ -150,7 +155,7 @@ def test_generate_honours_stop_texts_and_seeds(backbone):
 
 def trained_text(policy, prompt, completion):
     return policy.backbone.tokenizer.decode(
-        [label for own in policy.dialogues.answer(prompt, completion) for label in own.labels]
+        [label for sequence in policy.dialogues.answer(prompt, completion) for label in sequence.labels]
     )
 
 

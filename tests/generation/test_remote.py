@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.errors import ServerError
-from regraft.generation import client as servers
+from regraft.generation import http_client
 
 import tiny
 from runs import COMMAND, close, train
@@ -28,7 +28,7 @@ LM = {"auto": AutoModelForCausalLM, "initializer_range": 0.3}
 
 @pytest.fixture
 def folder(backbone, monkeypatch):
-    monkeypatch.setattr(servers, "LONGEST_PAUSE", 0.5)
+    monkeypatch.setattr(http_client, "LONGEST_PAUSE", 0.5)
     return backbone("llama", **LM)
 
 
@@ -37,12 +37,12 @@ def high_tokens(completion_ids):
 
 
 def run(folder, port, output="run", task="grpo", **settings):
-    usual = {"rollout__max_new_tokens": 5, "rollout__samples": 4, "train__batch_size": 4, "train__max_steps": 3}
-    usual |= {"adapter__rank": 8, "train__learning_rate": 1e-2} | (
+    defaults = {"rollout__max_new_tokens": 5, "rollout__samples": 4, "train__batch_size": 4, "train__max_steps": 3}
+    defaults |= {"adapter__rank": 8, "train__learning_rate": 1e-2} | (
         {} if task == "distill" else {"rewards": [high_tokens]}
     )
-    usual |= {"rollout__server": f"http://127.0.0.1:{port}"} if port else {}
-    return train(folder, ROWS, output, task, **usual | settings)[1]
+    defaults |= {"rollout__server": f"http://127.0.0.1:{port}"} if port else {}
+    return train(folder, ROWS, output, task, **defaults | settings)[1]
 
 
 def start_server(folder, port):
@@ -71,7 +71,7 @@ def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder
             process.kill()
             process.communicate()
     local = run(folder, None, "local", **settings)
-    first, last, expected = (fmean(step["reward"] for step in own) for own in (steps[:3], steps[-8:], local[-8:]))
+    first, last, expected = (fmean(step["reward"] for step in window) for window in (steps[:3], steps[-8:], local[-8:]))
     assert first < 0.5 and last > 0.75 and last == pytest.approx(expected, abs=0.15)
     assert max(step["sampler_gap"] or 0 for step in steps) < 1e-4 and "Trying again" in caplog.text
     assert not list(Path("run").glob(".adapters*"))
@@ -106,7 +106,7 @@ def test_turns_stop_texts_and_several_servers_of_which_one_dies(backbone, monkey
     }
     with serving(folder, "serve.adapters=.") as (port, _, _):
         with mock(port, lambda route, body, count: count > 20 and (503, {})) as (other, routes):
-            urls = [f"http://127.0.0.1:{own}/v1" for own in (port, other)]
+            urls = [f"http://127.0.0.1:{number}/v1" for number in (port, other)]
             steps = run(folder, None, rollout__server=urls, **settings | {"rollout__max_new_tokens": 30})
     assert len(routes) > 20 and all(step["turns"] > 2 and step["sampler_gap"] < 1e-4 for step in steps)
 
@@ -125,12 +125,12 @@ def mock(port, meddle):
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
-        def log_message(self, *given): ...
+        def log_message(self, *arguments): ...
 
     class Server(ThreadingHTTPServer):
         request_queue_size = 64
 
-        def handle_error(self, *given): ...
+        def handle_error(self, *arguments): ...
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -209,14 +209,10 @@ def test_a_server_loads_adapters_only_from_its_folder_and_answers_with_each(fold
         base = logprobs(port, "tiny")
         for path in (str(Path("outside/model").resolve()), "../outside/model", "link", "none", "a\0b", "org/name"):
             assert load("a", path) == 404
-        assert [load(*own) for own in [("b", "broken"), ("tiny", "tuned"), ("a", "tuned"), ("a", "tuned")]] == [
-            400,
-            400,
-            200,
-            400,
-        ]
+        loads = [("b", "broken"), ("tiny", "tuned"), ("a", "tuned"), ("a", "tuned")]
+        assert [load(name, path) for name, path in loads] == [400, 400, 200, 400]
         close(logprobs(port, "a"), tuned)
         assert logprobs(port, "tiny") == base != pytest.approx(tuned, abs=0.01)
-        assert [own["id"] for own in call(port, "/v1/models")[1]["data"]] == ["tiny", "a"]
+        assert [model["id"] for model in call(port, "/v1/models")[1]["data"]] == ["tiny", "a"]
         assert [call(port, "/v1/unload_lora_adapter", {"lora_name": "a"})[0] for _ in range(2)] == [200, 404]
         assert logprobs(port, "a") == 404

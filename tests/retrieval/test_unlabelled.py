@@ -97,7 +97,7 @@ def test_a_reranker_filters_and_scores(backbone, made):
 def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backbone, monkeypatch, caplog):
     monkeypatch.setattr(generators, "TOKENS", 6)
     monkeypatch.setattr(generators, "SERVER_TOKENS", 6)
-    monkeypatch.setattr(generators, "FIRST_PAUSE", 0)
+    monkeypatch.setattr("regraft.generation.http_client.FIRST_PAUSE", 0)
     writer = backbone("llama", auto=AutoModelForCausalLM)
     settings = {"queries_prompt": "ask {text}", "rows": 8, "max_rank": 6}
     assert regraft.mine("bm25", TEXTS[:6], queries=writer, **settings)
@@ -108,7 +108,7 @@ def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backb
     with pytest.raises(regraft.RegraftError, match="gives no answer"):
         regraft.mine("bm25", TEXTS[6:], **settings)
     monkeypatch.setattr(
-        generators, "_here", lambda model, prompts, seed: ['Here is one:\n1. "owl near the lake"'] * len(prompts)
+        generators, "_locally", lambda model, prompts, seed: ['Here is one:\n1. "owl near the lake"'] * len(prompts)
     )
     found = regraft.mine("bm25", TEXTS, queries=writer, max_rank=1)
     assert {(row["query"], row["positive"][0]) for row in found} == {("owl near the lake", TEXTS[7])}

@@ -43,8 +43,8 @@ def good(completions):
 
 
 def run(folder, output="run", task="grpo", rows=ROWS, **settings):
-    usual = {"train__max_steps": 2} | ({} if "environment" in settings else {"tools": [add], "rewards": [good]})
-    return train(folder, rows, output, task, **SHORT | usual | settings)
+    defaults = {"train__max_steps": 2} | ({} if "environment" in settings else {"tools": [add], "rewards": [good]})
+    return train(folder, rows, output, task, **SHORT | defaults | settings)
 
 
 def sample(policy, count=8, rollout=None, **code):
@@ -54,7 +54,12 @@ def sample(policy, count=8, rollout=None, **code):
 
 
 def results_of(trajectories):
-    return [message["content"] for own in trajectories for message in own.messages if message["role"] == "tool"]
+    return [
+        message["content"]
+        for trajectory in trajectories
+        for message in trajectory.messages
+        if message["role"] == "tool"
+    ]
 
 
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
@@ -66,11 +71,11 @@ def test_the_loss_is_on_the_sampled_ids_alone_and_gae_steps_over_the_rest(caller
     values |= {"rollout": {"samples": 6, "max_new_tokens": 80, "max_turns": 6}, "train.passes": 1}
     stepper = prepare(make_recipe(None, values), World(torch.device("cpu"))).stepper
     data, objective, _ = stepper.streams[""]
-    made = objective.sample_and_score([data[1]], 1)
+    rollouts = objective.sample_and_score([data[1]], 1)
     stepper.optimizer.accumulate(objective.updates([data[1]], 1)[0])
     plain, logprobs, advantages = AutoModelForCausalLM.from_pretrained(caller), [], []
-    scores = [own.scores["reward"] for own in made]
-    for (trajectory, _, _), score in zip(made, scores, strict=True):
+    scores = [trajectory.scores["reward"] for trajectory in rollouts]
+    for (trajectory, _, _), score in zip(rollouts, scores, strict=True):
         for before, turn in zip(trajectory.turns, trajectory.turns[1:], strict=False):
             assert turn.prompt.ids[: len(before.prompt) + len(before.sample.ids)] == (
                 *before.prompt.ids,
@@ -85,21 +90,25 @@ def test_the_loss_is_on_the_sampled_ids_alone_and_gae_steps_over_the_rest(caller
     weights = torch.cat(advantages)
     weights = (weights - weights.mean()) / weights.std() if task == "ppo" else weights
     (-weights * torch.cat(logprobs)).mean().backward()
-    assert len(set(scores)) > 1 and max(len(own.trajectory.turns) for own in made) >= 4
+    assert len(set(scores)) > 1 and max(len(trajectory.trajectory.turns) for trajectory in rollouts) >= 4
     assert_same_gradients(gradients_of(stepper.model.backbone.network), gradients_of(plain), 1e-4)
 
 
 def test_the_cache_is_kept_between_turns_and_changes_no_sample(caller):
     policy = regraft.load(caller)
-    made = sample(policy, environment=Counter)
-    needed = {own.sequences[0].ids[:end] for own in made for end in range(1, len(own.turns[0].prompt) + 1)}
-    assert policy.engine.tokens <= len(needed) + sum(len(own.ids) for own in made)
+    rollouts = sample(policy, environment=Counter)
+    needed = {
+        trajectory.sequences[0].ids[:end]
+        for trajectory in rollouts
+        for end in range(1, len(trajectory.turns[0].prompt) + 1)
+    }
+    assert policy.engine.tokens <= len(needed) + sum(len(trajectory.ids) for trajectory in rollouts)
     for options in ({"engine": "padded"}, {"max_tokens": 32}):  # The second has room for one row at a time.
-        assert [own.ids for own in sample(regraft.load(caller, **options), 4, environment=Counter)] == [
-            own.ids for own in made[:4]
+        assert [trajectory.ids for trajectory in sample(regraft.load(caller, **options), 4, environment=Counter)] == [
+            trajectory.ids for trajectory in rollouts[:4]
         ]
-    chat = made[0].prompt + made[0].messages[:2]
-    assert made[0].turns[1].prompt == policy.dialogues.prompts([chat], 1)[0]
+    chat = rollouts[0].prompt + rollouts[0].messages[:2]
+    assert rollouts[0].turns[1].prompt == policy.dialogues.prompts([chat], 1)[0]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -117,12 +126,18 @@ def test_where_the_template_rewrites_earlier_turns_each_has_its_own_sequence(bac
         def step(self, message):
             return "where"
 
-    made = sample(policy, 4, {"max_turns": 3, "max_new_tokens": 20}, environment=Chatty)
-    assert [len(own.sequences) for own in made] == [3] * 4 and made[0].prompt[-1]["content"] == "cat ?"
-    for own in made:
-        assert own.turns[2].prompt == policy.dialogues.prompts([own.prompt + own.messages[:4]], 1)[0]
-        found = torch.cat([row[: len(s.reads)] for row, s in zip(policy(own.sequences), own.sequences, strict=True)])
-        assert found.tolist() == pytest.approx(own.sampled("logprobs"), abs=1e-4)
+    rollouts = sample(policy, 4, {"max_turns": 3, "max_new_tokens": 20}, environment=Chatty)
+    assert [len(trajectory.sequences) for trajectory in rollouts] == [3] * 4 and rollouts[0].prompt[-1][
+        "content"
+    ] == "cat ?"
+    for trajectory in rollouts:
+        assert (
+            trajectory.turns[2].prompt == policy.dialogues.prompts([trajectory.prompt + trajectory.messages[:4]], 1)[0]
+        )
+        logprobs = torch.cat(
+            [row[: len(s.reads)] for row, s in zip(policy(trajectory.sequences), trajectory.sequences, strict=True)]
+        )
+        assert logprobs.tolist() == pytest.approx(trajectory.sampled("logprobs"), abs=1e-4)
     settings = {"rewards": [lambda completion_ids: list(map(len, completion_ids))], "rollout__max_new_tokens": 20}
     _, [step, _] = run(folder, task="ppo", environment=Chatty, **settings)
     assert step["turns"] == 4 and step["sampler_gap"] < 1e-4 < step["grad_norm"]
@@ -135,13 +150,13 @@ def test_a_policy_learns_from_an_environments_reward(caller):
     _, steps = run(caller, rows=rows, environment=Counter, **settings)
     assert {"turns", "tool_calls", "tool_errors", "reward/Counter"} <= steps[0].keys()
     before, after = (
-        regraft.evaluate(own, rows, environment=Counter, rollout={"samples": 4, "max_new_tokens": 80, "max_turns": 2})
-        for own in (caller, "run")
+        regraft.evaluate(model, rows, environment=Counter, rollout={"samples": 4, "max_new_tokens": 80, "max_turns": 2})
+        for model in (caller, "run")
     )
     assert before["pass@1"] < before["pass@4"] and after["pass@1"] > before["pass@1"] + 0.2
     page = Path("run/report.html").read_text()
     samples = list(map(json.loads, Path("run/samples.jsonl").read_text().splitlines()))
-    results = [own for shown in samples[:4] + samples[-4:] for own in shown["completion"] if own["role"] == "tool"]
+    results = [m for record in samples[:4] + samples[-4:] for m in record["completion"] if m["role"] == "tool"]
     assert "add({&#34;n&#34;: 2})" in page and page.count("<b>tool</b>") == len(results) > 0
 
 
@@ -156,8 +171,27 @@ def test_no_sample_waits_for_anothers_slow_tool(caller):
         return n + 1 if len(calls) > 1 or released.wait(60) else "waited in vain"
 
     policy = regraft.load(caller)
-    made = sample(policy, rollout={"patience": 0.01}, tools=[slow_at_first])
-    assert [own.ids for own in made] == [own.ids for own in sample(policy, tools=[add])]
+    rollouts = sample(policy, rollout={"patience": 0.01}, tools=[slow_at_first])
+    assert [trajectory.ids for trajectory in rollouts] == [trajectory.ids for trajectory in sample(policy, tools=[add])]
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_as_many_tools_run_at_once_as_tool_concurrency_allows(caller, limit):
+    running, counts, is_full = [], [], threading.Event()
+
+    @like_add
+    def crowded(n):
+        running.append(n)
+        counts.append(len(running))
+        if len(running) >= limit:
+            is_full.set()
+        is_full.wait(30)
+        time.sleep(0.02)  # So that any call beyond the limit would overlap.
+        running.pop()
+        return n + 1
+
+    sample(regraft.load(caller), 8, {"tool_concurrency": limit, "max_turns": 2, "patience": 0}, tools=[crowded])
+    assert max(counts) == limit < len(counts)
 
 
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
@@ -193,7 +227,7 @@ def test_a_run_resumes_exactly_however_long_its_tools_take(caller, task):
 def test_the_layout_does_not_change_a_trajectory(caller, layout):
     Path("game.py").write_text(
         f"import sys\nsys.path.append({str(Path(agents.__file__).parent)!r})\nfrom agents import Counter\n"
-        "def total(environments):\n    return [own.total for own in environments]\n"
+        "def total(environments):\n    return [game.total for game in environments]\n"
     )
     settings = {"environment": "game.py:Counter", "rewards": ["game.py:total"], "rollout__max_turns": 3}
     assert_same_curve(run(caller, **settings, parallel=layout)[1], run(caller, "alone", **settings)[1])
@@ -235,13 +269,19 @@ async def leave(n):
         (lambda n: [{"type": "image", "image": object()}], "only text"),
     ],
 )
-def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, said):
+def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, expected):
     policy, threads = regraft.load(caller), threading.active_count()
-    made = sample(policy, 4, {"tool_timeout": 0.2, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)])
-    results = results_of(made)
-    assert len(results) >= 3 and all(said in text and len(text) < 200 for text in results)
-    assert sum(own.tool_errors for own in made) == sum(own.tool_calls for own in made) == len(results)
-    assert all(own.turns[-1].prompt.ids.count(0) == len(own.turns) - 1 for own in made)  # Text stays text.
+    rollouts = sample(policy, 4, {"tool_timeout": 0.2, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)])
+    results = results_of(rollouts)
+    assert len(results) >= 3 and all(expected in text and len(text) < 200 for text in results)
+    assert (
+        sum(trajectory.tool_errors for trajectory in rollouts)
+        == sum(trajectory.tool_calls for trajectory in rollouts)
+        == len(results)
+    )
+    assert all(
+        trajectory.turns[-1].prompt.ids.count(0) == len(trajectory.turns) - 1 for trajectory in rollouts
+    )  # Text stays text.
     assert 1 <= caplog.text.count("A call of add failed") <= 2
     deadline = time.monotonic() + 10
     while threading.active_count() > threads + 1:  # The event loop stays.
@@ -258,8 +298,8 @@ def test_a_coroutine_that_blocks_the_loop_costs_only_its_own_call(caller):
         time.sleep(3 if len(calls) == 1 else 0.1)
         return n + 1
 
-    made = sample(regraft.load(caller), 6, {"tool_timeout": 0.4, "max_turns": 2}, tools=[blocking])
-    assert sum(own.tool_errors for own in made) == 1 and len(calls) >= 5
+    rollouts = sample(regraft.load(caller), 6, {"tool_timeout": 0.4, "max_turns": 2}, tools=[blocking])
+    assert sum(trajectory.tool_errors for trajectory in rollouts) == 1 and len(calls) >= 5
 
 
 def test_code_that_hides_its_need_of_the_main_thread_is_told_the_setting(caller):
@@ -274,10 +314,10 @@ def test_code_that_hides_its_need_of_the_main_thread_is_told_the_setting(caller)
 
     class Stored:
         def reset(self):
-            self.own = sqlite3.connect(":memory:")
+            self.database = sqlite3.connect(":memory:")
 
     def stored(environments):
-        return [game.own.execute("select 1").fetchone()[0] for game in environments]
+        return [game.database.execute("select 1").fetchone()[0] for game in environments]
 
     for output, code in (("tool", {"tools": [careful]}), ("game", {"environment": Stored, "rewards": [stored]})):
         with pytest.raises(CodeError, match=r"set rollout.tool_threads=false"):
@@ -311,11 +351,11 @@ def test_code_that_is_tied_to_a_thread_runs_as_it_does_in_trl(caller):
 
     class Stored:
         def reset(self, **row):
-            self.own = sqlite3.connect(":memory:")
+            self.database = sqlite3.connect(":memory:")
 
         @like_add
         def add(self, n):
-            return self.own.execute("select ? + 1", [n]).fetchone()[0]
+            return self.database.execute("select ? + 1", [n]).fetchone()[0]
 
     policy, shared = regraft.load(caller), like_add(lambda n: database.execute("select ? + 1", [n]).fetchone()[0])
     expected = results_of(sample(policy, 4, tools=[add]))
@@ -340,12 +380,12 @@ def test_rows_choose_among_environments_and_need_no_prompt(caller):
     rows = [{"environment": name, "goal": 2} for name in "ab"]
     _, [step, _] = run(caller, rows=rows, environment={"a": Asking, "b": Silent})
     assert step["reward/Silent"] == 5 and step["reward"] == (5 + step["reward/Asking"]) / 2
-    assert {own["prompt"][0]["content"] for own in samples()} == {"owl", "dog"}
+    assert {record["prompt"][0]["content"] for record in samples()} == {"owl", "dog"}
     with pytest.raises(regraft.DataError, match=r"Row 2: Its `environment` is 'b', and not one of: a"):
         run(caller, "other", rows=rows, environment={"a": Asking})
 
 
-def test_a_failing_environment_stops_the_run_with_its_row_and_may_be_mended(caller):
+def test_a_failing_environment_stops_the_run_with_its_row_and_may_be_fixed(caller):
     text = "class Game:\n def reset(self, goal): self.goal = goal\n def get_reward(self): return 1 / (self.goal - {})\n"
     Path("game.py").write_text(text.format(4))
     with pytest.raises(CodeError, match=r"On row 3, Game.get_reward failed at game.py, line 3: ZeroDivisionError"):

@@ -20,7 +20,7 @@ import tiny
 from agents import samples
 from runs import assert_same_curve, curve, train
 
-ROWS = [{"prompt": f"the {own}", "place": i, "data_source": "ab"[i % 2]} for i, own in enumerate(tiny.ANIMALS)]
+ROWS = [{"prompt": f"the {name}", "index": i, "data_source": "ab"[i % 2]} for i, name in enumerate(tiny.ANIMALS)]
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def folder(backbone):
 
 
 def run(folder, rewards, output="run", **settings):
-    usual = {"rollout__max_new_tokens": 6, "rollout__samples": 2, "train__shuffle": False}
-    return train(folder, ROWS, output, "grpo", rewards=rewards, **usual | settings)[1]
+    defaults = {"rollout__max_new_tokens": 6, "rollout__samples": 2, "train__shuffle": False}
+    return train(folder, ROWS, output, "grpo", rewards=rewards, **defaults | settings)[1]
 
 
 def first_token(completion_ids):
@@ -40,29 +40,29 @@ def first_token(completion_ids):
 def test_trls_functions_get_its_state_and_hooks_and_metrics_are_split_by_source(folder):
     seen = []
 
-    def judge(prompts, completions, place, trainer_state, log_metric, log_extra, **others):
+    def judge(prompts, completions, index, trainer_state, log_metric, log_extra, **others):
         seen.append((trainer_state.global_step, trainer_state.max_steps, trainer_state.epoch))
         for value in (1, 3):
-            log_metric("own", value)
+            log_metric("custom", value)
         log_metric("loss", 7)
-        log_extra("verdict", [f"row {own}" for own in place])
-        return place
+        log_extra("verdict", [f"row {index}" for index in index])
+        return index
 
     rewards = [judge, think_format_reward, get_repetition_penalty_reward(2), get_soft_overlong_punishment(6, 2)]
     settings = {"train__batch_size": 4, "data__eval": ROWS, "data__chat": True}
     [step, _] = run(folder, rewards, **settings)
     assert seen == [(0, 2, 0), (0, 2, 0), (1, 2, 0.5), (2, 2, 1)]
-    assert (step["own"], step["reward/judge/loss"], step["a/reward/judge"], step["b/reward/judge"]) == (2, 7, 1, 2)
+    assert (step["custom"], step["reward/judge/loss"], step["a/reward/judge"], step["b/reward/judge"]) == (2, 7, 1, 2)
     assert samples()[1]["verdict"] == "row 1"
     held_out = tiny.read_metrics(Path("run"))[1][0]["eval"]
-    assert (held_out["own"], held_out["a/reward/judge"], held_out["b/reward/judge"]) == (2, 3, 4)
+    assert (held_out["custom"], held_out["a/reward/judge"], held_out["b/reward/judge"]) == (2, 3, 4)
 
 
 def test_a_function_of_a_module_has_its_own_options_and_its_extra_keys_are_logged(cli, folder):
     Path("judges").mkdir()
     Path("judges/mine.py").write_text(
-        "def score(solution_str, place, scale, **others):\n"
-        "    return {'score': place * scale, 'acc': place > 5, 'pred': 'x', 'none': None}\n"
+        "def score(solution_str, index, scale, **others):\n"
+        "    return {'score': index * scale, 'acc': index > 5, 'pred': 'x', 'none': None}\n"
         "class Constant:\n"
         "    def __init__(self, value): self.value = value\n"
         "    async def __call__(self, completions): return [self.value] * len(completions)\n"
@@ -146,8 +146,8 @@ def test_rewards_see_the_stop_text_and_the_whole_conversation(folder):
 
 
 def test_dynamic_sampling_fills_the_batch_with_prompts_that_teach(folder):
-    def telling(place, completion_ids):
-        return [ids[0] * (own % 2) for own, ids in zip(place, completion_ids, strict=True)]
+    def odd_rows_only(index, completion_ids):
+        return [ids[0] * (index % 2) for index, ids in zip(index, completion_ids, strict=True)]
 
     sizes = []
 
@@ -157,9 +157,9 @@ def test_dynamic_sampling_fills_the_batch_with_prompts_that_teach(folder):
         return -advantages * logprobs
 
     settings = {"train__batch_size": 4, "loss__dynamic_sampling": True}
-    steps = run(folder, [telling], loss__function=counting, loss__max_batches=9, **settings)
+    steps = run(folder, [odd_rows_only], loss__function=counting, loss__max_batches=9, **settings)
     assert sizes == [8, 8] and all(step["prompts"] > 4 and 0 < step["equal_groups"] < 1 for step in steps)
-    steps = run(folder, [lambda place: place], "none", **settings)
+    steps = run(folder, [lambda index: index], "none", **settings)
     assert [step["prompts"] for step in steps] == [16, 16] and curve(steps) == [0] * 4
 
 
@@ -169,7 +169,7 @@ def test_the_overlong_penalty_is_trls(folder):
         folder, [first_token, {"function": "trl.rewards:get_soft_overlong_punishment", "options": options}], "theirs"
     )
     assert_same_curve(run(folder, [first_token], loss__overlong_buffer=4), expected)
-    zero, theirs = (lambda place: [0] * len(place)), get_soft_overlong_punishment(6, 4)
+    zero, theirs = (lambda index: [0] * len(index)), get_soft_overlong_punishment(6, 4)
     assert_same_curve(run(folder, [zero], "alone", loss__overlong_buffer=4), expected := run(folder, [theirs], "only"))
     assert expected[0]["grad_norm"] > 0
 
@@ -185,16 +185,16 @@ def test_pass_at_k_counts_a_prompt_with_any_reward_above_zero(cli, folder):
         "def odd(completions):\n    return [(len(text) % 4 == 1) - 0.5 for text in completions]\n"
     )
     words = folder, tiny.write_jsonl(Path("rows.jsonl"), ROWS), "rewards=odd.py:odd", "rollout.max_new_tokens=5"
-    code, printed, said = cli("eval", *words, "rollout.samples=3", "-o", "each.jsonl")
-    assert code == 0, said
+    code, printed, errors = cli("eval", *words, "rollout.samples=3", "-o", "each.jsonl")
+    assert code == 0, errors
     rows = [json.loads(line) for line in Path("each.jsonl").read_text().splitlines()]
-    passes, found = [[len(text) % 4 == 1 for text in row["samples"]] for row in rows], json.loads(printed)
-    assert 0 < found["pass@1"] == pytest.approx(fmean(map(fmean, passes)))
-    assert 1 > found["pass@3"] == fmean(map(any, passes)) > found["pass@1"]
-    assert found["b/pass@3"] == fmean(map(any, passes[1::2])) and found["count"] == 8
+    passes, metrics = [[len(text) % 4 == 1 for text in row["samples"]] for row in rows], json.loads(printed)
+    assert 0 < metrics["pass@1"] == pytest.approx(fmean(map(fmean, passes)))
+    assert 1 > metrics["pass@3"] == fmean(map(any, passes)) > metrics["pass@1"]
+    assert metrics["b/pass@3"] == fmean(map(any, passes[1::2])) and metrics["count"] == 8
     assert "would be the same" in cli("eval", *words, "rollout.samples=3", "rollout.temperature=0")[2]
     run(folder, ["odd.py:odd"], data__eval=ROWS, rollout__eval_samples=3, rollout__max_new_tokens=5)
-    assert tiny.read_metrics(Path("run"))[1][0]["eval"]["pass@3"] == found["pass@3"]
+    assert tiny.read_metrics(Path("run"))[1][0]["eval"]["pass@3"] == metrics["pass@3"]
 
 
 def test_credit_for_the_format_is_no_pass(folder):
@@ -205,8 +205,8 @@ def test_credit_for_the_format_is_no_pass(folder):
         return [0.1] * len(completions)
 
     def passes(*rewards):
-        found = regraft.evaluate(folder, ROWS, rewards=list(rewards), rollout={"samples": 3, "max_new_tokens": 2})
-        return {name: value for name, value in found.items() if name.startswith("pass@3")}
+        metrics = regraft.evaluate(folder, ROWS, rewards=list(rewards), rollout={"samples": 3, "max_new_tokens": 2})
+        return {name: value for name, value in metrics.items() if name.startswith("pass@3")}
 
     assert passes(checker, shape) == {"pass@3/checker": 0, "pass@3/shape": 1}
     assert passes(shape) == {"pass@3": 0, "pass@3/shape": 0}

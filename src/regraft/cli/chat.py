@@ -14,9 +14,7 @@ from regraft.core.progress import log, printable, to_stdout
 from regraft.core.tokens import Chat
 from regraft.data.chats import read_chat
 from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
-from regraft.generation.sampling import Sample
 from regraft.inference.loading import ModelRequest
-from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.models.options import LoadOptions
 
 
@@ -67,25 +65,23 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
     """Prints it as it is written."""
     [prompt], shown = model.dialogues.prompts([chat]), ""
     [request] = model.requests([prompt], decoding, prompt_seeds([chat], model.seed_or_new(decoding.seed)))
-    has_ended = request.has_ended
 
-    def show(sample: Sample, whole: bool) -> dict[str, Any]:
+    def show(is_done: bool) -> dict[str, Any]:
         nonlocal shown
-        text = model.decode_completion(prompt.ids, sample.ids, decoding.stop, True)
-        text = text if whole else strip_partial_marker(text.rstrip("\ufffd"), decoding.stop)
-        message = model.reader.message(chat, text, whole=whole)
+        text = model.decode_completion(prompt.ids, request.sample.ids, decoding.stop, is_reply=True, is_done=is_done)
+        message = model.reader.message(chat, text, whole=is_done)
         calls = (own["function"] for own in message.get("tool_calls", ()))
         lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
         thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"
         text = "\n\n".join(filter(None, [thought, message["content"], *lines]))
         with to_stdout():
-            print(printable(text[len(shown) :]), end="\n" * whole)
+            print(printable(text[len(shown) :]), end="\n" if is_done else "")
         shown = max(shown, text, key=len)
         return message
 
-    request.has_ended = lambda sample: has_ended(sample) or not show(sample, False)
-    [sample] = model.sampler.sample([request])
-    message = show(sample, True)
+    request.on_token = lambda: None if request.is_done else show(is_done=False)
+    [sample] = model.new_sampler().sample([request])
+    message = show(is_done=True)
     if not sample.ended:
         is_full = len(request.ids) == model.max_length
         log.warning("The reply is unfinished: %s.", "the context is full" if is_full else "see rollout.max_new_tokens")

@@ -1,7 +1,6 @@
-"""Copies of the linear layers for decoding: LoRA folded in, layers with one input joined, in the form that is quickest.
+"""Copies of the linear layers for decoding: LoRA is merged in, and layers that share an input become one matmul.
 
-With so few rows, laying a weight out or casting it costs more than the product. The copies last for one call of the
-sampler, so none can be stale.
+With so few rows, repacking or casting a weight costs more than the matmul, so it is done once for all steps.
 """
 
 from collections import defaultdict
@@ -16,66 +15,65 @@ from torch import Tensor, nn
 from regraft.engine.cpu.linear import plain_weight
 from regraft.engine.patching import replace_layer
 
-Form = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # From a weight and a bias, to their product.
+MakeLinear = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # From a weight and a bias to a layer.
 
 
-def foldable(module: nn.Module) -> list[Any]:
-    """Ordinary layers under plain LoRA, or alone in fp32. What is inside any other adapter is left to it."""
+def fusable_layers(module: nn.Module) -> list[Any]:
+    """The ordinary linear layers, under vanilla LoRA or alone in fp32. Those inside any other adapter are left out."""
     if _base(module) is not module:
-        is_plain = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
-        return [module] * is_plain
+        is_fusable = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
+        return [module] if is_fusable else []
     if plain_weight(module) is not None:
         return [module]
-    return list(dict.fromkeys(layer for child in module.children() for layer in foldable(child)))
+    return list(dict.fromkeys(layer for child in module.children() for layer in fusable_layers(child)))
 
 
-def size_of(layers: Sequence[Any]) -> int:
+def count_weights(layers: Sequence[Any]) -> int:
     return sum(_base(layer).weight.numel() for layer in layers)
 
 
-def in_half_precision(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return lambda inputs: nn.functional.linear(inputs, weight, bias)
+def half_precision_linear(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    return partial(nn.functional.linear, weight=weight.to(dtype), bias=None if bias is None else bias.to(dtype))
 
 
 @contextmanager
-def prepacked(layers: list[Any], form: Form, trial: Callable[[], Any]) -> Iterator[None]:
-    """`trial` runs the network once, to show which layers take the same input."""
+def fused_layers(layers: list[Any], make_linear: MakeLinear, trial_pass: Callable[[], Any]) -> Iterator[None]:
+    """`trial_pass` runs the network once, to show which layers take the same input."""
     with ExitStack() as undo:
-        for group in _by_input(layers, trial):
-            product = _Product(group, form)
-            for place, layer in enumerate(group):
-                undo.enter_context(replace_layer(layer, partial(product.part, place)))
+        for group in _group_by_input(layers, trial_pass):
+            fused = _FusedLinear(group, make_linear)
+            for index, layer in enumerate(group):
+                undo.enter_context(replace_layer(layer, partial(fused.output, index)))
         yield
 
 
-class _Product:
-    """Layers that take the same input, as those of query, key and value do, in one call."""
+class _FusedLinear:
+    """One matmul for layers that take the same input, such as the query, key and value projections."""
 
-    def __init__(self, layers: list[Any], form: Form) -> None:
-        weights, biases = list(map(_whole_weight, layers)), [_base(layer).bias for layer in layers]
+    def __init__(self, layers: list[Any], make_linear: MakeLinear) -> None:
+        weights, biases = list(map(_merged_weight, layers)), [_base(layer).bias for layer in layers]
         self._sizes = [len(weight) for weight in weights]
-        joined = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
-        self._multiply = form(joined, None if biases[0] is None else torch.cat(biases))
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
+        self._linear = make_linear(weight, None if biases[0] is None else torch.cat(biases))
         self._inputs: Tensor | None = None
-        self._unread: dict[int, Tensor] = {}
+        self._unread_outputs: dict[int, Tensor] = {}
 
-    def part(self, place: int, inputs: Tensor) -> Tensor:
-        if inputs is not self._inputs or place not in self._unread:
-            parts = [part.contiguous() for part in self._multiply(inputs).split_with_sizes(self._sizes, -1)]
-            self._inputs, self._unread = inputs, dict(enumerate(parts))
-        return self._unread.pop(place)
+    def output(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or index not in self._unread_outputs:
+            outputs = [output.contiguous() for output in self._linear(inputs).split_with_sizes(self._sizes, -1)]
+            self._inputs, self._unread_outputs = inputs, dict(enumerate(outputs))
+        return self._unread_outputs.pop(index)
 
 
-def _by_input(layers: list[Any], trial: Callable[[], Any]) -> list[list[Any]]:
-    given: dict[nn.Module, Tensor] = {}  # Held, so that no two can have one id.
+def _group_by_input(layers: list[Any], trial_pass: Callable[[], Any]) -> list[list[Any]]:
+    inputs: dict[nn.Module, Tensor] = {}  # Keeps the tensors alive, so that no two can have the same id.
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda own, inputs: given.update({own: inputs[0]})))
-        trial()
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, args: inputs.update({module: args[0]})))
+        trial_pass()
     groups: dict[tuple[int, bool], list[Any]] = defaultdict(list)
     for layer in layers:
-        groups[id(given.get(layer, layer)), _base(layer).bias is None].append(layer)
+        groups[id(inputs.get(layer, layer)), _base(layer).bias is None].append(layer)
     return list(groups.values())
 
 
@@ -83,6 +81,6 @@ def _base(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
 
-def _whole_weight(layer: Any) -> Tensor:
+def _merged_weight(layer: Any) -> Tensor:
     weight = torch.as_tensor(plain_weight(_base(layer), in_any_type=True))
     return weight if _base(layer) is layer else torch.as_tensor(layer.merged_weight(weight.float()))

@@ -1,4 +1,4 @@
-"""The keys and values of the rows that are being sampled, and the two kinds of pass that attend to them."""
+"""The KV cache of the running batch, and the attention of a prefill and of a decoding step over it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,59 +14,60 @@ from regraft.engine.eager_attention import AttentionOptions
 from regraft.engine.layout import Indices, RowLayout, Span, pack
 
 
-class Past(NamedTuple):
-    """What a row had computed when its turn ended."""
+class SavedKV(NamedTuple):
+    """A row's KV cache, kept from the end of one turn for the next."""
 
     ids: tuple[int, ...]
     layers: dict[nn.Module, list[Tensor]]  # Keys and values: [tokens, heads, size].
 
 
-class Cache:
-    """A slot for each row that is going, filled from its first column. The slots in use come first."""
+class KVCache:
+    """A slot for each running row, filled from position 0. The slots in use come first."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.lengths = device, list[int]()
-        self.slots = self.columns = self.reallocations = 0
-        self.layers: dict[nn.Module, list[Tensor]] = {}  # Keys and values: [slots, heads, columns, size].
+        self.slots = self.width = self.reallocations = 0
+        self.layers: dict[nn.Module, list[Tensor]] = {}  # Keys and values: [slots, heads, width, size].
 
-    def reserve(self, lengths: Sequence[int], room: int) -> None:
-        """Add rows of these `lengths`, and see that every row can take a token. If it grows, then by `room` tokens."""
+    def reserve(self, lengths: Sequence[int], growth: int) -> None:
+        """Add rows of these `lengths`. If any row then lacks room for a token, make room for `growth` more."""
         rows, filled = len(self.lengths), max(self.lengths, default=0)
         self.lengths += lengths
-        if len(self.lengths) <= self.slots and max(self.lengths) < self.columns:
+        if len(self.lengths) <= self.slots and max(self.lengths) < self.width:
             return
-        self.slots, self.columns = len(self.lengths), max(self.lengths) + room
+        self.slots, self.width = len(self.lengths), max(self.lengths) + growth
         self.reallocations += 1
-        for parts in self.layers.values():
-            for place, old in enumerate(parts):
-                parts[place] = old.new_zeros(self.slots, old.shape[1], self.columns, old.shape[3])
-                parts[place][:rows, :, :filled] = old[:rows, :, :filled]
+        for buffers in self.layers.values():
+            for index, old in enumerate(buffers):
+                buffers[index] = old.new_zeros(self.slots, old.shape[1], self.width, old.shape[3])
+                buffers[index][:rows, :, :filled] = old[:rows, :, :filled]
 
-    def stores(self, module: nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
+    def buffers(self, module: nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
+        """A layer's keys and values, which are allocated at its first pass."""
         if module not in self.layers:
-            self.layers[module] = [p.new_zeros(self.slots, p.shape[1], self.columns, p.shape[2]) for p in (key, value)]
+            self.layers[module] = [t.new_zeros(self.slots, t.shape[1], self.width, t.shape[2]) for t in (key, value)]
         return self.layers[module]
 
-    def past(self, slot: int, ids: tuple[int, ...]) -> Past:
-        def own(stored: Tensor) -> Tensor:
-            return stored[slot, :, : len(ids)].transpose(0, 1).clone()
+    def save(self, slot: int, ids: tuple[int, ...]) -> SavedKV:
+        def copy_slot(buffer: Tensor) -> Tensor:
+            return buffer[slot, :, : len(ids)].transpose(0, 1).clone()
 
-        return Past(ids, {module: list(map(own, parts)) for module, parts in self.layers.items()})
+        return SavedKV(ids, {module: list(map(copy_slot, buffers)) for module, buffers in self.layers.items()})
 
     def drop(self, slot: int) -> None:
-        """The last row takes its place, which moves far less than closing the gap would."""
-        last = self.lengths.pop()
+        """The last row takes the slot, which copies far less than closing the gap would."""
+        length = self.lengths.pop()
         if slot < len(self.lengths):
-            self.lengths[slot] = last
-            for stored in (part for parts in self.layers.values() for part in parts):
-                stored[slot, :, :last] = stored[len(self.lengths), :, :last]
+            self.lengths[slot] = length
+            for buffer in (buffer for buffers in self.layers.values() for buffer in buffers):
+                buffer[slot, :, :length] = buffer[len(self.lengths), :, :length]
 
 
-class Decode:
-    """A pass that adds one token to each of the first slots. Its shapes depend on no tensor's values."""
+class DecodeAttention:
+    """Adds one token to each of the first slots. No shape depends on a tensor's values, so it can be a CUDA graph."""
 
-    def __init__(self, cache: Cache, positions: Tensor, width: int) -> None:
-        """`positions` are the tokens', [rows], and are all below `width`."""
+    def __init__(self, cache: KVCache, positions: Tensor, width: int) -> None:
+        """`positions` are the new tokens', [rows], and are all below `width`."""
         self.cache, self.device, self.positions, self.width = cache, cache.device, positions, width
         self._slots = torch.arange(len(positions), device=cache.device)
 
@@ -74,55 +75,51 @@ class Decode:
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
         """query, key, value and the result: [rows, heads, size]."""
-        keys, values = (stored[: len(query), :, : self.width] for stored in self.cache.layers[module])
+        keys, values = (buffer[: len(query), :, : self.width] for buffer in self.cache.layers[module])
         keys[self._slots, :, self.positions], values[self._slots, :, self.positions] = key, value
         if mask.step_bias is None:
-            own, columns = self.positions.view(-1, 1, 1, 1), torch.arange(self.width, device=self.device)
-            allowed = mask.allows(own, columns.view(1, 1, 1, -1)) & (columns <= own)
+            query_positions = self.positions.view(-1, 1, 1, 1)
+            key_positions = torch.arange(self.width, device=self.device).view(1, 1, 1, -1)
+            allowed = mask.allows(query_positions, key_positions) & (key_positions <= query_positions)
             mask.step_bias = torch.where(allowed, 0.0, -torch.inf)
-        # Heads that share their keys are set side by side as if they were queries, so the cache is not repeated.
-        return dense_attention(query.unflatten(1, (key.shape[1], -1)), keys, values, mask.step_bias, options).flatten(
-            1, 2
-        )
+        # The heads that share a KV head are treated as its queries, so the cache need not be repeated for them.
+        grouped_query = query.unflatten(1, (key.shape[1], -1))
+        return dense_attention(grouped_query, keys, values, mask.step_bias, options).flatten(1, 2)
 
 
-class Prefill(PackedRow):
-    """A pass over the prefix tree of some prompts, less the tokens that their pasts hold. Each fills its `slots`."""
+class PrefillAttention(PackedRow):
+    """Runs the prefix tree of some prompts, less the tokens that were `saved`, and fills each prompt's `slots`."""
 
     def __init__(
-        self, prompts: Sequence[Tokens], pasts: Sequence[Past | None], cache: Cache, slots: Sequence[slice]
+        self, prompts: Sequence[Tokens], saved: Sequence[SavedKV | None], cache: KVCache, slots: Sequence[slice]
     ) -> None:
         tree = pack(prompts, prefix_tree=True)
-        ends = [path[-1] for path in tree.paths]  # Always computed, for their logits.
-        is_known, recalled = np.zeros(len(tree.ids), bool), list[Indices]()
-        self._recalled: list[tuple[Past, Tensor]] = []
-        for prompt, path, past in zip(prompts, tree.paths, pasts, strict=True):
-            if past is not None:
-                held = path[: common_prefix(past.ids, prompt.ids)]
-                columns = np.flatnonzero(~is_known[held] & ~np.isin(held, ends))
-                is_known[held[columns]] = True
-                recalled.append(held[columns])
-                self._recalled.append((past, to_device(columns, cache.device)))
-        # The recalled tokens are keys only, and are numbered after those of the row.
-        new = np.flatnonzero(~is_known)
-        places = np.concatenate([new, *recalled]).argsort()
-        spans = [Span(places[path], int((~is_known[path[-own:]]).sum())) for path, own, _ in tree.spans]
-        paths = [places[path] for path in tree.paths]
-        row = RowLayout(
-            tree.ids[new], tree.positions[new], tree.segments[new], paths, [span for span in spans if span.new_tokens]
-        )
+        last_nodes = [path[-1] for path in tree.paths]  # These are always computed, for their logits.
+        is_reused, reused_nodes = np.zeros(len(tree.ids), bool), list[Indices]()
+        self._reused: list[tuple[SavedKV, Tensor]] = []  # With the positions to take from each.
+        for prompt, path, kv in zip(prompts, tree.paths, saved, strict=True):
+            if kv is not None:
+                nodes = path[: common_prefix(kv.ids, prompt.ids)]
+                positions = np.flatnonzero(~is_reused[nodes] & ~np.isin(nodes, last_nodes))
+                is_reused[nodes[positions]] = True
+                reused_nodes.append(nodes[positions])
+                self._reused.append((kv, to_device(positions, cache.device)))
+        # Reused tokens are keys only, and are numbered after the tokens that are computed.
+        computed = np.flatnonzero(~is_reused)
+        renumbered = np.concatenate([computed, *reused_nodes]).argsort()
+        spans = [Span(renumbered[path], int((~is_reused[path[-length:]]).sum())) for path, length, _ in tree.spans]
+        spans, paths = [span for span in spans if span.new_tokens], [renumbered[path] for path in tree.paths]
+        row = RowLayout(tree.ids[computed], tree.positions[computed], tree.segments[computed], paths, spans)
         super().__init__(row, cache.device)
-        self._cache, self._filled = cache, [(own, self._put(path)) for own, path in zip(slots, paths, strict=True)]
+        self._cache, self._slots_and_paths = cache, list(zip(slots, map(self._put, paths), strict=True))
 
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
-        if self._recalled:
-            key, value = (
-                torch.cat([part, *(past.layers[module][i].index_select(0, own) for past, own in self._recalled)])
-                for i, part in enumerate((key, value))
-            )
-        for stored, part in zip(self._cache.stores(module, key, value), (key, value), strict=True):
-            for slots, path in self._filled:
-                stored[slots, :, : len(path)] = part.index_select(0, path).transpose(0, 1)
+        if self._reused:
+            key = torch.cat([key, *(kv.layers[module][0].index_select(0, at) for kv, at in self._reused)])
+            value = torch.cat([value, *(kv.layers[module][1].index_select(0, at) for kv, at in self._reused)])
+        for buffer, states in zip(self._cache.buffers(module, key, value), (key, value), strict=True):
+            for slots, path in self._slots_and_paths:
+                buffer[slots, :, : len(path)] = states.index_select(0, path).transpose(0, 1)
         return super().attend(module, query, key, value, mask, options)

@@ -19,13 +19,15 @@ from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import ends_in_prefill, read_dialogues
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation.sampler import LocalSampler
-from regraft.generation.sampling import Request, Sample, Sampler, SamplingParams
+from regraft.generation.local import LocalSampler
+from regraft.generation.sampler import Sampler
+from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.limits import Limits
 from regraft.inputs.replies import ReplyReader
 from regraft.inputs.text import TextEncoder
+from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.load_plan import Placement
@@ -90,26 +92,24 @@ class Policy(TextModel):
     def __init__(self, source: Source, settings: PolicySettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         config = load_config(source, settings)
-        refusal = ModelError(
-            f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
-        )
+        problem = f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
         if (auto := language_class(config, settings.text_only)) is None:
-            raise refusal
+            raise ModelError(problem)
         self.backbone = Backbone(source, settings, placement, NetworkSpec(self.kind, config, auto))
         if not self.engine.causal:
             self.backbone.refuse_damage()
-            raise refusal
+            raise ModelError(problem)
         refuse_missing(source, self.backbone.untrained_head)
         self.settings = self._resolve_settings(settings)
         self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
         self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
-        named = [self.encoder.eos_id, self.backbone.network.generation_config.eos_token_id]
-        ends = {token for item in named for token in (item if isinstance(item, list) else [item]) if token is not None}
+        config_eos = self.backbone.network.generation_config.eos_token_id
+        eos_ids = [self.encoder.eos_id, *(config_eos if isinstance(config_eos, list) else [config_eos])]
+        ends = {token for token in eos_ids if token is not None}
         self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
         self.head = LanguageHead(self.backbone.network, self.engine)
-        self.sampler = LocalSampler(self.head)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
@@ -119,7 +119,7 @@ class Policy(TextModel):
         return self.encoder.max_length
 
     def share_context(self, tokens: int) -> None:
-        """For a run in which a model with a context of so many `tokens` reads the same ids. A given limit stays."""
+        """Shorten the context to that of another model, which reads the same ids. A limit that the user set stays."""
         if self.settings.max_length is None:
             self.encoder.max_length = min(self.max_length, tokens)
 
@@ -141,77 +141,95 @@ class Policy(TextModel):
     def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
         """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
         chats = as_list(chats, "chat")
-        if any(isinstance(own, str) or (isinstance(own, Mapping) and "messages" not in own) for own in chats):
+        if any(isinstance(chat, str) or (isinstance(chat, Mapping) and "messages" not in chat) for chat in chats):
             raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
         pairs = self.completions(chats, **settings)
-        return [self.reader.message(cast(Chat, chat), made.text) for chat, made in pairs]
-
-    def complete(
-        self,
-        prompts: Sequence[Dialogue],
-        decoding: Decoding,
-        seeds: Sequence[tuple[int, ...]],
-        sampler: Sampler | None = None,
-        may_cut: bool = False,
-    ) -> list[Completion]:
-        sequences = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
-        with self.inference():
-            samples = (sampler or self.sampler).sample(self.requests(sequences, decoding, seeds))
-        return [self.completion(*own, decoding.stop) for own in zip(prompts, sequences, samples, strict=True)]
-
-    def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
-        is_reply = not isinstance(prompt, str) and not ends_in_prefill(prompt)
-        return Completion(tokens, sample, self.decode_completion(tokens.ids, sample.ids, stops, is_reply))
-
-    def requests(
-        self,
-        prompts: Sequence[Tokens],
-        decoding: Decoding,
-        seeds: Sequence[tuple[int, ...]],
-        alternatives: int = 0,
-        stop_tokens: Sequence[int] = (),
-    ) -> list[Request]:
-        tokenizer, ends = self.backbone.tokenizer, {*self.end_tokens, *stop_tokens}
-        tail = 1 + max((len(text.encode()) for text in decoding.stop), default=0)
-
-        def has_ended(sample: Sample) -> bool:
-            return sample.ids[-1] in ends or any(text in tokenizer.decode(sample.ids[-tail:]) for text in decoding.stop)
-
-        temperature = decoding.temperature * (decoding.temperature > 1e-10)  # Below that, logits would overflow.
-        rules = SamplingParams(temperature, decoding.top_p, decoding.top_k, alternatives, decoding.min_p)
-        most = decoding.max_new_tokens or self.max_length
-        return [
-            Request(prompt.ids, min(most, self.max_length - len(prompt)), seed, rules, has_ended)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
-
-    def decode_completion(self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool) -> str:
-        """Without its end token or stop text. A template may write a space before a reply, which is no part of it."""
-        # Decoded after the prompt's last token, or SentencePiece would drop a leading space.
-        tokenizer, own = self.backbone.tokenizer, ids[:-1] if ids[-1] in self.end_tokens else ids
-        filler = tokenizer.pad_token_id, tokenizer.bos_token_id  # These are no tags, and mean nothing within a text.
-        decode, own = tokenizer.decode, [token for token in own if token not in filler]
-        before, joined = decode(prompt[-1:]), str(decode([*prompt[-1:], *own]))
-        text = joined.removeprefix(before) if joined.startswith(before) else str(decode(own))
-        return text[: min((text.find(stop) for stop in stops if stop in text), default=None)].removeprefix(
-            " " * is_reply
-        )
+        return [self.reader.message(cast(Chat, chat), completion.text) for chat, completion in pairs]
 
     def completions(self, prompts: Any, **settings: Any) -> list[tuple[Dialogue, Completion]]:
         """As `generate`, with each prompt as it was read, and the tokens of its completion."""
         if isinstance(prompts, str):
             raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
-        inputs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
-        decoding, items = SeededDecoding.parse(settings), read_dialogues(as_list(prompts, "generate"), *inputs)
-        seeds = prompt_seeds(items, self.seed_or_new(decoding.seed))
-        return list(zip(items, self.complete(items, decoding, seeds), strict=True))
+        tools, template_kwargs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
+        decoding = SeededDecoding.parse(settings)
+        dialogues = read_dialogues(as_list(prompts, "generate"), tools, template_kwargs)
+        seeds = prompt_seeds(dialogues, self.seed_or_new(decoding.seed))
+        return list(zip(dialogues, self.complete(dialogues, decoding, seeds), strict=True))
 
     def seed_or_new(self, seed: int | None) -> int:
-        """Every process gets the same."""
+        """Every process gets the same seed."""
         return self.world.on_main(lambda: secrets.randbits(63)) if seed is None else seed
 
+    def new_sampler(self) -> LocalSampler:
+        return LocalSampler(self.head)
+
+    def complete(
+        self,
+        prompts: Sequence[Dialogue],
+        decoding: Decoding,
+        seeds: Sequence[Seed],
+        remote: Sampler | None = None,
+        may_cut: bool = False,
+    ) -> list[Completion]:
+        encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
+        with self.inference():
+            samples = (remote or self.new_sampler()).sample(self.requests(encoded, decoding, seeds))
+        completions = [self.completion(*row, decoding.stop) for row in zip(prompts, encoded, samples, strict=True)]
+        if completions and not remote:
+            self.count_padded_tokens(completions)
+        return completions
+
+    def count_padded_tokens(self, completions: Sequence[Completion]) -> None:
+        """Add to the metric the tokens that one padded `generate` would have computed for these."""
+        longest_prompt = max(len(completion.prompt) for completion in completions)
+        steps = max(len(completion.sample.ids) - 1 for completion in completions)
+        self.engine.padded_tokens += len(completions) * (longest_prompt + steps)
+
+    def requests(
+        self,
+        prompts: Sequence[Tokens],
+        decoding: Decoding,
+        seeds: Sequence[Seed],
+        top_logprobs: int = 0,
+        stop_tokens: Sequence[int] = (),
+    ) -> list[SampleRequest]:
+        decode, end_tokens = self.backbone.tokenizer.decode, {*self.end_tokens, *stop_tokens}
+        tail = 1 + max((len(stop.encode()) for stop in decoding.stop), default=0)  # Tokens that a stop text may span.
+
+        def should_stop(sample: Sample) -> bool:
+            return sample.ids[-1] in end_tokens or any(stop in decode(sample.ids[-tail:]) for stop in decoding.stop)
+
+        temperature = decoding.temperature if decoding.temperature > 1e-10 else 0.0  # Or the logits would overflow.
+        params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p)
+        limit = decoding.max_new_tokens or self.max_length
+        return [
+            SampleRequest(prompt.ids, min(limit, self.max_length - len(prompt)), seed, params, should_stop)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+
+    def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:
+        is_reply = not isinstance(prompt, str) and not ends_in_prefill(prompt)
+        return Completion(tokens, sample, self.decode_completion(tokens.ids, sample.ids, stops, is_reply))
+
+    def decode_completion(
+        self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool, is_done: bool = True
+    ) -> str:
+        """The text before its end token or stop text. Until it `is_done`, an ending that may yet change is left out."""
+        tokenizer = self.backbone.tokenizer
+        ids = ids[:-1] if ids[-1] in self.end_tokens else ids
+        # Other special tokens stay, since they may mark reasoning or tool calls.
+        skipped = tokenizer.pad_token_id, tokenizer.bos_token_id
+        ids = [token for token in ids if token not in skipped]
+        # Decode after the prompt's last token, or SentencePiece would drop a leading space.
+        anchor, anchored = tokenizer.decode(prompt[-1:]), str(tokenizer.decode([*prompt[-1:], *ids]))
+        text = anchored.removeprefix(anchor) if anchored.startswith(anchor) else str(tokenizer.decode(ids))
+        text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+        if is_reply:  # Some templates put a space before a reply.
+            text = text.removeprefix(" ")
+        return text if is_done else strip_partial_marker(text.rstrip("\ufffd"), stops)
+
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
-        """[sequences, most labels]: the log-probability of each label, and zeros past a sequence's own."""
+        """[sequences, most labels]: the log-probability of each label, padded with zeros."""
         return self.head.logprobs(sequences, temperature)[..., 0]
 
     def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:
@@ -220,19 +238,20 @@ class Policy(TextModel):
         return pad_sequence(list(sums.split(list(map(len, answers)))), batch_first=True).sum(1)
 
     def shared_weight_copy(self) -> "Policy":
-        """This policy, before its first step, with trained weights of its own. It shares the frozen ones."""
+        """A copy that shares this policy's frozen weights. Make it before the first step."""
         if not self.backbone.placement.world.sharded:
             return shared_weight_copy(self, self.backbone)
         # Sharded modules cannot be copied, so the checkpoint is loaded again.
         with torch.random.fork_rng([]), torch.no_grad():
-            other = Policy(self.source, self.settings, self.backbone.placement)
-            other.backbone.untrained_token_ids = self.backbone.untrained_token_ids
-            other.prepare_for_training(*self.backbone.prepared_with)
-            for weight, own in zip(other.parameters(), self.parameters(), strict=True):
-                if weight.requires_grad_(own.requires_grad).requires_grad:
-                    weight.copy_(own)
-        share_equal_weights(other, self)
-        return other
+            reloaded = Policy(self.source, self.settings, self.backbone.placement)
+            reloaded.backbone.untrained_token_ids = self.backbone.untrained_token_ids
+            reloaded.prepare_for_training(*self.backbone.prepared_with)
+            for weight, original in zip(reloaded.parameters(), self.parameters(), strict=True):
+                weight.requires_grad_(original.requires_grad)
+                if weight.requires_grad:
+                    weight.copy_(original)
+        share_equal_weights(reloaded, self)
+        return reloaded
 
     def reference(self) -> "Policy":
         frozen = self.shared_weight_copy().requires_grad_(False).eval()
@@ -245,25 +264,19 @@ class Policy(TextModel):
         return self.dialogues.end_tokens
 
     def find_untrained_tokens(self, calls: bool) -> None:
-        """Of those that the chat template writes. A frozen base that never trained one could not learn to write it."""
+        """Mark for training the template's tokens that the base never trained. An adapter could not learn them."""
         template, tokenizer, network = self.dialogues.template, self.backbone.tokenizer, self.backbone.network
         reply = {"role": "assistant", "content": SENTINEL, "reasoning_content": SENTINEL}
-        trials = [
-            [DUMMY_QUESTION, reply, DUMMY_QUESTION, reply],
-            *[[DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]] * calls,
-        ]
-        written = {
-            *template.tokens.pattern.findall("".join(template.try_render(own) or "" for own in trials)),
-            *self.dialogues.turns.ends,
-        }
-        ids = {*tokenizer.convert_tokens_to_ids(list(written))} - {*self.backbone.new_token_ids}
+        rendered = template.try_render([DUMMY_QUESTION, reply, DUMMY_QUESTION, reply]) or ""
+        if calls:
+            rendered += template.try_render([DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]) or ""
+        chat_tokens = [*template.tokens.pattern.findall(rendered), *self.dialogues.turns.ends]
+        ids = set(tokenizer.convert_tokens_to_ids(chat_tokens)) - set(self.backbone.new_token_ids)
         reserved = [*tokenizer.added_tokens_decoder, *range(len(tokenizer), self.engine.trunk.vocab_size)]
-        if blank := untrained_tokens(network, sorted(ids), reserved):
-            self.backbone.untrained_token_ids = blank
-            log.warning(
-                "The base never trained the chat tokens %s, so their rows are trained too.",
-                ", ".join(tokenizer.convert_ids_to_tokens(blank)),
-            )
+        if untrained := untrained_tokens(network, sorted(ids), reserved):
+            self.backbone.untrained_token_ids = untrained
+            names = ", ".join(tokenizer.convert_ids_to_tokens(untrained))
+            log.warning("The base never trained the chat tokens %s, so their rows are trained too.", names)
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         with self.inference():
@@ -275,23 +288,22 @@ class Policy(TextModel):
         return self._check_sequences(self.check_inputs)
 
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
-        """Cut to the limit that is saved beside their outputs, so that a replay reads the same tokens."""
+        """Truncated to the limit that is saved with their outputs, so that a replay reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
-        return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*item)[0][0] for item in inputs]
+        return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
-        # So that other libraries stop where we do.
-        own = self.backbone.network.generation_config
-        generation = copy.deepcopy(own)
+        # Save our end tokens, so that other libraries stop where we do.
+        generation = copy.deepcopy(self.backbone.network.generation_config)
         generation.eos_token_id = sorted(self.end_tokens)
         generation.to_json_file(folder / "generation_config.json")
         return {"prompting": self.prompting}
 
 
-def prompt_seeds(prompts: Iterable[Any], seed: int) -> list[tuple[int, ...]]:
-    """A seed for each prompt from its content, so that its sample does not depend on the others. Repeats differ."""
+def prompt_seeds(prompts: Iterable[Any], seed: int) -> list[Seed]:
+    """A seed for each prompt from its content, so that its sample does not depend on the others. Duplicates differ."""
     seen: Counter[int] = Counter()
-    seeds: list[tuple[int, ...]] = []
+    seeds: list[Seed] = []
     for key in (xxhash.xxh3_64_intdigest(ascii(prompt).encode()) for prompt in prompts):
         seeds.append((seed, key, seen[key]))
         seen[key] += 1

@@ -1,7 +1,7 @@
-"""Samples on inference servers, which are given the policy's adapter whenever it has changed."""
+"""The sampler on inference servers, which are given the policy's adapter whenever it has changed."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,22 +11,22 @@ import torch
 import xxhash
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from regraft.core.calling import Dispatcher
+from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.settings import Settings, comma_separated
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
-from regraft.generation.client import Adapter, Servers
 from regraft.generation.policy import Decoding, Policy
-from regraft.generation.sampling import NextTurns, Request, Sample
+from regraft.generation.sampler import Requests, Sampler, Until
+from regraft.generation.sampling import Sample, SampleRequest, Seed
+from regraft.generation.server_pool import PublishedAdapter, ServerPool, ServerSample
 
-SECONDS_IN_A_ROUND = 0.05
-# Half precision moves a sampled token's log-probability by hundredths, and even a sibling model by more than this.
-MOST_GAP = 0.25
-# Sent every time, or the server would take them from the checkpoint's own generation config.
+SECONDS_PER_ROUND = 0.05
+# Half precision moves a sampled token's logprob by hundredths. Even a closely related model moves it by more than this.
+MAX_LOGPROB_GAP = 0.25
+# Sent every time, or the server would take them from the checkpoint's generation config.
 NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "skip_special_tokens": False}
-Key = tuple[tuple[int, ...], tuple[int, ...]]  # A request's prompt and seed.
 
 
 class ServerSettings(Settings):
@@ -37,174 +37,156 @@ class ServerSettings(Settings):
 
     @field_validator("server")
     @classmethod
-    def _as_urls(cls, given: Any) -> list[str]:
-        urls = list(comma_separated(given))
-        if odd := [url for url in urls if not url.startswith(("http://", "https://"))]:
-            raise ValueError(f"give a URL such as http://127.0.0.1:8000, and not {odd[0]!r}.")
+    def _as_urls(cls, value: Any) -> list[str]:
+        urls = list(comma_separated(value))
+        if invalid := [url for url in urls if not url.startswith(("http://", "https://"))]:
+            raise ValueError(f"give a URL such as http://127.0.0.1:8000, and not {invalid[0]!r}.")
         return urls
 
 
-class RemoteSampler:
-    """The first process talks to the servers. Every process must make the same calls."""
+class RemoteSampler(Sampler):
+    """Only the main process talks to the servers. One sampler lasts for a whole run, with a `with` block a batch."""
 
     def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path) -> None:
-        _refuse_unservable(policy)
+        super().__init__()
+        _check_adapter_is_servable(policy)
         self.policy, self.world, self.decoding, self._output = policy, policy.world, decoding, output.resolve()
-        self._servers = Servers(settings.server, settings.server_timeout, settings.server_retries)
-        self._dispatcher, self._held = Dispatcher(), ExitStack()
-        self._adapters: list[Adapter] = []  # The newest last. The one before may still be in use, one step ahead.
-        self._ahead: dict[Key, Future[dict[str, Any]]] = {}
-        self._pending: dict[int, Future[dict[str, Any]]] = {}
+        self._pool = ServerPool(settings.server, settings.server_timeout, settings.server_retries)
+        self._adapters: list[PublishedAdapter] = []  # The newest last. An older one may still serve `prefetch`.
+        self._prefetched: dict[tuple[tuple[int, ...], Seed], Future[ServerSample]] = {}  # By prompt and seed.
+        self._requests: Requests = {}  # The unfinished ones.
+        self._in_flight: dict[int, Future[ServerSample]] = {}  # The same, in the main process.
+        self._preferred_servers: dict[int, int] = {}  # By conversation.
         self._folder: Path | None = None
-        self._is_checked = False
+        self._resources, self._servers_checked = ExitStack(), False
 
-    def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]:
-        self.update_weights()
-        latest, new, sampling = list(requests), set(range(len(requests))), set[int]()
-        unfinished, self._pending = len(requests), {}
-        while unfinished:
-            sampling |= new
-            choices = self.world.on_main(
-                partial(self._round, {row: latest[row] for row in new}, requests, bool(next_turns))
-            )
-            done = {row: _filled(latest[row], choice) for row, choice in sorted(choices.items())}
-            sampling, new = sampling - done.keys(), set()
-            for row, request in (next_turns(done, not sampling) if next_turns else dict.fromkeys(done)).items():
-                unfinished -= request is None
-                if request is not None:
-                    latest[row] = request
-                    new.add(row)
-        return [request.sample for request in latest]
-
-    def start_early(self, requests: Sequence[Request]) -> None:
-        """With the weights that sampled last. A later `sample` of the same prompts and seeds gets these."""
-        if self.world.is_main and self._adapters:
-            self._ahead = {(own.prompt, own.seed): self._start(own, own) for own in requests}
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        self._requests, self._in_flight, self._preferred_servers = {}, {}, {}
 
     def update_weights(self) -> None:
-        joined = sharding.gather_full_weights(self.policy, self.world, frozen_too=False)
-        self.world.on_main(partial(self._publish, joined))
-        if not self._is_checked:
-            for number in range(len(self._servers.urls)):
-                self._check(number)
-            self._is_checked = True
+        weights = sharding.gather_full_weights(self.policy, self.world, frozen_too=False)
+        self.world.on_main(partial(self._publish, weights))
+        if not self._servers_checked:
+            for index in range(len(self._pool.servers)):
+                self._check_server(index)
+            self._servers_checked = True
+
+    def end_conversation(self, conversation: int) -> None:
+        self._preferred_servers.pop(conversation, None)
+
+    def prefetch(self, requests: Sequence[SampleRequest]) -> None:
+        """Start these now, on the weights published last. A later `submit` of the same prompt and seed gets them."""
+        if self.world.is_main and self._adapters:
+            self._prefetched = {(r.prompt, r.seed): self._send(r, hash(r.prompt)) for r in requests}
 
     def close(self) -> None:
-        self._servers.closed.set()
+        self._pool.closed.set()
         while self._adapters:
-            self._servers.unload(self._adapters.pop())
-        self._held.close()
+            self._pool.unload(self._adapters.pop())
+        self._resources.close()
 
-    def _publish(self, joined: sharding.Weights) -> None:
-        self._folder = self._folder or self._held.enter_context(draft_path(self._output / "adapters"))
-        with draft_path(self._folder / "next") as draft, sharding.using_weights(joined):
-            adapted: Any = self.policy.backbone.peft_model
-            adapted.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
-            digest = xxhash.xxh3_64_hexdigest(
-                f"{self._output} {file_hash(draft / 'adapter_model.safetensors')}".encode()
-            )
-            if (adapter := Adapter(f"regraft-{digest}", self._folder / digest)) in self._adapters:
-                self._adapters.remove(adapter)
-            else:
-                draft.rename(adapter.folder)
-        self._adapters.append(adapter)
-        # Evaluation may publish between a step and the next, whose samples are under way.
-        while len(self._adapters) > 1 + any(not own.done() for own in self._ahead.values()) * 2:
-            self._servers.unload(old := self._adapters.pop(0))
-            remove(old.folder)
+    def _advance(self, submitted: Requests, until: Until) -> dict[int, Sample]:
+        self._requests |= submitted
+        # The other processes wait in a collective, which must not last long, so even ALL_DONE returns each second.
+        ended = self.world.on_main(partial(self._poll, submitted, 1 if until is Until.ALL_DONE else SECONDS_PER_ROUND))
+        return {number: _replay(self._requests.pop(number), sample) for number, sample in ended.items()}
 
-    def _check(self, number: int) -> None:
-        """A few of the server's samples must be as likely to our model as it says that they are."""
-        policy, url = self.policy, self._servers.urls[number]
-        plain = Decoding(max_new_tokens=12, temperature=self.decoding.temperature)
-        prompts = policy.dialogues.prompts([text for text, _ in policy.check_inputs], plain.max_new_tokens, True)
-        requests = policy.requests(prompts, plain, [(place,) for place in range(len(prompts))])
+    def _poll(self, submitted: Requests, seconds: float) -> dict[int, ServerSample]:
+        for number, request in submitted.items():
+            preferred = hash(request.prompt)  # All samples and turns of a prompt go to the server that has it cached.
+            if request.conversation is not None:
+                preferred = self._preferred_servers.setdefault(request.conversation, preferred)
+            prefetched = self._prefetched.pop((request.prompt, request.seed), None)
+            self._in_flight[number] = prefetched or self._send(request, preferred)
+        done = wait(self._in_flight.values(), seconds).done
+        ended = [number for number, future in self._in_flight.items() if future in done]
+        return {number: self._in_flight.pop(number).result() for number in ended}
 
-        def ask() -> list[dict[str, Any]]:
-            return [self._servers.complete(self._body(own, ()), self._adapters[-1], number) for own in requests]
-
-        choices, vocabulary = self.world.on_main(ask), policy.engine.trunk.vocab_size
-        theirs = torch.tensor([value for own in choices for value in own["logprobs"]["token_logprobs"]])
-        wholes = [(*prompt.ids, *own["token_ids"]) for prompt, own in zip(prompts, choices, strict=True)]
-        sequences = [
-            sequence_for_targets(ids, range(len(prompt), len(ids))) for prompt, ids in zip(prompts, wholes, strict=True)
-        ]
-        other = f"The rollout server {url} does not hold {policy.backbone.base.name}"
-        if max(map(max, wholes)) >= vocabulary:
-            raise ServerError(f"{other}: it writes tokens that this model lacks.")
-        gap, limit = self._gap(sequences, theirs, plain.temperature), min(MOST_GAP, float(theirs.std()) / 3 + 0.01)
-        if gap > limit and self._gap(sequences, theirs, 1) <= limit:
-            mend = "Start vLLM with --logprobs-mode processed_logprobs."
-            raise ServerError(f"The log-probabilities of the rollout server {url} ignore the temperature. {mend}")
-        if gap > limit:
-            raise ServerError(f"{other}: its log-probabilities are {gap:.2g} from ours, on average.")
-
-    def _gap(self, sequences: list[Tokens], theirs: torch.Tensor, temperature: float) -> float:
-        with self.policy.inference():
-            rows = self.policy(sequences, temperature).cpu()
-        return float(
-            (torch.cat([row[: len(s.reads)] for row, s in zip(rows, sequences, strict=True)]) - theirs).abs().mean()
-        )
-
-    def _round(
-        self, new: dict[int, Request], first: Sequence[Request], is_multi_turn: bool
-    ) -> dict[int, dict[str, Any]]:
-        """Start the `new` turns, and give those that have ended."""
-        for row, request in new.items():
-            key = request.prompt, request.seed
-            self._pending[row] = self._ahead.pop(key) if key in self._ahead else self._start(request, first[row])
-        self._dispatcher.wait(self._pending.values(), SECONDS_IN_A_ROUND if is_multi_turn else 1)
-        return {
-            row: self._pending.pop(row).result() for row in [row for row, own in self._pending.items() if own.done()]
-        }
-
-    def _start(self, request: Request, first: Request) -> Future[dict[str, Any]]:
-        """All the samples and turns of one prompt go to one server, which has its beginning cached."""
+    def _send(self, request: SampleRequest, preferred: int) -> Future[ServerSample]:
         body = self._body(request, self.decoding.stop)
-        return self._dispatcher.spawn(partial(self._servers.complete, body, self._adapters[-1], hash(first.prompt)))
+        return spawn_thread(partial(self._pool.complete, body, self._adapters[-1], preferred))
 
-    def _body(self, request: Request, stops: Sequence[str]) -> dict[str, Any]:
-        rules = request.rules
+    def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
         return NEUTRAL | {
             "prompt": list(request.prompt),
             "max_tokens": request.max_new_tokens,
             "seed": xxhash.xxh3_64_intdigest(repr(request.seed).encode()) >> 1,
-            "temperature": rules.temperature,
-            "top_p": rules.top_p,
-            "top_k": rules.top_k or 0,
-            "min_p": rules.min_p,
+            "temperature": request.params.temperature,
+            "top_p": request.params.top_p,
+            "top_k": request.params.top_k or 0,
+            "min_p": request.params.min_p,
             "stop": list(stops),
             "stop_token_ids": sorted(self.policy.end_tokens),
             "logprobs": 0,
             "return_token_ids": True,
         }
 
+    def _publish(self, weights: sharding.Weights) -> None:
+        """Write the adapter where the servers can load it, and remove older ones."""
+        self._folder = self._folder or self._resources.enter_context(draft_path(self._output / "adapters"))
+        with draft_path(self._folder / "next") as draft, sharding.using_weights(weights):
+            peft_model: Any = self.policy.backbone.peft_model
+            peft_model.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
+            identity = f"{self._output} {file_hash(draft / 'adapter_model.safetensors')}"
+            digest = xxhash.xxh3_64_hexdigest(identity.encode())
+            if (adapter := PublishedAdapter(f"regraft-{digest}", self._folder / digest)) in self._adapters:
+                self._adapters.remove(adapter)
+            else:
+                draft.rename(adapter.folder)
+        self._adapters.append(adapter)
+        # Prefetched samples still need their adapter, and an evaluation may have published another one since.
+        adapters_to_keep = 1 if all(future.done() for future in self._prefetched.values()) else 3
+        while len(self._adapters) > adapters_to_keep:
+            self._pool.unload(oldest := self._adapters.pop(0))
+            remove(oldest.folder)
 
-def _filled(request: Request, choice: dict[str, Any]) -> Sample:
-    """It ends where our own sampler would have ended it. A token's surprise estimates its distribution's entropy."""
-    sample = request.sample
-    for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+    def _check_server(self, index: int) -> None:
+        """Our model must give a few of the server's samples the logprobs that the server gives them."""
+        policy, url = self.policy, self._pool.servers[index].url
+        decoding = Decoding(max_new_tokens=12, temperature=self.decoding.temperature)
+        prompts = policy.dialogues.prompts([text for text, _ in policy.check_inputs], decoding.max_new_tokens, True)
+        bodies = [self._body(r, ()) for r in policy.requests(prompts, decoding, [(i,) for i in range(len(prompts))])]
+        samples = self.world.on_main(lambda: [self._pool.complete(body, self._adapters[-1], index) for body in bodies])
+        wrong_model = f"The rollout server {url} does not hold {policy.backbone.base.name}"
+        if max(max(sample.ids) for sample in samples) >= policy.engine.trunk.vocab_size:
+            raise ServerError(f"{wrong_model}: it writes tokens that this model lacks.")
+        sequences = [
+            sequence_for_targets((*prompt.ids, *sample.ids), range(len(prompt), len(prompt) + len(sample.ids)))
+            for prompt, sample in zip(prompts, samples, strict=True)
+        ]
+        logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+        limit = min(MAX_LOGPROB_GAP, float(logprobs.std()) / 3 + 0.01)
+        if (gap := self._mean_gap(sequences, logprobs, decoding.temperature)) > limit:
+            if self._mean_gap(sequences, logprobs, 1) <= limit:
+                hint = "Start vLLM with --logprobs-mode processed_logprobs."
+                raise ServerError(f"The log-probabilities of the rollout server {url} ignore the temperature. {hint}")
+            raise ServerError(f"{wrong_model}: its log-probabilities are {gap:.2g} from ours, on average.")
+
+    def _mean_gap(self, sequences: list[Tokens], server_logprobs: torch.Tensor, temperature: float) -> float:
+        with self.policy.inference():
+            padded = self.policy(sequences, temperature).cpu()
+        logprobs = torch.cat([row[: len(sequence.reads)] for row, sequence in zip(padded, sequences, strict=True)])
+        return float((logprobs - server_logprobs).abs().mean())
+
+
+def _replay(request: SampleRequest, server_sample: ServerSample) -> Sample:
+    """Add the server's tokens up to where the local sampler would have stopped. -logprob estimates the entropy."""
+    for token, logprob in zip(server_sample.ids, server_sample.logprobs, strict=True):
         if not request.is_done:
-            for values, value in (
-                (sample.logprobs, logprob),
-                (sample.full_logprobs, logprob),
-                (sample.entropies, -logprob),
-            ):
-                values.append(value)
-            sample.ids.append(token)
-            sample.ended = request.has_ended(sample)
-    sample.ended |= choice.get("finish_reason") == "stop"
-    return sample
+            request.add_token(token, logprob, logprob, -logprob)
+    request.sample.ended |= server_sample.ended
+    return request.sample
 
 
-def _refuse_unservable(policy: Policy) -> None:
+def _check_adapter_is_servable(policy: Policy) -> None:
     if policy.backbone.peft_model is None:
         raise SettingsError("rollout.server is given the policy as an adapter, so it needs adapter.rank.")
     config = policy.backbone.peft_model.peft_config["default"]
-    lacking = {
-        "DoRA": config.use_dora,
-        "adapter.modules_to_save": config.modules_to_save,
-        "trained rows of new or untrained tokens (see model.train_chat_tokens)": config.trainable_token_indices,
-    }
-    if found := next((name for name, is_used in lacking.items() if is_used), None):
-        raise SettingsError(f"rollout.server takes plain LoRA only, and this adapter has {found}.")
+    for feature, is_used in (
+        ("DoRA", config.use_dora),
+        ("adapter.modules_to_save", config.modules_to_save),
+        ("trained rows of new or untrained tokens (see model.train_chat_tokens)", config.trainable_token_indices),
+    ):
+        if is_used:
+            raise SettingsError(f"rollout.server takes plain LoRA only, and this adapter has {feature}.")

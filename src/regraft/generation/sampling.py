@@ -1,9 +1,9 @@
-"""What a sampler is asked and what it answers, and the seeded choice of each token that all samplers share."""
+"""A request for a sample, the sample, and the seeded choice of each token."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from regraft.core.errors import RunError
 from regraft.engine.devices import to_device
 from regraft.engine.logits.logprobs import token_entropy, vocab_logprobs
 
+Seed = tuple[int, ...]
+
 
 class SamplingParams(NamedTuple):
     temperature: float  # 0 is greedy.
     top_p: float = 1.0
     top_k: int | None = None
-    alternatives: int = 0  # How many of the likeliest tokens to note at each place.
+    top_logprobs: int = 0  # How many of the likeliest tokens to record at each position.
     min_p: float = 0.0
 
 
@@ -26,30 +28,33 @@ class SamplingParams(NamedTuple):
 class Sample:
     ids: list[int] = field(default_factory=list)  # With the end token, if one came.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
-    full_logprobs: list[float] = field(default_factory=list)  # The same before any cut, as training computes them.
+    full_logprobs: list[float] = field(default_factory=list)  # Before top-p, top-k and min-p, as training has them.
     entropies: list[float] = field(default_factory=list)
-    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
-    ended: bool = False
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # (token, logprob), for each position.
+    ended: bool = False  # By an end token or a stop text.
 
     @property
     def finish_reason(self) -> str:
-        """OpenAI's words. `length` is for a sample that met its limit, or the end of the context."""
+        """As in OpenAI's API: `length` means that it reached its limit, or the end of the context."""
         return "stop" if self.ended else "length"
 
 
 @dataclass(eq=False)
-class Request:
-    """One row to sample, and its sample as it grows."""
+class SampleRequest:
+    """One sequence to sample, and its sample so far."""
 
     prompt: tuple[int, ...]
     max_new_tokens: int
-    seed: tuple[int, ...]  # The row's own, so that its sample does not depend on its batch.
-    rules: SamplingParams
-    has_ended: Callable[[Sample], bool]  # Is asked after each token.
+    seed: Seed  # Each request has a generator to itself, so its sample does not depend on its batch.
+    params: SamplingParams
+    should_stop: Callable[[Sample], bool]  # Called after each token.
+    on_token: Callable[[], object] | None = None  # Called after each token too, for streaming.
+    conversation: int | None = None  # Its turns go to one process or server, which keeps their KV cache.
+    cancelled: bool = False  # Set it to have the local sampler drop the request.
     sample: Sample = field(default_factory=Sample)
 
     def __post_init__(self) -> None:
-        self.random = np.random.default_rng(self.seed)
+        self.rng = np.random.default_rng(self.seed)
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -57,70 +62,70 @@ class Request:
         return (*self.prompt, *self.sample.ids) if self.sample.ids else self.prompt
 
     @property
+    def tokens_left(self) -> int:
+        return self.max_new_tokens - len(self.sample.ids)
+
+    @property
     def is_done(self) -> bool:
-        return self.sample.ended or len(self.sample.ids) >= self.max_new_tokens
+        return self.sample.ended or self.cancelled or self.tokens_left <= 0
+
+    def add_token(self, token: int, logprob: float, full_logprob: float, entropy: float) -> None:
+        sample = self.sample
+        sample.ids.append(token)
+        sample.logprobs.append(logprob)
+        sample.full_logprobs.append(full_logprob)
+        sample.entropies.append(entropy)
+        sample.ended = self.should_stop(sample)
+        if self.on_token:
+            self.on_token()
 
 
-# Is given the samples that have just ended, by row, and whether no row is being sampled. Gives, for any rows that are
-# ready, the next turn's request, or None if there is no other. Every process calls it alike, and must get the same.
-NextTurns = Callable[[Mapping[int, Sample], bool], Mapping[int, Request | None]]
-
-
-class Sampler(Protocol):
-    """The whole of what tasks ask of generation. It is in this process, or behind HTTP."""
-
-    def sample(self, requests: Sequence[Request], next_turns: NextTurns | None = None) -> list[Sample]: ...
-
-
-def choose(requests: Sequence[Request], logits: Tensor) -> list[int]:
-    """Add a token to each one's sample. logits: [requests, vocabulary]."""
-    for rules in (kinds := dict.fromkeys(request.rules for request in requests)):
-        rows = [row for row, request in enumerate(requests) if request.rules == rules]
-        _choose_alike([requests[row] for row in rows], logits if len(kinds) == 1 else logits[rows], rules)
+def sample_tokens(requests: Sequence[SampleRequest], logits: Tensor) -> list[int]:
+    """Add a token to each request's sample, and return those tokens. logits: [requests, vocabulary]."""
+    distinct_params = dict.fromkeys(request.params for request in requests)
+    for params in distinct_params:
+        rows = [row for row, request in enumerate(requests) if request.params == params]
+        _sample_with(params, [requests[row] for row in rows], logits if len(distinct_params) == 1 else logits[rows])
     return [request.sample.ids[-1] for request in requests]
 
 
-def _choose_alike(requests: Sequence[Request], logits: Tensor, rules: SamplingParams) -> None:
-    distribution = vocab_logprobs(logits, rules.temperature or 1)
-    probabilities = distribution.exp()
-    kept = torch.ones_like(logits[:, :1])
-    if rules.temperature == 0:
+def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logits: Tensor) -> None:
+    logprobs = vocab_logprobs(logits, params.temperature or 1)
+    probabilities = logprobs.exp()
+    kept_mass = torch.ones_like(logits[:, :1])
+    if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        weights = _nucleus(probabilities, rules.top_p, rules.top_k)
-        if rules.min_p:
-            weights = weights * (weights >= rules.min_p * weights.amax(-1, keepdim=True))
-        bounds = weights.cumsum(-1)
-        draws = to_device(np.array([[request.random.random(dtype=np.float32)] for request in requests]), logits.device)
-        # In (0, total], so that a token of no weight is never the first to reach it.
-        tokens = torch.searchsorted(bounds, (1 - draws) * bounds[:, -1:]).clamp(max=logits.shape[1] - 1)
-        kept = bounds[:, -1:] if rules.top_p < 1 or rules.top_k or rules.min_p else kept
-    picked = distribution.gather(1, tokens)
-    # Read at once, since each read waits for a GPU. fp32 holds whole numbers up to 16 million.
-    columns = tokens.float(), picked - kept.log(), picked, token_entropy(distribution, probabilities)[:, None]
-    figures = torch.cat(columns, 1).tolist()
-    if any(math.isnan(own[2]) for own in figures):
+        weights = _top_k_top_p(probabilities, params.top_k, params.top_p)
+        if params.min_p:
+            weights = weights * (weights >= params.min_p * weights.amax(-1, keepdim=True))
+        cumulative = weights.cumsum(-1)
+        draws = to_device(np.array([[request.rng.random(dtype=np.float32)] for request in requests]), logits.device)
+        # The threshold is in (0, total], so a token of weight 0 is never the first to reach it.
+        tokens = torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
+        if params.top_p < 1 or params.top_k or params.min_p:
+            kept_mass = cumulative[:, -1:]
+    chosen, entropies = logprobs.gather(1, tokens), token_entropy(logprobs, probabilities)[:, None]
+    # One transfer for all four, since each waits for the GPU. fp32 holds token ids up to 16 million exactly.
+    results = torch.cat([tokens.float(), chosen - kept_mass.log(), chosen, entropies], 1).tolist()
+    if any(math.isnan(full_logprob) for _, _, full_logprob, _ in results):
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
-    if rules.alternatives:
-        values, places = (own.tolist() for own in distribution.topk(min(rules.alternatives, logits.shape[1])))
-        for request, own_places, own_values in zip(requests, places, values, strict=True):
-            request.sample.alternatives.append(list(zip(own_places, own_values, strict=True)))
-    for request, (token, logprob, uncut, entropy) in zip(requests, figures, strict=True):
-        sample = request.sample
-        sample.ids.append(int(token))
-        sample.logprobs.append(logprob)
-        sample.full_logprobs.append(uncut)
-        sample.entropies.append(entropy)
-        sample.ended = request.has_ended(sample)
+    if params.top_logprobs:
+        top = logprobs.topk(min(params.top_logprobs, logits.shape[1]))
+        for request, top_ids, top_values in zip(requests, top.indices.tolist(), top.values.tolist(), strict=True):
+            request.sample.top_logprobs.append(list(zip(top_ids, top_values, strict=True)))
+    for request, (token, logprob, full_logprob, entropy) in zip(requests, results, strict=True):
+        request.add_token(int(token), logprob, full_logprob, entropy)
 
 
-def _nucleus(probabilities: Tensor, top_p: float, top_k: int | None) -> Tensor:
-    """With zeros for all but the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their sum."""
+def _top_k_top_p(probabilities: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their sum. Zero the rest."""
     if top_p == 1 and not top_k:
         return probabilities
+    mass: Tensor | float = top_p
     if top_k and top_k < probabilities.shape[1]:
-        ordered, places = probabilities.topk(top_k)
-        enough: Tensor | float = top_p * ordered.sum(-1, keepdim=True)
+        ordered, indices = probabilities.topk(top_k)
+        mass = top_p * ordered.sum(-1, keepdim=True)
     else:
-        (ordered, places), enough = probabilities.sort(dim=-1, descending=True), top_p
-    return torch.zeros_like(probabilities).scatter_(1, places, ordered * (ordered.cumsum(-1) - ordered < enough))
+        ordered, indices = probabilities.sort(dim=-1, descending=True)
+    return torch.zeros_like(probabilities).scatter_(1, indices, ordered * (ordered.cumsum(-1) - ordered < mass))

@@ -1,4 +1,4 @@
-"""Samples trajectories: the policy replies, tools or an environment answer, and it goes on from its own ids."""
+"""Samples trajectories: the policy replies, tools or an environment answer, and it continues from the same ids."""
 
 import random
 import time
@@ -18,17 +18,18 @@ from regraft.data.dialogues import as_chat
 from regraft.data.shapes.prompts import PromptRow, sampling_prompt
 from regraft.generation.policy import Completion, Decoding, Policy
 from regraft.generation.remote import RemoteSampler
-from regraft.generation.sampling import Request, Sample
+from regraft.generation.sampler import Sampler
+from regraft.generation.sampling import Sample, SampleRequest
+from regraft.generation.sampling import Seed as Seed
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, TEMPLATE_HINT
 from regraft.inputs.tokenizer import plain_ids
-from regraft.rollouts.tools import Answer, Episode, Offer, Toolbox, TurnSettings, WithTools, refuse_unserved
+from regraft.rollouts.tools import EnvironmentSpec, Episode, Observation, Toolbox, TurnSettings, WithTools
 from regraft.rollouts.trajectories import Trajectory
 from regraft.training.objective import PreviewItem
 
-Prompt = tuple[int, PromptRow]  # With its place in the data.
-Seed = tuple[int, ...]
-LONGEST_TOKEN = 64  # Characters. So much of a flood is looked at, for each token that may be kept.
-RESULT_FRAME = 32  # Tokens allowed for what a template writes around a tool's result.
+Prompt = tuple[int, PromptRow]  # With its index in the data.
+MAX_CHARACTERS_PER_TOKEN = 64  # Bounds how much of a huge tool result is tokenized.
+TOKENS_AROUND_RESULT = 32  # An allowance for what the template writes around a tool's result.
 
 
 class AgentSettings(TurnSettings, Decoding):
@@ -36,78 +37,74 @@ class AgentSettings(TurnSettings, Decoding):
 
 
 class Agent:
-    """Without tools or an environment, each trajectory is one turn."""
+    """A policy with its tools or environments. Without any, each trajectory is one turn."""
 
-    def __init__(self, policy: Policy, given: WithTools, settings: AgentSettings, may_cut: bool = False) -> None:
-        self.policy, self.settings, self.toolbox = policy, settings, Toolbox(given, settings)
-        self.may_cut = may_cut
+    def __init__(self, policy: Policy, code: WithTools, settings: AgentSettings, may_cut: bool = False) -> None:
+        self.policy, self.settings, self.toolbox, self.may_cut = policy, settings, Toolbox(code, settings), may_cut
         self.remote: RemoteSampler | None = None
-        self.is_multi_turn = bool(given.tools or given.environment)
-        self._offers = policy.world.on_main(self.toolbox.offers)
-        self.tool_bytes = (
-            max(len(str(offer.schemas).encode()) for offer in self._offers.values()) if self.is_multi_turn else 0
-        )
-        self.reward_names = list(dict.fromkeys(own.reward for own in self._offers.values() if own.reward))
-        for key, usual in () if self.is_multi_turn else TurnSettings():
-            if getattr(settings, key) != usual and (key, settings.max_turns) != ("max_turns", 1):
-                raise SettingsError(f"rollout.{key} has no effect without tools or an environment.")
+        self.is_multi_turn = bool(code.tools or code.environment)
+        self._specs = policy.world.on_main(self.toolbox.inspect_environments)
+        specs = self._specs.values()
+        self.tool_bytes = max(len(str(spec.schemas).encode()) for spec in specs) if self.is_multi_turn else 0
+        self.reward_names = list(dict.fromkeys(spec.reward_name for spec in specs if spec.reward_name))
+        if not self.is_multi_turn:
+            for key, default in TurnSettings():
+                if getattr(settings, key) != default and (key, settings.max_turns) != ("max_turns", 1):
+                    raise SettingsError(f"rollout.{key} has no effect without tools or an environment.")
         if settings.keep_stop and not settings.stop:
             raise SettingsError("rollout.keep_stop has no effect without rollout.stop.")
-        for offer in self._offers.values():
-            if offer.schemas:
-                self._check_template(offer.schemas)
+        for spec in specs:
+            if spec.schemas:
+                self._check_template(spec.schemas)
 
-    def offer_for(self, row: Mapping[str, Any]) -> Offer:
-        return self._offers[self.toolbox.kind_of(row)]
+    def spec_for(self, columns: Mapping[str, Any]) -> EnvironmentSpec:
+        return self._specs[self.toolbox.environment_name(columns)]
 
     def check(self, rows: Iterable[PromptRow], unused: Sequence[str]) -> None:
         """Refuse data that asks for tools which this run lacks."""
         for number, row in enumerate(rows, 1):
             try:
-                if not (self.offer_for(row.columns).takes_extra_info or "extra_info" in unused):
-                    refuse_unserved(row.columns)
+                self.spec_for(row.columns).check_extra_info(row.columns, unused)
                 self.prompt_of(row)
             except DataError as error:
                 raise DataError(f"Row {number}: {error}") from None
 
     def prompt_of(self, row: PromptRow) -> Dialogue:
-        """With the tools on offer: all of them, or those that the row itself lists."""
+        """The row's prompt, with the schemas of the tools that the row lists, or else of all tools."""
         if not self.is_multi_turn:
             return sampling_prompt(row)
-        chat, schemas = as_chat(sampling_prompt(row), "user"), self.offer_for(row.columns).schemas
-        if missing := [name for name in _offered(chat) if name not in (own["function"]["name"] for own in schemas)]:
-            raise DataError(
-                f"It offers the tool {missing[0]}, which is not among `tools` or the environment's methods."
-            )
-        return chat if _offered(chat) else with_template_inputs(chat, schemas)
+        chat, schemas = as_chat(sampling_prompt(row), "user"), self.spec_for(row.columns).schemas
+        available, listed = [schema["function"]["name"] for schema in schemas], _tool_names(chat)
+        if unknown := next((name for name in listed if name not in available), None):
+            raise DataError(f"It offers the tool {unknown}, which is not among `tools` or the environment's methods.")
+        return chat if listed else with_template_inputs(chat, schemas)
 
     def encode(self, prompts: Sequence[Dialogue]) -> list[Tokens]:
         return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_cut)
 
     def preview(self, example: Prompt) -> list[PreviewItem]:
         [prompt] = self.encode([self.prompt_of(example[1])])
-        label = "prompt, whose sampled completions are what is trained" + ", before `reset`" * bool(
-            self.toolbox.factories
-        )
+        label = "prompt, whose sampled completions are what is trained"
+        if self.toolbox.factories:
+            label += ", before `reset`"
         return [(label, prompt, self.policy.backbone.tokenizer)]
 
     def sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> list[Trajectory]:
-        made = [Trajectory(place + 1, row.columns, self.prompt_of(row)) for place, row in prompts]
+        trajectories = [Trajectory(index + 1, row.columns, self.prompt_of(row)) for index, row in prompts]
         if self.is_multi_turn:
-            Conversations(self, made, seeds).run()
-            return made
-        completions = self.policy.complete(
-            [own.prompt for own in made], self.settings, seeds, self.remote, self.may_cut
-        )
-        for trajectory, completion in zip(made, completions, strict=True):
+            AgentLoop(self, trajectories, seeds).run()
+            return trajectories
+        dialogues = [trajectory.prompt for trajectory in trajectories]
+        completions = self.policy.complete(dialogues, self.settings, seeds, self.remote, self.may_cut)
+        for trajectory, completion in zip(trajectories, completions, strict=True):
             self.add_turn(trajectory, completion, trajectory.prompt)
-        return made
+        return trajectories
 
     def start_early(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> None:
-        """Have the servers begin a later `sample` of these."""
+        """Have the servers begin the first turns of a later `sample` of these."""
         assert self.remote is not None
         encoded = self.encode([self.prompt_of(row) for _, row in prompts])
-        self.remote.start_early(self.policy.requests(encoded, self.settings, seeds))
+        self.remote.prefetch(self.policy.requests(encoded, self.settings, seeds))
 
     def close(self) -> None:
         if self.remote:
@@ -116,148 +113,184 @@ class Agent:
     def add_turn(self, trajectory: Trajectory, turn: Completion, context: Dialogue) -> None:
         trajectory.ended, trajectory.stop_text = turn.sample.ended, None
         if self.settings.stop:
-            rest = self.policy.completion(context, turn.prompt, turn.sample, ()).text.removeprefix(turn.text)
-            trajectory.stop_text = next((stop for stop in self.settings.stop if rest.startswith(stop)), None)
-        kept = (trajectory.stop_text or "") * self.settings.keep_stop
-        trajectory.turns.append(turn._replace(text=turn.text + kept))
+            tail = self.policy.completion(context, turn.prompt, turn.sample, ()).text.removeprefix(turn.text)
+            trajectory.stop_text = next((stop for stop in self.settings.stop if tail.startswith(stop)), None)
+        if trajectory.stop_text and self.settings.keep_stop:
+            turn = turn._replace(text=turn.text + trajectory.stop_text)
+        trajectory.turns.append(turn)
 
     def _check_template(self, schemas: list[dict[str, Any]]) -> None:
         turns, chat = self.policy.dialogues.turns, with_template_inputs([DUMMY_QUESTION], schemas)
-        turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])
-        written = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.ends[1])
-        if "tool_calls" not in self.policy.reader.message(chat, written):
+        turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])  # Raises if it cannot render a result.
+        call_text = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.ends[1])
+        if "tool_calls" not in self.policy.reader.message(chat, call_text):
             raise DataError(f"The chat template writes a tool call in a form that cannot be read back. {TEMPLATE_HINT}")
 
 
-class Conversations:
-    """The trajectories of one batch as they grow. Every process keeps them all, and the first runs users' code."""
+class AgentLoop:
+    """Runs a batch of trajectories to their ends. Every process holds them all, and the main one runs users' code."""
 
     def __init__(self, agent: Agent, trajectories: list[Trajectory], seeds: Sequence[Seed]) -> None:
         self.agent, self.trajectories, self.seeds = agent, trajectories, seeds
         self.policy, self.settings, self.dispatcher = agent.policy, agent.settings, agent.toolbox.dispatcher
         self._episodes: list[Episode] = []
-        self._pending: dict[int, Future[Answer]] = {}
-        self._patience = self.settings.patience
-        self._prompts: dict[int, Tokens] = {}  # Of each one's latest turn.
-        self._chats: dict[int, Chat] = {}  # What that prompt stands for.
+        self._running_tools: dict[int, Future[Observation]] = {}
+        self._patience_left = self.settings.patience
+        self._chats: list[Chat] = []  # The context of each trajectory's latest turn.
+        self._prompts: list[Tokens] = []  # The same, as tokens.
 
     def run(self) -> None:
-        policy, dialogues = self.policy, self.policy.dialogues
-        with ExitStack() as episodes:
-            observations = policy.world.on_main(partial(self._begin, episodes))
-            for row, (own, seen) in enumerate(zip(self.trajectories, observations, strict=True)):
-                *earlier, last = as_chat(own.prompt, "user")
-                own.prompt, own.messages = [*earlier, last | {"content": last["content"] + seen}], []
-                if not (earlier or own.prompt[0]["content"]):
-                    raise DataError(f"Row {own.row} has no prompt, and the environment's `reset` returned none.")
-                self._chats[row] = dialogues.fit_chat(own.prompt, self.settings.max_new_tokens, self.agent.may_cut)
-            prompts = self.agent.encode([own.prompt for own in self.trajectories])
-            self._prompts = dict(enumerate(policy.count_truncated(prompts)))
-            with policy.inference():
-                requests = policy.requests(prompts, self.settings, self.seeds)
-                (self.agent.remote or policy.sampler).sample(requests, self._next_turns)
-            for own, rewards in zip(self.trajectories, policy.world.on_main(self._rewards), strict=True):
-                own.own_rewards, own.text = rewards, policy.backbone.tokenizer.decode(own.ids, skip_special_tokens=True)
+        policy, trajectories = self.policy, self.trajectories
+        with ExitStack() as cleanup:
+            observations = policy.world.on_main(partial(self._reset_episodes, cleanup))
+            for trajectory, observation in zip(trajectories, observations, strict=True):
+                *earlier, last = as_chat(trajectory.prompt, "user")
+                chat = [*earlier, last | {"content": last["content"] + observation}]
+                if not (earlier or chat[0]["content"]):
+                    raise DataError(f"Row {trajectory.row} has no prompt, and the environment's `reset` returned none.")
+                trajectory.prompt, trajectory.messages = chat, []
+                self._chats.append(policy.dialogues.fit_chat(chat, self.settings.max_new_tokens, self.agent.may_cut))
+            self._prompts = policy.count_truncated(self.agent.encode([t.prompt for t in trajectories]))
+            with policy.inference(), self.agent.remote or policy.new_sampler() as sampler:
+                self._converse(sampler)
+            if not self.agent.remote:
+                policy.count_padded_tokens([trajectory.turns[-1] for trajectory in trajectories])
+            for trajectory, rewards in zip(trajectories, policy.world.on_main(self._rewards), strict=True):
+                trajectory.environment_rewards = rewards
+                trajectory.text = policy.backbone.tokenizer.decode(trajectory.ids, skip_special_tokens=True)
 
-    def _begin(self, episodes: ExitStack) -> list[str]:
+    def _converse(self, sampler: Sampler) -> None:
+        """For each trajectory: submit a turn, take its sample, run its tools, and submit the next."""
+        unfinished = set(range(len(self.trajectories)))
+        sampling = {index: sampler.submit(self._request(index)) for index in sorted(unfinished)}
+        while unfinished:
+            sampler.step()
+            replies, finished = {}, []
+            for index in sorted(index for index, future in sampling.items() if future.done()):
+                if reply := self._add_reply(index, sampling.pop(index).result()):
+                    replies[index] = reply
+                else:
+                    finished.append(index)
+            observations = self.policy.world.on_main(partial(self._run_tools, replies, must_wait=not sampling))
+            for index, observation in observations.items():
+                if self._add_observation(index, observation):
+                    sampling[index] = sampler.submit(self._request(index))
+                else:
+                    finished.append(index)
+            for index in finished:
+                sampler.end_conversation(index)
+                unfinished.remove(index)
+
+    def _request(self, index: int) -> SampleRequest:
+        seed, turns = self.seeds[index], len(self.trajectories[index].turns)
+        [request] = self.policy.requests([self._prompts[index]], self.settings, [(*seed, turns) if turns else seed])
+        request.conversation = index
+        return request
+
+    def _reset_episodes(self, cleanup: ExitStack) -> list[str]:
         resets = []
-        episodes.callback(random.setstate, random.getstate())
-        episodes.callback(np.random.set_state, np.random.get_state())
-        for own, seed in zip(self.trajectories, self.seeds, strict=True):
+        cleanup.callback(random.setstate, random.getstate())
+        cleanup.callback(np.random.set_state, np.random.get_state())
+        for trajectory, seed in zip(self.trajectories, self.seeds, strict=True):
             random.seed(repr(seed))
             np.random.seed(random.getrandbits(32))
-            episode = Episode(self.agent.toolbox, own.columns, own.row, _offered(as_chat(own.prompt, "user")))
-            self._episodes.append(episodes.enter_context(closing(episode)))
-            self.dispatcher.wait([made := self.dispatcher.spawn(episode.make)])
-            may_overlap, own.environment = made.result(), episode.environment
+            tool_names = _tool_names(as_chat(trajectory.prompt, "user"))
+            episode = Episode(self.agent.toolbox, trajectory.columns, trajectory.row, tool_names)
+            self._episodes.append(cleanup.enter_context(closing(episode)))
+            self.dispatcher.wait([creation := self.dispatcher.spawn(episode.create_environment)])
+            reset_is_async, trajectory.environment = creation.result(), episode.environment
             resets.append(self.dispatcher.spawn(episode.reset))
-            # One after the other, so that what they draw from the seeded generators is the same each time.
-            self.dispatcher.wait([] if may_overlap else resets[-1:])
+            if not reset_is_async:  # One at a time, so that each draws the same from the seeded generators every time.
+                self.dispatcher.wait(resets[-1:])
         self.dispatcher.wait(resets)
         return [reset.result() for reset in resets]
 
     def _rewards(self) -> list[dict[str, Any]]:
         if not self.agent.reward_names:
             return [{} for _ in self._episodes]
-        self.dispatcher.wait(asked := [self.dispatcher.spawn(episode.reward) for episode in self._episodes])
-        names = (self.agent.offer_for(own.columns).reward for own in self.trajectories)
-        return [{name: own.result()} if name else {} for name, own in zip(names, asked, strict=True)]
+        self.dispatcher.wait(rewards := [self.dispatcher.spawn(episode.reward) for episode in self._episodes])
+        names = (self.agent.spec_for(trajectory.columns).reward_name for trajectory in self.trajectories)
+        return [{name: reward.result()} if name else {} for name, reward in zip(names, rewards, strict=True)]
 
-    def _next_turns(self, samples: Mapping[int, Sample], is_idle: bool) -> dict[int, Request | None]:
-        replies = {row: self._reply(row, sample) for row, sample in samples.items()}
-        unanswered = {row: reply for row, reply in replies.items() if reply is not None}
-        answers = self.policy.world.on_main(partial(self._answers, unanswered, is_idle))
-        return dict.fromkeys(replies.keys() - unanswered) | {row: self._request(row, a) for row, a in answers.items()}
-
-    def _reply(self, row: int, sample: Sample) -> dict[str, Any] | None:
-        """Note a turn. Returns its message, unless the trajectory is cut there."""
-        own, chat = self.trajectories[row], self._chats[row]
-        turn = self.policy.completion(chat, self._prompts[row], sample, self.settings.stop)
-        self.agent.add_turn(own, turn, chat)
-        read = partial(self.policy.reader.message, chat, calls=sample.ended and bool(_offered(chat)))
-        message = read(turn.text + (own.stop_text or ""))  # The stop text may be what closes a call.
-        message = message if "tool_calls" in message or not own.stop_text else read(own.turns[-1].text)
+    def _add_reply(self, index: int, sample: Sample) -> dict[str, Any] | None:
+        """Record a turn. Return its message, or None if the trajectory has reached a limit."""
+        trajectory, chat = self.trajectories[index], self._chats[index]
+        turn = self.policy.completion(chat, self._prompts[index], sample, self.settings.stop)
+        self.agent.add_turn(trajectory, turn, chat)
+        parse = partial(self.policy.reader.message, chat, calls=sample.ended and bool(_tool_names(chat)))
+        message = parse(turn.text + (trajectory.stop_text or ""))  # The stop text may be what closes a call.
+        if trajectory.stop_text and "tool_calls" not in message:
+            message = parse(trajectory.turns[-1].text)
         for number, call in enumerate(message.get("tool_calls", ())):
-            call["id"] = f"{len(own.turns):05}{number:04}"  # Some templates write it, so it must not be random.
-        assert own.messages is not None
-        own.messages.append(message)
-        own.ended &= "tool_calls" not in message or len(own.turns) < self.settings.max_turns
-        return message if own.ended else None
+            call["id"] = f"{len(trajectory.turns):05}{number:04}"  # Some templates write it, so it must not be random.
+        assert trajectory.messages is not None
+        trajectory.messages.append(message)
+        if "tool_calls" in message and len(trajectory.turns) >= self.settings.max_turns:
+            trajectory.ended = False
+        return message if trajectory.ended else None
 
-    def _answers(self, replies: dict[int, dict[str, Any]], is_idle: bool) -> dict[int, Answer]:
-        """Those that are ready. While the patience lasts that is all, so that the batches never depend on timing."""
-        for row, reply in replies.items():
-            self._pending[row] = self.dispatcher.spawn(partial(self._episodes[row].answer, reply))
+    def _run_tools(self, replies: dict[int, dict[str, Any]], must_wait: bool) -> dict[int, Observation]:
+        """Start answering the `replies`, and return the observations that are ready: with `must_wait`, at least one.
+
+        While the patience lasts it waits for all of them, so that the batches do not depend on timing.
+        """
+        running = self._running_tools
+        for index, reply in replies.items():
+            running[index] = self.dispatcher.spawn(partial(self._episodes[index].step, reply))
         started = time.monotonic()
-        self.dispatcher.wait(self._pending.values(), self._patience)
-        self._patience = max(self._patience - (time.monotonic() - started), 0)
-        if is_idle:
-            self.dispatcher.wait(self._pending.values(), count=1)
-        ready = sorted(row for row, own in self._pending.items() if own.done())
-        return {row: self._bounded(row, self._pending.pop(row).result()) for row in ready}
+        self.dispatcher.wait(running.values(), self._patience_left)
+        self._patience_left = max(self._patience_left - (time.monotonic() - started), 0)
+        if must_wait:
+            self.dispatcher.wait(running.values(), count=1)
+        ready = sorted(index for index, future in running.items() if future.done())
+        return {index: self._truncate_results(index, running.pop(index).result()) for index in ready}
 
-    def _bounded(self, row: int, answer: Answer) -> Answer:
-        """Results are cut to `rollout.max_tool_tokens`. Without that, only if they do not fit the context."""
-        tokenizer, messages, failed = self.policy.backbone.tokenizer, [], list(answer.failed)
-        most = self.policy.max_length  # A user's message is never shortened: one that is too long ends the trajectory.
-        if failed and (self.settings.max_tool_tokens or not self._results_fit(row, answer)):
-            most = self.settings.max_tool_tokens or self.policy.max_length // 4
-        for place, message in enumerate(answer.messages):
-            text = message["content"][: most * LONGEST_TOKEN].encode(errors="replace").decode()
-            if failed and (len(ids := plain_ids(tokenizer, [text])[0]) > most or len(text) < len(message["content"])):
-                error = f"{len(message['content']):,} characters are too many"
-                text, failed[place] = f"{tokenizer.decode(ids[:most])}\n{ ({'error': error}) }", True
-                self.agent.toolbox.tell_of(message["name"], OverflowError(f"{error}. See rollout.max_tool_tokens."))
+    def _truncate_results(self, index: int, observation: Observation) -> Observation:
+        """Truncate tools' results to `rollout.max_tool_tokens`, or without that, if they do not fit the context."""
+        tokenizer, messages, failed = self.policy.backbone.tokenizer, [], list(observation.failed)
+        are_results = bool(failed)  # A user's message is never truncated: one that is too long ends the trajectory.
+        limit = self.policy.max_length
+        if are_results and (self.settings.max_tool_tokens or not self._results_fit(index, observation)):
+            limit = self.settings.max_tool_tokens or self.policy.max_length // 4
+        for number, message in enumerate(observation.messages):
+            content = message["content"]
+            text = content[: limit * MAX_CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
+            if are_results and (len(ids := plain_ids(tokenizer, [text])[0]) > limit or len(text) < len(content)):
+                error = f"{len(content):,} characters are too many"
+                text, failed[number] = tokenizer.decode(ids[:limit]) + "\n" + str({"error": error}), True
+                self.agent.toolbox.warn_once(message["name"], OverflowError(f"{error}. See rollout.max_tool_tokens."))
             messages.append(message | {"content": text})
-        return Answer(messages, failed)
+        return Observation(messages, failed)
 
-    def _results_fit(self, row: int, answer: Answer) -> bool:
-        turn, limit = self.trajectories[row].turns[-1], self.policy.max_length
-        texts = [message["content"][: limit * LONGEST_TOKEN] for message in answer.messages]
-        size = sum(len(ids) + RESULT_FRAME for ids in plain_ids(self.policy.backbone.tokenizer, texts))
+    def _results_fit(self, index: int, observation: Observation) -> bool:
+        turn, limit = self.trajectories[index].turns[-1], self.policy.max_length
+        texts = [message["content"][: limit * MAX_CHARACTERS_PER_TOKEN] for message in observation.messages]
+        size = sum(len(ids) + TOKENS_AROUND_RESULT for ids in plain_ids(self.policy.backbone.tokenizer, texts))
         return len(turn.prompt) + len(turn.sample.ids) + size < limit
 
-    def _request(self, row: int, answer: Answer) -> Request | None:
-        own, chat, dialogues = self.trajectories[row], self._chats[row], self.policy.dialogues
-        own.tool_calls, own.tool_errors = own.tool_calls + len(answer.failed), own.tool_errors + sum(answer.failed)
-        if not answer.messages or len(own.turns) == self.settings.max_turns:
-            own.ended = not answer.messages
-            return None
-        assert own.messages is not None
-        whole, ids = [*append_answer(chat, own.messages[-1:]), *answer.messages], None
+    def _add_observation(self, index: int, observation: Observation) -> bool:
+        """Record it, and build the next turn's prompt. Return whether there is a next turn."""
+        trajectory, chat = self.trajectories[index], self._chats[index]
+        trajectory.tool_calls += len(observation.failed)
+        trajectory.tool_errors += sum(observation.failed)
+        trajectory.ended = not observation.messages
+        if trajectory.ended or len(trajectory.turns) == self.settings.max_turns:
+            return False
+        assert trajectory.messages is not None
+        next_chat, turn = [*append_answer(chat, trajectory.messages[-1:]), *observation.messages], trajectory.turns[-1]
+        reply_index = len(chat) - 1 if ends_in_prefill(chat) else len(chat)
         try:
-            turn, place = own.turns[-1], len(chat) - ends_in_prefill(chat)
-            ids = dialogues.next_turn_prompt(whole, place, (*turn.prompt.ids, *turn.sample.ids))
-        except DataError as error:  # As some do when the model makes two calls at once.
-            self.agent.toolbox.tell_of("the chat template", error)
-            own.tool_errors += 1
-        if ids is None or len(ids) >= self.policy.max_length:
-            own.ended = False
-            return None
-        own.messages += answer.messages  # Only what the model has seen, since rewards take the last one for its own.
-        self._chats[row], self._prompts[row] = whole, Tokens(ids)
-        return self.policy.requests([Tokens(ids)], self.settings, [(*self.seeds[row], len(own.turns))])[0]
+            ids = self.policy.dialogues.next_turn_prompt(next_chat, reply_index, (*turn.prompt.ids, *turn.sample.ids))
+        except DataError as error:  # Some templates refuse two calls in one reply.
+            self.agent.toolbox.warn_once("the chat template", error)
+            trajectory.tool_errors += 1
+            return False
+        if len(ids) >= self.policy.max_length:
+            return False
+        trajectory.messages += observation.messages  # Only now: rewards must not get messages that the model never saw.
+        self._chats[index], self._prompts[index] = next_chat, Tokens(ids)
+        return True
 
 
-def _offered(chat: Chat) -> list[str]:
+def _tool_names(chat: Chat) -> list[str]:
     return [tool["function"]["name"] for tool in template_inputs_of(chat).get("tools", ())]

@@ -1,4 +1,4 @@
-"""Reward functions as people write them for TRL and for verl: how they are called, and what they may give back."""
+"""Reward functions as people write them for TRL and for verl: how they are called, and what they may return."""
 
 import inspect
 import math
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from regraft.core.calling import IN_MAIN_THREAD, WRONG_THREAD, Dispatcher, Worker, accepted, is_async
+from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Worker, accepted_kwargs, is_async
 from regraft.core.errors import CodeError, SettingsError, summarize
 from regraft.core.progress import log
 from regraft.core.redaction import hide
@@ -22,9 +22,9 @@ from regraft.data.chats import without_template_inputs
 from regraft.data.dialogues import as_chat
 from regraft.rollouts.trajectories import Trajectory
 
-Judgement = dict[str, Any]  # Of one trajectory: its `score`, and whatever else is to be logged.
-LOGGED = "/"  # Begins the key of what a function logged by a hook, under a name of its own choice.
-ASYNC_AT_ONCE, FIRST_PAUSE = 32, 0.25
+RewardOutput = dict[str, Any]  # For one trajectory: its `score`, and whatever else is to be logged.
+LOGGED = "/"  # The prefix of the keys that came from the hooks `log_extra` and `log_metric`.
+ASYNC_CONCURRENCY, FIRST_PAUSE = 32, 0.25
 PLURALS = {"trajectory": "trajectories", "stop_text": "stop_texts", "environment": "environments"}
 
 
@@ -36,41 +36,40 @@ class RewardFunction:
             with wrap_user_errors(f"Making the reward {name}"):
                 self.function, self.options = code(**self.options), {}
         self._parameters = inspect.signature(self.function).parameters
-        if stray := self.options.keys() - accepted(self.function, self.options):
-            raise SettingsError(f"The reward {name} has no argument {min(stray)!r}, which its options give.")
-        self._as_in_verl = "solution_str" in self._parameters
-        # Code that asks for nothing else runs as a plain call would, since it may use signals or the seeded generators.
-        self.is_plain = not (is_async(self.function) or settings.timeout or settings.concurrency)
+        if unknown := self.options.keys() - accepted_kwargs(self.function, self.options):
+            raise SettingsError(f"The reward {name} has no argument {min(unknown)!r}, which its options give.")
+        self._is_verl_style = "solution_str" in self._parameters
+        # By default it runs in the main thread, since it may use signals or the seeded generators.
+        self.in_main_thread = not (is_async(self.function) or settings.timeout or settings.concurrency)
 
     def start(self, trajectories: Sequence[Trajectory], state: Any, failed: threading.Event) -> list[Future[Any]]:
-        """Each gives judgements by place. Once a call has `failed`, no other is begun, since it may cost money."""
-        one_by_one = self._as_in_verl or self.settings.concurrency
-        places = range(len(trajectories))
-        calls = iter([[place] for place in places] if one_by_one else [places])
+        """Each future gives outputs by index. Once a call has `failed`, no other begins, since it may cost money."""
+        one_by_one, all_indices = self._is_verl_style or self.settings.concurrency, range(len(trajectories))
+        calls = iter([[index] for index in all_indices] if one_by_one else [all_indices])
 
-        def work() -> dict[int, Judgement]:
-            found: dict[int, Judgement] = {}
-            with closing(Worker(self.dispatcher, self.settings.timeout, self.is_plain)) as worker:
-                while not failed.is_set() and (own := next(calls, None)):
-                    part = [trajectories[place] for place in own]
+        def work() -> dict[int, RewardOutput]:
+            outputs: dict[int, RewardOutput] = {}
+            with closing(Worker(self.dispatcher, self.settings.timeout, self.in_main_thread)) as worker:
+                scorer = partial(self._call_with_retries, worker, state)
+                while not failed.is_set() and (indices := next(calls, None)):
+                    batch = [trajectories[index] for index in indices]
                     try:
-                        found |= zip(own, checked(partial(self._retried, worker, state), self.name, part), strict=True)
+                        outputs |= zip(indices, run_reward(scorer, self.name, batch), strict=True)
                     except BaseException:
                         failed.set()
                         raise
-            return found
+            return outputs
 
-        at_once = self.settings.concurrency or (ASYNC_AT_ONCE if one_by_one and is_async(self.function) else 1)
-        return [self.dispatcher.spawn(work) for _ in range(min(at_once, len(trajectories)))]
+        threads = self.settings.concurrency or (ASYNC_CONCURRENCY if one_by_one and is_async(self.function) else 1)
+        return [self.dispatcher.spawn(work) for _ in range(min(threads, len(trajectories)))]
 
-    def _retried(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
+    def _call_with_retries(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
         for attempt in range(self.settings.retries or 0):
             try:
                 return self._call(worker, state, trajectories)
             except Exception as error:
-                log.warning(
-                    "The reward %s is tried again after %s: %s", self.name, type(error).__name__, summarize(error)
-                )
+                reason = f"{type(error).__name__}: {summarize(error)}"
+                log.warning("The reward %s is tried again after %s", self.name, reason)
                 time.sleep(min(FIRST_PAUSE * 2**attempt, 30))
         return self._call(worker, state, trajectories)
 
@@ -81,95 +80,100 @@ class RewardFunction:
             "log_extra": lambda column, values: columns[column].extend(values),
             "log_metric": lambda name, value: metrics[name].append(float(value)),
         }
-        if self._as_in_verl:
-            own = trajectories[0]
-            named = {k: v for k, v in (hooks | _further(own) | dict(own.columns)).items() if k in self._parameters}
-            arguments = named | _for_verl(own)
+        if self._is_verl_style:
+            [trajectory] = trajectories
+            optional = hooks | _extra_kwargs(trajectory) | dict(trajectory.columns)
+            kwargs = {name: value for name, value in optional.items() if name in self._parameters}
+            kwargs |= _verl_kwargs(trajectory)
         else:
-            arguments = _for_trl(trajectories) | hooks
-        results = worker.call(self.function, **accepted(self.function, arguments) | self.options)
-        results = list(results) if hasattr(results, "__iter__") and not self._as_in_verl else [results]
+            kwargs = _trl_kwargs(trajectories) | hooks
+        results = worker.call(self.function, **accepted_kwargs(self.function, kwargs) | self.options)
+        results = list(results) if hasattr(results, "__iter__") and not self._is_verl_style else [results]
         if wrong := [column for column, values in columns.items() if len(values) != len(trajectories)]:
             raise ValueError(f"log_extra({wrong[0]!r}) needs a value for each of the {len(trajectories)} completions")
         columns |= {name: [sum(values) / len(values)] * len(trajectories) for name, values in metrics.items()}
-        logged = [{LOGGED + name: values[i] for name, values in columns.items()} for i in range(len(trajectories))]
-        return [_as_judgement(own) | more for own, more in zip(results, logged, strict=False)] + results[len(logged) :]
+        outputs = list(map(_as_output, results))  # `run_reward` checks their number.
+        for name, values in columns.items():
+            for output, value in zip(outputs, values, strict=False):
+                output[LOGGED + name] = value
+        return outputs
 
 
-def checked(scorer: Callable[[Sequence[Trajectory]], Any], name: str, judged: Sequence[Trajectory]) -> list[Judgement]:
-    others = sorted({own.row for own in judged} - {judged[0].row})
-    rows = f"row {judged[0].row}" + f" or another of its batch ({str(others)[1:-1]:.200})" * bool(others)
+def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: Sequence[Trajectory]) -> list[Any]:
+    """Call any kind of reward, and return a checked `RewardOutput` for each trajectory. Errors name the rows."""
+    rows = f"row {batch[0].row}"
+    if other_rows := sorted({trajectory.row for trajectory in batch} - {batch[0].row}):
+        rows += f" or another of its batch ({str(other_rows)[1:-1]:.200})"
     try:
-        results = list(scorer(judged))
+        results = list(scorer(batch))
     except torch.OutOfMemoryError:
         raise
-    except (Exception, SystemExit) as error:
-        # It is not called again to find the row, since a call may cost money.
-        reason = f"{type(error).__name__}: {summarize(error)}" + f" {IN_MAIN_THREAD}" * bool(
-            WRONG_THREAD.search(str(error))
-        )
-        raise CodeError(f"The reward {name} failed on {rows}: {reason}") from error
-    if len(results) != len(judged):
-        raise CodeError(f"The reward {name} gave {len(results)} scores for {len(judged)} completions, on {rows}.")
-    return [_plain(name, own.row, _as_judgement(result)) for own, result in zip(judged, results, strict=True)]
+    except (Exception, SystemExit) as error:  # It is not called again to find the row, since a call may cost money.
+        reason = f"{type(error).__name__}: {summarize(error)}"
+        hint = f" {MAIN_THREAD_HINT}" if WRONG_THREAD.search(str(error)) else ""
+        raise CodeError(f"The reward {name} failed on {rows}: {reason}{hint}") from error
+    if len(results) != len(batch):
+        raise CodeError(f"The reward {name} gave {len(results)} scores for {len(batch)} completions, on {rows}.")
+    return [_validate(name, t.row, _as_output(result)) for t, result in zip(batch, results, strict=True)]
 
 
 def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:
-    """Such as TRL's `get_soft_overlong_punishment`: it could be told nothing of a completion."""
+    """A factory, such as TRL's `get_soft_overlong_punishment`, takes no completion, and needs only its options."""
     parameters = inspect.signature(code).parameters.values()
-    is_filled = all(own.name in options or own.default not in (own.empty, None) for own in parameters)
-    return (
-        is_filled and bool(parameters) and not accepted(code, dict.fromkeys(("completions", "prompts", "solution_str")))
-    )
+    is_satisfied = all(p.name in options or p.default not in (p.empty, None) for p in parameters)
+    takes_completions = accepted_kwargs(code, dict.fromkeys(("completions", "prompts", "solution_str")))
+    return is_satisfied and bool(parameters) and not takes_completions
 
 
-def _for_trl(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
-    names = dict.fromkeys(name for own in trajectories for name in own.columns)
-    further = list(map(_further, trajectories))
+def _trl_kwargs(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    columns = dict.fromkeys(name for trajectory in trajectories for name in trajectory.columns)
+    extras = list(map(_extra_kwargs, trajectories))
     return {
-        **{plural: [own[name] for own in further] for name, plural in PLURALS.items() if name in further[0]},
-        **{name: [own.columns.get(name) for own in trajectories] for name in names},
-        "prompts": [without_template_inputs(own.prompt) for own in trajectories],
+        **{plural: [extra[name] for extra in extras] for name, plural in PLURALS.items() if name in extras[0]},
+        **{name: [trajectory.columns.get(name) for trajectory in trajectories] for name in columns},
+        "prompts": [without_template_inputs(trajectory.prompt) for trajectory in trajectories],
         "completions": [
-            own.completion if isinstance(own.prompt, str) else list(as_chat(own.completion, "assistant"))
-            for own in trajectories
+            t.completion if isinstance(t.prompt, str) else list(as_chat(t.completion, "assistant"))
+            for t in trajectories
         ],
-        "completion_ids": [own.ids for own in trajectories],
+        "completion_ids": [trajectory.ids for trajectory in trajectories],
     }
 
 
-def _for_verl(own: Trajectory) -> dict[str, Any]:
-    row, extra = own.columns, own.columns.get("extra_info")
-    judged = row.get("reward_model")
+def _verl_kwargs(trajectory: Trajectory) -> dict[str, Any]:
+    row, extra_info = trajectory.columns, trajectory.columns.get("extra_info")
+    if trajectory.messages is not None:  # verl counts the prompt, each reply and each answer to a reply.
+        extra_info = {**(extra_info or {}), "num_turns": 2 * len(trajectory.turns)}
     return {
         "data_source": row.get("data_source"),
-        "solution_str": own.completion if isinstance(own.completion, str) else own.text,
-        "ground_truth": judged.get("ground_truth") if isinstance(judged, dict) else row.get("ground_truth"),
-        # verl counts the prompt, each reply and each answer to one.
-        "extra_info": extra if own.messages is None else {**(extra or {}), "num_turns": 2 * len(own.turns)},
+        "solution_str": trajectory.completion if isinstance(trajectory.completion, str) else trajectory.text,
+        "ground_truth": (row["reward_model"] if isinstance(row.get("reward_model"), dict) else row).get("ground_truth"),
+        "extra_info": extra_info,
     }
 
 
-def _further(own: Trajectory) -> dict[str, Any]:
-    found = {"trajectory": as_chat(without_template_inputs(own.prompt), "user") + as_chat(own.completion, "assistant")}
-    return found | {"stop_text": own.stop_text} | ({} if own.environment is None else {"environment": own.environment})
+def _extra_kwargs(trajectory: Trajectory) -> dict[str, Any]:
+    """What both styles of function may ask for. TRL's style gets lists of them, under their `PLURALS`."""
+    chat = as_chat(without_template_inputs(trajectory.prompt), "user") + as_chat(trajectory.completion, "assistant")
+    kwargs = {"trajectory": chat, "stop_text": trajectory.stop_text}
+    return kwargs if trajectory.environment is None else kwargs | {"environment": trajectory.environment}
 
 
-def _as_judgement(result: Any) -> Judgement:
+def _as_output(result: Any) -> RewardOutput:
     return dict(result) if isinstance(result, Mapping) and "score" in result else {"score": result}
 
 
-def _plain(name: str, row: int, judgement: Judgement) -> Judgement:
-    """As numbers, texts and None, which any process and any log can take."""
-    plain = {str(key): _number(value) for key, value in judgement.items()}
-    if plain["score"] is None and judgement["score"] is not None:
-        given = hide(repr(judgement["score"]))
-        raise CodeError(f"The reward {name} gave {given:.40} on row {row}. Return a number or None.")
-    texts = {str(key): hide(str(own)) for key, own in judgement.items() if not isinstance(own, float | None)}
-    return {key: texts.get(key) if number is None else number for key, number in plain.items()}
+def _validate(name: str, row: int, output: RewardOutput) -> RewardOutput:
+    """Convert the values to finite floats, texts and None, which any process and any log can take."""
+    numbers = {str(key): _finite_float(value) for key, value in output.items()}
+    if numbers["score"] is None and output["score"] is not None:
+        score = hide(repr(output["score"]))
+        raise CodeError(f"The reward {name} gave {score:.40} on row {row}. Return a number or None.")
+    texts = {str(key): hide(str(value)) for key, value in output.items() if not isinstance(value, float | None)}
+    return {key: texts.get(key) if number is None else number for key, number in numbers.items()}
 
 
-def _number(value: Any) -> float | None:
+def _finite_float(value: Any) -> float | None:
     with suppress(TypeError, ValueError, RuntimeError, OverflowError):
         if math.isfinite(value):
             return float(value)

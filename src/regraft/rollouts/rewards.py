@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,16 +27,16 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
-from regraft.rollouts.reward_functions import LOGGED, Judgement, RewardFunction, checked
+from regraft.rollouts.reward_functions import LOGGED, RewardFunction, RewardOutput, run_reward
 from regraft.rollouts.trajectories import Trajectory
 from regraft.training.loss import parse_exponents
 
 Scores = list[float | None]
-MOST_SOURCES = 32
-OPEN_THOUGHT = re.compile(r"(?i)[<\[](?![\w|]*end)[\w|:]*(think|thought|reason)[\w|]*[>\]]\s*\Z")
+MAX_SOURCES = 32
+REASONING_OPENER = re.compile(r"(?i)[<\[](?![\w|]*end)[\w|:]*(think|thought|reason)[\w|]*[>\]]\s*\Z")
 REQUIRED = "rewards is required, as in rewards='[{model: NAME}]' or '[{function: file.py:name}]'."
-# The names of our own figures, which one that a function logs must not replace.
-TAKEN = re.compile(
+# The names of our metrics, which a function's `log_metric` or `log_extra` must not overwrite.
+RESERVED_METRICS = re.compile(
     r"explained_variance|value_loss|loss|clip_fraction|grad_norm|learning_rate|(padded_)?tokens|seconds|step|count|"
     r"reward(/.*)?|pass@\d+(/.*)?|kl(_coefficient)?|entropy|length|ended|unscored|turns|tool_(calls|errors)|"
     r"drift|sampler_gap|equal_groups|prompts?|row|completion|samples?"
@@ -57,25 +57,22 @@ class RewardSettings(Settings):
 
     @field_validator("options")
     @classmethod
-    def _with_numbers(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
-        return options and parse_exponents(options)
+    def _parse_exponents(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        return parse_exponents(options) if options else options
 
     @model_validator(mode="before")
     @classmethod
-    def _from_short_form(cls, given: Any) -> Any:
-        if callable(given) or (isinstance(given, str) and IMPORT_PATH.fullmatch(given) and not Path(given).exists()):
-            return {"function": given}
-        given = {"model": given} if isinstance(given, str | Path) else given
-        return {k: str(v) if isinstance(v, Path) else v for k, v in given.items()} if isinstance(given, dict) else given
+    def _from_short_form(cls, value: Any) -> Any:
+        if callable(value) or (isinstance(value, str) and IMPORT_PATH.fullmatch(value) and not Path(value).exists()):
+            return {"function": value}
+        value = {"model": value} if isinstance(value, str | Path) else value
+        return {k: str(v) if isinstance(v, Path) else v for k, v in value.items()} if isinstance(value, dict) else value
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        others = (
-            (self.tokenizer, self.label)
-            if self.function
-            else (self.options, self.concurrency, self.timeout, self.retries)
-        )
-        if (self.model is None) == (self.function is None) or any(others):
+    def _model_or_function(self) -> Self:
+        for_models = self.tokenizer, self.label
+        for_functions = self.options, self.concurrency, self.timeout, self.retries
+        if (self.model is None) == (self.function is None) or any(for_models if self.function else for_functions):
             raise ValueError(
                 "each is {model, tokenizer, label, weight} or {function, weight}. "
                 "A function may also have options, concurrency, timeout and retries."
@@ -90,23 +87,23 @@ class WithRewards(Settings):
 
     @field_validator("rewards", mode="before")
     @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        return given if isinstance(given, list | tuple) else [given]
+    def _as_list(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
 
 
 class Scored(NamedTuple):
-    """For each trajectory, by name."""
+    """By the metric's name, a value for each trajectory."""
 
-    numbers: dict[str, Scores]  # `reward` is the mix, or None where no part gave a score. `reward/NAME` is one part.
-    notes: dict[str, list[Any]]  # What functions logged that is no number.
+    numbers: dict[str, Scores]  # `reward` is the weighted sum, or None where nothing scored. `reward/NAME` is one term.
+    notes: dict[str, list[Any]]  # The texts that functions logged.
 
 
 class Rewards:
     def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
-        """`environments` are the names of those that give a reward of their own."""
-        like, self._dispatcher, self._world = policy.backbone.placement, Dispatcher(), policy.world
+        """`environments` are the names of those that have a `get_reward`."""
+        placement, self._dispatcher, self._world = policy.backbone.placement, Dispatcher(), policy.world
         self._tokenizer = policy.backbone.tokenizer
-        self.state = TrainerState(is_world_process_zero=True)  # What TRL's functions know a run's progress by.
+        self.state = TrainerState(is_world_process_zero=True)  # TRL's reward functions read a run's progress here.
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
         self.models: dict[str, RewardModel] = {}
@@ -123,7 +120,7 @@ class Rewards:
             source = self.sources[f"rewards[{number}]"] = locate(reward.model)
             tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
             try:
-                model = open_frozen(RewardModel, source, like, "rewards", tokenizer=tokenizer, label=reward.label)
+                model = open_frozen(RewardModel, source, placement, "rewards", tokenizer=tokenizer, label=reward.label)
             except SettingsError as error:
                 raise SettingsError(str(error).replace("model.label", f"rewards[{number}]'s `label`")) from None
             share_equal_weights(model, policy)
@@ -132,95 +129,95 @@ class Rewards:
             raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
     def score(self, trajectories: Sequence[Trajectory]) -> Scored:
-        trajectories = list(map(self._with_opened_thought, trajectories))
+        trajectories = list(map(self._with_reasoning_opener, trajectories))
         # A function sees the whole step, as it would in one process, since it may compare completions.
-        parts = self._world.on_main(partial(self._by_functions, trajectories))
+        outputs = self._world.on_main(partial(self._run_functions, trajectories))
         for name, model in self.models.items():
-            parts[name] = checked(partial(_by_model, model), name, trajectories)
+            outputs[name] = run_reward(partial(_model_scores, model), name, trajectories)
         for name in self._environments:
-            parts[name] = checked(partial(_by_environment, name), name, trajectories)
-        mixed: Scores = []
-        for place in range(len(trajectories)):
-            given = [w * s for name, w in self._weights.items() if (s := parts[name][place]["score"]) is not None]
-            mixed.append(sum(given) if given else None)
-        scored = Scored({"reward": mixed}, {})
+            outputs[name] = run_reward(partial(_environment_scores, name), name, trajectories)
+        totals: Scores = []
+        for index in range(len(trajectories)):
+            scores = {name: outputs[name][index]["score"] for name in self._weights}
+            terms = [self._weights[name] * score for name, score in scores.items() if score is not None]
+            totals.append(sum(terms) if terms else None)
+        scored = Scored({"reward": totals}, {})
         for name in self._weights:
-            for key in dict.fromkeys(key for own in parts[name] for key in own):
-                values = [own.get(key) for own in parts[name]]
+            for key in dict.fromkeys(key for output in outputs[name] for key in output):
+                values = [output.get(key) for output in outputs[name]]
                 is_text = any(isinstance(value, str) for value in values)
-                (scored.notes if is_text else scored.numbers)[_figure(name, key)] = values
+                (scored.notes if is_text else scored.numbers)[_metric_name(name, key)] = values
         return scored
 
     @property
     def names(self) -> list[str]:
         return list(self._weights)
 
-    def _with_opened_thought(self, trajectory: Trajectory) -> Trajectory:
+    def _with_reasoning_opener(self, trajectory: Trajectory) -> Trajectory:
         """Some chat templates end the prompt with `<think>`. That is part of the reply that rewards judge."""
         if isinstance(trajectory.prompt, str) or ends_in_prefill(trajectory.prompt):
             return trajectory
         first, *later = trajectory.turns
-        if not (opening := OPEN_THOUGHT.search(self._tokenizer.decode(first.prompt.ids[-32:]))):
+        if not (opening := REASONING_OPENER.search(self._tokenizer.decode(first.prompt.ids[-32:]))):
             return trajectory
         turns = [first._replace(text=opening[0] + first.text), *later]
         return replace(trajectory, turns=turns, text=opening[0] + trajectory.text)
 
-    def _by_functions(self, trajectories: Sequence[Trajectory]) -> dict[str, list[Judgement]]:
-        started, failed = {}, threading.Event()
-        for name, function in sorted(self._functions.items(), key=lambda pair: pair[1].is_plain):
-            started[name] = function.start(trajectories, self.state, failed)
-            self._dispatcher.wait(started[name] * function.is_plain)  # Those run one after the other, in their order.
-        self._dispatcher.wait([call for calls in started.values() for call in calls])
-        found = {
-            name: dict(pair for call in calls for pair in call.result().items()) for name, calls in started.items()
-        }
-        return {name: [own[place] for place in range(len(trajectories))] for name, own in found.items()}
+    def _run_functions(self, trajectories: Sequence[Trajectory]) -> dict[str, list[RewardOutput]]:
+        futures, failed = {}, threading.Event()
+        for name, function in sorted(self._functions.items(), key=lambda pair: pair[1].in_main_thread):
+            futures[name] = function.start(trajectories, self.state, failed)
+            if function.in_main_thread:  # These run one after the other, while the rest go on in the background.
+                self._dispatcher.wait(futures[name])
+        self._dispatcher.wait([future for name in futures for future in futures[name]])
+        by_index = {name: ChainMap(*(future.result() for future in futures[name])) for name in futures}
+        return {name: [outputs[index] for index in range(len(trajectories))] for name, outputs in by_index.items()}
 
 
 def by_source(columns: Mapping[str, Scores], sources: Sequence[Any]) -> dict[str, Scores]:
     """Each column again as `SOURCE/name`, with None for the rows of other sources."""
     counts = Counter(str(source) for source in sources if source is not None)
     return {
-        f"{source}/{name}": [value if str(own) == source else None for value, own in zip(values, sources, strict=True)]
-        for source in sorted(dict(counts.most_common(MOST_SOURCES)))
+        f"{source}/{name}": [value if str(s) == source else None for value, s in zip(values, sources, strict=True)]
+        for source in sorted(dict(counts.most_common(MAX_SOURCES)))
         for name, values in columns.items()
     }
 
 
-def borrowed_tokenizer(source: Source, policy: Policy, mend: str) -> str | None:
-    """Where the policy's tokenizer is, for a model that has none of its own or of its base. Else None."""
+def borrowed_tokenizer(source: Source, policy: Policy, hint: str) -> str | None:
+    """The name of the policy's tokenizer, if neither this model nor its base has one. Otherwise None."""
     if any(map(has_tokenizer, source.lineage)):
         return None
     backbone = policy.backbone
     size = source.lineage[-1].json("config.json").get("vocab_size")
     if size not in (len(backbone.tokenizer), backbone.engine.trunk.vocab_size):
-        tried = ", ".join(place.name for place in source.lineage)
+        tried = ", ".join(ancestor.name for ancestor in source.lineage)
         raise ModelError(
-            f"Found no tokenizer in: {tried}; and the policy's does not fit its {size} tokens. Set {mend}."
+            f"Found no tokenizer in: {tried}; and the policy's does not fit its {size} tokens. Set {hint}."
         )
     log.warning("%s has no tokenizer. Using the policy's, whose vocabulary is of the same size.", source.name)
     return backbone.tokenizer_name
 
 
-def _figure(reward: str, key: str) -> str:
-    if key.startswith(LOGGED) and not TAKEN.fullmatch(key[1:]):
+def _metric_name(reward: str, key: str) -> str:
+    if key.startswith(LOGGED) and not RESERVED_METRICS.fullmatch(key[1:]):
         return key[1:]
     return f"reward/{reward}" if key == "score" else f"reward/{reward}/{key.removeprefix(LOGGED)}"
 
 
-def _by_environment(name: str, trajectories: Sequence[Trajectory]) -> list[Any]:
-    return [own.own_rewards.get(name) for own in trajectories]
+def _environment_scores(name: str, trajectories: Sequence[Trajectory]) -> list[Any]:
+    return [trajectory.environment_rewards.get(name) for trajectory in trajectories]
 
 
-def _by_model(model: RewardModel, trajectories: Sequence[Trajectory]) -> Any:
+def _model_scores(model: RewardModel, trajectories: Sequence[Trajectory]) -> Any:
     def as_trained(prompt: Dialogue, completion: Dialogue) -> Dialogue:
         if model.reads_chats:
             return join(as_chat(prompt, "user"), completion)
         if isinstance(prompt, str) or (model.reads_chats is None and model.backbone.tokenizer.chat_template):
             return join(prompt, completion)
-        # Ours was trained on prompts and answers joined as they are. Another's classifier just reads text.
-        asked = "\n\n".join(str(turn["content"]) for turn in prompt)
-        said = completion if isinstance(completion, str) else transcript(completion)
-        return asked + "\n\n" * (model.reads_chats is None) + said
+        # Our reward models were trained on prompts and answers joined as they are. Other classifiers get paragraphs.
+        separator = "\n\n" if model.reads_chats is None else ""
+        answer = completion if isinstance(completion, str) else transcript(completion)
+        return "\n\n".join(str(message["content"]) for message in prompt) + separator + answer
 
-    return model.score_in_windows([as_trained(made.prompt, made.completion) for made in trajectories])
+    return model.score_in_windows([as_trained(trajectory.prompt, trajectory.completion) for trajectory in trajectories])

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from regraft.core.calling import accepted
+from regraft.core.calling import accepted_kwargs
 from regraft.core.user_code import load
 from regraft.data.dialogues import PROMPT_LIKE
 
@@ -14,8 +14,8 @@ def taken_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
     names: list[str] = []
     for code in (load(reward.function) for reward in rewards if reward.function):
         names += inspect.signature(code.__call__ if inspect.isclass(code) else code).parameters
-    of_prompts = dict.fromkeys(PROMPT_LIKE.split("|"))
-    for given in environment.values() if isinstance(environment, dict) else filter(None, [environment]):
-        reset = getattr(load(given), "reset", None)  # A function that makes an environment has none to look at.
-        names += accepted(reset, of_prompts) if callable(reset) else of_prompts
+    prompt_columns = dict.fromkeys(PROMPT_LIKE.split("|"))
+    for factory in environment.values() if isinstance(environment, dict) else filter(None, [environment]):
+        reset = getattr(load(factory), "reset", None)  # A function that makes an environment has none to look at.
+        names += accepted_kwargs(reset, prompt_columns) if callable(reset) else prompt_columns
     return names

@@ -1,4 +1,4 @@
-"""Users' tools and environments, as TRL takes them, and one rollout's dealings with them."""
+"""Users' tools and environments, as TRL takes them, and one rollout's calls to them."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ from pydantic import (
     field_validator,
 )
 
-from regraft.core.calling import IN_MAIN_THREAD, WRONG_THREAD, Dispatcher, Worker, accepted, is_async
+from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Worker, accepted_kwargs, is_async
 from regraft.core.errors import CodeError, DataError, SettingsError, summarize
 from regraft.core.fingerprints import code_fingerprint
 from regraft.core.progress import log
@@ -28,32 +28,33 @@ from regraft.core.user_code import Code, load, name_of, recipe_value, wrap_user_
 from regraft.data.chats import BadChat, arguments_of, read_chat, tool_schema
 
 VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start_interaction", "generate_response")}
-AS_ENVIRONMENT = "Give an `environment`: its `reset(**row)` gets the row's extra_info, and its methods are the tools."
+VERL_HINT = "Give an `environment`: its `reset(**row)` gets the row's extra_info, and its methods are the tools."
 
 
-def _each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda given: {k: change(own) for k, own in given.items()} if isinstance(given, dict) else change(given)
+def _for_each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`environment` is one value, or a dict of them."""
+    return lambda value: {k: convert(v) for k, v in value.items()} if isinstance(value, dict) else convert(value)
 
 
-def _checked(given: Any) -> Any:
-    code = load(given) if isinstance(given, str) else given
+def _refuse_verl(value: Any) -> Any:
+    code = load(value) if isinstance(value, str) else value
     for kind, methods in VERL_CLASSES.items():
         if all(hasattr(code, method) for method in methods):
-            raise SettingsError(f"{name_of(code)} is a verl {kind}. {AS_ENVIRONMENT}")
-    return given
+            raise SettingsError(f"{name_of(code)} is a verl {kind}. {VERL_HINT}")
+    return value
 
 
 class WithTools(Settings):
     tools: list[Code] = Field([], description="Typed, documented functions that the model may call, sync or async.")
-    environment: Annotated[Any, AfterValidator(_each(_checked)), PlainSerializer(_each(recipe_value))] = Field(
-        None, description="A class with `reset(**row)`, whose public methods are tools; or several, by name."
+    environment: Annotated[Any, AfterValidator(_for_each(_refuse_verl)), PlainSerializer(_for_each(recipe_value))] = (
+        Field(None, description="A class with `reset(**row)`, whose public methods are tools; or several, by name.")
     )
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _tools_as_list(cls, given: Any) -> Any:
-        given = [] if given is None else comma_separated(given)
-        return list(map(_checked, given if isinstance(given, list | tuple) else [given]))
+    def _tools_as_list(cls, value: Any) -> Any:
+        value = [] if value is None else comma_separated(value)
+        return list(map(_refuse_verl, value if isinstance(value, list | tuple) else [value]))
 
 
 class TurnSettings(Settings):
@@ -71,21 +72,32 @@ class TurnSettings(Settings):
     )
 
 
-class Offer(NamedTuple):
+class EnvironmentSpec(NamedTuple):
+    """What every process must know of an environment, or of the tools where there is none."""
+
     schemas: list[dict[str, Any]]  # Of the tools.
-    reward: str | None  # The environment's name, if it gives one.
+    reward_name: str | None  # The environment's name, if it has a `get_reward`.
     takes_extra_info: bool
 
+    def check_extra_info(self, row: Mapping[str, Any], unused: Sequence[str]) -> None:
+        """verl's rows hold their tools' arguments in `extra_info`, which must not be dropped in silence."""
+        if self.takes_extra_info or "extra_info" in unused or not isinstance(row.get("extra_info"), Mapping):
+            return
+        for key in ("tools_kwargs", "interaction_kwargs"):
+            if row["extra_info"].get(key):
+                hint = f"{VERL_HINT} To train without it, set data.unused=extra_info."
+                raise DataError(f"verl's extra_info.{key} would reach no tool. {hint}")
 
-class Answer(NamedTuple):
-    """What follows a reply. With no messages, the trajectory is over."""
+
+class Observation(NamedTuple):
+    """What follows a reply: tools' results, or an environment's messages. With none, the trajectory is over."""
 
     messages: Chat
-    failed: Sequence[bool] = ()  # For each message, if they are the results of calls.
+    failed: Sequence[bool] = ()  # For tools' results, whether each call failed.
 
 
 class Reply(str):
-    """A reply's text, which can also be read as its message: environments are written for either."""
+    """A reply's text, which can also be indexed as its message: environments are written for either."""
 
     message: Mapping[str, Any]
 
@@ -97,46 +109,44 @@ class Reply(str):
 
 
 class Toolbox:
-    """The code that a recipe names. Only the process that runs it makes any environment."""
+    """The tools and environment factories that a recipe names. Only the main process creates environments."""
 
-    def __init__(self, given: WithTools, settings: TurnSettings) -> None:
-        self.functions, self.settings, self.dispatcher = list(map(load, given.tools)), settings, Dispatcher()
-        named = given.environment if isinstance(given.environment, dict) else {None: given.environment}
-        self.factories: dict[str | None, Any] = {name: load(own) for name, own in named.items() if own is not None}
-        code = {f"tools[{number}]": own for number, own in enumerate(given.tools)}
-        code |= {f"environment.{name or ''}".rstrip("."): named[name] for name in self.factories}
-        self.code = {f"{key}.function": code_fingerprint(own) for key, own in code.items()}
-        self.running = threading.Semaphore(settings.tool_concurrency)
-        self._told: set[tuple[str, type]] = set()
+    def __init__(self, code: WithTools, settings: TurnSettings) -> None:
+        self.functions, self.settings, self.dispatcher = list(map(load, code.tools)), settings, Dispatcher()
+        named = code.environment if isinstance(code.environment, dict) else {None: code.environment}
+        self.factories: dict[str | None, Any] = {name: load(spec) for name, spec in named.items() if spec is not None}
+        by_key = {f"tools[{index}]": tool for index, tool in enumerate(code.tools)}
+        by_key |= {f"environment.{name}" if name else "environment": named[name] for name in self.factories}
+        self.code = {f"{key}.function": code_fingerprint(value) for key, value in by_key.items()}
+        self.concurrency = threading.Semaphore(settings.tool_concurrency)
+        self._warned: set[tuple[str, type]] = set()
 
-    def kind_of(self, row: Mapping[str, Any]) -> str | None:
-        """The name of a row's environment, where there are several."""
+    def environment_name(self, row: Mapping[str, Any]) -> str | None:
+        """The one that a row picks. None unless the environments are named."""
         if None in self.factories or not self.factories:
             return None
         if (name := str(row.get("environment"))) not in self.factories:
-            raise DataError(
-                f"Its `environment` is {name!r:.40}, and not one of: {', '.join(map(str, self.factories))}."
-            )
+            names = ", ".join(map(str, self.factories))
+            raise DataError(f"Its `environment` is {name!r:.40}, and not one of: {names}.")
         return name
 
-    def offers(self) -> dict[str | None, Offer]:
-        """For each kind of row."""
-        found = {}
-        for kind, factory in (self.factories or {None: None}).items():
+    def inspect_environments(self) -> dict[str | None, EnvironmentSpec]:
+        specs = {}
+        for name, factory in (self.factories or {None: None}).items():
             with wrap_user_errors(f"Making the environment {name_of(factory)}"):
-                environment = factory and factory()
+                environment = factory() if factory else None
             if factory and not callable(getattr(environment, "reset", None)):
                 raise SettingsError(f"The environment {name_of(factory)} needs a method `reset(**row)`.")
-            found[kind] = Offer(
-                [_schema(name, tool) for name, tool in self.tools_of(environment).items()],
+            specs[name] = EnvironmentSpec(
+                list(map(_schema, self.tools_of(environment).values())),
                 type(environment).__name__ if hasattr(environment, "get_reward") else None,
-                bool(factory and accepted(environment.reset, {"extra_info": None})),
+                environment is not None and bool(accepted_kwargs(environment.reset, {"extra_info": None})),
             )
-        return found
+        return specs
 
     def tools_of(self, environment: Any) -> dict[str, Callable[..., Any]]:
-        hooks = ("reset", "get_reward", *["step"] * _takes_replies(environment))
-        # Of the class, so that no property is evaluated.
+        hooks = ("reset", "get_reward", "step") if _takes_replies(environment) else ("reset", "get_reward")
+        # Look at the class, so that no property is evaluated.
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         methods = [getattr(environment, name) for name in names if not (name.startswith("_") or name in hooks)]
         tools: dict[str, Callable[..., Any]] = {}
@@ -145,118 +155,112 @@ class Toolbox:
                 raise SettingsError(f"Two tools are called {name_of(tool)}, so the model could not tell them apart.")
         return tools
 
-    def tell_of(self, name: str, error: BaseException) -> None:
-        """A model's mistake and a tool's own bug look alike from here, so each kind is told once."""
-        if (name, type(error)) not in self._told:
-            self._told.add((name, type(error)))
+    def warn_once(self, name: str, error: BaseException) -> None:
+        """A model's mistake and a bug in the tool look alike from here, so each type of error is logged once."""
+        if (name, type(error)) not in self._warned:
+            self._warned.add((name, type(error)))
             reason = f"{type(error).__name__}: {summarize(error)}"
             log.warning("A call of %s failed, as the model is told and tool_errors counts. %s", name, reason)
 
 
 class Episode:
-    """One rollout's environment, and its calls. Each method is for a spawned thread."""
+    """One rollout's environment and tool calls. Call its methods in threads that the dispatcher spawned."""
 
-    def __init__(self, toolbox: Toolbox, row: Mapping[str, Any], number: int, offered: Sequence[str]) -> None:
-        """`number` is the row's in the data, and `offered` are the tools that its prompt names."""
-        self.toolbox, self._row, self._number, self._offered = toolbox, row, number, offered
+    def __init__(self, toolbox: Toolbox, row: Mapping[str, Any], row_number: int, tool_names: Sequence[str]) -> None:
+        """`tool_names` are the tools that its prompt offers."""
+        self.toolbox, self._row, self._row_number, self._tool_names = toolbox, row, row_number, tool_names
         self._worker = Worker(toolbox.dispatcher, toolbox.settings.tool_timeout, not toolbox.settings.tool_threads)
         self.environment: Any = None
 
-    def make(self) -> bool:
+    def create_environment(self) -> bool:
         """Returns whether its `reset` is async."""
-        if factory := self.toolbox.factories.get(self.toolbox.kind_of(self._row)):
-            with self._blamed(f"Making the environment {name_of(factory)}"):
+        if factory := self.toolbox.factories.get(self.toolbox.environment_name(self._row)):
+            with self._calling(f"Making the environment {name_of(factory)}"):
                 self.environment = self._worker.call(factory)
         return is_async(getattr(self.environment, "reset", None))
 
     def reset(self) -> str:
-        """What the environment adds to the prompt's last message."""
+        """Returns what the environment adds to the prompt's last message."""
         if self.environment is None:
             return ""
-        routed = ["environment"] * (None not in self.toolbox.factories)
-        row = {name: copy.deepcopy(cell) for name, cell in self._row.items() if name not in routed}
-        with self._blamed(f"{name_of(self.environment)}.reset"):
-            observation = self._worker.call(self.environment.reset, **accepted(self.environment.reset, row))
-            return (
-                "" if observation is None else str(read_chat([{"role": "user", "content": observation}])[0]["content"])
-            )
+        row = {name: copy.deepcopy(cell) for name, cell in self._row.items()}
+        if None not in self.toolbox.factories:
+            row.pop("environment", None)  # That column only picks the environment.
+        with self._calling(f"{name_of(self.environment)}.reset"):
+            text = self._worker.call(self.environment.reset, **accepted_kwargs(self.environment.reset, row))
+            return "" if text is None else str(read_chat([{"role": "user", "content": text}])[0]["content"])
 
-    def answer(self, message: Mapping[str, Any]) -> Answer:
-        if calls := message.get("tool_calls"):  # In their order, since one may depend on what another did.
-            results, failed = zip(*map(self._result, calls), strict=True)
-            return Answer(list(results), failed)
+    def step(self, message: Mapping[str, Any]) -> Observation:
+        if calls := message.get("tool_calls"):  # In order, since one may depend on what another did.
+            results, failed = zip(*map(self._call_tool, calls), strict=True)
+            return Observation(list(results), failed)
         if not _takes_replies(self.environment):
-            return Answer([])
+            return Observation([])
         reply = Reply(message["content"])
         reply.message = message
-        with self._blamed(f"{name_of(self.environment)}.step"):
-            said = self._worker.call(self.environment.step, reply)
-            said = {"role": "user", "content": said} if isinstance(said, str) else said
-            return Answer([] if said is None else read_chat([said] if isinstance(said, Mapping) else said))
+        with self._calling(f"{name_of(self.environment)}.step"):
+            if (response := self._worker.call(self.environment.step, reply)) is None:
+                return Observation([])
+            response = {"role": "user", "content": response} if isinstance(response, str) else response
+            return Observation(read_chat([response] if isinstance(response, Mapping) else response))
 
     def reward(self) -> Any:
         if not hasattr(self.environment, "get_reward"):
             return None
-        with self._blamed(f"{name_of(self.environment)}.get_reward"):
+        with self._calling(f"{name_of(self.environment)}.get_reward"):
             return self._worker.call(self.environment.get_reward)
 
     def close(self) -> None:
         self._worker.close()
 
-    def _result(self, call: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    def _call_tool(self, call: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Returns the result's message, and whether the call failed."""
         name, failed = call["function"]["name"], False
         try:
-            if name not in self._offered:
+            if name not in self._tool_names:
                 raise LookupError(f"Tool {name} not found.")
-            with self.toolbox.running:
+            with self.toolbox.concurrency:
                 text = _as_text(self._worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
             text = hide(text, known_only=True)
         except (Exception, SystemExit) as error:
-            self.toolbox.tell_of(name if name in self._offered else "an unknown tool", error)
+            self.toolbox.warn_once(name if name in self._tool_names else "an unknown tool", error)
             text, failed = str({"error": hide(str(error)) or type(error).__name__}), True  # As TRL words it.
-        if WRONG_THREAD.search(text[:1000]) and self.toolbox.settings.tool_threads:  # It has caught that itself.
-            raise CodeError(f"The tool {name} says: {text:.300}. {IN_MAIN_THREAD}")
+        if WRONG_THREAD.search(text[:1000]) and self.toolbox.settings.tool_threads:  # The tool caught that error.
+            raise CodeError(f"The tool {name} says: {text:.300}. {MAIN_THREAD_HINT}")
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}, failed
 
     @contextmanager
-    def _blamed(self, who: str) -> Iterator[None]:
-        with self.toolbox.running, wrap_user_errors(f"On row {self._number}, {who}"):
+    def _calling(self, callee: str) -> Iterator[None]:
+        """Keep within `rollout.tool_concurrency`, and name the row and the `callee` in any error."""
+        with self.toolbox.concurrency, wrap_user_errors(f"On row {self._row_number}, {callee}"):
             try:
                 yield
             except BadChat as error:
-                raise CodeError(f"On row {self._number}, {who} gave no text or messages: {error}.") from None
-
-
-def refuse_unserved(row: Mapping[str, Any]) -> None:
-    """Where no `reset` takes `extra_info`, in which verl's rows hold what its tools must be given."""
-    extra = row.get("extra_info")
-    for key in ("tools_kwargs", "interaction_kwargs"):
-        if isinstance(extra, Mapping) and extra.get(key):
-            ignoring = "To train without it, set data.unused=extra_info."
-            raise DataError(f"verl's extra_info.{key} would reach no tool. {AS_ENVIRONMENT} {ignoring}")
+                raise CodeError(f"On row {self._row_number}, {callee} gave no text or messages: {error}.") from None
 
 
 def _takes_replies(environment: Any) -> bool:
-    """A `step` that takes nothing, or documents arguments of its own, is a tool, as it is in TRL."""
+    """Whether its `step` is a hook. One that takes nothing, or documents its arguments, is a tool, as in TRL."""
     if not callable(step := getattr(environment, "step", None)):
         return False
     names = list(inspect.signature(step).parameters)
-    return names == ["message"] or bool(names and "Args:" not in (inspect.getdoc(step) or ""))
+    return names == ["message"] or (bool(names) and "Args:" not in (inspect.getdoc(step) or ""))
 
 
-def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:
+def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
     try:
         return tool_schema(tool)
     except BadChat as error:
-        hint = " A method that is no tool must begin with `_`." * inspect.ismethod(tool)
-        raise SettingsError(f"{name}: {str(error).rstrip('.')}.{hint}") from None
+        hint = " A method that is no tool must begin with `_`." if inspect.ismethod(tool) else ""
+        raise SettingsError(f"{name_of(tool)}: {str(error).rstrip('.')}.{hint}") from None
 
 
 def _as_text(result: Any) -> str:
+    """A tool may return a list of content parts."""
     if isinstance(result, list) and result and all(isinstance(part, Mapping) for part in result):
-        kinds = {str(part.get("type")) for part in result}
-        if kinds & {"image", "audio", "video"}:
+        types = {str(part.get("type")) for part in result}
+        if types & {"image", "audio", "video"}:
             raise TypeError("only text can be given to the model")
-        if kinds == {"text"}:
+        if types == {"text"}:
             return "".join(part["text"] for part in result)
     return str(result)

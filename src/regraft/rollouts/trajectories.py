@@ -20,11 +20,11 @@ class Trajectory:
     messages: Chat | None = None  # All that followed the prompt, where there are tools or an environment.
     text: str = ""  # The same as one text, with the calls as they were written.
     ended: bool = False  # By itself, and not at a limit.
-    stop_text: str | None = None  # That ended its last turn.
+    stop_text: str | None = None  # The one that ended its last turn.
     tool_calls: int = 0
     tool_errors: int = 0
-    environment: Any = None  # Only in the process that runs users' code.
-    own_rewards: dict[str, Any] = field(default_factory=dict)  # Its environment's, by that one's name.
+    environment: Any = None  # Only in the main process.
+    environment_rewards: dict[str, Any] = field(default_factory=dict)  # By the environment's name.
 
     @property
     def completion(self) -> Dialogue:
@@ -32,36 +32,33 @@ class Trajectory:
 
     @property
     def sequences(self) -> list[Tokens]:
-        """They score every token that was sampled, in order, and no other."""
+        """The sequences to train on. Their labels are all the sampled tokens, in order, and no others."""
         return merge_turns([(turn.prompt.ids, tuple(turn.sample.ids), False) for turn in self.turns])
 
     @property
     def ids(self) -> list[int]:
         """All that followed the first prompt. Where the template rewrote earlier turns, only what was sampled."""
         first, last = self.turns[0], self.turns[-1]
-        whole = [*last.prompt.ids[len(first.prompt) :], *last.sample.ids]
-        return whole if len(self.turns) == 1 or len(self.sequences) == 1 else self.sampled("ids")
+        ids = [*last.prompt.ids[len(first.prompt) :], *last.sample.ids]
+        return ids if len(self.turns) == 1 or len(self.sequences) == 1 else self.sampled("ids")
 
     def sampled(self, name: str) -> list[Any]:
-        """That field of each turn's sample, joined."""
+        """That field of each turn's sample, concatenated."""
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def as_record(self) -> dict[str, Any]:
-        return {
-            "row": self.row,
-            "prompt": without_template_inputs(self.prompt),
-            "completion": self.completion,
-            "ended": self.ended,
-        }
+        prompt = without_template_inputs(self.prompt)
+        return {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}
 
 
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:
-    """A number for each trajectory, by its name in the metrics."""
-    found: dict[str, list[float | None]] = {
-        "length": [len(own.sampled("ids")) for own in trajectories],
-        "ended": [own.ended for own in trajectories],
+    """By the metric's name, a value for each trajectory."""
+    metrics: dict[str, list[float | None]] = {
+        "length": [len(trajectory.sampled("ids")) for trajectory in trajectories],
+        "ended": [trajectory.ended for trajectory in trajectories],
     }
     if trajectories[0].messages is not None:
-        found["turns"] = [len(own.turns) for own in trajectories]
-        found |= {name: [getattr(own, name) for own in trajectories] for name in ("tool_calls", "tool_errors")}
-    return found
+        metrics["turns"] = [len(trajectory.turns) for trajectory in trajectories]
+        metrics["tool_calls"] = [trajectory.tool_calls for trajectory in trajectories]
+        metrics["tool_errors"] = [trajectory.tool_errors for trajectory in trajectories]
+    return metrics

@@ -15,10 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from regraft.core.errors import DataError, RegraftError, SettingsError, summarize
-from regraft.generation.client import KEY_VARIABLE
+from regraft.generation.http_client import KEY_VARIABLE
 from regraft.serve.batcher import Batcher, QueueFull
-from regraft.serve.routes.base import Body, Endpoint, Generating, NotFound, Routes
-from regraft.serve.scheduler import Scheduler, Ticket
+from regraft.serve.routes.base import BatchedRoutes, Body, NotFound, Routes
+from regraft.serve.routes.completion_responses import Ticket
+from regraft.serve.routes.policy import Completions
+from regraft.serve.scheduler import Scheduler
 from regraft.serve.settings import ServeSettings
 
 SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ever.
@@ -34,8 +36,7 @@ class Refusal(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
 
 
-def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
-
+def make_app(routes: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
     async def refuse_web_pages(request: Request) -> None:
         """Any page in the user's browser can send to this machine, and read the answer by rebinding its name."""
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -46,15 +47,15 @@ def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAP
 
     app = FastAPI(
         openapi_url=None,
-        exception_handlers={Refusal: _refuse, HTTPException: _no_route},
+        exception_handlers={Refusal: _error_response, HTTPException: _no_route},
         dependencies=[] if key else [Depends(refuse_web_pages)],
     )
-    app.state.routes = ", ".join(endpoint.routes)
-    started, queue = int(time.time()), _queue_for(endpoint, limits)
+    app.state.routes = ", ".join(routes.routes)
+    started, queue = int(time.time()), _queue_for(routes, limits)
 
     def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode())):
             raise Refusal(401, "This server needs its API key, as `Authorization: Bearer KEY`.")
 
     @app.get("/health")
@@ -64,63 +65,60 @@ def make_app(endpoint: Routes, limits: ServeSettings, key: str | None) -> FastAP
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         authorize(request)
-        return {
-            "object": "list",
-            "data": [
-                {"id": own, "object": "model", "created": started, "owned_by": "regraft"} for own in endpoint.names()
-            ],
-        }
+        fields = {"object": "model", "created": started, "owned_by": "regraft"}
+        return {"object": "list", "data": [{"id": name, **fields} for name in routes.model_names()]}
 
     async def respond(request: Request) -> Response:
         authorize(request)
-        form, field = endpoint.form(request.url.path)
-        body = _parse(form, await _read(request, limits.max_body_bytes))
-        if (count := endpoint.count(body)) > limits.max_inputs:
+        body_type, field = routes.body_and_field(request.url.path)
+        body = _parse(body_type, await _read_body(request, limits.max_body_bytes))
+        if (count := routes.count_inputs(body)) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
         try:
-            work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, endpoint, body)
+            work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body)
             return await _while_connected(request, work)
         except QueueFull:
             raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.") from None
         except SettingsError as error:
-            raise Refusal(
-                404 if isinstance(error, NotFound) else 400, str(error), str(error).partition(" ")[0]
-            ) from None
+            status = 404 if isinstance(error, NotFound) else 400
+            raise Refusal(status, str(error), field=str(error).partition(" ")[0]) from None
         except DataError as error:
             raise Refusal(400, f"{field}: {error}", field) from None
         except RegraftError as error:
             raise Refusal(500, str(error)) from None
 
-    for route in endpoint.routes:
+    for route in routes.routes:
         app.post(route)(respond)
     return app
 
 
-def _queue_for(endpoint: Routes, limits: ServeSettings) -> Batcher | Scheduler:
-    if isinstance(endpoint, Generating):
-        return Scheduler(endpoint, limits.max_queue)
-    return Batcher(cast(Endpoint, endpoint).compute, limits.max_inputs, limits.max_queue)
+def _queue_for(routes: Routes, limits: ServeSettings) -> Batcher | Scheduler:
+    if isinstance(routes, Completions):
+        return Scheduler(routes, limits.max_queue)
+    return Batcher(cast(BatchedRoutes, routes).compute, limits.max_inputs, limits.max_queue)
 
 
-async def _compute(batcher: Batcher, endpoint: Any, body: Any) -> Response:
-    results = await batcher.submit(*endpoint.ask(body))
-    return JSONResponse(endpoint.answer(body, results), 200, _noting(sum(result.cut for result in results)))
+async def _compute(batcher: Batcher, routes: Any, body: Any) -> Response:
+    outputs = await batcher.submit(*routes.read(body))
+    truncated = sum(output.truncated for output in outputs)
+    headers = {"x-regraft-inputs-cut": str(truncated)} if truncated else {}
+    return JSONResponse(routes.response(body, outputs), 200, headers)
 
 
 async def _generate(scheduler: Scheduler, body: Any) -> Response:
     ticket = scheduler.submit(body)
     try:
-        headers = _noting(await ticket.next())
-        return _Events(ticket, headers) if body.stream else JSONResponse(await ticket.next(), 200, headers)
+        first_event = await ticket.receive()  # Raises if the request is refused, so a stream has not begun.
+        return _EventStream(ticket) if body.stream else JSONResponse(first_event)
     except BaseException:
         ticket.is_gone = True
         raise
 
 
-class _Events(StreamingResponse):
-    def __init__(self, ticket: Ticket, headers: dict[str, str]) -> None:
+class _EventStream(StreamingResponse):
+    def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
-        super().__init__(self._events(), 200, headers, "text/event-stream")
+        super().__init__(self._events(), media_type="text/event-stream")
 
     async def __call__(self, *arguments: Any) -> None:
         try:
@@ -130,15 +128,15 @@ class _Events(StreamingResponse):
 
     async def _events(self) -> AsyncIterator[str]:
         try:
-            while event := await self._ticket.next():
+            while event := await self._ticket.receive():
                 yield event
                 await asyncio.sleep(0)  # So that a client who has gone is noticed, however many events wait.
-        except Exception as error:  # The status has been sent.
+        except Exception as error:  # The status has been sent already, so the error must be an event.
             yield f"data: {json.dumps(Refusal(500, summarize(error)).as_json())}\n\n"
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Once its body is read, a request's only news is that its client has gone."""
+    """Cancel the work if the client goes. Once the body is read, that is all that `receive` can report."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -148,11 +146,7 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]
         leaving.cancel()
 
 
-def _noting(cut: int) -> dict[str, str]:
-    return {"x-regraft-inputs-cut": str(cut)} if cut else {}
-
-
-async def _read(request: Request, limit: int) -> bytearray:
+async def _read_body(request: Request, limit: int) -> bytearray:
     too_large, body = Refusal(413, f"The body is over the limit of {limit:,} bytes."), bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -169,21 +163,25 @@ async def _read(request: Request, limit: int) -> bytearray:
     return body
 
 
-def _parse(form: type[Body], body: bytearray) -> Any:
+def _parse(body_type: type[Body], body: bytearray) -> Any:
     try:
-        return form.model_validate_json(body)
+        return body_type.model_validate_json(body)
     except ValidationError as error:
-        problem = max(error.errors(include_input=False)[:8], key=lambda found: len(found["loc"]))
-        place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part != "str")[:200]
-        lacking = "This server does not take that field" + " at that value" * (place in form.idle)
-        reason = lacking if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise Refusal(400, f"{place or 'The body'}: {reason}.", place.partition(".")[0] or None) from None
+        deepest = max(error.errors(include_input=False)[:8], key=lambda problem: len(problem["loc"]))
+        # pydantic's locations also name the members of a union, which mean nothing to a client.
+        field = ".".join(str(key) for key in deepest["loc"] if "[" not in str(key) and key != "str")[:200]
+        reason = deepest["msg"]
+        if deepest["type"] == "extra_forbidden":
+            reason = "This server does not take that field"
+            reason += " at that value" if field in body_type.neutral_values else ""
+        raise Refusal(400, f"{field or 'The body'}: {reason}.", field.partition(".")[0] or None) from None
 
 
-async def _refuse(request: Request, refusal: Any) -> Response:
+async def _error_response(request: Request, refusal: Any) -> Response:
     headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
     return JSONResponse(refusal.as_json(), refusal.status, headers)
 
 
 async def _no_route(request: Request, error: Any) -> Response:
-    return await _refuse(request, Refusal(error.status_code, f"This model answers POST {request.app.state.routes}."))
+    message = f"This model answers POST {request.app.state.routes}."
+    return await _error_response(request, Refusal(error.status_code, message))

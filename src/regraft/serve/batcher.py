@@ -1,4 +1,4 @@
-"""Merges requests that wait together into one call of the model."""
+"""Merges requests that are waiting together into one call of the model."""
 
 import asyncio
 import traceback
@@ -9,73 +9,70 @@ from typing import Any, NamedTuple
 
 from regraft.models.model import without_truncation_warnings
 
-Compute = Callable[[Any, list[Any]], Sequence[Any]]  # From options and items, to a result for each item.
-
 
 class QueueFull(Exception):
     pass
 
 
-class _Waiting(NamedTuple):
+class _QueuedRequest(NamedTuple):
     options: Hashable
-    items: list[Any]
-    answer: "asyncio.Future[Sequence[Any]]"
+    inputs: list[Any]
+    future: "asyncio.Future[Sequence[Any]]"
 
 
 class Batcher:
-    """Nothing waits for company: a batch is whatever arrived while the last one ran."""
+    """No request waits for a batch to fill: a batch is whatever arrived while the last one ran."""
 
-    def __init__(self, compute: Compute, most_items: int, most_waiting: int) -> None:
-        self._compute, self._most_items, self._most_waiting = compute, most_items, most_waiting
-        self._waiting: deque[_Waiting] = deque()
-        self._thread = ThreadPoolExecutor(1)  # One, since a model is not for two threads at once.
-        self._running: asyncio.Task[None] | None = None
+    def __init__(self, compute: Callable[[Any, list[Any]], Sequence[Any]], max_inputs: int, max_waiting: int) -> None:
+        """`compute` takes options and inputs, and returns a result for each input."""
+        self._compute, self._max_inputs, self._max_waiting = compute, max_inputs, max_waiting
+        self._queue: deque[_QueuedRequest] = deque()
+        self._thread = ThreadPoolExecutor(1)  # A model is not thread-safe.
+        self._draining: asyncio.Task[None] | None = None
 
     @property
     def waiting(self) -> int:
-        return sum(not request.answer.done() for request in self._waiting)
+        return sum(not request.future.done() for request in self._queue)
 
-    async def submit(self, options: Hashable, items: list[Any]) -> Sequence[Any]:
+    async def submit(self, options: Hashable, inputs: list[Any]) -> Sequence[Any]:
         """Only requests with equal `options` are merged."""
-        if self.waiting >= self._most_waiting:
+        if self.waiting >= self._max_waiting:
             raise QueueFull
-        request = _Waiting(options, items, asyncio.get_running_loop().create_future())
-        self._waiting.append(request)
-        if self._running is None or self._running.done():
-            self._running = asyncio.create_task(self._drain())
-        return await request.answer
+        self._queue.append(request := _QueuedRequest(options, inputs, asyncio.get_running_loop().create_future()))
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        return await request.future
 
     async def _drain(self) -> None:
-        while self._waiting:
-            batch = [self._waiting.popleft()]
-            room = self._most_items - len(batch[0].items)
-            for _ in range(len(self._waiting)):
-                request = self._waiting.popleft()
-                if request.options == batch[0].options and len(request.items) <= room:
+        while self._queue:
+            batch = [self._queue.popleft()]
+            room = self._max_inputs - len(batch[0].inputs)
+            for _ in range(len(self._queue)):
+                request = self._queue.popleft()
+                if request.options == batch[0].options and len(request.inputs) <= room:
                     batch.append(request)
-                    room -= len(request.items)
+                    room -= len(request.inputs)
                 else:
-                    self._waiting.append(request)
-            await self._run([request for request in batch if not request.answer.done()])
+                    self._queue.append(request)
+            if batch := [request for request in batch if not request.future.done()]:  # Others' clients have gone.
+                await self._run(batch)
 
-    async def _run(self, batch: list[_Waiting]) -> None:
-        if not batch:
-            return
-        items = [item for request in batch for item in request.items]
-        computing = asyncio.wrap_future(
-            self._thread.submit(without_truncation_warnings, self._compute, batch[0].options, items)
+    async def _run(self, batch: list[_QueuedRequest]) -> None:
+        inputs = [value for request in batch for value in request.inputs]
+        job = asyncio.get_running_loop().run_in_executor(
+            self._thread, without_truncation_warnings, self._compute, batch[0].options, inputs
         )
-        await asyncio.wait([computing])
-        if error := computing.exception():
+        await asyncio.wait([job])
+        if error := job.exception():
             traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
-            if len(batch) == 1 and not batch[0].answer.done():
-                batch[0].answer.set_exception(error)
-            for request in batch if len(batch) > 1 else ():  # So that one bad request fails alone.
-                await self._run([request])
+            if len(batch) > 1:
+                for request in batch:  # One by one, so that a bad request fails alone.
+                    await self._run([request])
+            elif not batch[0].future.done():
+                batch[0].future.set_exception(error)
             return
-        results = computing.result()
-        start = 0
+        results, start = job.result(), 0
         for request in batch:
-            if not request.answer.done():
-                request.answer.set_result(results[start : start + len(request.items)])
-            start += len(request.items)
+            if not request.future.done():
+                request.future.set_result(results[start : start + len(request.inputs)])
+            start += len(request.inputs)

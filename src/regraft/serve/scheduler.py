@@ -1,72 +1,81 @@
-"""Feeds requests to a running batch in the model's thread, and carries its events back."""
+"""The server's client of the sampler: it submits requests as they arrive, in the model's thread."""
 
-import asyncio
 import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from regraft.generation.local import LocalSampler
+from regraft.generation.policy import Policy
+from regraft.generation.sampler import Until
 from regraft.serve.batcher import QueueFull
-from regraft.serve.routes.base import Generating
+from regraft.serve.routes.completion_responses import Ticket
+from regraft.serve.routes.policy import Completions
 
-
-class Ticket:
-    """One request. It is a `Client` to the model's thread."""
-
-    def __init__(self, body: Any) -> None:
-        self.body, self.is_gone, self.is_answered = body, False, False
-        self._events: asyncio.Queue[Any] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-
-    def send(self, event: Any) -> None:
-        self.is_answered = event is None or isinstance(event, Exception)
-        if not self.is_gone:
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-    async def next(self) -> Any:
-        if isinstance(event := await self._events.get(), Exception):
-            raise event
-        return event
+MAX_QUEUED_ROWS = 256  # With this many rows in the sampler's queue, further requests wait before they are tokenized.
 
 
 class Scheduler:
-    def __init__(self, routes: Generating, most_waiting: int) -> None:
-        self._routes, self._most_waiting = routes, most_waiting
-        self._new: deque[Ticket] = deque()
-        self._started: list[Ticket] = []
-        self._rows: deque[Any] = deque()  # Those of the last ticket to start that have not joined the batch.
-        self._thread = ThreadPoolExecutor(1)  # One, since a model is not for two threads at once.
+    def __init__(self, routes: Completions, max_waiting: int) -> None:
+        self._routes, self._max_waiting = routes, max_waiting
+        self._arrived: deque[Ticket] = deque()
+        self._submitted: list[Ticket] = []
+        self._sampler: LocalSampler | None = None
+        self._thread = ThreadPoolExecutor(1)  # A model is not thread-safe.
 
     @property
     def waiting(self) -> int:
-        return sum(not ticket.is_gone for ticket in list(self._new)) + bool(self._rows)
+        """The requests that have not wholly joined the running batch."""
+        queued_rows = set(sampler.queue) if (sampler := self._sampler) else set()
+        queued = [ticket for ticket in self._submitted if ticket.rows[-1] in queued_rows]
+        return sum(not ticket.is_gone for ticket in [*self._arrived, *queued])
 
     def submit(self, body: Any) -> Ticket:
-        if self.waiting >= self._most_waiting:
+        if self.waiting >= self._max_waiting:
             raise QueueFull
-        self._new.append(ticket := Ticket(body))
+        self._arrived.append(ticket := Ticket(body))
         self._thread.submit(self._work)
         return ticket
 
     def _work(self) -> None:
         try:
-            self._routes.run(self._waiting_rows)
+            while ticket := self._next_ticket():
+                self._run_batch(ticket.model)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
-            for ticket in self._started:
+            for ticket in self._submitted:
                 if not ticket.is_answered:
                     ticket.send(error)
-        self._started.clear()
-        self._rows.clear()
+        self._submitted, self._sampler = [], None
 
-    def _waiting_rows(self) -> deque[Any]:
-        if self._rows and self._started[-1].is_gone:
-            self._rows.clear()
-        while self._new and not self._rows:
-            ticket = self._new.popleft()
+    def _run_batch(self, model: Policy) -> None:
+        """A batch is of one model. Requests keep their order, so one for another adapter waits until it has ended."""
+        self._sampler = model.new_sampler()
+        with self._sampler as sampler:
+            while True:
+                queued_rows = len(sampler.queue)
+                while queued_rows < MAX_QUEUED_ROWS and (ticket := self._next_ticket()) and ticket.model is model:
+                    self._submitted.append(self._arrived.popleft())
+                    for row in ticket.rows:
+                        sampler.submit(row)
+                    queued_rows += len(ticket.rows)
+                if sampler.is_idle:
+                    return
+                for row in (row for ticket in self._submitted if ticket.is_gone for row in ticket.rows):
+                    row.cancelled = True
+                self._submitted = [ticket for ticket in self._submitted if not (ticket.is_gone or ticket.is_answered)]
+                sampler.step(Until.NEXT_TOKEN)
+
+    def _next_ticket(self) -> Ticket | None:
+        """The first request that has rows to sample. It stays in line, and those before it are answered or dropped."""
+        while self._arrived:
+            ticket = self._arrived[0]
             try:
-                self._rows.extend([] if ticket.is_gone else self._routes.start(ticket))
-                self._started = [*(own for own in self._started if not (own.is_gone or own.is_answered)), ticket]
-            except Exception as error:  # So that one bad request fails alone.
+                if not (ticket.rows or ticket.is_gone):
+                    self._routes.start(ticket)
+                if ticket.rows and not ticket.is_gone:
+                    return ticket
+            except Exception as error:  # One bad request fails alone.
                 ticket.send(error)
-        return self._rows
+            self._arrived.popleft()
+        return None

@@ -9,7 +9,7 @@ from pathlib import Path
 from regraft.core.errors import RunError, SettingsError, require_extra
 from regraft.core.progress import is_verbose, log
 from regraft.core.signals import handle_stop_signals
-from regraft.generation.client import KEY_VARIABLE
+from regraft.generation.http_client import KEY_VARIABLE
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
 from regraft.serve.routes.base import Routes, Scores
@@ -35,28 +35,28 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
         raise SettingsError("serve.adapters is for policies.")
     if key and limits.public:
         raise SettingsError(f"serve.public has no effect while {KEY_VARIABLE} is set.")
-    with _listen(host, port, may_be_reached=bool(key or limits.public)) as listener:
+    with _listen(host, port, allow_remote=bool(key or limits.public)) as listener:
         address, port = listener.getsockname()[:2]
         model = request.open()
-        endpoint = ROUTES[request.kind.model_type.kind](model, limits.name or _without_parents(name), request.options)
-        app, level = make_app(endpoint, limits, key), "info" if is_verbose() else "error"
+        routes = ROUTES[request.kind.model_type.kind](model, limits.name or _public_name(name), request.options)
+        app, level = make_app(routes, limits, key), "info" if is_verbose() else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
         with handle_stop_signals(lambda number, frame: setattr(server, "should_exit", True)):
-            log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, endpoint.routes[0])
+            log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, routes.routes[0])
             server.run([listener])
 
 
-def _without_parents(name: str) -> str:
-    """An absolute path would tell clients of the user's machine."""
+def _public_name(name: str) -> str:
+    """An absolute path would reveal the user's folders to clients."""
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def _listen(host: str, port: int, may_be_reached: bool) -> socket.socket:
+def _listen(host: str, port: int, allow_remote: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4][0]
-        if not (may_be_reached or ipaddress.ip_address(address).is_loopback):
+        if not (allow_remote or ipaddress.ip_address(address).is_loopback):
             raise SettingsError(
                 f"Anyone who can reach {address} could use the model. Set {KEY_VARIABLE} to ask for a key, "
                 "or serve.public=true if that is meant."
@@ -66,5 +66,5 @@ def _listen(host: str, port: int, may_be_reached: bool) -> socket.socket:
         raise RunError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Pick another with --host or --port."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each answer waits on a delayed acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each response waits for a delayed ACK.
     return listener

@@ -18,7 +18,7 @@ import regraft
 from regraft.engine import attention, probe
 from regraft.engine.budgets import budgets_within, token_costs
 from regraft.engine.cuda import varlen
-from regraft.generation import sampler
+from regraft.generation import cuda_graphs, decoder
 from regraft.generation.policy import Decoding
 from regraft.models.settings import AdapterSettings
 
@@ -139,8 +139,8 @@ def test_weights_are_cast_and_folded_once_for_a_rollout_where_they_fit(backbone,
     for memory in (80 << 30, 1000):
         with pretend_cuda():
             model = adapted(folder, device="cuda")
-            monkeypatch.setattr(sampler, "free_memory", lambda device, free=memory: free)
-            monkeypatch.setattr(model.sampler, "_can_capture", False)
+            monkeypatch.setattr(decoder, "free_memory", lambda device, free=memory: free)
+            cuda_graphs.UNCAPTURABLE.add(model.head.network)
             calls, layer = [], model.backbone.network.model.layers[0].mlp.up_proj.lora_A["default"]
             layer.register_forward_hook(lambda *_, own=calls: own.append(1))
             made[memory] = model.complete(TEXTS, Decoding(max_new_tokens=16), SEEDS), len(calls)
@@ -208,7 +208,7 @@ def test_budgets_follow_the_free_memory(backbone):
         with pretend_cuda(memory):
             model = regraft.load(backbone("llama", **LM), device="cuda")
             model.backbone.network.model.register_forward_hook(lambda *_: passes.append(1))
-            model.sampler._can_capture = False
+            cuda_graphs.UNCAPTURABLE.add(model.head.network)
             model.generate([f"{i} cats" for i in range(64)], max_new_tokens=8)
         passes.append(0)
     assert passes.index(0) == 8 < len(passes) / 3

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from regraft.generation import sampler
+from regraft.generation import decoder
 
 import tiny
 from servers import call, client, serving, until
@@ -27,7 +27,7 @@ def folder(backbone):
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
-def test_an_answer_is_generates_own_whole_or_streamed(folder, kind):
+def test_an_answer_equals_generate_whole_or_streamed(folder, kind):
     with serving(folder(kind), "rollout.max_new_tokens=12", "rollout.temperature=0") as (port, model, _):
         create, [expected] = client(port).chat.completions.create, model.generate([CHAT], max_new_tokens=12)
         answer = create(model="any", messages=CHAT)
@@ -52,7 +52,7 @@ def test_requests_join_a_running_batch_and_get_what_they_would_alone(folder, kin
         [("a", 40, 0), ("the owl is in the barn " * 3, 5, 1), ("b", 20, 0.5), ("c c", 9, 0)],
     )
     with serving(folder(kind), gate=gate) as (port, model, sizes), ThreadPoolExecutor(5) as pool:
-        monkeypatch.setattr(sampler, "ROOM_AHEAD", 7)
+        monkeypatch.setattr(decoder, "CACHE_GROWTH", 7)
         create, answers = client(port).completions.create, []
         for prompt, most, temperature in asked:
             answers.append(
@@ -67,7 +67,7 @@ def test_requests_join_a_running_batch_and_get_what_they_would_alone(folder, kin
         gate.release(8)
         assert "no tools" in str(refused.exception(30)) and answers[1].result(30) and not answers[0].done()
         gate.release(1000)
-        texts = [own.result().choices[0].text for own in answers]
+        texts = [answer.result().choices[0].text for answer in answers]
         assert sizes[:5] == [1, 1, 2, 3, 4] and sizes[-1] == 1
         monkeypatch.undo()
         assert texts == [model.generate([p], max_new_tokens=n, temperature=t, seed=1)[0] for p, n, t in asked]
@@ -92,6 +92,21 @@ def test_a_request_whose_client_has_gone_is_dropped(folder, stream):
         gate.release(1000)
         assert call(port, ROUTE, {"messages": CHAT, "max_tokens": 1})[0] == 200
         assert sizes == [1] * 4
+
+
+def test_requests_that_wait_for_room_in_the_cache_count_towards_the_queues_limit(folder):
+    gate, body = threading.Semaphore(0), {"prompt": "a", "max_tokens": 20, "temperature": 0}
+    with serving(folder(), "max_tokens=1", "serve.max_queue=2", gate=gate) as (port, _, sizes):
+        with ThreadPoolExecutor(3) as pool:
+            answers = [pool.submit(call, port, "/v1/completions", body)]
+            until(lambda: sizes)
+            answers += [pool.submit(call, port, "/v1/completions", body) for _ in range(2)]
+            until(lambda: call(port, "/health")[1]["waiting"] == 2)
+            gate.release(2)  # The sampler has now queued both.
+            until(lambda: len(sizes) == 3)
+            assert call(port, "/v1/completions", body)[0] == 429
+            gate.release(1000)
+        assert [answer.result()[0] for answer in answers] == [200] * 3 and set(sizes) == {1}
 
 
 def test_token_ids_go_in_and_log_probabilities_come_out(folder):
@@ -121,8 +136,8 @@ def test_token_ids_go_in_and_log_probabilities_come_out(folder):
             )
             .choices
         )
-        assert [(own.logprob, 2) for own in choice.logprobs.content] == [
-            (own.top_logprobs[0].logprob, len(own.top_logprobs)) for own in choice.logprobs.content
+        assert [(entry.logprob, 2) for entry in choice.logprobs.content] == [
+            (entry.top_logprobs[0].logprob, len(entry.top_logprobs)) for entry in choice.logprobs.content
         ]
         for prompt, message in [([320], "from 0 to 319"), ([5] * 160, "no room"), ([], "prompt"), ([[]], "prompt")]:
             with pytest.raises(openai.BadRequestError, match=message):
@@ -130,8 +145,14 @@ def test_token_ids_go_in_and_log_probabilities_come_out(folder):
 
 
 def test_fields_that_are_null_or_change_nothing_are_taken_and_others_are_refused(folder):
-    idle = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "store": False, "n": None}
-    idle |= {
+    neutral = {
+        "frequency_penalty": 0.0,
+        "logit_bias": {},
+        "response_format": {"type": "text"},
+        "store": False,
+        "n": None,
+    }
+    neutral |= {
         "tools": None,
         "tool_choice": "auto",
         "parallel_tool_calls": False,
@@ -142,7 +163,7 @@ def test_fields_that_are_null_or_change_nothing_are_taken_and_others_are_refused
         "logprobs": False,
     }
     with serving(folder(), "rollout.max_new_tokens=2") as (port, _, _):
-        assert call(port, ROUTE, {"messages": [CHAT[0] | {"name": None}], **idle})[0] == 200
+        assert call(port, ROUTE, {"messages": [CHAT[0] | {"name": None}], **neutral})[0] == 200
         for field, value in [
             ("frequency_penalty", 1),
             ("response_format", {"type": "json_object"}),

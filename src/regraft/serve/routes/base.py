@@ -1,52 +1,42 @@
-"""What a kind of model gives the server. A field that would change the answer, and that we lack, is refused."""
+"""The base classes of routes and of request bodies, and the routes of reward models."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from regraft.core.errors import SettingsError
+from regraft.core.tokens import Tokens
 from regraft.models.scorer import Scorer
 
 
 class NotFound(SettingsError):
-    """Is answered with 404. Its first word is the field."""
+    """Answered with 404. The message's first word names the field."""
 
 
-def as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
-
-
-def _text_of(given: Any) -> Any:
-    """A document may be `{text}`, or a list of those."""
-    if isinstance(given, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in given):
-        return "".join(part["text"] for part in given)
-    return given["text"] if isinstance(given, dict) and "text" in given else given
-
-
-Text = Annotated[str, BeforeValidator(_text_of)]
-
-
-Texts = Annotated[list[str], BeforeValidator(as_list)]
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Body(BaseModel):
+    """A field that we do not support is refused, unless it is null or its value changes nothing."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    idle: ClassVar[Mapping[str, Any]] = {}  # Fields that we lack, with the values at which they change nothing.
+    neutral_values: ClassVar[Mapping[str, Any]] = {}  # For each unsupported field, the values that pass, or `Any`.
 
-    model: str | None = None  # Unless adapters can be loaded there is only one, whatever a client calls it.
+    model: str | None = None  # Ignored unless adapters can be loaded, since there is only one.
     user: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, given: Any) -> Any:
-        def is_idle(name: str, value: Any) -> bool:
-            return value is None or (name in cls.idle and (cls.idle[name] is Any or value in cls.idle[name]))
+    def _drop_neutral_fields(cls, fields: Any) -> Any:
+        def is_neutral(name: str, value: Any) -> bool:
+            neutral = cls.neutral_values.get(name, ())
+            return value is None or neutral is Any or value in neutral
 
-        return {k: value for k, value in given.items() if not is_idle(k, value)} if isinstance(given, dict) else given
+        return {k: v for k, v in fields.items() if not is_neutral(k, v)} if isinstance(fields, dict) else fields
 
 
 class ScoreBody(Body):
@@ -55,85 +45,67 @@ class ScoreBody(Body):
     )
 
 
-class Result(NamedTuple):
+class ModelOutput(NamedTuple):
+    """For one input."""
+
     value: Any
     tokens: int = 0
-    cut: bool = False
+    truncated: bool = False
 
 
 class Routes:
     routes: tuple[str, ...]
     body: ClassVar[type[Body]]
-    field: ClassVar[str]  # The one that holds the inputs.
+    field: ClassVar[str]  # The body's field that holds the inputs.
 
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
 
-    def names(self) -> list[str]:
+    def model_names(self) -> list[str]:
         return [self.name]
 
-    def form(self, route: str) -> tuple[type[Body], str]:
-        """Its `body` and `field`."""
+    def body_and_field(self, route: str) -> tuple[type[Body], str]:
         return self.body, self.field
 
-    def count(self, body: Any) -> int:
+    def count_inputs(self, body: Any) -> int:
         return len(getattr(body, self.field))
 
 
-class Client(Protocol):
-    """One request, as the model's thread sees it."""
-
-    body: Any
-    is_gone: bool
-
-    def send(self, event: int | dict[str, Any] | str | Exception | None) -> None:
-        """First the number of inputs cut. Then the answer; or server-sent events. Then None."""
-
-
-class Generating(Routes, ABC):
-    """For a model whose requests join and leave a running batch. Both methods run in the model's thread."""
+class BatchedRoutes(Routes, ABC):
+    """For a model that computes a whole batch in one call."""
 
     @abstractmethod
-    def start(self, client: Client) -> list[Any]:
-        """The rows to sample, which answer the client as they grow."""
+    def read(self, body: Any) -> tuple[Hashable, list[Any]]:
+        """The options and the inputs for `compute`."""
 
     @abstractmethod
-    def run(self, waiting: Callable[[], deque[Any]]) -> None:
-        """Until no row is going or waiting."""
-
-
-class Endpoint(Routes, ABC):
-    """For a model that answers a batch at once."""
+    def compute(self, options: Any, inputs: list[Any]) -> list[ModelOutput]:
+        """Runs in the model's thread, on the inputs of several requests at once."""
 
     @abstractmethod
-    def ask(self, body: Any) -> tuple[Hashable, list[Any]]:
-        """The options and the items to compute."""
-
-    @abstractmethod
-    def compute(self, options: Any, items: list[Any]) -> list[Result]:
-        """The items of several requests at once, in the model's thread."""
-
-    @abstractmethod
-    def answer(self, body: Any, results: Sequence[Result]) -> dict[str, Any]: ...
+    def response(self, body: Any, outputs: Sequence[ModelOutput]) -> dict[str, Any]: ...
 
 
-class Scores(Endpoint):
+class Scores(BatchedRoutes):
     routes: tuple[str, ...] = ("/score",)
     body: ClassVar[type[Body]] = ScoreBody
     field = "input"
     model: Scorer
 
-    def ask(self, body: Any) -> tuple[Hashable, list[Any]]:
+    def read(self, body: Any) -> tuple[Hashable, list[Any]]:
         return None, body.input
 
-    def compute(self, options: None, items: list[Any]) -> list[Result]:
-        sequences = self.model.tokenize(items)
-        scores = self.model.score_tokens(sequences).tolist()
-        return [Result(score, len(s), s.truncated) for score, s in zip(scores, sequences, strict=True)]
+    def compute(self, options: None, inputs: list[Any]) -> list[ModelOutput]:
+        sequences = self.model.tokenize(inputs)
+        return with_token_counts(self.model.score_tokens(sequences).tolist(), sequences)
 
-    def answer(self, body: Any, results: Sequence[Result]) -> dict[str, Any]:
-        return {"scores": [result.value for result in results], "model": self.name, "usage": usage(results)}
+    def response(self, body: Any, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
+        return {"scores": [output.value for output in outputs], "model": self.name, "usage": usage(outputs)}
 
 
-def usage(results: Sequence[Result]) -> dict[str, int]:
-    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(result.tokens for result in results))
+def with_token_counts(values: Any, sequences: Sequence[Tokens]) -> list[ModelOutput]:
+    return [ModelOutput(value, len(tokens), tokens.truncated) for value, tokens in zip(values, sequences, strict=True)]
+
+
+def usage(outputs: Sequence[ModelOutput]) -> dict[str, int]:
+    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(output.tokens for output in outputs))

@@ -7,8 +7,10 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, Positi
 
 from regraft.serve.routes.base import Body, as_list
 
-MOST_ALTERNATIVES = 20
-IDLE = {
+StopText = Annotated[str, Field(max_length=256)]
+TokenIds = Annotated[list[StrictInt], Field(min_length=1)]
+MAX_TOP_LOGPROBS = 20
+NEUTRAL_VALUES = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
@@ -30,9 +32,7 @@ class SamplingBody(Body):
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: PositiveInt | None = None
     min_p: float | None = Field(None, ge=0, le=1)
-    stop: (
-        Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(as_list), Field(max_length=16)] | None
-    ) = None
+    stop: Annotated[list[StopText], BeforeValidator(as_list), Field(max_length=16)] | None = None
     stop_token_ids: list[int] = Field([], max_length=256)
     seed: int | None = None
     n: PositiveInt = 1
@@ -42,7 +42,7 @@ class SamplingBody(Body):
 
 
 class ChatBody(SamplingBody):
-    idle: ClassVar[Mapping[str, Any]] = IDLE | {"modalities": (["text"],)}
+    neutral_values: ClassVar[Mapping[str, Any]] = NEUTRAL_VALUES | {"modalities": (["text"],)}
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: PositiveInt | None = None
@@ -54,31 +54,30 @@ class ChatBody(SamplingBody):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
 
 class UnloadBody(Body):
-    idle: ClassVar[Mapping[str, Any]] = {"lora_int_id": Any}
+    neutral_values: ClassVar[Mapping[str, Any]] = {"lora_int_id": Any}
     stream: ClassVar[bool] = False
 
     lora_name: str = Field(min_length=1, max_length=256)
 
 
 class LoadBody(UnloadBody):
-    idle: ClassVar[Mapping[str, Any]] = {"is_3d_lora_weight": Any}  # The adapter's own files tell that.
+    neutral_values: ClassVar[Mapping[str, Any]] = {"is_3d_lora_weight": Any}  # The adapter's files say that.
 
     lora_path: str = Field(min_length=1)
     load_inplace: bool = False
 
 
-def _as_prompts(given: Any) -> Any:
-    return [given] if isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int) else given
+def _as_prompts(value: Any) -> Any:
+    is_token_ids = isinstance(value, list) and bool(value) and type(value[0]) is int
+    return [value] if isinstance(value, str) or is_token_ids else value
 
 
 class TextBody(SamplingBody):
-    idle: ClassVar[Mapping[str, Any]] = IDLE | {"suffix": ("",)}
+    neutral_values: ClassVar[Mapping[str, Any]] = NEUTRAL_VALUES | {"suffix": ("",)}
 
-    prompt: Annotated[list[str | Annotated[list[StrictInt], Field(min_length=1)]], BeforeValidator(_as_prompts)] = (
-        Field(min_length=1)
-    )
-    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    prompt: Annotated[list[str | TokenIds], BeforeValidator(_as_prompts)] = Field(min_length=1)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)

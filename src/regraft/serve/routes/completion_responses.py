@@ -1,10 +1,11 @@
-"""The answer to one request, in OpenAI's form: sent whole at its end, or piece by piece as tokens come."""
+"""The response to one request, in OpenAI's form: sent whole at its end, or streamed as tokens come."""
 
+import asyncio
 import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
@@ -12,140 +13,157 @@ from typing import Any, ClassVar
 from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
-from regraft.generation.sampling import Request, Sample
-from regraft.inputs.tool_calls import strip_partial_marker
-from regraft.serve.routes.base import Client
+from regraft.generation.sampling import Sample, SampleRequest
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Answer(ABC):
+class Ticket:
+    """One HTTP request. The model's thread sends events through it to the event loop."""
+
+    model: Policy  # Set with `rows`.
+
+    def __init__(self, body: Any) -> None:
+        self.body, self.is_gone, self.is_answered = body, False, False
+        self.rows: list[SampleRequest] = []  # One for each choice.
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def send(self, event: dict[str, Any] | str | Exception | None) -> None:
+        """Send a whole response, or an error. A stream is "" to begin, server-sent events, and None to end."""
+        self.is_answered = not isinstance(event, str)
+        if not self.is_gone:
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def receive(self) -> Any:
+        if isinstance(event := await self._events.get(), Exception):
+            raise event
+        return event
+
+
+class CompletionResponse(ABC):
+    """Follows a ticket's rows as they are sampled, and sends what is due."""
+
     id_prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # What it is called when whole, and what a piece is.
+    object_type: ClassVar[str]
+    chunk_type: ClassVar[str]
 
-    def __init__(self, model: Policy, name: str, client: Client, requests: list[Request], stops: Sequence[str]) -> None:
-        self.model, self.client, self.body, self.requests, self.stops = model, client, client.body, requests, stops
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-        self._choices: dict[int, dict[str, Any]] = {}
-        self._sent: list[dict[str, str]] = [{} for _ in requests]
-        for index, request in enumerate(requests):
-            request.has_ended = partial(self._after_token, index, request.has_ended)
+    def __init__(self, ticket: Ticket, model_name: str, stops: Sequence[str]) -> None:
+        self.ticket, self.model, self.body, self.rows = ticket, ticket.model, ticket.body, ticket.rows
+        self.stops = stops
+        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._finished_choices: dict[int, dict[str, Any]] = {}
+        self._sent_texts: list[dict[str, str]] = [{} for _ in self.rows]
+        for index, row in enumerate(self.rows):
+            row.on_token = partial(self._on_token, index)
 
     @abstractmethod
-    def choice(self, index: int, is_done: bool, start: int) -> dict[str, Any]:
-        """What is new of one row. `start` is the place of its first token that was not sent."""
+    def choice(self, index: int, start: int) -> dict[str, Any]:
+        """What has not been sent of one row. `start` is the position of its first unsent token."""
 
-    def text(self, request: Request, is_done: bool, is_reply: bool) -> str:
-        """An unfinished one lacks half a character, and what could grow into a stop text."""
-        text = self.model.decode_completion(request.prompt, request.sample.ids, self.stops, is_reply)
-        return text if is_done else strip_partial_marker(text.rstrip("\ufffd"), self.stops)
+    def text(self, row: SampleRequest, is_reply: bool) -> str:
+        return self.model.decode_completion(row.prompt, row.sample.ids, self.stops, is_reply, row.is_done)
 
     def unsent(self, index: int, key: str, text: str) -> str:
-        sent = self._sent[index].get(key, "")
-        self._sent[index][key] = max(sent, text, key=len)
+        sent = self._sent_texts[index].get(key, "")
+        self._sent_texts[index][key] = max(sent, text, key=len)
         return text[common_prefix(sent, text) :]
 
-    def spelled(self, token: int) -> str:
-        decode, anchor = self.model.backbone.tokenizer.decode, self.requests[0].prompt[0]
-        return str(decode([anchor, token])).removeprefix(decode([anchor]))  # With any space that it begins with.
+    def token_text(self, token: int) -> str:
+        """Decoded after another token, so that a leading space is kept."""
+        decode, anchor = self.model.backbone.tokenizer.decode, self.rows[0].prompt[0]
+        return str(decode([anchor, token])).removeprefix(decode([anchor]))
 
-    def _after_token(self, index: int, has_ended: Callable[[Sample], bool], sample: Sample) -> bool:
+    def _on_token(self, index: int) -> None:
         try:
-            return self.client.is_gone or self._send_news(index, has_ended, sample)
-        except Exception as error:  # So that it fails alone, and not with its whole batch.
-            self.client.send(error)
-            self.client.is_gone = True
-            return True
+            if not self.ticket.is_gone and (self.body.stream or self.rows[index].is_done):
+                self._send_choice(index)
+        except Exception as error:  # This request fails alone, and not with its whole batch.
+            self.ticket.send(error)
+            self.ticket.is_gone = True
+        self.rows[index].cancelled = self.ticket.is_gone
 
-    def _send_news(self, index: int, has_ended: Callable[[Sample], bool], sample: Sample) -> bool:
-        request, streams = self.requests[index], self.body.stream
-        sample.ended = has_ended(sample)
-        if request.is_done or streams:
-            start = len(sample.ids) - 1 if streams else 0
-            reason = sample.finish_reason if request.is_done else None
-            choice = {"index": index, "finish_reason": reason, **self.choice(index, request.is_done, start)}
-            if self.body.return_token_ids:
-                choice |= {"token_ids": sample.ids[start:], "prompt_token_ids": None if start else request.prompt}
-            if streams:
-                self._stream({"choices": [choice]})
-            if request.is_done:
-                self._choices[index] = choice
-        if len(self._choices) == len(self.requests):
+    def _send_choice(self, index: int) -> None:
+        row = self.rows[index]
+        start = len(row.sample.ids) - 1 if self.body.stream else 0
+        finish_reason = row.sample.finish_reason if row.is_done else None
+        choice = {"index": index, "finish_reason": finish_reason, **self.choice(index, start)}
+        if self.body.return_token_ids:
+            choice |= {"token_ids": row.sample.ids[start:], "prompt_token_ids": None if start else row.prompt}
+        if self.body.stream:
+            self._send_chunk({"choices": [choice]})
+        if row.is_done:
+            self._finished_choices[index] = choice
+        if len(self._finished_choices) == len(self.rows):
             self._finish()
-        return sample.ended
 
     def _finish(self) -> None:
-        read = sum(len(request.prompt) for request in self.requests[:: self.body.n])
-        made = sum(len(request.sample.ids) for request in self.requests)
-        usage = {"usage": {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}}
+        read = sum(len(row.prompt) for row in self.rows[:: self.body.n])
+        written = sum(len(row.sample.ids) for row in self.rows)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         if self.body.stream:
             if self.body.stream_options.include_usage:
-                self._stream({"choices": [], **usage})
-            self.client.send("data: [DONE]\n\n")
+                self._send_chunk({"choices": [], "usage": usage})
+            self.ticket.send("data: [DONE]\n\n")
+            self.ticket.send(None)
         else:
-            choices = [self._choices[index] for index in sorted(self._choices)]
-            self.client.send(self._head | {"object": self.objects[0], "choices": choices, **usage})
-        self.client.send(None)
+            choices = [self._finished_choices[index] for index in range(len(self.rows))]
+            self.ticket.send(self._header | {"object": self.object_type, "choices": choices, "usage": usage})
 
-    def _stream(self, event: dict[str, Any]) -> None:
-        self.client.send(f"data: {json.dumps(self._head | {'object': self.objects[1]} | event)}\n\n")
+    def _send_chunk(self, chunk: dict[str, Any]) -> None:
+        self.ticket.send(f"data: {json.dumps(self._header | {'object': self.chunk_type} | chunk)}\n\n")
 
 
-class ChatAnswer(Answer):
-    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+class ChatResponse(CompletionResponse):
+    id_prefix, object_type, chunk_type = "chatcmpl", "chat.completion", "chat.completion.chunk"
     chat: Chat
 
-    def choice(self, index: int, is_done: bool, start: int) -> dict[str, Any]:
-        request, body = self.requests[index], self.body
-        text = self.text(request, is_done, not ends_in_prefill(self.chat))
-        found = self.model.reader.message(self.chat, text, bool(body.tools) and body.tool_choice != "none", is_done)
-        texts = {key: self.unsent(index, key, found[key]) for key in ("content", "reasoning_content") if key in found}
-        message: dict[str, Any] = ({} if start else {"role": "assistant"}) | texts
-        choice = {"delta" if body.stream else "message": message, "logprobs": self._logprobs(request.sample, start)}
-        if calls := found.get("tool_calls"):
+    def choice(self, index: int, start: int) -> dict[str, Any]:
+        row, body = self.rows[index], self.body
+        text, may_call = self.text(row, not ends_in_prefill(self.chat)), bool(body.tools) and body.tool_choice != "none"
+        parsed = self.model.reader.message(self.chat, text, may_call, row.is_done)
+        message: dict[str, Any] = {} if start else {"role": "assistant"}
+        for key in ("content", "reasoning_content"):
+            if key in parsed:
+                message[key] = self.unsent(index, key, parsed[key])
+        choice: dict[str, Any] = {"delta" if body.stream else "message": message}
+        choice["logprobs"] = self._logprobs(row.sample, start) if body.logprobs else None
+        if calls := list(map(_with_json_arguments, parsed.get("tool_calls", ()))):
             message["content"] = message["content"] or ("" if body.stream else None)
-            message["tool_calls"] = [
-                _as_text(call) | ({"index": n} if body.stream else {}) for n, call in enumerate(calls)
-            ]
-        return choice | ({"finish_reason": "tool_calls"} if calls else {})
+            message["tool_calls"] = [call | {"index": i} for i, call in enumerate(calls)] if body.stream else calls
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
-    def _logprobs(self, sample: Sample, start: int) -> dict[str, Any] | None:
+    def _logprobs(self, sample: Sample, start: int) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            text = self.spelled(token)
-            return {
-                "token": text,
-                "logprob": max(logprob, LEAST_LOGPROB),
-                "bytes": None if "\ufffd" in text else [*text.encode()],
-            }
+            text = self.token_text(token)
+            utf8 = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": max(logprob, MIN_LOGPROB), "bytes": utf8}
 
-        def at(place: int) -> dict[str, Any]:
-            others = [entry(*own) for own in sample.alternatives[place]] if sample.alternatives else []
-            return entry(sample.ids[place], sample.full_logprobs[place]) | {"top_logprobs": others}
-
-        end = len(sample.ids) - (sample.ids[-1] in self.model.end_tokens)
-        return {"content": list(map(at, range(start, end)))} if self.body.logprobs else None
+        content, end = [], len(sample.ids) - 1 if sample.ids[-1] in self.model.end_tokens else len(sample.ids)
+        for position in range(start, end):
+            top = [entry(*pair) for pair in sample.top_logprobs[position]] if sample.top_logprobs else []
+            content.append(entry(sample.ids[position], sample.full_logprobs[position]) | {"top_logprobs": top})
+        return {"content": content}
 
 
-class TextAnswer(Answer):
-    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+class TextResponse(CompletionResponse):
+    id_prefix, object_type, chunk_type = "cmpl", "text_completion", "text_completion"
 
-    def choice(self, index: int, is_done: bool, start: int) -> dict[str, Any]:
-        request, logprobs = self.requests[index], None
+    def choice(self, index: int, start: int) -> dict[str, Any]:
+        row, logprobs = self.rows[index], None
         if self.body.logprobs is not None:
-            sample = request.sample
-            tokens, before = list(map(self.spelled, sample.ids[start:])), len(self._sent[index].get("text", ""))
-            others = [{self.spelled(i): max(p, LEAST_LOGPROB) for i, p in own} for own in sample.alternatives[start:]]
-            logprobs = {
-                "tokens": tokens,
-                "token_logprobs": sample.full_logprobs[start:],
-                "top_logprobs": others or None,
-            }
-            logprobs["text_offset"] = [*accumulate(map(len, tokens[:-1]), initial=before)]
-        return {"text": self.unsent(index, "text", self.text(request, is_done, False)), "logprobs": logprobs}
+            sample, sent_text = row.sample, self._sent_texts[index].get("text", "")
+            tokens = list(map(self.token_text, sample.ids[start:]))
+            top = [
+                {self.token_text(token): max(logprob, MIN_LOGPROB) for token, logprob in pairs}
+                for pairs in sample.top_logprobs[start:]
+            ]
+            logprobs = {"tokens": tokens, "token_logprobs": sample.full_logprobs[start:], "top_logprobs": top or None}
+            logprobs["text_offset"] = list(accumulate(map(len, tokens[:-1]), initial=len(sent_text)))
+        return {"text": self.unsent(index, "text", self.text(row, is_reply=False)), "logprobs": logprobs}
 
 
-def _as_text(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    return call | {
-        "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
-    }
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,4 +1,4 @@
-"""The adapters that clients have loaded into a server. Each is a twin of the served model, on the same weights."""
+"""The adapters that clients have loaded into a server. Each is on a shared-weight copy of the served model."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from regraft.models.adapters.sharing import shared_weight_copy
 from regraft.models.loading.source import Source
 from regraft.serve.routes.base import NotFound
 
-MOST_ADAPTERS = 64
+MAX_ADAPTERS = 64
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -17,27 +17,26 @@ class LoadedAdapters:
         if model.backbone.peft_model is not None or model.precision == "int8":
             raise SettingsError("serve.adapters needs a base model, with no adapter of its own and not in int8.")
         self.folder, self._name = Path(folder).expanduser().resolve(), name
-        self._unused = shared_weight_copy(
-            model.requires_grad_(False), model.backbone
-        )  # A model that is sampling cannot be copied.
+        # Adapters get copies of this, since a model cannot be copied while it samples.
+        self._idle_copy = shared_weight_copy(model.requires_grad_(False), model.backbone)
         self.models = {name: model}
 
-    def find(self, name: str | None) -> Policy:
+    def find(self, name: str) -> Policy:
         """An unknown name is refused, or a client would get the base in silence once its adapter is gone."""
-        if (name := name or self._name) not in self.models:
+        if name not in self.models:
             raise NotFound(f"model {name!r:.80} is not loaded.")
         return self.models[name]
 
-    def load(self, name: str, path: str, replaces: bool) -> None:
-        if name == self._name or (name in self.models and not replaces):
+    def load(self, name: str, path: str, replace: bool) -> None:
+        if name == self._name or (name in self.models and not replace):
             raise SettingsError(f"lora_name {name!r:.80} has already been loaded.")
-        if len(self.models) > MOST_ADAPTERS:
-            raise SettingsError(f"lora_name would be one more than the {MOST_ADAPTERS} that may be loaded.")
-        source = Source(str(self._within(path)))
+        if len(self.models) > MAX_ADAPTERS:
+            raise SettingsError(f"lora_name would be one more than the {MAX_ADAPTERS} that may be loaded.")
+        source = Source(str(self._resolve(path)))
         try:
             if source.adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
                 raise ModelError("Its kind of initialisation would change the base.")
-            model = shared_weight_copy(self._unused, self._unused.backbone)
+            model = shared_weight_copy(self._idle_copy, self._idle_copy.backbone)
             model.backbone.attach(source)
         except ModelError as error:
             raise SettingsError(f"lora_path cannot be loaded. {error}") from None
@@ -47,8 +46,8 @@ class LoadedAdapters:
         if name == self._name or self.models.pop(name, None) is None:
             raise NotFound(f"lora_name {name!r:.80} is not loaded.")
 
-    def _within(self, path: str) -> Path:
-        """One answer for all that is refused, so that a client learns nothing of other folders."""
+    def _resolve(self, path: str) -> Path:
+        """Every refusal has the same message, so that a client learns nothing of other folders."""
         try:
             folder = (self.folder / path).resolve()
             files = [(folder / name).resolve() for name in FILES]

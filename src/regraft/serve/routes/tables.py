@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling
-from regraft.serve.routes.base import Body, Endpoint, Result
+from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput
 from regraft.tasks.tables.columns.targets import Extras
 from regraft.tasks.tables.model import TabularModel, added_columns
 
@@ -19,19 +19,20 @@ class PredictBody(Body):
     interval: float | None = None
 
 
-class Predictions(Endpoint):
+class Predictions(BatchedRoutes):
     routes, body, field = ("/predict",), PredictBody, "rows"
     model: TabularModel
 
-    def ask(self, body: PredictBody) -> tuple[Hashable, list[Any]]:
-        added_columns(self.model.schema, extras := Extras(body.probabilities, body.interval))
-        # Read here, so that one request's cells never settle how another's are spelled.
+    def read(self, body: PredictBody) -> tuple[Hashable, list[Any]]:
+        extras = Extras(body.probabilities, body.interval)
+        added_columns(self.model.schema, extras)  # Raises if the model cannot give them.
+        # Parsed for each request, so that its cells never decide how another's numbers and dates are read.
         return extras, self.model.read(body.rows, Spelling(body.decimal, body.dates))
 
-    def compute(self, options: Extras, items: list[Any]) -> list[Result]:
-        columns = self.model.predict_rows(items, options)
+    def compute(self, options: Extras, inputs: list[Any]) -> list[ModelOutput]:
+        columns = self.model.predict_rows(inputs, options)
         self.model.warn_of_truncation(self.model.num_truncated)
-        return [Result(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+        return [ModelOutput(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
 
-    def answer(self, body: PredictBody, results: Sequence[Result]) -> dict[str, Any]:
-        return {"predictions": [result.value for result in results], "model": self.name}
+    def response(self, body: PredictBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
+        return {"predictions": [output.value for output in outputs], "model": self.name}
