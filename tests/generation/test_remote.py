@@ -19,6 +19,7 @@ from regraft.core.errors import ServerError
 from regraft.generation import http_client
 
 import tiny
+from agents import samples
 from runs import COMMAND, close, train
 from servers import call, serving
 
@@ -77,16 +78,24 @@ def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder
     assert not list(Path("run").glob(".adapters*"))
 
 
-@pytest.mark.parametrize("task", ["grpo", "ppo", "distill"])
-def test_one_step_ahead_the_samples_are_of_the_weights_before(folder, backbone, task):
-    loss = {"loss__teacher": backbone("llama", **LM, seed=1)} if task == "distill" else {"loss__kl": 0.01}
+@pytest.mark.parametrize("task", ["grpo", "ppo"])
+def test_one_step_ahead_the_samples_are_of_the_weights_before(folder, task):
     with serving(folder, "serve.adapters=.") as (port, _, _):
-        steps = run(folder, port, task=task, rollout__ahead=True, data__eval=ROWS, **loss)
-    if task == "distill":
-        assert [step["length"] > 0 for step in steps] == [True] * 3
-    else:
-        assert steps[0]["sampler_gap"] < 1e-4 < 1e-2 < steps[1]["sampler_gap"]
-        assert steps[0]["kl"] == pytest.approx(0, abs=1e-4)
+        steps = run(folder, port, task=task, rollout__ahead=True, data__eval=ROWS, loss__kl=0.01)
+    assert steps[0]["sampler_gap"] < 1e-4 < 1e-2 < steps[1]["sampler_gap"]
+    assert steps[0]["kl"] == pytest.approx(0, abs=1e-4)
+
+
+def test_one_step_ahead_distillation_samples_its_second_step_from_the_first_weights(folder, backbone):
+    settings = {"task": "distill", "loss__teacher": backbone("llama", **LM, seed=1)}
+    with serving(folder, "serve.adapters=.") as (port, _, _):
+        run(folder, port, "ahead", rollout__ahead=True, data__eval=ROWS, train__learning_rate=0.1, **settings)
+        run(folder, port, "unmoved", train__learning_rate=1e-12, **settings)
+
+    def completions(output, step):
+        return [record["completion"] for record in samples(output) if record["step"] == step]
+
+    assert [completions("ahead", step) == completions("unmoved", step) for step in (1, 2, 3)] == [True, True, False]
 
 
 def test_turns_stop_texts_and_several_servers_of_which_one_dies(backbone, monkeypatch):
