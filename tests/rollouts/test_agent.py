@@ -256,7 +256,7 @@ async def leave(n):
 
 
 @pytest.mark.parametrize(
-    ("tool", "said"),
+    ("tool", "expected"),
     [
         (lambda n: 1 / 0, "{'error': 'division by zero'}"),
         (lambda n: sys.exit("enough"), "{'error': 'enough'}"),
