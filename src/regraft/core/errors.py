@@ -1,4 +1,4 @@
-"""The exceptions. A message names the cause and, where there is one, the mend."""
+"""The exceptions. A message names the cause and, where there is one, the fix."""
 
 import gc
 import os
@@ -13,7 +13,7 @@ RESUME_HINT = "The same command, without --overwrite, goes on from the last chec
 
 
 class RegraftError(Exception):
-    """Something that the user can mend. The command prints it and exits 2."""
+    """Something that the user can fix. The command prints it and exits 2."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(hide(message))
@@ -40,7 +40,7 @@ class Diverged(RunError):
 
 
 class CodeError(RunError):
-    """A user's function failed. The run is checkpointed, and may go on once the function is mended."""
+    """A user's function failed. The run is checkpointed, and may go on once the function is fixed."""
 
 
 class ServerError(CodeError):
@@ -62,7 +62,7 @@ def summarize(error: BaseException) -> str:
 
 
 def os_error_message(error: BaseException) -> str | None:
-    """What the operating system said, if `error` is its doing. Libraries in Rust pass on only its number."""
+    """The operating system's message, if it caused `error`. Libraries written in Rust give only the errno."""
     if isinstance(error, OSError):
         return error.strerror or summarize(error)
     number = None if isinstance(error, RegraftError) else re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
@@ -70,23 +70,23 @@ def os_error_message(error: BaseException) -> str | None:
 
 
 def import_cleanly(module: str) -> Any:
-    """torch's compiler and scikit-learn set variables as they are imported, which they do not need afterwards.
+    """Import `module`, and unset the environment variables that torch's compiler and scikit-learn set on import.
 
-    The collector rests meanwhile: it would go through all that was imported, many times over.
+    Garbage collection is off meanwhile, since it would scan everything imported many times over.
     """
-    given, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
+    variables, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
     gc.disable()
     try:
         return import_module(module)
     finally:
-        # Unfreezing puts everything in the oldest generation, unwalked. What the user froze must stay frozen.
+        # This moves every object to the oldest generation without a scan. It must not undo a freeze of the user's.
         if is_new and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if was_collecting:
             gc.enable()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
-            if name not in given:
+            if name not in variables:
                 os.environ.pop(name, None)
 
 
@@ -94,5 +94,5 @@ def require_extra(module: str, extra: str) -> Any:
     try:
         return import_cleanly(module)
     except ImportError as error:
-        mend = f"pip install '.[{extra}]' in a clone of regraft, or add [{extra}] to the wheel's name"
-        raise SettingsError(f"This needs {module}, from the `{extra}` extra: {mend}. ({summarize(error)})") from error
+        hint = f"pip install '.[{extra}]' in a clone of regraft, or add [{extra}] to the wheel's name"
+        raise SettingsError(f"This needs {module}, from the `{extra}` extra: {hint}. ({summarize(error)})") from error

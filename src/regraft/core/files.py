@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and the versioned JSON that we store."""
+"""Atomic writes, temporary folders, and versioned JSON files."""
 
 import glob
 import json
@@ -23,11 +23,11 @@ SCRATCH = re.compile(r"\..*\.regraft-[0-9a-f]{12}")
 
 @contextmanager
 def draft_path(target: Path, inside: bool = False) -> Iterator[Path]:
-    """Yield a path that is this process's alone, beside `target` or `inside` it. Whatever is left there is removed."""
-    home, prefix = target if inside else target.parent, f".{target.name[:40]}.regraft-"
-    scratch = home / f"{prefix}{uuid.uuid4().hex[:12]}"
+    """Yield a locked temporary path beside `target`, or `inside` it. Whatever is left there is removed on exit."""
+    folder, prefix = target if inside else target.parent, f".{target.name[:40]}.regraft-"
+    scratch = folder / f"{prefix}{uuid.uuid4().hex[:12]}"
     try:
-        remove_dead_drafts(home, prefix)
+        remove_dead_drafts(folder, prefix)
         scratch.mkdir(parents=True)
         with filelock.FileLock(scratch / "lock"):
             yield scratch / "draft"
@@ -40,7 +40,7 @@ def draft_path(target: Path, inside: bool = False) -> Iterator[Path]:
 
 
 def remove_dead_drafts(folder: Path, prefix: str = ".") -> None:
-    """Those of processes that were killed, and so hold their lock no more."""
+    """Remove the drafts that killed processes left behind, which are those that nothing has locked."""
     for scratch in list(folder.glob(f"{glob.escape(prefix)}*")):
         if SCRATCH.fullmatch(scratch.name) and (scratch / "draft").exists():
             with suppress(OSError), filelock.FileLock(scratch / "lock", timeout=0):
@@ -55,7 +55,7 @@ def fsync_files(draft: Path) -> None:
 
 @contextmanager
 def atomic_write(target: Path) -> Iterator[Path]:
-    """Yield a path to make a file, or a new folder, at. It takes the name of `target` once it is whole."""
+    """Yield a path at which to create a file or a new folder. On success it is renamed to `target`."""
     with draft_path(target := target.resolve()) as draft:
         yield draft
         fsync_files(draft)
@@ -71,19 +71,19 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> list[str]:
-    """With links, which are not followed; without drafts."""
-    found = []
+    """The sorted relative paths of all files but drafts. Symlinks are listed and not followed."""
+    files = []
     for parent, folders, names in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
         folders[:] = [name for name in folders if not SCRATCH.fullmatch(name)]
-        found += [Path(parent, name).relative_to(folder).as_posix() for name in (*names, *links)]
-    return sorted(found)
+        files += [Path(parent, name).relative_to(folder).as_posix() for name in (*names, *links)]
+    return sorted(files)
 
 
-def unused_name(path: Path, word: str) -> Path:
-    """A name beside `path` that nothing has, with the same endings."""
-    stem, dot, endings = path.name.partition(".")
-    names = (path.with_name(f"{stem}-{word}{number or ''}{dot}{endings}") for number in range(1 << 30))
+def unused_name(path: Path, label: str) -> Path:
+    """A path that does not exist yet, such as `out-new.jsonl` or `out-new1.jsonl` for `out.jsonl`."""
+    stem, dot, suffixes = path.name.partition(".")
+    names = (path.with_name(f"{stem}-{label}{number or ''}{dot}{suffixes}") for number in range(1 << 30))
     return next(name for name in names if not os.path.lexists(name))
 
 
@@ -120,11 +120,11 @@ def read_json(path: Path) -> Any:
         raise ModelError(f"Cannot read {path}: {summarize(error)}.") from None
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """One of our own JSON files, unless a later release wrote it."""
+def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read a JSON file that regraft wrote. Raises if its format is newer than this release knows."""
     values = read_json(path)
     if not isinstance(values, Mapping) or not isinstance(values.get("format"), int):
         raise ModelError(f"{path} has no format version, so regraft did not write it.")
-    if values["format"] > newest:
-        raise ModelError(f"{path} has format {values['format']}; this regraft reads {newest}. Upgrade regraft.")
+    if values["format"] > newest_format:
+        raise ModelError(f"{path} has format {values['format']}; this regraft reads {newest_format}. Upgrade regraft.")
     return dict(values)

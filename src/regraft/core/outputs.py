@@ -1,4 +1,7 @@
-"""The one guarded way to write a file that a user names. We replace only what we wrote, as we wrote it."""
+"""Writes a file that a user names, replacing an existing one only if regraft wrote it and it is unchanged.
+
+The proof is a receipt: the file's hash, kept in an extended attribute and in the cache.
+"""
 
 import os
 import shutil
@@ -20,21 +23,17 @@ ATTRIBUTE = f"user.regraft.written-{FORMAT}"
 
 
 def has_receipt(path: Path) -> bool:
-    return bool(receipts := _receipts(path)) and file_hash(path).encode() in receipts
-
-
-def _receipts(path: Path) -> list[bytes]:
-    """The file's own outlives a container's cache. The cache's serves where files can have none."""
+    """The attribute outlives a container's cache, and the cache serves file systems that have no attributes."""
     receipts = []
     with suppress(OSError, AttributeError):
         receipts.append(os.getxattr(path, ATTRIBUTE))
     with suppress(OSError):
-        receipts.append(_receipt_of(path).read_bytes())
-    return receipts
+        receipts.append(_cached_receipt_path(path).read_bytes())
+    return bool(receipts) and file_hash(path).encode() in receipts
 
 
 class Output:
-    """Checked when it is made, so that a refusal comes before the work."""
+    """An output file. It is checked on construction, so that a refusal comes before the work."""
 
     def __init__(
         self,
@@ -44,17 +43,16 @@ class Output:
         is_ours: Callable[[Path], bool] = has_receipt,
     ) -> None:
         self.name, self.path = Path(name), Path(os.path.realpath(Path(name).expanduser()))
-        self._found = self._state()
-        if self._found is None:
+        self._initial_state = self._state()
+        if self._initial_state is None:
             return
         if not self.path.is_file():
             raise SettingsError(f"The output {name} must be a file.")
-        for own in filter(Path.exists, inputs):
-            if self.path.samefile(own) or self.path.is_relative_to(own.resolve()):
+        for input_path in filter(Path.exists, inputs):
+            if self.path.samefile(input_path) or self.path.is_relative_to(input_path.resolve()):
                 raise SettingsError(f"The output {name} would replace the data or the model. Pick another name.")
-        if enclosing_run(self.path) or (
-            self.path.name in (RECORD, *LOGS) and is_run(self.path.parent) and not is_ours(self.path)
-        ):
+        is_run_file = self.path.name in (RECORD, *LOGS) and is_run(self.path.parent)
+        if enclosing_run(self.path) or (is_run_file and not is_ours(self.path)):
             raise SettingsError(f"The output {name} belongs to a run. Pick another name.")
         if not (overwrite or self.path.stat().st_size == 0 or is_ours(self.path)):
             raise SettingsError(
@@ -64,34 +62,34 @@ class Output:
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """Yield a path to write at. A failure never costs the file that was there."""
+        """Yield a temporary path to write to. On any failure, the existing file is left as it was."""
         with handle_stop_signals(_interrupt), draft_path(self.path) as draft:
             yield draft
             fsync_files(draft)
             digest = file_hash(draft).encode()
             with suppress(OSError, AttributeError):
                 os.setxattr(draft, ATTRIBUTE, digest)
-            if self._state() not in (None, self._found):
-                draft.replace(aside := unused_name(self.path, "new"))
-                raise RunError(f"Something else wrote {self.name} meanwhile, so this command's result is in {aside}.")
+            if self._state() not in (None, self._initial_state):
+                draft.replace(fallback := unused_name(self.path, "new"))
+                raise RunError(f"Something else wrote {self.name} meanwhile, so the result is in {fallback}.")
             with suppress(OSError):
                 shutil.copymode(self.path, draft)
             draft.replace(self.path)
         with suppress(OSError):
-            _receipt_of(self.path).parent.mkdir(parents=True, exist_ok=True)
-            _receipt_of(self.path).write_bytes(digest)
+            _cached_receipt_path(self.path).parent.mkdir(parents=True, exist_ok=True)
+            _cached_receipt_path(self.path).write_bytes(digest)
 
     def _state(self) -> tuple[int, ...] | None:
         with suppress(OSError):
-            found = self.path.stat()
-            return found.st_ino, found.st_size, found.st_mtime_ns
+            stat = self.path.stat()
+            return stat.st_ino, stat.st_size, stat.st_mtime_ns
         return None
 
 
-def _receipt_of(path: Path) -> Path:
+def _cached_receipt_path(path: Path) -> Path:
     return cache_home() / f"written-{FORMAT}" / xxhash.xxh3_128_hexdigest(os.fsencode(path))
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """SIGTERM would end the process with its draft left behind."""
+    """Turn SIGTERM into an exception, so that the draft is cleaned up."""
     raise Interrupted(number) if number == signal.SIGTERM else KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Notices and progress. Both go to stderr: a bar on a terminal, and a line now and then in a log."""
+"""Logging and progress, both on stderr. Progress is a bar on a terminal, and an occasional line elsewhere."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -24,18 +24,18 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that data cannot steer a terminal."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, so that data cannot send commands to a terminal."""
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _make_safe(record: logging.LogRecord) -> bool:
+def _sanitize(record: logging.LogRecord) -> bool:
     message = record.getMessage()
     if (safe := printable(hide(message))) != message:
         record.msg, record.args = safe, ()
     return True
 
 
-log.addFilter(_make_safe)
+log.addFilter(_sanitize)
 
 
 @contextmanager
@@ -44,9 +44,9 @@ def to_stdout() -> Iterator[None]:
         yield
         sys.stdout.flush()
     except OSError as error:
-        if isinstance(error, BrokenPipeError):  # Its reader has seen enough.
+        if isinstance(error, BrokenPipeError):  # The reader, such as `head`, closed the pipe.
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would fail on the rest once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python's final flush would fail again on exit.
         raise RunError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
@@ -58,7 +58,7 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-class _Notices(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Prints through the console that draws the progress bar, so that the two do not collide."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -67,7 +67,7 @@ class _Notices(logging.Handler):
 
 
 def show_notices(level: int = logging.INFO) -> None:
-    log.handlers, log.propagate = [_Notices()], False
+    log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(level)
 
 
@@ -79,21 +79,18 @@ def track(label: str, total: int | None, done: int = 0, show_bar: bool = True) -
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total, completed=done, detail="")
     started = last_line = time.monotonic()
-    first = done
+    initial = done
 
     def advance(count: int, detail: str) -> None:
         nonlocal done, last_line
         now, done = time.monotonic(), done + count
-        if total is not None and done > first:
-            left = timedelta(seconds=round((total - done) * (now - started) / (done - first)))
+        if total is not None and done > initial:
+            left = timedelta(seconds=round((total - done) * (now - started) / (done - initial)))
             detail = f"{detail}  {left} left".strip()
         bar.update(task, completed=done, detail=detail)
         if not show_bar and now - last_line >= SECONDS_BETWEEN_LINES:
             last_line = now
             log.info("%s %s  %s", label, done if total is None else f"{done}/{total}", detail)
 
-    if show_bar:
-        with bar:
-            yield advance
-    else:
+    with bar if show_bar else nullcontext():
         yield advance

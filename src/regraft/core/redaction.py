@@ -1,6 +1,6 @@
 """Keeps keys and passwords out of files, reports, trackers and messages.
 
-A secret is known by its name (an option, an environment variable, or a constant in a user's module), by its place
+A secret is known by its name (an option, an environment variable, or a constant in a user's module), by its position
 (a URL's password, a bearer token), or by its provider's prefix.
 """
 
@@ -20,7 +20,7 @@ SECRET_NAME = re.compile(
 # An `answer_key` or an `eos_token` is no secret, so under these names only a random-looking value is one.
 MAYBE_SECRET_NAME = re.compile(r"(.*_)?(keys?|token|auth|pwd|pass|sig|signature)")
 RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{12,}|[A-Za-z]{24,}")
-SHORTEST_REPLACED = 6  # Anything shorter would be found in ordinary words.
+MIN_SECRET_LENGTH = 6  # Anything shorter would also occur in ordinary words.
 PROVIDERS = r"sk-|sk_(?:live|test)_|hf_|gsk_|xai-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|AKIA"
 PATTERNS = (
     re.compile(rf"(?<![\w-])(?=[\w-]*[\dA-Z])((?:{PROVIDERS})[\w-]{{16,}})"),
@@ -36,16 +36,20 @@ _remembered: set[str] = set()
 
 def remember(values: Any) -> None:
     """From now on, the secrets among these nested values are hidden in any text."""
-    _map_texts(values, _remember_text)
+
+    def remember_text(text: str, path: tuple[str, ...]) -> str:
+        _remembered.update(_secrets_of(text, path))
+        return text
+
+    _map_texts(values, remember_text)
 
 
 def hide(text: str, known_only: bool = False) -> str:
-    """With `known_only`, a text that merely looks like a key stays."""
+    """Replace the secrets in `text`. With `known_only`, what merely looks like a key is kept."""
     secrets = {*_remembered, *(value.strip() for name, value in os.environ.items() if _is_secret_variable(name, value))}
     secrets |= {escaped for secret in secrets for escaped in (repr(secret)[1:-1], json.dumps(secret)[1:-1])}
-    secrets = {secret for secret in secrets if len(secret) >= SHORTEST_REPLACED}
-    for secret in sorted(secrets if known_only else {*secrets, *_found_in(text)}, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_REPLACED else text
+    for secret in sorted(secrets if known_only else {*secrets, *_find_secrets(text)}, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN) if len(secret) >= MIN_SECRET_LENGTH else text
     return text if known_only else PATTERNS[1].sub(lambda url: url[0].replace(f":{url[1]}@", f":{HIDDEN}@"), text)
 
 
@@ -55,7 +59,7 @@ def hide_all(values: Any) -> Any:
 
 
 def with_references(recipe: Any) -> Any:
-    """Each secret becomes `${REGRAFT_<its setting>}`. So a stored recipe is the same whatever the key is."""
+    """Replace each secret with `${REGRAFT_<its setting>}`, so that a stored recipe is the same for any key."""
 
     def replace(text: str, path: tuple[str, ...]) -> str:
         variable = re.sub(r"\W+", "_", "_".join(("regraft", *path)), flags=re.ASCII).upper()
@@ -81,23 +85,18 @@ def resolve_references(recipe: Any) -> Any:
     return _map_texts(recipe, resolve)
 
 
-def _remember_text(text: str, path: tuple[str, ...]) -> str:
-    _remembered.update(_secrets_of(text, path))
-    return text
-
-
 def _secrets_of(text: str, path: tuple[str, ...]) -> list[str]:
     """The whole text if its name says so, or else the secrets within it."""
     if REFERENCE.fullmatch(text):
         return []
-    name = next((part for part in reversed(path) if not part.isdigit()), "")
+    name = next((key for key in reversed(path) if not key.isdigit()), "")
     if text in _remembered or _is_named_secret(name, text):
         return [text]
-    found = [*_found_in(text), *(secret for secret in _remembered if len(secret) >= 12 and secret in text)]
-    return [secret for secret in dict.fromkeys(found) if not REFERENCE.search(secret)]
+    secrets = [*_find_secrets(text), *(secret for secret in _remembered if len(secret) >= 12 and secret in text)]
+    return [secret for secret in dict.fromkeys(secrets) if not REFERENCE.search(secret)]
 
 
-def _found_in(text: str) -> Iterator[str]:
+def _find_secrets(text: str) -> Iterator[str]:
     for pattern in PATTERNS:
         yield from pattern.findall(text)
     yield from filter(RANDOM.fullmatch, ASSIGNMENT.findall(text))
@@ -112,19 +111,19 @@ def _is_named_secret(name: str, value: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_secret_variable(name: str, value: str) -> bool:
-    """Some, such as PWD, hold only a path."""
+    """A variable that holds a path, such as PWD, is not a secret."""
     return _is_named_secret(name, value) and not os.path.exists(value)  # noqa: PTH110 - Path raises on long texts.
 
 
-def _map_texts(value: Any, change: Callable[[str, tuple[str, ...]], str], path: tuple[str, ...] = ()) -> Any:
-    """Goes through plain dicts and lists. `change` is also given the keys and indices that lead to the text."""
+def _map_texts(value: Any, transform: Callable[[str, tuple[str, ...]], str], path: tuple[str, ...] = ()) -> Any:
+    """Apply `transform` to each text in nested dicts and lists, with the keys and indices that lead to it."""
     if isinstance(value, str):
-        return change(value, path)
+        return transform(value, path)
     if type(value) is int and path and SECRET_NAME.fullmatch(path[-1].lower()):  # YAML reads a PIN as a number.
-        changed = change(str(value), path)
+        changed = transform(str(value), path)
         return value if changed == str(value) else changed
     if type(value) is dict:
-        return {key: _map_texts(item, change, (*path, str(key))) for key, item in value.items()}
+        return {key: _map_texts(child, transform, (*path, str(key))) for key, child in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_map_texts(item, change, (*path, str(index))) for index, item in enumerate(value))
+        return type(value)(_map_texts(child, transform, (*path, str(index))) for index, child in enumerate(value))
     return value

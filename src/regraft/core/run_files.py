@@ -24,9 +24,9 @@ def is_run(folder: Path) -> bool:
 
 
 def enclosing_run(path: Path) -> Path | None:
-    """The run whose model or checkpoints `path` is, or is in."""
-    places = (own.parent for own in (path, *path.parents) if own.name in ("model", "checkpoints"))
-    return next(filter(is_run, places), None)
+    """The run whose `model` or `checkpoints` folder is or contains `path`."""
+    candidates = (folder.parent for folder in (path, *path.parents) if folder.name in ("model", "checkpoints"))
+    return next(filter(is_run, candidates), None)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -34,6 +34,6 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    """Newest first. A checkpoint has its name only once it is whole."""
+    """Newest first. A checkpoint gets its name only once it is complete."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)

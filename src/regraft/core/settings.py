@@ -20,11 +20,11 @@ from regraft.core.redaction import hide, remember, resolve_references
 MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES = 1 << 20, 32, 100_000
 SHORT_FORMS = {"model": "name", "combiner": "type"}  # `model=X` stands for `model.name=X`.
 # What other libraries call some settings.
-OTHER_NAMES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}
-OTHER_NAMES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
-OTHER_NAMES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
-IMPORT_PATH = re.compile(r"(?P<place>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
-SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
+ALIASES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "alpha", "target_modules": "targets"}
+ALIASES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
+ALIASES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
+IMPORT_PATH = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
+DATA_SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
 class Settings(BaseModel):
@@ -34,7 +34,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """`prefix` is how users reach this group, for messages."""
+        """Validate `values`. Error messages put `prefix`, this group's dotted path, before each key."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -47,29 +47,29 @@ class Settings(BaseModel):
             raise SettingsError("\n".join(problems.values())) from None
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with these values, by dotted key. They are not checked."""
-        own = {key: value for key, value in changes.items() if "." not in key}
+        """A copy with these values, by dotted key. They are not validated."""
+        update = {key: value for key, value in changes.items() if "." not in key}
         for key, value in changes.items():
             group, dot, rest = key.partition(".")
             if dot:
-                own[group] = own.get(group, getattr(self, group)).updated({rest: value})
-        return self.model_copy(update=own)
+                update[group] = update.get(group, getattr(self, group)).updated({rest: value})
+        return self.model_copy(update=update)
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:
         """Every setting, by dotted key."""
-        found: dict[str, FieldInfo] = {}
+        fields: dict[str, FieldInfo] = {}
         for name, field in cls.model_fields.items():
             groups = [t for t in union_members(field.annotation) if isinstance(t, type) and issubclass(t, Settings)]
             if groups:
-                found |= {f"{name}.{key}": inner for key, inner in groups[0].fields().items()}
+                fields |= {f"{name}.{key}": inner for key, inner in groups[0].fields().items()}
             else:
-                found[field.alias or name] = field
-        return found
+                fields[field.alias or name] = field
+        return fields
 
     @classmethod
     def read_assignments(cls, assignments: Iterable[str]) -> dict[str, Any]:
-        """Nested values from `key=value` words. Text is kept as typed, and anything else is YAML."""
+        """Parse `key=value` arguments into nested values. Text settings are kept as typed; others are read as YAML."""
         fields = cls.fields()
         values: dict[str, Any] = {}
         for key, text in split_assignments(assignments):
@@ -99,7 +99,7 @@ class Settings(BaseModel):
 
 def unknown_setting(key: str, known: list[str]) -> str:
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _near(key, known)
+    nearest = difflib.get_close_matches(key, same_leaf, n=1, cutoff=0) or _closest_by_last_part(key, known)
     return f"Unknown setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help for the settings.")
 
 
@@ -109,7 +109,7 @@ def wrong_value(key: str, reason: str, value: Any) -> str:
 
 @cache
 def with_groups(settings: type[Settings], **groups: type[Settings]) -> Any:
-    """`settings` with these groups, in place of its own or beside them."""
+    """A subclass of `settings` in which these groups are added or replaced."""
     fields: dict[str, Any] = {name: (group, ... if name == "model" else group()) for name, group in groups.items()}
     return create_model(settings.__name__, __base__=settings, **fields)
 
@@ -123,14 +123,14 @@ def split_assignments(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = "") -> dict[str, Any]:
-    """`base` with `overrides` laid over it. Keys of `overrides` may be dotted, or in a short form."""
+    """Merge `overrides` into a copy of `base`, recursively. Keys of `overrides` may be dotted, or in a short form."""
     merged = dict(base)
     for key, value in overrides.items():
         head, dot, rest = str(key).partition(".")
-        if (group, head) in SOURCES:
+        if (group, head) in DATA_SOURCES:
             for part in reversed(rest.split(".") if dot else []):
-                value = _Amendment({part: value})
-            merged[head] = _overlaid(merged.get(head), str(value) if isinstance(value, Path) else value)
+                value = _Patch({part: value})
+            merged[head] = _apply_patch(merged.get(head), str(value) if isinstance(value, Path) else value)
             continue
         if (group, head) == ("", "space") or (group, head) == ("hyperopt", "parameters"):  # Its keys stay dotted.
             merged[head] = {**merged.get(head, {}), rest: value} if dot else value
@@ -141,35 +141,32 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
             value = {SHORT_FORMS[head]: value}
         if isinstance(value, dict):
             earlier = merged[head] if isinstance(merged.get(head), dict) else {}
-            value = (
-                earlier | value
-                if head in ("types", "options", "labels", "chat_template_kwargs")
-                else merge(earlier, value, head)
-            )  # Users' keys.
+            has_user_keys = head in ("types", "options", "labels", "chat_template_kwargs")  # These may contain dots.
+            value = earlier | value if has_user_keys else merge(earlier, value, head)
         merged[head] = str(value) if isinstance(value, Path) else value
     return merged
 
 
-class _Amendment(dict[str, Any]):
-    """Made of a dotted key, so it changes part of a data setting. A value that is given whole replaces it."""
+class _Patch(dict[str, Any]):
+    """A dict built from a dotted key. It changes part of a data source, where an ordinary dict replaces all of it."""
 
 
-def _overlaid(earlier: Any, value: Any, depth: int = 0) -> Any:
-    """For data, whose keys are users' names of sets or columns, and stand for nothing else."""
-    if not isinstance(value, _Amendment) or earlier is None:
+def _apply_patch(earlier: Any, value: Any, depth: int = 0) -> Any:
+    """Merge for data sources, whose keys are users' names of sets or columns and so have no short forms."""
+    if not isinstance(value, _Patch) or earlier is None:
         return value
     if not isinstance(earlier, dict):
         return {"source": earlier} | value if depth == 1 else value  # A set's source was given in its short form.
-    return type(earlier)(earlier | {key: _overlaid(earlier.get(key), own, depth + 1) for key, own in value.items()})
+    return type(earlier)(earlier | {key: _apply_patch(earlier.get(key), value[key], depth + 1) for key in value})
 
 
 def without_data(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's `data` may hold all the rows, which are no settings."""
+    """Drop the keys that may hold rows of data rather than settings."""
     return {key: value for key, value in values.items() if key not in ("data", "train", "eval", "examples")}
 
 
 def with_secrets(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """With each `${REGRAFT_...}` read from the environment. From now on, the recipe's secrets are hidden."""
+    """Read each `${REGRAFT_...}` from the environment. From now on, the recipe's secrets are hidden."""
 
     def resolve(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         try:
@@ -215,7 +212,7 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win, which would ignore a setting in silence."""
+    """Refuses duplicate keys, of which PyYAML silently keeps the last, and oversized documents."""
 
     def construct_document(self, node: yaml.Node) -> Any:
         """Aliases can make a few lines stand for billions of values, so those are counted first."""
@@ -249,12 +246,12 @@ def read_yaml(text: str, origin: str) -> Any:
         raise SettingsError(f"{origin}: not valid YAML: {summarize(error)}.") from None
 
 
-def _near(key: str, known: list[str]) -> list[str]:
-    """By the last part alone, since any two keys of one group are much alike as wholes."""
+def _closest_by_last_part(key: str, known: list[str]) -> list[str]:
+    """Compares only the last parts of the keys, since all the keys of one group look alike."""
     group, _, leaf = key.rpartition(".")
     leaves = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda name: name.startswith(f"{group}."))}
     leaves |= {name.partition(".")[0]: name.partition(".")[0] for name in known if not group}
-    return [leaves[own] for own in difflib.get_close_matches(OTHER_NAMES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
+    return [leaves[name] for name in difflib.get_close_matches(ALIASES.get(leaf, leaf), leaves, n=1, cutoff=0.7)]
 
 
 def union_members(annotation: Any) -> list[Any]:
@@ -267,6 +264,7 @@ def union_members(annotation: Any) -> list[Any]:
 
 
 def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
+    """Whether the value `text` is taken as a string, rather than parsed as YAML."""
     members = union_members(field.annotation)
     if dict in members:
         holds_text = get_args(field.annotation)[1] not in (Any, float)
@@ -279,5 +277,5 @@ def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
 
 
 def comma_separated(names: Any) -> Any:
-    """A list of names, where the command line gives them as one word."""
+    """Split `a,b` from the command line into a list."""
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else names

@@ -18,31 +18,31 @@ def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Ite
     try:
         yield
     finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
+        for number in previous:
+            signal.signal(number, previous[number])
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
-        self._at_once = False
+        self._raises_at_once = False
 
     def listening(self) -> AbstractContextManager[None]:
         return handle_stop_signals(self._handle)
 
     @contextmanager
     def at_once(self, safe: bool) -> Iterator[None]:
-        """Within this, a signal raises `Interrupted` straight away, for work that changes no weights."""
-        self._at_once = safe
+        """If `safe`, a signal raises `Interrupted` immediately in this block. For work that changes no weights."""
+        self._raises_at_once = safe
         try:
             yield
         finally:
-            self._at_once = False
+            self._raises_at_once = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.signal_number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal_number = number
-        if self._at_once:
+        if self._raises_at_once:
             raise Interrupted(number)
         log.warning("Stopping after this step, with a checkpoint. Ctrl-C again stops without one.")

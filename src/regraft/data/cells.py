@@ -1,4 +1,4 @@
-"""Reads one cell as the type that its role needs."""
+"""Reads one cell as the type that its role needs: text, a number, a date or a list."""
 
 import ast
 import json
@@ -10,39 +10,45 @@ from datetime import date, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-from regraft.data.spelling import Spelling, dates_in, numbers_in
+from regraft.data.spelling import Spelling, dates_in, is_ambiguous, numbers_in
 
 UNKNOWN = Spelling()
 SERIAL_START, SERIAL_DAYS = datetime(1899, 12, 30), range(10_000, 73_051)
-PYTHON_WORD = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|array\(|\.\.\.|\S""", re.DOTALL)
+REPR_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|array\(|\.\.\.|\S""", re.DOTALL)
+LIST_STARTS = ('["', "['", "[{", "[]")
+NESTED_STARTS = (*LIST_STARTS, "[[", "[array(", '{"', "{'")
 
 
 class Cell(str):
-    """Text from a CSV file or a spreadsheet, where a list has no other way to be written."""
+    """Text from a CSV file or a spreadsheet, where numbers and lists can only be written as text."""
 
-    number: float | None = None  # What it was read as, so that a workbook gets the same.
+    number: float | None = None  # The number that it was read as, so that xlsx output gets the same one.
 
 
 class ContinentalCell(Cell):
-    """From a file with semicolons, where 1.234 may as well be a thousand."""
+    """Text from a CSV file with semicolons, where 1.234 may mean 1234."""
 
 
 class BadRow(Exception):
-    """What is wrong with a row. The reader adds where it is."""
+    """A row is malformed. The reader adds the row's location to the message."""
 
 
 class ExcludedRow(Exception):
-    """A sound row that says of itself that it is not to be trained on."""
+    """A valid row is marked as not to be trained on, such as by a label of false."""
 
 
 class Struct(dict[str, Any]):
-    """From Arrow, which gives each object of a column the keys of all the others, as nulls."""
+    """An object from Arrow, which gives each object in a column the keys of all the others, as nulls."""
 
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def text(value: Any, role: str, may_be_empty: bool = False) -> str:
@@ -58,38 +64,33 @@ def text(value: Any, role: str, may_be_empty: bool = False) -> str:
 
 
 def texts(value: Any, role: str) -> list[str]:
-    """A text, a list of them, or `{text}` objects. Blank ones are not texts."""
-    if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in PYTHON_WORD.findall(value):
+    """The non-blank texts in a cell that holds one text, a list of them, or `{text}` objects."""
+    if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in REPR_TOKEN.findall(value):
         raise BadRow(f"{role} is a list that was cut short, with `...`, when the file was written")
-    value = parse_collection(value)
-    return [text(item, role) for item in (value if isinstance(value, list | tuple) else [value]) if not is_blank(item)]
+    return [text(entry, role) for entry in as_list(parse_collection(value)) if not is_blank(entry)]
 
 
 def label_of(value: Any) -> str:
-    """The same for 1, 1.0 and "1"."""
+    """A label in a form that is the same for 1, 1.0 and "1"."""
     return str(value).strip().lower().removesuffix(".0")
 
 
 def number(value: Any, role: str, spelling: Spelling = UNKNOWN) -> float:
     if is_blank(value):
         raise BadRow(f"{role} is missing or empty")
-    read = value
+    parsed = value
     if isinstance(value, str):
         if value.strip().lower() in ("true", "false"):
             return float(value.strip().lower() == "true")
         readings = numbers_in(value)
-        if (
-            len(set(readings.values())) > 1
-            and not spelling.decimal
-            and ("," in value or isinstance(value, ContinentalCell))
-        ):
+        if is_ambiguous(readings) and not spelling.decimal and ("," in value or isinstance(value, ContinentalCell)):
             raise BadRow(
                 f"{role} is {value.strip()}, which could be {readings['point']:g} or {readings['comma']:g}; "
                 "say which with data.decimal=point or data.decimal=comma"
             )
-        read = readings.get(spelling.decimal or "point", next(iter(readings.values()), None))
+        parsed = readings.get(spelling.decimal or "point", next(iter(readings.values()), None))
     with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(result := float(read)):
+        if math.isfinite(result := float(parsed)):
             if isinstance(value, Cell):
                 value.number = result
             return result
@@ -97,8 +98,9 @@ def number(value: Any, role: str, spelling: Spelling = UNKNOWN) -> float:
 
 
 def is_serial_date(value: Any) -> bool:
-    """As a spreadsheet counts days, from 1927 to 2099. Smaller numbers are more likely years, or no dates."""
-    return bool(re.fullmatch(r"\d{5}([.,]\d+)?", text := str(value).strip())) and int(text[:5]) in SERIAL_DAYS
+    """Whether it is a spreadsheet's day number, from 1927 to 2099. Smaller numbers are more likely not dates."""
+    digits = str(value).strip()
+    return bool(re.fullmatch(r"\d{5}([.,]\d+)?", digits)) and int(digits[:5]) in SERIAL_DAYS
 
 
 def timestamp(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
@@ -107,61 +109,62 @@ def timestamp(value: Any, role: str, spelling: Spelling = UNKNOWN) -> datetime:
     readings = dates_in(value)
     if not readings:
         raise BadRow(f"{role} must be a date, such as 2025-03-04 or 4 March 2025, not {value!r:.60}")
-    if len(set(readings.values())) > 1 and not spelling.dates:
-        form = "%d %B %Y" if "year_first" in readings else "%d %B"
-        options, orders = (f"{own:{form}}" for own in readings.values()), (f"data.dates={own}" for own in readings)
-        raise BadRow(
-            f"{role} is {value.strip()}, which could be {' or '.join(options)}; say which with {' or '.join(orders)}"
-        )
+    if is_ambiguous(readings) and not spelling.dates:
+        date_format = "%d %B %Y" if "year_first" in readings else "%d %B"
+        dates = " or ".join(reading.strftime(date_format) for reading in readings.values())
+        settings = " or ".join(f"data.dates={order}" for order in readings)
+        raise BadRow(f"{role} is {value.strip()}, which could be {dates}; say which with {settings}")
     if spelling.dates and spelling.dates not in readings and "." not in value:
         raise BadRow(f"{role} is {value.strip()}, which is not {spelling.dates} as the others are (see data.dates)")
     return readings.get(spelling.dates or "day_first", next(iter(readings.values())))
 
 
 def parse_collection(value: Any, nested: bool = False) -> Any:
-    """A list, where a table's cell spells one as JSON or as pandas does. With `nested`, any lists or objects."""
-    starts = ('["', "['", "[{", "[]", *["[[", "[array(", '{"', "{'"] * nested)
-    if isinstance(value, Cell) and value.startswith(starts):
-        for parse in (json.loads, _literal):
+    """Parse a `Cell` that holds a list, as JSON or as pandas writes it. `nested` adds objects and lists of lists."""
+    if isinstance(value, Cell) and value.startswith(NESTED_STARTS if nested else LIST_STARTS):
+        for parse in (json.loads, _parse_repr):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value
 
 
-def _literal(text: str) -> Any:
-    """NumPy writes an array with no commas, where Python would join two texts into one."""
-    words = PYTHON_WORD.findall(text)
-    if "..." in words:
+def _parse_repr(source: str) -> Any:
+    """`ast.literal_eval`, extended to NumPy's arrays, which are printed without commas."""
+    tokens = REPR_TOKEN.findall(source)
+    if "..." in tokens:
         raise ValueError
-    ends, starts = ("'", '"', "]", "}", ")"), ("'", '"', "[", "{", "array")
-    spaced = (word + "," * (word.endswith(ends) and after.startswith(starts)) for word, after in pairwise([*words, ""]))
-    return ast.literal_eval("".join(word.removeprefix("array") for word in spaced if not re.match(r",\s*dtype=", word)))
+    literal = []
+    for token, following in pairwise([*tokens, ""]):
+        if not re.match(r",\s*dtype=", token):
+            literal.append(token.removeprefix("array"))
+            if token.endswith(("'", '"', "]", "}", ")")) and following.startswith(("'", '"', "[", "{", "array")):
+                literal.append(",")
+    return ast.literal_eval("".join(literal))
 
 
 def to_python(value: Any, from_arrow: bool = False) -> Any:
-    """Without NumPy's types."""
+    """Replace NumPy's types with Python's, and mark the objects that came from Arrow as `Struct`."""
     if hasattr(value, "tolist"):
         value, from_arrow = value.tolist(), True  # pandas holds Arrow's lists as arrays.
     if isinstance(value, dict):
-        return (Struct if from_arrow or type(value) is Struct else dict)(
-            (key, to_python(own, from_arrow)) for key, own in value.items()
-        )
+        dict_type = Struct if from_arrow or type(value) is Struct else dict
+        return dict_type((key, to_python(child, from_arrow)) for key, child in value.items())
     if isinstance(value, list) and value and not isinstance(value[0], str | int | float):
-        return [to_python(own, from_arrow) for own in value]
+        return [to_python(child, from_arrow) for child in value]
     return value
 
 
 def without_arrow_nulls(value: Any) -> Any:
-    """Without the nulls that Arrow filled in."""
     if isinstance(value, dict):
-        return {k: without_arrow_nulls(own) for k, own in value.items() if own is not None or type(value) is not Struct}
+        keeps_nulls = type(value) is not Struct
+        return {key: without_arrow_nulls(child) for key, child in value.items() if keeps_nulls or child is not None}
     return list(map(without_arrow_nulls, value)) if isinstance(value, list) else value
 
 
-def dataframe_rows(frame: Any) -> Iterable[dict[str, Any]]:
-    """The rows of a pandas frame, with None for each of its kinds of missing value."""
-    names = list(map(str, frame.columns))
-    filled = frame.astype(object).where(frame.notna(), None)
+def dataframe_rows(dataframe: Any) -> Iterable[dict[str, Any]]:
+    """The rows of a pandas DataFrame, with None for each of its kinds of missing value."""
+    names = list(map(str, dataframe.columns))
+    filled = dataframe.astype(object).where(dataframe.notna(), None)
     return (dict(zip(names, map(to_python, row), strict=True)) for row in filled.itertuples(False, None))
 
 
@@ -170,5 +173,5 @@ def normal_name(name: str) -> str:
 
 
 def columns_named(name: str, columns: Iterable[str]) -> list[str]:
-    """The column of that very name, or else those that differ from it only in case and spacing."""
+    """The column with exactly that name, or else those that differ from it only in case and spacing."""
     return [name] if name in columns else [column for column in columns if normal_name(column) == normal_name(name)]

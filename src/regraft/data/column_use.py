@@ -1,4 +1,4 @@
-"""What was made of a table's columns: each is used in a role, or is named as unused."""
+"""Records which of a table's columns are used, and refuses to ignore one that the task seems to need."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +9,8 @@ from regraft.core.errors import DataError
 from regraft.data.cells import is_blank, normal_name, parse_collection
 from regraft.data.chats import KNOWN_KEYS, looks_like_chat
 
-ROWS_LOOKED_AT = 200
-ALL_OTHERS = "*"  # In `data.unused`: every column that has no role.
+MAX_INSPECTED_ROWS = 200
+ALL_OTHERS = "*"  # In `data.unused`, this stands for every column that has no role.
 MEDIA_COLUMN = r"(.*_)?(image|img|picture|photo|video|audio)s?(_?(path|url|file|bytes|\d+)s?)?"
 NO_MEDIA = "This task reads only text."
 
@@ -18,30 +18,34 @@ NO_MEDIA = "This task reads only text."
 @dataclass
 class ColumnUsage:
     shape: str = ""
-    used: dict[str, str] = field(default_factory=dict)  # Each column's role.
-    unused: dict[str, None] = field(default_factory=dict)
-    message_keys: dict[str, None] = field(default_factory=dict)  # Those that we do not know.
-    unused_title: str = "Not used"  # What becomes of the other columns.
+    used: dict[str, str] = field(default_factory=dict)  # Column to role.
+    unused: dict[str, None] = field(default_factory=dict)  # An ordered set, as is the next.
+    unknown_message_keys: dict[str, None] = field(default_factory=dict)
+    unused_title: str = "Not used"  # The heading of the unused columns in the summary.
 
-    def record(self, columns: Sequence[str], roles: Mapping[str, Sequence[str]]) -> None:
-        self.used |= {name: role for role, names in roles.items() for name in names}
+    def record(self, columns: Sequence[str], columns_by_role: Mapping[str, Sequence[str]]) -> None:
+        self.used |= {name: role for role, names in columns_by_role.items() for name in names}
         self.unused = {name: None for name in (*self.unused, *columns) if name not in self.used}
 
-    def note_message_keys(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        for row in rows[:: len(rows) // ROWS_LOOKED_AT + 1]:
+    def record_message_keys(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows[:: len(rows) // MAX_INSPECTED_ROWS + 1]:
             for chat in filter(looks_like_chat, self._used_cells(row)):
-                keys = (k for m in chat if isinstance(m, dict) for k, value in m.items() if value is not None)
-                self.message_keys |= dict.fromkeys(key for key in keys if key not in KNOWN_KEYS)
+                messages = (message for message in chat if isinstance(message, dict))
+                keys = (key for message in messages for key, value in message.items() if value is not None)
+                self.unknown_message_keys |= dict.fromkeys(key for key in keys if key not in KNOWN_KEYS)
 
-    def refuse_overlooked(self, row: Mapping[str, Any], suspects: Mapping[str, str]) -> None:
-        """`suspects` are unused columns, each with a hint. One that is blank or only repeats the used ones passes."""
-        for name, hint in suspects.items():
+    def check_unused(self, row: Mapping[str, Any], hints: Mapping[str, str]) -> None:
+        """Raise if a column in `hints` is neither blank nor a repeat of the used columns."""
+        for name, hint in hints.items():
             cell = parse_collection(row[name])
             if hint == NO_MEDIA:
-                is_overlooked = not (is_blank(cell) or _is_number(cell) or (isinstance(cell, list | dict) and not cell))
+                is_harmless = is_blank(cell) or _is_number(cell) or (isinstance(cell, list | dict) and not cell)
+            elif _is_number(cell):  # A label of 1 adds nothing: every row is taken as a good one anyway.
+                is_harmless = is_blank(cell) or str(cell).lower() in ("1", "1.0", "true")
             else:
-                is_overlooked = not _repeats(cell, "\n".join(_texts(self._used_cells(row))))
-            if is_overlooked:
+                used_text = "\n".join(_nested_texts(self._used_cells(row)))
+                is_harmless = all(text.strip() in used_text for text in _nested_texts(cell))
+            if not is_harmless:
                 raise DataError(
                     f"The rows are read as {self.shape}, which leaves the column {name!r} unused, though it seems to "
                     f"belong to the job. {hint.format(name)} Or, if it is meant to be left out, set data.unused={name}."
@@ -51,29 +55,24 @@ class ColumnUsage:
         return [parse_collection(cell) for name, cell in row.items() if name in self.used]
 
     def __str__(self) -> str:
-        used = (name if role in (name, normal_name(name)) else f"{name} as {role}" for name, role in self.used.items())
-        parts = {
+        used = [name if role in (name, normal_name(name)) else f"{name} as {role}" for name, role in self.used.items()]
+        sections = {
             "Used": used,
             self.unused_title: self.unused,
-            "Keys of messages that only a template may read": self.message_keys,
+            "Keys of messages that only a template may read": self.unknown_message_keys,
         }
-        lists = {title: ", ".join(names) for title, names in parts.items()}
-        return " ".join(f"{title}: {names:.500}." for title, names in lists.items() if names)
+        return " ".join(f"{title}: {', '.join(names):.500}." for title, names in sections.items() if any(names))
 
 
 def _is_number(cell: Any) -> bool:
-    is_spelled = isinstance(cell, str) and re.fullmatch(r"[-\d.]+|true|false", cell.lower())
-    return isinstance(cell, bool | int | float) or bool(is_spelled)
+    if isinstance(cell, str):
+        return bool(re.fullmatch(r"[-\d.]+|true|false", cell.lower()))
+    return isinstance(cell, int | float)
 
 
-def _repeats(cell: Any, used: str) -> bool:
-    if _is_number(cell):
-        return is_blank(cell) or str(cell).lower() in ("1", "1.0", "true")  # Every row is taken as a good one anyway.
-    return all(text.strip() in used for text in _texts(cell))
-
-
-def _texts(value: Any) -> Iterator[str]:
+def _nested_texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
+    elif isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _nested_texts(child)

@@ -1,4 +1,4 @@
-"""A row as it was read, and the opening of files."""
+"""The `Record` that every file reader yields, the size limit on one, and the opening of (gzipped) files."""
 
 import codecs
 import gzip
@@ -13,7 +13,7 @@ MAX_ROW_CHARACTERS = 1 << 24
 
 
 class Record(NamedTuple):
-    location: str  # As an error message would name it.
+    location: str  # For error messages, such as "a.csv, line 3".
     cells: dict[str, Any]
     problem: str | None = None  # Why the row could not be read at all.
 
@@ -34,22 +34,29 @@ def open_text(path: Path, settings: FileSettings) -> IO[str]:
     return open_file(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="")
 
 
+def is_larger_than(path: Path, max_bytes: int) -> bool:
+    """Measures a gzipped file by its unpacked size."""
+    with open_file(path, "rb") as file:
+        file.seek(max_bytes)
+        return bool(file.read(1))
+
+
 def read_lines(path: Path, settings: FileSettings) -> Iterator[str]:
     with open_text(path, settings) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
-                raise too_large(f"{path}, line {number}")
+                raise row_too_large(f"{path}, line {number}")
             yield line
 
 
-def within_limit(record: Record) -> Record:
+def check_size(record: Record) -> Record:
     if _size(record.cells) > MAX_ROW_CHARACTERS:
-        raise too_large(record.location)
+        raise row_too_large(record.location)
     return record
 
 
-def too_large(place: str) -> DataError:
-    return DataError(f"{place}: over the limit of {MAX_ROW_CHARACTERS:,} characters.")
+def row_too_large(location: str) -> DataError:
+    return DataError(f"{location}: over the limit of {MAX_ROW_CHARACTERS:,} characters.")
 
 
 def _size(value: Any) -> int:

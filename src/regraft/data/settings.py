@@ -9,10 +9,10 @@ from regraft.data.spelling import DateOrder, DecimalMark
 
 
 class FileSettings(Settings):
-    encoding: str = Field("utf-8", description="Of text files, such as `cp1252`.")
-    separator: str | None = Field(None, min_length=1, max_length=1, description="Of a CSV. Default: found from it.")
-    header: PositiveInt | None = Field(None, description="The header's line in a CSV or xlsx. Default: found from it.")
-    sheet: str | None = Field(None, description="Of an xlsx workbook that has several.")
+    encoding: str = Field("utf-8", description="The encoding of text files, such as `cp1252`.")
+    separator: str | None = Field(None, min_length=1, max_length=1, description="A CSV's separator. Default: detected.")
+    header: PositiveInt | None = Field(None, description="The header's line in a CSV or xlsx. Default: detected.")
+    sheet: str | None = Field(None, description="The sheet to read, in an xlsx workbook that has several.")
     passage_length: PositiveInt | None = Field(
         None, description="The bytes of UTF-8 in a passage of a folder's documents. Default: 1,000."
     )
@@ -35,10 +35,8 @@ class ReadingSettings(FileSettings):
     labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
     limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
     bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")
-    decimal: DecimalMark | None = Field(
-        None, description="The decimal mark, where the cells leave it open, as 1,234 does."
-    )
-    dates: DateOrder | None = Field(None, description="The order, where the cells leave it open, as 03/04/2025 does.")
+    decimal: DecimalMark | None = Field(None, description="The decimal mark, for ambiguous cells such as 1,234.")
+    dates: DateOrder | None = Field(None, description="The date order, for ambiguous cells such as 03/04/2025.")
 
     _as_list = field_validator("unused")(comma_separated)
 

@@ -1,32 +1,33 @@
-"""Numbers and dates as people write them. What one cell leaves open, the rest of its column may settle."""
+"""Parses numbers and dates as people write them. An ambiguous cell is read as the rest of its column is."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from dateutil import parser
 
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["day_first", "month_first", "year_first"]
+Key = TypeVar("Key")
 
 LAST_TWO_DIGIT_YEAR = 2049
-LONGEST = 64  # No number or date has more characters.
-FEWEST_TO_TELL_YEARS = 20
-_SIGNS = "".join(sign for sign in map(chr, range(0x2100)) if unicodedata.category(sign) == "Sc") + "\uffe5"
-_CODES = r"Rs\.?|kr\.?|zł|Kč|USD|EUR|GBP|INR|JPY|CNY|CHF|CAD|AUD"
-_DRESSED = re.compile(
-    rf"([+-]?)(?:[{_SIGNS}]|(?:R|US|A|C|HK|NZ)\$|Rs\.|(?:{_CODES}) )? ?([+-]?)([\d.,' ]*\d\.?)([eE][+-]?\d+)?"
-    rf" ?([%{_SIGNS}]?|(?<= )(?:{_CODES}))",
+MAX_CHARACTERS = 64  # No number or date has more characters.
+MIN_DATES_TO_FIND_YEAR = 20
+_CURRENCY_SIGNS = "".join(sign for sign in map(chr, range(0x2100)) if unicodedata.category(sign) == "Sc") + "\uffe5"
+_CURRENCY_CODES = r"Rs\.?|kr\.?|zł|Kč|USD|EUR|GBP|INR|JPY|CNY|CHF|CAD|AUD"
+_NUMBER = re.compile(  # Groups: the sign before or after a currency, the digits, the exponent and the unit.
+    rf"([+-]?)(?:[{_CURRENCY_SIGNS}]|(?:R|US|A|C|HK|NZ)\$|Rs\.|(?:{_CURRENCY_CODES}) )? ?([+-]?)"
+    rf"([\d.,' ]*\d\.?)([eE][+-]?\d+)? ?([%{_CURRENCY_SIGNS}]?|(?<= )(?:{_CURRENCY_CODES}))",
     re.ASCII,
 )
 _DIGITS: dict[DecimalMark, re.Pattern[str]] = {
     "point": re.compile(r"(\d+|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})?(?:\.(\d*))?"),
     "comma": re.compile(r"(\d+|[1-9]\d{0,2}(?:[.' ]\d{3})+)?(?:,(\d+))?"),
 }
-_PLAIN_SIGNS = str.maketrans("\u2212\u00a0\u202f\u2019", "-  '")
+_TO_ASCII = str.maketrans("\u2212\u00a0\u202f\u2019", "-  '")
 _TIME = r"(?:(?:T|,? )\d{1,2}:\d\d.*)?"
 _YEAR_FIRST = re.compile(rf"\d{{4}}([-/.])\d{{1,2}}\1\d{{1,2}}{_TIME}|\d{{4}}-\d\d")
 _YEAR_LAST = re.compile(rf"(\d{{1,2}})([-/]|\. ?)(\d{{1,2}})\2(\d{{4}}|\d\d){_TIME}")
@@ -41,53 +42,57 @@ _ZONE_HOURS |= {"MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 
 class Spelling(NamedTuple):
-    """None where it is not known."""
+    """A column's decimal mark and date order. Each is None if unknown."""
 
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
 
-    def over(self, other: "Spelling") -> "Spelling":
-        return Spelling(self.decimal or other.decimal, self.dates or other.dates)
+    def or_else(self, fallback: "Spelling") -> "Spelling":
+        return Spelling(self.decimal or fallback.decimal, self.dates or fallback.dates)
+
+
+def is_ambiguous(readings: Mapping[Any, Any]) -> bool:
+    return len(set(readings.values())) > 1
 
 
 def numbers_in(text: str) -> dict[DecimalMark, float]:
     """The text's value under each decimal mark that it can be read with."""
-    if len(text) > LONGEST:
+    if len(text) > MAX_CHARACTERS:
         return {}
-    text = text.translate(_PLAIN_SIGNS).strip()
-    if owed := re.fullmatch(r"([^\d(+-]*)\(([^()+-]+)\)", text):  # As accountants write a negative.
-        text = f"-{owed[1]}{owed[2]}"
+    text = text.translate(_TO_ASCII).strip()
+    if bracketed := re.fullmatch(r"([^\d(+-]*)\(([^()+-]+)\)", text):  # As accountants write a negative.
+        text = f"-{bracketed[1]}{bracketed[2]}"
     elif re.fullmatch(r"[\d.,]*\d-", text):  # As SAP does.
         text = f"-{text[:-1]}"
-    dressed = _DRESSED.fullmatch(text)
-    if not dressed or (dressed[1] and dressed[2]):
+    match = _NUMBER.fullmatch(text)
+    if not match or (match[1] and match[2]):
         return {}
-    found = {}
+    readings = {}
     for mark, pattern in _DIGITS.items():
-        if parts := pattern.fullmatch(dressed[3]):
-            whole = re.sub(r"\D", "", parts[1] or "0")
-            value = float(f"{dressed[1]}{dressed[2]}{whole}.{parts[2] or 0}{dressed[4] or ''}")
-            found[mark] = value / 100 if dressed[5] == "%" else value
-    return found
+        if parts := pattern.fullmatch(match[3]):
+            integer = re.sub(r"\D", "", parts[1] or "0")
+            value = float(f"{match[1]}{match[2]}{integer}.{parts[2] or 0}{match[4] or ''}")
+            readings[mark] = value / 100 if match[5] == "%" else value
+    return readings
 
 
 def dates_in(value: Any) -> dict[DateOrder, datetime]:
-    """The value's time of day and date, under each order that it can be read in. `zone_of` gives its zone."""
-    found: dict[DateOrder, datetime | None] = {}
-    text = value.strip() if isinstance(value, str) and len(value) <= LONGEST else ""
+    """The value as a naive datetime, under each date order that it can be read in. `zone_of` gives its zone."""
+    readings: dict[DateOrder, datetime | None] = {}
+    text = value.strip() if isinstance(value, str) and len(value) <= MAX_CHARACTERS else ""
     if isinstance(value, date):
-        found = dict.fromkeys(get_args(DateOrder), _parse(value.isoformat()))
+        readings = dict.fromkeys(get_args(DateOrder), _parse(value.isoformat()))
     elif parts := _YEAR_LAST.fullmatch(text):
         first, mark, second, year = parts.groups()
         if int(second) <= 12 and ("." not in mark or len(year) == 4 or len(first + second) == 4):  # Not version 1.2.10.
-            found["day_first"] = _parse(f"{first}/{second}/{text[parts.start(4) :]}", dayfirst=True)
+            readings["day_first"] = _parse(f"{first}/{second}/{text[parts.start(4) :]}", dayfirst=True)
         if int(first) <= 12 and "." not in mark:
-            found["month_first"] = _parse(text)
+            readings["month_first"] = _parse(text)
         if short := _SHORT_YEAR_FIRST.fullmatch(text):
-            found["year_first"] = _parse(f"{20 if 2000 + int(short[1]) <= LAST_TWO_DIGIT_YEAR else 19}{text}")
+            readings["year_first"] = _parse(f"{20 if 2000 + int(short[1]) <= LAST_TWO_DIGIT_YEAR else 19}{text}")
     elif _YEAR_FIRST.fullmatch(text) or _NAMED_MONTH.fullmatch(text):
-        found = dict.fromkeys(get_args(DateOrder), _parse(text))
-    return {order: moment for order, moment in found.items() if moment}
+        readings = dict.fromkeys(get_args(DateOrder), _parse(text))
+    return {order: reading for order, reading in readings.items() if reading}
 
 
 def zone_of(value: Any) -> timedelta | str | None:
@@ -104,7 +109,7 @@ def zone_of(value: Any) -> timedelta | str | None:
 
 def currency_of(text: str) -> str | None:
     """The currency sign that a number is written with."""
-    return next((sign for sign in text if sign in _SIGNS), None)
+    return next((sign for sign in text if sign in _CURRENCY_SIGNS), None)
 
 
 def _parse(text: str, dayfirst: bool = False) -> datetime | None:
@@ -112,55 +117,54 @@ def _parse(text: str, dayfirst: bool = False) -> datetime | None:
         return datetime.fromisoformat(text).replace(tzinfo=None)
     with suppress(ValueError, OverflowError):
         parsed: datetime = parser.parse(text, default=datetime(2000, 1, 1), ignoretz=True, dayfirst=dayfirst)
-        far = parsed.year > LAST_TWO_DIGIT_YEAR and str(parsed.year) not in text
-        return parsed.replace(year=parsed.year - 100) if far else parsed
+        is_last_century = parsed.year > LAST_TWO_DIGIT_YEAR and str(parsed.year) not in text
+        return parsed.replace(year=parsed.year - 100) if is_last_century else parsed
     return None
 
 
 class Spellings:
-    """How each column of a table is spelled: as the user says, else as the cells with only one reading show."""
+    """Each column's spelling: what the user's settings say, or else what its unambiguous cells show."""
 
-    def __init__(self, sample: Sequence[Mapping[str, Any]], given: Spelling) -> None:
-        self._sample, self._given = sample, given
-        self._known: dict[str, Spelling] = {}
+    def __init__(self, sample: Sequence[Mapping[str, Any]], settings: Spelling) -> None:
+        self._sample, self._settings = sample, settings
+        self._by_column: dict[str, Spelling] = {}
 
     def of(self, column: str) -> Spelling:
-        if column not in self._known:
+        if column not in self._by_column:
             texts = self._texts(column)
             numbers = list(map(numbers_in, texts))
-            own = Spelling(_agreed(numbers), _date_order(list(map(dates_in, texts))))
-            if not own.decimal and any(len(set(readings.values())) > 1 for readings in numbers):
-                own = own._replace(decimal=self._table_decimal())
-            self._known[column] = self._given.over(own)
-        return self._known[column]
+            decimal = _consensus(numbers)
+            if not decimal and any(map(is_ambiguous, numbers)):
+                decimal = self._table_decimal()
+            self._by_column[column] = self._settings.or_else(Spelling(decimal, _date_order(map(dates_in, texts))))
+        return self._by_column[column]
 
     def _table_decimal(self) -> DecimalMark | None:
         columns = (list(map(numbers_in, self._texts(name))) for name in {name for row in self._sample for name in row})
         numeric = (column for column in columns if sum(map(bool, column)) > len(column) / 2)
-        agreed: DecimalMark | None = _agreed(readings for column in numeric for readings in column)
-        return agreed
+        return _consensus(readings for column in numeric for readings in column)
 
     def _texts(self, column: str) -> set[str]:
         return {cell for row in self._sample if isinstance(cell := row.get(column), str) and cell.strip()}
 
 
-def _date_order(readings: list[dict[DateOrder, datetime]]) -> DateOrder | None:
-    """25-12-31 may begin or end with its year. Many dates tell which, as they have fewer years than days."""
-    doubtful = [own for own in readings if own and not (len(own) == 3 and len({*own.values()}) == 1)]
-    year_last = [{order: own[order] for order in own if order != "year_first"} for own in doubtful]
-    if doubtful and all("year_first" in own for own in doubtful):
+def _date_order(column: Iterable[dict[DateOrder, datetime]]) -> DateOrder | None:
+    """25-12-31 may begin or end with its year. Over many dates, the year is the end with fewer distinct values."""
+    dates = [readings for readings in column if readings and (len(readings) < 3 or is_ambiguous(readings))]
+    year_last = [{order: readings[order] for order in readings if order != "year_first"} for readings in dates]
+    if dates and all("year_first" in readings for readings in dates):
         if not all(year_last):
             return "year_first"
-        first = len({own["year_first"].year for own in doubtful})
-        last = len({moment.year for own in year_last for moment in own.values()})
-        if len(doubtful) < FEWEST_TO_TELL_YEARS or max(first, last) < 2 * min(first, last):
+        first_count = len({readings["year_first"].year for readings in dates})
+        last_count = len({reading.year for readings in year_last for reading in readings.values()})
+        if len(dates) < MIN_DATES_TO_FIND_YEAR or max(first_count, last_count) < 2 * min(first_count, last_count):
             return None
-        if first < last:
+        if first_count < last_count:
             return "year_first"
-    agreed: DateOrder | None = _agreed(year_last)
-    return agreed
+    return _consensus(year_last)
 
 
-def _agreed(readings: Iterable[Mapping[Any, Any]]) -> Any:
-    shown = {next(iter(options)) for options in readings if len(options) == 1}
-    return shown.pop() if len(shown) == 1 else None
+def _consensus(column: Iterable[Mapping[Key, Any]]) -> Key | None:
+    """The mark or order that all cells with a single reading agree on."""
+    keys = {next(iter(readings)) for readings in column if len(readings) == 1}
+    return keys.pop() if len(keys) == 1 else None

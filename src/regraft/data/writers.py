@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
@@ -22,39 +23,35 @@ from regraft.core.errors import DataError, SettingsError, summarize
 from regraft.core.files import scratch_folder
 from regraft.core.outputs import Output
 from regraft.core.progress import CONTROL, to_stdout
-from regraft.data.cells import Cell, ContinentalCell
+from regraft.data.cells import Cell, ContinentalCell, as_list
 from regraft.data.records import format_of, open_file
 from regraft.data.sources import is_named, split_name
-from regraft.data.spelling import numbers_in
+from regraft.data.spelling import is_ambiguous, numbers_in
 from regraft.data.store import Store, chunks
 
 Rows = Iterable[dict[str, Any]]
 Writer = Callable[[Rows, IO[bytes]], None]
 
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,13})(\.[0-9]{0,16}[1-9]|\.0)?")
-SHEET_ROWS, SHEET_CELL_CHARACTERS = 1 << 20, 32_767
+MAX_SHEET_ROWS, MAX_CELL_CHARACTERS = 1 << 20, 32_767
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def open_output(
-    name: str | Path | None,
-    inputs: Iterable[Any],
-    overwrite: bool,
-    formats: Collection[str] = (),
+    name: str | Path | None, inputs: Iterable[Any], overwrite: bool, formats: Collection[str] = ()
 ) -> Output | None:
-    """`inputs` are the command's data and models, as they were given."""
+    """Check that `name` may be written. `inputs` are the command's data and models, which it must not replace."""
+    if name is None:
+        return None
     formats = formats or WRITERS
-    if name is not None and (format_of(Path(name)) not in formats or Path(name).is_dir()):
+    if format_of(Path(name)) not in formats or Path(name).is_dir():
         raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(formats)}.")
-    named = (
-        own for given in inputs if is_named(given) for own in (given if isinstance(given, list | tuple) else [given])
-    )
-    paths = [split_name(own, "")[0] for own in named]
-    return None if name is None else Output(name, paths, overwrite)
+    paths = [split_name(path, "")[0] for source in inputs if is_named(source) for path in as_list(source)]
+    return Output(name, paths, overwrite)
 
 
 def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
-    if not writes:  # Another process does, and this one has its share in computing the rows.
+    if not writes:  # Another rank writes, but this one must still take part in computing the rows.
         deque(rows, maxlen=0)
     elif output is None:
         with to_stdout():
@@ -69,20 +66,19 @@ def _json(value: Any) -> bytes:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
     except ValueError:
         text = json.dumps(_without_nan(value), ensure_ascii=False, default=_as_text)
-    # JSON leaves the upper control characters as they are, and terminals obey them.
-    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode(errors="backslashreplace")
+    # `json` does not escape the control characters from 0x7f to 0x9f, which terminals obey.
+    return CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode(errors="backslashreplace")
 
 
 def _as_text(value: Any) -> str:
-    """For formats that have no other form for it."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _without_nan(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: _without_nan(child) for key, child in value.items()}
     if isinstance(value, list):
-        return [_without_nan(item) for item in value]
+        return [_without_nan(child) for child in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -97,39 +93,33 @@ def _write_json(rows: Rows, file: IO[bytes]) -> None:
     file.write(b"\n]\n")
 
 
-def _cell(value: Any) -> Any:
+def _csv_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return _json(value).decode()
     value = _as_text(value) if isinstance(value, bytes) else value
-    # A spreadsheet would run such a text as a formula.
     if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not numbers_in(value):
-        return f"'{value}"
+        return f"'{value}"  # Or a spreadsheet would run it as a formula.
     return value
 
 
-def _as_lines(rows: Rows) -> Iterator[list[Any]]:
-    """The header and then each row. The header needs every row's columns, so the rows wait on disk."""
-    kept: Store[dict[str, Any]] = Store(((row,) for row in rows), dict)
-    columns = list(dict.fromkeys(name for row in kept for name in row))
-    yield columns
-    yield from ([row.get(name) for name in columns] for row in kept)
-
-
-def _table_writer(delimiter: str) -> Writer:
-    def write(rows: Rows, file: IO[bytes]) -> None:
-        text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
-        csv.writer(text, delimiter=delimiter).writerows(map(_cell, line) for line in _as_lines(rows))
-        text.detach()
-
-    return write
+def _write_csv(rows: Rows, file: IO[bytes], delimiter: str = ",") -> None:
+    # The header needs every row's columns, so the rows are first stored on disk.
+    store: Store[dict[str, Any]] = Store(((row,) for row in rows), dict)
+    columns = list(dict.fromkeys(name for row in store for name in row))
+    text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
+    writer = csv.writer(text, delimiter=delimiter)
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in store)
+    text.detach()
 
 
 def _number_in(cell: Cell) -> float | None:
-    """A CSV has no other way to hold one. What could be two numbers, and was read as neither, stays text."""
+    """The number that a CSV's cell stands for. An ambiguous cell that was never read as a number stays text."""
     if cell.number is not None and re.fullmatch(r"-?[\d.,]{1,15}", cell):
         return cell.number
-    is_open = isinstance(cell, ContinentalCell) and len({*numbers_in(cell).values()}) > 1
-    return float(cell) if PLAIN_NUMBER.fullmatch(cell) and not is_open else None
+    if isinstance(cell, ContinentalCell) and is_ambiguous(numbers_in(cell)):
+        return None
+    return float(cell) if PLAIN_NUMBER.fullmatch(cell) else None
 
 
 def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
@@ -147,7 +137,7 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
         if isinstance(value, date) and not getattr(value, "tzinfo", None):
             return value
         value = _as_text(value)
-        if len(value) > SHEET_CELL_CHARACTERS:
+        if len(value) > MAX_CELL_CHARACTERS:
             raise DataError(f"A cell of {len(value):,} characters does not fit in xlsx. Write .csv or .parquet.")
         text = openpyxl.cell.WriteOnlyCell(sheet, NOT_IN_XML.sub("\ufffd", value))
         text.data_type = "s"  # Or a text that begins with = would become a formula.
@@ -159,49 +149,48 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
             names = list(dict.fromkeys([*columns, *(name for row in chunk for name in row)]))
             if not columns:
                 sheet.append(list(map(cell, columns := names)))
-            if names != columns or number * len(chunk) >= SHEET_ROWS:
+            if names != columns or number * len(chunk) >= MAX_SHEET_ROWS:
                 raise DataError("These rows are too many for xlsx, or differ in their columns. Write .csv or .parquet.")
             for row in chunk:
                 sheet.append([cell(row.get(name)) for name in columns])
     book.save(file)
 
 
-def _of_one_type(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A column that holds texts among its numbers, as a spreadsheet's may, becomes text."""
-    texts = {name for row in rows for name, value in row.items() if isinstance(value, str)}
-    return [
-        {k: str(v) if k in texts and isinstance(v, int | float | date) else v for k, v in row.items()} for row in rows
-    ]
+def _unify_types(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Turn a column that mixes texts with numbers or dates, as a spreadsheet's may, into text."""
+    text_columns = {name for row in rows for name, cell in row.items() if isinstance(cell, str)}
+    for row in rows:
+        yield row | {name: str(row[name]) for name in text_columns if isinstance(row.get(name), int | float | date)}
 
 
 def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
-    # A column's type is known only once all rows are seen, so the chunks wait on disk.
+    # A column's type is known only once all rows are seen, so each chunk is first written to its own file.
     with scratch_folder() as folder:
         try:
-            parts = []
+            shards = []
             for number, chunk in enumerate(chunks(rows)):
-                parts.append(Path(folder, f"{number}.parquet"))
-                pq.write_table(pa.Table.from_struct_array(pa.array(_of_one_type(chunk))), parts[-1])
-            schema = pa.unify_schemas(list(map(pq.read_schema, parts)), promote_options="permissive")
+                shards.append(Path(folder, f"{number}.parquet"))
+                pq.write_table(pa.Table.from_struct_array(pa.array(list(_unify_types(chunk)))), shards[-1])
+            schema = pa.unify_schemas(list(map(pq.read_schema, shards)), promote_options="permissive")
             with pq.ParquetWriter(file, schema) as writer:
-                for part in parts:
-                    writer.write_table(pq.read_table(part, schema=schema))
+                for shard in shards:
+                    writer.write_table(pq.read_table(shard, schema=schema))
         except (pa.ArrowException, OverflowError) as error:
             raise DataError(f"The rows do not fit one Parquet schema ({summarize(error)}). Write .jsonl.") from None
 
 
 def _write_trec_run(rows: Rows, file: IO[bytes]) -> None:
-    """Its fields are parted by spaces, so those within an id are written as in a URL."""
+    """A TREC run's fields are separated by spaces, so spaces in an id are percent-encoded."""
     for row in rows:
-        query, document = (re.sub(r"[\s%]", lambda own: quote(own[0]), row[key]) for key in ("query_id", "id"))
+        query, document = (re.sub(r"[\s%]", lambda match: quote(match[0]), row[key]) for key in ("query_id", "id"))
         file.write(f"{query} Q0 {document} {row['rank']} {row['score']!r} regraft\n".encode(errors="replace"))
 
 
 WRITERS: dict[str, Writer] = {
     "jsonl": _write_json_lines,
     "json": _write_json,
-    "csv": _table_writer(","),
-    "tsv": _table_writer("\t"),
+    "csv": _write_csv,
+    "tsv": partial(_write_csv, delimiter="\t"),
     "parquet": _write_parquet,
     "xlsx": _write_sheet,
 }

@@ -1,1 +1,1 @@
-"""What every evaluation gives: metrics that can be resampled, each example's result, and pictures."""
+"""Metrics that can be bootstrapped, confidence intervals, per-example results and plots."""

@@ -1,4 +1,4 @@
-"""Whether one model is better than another: the paired bootstrap, over the examples that both were evaluated on."""
+"""Compares two models by a paired bootstrap over the examples that both were evaluated on."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,49 +7,48 @@ import numpy as np
 from regraft.evaluation.result import Evaluation, Metrics, metric_key, nonfinite_to_none
 from regraft.evaluation.statistics import Counts, Values
 
-RESAMPLES, COUNTS_AT_ONCE = 1000, 1 << 20
+RESAMPLES, MAX_COUNTS_PER_BLOCK = 1000, 1 << 20
 BootstrapMetrics = Mapping[str, Values]  # For each metric: its value, and then its value in each resample.
 
 
 def bootstrap_counts(evaluation: Evaluation, resamples: int) -> Iterator[Counts]:
-    """How often each example is drawn, a block of resamples at a time. Groups of twins are drawn whole.
+    """Yield how often each example is drawn, as blocks of [resamples, examples]. Duplicates are drawn together.
 
-    The draws follow from the groups alone, so those of two evaluations of the same examples are paired.
+    The draws depend only on the groups, so two evaluations of the same examples get paired resamples.
     """
-    groups, random = evaluation.group_ids, np.random.default_rng(0)
-    group_count, block = groups.max() + 1, max(1, COUNTS_AT_ONCE // evaluation.size)
+    groups, rng = evaluation.group_ids, np.rng.default_rng(0)
+    group_count, block = groups.max() + 1, max(1, MAX_COUNTS_PER_BLOCK // evaluation.size)
     for start in range(0, resamples, block):
-        draws = (random.integers(group_count, size=group_count) for _ in range(min(block, resamples - start)))
+        draws = (rng.integers(group_count, size=group_count) for _ in range(min(block, resamples - start)))
         yield np.array([np.bincount(draw, minlength=group_count)[groups] for draw in draws], float)
 
 
 def bootstrap_metrics(evaluations: Mapping[str, Evaluation]) -> BootstrapMetrics:
-    """`evaluations` are by their sets' names, which begin the metrics' names."""
-    found: dict[str, Values] = {}
+    """`evaluations` is keyed by set name, which prefixes the metrics' names."""
+    metrics: dict[str, Values] = {}
     for name, evaluation in evaluations.items():
-        parts = [evaluation.measure(np.ones((1, evaluation.size)))]
-        parts += map(evaluation.measure, bootstrap_counts(evaluation, RESAMPLES))
-        found |= {metric_key(name, metric): np.concatenate([part[metric] for part in parts]) for metric in parts[0]}
-    return found
+        blocks = [evaluation.estimates, *map(evaluation.measure, bootstrap_counts(evaluation, RESAMPLES))]
+        metrics |= {metric_key(name, key): np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+    return metrics
 
 
-def paired_differences(ours: Mapping[str, Evaluation], theirs: BootstrapMetrics) -> Metrics:
-    """Ours less theirs for each metric, with the `low` and `high` ends of its 95% interval."""
-    found: dict[str, float] = {}
-    for name, evaluation in ours.items():
-        widening = _widening(evaluation.group_ids.max() + 1)
+def paired_differences(evaluations: Mapping[str, Evaluation], baseline: BootstrapMetrics) -> Metrics:
+    """Each metric minus the baseline's, with the `low` and `high` ends of its 95% interval."""
+    differences: dict[str, float] = {}
+    for name, evaluation in evaluations.items():
+        factor = _small_sample_factor(evaluation.group_ids.max() + 1)
         for metric, values in bootstrap_metrics({name: evaluation}).items():
-            if metric in theirs:
-                estimate, draws = values[0] - theirs[metric][0], values[1:] - theirs[metric][1:]
+            if metric in baseline:
+                estimate, draws = values[0] - baseline[metric][0], values[1:] - baseline[metric][1:]
                 draws = draws[np.isfinite(draws)]
                 ends = np.percentile(draws, [2.5, 97.5]) if len(draws) else np.full(2, np.nan)
-                low, high = estimate + widening * (ends - estimate)
-                found |= {metric: float(estimate), f"{metric}/low": float(low), f"{metric}/high": float(high)}
-    return nonfinite_to_none(found)
+                low, high = estimate + factor * (ends - estimate)
+                differences |= {metric: float(estimate), f"{metric}/low": float(low), f"{metric}/high": float(high)}
+    return nonfinite_to_none(differences)
 
 
-def _widening(groups: int) -> float:
-    """A percentile interval is too narrow on few examples, by as much as a normal one is beside Student's."""
-    from scipy.special import ndtri, stdtrit  # Most commands never need it.
+def _small_sample_factor(groups: int) -> float:
+    """Widens a percentile interval, which is too narrow on few examples, by the ratio of Student's t to the normal."""
+    from scipy.special import ndtri, stdtrit  # Imported late, since most commands never need it.
 
     return float(np.sqrt(groups / (groups - 1)) * stdtrit(groups - 1, 0.975) / ndtri(0.975)) if groups > 1 else np.nan

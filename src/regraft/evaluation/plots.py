@@ -1,4 +1,4 @@
-"""Pictures of an evaluation, as JSON values for a run's report."""
+"""An evaluation's plots and example cells, as JSON values for a run's report."""
 
 import math
 from collections import Counter
@@ -7,34 +7,34 @@ from typing import Any
 
 from regraft.data.chats import looks_like_chat, transcript
 
-MOST_POINTS, MOST_CLASSES, LONGEST_TEXT = 1000, 12, 400
+MAX_POINTS, MAX_CLASSES, MAX_TEXT_LENGTH = 1000, 12, 400
 Plot = dict[str, Any]
 
 
 def scatter(title: str, x: str, y: str, points: Iterable[tuple[float, float]]) -> Plot:
     finite = [[float(a), float(b)] for a, b in points if math.isfinite(a + b)]
-    return {"title": title, "x": x, "y": y, "points": _thinned(finite)}
+    return {"title": title, "x": x, "y": y, "points": _subsample(finite)}
 
 
 def histogram(title: str, x: str, values: Iterable[float | None]) -> Plot:
-    given = sorted(float(value) for value in values if value is not None and math.isfinite(value))
-    return {"title": title, "x": x, "values": _thinned(given)}
+    finite = sorted(float(value) for value in values if value is not None and math.isfinite(value))
+    return {"title": title, "x": x, "values": _subsample(finite)}
 
 
 def confusion(title: str, gold: Sequence[Any], predicted: Sequence[Any]) -> Plot:
-    labels = sorted(name for name, _ in Counter(map(str, (*gold, *predicted))).most_common(MOST_CLASSES))
+    labels = sorted(name for name, _ in Counter(map(str, (*gold, *predicted))).most_common(MAX_CLASSES))
     pairs = Counter(zip(map(str, gold), map(str, predicted), strict=True))
-    return {"title": title, "labels": labels, "counts": [[pairs[true, said] for said in labels] for true in labels]}
+    return {"title": title, "labels": labels, "counts": [[pairs[true, guess] for guess in labels] for true in labels]}
 
 
-def _thinned(items: list[Any]) -> list[Any]:
-    return items[:: len(items) // MOST_POINTS + 1]
+def _subsample(values: list[Any]) -> list[Any]:
+    return values[:: len(values) // MAX_POINTS + 1]
 
 
-def shortened(value: Any) -> Any:
+def for_display(value: Any) -> Any:
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, list):
-        value = transcript(value) if looks_like_chat(value) else "\n".join(str(shortened(item)) for item in value)
-    text, half = str(value).encode(errors="replace").decode(), LONGEST_TEXT // 2
-    return text if len(text) <= LONGEST_TEXT else f"{text[:half]} … {text[-half:]}"
+        value = transcript(value) if looks_like_chat(value) else "\n".join(str(for_display(entry)) for entry in value)
+    text, half = str(value).encode(errors="replace").decode(), MAX_TEXT_LENGTH // 2
+    return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:half]} … {text[-half:]}"

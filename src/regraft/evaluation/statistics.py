@@ -13,15 +13,15 @@ Counts = NDArray[np.float64]
 Values = NDArray[np.float64]
 
 
-def divide(top: Values, bottom: Any) -> Values:
-    """NaN where the divisor is zero."""
-    return top / np.where(bottom == 0, np.nan, bottom)
+def divide(numerator: Values, denominator: Any) -> Values:
+    """NaN where the denominator is zero."""
+    return numerator / np.where(denominator == 0, np.nan, denominator)
 
 
 def mean(counts: Counts, values: Sequence[float | None] | NDArray[Any]) -> Values:
-    """Over the examples whose value is not None."""
-    given = np.ones(len(values), bool) if isinstance(values, np.ndarray) else np.not_equal(values, None)  # type: ignore[call-overload]
-    return divide(counts @ np.where(given, np.array(values, float), 0), counts @ given)
+    """The mean over the examples whose value is not None."""
+    defined = np.ones(len(values), bool) if isinstance(values, np.ndarray) else np.not_equal(values, None)  # type: ignore[call-overload]
+    return divide(counts @ np.where(defined, np.array(values, float), 0), counts @ defined)
 
 
 def means(columns: Mapping[str, Sequence[float | None]]) -> Callable[[Counts], dict[str, Values]]:
@@ -31,11 +31,11 @@ def means(columns: Mapping[str, Sequence[float | None]]) -> Callable[[Counts], d
 def pearson(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
     """NaN where either side is constant. The sides may also be [resamples, examples]."""
 
-    def centred(side: Any) -> Any:
+    def center(side: Any) -> Any:
         side = side - np.where(counts > 0, side, np.inf).min(1, keepdims=True)  # So that a constant is exactly zero.
         return side - np.average(side, 1, counts, keepdims=True)
 
-    x, y = centred(first), centred(second)
+    x, y = center(first), center(second)
     return divide((counts * x * y).sum(1), np.sqrt((counts * x * x).sum(1) * (counts * y * y).sum(1)))
 
 
@@ -44,28 +44,27 @@ def spearman(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
 
 
 def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> Values:
-    """By Mann and Whitney's U. NaN where only one class is counted."""
+    """Computed as the Mann-Whitney U statistic. NaN where only one class is counted."""
     positives, negatives = counts @ positive, counts @ ~positive
     return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
 
 
-def binary_metrics(hits: Values, alarms: Values, misses: Values, passes: Values) -> dict[str, Values]:
-    """From the true and false positives, and the false and true negatives. As in scikit-learn, 0/0 is 0."""
-    recalls = np.array([divide(hits, hits + misses), divide(passes, passes + alarms)])
-    spread = (hits + alarms) * (hits + misses) * (passes + alarms) * (passes + misses)
-    found = {
-        "accuracy": divide(hits + passes, hits + alarms + misses + passes),
-        "f1": divide(2 * hits, 2 * hits + alarms + misses),
-        "precision": divide(hits, hits + alarms),
-        "recall": recalls[0],
-        "balanced_accuracy": mean_of_defined(recalls),
-        "mcc": divide(hits * passes - alarms * misses, np.sqrt(spread.clip(0))),
+def binary_metrics(tp: Values, fp: Values, fn: Values, tn: Values) -> dict[str, Values]:
+    """From the counts of true and false positives and negatives. As in scikit-learn, 0/0 is 0."""
+    recall, specificity = divide(tp, tp + fn), divide(tn, tn + fp)
+    metrics = {
+        "accuracy": divide(tp + tn, tp + fp + fn + tn),
+        "f1": divide(2 * tp, 2 * tp + fp + fn),
+        "precision": divide(tp, tp + fp),
+        "recall": recall,
+        "balanced_accuracy": mean_of_defined([recall, specificity]),
+        "mcc": divide(tp * tn - fp * fn, np.sqrt(((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn)).clip(0))),
     }
-    return {name: np.nan_to_num(values) for name, values in found.items()}
+    return {name: np.nan_to_num(values) for name, values in metrics.items()}
 
 
 def mean_of_defined(values: ArrayLike) -> Values:
-    """Over the first axis, without its NaNs."""
+    """The mean over the first axis, ignoring NaNs."""
     return divide(np.nansum(np.asarray(values), 0), np.isfinite(values).sum(0))
 
 

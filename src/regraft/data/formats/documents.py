@@ -1,4 +1,4 @@
-"""A folder of documents as rows: each is a passage or a whole document, with an id that says where it is from."""
+"""Reads a folder of documents as rows. Each is a passage or a whole document, with an id that names its file."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError, require_extra, summarize
 from regraft.core.progress import log
 from regraft.data.formats.by_suffix import READERS
-from regraft.data.records import Record, format_of, open_file, open_text
+from regraft.data.records import Record, format_of, is_larger_than, open_file, open_text
 from regraft.data.settings import FileSettings
 
 MAX_DOCUMENT_BYTES = 1 << 26
@@ -22,164 +22,161 @@ HTML_BLOCKS = re.compile(
     "|figure|figcaption|address|form|fieldset|legend|select|center"
 )
 HTML_LINES = ("br", "li", "tr", "dt", "dd", "option")
-HTML_UNSEEN = "script, style, template, noscript, svg, nav, [hidden], [style*='display:none'], [style*='display: none']"
-BESIDE_DATA = re.compile("readme|licen[cs]e|notice|changelog", re.IGNORECASE)
-SPLIT = re.compile(r"(train|test|valid|validation|dev)[-.]")
+HTML_HIDDEN = "script, style, template, noscript, svg, nav, [hidden], [style*='display:none'], [style*='display: none']"
+NOT_CONTENT = re.compile("readme|licen[cs]e|notice|changelog", re.IGNORECASE)
+SPLIT_PREFIX = re.compile(r"(train|test|valid|validation|dev)[-.]")
 
-Parts = Iterator[tuple[str, str]]  # What an id says of each, such as its page, and its text.
+Sections = Iterator[tuple[str, str]]  # Each section's id prefix, such as "p3." for a page, and its text.
 
 
 class WholeDocuments(FileSettings):
-    """The settings of a reader for which each file is one row, and is not split into passages."""
+    """Settings that inherit from this read each file as one row, rather than as passages."""
 
 
 def is_documents(source: object) -> bool:
-    """A document, or a folder with more of them than of tables. One with a table that is named as a split is data."""
+    """Whether it is a document, or a folder with more documents than tables and no table named as a split."""
     if not isinstance(source, str | Path):
         return False
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path raises on long texts.
     if not os.path.isdir(path):  # noqa: PTH112
         return format_of(path) in DOCUMENT_READERS and os.path.isfile(path)  # noqa: PTH113
     documents = tables = 0
-    for file in _files(path, Counter()):
+    for file in _walk_files(path, Counter()):
         if format_of(file) in (*READERS, "arrow"):
-            if file.suffix == ".arrow" or (SPLIT.match(file.name) and file.parent in (path, path / "data")):
+            if file.suffix == ".arrow" or (SPLIT_PREFIX.match(file.name) and file.parent in (path, path / "data")):
                 return False
             tables += 1
-        documents += format_of(file) in DOCUMENT_READERS and not (
-            file.parent == path and BESIDE_DATA.fullmatch(file.stem)
-        )
+        elif format_of(file) in DOCUMENT_READERS and not (file.parent == path and NOT_CONTENT.fullmatch(file.stem)):
+            documents += 1
     return documents > tables or not tables
 
 
-def read_documents(source: str | Path, settings: FileSettings, is_alone: bool = True) -> Iterator[Record]:
-    """Unless it `is_alone`, its ids begin with its own name."""
-    root, passed = Path(source).expanduser(), Counter[str]()
-    size, files, passages = settings.passage_length or PASSAGE_BYTES, 0, 0
-    is_whole = isinstance(settings, WholeDocuments)
+def read_documents(source: str | Path, settings: FileSettings, is_only_source: bool = True) -> Iterator[Record]:
+    """Ids are paths relative to `source`. If there are other sources, they begin with `source` itself."""
+    root, skipped = Path(source).expanduser(), Counter[str]()
+    files, passages, is_whole = 0, 0, isinstance(settings, WholeDocuments)
     if is_whole:
         _check_whole(root, settings)
-    for path in _files(root, passed) if root.is_dir() else [root]:
-        known = path.relative_to(root if root.is_dir() else root.parent) if is_alone else path
-        name, kind = os.fsencode(known.as_posix()).decode(errors="backslashreplace"), format_of(path)
+    for path in _walk_files(root, skipped) if root.is_dir() else [root]:
+        id_path = path.relative_to(root if root.is_dir() else root.parent) if is_only_source else path
+        name, kind = os.fsencode(id_path.as_posix()).decode(errors="backslashreplace"), format_of(path)
         if kind not in DOCUMENT_READERS:
-            passed[f".{kind}" if kind else "with no ending"] += 1
+            skipped[f".{kind}" if kind else "with no ending"] += 1
             continue
         try:
-            parts = _read(path, settings)
+            sections = _read(path, settings)
         except SettingsError:
-            passed[".pdf, which needs the `pdf` extra"] += 1
+            skipped[".pdf, which needs the `pdf` extra"] += 1
             continue
         except DataError as problem:
             yield Record(str(path), {"id": name, "text": None}, str(problem))
             continue
-        rows = _as_one_row(name, parts) if is_whole else _as_passages(name, parts, size, kind)
+        rows = _rows(name, sections, settings, kind)
         yield from (Record(str(path), row) for row in rows)
-        passed["with no text"] += not rows
-        files, passages = files + bool(rows), passages + len(rows)
-    others = ", ".join(f"{count:,} {reason}" for reason, count in (+passed).most_common())
+        if rows:
+            files, passages = files + 1, passages + len(rows)
+        else:
+            skipped["with no text"] += 1
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
     if not files:
-        kinds = ", .".join(DOCUMENT_READERS)
-        raise DataError(f"{source} has no documents to read (.{kinds})." + f" Passed by: {others:.300}." * bool(others))
+        detail = f" Skipped: {reasons:.300}." if reasons else ""
+        raise DataError(f"{source} has no documents to read (.{', .'.join(DOCUMENT_READERS)}).{detail}")
     log.info("Read %s files as %s.", f"{files:,}", "documents" if is_whole else f"{passages:,} passages")
-    if others:
-        log.warning("Passed by %s files: %.300s.", f"{passed.total():,}", others)
+    if reasons:
+        log.warning("Skipped %s files: %.300s.", f"{skipped.total():,}", reasons)
 
 
 def _check_whole(root: Path, settings: FileSettings) -> None:
     if settings.passage_length:
         raise SettingsError("data.passage_length has no effect here, since each document is read whole.")
     names = sorted(path.name for path in root.iterdir()) if root.is_dir() else []
-    splits = {found[1]: name for name in names if (found := SPLIT.match(f"{name}."))}
+    splits = {match[1]: name for name in names if (match := SPLIT_PREFIX.match(f"{name}."))}
     if "train" in splits and len(splits) > 1:
         raise DataError(f"{root} holds several splits: {', '.join(splits.values())}. Name the file or folder of one.")
 
 
-def _as_one_row(name: str, parts: list[tuple[str, str]]) -> list[dict[str, str]]:
-    text = "\n\n".join(text for _, text in parts)
-    return [{"id": name, "text": text}] if text.strip() else []
-
-
-def _as_passages(name: str, parts: list[tuple[str, str]], size: int, kind: str) -> list[dict[str, str]]:
+def _rows(name: str, sections: list[tuple[str, str]], settings: FileSettings, kind: str) -> list[dict[str, str]]:
+    if isinstance(settings, WholeDocuments):
+        text = "\n\n".join(text for _, text in sections)
+        return [{"id": name, "text": text}] if text.strip() else []
     return [
-        {"id": f"{name}#{part}{number}", "text": passage}
-        for part, text in parts
-        for number, passage in enumerate(_passages(text, size, kind), 1)
+        {"id": f"{name}#{prefix}{number}", "text": passage}
+        for prefix, text in sections
+        for number, passage in enumerate(_split_passages(text, settings.passage_length or PASSAGE_BYTES, kind), 1)
     ]
 
 
-def _files(root: Path, passed: Counter[str]) -> Iterator[Path]:
-    """In the same order on every machine. A folder that is passed by counts as one."""
-    for folder, folders, names in os.walk(root, onerror=lambda error: passed.update(["folders that cannot be read"])):
-        kept: list[str] = []
+def _walk_files(root: Path, skipped: Counter[str]) -> Iterator[Path]:
+    """Yield the files in sorted order, and count what is `skipped`. A skipped folder counts as one file."""
+    for folder, folders, names in os.walk(root, onerror=lambda error: skipped.update(["folders that cannot be read"])):
+        subfolders: list[str] = []
         for name in sorted([*folders, *names]):
             path = Path(folder, name)
             if name.startswith((".", "~$", "__MACOSX")):
-                passed["hidden"] += 1
+                skipped["hidden"] += 1
             elif path.is_file():
                 yield path
             elif path.is_dir() and not path.is_symlink():
-                kept.append(name)
+                subfolders.append(name)
             else:
-                passed["links to folders, or not plain files"] += 1
-        folders[:] = kept
+                skipped["links to folders, or not plain files"] += 1
+        folders[:] = subfolders
 
 
 def _read(path: Path, settings: FileSettings) -> list[tuple[str, str]]:
     try:
-        with open_file(path, "rb") as file:
-            if file.seek(MAX_DOCUMENT_BYTES) and file.read(1):
-                raise DataError(f"it is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB")
-        parts = list(DOCUMENT_READERS[format_of(path)](path, settings))
+        if is_larger_than(path, MAX_DOCUMENT_BYTES):
+            raise DataError(f"it is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB")
+        sections = list(DOCUMENT_READERS[format_of(path)](path, settings))
+        if format_of(path) != "pdf" and "\0" in sections[0][1]:
+            raise UnicodeError
     except UnicodeError:
         raise DataError(f"it is not {settings.encoding.upper()} text (see data.encoding)") from None
     except (DataError, SettingsError):
         raise
     except Exception as error:  # A parser may fail in any way on a damaged file.
         raise DataError(f"it cannot be read ({getattr(error, 'strerror', None) or summarize(error)})") from None
-    if format_of(path) != "pdf" and "\0" in parts[0][1]:
-        raise DataError(f"it is not {settings.encoding.upper()} text (see data.encoding)")
-    return parts
+    return sections
 
 
-def _passages(text: str, size: int, kind: str) -> list[str]:
-    """At headings if it can, else at paragraphs, lines, sentences or words."""
+def _split_passages(text: str, size: int, kind: str) -> list[str]:
+    """Split into passages of about `size` bytes: at headings, or else at paragraphs, lines, sentences or words."""
     from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
     encoded = re.sub(r"\r\n?", "\n", text).encode(errors="replace")
     text = encoded.decode()
     characters = max(size * len(text) // max(len(encoded), 1), 1)
     splitter = (MarkdownSplitter if kind in MARKDOWN else TextSplitter)(characters)
-    return _joined(splitter.chunks(text), characters)
+    return _merge_short(splitter.chunks(text), characters)
 
 
-def _joined(passages: list[str], size: int) -> list[str]:
-    """A heading that the splitter left alone goes with what follows it."""
-    kept: list[str] = []
+def _merge_short(passages: list[str], size: int) -> list[str]:
+    """Merge a very short passage, such as a lone heading, with the next."""
+    merged: list[str] = []
     for passage in passages:
-        kept.append(f"{kept.pop()}\n\n{passage}" if kept and len(kept[-1]) < size // 8 else passage)
-    return kept
+        merged.append(f"{merged.pop()}\n\n{passage}" if merged and len(merged[-1]) < size // 8 else passage)
+    return merged
 
 
-def _plain(path: Path, settings: FileSettings) -> Parts:
+def _read_text(path: Path, settings: FileSettings) -> Sections:
     with open_text(path, settings) as file:
         yield "", file.read()
 
 
-def _html(path: Path, settings: FileSettings) -> Parts:
-    """Without markup, scripts or menus. A page names its own encoding."""
+def _read_html(path: Path, settings: FileSettings) -> Sections:
+    """The page's text without markup, scripts or menus. By default, the page's declared encoding is used."""
     from bs4 import BeautifulSoup
     from bs4.element import NavigableString
 
     with open_file(path, "rb") as file:
         encoding = None if settings.encoding == "utf-8" else settings.encoding
         page: Any = BeautifulSoup(file, "html.parser", from_encoding=encoding)
-    for unseen in page.select(HTML_UNSEEN):
-        unseen.extract()
-    verbatim = {id(own) for block in page("pre") for own in block.descendants}
+    for hidden in page.select(HTML_HIDDEN):
+        hidden.extract()
+    verbatim = {id(element) for block in page("pre") for element in block.descendants}
     pieces = []
     for node in page.descendants:
-        if any(HTML_BLOCKS.fullmatch(own.name or "") for own in (node, node.previous_sibling) if own is not None):
+        if any(HTML_BLOCKS.fullmatch(tag.name or "") for tag in (node, node.previous_sibling) if tag is not None):
             pieces.append("\n\n")
         if type(node) is NavigableString:
             pieces.append(node if id(node) in verbatim else re.sub(r"\s+", " ", node))
@@ -188,15 +185,15 @@ def _html(path: Path, settings: FileSettings) -> Parts:
     yield "", re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m) +$|^ (?! )", "", "".join(pieces)))
 
 
-def _pdf(path: Path, settings: FileSettings) -> Parts:
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It tells of every flaw that it gets past.
+def _read_pdf(path: Path, settings: FileSettings) -> Sections:
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It warns of every flaw that it recovers from.
     reader = require_extra("pypdf", "pdf").PdfReader
     with open_file(path, "rb") as file:
         yield from ((f"p{number}.", page.extract_text()) for number, page in enumerate(reader(file).pages, 1))
 
 
-DOCUMENT_READERS: dict[str, Callable[[Path, FileSettings], Parts]] = {
-    **dict.fromkeys(("txt", "text", "rst", *MARKDOWN), _plain),
-    **dict.fromkeys(("html", "htm", "xhtml"), _html),
-    "pdf": _pdf,
+DOCUMENT_READERS: dict[str, Callable[[Path, FileSettings], Sections]] = {
+    **dict.fromkeys(("txt", "text", "rst", *MARKDOWN), _read_text),
+    **dict.fromkeys(("html", "htm", "xhtml"), _read_html),
+    "pdf": _read_pdf,
 }

@@ -1,4 +1,4 @@
-"""The rows of an xlsx workbook, as a spreadsheet shows them."""
+"""Reads the rows of an xlsx workbook, as a spreadsheet shows them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,8 +7,8 @@ from xml.etree.ElementTree import iterparse
 from zipfile import BadZipFile, ZipFile
 
 from regraft.core.errors import DataError, summarize
-from regraft.data.formats.grids import OPENING_ROWS, Line, count_filled, find_header, under_header
-from regraft.data.records import Record, open_file
+from regraft.data.formats.grids import SNIFFED_ROWS, Line, count_filled, find_header, to_records
+from regraft.data.records import Record, check_size, open_file
 from regraft.data.settings import FileSettings
 
 MAX_WORKBOOK_BYTES = 1 << 30
@@ -16,50 +16,50 @@ Area = tuple[int, int, int, int]  # Its left column, top row, right column and b
 
 
 def read_sheet(path: Path, settings: FileSettings) -> Iterator[Record]:
-    return under_header(f"{path}, row", _rows(path, settings), settings, ragged=True)
+    return map(check_size, to_records(f"{path}, row", _rows(path, settings), settings, ragged=True))
 
 
 def _rows(path: Path, settings: FileSettings) -> Iterator[Line]:
-    import openpyxl  # It takes a moment, which other files are spared.
+    import openpyxl  # Imported late, since it is slow to import.
 
     try:
         with open_file(path, "rb") as file:
             archive = ZipFile(file)
-            if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
+            if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise DataError(f"{path} unpacks to over 1 GB, the limit for xlsx. Save it as CSV.")
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             for sheet in sheets:
                 sheet.reset_dimensions()  # Some programs record a wrong size.
-            used = [sheet for sheet in sheets if any(count_filled(cells) for _, cells in _lines(sheet, OPENING_ROWS))]
+            used = [sheet for sheet in sheets if any(count_filled(cells) for _, cells in _lines(sheet, SNIFFED_ROWS))]
             chosen = [sheet for sheet in used if settings.sheet in (None, sheet.title)]
             if used and len(chosen) != 1:
                 titles = ", ".join(repr(sheet.title) for sheet in used)
                 raise DataError(f"{path} has the sheets {titles}. Pick one with data.sheet=NAME.")
-            # XlsxWriter saves 0 for a formula, and asks the spreadsheet to compute it on opening.
-            parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
-            has_placeholders = any(b'fullCalcOnLoad="1"' in part for part in parts)
+            # XlsxWriter saves 0 for a formula, and asks the spreadsheet to compute it on head.
+            xml_files = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+            has_placeholders = any(b'fullCalcOnLoad="1"' in xml for xml in xml_files)
             for sheet in chosen:
                 yield from _as_shown(sheet, settings.header, has_placeholders)
     except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise DataError(f"{path} is not an xlsx workbook ({summarize(error)}).") from None
 
 
-def _lines(sheet: Any, most: int | None = None) -> Iterator[tuple[int, list[Any]]]:
-    return enumerate(map(list, sheet.iter_rows(max_row=most, values_only=True)), 1)
+def _lines(sheet: Any, max_rows: int | None = None) -> Iterator[tuple[int, list[Any]]]:
+    return enumerate(map(list, sheet.iter_rows(max_row=max_rows, values_only=True)), 1)
 
 
 def _as_shown(sheet: Any, header: int | None, has_placeholders: bool) -> Iterator[Line]:
-    """Below the header, each cell of a merged area has its value. A row with an uncomputed formula is a bad row."""
+    """Copy each merged area's value to all its cells, below the header. A row with an uncomputed formula is bad."""
     with sheet._get_source() as source:
         merged, uncomputed = _merged_areas_and_uncomputed_cells(source, has_placeholders)
-    opening: list[Line] = list(_lines(sheet, OPENING_ROWS))
-    header = header or find_header(opening)
-    width = max(len(cells) for _, cells in opening)
-    waiting = sorted((area for area in merged if area[1] > header), key=lambda area: -area[1])
+    head: list[Line] = list(_lines(sheet, SNIFFED_ROWS))
+    header = header or find_header(head)
+    width = max(len(cells) for _, cells in head)
+    upcoming = sorted((area for area in merged if area[1] > header), key=lambda area: -area[1])
     values: dict[Area, Any] = {}
     for number, cells in _lines(sheet):
-        while waiting and waiting[-1][1] == number:
-            area = waiting.pop()
+        while upcoming and upcoming[-1][1] == number:
+            area = upcoming.pop()
             values[area] = cells[area[0] - 1] if area[0] <= len(cells) else None
         values = {area: value for area, value in values.items() if area[3] >= number}
         for (left, _, right, _), value in values.items():
@@ -67,14 +67,14 @@ def _as_shown(sheet: Any, header: int | None, has_placeholders: bool) -> Iterato
                 cells += [None] * (column - len(cells))
                 cells[column - 1] = value
         if number in uncomputed:
-            mend = "a spreadsheet computes it when you open and save the workbook"
-            yield number, f"the formula in {uncomputed[number]} has no saved value; {mend}"
+            hint = "a spreadsheet computes it when you open and save the workbook"
+            yield number, f"the formula in {uncomputed[number]} has no saved value; {hint}"
         else:
             yield number, cells
 
 
 def _merged_areas_and_uncomputed_cells(source: IO[bytes], has_placeholders: bool) -> tuple[list[Area], dict[int, str]]:
-    """From the sheet's XML, since openpyxl tells neither while it streams. The cells are by their rows."""
+    """Read them from the sheet's XML, since streaming openpyxl gives neither. The cells are keyed by row number."""
     from openpyxl.utils import range_boundaries
 
     merged, uncomputed, number = [], dict[int, str](), 0

@@ -26,7 +26,7 @@ class QueryRow(NamedTuple):
     positives: list[str]
     negatives: list[str]
     teacher_scores: Sequence[float] = ()  # Of the positives, and then of the negatives.
-    neighborhood: str | None = None  # Rows of one have many documents in common, and are trained on together.
+    neighborhood: str | None = None  # Rows with the same one share many documents, and are batched together.
 
 
 class TextRow(NamedTuple):
@@ -46,11 +46,11 @@ def _labelled_pair(row: Mapping[str, Any]) -> ScoredPair:
     return ScoredPair(*_pair(row), cells.number(row["score"], "label"))
 
 
-def _listed(cell: Any) -> list[Any]:
-    """A table's cell may spell a list of numbers, as JSON or as NumPy does."""
+def _split_scores(cell: Any) -> list[Any]:
+    """A cell may hold a list of numbers as text, written by JSON or by NumPy."""
     if isinstance(cell, str) and cell.startswith("["):
         return cell.strip("[] ").replace(",", " ").split()
-    return list(cell) if isinstance(cell, list | tuple) else [cell]
+    return cells.as_list(cell)
 
 
 def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -58,29 +58,27 @@ def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
     if not positives:
         raise cells.BadRow("positive is missing or empty")
     negatives = [text for cell in row["negative"] for text in cells.texts(cell, "negative")]
-    given = (_listed(cell) for cell in row["teacher_scores"] if not cells.is_blank(cell))
-    scores = [cells.number(own, "a teacher's score") for cell in given for own in cell]
+    score_lists = (_split_scores(cell) for cell in row["teacher_scores"] if not cells.is_blank(cell))
+    scores = [cells.number(score, "a teacher's score") for cell in score_lists for score in cell]
     if not scores:
         return query, positives, negatives  # Unset fields are not stored, and so not fingerprinted.
-    if len(positives) == 1 and len(scores) == len(negatives):  # The margins over each negative.
-        scores = [0.0, *(-own for own in scores)]
+    if len(positives) == 1 and len(scores) == len(negatives):  # They are the positive's margins over the negatives.
+        scores = [0.0, *(-score for score in scores)]
     if len(scores) != len(positives) + len(negatives):
         raise cells.BadRow(f"there are {len(scores)} teacher's scores for {len(positives) + len(negatives)} documents")
-    place = None if cells.is_blank(row["neighborhood"]) else cells.label_of(row["neighborhood"])
-    return QueryRow(query, positives, negatives, scores, place)
+    neighborhood = None if cells.is_blank(row["neighborhood"]) else cells.label_of(row["neighborhood"])
+    return QueryRow(query, positives, negatives, scores, neighborhood)
 
 
 SCORED_NAMES: Names = {f"text{n}": (f"text{n}", f"text_{n}", f"sentence{n}", f"sentence_{n}") for n in (1, 2)}
 PAIR_NAMES: Names = {"query": ("query", "question"), "document": ("document", "passage")}
 POSITIVE_NAMES: Names = {"query": QUERY_NAMES, "positive": ("positive", "positives", "pos", "pos_doc")}
-SCORE, NEGATIVE = (
-    {"score": ("score", "label")},
-    {"negative": ("negative", "neg", "neg_doc", "hard_negative", "hard_neg")},
-)
+SCORE = {"score": ("score", "label")}
+NEGATIVE = {"negative": ("negative", "neg", "neg_doc", "hard_negative", "hard_neg")}
 NEGATIVE_LIKE = r"(.*_)?neg(ative)?s?(_?\d+|_(doc|text|passage|ctx|context|sentence|answer)s?)?|contradiction|rejected"
 GRADE_LIKE = r"label|score|relevance|similarity|(is_)?(duplicate|relevant|match|paraphrase)"
-AS_ROWS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
-FOR_QUERIES = {
+PAIR_HINTS = {NEGATIVE_LIKE: "Give the rows as `query`, `positive` and `negative`, by data.columns."}
+QUERY_HINTS = {
     NEGATIVE_LIKE: "Set data.columns.negative={}, or a list of all such columns.",
     GRADE_LIKE: "To train on it, name the texts by data.columns.text1 and data.columns.text2. "
     "If it lists a teacher's scores for the row's documents, set data.columns.teacher_scores={}.",
@@ -88,10 +86,10 @@ FOR_QUERIES = {
 }
 
 SCORED_PAIRS = Shape(
-    "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), unused_column_hints=AS_ROWS
+    "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), unused_column_hints=PAIR_HINTS
 )
 LABELLED_PAIRS = Shape(
-    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), unused_column_hints=AS_ROWS
+    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), unused_column_hints=PAIR_HINTS
 )
 QUERY_ROWS = Shape(
     "queries with positives",
@@ -100,7 +98,7 @@ QUERY_ROWS = Shape(
     POSITIVE_NAMES,
     NEGATIVE | {"teacher_scores": ("teacher_scores",), "neighborhood": ("neighborhood",)},
     numbered=("negative", "teacher_scores"),
-    unused_column_hints=FOR_QUERIES,
+    unused_column_hints=QUERY_HINTS,
 )
 PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES, passes_media=True)
 TEXTS = Shape(
@@ -125,7 +123,7 @@ def has_teacher_scores(data: Examples) -> bool:
 
 
 class PositiveIndex:
-    """Every (query, positive) of a data set: where each is, and which other texts answer the same query."""
+    """Indexes a data set's (query, positive) pairs: each one's row and slot, and all the positives of a query."""
 
     def __init__(self, rows: Iterable[QueryRow]) -> None:
         entry = np.dtype([("row", "u4"), ("slot", "u4"), ("query", "u8"), ("positive", "u8")])

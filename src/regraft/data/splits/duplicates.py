@@ -1,4 +1,4 @@
-"""Finds the rows that are twins: copies, and rows that share a prompt, a text or a pair of texts.
+"""Groups duplicate rows: exact copies, and rows that share a prompt, a text or a pair of texts.
 
 An example's first field is its prompt or query, and its second is its answer, its positives or its pair's other text.
 Texts are compared without regard to case, spacing and the punctuation around words.
@@ -17,57 +17,48 @@ from regraft.core.tokens import common_prefix
 from regraft.data.chats import looks_like_chat
 from regraft.data.store import text_hash
 
-PROMPT_COLUMNS = ("prompt", "query", "question", "instruction", "messages", "text", "text1")  # In a user's own task.
+PROMPT_COLUMNS = ("prompt", "query", "question", "instruction", "messages", "text", "text1")  # In a custom task's rows.
 ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)", re.IGNORECASE)
-# A text that more prompts than this share is a label or a stock reply. New rows will have it too, so it links nothing.
-MOST_PROMPTS_FOR_A_PHRASE, MOST_PROMPTS_FOR_A_PASSAGE = 4, 32
+# A text that is shared by more prompts than this is a label or a stock reply, and does not make rows duplicates.
+MAX_PROMPTS_PER_PHRASE, MAX_PROMPTS_PER_PASSAGE = 4, 32
 PASSAGE_CHARACTERS = 60
 PUNCTUATION = ".,;:!?\"'\u2018\u2019\u201c\u201d\u3002"
 
-Groups = NDArray[np.int64]  # For each row, a number that it shares with its twins.
+Groups = NDArray[np.int64]  # For each row, a number that it shares with its duplicates.
 
 
 def prompt_keys(row: Any) -> list[int]:
-    """Equal for copies, for rows with the same prompt, and for a pair and its reverse."""
-    prompt, answers = _fields(row)
+    """Hashes, of which one is equal for copies, for rows with the same prompt, and for a pair and its reverse."""
+    prompt, answers = _prompt_and_answers(row)
     if prompt:
         pair = [" \0 ".join(sorted([prompt, answers[0]]))] if answers else []
         return [text_hash(text) for text in (prompt, *pair)]
-    # Whole texts. The two sides of a preference begin with their prompt.
-    return [text_hash(text) for text in (*answers, _shared_opening(row)) if text] or [_copy_key(row)]
+    return [text_hash(text) for text in (*answers, _implicit_prompt(row)) if text] or [_copy_key(row)]
 
 
 def groupings(rows: Callable[[], Iterable[Any]]) -> Iterator[Groups]:
-    """From the strictest to the loosest: by any shared text, by the prompt, and by being a copy."""
-    by_prompt = [prompt_keys(row) for row in rows()]
-    texts = [_linking_texts(row) for row in rows()]
-    uses = {(keys[0], text) for keys, row_texts in zip(by_prompt, texts, strict=True) for text, _ in row_texts}
+    """Yield three groupings, from the strictest to the loosest: by any shared text, by prompt, and by exact copy."""
+    keys = [prompt_keys(row) for row in rows()]
+    links = [_linking_texts(row) for row in rows()]
+    uses = {(row_keys[0], text) for row_keys, row_links in zip(keys, links, strict=True) for text, _ in row_links}
     prompt_counts = Counter(text for _, text in uses)
-    yield connected(
-        [*keys, *(text for text, most in row_texts if prompt_counts[text] <= most)]
-        for keys, row_texts in zip(by_prompt, texts, strict=True)
+    yield connected_components(
+        [*row_keys, *(text for text, max_prompts in row_links if prompt_counts[text] <= max_prompts)]
+        for row_keys, row_links in zip(keys, links, strict=True)
     )
-    yield connected(by_prompt)
-    yield connected([_copy_key(row)] for row in rows())
+    yield connected_components(keys)
+    yield connected_components([_copy_key(row)] for row in rows())
 
 
-def connected(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
-    """Rows are in one group if a chain of shared keys joins them. Groups are numbered from 0."""
-    parents: list[int] = []
+def connected_components(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
+    """Rows are in one group if a chain of shared keys joins them. Groups are numbered in order of their first rows."""
+    from scipy.sparse import coo_array, csgraph  # Imported late, since most commands never split data.
+
     first_row: dict[Hashable, int] = {}
-
-    def root(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    for row, keys in enumerate(keys_of_rows):
-        parents.append(row)
-        for key in keys:
-            low, high = sorted((root(first_row.setdefault(key, row)), root(row)))
-            parents[high] = low
-    return np.unique([root(row) for row in range(len(parents))], return_inverse=True)[1]
+    edges = [(row, first_row.setdefault(key, row)) for row, keys in enumerate(keys_of_rows) for key in keys]
+    rows, linked_rows = np.array(edges).T
+    graph = coo_array((np.ones(len(edges), bool), (rows, linked_rows)), shape=(rows.max() + 1,) * 2)
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1], np.int64)
 
 
 def normalize_text(text: str) -> str:
@@ -75,15 +66,14 @@ def normalize_text(text: str) -> str:
     return " ".join(filter(None, (word.strip(PUNCTUATION) for word in words))) or " ".join(words)
 
 
-def _fields(row: Any) -> tuple[str, list[str]]:
-    """The prompt and the answers, as normalized texts."""
+def _prompt_and_answers(row: Any) -> tuple[str, list[str]]:
     if isinstance(row, Mapping):
         names = {str(name).lower(): name for name in row}
         return next((_text(row[names[name]]) for name in PROMPT_COLUMNS if name in names), ""), []
     if not (isinstance(row, tuple) and row):
         return "", []
     second: Any = row[1] if len(row) > 1 else None
-    if looks_like_chat(row[0]) and looks_like_chat(second):  # A whole chat, which may open with a stock greeting.
+    if looks_like_chat(row[0]) and looks_like_chat(second):  # Its first turn may be a stock greeting, so use them all.
         return _text(row[0] + second[:-1]), [_text(second[-1:])]
     answers = second if isinstance(second, list) and not looks_like_chat(second) else [second]
     prompt = _text(row[0])
@@ -93,25 +83,23 @@ def _fields(row: Any) -> tuple[str, list[str]]:
 
 
 def _linking_texts(row: Any) -> list[tuple[int, int]]:
-    """The hash of each text that may link this row to another, and the most prompts that may share it."""
-    _, texts = _fields(row)
-    if isinstance(row, tuple) and row and looks_like_chat(row[0]):  # Cuts of one conversation open alike.
+    """The hash of each text that may link this row to another, with the most prompts that may share it."""
+    if not (isinstance(row, tuple) and row):
+        return []
+    _, texts = _prompt_and_answers(row)
+    if looks_like_chat(row[0]):  # Prefixes of one conversation share its first user message.
         texts += [_text([message]) for message in row[0] if message["role"] == "user"][:1]
     # A prompt may be made of several columns, such as a question and the passage that it is about.
-    cells = (
-        [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
-        if isinstance(row, tuple)
-        else []
-    )
+    cells = [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
     texts += [normalize_text(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
     return [
-        (text_hash(text), MOST_PROMPTS_FOR_A_PASSAGE if len(text) >= PASSAGE_CHARACTERS else MOST_PROMPTS_FOR_A_PHRASE)
+        (text_hash(text), MAX_PROMPTS_PER_PASSAGE if len(text) >= PASSAGE_CHARACTERS else MAX_PROMPTS_PER_PHRASE)
         for text in texts
     ]
 
 
-def _shared_opening(row: Any) -> str:
-    """What two texts have in common, up to the end of a line or a sentence, after which replies may open alike."""
+def _implicit_prompt(row: Any) -> str:
+    """The common prefix of a preference's two texts, up to the end of its last whole line or sentence."""
     if not (isinstance(row, tuple) and len(row) > 2 and isinstance(row[1], str) and isinstance(row[2], str)):
         return ""
     shared = row[1][: common_prefix(row[1], row[2])].strip()
@@ -121,21 +109,20 @@ def _shared_opening(row: Any) -> str:
 
 
 def _copy_key(row: Any) -> int:
-    """The columns that an example carries along count only where it has nothing else, and ids never do."""
+    """A hash of the example's texts or, if it has none, of its raw columns other than ids."""
     fields = list(row) if isinstance(row, tuple) else [row]
     content = [_text(field) for field in fields if not isinstance(field, Mapping)]
     if not any(content):
-        tables = [field for field in fields if isinstance(field, Mapping)]
-        cells = [(str(name), cell) for table in tables for name, cell in table.items()]
+        cells = [(str(name), cell) for field in fields if isinstance(field, Mapping) for name, cell in field.items()]
         content = sorted(repr(cell) for cell in cells if not ID_COLUMN.fullmatch(cell[0])) or [repr(row)]
     return text_hash(" \0 ".join(content))
 
 
 def _text(value: Any) -> str:
-    """A chat is what is said in it, so it equals the same prompt given as a string."""
+    """Normalized text. A chat gives only its contents, so that it equals the same prompt given as a string."""
     if looks_like_chat(value):
-        said = [message for message in value if message.get("role") not in ("system", "developer")] or value
-        value = " ".join(str(message.get("content") or message.get("tool_calls") or message) for message in said)
+        turns = [message for message in value if message.get("role") not in ("system", "developer")] or value
+        value = " ".join(str(message.get("content") or message.get("tool_calls") or message) for message in turns)
     elif isinstance(value, list):
         value = " ".join(map(str, value))
     return normalize_text(value) if isinstance(value, str) else ""

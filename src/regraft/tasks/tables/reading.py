@@ -80,7 +80,7 @@ class RawTable:
 
     def read(self, shape: Shape) -> tuple[Rows, list[str]]:
         """The rows, and the split of each. Without a split column, all are `train`."""
-        reader, values, splits = Reader([shape], self.settings, sampled=len(self.records)), [], []
+        reader, values, splits = Reader([shape], self.settings, sample_size=len(self.records)), [], []
         for name, records in self.files:
             for row in reader.parse(Table(name, iter(records))):
                 split = self._split_of(row.record.cells) if self.split_column else "train"

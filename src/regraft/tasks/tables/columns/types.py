@@ -67,7 +67,7 @@ class Column(BaseModel, ABC):
             return self.fill
         if isinstance(cell, dict):
             raise BadRow(f"{self.name!r} holds an object, not a value. From pandas, write JSON with orient='records'")
-        return self._read(cell, spelling.over(self.spelling) if spelling else self.spelling)
+        return self._read(cell, spelling.or_else(self.spelling) if spelling else self.spelling)
 
     @abstractmethod
     def _read(self, cell: Any, spelling: Spelling) -> Any: ...
