@@ -1,13 +1,17 @@
 import gzip
 import json
+import tracemalloc
 from pathlib import Path
 
 import datasets
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from regraft import DataError
 from regraft.core.outputs import Output
+from regraft.data.formats import json_files
 from regraft.data.formats.by_suffix import read_file
 from regraft.data.records import MAX_ROW_CHARACTERS
 from regraft.data.settings import ReadingSettings
@@ -121,6 +125,10 @@ def test_an_empty_text_in_a_single_column_is_a_row():
     assert [record.cells["text"] for record in read_file(Path("a.csv"))] == ["a", "", "b"]
 
 
+def test_a_single_column_may_begin_with_a_blank_line():
+    assert [record.cells for record in read_file(Path(written("a.csv", "\ntext\na\n")))] == [{"text": "a"}]
+
+
 def test_two_columns_for_one_role_must_be_settled():
     rows = [{"query": "a", "question": "b", "positive": "c"}]
     with pytest.raises(DataError, match=r"data\.columns\.query"):
@@ -209,3 +217,29 @@ def test_each_epoch_takes_every_example_once_in_a_seeded_order():
     assert sorted(epoch(0, 0)) == sorted(epoch(0, 1)) == list(range(10))
     assert epoch(0, 0) != epoch(0, 1) != epoch(1, 1)
     assert epoch(0, 1) == epoch(0, 1)
+
+
+@pytest.mark.parametrize("name", ["row.parquet", "row.json", "rows.json.gz", "many.json.gz"])
+def test_a_file_past_a_limit_is_refused_before_its_memory_is_spent(name, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_JSON_BYTES", 1 << 27)
+    if name == "row.parquet":
+        pq.write_table(
+            pa.table({"text": pa.DictionaryArray.from_arrays([0] * 200, ["a" * 20_000_000])}), name, store_schema=False
+        )
+    elif name == "row.json":
+        Path(name).write_text(json.dumps([{"text": "a"}, {"text": "a" * 20_000_000}]))
+    else:
+        with gzip.open(name, "wt", compresslevel=1) as file:
+            parts = (
+                ['[{"text": "', *["a" * (1 << 20)] * 120, '"}]']
+                if "rows" in name
+                else ["[", *['{"text": "a"},' * 80_000] * 130, "{}]"]
+            )
+            file.writelines(parts)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="over 1 GB" if "many" in name else "row [12]: over the limit"):
+            list(read_file(Path(name)))
+        assert tracemalloc.get_traced_memory()[1] < 110e6
+    finally:
+        tracemalloc.stop()

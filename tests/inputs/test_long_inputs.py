@@ -1,23 +1,11 @@
 """Cost follows what is kept. It is counted in characters and numbers, and never timed."""
 
-import gzip
-import json
-import tracemalloc
-from pathlib import Path
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import regraft
-from regraft.core.errors import DataError
 from regraft.core.tokens import Tokens
-from regraft.data.formats import by_suffix as formats
-from regraft.data.formats import json_arrays as arrays
 from regraft.engine import attention
 from regraft.engine import eager_attention as explicit
 from regraft.engine.engine import Engine
@@ -91,56 +79,6 @@ def test_pairs_are_put_together_as_the_tokenizer_does(style, side):
         assert [own.segments and list(own.segments) for own in found] == expected.get(
             "token_type_ids", [None] * len(pairs)
         )
-
-
-@pytest.mark.parametrize("name", ["row.parquet", "row.json", "rows.json.gz", "many.json.gz"])
-def test_a_file_past_a_limit_is_refused_before_its_memory_is_spent(name, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_JSON_BYTES", 1 << 27)
-    if name == "row.parquet":
-        pq.write_table(
-            pa.table({"text": pa.DictionaryArray.from_arrays([0] * 200, ["a" * 20_000_000])}), name, store_schema=False
-        )
-    elif name == "row.json":
-        Path(name).write_text(json.dumps([{"text": "a"}, {"text": "a" * 20_000_000}]))
-    else:
-        with gzip.open(name, "wt", compresslevel=1) as file:
-            parts = (
-                ['[{"text": "', *["a" * (1 << 20)] * 120, '"}]']
-                if "rows" in name
-                else ["[", *['{"text": "a"},' * 80_000] * 130, "{}]"]
-            )
-            file.writelines(parts)
-    tracemalloc.start()
-    try:
-        with pytest.raises(DataError, match="over 1 GB" if "many" in name else "row [12]: over the limit"):
-            list(formats.read_file(Path(name)))
-        assert tracemalloc.get_traced_memory()[1] < 110e6
-    finally:
-        tracemalloc.stop()
-
-
-@given(
-    st.lists(
-        st.dictionaries(
-            st.text(max_size=3),
-            st.text(max_size=30) | st.integers() | st.lists(st.floats(allow_nan=False), max_size=3),
-            max_size=3,
-        ),
-        max_size=5,
-    ),
-    st.integers(1, 9),
-    st.sampled_from([None, 2]),
-)
-def test_an_array_is_streamed_to_the_same_rows_wherever_its_pieces_end(rows, size, indent):
-    text = json.dumps(rows, indent=indent) + "\n"
-
-    class Trickle:
-        pieces = iter([text[at : at + size] for at in range(0, len(text), size)])
-
-        def read(self, most):
-            return next(self.pieces, "")
-
-    assert list(arrays.items(Path("x"), Trickle())) == rows
 
 
 def test_dropout_keeps_nothing_of_a_long_texts_square_for_the_backward_pass():

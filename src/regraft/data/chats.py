@@ -120,7 +120,9 @@ def _read_message(raw: Any) -> dict[str, Any]:
     if role == "call":  # The content holds the calls: in <tool_call> tags, or as JSON after any reasoning.
         tagged_calls = CALL_TAGS.findall(message["content"])
         reasoning, end_tag, rest = message["content"].rpartition("</think>")
-        calls = [_parse_json(call, "a call") for call in tagged_calls] or _parse_json(rest, "a function_call")
+        calls = [_parse_json(call, "a call") for call in tagged_calls] or _parse_json(rest, "a function_call") or calls
+        if not calls:
+            raise BadChat(f"a function_call message needs a call, unlike {raw!r:.60}")
         content = CALL_TAGS.sub("", message["content"]).strip() if tagged_calls else reasoning + end_tag
         message |= {"role": "assistant", "content": content, "is_call": True}
     if calls:
@@ -178,7 +180,8 @@ def _read_content(content: Any, role: str) -> dict[str, str]:
 
 
 def _read_tool_call(call: Any) -> dict[str, Any]:
-    call = dict(_parse_json(call, "a call")) if isinstance(call, Mapping | str) else {}
+    call = _parse_json(call, "a call")
+    call = dict(call) if isinstance(call, Mapping) else {}
     function = call.get("function")
     if not function:
         function = {key: call.pop(key) for key in ("name", "arguments", "parameters") if key in call}

@@ -16,7 +16,7 @@ def bootstrap_counts(evaluation: Evaluation, resamples: int) -> Iterator[Counts]
 
     The draws depend only on the groups, so two evaluations of the same examples get paired resamples.
     """
-    groups, rng = evaluation.group_ids, np.rng.default_rng(0)
+    groups, rng = evaluation.group_ids, np.random.default_rng(0)
     group_count, block = groups.max() + 1, max(1, MAX_COUNTS_PER_BLOCK // evaluation.size)
     for start in range(0, resamples, block):
         draws = (rng.integers(group_count, size=group_count) for _ in range(min(block, resamples - start)))

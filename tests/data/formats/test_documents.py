@@ -62,7 +62,7 @@ def test_each_kind_of_file_gives_its_text_and_the_others_are_counted(caplog, mon
         "d.pdf#p3.1": "Third page",
         "sub/b.md.gz#1": "# B\n\ntext",
     }
-    assert "Passed by 8 files" in caplog.text and "2 .png" in caplog.text and "1 with no text" in caplog.text
+    assert "Skipped 8 files" in caplog.text and "2 .png" in caplog.text and "1 with no text" in caplog.text
     assert read("docs/a.TXT") == {"a.TXT#1": "one\ntwo"}
     monkeypatch.setitem(sys.modules, "pypdf", None)
     assert len(read()) == 3 and "1 .pdf, which needs the `pdf` extra" in caplog.text
@@ -79,7 +79,7 @@ def test_passages_end_at_natural_breaks_and_a_heading_stays_with_its_text():
 
 @given(st.text(st.sampled_from("ab .\n#`-|猫é😀"), max_size=300), st.integers(1, 90), st.sampled_from(["md", "txt"]))
 def test_nothing_but_white_space_is_lost(text, size, kind):
-    assert "".join("".join(documents._passages(text, size, kind)).split()) == "".join(text.split())
+    assert "".join("".join(documents._split_passages(text, size, kind)).split()) == "".join(text.split())
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def find_header(head: list[Line]) -> int:
     width = min(max(counts, default=0), max(_commonest_width(cells for _, cells in head), 1))
     for index, (number, cells) in enumerate(head):
         is_set_off = counts[index + 1 : index + 2] == [0] and counts[index] < width - 1
-        has_index_column = counts[index] == width - 1 and is_blank(cells[0])  # pandas leaves its index unnamed.
+        has_index_column = 0 < counts[index] == width - 1 and is_blank(cells[0])  # pandas' index has no name.
         if counts[index] and not is_set_off and (counts[index] > width / 2 or has_index_column):
             return number
     return 1

@@ -17,7 +17,7 @@ from regraft.data.settings import FileSettings
 
 MAX_DEPTH, MAX_JSON_BYTES, CHUNK_CHARACTERS = 64, 1 << 30, 1 << 18
 TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep"
-LONE_SURROGATE = re.compile(r"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F]).{4}", re.DOTALL)
+LONE_SURROGATE = re.compile(r"\\u[dD][89abAB]..(?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][^c-fC-F])")
 
 
 def read_json_file(path: Path, settings: FileSettings) -> Iterator[Record]:
@@ -89,6 +89,8 @@ def _stream_array(file: IO[str], path: Path) -> Iterator[Any]:
         if row_characters > records.MAX_ROW_CHARACTERS + CHUNK_CHARACTERS:
             raise records.row_too_large(f"{path}, row {rows_read + 1}")
     parser.close()
+    if not overlap.rstrip().endswith("]"):
+        raise ijson.JSONError("ijson ignores an unfinished value after the array")
 
 
 def _read_lines(path: Path, settings: FileSettings) -> Iterator[Record]:
