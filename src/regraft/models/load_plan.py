@@ -67,12 +67,13 @@ class LoadPlan:
 
 
 def check_sharding(world: World, config: Any, quantize: str, dora: bool) -> None:
-    if world.sharded and dora:
+    if not world.sharded:
+        return
+    if dora:
         raise SettingsError(
             "DoRA takes the norm of whole weights, so this runs only with parallel.strategy=ddp and parallel.tensor=1."
         )
-    is_shardable = quantize == "nf4" and not (world.tensor_parallel or published_quantization(config))
-    if world.sharded and quantize != "none" and not is_shardable:
+    if quantize != "none" and (quantize != "nf4" or world.tensor_parallel or published_quantization(config)):
         raise SettingsError(
             "Quantized weights can be split only by FSDP, in nf4, and from a base that is published unquantized."
         )
