@@ -45,7 +45,7 @@ def test_it_trains_exports_and_agrees_with_transformers(kind):
 
 
 @pytest.mark.thorough
-def test_so_does_every_type_unless_the_manual_lists_it_as_refused():
+def test_every_type_agrees_with_transformers_unless_the_manual_lists_it_as_refused():
     verdicts = {kind: sweep.verdict(kind) for kind in every_type.TYPES}
     assert not {kind: reason for kind, (outcome, reason) in verdicts.items() if outcome == "FAULT"}
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
@@ -56,17 +56,17 @@ def test_so_does_every_type_unless_the_manual_lists_it_as_refused():
 def test_adapted_experts_give_pefts_outputs_and_gradients_and_keep_no_copy_of_their_weights(backbone):
     folder = backbone("mixtral", auto=LM)
     train(folder, PAIRS, adapter__targets="q_proj,w1,w3,w2", **LORA)
-    ours, plain = (
+    model, plain = (
         regraft.load("run", engine="padded"),
         peft.PeftModel.from_pretrained(LM.from_pretrained(folder), "run/model", is_trainable=True),
     )
     ids, saved = torch.arange(20, 50)[None], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(tuple(own.shape)) or own, lambda own: own):
-        found = ours.backbone.network(input_ids=ids, labels=ids).loss
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(tuple(x.shape)) or x, lambda x: x):
+        loss = model.backbone.network(input_ids=ids, labels=ids).loss
     expected = plain(input_ids=ids, labels=ids).loss
-    (found + expected).backward()
-    assert float(found.detach()) == pytest.approx(float(expected.detach()), abs=1e-5)
-    assert_same_gradients(gradients_of(ours.backbone.network), gradients_of(plain.base_model.model))
+    (loss + expected).backward()
+    assert float(loss.detach()) == pytest.approx(float(expected.detach()), abs=1e-5)
+    assert_same_gradients(gradients_of(model.backbone.network), gradients_of(plain.base_model.model))
     assert any(".experts." in name for name in gradients_of(plain))
     assert not {(4, 96, 32), (4, 32, 96)} & {*saved}
 
@@ -76,11 +76,13 @@ def test_experts_are_quantized_counted_and_merged(backbone, kind):
     folder = backbone("mixtral", auto=LM)
     model, _ = train(folder, PAIRS, model__quantize=kind, **LORA)
     weights = dict(LM.from_pretrained(folder).named_parameters())
-    total, linear = (sum(own.numel() for name, own in weights.items() if word in name) for word in ("", "_proj"))
+    total, linear = (
+        sum(tensor.numel() for name, tensor in weights.items() if pattern in name) for pattern in ("", "_proj")
+    )
     line = json.loads(Path("run/run.json").read_text())["ledger"][1]
     assert re.match(rf"Of [\d,]+ weights, [\d,]+ are trained, {linear:,} adapted and {linear:,} quantized", line)
     assert "neither trained nor adapted: model.embed_tokens" in line
-    held = sum(own.untyped_storage().nbytes() for name, own in model.named_parameters() if "lora" not in name)
+    held = sum(tensor.untyped_storage().nbytes() for name, tensor in model.named_parameters() if "lora" not in name)
     assert held < 4 * (total - linear) + 1.2 * linear
     regraft.export("run", "merged")
     merged = answer_loss(LM.from_pretrained("merged"), tiny.tokenizer())
@@ -110,7 +112,7 @@ def test_the_routers_loss_is_that_of_transformers_on_the_whole_batch(backbone, m
     expected.loss.backward()
     _, [step] = train(folder, PAIRS, task="sft", train__max_tokens=max_tokens)
     norm = torch.nn.utils.get_total_norm(gradients_of(plain).values())
-    figures = [float(own.detach()) for own in (expected.loss, expected.aux_loss, norm)]
+    figures = [float(value.detach()) for value in (expected.loss, expected.aux_loss, norm)]
     assert [step["loss"], step["router_loss"], step["grad_norm"]] == pytest.approx(figures, rel=1e-5)
     assert "router_loss" not in train(folder, PAIRS, "without", task="sft", train__router_loss=0)[1][0]
     with pytest.raises(SettingsError, match="no routers"):
@@ -138,7 +140,7 @@ def test_a_vision_language_checkpoint_comes_out_whole(kind, rank):
     Path(save(base), "preprocessor_config.json").write_text('{"size": 16}')
     draft = {"mtp.fc.weight": torch.ones(2, 2)}
     save_file(
-        {name: own.clone() for name, own in load_file("base/model.safetensors").items()} | draft,
+        {name: tensor.clone() for name, tensor in load_file("base/model.safetensors").items()} | draft,
         "base/model.safetensors",
     )
     assert isinstance(regraft.load("base"), regraft.Policy)

@@ -47,7 +47,7 @@ def test_an_existing_classifier_scores_as_in_transformers(backbone, kind, option
         regraft.load(folder)
 
 
-def test_anothers_decoder_whose_pad_is_its_eos_is_read_where_it_was_trained(backbone):
+def test_a_decoder_classifier_whose_pad_is_its_eos_scores_the_token_that_transformers_does(backbone):
     folder = backbone("llama", auto=CLASSIFIER, num_labels=1, pad_token_id=0)
     texts = [text + "</s>" for text in TEXTS]
     expected = logits_alone(CLASSIFIER.from_pretrained(folder), tiny.tokenizer(), texts)[:, 0]
@@ -78,10 +78,10 @@ def test_a_cross_encoder_scores_as_in_sentence_transformers(backbone, kind, opti
     generative = options["auto"] is AutoModelForCausalLM
     if generative:
         tiny.tokenizer(words=["yes", "no"], **options["tokenizer_options"]).save_pretrained("base")
-    theirs = CrossEncoder("base", max_length=100)
-    theirs.save("theirs", create_model_card=False)
+    reference = CrossEncoder("base", max_length=100)
+    reference.save("theirs", create_model_card=False)
     pairs = PAIRS[:-1] if generative else PAIRS
-    expected = theirs.predict(pairs, activation_fn=torch.nn.Identity())
+    expected = reference.predict(pairs, activation_fn=torch.nn.Identity())
     regraft.load("theirs").save("ours")
     for name in ("theirs", "ours"):
         close(regraft.load(name).score(pairs), expected)
@@ -91,11 +91,12 @@ def test_a_cross_encoder_scores_as_in_sentence_transformers(backbone, kind, opti
 def test_a_peft_classifier_with_no_tokenizer_scores_as_in_peft(backbone, kind):
     folder = backbone(kind, auto=AutoModelForCausalLM if kind == "llama" else None)
     config = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear")
-    theirs = peft.get_peft_model(CLASSIFIER.from_pretrained(folder, num_labels=1), config).eval()
-    nudge(theirs)
-    theirs.save_pretrained("adapter")
+    reference = peft.get_peft_model(CLASSIFIER.from_pretrained(folder, num_labels=1), config).eval()
+    nudge(reference)
+    reference.save_pretrained("adapter")
     close(
-        regraft.load("adapter").score(TEXTS), logits_alone(theirs, AutoTokenizer.from_pretrained(folder), TEXTS)[:, 0]
+        regraft.load("adapter").score(TEXTS),
+        logits_alone(reference, AutoTokenizer.from_pretrained(folder), TEXTS)[:, 0],
     )
 
 
@@ -104,12 +105,12 @@ def test_an_angle_adapter_loads_with_its_pooling(backbone, kind, strategy):
     auto, task = (AutoModel, "FEATURE_EXTRACTION") if kind == "bert" else (AutoModelForCausalLM, "CAUSAL_LM")
     folder = backbone(kind, auto=auto)
     config = peft.LoraConfig(task_type=task, r=2, target_modules="all-linear")
-    theirs = peft.get_peft_model(auto.from_pretrained(folder), config).eval()
-    nudge(theirs)
-    theirs.save_pretrained("angle")
+    reference = peft.get_peft_model(auto.from_pretrained(folder), config).eval()
+    nudge(reference)
+    reference.save_pretrained("angle")
     Path("angle/angle_config.json").write_text(json.dumps({"pooling_strategy": strategy, "max_length": 99}))
     ids = torch.tensor([AutoTokenizer.from_pretrained(folder)(TEXTS[1]).input_ids])
-    states = theirs(input_ids=ids, output_hidden_states=True).hidden_states[-1][0].detach()
+    states = reference(input_ids=ids, output_hidden_states=True).hidden_states[-1][0].detach()
     expected = states[-1] if strategy == "last" else (states[0] + states.mean(0)) / 2
     close(regraft.load("angle").embed(TEXTS, normalize=False)[1], expected)
 

@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         self._load_root(spec, settings, dtype)
         classifier = head_names(self.network) if lora.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in classifier for weight in self.network.get_submodule(name).float().parameters()}
-        fit_embeddings(self.network, self.tokenizer, self.tokenizer_name, source.lineage[:-1])
+        fit_embeddings(self.network, self.tokenizer, self.tokenizer_source.name, source.lineage[:-1])
         for adapter in reversed(plan.adapters_to_merge):
             self._quantize_and_attach(adapter, quantization_of(adapter), adapts_experts(adapter), merge=True)
         old_rows = len(self.network.get_input_embeddings().weight)
@@ -103,10 +103,6 @@ class Backbone(nn.Module):
     def peft_model(self) -> Any | None:
         """PEFT's wrapper around the network, if it has an adapter."""
         return self._peft_model[0] if self._peft_model else None
-
-    @property
-    def tokenizer_name(self) -> str:
-        return self.tokenizer_source.name
 
     @property
     def device(self) -> torch.device:

@@ -70,7 +70,7 @@ class TextModel(Model):
             "path": engine.verdict.path,
             "reason": engine.verdict.reason,
             "shares_prefixes": engine.causal and engine.verdict.path == "packed",
-            "tokenizer": backbone.tokenizer_name,
+            "tokenizer": backbone.tokenizer_source.name,
             "pooling": None,
             **self.saved_settings(),
             "adapter_base": backbone.base.name if backbone.peft_model else None,

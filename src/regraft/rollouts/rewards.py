@@ -196,7 +196,7 @@ def borrowed_tokenizer(source: Source, policy: Policy, hint: str) -> str | None:
             f"Found no tokenizer in: {tried}; and the policy's does not fit its {size} tokens. Set {hint}."
         )
     log.warning("%s has no tokenizer. Using the policy's, whose vocabulary is of the same size.", source.name)
-    return backbone.tokenizer_name
+    return backbone.tokenizer_source.name
 
 
 def _metric_name(reward: str, key: str) -> str:

@@ -163,7 +163,7 @@ class Task(ABC):
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
         if not source.adapter:
-            adapters.resolve(adapter, None, None)  # So that a mistake shows before the weights are loaded.
+            adapters.resolve(adapter)  # So that a mistake shows before the weights are loaded.
         model: Any = cls.model_type(source, recipe.model, placement)
         if model.backbone.peft_model is not None and adapter.dropout is None:
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})

@@ -80,20 +80,20 @@ def test_a_quantized_base_needs_an_adapter_to_train(backbone):
 
 
 @pytest.mark.parametrize("rows", [tiny.VOCABULARY, tiny.VOCABULARY + 64])
-def test_anothers_adapter_may_bring_a_resized_embedding_table(backbone, rows):
+def test_a_peft_adapter_may_bring_a_resized_embedding_table(backbone, rows):
     folder = backbone("llama", vocab_size=rows)
     tokenizer, network = tiny.tokenizer(), AutoModel.from_pretrained(folder)
     tokenizer.add_tokens(["<owl>"])
     network.resize_token_embeddings(len(tokenizer))
-    theirs = peft.get_peft_model(network, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
-    theirs.save_pretrained("adapter", save_embedding_layers=True)
+    peft_model = peft.get_peft_model(network, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    peft_model.save_pretrained("adapter", save_embedding_layers=True)
     tokenizer.save_pretrained("adapter")
-    expected = theirs(torch.tensor([tokenizer(TEXTS[1]).input_ids]))[0][0, -1].detach()
+    expected = peft_model(torch.tensor([tokenizer(TEXTS[1]).input_ids]))[0][0, -1].detach()
     close(regraft.load("adapter", task="embed", add_eos=False).embed(TEXTS[1], normalize=False), expected)
     train("adapter", tiny.triplets(8), adapter__targets=["q_proj"])
 
 
-ENDS = {
+EMBEDDING_CASES = {
     "adapted": {"targets": "all-linear,embed_tokens,lm_head"},
     "only the output": {"targets": ["lm_head"]},
     "whole": {"targets": ["q_proj"], "modules_to_save": ["embed_tokens", "norm"]},
@@ -102,10 +102,10 @@ ENDS = {
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("case", ENDS)
+@pytest.mark.parametrize("case", EMBEDDING_CASES)
 @pytest.mark.thinned(3)
 def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_export(backbone, case, tied):
-    settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"adapter": {"rank": 2, **ENDS[case]}}
+    settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"adapter": {"rank": 2, **EMBEDDING_CASES[case]}}
     settings |= {"train.learning_rate": 3e-2, "model.new_tokens": ["where"] * ("whole" in case)}
     model = regraft.train(output="run", **settings)
     regraft.export("run", "merged")
@@ -118,14 +118,16 @@ def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_exp
     )
     start, end = AutoModelForCausalLM.from_pretrained(settings["model"]), merged.state_dict()
     moved = {
-        name.split(".")[-2] for name, own in start.state_dict().items() if not torch.equal(own, end[name][: len(own)])
+        name.split(".")[-2] for name, old in start.state_dict().items() if not torch.equal(old, end[name][: len(old)])
     }
     linear = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
-    ends = {"embed_tokens", "lm_head"}
-    wanted = {"only the output": {"lm_head"}, "whole": {"q_proj", "embed_tokens", "norm"}}.get(case, linear | ends)
+    embeddings = {"embed_tokens", "lm_head"}
+    wanted = {"only the output": {"lm_head"}, "whole": {"q_proj", "embed_tokens", "norm"}}.get(
+        case, linear | embeddings
+    )
     assert moved == wanted
     if "whole" not in case:
-        theirs = peft.PeftModel.from_pretrained(start, "run/model")
-        torch.testing.assert_close(theirs(ids).logits, expected, atol=1e-4, rtol=0)
+        peft_model = peft.PeftModel.from_pretrained(start, "run/model")
+        torch.testing.assert_close(peft_model(ids).logits, expected, atol=1e-4, rtol=0)
     regraft.train(output="further", **recipe("dpo", backbone) | {"model": "run", "adapter": settings["adapter"]})
     assert tiny.read_metrics(Path("further"))[0][0]["loss"] == pytest.approx(0.693147, abs=1e-5)

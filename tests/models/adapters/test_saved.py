@@ -55,19 +55,22 @@ def test_an_adapter_takes_new_tokens_and_keeps_what_it_has_learned(backbone, tie
 
     rows = [{"prompt": row["prompt"], "completion": "<new>"} for row in PAIRS]
     model, _ = train("first", rows, task="sft", model__new_tokens=["<new>"], train__learning_rate=0.05, train__epochs=3)
-    embed = [
-        each.backbone.network.get_input_embeddings()(torch.tensor([-1 + len(grown.backbone.tokenizer)]))
-        for each in (grown, model)
-    ]
-    heads = [each.backbone.network.get_output_embeddings()(torch.ones(32))[-1] for each in (grown, model)]
-    assert not (torch.allclose(*heads) and torch.allclose(*embed))
+    new_id, start, end = (
+        torch.tensor([len(grown.backbone.tokenizer) - 1]),
+        grown.backbone.network,
+        model.backbone.network,
+    )
+    assert not torch.allclose(start.get_input_embeddings()(new_id), end.get_input_embeddings()(new_id))
+    if "adapter__modules_to_save" not in settings:  # That trains a copy of the input embeddings alone.
+        states = torch.ones(32)
+        assert not torch.allclose(start.get_output_embeddings()(states)[-1], end.get_output_embeddings()(states)[-1])
     assert model.backbone.base.name == base
     regraft.export("run", "out")
     close(outputs(regraft.load("out")), outputs(model))
 
 
 @pytest.mark.parametrize(
-    "asked",
+    "requested",
     [
         {"adapter__rank": 4},
         {"adapter__targets": "all-linear"},
@@ -75,18 +78,18 @@ def test_an_adapter_takes_new_tokens_and_keeps_what_it_has_learned(backbone, tie
         {"adapter__kind": "dora"},
     ],
 )
-def test_another_shape_of_adapter_starts_where_the_saved_one_ended(backbone, asked):
+def test_another_shape_of_adapter_starts_where_the_saved_one_ended(backbone, requested):
     base = backbone("llama", auto=AutoModelForCausalLM)
     first, _ = train(base, PAIRS, "first", task="sft", adapter__rank=2, adapter__targets="q_proj")
-    model, _ = train("first", PAIRS, task="sft", data__eval=PAIRS, **asked)
-    train(base, PAIRS, "direct", task="sft", **{"adapter__rank": 2} | asked)
+    model, _ = train("first", PAIRS, task="sft", data__eval=PAIRS, **requested)
+    train(base, PAIRS, "direct", task="sft", **{"adapter__rank": 2} | requested)
     shapes = [
         {name: tensor.shape for name, tensor in load_file(f"{run}/model/adapter_model.safetensors").items()}
         for run in ("run", "direct")
     ]
     assert shapes[0] == shapes[1]
     evaluations = [line["eval"]["loss"] for line in tiny.read_metrics(Path("run"))[1]]
-    expected = [regraft.evaluate(each, PAIRS)["loss"] for each in (first, model)]
+    expected = [regraft.evaluate(trained, PAIRS)["loss"] for trained in (first, model)]
     assert [evaluations[0], evaluations[-1]] == pytest.approx(expected, abs=1e-5)
 
 
@@ -94,5 +97,5 @@ def test_the_same_shape_goes_on_with_the_saved_adapter_which_peft_still_loads(ba
     base = backbone("llama", auto=AutoModelForCausalLM)
     train(base, PAIRS, "first", task="sft", adapter__rank=2)
     model, _ = train("first", PAIRS, task="sft", adapter__rank=2, adapter__targets="all-linear", engine="padded")
-    theirs, ids = peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), torch.tensor([[5, 6, 7]])
-    close(theirs(input_ids=ids).logits.detach(), model.backbone.network(ids).logits.detach())
+    peft_model, ids = peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), torch.tensor([[5, 6, 7]])
+    close(peft_model(input_ids=ids).logits.detach(), model.backbone.network(ids).logits.detach())

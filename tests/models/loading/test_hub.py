@@ -31,22 +31,22 @@ def point_at(monkeypatch, address):
 
 @pytest.fixture
 def faults(backbone, monkeypatch, tmp_path):
-    parts = [
+    stack = [
         modules.Transformer(backbone("bert", tokenizer_options={"chat_template": tiny.CHAT_TEMPLATE})),
         modules.Pooling(32, "cls"),
     ]
-    SentenceTransformer(modules=parts, prompts={"query": "where: "}).save("served", create_model_card=False)
+    SentenceTransformer(modules=stack, prompts={"query": "where: "}).save("served", create_model_card=False)
     Path("served/sentence_bert_config.json").write_text('{"max_seq_length": 64}')
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
-    with hub.serving("served", given := {}) as address:
+    with hub.serving("served", failures := {}) as address:
         point_at(monkeypatch, address)
-        yield given
+        yield failures
 
 
-def assert_whole(model):
+def assert_complete(model):
     assert (model.pooling, model.settings.prompts.query) == ("cls", "where: ")
     assert model.backbone.tokenizer.chat_template == tiny.CHAT_TEMPLATE
 
@@ -70,7 +70,7 @@ def test_a_failure_is_named_and_never_taken_for_an_absence(faults, name, fault, 
     with pytest.raises(ModelError, match=f"{name} of {NAME}: .*{cause}"):
         regraft.load(NAME, task="embed")
     faults.clear()
-    assert_whole(regraft.load(NAME))
+    assert_complete(regraft.load(NAME))
 
 
 def test_a_bad_revision_and_a_hub_out_of_reach_have_their_own_messages(faults, monkeypatch):
@@ -85,9 +85,9 @@ def test_a_bad_revision_and_a_hub_out_of_reach_have_their_own_messages(faults, m
 def test_a_model_that_was_loaded_online_loads_and_is_exported_offline_for_any_task(faults, monkeypatch):
     faults["regraft.json"] = (404, None)  # As a mirror says it.
     Path("served/LICENSE").write_text("Terms")
-    assert_whole(regraft.load(NAME))
+    assert_complete(regraft.load(NAME))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_whole(regraft.load(NAME))
+    assert_complete(regraft.load(NAME))
     regraft.load(NAME, task="rerank", training=True)
     regraft.export(NAME, "out")
     assert Path("out/LICENSE").read_text() == "Terms"

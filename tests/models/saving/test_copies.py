@@ -1,4 +1,4 @@
-"""A saved model never changes under its user, whatever becomes of the models that it stands on."""
+"""A saved model never changes under its user, whatever becomes of its bases."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def test_an_adapter_gives_what_it_gave_after_its_bases_run_goes_on(base, start):
     close(outputs(Path("second").rename("moved")), before)
 
 
-def test_so_does_one_on_an_adapter_also_where_files_cannot_be_linked(base, monkeypatch):
+def test_stacked_adapters_outlive_their_bases_where_files_cannot_be_linked(base, monkeypatch):
     def refuse(*paths):
         raise OSError
 
@@ -70,7 +70,7 @@ def test_so_does_one_on_an_adapter_also_where_files_cannot_be_linked(base, monke
     close(outputs("third"), before)
 
 
-def test_so_does_one_that_was_saved_by_hand_on_an_export_that_is_replaced(base):
+def test_an_adapter_saved_by_hand_outlives_the_export_that_was_its_base(base):
     regraft.export(base, "out")
     model = regraft.load("out", training=True, adapter={"rank": 2})
     nudge(model)
@@ -83,7 +83,7 @@ def test_so_does_one_that_was_saved_by_hand_on_an_export_that_is_replaced(base):
         regraft.export("run", next(Path("mine").glob("kept-*")))
 
 
-def test_so_does_a_table_model_on_a_frozen_run(backbone):
+def test_a_table_model_is_unchanged_after_its_frozen_encoders_run_goes_on(backbone):
     train(backbone("bert"), tiny.triplets(8), "first", train__max_steps=1)
     train("first", tiny.table(20), "table", train__max_steps=1, **TABLE)
     before = outputs("table")
@@ -102,6 +102,7 @@ def test_dpos_margins_stay_after_its_references_run_goes_on(base):
 def test_a_run_that_is_replaced_drops_its_copies(base):
     sft(base, "first")
     sft("first", "second", adapter__rank=2)
+    assert list(Path("second").glob("kept-*"))
     sft(base, "second", overwrite=True)
     assert not list(Path("second").glob("kept-*"))
 
@@ -119,7 +120,7 @@ def change_one_weight():
         (lambda: edit("base/config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0}), "config.json"),
     ],
 )
-def test_a_base_that_has_changed_stops_all_that_stands_on_it(base, change, named):
+def test_a_base_that_has_changed_is_refused_for_every_adapter_on_it(base, change, named):
     sft(base, "first", adapter__rank=2)
     train("first", tiny.preferences(8), "second", task="reward", adapter__rank=2)
     change()

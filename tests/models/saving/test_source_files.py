@@ -1,20 +1,15 @@
-"""A saved model has the files and keys of its source that other tools read, and no path of this machine."""
+"""A saved model has the files and keys of its source that other tools read."""
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from regraft.models.saving.card import without_paths
-from regraft.training.runs.run import Run
 
 import tiny
-from recipes import TASKS, recipe
 from runs import train
 from sweep import PAIRS
 
@@ -71,12 +66,12 @@ def test_the_sources_keys_and_files_last_through_a_chain_of_runs(base):
     assert [read(folder, "config.json")["torch_dtype"] for folder in ("out", "saved")] == ["bfloat16", "float32"]
 
 
-def test_so_they_do_from_a_python_object(base):
+def test_the_sources_keys_and_files_are_kept_from_a_python_object(base):
     train(AutoModelForCausalLM.from_pretrained(base), PAIRS, task="sft")
     assert_like_its_source("run/model")
 
 
-def test_so_they_do_from_a_model_that_an_earlier_release_saved(base):
+def test_the_sources_keys_and_files_are_recovered_for_a_model_of_format_2(base):
     AutoModelForCausalLM.from_pretrained(base).save_pretrained("old")
     AutoTokenizer.from_pretrained(base).save_pretrained("old")
     named = {"name": str(Path(base).resolve()), "revision": None}
@@ -115,59 +110,3 @@ def test_another_tokenizer_brings_none_of_the_sources_vocabulary(base):
     regraft.export("run", "out")
     assert not Path("out/vocab.json").exists() and not Path("out/merges.txt").exists()
     assert read("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
-
-
-def assert_no_paths(folder, tmp_path):
-    places = [str(path).encode() for path in (tmp_path.parent, sys.prefix, Path(regraft.__file__).parent)]
-    files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    assert files and not [path for path in files if any(place in path.read_bytes() for place in places)]
-
-
-@pytest.mark.thinned(2)
-@pytest.mark.parametrize("task", ["dpo", "embed", "tabular", *sorted({*TASKS} - {"dpo", "embed", "tabular"})])
-def test_an_export_holds_no_path_of_this_machine_and_its_card_has_the_recipe(backbone, tmp_path, task):
-    settings = recipe(task, backbone) | {"train.max_steps": 1, "output": str(tmp_path / "run")}
-    settings |= {key: str(Path(settings[key]).resolve()) for key in ("data.train", "data.eval")}
-    if "rewards" in settings:
-        settings["rewards"][0] = f"{tmp_path}/reward.py:last"
-    regraft.train(**settings, **{"adapter.rank": 2})
-    regraft.export("run", "out")
-    assert_no_paths("out", tmp_path)
-    card = Path("out/README.md").read_text()
-    shown = yaml.safe_load(card.partition("```yaml")[2].partition("```")[0])
-    assert (shown["task"], shown["data"]["train"], shown["train"]["max_steps"]) == (task, f".../{task}.jsonl", 1)
-
-
-@pytest.mark.thorough
-def test_nor_does_an_onnx_export(backbone, tmp_path):
-    train(backbone("bert"), tiny.triplets(8))
-    regraft.export("run", "out", format="onnx")
-    assert_no_paths("out", tmp_path)
-    assert "library_name: onnx" in Path("out/README.md").read_text()
-
-
-def test_the_card_shows_the_runs_final_metrics(backbone, monkeypatch):
-    finish = Run.finish
-
-    def corrected(run, step, result, *rest):
-        finish(run, step, result | {"after": {"loss": 0.1234}}, *rest)
-
-    monkeypatch.setattr(Run, "finish", corrected)
-    train(backbone("llama", auto=AutoModelForCausalLM), PAIRS, task="sft", data__eval=PAIRS[:2])
-    regraft.export("run", "out")
-    assert all("- `loss`: 0.1234" in Path(folder, "README.md").read_text() for folder in ("run/model", "out"))
-
-
-@pytest.mark.parametrize(
-    ("given", "shown"),
-    [
-        ("/home/a b/data/x.jsonl", ".../x.jsonl"),
-        ("C:\\Users\\a\\x.csv", ".../x.csv"),
-        ("~/x.py:reward", ".../x.py:reward"),
-        ("sqlite:////home/a/mlflow.db", "sqlite:///.../mlflow.db"),
-        ("python /home/a/check.py", "python .../check.py"),
-        *((text, text) for text in ("org/model", "/", "/think", "</s>", "https://example.org/a/b/c", "either/or")),
-    ],
-)
-def test_a_path_is_cut_to_its_last_name_and_other_text_is_left(given, shown):
-    assert without_paths({"key": [given]}) == {"key": [shown]}

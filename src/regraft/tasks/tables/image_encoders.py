@@ -62,7 +62,7 @@ class VisionEncoder(nn.Module):
         refuse_missing(source, {name for name in missing if not name.startswith("pooler.")})
         self.network.requires_grad_(plan.trained and not plan.adapter.rank)
         if plan.adapter.rank:
-            self._adapt(adapters.resolve(plan.adapter, None, None))
+            self._adapt(adapters.resolve(plan.adapter))
         self.to(placement.device)
         try:
             with torch.no_grad():

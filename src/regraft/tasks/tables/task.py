@@ -67,7 +67,7 @@ class TabularTask(Task):
             revision = recipe.model.revision if is_main else None
             source = sources[f"encoder of {name!r}"] = locate(str(encoder.model), revision)
             if not source.adapter:
-                adapters.resolve(adapter, None, None)  # So that a mistake shows before the weights are loaded.
+                adapters.resolve(adapter)  # So that a mistake shows before the weights are loaded.
             plan: Any = VisionPlan(source, bool(encoder.trainable), adapter)
             if feature.type == "text":
                 others = {"pooling", "max_length"} | (set() if is_main else {"revision", "tokenizer"})
