@@ -23,13 +23,13 @@ def prefixes() -> None:
 
 
 def products() -> None:
-    _disable("backbone.backbone", "use_quick_lora", "use_onednn_matmuls")
+    _disable("models.backbone", "use_quick_lora", "use_onednn_matmuls")
     _disable("generation.decoder", "can_prepack")
 
 
 def layers() -> None:
-    _disable("backbone.backbone", "use_quick_norms")
-    _disable("engine.engine", "use_lean_gates", "use_quick_dropout")
+    _disable("models.backbone", "use_quick_norms")
+    _disable("engine.engine", "use_lean_mlps", "use_quick_dropout")
     patch("regraft.engine.cpu.dropout.is_plain", return_value=True).start()
     patch("regraft.engine.cpu.embedding.is_plain", return_value=True).start()
 
@@ -38,4 +38,4 @@ def allocator() -> None:
     os.environ["MALLOC_UNTUNED"] = "1"  # regraft leaves glibc alone where any such variable is set.
 
 
-SWITCHES = {own.__name__: own for own in (packing, prefixes, products, layers, allocator)}
+SWITCHES = {switch.__name__: switch for switch in (packing, prefixes, products, layers, allocator)}

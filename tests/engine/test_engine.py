@@ -175,7 +175,7 @@ def test_a_replay_sees_the_dropout_of_the_first_pass(monkeypatch):
     replayed = gradient(engine.map(batch, every_state))
     torch.manual_seed(1)
     spared = []
-    monkeypatch.setattr("regraft.engine.engine.run_with_replay", lambda work, device: (spared.append(1), work(None))[1])
+    monkeypatch.setattr("regraft.engine.engine.run_with_replay", lambda work, device: (spared.append(1), work())[1])
     kept = gradient(engine.map(batch, every_state))
     assert len(spared) > 1
     assert_same_gradients(replayed, kept, 1e-5)

@@ -228,5 +228,5 @@ def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         plain.step()
         plain.zero_grad()
-        assert (figures["loss"], outcome.norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+        assert (figures["loss"], outcome.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
     torch.testing.assert_close(ours.weight, theirs.weight)

@@ -1,4 +1,4 @@
-"""What `text` reads, and the sequence that it makes for `engine` to run."""
+"""Chats and texts, and the token sequences that `inputs` makes of them for `engine` to run."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,26 +25,23 @@ class Tokens:
 
 
 def sequence_for_targets(ids: Sequence[int], targets: Sequence[int], truncated: bool = False) -> Tokens:
-    """The sequence that scores the tokens at `targets`. It ends before the last of them, whose state nobody reads."""
+    """The sequence that scores the tokens at positions `targets`. It omits the last, whose state is not needed."""
     end = targets[-1] if targets else len(ids)
-    return Tokens(
-        tuple(ids[:end]),
-        reads=tuple(p - 1 for p in targets),
-        labels=tuple(ids[p] for p in targets),
-        truncated=truncated,
-    )
+    reads, labels = tuple(p - 1 for p in targets), tuple(ids[p] for p in targets)
+    return Tokens(tuple(ids[:end]), reads=reads, labels=labels, truncated=truncated)
 
 
 def merge_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) -> list[Tokens]:
-    """The sequences that score each turn's reply, from its prompt, its reply and whether they were cut.
+    """The sequences that score each turn's reply. A turn is (prompt, reply, whether it was truncated).
 
-    A turn whose prompt goes on from the one before, token for token, is part of the same sequence.
+    A turn whose prompt continues the previous turn, token for token, joins that turn's sequence.
     """
-    sequences: list[tuple[tuple[int, ...], list[int], bool]] = []
-    for prompt, reply, cut in turns:
-        goes_on = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
-        _, targets, was_cut = sequences.pop() if goes_on else ((), [], False)
-        sequences.append((prompt + reply, [*targets, *range(len(prompt), len(prompt + reply))], cut or was_cut))
+    sequences: list[tuple[tuple[int, ...], list[int], bool]] = []  # (ids, targets, truncated)
+    for prompt, reply, truncated in turns:
+        continues = sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]
+        _, targets, was_truncated = sequences.pop() if continues else ((), [], False)
+        ids = prompt + reply
+        sequences.append((ids, [*targets, *range(len(prompt), len(ids))], truncated or was_truncated))
     return [sequence_for_targets(*sequence) for sequence in sequences]
 
 
@@ -53,8 +50,8 @@ def as_record(tokens: Tokens) -> tuple[Any, ...]:
     return tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
 
 
-def from_record(ids: list[int], start: int, reads: list[int], labels: list[int], cut: bool) -> Tokens:
-    return Tokens(tuple(ids), None, start, tuple(reads), tuple(labels), cut)
+def from_record(ids: list[int], start: int, reads: list[int], labels: list[int], truncated: bool) -> Tokens:
+    return Tokens(tuple(ids), None, start, tuple(reads), tuple(labels), truncated)
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:

@@ -26,13 +26,13 @@ from regraft.engine.layout import Indices, RowLayout, group_by_size
 
 NAME = "regraft_packed"
 
-# What one more attention call costs, in query-key pairs.
+# The overhead of one more attention call, in query-key pairs.
 CPU_SLACK, ACCELERATOR_SLACK = 1 << 11, 1 << 18
 
-# On a CPU, SDPA skips the keys that lie ahead only by whole blocks of this many, and under a bias not at all.
-KEY_BLOCK, SHORTEST_PIECE, MOST_PIECES = 512, 96, 4
+# On a CPU, causal SDPA skips future keys only in blocks of KEY_BLOCK, and skips none if it is given a bias.
+KEY_BLOCK, MIN_CHUNK, MAX_CHUNKS = 512, 96, 4
 
-Attended = tuple[Tensor, Tensor, Tensor, Tensor | None]  # Queries, keys, values and their bias.
+AttentionInputs = tuple[Tensor, Tensor, Tensor, Tensor | None]  # Queries, keys, values and their bias.
 
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
@@ -42,14 +42,14 @@ class NotPackable(Exception):
     """The model needs something that packed attention does not do. The message says what."""
 
 
-class Group(NamedTuple):
-    """Spans of like size, padded to one shape by repeating their last token."""
+class SpanGroup(NamedTuple):
+    """Spans of similar size, padded to one shape by repeating their last token."""
 
     query_positions: Tensor  # [spans, queries]
     lengths: Tensor  # [spans]: how many keys each may see.
     keys: int
-    whole: bool  # No span begins inside a shared prefix.
-    even: bool  # No span's keys are padded.
+    no_shared_prefix: bool
+    no_padding: bool
 
 
 class PackedRow:
@@ -76,44 +76,42 @@ class PackedRow:
         return attend(query, key, value, mask, options)
 
     @cached_property
-    def grouped(self) -> tuple[list[Group], list[Tensor | None]]:
-        """The groups; where their queries and their keys are in the row; where the row is in their output.
+    def grouped(self) -> tuple[list[SpanGroup], list[Tensor | None]]:
+        """The groups, and three index tensors: to gather their queries, to gather their keys, to ungroup the output.
 
-        The places are None if the row is in the groups' order already.
+        The indices are None if the row is in the groups' order already.
         """
         spans = self.row.spans
         slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
         groups, queries, keys = [], [], []
         outputs, offset = np.empty_like(self.row.ids), 0
         for members in group_by_size([(span.new_tokens, len(span.path)) for span in spans], slack, share=share):
-            own = np.array([spans[i].new_tokens for i in members])[:, None]
+            new_tokens = np.array([spans[i].new_tokens for i in members])[:, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
             paths = np.concatenate([spans[i].path for i in members])
             starts = lengths.cumsum(0) - lengths
-            positions = np.minimum(lengths - own + np.arange(own.max()), lengths - 1)
+            positions = np.minimum(lengths - new_tokens + np.arange(new_tokens.max()), lengths - 1)
             queries.append(paths[starts + positions].ravel())
             keys.append(paths[starts + np.minimum(np.arange(lengths.max()), lengths - 1)].ravel())
-            real = np.flatnonzero(np.arange(own.max()) < own)
-            outputs[queries[-1][real]] = offset + real
+            unpadded = np.flatnonzero(np.arange(new_tokens.max()) < new_tokens)
+            outputs[queries[-1][unpadded]] = offset + unpadded
             offset += positions.size
-            seen = lengths[:, 0] - [spans[i].masked_tail for i in members]
-            whole, even = (
-                bool((own[:, 0] == seen).all()) and not self.has_masked_tail,
-                bool(seen.min() == lengths.max()),
-            )
-            groups.append(Group(self._put(positions), self._put(seen), int(lengths.max()), whole, even))
-        places = np.concatenate(queries), np.concatenate(keys), outputs
-        in_order = all(np.array_equal(own, np.arange(len(outputs))) for own in places)
-        return groups, [None if in_order else self._put(own) for own in places]
+            visible, longest = lengths[:, 0] - [spans[i].masked_tail for i in members], int(lengths.max())
+            unshared = bool((new_tokens[:, 0] == visible).all()) and not self.has_masked_tail
+            no_padding = bool(visible.min() == longest)
+            groups.append(SpanGroup(self._put(positions), self._put(visible), longest, unshared, no_padding))
+        gathers = np.concatenate(queries), np.concatenate(keys), outputs
+        in_order = all(np.array_equal(indices, np.arange(len(outputs))) for indices in gathers)
+        return groups, [None if in_order else self._put(indices) for indices in gathers]
 
     @cached_property
     def ragged(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each span's bounds among the queries and among the keys, and the keys' places if any are shared."""
+        """The cumulative lengths of the spans' queries and keys, and indices to gather the keys if any are shared."""
         spans = self.row.spans
         queries = np.cumsum([0, *(span.new_tokens for span in spans)])
         keys = np.cumsum([0, *(len(span.path) for span in spans)])
-        places = self._put(np.concatenate([span.path for span in spans])) if keys[-1] > queries[-1] else None
-        return self._put(queries).int(), self._put(keys).int(), places
+        indices = self._put(np.concatenate([span.path for span in spans])) if keys[-1] > queries[-1] else None
+        return self._put(queries).int(), self._put(keys).int(), indices
 
     def _put(self, indices: Indices) -> Tensor:
         return to_device(indices, self.device)
@@ -121,13 +119,13 @@ class PackedRow:
 
 @dataclass
 class PackedMask:
-    """Stands where a model expects a mask, for all its layers of one type."""
+    """What the model gets in place of an attention mask. All its layers of one type share it."""
 
     row: PackedRow
     rule: Callable[..., Tensor]
     local: bool  # The rule has a window or chunks.
-    custom: bool  # The model laid a rule of its own over transformers' standard ones.
-    step_bias: Tensor | None = None  # The sampler's, for the one token that each of its rows adds.
+    custom: bool  # The model added a rule of its own to transformers' standard ones.
+    step_bias: Tensor | None = None  # Cached by the sampler, for the one token that each row decodes.
 
     def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
         zero = keys.new_zeros(1, 1, 1, 1)
@@ -136,24 +134,24 @@ class PackedMask:
 
     @cached_property
     def biases(self) -> list[Tensor | None]:
-        """For each group, [spans, 1, queries, keys] to add to the scores; None if causal; a lone 0 if all see all."""
+        """For each group, a bias of [spans, 1, queries, keys]. None means causal, and a scalar means no mask."""
         biases: list[Tensor | None] = []
         for group in self.row.grouped[0]:
-            if group.whole and self.rule is causal_mask_function:
+            if group.no_shared_prefix and self.rule is causal_mask_function:
                 biases.append(None)
                 continue
-            if group.even and self.rule is bidirectional_mask_function:
+            if group.no_padding and self.rule is bidirectional_mask_function:
                 biases.append(torch.zeros((), device=self.row.device))
                 continue
             keys = torch.arange(group.keys, device=self.row.device).view(1, 1, 1, -1)
             allowed = self.allows(group.query_positions[:, None, :, None], keys)
-            if not group.even:
+            if not group.no_padding:
                 allowed = allowed & (keys < group.lengths.view(-1, 1, 1, 1))
             biases.append(torch.where(allowed, 0.0, -torch.inf))
         return biases
 
     @cached_property
-    def reach(self) -> tuple[int, int]:
+    def window(self) -> tuple[int, int]:
         """How far back and ahead a token sees, with -1 for no limit. Valid where the rule is a band."""
         keys = torch.arange(self.row.longest).view(1, 1, 1, -1)
         back, ahead = (int(self.allows(end, keys).sum()) - 1 for end in (keys[..., -1:], keys[..., :1]))
@@ -161,7 +159,7 @@ class PackedMask:
 
 
 def mask_carrying(row: Any, tokens: int) -> Tensor:
-    """The `attention_mask` that takes `row` to every layer: a PackedRow, or anything that attends as one does."""
+    """An `attention_mask` that carries `row` to every layer. `row` is anything with the `attend` of a PackedRow."""
     mask = torch.ones(1, tokens, dtype=torch.bool, device=row.device)
     # On the storage and not the tensor, since GPT-2 passes on a view of its mask.
     cast(Any, mask.untyped_storage()).packed_row = row
@@ -173,11 +171,11 @@ def row_carried_by(mask: Tensor | None) -> Any:
 
 
 def packed_mask(
-    *, mask_function: Callable[..., Tensor], attention_mask: Tensor | None = None, **details: Any
+    *, mask_function: Callable[..., Tensor], attention_mask: Tensor | None = None, **kwargs: Any
 ) -> PackedMask:
     if (row := row_carried_by(attention_mask)) is None:
         raise NotPackable("the model rebuilds its attention mask")
-    return PackedMask(row, mask_function, details.get("local_size") is not None, details.get("use_vmap", False))
+    return PackedMask(row, mask_function, kwargs.get("local_size") is not None, kwargs.get("use_vmap", False))
 
 
 def packed_attention(
@@ -190,18 +188,18 @@ def packed_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
-    **others: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """query: [1, heads, tokens, size]; key, value: [1, key heads, tokens, size]. Gives [1, tokens, heads, size]."""
-    for name, argument in others.items():
+    for name, argument in kwargs.items():
         if not (argument is None or isinstance(argument, bool) or name in REDUNDANT_ARGUMENTS):
             raise NotPackable(f"its attention takes `{name}`")
     if not isinstance(attention_mask, PackedMask):
         raise NotPackable("the model builds its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     options = AttentionOptions(scale, dropout, softcap, sliding_window is not None)
-    # Rotary embeddings leave queries and keys in fp32 under autocast, while values are already narrow.
-    query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    # Rotary embeddings leave queries and keys in fp32 under autocast, while values are in half precision.
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     return attention_mask.row.attend(module, query, key, value, attention_mask, options)[None], None
 
 
@@ -211,44 +209,44 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMas
     query_sizes = [group.query_positions.numel() for group in groups]
     key_sizes = [len(group.lengths) * group.keys for group in groups]
     # One gather and a split, because a gather for each group would make a row-sized gradient for each.
-    parts = zip(
+    inputs_by_group = zip(
         _take(query, queries).split(query_sizes),
         _take(key, keys).split(key_sizes),
         _take(value, keys).split(key_sizes),
         strict=True,
     )
     results: list[Tensor] = []
-    for group, bias, part in zip(groups, mask.biases, parts, strict=True):
-        q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in part)
+    for group, bias, inputs in zip(groups, mask.biases, inputs_by_group, strict=True):
+        q, k, v = (tensor.unflatten(0, (len(group.lengths), -1)).transpose(1, 2) for tensor in inputs)
         is_triangle = mask.rule is causal_mask_function and len(q) == 1 and not mask.row.has_masked_tail
-        pieces: list[Attended] = _pieces(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]
-        results += [dense_attention(*piece, options).transpose(1, 2).flatten(0, 1) for piece in pieces]
+        chunks: list[AttentionInputs] = _causal_chunks(q, k, v, bias) if is_triangle and q.is_cpu else [(q, k, v, bias)]
+        results += [dense_attention(*chunk, options).transpose(1, 2).flatten(0, 1) for chunk in chunks]
     return _take(torch.cat(results) if len(results) > 1 else results[0].contiguous(), outputs)
 
 
-def _pieces(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Attended]:
-    """One causal span, [1, heads, tokens, size], cut so that earlier queries are not given the later keys."""
+def _causal_chunks(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[AttentionInputs]:
+    """Split one causal span, [1, heads, tokens, size], so that earlier queries are not given the later keys."""
     queries, keys = query.shape[2], key.shape[2]
-    count = min(queries // SHORTEST_PIECE, MOST_PIECES)
+    count = min(queries // MIN_CHUNK, MAX_CHUNKS)
     if count < 2 or keys > 2 * queries or (bias is None and keys > KEY_BLOCK) or is_plain():
         return [(query, key, value, bias)]
     if bias is None:
         bias = torch.full((1, 1, keys, keys), -torch.inf).triu_(1)
-    pieces, end = list[Attended](), 0
-    for own in query.chunk(count, 2):
-        start, end = end, end + own.shape[2]
-        seen = keys - queries + end
-        pieces.append((own, key[:, :, :seen], value[:, :, :seen], bias[:, :, start:end, :seen]))
-    return pieces
+    chunks, end = list[AttentionInputs](), 0
+    for queries_chunk in query.chunk(count, 2):
+        start, end = end, end + queries_chunk.shape[2]
+        visible = keys - queries + end
+        chunks.append((queries_chunk, key[:, :, :visible], value[:, :, :visible], bias[:, :, start:end, :visible]))
+    return chunks
 
 
 def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
-    """The same through CUDA's variable-length kernel."""
-    query_bounds, key_bounds, places = mask.row.ragged
-    key, value = _take(key, places), _take(value, places)
+    """`grouped_attention` through CUDA's variable-length kernel."""
+    query_bounds, key_bounds, indices = mask.row.ragged
+    key, value = _take(key, indices), _take(value, indices)
     longest = max(span.new_tokens for span in mask.row.row.spans), mask.row.longest
-    reach = (-1, 0) if mask.rule is causal_mask_function else mask.reach
-    return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, reach)
+    window = (-1, 0) if mask.rule is causal_mask_function else mask.window
+    return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, window)
 
 
 def dense_attention(
@@ -256,11 +254,11 @@ def dense_attention(
 ) -> Tensor:
     """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
     on_cpu = query.device.type == "cpu"
-    by_hand = options.softcap or (options.dropout and not query.is_cuda)
+    is_eager = options.softcap or (options.dropout and not query.is_cuda)
     repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (by_hand or not on_cpu):
+    if repeats > 1 and (is_eager or not on_cpu):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    if by_hand:
+    if is_eager:
         return eager_attention(query, key, value, bias, options)
     with sdpa_kernel(varlen.WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return nn.functional.scaled_dot_product_attention(
@@ -275,11 +273,11 @@ def dense_attention(
         )
 
 
-def _take(tokens: Tensor, places: Tensor | None) -> Tensor:
-    if places is None:
+def _take(tokens: Tensor, indices: Tensor | None) -> Tensor:
+    if indices is None:
         return tokens
     # Unlike indexing, index_select sums its gradient in a fixed order on the CPU; it is quickest in 2-D.
-    return tokens.flatten(1).index_select(0, places).view(-1, *tokens.shape[1:])
+    return tokens.flatten(1).index_select(0, indices).view(-1, *tokens.shape[1:])
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -1,21 +1,21 @@
-"""What a token costs in memory, by a model's config, and how many of them the free memory has room for."""
+"""Estimates a token's memory from a model's config, and the token budgets that fit in the free memory."""
 
 from typing import Any, NamedTuple
 
-FEWEST_TOKENS, MOST_TOKENS, MOST_LOGITS = 256, 1 << 16, 1 << 28
+MIN_TOKENS, MAX_TOKENS, MAX_LOGITS = 256, 1 << 16, 1 << 28
 LOGIT_BYTES = 16  # A chunk is held about four times over, in fp32.
 
 
 class TokenCosts(NamedTuple):
-    """In bytes."""
+    """Bytes for one token."""
 
-    training: int  # What the backward pass needs kept, over all layers.
-    inference: int  # The most that is alive at once without a gradient, which is within one layer.
+    training: int  # Activations saved for the backward pass, over all layers.
+    inference: int  # The peak without a gradient, which is one layer's activations.
     kv_cache: int  # Its keys and values, over all layers.
 
 
 class Budgets(NamedTuple):
-    """In tokens, but for the logits."""
+    """Counts of tokens, except for `logits`, which counts logits."""
 
     training: int
     inference: int
@@ -24,36 +24,40 @@ class Budgets(NamedTuple):
 
 
 def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool = False) -> TokenCosts:
-    """`lean` is for where the CPU's own gates and norms are used."""
+    """`recompute` is gradient checkpointing. `lean` means that the MLPs and norms of `engine.cpu` are in use."""
 
-    def first(*names: str, default: int) -> int:
-        return next((own for name in names if isinstance(own := getattr(config, name, None), int) and own), default)
+    def size_in_config(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), default)
 
-    width, depth = first("hidden_size", default=1024), first("num_hidden_layers", default=1)
-    heads = first("num_attention_heads", default=1)
-    size = first("head_dim", default=width // heads)
-    queries, keys = heads * size, first("num_key_value_heads", default=heads) * size
-    inner = first("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * width)
-    inner *= first("num_experts_per_tok", default=1)
-    is_gated = hasattr(config, "rms_norm_eps")  # The two came into use together.
-    number = 2 if is_half else 4
-    # Two norms keep their input in fp32, and RMSNorm its unscaled result too. Then come the products' inputs.
-    layer = 4 * width * (4 if is_gated else 2)
-    layer += number * (2 * width + 3 * queries + 2 * keys + inner * (4 if is_gated else 2))
+    width, depth = size_in_config("hidden_size", default=1024), size_in_config("num_hidden_layers", default=1)
+    heads = size_in_config("num_attention_heads", default=1)
+    head_dim = size_in_config("head_dim", default=width // heads)
+    queries, keys = heads * head_dim, size_in_config("num_key_value_heads", default=heads) * head_dim
+    mlp_width = size_in_config(
+        "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * width
+    )
+    mlp_width *= size_in_config("num_experts_per_tok", default=1)
+    is_gated = hasattr(config, "rms_norm_eps")  # Models with RMSNorm have gated MLPs.
+    item_size = 2 if is_half else 4
+    # Two norms keep their input in fp32, and RMSNorm its unscaled result too. Then come the matmuls' inputs.
+    layer_bytes = 4 * width * (4 if is_gated else 2)
+    layer_bytes += item_size * (2 * width + 3 * queries + 2 * keys + mlp_width * (4 if is_gated else 2))
     if lean and is_gated and getattr(config, "hidden_act", None) == "silu" and not (is_half or recompute):
-        layer -= 4 * (2 * inner + 2 * width)
-    return TokenCosts(depth * 4 * width + layer if recompute else depth * layer, layer, depth * 2 * keys * number)
+        layer_bytes -= 4 * (2 * mlp_width + 2 * width)
+    training = depth * 4 * width + layer_bytes if recompute else depth * layer_bytes
+    return TokenCosts(training, layer_bytes, depth * 2 * keys * item_size)
 
 
 def budgets_within(free: int, costs: TokenCosts) -> Budgets:
-    """Powers of two where they decide the rounding, so that a resumed run is likely to get the same."""
+    """Budgets that affect rounding are powers of two, so that a resumed run is likely to get the same ones."""
 
-    def fitting(share: float, each: int, most: int) -> int:
-        return min(1 << max(int(free * share / each), FEWEST_TOKENS).bit_length() - 1, most)
+    def power_of_two(share: float, cost: int, limit: int) -> int:
+        return min(1 << max(int(free * share / cost), MIN_TOKENS).bit_length() - 1, limit)
 
     return Budgets(
-        fitting(0.6, costs.training, MOST_TOKENS),
-        fitting(0.25, costs.inference, MOST_TOKENS),
-        max(int(free * 0.3 / costs.kv_cache), FEWEST_TOKENS),
-        max(fitting(0.1, LOGIT_BYTES, MOST_LOGITS), 1 << 22),
+        power_of_two(0.6, costs.training, MAX_TOKENS),
+        power_of_two(0.25, costs.inference, MAX_TOKENS),
+        max(int(free * 0.3 / costs.kv_cache), MIN_TOKENS),
+        max(power_of_two(0.1, LOGIT_BYTES, MAX_LOGITS), 1 << 22),
     )

@@ -8,7 +8,6 @@ import torch
 
 from regraft.core.errors import SettingsError
 
-Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"int8": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Roughly what the backward pass keeps for one token, for each unit of width in each layer.
@@ -31,19 +30,19 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
 
 
-def default_precision(device: torch.device) -> Precision:
+def default_precision(device: torch.device) -> Literal["fp32", "bf16"]:
     """bf16 only where it is native: most CPUs emulate it, several times more slowly than fp32."""
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
 
 
 def default_max_tokens(units: int) -> int:
-    """Off CUDA: a token budget whose activations take a gigabyte. `units` is layers x width."""
+    """The token budget without CUDA: about a gigabyte of activations. `units` is layers x width."""
     tokens = min(max((1 << 30) // (units * ACTIVATION_BYTES), 768), 4096)
     return max(1 << (tokens.bit_length() - 1), 768)
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. On a GPU, with what torch holds and does not use."""
+    """In bytes. On a GPU, this includes what torch has reserved and does not use."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

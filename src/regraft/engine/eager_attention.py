@@ -1,4 +1,4 @@
-"""Attention written out, for what SDPA lacks: a softcap, and dropout that is quick on a CPU."""
+"""Eager attention, for what SDPA lacks: a softcap, and dropout that is quick on a CPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,62 +24,65 @@ def eager_attention(
 ) -> Tensor:
     """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
     if query.shape[2] == 1 or key.shape[2] <= LONG_SPAN:
-        return _by_hand(query, key, value, bias, slice(0, None), options)
-    return torch.as_tensor(_InPieces.apply(query, key, value, bias, options))  # type: ignore[no-untyped-call]
+        return _attend_rows(query, key, value, bias, slice(0, None), options)
+    return torch.as_tensor(_ChunkedAttention.apply(query, key, value, bias, options))  # type: ignore[no-untyped-call]
 
 
-class _InPieces(torch.autograd.Function):
-    """The weights of a few queries at a time, made again for the backward pass, since they grow with the square.
+class _ChunkedAttention(torch.autograd.Function):
+    """Attention for a few queries at a time. Its weights take quadratic memory, so backward recomputes them.
 
-    A checkpoint for each piece would do the same, but what each leaves behind pins the heap.
+    A checkpoint for each chunk would do the same, but what each leaves behind stops the heap from shrinking.
     """
 
     @staticmethod
     def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        context.save_for_backward(query, key, value, bias)
-        context.options, context.seed = options, int(torch.randint(1 << 62, ())) if options.dropout else 0
-        context.autocast = torch.get_autocast_dtype(kind := query.device.type), torch.is_autocast_enabled(kind)
+        ctx.save_for_backward(query, key, value, bias)
+        ctx.options, ctx.seed = options, int(torch.randint(1 << 62, ())) if options.dropout else 0
+        ctx.autocast = (
+            torch.get_autocast_dtype(device_type := query.device.type),
+            torch.is_autocast_enabled(device_type),
+        )
         result = value.new_empty(*query.shape[:3], value.shape[3])
-        with _seeded(context.seed, query.device):
-            for rows in _pieces(query, key):
-                result[:, :, rows] = _by_hand(query[:, :, rows], key, value, bias, rows, options)
+        with _seeded(ctx.seed, query.device):
+            for rows in _query_chunks(query, key):
+                result[:, :, rows] = _attend_rows(query[:, :, rows], key, value, bias, rows, options)
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, bias = context.saved_tensors
-        query, key, value = (own.detach().requires_grad_() for own in saved)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, bias = ctx.saved_tensors
+        query, key, value = (tensor.detach().requires_grad_() for tensor in saved)
         with (
-            _seeded(context.seed, query.device),
+            _seeded(ctx.seed, query.device),
             torch.enable_grad(),
-            torch.autocast(query.device.type, *context.autocast),
+            torch.autocast(query.device.type, *ctx.autocast),
         ):
-            for rows in _pieces(query, key):
-                _by_hand(query[:, :, rows], key, value, bias, rows, context.options).backward(gradient[:, :, rows])
+            for rows in _query_chunks(query, key):
+                _attend_rows(query[:, :, rows], key, value, bias, rows, ctx.options).backward(gradient[:, :, rows])
         return query.grad, key.grad, value.grad, None, None
 
 
-def _pieces(query: Tensor, key: Tensor) -> list[slice]:
+def _query_chunks(query: Tensor, key: Tensor) -> list[slice]:
     size = max(1, SCORES_AT_ONCE // key[..., 0].numel())
     return [slice(start, start + size) for start in range(0, query.shape[2], size)]
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    others = [device] * (device.type != "cpu")
-    with torch.random.fork_rng(others, device_type=device.type):
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
         torch.default_generator.manual_seed(seed)
-        for own in others:
-            torch.get_device_module(own).manual_seed(seed)
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed)
         yield
 
 
-def _by_hand(
+def _attend_rows(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rows: slice, options: AttentionOptions
 ) -> Tensor:
-    """`query` is these `rows` of all the queries."""
+    """`query` holds just these `rows` of the span's queries."""
     scores = ((query * options.scale) @ key.mT).float()
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
@@ -95,13 +98,13 @@ class _DroppedSoftmax(torch.autograd.Function):
     """The weights before and after dropout give the gradient, so the mask is not kept."""
 
     @staticmethod
-    def forward(context: Any, scores: Tensor, rate: float) -> Tensor:
+    def forward(ctx: Any, scores: Tensor, rate: float) -> Tensor:
         weights = scores.softmax(-1)
-        context.save_for_backward(weights, dropped := drop(weights, rate))
+        ctx.save_for_backward(weights, dropped := drop(weights, rate))
         return dropped
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        weights, dropped = context.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        weights, dropped = ctx.saved_tensors
         gradient = gradient * dropped
         return gradient.addcmul_(weights, gradient.sum(-1, keepdim=True), value=-1), None

@@ -17,22 +17,20 @@ from regraft.core.tokens import Tokens
 from regraft.engine import probe
 from regraft.engine.budgets import Budgets, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
-from regraft.engine.cpu.mlp import use_lean_gates
+from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
 from regraft.engine.layout import Indices, group_by_size, micro_batches, partition
-from regraft.engine.parallel.sequence_parallel import run_split
+from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall, Trunk
 from regraft.engine.replay import run_with_replay
 
-# What one more padded call costs, in tokens.
-CPU_SLACK, ACCELERATOR_SLACK = 32, 2048
-
-# Up to so many budgets of tokens, the last micro-batch keeps its activations. Beyond, that saves little time.
+CPU_SLACK, ACCELERATOR_SLACK = 32, 2048  # The overhead of one more padded call, in tokens.
+# In a batch of up to this many token budgets, the last micro-batch keeps its activations and is not replayed.
 FEW_BUDGETS = 3
-CPU_PASS = 1024  # Tokens enough for a CPU's products to run at full speed.
-STRETCH = 1.5  # A prefix tree stays in one pass, over the budget, if it has at most so many times its longest path.
-FILL = 0.85  # The ranks' parts never come out quite even, and one that is over the budget would be replayed.
+CPU_PASS = 1024  # Enough tokens for a CPU's matmuls to run at full speed.
+MAX_TREE_RATIO = 1.5  # A prefix tree of up to this many times its longest path stays in one call, even over budget.
+RANK_FILL = 0.85  # Fill the ranks' budgets only so far: shares are never quite even, and one over budget is replayed.
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,6 @@ class Hidden:
         return self.states.index_select(0, to_device(rows, self.states.device))
 
 
-Reader = Callable[[Hidden], Tensor | Sequence[Tensor]]
-
-
 class Engine:
     def __init__(
         self,
@@ -66,46 +61,47 @@ class Engine:
         world: World | None = None,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
-        self.trunk = Trunk(network)
+        self.trunk = Trunk(network, autocast)
         self.world = world or World(self.trunk.device)
-        self.trunk.autocast = autocast
         self.decoder = self.causal = probe.is_causal(self.trunk)
         if bidirectional and self.decoder:
-            self._open_attention()
+            self._make_bidirectional()
         self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
         if self.world.sequence_parallel:
-            self._refuse_unsplittable()
-        self.width = probe.width(self.trunk)
+            self._check_sequence_parallel()
+        self.width = probe.hidden_width(self.trunk)
         self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
-        self.auto_budget = not max_tokens  # Neither the user's, nor lowered for want of memory.
-        self.budgets: Budgets | None = None  # On a GPU, until it has run out of memory.
+        self.auto_budget = not max_tokens  # False if the user set the budget, or running out of memory lowered it.
+        self.budgets: Budgets | None = None  # Set only on a GPU, and dropped if that runs out of memory.
         self.size_budgets()
-        self.tokens = 0  # Computed so far, padding included and replays not.
-        self.padded_tokens = 0  # What the same would have taken, had each request been one padded batch.
+        self.tokens = 0  # Computed so far, including padding and excluding replays.
+        self.padded_tokens = 0  # What that count would be if each call of `map` were one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self.is_trained = False
         self._random_in_training = True
-        self._trained: list[Tokens] | None = None
+        self._trained_sequences: list[Tokens] | None = None
 
-    def size_budgets(self, spoken_for: int = 0) -> None:
-        """From a GPU's free memory, less the bytes that are `spoken_for`. Every process must call this."""
-        trunk = self.trunk
-        if trunk.device.type == "cuda":
-            costs = token_costs(trunk.config, bool(trunk.autocast), trunk.gradient_checkpointing)
-            self.budgets = budgets_within(min(self.world.all_gather(free_memory(trunk.device) - spoken_for)), costs)
-            self.max_tokens = self.budgets.training if self.auto_budget else self.max_tokens
+    def size_budgets(self, reserved_bytes: int = 0) -> None:
+        """Set the token budgets from a GPU's free memory. Every rank must call this."""
+        if self.trunk.device.type == "cuda":
+            costs = token_costs(self.trunk.config, bool(self.trunk.autocast), self.trunk.gradient_checkpointing)
+            free = min(self.world.all_gather(free_memory(self.trunk.device) - reserved_bytes))
+            self.budgets = budgets_within(free, costs)
+            if self.auto_budget:
+                self.max_tokens = self.budgets.training
 
     @property
     def inference_max_tokens(self) -> int:
-        """The budget of a pass without a gradient."""
+        """The token budget of a forward pass without a gradient."""
         return max(self.budgets.inference, self.max_tokens) if self.budgets and self.auto_budget else self.max_tokens
 
     def prepare_for_training(self) -> None:
-        """Call once adapters are attached, since they may bring dropout of their own."""
+        """Call this after adapters are attached, since they may bring dropout of their own."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
         if self.trunk.device.type == "cpu" and not self.world.sharded:
-            use_lean_gates(network, wanted=not self.trunk.gradient_checkpointing)  # They would keep what that lets go.
+            # Off under gradient checkpointing, where they would keep activations that it frees.
+            use_lean_mlps(network, enabled=not self.trunk.gradient_checkpointing)
         was_training = network.training
         network.train()
         self._random_in_training = probe.is_random(self.trunk)
@@ -114,15 +110,15 @@ class Engine:
     def split(self, examples: Sequence[Sequence[Tokens]]) -> list[list[int]]:
         """Indices of examples, in batches that `map` runs without replays. An example's sequences stay together."""
         dp_size = self.world.dp_size
-        return micro_batches(
-            examples, self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * FILL), self._shares_prefixes
-        )
+        budget = self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * RANK_FILL)
+        return micro_batches(examples, budget, self._shares_prefixes)
 
     @contextmanager
     def raised_budget(self, tokens: int) -> Iterator[None]:
-        """For one example's prefix tree, which may take as much as one sequence could. Split, it would share less."""
+        """Raise an automatic budget to `tokens`, so that one example's prefix tree is not split and shares fully."""
         budget = self.max_tokens
-        self.max_tokens = max(budget, tokens) if self.auto_budget and self._shares_prefixes else budget
+        if self.auto_budget and self._shares_prefixes:
+            self.max_tokens = max(budget, tokens)
         try:
             yield
         finally:
@@ -130,159 +126,144 @@ class Engine:
 
     @contextmanager
     def recording_trained(self) -> Iterator[list[Tokens]]:
-        """Yield a list that gains each sequence which is mapped with a gradient."""
-        self._trained = []
+        """Yield a list that collects the sequences which `map` runs with a gradient."""
+        self._trained_sequences = []
         try:
-            yield self._trained
+            yield self._trained_sequences
         finally:
-            self._trained = None
+            self._trained_sequences = None
 
     def map(
         self,
         sequences: Sequence[Tokens],
-        read: Reader,
+        read: Callable[[Hidden], Tensor | Sequence[Tensor]],
         layers: Sequence[int] | None = None,
         longest: int | None = None,
         routers: bool = False,
     ) -> Tensor:
-        """[sequences, ...]: what `read` makes of each sequence's states after `layers` (default: the last).
+        """[sequences, ...]: what `read` makes of each sequence's hidden states after `layers` (default: the last).
 
-        With `longest`, each result may have a length of its own, and is filled up to that one with zeros.
-        With `routers`, a mixture's router logits stand for the states, with a layer for each router.
-        The result is differentiable, in the memory of one micro-batch: if there are several, they
-        are replayed in the backward pass, with the random state that they first had.
-        Every process must ask for the same sequences. Each computes its part, and gets the whole result.
+        With `longest`, the results may differ in length, and are padded with zeros to that one.
+        With `routers`, `read` gets an MoE's router logits instead of hidden states, with one layer for each router.
+        The result is differentiable in the memory of one micro-batch: if there are several, they
+        are replayed in the backward pass, with the RNG state that they first had.
+        Every rank must ask for the same sequences. Each computes its share, and gets the whole result.
         """
-        places = list(range(len(sequences)))
-        if self._trained is not None and torch.is_grad_enabled():
-            self._trained += sequences
-        run = self.trunk.router_logits if routers else partial(self._states, layers)
+        if self._trained_sequences is not None and torch.is_grad_enabled():
+            self._trained_sequences += sequences
         self.padded_tokens += len(sequences) * max(map(len, sequences))
-        if self._deterministic:
+        result_rows = list(range(len(sequences)))
+        if self._deterministic:  # Duplicates are computed once.
             distinct: dict[Tokens, int] = {}
-            places = [distinct.setdefault(sequence, len(distinct)) for sequence in sequences]
+            result_rows = [distinct.setdefault(sequence, len(distinct)) for sequence in sequences]
             sequences = list(distinct)
-        mine = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
-        batches, budget = self._batches([sequences[i] for i in mine])
-        calls = [call for batch in batches for call in self._plan(sequences, [mine[i] for i in batch], budget)]
-        count, replays = len(calls), len(batches) > 1
-        if self.world.fsdp:  # Each pass fetches weights from all the others, so all must make as many, in one way.
-            count, replays = map(max, zip(*self.world.all_gather((count, replays)), strict=True))
-        # FSDP takes a replay that follows a kept pass's backward for part of that pass, and loses its gradient.
-        repeated = count if (self.world.fsdp and self.maps_several_times) else 0
-        if replays:
-            keeps_last = not self.world.fsdp and sum(call.size for _, call in calls) <= FEW_BUDGETS * budget
-            repeated = count - keeps_last
+
+        def run(members: list[int], call: ForwardCall) -> Tensor:
+            states = self.trunk.router_logits(call) if routers else self._hidden_states(call, layers)
+            rows = read(Hidden(states, [sequences[i] for i in members], call.paths))
+            if len(rows) != len(members):
+                raise ValueError(f"`read` must give a result for each of {len(members)} sequences, not {len(rows)}.")
+            if longest is not None:
+                rows = pad_sequence([*rows, rows[0].new_zeros(longest, *rows[0].shape[1:])], batch_first=True)[:-1]
+            return rows if isinstance(rows, Tensor) else torch.stack(list(rows))
+
+        local = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
+        batches, budget = self._micro_batches([sequences[i] for i in local])
+        calls = [call for batch in batches for call in self._plan_calls(sequences, [local[i] for i in batch], budget)]
+        num_calls, num_replayed = self._count_calls([call.size for _, call in calls], len(batches), budget)
         shortest = min(range(len(sequences)), key=lambda i: len(sequences[i]))
         results = []
-        for number in range(count):
-            members, call = calls[number] if number < len(calls) else self._plan(sequences, [shortest])[0]
-            work = partial(self._read, [sequences[i] for i in members], call, read, run, longest)
-            result = (
-                run_with_replay(work, self.trunk.device)
-                if torch.is_grad_enabled() and number < repeated
-                else work(None)
-            )
-            results.append(result if number < len(calls) else result[:0])
+        for number in range(num_calls):
+            is_dummy = number >= len(calls)  # It only keeps this rank in step with the others under FSDP.
+            work = partial(run, *(self._plan_calls(sequences, [shortest])[0] if is_dummy else calls[number]))
+            replays = torch.is_grad_enabled() and number < num_replayed
+            result = run_with_replay(work, self.trunk.device) if replays else work()
+            results.append(result[:0] if is_dummy else result)
         order = [i for members, _ in calls for i in members]
-        whole = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
-        return whole.index_select(0, to_device(places, whole.device))
+        gathered = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
+        return gathered.index_select(0, to_device(result_rows, gathered.device))
 
     def run_with_head(self, network: Any, sequence: Tokens) -> Any:
-        """The output of `network`, which is this trunk under a head of its own, for one sequence."""
-        [(_, call)] = self._plan([sequence], [0])
+        """The output of `network`, which is this trunk with a head on it, for one sequence."""
+        [(_, call)] = self._plan_calls([sequence], [0])
         with self.trunk.autocasting():
             return network(**call.arguments)
 
-    def _batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
-        """Indices of sequences in micro-batches, and the budget. A full one is last, as it may not be replayed."""
-        learns, shares = torch.is_grad_enabled(), self._shares_prefixes
-        budget, examples = self.max_tokens if learns else self.inference_max_tokens, [[own] for own in sequences]
-        is_ours = self.auto_budget and self.trunk.device.type == "cpu"
-        batches = micro_batches(examples, budget, shares, shortest_first=learns)
-        if is_ours and shares and len(batches) > 1:
-            stretched = int(STRETCH * max(map(len, sequences)))
-            if len(whole := micro_batches(examples, stretched, shares)) == 1:
-                return whole, stretched
-        if learns and len(batches) > 1:
-            kept = batches[0] if len(batches) <= FEW_BUDGETS else []
-            rest = sorted({*range(len(examples))} - {*kept})
-            smaller = micro_batches(
-                [examples[i] for i in rest], min(budget, CPU_PASS) if is_ours and not shares else budget, shares
-            )
-            batches = [[rest[i] for i in batch] for batch in smaller] + [kept] * bool(kept)
+    def _micro_batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
+        """Indices of sequences in micro-batches, and the budget. A full one goes last, where it may skip its replay."""
+        training, shares = torch.is_grad_enabled(), self._shares_prefixes
+        budget = self.max_tokens if training else self.inference_max_tokens
+        examples = [[sequence] for sequence in sequences]
+        auto_on_cpu = self.auto_budget and self.trunk.device.type == "cpu"
+        batches = micro_batches(examples, budget, shares, shortest_first=training)
+        if auto_on_cpu and shares and len(batches) > 1:
+            tree_budget = int(MAX_TREE_RATIO * max(map(len, sequences)))
+            if len(one_tree := micro_batches(examples, tree_budget, shares)) == 1:
+                return one_tree, tree_budget
+        if training and len(batches) > 1:
+            last = batches[:1] if len(batches) <= FEW_BUDGETS else []
+            replayed = sorted(set(range(len(examples))).difference(*last))
+            replay_budget = min(budget, CPU_PASS) if auto_on_cpu and not shares else budget
+            batches = micro_batches([examples[i] for i in replayed], replay_budget, shares)
+            batches = [[replayed[i] for i in batch] for batch in batches] + last
         return batches, budget
 
-    def _states(self, layers: Sequence[int] | None, call: ForwardCall) -> Tensor:
-        early = layers is not None and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early
-        run = (
-            partial(self.trunk.run_until, layer=layers[0])
-            if layers and early
-            else partial(self.trunk.run, layers=layers)
-        )
-        return run_split(run, call, self.world) if self.world.sequence_parallel else run(call)
+    def _count_calls(self, call_sizes: list[int], num_batches: int, budget: int) -> tuple[int, int]:
+        """How many forward calls this rank makes, and how many of the first of them are replayed."""
+        count, over_budget = len(call_sizes), num_batches > 1
+        if self.world.fsdp:
+            # Each call fetches weights from every rank, so all must make as many calls, and replay the same ones.
+            count, over_budget = map(max, zip(*self.world.all_gather((count, over_budget)), strict=True))
+            # Replay all or none: FSDP loses the gradient of a replay that follows an ordinary backward pass.
+            return count, count if over_budget or self.maps_several_times else 0
+        if not over_budget:
+            return count, 0
+        return count, count - 1 if sum(call_sizes) <= FEW_BUDGETS * budget else count
 
-    def _refuse_unsplittable(self) -> None:
-        heads, count = self.trunk.config.num_attention_heads if self.verdict.path == "packed" else 0, self.world.tp_size
-        if not heads or self.trunk.rotary_switches:
-            reason = "its rotary frequencies depend on a call's length" if heads else self.verdict.reason
+    def _hidden_states(self, call: ForwardCall, layers: Sequence[int] | None) -> Tensor:
+        run = partial(self.trunk.run, layers=layers)
+        if layers and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early:
+            run = partial(self.trunk.run_until, layer=layers[0])
+        return run_sequence_parallel(run, call, self.world) if self.world.sequence_parallel else run(call)
+
+    def _check_sequence_parallel(self) -> None:
+        is_packed = self.verdict.path == "packed"
+        if not is_packed or self.trunk.rotary_switches:
+            reason = "its rotary frequencies depend on a call's length" if is_packed else self.verdict.reason
             raise SettingsError(f"parallel.sequence cannot split this model's rows: {reason}.")
-        if heads % count:
-            raise SettingsError(f"parallel.sequence={count} must divide the model's {heads} attention heads.")
+        heads, ranks = self.trunk.config.num_attention_heads, self.world.tp_size
+        if heads % ranks:
+            raise SettingsError(f"parallel.sequence={ranks} must divide the model's {heads} attention heads.")
 
-    def _read(
-        self,
-        sequences: Sequence[Tokens],
-        call: ForwardCall,
-        read: Reader,
-        run: Callable[[ForwardCall], Tensor],
-        longest: int | None,
-        anchor: Tensor | None,
-    ) -> Tensor:
-        found = read(Hidden(run(call), sequences, call.paths))
-        if len(found) != len(sequences):
-            raise ValueError(f"`read` must give a result for each of {len(sequences)} sequences, not {len(found)}.")
-        if longest is not None:
-            found = pad_sequence([*found, found[0].new_zeros(longest, *found[0].shape[1:])], batch_first=True)[:-1]
-        result = found if isinstance(found, Tensor) else torch.stack(list(found))
-        # A replay must have something to differentiate, even where all the weights are frozen.
-        return (
-            result + anchor.sum()
-            if anchor is not None and torch.is_grad_enabled() and not result.requires_grad
-            else result
-        )
-
-    def _plan(
+    def _plan_calls(
         self, sequences: Sequence[Tokens], batch: list[int], budget: int = 0
     ) -> list[tuple[list[int], ForwardCall]]:
-        """The calls that one micro-batch takes, each with the indices of its sequences."""
-        longest = max(len(sequences[i]) for i in batch)
-        if self.trunk.max_positions is not None and longest > self.trunk.max_positions:
+        """The forward calls that one micro-batch takes, each with the indices of its sequences."""
+        longest, limit = max(len(sequences[i]) for i in batch), self.trunk.max_positions
+        if limit is not None and longest > limit:
             name = self.trunk.network.config.name_or_path
-            raise ModelError(
-                f"A sequence of {longest} tokens is over the model's limit of {self.trunk.max_positions}, in {name}."
-            )
-        plan: list[tuple[list[int], ForwardCall]] = []
-        regimes = {i: self._regime(sequences[i]) for i in batch}
-        for _, group in groupby(sorted(batch, key=regimes.__getitem__), regimes.__getitem__):
+            raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {limit}, in {name}.")
+        calls: list[tuple[list[int], ForwardCall]] = []
+        keys = {i: self._call_key(sequences[i]) for i in batch}
+        for _, group in groupby(sorted(batch, key=keys.__getitem__), keys.__getitem__):
             members = list(group)
             if self.verdict.path == "packed":
-                plan.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
+                calls.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
                 continue
             slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
-            for alike in group_by_size([(len(sequences[i]), 1) for i in members], slack, budget):
-                padded = [members[i] for i in alike]
-                plan.append((padded, self.trunk.padded([sequences[i] for i in padded])))
-        self.tokens += sum(call.size for _, call in plan)
-        return plan
+            for similar in group_by_size([(len(sequences[i]), 1) for i in members], slack, budget):
+                padded = [members[i] for i in similar]
+                calls.append((padded, self.trunk.padded([sequences[i] for i in padded])))
+        self.tokens += sum(call.size for _, call in calls)
+        return calls
 
-    def _regime(self, sequence: Tokens) -> int:
-        """Sequences may be in one call only if this is equal."""
+    def _call_key(self, sequence: Tokens) -> int:
+        """Sequences may be in one forward call only if their keys are equal."""
         if not self.verdict.pads:
             return len(sequence)
         return sum(len(sequence) > length for length in self.trunk.rotary_switches)
 
-    def _open_attention(self) -> None:
+    def _make_bidirectional(self) -> None:
         network = self.trunk.network
         network.config.is_causal = self.trunk.config.is_causal = False
         for module in network.modules():
@@ -290,8 +271,8 @@ class Engine:
                 module.is_causal = False
         self.causal = probe.is_causal(self.trunk)
         if self.causal:
-            kind = self.trunk.config.model_type
-            raise ModelError(f"A {kind} model cannot attend both ways. Leave model.bidirectional unset.")
+            model_type = self.trunk.config.model_type
+            raise ModelError(f"A {model_type} model cannot attend both ways. Leave model.bidirectional unset.")
 
     @property
     def _deterministic(self) -> bool:
@@ -303,4 +284,4 @@ class Engine:
 
     @cached_property
     def _can_stop_early(self) -> bool:
-        return not self.world.fsdp and probe.can_stop_early(self.trunk)  # FSDP must see each pass to its end.
+        return not self.world.fsdp and probe.can_stop_early(self.trunk)  # FSDP needs each forward pass to finish.

@@ -1,4 +1,4 @@
-"""Whether a device's tuning, or a private operation of torch, may be used. Each has a plain path beside it."""
+"""Decides whether a fast path may be used: a device's tuning, or a private torch operation. Each has a fallback."""
 
 import os
 from collections.abc import Callable, Hashable
@@ -9,12 +9,12 @@ from regraft.core.progress import log
 
 
 def is_plain() -> bool:
-    """The one switch that turns them all off."""
+    """Whether REGRAFT_PLAIN turns all fast paths off."""
     return os.environ.get("REGRAFT_PLAIN", "0") not in ("", "0")
 
 
 def works(trial: Callable[..., bool], *arguments: Hashable) -> bool:
-    """Whether to use the operation that `trial` calls on a small case, of which it knows the answer.
+    """Whether a fast path may be used. `trial` runs it on a small case and checks the answer.
 
     A trial runs once, at any point of a run, so it must not draw random numbers.
     """
@@ -27,7 +27,7 @@ def _passes(trial: Callable[..., bool], *arguments: Hashable) -> bool:
         if trial(*arguments):
             return True
         reason = "a wrong result"
-    except Exception as error:  # What is private may change in any way.
+    except Exception as error:  # A private operation may change in any way.
         reason = summarize(error)
     log.warning("A fast path fails with this torch (%s: %s), so a slower one is used.", trial.__name__, reason)
     return False

@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 from regraft.core.tokens import Tokens, common_prefix
 
 Indices = NDArray[np.int64]
-CUT_COST = 4
+SPLIT_COST = 4
 
 
 class Span(NamedTuple):
-    """The tokens that one sequence adds to a row: the last `own` of its path."""
+    """The tokens that one sequence adds to a row: the last `new_tokens` of its path."""
 
     path: Indices
     new_tokens: int
-    masked_tail: int = 0  # As the sequence's.
+    masked_tail: int = 0  # See `Tokens`.
 
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Sequences laid end to end, with each shared beginning present once."""
+    """Sequences laid end to end, with each shared prefix present once."""
 
     ids: Indices  # [tokens]
     positions: Indices  # [tokens]
@@ -37,7 +37,7 @@ class RowLayout:
 def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
     # In sorted order, no earlier sequence shares more with one than its neighbour does.
-    order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])) if prefix_tree else None
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids) if prefix_tree else None
     paths: dict[int, Indices] = {}
     spans: list[Span] = []
     ids: list[int] = []
@@ -45,13 +45,13 @@ def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     previous, path = Tokens(()), np.empty(0, np.int64)
     for index in order or range(len(sequences)):
         sequence = sequences[index]
-        shared = _shared(previous, sequence) if prefix_tree else 0
-        own = len(sequence) - shared
-        path = paths[index] = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + own)])
+        shared = _shared_length(previous, sequence) if prefix_tree else 0
+        new_tokens = len(sequence) - shared
+        path = paths[index] = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + new_tokens)])
         ids += sequence.ids[shared:]
-        segments += sequence.segments[shared:] if sequence.segments else [0] * own
-        if own:
-            spans.append(Span(path, own, sequence.masked_tail))
+        segments += sequence.segments[shared:] if sequence.segments else [0] * new_tokens
+        if new_tokens:
+            spans.append(Span(path, new_tokens, sequence.masked_tail))
         previous = sequence
     positions = np.concatenate([np.arange(len(span.path) - span.new_tokens, len(span.path)) for span in spans])
     return RowLayout(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
@@ -62,22 +62,22 @@ def micro_batches(
 ) -> list[list[int]]:
     """Indices of examples, in batches of at most `max_tokens`. An example over that is alone in its batch."""
     if prefix_tree:
-        examples = [sorted(example, key=_sort_key) or [Tokens(())] for example in examples]
-        order = sorted(range(len(examples)), key=lambda i: _sort_key(examples[i][0]))
+        examples = [sorted(example, key=lambda sequence: sequence.ids) or [Tokens(())] for example in examples]
+        order = sorted(range(len(examples)), key=lambda i: examples[i][0].ids)
     else:
         order = sorted(range(len(examples)), key=lambda i: sum(map(len, examples[i])), reverse=not shortest_first)
     batches: list[list[int]] = []
     used, previous = 0, Tokens(())
     for index in order:
         example = examples[index]
-        alone = sum(map(len, example)) - (sum(map(_shared, example, example[1:])) if prefix_tree else 0)
-        added = alone - (_shared(previous, example[0]) if prefix_tree else 0)
+        tokens_alone = sum(map(len, example)) - (sum(map(_shared_length, example, example[1:])) if prefix_tree else 0)
+        added = tokens_alone - (_shared_length(previous, example[0]) if prefix_tree else 0)
         if batches and used + added <= max_tokens:
             batches[-1].append(index)
             used += added
         else:
             batches.append([index])
-            used = alone
+            used = tokens_alone
         previous = example[-1] if prefix_tree else previous
     return batches
 
@@ -87,26 +87,26 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
     if ranks == 1:
         return [list(range(len(sequences)))]
     if not prefix_tree:
-        parts: list[list[int]] = [[] for _ in range(ranks)]
+        by_rank: list[list[int]] = [[] for _ in range(ranks)]
         loads = [(0, rank) for rank in range(ranks)]
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
             load, rank = loads[0]
             heapq.heapreplace(loads, (load + len(sequences[index]), rank))
-            parts[rank].append(index)
-        return parts
-    order = sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i]))
-    common = np.array([0, *(_shared(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
+            by_rank[rank].append(index)
+        return by_rank
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids)
+    common = np.array([0, *(_shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
     before = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, common, strict=False))])
-    # A cut inside a common beginning has it computed twice, which costs more than as much unevenness.
-    penalty = CUT_COST * (common - common[1:-1].min(initial=common.max())).clip(0)
-    cuts = sorted(int((np.abs(before - before[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
-    return [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
+    # A shared prefix that is split between ranks is computed twice, which costs more than uneven loads do.
+    penalty = SPLIT_COST * (common - common[1:-1].min(initial=common.max())).clip(0)
+    bounds = sorted(int((np.abs(before - before[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
+    return [order[start:end] for start, end in pairwise([0, *bounds, len(order)])]
 
 
 def group_by_size(
     shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
 ) -> list[list[int]]:
-    """Indices of rectangles, in groups that waste at most `slack` cells and that `share` when padded to one shape.
+    """Indices of rectangles, in groups that waste at most `slack` cells plus that `share` when they are padded to one shape.
 
     `slack` is what one more call costs, in cells. No padded group of several has over `limit` cells.
     """
@@ -123,10 +123,6 @@ def group_by_size(
     return groups
 
 
-def _sort_key(sequence: Tokens) -> tuple[int, ...]:
-    return sequence.ids
-
-
 def _common_ids(first: tuple[int, ...], second: tuple[int, ...]) -> int:
     """`common_prefix`, by comparing whole halves. The turns of a long chat share thousands of tokens."""
     low, high = 0, min(len(first), len(second))
@@ -136,9 +132,9 @@ def _common_ids(first: tuple[int, ...], second: tuple[int, ...]) -> int:
     return low + common_prefix(first[low:high], second[low:high])
 
 
-def _shared(first: Tokens, second: Tokens) -> int:
+def _shared_length(first: Tokens, second: Tokens) -> int:
     length = min(_common_ids(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
     if first.segments or second.segments:
-        plain = (0,) * length
-        return min(length, common_prefix(first.segments or plain, second.segments or plain))
+        zeros = (0,) * length
+        return min(length, common_prefix(first.segments or zeros, second.segments or zeros))
     return length

@@ -1,8 +1,8 @@
-"""One call of a backbone: the arguments for a packed row or a padded batch, and how to read the result."""
+"""One forward call of a backbone: the arguments for a packed row or a padded batch, and how to read the result."""
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -27,23 +27,42 @@ class ForwardCall:
         return int(self.arguments["input_ids"].numel())
 
 
-class _DeepEnough(Exception):
-    """Carries a layer's input out of a forward call that need go no further."""
+class _StopForward(Exception):
+    """Carries a layer's input out of a forward pass."""
+
+
+def capture_input(layer: nn.Module, forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """Run `forward` until it calls `layer`, and return that layer's input and True. Else its own result and False."""
+    caller = threading.get_ident()
+
+    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and threading.get_ident() == caller:
+            raise _StopForward(inputs[0])
+
+    with layer.register_forward_pre_hook(stop):
+        try:
+            return forward(), False
+        except _StopForward as stopped:
+            return stopped.args[0], True
+
+
+def transformer_layers(network: nn.Module, depth: int) -> nn.ModuleList | None:
+    return next((m for m in network.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
 
 
 class Trunk:
     """A transformers model that returns hidden states, and the facts about it that a call needs."""
 
-    def __init__(self, network: Any) -> None:
-        self.network = network
+    def __init__(self, network: Any, autocast: torch.dtype | None = None) -> None:
+        self.network, self.autocast = network, autocast
         self.config = network.config.get_text_config()
         self.parameters = set(inspect.signature(network.forward).parameters)
         self.depth: int = getattr(self.config, "num_hidden_layers", 1)
         self.pad_id: int | None = getattr(self.config, "pad_token_id", None)
-        # RoBERTa and its kin count positions from just after the pad id.
+        # RoBERTa and its relatives count positions from just after the pad id.
         table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
-        reserved = getattr(table, "padding_idx", None)
-        self.first_position: int = 0 if reserved is None else reserved + 1
+        padding_index = getattr(table, "padding_idx", None)
+        self.first_position: int = 0 if padding_index is None else padding_index + 1
         positions = getattr(self.config, "max_position_embeddings", None) or 0
         self.max_positions: int | None = positions - self.first_position if positions > 0 else None
         # LongRoPE changes the frequencies of a whole call once any position in it passes a length.
@@ -53,9 +72,12 @@ class Trunk:
             for scaling in (rotary, *rotary.values())
             if isinstance(scaling, dict) and scaling.get("rope_type") == "longrope"
         ]
-        self._plain_attention = network.config._attn_implementation
-        self.autocast: torch.dtype | None = None
+        self.default_attention = self.attention
         self.int8 = False
+
+    @property
+    def attention(self) -> Any:
+        return self.network.config._attn_implementation
 
     @property
     def device(self) -> torch.device:
@@ -63,14 +85,14 @@ class Trunk:
 
     @property
     def gradient_checkpointing(self) -> bool:
-        return any(getattr(own, "gradient_checkpointing", False) is True for own in self.network.modules())
+        return any(getattr(module, "gradient_checkpointing", False) is True for module in self.network.modules())
 
     @property
     def vocab_size(self) -> int:
         return int(self.config.vocab_size)
 
-    def packed(self, sequences: Sequence[Tokens], share: bool) -> ForwardCall:
-        row = pack(sequences, share)
+    def packed(self, sequences: Sequence[Tokens], share_prefixes: bool) -> ForwardCall:
+        row = pack(sequences, share_prefixes)
         mask = mask_carrying(PackedRow(row, self.device), len(row.ids))
         return ForwardCall(self.row_arguments(row.ids, row.segments, torch.from_numpy(row.positions), mask), row.paths)
 
@@ -82,14 +104,15 @@ class Trunk:
 
     def padded(self, sequences: Sequence[Tokens]) -> ForwardCall:
         lengths = np.array([len(sequence) for sequence in sequences])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        filler = self.pad_id if self.pad_id is not None and 0 <= self.pad_id < self.vocab_size else 0
-        ids, segments = np.full(real.shape, filler), np.zeros(real.shape, np.int64)
-        ids[real] = np.concatenate([sequence.ids for sequence in sequences])
-        segments[real] = np.concatenate([s.segments or np.zeros(len(s), np.int64) for s in sequences])
-        seen = np.arange(lengths.max()) < (lengths - [sequence.masked_tail for sequence in sequences])[:, None]
-        arguments = self._arguments(ids, segments, to_device(seen.astype(np.int64), self.device))
-        return ForwardCall(arguments, np.split(np.flatnonzero(real), lengths.cumsum()[:-1]))
+        is_token = np.arange(lengths.max()) < lengths[:, None]
+        pad_id = self.pad_id if self.pad_id is not None and 0 <= self.pad_id < self.vocab_size else 0
+        ids, segments = np.full(is_token.shape, pad_id), np.zeros(is_token.shape, np.int64)
+        ids[is_token] = np.concatenate([sequence.ids for sequence in sequences])
+        segments[is_token] = np.concatenate([s.segments or np.zeros(len(s), np.int64) for s in sequences])
+        visible_lengths = lengths - [sequence.masked_tail for sequence in sequences]
+        is_visible = np.arange(lengths.max()) < visible_lengths[:, None]
+        arguments = self._arguments(ids, segments, to_device(is_visible.astype(np.int64), self.device))
+        return ForwardCall(arguments, np.split(np.flatnonzero(is_token), lengths.cumsum()[:-1]))
 
     def run(self, call: ForwardCall, layers: Sequence[int] | None = None) -> Tensor:
         """[tokens, layers, width] after each of `layers`, counted from 1; by default after the last alone."""
@@ -105,43 +128,33 @@ class Trunk:
         """[tokens, routers, experts]"""
         with self.autocasting():
             output = self.network(**call.arguments, output_router_logits=True)
-        logits = torch.stack([own.reshape(call.size, -1).float() for own in output.router_logits], 1)
+        logits = torch.stack([router.reshape(call.size, -1).float() for router in output.router_logits], 1)
         # FSDP fetches a layer's weights for the backward pass only when that comes through the layer's output.
         return logits + 0 * _flat(output.last_hidden_state)[..., :1]
 
     def run_until(self, call: ForwardCall, layer: int) -> Tensor:
         """`run(call, [layer])`, without computing the later layers. The probe tells whether that is right."""
-        lists = (m for m in self.network.modules() if isinstance(m, nn.ModuleList) and len(m) == self.depth)
-        caller = threading.get_ident()
-
-        def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-            if inputs and threading.get_ident() == caller:
-                raise _DeepEnough(inputs[0])
-
-        blocks = next(lists, None)
-        if blocks is None:
+        layers = transformer_layers(self.network, self.depth)
+        if layers is None:
             return self.run(call, [layer])
-        with blocks[layer].register_forward_pre_hook(stop):
-            try:
-                return self.run(call, [layer])
-            except _DeepEnough as reached:
-                return _flat(reached.args[0])
+        states, captured = capture_input(layers[layer], lambda: self.run(call, [layer]))
+        return _flat(states) if captured else states
 
     @contextmanager
-    def plain_attention(self) -> Iterator[None]:
-        """For code of transformers' own, which knows nothing of packed rows."""
-        chosen = self.network.config._attn_implementation
-        self.set_attention(self._plain_attention)
+    def plain_attention(self, name: str | None = None) -> Iterator[None]:
+        """Switch to an attention of transformers' own, for code that knows nothing of packed rows."""
+        current = self.attention
+        self.set_attention(name or self.default_attention)
         try:
             yield
         finally:
-            self.set_attention(chosen)
+            self.set_attention(current)
 
     def set_attention(self, name: str) -> None:
-        """Any towers keep their own."""
-        whole = self.network.config
-        text = [key for key in whole.sub_configs if getattr(whole, key) is self.config]
-        self.network.set_attn_implementation(dict.fromkeys(["", *text], name) if text else name)
+        """Set the text model's attention implementation. Vision and audio towers keep theirs."""
+        config = self.network.config
+        text_keys = [key for key in config.sub_configs if getattr(config, key) is self.config]
+        self.network.set_attn_implementation(dict.fromkeys(["", *text_keys], name) if text_keys else name)
 
     def autocasting(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)

@@ -1,4 +1,4 @@
-"""Short trial runs that find out what a backbone does, where its config cannot be trusted to say."""
+"""Short trial runs that find out how a backbone behaves, where its config cannot be trusted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from regraft.engine.passes import ForwardCall, Trunk
 
 @dataclass(frozen=True)
 class Verdict:
+    """How the engine batches this model, and why."""
+
     path: Literal["packed", "padded"]
     reason: str
     pads: bool = True  # False where even masked padding changes results, so only equal lengths are batched.
@@ -23,7 +25,8 @@ class Verdict:
 
 def trial_sequences(trunk: Trunk) -> list[Tokens]:
     """Three sequences of different lengths, two of which begin alike."""
-    candidates = [i for i in range(min(trunk.vocab_size, 2000) // 4, min(trunk.vocab_size, 2000)) if i != trunk.pad_id]
+    end = min(trunk.vocab_size, 2000)
+    candidates = [i for i in range(end // 4, end) if i != trunk.pad_id]
     first, second, ending = (np.random.default_rng(n).choice(candidates, n).tolist() for n in (11, 6, 4))
     return [Tokens(tuple(ids[: trunk.max_positions])) for ids in (first, second, first[:5] + ending)]
 
@@ -34,7 +37,7 @@ def is_causal(trunk: Trunk) -> bool:
     first, second, _ = trial_sequences(trunk)
     changed = Tokens(first.ids[:2] + (second.ids * 2)[: len(first) - 2])
     before, after = (trunk.run(trunk.padded([sequence]))[:2] for sequence in (first, changed))
-    return _difference([before], [after]) <= _rounding(trunk)
+    return _relative_error([before], [after]) <= _tolerance(trunk)
 
 
 @torch.no_grad()
@@ -42,21 +45,21 @@ def is_random(trunk: Trunk) -> bool:
     """Whether training mode adds noise, so that equal tokens must not share one computation."""
     if any(isinstance(module, nn.Dropout) and module.p for module in trunk.network.modules()):
         return True
-    call = _call(trunk, trial_sequences(trunk))
+    call = _make_call(trunk, trial_sequences(trunk))
     return not torch.equal(trunk.run(call), trunk.run(call))
 
 
 @torch.no_grad()
-def width(trunk: Trunk) -> int:
+def hidden_width(trunk: Trunk) -> int:
     """The size of a final state, which is not `hidden_size` in models that project it."""
-    return trunk.run(_call(trunk, trial_sequences(trunk)[1:2])).shape[-1]
+    return trunk.run(_make_call(trunk, trial_sequences(trunk)[1:2])).shape[-1]
 
 
 @torch.no_grad()
 def can_stop_early(trunk: Trunk) -> bool:
-    call = _call(trunk, trial_sequences(trunk)[:2])
-    early, whole = trunk.run_until(call, 1), trunk.run(call, [1])
-    return early.shape == whole.shape and _difference([early], [whole]) <= _rounding(trunk)
+    call = _make_call(trunk, trial_sequences(trunk)[:2])
+    early, full = trunk.run_until(call, 1), trunk.run(call, [1])
+    return early.shape == full.shape and _relative_error([early], [full]) <= _tolerance(trunk)
 
 
 @torch.no_grad()
@@ -64,7 +67,6 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
     """Leave `trunk` set up for the packed path if that gives one-at-a-time results, else for the padded one."""
     sequences = trial_sequences(trunk)
     alone = [trunk.run(trunk.padded([sequence])) for sequence in sequences]
-    plain = trunk.network.config._attn_implementation
     try:
         if force_padded:
             raise attention.NotPackable("engine=padded asks for it")
@@ -74,15 +76,14 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
         reason = str(refusal)
     except Exception as failure:  # Any architecture may arrive here, and may fail in any way.
         reason = f"a packed row fails in the model's code ({summarize(failure)})"
-    trunk.set_attention(plain)
+    trunk.set_attention(trunk.default_attention)
     # Two calls that differ only in what the mask hides.
     first, second, _ = sequences
-    call = trunk.padded([first, second])
-    other = trunk.padded([first, second])
+    call, other = trunk.padded([first, second]), trunk.padded([first, second])
     other.arguments["input_ids"][1, len(second) :] = first.ids[0]
-    states = _states(trunk, call)
-    leaks = _difference(states, _states(trunk, other)) > _rounding(trunk)
-    if leaks or not _agrees(trunk, _difference(states, alone[:2]), sequences, alone):
+    states = _states_by_sequence(trunk, call)
+    leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
+    if leaks or not _is_rounding_error(trunk, _relative_error(states, alone[:2]), sequences, alone):
         return Verdict("padded", f"{reason}; padding changes its results, so only equal lengths are batched", False)
     return Verdict("padded", reason)
 
@@ -90,54 +91,54 @@ def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
 def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
     if getattr(trunk.config, "attn_temperature_tuning", False):
         raise attention.NotPackable("it scales attention by a token's place in the row, not by its position")
-    if hasattr(getattr(trunk.network, "embeddings", None), "position_embedding"):  # CLIP's kin.
+    if hasattr(getattr(trunk.network, "embeddings", None), "position_embedding"):  # CLIP and its relatives.
         raise attention.NotPackable("it takes no row that is longer than its table of positions")
     trunk.set_attention(attention.NAME)
-    if trunk.network.config._attn_implementation != attention.NAME:
+    if trunk.attention != attention.NAME:
         raise attention.NotPackable("the model does not use transformers' attention interface")
     # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.
     first, second, _ = sequences
-    beside = [_states(trunk, trunk.packed([Tokens(ids), second], False))[1] for ids in (first.ids, first.ids[::-1])]
-    if _difference(beside[:1], beside[1:]) > _rounding(trunk):
+    with_neighbours = [
+        _states_by_sequence(trunk, trunk.packed([Tokens(ids), second], False))[1]
+        for ids in (first.ids, first.ids[::-1])
+    ]
+    if _relative_error(with_neighbours[:1], with_neighbours[1:]) > _tolerance(trunk):
         raise attention.NotPackable("layers other than attention carry one sequence into the next")
-    error = _difference(_states(trunk, trunk.packed(sequences, causal)), alone)
-    if not _agrees(trunk, error, sequences, alone):
+    error = _relative_error(_states_by_sequence(trunk, trunk.packed(sequences, causal)), alone)
+    if not _is_rounding_error(trunk, error, sequences, alone):
         raise attention.NotPackable(f"packed states differ from one-at-a-time ones by {error:.0e}")
     return error
 
 
-def _call(trunk: Trunk, sequences: Sequence[Tokens]) -> ForwardCall:
-    packs = trunk.network.config._attn_implementation == attention.NAME
-    return trunk.packed(sequences, False) if packs else trunk.padded(sequences)
+def _make_call(trunk: Trunk, sequences: Sequence[Tokens]) -> ForwardCall:
+    return trunk.packed(sequences, False) if trunk.attention == attention.NAME else trunk.padded(sequences)
 
 
-def _states(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
+def _states_by_sequence(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
     states = trunk.run(call)
     return [states[torch.from_numpy(path)] for path in call.paths]
 
 
-def _difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest distance between two states of one token, relative to the state's length."""
-    left, right = torch.cat(list(found)), torch.cat(list(expected))
+    left, right = torch.cat(list(actual)), torch.cat(list(expected))
     return float(((left - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-12)).max())
 
 
-def _rounding(trunk: Trunk) -> float:
-    """What may differ between calls of one shape. It is not zero, as a mixture's experts see other batches."""
+def _tolerance(trunk: Trunk) -> float:
+    """The error allowed between calls of one shape. It is not zero, because an MoE's experts see other batches."""
     return max(5e-6, torch.finfo(trunk.autocast or trunk.network.dtype).eps)
 
 
-def _agrees(trunk: Trunk, error: float, sequences: Sequence[Tokens], alone: Sequence[Tensor]) -> bool:
-    """Whether calls of different shapes, whose sums are taken in another order, may differ by so much.
+def _is_rounding_error(trunk: Trunk, error: float, sequences: Sequence[Tokens], alone: Sequence[Tensor]) -> bool:
+    """Whether rounding explains `error` between calls of different shapes, which sum in different orders.
 
-    In half precision that depends on the model, so it is held to what its own two kinds of attention differ by.
+    In half precision that depends on the model, so the bound is twice the error of its own eager attention.
     """
-    step = torch.finfo(trunk.autocast or trunk.network.dtype).eps
-    if error <= max(1e-3, 2 * step) or not error <= 16 * step:
-        return error <= max(1e-3, 2 * step)
-    chosen = trunk.network.config._attn_implementation
-    trunk.set_attention("eager")
-    try:
-        return error <= 2 * _difference(_states(trunk, trunk.padded(sequences)), alone)
-    finally:
-        trunk.set_attention(chosen)
+    epsilon = torch.finfo(trunk.autocast or trunk.network.dtype).eps
+    if error <= max(1e-3, 2 * epsilon):
+        return True
+    if not error <= 16 * epsilon:  # NaN too.
+        return False
+    with trunk.plain_attention("eager"):
+        return error <= 2 * _relative_error(_states_by_sequence(trunk, trunk.padded(sequences)), alone)

@@ -1,4 +1,7 @@
-"""Gives a replay the random state of its first pass. torch keeps that for a CPU and for CUDA, but not on MPS."""
+"""Replays: a micro-batch runs without a graph, and runs again in the backward pass with the same RNG state.
+
+torch's checkpoint restores the RNG state on a CPU and on CUDA, but not on MPS, so it is restored here.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,16 +12,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-class SameRandomState(AbstractContextManager[None]):
-    """Within it, the state is the one that there was when it was made. It can be entered many times."""
+class SavedRngState(AbstractContextManager[None]):
+    """Saves the RNG state when it is made. Each `with` runs from that state, and then restores the outer one."""
 
     def __init__(self, device: torch.device) -> None:
-        self._modules: list[Any] = [torch, *[torch.get_device_module(device)] * (device.type != "cpu")]
-        self._first = [module.get_rng_state() for module in self._modules]
+        self._modules: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+        self._saved = [module.get_rng_state() for module in self._modules]
 
     def __enter__(self) -> None:
         self._outer = [module.get_rng_state() for module in self._modules]
-        self._set(self._first)
+        self._set(self._saved)
 
     def __exit__(self, *error: object) -> None:
         self._set(self._outer)
@@ -28,21 +31,26 @@ class SameRandomState(AbstractContextManager[None]):
             module.set_rng_state(state)
 
 
-def run_with_replay(work: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
-    """`work`, with no graph until the backward pass runs it again. It is given a tensor that wants a gradient."""
-    again = SameRandomState(device)
+def run_with_replay(work: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """`work()`, with no graph until the backward pass runs it again."""
+    rng_state = SavedRngState(device)
 
     def run(anchor: Tensor) -> Tensor:
-        with again if torch.is_grad_enabled() else nullcontext():
-            return work(anchor)
+        if not torch.is_grad_enabled():
+            return work()
+        with rng_state:
+            result = work()
+        # A replay must have something to differentiate, even where all the weights are frozen.
+        return result if result.requires_grad else result + anchor.sum()
 
-    # The other kind's graphs, small as they are, pin the heap.
+    # Reentrant, because the small graphs that the other kind keeps stop the heap from shrinking.
+    # This kind needs an input that requires a gradient, which is the anchor.
     anchor = torch.empty(0, device=device, requires_grad=True)
     return torch.as_tensor(checkpoint(run, anchor, use_reentrant=True, preserve_rng_state=False))
 
 
 def autograd_nodes(loss: Tensor) -> set[Any]:
-    """The nodes of its backward pass, without what is inside replays."""
+    """The nodes of its backward pass, without those inside replays."""
     seen, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -56,9 +64,7 @@ def is_replay(node: Any) -> bool:
 
 
 def checkpointing_options(device: torch.device) -> dict[str, Any]:
-    """The arguments for a checkpoint of each layer."""
-
-    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        return nullcontext(), SameRandomState(device)
-
-    return {"use_reentrant": False, "preserve_rng_state": False, "context_fn": contexts}
+    """The `gradient_checkpointing_kwargs` for transformers."""
+    return dict(
+        use_reentrant=False, preserve_rng_state=False, context_fn=lambda: (nullcontext(), SavedRngState(device))
+    )

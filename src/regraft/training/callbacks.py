@@ -19,43 +19,41 @@ from regraft.models.model import Model
 class Callbacks:
     """They run in the first process alone, so that what they write or send happens once."""
 
-    def __init__(self, given: Sequence[Any], model: Model) -> None:
-        # Without the values that they read, which are often counters and flags.
-        self.code = {f"callbacks[{n}].function": code_fingerprint(own, values=False) for n, own in enumerate(given)}
+    def __init__(self, functions: Sequence[Any], model: Model) -> None:
+        # The fingerprints leave out the values that the functions read, which are often counters and flags.
+        self.code = {f"callbacks[{n}].function": code_fingerprint(f, values=False) for n, f in enumerate(functions)}
         self._model, self._world = model, model.world
-        self._functions = [UserFunction("The callback", own, {}) for own in given]
-        for function in self._functions:
-            function.bind(("record", "model"))
+        self._callbacks = [UserFunction("The callback", function, {}) for function in functions]
+        for callback in self._callbacks:
+            callback.bind(("record", "model"))
 
     def call(self, line: dict[str, Any]) -> bool:
-        """Whether any asks to end the run. Every process must call this."""
+        """Whether any asks to end the run. Every rank must call this."""
 
-        def call() -> bool:
-            with _alone(self._model):
-                answers = [
-                    own(record=json.loads(json.dumps(nonfinite_to_none(line))), model=self._model)
-                    for own in self._functions
-                ]
+        def call_all() -> bool:
+            text = json.dumps(nonfinite_to_none(line))  # Each gets its own copy.
+            with _single_process(self._model):
+                answers = [callback(record=json.loads(text), model=self._model) for callback in self._callbacks]
             return any(map(_is_true, answers))
 
-        return bool(self._functions) and self._world.on_main(call)
+        return bool(self._callbacks) and self._world.on_main(call_all)
 
     def state(self) -> dict[str, Any]:
-        """What those with a `state_dict` give."""
         states = {}
-        for key, own in self._stateful("state_dict"):
-            with wrap_user_errors(f"{own.title}'s state_dict, which must give JSON values,"):
-                states[key] = json.dumps(own.function.state_dict())  # As text, which can hold an infinity.
+        for key, callback in self._having("state_dict").items():
+            with wrap_user_errors(f"{callback.title}'s state_dict, which must give JSON values,"):
+                states[key] = json.dumps(callback.function.state_dict())  # As text, which can hold an infinity.
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
-        for key, own in self._stateful("load_state_dict"):
+        for key, callback in self._having("load_state_dict").items():
             if key in states:
-                with wrap_user_errors(own.title):
-                    own.function.load_state_dict(json.loads(states[key]))
+                with wrap_user_errors(callback.title):
+                    callback.function.load_state_dict(json.loads(states[key]))
 
-    def _stateful(self, method: str) -> list[tuple[str, UserFunction]]:
-        return [(f"{n} {own.title}", own) for n, own in enumerate(self._functions) if hasattr(own.function, method)]
+    def _having(self, method: str) -> dict[str, UserFunction]:
+        """The callbacks with that method, by their keys in a checkpoint."""
+        return {f"{n} {c.title}": c for n, c in enumerate(self._callbacks) if hasattr(c.function, method)}
 
 
 def _is_true(answer: Any) -> bool:
@@ -64,15 +62,15 @@ def _is_true(answer: Any) -> bool:
 
 
 @contextmanager
-def _alone(model: Model) -> Iterator[None]:
+def _single_process(model: Model) -> Iterator[None]:
     """Within this the model runs in this process, and does not wait for the others."""
 
     def refuse(*_: Any) -> None:
         raise RunError("A callback cannot run or save a model that is split over processes. Use parallel.strategy=ddp.")
 
     world = model.world
-    parts = [*model.modules(), *(backbone.engine for backbone in model.backbones)] if world.size > 1 else []
-    holders: list[Any] = [part for part in parts if hasattr(part, "world")]
+    candidates = [*model.modules(), *(backbone.engine for backbone in model.backbones)] if world.size > 1 else []
+    holders: list[Any] = [candidate for candidate in candidates if hasattr(candidate, "world")]
     with ExitStack() as stack:
         for backbone in model.backbones if world.sharded else ():
             stack.enter_context(backbone.engine.trunk.network.register_forward_pre_hook(refuse, prepend=True))

@@ -21,15 +21,15 @@ class FunctionObjective(Objective):
         self.function.bind(("model", "batch"), ("step",))
 
     def updates(self, batch: list[Any], step: int) -> list[Update]:
-        return [Update(1, lambda: [LastPart(self._part(batch, step), *self.model.engines)])]
+        return [Update(1, lambda: [LastPart(self._losses(batch, step), *self.model.engines)])]
 
-    def _part(self, batch: list[Any], step: int) -> dict[str, Tensor]:
+    def _losses(self, batch: list[Any], step: int) -> dict[str, Tensor]:
         result = self.function(model=self.model, batch=batch, step=step)
         part = dict(result) if isinstance(result, Mapping) else {"loss": result}
         loss = part.get("loss")
         if not isinstance(loss, Tensor) or loss.ndim:
-            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.40}"
-            raise CodeError(f"{self.function.title} must return a tensor of one number as its loss, and gave {found}.")
+            actual = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.40}"
+            raise CodeError(f"{self.function.title} must return a tensor of one number as its loss, and gave {actual}.")
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise CodeError(f"{self.function.title} gave a loss with no gradient, so nothing would be learned.")
         return {name: torch.as_tensor(value) for name, value in part.items()}
@@ -53,25 +53,24 @@ def checked_evaluator(evaluator: Any) -> AnyEvaluator:
 
     def evaluate(model: Model) -> Evaluation | Metrics:
         with wrap_user_errors(title), model.inference():
-            found = evaluator(model)
-            if isinstance(found, Evaluation):
-                return found
-            if not (isinstance(found, Mapping) and found):
-                raise CodeError(f"{title} must return a dict of metrics, and gave {found!r:.40}.")
-            return nonfinite_to_none(
-                {str(name): None if value is None else float(value) for name, value in found.items()}
-            )
+            result = evaluator(model)
+            if isinstance(result, Evaluation):
+                return result
+            if not (isinstance(result, Mapping) and result):
+                raise CodeError(f"{title} must return a dict of metrics, and gave {result!r:.40}.")
+            metrics = {str(name): None if value is None else float(value) for name, value in result.items()}
+            return nonfinite_to_none(metrics)
 
     return evaluate
 
 
 def mean_loss(data: Any, objective: Objective, batch_size: int) -> AnyEvaluator:
-    """The figures that training logs, averaged over the batches of `data`."""
+    """An evaluator of the metrics that training logs, averaged over the batches of `data`."""
 
     def loss(model: Model) -> Metrics:
         totals: dict[str, Any] = {"loss": 0.0}
         for start in range(0, len(data), batch_size):
-            batch = [data[place] for place in range(start, min(start + batch_size, len(data)))]
+            batch = [data[index] for index in range(start, min(start + batch_size, len(data)))]
             for update in (updates := objective.updates(batch, 0)):
                 share = len(batch) / len(data) / len(updates) / (update.divisor or 1)
                 for name, value in (pair for part in update.parts() for pair in part.items()):

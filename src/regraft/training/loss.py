@@ -13,14 +13,12 @@ from regraft.core.settings import IMPORT_PATH, Settings, merge
 from regraft.core.user_code import Code, UserFunction
 
 EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
-CHOOSING = ("name", "teacher", "target", "guide")  # They say which loss it is, so no function takes them.
+SELECTORS = ("name", "teacher", "target", "guide")  # These select the loss, so no function takes them.
 
 
 def parse_exponents(options: Mapping[str, Any]) -> dict[str, Any]:
-    """YAML takes 1e-3 for a text."""
-    return {
-        key: float(own) if isinstance(own, str) and EXPONENT.fullmatch(own) else own for key, own in options.items()
-    }
+    """Turn strings such as "1e-3" into floats, which YAML does not."""
+    return {k: float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v for k, v in options.items()}
 
 
 class LossSettings(Settings):
@@ -31,7 +29,7 @@ class LossSettings(Settings):
 
     @field_validator("options")
     @classmethod
-    def _with_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _parse_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         return parse_exponents(options)
 
     def replaced_by_function(self) -> list[str]:
@@ -42,47 +40,52 @@ class LossSettings(Settings):
         """With the defaults that follow from one training set. Refuses what does not fit it."""
         return self
 
-    def overlaid(self, own: Any) -> Self:
-        """With one set's own settings, whose short form is a name or a function."""
-        if not isinstance(own, Mapping | None):
-            own = {"function" if callable(own) or IMPORT_PATH.fullmatch(str(own)) else "name": own}
-        own = merge({}, own or {})
-        dropped = ("name", "function", "options") if own.get("name") or own.get("function") else ()
+    def overlaid(self, overrides: Any) -> Self:
+        """These settings with one data set's overrides, whose short form is a loss's name or a function."""
+        if not isinstance(overrides, Mapping | None):
+            overrides = {
+                "function" if callable(overrides) or IMPORT_PATH.fullmatch(str(overrides)) else "name": overrides
+            }
+        overrides = merge({}, overrides or {})
+        dropped = ("name", "function", "options") if overrides.get("name") or overrides.get("function") else ()
         fields = type(self).model_fields
         shared = {fields[key].alias or key: getattr(self, key) for key in self.model_fields_set - {*dropped}}
-        return self.parse(merge(shared, own), "loss.")
+        return self.parse(merge(shared, overrides), "loss.")
 
     def for_function(self) -> Self:
-        """The built-in loss's settings go to a function that takes them, with its defaults. Others are refused."""
+        """Take defaults from the signature of `function`, and refuse any changed setting that it does not accept."""
         if self.function is None:
             return self
         with torch.random.fork_rng([]):
             function, changes = UserFunction("The loss", self.function, self.options), {}
         for key in self.replaced_by_function():
-            if getattr(self, key) != type(self).model_fields[key].default and (
-                key in CHOOSING or not function.accepts(key)
-            ):
-                mend = "" if key in CHOOSING else f", which has no argument {key!r}"
-                raise SettingsError(f"loss.{key} has no effect with loss.function{mend}.")
+            is_changed = getattr(self, key) != type(self).model_fields[key].default
+            if is_changed and (key in SELECTORS or not function.accepts(key)):
+                hint = "" if key in SELECTORS else f", which has no argument {key!r}"
+                raise SettingsError(f"loss.{key} has no effect with loss.function{hint}.")
             default = getattr(function.parameters.get(key), "default", None)
-            if key not in (*self.model_fields_set, *CHOOSING) and isinstance(default, int | float | str):
+            if key not in (*self.model_fields_set, *SELECTORS) and isinstance(default, int | float | str):
                 changes[key] = default
         return self.updated(changes)
 
 
 class UserLoss(UserFunction):
-    def __init__(self, settings: LossSettings, usual: Sequence[str], further: Sequence[str]) -> None:
+    def __init__(self, settings: LossSettings, required: Sequence[str], optional: Sequence[str]) -> None:
         super().__init__("The loss", settings.function, settings.options)
-        self._settings = {key: getattr(settings, key) for key in settings.replaced_by_function() if key not in CHOOSING}
-        self.bind(usual, [*further, *self._settings])
+        self._settings = {
+            key: getattr(settings, key) for key in settings.replaced_by_function() if key not in SELECTORS
+        }
+        self.bind(required, [*optional, *self._settings])
 
     def call_checked(self, shape: Sequence[int], meaning: str, **arguments: Any) -> Tensor:
-        """Its result, which must be of `shape`: that is, `meaning`."""
+        """Call the function, and check that its result has `shape` and a gradient. `meaning` is for the message."""
         result = self(**self._settings | arguments)
         if not isinstance(result, Tensor) or result.shape != tuple(shape):
-            found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.40}"
-            raise CodeError(f"{self.title} must return {meaning}, a tensor of shape {list(shape)}, and gave {found}.")
-        learning = torch.is_grad_enabled() and any(getattr(own, "requires_grad", False) for own in arguments.values())
+            actual = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.40}"
+            raise CodeError(f"{self.title} must return {meaning}, a tensor of shape {list(shape)}, and gave {actual}.")
+        learning = torch.is_grad_enabled() and any(
+            getattr(value, "requires_grad", False) for value in arguments.values()
+        )
         if learning and not result.requires_grad:
             raise CodeError(
                 f"{self.title} gave a tensor with no gradient, so nothing would be learned. Compute it from its "

@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
 
 class LastPart(dict[str, Tensor]):
-    """The last of an update's parts that goes through `engines`. Their gradients can be sent off as they are made."""
+    """Marks an update's last part that uses `engines`, so that DDP can reduce their gradients during backward."""
 
     def __init__(self, sums: Mapping[str, Tensor], *engines: Engine) -> None:
         super().__init__(sums)
@@ -43,7 +43,7 @@ class Objective(ABC):
     under that attribute's name. Another regraft model, such as a teacher, is only run.
     """
 
-    # Weights whose names begin so have a peak rate of their own, and are clipped on their own.
+    # Peak learning rates by prefix of the weights' names. Each such group is clipped on its own.
     learning_rates: Mapping[str, float] = MappingProxyType({})
 
     looks_ahead = False  # Whether `prepare` is to be called.
@@ -57,13 +57,13 @@ class Objective(ABC):
         return [("row", example, None)]
 
     def prepare(self, batch: list[Any], step: int) -> None:
-        """Is given the next step's batch while the weights are still those of this one's start."""
+        """Called with the next step's batch, before this step has changed the weights."""
 
     def close(self) -> None:
-        """Is called when the run ends, however it does."""
+        """Called when the run ends, however it does."""
 
     def note_progress(self, done: int, steps: int, epoch: float) -> None:
-        """Is told before each step and each evaluation how many of the run's steps are done."""
+        """Called before each step and each evaluation, with how many of the run's steps are done."""
 
     def state(self) -> dict[str, Any]:
         """Anything besides weights that resuming needs, as JSON values."""
@@ -97,22 +97,22 @@ class LazyDataset:
 
 def summed_update(
     engine: Engine,
-    items: Sequence[T],
+    examples: Sequence[T],
     sequences: Sequence[Sequence[Tokens]],
     loss: Callable[[list[T]], Mapping[str, Tensor]],
     divisor: float,
 ) -> Update:
     """The update for a loss that is a sum over items, each with its own `sequences`: one part for each micro-batch."""
-    return Update(divisor, lambda: micro_batch_losses(engine, items, sequences, loss))
+    return Update(divisor, lambda: micro_batch_losses(engine, examples, sequences, loss))
 
 
 def micro_batch_losses(
     engine: Engine,
-    items: Sequence[T],
+    examples: Sequence[T],
     sequences: Sequence[Sequence[Tokens]],
     loss: Callable[[list[T]], Mapping[str, Tensor]],
 ) -> Iterator[Mapping[str, Tensor]]:
     batches = engine.split(sequences)
     for batch in batches:
-        sums = loss([items[i] for i in batch])
+        sums = loss([examples[i] for i in batch])
         yield LastPart(sums, engine) if batch is batches[-1] else sums

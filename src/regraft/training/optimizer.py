@@ -16,8 +16,7 @@ from regraft.training.objective import LastPart, Update
 from regraft.training.parallel.reduction import Reducer
 from regraft.training.settings import TrainSettings
 
-# fp16 gradients are scaled up so as not to vanish. The scale halves on overflow, and doubles after a calm.
-FIRST_SCALE, CALM_UPDATES = 1024.0, 1000
+GROWTH_TRACKER = "_growth_tracker"  # GradScaler's key for the count of finite updates since its scale changed.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -27,8 +26,8 @@ def lr_factor(settings: TrainSettings, step: int, steps: int) -> float:
     if step <= warmup:
         return step / warmup
     done = (step - warmup - 1) / (steps - warmup)
-    left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[settings.schedule]
-    return left + (1 - left) * settings.min_learning_rate / (settings.learning_rate or 1)
+    decay = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}[settings.schedule]
+    return decay + (1 - decay) * settings.min_learning_rate / (settings.learning_rate or 1)
 
 
 def check_optimizer(settings: TrainSettings, world: World) -> None:
@@ -48,9 +47,9 @@ class ParameterGroup(NamedTuple):
     learning_rate: float
 
 
-class Outcome(NamedTuple):
+class UpdateOutcome(NamedTuple):
     applied: bool
-    norm: float  # Before clipping.
+    grad_norm: float  # Before clipping.
 
 
 class Optimizer:
@@ -61,16 +60,16 @@ class Optimizer:
         check_optimizer(settings, world)
         self.groups, self.settings, self.world = groups, settings, world
         self.parameters = {name: weight for group in groups for name, weight in group.parameters.items()}
-        self.scale, self.calm = FIRST_SCALE if settings.precision == "fp16" else 1.0, 0
+        self.scaler = torch.amp.GradScaler("cpu", 1024.0, growth_interval=1000, enabled=settings.precision == "fp16")
         self._reducer = Reducer(list(self.parameters.values()), world)
-        # The embeddings that FSDP leaves whole are large. So each process updates some of their rows for all (ZeRO-1).
-        tables = {name: own for name, own in self.parameters.items() if own in embeddings and own.ndim > 1}
-        self._by_rows = {name: own for name, own in tables.items() if world.fsdp and not is_sharded(own)}
-        self._layouts = {**self.parameters, **{name: world.split_by_rows(own) for name, own in self._by_rows.items()}}
-        # AdamW works number by number, so it is given each process's own part of a weight, as a plain tensor.
-        self._parts = {name: local_shard(weight.detach()) for name, weight in self.parameters.items()}
-        self._parts |= {name: world.own_rows(own) for name, own in self._by_rows.items()}
-        self._owners: dict[str, torch.optim.Optimizer] = {}
+        # The embeddings that FSDP leaves replicated are large, so each rank updates only some of their rows (ZeRO-1).
+        tables = {name: weight for name, weight in self.parameters.items() if weight in embeddings and weight.ndim > 1}
+        self._row_sharded = {name: table for name, table in tables.items() if world.fsdp and not is_sharded(table)}
+        self._layouts = {**self.parameters, **{name: world.shard_rows(w) for name, w in self._row_sharded.items()}}
+        # AdamW is elementwise, so it is given this rank's shard of each weight, as a plain tensor.
+        self._shards = {name: local_shard(weight.detach()) for name, weight in self.parameters.items()}
+        self._shards |= {name: world.local_rows(table) for name, table in self._row_sharded.items()}
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}  # By the weight's name.
         matrices = {
             name
             for name, weight in self.parameters.items()
@@ -81,114 +80,126 @@ class Optimizer:
         self._add("adamw", self.parameters.keys() - matrices)
 
     def accumulate(self, update: Update) -> dict[str, float]:
-        """Leave the update's gradient, over all its parts and processes, on the weights. Returns its figures."""
+        """Leave the update's gradient, over all its parts and ranks, on the weights. Returns its metrics."""
         self._clear()
+        divisor = update.divisor or 1
         sums: dict[str, Tensor | float] = defaultdict(float)
         for part in update.parts():
-            scaled = part["loss"] * (self.scale / (update.divisor or 1))
-            self._reducer.backward(scaled, part.engines if isinstance(part, LastPart) else ())
+            scaled_loss = part["loss"] * (self.scaler.get_scale() / divisor)
+            self._reducer.backward(scaled_loss, part.engines if isinstance(part, LastPart) else ())
             for name, value in part.items():
                 sums[name] = sums[name] + value.detach()
         self._reducer.finish()
-        return {"loss": 0.0} | {name: float(total) / (update.divisor or 1) for name, total in sums.items()}
+        return {"loss": 0.0} | {name: float(total) / divisor for name, total in sums.items()}
 
-    def apply(self, loss: float, factor: float) -> Outcome:
-        """Take a step at `factor` x the peak rate, if `loss` and the gradient are finite in every process."""
+    def apply(self, loss: float, factor: float) -> UpdateOutcome:
+        """Take a step at `factor` x the peak learning rate, if `loss` and the gradient are finite on every rank."""
         for name, weight in self.parameters.items():
             if weight.grad is not None:
-                gradient = self.world.own_rows(weight.grad) if name in self._by_rows else weight.grad
-                self._parts[name].grad = local_shard(gradient).contiguous()
-        everyone = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
-        losses, *squares = zip(*everyone, strict=True)
-        norms = [math.sqrt(sum(square)) / self.scale for square in squares]
+                gradient = self.world.local_rows(weight.grad) if name in self._row_sharded else weight.grad
+                self._shards[name].grad = local_shard(gradient).contiguous()
+        by_rank = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
+        losses, *squares = zip(*by_rank, strict=True)
+        norms = [math.sqrt(sum(square)) / self.scaler.get_scale() for square in squares]
         finite = all(map(math.isfinite, [*losses, *norms]))
         if finite:
             for group, norm in zip(self.groups, norms, strict=True):
                 self._unscale_and_clip(group, norm)
-            for optimizer in dict.fromkeys(self._owners.values()):
-                for options in optimizer.param_groups:
-                    options["lr"] = options["peak"] * factor
+            for optimizer in dict.fromkeys(self._optimizers.values()):
+                for param_group in optimizer.param_groups:
+                    param_group["lr"] = param_group["peak"] * factor
                 optimizer.step()
-            self._share_rows()
+            self._broadcast_rows()
         self._clear()
-        if self.settings.precision == "fp16":
-            self.calm = (self.calm + 1) % CALM_UPDATES if finite else 0
-            self.scale *= 0.5 if not finite else 1 if self.calm else 2
-        return Outcome(finite, math.hypot(*norms))
+        if self.scaler.is_enabled():
+            self._update_scale(finite)
+        return UpdateOutcome(finite, math.hypot(*norms))
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights and all state, by names and in shapes that do not depend on how the run is laid out."""
-        tensors = {"scaling": torch.tensor([self.scale, self.calm])}
+        """The weights and all state, by names and in shapes that do not depend on how the run is sharded."""
+        tensors = {"scaling": torch.tensor([self.scaler.get_scale(), self.scaler.state_dict().get(GROWTH_TRACKER, 0)])}
         for name, weight in self._layouts.items():
-            tensors[f"weight/{name}"] = wrap_shard(weight, self._parts[name].contiguous())
-            for key, value in self._owners[name].state.get(self._parts[name], {}).items():
-                # bitsandbytes counts steps in an int, and its weights share their tables of levels.
-                own = wrap_shard(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
-                tensors[f"{key}/{name}"] = own.clone() if key.startswith("qmap") else own
+            tensors[f"weight/{name}"] = wrap_shard(weight, self._shards[name].contiguous())
+            for key, value in self._optimizers[name].state.get(self._shards[name], {}).items():
+                # bitsandbytes counts steps in an int, and all its weights share one `qmap` tensor.
+                state = wrap_shard(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
+                tensors[f"{key}/{name}"] = state.clone() if key.startswith("qmap") else state
         return {name: tensor if is_sharded(tensor) else tensor.contiguous() for name, tensor in tensors.items()}
 
     def blank(self, entry: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        """To read that one of `tensors` into: only this process's part, if it is split."""
+        """An empty tensor to load that entry of `tensors` into. It holds only this rank's shard."""
         key, _, name = entry.partition("/")
         if key in ("weight", *MOMENTS) and name in self.parameters:
-            part = self._parts[name]
-            return wrap_shard(self._layouts[name], part.new_empty(part.shape))
+            shard = self._shards[name]
+            return wrap_shard(self._layouts[name], shard.new_empty(shard.shape))
         return torch.empty(shape, dtype=dtype)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        self.scale, self.calm = float(tensors["scaling"][0]), int(tensors["scaling"][1])
-        for key, _, name in (entry.partition("/") for entry in tensors):
-            if name in self.parameters:
-                weight, part, stored = self._layouts[name], self._parts[name], tensors[f"{key}/{name}"]
-                own = shard_like(weight, stored) if key in ("weight", *MOMENTS) else stored.to(part.device, copy=True)
-                if key == "weight":
-                    part.copy_(own)
-                else:
-                    self._owners[name].state[part][key] = int(own) if own.dtype == torch.long else own
+        scale, finite_updates = tensors["scaling"].tolist()
+        self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, GROWTH_TRACKER: int(finite_updates)})
+        for entry, stored in tensors.items():
+            key, _, name = entry.partition("/")
+            if name not in self.parameters:
+                continue
+            layout, shard = self._layouts[name], self._shards[name]
+            value = shard_like(layout, stored) if key in ("weight", *MOMENTS) else stored.to(shard.device, copy=True)
+            if key == "weight":
+                shard.copy_(value)
+            else:
+                self._optimizers[name].state[shard][key] = int(value) if value.dtype == torch.long else value
         if missing := [name for name in self.parameters if f"weight/{name}" not in tensors]:
             raise RunError(f"The checkpoint has no weight {missing[0]}. Start afresh with --overwrite.")
-        self._share_rows()
+        self._broadcast_rows()
 
     def _add(self, kind: str, names: Set[str]) -> None:
-        settings, options = self.settings, []
+        """Make one optimizer of that kind for the weights of those names."""
+        settings, param_groups = self.settings, []
         for group, decays in product(self.groups, (True, False)):
-            parts = [self._parts[n] for n, w in group.parameters.items() if n in names and (w.ndim > 1) == decays]
-            decay = settings.weight_decay * decays
-            options += [{"params": parts, "weight_decay": decay, "peak": group.learning_rate}] if parts else []
-        if not options:
+            if shards := [
+                self._shards[n] for n, w in group.parameters.items() if n in names and (w.ndim > 1) == decays
+            ]:
+                decay = settings.weight_decay if decays else 0.0
+                param_groups.append({"params": shards, "weight_decay": decay, "peak": group.learning_rate})
+        if not param_groups:
             return
-        made: torch.optim.Optimizer
+        optimizer: torch.optim.Optimizer
         if kind == "muon":  # Scaled so that AdamW's learning rates suit it.
-            made = torch.optim.Muon(options, adjust_lr_fn="match_rms_adamw")
+            optimizer = torch.optim.Muon(param_groups, adjust_lr_fn="match_rms_adamw")
         elif kind == "adamw8bit":
-            made = require_extra("bitsandbytes", "quantize").optim.AdamW8bit(
-                options, 0, settings.betas, settings.epsilon
-            )
+            bitsandbytes = require_extra("bitsandbytes", "quantize")
+            optimizer = bitsandbytes.optim.AdamW8bit(param_groups, 0, settings.betas, settings.epsilon)
         else:
-            made = torch.optim.AdamW(options, betas=settings.betas, eps=settings.epsilon, fused=True)
-        self._owners |= dict.fromkeys(names, made)
+            optimizer = torch.optim.AdamW(param_groups, betas=settings.betas, eps=settings.epsilon, fused=True)
+        self._optimizers |= dict.fromkeys(names, optimizer)
 
-    def _share_rows(self) -> None:
-        for weight in self._by_rows.values():
-            self.world.share_rows(weight)
+    def _update_scale(self, finite: bool) -> None:
+        """GradScaler sees only its own rank's gradients, so show it one that stands for those of all ranks."""
+        stand_in = torch.zeros(())
+        stand_in.grad = self.scaler.scale(torch.tensor(0.0 if finite else math.inf))
+        self.scaler.unscale_(torch.optim.SGD([stand_in]))
+        self.scaler.update()
+
+    def _broadcast_rows(self) -> None:
+        for table in self._row_sharded.values():
+            self.world.broadcast_rows(table)
 
     def _clear(self) -> None:
         self._reducer.clear()
         for name, weight in self.parameters.items():
-            weight.grad = self._parts[name].grad = None
+            weight.grad = self._shards[name].grad = None
 
     def _squared_norm(self, group: ParameterGroup) -> float:
-        """This process's term of it."""
-        by_copies: dict[int, list[Tensor]] = defaultdict(list)
+        """This rank's term of the group's squared gradient norm."""
+        by_replicas: dict[int, list[Tensor]] = defaultdict(list)
         for name in group.parameters:
-            if (gradient := self._parts[name].grad) is not None and gradient.numel():
-                by_copies[self.world.copies(self._layouts[name])].append(gradient)
+            if (gradient := self._shards[name].grad) is not None and gradient.numel():
+                by_replicas[self.world.num_replicas(self._layouts[name])].append(gradient)
         norm = partial(torch.nn.utils.get_total_norm, foreach=self.world.device.type != "mps")
-        return sum(float(norm(gradients)) ** 2 / copies for copies, gradients in by_copies.items())
+        return sum(float(norm(gradients)) ** 2 / replicas for replicas, gradients in by_replicas.items())
 
     def _unscale_and_clip(self, group: ParameterGroup, norm: float) -> None:
-        gradients = [gradient for name in group.parameters if (gradient := self._parts[name].grad) is not None]
         limit = self.settings.max_grad_norm
-        shrink = (limit / norm if 0 < limit < norm else 1.0) / self.scale
-        for gradient in gradients if shrink != 1 else ():
-            gradient.mul_(shrink)
+        factor = (limit / norm if 0 < limit < norm else 1.0) / self.scaler.get_scale()
+        for name in group.parameters:
+            if factor != 1 and (gradient := self._shards[name].grad) is not None:
+                gradient.mul_(factor)

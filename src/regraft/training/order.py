@@ -24,16 +24,13 @@ class Mixture:
         rates = {name: stream.weight * self._batches[name] for name, stream in streams.items()}
         self.steps_per_epoch = max(1, round(sum(rates.values())))
         self.steps = settings.max_steps or max(1, round(settings.epochs * sum(rates.values())))
-        self._turns, self._step = heapq.merge(*map(_turns, rates, rates.values())), 0
-        drawn = {
-            name
-            for _, name, _ in islice(heapq.merge(*map(_turns, rates, rates.values())), self.steps * (len(rates) > 1))
-        }
-        for name in rates.keys() - drawn if drawn else ():
-            log.warning("No step of the %d draws from %s. Raise its weight, or train for longer.", self.steps, name)
+        self._turns, self._step = _schedule(rates), 0
+        if len(rates) > 1:
+            for name in rates.keys() - {name for _, name, _ in islice(_schedule(rates), self.steps)}:
+                log.warning("No step of the %d draws from %s. Raise its weight, or train for longer.", self.steps, name)
 
     def batch(self, step: int) -> tuple[str, list[int]]:
-        """The stream of `step`, and its examples, of which an epoch's last may be few. Steps only go forwards."""
+        """The stream that `step` draws from, and the indices of its examples. Steps must not go backwards."""
         while self._step < step:
             self._step, self._turn = self._step + 1, next(self._turns)
         _, name, number = self._turn
@@ -45,6 +42,10 @@ class Mixture:
         return random.permutation(size) if self._settings.shuffle else np.arange(size)
 
 
-def _turns(name: str, batches_in_an_epoch: float) -> Iterator[tuple[float, str, int]]:
-    """When each batch is due, in epochs."""
-    return (((number + 0.5) / batches_in_an_epoch, name, number) for number in count())
+def _schedule(batches_per_epoch: Mapping[str, float]) -> Iterator[tuple[float, str, int]]:
+    """Every stream's batches in the order that they are due, as (time in epochs, stream, batch number)."""
+
+    def turns(name: str) -> Iterator[tuple[float, str, int]]:
+        return (((number + 0.5) / batches_per_epoch[name], name, number) for number in count())
+
+    return heapq.merge(*map(turns, batches_per_epoch))

@@ -31,6 +31,8 @@ class Recipe(Runtime):
 
     @field_validator("callbacks", mode="before")
     @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-        return given if isinstance(given, list | tuple) else [] if given is None else [given]
+    def _one_or_several(cls, value: Any) -> Any:
+        value = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        if value is None:
+            return []
+        return value if isinstance(value, list | tuple) else [value]

@@ -59,8 +59,8 @@ class TrainSettings(Settings):
 
     @field_validator("freeze", "trackers", "betas", mode="before")
     @classmethod
-    def _as_list(cls, given: Any) -> Any:
-        return [item.strip() for item in given.split(",")] if isinstance(given, str) else given
+    def _as_list(cls, value: Any) -> Any:
+        return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("warmup")
     @classmethod
@@ -71,7 +71,7 @@ class TrainSettings(Settings):
 
     @property
     def all_trackers(self) -> list[str]:
-        return [*self.trackers, *["tensorboard"] * self.tensorboard]
+        return [*self.trackers, "tensorboard"] if self.tensorboard else [*self.trackers]
 
     def step_to_keep(self, held_out: bool) -> str:
         """Refuses the settings that need held-out data, if there is none."""

@@ -27,68 +27,70 @@ from regraft.training.optimizer import Optimizer, lr_factor
 from regraft.training.order import Mixture
 from regraft.training.router_loss import router_losses
 from regraft.training.settings import TrainSettings
-from regraft.training.weights import embeddings_of, held_modules, parameter_groups, refuse_untrained
+from regraft.training.weights import check_all_trained, embedding_weights, objective_modules, parameter_groups
 
 T = TypeVar("T")
-SMALLEST_BUDGET = 16
+MIN_BUDGET = 16
+RESERVED_KEYS = ("step", "set", "eval")  # In a line of metrics.jsonl. A metric of such a name gets an underscore.
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     line: dict[str, Any]  # For metrics.jsonl.
     counts: dict[str, int]  # What it adds to the run's totals.
     samples: list[Mapping[str, Any]]
-    failure: CodeError | None  # What cut it short.
+    failure: CodeError | None  # The error that ended it after some of its updates were applied.
 
 
 class Stepper:
     def __init__(self, model: Model, streams: Mapping[str, Stream], settings: TrainSettings) -> None:
         self.model, self.streams, self.settings, self.world = model, streams, settings, model.world
         self.mixture = Mixture(streams, settings)
-        held = held_modules(streams)
+        held = objective_modules(streams)
         self.modules = {"": model} | {name: module for name, module in held.items() if not isinstance(module, Model)}
-        # FSDP computes with copies of the weights, so there they cannot be told.
-        self._inspected = {
-            name for name, own in streams.items() if not _users_code(own.objective) or self.world.sharded
-        }
+        # Only a user's loss needs `check_all_trained`. FSDP computes with copies of weights, so it cannot be checked.
+        self._unchecked = {n for n, s in streams.items() if _user_code_title(s.objective) and not self.world.sharded}
         self.engines = _engines(model, *held.values())
-        self._plain_modules = {
-            name: own.to(model.device) for name, own in self.modules.items() if name and not _engines(own)
-        }
+        self._plain_modules = {name: m.to(model.device) for name, m in self.modules.items() if name and not _engines(m)}
         self._router_losses = router_losses(model, settings.router_loss)
-        rates = {prefix: rate for own in streams.values() for prefix, rate in own.objective.learning_rates.items()}
+        rates = {prefix: rate for s in streams.values() for prefix, rate in s.objective.learning_rates.items()}
         groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
-        self.optimizer = Optimizer(groups, settings, self.world, embeddings_of(self.modules))
-        for engine in self.engines:  # Now that every model is there. Gradients and moments are still to come.
+        self.optimizer = Optimizer(groups, settings, self.world, embedding_weights(self.modules))
+        for engine in self.engines:  # Every model is loaded now. Gradients and two moments will take 12 bytes a weight.
             engine.size_budgets(12 * sum(local_shard(weight).numel() for weight in self.optimizer.parameters.values()))
 
-    def step(self, step: int) -> Step:
+    def step(self, step: int) -> StepResult:
         started = time.perf_counter()
         # Seeded by the step, so that a checkpoint needs no random state and evaluation cannot disturb it.
         seed_all(self.settings.seed, step, self.world.dp_rank)
         self.set_mode(training=True)
         self.note_progress(step - 1)
-        name, places = self.mixture.batch(step)
+        name, indices = self.mixture.batch(step)
         data, objective, _ = self.streams[name]
         factor, before = lr_factor(self.settings, step, self.mixture.steps), self._counters()
-        figures: dict[str, list[float]] = defaultdict(list)
+        metrics: dict[str, list[float]] = defaultdict(list)
 
-        def guarded(work: Callable[..., T], *arguments: Any) -> T:
-            with self._blaming(objective):
-                return work(*arguments)
+        def make_updates() -> Any:
+            with _wrap_errors(objective):
+                return objective.updates([data[i] for i in indices], step)
+
+        def accumulate(update: Update) -> dict[str, float]:
+            with _wrap_errors(objective), sparse_lookups(self.engines):
+                return self.optimizer.accumulate(update)
 
         state, updates, outcomes, failure = objective.state(), [], [], None
         try:
-            updates = self.within_memory(partial(guarded, lambda: objective.updates([data[i] for i in places], step)))
+            updates = self.within_memory(make_updates)
             if objective.looks_ahead and step < self.mixture.steps:
-                following, places = self.mixture.batch(step + 1)
-                self.streams[following].objective.prepare([self.streams[following].data[i] for i in places], step + 1)
+                next_name, next_indices = self.mixture.batch(step + 1)
+                next_data, next_objective, _ = self.streams[next_name]
+                next_objective.prepare([next_data[i] for i in next_indices], step + 1)
             for router_loss in self._router_losses:
                 updates = list(map(router_loss.added_to, updates))
-            for update in updates if name in self._inspected else map(partial(self._inspecting, name), updates):
-                own = self.within_memory(partial(guarded, self._accumulate, update))
-                outcomes.append(outcome := self.optimizer.apply(own["loss"], factor))
-                for figure, value in {**own, "grad_norm": outcome.norm, **update.figures}.items():
-                    figures[figure].append(value)
+            for update in self._with_weight_check(name, updates):
+                means = self.within_memory(partial(accumulate, update))
+                outcomes.append(outcome := self.optimizer.apply(means["loss"], factor))
+                for metric, value in {**means, "grad_norm": outcome.grad_norm, **update.figures}.items():
+                    metrics[f"{metric}_" if metric in RESERVED_KEYS else metric].append(value)
         except CodeError as error:
             if not outcomes:
                 objective.restore(state)
@@ -99,35 +101,36 @@ class Stepper:
         line = {
             "step": step,
             **({"set": name} if name else {}),
-            **{figure + "_" * (figure in ("step", "set", "eval")): fmean(values) for figure, values in figures.items()},
+            **{metric: fmean(values) for metric, values in metrics.items()},
             "learning_rate": factor * self.optimizer.groups[0].learning_rate,
             **{counter: count for counter, count in counts.items() if count or counter == "tokens"},
             "seconds": time.perf_counter() - started,
         }
-        return Step(line, counts, [sample for update in updates for sample in update.samples], failure)
+        return StepResult(line, counts, [sample for update in updates for sample in update.samples], failure)
 
     def note_progress(self, done: int) -> None:
         for stream in self.streams.values():
             stream.objective.note_progress(done, self.mixture.steps, done / self.mixture.steps_per_epoch)
 
     def try_user_losses(self) -> None:
-        """Take each user's loss of its first examples. No weight changes."""
+        """For a dry run: compute each user-written loss on its first batch. No weight changes."""
         self.note_progress(0)
         self.set_mode(training=True)
         for name, (data, objective, _) in self.streams.items():
-            with self._blaming(objective):
-                batch = [data[i] for i in range(min(len(data), self.settings.batch_size))]
-                for update in objective.updates(batch, 1)[:1] if _users_code(objective) else ():
-                    self.optimizer.accumulate(update if name in self._inspected else self._inspecting(name, update))
+            if _user_code_title(objective):
+                with _wrap_errors(objective):
+                    batch = [data[i] for i in range(min(len(data), self.settings.batch_size))]
+                    for update in self._with_weight_check(name, objective.updates(batch, 1)[:1]):
+                        self.optimizer.accumulate(update)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that resuming needs of the modules and the optimizer. Every process must call this."""
-        return self.optimizer.tensors() | {name: own.clone() for name, own in self._buffers().items()}
+        """The weights, buffers and optimizer state for a checkpoint. Every rank must call this."""
+        return self.optimizer.tensors() | {name: buffer.clone() for name, buffer in self._buffers().items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.optimizer.restore(tensors)
-        for name, own in self._buffers().items():
-            own.copy_(tensors.get(name, own))
+        for name, buffer in self._buffers().items():
+            buffer.copy_(tensors.get(name, buffer))
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """`work` changes no weight, so if any process runs out of memory, all do it again on a smaller budget."""
@@ -137,12 +140,12 @@ class Stepper:
                 self.world.all_gather(None)
                 return result
             except CodeError as error:
-                self.world.give_up(error)
+                self.world.abort(error)
                 raise
             except torch.OutOfMemoryError as error:
                 if self.world.sharded:  # The others are waiting inside a layer, where nothing can reach them.
                     raise RunError("Out of device memory. Lower train.max_tokens, or set train.recompute.") from None
-                self.world.give_up(error)
+                self.world.abort(error)
             self._halve_budgets()
 
     def set_mode(self, training: bool) -> None:
@@ -150,14 +153,10 @@ class Stepper:
             if module.training != training:
                 module.train(training)
 
-    def _accumulate(self, update: Update) -> dict[str, float]:
-        with sparse_lookups(self.engines):
-            return self.optimizer.accumulate(update)
-
     def _halve_budgets(self) -> None:
         for engine in self.engines:
             engine.auto_budget, engine.budgets = False, None
-        if max((engine.max_tokens // 2 for engine in self.engines), default=0) < SMALLEST_BUDGET:
+        if max((engine.max_tokens // 2 for engine in self.engines), default=0) < MIN_BUDGET:
             raise RunError(
                 "Out of device memory, even with one example at a time. "
                 "Lower model.max_length, or set train.recompute=true."
@@ -176,21 +175,22 @@ class Stepper:
             "texts_cut": self.model.num_truncated,
         }
 
-    def _blaming(self, objective: Objective) -> AbstractContextManager[None]:
-        """A user's loss can also fail after it has returned, in the backward pass."""
-        return wrap_user_errors(title) if (title := _users_code(objective)) else nullcontext()
+    def _with_weight_check(self, stream: str, updates: list[Update]) -> list[Update]:
+        """Make a stream's first updates check that every weight which their loss depends on is trained."""
 
-    def _inspecting(self, name: str, update: Update) -> Update:
-        def parts() -> Iterator[Mapping[str, Tensor]]:
+        def checked_parts(update: Update) -> Iterator[Mapping[str, Tensor]]:
             for part in update.parts():
-                refuse_untrained(part["loss"], self.optimizer.parameters.values())
+                check_all_trained(part["loss"], self.optimizer.parameters.values())
                 yield part
 
-        self._inspected.add(name)
-        return update._replace(parts=parts)
+        if not (updates and stream in self._unchecked):
+            return updates
+        self._unchecked.remove(stream)
+        return [update._replace(parts=partial(checked_parts, update)) for update in updates]
 
     def _buffers(self) -> dict[str, Tensor]:
-        return {f"buffer/{n}": own for prefix, m in self._plain_modules.items() for n, own in m.named_buffers(prefix)}
+        modules = self._plain_modules.items()
+        return {f"buffer/{name}": buffer for prefix, module in modules for name, buffer in module.named_buffers(prefix)}
 
 
 def seed_all(*keys: int) -> None:
@@ -201,13 +201,19 @@ def seed_all(*keys: int) -> None:
     random.seed(seed)
 
 
-def _users_code(objective: Objective) -> str | None:
-    """Its title, if any is run."""
-    titles = (own.title for own in vars(objective).values() if isinstance(own, UserFunction))
-    return next(
-        titles, None if type(objective).__module__.startswith("regraft.") else f"The objective {name_of(objective)}"
-    )
+def _user_code_title(objective: Objective) -> str | None:
+    """How errors should name the user's code that this objective runs. None if it runs none."""
+    for value in vars(objective).values():
+        if isinstance(value, UserFunction):
+            return value.title
+    return None if type(objective).__module__.startswith("regraft.") else f"The objective {name_of(objective)}"
+
+
+def _wrap_errors(objective: Objective) -> AbstractContextManager[None]:
+    """A user's loss can also fail after it has returned, in the backward pass."""
+    return wrap_user_errors(title) if (title := _user_code_title(objective)) else nullcontext()
 
 
 def _engines(*modules: nn.Module) -> list[Engine]:
-    return list(dict.fromkeys(part.engine for own in modules for part in own.modules() if isinstance(part, Backbone)))
+    backbones = (child for module in modules for child in module.modules() if isinstance(child, Backbone))
+    return list(dict.fromkeys(backbone.engine for backbone in backbones))

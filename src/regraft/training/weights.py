@@ -15,34 +15,34 @@ from regraft.training.optimizer import ParameterGroup
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches whole parts of a name, so `layers.1` is not `layers.10`."""
+    """A pattern matches whole components of a name, so `layers.1` does not match `layers.10`."""
     named = model.named_parameters(remove_duplicate=False)
     weights = {name.removeprefix("backbone.network."): weight for name, weight in named}
     for pattern in patterns:
         matched = [name for name in weights if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
         if not matched:
             names = list(weights)
-            shown = ", ".join(dict.fromkeys([*names[:: len(names) // 4 + 1], names[-1]]))
-            raise SettingsError(f"train.freeze: no weight's name matches {pattern!r}. The names are like: {shown}.")
+            examples = ", ".join(dict.fromkeys([*names[:: len(names) // 4 + 1], names[-1]]))
+            raise SettingsError(f"train.freeze: no weight's name matches {pattern!r}. The names are like: {examples}.")
         for name in matched:
             weights[name].requires_grad_(False)
 
 
-def held_modules(streams: Mapping[str, Stream]) -> dict[str, nn.Module]:
+def objective_modules(streams: Mapping[str, Stream]) -> dict[str, nn.Module]:
     """The modules among the objectives' attributes, by names that are the same after a restart."""
-    held: dict[str, nn.Module] = {}
+    modules: dict[str, nn.Module] = {}
     for stream in sorted(streams):
         for name, value in _attributes(streams[stream].objective):
             module = value.function if isinstance(value, UserFunction) else value
             if isinstance(module, nn.Parameter):
                 raise SettingsError(f"An objective's {name} would not be trained. Put it in a torch module.")
-            if isinstance(module, nn.Module) and module not in held.values():
-                held[f"{stream}.{name}" if name in held else name] = module
-    return held
+            if isinstance(module, nn.Module) and module not in modules.values():
+                modules[f"{stream}.{name}" if name in modules else name] = module
+    return modules
 
 
 def parameter_groups(modules: Mapping[str, nn.Module], rates: Mapping[str, float]) -> list[ParameterGroup]:
-    """`rates` are by how a name begins, and the longest that fits counts."""
+    """`rates` maps prefixes of names to learning rates. A weight gets that of its longest matching prefix."""
     names: dict[nn.Parameter, str] = {}
     for prefix, module in modules.items():
         for name, weight in module.named_parameters(prefix):
@@ -56,17 +56,17 @@ def parameter_groups(modules: Mapping[str, nn.Module], rates: Mapping[str, float
     return list(groups.values())
 
 
-def embeddings_of(modules: Mapping[str, nn.Module]) -> set[Tensor]:
+def embedding_weights(modules: Mapping[str, nn.Module]) -> set[Tensor]:
     """The weights with a row for each token or category, output layers included."""
-    parts = [part for module in modules.values() for part in module.modules()]
-    tables: list[Any] = [part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
-    for network in (part.network for part in parts if isinstance(part, Backbone)):
+    layers = [layer for module in modules.values() for layer in module.modules()]
+    tables: list[Any] = [layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    for network in (layer.network for layer in layers if isinstance(layer, Backbone)):
         tables += [network.get_input_embeddings(), network.get_output_embeddings()]
     return {weight for table in tables if table is not None for weight in table.parameters()}
 
 
-def refuse_untrained(loss: Tensor, trained: Collection[Tensor]) -> None:
-    """A weight that a user's loss depends on, and that we were not shown, would stay as it is in silence."""
+def check_all_trained(loss: Tensor, trained: Collection[Tensor]) -> None:
+    """Refuse a loss that depends on a trainable weight which the optimizer lacks, and so would silently not train."""
     known = set(trained)
     for node in autograd_nodes(loss):
         if isinstance(weight := getattr(node, "variable", None), nn.Parameter) and weight not in known:

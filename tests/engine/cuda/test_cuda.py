@@ -193,7 +193,7 @@ def test_replays_get_their_random_state_from_us(backbone, monkeypatch, recompute
 
     found = gradients()
     model.backbone.network.activation_checkpointing_disable()
-    monkeypatch.setattr("regraft.engine.engine.run_with_replay", lambda work, device: work(None))
+    monkeypatch.setattr("regraft.engine.engine.run_with_replay", lambda work, device: work())
     assert_same_gradients(found, gradients())
 
 

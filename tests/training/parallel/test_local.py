@@ -186,7 +186,7 @@ def sent_before_the_end(settings, world):
         return reduce(numbers, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("regraft.engine.parallel.world.NUMBERS_IN_A_BUCKET", 500)
+        patch.setattr("regraft.engine.parallel.world.BUCKET_SIZE", 500)
         patch.setattr(torch.distributed, "all_reduce", noting)
         loop.train()
     end, count = len(events) - events[::-1].index(None), sum(own.numel() for own in weights)

@@ -1,6 +1,6 @@
-"""What glibc and oneDNN do with the memory that tensors free. Settings that the user gave them are left alone.
+"""Tunes how glibc and oneDNN keep freed memory. Settings that the user gave them are left alone.
 
-These hold for a whole process, so they are changed only in one that is ours, or for as long as training lasts.
+The settings are process-wide, so they change only in a process that regraft started, or while training lasts.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from regraft.engine.fast_paths import is_plain
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # From malloc.h.
-# oneDNN keeps a plan for each shape, and rows are of every length. Its usual 1,024 pin gigabytes of the heap.
+# oneDNN caches a plan for each shape, and rows come in every length. Its default of 1,024 plans holds gigabytes.
 PLAN_LIMITS = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 
 _tuned = False
@@ -49,8 +49,8 @@ def tuned_for_training() -> Iterator[None]:
             _tuned = False
             for name in added:
                 os.environ.pop(name, None)
-            # glibc raises its thresholds as large blocks are freed, but never again once they were set.
-            # These are the highest that it goes to by itself.
+            # glibc stops adapting its thresholds once they have been set.
+            # So leave them at the highest values that it would reach by itself.
             _set_thresholds(trim=1 << 26, mmap=1 << 25)
         # Other threads, such as those that load weights, cannot reuse the blocks that training freed.
         if _on_glibc() and not is_plain():
@@ -58,7 +58,7 @@ def tuned_for_training() -> Iterator[None]:
 
 
 def tune_for_sharding() -> None:
-    """In a tuned process, hand all but small blocks back: sharding's many buffers of one size reuse them badly."""
+    """In a tuned process, return all but small blocks to the system, since FSDP's buffers reuse them badly."""
     if _tuned:
         _set_thresholds(trim=1 << 20, mmap=1 << 18)
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.fast_paths import is_plain
+from regraft.engine.patching import replace_layer
 
 LEVELS = 1 << 16
 
@@ -27,7 +28,6 @@ class QuickDropout(nn.Dropout):
 
 
 def use_quick_dropout(network: nn.Module) -> None:
-    for module in [] if is_plain() else list(network.modules()):
-        for name, child in module.named_children():
-            if type(child) is nn.Dropout:
-                setattr(module, name, QuickDropout(child.p).train(child.training))
+    for layer in network.modules():
+        if type(layer) is nn.Dropout and not is_plain():
+            replace_layer(layer, QuickDropout)

@@ -1,4 +1,4 @@
-"""Each pass adds only the rows that it looked up to an embedding's gradient, where torch fills a whole new table."""
+"""Sparse embedding gradients: a micro-batch adds only the rows that it looked up, instead of a whole new table."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +11,12 @@ from regraft.engine.fast_paths import is_plain
 
 @contextmanager
 def sparse_lookups(engines: Iterable[Engine]) -> Iterator[None]:
-    """Around forward and backward passes. The gradients that they leave are dense, as ever."""
+    """Wrap forward and backward passes in this. The gradients that they leave on the weights are dense."""
     with ExitStack() as undo:
         for engine in engines:
-            suits = engine.trunk.device.type == "cpu" and not (engine.world.sharded or is_plain())
-            for table in engine.trunk.network.modules() if suits else ():
+            if engine.trunk.device.type != "cpu" or engine.world.sharded or is_plain():
+                continue
+            for table in engine.trunk.network.modules():
                 if isinstance(table, nn.Embedding) and table.weight.requires_grad and not table.sparse:
                     undo.enter_context(table.weight.register_post_accumulate_grad_hook(_make_dense))
                     undo.callback(setattr, table, "sparse", False)

@@ -1,6 +1,5 @@
-"""A gated feed-forward block that keeps two of its four wide tensors for the backward pass, and remakes the others."""
+"""A SwiGLU MLP that saves two of its four wide activations for the backward pass, and recomputes the other two."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,65 +7,64 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from regraft.engine.fast_paths import is_plain
+from regraft.engine.patching import replace_layer, with_mixin
 
 
-class _Gated(torch.autograd.Function):
-    """`remade` may hold the gate's activation by the time of the backward pass."""
+class _SwiGLU(torch.autograd.Function):
+    """`silu(gate) * up`. If down_proj's backward pass has recomputed `silu(gate)`, it is in `recomputed`."""
 
     @staticmethod
-    def forward(context: Any, gate: Tensor, up: Tensor, remade: list[Tensor]) -> Tensor:
-        context.save_for_backward(gate, up)
-        context.remade = remade
+    def forward(ctx: Any, gate: Tensor, up: Tensor, recomputed: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.recomputed = recomputed
         return nn.functional.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = context.saved_tensors
-        activation = context.remade.pop() if context.remade else nn.functional.silu(gate)
-        of_gate = gradient * up
-        return torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate), activation.mul_(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        activation = ctx.recomputed.pop() if ctx.recomputed else nn.functional.silu(gate)
+        grad_gate = gradient * up
+        return torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate), activation.mul_(gradient), None
 
 
-def _lean_forward(block: Any, states: Tensor) -> Tensor:
-    gate, up, remade = block.gate_proj(states), block.up_proj(states), list[Tensor]()
-    gated = _Gated.apply(gate, up, remade)  # type: ignore[no-untyped-call]
-    address, size, gate, up = gated.data_ptr(), gated.numel(), gate.detach(), up.detach()
+class _LeanMLP(nn.Module):
+    def forward(self: Any, states: Tensor) -> Any:
+        is_eager_cpu = states.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+        if not (is_eager_cpu and torch.is_grad_enabled()):
+            return super().forward(states)
+        gate, up, recomputed = self.gate_proj(states), self.up_proj(states), list[Tensor]()
+        gated = _SwiGLU.apply(gate, up, recomputed)  # type: ignore[no-untyped-call]
+        address, size, gate, up = gated.data_ptr(), gated.numel(), gate.detach(), up.detach()
 
-    def pack(kept: Tensor) -> Any:
-        is_gated = kept.data_ptr() == address and kept.numel() == size and kept.is_contiguous()
-        return kept.shape if is_gated else kept.detach()
+        def pack(saved: Tensor) -> Tensor | torch.Size:
+            is_gated = saved.data_ptr() == address and saved.numel() == size and saved.is_contiguous()
+            return saved.shape if is_gated else saved.detach()
 
-    def unpack(kept: Any) -> Tensor:
-        if isinstance(kept, Tensor):
-            return kept
-        remade[:] = [nn.functional.silu(gate)]
-        return remade[0].mul(up).reshape(kept)
+        def unpack(saved: Tensor | torch.Size) -> Tensor:
+            if isinstance(saved, Tensor):
+                return saved
+            recomputed[:] = [nn.functional.silu(gate)]
+            return recomputed[0].mul(up).reshape(saved)
 
-    with saved_tensors_hooks(pack, unpack):
-        return torch.as_tensor(block.down_proj(gated))
-
-
-@cache
-def _leaner(plain: Any) -> type:
-    def forward(block: Any, states: Tensor) -> Any:
-        suits = states.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-        return (_lean_forward if suits and torch.is_grad_enabled() else plain.forward)(block, states)
-
-    return type(plain.__name__, (plain,), {"forward": forward, "plain_class": plain})
+        with saved_tensors_hooks(pack, unpack):
+            return self.down_proj(gated)
 
 
-def use_lean_gates(network: nn.Module, wanted: bool = True) -> None:
-    """Only where the block's code is Llama's own, as many models copy it."""
+def use_lean_mlps(network: nn.Module, enabled: bool = True) -> None:
+    """Switch it on or off in each MLP whose `forward` has the same code as Llama's, which many models copy."""
     from transformers.activations import SiLUActivation
     from transformers.models.llama.modeling_llama import LlamaMLP
 
-    def code(kind: Any) -> tuple[Any, ...]:
-        own = getattr(kind.forward, "__code__", None)
-        return (own.co_code, own.co_names, own.co_consts) if own else ()
+    def bytecode(layer_class: Any) -> tuple[Any, ...]:
+        code = getattr(layer_class.forward, "__code__", None)
+        return (code.co_code, code.co_names, code.co_consts) if code else ()
 
-    blocks: list[Any] = [] if is_plain() else list(network.modules())
-    for block in blocks:
-        if not wanted:
-            block.__class__ = getattr(block, "plain_class", block.__class__)
-        elif code(type(block)) == code(LlamaMLP) and type(block.act_fn) in (nn.SiLU, SiLUActivation):
-            block.__class__ = _leaner(block.__class__)
+    if is_plain():
+        return
+    for layer in network.modules():
+        if not enabled and isinstance(layer, _LeanMLP):
+            replace_layer(layer, type(layer).__bases__[-1])
+        elif (
+            enabled and bytecode(type(layer)) == bytecode(LlamaMLP) and type(layer.act_fn) in (nn.SiLU, SiLUActivation)
+        ):
+            replace_layer(layer, with_mixin(_LeanMLP, layer.__class__))

@@ -1,6 +1,5 @@
 """torch's variable-length attention kernel, which takes a packed row as it is."""
 
-from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from regraft.engine.fast_paths import works
 
-# cuDNN plans anew for each shape, and ours seldom come twice.
+# cuDNN builds a plan for each shape, and the shapes of packed rows seldom repeat.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -33,25 +32,20 @@ def attend(
     bounds: tuple[Tensor, Tensor],
     longest: tuple[int, int],
     scale: float,
-    reach: tuple[int, int],
+    window: tuple[int, int],
 ) -> Tensor:
     """query, key, value and the result: [tokens, heads, size]. A span's queries are aligned with its last keys.
 
-    `bounds` and `longest` are of the spans' queries, and of their keys. `reach` is back and ahead, with -1 for any.
+    `bounds` and `longest` are pairs, for queries and for keys. `window` is (back, ahead), with -1 for no limit.
     """
     from torch.nn.attention.varlen import varlen_attn  # Here, so that a torch without it fails only the trial.
 
-    parts = query.contiguous(), key.contiguous(), value.contiguous()
-    # The kernel has always taken fewer heads of keys. Only torch 2.11 need not be told so.
-    grouped: dict[str, Any] = (
-        {"enable_gqa": query.shape[1] != key.shape[1]} if "enable_gqa" in _options(varlen_attn) else {}
-    )
-    with sdpa_kernel(WITHOUT_CUDNN):  # torch 2.16 may choose it for this kernel too.
-        return cast(Tensor, varlen_attn(*parts, *bounds, *longest, scale=scale, window_size=reach, **grouped))
-
-
-def _options(function: Any) -> Mapping[str, Any]:
-    return function.__kwdefaults__ or {}
+    inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    options: dict[str, Any] = {"scale": scale, "window_size": window}
+    if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):  # torch 2.11 does GQA without this argument.
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    with sdpa_kernel(WITHOUT_CUDNN):  # torch 2.16 may choose cuDNN for this kernel too.
+        return cast(Tensor, varlen_attn(*inputs, *bounds, *longest, **options))
 
 
 def _try_varlen(device: torch.device, dtype: torch.dtype) -> bool:

@@ -7,33 +7,33 @@ import torch
 from torch import Tensor, nn
 
 
-class _Output:
-    """Reads as any of transformers' outputs does: by place or by name, with None for what it lacks."""
+class _TrunkOutput:
+    """Acts as any output class of transformers: by index or by name, with None for what it lacks."""
 
-    def __init__(self, states: Tensor, summary: Tensor | None) -> None:
-        self.last_hidden_state, self.pooler_output = states, summary
+    def __init__(self, states: Tensor, pooled: Tensor | None) -> None:
+        self.last_hidden_state, self.pooler_output = states, pooled
 
-    def __getitem__(self, place: int) -> Tensor | None:
-        return (self.last_hidden_state, self.pooler_output)[place]
+    def __getitem__(self, index: int) -> Tensor | None:
+        return (self.last_hidden_state, self.pooler_output)[index]
 
     def __getattr__(self, name: str) -> None:
         return None
 
 
-class _Given(nn.Module):
-    def __init__(self, output: _Output) -> None:
+class _TrunkStub(nn.Module):
+    def __init__(self, output: _TrunkOutput) -> None:
         super().__init__()
         self.output = output
 
-    def forward(self, *inputs: Any, **options: Any) -> _Output:
+    def forward(self, *args: Any, **kwargs: Any) -> _TrunkOutput:
         return self.output
 
 
-def head_logits(network: Any, states: Tensor, summary: Tensor | None = None) -> Tensor:
-    """What `network` makes of states: [batch, length, width], by its own forward on a shallow copy with no trunk."""
-    headed = copy.copy(network)
-    given = _Given(_Output(states, summary))
-    headed._modules = {name: given if part is network.base_model else part for name, part in network._modules.items()}
+def head_logits(network: Any, states: Tensor, pooled: Tensor | None = None) -> Tensor:
+    """The logits for states, [batch, length, width]: `network`'s forward, on a shallow copy with a stub trunk."""
+    head = copy.copy(network)
+    stub = _TrunkStub(_TrunkOutput(states, pooled))
+    head._modules = {name: stub if child is network.base_model else child for name, child in network._modules.items()}
     ones = torch.ones(states.shape[:2], dtype=torch.long, device=states.device)
-    logits: Tensor = headed(input_ids=ones, attention_mask=ones).logits
+    logits: Tensor = head(input_ids=ones, attention_mask=ones).logits
     return logits

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,13 @@ LOGITS_AT_ONCE = 1 << 24
 FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
 
 
+Compute = Callable[[Tensor, Tensor], Tensor]  # From hidden states or logits, and their targets, to values.
+
+
 def map_reads(
-    engine: Engine,
-    sequences: Sequence[Tokens],
-    compute: Callable[[Tensor, Tensor], Tensor],
-    targets: Mapping[Tokens, Tensor] | None = None,
+    engine: Engine, sequences: Sequence[Tokens], compute: Compute, targets: Mapping[Tokens, Tensor] | None = None
 ) -> Tensor:
-    """[sequences, most reads, ...], with zeros past each sequence's own reads.
+    """[sequences, most reads, ...]: `compute` at the positions that each sequence reads, padded with zeros.
 
     `compute` is given the states that are read, [reads, width], and their `targets`, [reads, ...]. By default those
     are the tokens that follow them.
@@ -38,21 +37,22 @@ def map_reads(
     def read(hidden: Hidden) -> Sequence[Tensor]:
         rows = np.concatenate([path[list(s.reads)] for path, s in zip(hidden.paths, hidden.sequences, strict=True)])
         if targets is None:
-            own = to_device([label for s in hidden.sequences for label in s.labels], hidden.states.device)
+            read_targets = to_device([label for s in hidden.sequences for label in s.labels], hidden.states.device)
         else:
-            own = torch.cat([targets[sequence] for sequence in hidden.sequences])
-        values = compute(hidden.take(rows)[:, 0], own)
+            read_targets = torch.cat([targets[sequence] for sequence in hidden.sequences])
+        values = compute(hidden.take(rows)[:, 0], read_targets)
         return torch.split(values, [len(sequence.reads) for sequence in hidden.sequences])
 
     return engine.map(sequences, read, longest=max(len(sequence.reads) for sequence in sequences))
 
 
 def reads_by_example(values: Tensor, examples: Sequence[Sequence[Tokens]]) -> Tensor:
-    """What `map_reads` gave for all their sequences, with each example's reads in one row."""
+    """Merge the rows that `map_reads` gave for the examples' sequences into one row for each example."""
     if len(values) == len(examples):
         return values
     rows = iter(values)
-    return pad_sequence([torch.cat([next(rows)[: len(s.reads)] for s in own]) for own in examples], batch_first=True)
+    merged = [torch.cat([next(rows)[: len(sequence.reads)] for sequence in example]) for example in examples]
+    return pad_sequence(merged, batch_first=True)
 
 
 class LanguageHead:
@@ -62,98 +62,95 @@ class LanguageHead:
         self.network, self.engine = network, engine
         sequence = trial_sequences(engine.trunk)[0]
         with torch.no_grad():
-            with self._widened():
-                own = engine.run_with_head(network, sequence).logits[0].float().log_softmax(-1)
+            with self._fp32_logits():
+                expected = engine.run_with_head(network, sequence).logits[0].float().log_softmax(-1)
             states = engine.map([sequence], lambda hidden: hidden.take(hidden.paths[0])[None, :, 0])[0]
-            # OPT reaches past its trunk's forward, so there only the output layer itself can be used.
-            for self._by_forward in (True, False):
+            # OPT's forward bypasses its trunk's, so for OPT only the output layer itself can be called.
+            for self._uses_forward in (True, False):
                 with suppress(AttributeError, IndexError, TypeError):
-                    if (self.logits(states).log_softmax(-1) - own).abs().max() <= (0.5 if engine.trunk.int8 else 1e-3):
+                    error = (self.logits(states).log_softmax(-1) - expected).abs().max()
+                    if error <= (0.5 if engine.trunk.int8 else 1e-3):
                         return
         raise ModelError(f"The logits of a {network.config.model_type} model cannot be computed apart from its trunk.")
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, from states: [tokens, width]."""
-        with self.engine.trunk.autocasting(), self._widened():
-            if self._by_forward:
+        with self.engine.trunk.autocasting(), self._fp32_logits():
+            if self._uses_forward:
                 # Unlike indexing, squeeze has a gradient that copies nothing.
                 return head_logits(self.network, states[None]).squeeze(0).float()
             return torch.as_tensor(self.network.get_output_embeddings()(states)).float()
 
+    @property
+    def chunk_size(self) -> int:
+        """How many positions' logits fit in the budget at once."""
+        return (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocab_size
+
     def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> Tensor:
-        """[sequences, most reads, 1]: of each label. With `entropy`, that of each distribution is a second number."""
+        """[sequences, most reads, 1]: each label's logprob. With `entropy`, the entropy is a second column."""
 
-        def picked(logits: Tensor, labels: Tensor) -> Tensor:
-            distribution = vocab_logprobs(logits, temperature)
-            own = distribution.gather(1, labels[:, None])
-            return torch.cat([own, token_entropy(distribution, distribution.exp())[:, None]], 1) if entropy else own
+        def compute(logits: Tensor, labels: Tensor) -> Tensor:
+            logprobs = vocab_logprobs(logits, temperature)
+            selected = logprobs.gather(1, labels[:, None])
+            return torch.cat([selected, token_entropy(logprobs, logprobs.exp())[:, None]], 1) if entropy else selected
 
-        return self._in_chunks(sequences, picked, None if entropy else partial(self._with_gradient, temperature))
+        def value_and_grad(states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            logits, labels = self.logits(states.requires_grad_()), labels[:, None]
+            with torch.no_grad():
+                logprobs = vocab_logprobs(logits, temperature)
+                selected = logprobs.gather(1, labels)
+                # In place, where autograd would make two more tensors of this size.
+                softmax_minus_onehot = logprobs.exp_().scatter_(1, labels, selected.expm1())
+            [gradient] = torch.autograd.grad(logits, states, softmax_minus_onehot)
+            return selected, gradient / -temperature
 
-    def map_logits(
-        self, sequences: Sequence[Tokens], compute: Callable[[Tensor, Tensor], Tensor], targets: Mapping[Tokens, Tensor]
-    ) -> Tensor:
-        """As `map_reads`, but `compute` is given a chunk's logits. Under a gradient it must give [reads, 1]."""
+        return self._map_in_chunks(sequences, compute, None if entropy else value_and_grad)
 
-        def with_gradient(states: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-            values = compute(self.logits(states.requires_grad_()), own)
+    def map_logits(self, sequences: Sequence[Tokens], compute: Compute, targets: Mapping[Tokens, Tensor]) -> Tensor:
+        """As `map_reads`, but `compute` is given a chunk's logits. With a gradient it must return [reads, 1]."""
+
+        def value_and_grad(states: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+            values = compute(self.logits(states.requires_grad_()), chunk_targets)
             return values.detach(), torch.autograd.grad(values.sum(), states)[0]
 
-        return self._in_chunks(sequences, compute, with_gradient, targets)
+        return self._map_in_chunks(sequences, compute, value_and_grad, targets)
 
-    def _in_chunks(
+    def _map_in_chunks(
         self,
         sequences: Sequence[Tokens],
-        compute: Callable[[Tensor, Tensor], Tensor],
-        with_gradient: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None,
+        compute: Compute,
+        value_and_grad: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None,
         targets: Mapping[Tokens, Tensor] | None = None,
     ) -> Tensor:
-        """With a frozen head, a value's gradient with respect to its state is all that backward needs.
+        """With a frozen head, the backward pass needs only each value's gradient with respect to its hidden state.
 
-        So where `with_gradient` gives both, the logits are neither kept nor recomputed.
+        So if `value_and_grad` gives that at once, the logits are neither kept nor recomputed.
         """
-        frozen = not any(weight.requires_grad for weight in self._weights())
+        heads = [child for child in self.network.children() if child is not self.network.base_model]
+        frozen = not any(weight.requires_grad for head in heads for weight in head.parameters())
 
-        def of_chunk(states: Tensor, own: Tensor) -> Tensor:
-            return compute(self.logits(states), own)
+        def forward(states: Tensor, labels: Tensor) -> Tensor:
+            return compute(self.logits(states), labels)
 
-        def differentiably(states: Tensor, own: Tensor) -> Tensor:
+        def forward_chunk(states: Tensor, labels: Tensor) -> Tensor:
             if not torch.is_grad_enabled():
-                return of_chunk(states, own)
-            if with_gradient is None or not frozen:
-                return torch.as_tensor(checkpoint(of_chunk, states, own, use_reentrant=False))
-            values, gradient = with_gradient(states.detach(), own)
+                return forward(states, labels)
+            if value_and_grad is None or not frozen:
+                return torch.as_tensor(checkpoint(forward, states, labels, use_reentrant=False))
+            values, gradient = value_and_grad(states.detach(), labels)
             return values + ((states - states.detach()) * gradient).sum(1, keepdim=True)
 
-        def of_all(states: Tensor, own: Tensor) -> Tensor:
-            size = max(
-                1,
-                (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocab_size,
-            )
+        def forward_all(states: Tensor, labels: Tensor) -> Tensor:
+            size = max(1, self.chunk_size)
             if len(states) <= FEW_CHUNKS * size and not frozen:
-                return of_chunk(states, own)
-            return torch.cat(list(map(differentiably, states.split(size), own.split(size))))
+                return forward(states, labels)
+            return torch.cat(list(map(forward_chunk, states.split(size), labels.split(size))))
 
-        return map_reads(self.engine, sequences, of_all, targets)
+        return map_reads(self.engine, sequences, forward_all, targets)
 
-    def _with_gradient(self, temperature: float, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability, and its gradient with respect to its state."""
-        logits, labels = self.logits(states.requires_grad_()), labels[:, None]
-        with torch.no_grad():
-            distribution = vocab_logprobs(logits, temperature)
-            picked = distribution.gather(1, labels)
-            # In place, where autograd would make two more tensors of this size.
-            softmax_less_label = distribution.exp_().scatter_(1, labels, picked.expm1())
-        [gradient] = torch.autograd.grad(logits, states, softmax_less_label)
-        return picked, gradient / -temperature
-
-    def _widened(self) -> AbstractContextManager[Any]:
+    def _fp32_logits(self) -> AbstractContextManager[Any]:
         trunk = self.engine.trunk
         return Fp32Logits(trunk.vocab_size, trunk.autocast) if trunk.autocast else nullcontext()
-
-    def _weights(self) -> list[Tensor]:
-        heads = [part for part in self.network.children() if part is not self.network.base_model]
-        return [weight for part in heads for weight in part.parameters()]
 
 
 def vocab_logprobs(logits: Tensor, temperature: float) -> Tensor:
@@ -161,6 +158,6 @@ def vocab_logprobs(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def token_entropy(distribution: Tensor, probabilities: Tensor) -> Tensor:
-    """[tokens], from log-probabilities and their exponentials: [tokens, vocabulary]."""
-    return -(probabilities * distribution.clamp(min=-1e4)).sum(-1)
+def token_entropy(logprobs: Tensor, probabilities: Tensor) -> Tensor:
+    """[tokens], from logprobs and their exponentials, both [tokens, vocabulary]."""
+    return -(probabilities * logprobs.clamp(min=-1e4)).sum(-1)

@@ -15,10 +15,10 @@ from torch import Tensor
 from regraft.core.errors import RegraftError
 
 T = TypeVar("T")
-NUMBERS_IN_A_BUCKET = 1 << 23
+BUCKET_SIZE = 1 << 23  # Elements in one all-reduce.
 
 
-class GaveUp(NamedTuple):
+class _Aborted(NamedTuple):
     error: Exception
 
 
@@ -27,10 +27,10 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    tp_size: int = 1  # How many neighbouring ranks have the same rows, and split each layer's matrices or the rows.
+    tp_size: int = 1  # How many neighbouring ranks get the same rows, for tensor or sequence parallelism.
     fsdp: bool = False
     mesh: Any = None  # A DeviceMesh of "data" by "tensor".
-    sequence_parallel: bool = False  # Sequence parallelism, in place of tensor parallelism.
+    sequence_parallel: bool = False  # If so, those ranks split each row instead of each layer's matrices.
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -57,12 +57,12 @@ class World:
         return self.fsdp or self.tp_size > 1
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's value. Each collective of ours begins with this, so that `give_up` reaches the others."""
+        """Every rank's value. Each collective here begins with this, so that `abort` can reach the other ranks."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         for other in values:
-            if isinstance(other, GaveUp):
+            if isinstance(other, _Aborted):
                 vars(other.error)["known_to_all"] = True
                 raise other.error
         return values
@@ -70,13 +70,13 @@ class World:
     def all_gather_dp(self, value: T) -> list[T]:
         return self.all_gather(value)[:: self.tp_size]
 
-    def give_up(self, error: Exception) -> None:
-        """Stand in for this process's next `all_gather`, which then raises `error` in the others."""
+    def abort(self, error: Exception) -> None:
+        """Call this instead of the next `all_gather`, to make that raise `error` in the other ranks."""
         if self.size > 1 and not hasattr(error, "known_to_all"):
-            distributed.all_gather_object([None] * self.size, GaveUp(error))
+            distributed.all_gather_object([None] * self.size, _Aborted(error))
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` in the first process alone. All get its result, or its error."""
+        """Run `action` on rank 0 alone. All ranks get its result, or its error."""
         if self.size == 1:
             return action()
         outcome: Any = None
@@ -89,85 +89,85 @@ class World:
             raise outcome
         return outcome  # type: ignore[no-any-return]
 
-    def gather(self, rows: Tensor | None, places: Sequence[int], count: int) -> Tensor:
-        """[count, ...], of which this process computed the `rows` at `places`. It may have none.
+    def gather(self, rows: Tensor | None, positions: Sequence[int], count: int) -> Tensor:
+        """[count, ...], of which this process computed the `rows` at `positions`. It may have none.
 
         Every process must take the same loss of the result. `average_gradients` then gives that loss's gradient.
         """
-        indices = torch.tensor(places, dtype=torch.long).to(self.device, non_blocking=self.device.type == "cuda")
+        indices = torch.tensor(positions, dtype=torch.long).to(self.device, non_blocking=self.device.type == "cuda")
         if self.dp_size == 1:
             assert rows is not None
             return rows.index_select(0, indices.argsort())
         shape = next(shape for shape in self.all_gather(None if rows is None else rows.shape[1:]) if shape is not None)
         rows = torch.empty(0, *shape, device=self.device) if rows is None else rows
-        whole = rows.new_zeros(count, *shape).index_copy_(0, indices, rows.detach())
+        full = rows.new_zeros(count, *shape).index_copy_(0, indices, rows.detach())
         self.all_gather(None)
-        distributed.all_reduce(whole, group=self.mesh.get_group("data"))
+        distributed.all_reduce(full, group=self.mesh.get_group("data"))
         # Each copy of the loss would send these rows the same gradient, so multiply instead of communicating.
-        return whole.index_add(0, indices, (rows - rows.detach()) * self.dp_size)
+        return full.index_add(0, indices, (rows - rows.detach()) * self.dp_size)
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Once for an update, over the processes that hold the same numbers. FSDP has done so for those it shards.
+        """Average each gradient over the ranks that hold replicas of its weight. FSDP does so for its own shards.
 
-        That includes processes of one `dp_rank`, whose copies would otherwise drift apart by a GPU's rounding.
+        That includes ranks of one `dp_rank`, whose replicas would otherwise drift apart by a GPU's rounding.
         """
         if self.size == 1:
             return
-        # A weight that no process used keeps no gradient, so that the optimizer passes it by as it would alone.
-        users = zip(*self.all_gather([weight.grad is not None for weight in weights]), strict=True)
-        used = [weight for weight, own in zip(weights, users, strict=True) if any(own)]
+        # A weight that no rank used keeps no gradient, so that the optimizer skips it as it would in one process.
+        has_grad = zip(*self.all_gather([weight.grad is not None for weight in weights]), strict=True)
+        used = [weight for weight, by_rank in zip(weights, has_grad, strict=True) if any(by_rank)]
         for weight in used:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
         self.all_gather(None)
-        for axis, count in (("data", self.dp_size), ("tensor", self.tp_size)):
-            parts = [local_shard(w.grad) for w in used if count > 1 and axis not in sharded_axes(w)]
-            group = self.mesh.get_group(axis)
-            for bucket in make_buckets(parts):
-                flat = torch.cat([part.flatten() for part in bucket]) if bucket[1:] else bucket[0]
-                distributed.all_reduce(flat.div_(count), group=group)
-                for part, own in (
-                    zip(bucket, flat.split([p.numel() for p in bucket]), strict=True) if bucket[1:] else ()
-                ):
-                    part.copy_(own.view_as(part))
+        for axis, ranks in (("data", self.dp_size), ("tensor", self.tp_size)):
+            gradients = [local_shard(w.grad) for w in used if ranks > 1 and axis not in sharded_axes(w)]
+            for bucket in make_buckets(gradients):
+                flat = torch.cat([gradient.flatten() for gradient in bucket]) if len(bucket) > 1 else bucket[0]
+                distributed.all_reduce(flat.div_(ranks), group=self.mesh.get_group(axis))
+                if len(bucket) > 1:
+                    for gradient, mean in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+                        gradient.copy_(mean.view_as(gradient))
 
-    def own_rows(self, whole: Tensor) -> Tensor:
-        """This process's stretch of a tensor that all hold whole. It is the same memory."""
-        return self._rows_by_rank(whole.detach())[self.dp_rank]
+    def local_rows(self, full: Tensor) -> Tensor:
+        """A view of this rank's share of the rows of a replicated tensor."""
+        return self._rows_by_rank(full.detach())[self.dp_rank]
 
-    def split_by_rows(self, whole: Tensor) -> Tensor:
-        """The same, as a tensor that knows of the others."""
+    def shard_rows(self, full: Tensor) -> Tensor:
+        """`local_rows` as a DTensor."""
         from torch.distributed.tensor import DTensor, Shard
 
         layout = self.mesh["data"], [Shard(0)]
-        return DTensor.from_local(self.own_rows(whole), *layout, shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(self.local_rows(full), *layout, shape=full.shape, stride=full.stride())
 
-    def share_rows(self, weight: Tensor) -> None:
-        """Give every process what each has written to its `own_rows`."""
+    def broadcast_rows(self, weight: Tensor) -> None:
+        """Send every rank what each has written to its `local_rows`."""
         for rank, rows in enumerate(self._rows_by_rank(weight.detach())):
             distributed.broadcast(rows, group=self.mesh.get_group("data"), group_src=rank)
 
-    def _rows_by_rank(self, whole: Tensor) -> list[Tensor]:
-        count = -(-len(whole) // self.dp_size)
-        return [whole[rank * count : (rank + 1) * count] for rank in range(self.dp_size)]
+    def _rows_by_rank(self, full: Tensor) -> list[Tensor]:
+        count = -(-len(full) // self.dp_size)
+        return [full[rank * count : (rank + 1) * count] for rank in range(self.dp_size)]
 
-    def copies(self, weight: Tensor) -> int:
-        """How many processes hold each of this weight's numbers."""
-        split = sharded_axes(weight)
-        return (1 if "data" in split else self.dp_size) * (1 if "tensor" in split else self.tp_size)
+    def num_replicas(self, weight: Tensor) -> int:
+        """How many ranks hold each element of this weight."""
+        axes = sharded_axes(weight)
+        return (1 if "data" in axes else self.dp_size) * (1 if "tensor" in axes else self.tp_size)
 
     def full_tensor(self, weight: Any) -> Tensor:
-        """A split weight, joined on the first process's CPU. All must call this."""
-        joined: Tensor = weight.detach().full_tensor()
-        return joined.cpu() if self.is_main else torch.empty(0)
+        """A sharded weight, gathered on rank 0's CPU. Every rank must call this."""
+        full: Tensor = weight.detach().full_tensor()
+        return full.cpu() if self.is_main else torch.empty(0)
 
 
 def make_buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Neighbours go together, since each call costs a round of messages. A large one goes alone, and is not copied."""
+    """Group small tensors, since each all-reduce has a fixed cost. A large one goes alone, so it is not copied."""
     buckets: list[list[Tensor]] = []
     size = 0
     for tensor in tensors:
-        if not buckets or size + tensor.numel() > NUMBERS_IN_A_BUCKET:
-            buckets, size = [*buckets, []], 0
+        if not buckets or size + tensor.numel() > BUCKET_SIZE:
+            buckets.append([])
+            size = 0
         buckets[-1].append(tensor)
         size += tensor.numel()
     return buckets
@@ -181,23 +181,23 @@ def local_shard(weight: Any) -> Tensor:
     return torch.as_tensor(weight.to_local() if is_sharded(weight) else weight)
 
 
-def shard_like(weight: Any, whole: Tensor) -> Tensor:
-    """This process's part of `whole`, which has the shape of `weight`, on its device. It may be split already."""
-    if is_sharded(whole):
-        return local_shard(whole)
+def shard_like(weight: Any, full: Tensor) -> Tensor:
+    """This rank's shard of `full`, laid out as `weight` is and on its device. `full` may be a DTensor already."""
+    if is_sharded(full):
+        return local_shard(full)
     if is_sharded(weight):
         from torch.distributed.tensor import distribute_tensor
 
-        whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
-    return whole.to(weight.device, copy=True)
+        full = distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+    return full.to(weight.device, copy=True)
 
 
-def wrap_shard(weight: Any, part: Tensor) -> Tensor:
-    """This process's `part` of a tensor that is split as `weight` is, as one that knows of the whole."""
+def wrap_shard(weight: Any, shard: Tensor) -> Tensor:
+    """This rank's `shard` as a DTensor with the layout of `weight`, if that is sharded."""
     if not is_sharded(weight):
-        return part
+        return shard
     layout = weight.device_mesh, weight.placements
-    return torch.as_tensor(type(weight.detach()).from_local(part, *layout, shape=weight.shape, stride=weight.stride()))
+    return torch.as_tensor(type(weight.detach()).from_local(shard, *layout, shape=weight.shape, stride=weight.stride()))
 
 
 def sharded_axes(weight: Any) -> set[str]:

@@ -1,6 +1,7 @@
 """Runs a command's work in the processes that its settings ask for."""
 
 import os
+from typing import cast
 
 import torch
 
@@ -16,29 +17,28 @@ from regraft.training.parallel.worker import T, Work, WorkerJob, join
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
     """Returns what the first process's work returns."""
-    given = int(os.environ.get("WORLD_SIZE", 1))
-    workers = settings.workers or given
-    if given > 1 and (workers != given or settings.launcher == "ray"):
-        raise SettingsError(f"torchrun started {given} processes. Leave parallel.workers and parallel.launcher unset.")
+    torchrun_size = int(os.environ.get("WORLD_SIZE", 1))
+    workers = settings.workers or torchrun_size
+    if torchrun_size > 1 and (workers != torchrun_size or settings.launcher == "ray"):
+        raise SettingsError(
+            f"torchrun started {torchrun_size} processes. Leave parallel.workers and parallel.launcher unset."
+        )
     if workers % settings.group:
         key = "parallel.tensor" if settings.tensor > 1 else "parallel.sequence"
         raise SettingsError(f"{key}={settings.group} needs a multiple of that many parallel.workers, not {workers}.")
     if settings.strategy == "fsdp" and workers == settings.group:
         log.warning("parallel.strategy=fsdp has no processes to shard over. Raise parallel.workers for that.")
-    result: T
     if settings.launcher == "ray":
-        result = run_on_ray(WorkerJob.of(work, settings, device_name), workers)
-        return result
+        return cast(T, run_on_ray(WorkerJob.of(work, settings, device_name), workers))
     device = choose_device(device_name)
     if workers == 1:
         return work(World(device))
     if device.type == "mps":
         raise SettingsError("torch cannot spread work over processes on MPS. Use one worker, or device=cpu.")
-    if given > 1:
+    if torchrun_size > 1:
         return join(work, settings, device_name)
     if device.type == "cuda" and workers > torch.cuda.device_count():
         raise SettingsError(
             f"parallel.workers={workers} needs a GPU for each, and there are {torch.cuda.device_count()}."
         )
-    result = run_locally(WorkerJob.of(work, settings, device_name), workers, device)
-    return result
+    return cast(T, run_locally(WorkerJob.of(work, settings, device_name), workers, device))

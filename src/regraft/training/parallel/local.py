@@ -1,4 +1,4 @@
-"""Processes on this machine, started and watched by torch. They meet in a file and talk over loopback."""
+"""Worker processes on this machine, supervised by torch. They rendezvous in a file and talk over loopback."""
 
 import multiprocessing
 import os
@@ -43,17 +43,19 @@ def run_locally(job: WorkerJob, workers: int, device: torch.device) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         with _without_main_script():
             arguments = job, workers, threads, environment, Path(folder)
-            started = start_processes(_work, arguments, workers, False, start_method="forkserver" if forks else "spawn")
+            context = start_processes(
+                _run_worker, arguments, workers, False, start_method="forkserver" if forks else "spawn"
+            )
 
-        def pass_on(number: int, frame: object) -> None:
-            for process in started.processes:
+        def forward_signal(number: int, frame: object) -> None:
+            for process in context.processes:
                 (process.kill if signal.SIGINT in signals else process.terminate)()
             signals.append(number)
 
         failure = None
-        with handle_stop_signals(pass_on):
+        with handle_stop_signals(forward_signal):
             try:
-                while not started.join(grace_period=GRACE_SECONDS):
+                while not context.join(grace_period=GRACE_SECONDS):
                     pass
             except ProcessExitedException as error:
                 failure = error
@@ -63,11 +65,11 @@ def run_locally(job: WorkerJob, workers: int, device: torch.device) -> Any:
         return outcomes[0]
     if signals:
         raise Interrupted(signals[0])
-    raise _cause(outcomes, [process.exitcode for process in started.processes], failure.error_index)
+    raise _root_cause(outcomes, [process.exitcode for process in context.processes], failure.error_index)
 
 
-def _cause(outcomes: dict[int, Any], exit_codes: list[int], first: int) -> BaseException:
-    """Once one process ends, the others fail for want of it. `outcomes` are in the order in which they came."""
+def _root_cause(outcomes: dict[int, Any], exit_codes: list[int], first_failed: int) -> BaseException:
+    """The error to report, since one worker's exit makes the others fail too. `outcomes` are in order of time."""
     for outcome in outcomes.values():
         if isinstance(outcome, RegraftError | Interrupted):
             return outcome
@@ -75,17 +77,19 @@ def _cause(outcomes: dict[int, Any], exit_codes: list[int], first: int) -> BaseE
     silent = [(rank, code) for rank, code in enumerate(exit_codes) if rank not in outcomes]
     if tracebacks and not (silent and "gloo" in tracebacks[0].lower()):
         return RunError(tracebacks[0])
-    rank, code = min(silent, key=lambda ended: ended[0] != first)
+    rank, code = min(silent, key=lambda ended: ended[0] != first_failed)
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     return RunError(f"Worker {rank} {how}, so the others were stopped. {RESUME_HINT}")
 
 
-def _work(rank: int, job: WorkerJob, workers: int, threads: int, environment: dict[str, str], folder: Path) -> None:
+def _run_worker(
+    rank: int, job: WorkerJob, workers: int, threads: int, environment: dict[str, str], folder: Path
+) -> None:
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)  # Ctrl-C then comes once, by way of the starter.
-    threading.Thread(target=_end_with_starter, daemon=True).start()
+        os.setpgid(0, 0)  # Ctrl-C then arrives once, through the parent.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     try:
         outcome, code = job.run(init_method=(folder / "meeting").as_uri(), rank=rank, world_size=workers), 0
@@ -101,10 +105,10 @@ def _work(rank: int, job: WorkerJob, workers: int, threads: int, environment: di
     os._exit(code)  # Tearing down a group whose other members are gone can hang.
 
 
-def _end_with_starter() -> None:
-    starter = multiprocessing.parent_process()
-    assert starter is not None
-    starter.join()
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
     os._exit(1)
 
 

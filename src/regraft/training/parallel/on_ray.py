@@ -15,10 +15,10 @@ import torch
 
 from regraft.core.errors import Interrupted, RegraftError, RunError, require_extra
 from regraft.core.signals import handle_stop_signals
-from regraft.training.parallel.worker import PATIENCE, WorkerJob, backend
+from regraft.training.parallel.worker import COLLECTIVE_TIMEOUT, WorkerJob, backend
 
-MOST_RESTARTS = 3
-OWN_INSTANCE = {
+MAX_RESTARTS = 3
+LOCAL_RAY_ENV = {
     "RAY_worker_niceness": "0",  # At Ray's usual 15, any other busy program starves the workers.
     "RAY_DEDUP_LOGS_SKIP_REGEX": "State API may be temporarily unavailable",  # Said each second without a dashboard.
 }
@@ -31,17 +31,17 @@ def run_on_ray(job: WorkerJob, workers: int) -> Any:
         _cluster(job.settings.address) as (ray, environment),
         tempfile.TemporaryDirectory() as scratch,
     ):
-        train, on_torch = require_extra("ray.train", "ray"), require_extra("ray.train.torch", "ray")
+        train, ray_torch = require_extra("ray.train", "ray"), require_extra("ray.train.torch", "ray")
         gpus = job.device == "cuda" or (job.device == "auto" and bool(ray.cluster_resources().get("GPU")))
-        kind = "GPU" if gpus else "CPU"
-        if environment and ray.cluster_resources().get(kind, 0) < workers:  # A real cluster may grow; this one cannot.
-            raise RunError(f"parallel.workers={workers} needs a {kind} for each, which this machine does not have.")
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), False
-        )
-        outcomes = require_extra("ray.util.queue", "ray").Queue(
-            actor_options={"num_cpus": 0, "scheduling_strategy": here}
-        )
+        resource = "GPU" if gpus else "CPU"
+        if (
+            environment and ray.cluster_resources().get(resource, 0) < workers
+        ):  # A real cluster may grow; this one cannot.
+            raise RunError(f"parallel.workers={workers} needs a {resource} for each, which this machine does not have.")
+        node = ray.get_runtime_context().get_node_id()
+        on_this_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False)
+        queue = require_extra("ray.util.queue", "ray")
+        outcomes = queue.Queue(actor_options={"num_cpus": 0, "scheduling_strategy": on_this_node})
 
         def work() -> None:
             os.environ.update(environment)
@@ -49,34 +49,32 @@ def run_on_ray(job: WorkerJob, workers: int) -> Any:
                 outcome = job.run()
             except RegraftError as error:
                 outcomes.put(error)
-                # Starting again would not mend an error that all have. If some do not, this fails and ends them.
+                # A restart cannot fix an error that all ranks have. If only some have it, this barrier fails.
                 if torch.distributed.is_initialized():
-                    # Of its own, since a GPU's group has no such barrier.
+                    # A new gloo group, since NCCL has no monitored barrier.
                     group = torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=30))
                     torch.distributed.monitored_barrier(group)
                 return
             if os.environ["RANK"] == "0":
                 outcomes.put(outcome)
 
-        trainer = on_torch.TorchTrainer(
+        trainer = ray_torch.TorchTrainer(
             work,
-            torch_config=on_torch.TorchConfig(
-                backend(torch.device("cuda" if gpus else "cpu")), timeout_s=int(PATIENCE.total_seconds())
+            torch_config=ray_torch.TorchConfig(
+                backend(torch.device("cuda" if gpus else "cpu")), timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds())
             ),
             scaling_config=train.ScalingConfig(num_workers=workers, use_gpu=gpus),
             # Ray keeps only its own notes there. Our checkpoints are in the run's folder.
-            run_config=train.RunConfig(storage_path=scratch, failure_config=train.FailureConfig(MOST_RESTARTS)),
+            run_config=train.RunConfig(storage_path=scratch, failure_config=train.FailureConfig(MAX_RESTARTS)),
         )
         try:
-            with handle_stop_signals(
-                signal.default_int_handler
-            ):  # Ray puts in a handler of its own, and leaves it there.
+            with handle_stop_signals(signal.default_int_handler):  # Ray installs a handler and never removes it.
                 trainer.fit()
-        except SystemExit:  # How that handler ends, once it has aborted the workers.
+        except SystemExit:  # Ray's handler raises this once it has aborted the workers.
             raise Interrupted(signal.SIGINT) from None
         except train.TrainingFailedError as error:
             if outcomes.empty():
-                raise RunError(f"The workers failed {MOST_RESTARTS + 1} times. {error}") from None
+                raise RunError(f"The workers failed {MAX_RESTARTS + 1} times. {error}") from None
         outcome = outcomes.get_nowait_batch(outcomes.qsize())[-1]
     if isinstance(outcome, RegraftError):
         raise outcome
@@ -85,7 +83,7 @@ def run_on_ray(job: WorkerJob, workers: int) -> Any:
 
 @contextmanager
 def _cluster(address: str | None) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Ray, connected; and for an instance that we start, the variables that its workers must get back."""
+    """Yields the connected `ray` module, and the variables to restore in workers if the instance is started here."""
     address = address or os.environ.get("RAY_ADDRESS")
     before, home = dict(os.environ), str(Path.home())
     with tempfile.TemporaryDirectory() as scratch:
@@ -94,7 +92,7 @@ def _cluster(address: str | None) -> Iterator[tuple[Any, dict[str, str]]]:
             # metadata services which of them it is on, unless its home folder holds a cluster configuration.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
             os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-            os.environ.update(OWN_INSTANCE | os.environ)
+            os.environ.update(LOCAL_RAY_ENV | os.environ)
         try:
             ray = require_extra("ray", "ray")
             if ray.is_initialized():

@@ -1,6 +1,6 @@
 """DDP's overlap: a backbone's gradients are averaged in buckets while its last backward pass is still running.
 
-torch's own wrapper wants one backward pass for each forward, and as many in every process. Replays are neither.
+torch's DDP needs one backward pass for each forward pass, and as many on every rank. Replays break both rules.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -13,7 +13,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from regraft.engine.engine import Engine
-from regraft.engine.parallel.world import NUMBERS_IN_A_BUCKET, World, make_buckets
+from regraft.engine.parallel.world import BUCKET_SIZE, World, make_buckets
 from regraft.engine.replay import autograd_nodes, is_replay
 
 
@@ -31,7 +31,7 @@ class Reducer:
         """`finished` are the engines that no later loss of this update will go through."""
         overlaps = self.world.size > 1 and not self.world.sharded  # FSDP reduces its layers by itself.
         if overlaps and (buckets := make_buckets(list(_in_backward_order(finished, set(self.weights))))):
-            self._overlapped(loss, buckets)
+            self._backward_overlapped(loss, buckets)
         elif loss.requires_grad:
             loss.backward()
 
@@ -45,59 +45,60 @@ class Reducer:
     def clear(self) -> None:
         self._averaged = {}
 
-    def _overlapped(self, loss: Tensor, buckets: list[list[Tensor]]) -> None:
-        replays, spare = {node for node in autograd_nodes(loss) if is_replay(node)}, self._spare
-        arrived: set[Tensor] = set()
+    def _backward_overlapped(self, loss: Tensor, buckets: list[list[Tensor]]) -> None:
+        pending_replays, filler = {node for node in autograd_nodes(loss) if is_replay(node)}, self._filler
+        ready: set[Tensor] = set()
         sent: list[tuple[Tensor, list[bool], list[Any]]] = []
 
-        def send() -> None:
+        def send_next_bucket() -> None:
             bucket = buckets[len(sent)]
-            parts = [(torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in bucket]
-            flat, used = torch.cat(parts) if parts[1:] else parts[0], [own.grad is not None for own in bucket]
-            pieces = flat.div_(self.world.size).split(NUMBERS_IN_A_BUCKET)
-            sent.append((flat, used, [distributed.all_reduce(piece, async_op=True) for piece in pieces]))
+            gradients = [(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in bucket]
+            flat = torch.cat(gradients) if len(gradients) > 1 else gradients[0]
+            used = [weight.grad is not None for weight in bucket]
+            chunks = flat.div_(self.world.size).split(BUCKET_SIZE)
+            sent.append((flat, used, [distributed.all_reduce(chunk, async_op=True) for chunk in chunks]))
             for weight in bucket:
                 weight.grad = None
 
-        def arrive(weight: Tensor) -> None:
-            if not replays:  # Each one that has not begun will add to this gradient.
-                arrived.add(weight)
-                while len(sent) < len(buckets) and arrived.issuperset(buckets[len(sent)]):
-                    send()
+        def on_gradient(weight: Tensor) -> None:
+            if not pending_replays:  # A replay that has not begun will still add to this gradient.
+                ready.add(weight)
+                while len(sent) < len(buckets) and ready.issuperset(buckets[len(sent)]):
+                    send_next_bucket()
 
-        self.world.all_gather(None)  # From here on no process can give up before it has sent them all.
+        self.world.all_gather(None)  # From here on no rank may abort before it has sent every bucket.
         try:
             with ExitStack() as hooks:
-                for node in replays:
-                    hooks.enter_context(node.register_prehook(lambda _, node=node: replays.discard(node)))
+                for node in pending_replays:
+                    hooks.enter_context(node.register_prehook(lambda _, node=node: pending_replays.discard(node)))
                 for weight in (weight for bucket in buckets for weight in bucket):
-                    hooks.enter_context(weight.register_post_accumulate_grad_hook(arrive))
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(on_gradient))
                 if loss.requires_grad:
                     loss.backward()
             while len(sent) < len(buckets):
-                send()
+                send_next_bucket()
         finally:
             for bucket in buckets[len(sent) :]:
                 count = sum(weight.numel() for weight in bucket)
-                for start in range(0, count, NUMBERS_IN_A_BUCKET):
-                    distributed.all_reduce(spare[: count - start])
+                for start in range(0, count, BUCKET_SIZE):
+                    distributed.all_reduce(filler[: count - start])
             for work in (work for _, _, works in sent for work in works):
                 work.wait()
-        users = zip(*self.world.all_gather([used for _, used, _ in sent]), strict=True)
-        for bucket, (flat, _, _), used in zip(buckets, sent, users, strict=True):
+        used_by_bucket = zip(*self.world.all_gather([used for _, used, _ in sent]), strict=True)
+        for bucket, (flat, _, _), used in zip(buckets, sent, used_by_bucket, strict=True):
             gradients = flat.split([weight.numel() for weight in bucket])
-            for weight, gradient, *own in zip(bucket, gradients, *used, strict=True):
-                if any(own):  # A weight that no process used keeps no gradient.
+            for weight, gradient, *used_by_rank in zip(bucket, gradients, *used, strict=True):
+                if any(used_by_rank):  # A weight that no process used keeps no gradient.
                     earlier, gradient = self._averaged.get(weight), gradient.view(weight.shape)
                     self._averaged[weight] = gradient if earlier is None else gradient.add_(earlier)
 
     @cached_property
-    def _spare(self) -> Tensor:
-        """What a process that has run out of memory sends."""
-        return torch.empty(min(NUMBERS_IN_A_BUCKET, sum(own.numel() for own in self.weights)), device=self.world.device)
+    def _filler(self) -> Tensor:
+        """What a rank sends in place of its gradients after it has run out of memory."""
+        return torch.empty(min(BUCKET_SIZE, sum(map(torch.numel, self.weights))), device=self.world.device)
 
 
 def _in_backward_order(engines: Sequence[Engine], trained: Container[Tensor]) -> Iterator[Tensor]:
     named = {weight: name for engine in engines for name, weight in engine.trunk.network.named_parameters()}
-    # BERT has a pooler even where nothing reads it, and it would hold all the others up.
+    # BERT has a pooler even where nothing reads it, and waiting for its gradient would block every bucket.
     return (weight for weight, name in reversed(named.items()) if weight in trained and "pooler." not in name)

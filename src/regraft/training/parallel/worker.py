@@ -1,4 +1,4 @@
-"""What one process does: it joins the others, and works."""
+"""What one worker process does: it joins the process group, and runs the command's work."""
 
 import logging
 import os
@@ -22,33 +22,33 @@ from regraft.engine.parallel.world import World
 T = TypeVar("T")
 Work = Callable[[World], T]
 
-# The others wait while the first writes a large checkpoint or runs a slow reward. A death is noticed without this.
-PATIENCE = timedelta(hours=2)
+# Long, since all ranks wait while rank 0 saves or runs a slow reward. A dead rank is noticed without this timeout.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 def backend(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
-def join(work: Work[T], settings: ParallelSettings, device_name: str, **meeting: Any) -> T:
-    """`meeting` says where the processes find each other. By default that is in torchrun's variables."""
-    device, ours = choose_device(device_name), not distributed.is_initialized()
+def join(work: Work[T], settings: ParallelSettings, device_name: str, **rendezvous: Any) -> T:
+    """`rendezvous` says where the processes find each other. By default that is in torchrun's variables."""
+    device, creates_group = choose_device(device_name), not distributed.is_initialized()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if ours:
-        distributed.init_process_group(backend(device), timeout=PATIENCE, **meeting)
+    if creates_group:
+        distributed.init_process_group(backend(device), timeout=COLLECTIVE_TIMEOUT, **rendezvous)
     size, group = distributed.get_world_size(), settings.group
     mesh = init_device_mesh(device.type, (size // group, group), mesh_dim_names=("data", "tensor"))
     fsdp = settings.strategy == "fsdp" and size > group
     result = work(World(device, distributed.get_rank(), size, group, fsdp, mesh, settings.sequence > 1))
-    if ours:
+    if creates_group:
         distributed.destroy_process_group()
     return result
 
 
 @dataclass(frozen=True)
 class WorkerJob:
-    """Work for a process that we start, with as much of the starter's state as it needs."""
+    """Work for a worker that regraft starts, with as much of the parent's state as it needs."""
 
     pickled: bytes
     settings: ParallelSettings
@@ -60,14 +60,14 @@ class WorkerJob:
     def of(cls, work: Work[Any], settings: ParallelSettings, device: str) -> "WorkerJob":
         try:
             pickled = cloudpickle.dumps(work)
-        except Exception as error:  # An object's own reduction may raise anything.
+        except Exception as error:  # An object's `__reduce__` may raise anything.
             raise SettingsError(
                 f"The data or rewards cannot be sent to other processes ({summarize(error)}). Give them as files."
             ) from error
         return cls(pickled, settings, device, os.getcwd(), log.getEffectiveLevel())  # noqa: PTH109
 
-    def run(self, **meeting: Any) -> Any:
+    def run(self, **rendezvous: Any) -> Any:
         tune_process()
         os.chdir(self.folder)
         show_notices(max(self.log_level, logging.INFO))
-        return join(cloudpickle.loads(self.pickled), self.settings, self.device, **meeting)
+        return join(cloudpickle.loads(self.pickled), self.settings, self.device, **rendezvous)

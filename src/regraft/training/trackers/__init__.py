@@ -12,13 +12,13 @@ from typing import Any
 
 from regraft.core.errors import require_extra, summarize
 from regraft.core.progress import log
-from regraft.training.trackers.clients import CLIENTS, IDENTITY, Point, TrackerClient
+from regraft.training.trackers.clients import CLIENTS, ID_FILE, MetricPoint, TrackerClient
 
-TRACKER_FILES = ("tensorboard", "wandb", IDENTITY)
+TRACKER_FILES = ("tensorboard", "wandb", ID_FILE)
 # These clients report to their makers unless told not to, and W&B's reports quote errors.
 NO_TELEMETRY = {"wandb": {"WANDB_ERROR_REPORTING": "false"}, "mlflow": {"MLFLOW_DISABLE_TELEMETRY": "true"}}
 SECONDS_TO_CLOSE = 30.0
-SECONDS_BETWEEN_BATCHES = 1.0  # A client's own work takes the interpreter from training, and is mostly per call.
+SECONDS_BETWEEN_BATCHES = 1.0  # A client's work holds the GIL, and most of its cost is per call.
 LINES_PER_BATCH = 500
 
 
@@ -30,7 +30,7 @@ def check_trackers(names: Iterable[str]) -> None:
 
 
 class Trackers:
-    """Make it when metrics.jsonl holds just the lines before `first_step`. Each tracker gets those that it lacks."""
+    """Create this while metrics.jsonl holds just the lines before `first_step`. A tracker gets any that it lacks."""
 
     def __init__(self, names: Iterable[str], folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         names, path = list(dict.fromkeys(names)), folder / "metrics.jsonl"
@@ -62,12 +62,12 @@ class _Feed(threading.Thread):
         super().__init__(name=name, daemon=True)
         self.lines, self.closing = deque(lines), threading.Event()
         self.run_failed = self.warned = False
-        self._opening = folder, recipe, first_step
+        self._client_arguments = folder, recipe, first_step
 
     def run(self) -> None:
         client, failed = None, True
         try:
-            client = CLIENTS[self.name](*self._opening)
+            client = CLIENTS[self.name](*self._client_arguments)
             self._send(client)
             while not self.closing.wait(SECONDS_BETWEEN_BATCHES):
                 self._send(client)
@@ -91,10 +91,10 @@ class _Feed(threading.Thread):
             client.send([_point(json.loads(self.lines.popleft())) for _ in range(count)])
 
 
-def _point(line: dict[str, Any]) -> Point:
+def _point(line: dict[str, Any]) -> MetricPoint:
     group = "eval" if "eval" in line else "train"
     values = {f"{group}/{name}": value for name, value in line.get("eval", line).items() if name != "step"}
     if line.get("set"):
         values[f"train/{line['set']}/loss"] = line.get("loss")
     numbers = {name: value for name, value in values.items() if isinstance(value, int | float) and math.isfinite(value)}
-    return Point(line["step"], group == "eval", numbers)
+    return MetricPoint(line["step"], group == "eval", numbers)

@@ -1,4 +1,4 @@
-"""Each tracker's own client. A run that was killed makes steps again, so each finds out what it holds already."""
+"""A client for each tracker. A killed run repeats steps, so each client first finds out what is logged already."""
 
 import os
 import re
@@ -17,19 +17,19 @@ from regraft.core.progress import log
 from regraft.core.redaction import hide
 from regraft.core.settings import flatten
 
-IDENTITY, FORMAT, PROJECT = "trackers.json", 1, "regraft"
+ID_FILE, FORMAT, PROJECT = "trackers.json", 1, "regraft"
 SECONDS_TO_UPLOAD = 25  # W&B's own limit. It also holds at exit, where W&B would else wait for ever.
-_identity_lock = threading.Lock()
+_id_lock = threading.Lock()
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     step: int
     is_eval: bool
     values: dict[str, float]
 
 
 class TrackerClient(Protocol):
-    def send(self, points: list[Point]) -> None: ...
+    def send(self, points: list[MetricPoint]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
@@ -38,20 +38,20 @@ class TensorBoard:
     def __init__(self, folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         loaders = require_extra("tensorboard.backend.event_processing.event_file_loader", "tensorboard")
         folder = folder / "tensorboard"
-        held: set[tuple[str, int]] = set()
+        logged: set[tuple[str, int]] = set()
         for path in sorted(folder.glob("*tfevents*")):
             for event in loaders.LegacyEventFileLoader(str(path)).Load():
                 if event.HasField("session_log"):  # An earlier purge.
-                    held = {(name, step) for name, step in held if step < event.step}
-                held.update((value.tag, event.step) for value in event.summary.value if event.step < first_step)
-        self._held = held
+                    logged = {(name, step) for name, step in logged if step < event.step}
+                logged.update((value.tag, event.step) for value in event.summary.value if event.step < first_step)
+        self._logged = logged
         writer = require_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
         self._writer = writer(str(folder), purge_step=first_step)
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricPoint]) -> None:
         for step, _, values in points:
             for name, value in values.items():
-                if (name, step) not in self._held:
+                if (name, step) not in self._logged:
                     self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
@@ -64,38 +64,40 @@ class WandB:
 
     def __init__(self, folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         wandb = require_extra("wandb", "wandb")
-        theirs = wandb.setup().settings
-        if theirs.mode in ("online", "shared"):  # Without a key, init asks for one on the terminal.
+        user_settings = wandb.setup().settings
+        if user_settings.mode in ("online", "shared"):  # Without a key, init asks for one on the terminal.
             auth = require_extra("wandb.sdk.lib.wbauth", "wandb")
-            if not auth.authenticate_session(host=theirs.base_url, source=PROJECT, prompt=False):
+            if not auth.authenticate_session(host=user_settings.base_url, source=PROJECT, prompt=False):
                 raise RunError("there is no API key. Run `wandb login`, or set WANDB_MODE=offline")
         command = " ".join(sys.argv)  # W&B uploads it with the machine's description.
         self._run = run = wandb.init(
-            id=_identity(folder),
+            id=_run_id(folder),
             resume="allow",
             reinit="create_new",  # Leaves wandb.run alone.
             dir=os.environ.get("WANDB_DIR") or folder,
-            project=theirs.project or PROJECT,
-            name=theirs.run_name or folder.name,
+            project=user_settings.project or PROJECT,
+            name=user_settings.run_name or folder.name,
             config=recipe,
             settings={
                 "console": "off",
                 "silent": True,
-                "x_disable_meta": theirs.x_disable_meta or hide(command) != command,
-                "finish_timeout": theirs.finish_timeout or SECONDS_TO_UPLOAD,
+                "x_disable_meta": user_settings.x_disable_meta or hide(command) != command,
+                "finish_timeout": user_settings.finish_timeout or SECONDS_TO_UPLOAD,
                 "finish_timeout_raises": True,
             },
         )
         run.define_metric("*", step_metric="step")
         if run.offline:
             logs = Path(run.settings.wandb_dir).glob(f"*run-*/run-{run.id}.wandb")
-            self._next = max((_recover(path) for path in logs if path.parent != Path(run.dir).parent), default=0)
+            self._next = max(
+                (_next_offline_row(path) for path in logs if path.parent != Path(run.dir).parent), default=0
+            )
         else:
             self._next = run.summary.get("_step", -1) + 1  # run.step is 0 until the first row, even on resuming.
             if run.url:
                 log.info("W&B has this run at %s", run.url)
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricPoint]) -> None:
         for step, is_eval, values in points:
             if (row := 2 * step + is_eval) >= self._next:
                 self._run.log({"step": step, **values}, step=row, commit=True)
@@ -110,26 +112,26 @@ class MLflow:
         self._entities = entities = mlflow.entities
         self._client = client = mlflow.MlflowClient()  # Unlike mlflow.start_run, it leaves the active run alone.
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment(mlflow.MlflowException)
-        identity = _identity(folder)
-        found = client.search_runs([experiment], f"tags.regraft_id = '{identity}'")
-        run = found[0] if found else client.create_run(experiment, tags={"regraft_id": identity}, run_name=folder.name)
-        self._id, before = run.info.run_id, run.data.params
+        run_id = _run_id(folder)
+        runs = client.search_runs([experiment], f"tags.regraft_id = '{run_id}'")
+        run = runs[0] if runs else client.create_run(experiment, tags={"regraft_id": run_id}, run_name=folder.name)
+        self._id, stored = run.info.run_id, run.data.params
         client.update_run(self._id, "RUNNING")
-        now = {_mlflow_name(key): str(value)[:6000] for key, value in flatten(recipe).items()}
-        params = [entities.Param(key, value) for key, value in now.items() if key not in before]
+        current = {_mlflow_name(key): str(value)[:6000] for key, value in flatten(recipe).items()}
+        params = [entities.Param(key, value) for key, value in current.items() if key not in stored]
         # A parameter cannot be changed, so a setting that differs on resuming becomes a tag.
-        changed = [key for key in before if key in now and (now[key] != before[key] or key in run.data.tags)]
-        tags = [entities.RunTag(key, now[key]) for key in changed]
+        changed = [key for key in stored if key in current and (current[key] != stored[key] or key in run.data.tags)]
+        tags = [entities.RunTag(key, current[key]) for key in changed]
         client.log_batch(self._id, params=params, tags=tags, synchronous=True)
-        self._held = {key: {old.step for old in client.get_metric_history(self._id, key)} for key in run.data.metrics}
+        self._logged = {key: {old.step for old in client.get_metric_history(self._id, key)} for key in run.data.metrics}
 
-    def send(self, points: list[Point]) -> None:
+    def send(self, points: list[MetricPoint]) -> None:
         now = int(time.time() * 1000)
         metrics = [
             self._entities.Metric(key, float(value), now, step)
             for step, _, values in points
             for name, value in values.items()
-            if step not in self._held.get(key := _mlflow_name(name), ())
+            if step not in self._logged.get(key := _mlflow_name(name), ())
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
@@ -138,15 +140,15 @@ class MLflow:
         status = self._entities.RunStatus.FAILED if failed else self._entities.RunStatus.FINISHED
         self._client._tracking_client.store.update_run_info(self._id, status, int(time.time() * 1000), None)
 
-    def _experiment(self, refusal: type[Exception]) -> Any:
+    def _experiment(self, error_type: type[Exception]) -> Any:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
-        if not (found := self._client.get_experiment_by_name(name)):
+        if not (experiment := self._client.get_experiment_by_name(name)):
             try:
                 return self._client.create_experiment(name)
-            except refusal:
-                if not (found := self._client.get_experiment_by_name(name)):  # Else another run has just made it.
+            except error_type:
+                if not (experiment := self._client.get_experiment_by_name(name)):  # Else another run has just made it.
                     raise
-        return found.experiment_id
+        return experiment.experiment_id
 
 
 CLIENTS: dict[str, Callable[[Path, dict[str, Any], int], TrackerClient]] = {
@@ -156,35 +158,37 @@ CLIENTS: dict[str, Callable[[Path, dict[str, Any], int], TrackerClient]] = {
 }
 
 
-def _identity(folder: Path) -> str:
-    """It is stored before any tracker hears of it, so that no kill can leave a tracked run that is not found again."""
-    path = folder / IDENTITY
-    with _identity_lock:
+def _run_id(folder: Path) -> str:
+    """The run's id in every tracker. It is saved before first use, so a killed run always finds its tracked run."""
+    path = folder / ID_FILE
+    with _id_lock:
         if not path.exists():
             write_json(path, {"format": FORMAT, "id": uuid.uuid4().hex})
         return str(read_versioned(path, FORMAT)["id"])
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes up to 250 of a few characters, as a normal path. A checksum keeps mended names apart."""
+    """MLflow takes up to 250 of a few characters, as a normal path. A checksum keeps cleaned names apart."""
     name = name.replace("@", "_at_")
-    mended = "/".join(part if part.strip(".") else "_" for part in re.sub(r"[^\w./ -]", "_", name)[:240].split("/"))
-    return name if mended == name else f"{mended[:240]}-{zlib.crc32(ascii(name).encode()):08x}"
+    cleaned = "/".join(part if part.strip(".") else "_" for part in re.sub(r"[^\w./ -]", "_", name)[:240].split("/"))
+    return name if cleaned == name else f"{cleaned[:240]}-{zlib.crc32(ascii(name).encode()):08x}"
 
 
-def _recover(path: Path) -> int:
-    """The row that follows an earlier W&B log. A kill loses the end, so a mark would not do; W&B has no reader."""
+def _next_offline_row(path: Path) -> int:
+    """The next row after an offline W&B log. It is parsed here, since a kill loses its end and W&B has no reader."""
     record_type = require_extra("wandb.proto.wandb_internal_pb2", "wandb").Record
     data, pieces, row = path.read_bytes(), b"", 0
-    at = whole = 7
+    offset = complete = 7
     # LevelDB's format: blocks of 32 KiB, in which each piece of a record follows its checksum, size and kind.
-    while at + 7 <= len(data) and (end := at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")) <= len(data):
-        pieces += data[at + 7 : end]
-        if data[at + 6] in (1, 4):  # A whole record, or the last piece of one.
-            record, pieces, whole = record_type.FromString(pieces), b"", end
+    while offset + 7 <= len(data) and (
+        end := offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
+    ) <= len(data):
+        pieces += data[offset + 7 : end]
+        if data[offset + 6] in (1, 4):  # A whole record, or the last piece of one.
+            record, pieces, complete = record_type.FromString(pieces), b"", end
             if record.HasField("history"):
                 row = record.history.step.num + 1
-        at = end + (left if (left := -end % 32768) < 7 else 0)
-    if whole < len(data):  # `wandb sync` stops at half a record, and leaves out the run's later logs.
-        os.truncate(path, whole)
+        offset = end + (left if (left := -end % 32768) < 7 else 0)
+    if complete < len(data):  # `wandb sync` stops at half a record, and leaves out the run's later logs.
+        os.truncate(path, complete)
     return row
