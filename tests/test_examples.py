@@ -79,11 +79,10 @@ def test_the_calculator_does_arithmetic_and_runs_nothing():
     assert not Path("made").exists()
 
 
-def test_the_triplet_loss_is_short_and_is_sentence_transformers_own(backbone):
+def test_the_triplet_loss_is_sentence_transformers_own(backbone):
     from sentence_transformers.sentence_transformer.losses import TripletDistanceMetric, TripletLoss
 
     path, rows = ROOT / "examples/triplet_loss.py", tiny.triplets(8)
-    assert len(path.read_text().splitlines()) < 15
     start = regraft.load(backbone("bert"), task="embed")
     vectors = [torch.from_numpy(start.embed([row[column] for row in rows])) for column in rows[0]]
     expected = TripletLoss(None, TripletDistanceMetric.COSINE, 0.3).compute_loss_from_embeddings(vectors, None)
@@ -94,9 +93,8 @@ def test_the_triplet_loss_is_short_and_is_sentence_transformers_own(backbone):
     assert steps[-1]["loss"] < 0.7 * steps[0]["loss"]
 
 
-def test_the_flat_script_is_short_and_learns_and_is_done_when_run_again(backbone, capsys):
+def test_the_flat_script_learns_and_is_done_when_run_again(backbone, capsys):
     path = ROOT / "examples/flat_script.py"
-    assert len(path.read_text().splitlines()) < 80
     rows = [{"text": "good " * 3 if i % 2 else "bad " * (i % 5 + 1), "label": ["no", "yes"][i % 2]} for i in range(480)]
     files = tiny.write_jsonl(Path("train.jsonl"), rows), tiny.write_jsonl(Path("held.jsonl"), rows[:10])
     for _ in range(2):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import regraft
 from regraft.core.errors import ModelError
 from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
@@ -64,7 +65,7 @@ def test_any_path_and_budget_gives_the_same(kind, path, max_tokens):
     ("kind", "cause"),
     [
         *((kind, "attention interface") for kind in ("mpnet", "deberta-v2", "bloom")),
-        ("mamba", ""),
+        ("mamba", "carry one sequence into the next"),
         ("lfm2", "carry one sequence into the next"),
         ("t5", "position_bias"),
         ("convbert", "only equal lengths"),
@@ -139,7 +140,7 @@ def test_layers_past_the_one_read_are_not_computed():
 
 
 @pytest.mark.parametrize(("dropout", "tokens"), [(0.0, LONGEST + 3 + 40 + 61 + 3), (0.1, 295)])
-def test_beginnings_are_computed_once_unless_dropout_is_on(dropout, tokens):
+def test_prefixes_are_computed_once_unless_dropout_is_on(dropout, tokens):
     engine = Engine(tiny.network("llama", dropout=dropout))
     engine.prepare_for_training()
     engine.trunk.network.train()
@@ -179,3 +180,31 @@ def test_a_replay_sees_the_dropout_of_the_first_pass(monkeypatch):
     kept = gradient(engine.map(batch, every_state))
     assert len(spared) > 1
     assert_same_gradients(replayed, kept, 1e-5)
+
+
+def passes_of(model, sequences):
+    """The tokens of each pass that has no graph, and of each that has one, before any backward pass."""
+    sizes = {False: [], True: []}
+
+    def read(hidden):
+        sizes[torch.is_grad_enabled()].append(len(hidden.states))
+        return [states.mean() for states in hidden.each()]
+
+    model.engine.map(sequences, read)
+    return sizes[False], sizes[True]
+
+
+def test_only_what_is_over_the_budget_is_replayed_and_in_small_passes(backbone, monkeypatch):
+    model = regraft.load(backbone("bert"), task="embed")
+    model.engine.max_tokens = 40
+    monkeypatch.setattr("regraft.engine.engine.CPU_PASS", 20)
+    sequences = [Tokens((5 + number,) * 10) for number in range(14)]
+    assert passes_of(model, sequences[:4]) == ([], [40])
+    assert passes_of(model, sequences[:7]) == ([20, 10], [40])
+    assert passes_of(model, sequences) == ([20] * 7, [])
+
+
+def test_a_long_pair_keeps_its_shared_prefix(backbone):
+    model = regraft.load(backbone("llama"), task="embed")
+    model.engine.max_tokens = 16
+    assert passes_of(model, [Tokens((5,) * 20 + (side,) * 4) for side in (6, 7)]) == ([], [28])

@@ -14,15 +14,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from regraft.core.tokens import Tokens
-from regraft.engine import attention
-from regraft.engine import eager_attention as explicit
-from regraft.engine import fast_paths as tuning
-from regraft.engine.cpu import dropout, linear, norms
-from regraft.engine.cpu import matmul as products
-from regraft.engine.cpu import mlp as gates
+from regraft.engine import attention, eager_attention, fast_paths
+from regraft.engine.cpu import dropout, linear, matmul, mlp, norms
 from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
-from regraft.engine.layout import partition
 from regraft.engine.logits import logprobs
 from regraft.generation import decoder
 from regraft.generation.policy import Decoding
@@ -67,9 +62,9 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
 
 @pytest.mark.parametrize(
     ("kind", "rank", "quick"),
-    [("llama", None, {"_Normalized", "_Gated"}), ("qwen3", 2, {"_Normalized", "_Gated"}), ("gemma2", 2, set())],
+    [("llama", None, {"_RMSNorm", "_SwiGLU"}), ("qwen3", 2, {"_RMSNorm", "_SwiGLU"}), ("gemma2", 2, set())],
 )
-def test_quick_norms_and_lean_gates_equal_the_models_own(backbone, monkeypatch, kind, rank, quick):
+def test_quick_norms_and_lean_mlps_equal_the_models_own(backbone, monkeypatch, kind, rank, quick):
     def run():
         model = regraft.load(backbone(kind, auto=AutoModelForCausalLM))
         torch.manual_seed(0)
@@ -77,7 +72,7 @@ def test_quick_norms_and_lean_gates_equal_the_models_own(backbone, monkeypatch, 
         nudge(model)
         with torch.profiler.profile() as profile:
             results = outputs_and_gradients(model)
-        return results, {event.key for event in profile.key_averages()} & {"_Normalized", "_Gated"}
+        return results, {event.key for event in profile.key_averages()} & {"_RMSNorm", "_SwiGLU"}
 
     found, used = run()
     assert used == quick
@@ -87,14 +82,14 @@ def test_quick_norms_and_lean_gates_equal_the_models_own(backbone, monkeypatch, 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize("common", [0, 5])
-def test_causal_attention_in_pieces_equals_the_whole(backbone, monkeypatch, kind, common):
+def test_causal_attention_in_chunks_equals_the_whole(backbone, monkeypatch, kind, common):
     model = adapted(backbone, kind, "lora")
     sequences = [Tokens((*range(5, 5 + common), *range(first, first + 19))) for first in (10, 20)]
     monkeypatch.setattr(attention, "CPU_SLACK", -1)  # Each span is alone in its group.
     monkeypatch.setattr(attention, "dense_attention", counted := Mock(wraps=attention.dense_attention))
 
     def run(shortest):
-        monkeypatch.setattr(attention, "SHORTEST_PIECE", shortest)
+        monkeypatch.setattr(attention, "MIN_CHUNK", shortest)
         model.zero_grad()
         counted.reset_mock()
         states = model.backbone.engine.map(sequences, lambda hidden: hidden.each())
@@ -106,24 +101,29 @@ def test_causal_attention_in_pieces_equals_the_whole(backbone, monkeypatch, kind
     assert_same(found, expected)
 
 
-def test_a_lean_gate_lets_go_of_its_product():
+def test_a_lean_mlp_frees_the_input_of_its_down_projection():
     block = LlamaMLP(LlamaConfig(hidden_size=8, intermediate_size=16, num_attention_heads=1))
     given = []
     block.down_proj.register_forward_pre_hook(lambda _, inputs: given.append(weakref.ref(inputs[0].untyped_storage())))
     plain = block(torch.ones(1, 3, 8))
-    gates.use_lean_gates(block)
+    mlp.use_lean_mlps(block)
     lean = block(torch.ones(1, 3, 8))
-    assert torch.equal(plain, lean) and [own() is None for own in given] == [False, True]
-    gates.use_lean_gates(block, wanted=False)
+    assert torch.equal(plain, lean) and [storage() is None for storage in given] == [False, True]
+    mlp.use_lean_mlps(block, enabled=False)
     assert type(block) is LlamaMLP
 
 
 def test_the_gradient_of_dropped_attention_needs_no_mask():
     scores, weights = (torch.randn(2, 3, 5, 7, generator=torch.manual_seed(n)).requires_grad_() for n in (0, 1))
-    ways = (lambda: explicit._DroppedSoftmax.apply(scores, 0.3), lambda: dropout.dropout(scores.softmax(-1), 0.3))
+    ways = (
+        lambda: eager_attention._DroppedSoftmax.apply(scores, 0.3),
+        lambda: dropout.dropout(scores.softmax(-1), 0.3),
+    )
     found, expected = ((torch.manual_seed(2), way())[1] for way in ways)
     assert torch.equal(found, expected) and not found.all()
-    assert_same_gradients(*({"": torch.autograd.grad(own, scores, weights)[0]} for own in (found, expected)), 1e-5)
+    assert_same_gradients(
+        *({"": torch.autograd.grad(output, scores, weights)[0]} for output in (found, expected)), 1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -132,7 +132,7 @@ def test_sparse_lookups_leave_the_same_dense_gradients(backbone, kind):
     with sparse_lookups([model.engine]), torch.profiler.profile() as profile:
         found = outputs_and_gradients(model)
     assert "aten::embedding_sparse_backward" in {event.key for event in profile.key_averages()}
-    assert not any(own.is_sparse for own in found[1].values())
+    assert not any(gradient.is_sparse for gradient in found[1].values())
     assert not model.backbone.network.get_input_embeddings().sparse
     assert_same(found, outputs_and_gradients(model))
 
@@ -146,9 +146,9 @@ def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, 
     found = model.complete(TEXTS, decoding, seeds)
     assert calls and not any("forward" in vars(layer) for layer in model.modules())
     monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
-    for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
-        assert own.sample.ids == plain.sample.ids
-        close(own.sample.logprobs, plain.sample.logprobs)
+    for completion, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
+        assert completion.sample.ids == plain.sample.ids
+        close(completion.sample.logprobs, plain.sample.logprobs)
 
 
 def test_the_quick_norm_rounds_alike_with_a_gradient_and_without():
@@ -157,62 +157,34 @@ def test_the_quick_norm_rounds_alike_with_a_gradient_and_without():
     norms.use_quick_norms(norm)
     with torch.no_grad():
         inferred = norm(states)
-    assert norm.is_quick and torch.equal(inferred, norm(states))
-
-
-def passes_of(model, sequences):
-    """The tokens of each pass that has no graph, and of each that has one, before any backward pass."""
-    sizes = {False: [], True: []}
-
-    def read(hidden):
-        sizes[torch.is_grad_enabled()].append(len(hidden.states))
-        return [own.mean() for own in hidden.each()]
-
-    model.engine.map(sequences, read)
-    return sizes[False], sizes[True]
-
-
-def test_only_what_is_over_the_budget_is_replayed_and_in_small_passes(backbone, monkeypatch):
-    model = regraft.load(backbone("bert"), task="embed")
-    model.engine.max_tokens = 40
-    monkeypatch.setattr("regraft.engine.engine.CPU_PASS", 20)
-    sequences = [Tokens((5 + number,) * 10) for number in range(14)]
-    assert passes_of(model, sequences[:4]) == ([], [40])
-    assert passes_of(model, sequences[:7]) == ([20, 10], [40])
-    assert passes_of(model, sequences) == ([20] * 7, [])
-
-
-def test_a_long_pair_keeps_its_common_beginning(backbone):
-    model = regraft.load(backbone("llama"), task="embed")
-    model.engine.max_tokens = 16
-    assert passes_of(model, [Tokens((5,) * 20 + (side,) * 4) for side in (6, 7)]) == ([], [28])
+    assert isinstance(norm, norms.QuickNorm) and torch.equal(inferred, norm(states))
 
 
 @pytest.fixture
 def onednn(monkeypatch):
-    """Sends every product through oneDNN, on any processor and however small."""
+    """Sends every matmul through oneDNN, on any processor and however small."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
-    monkeypatch.setattr(products, "PREFER_ONEDNN", True)
-    monkeypatch.setattr(products, "LEAST_WORK", 1)
+    monkeypatch.setattr(matmul, "PREFER_ONEDNN", True)
+    monkeypatch.setattr(matmul, "MIN_MULTIPLICATIONS", 1)
 
 
 @pytest.mark.parametrize("adapter", [None, "lora", "dora"])
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
-def test_products_by_onednn_equal_torchs(backbone, onednn, monkeypatch, kind, adapter):
+def test_matmuls_by_onednn_equal_torchs(backbone, onednn, monkeypatch, kind, adapter):
     folder = backbone(kind, auto=AutoModelForCausalLM)
     model = adapted(backbone, kind, adapter) if adapter else regraft.load(folder)
     with torch.profiler.profile() as profile:
         found = outputs_and_gradients(model)
     assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
-    monkeypatch.setattr(products, "PREFER_ONEDNN", False)
+    monkeypatch.setattr(matmul, "PREFER_ONEDNN", False)
     assert_same(found, outputs_and_gradients(model))
 
 
 @pytest.mark.parametrize("shape", [(200, 48, 4), (200, 4, 48), (1, 8, 8)])
 def test_a_weights_gradient_is_the_same_either_way_round(onednn, shape):
     gradient, inputs = (torch.randn(shape[0], width, generator=torch.manual_seed(width)) for width in shape[1:])
-    assert_same_gradients({"": products.weight_gradient(gradient, inputs)}, {"": gradient.T @ inputs}, 1e-6)
+    assert_same_gradients({"": matmul.weight_gradient(gradient, inputs)}, {"": gradient.T @ inputs}, 1e-6)
 
 
 def test_onednn_stays_out_of_an_onnx_export(backbone, onednn, cli):
@@ -231,23 +203,23 @@ def test_prepacked_decoding_equals_plain_decoding_and_leaves_nothing_behind(back
     found = model.complete(TEXTS, decoding, seeds)
     assert not any("forward" in vars(layer) for layer in model.modules())
     monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
-    for own, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
-        assert own.sample.ids == plain.sample.ids
-        close(own.sample.logprobs, plain.sample.logprobs)
+    for completion, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
+        assert completion.sample.ids == plain.sample.ids
+        close(completion.sample.logprobs, plain.sample.logprobs)
     assert packings == [1]
 
 
-def test_rows_of_every_length_make_few_shapes_and_the_same_products(onednn, monkeypatch):
-    monkeypatch.setattr(products, "is_tuned", lambda: False)
-    monkeypatch.setattr(products, "_row_counts", set())
-    layer = products.QuickLinear(8, 4)
+def test_rows_of_every_length_make_few_shapes_and_the_same_results(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "is_tuned", lambda: False)
+    monkeypatch.setattr(matmul, "_row_counts", set())
+    layer = matmul.QuickLinear(8, 4)
     with torch.profiler.profile(record_shapes=True) as profile:
         for rows in range(1, 513):
             inputs = torch.randn(rows, 8)
             found, expected = layer(inputs).relu_(), (inputs @ layer.weight.T + layer.bias).relu()
             close(found.detach(), expected.detach())
     shapes = {event.input_shapes[0][0] for event in profile.events() if event.name == "mkldnn::_linear_pointwise"}
-    assert len(shapes) == 16 + 5 * 8 + products.EXACT_ROW_COUNTS
+    assert len(shapes) == 16 + 5 * 8 + matmul.EXACT_ROW_COUNTS
     ours, theirs = ({"": torch.autograd.grad(each.sum(), layer.weight)[0]} for each in (found, expected))
     assert_same_gradients(ours, theirs, 1e-5)
 
@@ -262,7 +234,7 @@ PRIVATE = [
 
 def use_every_fast_path(backbone, monkeypatch):
     """Gives the results, and which of the private operations ran once their trials were over."""
-    monkeypatch.setattr(tuning, "_passes", cache(tuning._passes.__wrapped__))
+    monkeypatch.setattr(fast_paths, "_passes", cache(fast_paths._passes.__wrapped__))
     torch.manual_seed(0)
     model = adapted(backbone, "qwen2", "lora")
     rounded = regraft.load(backbone("bert"), task="embed", precision="int8")
@@ -285,10 +257,12 @@ def assert_same_results(found, expected):
 
 def test_one_switch_turns_every_fast_path_off(backbone, onednn, monkeypatch):
     quick, operations = use_every_fast_path(backbone, monkeypatch)
-    assert operations >= {*PRIVATE, "_Adapted", "_Normalized", "_Gated"} - {"onednn::qlinear_prepack"}
+    assert operations >= {*PRIVATE, "_FusedLora", "_RMSNorm", "_SwiGLU"} - {"onednn::qlinear_prepack"}
     monkeypatch.setenv("REGRAFT_PLAIN", "1")
     plain, operations = use_every_fast_path(backbone, monkeypatch)
-    assert not [name for name in operations if name.startswith(("mkldnn::", "onednn::", "_Adapted", "_Norm", "_Gate"))]
+    assert not [
+        name for name in operations if name.startswith(("mkldnn::", "onednn::", "_FusedLora", "_RMSNorm", "_SwiGLU"))
+    ]
     assert_same_results(quick, plain)
     assert not [layer for layer in adapted(backbone, "gpt2", "lora").modules() if "Quick" in type(layer).__name__]
     ones, seeded = torch.ones(99), lambda drop: (torch.manual_seed(0), drop(ones, 0.5))[1]
@@ -315,16 +289,16 @@ def test_a_private_operation_that_changed_gives_way_to_the_plain_path(backbone, 
     else:  # A namespace would look a deleted operation up again.
         kept = [other.split("::")[1] for other in PRIVATE if other.startswith(space) and other != operation]
         monkeypatch.setattr(torch.ops, space, SimpleNamespace(**{other: getattr(owner, other) for other in kept}))
-    monkeypatch.setattr(tuning.log, "warning", lambda text, *parts: warnings.append(text % parts))
+    monkeypatch.setattr(fast_paths.log, "warning", lambda text, *parts: warnings.append(text % parts))
     found, operations = use_every_fast_path(backbone, monkeypatch)
     assert operation not in operations
     assert_same_results(found, plain)
     assert any("a slower one is used" in warning for warning in warnings)
 
 
-def test_a_torch_that_does_not_name_the_processor_keeps_its_own_products(monkeypatch):
+def test_a_torch_that_does_not_name_the_processor_keeps_its_own_matmuls(monkeypatch):
     monkeypatch.delattr(torch.cpu, "get_capabilities")
-    assert not products._prefers_onednn()
+    assert not matmul._prefers_onednn()
 
 
 def test_kept_logits_equal_chunked_ones(backbone, monkeypatch):
@@ -348,16 +322,9 @@ def test_int8_serves_scorers_and_policies(backbone, kind):
     folder = backbone(kind, auto=AutoModelForSequenceClassification, num_labels=1)
     exact, rounded = (regraft.load(folder, precision=name).score(TEXTS) for name in ("fp32", "int8"))
     assert 0 < np.abs(rounded - exact).max() < 0.05 * max(1, np.abs(exact).max())
-    policy = regraft.load(backbone("gpt2", auto=AutoModelForCausalLM), precision="int8")
-    assert len(policy.generate(TEXTS, max_new_tokens=16)) == 6
-
-
-@pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_dealing_evens_out_tokens_and_keeps_common_beginnings_together(ranks):
-    pairs = [Tokens((0,) * 50 + (prompt,) * 20 + (side,) * 5) for side in (1, 2) for prompt in range(1, 31)]
-    parts = partition(pairs, ranks, prefix_tree=True)
-    assert sorted(index for rank in parts for index in rank) == list(range(60))
-    assert all({(index + 30) % 60 for index in rank} == set(rank) for rank in parts)
-    for share in (True, False):
-        sizes = list(map(len, partition(pairs, ranks, share)))
-        assert max(sizes) - min(sizes) <= 6
+    folder = backbone("gpt2", auto=AutoModelForCausalLM)
+    exact, rounded = (regraft.load(folder, precision=name) for name in ("fp32", "int8"))
+    sequences = [Tokens((5, 6, 7), reads=(0, 1, 2), labels=(6, 7, 8))]
+    with torch.no_grad():
+        assert 0 < (rounded(sequences) / exact(sequences) - 1).abs().max() < 0.05
+    assert rounded.generate(TEXTS, max_new_tokens=16) == [rounded.generate([t], max_new_tokens=16)[0] for t in TEXTS]

@@ -9,14 +9,11 @@ from safetensors.torch import load_file
 
 import regraft
 from regraft.core.errors import Interrupted
-from regraft.engine.parallel.world import World
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import means
 from regraft.tasks.embed.task import EmbedObjective, EmbedTask
 from regraft.training.loop import Loop
 from regraft.training.objective import Update
-from regraft.training.optimizer import Optimizer, ParameterGroup, lr_factor
-from regraft.training.settings import TrainSettings
 
 import tiny
 from runs import assert_same_weights, curve, snapshot, train
@@ -197,36 +194,3 @@ def test_rows_that_are_cut_are_counted(backbone, caplog):
     train(backbone("bert"), [*ROWS, {"query": "cat", "positive": "dog " * 99}], model__max_length=40)
     assert json.loads(Path("run/run.json").read_text())["result"]["texts_cut"] == 1
     assert "1 training inputs were cut" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("settings", "factors"),
-    [
-        ({"warmup": 2}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ({"warmup": 0.5, "schedule": "cosine"}, [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
-        ({"warmup": 0, "schedule": "constant"}, [1] * 6),
-    ],
-)
-def test_schedules(settings, factors):
-    assert [lr_factor(TrainSettings(**settings), step, 6) for step in range(1, 7)] == pytest.approx(factors)
-
-
-def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():
-    torch.manual_seed(0)
-    ours, theirs, inputs = torch.nn.Linear(3, 1, bias=False), torch.nn.Linear(3, 1, bias=False), torch.randn(33, 3) * 9
-    theirs.load_state_dict(ours.state_dict())
-    group = ParameterGroup(dict(ours.named_parameters()), 0.1)
-    optimizer = Optimizer([group], TrainSettings(weight_decay=0.1), World(torch.device("cpu")))
-    plain = torch.optim.AdamW(theirs.parameters(), 0.05, weight_decay=0.1)
-    for _ in range(3):
-        figures = optimizer.accumulate(
-            Update(33, lambda: ({"loss": ours(x).pow(2).sum()} for x in inputs.split([3, 30])))
-        )
-        outcome = optimizer.apply(figures["loss"], 0.5)
-        loss = theirs(inputs).pow(2).mean()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-        plain.step()
-        plain.zero_grad()
-        assert (figures["loss"], outcome.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
-    torch.testing.assert_close(ours.weight, theirs.weight)

@@ -207,12 +207,12 @@ def test_what_cannot_work_is_refused_before_anything_is_written(backbone, loss, 
 def test_a_function_keeps_its_own_default_for_a_setting_unless_that_is_given(backbone):
     seen = []
 
-    def own(chosen, rejected, beta=0.7):
+    def custom(chosen, rejected, beta=0.7):
         seen.append(beta)
         return rejected - chosen
 
     for number, (given, expected) in enumerate([({}, 0.7), ({"beta": 0.1}, 0.1)]):
-        regraft.train(output=f"run{number}", loss={"function": own, **given}, **recipe("dpo", backbone))
+        regraft.train(output=f"run{number}", loss={"function": custom, **given}, **recipe("dpo", backbone))
         assert seen[-1] == json.loads(Path(f"run{number}/run.json").read_text())["recipe"]["loss"]["beta"] == expected
 
 

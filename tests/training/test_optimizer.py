@@ -1,6 +1,7 @@
 """Optimizers, the least learning rate, frozen weights, kept checkpoints, and trackers in a real run."""
 
 import json
+import math
 from pathlib import Path
 
 import bitsandbytes
@@ -11,7 +12,11 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.errors import RunError, SettingsError
+from regraft.engine.parallel.world import World
 from regraft.evaluation.result import signed_metric
+from regraft.training.objective import Update
+from regraft.training.optimizer import Optimizer, ParameterGroup, lr_factor
+from regraft.training.settings import TrainSettings
 
 import kills
 import tiny
@@ -54,8 +59,8 @@ def test_an_optimizer_is_its_librarys_own_and_resumes_exactly(backbone, kind):
     for start in (0, 8, 16, 0):
         batch = [model.dialogues.answer(row["prompt"], row["completion"])[0] for row in rows[start : start + 8]]
         # In the loop's order of sums, since Muon's bf16 would turn one bit of a gradient into another step.
-        [order] = model.engine.split([[own] for own in batch])
-        (-model([batch[i] for i in order]).sum() * (1 / sum(len(own.labels) for own in batch))).backward()
+        [order] = model.engine.split([[sequence] for sequence in batch])
+        (-model([batch[i] for i in order]).sum() * (1 / sum(len(sequence.labels) for sequence in batch))).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -142,3 +147,58 @@ def test_a_killed_run_goes_on_in_the_same_tracked_runs_with_no_step_twice(backbo
 @pytest.mark.parametrize("name", ["kl", "held/kl"])
 def test_the_best_kl_is_the_lowest(name):
     assert signed_metric(name, {name: 0.1}) > signed_metric(name, {name: 2.0})
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        ({"warmup": 2}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup": 0.5, "schedule": "cosine"}, [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
+        ({"warmup": 0, "schedule": "constant"}, [1] * 6),
+    ],
+)
+def test_schedules(settings, factors):
+    assert [lr_factor(TrainSettings(**settings), step, 6) for step in range(1, 7)] == pytest.approx(factors)
+
+
+def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():
+    torch.manual_seed(0)
+    layer, reference, inputs = (
+        torch.nn.Linear(3, 1, bias=False),
+        torch.nn.Linear(3, 1, bias=False),
+        torch.randn(33, 3) * 9,
+    )
+    reference.load_state_dict(layer.state_dict())
+    group = ParameterGroup(dict(layer.named_parameters()), 0.1)
+    optimizer = Optimizer([group], TrainSettings(weight_decay=0.1), World(torch.device("cpu")))
+    plain = torch.optim.AdamW(reference.parameters(), 0.05, weight_decay=0.1)
+    for _ in range(3):
+        figures = optimizer.accumulate(
+            Update(33, lambda: ({"loss": layer(x).pow(2).sum()} for x in inputs.split([3, 30])))
+        )
+        outcome = optimizer.apply(figures["loss"], 0.5)
+        loss = reference(inputs).pow(2).mean()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        plain.step()
+        plain.zero_grad()
+        assert (figures["loss"], outcome.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    torch.testing.assert_close(layer.weight, reference.weight)
+
+
+def test_the_fp16_loss_scale_halves_on_overflow_doubles_after_1000_updates_and_resumes():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    group = ParameterGroup(dict(layer.named_parameters()), 0.1)
+    optimizer = Optimizer([group], TrainSettings(precision="fp16"), World(torch.device("cpu")))
+
+    def step(slope):
+        metrics = optimizer.accumulate(Update(1, lambda: [{"loss": (layer.weight.half().float() * slope).sum()}]))
+        return *optimizer.apply(metrics["loss"], 1.0), optimizer.tensors()["scaling"].tolist()
+
+    before = layer.weight.item()
+    assert step(100.0) == (False, math.inf, [512, 0])  # 100 x 1,024 overflows fp16, and 100 x 512 does not.
+    assert layer.weight.item() == before
+    assert step(100.0) == (True, 100, [512, 1])
+    optimizer.restore(optimizer.tensors() | {"scaling": torch.tensor([4096.0, 998])})  # As every release stores it.
+    assert step(2.0**-30) == (True, 2.0**-30, [4096, 999])  # Unscaled, fp16 would round this gradient to zero.
+    assert step(1.0) == (True, 1, [8192, 0])

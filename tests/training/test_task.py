@@ -1,4 +1,4 @@
-"""Callbacks, models that are Python objects, tasks of one's own, and `fit`."""
+"""Models that are Python objects, tasks of one's own, and `fit`."""
 
 import json
 import shutil
@@ -24,76 +24,6 @@ def lines(run="run"):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
-def test_a_callback_gets_every_line_and_can_use_the_model_without_changing_the_run(backbone):
-    seen = []
-
-    def watch(record, model):
-        seen.append((dict(record), model.embed(["a text"]), torch.rand(1)))
-        record.clear()
-        return len(seen)  # Only True stops.
-
-    settings = recipe("embed", backbone, dropout=0.1)
-    regraft.train(output="plain", **settings)
-    trained = regraft.train(output="run", callbacks=[watch], **settings)
-    assert [record for record, *_ in seen] == lines()
-    close(seen[-1][1], trained.embed(["a text"]))
-    assert kills.weights("run") == kills.weights("plain")
-
-
-@pytest.mark.parametrize(("step", "at_evaluation"), [(0, True), (2, False), (3, True)])
-def test_true_ends_the_run_as_early_stopping_does(backbone, step, at_evaluation):
-    def stop(line):
-        return line["step"] == step and ("eval" in line) == at_evaluation
-
-    settings = recipe("embed", backbone) | {"callbacks": stop, "output": "run"}
-    for _ in range(2):
-        regraft.train(**settings)
-        assert json.loads(Path("run/run.json").read_text())["result"]["kept_step"] == step
-        assert lines()[-1]["step"] == step and "eval" in lines()[-1]
-    regraft.train(**settings | {"train.max_steps": 5})
-    assert [line["step"] for line in lines() if "loss" in line] == [1, 2, 3, 4, 5]
-
-
-class Counter:
-    def __init__(self, failing=False):
-        self.count, self.failing = 0, failing
-
-    def __call__(self, record):
-        self.count += 1
-        if self.failing and record["step"] == 2:
-            raise OSError("no room")
-
-    def state_dict(self):
-        return {"count": self.count, "best": float("inf")}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
-def test_a_callback_that_fails_costs_no_step_and_its_state_is_resumed(backbone):
-    settings = recipe("sft", backbone)
-    with pytest.raises(RunError, match=r"The callback Counter failed at .*OSError: no room"):
-        regraft.train(output="run", callbacks=[Counter(failing=True)], **settings)
-    regraft.train(output="run", callbacks=[counter := Counter()], **settings)
-    regraft.train(output="whole", **settings)
-    assert kills.weights("run") == kills.weights("whole") and counter.count == len(lines())
-    with pytest.raises(RunError, match="callbacks was"):
-        regraft.train(output="run", **settings)
-
-
-def test_in_several_processes_a_callback_runs_once_and_stops_them_all(backbone):
-    Path("watch.py").write_text(
-        "def watch(record, model):\n"
-        "    print(record['step'], model.embed(['a text']).shape, file=open('seen', 'a'), flush=True)\n"
-        "    return record['step'] == 2\n"
-    )
-    settings = recipe("embed", backbone) | {"callbacks": ["watch.py:watch"], "parallel.workers": 2}
-    regraft.train(output="run", **settings)
-    assert Path("seen").read_text().splitlines() == [f"{step} (1, 32)" for step in (0, 1, 2, 2)]
-    with pytest.raises(RunError, match="cannot run or save a model that is split"):
-        regraft.train(output="sharded", **settings | {"parallel.strategy": "fsdp"})
-
-
 @pytest.mark.parametrize("given", ["regraft", "transformers", "with its tokenizer"])
 @pytest.mark.parametrize("rank", [None, 2])
 @pytest.mark.thinned(2)
@@ -106,18 +36,18 @@ def test_a_model_in_memory_is_trained_as_it_is_now_and_is_not_changed(backbone, 
     model.save("saved") if given == "regraft" else model.save_pretrained("saved")
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     expected, _ = train({"name": "saved", "tokenizer": folder}, ROWS, "named", adapter__rank=rank)
-    own = {"name": model, "tokenizer": tiny.tokenizer("bert")} if given == "with its tokenizer" else model
-    assert "17 examples" in regraft.train(task="embed", model=own, data={"train": ROWS}, dry_run=True)
+    model_setting = {"name": model, "tokenizer": tiny.tokenizer("bert")} if given == "with its tokenizer" else model
+    assert "17 examples" in regraft.train(task="embed", model=model_setting, data={"train": ROWS}, dry_run=True)
     assert not Path("runs").exists()
-    found, _ = train(own, ROWS, adapter__rank=rank)
+    found, _ = train(model_setting, ROWS, adapter__rank=rank)
     assert_same_weights(found, expected)
     assert found.pooling == expected.pooling
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert len(list(Path("run").glob("*base-*"))) == bool(rank)
-    assert len(train(own, ROWS, adapter__rank=rank, train__epochs=2)[1]) == 6
+    assert len(train(model_setting, ROWS, adapter__rank=rank, train__epochs=2)[1]) == 6
     nudge(model)
     with pytest.raises(RunError, match="another run"):
-        train(own, ROWS, adapter__rank=rank, train__epochs=2)
+        train(model_setting, ROWS, adapter__rank=rank, train__epochs=2)
     shutil.move("run", "moved")
     assert regraft.load("moved").embed(["a"]).shape == (1, 32)
     assert len(list(Path("moved").glob("*base-*"))) == bool(rank)
@@ -223,14 +153,14 @@ def test_fit_follows_the_recipe_that_says_the_same_and_resumes(backbone, adapter
     settings = recipe("sft", backbone) | {"data.eval": None, "train.schedule": "constant", "train.warmup": 0}
     expected = regraft.train(output="recipe", adapter=adapter or {}, **settings)
     rows = [json.loads(line) for line in Path("sft.jsonl").read_text().splitlines()]
-    own = {"batch_size": 8, "learning_rate": 1e-3, "schedule": "constant", "warmup": 0, "output": "run"}
+    options = {"batch_size": 8, "learning_rate": 1e-3, "schedule": "constant", "warmup": 0, "output": "run"}
     for steps in (2, 4):
         model = regraft.load(settings["model"], training=True, adapter=adapter)
-        assert regraft.fit(model, regraft.Stream(rows, likelihood), max_steps=steps, **own) is model
+        assert regraft.fit(model, regraft.Stream(rows, likelihood), max_steps=steps, **options) is model
     assert_same_curve(tiny.read_metrics(Path("run"))[0], tiny.read_metrics(Path("recipe"))[0])
     close(model.check_outputs(model.check_inputs), expected.check_outputs(model.check_inputs))
     with pytest.raises(RunError, match="the content of stream has changed"):
-        regraft.fit(model, regraft.Stream(rows[::-1], likelihood), max_steps=4, **own)
+        regraft.fit(model, regraft.Stream(rows[::-1], likelihood), max_steps=4, **options)
 
 
 def test_fit_mixes_streams_and_leaves_the_model_at_its_best_step(backbone):

@@ -106,7 +106,7 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
 def group_by_size(
     shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
 ) -> list[list[int]]:
-    """Indices of rectangles, in groups that waste at most `slack` cells plus that `share` when they are padded to one shape.
+    """Indices of rectangles, in groups whose padding to one shape is at most `share` of their cells plus `slack`.
 
     `slack` is what one more call costs, in cells. No padded group of several has over `limit` cells.
     """

@@ -22,7 +22,7 @@ from regraft.training.step import Stepper, seed_all
 from regraft.training.trackers import Trackers
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
-MOST_FAILED_STEPS = 12  # Enough for an fp16 loss scale to come all the way down.
+MAX_FAILED_STEPS = 12  # Enough for an fp16 loss scale to come all the way down.
 
 
 class Loop:
@@ -34,7 +34,7 @@ class Loop:
         self.progress = Progress()
         self.stop = StopRequest()
         self._trackers: Trackers | None = None
-        self._findings: dict[int, EvalResults] = {}  # Of the steps that may be kept.
+        self._eval_results: dict[int, EvalResults] = {}  # By step: the latest and the best.
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
 
@@ -46,16 +46,15 @@ class Loop:
             log.info("The run in %s is finished already.", self.run.folder)
             return result
         self.world.on_main(lambda: self.run.check_files(self.plan, replaces))
-        self.world.on_main(
-            partial(self.run.check_disk_space, sum(w.numel() for w in self.stepper.optimizer.parameters.values()))
-        )
+        num_trained = sum(weight.numel() for weight in self.stepper.optimizer.parameters.values())
+        self.world.on_main(partial(self.run.check_disk_space, num_trained))
         with ExitStack() as stack:
             for stream in self.stepper.streams.values():
                 stack.callback(stream.objective.close)
             self._start(replaces, overwrite)
-            return self._go_on()
+            return self._run_steps()
 
-    def _go_on(self) -> dict[str, Any]:
+    def _run_steps(self) -> dict[str, Any]:
         progress, failed = self.progress, True
         try:
             with self.stop.listening(), track("Step", self.plan.steps, progress.step) as advance:
@@ -66,7 +65,7 @@ class Loop:
                     line = self._step()
                     speed = line["tokens"] / line["seconds"]
                     shown = "".join(f"{name} {line[name]:.4f}  " for name in ("loss", "reward") if name in line)
-                    advance(1, shown + f"{speed:,.0f} tokens/s" * bool(speed))
+                    advance(1, f"{shown}{speed:,.0f} tokens/s" if speed else shown)
                     self._after_step()
             result, failed = self._finish(), False
             return result
@@ -83,7 +82,7 @@ class Loop:
                 self.run.discard_if_empty()
 
     def restore(self, step: int) -> None:
-        """The weights and the optimizer of that step's checkpoint."""
+        """Load the weights and the optimizer state from that step's checkpoint."""
         self.stepper.restore(self.run.checkpoints.tensors(step, self.stepper.optimizer.blank))
 
     def _start(self, replaces: bool, command: str | None) -> None:
@@ -105,7 +104,7 @@ class Loop:
         self.world.all_gather(None)  # Every process has read the folder before the first one changes it.
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
         self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
-        if first := self._findings.pop(0, None):
+        if first := self._eval_results.pop(0, None):
             self.world.on_main(lambda: self.run.save_bootstrap(bootstrap_metrics(first.evaluations)))
         if self.world.is_main:
             first_step = restored.step + 1 if restored else 0
@@ -128,25 +127,25 @@ class Loop:
 
     def _after_step(self) -> None:
         progress, settings = self.progress, self.settings
-        if progress.failed_steps >= min(MOST_FAILED_STEPS, self.plan.steps):
+        if progress.failed_steps >= min(MAX_FAILED_STEPS, self.plan.steps):
             raise Diverged(
                 f"The loss or its gradient was not finite in {progress.failed_steps} steps in a row, up to step "
                 f"{progress.step}; none of them was applied. Lower train.learning_rate, or set train.precision=fp32."
             )
         scheduled = self._done or progress.step % (settings.eval_every or self.stepper.mixture.steps_per_epoch) == 0
-        judged = False
+        evaluated = False
         if scheduled and self.evaluators and progress.latest_step < progress.step and not self._stop_signal():
             with suppress(Interrupted):
                 with self.stop.at_once(safe=self.world.size == 1):
                     metrics = self._evaluate()
-                self._judge(metrics)
-                judged = True
+                self._record_evaluation(metrics)
+                evaluated = True
         overdue = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
         due = progress.step % settings.save_every == 0 if settings.save_every else any(self.world.all_gather(overdue))
         is_best = settings.keep == "best" and progress.best_step == progress.step
         stopping = self._stop_signal()
         if progress.step == self._saved_step:
-            if judged:
+            if evaluated:
                 self._save()
         elif self._done or (progress.step and (due or is_best or stopping)):
             self._save()
@@ -155,26 +154,28 @@ class Loop:
             raise Interrupted(stopping)
 
     def _evaluate(self) -> Metrics:
-        findings = self._find(self.progress.step)
-        metrics = self.world.on_main(lambda: findings.metrics)  # So that all decide alike, whatever their rounding.
-        known = {name: value for name, value in metrics.items() if name.rpartition("/")[2] != "count"}
-        if self.settings.best_metric and self.settings.best_metric not in known:
-            raise SettingsError(f"train.best_metric={self.settings.best_metric} is not one of: {', '.join(known)}.")
-        self.progress.details = hide_all(findings.details())
-        shown = (f"{name} {'undefined' if value is None else f'{value:.4g}'}" for name, value in known.items())
+        results = self._run_evaluators(self.progress.step)
+        metrics = self.world.on_main(lambda: results.metrics)  # Rank 0's, so that all ranks decide alike.
+        named = {name: value for name, value in metrics.items() if name.rpartition("/")[2] != "count"}
+        if self.settings.best_metric and self.settings.best_metric not in named:
+            raise SettingsError(f"train.best_metric={self.settings.best_metric} is not one of: {', '.join(named)}.")
+        self.progress.details = hide_all(results.details())
+        shown = (f"{name} {'undefined' if value is None else f'{value:.4g}'}" for name, value in named.items())
         log.info("Step %d: %s", self.progress.step, ", ".join(shown))
         return metrics
 
-    def _find(self, step: int) -> EvalResults:
+    def _run_evaluators(self, step: int) -> EvalResults:
         self.stepper.set_mode(training=False)
         self.stepper.note_progress(step)
         seed_all(self.settings.seed)
-        findings = self.stepper.within_memory(partial(EvalResults, self.evaluators, self.model))
-        self._findings = {at: own for at, own in self._findings.items() if at == self.progress.best_step}
-        self._findings[step] = findings
-        return findings
+        results = self.stepper.within_memory(partial(EvalResults, self.evaluators, self.model))
+        self._eval_results = {
+            number: old for number, old in self._eval_results.items() if number == self.progress.best_step
+        }
+        self._eval_results[step] = results
+        return results
 
-    def _judge(self, metrics: Metrics) -> None:
+    def _record_evaluation(self, metrics: Metrics) -> None:
         progress = self.progress
         progress.latest, progress.latest_step = metrics, progress.step
         if progress.best is None or self._score(metrics) > self._score(progress.best):
@@ -185,9 +186,9 @@ class Loop:
         self._report({"step": progress.step, "eval": metrics})
 
     def _selection(self) -> dict[str, Any]:
-        """With the step that was just evaluated among the candidates."""
+        """The bootstrap record of choosing the best step, with the step just evaluated among the candidates."""
         progress, stored = self.progress, self.progress.selection
-        if (latest := bootstrap_candidate(self._findings[progress.step].evaluations, self._best_metric)) is None:
+        if (latest := bootstrap_candidate(self._eval_results[progress.step].evaluations, self._best_metric)) is None:
             return {}
         if self.settings.keep != "best":
             return {"kept": latest.as_json(), "chosen": latest.as_json()}
@@ -200,19 +201,18 @@ class Loop:
         progress.objectives = {name: stream.objective.state() for name, stream in self.stepper.streams.items()}
         progress.callbacks = self.world.on_main(self.callbacks.state)
         if progress.step == self._saved_step:
-            return self.world.on_main(partial(self.run.checkpoints.update_progress, progress))
+            self.world.on_main(partial(self.run.checkpoints.update_progress, progress))
+            return
         metrics = progress.latest if progress.latest_step == progress.step else None
         self.model.history = self.plan.card | {"recipe": self.plan.recipe, "step": progress.step, "metrics": metrics}
         tensors, write = self.stepper.tensors(), self.model.writer()
-
         self.run.checkpoints.save(progress, tensors, lambda draft: write(draft, self.run.model.resolve()), self.world)
-        self.world.on_main(partial(self._prune, usual=2))
+        self.world.on_main(partial(self._prune, default=2))
         self._saved_step, self._saved_at = progress.step, time.monotonic()
-        return None
 
-    def _prune(self, usual: int) -> None:
-        asked = self.settings.keep_checkpoints or usual
-        self.run.checkpoints.prune(self.progress.step, None if asked == "all" else asked)
+    def _prune(self, default: int) -> None:
+        count = self.settings.keep_checkpoints or default
+        self.run.checkpoints.prune(self.progress.step, None if count == "all" else count)
 
     def _finish(self) -> dict[str, Any]:
         progress = kept = self.progress
@@ -223,20 +223,22 @@ class Loop:
         if after:
             result |= {"before": progress.first, "after": after}
             if first := self.world.on_main(self.run.load_bootstrap):
-                if step not in self._findings:  # It was evaluated before the run was resumed.
+                if step not in self._eval_results:  # It was evaluated before the run was resumed.
                     self.restore(step)
-                    self._find(step)
-                found = self.world.on_main(lambda: paired_differences(self._findings[step].evaluations, first))
-                result["difference"] = _shifted(found, kept.latest or {}, after)
+                    self._run_evaluators(step)
+                differences = self.world.on_main(
+                    lambda: paired_differences(self._eval_results[step].evaluations, first)
+                )
+                result["difference"] = _shift_differences(differences, kept.latest or {}, after)
         details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
         self.world.on_main(partial(self.run.finish, step, result, details))
-        self.world.on_main(partial(self._prune, usual=1))
+        self.world.on_main(partial(self._prune, default=1))
         if progress.stopped:
             log.info("A callback ended the run after step %d.", progress.step)
         elif self._stopped_early:
             log.info("Stopped early: %d evaluations brought no new best.", progress.stale_evaluations)
-        if cut := progress.totals.get("texts_cut"):
-            log.warning("%d training inputs were cut to model.max_length.", cut)
+        if truncated := progress.totals.get("texts_cut"):
+            log.warning("%d training inputs were cut to model.max_length.", truncated)
         if skipped := progress.totals.get("skipped_updates"):
             log.warning("%d updates were not applied, because their loss or gradient was not finite.", skipped)
         if after and self._score(after) < self._score(progress.first):
@@ -245,15 +247,15 @@ class Loop:
         return result
 
     def _final_metrics(self, kept: Progress) -> Metrics | None:
-        """Those of the kept step, less what it gained by being chosen on the same examples."""
-        selection, judge = self.progress.selection, self._best_metric
+        """The kept step's metrics, less the optimism that comes of choosing it on the same examples."""
+        selection, metric = self.progress.selection, self._best_metric
         if not (kept.latest and selection.get("kept") and kept.step == self.progress.best_step):
             return kept.latest
         winner, chosen = (Candidate.from_json(selection[key]) for key in ("kept", "chosen"))
         metrics = without_optimism(kept.latest, winner, chosen)
-        if metrics[judge] != kept.latest[judge]:
+        if metrics[metric] != kept.latest[metric]:
             message = "Step %d has a %s of %.4g on the rows that chose it, and %.4g on rows that did not."
-            log.info(message, kept.step, judge, kept.latest[judge], metrics[judge])
+            log.info(message, kept.step, metric, kept.latest[metric], metrics[metric])
         return metrics
 
     def _score(self, metrics: Metrics | None) -> float:
@@ -286,7 +288,7 @@ class Loop:
         return self.progress.step >= self.plan.steps or self._stopped_early
 
 
-def _shifted(differences: Metrics, measured: Metrics, corrected: Metrics) -> Metrics:
+def _shift_differences(differences: Metrics, measured: Metrics, corrected: Metrics) -> Metrics:
     """Each difference and its interval, moved by as much as its metric was corrected."""
     shifted = dict(differences)
     for name, value in measured.items():

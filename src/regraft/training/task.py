@@ -21,9 +21,7 @@ from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
 
-ResolvedSettings = dict[
-    str, Any
-]  # Settings that the recipe left open, by dotted key, with the values that a stage found.
+ResolvedSettings = dict[str, Any]  # The values chosen for settings that the recipe left open, by dotted key.
 
 ROWS = Shape("rows", lambda row: row, lambda row: (row["*"],), {}, passes_media=True)
 
@@ -35,7 +33,7 @@ class TrainingSet(NamedTuple):
 
 
 class RunData(NamedTuple):
-    """Sets by their names. A lone set has the empty name."""
+    """The data sets by their names. A lone set has the empty name."""
 
     train: dict[str, TrainingSet]
     held_out: dict[str, Any]
@@ -45,9 +43,9 @@ class RunData(NamedTuple):
 class Companion(NamedTuple):
     """Another model that a run holds."""
 
-    name: str | None  # None for a twin of the model that is trained.
+    name: str | None  # None for a shared-weight copy of the model that is trained.
     is_trained: bool = False
-    has_lm_head: bool = False  # Whether it has a language model's output layer.
+    has_lm_head: bool = False
 
 
 class OpenedModel(NamedTuple):
@@ -92,21 +90,21 @@ class Task(ABC):
 
     @abstractmethod
     def stream(self, data: Any, loss: Any) -> Stream:
-        """For one training set."""
+        """The stream for one training set."""
 
     def evaluator(self, data: Any, loss: Any) -> AnyEvaluator | None:
-        """For one held-out set. By default, the loss of training is taken on it."""
+        """The evaluator for one held-out set. None means that the training loss is computed on it."""
         return None
 
-    def user_loss(self, loss: LossSettings, usual: Sequence[str], further: Sequence[str] = ()) -> UserLoss | None:
+    def user_loss(self, loss: LossSettings, required: Sequence[str], optional: Sequence[str] = ()) -> UserLoss | None:
         """`loss.function`, if it is given, for calls with these arguments. Sets with equal settings share it."""
         if loss.function is None:
             return None
-        for key, made in self.user_losses:
-            if key == (loss, usual):
-                return made
-        self.user_losses.append(((loss, usual), made := UserLoss(loss, usual, further)))
-        return made
+        for key, user_loss in self.user_losses:
+            if key == (loss, required):
+                return user_loss
+        self.user_losses.append(((loss, required), user_loss := UserLoss(loss, required, optional)))
+        return user_loss
 
     @classmethod
     def main_metric(cls, data: Any) -> str | None:
@@ -123,35 +121,35 @@ class Task(ABC):
         training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
 
         def read(key: str, name: str, spec: SetSpec) -> Any:
-            own = (training[name].reading if name in training else {}) | spec.reading
+            overrides = (training[name].reading if name in training else {}) | spec.reading
             with name_set_in_errors(key, name):
-                settings = recipe.data.parse(dict(recipe.data) | own, "data.") if own else recipe.data
+                settings = recipe.data.parse(dict(recipe.data) | overrides, "data.") if overrides else recipe.data
                 return cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
 
-        rows, evaluated = {name: read("train", name, spec) for name, spec in training.items()}, {}
+        rows, eval_sets = {name: read("train", name, spec) for name, spec in training.items()}, {}
         for name, spec in held_out.items():
-            if (share := eval_fraction(spec.source)) is None:
-                evaluated[name] = read("eval", name, spec)
+            if (fraction := eval_fraction(spec.source)) is None:
+                eval_sets[name] = read("eval", name, spec)
             elif name and name not in rows and len(rows) > 1:
                 raise SettingsError(f"data.eval.{name} is a fraction, so it needs a training set's name: {list(rows)}.")
             else:
                 targets = [name] if name in rows else list(rows)
-                rows, split_off = hold_out(rows, targets, share, recipe.train.seed, splits, name)
-                evaluated |= {name or target: data for target, data in split_off.items()}
+                rows, split_off = hold_out(rows, targets, fraction, recipe.train.seed, splits, name)
+                eval_sets |= {name or target: data for target, data in split_off.items()}
         sets = {}
         for name, spec in training.items():
             with name_set_in_errors("train", name):
                 loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
             sets[name] = TrainingSet(rows[name], loss, spec.weight)
-        return RunData(sets, evaluated, {"loss": sets[""].loss} if "" in sets else {})
+        return RunData(sets, eval_sets, {"loss": sets[""].loss} if "" in sets else {})
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
-        """Is given the model once it is loaded, before any new adapter is attached."""
+        """Called once the model is loaded, before any new adapter is attached."""
 
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
-        """By their roles, for the plan of the run's memory."""
+        """The other models that the run will hold, by their roles, for the memory plan."""
         teacher = getattr(recipe.loss, "teacher", None)
         return {"teacher": Companion(teacher, has_lm_head=cls.model_type.kind == "policy")} if teacher else {}
 
@@ -169,13 +167,14 @@ class Task(ABC):
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})
         cls.inspect_model(model, data)
         adapter, rate = model.prepare_for_training(adapter, recipe.train.recompute), recipe.train.learning_rate
-        found = {"model": model.settings, "adapter": adapter}
-        found |= {} if model.engine.budgets else {"train.max_tokens": model.engine.max_tokens}  # A GPU's comes later.
-        found["train.learning_rate"] = (
-            cls.default_learning_rate(model, adapter.rank is not None) if rate is None else rate
-        )
-        return OpenedModel(model, {"model": source}, found)
+        resolved = {"model": model.settings, "adapter": adapter}
+        if not model.engine.budgets:  # On a GPU the budget is set later, once every model is loaded.
+            resolved["train.max_tokens"] = model.engine.max_tokens
+        if rate is None:
+            rate = cls.default_learning_rate(model, adapter.rank is not None)
+        resolved["train.learning_rate"] = rate
+        return OpenedModel(model, {"model": source}, resolved)
 
 
-# For two passes over the same tokens that are compared: noise would differ between them, and rule out shared prefixes.
+# For tasks that compare two passes over the same tokens. Dropout would differ between them, and stop prefix sharing.
 NO_DROPOUT = {"model.dropout": 0.0}

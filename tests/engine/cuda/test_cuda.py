@@ -47,7 +47,7 @@ def run_on_cuda(settings, output="cuda"):
     with pytest.MonkeyPatch.context() as patch, pretend_cuda():
         patch.setattr(probe, "choose_path", lambda *given: verdicts.append(choose(*given)) or verdicts[-1])
         assert regraft.train(output=output, **settings | {"device": "cuda"}).device.type == "cuda"
-    assert verdicts and [own.reason for own in verdicts if own.path != "packed"] == []
+    assert verdicts and [verdict.reason for verdict in verdicts if verdict.path != "packed"] == []
     return tiny.read_metrics(Path(output))[0]
 
 
@@ -66,9 +66,9 @@ def test_every_task_follows_the_cpus_curve_and_runs_in_bf16(backbone, strictly, 
     ("owner", "name", "slip"),
     [
         (attention.PackedRow, "_put", lambda self, indices: torch.as_tensor(indices).int()),
-        ("regraft.tasks.rl.objective", "put", lambda values, device: torch.as_tensor(values)),
-        ("regraft.generation.sampling", "put", lambda values, device: torch.as_tensor(values)),
-        ("regraft.generation.cuda_graphs", "put", lambda values, device: torch.as_tensor(values)),
+        ("regraft.tasks.rl.objective", "to_device", lambda values, device: torch.as_tensor(values)),
+        ("regraft.generation.sampling", "to_device", lambda values, device: torch.as_tensor(values)),
+        ("regraft.generation.cuda_graphs", "to_device", lambda values, device: torch.as_tensor(values)),
     ],
 )
 def test_a_planted_slip_is_caught(backbone, monkeypatch, owner, name, slip):
@@ -116,12 +116,12 @@ def test_a_decoding_step_is_captured_once_for_each_shape_and_waits_once_for_a_to
         model, before = adapted(folder, device="cuda", precision="fp32"), Graph.replays
         device.counts.clear()
         found = model.complete(TEXTS, decoding, SEEDS)
-    steps, shapes = max(len(own.sample.ids) for own in found), 4  # Of 6, 4, 2 and 1 rows.
+    steps, shapes = max(len(completion.sample.ids) for completion in found), 4  # Of 6, 4, 2 and 1 rows.
     assert steps > 16 and Graph.replays - before == steps - 1
     assert device.counts["syncs"] <= steps + shapes
-    for own, plain in zip(found, expected, strict=True):
-        assert own.sample.ids == plain.sample.ids
-        close(own.sample.logprobs, plain.sample.logprobs)
+    for completion, plain in zip(found, expected, strict=True):
+        assert completion.sample.ids == plain.sample.ids
+        close(completion.sample.logprobs, plain.sample.logprobs)
 
 
 def test_a_step_that_waits_is_not_captured(backbone, caplog):
@@ -129,7 +129,7 @@ def test_a_step_that_waits_is_not_captured(backbone, caplog):
     with pretend_cuda():
         model, before = regraft.load(folder, device="cuda", precision="fp32"), Graph.replays
         model.backbone.network.model.norm.register_forward_hook(lambda _, inputs, output: output * bool(output.any()))
-        found = [own.text for own in model.complete(TEXTS, decoding, SEEDS)]
+        found = [completion.text for completion in model.complete(TEXTS, decoding, SEEDS)]
     assert Graph.replays == before and caplog.text.count("cannot be a CUDA graph") == 1
     assert found == regraft.load(folder).generate(TEXTS, max_new_tokens=4)
 
@@ -142,11 +142,13 @@ def test_weights_are_cast_and_folded_once_for_a_rollout_where_they_fit(backbone,
             monkeypatch.setattr(decoder, "free_memory", lambda device, free=memory: free)
             cuda_graphs.UNCAPTURABLE.add(model.head.network)
             calls, layer = [], model.backbone.network.model.layers[0].mlp.up_proj.lora_A["default"]
-            layer.register_forward_hook(lambda *_, own=calls: own.append(1))
+            layer.register_forward_hook(lambda *_, calls=calls: calls.append(1))
             made[memory] = model.complete(TEXTS, Decoding(max_new_tokens=16), SEEDS), len(calls)
     (folded, few), (plain, many) = made.values()
     assert (few, many) == (2, 16)
-    np.testing.assert_allclose(*([own.sample.logprobs[:2] for own in side] for side in (folded, plain)), atol=0.05)
+    np.testing.assert_allclose(
+        *([completion.sample.logprobs[:2] for completion in side] for side in (folded, plain)), atol=0.05
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -162,7 +164,8 @@ def test_logits_stay_in_fp32_under_autocast(backbone, strictly, device):
         assert (expected.bfloat16().float().log_softmax(1) - expected.log_softmax(1)).abs().max() > 0.2
         slope = torch.randn_like(expected).bfloat16().float()
         ours, theirs = (
-            dict(zip("sw", torch.autograd.grad(own, [states, weight], slope), strict=True)) for own in (found, expected)
+            dict(zip("sw", torch.autograd.grad(logits, [states, weight], slope), strict=True))
+            for logits in (found, expected)
         )
         assert_same_gradients(ours, theirs, 2**-8)
 
@@ -180,13 +183,13 @@ def test_replays_get_their_random_state_from_us(backbone, monkeypatch, recompute
     """On MPS torch restores only the CPU's generator. Here dropout draws from one that only we know of."""
     model = regraft.load(backbone("bert", dropout=0.3), task="embed", max_tokens=24, training=True)
     model.prepare_for_training(recompute=recompute)
-    own = torch.Generator()
-    monkeypatch.setattr(torch, "get_rng_state", own.get_state)
-    monkeypatch.setattr(torch, "set_rng_state", own.set_state)
-    monkeypatch.setattr(torch, "randint", lambda *given, draw=torch.randint: draw(*given, generator=own))
+    generator = torch.Generator()
+    monkeypatch.setattr(torch, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch, "set_rng_state", generator.set_state)
+    monkeypatch.setattr(torch, "randint", lambda *given, draw=torch.randint: draw(*given, generator=generator))
 
     def gradients():
-        own.manual_seed(0)
+        generator.manual_seed(0)
         model.zero_grad()
         model.train()(model.tokenize(TEXTS, None)).square().sum().backward()
         return gradients_of(model)
@@ -228,8 +231,11 @@ def test_several_processes_follow_the_cpus_curve_there(backbone, task, layout):
     words = [sys.executable, inspect.getfile(Graph), "train", *assignments(settings | {"device": "cuda"}), *layout]
     with socket.create_server(("127.0.0.1", 0)) as unused:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    places = [os.environ | meeting | {"WORLD_SIZE": "2", "RANK": rank} for rank in "01"]
-    workers = [subprocess.Popen([*words, "output=cuda"], env=own, stderr=subprocess.PIPE, text=True) for own in places]
+    environments = [os.environ | meeting | {"WORLD_SIZE": "2", "RANK": rank} for rank in "01"]
+    workers = [
+        subprocess.Popen([*words, "output=cuda"], env=environment, stderr=subprocess.PIPE, text=True)
+        for environment in environments
+    ]
     try:
         said = [worker.communicate(timeout=200)[1] for worker in workers]
     finally:

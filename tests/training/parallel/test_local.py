@@ -42,9 +42,9 @@ def assert_same_run(settings, *layouts):
     steps, evaluations = tiny.read_metrics(Path("alone"))
     for layout in layouts:
         found = regraft.train(output=layout, parallel=LAYOUTS[layout], **settings)
-        own_steps, own_evaluations = tiny.read_metrics(Path(layout))
-        assert_same_curve(own_steps, steps)
-        assert own_evaluations[-1]["eval"] == pytest.approx(evaluations[-1]["eval"], rel=1e-4, abs=1e-4)
+        layout_steps, layout_evaluations = tiny.read_metrics(Path(layout))
+        assert_same_curve(layout_steps, steps)
+        assert layout_evaluations[-1]["eval"] == pytest.approx(evaluations[-1]["eval"], rel=1e-4, abs=1e-4)
         assert samples(layout) == samples("alone")
         assert found.drift(expected.source.manifest["check"]) < 1e-3
 
@@ -147,8 +147,8 @@ def test_a_sharded_checkpoint_has_each_number_once_in_no_pickle_and_damage_is_se
     expected = regraft.train(parallel=LAYOUTS["fsdp3"], **settings).state_dict()
     files = sorted(Path("run/checkpoints/step-000004/training/shards").iterdir())
     assert [path.suffix for path in files] == [".safetensors"] * 3
-    sizes = [sum(own.numel() for name, own in load_file(path).items() if "exp_avg/" in name) for path in files]
-    assert sum(sizes) == sum(own.numel() for own in expected.values())
+    sizes = [sum(tensor.numel() for name, tensor in load_file(path).items() if "exp_avg/" in name) for path in files]
+    assert sum(sizes) == sum(tensor.numel() for tensor in expected.values())
     assert min(sizes) > 0.3 * sum(sizes)
     files[1].write_bytes(files[1].read_bytes()[:-4] + b"1234")
     shutil.rmtree("run/model")
@@ -160,9 +160,9 @@ def held_by_last(settings, world):
     """How many of the input embeddings' numbers the last process holds, and for how many it has moments."""
     loop = prepare(make_recipe(None, settings), world)
     loop.train()
-    [(name, table)] = [own for own in loop.stepper.optimizer.parameters.items() if "embed_tokens" in own[0]]
+    [(name, table)] = [pair for pair in loop.stepper.optimizer.parameters.items() if "embed_tokens" in pair[0]]
     moments = loop.stepper.tensors()[f"exp_avg/{name}"]
-    return world.all_gather([local_shard(own).numel() / table.numel() for own in (table, moments)])[-1]
+    return world.all_gather([local_shard(tensor).numel() / table.numel() for tensor in (table, moments)])[-1]
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -189,8 +189,8 @@ def sent_before_the_end(settings, world):
         patch.setattr("regraft.engine.parallel.world.BUCKET_SIZE", 500)
         patch.setattr(torch.distributed, "all_reduce", noting)
         loop.train()
-    end, count = len(events) - events[::-1].index(None), sum(own.numel() for own in weights)
-    layers = sum(own.numel() for name, own in loop.stepper.optimizer.parameters.items() if ".layers." in name)
+    end, count = len(events) - events[::-1].index(None), sum(tensor.numel() for tensor in weights)
+    layers = sum(tensor.numel() for name, tensor in loop.stepper.optimizer.parameters.items() if ".layers." in name)
     return sum(filter(None, events[:end])) / layers, sum(filter(None, events)) / count, events.count(None)
 
 

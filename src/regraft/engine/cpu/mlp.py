@@ -61,6 +61,7 @@ def use_lean_mlps(network: nn.Module, enabled: bool = True) -> None:
 
     if is_plain():
         return
+    layer: Any
     for layer in network.modules():
         if not enabled and isinstance(layer, _LeanMLP):
             replace_layer(layer, type(layer).__bases__[-1])

@@ -38,9 +38,8 @@ def check_tp_plan(config: Any, width: int) -> None:
     if not plan:
         raise SettingsError(f"A {model_type} model has no plan for parallel.tensor. Use parallel.strategy=fsdp.")
     if unsupported := {style for name, style in plan.items() if "*" in name} - {*STYLES}:
-        raise SettingsError(
-            f"parallel.tensor cannot split the {min(unsupported)} layers of a {model_type} model. Use parallel.strategy=fsdp."
-        )
+        layers = f"the {min(unsupported)} layers of a {model_type} model"
+        raise SettingsError(f"parallel.tensor cannot split {layers}. Use parallel.strategy=fsdp.")
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
         if isinstance(count := getattr(text, name, None), int) and count % width:
             raise SettingsError(f"parallel.tensor={width} must divide the model's {name}, which is {count}.")
