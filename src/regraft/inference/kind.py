@@ -1,4 +1,4 @@
-"""A kind of model, as `eval`, `predict` and `serve` use it."""
+"""What each kind of model supplies to `eval`, `predict` and `serve`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,16 +12,16 @@ from regraft.models.options import DataOptions, LoadOptions
 
 class Predictor(NamedTuple):
     reader: Reader
-    columns: list[str]  # Those that it adds.
+    columns: list[str]  # The columns that it adds to each row.
     predict: Callable[[Any, list[Any]], list[list[Any]]]  # From a model and examples, to each column's JSON values.
     check: Callable[[Any, Any], object] | None = None  # Raises DataError for an example that the model cannot take.
 
 
 class Kind(NamedTuple):
-    """Its two functions are given the options and the model's files, before any weight is loaded."""
+    """`evaluator(data, options, source)` and `predictor(options, source)` are called before any weight is loaded."""
 
     model_type: type[Model]
-    evaluator: Callable[[Any, Any, Source], tuple[Evaluator, int]]  # Given the data first. With the rows skipped.
+    evaluator: Callable[[Any, Any, Source], tuple[Evaluator, int]]  # Also returns how many rows were skipped.
     predictor: Callable[[Any, Source], Predictor]
     eval_options: type[DataOptions] = DataOptions
     predict_options: type[DataOptions] = DataOptions

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.settings import flatten, merge, split_assignments, with_groups, with_secrets
@@ -23,6 +23,13 @@ from regraft.training.parallel.worker import T, Work
 
 ModelLike = Model | str | Path
 TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
+KINDS = {
+    "embed": "regraft.inference.retrieval:EMBEDDER",
+    "rerank": "regraft.inference.retrieval:RERANKER",
+    "reward": "regraft.inference.reward:REWARD_MODEL",
+    "tabular": "regraft.inference.tables:TABLE_MODEL",
+    "policy": "regraft.inference.policy:POLICY",
+}
 
 
 class ModelRequest:
@@ -33,21 +40,21 @@ class ModelRequest:
         model: ModelLike,
         values: Mapping[str, Any],
         assignments: Sequence[str] = (),
-        options_of: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
+        options_for: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
         default_kind: str | None = None,
     ) -> None:
         """`values` are keyword arguments from Python, and `assignments` are `key=value` words."""
         values = merge({}, values)
-        given = flatten(values) | dict(split_assignments(assignments))
-        if "model" in given or "model.name" in given:
+        explicit = flatten(values) | dict(split_assignments(assignments))
+        if "model" in explicit or "model.name" in explicit:
             raise SettingsError("The model is this command's first argument, not a setting.")
         self._loaded = model if isinstance(model, Model) else None
         if isinstance(model, Model):
-            if late := [key for key in given if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
+            if late := [key for key in explicit if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
                 raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
             self.source, kind = model.source, model.kind
         elif isinstance(model, str | Path):
-            self.source, task = locate(model, given.get("model.revision")), given.get("task")
+            self.source, task = locate(model, explicit.get("model.revision")), explicit.get("task")
             kind = find_task(task).model_type.kind if task else detect_kind(self.source) or default_kind or ""
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
@@ -55,12 +62,12 @@ class ModelRequest:
             options = ", ".join(f"task={name}" for name in TASKS)
             raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
         self.kind = find_kind(kind)
-        options_type = with_groups(options_of(self.kind), model=self.kind.model_type.settings_type)
+        options_type = with_groups(options_for(self.kind), model=self.kind.model_type.settings_type)
         values = with_secrets(merge(values, options_type.read_assignments(assignments)))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
 
     def for_baseline(self, model: ModelLike) -> "ModelRequest":
-        """Another model of the same kind, in the same place. The `model.*` settings are not for it."""
+        """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""
         values, kind = {}, self.kind.model_type.kind
         if names_bm25(model) and kind == "embed":
             return Bm25Request({}, (), LoadOptions)
@@ -68,15 +75,16 @@ class ModelRequest:
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
             values = self.options.model_dump(include={"device", "engine", "max_tokens"})
             values |= {"task": TASK_OF_KIND.get(kind, kind), "model.trust_remote_code": trust}
-        other = ModelRequest(model, values)
-        if (found := model.kind if isinstance(model, Model) else other.source.manifest.get("kind", kind)) != kind:
-            raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {found}.")
-        return other
+        request = ModelRequest(model, values)
+        actual = model.kind if isinstance(model, Model) else request.source.manifest.get("kind", kind)
+        if actual != kind:
+            raise SettingsError(f"The baseline must be a model of the same kind, {kind}, and is of {actual}.")
+        return request
 
     def inputs(self, data: Any) -> list[Any]:
-        """All that the command reads, which its output must not replace."""
+        """Everything that the command reads, which its output must not replace."""
         others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
-        models = (place.name for place in (self.source.lineage if self.source != BM25_SOURCE else ()))
+        models = [] if self.source == BM25_SOURCE else [source.name for source in self.source.lineage]
         return [data, *models, getattr(self.options.data, "examples", None), *others]
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
@@ -87,17 +95,17 @@ class ModelRequest:
         work = partial(without_truncation_warnings, work)
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
-    def open(self, world: World | None = None, **purpose: Any) -> Any:
-        """`purpose` holds fields of the placement."""
+    def open(self, world: World | None = None, **placement_fields: Any) -> Any:
+        """Load the model. `placement_fields` go to `Placement`, such as `training=True`."""
         if self._loaded is not None:
             return self._loaded
-        model = self.kind.model_type(self.source, self.options.model, self._placement(world, **purpose))
-        return model if purpose else model.check_bases()
+        model = self.kind.model_type(self.source, self.options.model, self._placement(world, **placement_fields))
+        return model if placement_fields else model.check_bases()
 
-    def _placement(self, world: World | None, **purpose: Any) -> Placement:
+    def _placement(self, world: World | None, **placement_fields: Any) -> Placement:
         options = self.options
         world = world or World(choose_device(options.device))
-        return Placement(world, options.engine == "padded", options.max_tokens, **purpose)
+        return Placement(world, options.engine == "padded", options.max_tokens, **placement_fields)
 
 
 class Bm25Request(ModelRequest):
@@ -106,11 +114,11 @@ class Bm25Request(ModelRequest):
     def __init__(self, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]) -> None:
         self.source, self.kind, self._loaded = BM25_SOURCE, find_kind("embed"), None
         values = merge(merge({}, values), options_type.read_assignments(assignments))
-        if {*flatten({"model": values.get("model") or {}})} - {"model", "model.trust_remote_code"}:
+        if flatten({"model": values.get("model") or {}}).keys() - {"model", "model.trust_remote_code"}:
             raise SettingsError("The model.* settings have no effect on bm25.")
         self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
 
-    def open(self, world: World | None = None, **purpose: Any) -> Any:
+    def open(self, world: World | None = None, **placement_fields: Any) -> Any:
         return Bm25Model(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
 
 
@@ -125,15 +133,5 @@ def retriever_request(
     return request
 
 
-KINDS = {
-    "embed": "regraft.inference.retrieval:EMBEDDER",
-    "rerank": "regraft.inference.retrieval:RERANKER",
-    "reward": "regraft.inference.reward:REWARD_MODEL",
-    "tabular": "regraft.inference.tables:TABLE_MODEL",
-    "policy": "regraft.inference.policy:POLICY",
-}
-
-
 def find_kind(name: str) -> Kind:
-    kind: Kind = resolve_name(KINDS[name])
-    return kind
+    return cast(Kind, resolve_name(KINDS[name]))

@@ -26,9 +26,9 @@ from regraft.retrieval.pipeline import (
     make_retriever,
     names_bm25,
 )
-from regraft.tasks.embed.evaluation import evaluate_embedder, evaluate_retriever, is_scored
+from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
 from regraft.tasks.embed.task import EmbedTask
-from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, slates
+from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
 from regraft.tasks.rerank.task import SHAPES
 
 
@@ -62,32 +62,33 @@ class RerankEvalOptions(RankingOptions):
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
-def _with_corpus(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
-    of_rows, of_corpus = split_settings(options.data, options.corpus is not None)
-    return read(of_rows) if options.corpus is None else with_corpus(read(of_rows), options.corpus, of_corpus)
+def _read_data(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
+    """`read` takes the data's settings. With `options.corpus`, its documents are added."""
+    row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
+    data = read(row_settings)
+    return data if options.corpus is None else with_corpus(data, options.corpus, corpus_settings)
 
 
-def _embed_evaluator(source: Any, options: EmbedEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    is_bm25, cut = saved == BM25_SOURCE, options.model_dump(include={"dimensions", "layers"})
+def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
+    is_bm25, embed_options = model_source == BM25_SOURCE, options.model_dump(include={"dimensions", "layers"})
     check_retriever(options, is_bm25, names_bm25(getattr(options, "baseline", None)))
-    if is_bm25 and any(cut.values()):
+    if is_bm25 and any(embed_options.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
-    data = _with_corpus(lambda settings: EmbedTask.read(source, settings, "test"), options)
+    data = _read_data(lambda settings: EmbedTask.read(source, settings, "test"), options)
 
     def evaluate(model: Embedder | Bm25Model) -> Evaluation:
         if is_scored(data):
             if isinstance(model, Bm25Model) or options.hybrid or options.bm25_weight or options.cutoffs:
                 raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
-            return evaluate_embedder(model, data, **cut)
+            return evaluate_scored_pairs(model, data, **embed_options)
         cached = isinstance(data, Collection) or bool(options.hybrid)
-        return evaluate_retriever(
-            partial(make_retriever, model, options=options, cached=cached, **cut), data, options.cutoffs
-        )
+        retriever_for = partial(make_retriever, model, options=options, cached=cached, **embed_options)
+        return evaluate_retriever(retriever_for, data, options.cutoffs)
 
     return evaluate, data.skipped
 
 
-def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
+def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Predictor:
     def predict(model: Embedder, examples: list[TextRow]) -> list[list[Any]]:
         texts = [example.text for example in examples]
         return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
@@ -95,31 +96,29 @@ def _embed_predictor(options: EmbedPredictOptions, saved: Source) -> Predictor:
     return Predictor(Reader([TEXTS], options.data), ["embedding"], predict)
 
 
-def _rerank_evaluator(source: Any, options: RerankEvalOptions, saved: Source) -> tuple[Evaluator, int]:
-    data = _with_corpus(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
+def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
+    data = _read_data(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
     if not isinstance(data, Collection):
         if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
-            raise SettingsError(
-                "retriever and top_k are for a BEIR folder or a corpus. These rows list their own candidates."
-            )
-        return partial(evaluate_slates, queries=slates(data), cutoffs=options.cutoffs), data.skipped
+            raise SettingsError("retriever and top_k are for a BEIR folder or a corpus. These rows list candidates.")
+        return partial(evaluate_slates, slates=make_slates(data), cutoffs=options.cutoffs), data.skipped
     if not options.retriever:
         raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
     check_retriever(options, names_bm25(options.retriever))
-    retrieving = None if names_bm25(options.retriever) else locate(options.retriever)
+    embedder = None if names_bm25(options.retriever) else locate(options.retriever)
 
     def evaluate(model: Reranker) -> Evaluation:
-        place = model.backbone.placement
-        first = open_frozen(Embedder, retrieving, place, "retriever") if retrieving else Bm25Model(place)
-        retriever = make_retriever(first, data.corpus, options)
-        found = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
-        first.warn_of_truncation()
-        return found
+        placement = model.backbone.placement
+        first_stage = open_frozen(Embedder, embedder, placement, "retriever") if embedder else Bm25Model(placement)
+        retriever = make_retriever(first_stage, data.corpus, options)
+        evaluation = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
+        first_stage.warn_of_truncation()
+        return evaluation
 
     return evaluate, data.skipped
 
 
-def _rerank_predictor(options: DataOptions, saved: Source) -> Predictor:
+def _rerank_predictor(options: DataOptions, model_source: Source) -> Predictor:
     return Predictor(Reader([PAIRS], options.data), ["score"], lambda model, pairs: [model.score(pairs).tolist()])
 
 

@@ -37,12 +37,14 @@ class Reranker(Scorer):
         self.template, self.settings = template, self.settings.updated({"template": template})
         self.tokenize([])  # Refuses a template that leaves no room for text.
 
-    def tokenize(self, items: Sequence[Any]) -> list[Tokens]:
-        for item in items:
-            if not (isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(t, str) for t in item)):
-                raise DataError(f"A reranker scores (query, document) pairs of strings, not {item!r:.60}.")
-        return self.count_truncated(encode_pairs(self.encoder, items, self.template))
+    def tokenize(self, pairs: Sequence[Any]) -> list[Tokens]:
+        for pair in pairs:
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
+                raise DataError(f"A reranker scores (query, document) pairs of strings, not {pair!r:.60}.")
+        return self.count_truncated(encode_pairs(self.encoder, pairs, self.template))
 
     def compatibility_warnings(self) -> list[str]:
-        written = f"Other libraries must be given each pair as one text, written as {self.template!r}."
-        return super().compatibility_warnings() + [written] * bool(self.template)
+        warnings = super().compatibility_warnings()
+        if self.template:
+            warnings.append(f"Other libraries must be given each pair as one text, written as {self.template!r}.")
+        return warnings

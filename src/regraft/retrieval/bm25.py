@@ -1,4 +1,4 @@
-"""BM25, by `bm25s`, with Snowball's stems."""
+"""The BM25 retriever: `bm25s` with Snowball stemming."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,12 @@ from regraft.data.store import Store
 from regraft.retrieval import search
 from regraft.retrieval.search import Retriever, Scores
 
-NAME = "bm25"
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
-# To `re`, the vowels of Indian scripts are no part of a word.
-MARKS = "".join(own for own in map(chr, range(0x3000)) if unicodedata.category(own).startswith("M"))
+# `\w` does not match combining marks, such as the vowels of Indian scripts.
+MARKS = "".join(char for char in map(chr, range(0x3000)) if unicodedata.category(char).startswith("M"))
 WORD = rf"[{IDEOGRAPHS}]|(?:[^\W{IDEOGRAPHS}]|[{MARKS}]){{2,}}"
-composed = partial(unicodedata.normalize, "NFC")
+nfc = partial(unicodedata.normalize, "NFC")
 
 
 class Bm25Retriever(Retriever):
@@ -30,39 +29,40 @@ class Bm25Retriever(Retriever):
 
     def __init__(self, corpus: Store[Any], language: str = "english") -> None:
         bm25s, stemming = import_cleanly("bm25s"), import_cleanly("Stemmer")
-        if language not in (known := ["none", *stemming.algorithms()]):
-            raise SettingsError(f"language must be one of: {', '.join(known)}.")
-        self.corpus, self._tokenize = corpus, bm25s.tokenize
-        self._options = {
-            "token_pattern": WORD,
-            "stopwords": getattr(bm25s.stopwords, f"STOPWORDS_{language.upper().replace('ENGLISH', 'EN')}", ()),
-            "stemmer": None if language == "none" else stemming.Stemmer(language),
-            "show_progress": False,
-        }
-        words = self._tokenize((composed(document.text) for document in corpus), **self._options)
-        # Its own order differs between processes, and so would the rounding of sums.
-        ordered = sorted(words.vocab.items())
-        self._vocabulary = {word: number for number, (word, _) in enumerate(ordered)}
-        self._weights = sparse.csr_array((len(corpus), len(words.vocab)), dtype=np.float32)
-        if any(words.ids):
+        if language not in (languages := ["none", *stemming.algorithms()]):
+            raise SettingsError(f"language must be one of: {', '.join(languages)}.")
+        self.corpus = corpus
+        self._tokenize = partial(
+            bm25s.tokenize,
+            token_pattern=WORD,
+            stopwords=getattr(bm25s.stopwords, f"STOPWORDS_{language.upper().replace('ENGLISH', 'EN')}", ()),
+            stemmer=None if language == "none" else stemming.Stemmer(language),
+            show_progress=False,
+        )
+        tokenized = self._tokenize(nfc(document.text) for document in corpus)
+        # Sorted, because bm25s numbers the terms differently in each process, which would change how sums round.
+        self._term_ids = {term: index for index, term in enumerate(sorted(tokenized.vocab))}
+        self._weights = sparse.csr_array((len(corpus), len(self._term_ids)), dtype=np.float32)  # [documents, terms]
+        if any(tokenized.ids):
+            columns = [tokenized.vocab[term] for term in self._term_ids]
             index = bm25s.BM25()
-            index.index(words, show_progress=False)
-            parts = tuple(index.scores[name] for name in ("data", "indices", "indptr"))
-            self._weights = sparse.csc_array(parts, (len(corpus), len(parts[2]) - 1))[
-                :, [own for _, own in ordered]
-            ].tocsr()
+            index.index(tokenized, show_progress=False)
+            data, indices, indptr = (index.scores[name] for name in ("data", "indices", "indptr"))
+            weights = sparse.csc_array((data, indices, indptr), (len(corpus), len(indptr) - 1))
+            self._weights = weights[:, columns].tocsr()
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        counts = sparse.lil_array((self._weights.shape[1], len(queries)), dtype=np.float32)
-        for number, words in enumerate(self._tokenize(list(map(composed, queries)), return_ids=False, **self._options)):
-            for word in (own for own in words if own and own in self._vocabulary):
-                counts[self._vocabulary[word], number] += 1
-        asked = counts.tocsr()
-        if lost := int((asked.sum(0) == 0).sum()):
-            log.warning("%d queries have no word that BM25 finds in the corpus, so it scores all documents 0.", lost)
+        counts = sparse.lil_array((len(self._term_ids), len(queries)), dtype=np.float32)
+        for column, terms in enumerate(self._tokenize(list(map(nfc, queries)), return_ids=False)):
+            for term in terms:
+                if term and term in self._term_ids:
+                    counts[self._term_ids[term], column] += 1
+        counts = counts.tocsr()
+        if empty := int((counts.sum(0) == 0).sum()):
+            log.warning("%d queries have no word that BM25 finds in the corpus, so it scores all documents 0.", empty)
 
-        def chunks() -> Iterator[Tensor]:
+        def score_chunks() -> Iterator[Tensor]:
             for start in range(0, len(self.corpus), search.DOCUMENTS_AT_ONCE):
-                yield torch.from_numpy((self._weights[start : start + search.DOCUMENTS_AT_ONCE] @ asked).toarray().T)
+                yield torch.from_numpy((self._weights[start : start + search.DOCUMENTS_AT_ONCE] @ counts).toarray().T)
 
-        return chunks
+        return score_chunks

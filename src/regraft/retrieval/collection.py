@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir, 
 
 class JudgedQuery(NamedTuple):
     text: str
-    gains: dict[int, float]  # Place in the corpus to relevance. Judged irrelevant is 0.
+    gains: dict[int, float]  # Relevance by corpus index. A document that was judged irrelevant has 0.
 
 
 @dataclass(frozen=True)
@@ -41,124 +41,126 @@ class Collection:
         return f"{self.corpus.fingerprint}{text_hash(repr(self.queries)):016x}"
 
     def as_rows(self) -> Examples:
-        def row(query: JudgedQuery) -> QueryRow:
-            judged = [(self.corpus[place].text, gain) for place, gain in query.gains.items()]
-            judged = [(text, gain) for text, gain in judged if text.strip()]
-            return QueryRow(query.text, [t for t, gain in judged if gain > 0], [t for t, gain in judged if gain <= 0])
+        """Training rows: each query with the texts of its relevant and its irrelevant documents."""
 
-        rows = Store((made[:3] for made in map(row, self.queries) if made.positives), QueryRow)
+        def records() -> Iterator[tuple[str, list[str], list[str]]]:
+            for query in self.queries:
+                judged = [(self.corpus[index].text, gain) for index, gain in query.gains.items()]
+                if positives := [text for text, gain in judged if gain > 0 and text.strip()]:
+                    yield query.text, positives, [text for text, gain in judged if gain <= 0 and text.strip()]
+
+        rows = Store(records(), QueryRow)
         if not rows:
             raise DataError("Every relevant document is empty.")
-        if len(rows) < len(self):
-            log.warning("Left out %d queries whose relevant documents are empty.", len(self) - len(rows))
-        return Examples(QUERY_ROWS, rows, self.skipped + len(self) - len(rows), ColumnUsage("a BEIR folder"))
+        if dropped := len(self) - len(rows):
+            log.warning("Left out %d queries whose relevant documents are empty.", dropped)
+        return Examples(QUERY_ROWS, rows, self.skipped + dropped, ColumnUsage("a BEIR folder"))
 
 
-def make_collection(examples: Examples, others: Iterable[str] = (), others_first: bool = False) -> Collection:
-    """Each row's query against the distinct texts among all rows' documents and `others`.
+def make_collection(rows: Examples, distractors: Iterable[str] = (), distractors_first: bool = False) -> Collection:
+    """The rows' queries, against the distinct texts among all their documents and the `distractors`.
 
-    Rows with one query share their positives. The earlier document wins a tie, so `others_first` favours no positive.
+    Rows with the same query share their positives. The earlier document wins a tie, so `distractors_first` keeps
+    ties from favouring the positives.
     """
-    places: dict[int, int] = {}
-    relevant: dict[str, dict[int, float]] = {}
+    indices: dict[int, int] = {}  # By the text's hash.
+    gains: dict[str, dict[int, float]] = {}
 
-    def unseen(texts: Iterable[str]) -> Iterator[TextRow]:
+    def new_documents(texts: Iterable[str]) -> Iterator[TextRow]:
         for text in texts:
-            if text_hash(text) not in places:
-                places[text_hash(text)] = len(places)
+            if text_hash(text) not in indices:
+                indices[text_hash(text)] = len(indices)
                 yield TextRow(text)
 
-    def documents() -> Iterator[TextRow]:
-        yield from unseen(others if others_first else ())
-        for row in examples.rows:
-            yield from unseen((*row.positives, *row.negatives))
-            relevant.setdefault(row.query, {}).update({places[text_hash(text)]: 1.0 for text in row.positives})
-        yield from unseen(others)
+    row_texts = (text for row in rows for text in (*row.positives, *row.negatives))
+    texts = chain(distractors, row_texts) if distractors_first else chain(row_texts, distractors)
+    corpus = Store(new_documents(texts), TextRow)
+    queries = []
+    for row in rows:
+        gains.setdefault(row.query, {}).update({indices[text_hash(text)]: 1.0 for text in row.positives})
+        queries.append(JudgedQuery(row.query, gains[row.query]))
+    return Collection(corpus, queries, rows.skipped)
 
-    corpus = Store(documents(), TextRow)
-    return Collection(corpus, [JudgedQuery(row.query, relevant[row.query]) for row in examples.rows], examples.skipped)
 
-
-def _entry(row: Mapping[str, Any]) -> tuple[str, str]:
+def _parse_entry(row: Mapping[str, Any]) -> tuple[str, str]:
     return cells.text(row["id"], "_id").strip(), document_text(row)
 
 
-def _judgement(row: Mapping[str, Any]) -> tuple[str, str, float]:
-    query, document = cells.text(row["query"], "query-id"), cells.text(row["document"], "corpus-id")
-    return query.strip(), document.strip(), cells.number(row["score"], "score")
+def _parse_qrel(row: Mapping[str, Any]) -> tuple[str, str, float]:
+    query_id, document_id = cells.text(row["query"], "query-id"), cells.text(row["document"], "corpus-id")
+    return query_id.strip(), document_id.strip(), cells.number(row["score"], "score")
 
 
-ENTRIES = Shape(
-    "texts with ids", tuple, _entry, {"id": ("_id", "id"), "text": ("text",)}, {"title": ("title",)}, passes_media=True
-)
-JUDGEMENTS = Shape(
-    "judgements", tuple, _judgement, {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
-)
+ENTRY_COLUMNS = {"id": ("_id", "id"), "text": ("text",)}
+ENTRIES = Shape("texts with ids", tuple, _parse_entry, ENTRY_COLUMNS, {"title": ("title",)}, passes_media=True)
+QREL_COLUMNS = {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
+QRELS = Shape("judgements", tuple, _parse_qrel, QREL_COLUMNS)
 
 
 def read_beir(source: str | Path, settings: ReadingSettings, default_split: str) -> Collection:
     folder, split = split_name(source, default_split)
-    if settings.columns and default_split == "train":  # Beside `data.eval`, they are for the training rows.
+    if settings.columns and default_split == "train":  # With a BEIR `data.eval`, they are meant for `data.train`.
         raise DataError("data.columns has no effect on a BEIR folder, whose columns are fixed.")
-    paths = {name: find_table(folder, name) for name in ("corpus", "queries", f"qrels/{split}")}
-    if paths[f"qrels/{split}"] is None:
-        found = ", ".join(sorted(path.name for path in folder.glob("qrels/*"))) or "nothing"
-        raise DataError(f"{folder} has no qrels/{split}.tsv; qrels holds {found}. Pick a split with {folder}:SPLIT.")
-    reader = Reader([ENTRIES, JUDGEMENTS], ReadingSettings(bad_rows=settings.bad_rows, decimal=settings.decimal))
+    if (qrels_path := find_table(folder, f"qrels/{split}")) is None:
+        names = ", ".join(sorted(path.name for path in folder.glob("qrels/*"))) or "nothing"
+        raise DataError(f"{folder} has no qrels/{split}.tsv; qrels holds {names}. Pick a split with {folder}:SPLIT.")
+    reader = Reader([ENTRIES, QRELS], ReadingSettings(bad_rows=settings.bad_rows, decimal=settings.decimal))
 
     def read(name: str, shape: Shape) -> Iterator[tuple[str, Any]]:
-        if (path := paths[name]) is None:
+        """Each good row's location in the file, and its content."""
+        if (path := find_table(folder, name)) is None:
             raise DataError(f"The BEIR folder {folder} has no {name}.jsonl.")
         reader.shapes = [shape]
         rows = reader.parse(Table(str(path), read_file(path, FileSettings(encoding=settings.encoding))))
         return ((row.record.location, row.example) for row in rows if row.example is not None)
 
-    judgements = list(read(f"qrels/{split}", JUDGEMENTS))
-    texts = dict(entry for _, entry in read("queries", ENTRIES))
-    wanted = {document for _, (_, document, _) in judgements}
-    places: dict[str, int] = {}
+    qrels = list(read(f"qrels/{split}", QRELS))
+    query_texts = dict(entry for _, entry in read("queries", ENTRIES))
+    judged_ids = {document_id for _, (_, document_id, _) in qrels}
+    indices: dict[str, int] = {}
 
     def documents() -> Iterator[TextRow]:
-        for place, (_, (key, text)) in enumerate(read("corpus", ENTRIES)):
-            if key in wanted:
-                places[key] = place
+        for index, (_, (document_id, text)) in enumerate(read("corpus", ENTRIES)):
+            if document_id in judged_ids:
+                indices[document_id] = index
             yield TextRow(text)
 
     corpus = Store(documents(), TextRow)
     gains: dict[str, dict[int, float]] = {}
-    for where, (query, document, score) in judgements:
-        if query not in texts:
-            reader.reject(where, f"there is no query {query!r}")
-        elif document not in places:
-            reader.reject(where, f"there is no document {document!r} in the corpus")
+    for location, (query_id, document_id, score) in qrels:
+        if query_id not in query_texts:
+            reader.reject(location, f"there is no query {query_id!r}")
+        elif document_id not in indices:
+            reader.reject(location, f"there is no document {document_id!r} in the corpus")
         else:
-            gains.setdefault(query, {})[places[document]] = max(score, 0)
-    answered = [JudgedQuery(texts[query], judged) for query, judged in gains.items() if any(judged.values())]
-    if not answered:
-        raise DataError(f"No query in {paths[f'qrels/{split}']} has a relevant document.")
+            gains.setdefault(query_id, {})[indices[document_id]] = max(score, 0)
+    queries = [JudgedQuery(query_texts[key], judged) for key, judged in gains.items() if any(judged.values())]
+    if not queries:
+        raise DataError(f"No query in {qrels_path} has a relevant document.")
     reader.report()
-    return Collection(corpus, list(islice(answered, settings.limit)), reader.skipped + len(gains) - len(answered))
+    return Collection(corpus, queries[: settings.limit], reader.skipped + len(gains) - len(queries))
 
 
 def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples | Collection:
-    """Rows of one of `shapes`, or a BEIR folder: as rows for training, and else whole."""
+    """Rows of one of `shapes`, or a BEIR folder: as rows for training, and as a `Collection` otherwise."""
     if isinstance(source, list | tuple) and any(map(is_beir, source)):
         if len(source) > 1:
             raise DataError("A BEIR folder cannot be joined with other data in a list. Give each as a set, by name.")
         source = source[0]
     if not is_beir(source):
         data = read_examples(source, shapes, settings, split)
-        _question_labels(data, settings)
+        _refuse_nli_labels(data, settings)
         return data
     collection = read_beir(source, settings, split)
     return collection.as_rows() if split == "train" else collection
 
 
-def _question_labels(data: Examples, settings: ReadingSettings) -> None:
-    """In NLI's data 2 is a contradiction, which as a score would be the most alike."""
-    by_name = data.column_usage and "label" in map(cells.normal_name, data.column_usage.used) and not settings.labels
-    is_open = data.shape is SCORED_PAIRS and by_name and not {"score", "label"} & settings.columns.keys()
-    if is_open and {0, 2} <= {pair.score for pair in data} <= {-1, 0, 1, 2}:
+def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
+    """In NLI data 2 means contradiction. Read as a score, it would mean the most similar."""
+    if data.shape is not SCORED_PAIRS or settings.labels or {"score", "label"} & settings.columns.keys():
+        return
+    has_label_column = data.column_usage and "label" in map(cells.normal_name, data.column_usage.used)
+    if has_label_column and {0, 2} <= {pair.score for pair in data} <= {-1, 0, 1, 2}:
         raise DataError(
             "What do the labels 0, 1 and 2 mean? If they are NLI's entailment, neutral and contradiction, set "
             "data.labels='{0: 1, 1: 0.5, 2: 0}'. If a higher one means more alike, set data.columns.score=label."
@@ -166,29 +168,31 @@ def _question_labels(data: Examples, settings: ReadingSettings) -> None:
 
 
 def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSettings) -> Collection:
-    """The data's queries against its own documents and those of a corpus. A row may name a positive by its id there."""
+    """The data's queries, against both its documents and a corpus. A row may name a positive by its corpus id."""
     corpus = stored_corpus(source, settings)
     if isinstance(data, Collection):
-        known = {text_hash(document.text) for document in data.corpus}
-        added = (TextRow(own.text) for own in corpus if text_hash(own.text) not in known)
+        hashes = {text_hash(document.text) for document in data.corpus}
+        added = (TextRow(entry.text) for entry in corpus if text_hash(entry.text) not in hashes)
         return replace(data, corpus=Store(chain(data.corpus, added), TextRow))
     if data.shape is not QUERY_ROWS:
         raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
-    data = resolve_document_ids(data, corpus, warns=True)
-    return make_collection(data, (own.text for own in corpus), others_first=True)
+    rows = resolve_document_ids(data, corpus, warn_if_missing=True)
+    return make_collection(rows, (entry.text for entry in corpus), distractors_first=True)
 
 
-def resolve_document_ids(rows: Examples, corpus: Store[Entry], warns: bool = False) -> Examples:
-    """With each document that is named by its id in the corpus written out."""
-    wanted = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
-    texts = {own.id: own.text for own in corpus if text_hash(str(own.id)) in wanted}
-    present = {text_hash(own.text) for own in corpus} & wanted
-    texts = {key: text for key, text in texts.items() if text_hash(str(key)) not in present}
-    absent = [text for row in rows for text in row.positives if text not in texts and text_hash(text) not in present]
-    if absent and warns:
-        log.warning(
-            "%d positives are neither a text nor an id of the corpus, so are added to it: %.60r. An id is %.60r.",
-            *(len(absent), absent[0], corpus[0].id),
-        )
-    written = ((row.query, *([texts.get(own, own) for own in side] for side in row[1:3])) for row in rows)
-    return replace(rows, rows=Store(written, QueryRow))
+def resolve_document_ids(rows: Examples, corpus: Store[Entry], warn_if_missing: bool = False) -> Examples:
+    """Replace each document that is given as a corpus id with its text. What is a text of the corpus stays."""
+    hashes = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
+    in_corpus = {text_hash(entry.text) for entry in corpus} & hashes
+    maybe_ids = hashes - in_corpus
+    by_id = {entry.id: entry.text for entry in corpus if text_hash(str(entry.id)) in maybe_ids}
+    missing = [text for row in rows for text in row.positives if text not in by_id and text_hash(text) in maybe_ids]
+    if missing and warn_if_missing:
+        message = "%d positives are neither a text nor an id of the corpus, so are added to it: %.60r. An id is %.60r."
+        log.warning(message, len(missing), missing[0], corpus[0].id)
+
+    def resolve(documents: list[str]) -> list[str]:
+        return [by_id.get(document, document) for document in documents]
+
+    records = ((row.query, resolve(row.positives), resolve(row.negatives)) for row in rows)
+    return replace(rows, rows=Store(records, QueryRow))

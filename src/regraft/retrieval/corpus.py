@@ -1,7 +1,7 @@
-"""The documents to search, and the queries to search for, each with an id."""
+"""Reads the documents to search and the queries to search for."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,8 @@ CORPUS_ROLES = ("document", "title", "id")
 
 
 class Entry(NamedTuple):
+    """A document or a query."""
+
     id: str | None
     text: str
 
@@ -32,8 +34,8 @@ def document_text(row: Mapping[str, Any]) -> str:
 
 
 def _id(row: Mapping[str, Any]) -> str | None:
-    given = next((row[role] for role in ("id", "_id") if not cells.is_blank(row[role])), None)
-    return None if given is None else cells.text(given, "id").strip()
+    ids = (cells.text(row[role], "id").strip() for role in ("id", "_id") if not cells.is_blank(row[role]))
+    return next(ids, None)
 
 
 DOCUMENTS = Shape(
@@ -62,82 +64,82 @@ def is_beir(source: object) -> bool:
     return (folder / "qrels").is_dir() or find_table(folder, "corpus") is not None
 
 
-def is_path(given: object) -> bool:
-    """Any text may be asked about, even one that is too long for a name."""
-    return isinstance(given, str | Path) and os.path.exists(os.path.expanduser(given))  # noqa: PTH110, PTH111
+def is_path(text: object) -> bool:
+    """Whether it names a file or a folder. Unlike `Path.exists`, this takes a text too long to be a file's name."""
+    return isinstance(text, str | Path) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
 def paths_among(*sources: Any) -> list[Any]:
-    """A list may be of files, or of the texts themselves."""
-    listed = (own for source in sources for own in (source if isinstance(source, list | tuple) else [source]))
-    return [own for own in listed if is_path(own) or (isinstance(own, str) and is_path(own.rpartition(":")[0]))]
+    """The paths (`PATH` or `PATH:SPLIT`) in these sources, whose lists may also hold the texts themselves."""
+    members = (member for source in sources for member in _members(source))
+    return [path for path in members if is_path(path) or (isinstance(path, str) and is_path(path.rpartition(":")[0]))]
+
+
+def _members(source: Any) -> Sequence[Any]:
+    return source if isinstance(source, list | tuple) else [source]
 
 
 def find_table(folder: Path, name: str) -> Path | None:
-    candidates = (folder / f"{name}.{kind}{packed}" for kind in READERS for packed in ("", ".gz"))
+    candidates = (folder / f"{name}.{suffix}{gzip}" for suffix in READERS for gzip in ("", ".gz"))
     return next((path for path in candidates if path.is_file()), None)
 
 
 def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
-    """The settings for rows, and for a corpus beside them. `data.limit` is for the rows."""
-    of_corpus = {role: own for role, own in settings.columns.items() if role in CORPUS_ROLES and has_corpus}
-    of_rows = {role: own for role, own in settings.columns.items() if role not in of_corpus}
-    return settings.model_copy(update={"columns": of_rows}), settings.model_copy(
-        update={"columns": of_corpus, "limit": None}
-    )
+    """The settings for the rows, and those for a corpus beside them. `data.limit` applies only to the rows."""
+    corpus_columns = {role: name for role, name in settings.columns.items() if role in CORPUS_ROLES and has_corpus}
+    row_columns = {role: name for role, name in settings.columns.items() if role not in corpus_columns}
+    row_settings = settings.model_copy(update={"columns": row_columns})
+    return row_settings, settings.model_copy(update={"columns": corpus_columns, "limit": None})
 
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
-    """Of a table, a BEIR folder, a folder of documents or a list of texts. One with no id gets its row's number."""
-    has_documents = any(map(is_documents, source if isinstance(source, list | tuple) else [source]))
+    """Read a table, a BEIR folder, a folder of documents or a list of texts. The default id is the row's number."""
+    has_documents = any(map(is_documents, _members(source)))
     if is_beir(source) and not (has_documents and find_table(split_name(source, "")[0], "queries") is None):
         source, has_documents = find_table(split_name(source, "")[0], "corpus") or source, False
     elif isinstance(source, str | Path) and not has_documents and Path(source).expanduser().is_dir():
         log.info("%s is read as a data set, and not as a folder of documents.", source)
     if settings.passage_length and not has_documents:
         raise SettingsError("data.passage_length is for a folder of documents. A table's rows are not cut up.")
-    for number, row in enumerate(Reader([DOCUMENTS], settings).rows(_as_table(source), "train"), 1):
+    if isinstance(source, list | tuple) and is_columns({"text": source}):
+        source = [{"text": text} for text in source]
+    for number, row in enumerate(Reader([DOCUMENTS], settings).rows(source, "train"), 1):
         if row.example:
             yield Entry(row.example.id or str(number), row.example.text)
 
 
 def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:
-    """Without the empty documents, which nothing should find."""
-    empty = 0
+    """Read a corpus into a `Store`, without its empty documents."""
 
-    def entries() -> Iterator[Entry]:
-        nonlocal empty
+    def non_empty() -> Iterator[Entry]:
+        empty = 0
         for entry in read_corpus(source, settings):
-            empty += not entry.text.strip()
-            yield from [entry] if entry.text.strip() else ()
+            if entry.text.strip():
+                yield entry
+            else:
+                empty += 1
+        if empty:
+            log.warning("Left out %d empty documents.", empty)
 
-    corpus = Store(entries(), Entry)
-    if not corpus:
+    if not (corpus := Store(non_empty(), Entry)):
         raise DataError("The corpus has no document with any text.")
-    if empty:
-        log.warning("Left out %d empty documents.", empty)
     return corpus
 
 
-def read_queries(given: Any, settings: ReadingSettings) -> list[Entry]:
-    """A text, a list of texts, a table, or a text file with one on each line."""
-    if isinstance(given, str | Path):
-        path = Path(given).expanduser() if is_path(given) else Path(given)
-        is_named = format_of(path) in (*READERS, *DOCUMENT_READERS)
-        if not (isinstance(given, Path) or (is_named and is_path(given))):
-            if is_named or is_path(given):
-                log.warning("%.200s is no .txt file or table that is here, so it is taken as the query.", given)
-            given = [{"query": given}]
+def read_queries(source: Any, settings: ReadingSettings) -> list[Entry]:
+    """Read one text, a list of texts, a table, or a text file with a query on each line."""
+    if isinstance(source, str | Path):
+        path = Path(source).expanduser() if is_path(source) else Path(source)
+        has_known_suffix = format_of(path) in (*READERS, *DOCUMENT_READERS)
+        if isinstance(source, str) and not (has_known_suffix and is_path(source)):
+            if has_known_suffix or is_path(source):
+                log.warning("%.200s is no .txt file or table that is here, so it is taken as the query.", source)
+            source = [source]
         elif format_of(path) in DOCUMENT_READERS:
             with wrap_read_errors(path, settings):
-                given = [{"query": line.strip()} for line in read_lines(path, settings) if line.strip()]
-            if not given:
+                source = [line.strip() for line in read_lines(path, settings) if line.strip()]
+            if not source:
                 raise DataError(f"{path} has no queries.")
-    elif isinstance(given, list | tuple) and all(isinstance(own, str) for own in given):
-        given = [{"query": own} for own in given]
-    return [row.example for row in Reader([QUERIES], settings).rows(given, "test") if row.example]
-
-
-def _as_table(source: Any) -> Any:
-    is_texts = isinstance(source, list | tuple) and is_columns({"text": source})
-    return [{"text": text} for text in source] if is_texts else source
+    if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
+        source = [{"query": text} for text in source]
+    return [row.example for row in Reader([QUERIES], settings).rows(source, "test") if row.example]

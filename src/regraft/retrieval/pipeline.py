@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -18,11 +18,10 @@ from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
-from regraft.retrieval import bm25 as lexical
 from regraft.retrieval.bm25 import Bm25Retriever
 from regraft.retrieval.search import EmbeddingRetriever, HybridRetriever, Retriever
 
-BM25_SOURCE = Source(lexical.NAME)
+BM25_SOURCE = Source("bm25")
 
 
 class RetrieverOptions(DataOptions):
@@ -32,7 +31,7 @@ class RetrieverOptions(DataOptions):
 
 
 class Bm25Model:
-    """Stands where a command has an embedder, when the model's name is `bm25`."""
+    """Takes the embedder's place in a command when the model's name is `bm25`."""
 
     num_truncated = 0
 
@@ -40,41 +39,43 @@ class Bm25Model:
         self.placement = placement
 
     def warn_of_truncation(self, since: int = 0) -> None:
-        """It reads every text whole."""
+        """BM25 truncates nothing."""
 
 
 def names_bm25(name: object) -> bool:
-    """A model or a run of that name comes first, as with the hub's models."""
-    if not (isinstance(name, str) and name.lower() == lexical.NAME):
+    """Whether `name` means BM25. A local model or run called `bm25` wins, as it does over a model on the hub."""
+    if not (isinstance(name, str) and name.lower() == BM25_SOURCE.name):
         return False
     return not (is_run(Path(name)) or any(Path(name).glob("*config.json")))
 
 
-def check_retriever(options: RetrieverOptions, is_bm25: bool, beside_bm25: bool = False) -> None:
+def check_retriever(options: RetrieverOptions, is_bm25: bool, baseline_is_bm25: bool = False) -> None:
     if options.hybrid and is_bm25:
         raise SettingsError("hybrid=true adds BM25 to an embedder. Name one in the place of bm25.")
     if options.bm25_weight and not options.hybrid:
         raise SettingsError("bm25_weight has no effect without hybrid=true.")
-    if options.language and not (options.hybrid or is_bm25 or beside_bm25):
+    if options.language and not (options.hybrid or is_bm25 or baseline_is_bm25):
         raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
 
 
-def make_retriever(model: Embedder | Bm25Model, corpus: Store[Any], options: RetrieverOptions, **cut: Any) -> Retriever:
-    if isinstance(model, Embedder) and not options.hybrid:
-        return EmbeddingRetriever(model, corpus, **cut)
-    words = Bm25Retriever(corpus, options.language or "english")
-    if isinstance(model, Embedder):
-        return HybridRetriever(EmbeddingRetriever(model, corpus, **cut), words, options.bm25_weight or 1.0)
-    return words
+def make_retriever(
+    model: Embedder | Bm25Model, corpus: Store[Any], options: RetrieverOptions, **embed_options: Any
+) -> Retriever:
+    if isinstance(model, Bm25Model):
+        return Bm25Retriever(corpus, options.language or "english")
+    if not options.hybrid:
+        return EmbeddingRetriever(model, corpus, **embed_options)
+    bm25 = Bm25Retriever(corpus, options.language or "english")
+    return HybridRetriever(EmbeddingRetriever(model, corpus, **embed_options), bm25, options.bm25_weight or 1.0)
 
 
-def open_reranker(name: Any, beside: Embedder | Bm25Model) -> Reranker:
-    """`name` may be one that is loaded."""
+def open_reranker(name: Any, retriever: Embedder | Bm25Model) -> Reranker:
+    """Load a reranker on the retriever's device. `name` may also be a loaded reranker."""
     if isinstance(name, Reranker):
         return name
     if not isinstance(name, str | Path):
         raise SettingsError(f"reranker must be a reranker or the name of one, not {type(name).__name__}.")
-    return open_frozen(Reranker, locate(name), placement_of(beside), "reranker")
+    return open_frozen(Reranker, locate(name), placement_of(retriever), "reranker")
 
 
 def placement_of(model: Embedder | Bm25Model) -> Placement:
@@ -91,5 +92,5 @@ def rerank_scores(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]],
 
 
 def best_first(scores: Floats) -> list[int]:
-    order: list[int] = np.argsort(-scores, kind="stable").tolist()
-    return order
+    """The indices that sort `scores` in descending order. The earlier wins a tie."""
+    return cast(list[int], np.argsort(-scores, kind="stable").tolist())

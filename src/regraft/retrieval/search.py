@@ -1,8 +1,9 @@
-"""Exact search, over a corpus that is seen one chunk at a time."""
+"""Retrievers, and exact top-k search over a corpus that is scored one chunk at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,133 +15,130 @@ from regraft.core.progress import track
 from regraft.data.store import Store, chunks
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.model import Floats
 from regraft.retrieval.vector_cache import VectorCache
 
 DOCUMENTS_AT_ONCE, QUERIES_AT_ONCE = 512, 1 << 14
-Floats = NDArray[np.float32]
-Scores = Callable[[], Iterator[Tensor]]  # Each call goes through the corpus: [queries, one chunk's documents].
+# Each call makes one pass over the corpus, and yields [queries, documents of a chunk] for each chunk.
+Scores = Callable[[], Iterator[Tensor]]
 
 
 class Hits(NamedTuple):
     scores: Floats  # [queries, k], best first
-    indices: NDArray[np.int64]  # [queries, k], in the corpus
+    indices: NDArray[np.int64]  # [queries, k], into the corpus
 
 
 class Retriever(ABC):
-    corpus: Store[Any]  # Each has a `text`.
-    logit_scale: float  # What its scores are multiplied by, where they are taught.
+    corpus: Store[Any]  # Each document has a `text`.
+    logit_scale: float  # Turns its scores into logits, when it is a teacher.
 
     @abstractmethod
     def scores(self, queries: Sequence[str]) -> Scores: ...
 
     def search(self, queries: Sequence[str], k: int) -> Hits:
-        found = [top(self.scores(own), k) for own in chunks(queries, QUERIES_AT_ONCE)]
-        return Hits(*map(np.concatenate, zip(*found, strict=True)))
+        hits = [top_hits(self.scores(batch), k) for batch in chunks(queries, QUERIES_AT_ONCE)]
+        return Hits(*map(np.concatenate, zip(*hits, strict=True)))
 
 
 class EmbeddingRetriever(Retriever):
-    """By an embedder of any family. Unless it is `cached`, each pass embeds the corpus anew."""
+    """Scores with an embedder of any family. Unless it is `cached`, each pass embeds the corpus again."""
 
-    def __init__(self, model: Embedder, corpus: Store[Any], cached: bool = True, **cut: Any) -> None:
-        self.model, self.corpus, self.cut, self.logit_scale = model, corpus, cut, model.logit_scale
-        self._cache = VectorCache(model, **cut) if cached else None
-        self._keys: list[bytes] = []  # Of each chunk that was seen, so that no later pass tokenizes it.
+    def __init__(self, model: Embedder, corpus: Store[Any], cached: bool = True, **embed_options: Any) -> None:
+        self.model, self.corpus, self.logit_scale = model, corpus, model.logit_scale
+        self._embed = partial(model.embed, **embed_options)
+        self._cache = VectorCache(model, **embed_options) if cached else None
+        self._chunk_keys: list[bytes] = []  # With these, later passes need not tokenize the corpus.
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        vectors = self.model.embed(queries, "query", **self.cut)
-        return lambda: (self.model.scores(vectors, documents) for documents in self._vectors())
+        query_vectors = self._embed(queries, "query")
+        return lambda: (self.model.scores(query_vectors, vectors) for vectors in self._document_vectors())
 
     def search(self, queries: Sequence[str], k: int) -> Hits:
-        return super().search(queries, k) if self._cache else top(self.scores(queries), k)
+        """Without a cache all queries share one pass, so that the corpus is embedded once."""
+        return super().search(queries, k) if self._cache else top_hits(self.scores(queries), k)
 
-    def _vectors(self) -> Iterator[Any]:
-        if self._cache and len(self._keys) * DOCUMENTS_AT_ONCE >= len(self.corpus):
-            yield from map(self._cache.stored, self._keys)
+    def _document_vectors(self) -> Iterator[Any]:
+        if self._cache and len(self._chunk_keys) * DOCUMENTS_AT_ONCE >= len(self.corpus):
+            yield from map(self._cache.load, self._chunk_keys)
             return
-        self._keys = []
+        self._chunk_keys = []
         with track("Embedding the corpus", len(self.corpus)) as advance:
             for texts in chunks((document.text for document in self.corpus), DOCUMENTS_AT_ONCE):
                 if self._cache:
                     keys, vectors = self._cache.embed(texts, "document")
-                    self._keys.append(keys)
-                yield vectors if self._cache else self.model.embed(texts, "document", **self.cut)
+                    self._chunk_keys.append(keys)
+                yield vectors if self._cache else self._embed(texts, "document")
                 advance(len(texts), "")
 
 
 class HybridRetriever(Retriever):
-    """Each retriever's scores for a query are scaled to run from 0 to 1 over the corpus, and are added."""
+    """Adds an embedder's and BM25's scores, each min-max scaled over the corpus for each query."""
 
     logit_scale = 10.0
 
-    def __init__(self, neural: Retriever, lexical: Retriever, weight: float = 1.0) -> None:
-        self.parts, self.weight, self.corpus = (neural, lexical), weight, neural.corpus
+    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float = 1.0) -> None:
+        self.parts, self.weight, self.corpus = (embedding, bm25), weight, embedding.corpus
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        own, words = (scaled(part.scores(queries)) for part in self.parts)
-        return added([own, lambda: (self.weight * part for part in words())])
+        embedding_scores, bm25_scores = (_min_max_scale(retriever.scores(queries)) for retriever in self.parts)
+        return lambda: add_scores(embedding_scores(), (self.weight * chunk for chunk in bm25_scores()))
 
 
-def added(parts: Sequence[Scores]) -> Scores:
-    def summed() -> Iterator[Tensor]:
-        for first, *others in zip(*(own() for own in parts), strict=True):
-            yield reduce(torch.add, (to_device(own, first.device) for own in others), first)
-
-    return summed
+def add_scores(first: Iterator[Tensor], second: Iterator[Tensor]) -> Iterator[Tensor]:
+    return (a + to_device(b, a.device) for a, b in zip(first, second, strict=True))
 
 
-def scaled(scores: Scores) -> Scores:
-    ranges = (own.aminmax(dim=1, keepdim=True) for own in scores())
+def _min_max_scale(scores: Scores) -> Scores:
+    ranges = (chunk.aminmax(dim=1, keepdim=True) for chunk in scores())
     low, high = next(ranges)
-    for lowest, highest in ranges:
-        low, high = torch.minimum(low, lowest), torch.maximum(high, highest)
-    return lambda: ((own - low) / (high - low).clamp(min=1e-12) for own in scores())
+    for chunk_low, chunk_high in ranges:
+        low, high = torch.minimum(low, chunk_low), torch.maximum(high, chunk_high)
+    return lambda: ((chunk - low) / (high - low).clamp(min=1e-12) for chunk in scores())
 
 
-def top(scores: Scores, k: int, ceilings: Floats | None = None) -> Hits:
-    """Each query's `k` best documents, or all of a smaller corpus. The earlier wins a tie.
+def top_hits(scores: Scores, k: int, ceilings: Floats | None = None) -> Hits:
+    """Each query's `k` best documents, or all of a smaller corpus. The earlier document wins a tie.
 
-    A document that scores above its query's ceiling is given minus infinity.
+    A document that scores above its query's ceiling gets a score of -inf.
     """
-    best, places, offset = None, None, 0
-    for own in scores():
-        candidates = torch.arange(offset, offset := offset + own.shape[1], device=own.device).expand_as(own)
+    best_scores, best_indices, offset = None, None, 0
+    for chunk in scores():
+        indices = torch.arange(offset, offset + chunk.shape[1], device=chunk.device).expand_as(chunk)
+        offset += chunk.shape[1]
         if ceilings is not None:
-            own = own.masked_fill(own > to_device(ceilings, own.device)[:, None], -np.inf)
-        if best is not None and places is not None:
-            own, candidates = torch.cat([best, own], 1), torch.cat([places, candidates], 1)
-        kept = own.argsort(dim=1, descending=True, stable=True)[:, :k]
-        best, places = own.gather(1, kept), candidates.gather(1, kept)
-    assert best is not None and places is not None
-    return Hits(best.cpu().numpy(), places.cpu().numpy())
+            chunk = chunk.masked_fill(chunk > to_device(ceilings, chunk.device)[:, None], -np.inf)
+        if best_scores is not None and best_indices is not None:
+            chunk, indices = torch.cat([best_scores, chunk], 1), torch.cat([best_indices, indices], 1)
+        order = chunk.argsort(dim=1, descending=True, stable=True)[:, :k]
+        best_scores, best_indices = chunk.gather(1, order), indices.gather(1, order)
+    assert best_scores is not None and best_indices is not None
+    return Hits(best_scores.cpu().numpy(), best_indices.cpu().numpy())
 
 
 class ScoreRecorder:
-    """The scores at some places for each query. They are known once a pass has gone through `scores`."""
+    """Passes scores through, and records those of some documents for each query in `recorded`."""
 
-    def __init__(self, scores: Scores, places: Sequence[Sequence[int]]) -> None:
-        self._scores, self._sizes = scores, list(map(len, places))
-        self._queries = np.repeat(np.arange(len(places)), self._sizes)
-        self._places = np.array([place for own in places for place in own], np.int64)
-        self._found = np.full(len(self._places), np.nan, np.float32)
+    def __init__(self, scores: Scores, indices: Sequence[Sequence[int]]) -> None:
+        sizes = list(map(len, indices))
+        self._scores, self._rows = scores, np.repeat(np.arange(len(indices)), sizes)
+        self._columns = np.fromiter(chain.from_iterable(indices), np.int64)
+        self._values = np.full(len(self._columns), np.nan, np.float32)
+        self.recorded: list[Floats] = np.split(self._values, np.cumsum(sizes)[:-1])  # Views, which a pass fills.
 
     def scores(self) -> Iterator[Tensor]:
-        offset, order = 0, self._places.argsort()
-        ordered = self._places[order]
-        for own in self._scores():
-            inside = order[slice(*ordered.searchsorted([offset, offset + own.shape[1]]))]
-            rows, columns = (
-                to_device(index, own.device) for index in (self._queries[inside], self._places[inside] - offset)
-            )
-            self._found[inside], offset = own[rows, columns].cpu().numpy(), offset + own.shape[1]
-            yield own
-
-    @property
-    def found(self) -> list[Floats]:
-        return np.split(self._found, np.cumsum(self._sizes)[:-1])
+        offset, order = 0, self._columns.argsort()
+        sorted_columns = self._columns[order]
+        for chunk in self._scores():
+            inside = order[slice(*sorted_columns.searchsorted([offset, offset + chunk.shape[1]]))]
+            rows = to_device(self._rows[inside], chunk.device)
+            self._values[inside] = chunk[rows, to_device(self._columns[inside] - offset, chunk.device)].cpu().numpy()
+            offset += chunk.shape[1]
+            yield chunk
 
 
-def scores_at(scores: Scores, places: Sequence[Sequence[int]]) -> list[Floats]:
-    picked = ScoreRecorder(scores, places)
-    for _ in picked.scores():
+def scores_at(scores: Scores, indices: Sequence[Sequence[int]]) -> list[Floats]:
+    """For each query, the scores of the documents at its `indices`."""
+    recorder = ScoreRecorder(scores, indices)
+    for _ in recorder.scores():
         pass
-    return picked.found
+    return recorder.recorded

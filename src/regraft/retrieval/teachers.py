@@ -1,7 +1,7 @@
-"""Teachers, which score texts with their own tokenizers and prompts."""
+"""The frozen models that embedders and rerankers learn from. Each uses its own tokenizer and prompts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -9,15 +9,12 @@ from regraft.core.errors import RunError, SettingsError
 from regraft.core.progress import log
 from regraft.engine.devices import to_device
 from regraft.models.by_name import detect_kind, locate, open_frozen
-from regraft.models.embedders.embedder import Embedder, Role
+from regraft.models.embedders.embedder import Embedder
 from regraft.models.loading.source import Source
 from regraft.models.reranker import Reranker
+from regraft.retrieval.candidate_losses import DISTILLATION_LOSSES
 from regraft.retrieval.vector_cache import ScoreCache, VectorCache
 from regraft.training.task import Task
-
-TAUGHT = ("distill", "margin_mse")
-
-Texts = list[tuple[str, Role]]
 
 
 def is_reranker(source: Source) -> bool:
@@ -25,9 +22,11 @@ def is_reranker(source: Source) -> bool:
 
 
 def check_teacher(loss: str, teacher: str | None, has_scores: bool) -> None:
-    if (loss not in TAUGHT) if teacher else (loss in TAUGHT and not has_scores):
+    """A teacher needs a distillation loss, and that loss needs a teacher or its scores in the rows."""
+    distills = loss in DISTILLATION_LOSSES
+    if (teacher and not distills) or (distills and not teacher and not has_scores):
         raise SettingsError(
-            f"loss.name={loss if loss in TAUGHT else 'distill'} and loss.teacher go together. If the rows have "
+            f"loss.name={loss if distills else 'distill'} and loss.teacher go together. If the rows have "
             "the scores, name their column, as in data.columns.teacher_scores=scores or '[pos_scores, neg_scores]'."
         )
 
@@ -44,13 +43,12 @@ class Teacher(nn.Module):
             log.warning("%s Until then the teacher is run at each step.", error)
 
     def train(self, mode: bool = True) -> "Teacher":
-        return self
+        return self  # It stays in eval mode.
 
     def embed(self, texts: Sequence[str], role: str) -> Any:
-        assert isinstance(self.model, Embedder)
-        return (
-            self._cache.embed(texts, role)[1] if isinstance(self._cache, VectorCache) else self.model.embed(texts, role)
-        )
+        if isinstance(self._cache, VectorCache):
+            return self._cache.embed(texts, role)[1]
+        return cast(Embedder, self.model).embed(texts, role)
 
     def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
         """[pairs]"""
@@ -67,8 +65,8 @@ def open_teacher(task: Task, name: str | None, key: str = "loss.teacher") -> Tea
     if name is None:
         return None
     source = locate(name)
-    task.sources[key + f" {len(task.sources) + 1}" * bool(task.sources)] = source
+    task.sources[f"{key} {len(task.sources) + 1}" if task.sources else key] = source
     if is_reranker(source) and key == "loss.guide":
         raise SettingsError("loss.guide must be an embedder, since it compares all the texts of a step.")
-    kind: Any = Reranker if is_reranker(source) else Embedder
-    return Teacher(open_frozen(kind, source, task.model.backbone.placement, key))
+    model_type: Any = Reranker if is_reranker(source) else Embedder
+    return Teacher(open_frozen(model_type, source, task.model.backbone.placement, key))

@@ -1,7 +1,7 @@
-"""Training rows from documents alone: queries are made for them, and a teacher scores each one's candidates.
+"""Training rows from documents alone: queries are synthesized, and a teacher scores each query's candidates.
 
-The documents come in neighborhoods of like ones. Each query's candidates are from its own document's, so a training
-step computes a document once for many queries.
+Similar documents are grouped into neighborhoods. A query's candidates come from its document's neighborhood, so a
+training step embeds each document once for many queries.
 """
 
 import math
@@ -17,115 +17,117 @@ from regraft.data.store import chunks
 from regraft.models.embedders.embedder import COSINE_SCALE
 from regraft.retrieval.mining import MineOptions, TeacherScorer
 from regraft.retrieval.pipeline import best_first
-from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, Scores, added, top
-from regraft.retrieval.spans import shortened
+from regraft.retrieval.search import (
+    QUERIES_AT_ONCE,
+    HybridRetriever,
+    Retriever,
+    ScoreRecorder,
+    Scores,
+    add_scores,
+    top_hits,
+)
+from regraft.retrieval.spans import truncate_query
 
-CLUSTER, CHOICE = 8, 4  # A cluster is chosen from so many times as many.
-HELD_OUT_MOST, HELD_OUT_NEGATIVES = 200, 5
-LEXICAL_BONUS = 0.3  # In cosines.
+CLUSTER_SIZE, CLUSTER_OVERSAMPLING = 8, 4
+MAX_HELD_OUT, HELD_OUT_NEGATIVES = 200, 5
+BM25_BONUS = 0.3  # The most that BM25 adds to a cosine.
 
-MakeQueries = Callable[[list[str], list[int]], list[list[str]]]  # Up to so many for each document.
+MakeQueries = Callable[[list[str], list[int]], list[list[str]]]  # From documents, and how many queries each may get.
 
 
-class Made(NamedTuple):
-    query: str
-    source: int  # Its document's place in the corpus.
+class SyntheticQuery(NamedTuple):
+    text: str
+    document: int  # The corpus index of the document that it was made from.
     neighborhood: int
 
 
-class HybridTeacher(Retriever):
-    """A hybrid that an embedder can be taught: its own scores as they are, with a bonus for BM25's.
+class HybridTeacher(HybridRetriever):
+    """The hybrid that an embedder learns from: the embedder's unscaled scores, plus a bonus for BM25's.
 
-    Scaled as a search scales them, they would pull the embedder out of shape. BM25's best match for a made query is
-    its own document, by far, so the whole bonus goes to the second best.
+    Min-max scaling, as in search, would distort the student's scores. BM25's best match for a synthetic query is
+    the source document, by far, so the bonus is scaled to be full from the second best up.
     """
 
-    def __init__(self, neural: Retriever, lexical: Retriever, weight: float = 1.0) -> None:
-        self.bonus = weight * LEXICAL_BONUS
-        self.neural, self.lexical, self.corpus, self.logit_scale = neural, lexical, neural.corpus, neural.logit_scale
+    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float = 1.0) -> None:
+        super().__init__(embedding, bm25, weight)
+        self.logit_scale = embedding.logit_scale
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        own, words = self.neural.scores(queries), self.lexical.scores(queries)
-        second = torch.from_numpy(top(words, 2).scores[:, -1:]).clamp(min=1e-6)
-        # Other similarities have no unit, so there it is a share of the query's best score.
-        unit = 1 if self.logit_scale == COSINE_SCALE else torch.from_numpy(top(own, 1).scores).abs()
-        return added([own, lambda: (self.bonus * unit * (part / second).clamp(max=1) for part in words())])
+        embedding_scores, bm25_scores = (retriever.scores(queries) for retriever in self.parts)
+        second_best = torch.from_numpy(top_hits(bm25_scores, 2).scores[:, -1:]).clamp(min=1e-6)
+        bonus: Any = self.weight * BM25_BONUS
+        if self.logit_scale != COSINE_SCALE:  # Other similarities have no fixed range, so go by the best score.
+            bonus = bonus * torch.from_numpy(top_hits(embedding_scores, 1).scores).abs()
+        return lambda: add_scores(embedding_scores(), (bonus * (s / second_best).clamp(max=1) for s in bm25_scores()))
 
 
 class RowSynthesizer:
-    def __init__(self, retriever: Retriever, scoring: TeacherScorer, options: MineOptions) -> None:
-        self.retriever, self.corpus, self.scoring, self.options = retriever, retriever.corpus, scoring, options
-        self.random, self.counts = np.random.default_rng(options.seed), Counter[str]()
-        self.neighborhoods = self._neighborhoods()
+    def __init__(self, retriever: Retriever, teacher: TeacherScorer, options: MineOptions) -> None:
+        self.retriever, self.corpus, self.teacher, self.options = retriever, retriever.corpus, teacher, options
+        self.rng, self.counts = np.random.default_rng(options.seed), Counter[str]()  # What was dropped, by reason.
+        self.neighborhoods = self._make_neighborhoods()
 
-    def queries(self, make: MakeQueries, held_out: float) -> tuple[list[Made], list[Made]]:
-        """Those to train on, and one for each document that is held out. That is no query's positive in training."""
-        visits: dict[int, list[int]] = {}
-        for number, members in enumerate(self.neighborhoods):
-            for place in members:
-                visits.setdefault(place, []).append(number)
-        places, each = self.random.permutation(sorted(visits)).tolist(), self.options.queries_per_document or 1
-        made = make([self.corpus[place].text for place in places], [each * len(visits[place]) for place in places])
-        asked = dict(zip(places, made, strict=True))
-        self.counts["documents were too short for a query, or got none"] = sum(not own for own in asked.values())
-        places = [place for place in places if asked[place]]
-        count = min(math.ceil(held_out * len(places)), HELD_OUT_MOST, len(places) - 1)
-        held = [Made(asked[place][0], place, visits[place][0]) for place in places[:count]]
+    def queries(self, make_queries: MakeQueries, held_out: float) -> tuple[list[SyntheticQuery], list[SyntheticQuery]]:
+        """The training queries, and one query for each held-out document, which is never a positive in training."""
+        homes: dict[int, list[int]] = {}  # The neighborhoods that each document is in.
+        for neighborhood, members in enumerate(self.neighborhoods):
+            for index in members:
+                homes.setdefault(index, []).append(neighborhood)
+        indices, per_home = self.rng.permutation(sorted(homes)).tolist(), self.options.queries_per_document or 1
+        texts = make_queries([self.corpus[i].text for i in indices], [per_home * len(homes[i]) for i in indices])
+        queries_of = {index: queries for index, queries in zip(indices, texts, strict=True) if queries}
+        self.counts["documents were too short for a query, or got none"] = len(indices) - len(queries_of)
+        indices = list(queries_of)
+        num_held_out = min(math.ceil(held_out * len(indices)), MAX_HELD_OUT, len(indices) - 1)
+        evaluation = [SyntheticQuery(queries_of[i][0], i, homes[i][0]) for i in indices[:num_held_out]]
         # Documents may differ only in case or spacing, and may share a heading that became a query.
-        seen = {normalize_text(text) for row in held for text in (row.query, self.corpus[row.source].text)}
-        trained = [
-            Made(query, place, number)
-            for place in places[count:]
-            if normalize_text(self.corpus[place].text) not in seen
-            for number, queries in zip(visits[place], chunks(asked[place], each), strict=False)
+        reserved = {normalize_text(text) for q in evaluation for text in (q.text, self.corpus[q.document].text)}
+        training = [
+            SyntheticQuery(query, index, neighborhood)
+            for index in indices[num_held_out:]
+            if normalize_text(self.corpus[index].text) not in reserved
+            for neighborhood, queries in zip(homes[index], chunks(queries_of[index], per_home), strict=False)
             for query in queries
-            if normalize_text(query) not in seen
+            if normalize_text(query) not in reserved
         ]
-        return sorted(trained, key=lambda row: row.neighborhood)[: self.options.rows], held
+        return sorted(training, key=lambda query: query.neighborhood)[: self.options.rows], evaluation
 
-    def rows(self, queries: list[Made], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
-        """Held-out queries are not filtered, which would favour the retriever that they are to judge."""
-        options = self.options
-        for block in chunks(queries, QUERIES_AT_ONCE):
-            members = [
-                [own.source, *(p for p in self.neighborhoods[own.neighborhood] if p != own.source)] for own in block
-            ]
-            picked = ScoreRecorder(self.retriever.scores([own.query for own in block]), members)
-            hits = top(picked.scores, options.max_rank or 1)
-            for made, places, scores, best in zip(block, members, picked.found, hits.scores, strict=True):
-                kept = [
-                    0,
-                    *(
-                        1 + i
-                        for i in best_first(scores[1:])[: HELD_OUT_NEGATIVES if is_held_out else options.negatives]
-                    ),
-                ]
-                texts = [self.corpus[places[i]].text for i in kept]
-                logits = self.scoring.logits(made.query, texts, scores[kept])
-                is_lost = (options.max_rank and scores[0] < best[-1]) or (
-                    self.scoring.reranker and logits[0] < np.median(logits)
-                )
-                if is_lost and not is_held_out:
+    def rows(self, queries: list[SyntheticQuery], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
+        """Held-out queries are never dropped: that would favour the retriever that they are to judge."""
+        options, reranker = self.options, self.teacher.reranker
+        num_negatives = HELD_OUT_NEGATIVES if is_held_out else options.negatives
+        for batch in chunks(queries, QUERIES_AT_ONCE):
+            # A query's source document is always its first candidate.
+            candidates = [list(dict.fromkeys([q.document, *self.neighborhoods[q.neighborhood]])) for q in batch]
+            recorder = ScoreRecorder(self.retriever.scores([query.text for query in batch]), candidates)
+            cutoffs = top_hits(recorder.scores, options.max_rank or 1).scores[:, -1]
+            for query, indices, scores, cutoff in zip(batch, candidates, recorder.recorded, cutoffs, strict=True):
+                order = [0, *(1 + i for i in best_first(scores[1:])[:num_negatives])]
+                texts, scores = [self.corpus[indices[i]].text for i in order], scores[order]
+                logits = self.teacher.logits(query.text, texts, scores)
+                ranks_low = (options.max_rank and scores[0] < cutoff) or (reranker and logits[0] < np.median(logits))
+                if ranks_low and not is_held_out:
                     self.counts["queries did not find their own document (see max_rank), and were left out"] += 1
                     continue
-                judged = logits if self.scoring.reranker else scores[kept]
-                kept = [0, *(i for i in range(1, len(texts)) if judged[i] <= options.ceiling(judged[0], True))]
-                row = {"query": made.query, "positive": texts[:1], "negative": [texts[i] for i in kept[1:]]}
-                taught = {"teacher_scores": logits[kept].tolist(), "neighborhood": made.neighborhood}
-                yield row | (taught if options.scores and not is_held_out else {})
+                relevance = logits if reranker else scores
+                negatives = [i for i in range(1, len(texts)) if relevance[i] <= options.ceiling(relevance[0])]
+                row = {"query": query.text, "positive": texts[:1], "negative": [texts[i] for i in negatives]}
+                if options.scores and not is_held_out:
+                    yield row | {"teacher_scores": logits[[0, *negatives]].tolist(), "neighborhood": query.neighborhood}
+                else:
+                    yield row
 
-    def _neighborhoods(self) -> list[list[int]]:
-        """Each is two clusters, so that far documents keep their distance too.
+    def _make_neighborhoods(self) -> list[list[int]]:
+        """A neighborhood is two clusters, so that training also sees documents that are far apart.
 
-        A cluster is around a random document, and takes those of its neighbours that have been taken least often.
+        A cluster is the least used of a random document's nearest neighbours.
         """
-        size = min(max(CLUSTER, math.ceil((self.options.negatives + 1) / 2)), len(self.corpus))
-        wanted = (self.options.rows or 1) / (self.options.queries_per_document or 1)
-        count = 2 * math.ceil(min(wanted, len(self.corpus)) / (2 * size))
-        seeds = np.resize(self.random.permutation(len(self.corpus)), count).tolist()
-        near = self.retriever.search([shortened(self.corpus[seed].text) for seed in seeds], CHOICE * size).indices
-        taken, found = Counter[int](), []
-        for places in near.tolist():
-            found.append(sorted(places, key=taken.__getitem__)[:size])
-            taken.update(found[-1])
-        return [list(dict.fromkeys(first + second)) for first, second in chunks(found, 2)]
+        size = min(max(CLUSTER_SIZE, math.ceil((self.options.negatives + 1) / 2)), len(self.corpus))
+        num_documents = min((self.options.rows or 1) / (self.options.queries_per_document or 1), len(self.corpus))
+        centers = np.resize(self.rng.permutation(len(self.corpus)), 2 * math.ceil(num_documents / (2 * size)))
+        queries = [truncate_query(self.corpus[center].text) for center in centers.tolist()]
+        uses, clusters = Counter[int](), []
+        for neighbours in self.retriever.search(queries, CLUSTER_OVERSAMPLING * size).indices.tolist():
+            clusters.append(sorted(neighbours, key=uses.__getitem__)[:size])
+            uses.update(clusters[-1])
+        return [list(dict.fromkeys(first + second)) for first, second in chunks(clusters, 2)]

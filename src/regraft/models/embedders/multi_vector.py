@@ -18,11 +18,11 @@ from regraft.engine.engine import Hidden
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.similarity import all_pairs, paired
 from regraft.models.embedders.stages import Dense, Normalize, Stage, projection
-from regraft.models.embedders.token_formats import USUAL_READING
+from regraft.models.embedders.token_formats import DEFAULT_TOKEN_RULES
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 
-NEW_WIDTH, TEXTS_AT_ONCE = 128, 256
+PROJECTION_WIDTH, TEXTS_AT_ONCE = 128, 256
 
 
 class MultiVectorEmbedder(Embedder):
@@ -34,79 +34,78 @@ class MultiVectorEmbedder(Embedder):
 
     def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
         """A sequence's `reads` are the positions that get a vector."""
-        skipped = self._skipped if (role or "document") in self.described.reading["skipping_roles"] else ()
-        expansion, sequences = self.described.reading["expansion"] if role == "query" else None, []
-        for own in super().tokenize(texts, role):
-            if expansion:
-                count = max(expansion["length"] - len(own), 0)
-                own = replace(
-                    own, ids=own.ids + (self._filler,) * count, masked_tail=0 if expansion.get("attend") else count
-                )
-            reads = tuple(place for place, token in enumerate(own.ids) if token not in skipped)
-            sequences.append(replace(own, reads=reads or (0,)))
+        rules, sequences = self.description.reading, []
+        skipped_ids = self._skipped_ids if (role or "document") in rules["skipping_roles"] else ()
+        for sequence in super().tokenize(texts, role):
+            if role == "query" and (expansion := rules["expansion"]):
+                padding = (self._expansion_id,) * max(expansion["length"] - len(sequence), 0)
+                masked_tail = 0 if expansion.get("attend") else len(padding)
+                sequence = replace(sequence, ids=sequence.ids + padding, masked_tail=masked_tail)
+            reads = tuple(position for position, token in enumerate(sequence.ids) if token not in skipped_ids)
+            sequences.append(replace(sequence, reads=reads or (0,)))
         return sequences
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
-        """[sequences, 1, most tokens, width], with zeros past a sequence's own."""
+        """[sequences, 1, most tokens, width], padded with zeros."""
 
         def read(hidden: Hidden) -> Sequence[Tensor]:
-            rows = [path[list(own.reads)] for path, own in zip(hidden.paths, hidden.sequences, strict=True)]
+            rows = [path[list(sequence.reads)] for path, sequence in zip(hidden.paths, hidden.sequences, strict=True)]
             return torch.split(self.stages(hidden.take(np.concatenate(rows))[:, 0]), list(map(len, rows)))
 
-        return self.engine.map(sequences, read, longest=max(len(own.reads) for own in sequences))[:, None]
+        return self.engine.map(sequences, read, longest=max(len(sequence.reads) for sequence in sequences))[:, None]
 
-    def embed_tokens(self, sequences: Sequence[Tokens], *cut: Any) -> list[Floats]:
-        found: list[Floats] = []
-        for own in chunks(sequences, TEXTS_AT_ONCE):
+    def embed_tokens(self, sequences: Sequence[Tokens], *dense_options: Any) -> list[Floats]:
+        vectors: list[Floats] = []
+        for batch in chunks(sequences, TEXTS_AT_ONCE):
             with self.inference():
-                vectors = self.check_finite(self(own)[:, 0].cpu().numpy())
-            found += [rows[: len(sequence.reads)].copy() for rows, sequence in zip(vectors, own, strict=True)]
-        return found
+                padded = self.check_finite(self(batch)[:, 0].cpu().numpy())
+            vectors += [rows[: len(sequence.reads)].copy() for rows, sequence in zip(padded, batch, strict=True)]
+        return vectors
 
-    def joined(self, parts: list[Any], width: int) -> list[Floats]:
-        return [own for part in parts for own in part]
+    def concatenate(self, batches: list[Any], width: int) -> list[Floats]:
+        return [vectors for batch in batches for vectors in batch]
 
     def scores(self, queries: Any, documents: Any) -> Tensor:
         if not (len(queries) and len(documents)):
             return torch.empty(len(queries), len(documents))
-        padded, blocks = self._padded(documents), chunks(queries, TEXTS_AT_ONCE)
-        return torch.cat([all_pairs(self._padded(own), padded, self.comparison) for own in blocks])
+        padded, batches = self._pad(documents), chunks(queries, TEXTS_AT_ONCE)
+        return torch.cat([all_pairs(self._pad(batch), padded, self.search_similarity) for batch in batches])
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
-        many = ([own] if getattr(own, "ndim", 0) == 2 else own for own in (queries, documents))
-        scores: Floats = self.scores(*many).cpu().numpy()
-        return scores
+        """Either side may be one text's [tokens, width]."""
+        sides = ([side] if getattr(side, "ndim", 0) == 2 else side for side in (queries, documents))
+        return self.scores(*sides).cpu().numpy()
 
     def paired(self, first: Any, second: Any) -> Floats:
-        scores: Floats = paired(self._padded(first), self._padded(second), self.comparison).cpu().numpy()
-        return scores
+        return paired(self._pad(first), self._pad(second), self.search_similarity).cpu().numpy()
 
     def from_bytes(self, stored: list[bytes]) -> list[Floats]:
-        return [np.frombuffer(own, np.float32).reshape(-1, self.width) for own in stored]
+        return [np.frombuffer(blob, np.float32).reshape(-1, self.width) for blob in stored]
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        means = [[own.mean(0) for own in self.embed(inputs, role)] for role in ("query", "document")]
+        means = [[vectors.mean(0) for vectors in self.embed(inputs, role)] for role in ("query", "document")]
         return np.stack(means, -1)
 
-    def _padded(self, texts: Any) -> Tensor:
-        return to_device(pad_sequence([torch.tensor(np.asarray(own)) for own in texts], batch_first=True), self.device)
+    def _pad(self, texts: Any) -> Tensor:
+        tensors = [torch.tensor(np.asarray(vectors)) for vectors in texts]
+        return to_device(pad_sequence(tensors, batch_first=True), self.device)
 
     def _open_stages(self, origin: Source) -> list[Stage]:
-        """A backbone that has none gets a projection if it is to be trained. Otherwise its states are the vectors."""
-        tokenizer, reading = self.backbone.tokenizer, self.described.reading or USUAL_READING
-        self.described = replace(self.described, reading=reading)
+        """A bare backbone gets a projection for training. Outside training, its hidden states are the vectors."""
+        tokenizer, rules = self.backbone.tokenizer, self.description.reading or DEFAULT_TOKEN_RULES
+        self.description = replace(self.description, reading=rules)
         vocabulary = tokenizer.get_vocab()
-        for marker in reading["markers"]:
-            token = next((own for own in (marker, marker.strip()) if own in vocabulary), None)
+        for marker in rules["markers"]:
+            token = next((form for form in (marker, marker.strip()) if form in vocabulary), None)
             if token and tokenizer.tokenize(token) != [token]:
                 tokenizer.add_tokens([AddedToken(token, normalized=False, special=True)], special_tokens=True)
-        self._skipped = {vocabulary[word] for word in reading["skipped"] if word in vocabulary}
-        filler = (reading["expansion"] or {}).get("token") or tokenizer.mask_token or tokenizer.eos_token
-        self._filler: int = vocabulary.get(filler)
-        if reading["expansion"] and self._filler is None:
-            raise ModelError(f"{self.source.name} fills its queries up with {filler}, which is no token of its own.")
+        self._skipped_ids = {vocabulary[token] for token in rules["skipped"] if token in vocabulary}
+        filler = (rules["expansion"] or {}).get("token") or tokenizer.mask_token or tokenizer.eos_token
+        self._expansion_id: int = vocabulary.get(filler)
+        if rules["expansion"] and self._expansion_id is None:
+            raise ModelError(f"{self.source.name} pads its queries with {filler}, which is not in its vocabulary.")
         stages = super()._open_stages(origin)
-        if self.backbone.placement.training and not any(isinstance(own, Dense) for own in stages):
-            # Orthogonal, so that it begins by keeping the backbone's angles as well as it can.
-            stages = [projection(nn.init.orthogonal_(torch.empty(NEW_WIDTH, self.engine.width))), Normalize({})]
+        if self.backbone.placement.training and not any(isinstance(stage, Dense) for stage in stages):
+            # Orthogonal, so that at first it preserves the angles between hidden states as far as it can.
+            return [projection(nn.init.orthogonal_(torch.empty(PROJECTION_WIDTH, self.engine.width))), Normalize({})]
         return stages or [Normalize({})]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from regraft.core.files import write_json
 from regraft.inputs.text import split_prompt
-from regraft.models.embedders.sentence_format import POOLING_NAMES, Description
+from regraft.models.embedders.sentence_format import POOLING_FLAGS, POOLING_MODES, Description
 from regraft.models.embedders.stages import Dense, Normalize, Stage, projection
 from regraft.models.embedders.token_formats import MLM_MODULES, MODEL_TYPES, MODULES, PYLATE_MODULES, SPLADE_POOLING
 
@@ -23,62 +23,61 @@ class Module(NamedTuple):
 
 
 def write(
-    folder: Path, described: Description, stages: Sequence[Stage], width: int, whole_width: int
+    folder: Path, description: Description, stages: Sequence[Stage], width: int, full_width: int
 ) -> list[dict[str, str]]:
-    """Write the files for a backbone of `width`, and stages that give `whole_width`. Returns where `stages` went."""
-    settings = described.settings
+    """Write the files for a backbone of `width`, and stages that give `full_width`. Returns where `stages` went."""
+    settings = description.settings
     if settings["pooling"] in MODEL_TYPES:
-        return _write_by_token(folder, described, stages)
+        return _write_token_model(folder, description, stages)
     parts = settings["pooling"].replace("cls_", "cls+").split("+")
     before = [_averaging(settings["pooling"], width)] if "cls_" in settings["pooling"] else []
-    after: list[Stage] = [projection(torch.eye(settings["dimensions"], whole_width))] if settings["dimensions"] else []
-    # For a cosine our vectors have unit length, so they must there too.
+    after: list[Stage] = [projection(torch.eye(settings["dimensions"], full_width))] if settings["dimensions"] else []
+    # For a cosine `embed` normalizes its vectors, so sentence-transformers must do so too.
     if settings["similarity"] == "cosine" and (after or not (stages and isinstance(stages[-1], Normalize))):
         after.append(Normalize({}))
-    pooling = Module("Pooling", _pooling_config(parts, width, described.pool_prompt), {})
+    pooling = Module("Pooling", _pooling_config(parts, width, description.pool_prompt), {})
     modules = [pooling, *(_module(stage) for stage in (*before, *stages, *after))]
     written = _write_modules(folder, modules, "sentence_transformers.models.{}".format)
-    _write_configs(folder, described, {}, {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {})
+    _write_configs(folder, description, {}, {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {})
     return written[1 + len(before) :][: len(stages)]
 
 
-def _write_by_token(folder: Path, described: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
-    pooling, reading = described.settings["pooling"], described.reading
-    if pooling == "splade" and described.form == "mlm":
-        _write_modules(folder, [Module("SpladePooling", SPLADE_POOLING, {})], MLM_MODULES.__getitem__)
-        _write_configs(folder, described, {}, {"model_type": MODEL_TYPES[pooling]})
-        return []
-    if pooling == "tokens" and described.form == "pylate" and described.settings["similarity"] == "maxsim":
-        return _write_for_pylate(folder, described, stages)
+def _write_token_model(folder: Path, description: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
+    pooling, rules = description.settings["pooling"], description.reading
+    if pooling == "tokens" and description.form == "pylate" and description.settings["similarity"] == "maxsim":
+        return _write_for_pylate(folder, description, stages)
+    is_mlm = pooling == "splade" and description.form == "mlm"
+    transformer: dict[str, Any]
     if pooling == "splade":
-        modules, transformer = [Module("SpladePooling", SPLADE_POOLING, {})], {"transformer_task": "fill-mask"}
+        modules = [Module("SpladePooling", SPLADE_POOLING, {})]
+        transformer = {} if is_mlm else {"transformer_task": "fill-mask"}
     else:
         names = dict.fromkeys(("module_input_name", "module_output_name"), "token_embeddings")
-        mask = {"skiplist_words": reading["skipped"], "skiplist_tasks": reading["skipping_roles"]}
+        mask = {"skiplist_words": rules["skipped"], "skiplist_tasks": rules["skipping_roles"]}
         modules = [*(_module(stage, **names) for stage in stages), Module("MultiVectorMask", mask, {})]
-        transformer = {"query_expansion": reading["expansion"]}
-    written = _write_modules(folder, modules, MODULES.__getitem__)
-    _write_configs(folder, described, transformer, {"model_type": MODEL_TYPES[pooling]})
+        transformer = {"query_expansion": rules["expansion"]}
+    written = _write_modules(folder, modules, (MLM_MODULES if is_mlm else MODULES).__getitem__)
+    _write_configs(folder, description, transformer, {"model_type": MODEL_TYPES[pooling]})
     return written[: len(stages)]
 
 
-def _write_for_pylate(folder: Path, described: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
+def _write_for_pylate(folder: Path, description: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
     """PyLate has no module for the last stage, since it always normalizes."""
-    reading, settings, expansion = described.reading, described.settings, described.reading["expansion"]
+    rules, settings, expansion = description.reading, description.settings, description.reading["expansion"]
     written = _write_modules(folder, [_module(stage) for stage in stages[:-1]], PYLATE_MODULES.__getitem__)
-    general = {
-        "query_length": described.lengths.get("query"),
+    config = {
+        "query_length": description.lengths.get("query"),
         "document_length": settings["max_length"],
         "do_query_expansion": expansion is not None,
         "attend_to_expansion_tokens": bool(expansion and expansion["attend"]),
-        "skiplist_words": reading["skipped"],
+        "skiplist_words": rules["skipped"],
     }
     prompts = {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
     for role, prompt in prompts.items():
-        general[f"{role}_prefix"] = marker = next(filter(prompt.startswith, reading["markers"]), "")
+        config[f"{role}_prefix"] = marker = next(filter(prompt.startswith, rules["markers"]), "")
         prompts[role] = prompt.removeprefix(marker)
-    as_pylate = replace(described, lengths={}, settings=settings | {"prompts": prompts, "similarity": "MaxSim"})
-    _write_configs(folder, as_pylate, {}, general)
+    as_pylate = replace(description, lengths={}, settings=settings | {"prompts": prompts, "similarity": "MaxSim"})
+    _write_configs(folder, as_pylate, {}, config)
     return [*written, {"type": "Normalize", "path": "Normalize"}]
 
 
@@ -87,33 +86,33 @@ def _module(stage: Stage, **config: str) -> Module:
 
 
 def _write_modules(folder: Path, modules: Sequence[Module], class_of: Callable[[str], str]) -> list[dict[str, str]]:
-    """Those that follow the Transformer. Returns each one's `type` and `path`."""
-    written = [{"type": "Transformer", "path": ""}]
-    for kind, config, weights in modules:
-        written.append({"type": kind, "path": (path := f"{len(written)}_{kind}")})
+    """Write the modules that follow the Transformer. Returns each one's `type` and `path`."""
+    entries = [{"idx": 0, "name": "0", "path": "", "type": class_of("Transformer")}]
+    for index, (kind, config, weights) in enumerate(modules, 1):
+        path = f"{index}_{kind}"
+        entries.append({"idx": index, "name": str(index), "path": path, "type": class_of(kind)})
         (folder / path).mkdir()
         if config:
             write_json(folder / path / "config.json", config)
         if weights:
             save_file(weights, folder / path / "model.safetensors")
-    listed = [
-        {"idx": i, "name": str(i), "path": own["path"], "type": class_of(own["type"])} for i, own in enumerate(written)
-    ]
-    write_json(folder / "modules.json", listed)
-    return written[1:]
+    write_json(folder / "modules.json", entries)
+    return [{"type": module.kind, "path": f"{index}_{module.kind}"} for index, module in enumerate(modules, 1)]
 
 
-def _write_configs(folder: Path, described: Description, transformer: dict[str, Any], general: dict[str, Any]) -> None:
-    settings = described.settings
-    limits = {"max_seq_length": settings["max_length"], "do_lower_case": described.lowercase}
-    limits |= {f"{role}_length": limit for role, limit in described.lengths.items()}
+def _write_configs(folder: Path, description: Description, transformer: dict[str, Any], config: dict[str, Any]) -> None:
+    settings = description.settings
+    limits = {"max_seq_length": settings["max_length"], "do_lower_case": description.lowercase}
+    limits |= {f"{role}_length": limit for role, limit in description.lengths.items()}
     write_json(folder / "sentence_bert_config.json", limits | transformer)
-    prompts = described.named_prompts | {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
-    name = described.default_name
-    if prompts.get(name, "") != described.default_prompt:
-        prompts[name := "default"] = described.default_prompt
-    usual = {"prompts": prompts, "default_prompt_name": name, "similarity_fn_name": settings["similarity"]}
-    write_json(folder / "config_sentence_transformers.json", usual | general)
+    prompts = description.named_prompts | {
+        role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()
+    }
+    name = description.default_name
+    if prompts.get(name, "") != description.default_prompt:
+        prompts[name := "default"] = description.default_prompt
+    common = {"prompts": prompts, "default_prompt_name": name, "similarity_fn_name": settings["similarity"]}
+    write_json(folder / "config_sentence_transformers.json", common | config)
 
 
 def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str, Any]:
@@ -121,14 +120,13 @@ def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str
     if not pool_prompt:  # Older releases refuse the key.
         config["include_prompt"] = False
     # The flags are what every release and inference server reads, but they fix the order of the parts.
-    if parts == [ours for ours, _, _ in POOLING_NAMES if ours in parts]:
-        return config | {flag: ours in parts for ours, _, flag in POOLING_NAMES}
-    names = {ours: theirs for ours, theirs, _ in POOLING_NAMES}
-    return config | {"pooling_mode": [names[part] for part in parts]}
+    if parts == [name for name in POOLING_FLAGS if name in parts]:
+        return config | {flag: name in parts for name, flag in POOLING_FLAGS.items()}
+    return config | {"pooling_mode": [POOLING_MODES[name] for name in parts]}
 
 
 def _averaging(pooling: str, width: int) -> Dense:
-    """`cls_mean` and `cls_max` have no name there, but are two poolings side by side, then a fixed dense layer."""
-    same = torch.eye(width)
-    blocks = [torch.cat([same, same], 1) / 2 if "cls_" in part else same for part in pooling.split("+")]
+    """sentence-transformers lacks `cls_mean` and `cls_max`. It gets both poolings, and this layer to average them."""
+    eye = torch.eye(width)
+    blocks = [torch.cat([eye, eye], 1) / 2 if "cls_" in part else eye for part in pooling.split("+")]
     return projection(torch.block_diag(*blocks))

@@ -35,7 +35,7 @@ class EmbedderSettings(PooledSettings):
         None, description="How vectors are compared. Default: the checkpoint's, else `cosine`, `maxsim` or `dot`."
     )
     truncation_side: Literal["left", "right"] | None = Field(
-        None, description="Where a long text is cut. Default: as the tokenizer says."
+        None, description="Where a long text is truncated. Default: as the tokenizer says."
     )
     dimensions: NonNegativeInt | None = Field(
         None, description="A vector is its first N numbers; 0 is all. Default: the checkpoint's `truncate_dim`."

@@ -1,9 +1,7 @@
-"""The ways to compare vectors, as sentence-transformers names them. Higher is always nearer.
+"""The ways to compare vectors, as sentence-transformers names them. Higher is always more similar.
 
-For MaxSim a text is [tokens, width], filled up with rows of zeros. Otherwise it is [width].
+For MaxSim a text is [tokens, width], padded with rows of zeros. Otherwise it is [width].
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,13 +16,12 @@ PRODUCTS_AT_ONCE, QUERIES_AT_ONCE = 1 << 22, 32
 def all_pairs(first: Tensor, second: Tensor, name: str) -> Tensor:
     """[first, second], from two of [texts, ...]."""
     if name in MAXSIMS:
-        first = _trimmed(first)
+        first = _trim_padding(first)
         size = PRODUCTS_AT_ONCE // (first[:QUERIES_AT_ONCE, :, 0].numel() * second.shape[1]) + 1
-        blocks = [_trimmed(own) for own in second.split(size)]
-        rows = [
-            [_unkept(_maxsim, own[:, None], block[None]) for block in blocks] for own in first.split(QUERIES_AT_ONCE)
-        ]
-        return torch.cat([torch.cat(row, 1) for row in rows]) / _divisors(first, name)[:, None]
+        blocks = [_trim_padding(documents) for documents in second.split(size)]
+        rows = [[_maxsim(batch[:, None], block[None]) for block in blocks] for batch in first.split(QUERIES_AT_ONCE)]
+        scores = torch.cat([torch.cat(row, 1) for row in rows])
+        return scores / _lengths(first)[:, None] if name == "meanmaxsim" else scores
     if name in DISTANCES:
         return -torch.cdist(first, second, DISTANCES[name])
     return normalize(first, dim=-1) @ normalize(second, dim=-1).T if name == "cosine" else first @ second.T
@@ -33,31 +30,32 @@ def all_pairs(first: Tensor, second: Tensor, name: str) -> Tensor:
 def paired(first: Tensor, second: Tensor, name: str = "cosine") -> Tensor:
     """[pairs], from two of [pairs, ...]."""
     if name in MAXSIMS:
-        first = _trimmed(first)
+        first = _trim_padding(first)
         size = PRODUCTS_AT_ONCE // (first.shape[1] * second.shape[1]) + 1
         blocks = zip(first[:, None].split(size), second[:, None].split(size), strict=True)
-        return torch.cat([_unkept(_maxsim, *own) for own in blocks])[:, 0] / _divisors(first, name)
+        scores = torch.cat([_maxsim(queries, documents) for queries, documents in blocks])[:, 0]
+        return scores / _lengths(first) if name == "meanmaxsim" else scores
     if name in DISTANCES:
         return -torch.as_tensor(torch.linalg.vector_norm(first - second, DISTANCES[name], dim=-1))
     return (normalize(first, dim=-1) * normalize(second, dim=-1) if name == "cosine" else first * second).sum(-1)
 
 
 def _maxsim(queries: Tensor, documents: Tensor) -> Tensor:
-    """Each query's token takes its best match. Both are [a, b, tokens, width], where a or b may be 1 in either."""
-    products = torch.einsum("abqw,abdw->abqd", queries, documents)
-    return products.masked_fill_(~documents.any(-1)[:, :, None], -torch.inf).max(-1).values.sum(-1)
+    """Sum each query token's best match. Both are [a, b, tokens, width], and broadcast over a and b."""
+
+    def compute(queries: Tensor, documents: Tensor) -> Tensor:
+        products = torch.einsum("abqw,abdw->abqd", queries, documents)
+        return products.masked_fill_(~documents.any(-1)[:, :, None], -torch.inf).max(-1).values.sum(-1)
+
+    if torch.is_grad_enabled() and (queries.requires_grad or documents.requires_grad):
+        # Recomputed in the backward pass, so that a large batch's products are never all in memory.
+        return torch.as_tensor(checkpoint(compute, queries, documents, use_reentrant=False, preserve_rng_state=False))
+    return compute(queries, documents)
 
 
-def _unkept(compute: Callable[[Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
-    """The backward pass makes the block again, so that those of a large batch are never there together."""
-    learns = torch.is_grad_enabled() and any(own.requires_grad for own in tensors)
-    return checkpoint(compute, *tensors, use_reentrant=False, preserve_rng_state=False) if learns else compute(*tensors)
+def _trim_padding(texts: Tensor) -> Tensor:
+    return texts[:, : int(_lengths(texts).max())]
 
 
-def _trimmed(texts: Tensor) -> Tensor:
-    return texts[:, : int(texts.any(-1).sum(1).max())]
-
-
-def _divisors(queries: Tensor, name: str) -> Tensor:
-    counts = queries.any(-1).sum(1)
-    return counts if name == "meanmaxsim" else torch.ones_like(counts)
+def _lengths(texts: Tensor) -> Tensor:
+    return texts.any(-1).sum(1)

@@ -1,7 +1,7 @@
-"""SPLADE (Formal et al., 2021): a weight for each word of the vocabulary, the most of log(1 + relu(logit))."""
+"""SPLADE (Formal et al., 2021): each vocabulary token's weight is log(1 + relu(logit)), max-pooled over the text."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -38,52 +38,50 @@ class SparseEmbedder(Embedder):
 
         def read(hidden: Hidden) -> Tensor:
             states = hidden.take(np.concatenate(hidden.paths))[:, 0]
-            return self._highest(states, list(map(len, hidden.paths))).relu().log1p()
+            return self._max_logits(states, list(map(len, hidden.paths))).relu().log1p()
 
         return self.engine.map(sequences, read)[:, None]
 
-    def embed_tokens(self, sequences: Sequence[Tokens], *cut: Any) -> Any:
+    def embed_tokens(self, sequences: Sequence[Tokens], *dense_options: Any) -> Any:
         with self.inference():
-            blocks = (self(own)[:, 0].cpu().numpy() for own in chunks(sequences, WEIGHTS_AT_ONCE // self.width + 1))
-            return self.joined([sparse.csr_array(self.check_finite(own)) for own in blocks], self.width)
+            dense = (self(batch)[:, 0].cpu().numpy() for batch in chunks(sequences, WEIGHTS_AT_ONCE // self.width + 1))
+            return self.concatenate([sparse.csr_array(self.check_finite(batch)) for batch in dense], self.width)
 
-    def joined(self, parts: list[Any], width: int) -> Any:
-        return sparse.vstack([sparse.csr_array((0, width), dtype=np.float32), *parts], "csr")
+    def concatenate(self, batches: list[Any], width: int) -> Any:
+        return sparse.vstack([sparse.csr_array((0, width), dtype=np.float32), *batches], "csr")
 
     def scores(self, queries: Any, documents: Any) -> Tensor:
         return torch.from_numpy(self.similarity(queries, documents))
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
-        first, second = (sparse.csr_array(own.reshape(-1, self.width)) for own in (queries, documents))
-        scores: Floats = (first @ second.T).toarray()
-        return scores
+        first, second = (sparse.csr_array(vectors.reshape(-1, self.width)) for vectors in (queries, documents))
+        return cast(Floats, (first @ second.T).toarray())
 
     def paired(self, first: Any, second: Any) -> Floats:
-        scores: Floats = (first * second).sum(1)
-        return scores
+        return cast(Floats, (first * second).sum(1))
 
-    def to_bytes(self, embedded: Any) -> list[bytes]:
-        entries = np.rec.fromarrays([embedded.indices, embedded.data], dtype=ENTRY)
-        return [own.tobytes() for own in np.split(entries, embedded.indptr[1:-1])]
+    def to_bytes(self, vectors: Any) -> list[bytes]:
+        entries = np.rec.fromarrays([vectors.indices, vectors.data], dtype=ENTRY)
+        return [row.tobytes() for row in np.split(entries, vectors.indptr[1:-1])]
 
     def from_bytes(self, stored: list[bytes]) -> Any:
         entries, ends = np.frombuffer(b"".join(stored), ENTRY), np.cumsum([0, *map(len, stored)]) // ENTRY.itemsize
         return sparse.csr_array((entries["value"].copy(), entries["index"].copy(), ends), (len(stored), self.width))
 
-    def to_json(self, embedded: Any) -> list[Any]:
-        rows = (np.frombuffer(own, ENTRY) for own in self.to_bytes(embedded))
-        return [{"indices": own["index"].tolist(), "values": own["value"].tolist()} for own in rows]
+    def to_json(self, vectors: Any) -> list[Any]:
+        rows = (np.frombuffer(blob, ENTRY) for blob in self.to_bytes(vectors))
+        return [{"indices": row["index"].tolist(), "values": row["value"].tolist()} for row in rows]
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        """Sums over stretches of the vocabulary, since nearly every single weight is zero."""
-        roles = (np.array_split(self.embed(inputs, role).toarray(), 8, 1) for role in ("query", "document"))
-        return np.stack([part.sum(1) for parts in roles for part in parts], -1)
+        """Sums over ranges of the vocabulary, since nearly every single weight is zero."""
+        weights = (self.embed(inputs, role).toarray() for role in ("query", "document"))
+        return np.stack([columns.sum(1) for matrix in weights for columns in np.array_split(matrix, 8, 1)], -1)
 
     def compatibility_warnings(self) -> list[str]:
-        lacking = ["sentence-transformers opens only sparse models that are masked language models."]
-        return super().compatibility_warnings() + lacking * (
-            self.backbone.auto is not transformers.AutoModelForMaskedLM
-        )
+        warnings = super().compatibility_warnings()
+        if self.backbone.auto is not transformers.AutoModelForMaskedLM:
+            warnings.append("sentence-transformers opens only sparse models that are masked language models.")
+        return warnings
 
     def _network_class(self, config: Any) -> Any:
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
@@ -94,13 +92,11 @@ class SparseEmbedder(Embedder):
     def _open_stages(self, origin: Source) -> list[Stage]:
         backbone = self.backbone
         if backbone.untrained_head and backbone.placement.training and not backbone.placement.new_adapter:
-            log.warning(
-                "%s has no language head, so a new one is trained. One that has learns sooner.", self.source.name
-            )
+            log.warning("%s has no language head, so a new one is trained, which takes longer.", self.source.name)
         else:
             refuse_missing(self.source, backbone.untrained_head)
-        self._highest = MaxPooledLogits(LanguageHead(backbone.network, self.engine))
+        self._max_logits = MaxPooledLogits(LanguageHead(backbone.network, self.engine))
         return []
 
-    def _find_width(self) -> int:
+    def _full_width(self) -> int:
         return self.engine.trunk.vocab_size

@@ -1,4 +1,4 @@
-"""The steps that an embedder may take after pooling."""
+"""The layers that may follow an embedder's pooling. sentence-transformers calls them modules."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from regraft.core.errors import ModelError
 
 
 class Stage(nn.Module):
-    """A step after pooling. Its class and parameters are named as in sentence-transformers."""
+    """Its class and its parameters are named as in sentence-transformers, so that the saved files fit both."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Dense(Stage):
 
 
 def projection(weight: Tensor) -> Dense:
-    """A plain product with this matrix."""
+    """A matmul with this weight: no bias and no activation."""
     sizes = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
     with torch.random.fork_rng([]):
         dense = Dense(sizes | {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"})

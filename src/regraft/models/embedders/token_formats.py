@@ -21,11 +21,11 @@ MLM_MODULES = {
     "SpladePooling": "sentence_transformers.sparse_encoder.models.SpladePooling",
 }
 SPLADE_POOLING = {"pooling_strategy": "max", "activation_function": "relu"}
-# How a multi-vector model reads a text, unless its files say otherwise.
-USUAL_READING: dict[str, Any] = {
-    "skipped": list(string.punctuation),  # Tokens that get no vector,
-    "skipping_roles": ["document"],  # in texts of these roles.
-    "expansion": None,  # How queries are filled up, by sentence-transformers' keys.
+# Which tokens of a text get a vector in a multi-vector model, unless its files say otherwise.
+DEFAULT_TOKEN_RULES: dict[str, Any] = {
+    "skipped": list(string.punctuation),  # Tokens that get no vector.
+    "skipping_roles": ["document"],  # The roles in whose texts they are skipped.
+    "expansion": None,  # How queries are padded, with sentence-transformers' keys.
     "markers": [],  # Prompts that are one token of the vocabulary, though the tokenizer would split them.
 }
 
@@ -45,37 +45,38 @@ def token_pooling(source: Source) -> str | None:
     return "tokens" if is_multi_vector or is_original_colbert(source) else None
 
 
-def of_original_colbert(source: Source) -> dict[str, Any]:
-    """What its `artifact.metadata` says, by the keys that PyLate has for the same."""
-    given = source.json("artifact.metadata") or {}
-    if given.get("similarity", "cosine") != "cosine":
-        raise ModelError(f"{source.name} compares tokens by {given['similarity']}, and only the cosine is supported.")
+def original_colbert_config(source: Source) -> dict[str, Any]:
+    """Its `artifact.metadata`, translated to PyLate's keys."""
+    metadata = source.json("artifact.metadata") or {}
+    if metadata.get("similarity", "cosine") != "cosine":
+        raise ModelError(
+            f"{source.name} compares tokens by {metadata['similarity']}, and only the cosine is supported."
+        )
     return {
-        "query_prefix": (given.get("query_token_id") or "[unused0]") + " ",
-        "document_prefix": (given.get("doc_token_id") or "[unused1]") + " ",
-        "query_length": given.get("query_maxlen"),
-        "document_length": given.get("doc_maxlen"),
-        "attend_to_expansion_tokens": given.get("attend_to_mask_tokens"),
-        "skiplist_words": None if given.get("mask_punctuation", True) else [],
+        "query_prefix": (metadata.get("query_token_id") or "[unused0]") + " ",
+        "document_prefix": (metadata.get("doc_token_id") or "[unused1]") + " ",
+        "query_length": metadata.get("query_maxlen"),
+        "document_length": metadata.get("doc_maxlen"),
+        "attend_to_expansion_tokens": metadata.get("attend_to_mask_tokens"),
+        "skiplist_words": None if metadata.get("mask_punctuation", True) else [],
     }
 
 
-def pylate_reading(general: dict[str, Any]) -> dict[str, Any]:
-    attends = general.get("attend_to_expansion_tokens", general.get("attend_to_mask_tokens"))
-    expansion = {"strategy": "fixed", "attend": bool(attends), "length": general.get("query_length") or 32}
-    return (
-        USUAL_READING
-        | {"expansion": None if general.get("do_query_expansion") is False else expansion}
-        | {"markers": [own for role in ("query", "document") if (own := general.get(f"{role}_prefix"))]}
-        | ({} if general.get("skiplist_words") is None else {"skipped": general["skiplist_words"]})
-    )
+def pylate_token_rules(config: dict[str, Any]) -> dict[str, Any]:
+    rules = DEFAULT_TOKEN_RULES | {"markers": list(filter(None, map(config.get, ("query_prefix", "document_prefix"))))}
+    if config.get("do_query_expansion") is not False:
+        attends = config.get("attend_to_expansion_tokens", config.get("attend_to_mask_tokens"))
+        rules["expansion"] = {"strategy": "fixed", "attend": bool(attends), "length": config.get("query_length") or 32}
+    if config.get("skiplist_words") is not None:
+        rules["skipped"] = config["skiplist_words"]
+    return rules
 
 
-def mask_reading(source: Source, mask: dict[str, Any], transformer: dict[str, Any]) -> dict[str, Any]:
+def mask_token_rules(source: Source, mask: dict[str, Any], transformer: dict[str, Any]) -> dict[str, Any]:
     if mask.get("keep_only_token_ids"):
         raise ModelError(f"{source.name} has keep_only_token_ids, which is for images and is not supported.")
     roles = mask.get("skiplist_tasks")
-    return USUAL_READING | {
+    return DEFAULT_TOKEN_RULES | {
         "skipped": mask.get("skiplist_words") or [],
         "skipping_roles": ["document"] if roles is None else roles,
         "expansion": transformer.get("query_expansion"),

@@ -1,4 +1,4 @@
-"""Teachers, which read text with their own tokenizers and prompts, and the distillation of embedders from them."""
+"""Distills a teacher's vectors into an embedder."""
 
 from itertools import groupby
 
@@ -9,41 +9,42 @@ from torch.nn.functional import normalize
 
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
-from regraft.retrieval.teachers import Teacher, Texts
-from regraft.tasks.embed.losses import Loss, cosine
+from regraft.models.embedders.similarity import paired
+from regraft.retrieval.teachers import Teacher
+from regraft.tasks.embed.losses import Loss
 
 EXAMPLES_TO_FIT, RIDGE = 512, 1e-2
+Texts = list[tuple[str, str]]  # Each text with its role.
 
 
-class Distillation(nn.Module):
-    """Of vectors. Holds the projection from the student's width to the teacher's, which is trained but not saved."""
+class VectorDistillation(nn.Module):
+    """Holds the projection from the student's width to the teacher's, which is trained but not saved."""
 
     def __init__(self, student: Embedder, teacher: Teacher, sample: Texts) -> None:
-        """`sample` is some of the training texts."""
         super().__init__()
-        self._teacher = [teacher]  # In a list, or it would be a second parent of the same weights.
+        self._teacher = [teacher]  # In a list, so that torch does not register its weights a second time.
         self.projection: nn.Parameter | None = None
         if teacher.model.width != student.width:
-            # Begun at the best linear fit: from a random start, its errors would be pushed into the student.
-            ours, theirs = _directions(student, sample), _directions(teacher, sample)
-            fit = torch.linalg.solve(ours.T @ ours + RIDGE * torch.eye(student.width), ours.T @ theirs)
+            # Start at the ridge fit on `sample`. A random projection's errors would be pushed into the student.
+            inputs, targets = _unit_vectors(student, sample), _unit_vectors(teacher, sample)
+            fit = torch.linalg.solve(inputs.T @ inputs + RIDGE * torch.eye(student.width), inputs.T @ targets)
             self.projection = nn.Parameter(fit.contiguous().to(student.backbone.device))
 
-    def on_vectors(self, texts: Texts) -> Loss:
-        targets = to_device(_directions(self._teacher[0], texts), self._teacher[0].model.device)
+    def loss_for(self, texts: Texts) -> Loss:
+        targets = to_device(_unit_vectors(self._teacher[0], texts), self._teacher[0].model.device)
 
         def loss(vectors: Tensor) -> Tensor:
             width = vectors.shape[1]
             if self.projection is None:
-                return (1 - cosine(vectors, targets[:, :width])).mean()
-            return (1 - cosine(vectors @ self.projection[:width], targets)).mean()
+                return (1 - paired(vectors, targets[:, :width], "cosine")).mean()
+            return (1 - paired(vectors @ self.projection[:width], targets, "cosine")).mean()
 
         return loss
 
 
-def _directions(model: Embedder | Teacher, texts: Texts) -> Tensor:
-    """[texts, width], of unit length."""
-    by_role = sorted(range(len(texts)), key=lambda i: texts[i][1])
-    runs = groupby((texts[i] for i in by_role), key=lambda item: item[1])
-    vectors = np.concatenate([model.embed([text for text, _ in items], role) for role, items in runs])
-    return normalize(torch.from_numpy(vectors[np.argsort(by_role)]), dim=-1)
+def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
+    """[texts, width]"""
+    order = sorted(range(len(texts)), key=lambda i: texts[i][1])
+    by_role = groupby(order, key=lambda i: texts[i][1])
+    vectors = np.concatenate([model.embed([texts[i][0] for i in indices], role) for role, indices in by_role])
+    return normalize(torch.from_numpy(vectors[np.argsort(order)]), dim=-1)

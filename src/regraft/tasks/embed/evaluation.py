@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -11,80 +11,72 @@ from regraft.core.progress import track
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import SCORED_PAIRS
 from regraft.data.store import Store, chunks, text_hash
-from regraft.evaluation import plots as pictures
+from regraft.evaluation import plots
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import Counts, Values, divide, pearson, spearman
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.bm25 import Bm25Retriever
 from regraft.retrieval.collection import Collection, make_collection
 from regraft.retrieval.metrics import DEPTH, evaluate_searches
-from regraft.retrieval.search import EmbeddingRetriever, Retriever, ScoreRecorder, top
+from regraft.retrieval.search import EmbeddingRetriever, Retriever, ScoreRecorder, top_hits
 
 
-def is_scored(data: Examples | Collection) -> bool:
+def is_scored(data: Examples | Collection) -> TypeGuard[Examples]:
     return isinstance(data, Examples) and data.shape is SCORED_PAIRS
-
-
-def evaluate_embedder(model: Embedder, data: Examples | Collection, **cut: Any) -> Evaluation:
-    """With no cache. `cut` is `dimensions` and `layers`."""
-    if isinstance(data, Examples) and is_scored(data):
-        return _similarity(model, partial(model.embed, role="query", **cut), data)
-    return evaluate_retriever(lambda corpus: EmbeddingRetriever(model, corpus, False, **cut), data)
 
 
 def evaluate_retriever(
     make_retriever: Callable[[Store[Any]], Retriever], data: Examples | Collection, cutoffs: Sequence[int] = ()
 ) -> Evaluation:
-    if isinstance(data, Examples):
-        return _among_rows(make_retriever, data, cutoffs)
-    hits = make_retriever(data.corpus).search([query.text for query in data.queries], max([DEPTH, *cutoffs]))
-    return evaluate_searches(data, hits.indices.tolist(), None, cutoffs)
+    """Rows are searched among all their documents. `accuracy` is how often a positive beats its row's negatives."""
+    collection = data if isinstance(data, Collection) else make_collection(data)
+    retriever, k = make_retriever(collection.corpus), max([DEPTH, *cutoffs])
+    queries = [query.text for query in collection.queries]
+    if isinstance(data, Collection):
+        return evaluate_searches(data, retriever.search(queries, k).indices.tolist(), cutoffs)
+    index_of = {text_hash(document.text): index for index, document in enumerate(collection.corpus)}
+    row_documents = [[index_of[text_hash(text)] for text in (*row.positives, *row.negatives)] for row in data]
+    recorder = ScoreRecorder(retriever.scores(queries), row_documents)  # So that no document is embedded twice.
+    searches = evaluate_searches(collection, top_hits(recorder.scores, k).indices.tolist(), cutoffs)
+    wins, totals = np.zeros((2, len(data)))
+    for i, (row, scores) in enumerate(zip(data, recorder.recorded, strict=True)):
+        if row.negatives:
+            totals[i] = count = len(row.positives)
+            wins[i] = (scores[:count] > scores[count:].max()).sum()
+
+    def measure(counts: Counts) -> dict[str, Values]:
+        return searches.measure(counts) | {"accuracy": divide(counts @ wins, counts @ totals)}
+
+    return replace(searches, measure=measure) if totals.any() else searches
 
 
-def beside_bm25(data: Examples | Collection) -> Evaluator:
-    """For a run. BM25's figures are found once, and are for its report."""
-    lexical = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
-    return lambda model: replace(evaluate_embedder(model, data), baselines={"BM25": lexical()})
+def evaluator_with_bm25(data: Examples | Collection) -> Evaluator:
+    """For a run, whose report shows BM25 as a baseline. No vectors are cached, since the weights keep changing."""
+    bm25_metrics = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
+
+    def evaluate(model: Embedder) -> Evaluation:
+        evaluation = evaluate_retriever(partial(EmbeddingRetriever, model, cached=False), data)
+        return replace(evaluation, baselines={"BM25": bm25_metrics()})
+
+    return evaluate
 
 
-def _similarity(model: Embedder, embed: Callable[[list[str]], Any], data: Examples) -> Evaluation:
-    name, cosines = str(model.settings.similarity), list[float]()
-    with track("Evaluating", len(data)) as advance:
-        for pairs in chunks(data):
-            vectors = embed([pair.text1 for pair in pairs] + [pair.text2 for pair in pairs])
-            cosines += model.paired(vectors[: len(pairs)], vectors[len(pairs) :]).tolist()
-            advance(len(pairs), "")
-    predicted, gold = np.array(cosines), np.array([pair.score for pair in data])
-    picture = pictures.scatter("Similarity against the gold score", "gold", name, zip(gold, cosines, strict=True))
+def evaluate_scored_pairs(model: Embedder, data: Examples, **embed_options: Any) -> Evaluation:
     from scipy.stats import rankdata  # It takes a second to import.
 
-    faults = np.abs(rankdata(predicted) - rankdata(gold)).tolist()
+    name, similarities = str(model.settings.similarity), list[float]()
+    with track("Evaluating", len(data)) as advance:
+        for pairs in chunks(data):
+            texts = [pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]
+            vectors = model.embed(texts, "query", **embed_options)
+            similarities += model.paired(vectors[: len(pairs)], vectors[len(pairs) :]).tolist()
+            advance(len(pairs), "")
+    predicted, gold = np.array(similarities), np.array([pair.score for pair in data])
+    plot = plots.scatter("Similarity against the gold score", "gold", name, zip(gold, similarities, strict=True))
+    errors = np.abs(rankdata(predicted) - rankdata(gold)).tolist()
 
     def measure(counts: Counts) -> dict[str, Values]:
         return {"spearman": spearman(counts, predicted, gold), "pearson": pearson(counts, predicted, gold)}
 
-    results = [{name: cosine} for cosine in cosines]
-    return Evaluation(len(data), measure, lambda i: data[i]._asdict(), results.__getitem__, faults, [picture])
-
-
-def _among_rows(
-    make_retriever: Callable[[Store[Any]], Retriever], rows: Examples, cutoffs: Sequence[int]
-) -> Evaluation:
-    """Each query against all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
-    collection = make_collection(rows)
-    places = {text_hash(document.text): place for place, document in enumerate(collection.corpus)}
-    own = [[places[text_hash(text)] for text in (*row.positives, *row.negatives)] for row in rows]
-    # Each row's own documents are scored as the corpus goes by, so that none is embedded twice.
-    picked = ScoreRecorder(make_retriever(collection.corpus).scores([query.text for query in collection.queries]), own)
-    hits = top(picked.scores, max([DEPTH, *cutoffs]))
-    searches = evaluate_searches(collection, hits.indices.tolist(), None, cutoffs)
-    wins, contests = np.zeros((2, len(rows)))
-    for number, (row, scores) in enumerate(zip(rows, picked.found, strict=True)):
-        if row.negatives:
-            contests[number] = count = len(row.positives)
-            wins[number] = (scores[:count] > scores[count:].max()).sum()
-
-    def measure(counts: Counts) -> dict[str, Values]:
-        return searches.measure(counts) | {"accuracy": divide(counts @ wins, counts @ contests)}
-
-    return replace(searches, measure=measure) if contests.any() else searches
+    results = [{name: similarity} for similarity in similarities]
+    return Evaluation(len(data), measure, lambda i: data[i]._asdict(), results.__getitem__, errors, [plot])

@@ -1,10 +1,8 @@
-"""The `loss.*` settings of embedders, and the loss that they make of one batch's vectors."""
+"""The `loss.*` settings of embedders: their defaults for the data and the model, and which of them go together."""
 
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
-from torch import Tensor
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
@@ -12,25 +10,13 @@ from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, has_teacher_scores
 from regraft.models.by_name import locate
 from regraft.models.embedders.embedder import embedder_family
-from regraft.models.embedders.similarity import paired
-from regraft.models.loading.source import Source
-from regraft.retrieval.candidate_losses import taught
-from regraft.retrieval.teachers import TAUGHT, check_teacher, is_reranker
-from regraft.tasks.embed.losses import (
-    Loss,
-    angle_similarity,
-    cosine,
-    false_negatives,
-    gist,
-    infonce,
-    paired_contrast,
-    rank,
-)
+from regraft.retrieval.candidate_losses import DISTILLATION_LOSSES
+from regraft.retrieval.teachers import check_teacher, is_reranker
 from regraft.training.loss import LossSettings
 from regraft.training.recipe import Recipe
 
-FLOPS = {"query_flops": 5e-5, "document_flops": 3e-5}
-FOR_EVERY_LOSS = {"name", "scale", "teacher", "guide", "dimensions", "layers", *FLOPS, *LossSettings.model_fields}
+FLOPS_DEFAULTS = {"query_flops": 5e-5, "document_flops": 3e-5}
+COMMON_KEYS = {"name", "scale", "teacher", "guide", "dimensions", "layers", *FLOPS_DEFAULTS, *LossSettings.model_fields}
 
 
 class EmbedLoss(LossSettings):
@@ -40,7 +26,7 @@ class EmbedLoss(LossSettings):
         "else `infonce`.",
     )
     scale: PositiveFloat = Field(
-        20.0, description="Multiplies a similarity: 20 is a temperature of 0.05. Where vectors' lengths count, it is 1."
+        20.0, description="Multiplies a similarity: 20 is a temperature of 0.05. Without a cosine, the default is 1."
     )
     symmetric: bool | None = Field(None, description="`infonce`: each positive must also find its query.")
     in_batch: bool | None = Field(None, description="`infonce`: false sets a query against its own row only.")
@@ -50,7 +36,7 @@ class EmbedLoss(LossSettings):
     angle_weight: NonNegativeFloat | None = Field(None, description="`angle`. Default: 0.02.")
     teacher: str | None = Field(None, description="`distill`, `margin_mse`: an embedder or a reranker.")
     teacher_scale: PositiveFloat | None = Field(None, description="Multiplies a teacher's scores. Default: 1.")
-    guide: str | None = Field(None, description="`gist`: the embedder that tells false negatives.")
+    guide: str | None = Field(None, description="`gist`: the embedder that detects false negatives.")
     margin: float | None = Field(
         None,
         description="`triplet`: the lead that a positive needs; default 0.2 for a cosine, else 5. "
@@ -59,7 +45,7 @@ class EmbedLoss(LossSettings):
     query_flops: NonNegativeFloat | None = Field(None, description="A sparse model's penalty. Default: 5e-5.")
     document_flops: NonNegativeFloat | None = Field(None, description="The same, for documents. Default: 3e-5.")
     target: Literal["vectors", "scores"] | None = Field(
-        None, description="`distill`: what is taught. Default: an embedder's vectors, or a reranker's scores."
+        None, description="`distill`: what is matched. Default: an embedder's vectors, or a reranker's scores."
     )
     dimensions: list[PositiveInt] | None = Field(
         None, min_length=1, description="Matryoshka: the loss is the mean over these prefix widths."
@@ -78,47 +64,38 @@ class EmbedLoss(LossSettings):
         return [value] if isinstance(value, int) else value
 
     def replaced_by_function(self) -> list[str]:
-        return [
-            key for key in super().replaced_by_function() if key not in ("negatives", "dimensions", "layers", *FLOPS)
-        ]
+        still_used = ("negatives", "dimensions", "layers", *FLOPS_DEFAULTS)
+        return [key for key in super().replaced_by_function() if key not in still_used]
 
     @property
-    def reads_scores(self) -> bool:
-        """Whether it is the data's `teacher_scores` that are taught."""
+    def uses_row_scores(self) -> bool:
+        """Whether it distills the rows' `teacher_scores`."""
         return self.target == "scores" and not self.teacher
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
-        family = "dense"
+        is_dense = True
         if self.teacher or self.name == "angle":  # Otherwise the data is checked before the model is looked for.
-            family = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model)
-        loss = self._for_data(data, recipe, family == "dense")
-        if has_teacher_scores(data) and not loss.reads_scores:
-            log.warning("With this loss, the rows' teacher's scores are not used.")
-        return loss
-
-    def for_family(self, family: str) -> Self:
-        given = [key for key in FLOPS if getattr(self, key) is not None]
-        if family != "splade" and given:
-            raise SettingsError(f"loss.{given[0]} has no effect without model.pooling=splade.")
-        return (
-            self.updated({key: own for key, own in FLOPS.items() if key not in given}) if family == "splade" else self
-        )
-
-    def _for_data(self, data: Examples, recipe: Recipe, is_dense: bool) -> Self:
+            is_dense = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model) == "dense"
         scored = data.shape is SCORED_PAIRS
         if data.shape is TEXTS and not self.teacher:
             raise DataError(
                 "data.train has no column for a positive or a score, and texts alone can only be distilled. "
                 "Name the column with data.columns.positive=COLUMN, or give a loss.teacher."
             )
-        if self.function:
-            if scored and self.negatives is not None:
-                raise SettingsError("loss.negatives has no effect on scored pairs.")
-            return self
+        if self.function and scored and self.negatives is not None:
+            raise SettingsError("loss.negatives has no effect on scored pairs.")
+        loss = self if self.function else self._for_data(data, recipe, is_dense)
+        if has_teacher_scores(data) and not loss.uses_row_scores:
+            log.warning("With this loss, the rows' teacher's scores are not used.")
+        return loss
+
+    def _for_data(self, data: Examples, recipe: Recipe, is_dense: bool) -> Self:
+        scored = data.shape is SCORED_PAIRS
         has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
         if self.name == "angle" and not is_dense:
             raise SettingsError("loss.name=angle is for one dense vector for a text. Use `cosent` or `infonce`.")
-        has_vectors = bool(self.teacher and is_dense and _gives_vectors(locate(self.teacher)))
+        teacher = locate(self.teacher) if self.teacher and is_dense else None
+        has_vectors = teacher is not None and not is_reranker(teacher) and embedder_family(teacher) == "dense"
         loss = self.with_defaults(scored, has_negatives, not has_vectors, has_teacher_scores(data))
         if scored and not self.teacher and all(pair.score == data[0].score for pair in data):
             raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
@@ -129,33 +106,39 @@ class EmbedLoss(LossSettings):
     def with_defaults(
         self, scored: bool, has_negatives: bool, only_scores: bool = False, has_scores: bool = False
     ) -> Self:
-        """Those of the loss in force. Refuses whatever it would ignore."""
-        is_taught = self.teacher or (has_scores and not self.guide)
-        name = self.name or ("distill" if is_taught else "gist" if self.guide else "cosent" if scored else "infonce")
+        """Choose the loss, fill in its defaults, and refuse the settings that it would ignore.
+
+        `scored`: the data is scored pairs. `only_scores`: no teacher has vectors. `has_scores`: the rows have scores.
+        """
+        distills = self.teacher or (has_scores and not self.guide)
+        name = self.name or ("distill" if distills else "gist" if self.guide else "cosent" if scored else "infonce")
         check_teacher(name, self.teacher, has_scores)
         if (name == "gist") != bool(self.guide):
             raise SettingsError("loss.name=gist and loss.guide go together.")
-        target = self.target or ("scores" if only_scores or name == "margin_mse" else "vectors")
-        teaching = {"target": target, **({"teacher_scale": None} if target == "scores" else {})}
-        ranked = {"cosine_weight": float(scored), "angle_weight": 0.02} if scored or has_negatives else {}
-        by_name: dict[str, dict[str, Any]] = {
-            "infonce": {"symmetric": False, "in_batch": True},
-            **dict.fromkeys(TAUGHT, teaching),
-            **{own: {"margin": None} for own in ("gist", "triplet")},
-            "angle": {"contrastive_weight": 1.0, **ranked},
-        }
-        defaults = by_name.get(name, {}) | ({} if scored else {"negatives": None})
-        data = "scored pairs" if scored else f"rows with{'' if has_negatives else 'out'} negatives"
-        if name in (("infonce", "gist", "triplet") if scored else () if has_negatives else ("cosent", "triplet")):
+        only_scores = only_scores or name == "margin_mse"
+        defaults: dict[str, Any] = {} if scored else {"negatives": None}  # Every key that this loss reads.
+        if name == "infonce":
+            defaults |= {"symmetric": False, "in_batch": True}
+        elif name in ("gist", "triplet"):
+            defaults["margin"] = None
+        elif name == "angle":
+            defaults["contrastive_weight"] = 1.0
+            if scored or has_negatives:
+                defaults |= {"cosine_weight": float(scored), "angle_weight": 0.02}
+        elif name in DISTILLATION_LOSSES:
+            defaults["target"] = self.target or ("scores" if only_scores else "vectors")
+            if defaults["target"] == "scores":
+                defaults["teacher_scale"] = None
+        data = "scored pairs" if scored else "rows with negatives" if has_negatives else "rows without negatives"
+        unfit = ("infonce", "gist", "triplet") if scored else ("cosent", "triplet")
+        if name in unfit and (scored or not has_negatives):
             raise SettingsError(f"loss.name={name} cannot learn from {data}. Leave it unset, or use `angle`.")
-        given = self.model_dump(exclude=FOR_EVERY_LOSS, exclude_none=True)
-        if stray := given.keys() - defaults.keys():
-            raise SettingsError(f"loss.{min(stray)} has no effect with loss.name={name} on {data}.")
-        loss = self.updated(defaults | given | {"name": name})
-        if loss.target == "vectors" and (only_scores or name == "margin_mse"):
-            raise SettingsError(
-                "Here are no vectors to teach: that is for `distill` between dense embedders. Leave loss.target unset."
-            )
+        explicit = self.model_dump(exclude=COMMON_KEYS, exclude_none=True)
+        if ignored := explicit.keys() - defaults.keys():
+            raise SettingsError(f"loss.{min(ignored)} has no effect with loss.name={name} on {data}.")
+        loss = self.updated(defaults | explicit | {"name": name})
+        if loss.target == "vectors" and only_scores:
+            raise SettingsError("loss.target=vectors is for `distill` between dense embedders. Leave it unset.")
         if loss.target == "scores" and not has_negatives:
             raise SettingsError("A teacher's scores are taught over a query's negatives. Add them with `regraft mine`.")
         if loss.in_batch is False and (loss.symmetric or not has_negatives):
@@ -164,91 +147,25 @@ class EmbedLoss(LossSettings):
             raise SettingsError("Every weight of loss.name=angle is 0, so there is nothing to learn.")
         return loss
 
-    def for_similarity(self, name: str) -> Self:
+    def for_similarity(self, similarity: str) -> Self:
+        """With the defaults that depend on the model's similarity."""
+        has_scale = "scale" in self.model_fields_set
         if self.name == "triplet" and self.margin is None:
-            return self.updated({"margin": 0.2 if name == "cosine" else 5.0})
-        if self.name == "gist" and name == "cosine" and "scale" not in self.model_fields_set:
+            return self.updated({"margin": 0.2 if similarity == "cosine" else 5.0})
+        if self.name == "gist" and similarity == "cosine" and not has_scale:
             return self.updated({"scale": 100.0})
-        if name == "cosine" or self.function:
+        if similarity == "cosine" or self.function:
             return self
         if self.name == "angle" or self.target == "vectors":
-            log.warning(
-                "loss.name=%s trains only the vectors' directions. Consider model.similarity=cosine.", self.name
-            )
+            log.warning("loss.name=%s trains only the vectors' directions. Try model.similarity=cosine.", self.name)
             return self
-        return self if "scale" in self.model_fields_set else self.updated({"scale": 1.0})
+        return self if has_scale else self.updated({"scale": 1.0})
 
-    def on_pairs(self, scores: Tensor, top_score: float, similarity: str = "cosine") -> Loss:
-        """For vectors that are all first texts, then all second texts. scores: [pairs]."""
-
-        def loss(vectors: Tensor) -> Tensor:
-            first, second = vectors.chunk(2)
-            total = self._ranking(first, second, scores, similarity)
-            if self.contrastive_weight:
-                total = total + self.contrastive_weight * paired_contrast(
-                    first, second, scores >= top_score, self.scale
-                )
-            return total
-
-        return loss
-
-    def on_scores(self, owners: Tensor, places: Tensor, scores: Tensor, similarity: str) -> Loss:
-        """All three are [candidates]: where its query and its document are among the vectors, and a teacher's score."""
-        order, sizes = owners.argsort(stable=True), owners.bincount().tolist()
-        queries, documents, targets = owners[order], places[order], (self.teacher_scale or 1) * scores[order]
-
-        def loss(vectors: Tensor) -> Tensor:
-            logits = self.scale * paired(
-                vectors.index_select(0, queries), vectors.index_select(0, documents), similarity
-            )
-            return taught(self.name, logits, targets, sizes) / len(sizes)
-
-        return loss
-
-    def on_queries(
-        self, owners: Tensor, known: Tensor, similarity: str = "cosine", guided: Tensor | None = None
-    ) -> Loss:
-        """For vectors that are the queries, then their positives, then the negatives.
-
-        owners: [candidates], each one's query; known: [queries, candidates], true for a positive of that query.
-        """
-        count = len(known)
-        own = owners[None] == torch.arange(count, device=owners.device)[:, None]
-        excluded = (known | ~own if self.in_batch is False else known).clone()
-        excluded.diagonal().fill_(False)
-        # A row's negative that is a positive of its query elsewhere is no negative, in any loss.
-        ranked = (own & ~excluded).any(0).nonzero()[:, 0]
-
-        def loss(vectors: Tensor) -> Tensor:
-            queries, candidates = vectors[:count], vectors[count:]
-            if self.name == "infonce":
-                return infonce(queries, candidates, excluded, self.scale, bool(self.symmetric), similarity)
-            if guided is not None:
-                hidden = false_negatives(guided, excluded, self.margin or 0)
-                return gist(queries, candidates, hidden, self.scale, similarity)
-            asking, answers = queries.index_select(0, owners[ranked]), candidates.index_select(0, ranked)
-            if self.name == "triplet":  # The positives come first.
-                scores = paired(asking, answers, similarity)
-                shortfalls = (
-                    scores[count:] - scores.index_select(0, owners[ranked[count:]]) + (self.margin or 0)
-                ).relu()
-                return shortfalls.sum() / max(len(shortfalls), 1)
-            total = self._ranking(asking, answers, (ranked < count).float(), similarity)
-            if self.contrastive_weight:
-                hard = infonce(queries, candidates, excluded, self.scale)
-                easy = infonce(queries, candidates[:count], excluded[:, :count], self.scale)
-                total = total + self.contrastive_weight * (hard + easy) / 2
-            return total
-
-        return loss
-
-    def _ranking(self, first: Tensor, second: Tensor, labels: Tensor, similarity: str) -> Tensor:
-        if self.name == "cosent":
-            return rank(paired(first, second, similarity), labels, self.scale)
-        terms = ((self.cosine_weight, cosine), (self.angle_weight, angle_similarity))
-        ranks = (weight * rank(own(first, second), labels, self.scale) for weight, own in terms if weight)
-        return sum(ranks, first.new_zeros(()))
-
-
-def _gives_vectors(teacher: Source) -> bool:
-    return not is_reranker(teacher) and embedder_family(teacher) == "dense"
+    def for_family(self, family: str) -> Self:
+        """With a sparse model's FLOPS penalties."""
+        explicit = [key for key in FLOPS_DEFAULTS if getattr(self, key) is not None]
+        if family == "splade":
+            return self.updated({key: value for key, value in FLOPS_DEFAULTS.items() if key not in explicit})
+        if explicit:
+            raise SettingsError(f"loss.{explicit[0]} has no effect without model.pooling=splade.")
+        return self

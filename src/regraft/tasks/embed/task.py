@@ -13,16 +13,16 @@ from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.teachers import open_teacher
-from regraft.tasks.embed.evaluation import beside_bm25, evaluate_embedder, is_scored
-from regraft.tasks.embed.objective import OF_PAIRS, OF_QUERIES, EmbedObjective
+from regraft.tasks.embed.evaluation import evaluate_scored_pairs, evaluator_with_bm25, is_scored
+from regraft.tasks.embed.objective import PAIR_ARGUMENTS, QUERY_ARGUMENTS, EmbedObjective
 from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
 from regraft.training.task import Companion, OpenedModel, RunData, Task, TrainingSet
 
-# For rows in neighborhoods, each of which is an example with a step's worth of queries.
-FOR_NEIGHBORHOODS = {"train.batch_size": 1, "model.dropout": 0.0}
-TEMPERATURE = 2  # A made query's own document leads by so much that the others would hardly count.
+# A neighborhood is one example, and has enough queries for a step.
+NEIGHBORHOOD_DEFAULTS = {"train.batch_size": 1, "model.dropout": 0.0}
+NEIGHBORHOOD_TEMPERATURE = 2  # At 1, a synthetic query's source document would take nearly all the probability.
 
 
 class EmbedRecipe(Recipe):
@@ -37,7 +37,8 @@ class EmbedTask(Task):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
-        return read_shapes(source, (SCORED_PAIRS, QUERY_ROWS, *[TEXTS] * (split == "train")), settings, split)
+        shapes = [SCORED_PAIRS, QUERY_ROWS, TEXTS] if split == "train" else [SCORED_PAIRS, QUERY_ROWS]
+        return read_shapes(source, shapes, settings, split)
 
     @classmethod
     def main_metric(cls, data: Examples | Collection) -> str:
@@ -49,22 +50,26 @@ class EmbedTask(Task):
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
-        usual: dict[str, Any] = {}
+        defaults: dict[str, Any] = {}
         if all(map(_has_neighborhoods, data.train.values())):
-            given = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
-            usual = {key: value for key, value in FOR_NEIGHBORHOODS.items() if key not in given}
-        start = super().open_model(recipe.updated(usual), data, placement)
-        model = cast(Embedder, start.model)
-        for name, own in data.train.items():
-            loss = cast(EmbedLoss, own.loss).for_similarity(model.trained_similarity).for_family(model.family)
-            if _has_neighborhoods(own) and loss.teacher_scale is None and "scale" not in own.loss.model_fields_set:
-                loss = loss.updated({"scale": loss.scale / TEMPERATURE, "teacher_scale": 1 / TEMPERATURE})
-            data.train[name] = own._replace(loss=loss)
-        found = {key: value for key, value in usual.items() if key.startswith("train.")} | start.resolved
-        return start._replace(resolved=found | ({"loss": data.train[""].loss} if "" in data.train else {}))
+            explicit = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
+            defaults = {key: value for key, value in NEIGHBORHOOD_DEFAULTS.items() if key not in explicit}
+        opened = super().open_model(recipe.updated(defaults), data, placement)
+        model = cast(Embedder, opened.model)
+        for name, dataset in data.train.items():
+            loss = cast(EmbedLoss, dataset.loss).for_similarity(model.trained_similarity).for_family(model.family)
+            has_scale = loss.teacher_scale is not None or "scale" in dataset.loss.model_fields_set
+            if _has_neighborhoods(dataset) and not has_scale:
+                scale = 1 / NEIGHBORHOOD_TEMPERATURE
+                loss = loss.updated({"scale": scale * loss.scale, "teacher_scale": scale})
+            data.train[name] = dataset._replace(loss=loss)
+        resolved = {key: value for key, value in defaults.items() if key.startswith("train.")} | opened.resolved
+        if "" in data.train:  # The one set has no name.
+            resolved["loss"] = data.train[""].loss
+        return opened._replace(resolved=resolved)
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
-        function = self.user_loss(loss, *(OF_PAIRS if is_scored(data) else OF_QUERIES))
+        function = self.user_loss(loss, *(PAIR_ARGUMENTS if is_scored(data) else QUERY_ARGUMENTS))
         teacher = open_teacher(self, loss.guide, "loss.guide") if loss.guide else open_teacher(self, loss.teacher)
         objective = EmbedObjective(self.model, data, loss, teacher, function)
         return Stream(objective.examples, objective)
@@ -72,9 +77,8 @@ class EmbedTask(Task):
     def evaluator(self, data: Examples | Collection, loss: EmbedLoss) -> Evaluator:
         if isinstance(data, Examples) and data.shape is TEXTS:
             raise DataError("Texts alone cannot be evaluated on. Give data.eval as scored pairs or as queries.")
-        # Uncached, since these weights will not be seen again.
-        return partial(evaluate_embedder, data=data) if is_scored(data) else beside_bm25(data)
+        return partial(evaluate_scored_pairs, data=data) if is_scored(data) else evaluator_with_bm25(data)
 
 
-def _has_neighborhoods(own: TrainingSet) -> bool:
-    return cast(EmbedLoss, own.loss).reads_scores and own.data[0].neighborhood is not None
+def _has_neighborhoods(dataset: TrainingSet) -> bool:
+    return cast(EmbedLoss, dataset.loss).uses_row_scores and dataset.data[0].neighborhood is not None
