@@ -1,10 +1,8 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import regraft
 from regraft.retrieval import search
@@ -104,8 +102,3 @@ def test_a_stopped_run_goes_on_and_the_cache_is_never_stale(model, backbone, mon
     for change in ({"pooling": "cls"}, {"prompts": {"document": "the: "}}):
         assert documents_embedded(regraft.load(backbone("bert"), task="embed", **change)) == 24
     assert documents_embedded(regraft.load(backbone("bert", seed=1), task="embed")) == 24
-
-
-def test_a_ceiling_hides_only_what_is_above_it():
-    hits = search.top(lambda: iter([torch.tensor([[3.0, 1, 2]])]), 3, np.float32([2]))
-    assert (hits.indices.tolist(), hits.scores.tolist()) == ([[2, 1, 0]], [[2, 1, -np.inf]])

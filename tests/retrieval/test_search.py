@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import pytrec_eval
 import Stemmer
+import torch
 from transformers import AutoModelForSequenceClassification
 
 import regraft
@@ -45,8 +46,8 @@ def test_dense_lexical_and_hybrid_scores_are_those_of_their_definitions(backbone
     dense, index = model.similarity(model.embed(QUERIES, "query"), model.embed(CORPUS, "document")), bm25s.BM25()
     index.index(bm25s.tokenize(CORPUS, **options))
     words = bm25s.tokenize(QUERIES, return_ids=False, **options)
-    lexical = np.array([index.get_scores(own) if own else np.zeros(len(CORPUS)) for own in words])
-    first, second = ((own - own.min(1)[:, None]) / np.ptp(own, 1).clip(1e-12)[:, None] for own in (dense, lexical))
+    lexical = np.array([index.get_scores(terms) if terms else np.zeros(len(CORPUS)) for terms in words])
+    first, second = ((s - s.min(1)[:, None]) / np.ptp(s, 1).clip(1e-12)[:, None] for s in (dense, lexical))
     assert lexical[0].max() > 0
     np.testing.assert_allclose(matrix(model), dense, atol=1e-5)
     np.testing.assert_allclose(matrix("bm25"), lexical, atol=1e-5)
@@ -73,19 +74,18 @@ def test_a_reranker_orders_the_candidates(backbone, reranker):
 def test_a_trec_run_and_eval_agree_in_pytrec_eval(backbone, cli):
     beir = tiny.write_beir(Path("beir"))
     qrels = {f"q{i}": {f"d{(i + 5 * j) % 24}": j for j in range(4)} for i in range(12)}
-    lines = [f"{query}\t{document}\t{gain}\n" for query, own in qrels.items() for document, gain in own.items()]
+    lines = [f"{query}\t{document}\t{gain}\n" for query, gains in qrels.items() for document, gain in gains.items()]
     Path("beir/qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n" + "".join(lines))
     assert (
         cli("search", backbone("bert"), beir, "beir/queries.jsonl", "-o", "run.trec", "top_k=24", "hybrid=true")[0] == 0
     )
     names = {"ndcg_cut": "ndcg", "recall": "recall", "P": "precision", "map_cut": "map"}
     judge = pytrec_eval.RelevanceEvaluator(qrels, {"recip_rank", *(f"{name}.3,10" for name in names)})
-    each = judge.evaluate(pytrec_eval.parse_run(Path("run.trec").read_text().splitlines())).values()
-    ours = regraft.evaluate(backbone("bert"), beir, task="embed", hybrid=True, cutoffs="3,10,24")
-    same = {f"{theirs}_{k}": f"{own}@{k}" for theirs, own in names.items() for k in (3, 10)} | {"recip_rank": "mrr@24"}
-    assert {key: ours[own] for key, own in same.items()} == pytest.approx(
-        {k: np.mean([q[k] for q in each]) for k in same}
-    )
+    per_query = judge.evaluate(pytrec_eval.parse_run(Path("run.trec").read_text().splitlines())).values()
+    metrics = regraft.evaluate(backbone("bert"), beir, task="embed", hybrid=True, cutoffs="3,10,24")
+    keys = {f"{trec}_{k}": f"{name}@{k}" for trec, name in names.items() for k in (3, 10)} | {"recip_rank": "mrr@24"}
+    for trec, name in keys.items():
+        assert metrics[name] == pytest.approx(np.mean([query[trec] for query in per_query])), name
 
 
 def test_the_command_takes_a_folder_and_a_text_or_a_file(cli):
@@ -114,7 +114,9 @@ def test_eval_takes_bm25_and_a_corpus_with_positives_by_text_or_by_id(backbone, 
     dense = regraft.evaluate(model, beir, baseline="bm25")
     assert dense["baseline/ndcg@10"] == 1 and dense["difference/ndcg@10/low"] < 0
     for positives in ([row["positive"] for row in ROWS[8:]], [f"d{i}" for i in range(8, 12)]):
-        rows = [{"query": row["query"], "positive": own} for row, own in zip(ROWS[8:], positives, strict=True)]
+        rows = [
+            {"query": row["query"], "positive": positive} for row, positive in zip(ROWS[8:], positives, strict=True)
+        ]
         assert regraft.evaluate(model, rows, corpus=table) == pytest.approx({key: dense[key] for key in expected})
     assert regraft.evaluate(reranker, rows, task="rerank", corpus=table, retriever="bm25")["retriever/ndcg@10"] == 1
     assert "neither a text nor an id" not in caplog.text
@@ -150,3 +152,14 @@ def test_a_setting_with_no_effect_is_refused(backbone, model, settings, message)
 def test_a_model_named_bm25_comes_first(backbone):
     shutil.copytree(backbone("bert"), "bm25")
     assert matrix("bm25").min() > 0
+
+
+def test_chunked_search_is_exact():
+    queries, corpus = np.split(np.random.default_rng(0).normal(size=(107, 8)).astype(np.float32), [7])
+    hits = search.top_hits(lambda: iter(torch.from_numpy(queries @ corpus.T).split(13, 1)), 10)
+    assert hits.indices.tolist() == np.argsort(-queries @ corpus.T)[:, :10].tolist()
+
+
+def test_a_ceiling_hides_only_what_is_above_it():
+    hits = search.top_hits(lambda: iter([torch.tensor([[3.0, 1, 2]])]), 3, np.float32([2]))
+    assert (hits.indices.tolist(), hits.scores.tolist()) == ([[2, 1, 0]], [[2, 1, -np.inf]])

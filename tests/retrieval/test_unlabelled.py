@@ -1,6 +1,7 @@
 """Training rows from documents alone."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def test_spans_make_rows_that_train_and_some_documents_are_held_out(backbone, cl
         [positive] = row["positive"]
         assert row["query"] in positive and positive not in row["negative"]
         assert len(row["teacher_scores"]) == 1 + len({*row["negative"]}) > 8
-    trained, held = ({row["positive"][0] for row in own} for own in (rows, held_out))
+    trained, held = ({row["positive"][0] for row in split} for split in (rows, held_out))
     assert len(held) == 5 and trained == {*TEXTS} - held
     data = {"train": "rows.jsonl", "eval": "rows.eval.jsonl"}
     regraft.train(
@@ -48,12 +49,12 @@ def test_spans_make_rows_that_train_and_some_documents_are_held_out(backbone, cl
     assert last < 0.8 * first and evaluations[-1]["eval"]["count"] == 5
 
 
-def test_the_hybrid_that_is_taught_is_the_embedders_own_scores_with_a_bonus(backbone):
+def test_the_hybrid_teacher_is_the_embedders_scores_plus_a_bm25_bonus(backbone):
     model = regraft.load(backbone("bert"), task="embed")
     rows = regraft.mine(model, TEXTS, queries="spans", rows=40)
     for row in rows[::9]:
         dense, words = (
-            {own["text"]: own["score"] for own in regraft.search(by, TEXTS, row["query"], top_k=99)}
+            {hit["text"]: hit["score"] for hit in regraft.search(by, TEXTS, row["query"], top_k=99)}
             for by in (model, "bm25")
         )
         second = max(sorted(words.values())[-2], 1e-6)
@@ -66,26 +67,34 @@ def test_the_hybrid_that_is_taught_is_the_embedders_own_scores_with_a_bonus(back
     assert (loss["scale"], loss["teacher_scale"]) == (10, 0.5)
 
 
+@pytest.mark.parametrize(("setting", "count"), [(1, 1), (2, 2), (None, 4)])
+def test_each_document_gets_queries_per_document_in_its_neighborhood(setting, count):
+    texts = [" ".join(f"The {animal} lives near the {place}." for place in tiny.PLACES[:6]) for animal in tiny.ANIMALS]
+    rows = regraft.mine("bm25", texts, queries="spans", queries_per_document=setting)
+    assert Counter((row["neighborhood"], row["positive"][0]) for row in rows) == {(0, text): count for text in texts}
+    assert len({row["query"] for row in rows}) == count * len(texts)
+
+
 def test_the_rows_follow_from_the_seed_and_not_from_the_layout():
     rows = regraft.mine("bm25", TEXTS, queries="spans", rows=30)
     assert 20 < len(rows) <= 30 and rows == regraft.mine(
         "bm25", TEXTS, queries="spans", rows=30, parallel={"workers": 2}
     )
     assert rows != regraft.mine("bm25", TEXTS, queries="spans", rows=30, seed=1)
-    found = {own["text"]: own["score"] for own in regraft.search("bm25", TEXTS, rows[0]["query"], top_k=99)}
+    found = {hit["text"]: hit["score"] for hit in regraft.search("bm25", TEXTS, rows[0]["query"], top_k=99)}
     assert rows[0]["teacher_scores"] == pytest.approx(
         [found[text] for text in rows[0]["positive"] + rows[0]["negative"]]
     )
     for row in regraft.mine("bm25", TEXTS, queries="spans", scores=False, rows=9):
-        found = {own["text"]: own["score"] for own in regraft.search("bm25", TEXTS, row["query"], top_k=99)}
+        found = {hit["text"]: hit["score"] for hit in regraft.search("bm25", TEXTS, row["query"], top_k=99)}
         assert [*row] == ["query", "positive", "negative"]
         assert all(found[text] <= 0.95 * found[row["positive"][0]] for text in row["negative"])
 
 
-@pytest.mark.parametrize("made", [False, True])
-def test_a_reranker_filters_and_scores(backbone, made):
+@pytest.mark.parametrize("synthetic", [False, True])
+def test_a_reranker_filters_and_scores(backbone, synthetic):
     name = backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1, initializer_range=0.5)
-    data, settings = (TEXTS, {"queries": "spans", "rows": 20}) if made else (tiny.triplets(12), {})
+    data, settings = (TEXTS, {"queries": "spans", "rows": 20}) if synthetic else (tiny.triplets(12), {})
     rows, model = regraft.mine("bm25", data, reranker=name, margin=0.01, **settings), regraft.load(name, task="rerank")
     assert any(row["negative"] for row in rows)
     for row in rows:
@@ -165,7 +174,7 @@ def test_a_setting_with_no_effect_is_refused(settings, message):
         regraft.mine("bm25", TEXTS, **settings)
 
 
-def test_no_held_out_query_or_document_has_a_twin_among_the_training_rows():
+def test_no_held_out_query_or_document_has_a_duplicate_among_the_training_rows():
     texts = [f"The {animal} lives on a farm. Number {n} is in the barn." for n, animal in enumerate(tiny.ANIMALS * 3)]
     documents = [{"text": text} for text in (*texts, *map(str.upper, texts))]
     regraft.mine("bm25", documents, "rows.jsonl", queries="spans", held_out=0.1)

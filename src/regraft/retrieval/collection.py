@@ -82,13 +82,13 @@ def make_collection(rows: Examples, distractors: Iterable[str] = (), distractors
     return Collection(corpus, queries, rows.skipped)
 
 
-def _parse_entry(row: Mapping[str, Any]) -> tuple[str, str]:
-    return cells.text(row["id"], "_id").strip(), document_text(row)
-
-
 def _parse_qrel(row: Mapping[str, Any]) -> tuple[str, str, float]:
     query_id, document_id = cells.text(row["query"], "query-id"), cells.text(row["document"], "corpus-id")
     return query_id.strip(), document_id.strip(), cells.number(row["score"], "score")
+
+
+def _parse_entry(row: Mapping[str, Any]) -> tuple[str, str]:
+    return cells.text(row["id"], "_id").strip(), document_text(row)
 
 
 ENTRY_COLUMNS = {"id": ("_id", "id"), "text": ("text",)}

@@ -13,7 +13,7 @@ from regraft.models.model import Floats
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.pipeline import RetrieverOptions
-from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, scores_at, top_hits
+from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, top_hits
 from regraft.retrieval.vector_cache import ScoreCache
 
 SPANS, RELATIVE_MARGIN = "spans", 0.05
@@ -103,7 +103,10 @@ def mine(
     num_candidates = options.negatives * (RERANKER_OVERSAMPLING if teacher.reranker else 1)
     for batch in chunks(zip(rows, collection.queries, strict=True), QUERIES_AT_ONCE):
         scores = retriever.scores([query.text for _, query in batch])
-        positive_scores = scores_at(scores, [list(query.gains) for _, query in batch])
+        recorder = ScoreRecorder(scores, [list(query.gains) for _, query in batch])
+        for _ in recorder.scores():  # A first pass over the corpus, for the positives' scores.
+            pass
+        positive_scores = recorder.recorded
         ceilings = options.ceiling(np.array([values.min() for values in positive_scores])).astype(np.float32)
         # A margin of zero or less lets positives through, so fetch enough to drop them afterwards.
         k = num_candidates + max(map(len, positive_scores))

@@ -45,7 +45,7 @@ class EmbeddingRetriever(Retriever):
 
     def __init__(self, model: Embedder, corpus: Store[Any], cached: bool = True, **embed_options: Any) -> None:
         self.model, self.corpus, self.logit_scale = model, corpus, model.logit_scale
-        self._embed = partial(model.embed, **embed_options)
+        self._embed: Callable[..., Any] = partial(model.embed, **embed_options)
         self._cache = VectorCache(model, **embed_options) if cached else None
         self._chunk_keys: list[bytes] = []  # With these, later passes need not tokenize the corpus.
 
@@ -134,11 +134,3 @@ class ScoreRecorder:
             self._values[inside] = chunk[rows, to_device(self._columns[inside] - offset, chunk.device)].cpu().numpy()
             offset += chunk.shape[1]
             yield chunk
-
-
-def scores_at(scores: Scores, indices: Sequence[Sequence[int]]) -> list[Floats]:
-    """For each query, the scores of the documents at its `indices`."""
-    recorder = ScoreRecorder(scores, indices)
-    for _ in recorder.scores():
-        pass
-    return recorder.recorded

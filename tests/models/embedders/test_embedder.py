@@ -49,7 +49,7 @@ def test_a_decoder_without_a_pad_token_pools_on_its_eos(backbone, kind):
     close(regraft.load(folder, task="embed").embed(TEXTS, normalize=False), torch.stack(alone))
 
 
-def test_embed_cuts_width_and_depth(backbone):
+def test_embed_truncates_width_and_depth(backbone):
     model = regraft.load(backbone("bert"), task="embed")
     whole = model.embed(TEXTS)
     assert (whole.dtype, model.embed([]).shape) == (np.float32, (0, 32))
@@ -57,9 +57,43 @@ def test_embed_cuts_width_and_depth(backbone):
     shallow = AutoModel.from_pretrained(backbone("bert"), num_hidden_layers=1)
     expected = shallow(**tiny.tokenizer("bert")(TEXTS[1], return_tensors="pt"))[0][0].mean(0).detach()
     close(model.embed(TEXTS, layers=1, normalize=False)[1], expected)
-    for cut in ({"dimensions": 33}, {"layers": 3}, {"layers": 0}):
+    for options in ({"dimensions": 33}, {"layers": 3}, {"layers": 0}):
         with pytest.raises(regraft.SettingsError, match="must be from 1 to"):
-            model.embed(TEXTS, **cut)
+            model.embed(TEXTS, **options)
+
+
+def test_model_dimensions_keeps_a_prefix_here_and_in_sentence_transformers(backbone):
+    prefix = regraft.load(backbone("bert"), task="embed").embed(TEXTS)[:, :8]
+    expected = prefix / np.linalg.norm(prefix, axis=1, keepdims=True)
+    model = regraft.load(backbone("bert"), task="embed", dimensions=8)
+    model.save("saved")
+    for vectors in (model.embed(TEXTS), regraft.load("saved").embed(TEXTS), SentenceTransformer("saved").encode(TEXTS)):
+        close(vectors, expected)
+    with pytest.raises(regraft.SettingsError, match=r"model\.dimensions must be from 1 to 32"):
+        regraft.load(backbone("bert"), task="embed", dimensions=33)
+
+
+@pytest.mark.parametrize(
+    ("similarity", "formula"),
+    [
+        ("cosine", lambda a, b: a @ b / np.linalg.norm(a) / np.linalg.norm(b)),
+        ("dot", lambda a, b: a @ b),
+        ("euclidean", lambda a, b: -np.linalg.norm(a - b)),
+        ("manhattan", lambda a, b: -np.abs(a - b).sum()),
+    ],
+)
+def test_model_similarity_is_what_search_scores_by(backbone, similarity, formula):
+    query, *documents = regraft.load(backbone("bert"), task="embed").embed(TEXTS, normalize=False)
+    model = regraft.load(backbone("bert"), task="embed", similarity=similarity)
+    scores = {int(hit["id"]) - 1: hit["score"] for hit in regraft.search(model, TEXTS[1:], TEXTS[0])}
+    assert scores == pytest.approx({i: formula(query, document) for i, document in enumerate(documents)}, rel=1e-4)
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", slice(4)), ("left", slice(-4, None))])
+def test_truncation_side_says_which_end_of_a_long_text_is_dropped(backbone, side, kept):
+    model = regraft.load(backbone("bert"), task="embed", max_length=6, truncation_side=side)
+    start, *ids, end = tiny.tokenizer("bert")(TEXTS[1]).input_ids
+    assert model.tokenize([TEXTS[1]], None)[0].ids == (start, *ids[kept], end)
 
 
 @pytest.mark.parametrize(
@@ -132,8 +166,8 @@ def test_only_preparing_for_training_makes_an_adapter_and_only_one(backbone):
     model.save("saved")
     assert len(trained) == 2 * 7 * 2
     assert {name for name, weight in model.named_parameters() if weight.requires_grad} == trained.keys()
-    for each in (model, regraft.load("saved")):
-        torch.testing.assert_close(adapter_weights(each), trained, atol=0, rtol=0)
+    for embedder in (model, regraft.load("saved")):
+        torch.testing.assert_close(adapter_weights(embedder), trained, atol=0, rtol=0)
     with pytest.raises(regraft.SettingsError, match="conflicts with the model's own adapter"):
         regraft.load("saved").prepare_for_training(AdapterSettings(rank=4))
 

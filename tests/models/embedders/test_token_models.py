@@ -37,7 +37,7 @@ def edit(path, **changes):
 
 
 @pytest.fixture
-def made(backbone):
+def checkpoint(backbone):
     """A folder of that kind, which regraft did not write."""
 
     def make(kind):
@@ -46,7 +46,7 @@ def made(backbone):
             return "theirs"
         torch.manual_seed(0)
         shutil.copytree(backbone("bert"), "original")
-        weights = {f"bert.{name}": own for name, own in load_file("original/model.safetensors").items()}
+        weights = {f"bert.{name}": weight for name, weight in load_file("original/model.safetensors").items()}
         save_file(weights | {"linear.weight": torch.randn(8, 32)}, "original/model.safetensors", {"format": "pt"})
         edit("original/config.json", architectures=["HF_ColBERT"])
         markers = {"query_token_id": "<turn>", "doc_token_id": "ow"}
@@ -81,8 +81,8 @@ def assert_same_scores(found, expected):
 
 
 @pytest.mark.parametrize("kind", ["original", "tokens", "attending", "pylate", "splade"])
-def test_their_folders_give_their_scores_on_both_paths_and_so_do_our_exports(made, kind):
-    folder, library = made(kind), THEIRS["splade" if kind == "splade" else "tokens"]
+def test_their_folders_give_their_scores_on_both_paths_and_so_do_our_exports(checkpoint, kind):
+    folder, library = checkpoint(kind), THEIRS["splade" if kind == "splade" else "tokens"]
     theirs, ours = library(folder), regraft.load(folder)
     assert ours.engine.verdict.path == "packed"
     assert_same_scores(ours, theirs)
@@ -99,11 +99,11 @@ our_step = partial(first_update, task="embed", data={"train": ROWS})
 
 @pytest.mark.parametrize("kind", ["tokens", "splade"])
 @pytest.mark.parametrize("budget", [4096, 40])
-def test_the_loss_and_its_gradients_are_theirs(made, monkeypatch, kind, budget):
+def test_the_loss_and_its_gradients_are_theirs(checkpoint, monkeypatch, kind, budget):
     monkeypatch.setattr(similarity, "PRODUCTS_AT_ONCE", 500)
     monkeypatch.setattr(similarity, "QUERIES_AT_ONCE", 4)
     monkeypatch.setattr(highest_logits, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
-    theirs = THEIRS[kind](folder := made(kind))
+    theirs = THEIRS[kind](folder := checkpoint(kind))
     penalties = {"loss.query_flops": 0.4, "loss.document_flops": 0.8} if kind == "splade" else {}
     found, gradients = our_step(done=5, model=folder, train={"max_tokens": budget}, **penalties)
     roles = {"query": "query", "positive": "document", "negative": "document"}
@@ -118,8 +118,8 @@ def test_the_loss_and_its_gradients_are_theirs(made, monkeypatch, kind, budget):
     assert found == pytest.approx(loss.item(), rel=1e-5)
     renamed = {"0.model.": "backbone.network.", "1.": "stages.0."}
     expected = {
-        next(name.replace(old, new, 1) for old, new in renamed.items() if name.startswith(old)): own
-        for name, own in gradients_of(theirs).items()
+        next(name.replace(old, new, 1) for old, new in renamed.items() if name.startswith(old)): gradient
+        for name, gradient in gradients_of(theirs).items()
     }
     assert_same_gradients(gradients, expected)
 
@@ -143,21 +143,21 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_neither_all_of_maxsims_products_nor_all_logits_are_ever_there(backbone, monkeypatch):
+def test_neither_all_of_maxsims_products_nor_all_logits_are_ever_in_memory(backbone, monkeypatch):
     monkeypatch.setattr(similarity, "PRODUCTS_AT_ONCE", 1 << 14)
     monkeypatch.setattr(highest_logits, "LOGITS_AT_ONCE", 1 << 14)
-    head = regraft.load(backbone("bert", auto=AutoModelForMaskedLM), task="embed", pooling="splade")._highest
+    head = regraft.load(backbone("bert", auto=AutoModelForMaskedLM), task="embed", pooling="splade")._max_logits
     queries, documents, states = (
-        torch.randn(*own, requires_grad=True) for own in ((64, 16, 4), (64, 50, 4), (800, 32))
+        torch.randn(*shape, requires_grad=True) for shape in ((64, 16, 4), (64, 50, 4), (800, 32))
     )
-    kept = []
+    saved = []
     with (
         Largest() as largest,
-        torch.autograd.graph.saved_tensors_hooks(lambda own: kept.append(own) or own, lambda own: own),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor),
     ):
         (similarity.all_pairs(queries, documents, "maxsim").sum() + head(states, [400, 400]).relu().sum()).backward()
     assert largest.size < 1 << 15
-    assert sum({own.data_ptr(): own.numel() for own in kept}.values()) < 800 * tiny.VOCABULARY
+    assert sum({tensor.data_ptr(): tensor.numel() for tensor in saved}.values()) < 800 * tiny.VOCABULARY
 
 
 @pytest.mark.parametrize(
@@ -187,8 +187,8 @@ def test_any_backbone_learns_resumes_and_exports(backbone, cli, pooling, kind, a
 
 
 @pytest.mark.parametrize("kind", ["tokens", "splade"])
-def test_every_command_takes_them(made, backbone, cli, kind):
-    model = regraft.load(folder := made(kind))
+def test_every_command_takes_them(checkpoint, backbone, cli, kind):
+    model = regraft.load(folder := checkpoint(kind))
     expected = scores_of(model)
     for _ in ("computed", "cached"):
         found = regraft.search(model, DOCUMENTS, QUERIES, top_k=1)
@@ -197,7 +197,7 @@ def test_every_command_takes_them(made, backbone, cli, kind):
     assert 0 < regraft.evaluate(model, beir, hybrid=True)["ndcg@10"] <= 1
     assert regraft.evaluate(model, ROWS)["count"] == regraft.evaluate(model, tiny.scored_pairs(6))["count"] == 6
     mined = regraft.mine(model, beir, margin=-100, scores=True)
-    assert train(folder, mined, "taught")[1][0]["loss"] == pytest.approx(0, abs=1e-4)  # By its own scores.
+    assert train(folder, mined, "distilled")[1][0]["loss"] == pytest.approx(0, abs=1e-4)  # By its own scores.
     assert train(backbone("bert"), ROWS, "dense", loss__teacher=folder)[1][0]["loss"] > 0
     assert train(folder, ROWS, "guided", loss__guide=folder, data__eval=ROWS)[1][0]["loss"] >= 0
     tiny.write_jsonl(Path("texts.jsonl"), [{"text": text} for text in QUERIES])
@@ -215,12 +215,12 @@ def test_every_command_takes_them(made, backbone, cli, kind):
 
 @pytest.mark.parametrize(("kind", "layout"), [("tokens", {"strategy": "fsdp"}), ("splade", {})])
 @pytest.mark.thinned(2)
-def test_they_follow_one_curve_on_several_processes_and_on_the_stand_in(made, kind, layout):
-    folder, settings = made(kind), {"train__max_steps": 2, "train__max_tokens": 60, "train__precision": "fp32"}
+def test_they_follow_one_curve_on_several_processes_and_on_the_stand_in(checkpoint, kind, layout):
+    folder, settings = checkpoint(kind), {"train__max_steps": 2, "train__max_tokens": 60, "train__precision": "fp32"}
     expected = train(folder, ROWS, **settings)[1]
     assert_same_curve(train(folder, ROWS, "two", parallel={"workers": 2, **layout}, **settings)[1], expected)
     with pretend_cuda():
-        recipe = {key.replace("__", "."): own for key, own in settings.items()} | {"train.learning_rate": 1e-3}
+        recipe = {key.replace("__", "."): value for key, value in settings.items()} | {"train.learning_rate": 1e-3}
         model = regraft.train(task="embed", model=folder, data={"train": ROWS}, output="cuda", device="cuda", **recipe)
         assert len(regraft.search(model, DOCUMENTS, "cat", hybrid=True)) == len(DOCUMENTS)
         regraft.train(task="embed", model=folder, data={"train": ROWS}, output="half", device="cuda")
@@ -230,7 +230,7 @@ def test_they_follow_one_curve_on_several_processes_and_on_the_stand_in(made, ki
 @pytest.mark.parametrize(
     ("pooling", "settings", "message"),
     [
-        ("tokens", {"loss__dimensions": [8]}, "loss.dimensions cuts one vector"),
+        ("tokens", {"loss__dimensions": [8]}, "loss.dimensions is for dense vectors"),
         ("tokens", {"loss__name": "angle"}, "one dense vector"),
         ("tokens", {"model__similarity": "cosine"}, "maxsim or meanmaxsim"),
         ("mean", {"model__similarity": "maxsim"}, "cosine or dot"),
@@ -243,9 +243,9 @@ def test_what_does_not_fit_the_family_is_refused(backbone, pooling, settings, me
         train(backbone("bert"), ROWS, model__pooling=pooling, **settings)
 
 
-def test_what_we_cannot_compute_or_write_is_refused_by_name(made):
+def test_what_we_cannot_compute_or_write_is_refused_by_name(checkpoint):
     with pytest.raises(regraft.SettingsError, match="no ONNX export"):
-        regraft.export(made("splade"), "graph", "onnx")
+        regraft.export(checkpoint("splade"), "graph", "onnx")
     with pytest.raises(regraft.SettingsError, match="one short vector"):
         regraft.train(task="tabular", model="theirs", data={"train": tiny.table(30)}, output_features=["liked"])
     edit("theirs/1_SpladePooling/config.json", pooling_strategy="sum")

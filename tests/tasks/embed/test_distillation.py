@@ -1,5 +1,6 @@
 """Teachers' scores, guides and triplets, held against sentence-transformers."""
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from runs import first_update, train
 
 ROWS = tiny.triplets(6)
 SCORES = np.random.default_rng(0).normal(size=(6, 2)).round(3).tolist()
-TAUGHT = [row | {"teacher_scores": own} for row, own in zip(ROWS, SCORES, strict=True)]
+SCORED_ROWS = [row | {"teacher_scores": scores} for row, scores in zip(ROWS, SCORES, strict=True)]
 
 
 def scaled_cosine(first, second):
@@ -27,15 +28,15 @@ def scaled_cosine(first, second):
 
 
 @pytest.mark.parametrize(
-    ("rows", "loss", "theirs"),
+    ("rows", "loss", "reference_loss"),
     [
-        (TAUGHT, {}, partial(losses.DistillKLDivLoss, similarity_fct=scaled_cosine)),
+        (SCORED_ROWS, {}, partial(losses.DistillKLDivLoss, similarity_fct=scaled_cosine)),
         (
-            TAUGHT,
+            SCORED_ROWS,
             {"teacher_scale": 4},
             partial(losses.DistillKLDivLoss, similarity_fct=scaled_cosine, teacher_temperature=0.25),
         ),
-        (TAUGHT, {"name": "margin_mse"}, partial(losses.MarginMSELoss, similarity_fct=scaled_cosine)),
+        (SCORED_ROWS, {"name": "margin_mse"}, partial(losses.MarginMSELoss, similarity_fct=scaled_cosine)),
         (
             ROWS,
             {"name": "triplet"},
@@ -45,13 +46,15 @@ def scaled_cosine(first, second):
         (ROWS, {"name": "gist", "margin": -0.02}, partial(losses.GISTEmbedLoss, margin=-0.02)),
     ],
 )
-def test_the_loss_and_its_gradients_are_theirs(backbone, rows, loss, theirs):
+def test_the_loss_and_its_gradients_equal_sentence_transformers(backbone, rows, loss, reference_loss):
     if loss.get("name") == "gist":
         loss = loss | {"guide": backbone("bert", seed=1)}
-        theirs = partial(theirs, guide=st.SentenceTransformer(loss["guide"]))
+        reference_loss = partial(reference_loss, guide=st.SentenceTransformer(loss["guide"]))
     found, gradients = first_update(task="embed", model=backbone("bert"), data={"train": rows}, loss=loss)
     model = st.SentenceTransformer(backbone("bert"))
-    expected = theirs(model)([model.preprocess([row[key] for row in ROWS]) for key in ROWS[0]], torch.tensor(SCORES))
+    expected = reference_loss(model)(
+        [model.preprocess([row[key] for row in ROWS]) for key in ROWS[0]], torch.tensor(SCORES)
+    )
     expected.backward()
     assert found == pytest.approx(expected.item(), rel=1e-4) and found > 0
     assert_same_gradients(
@@ -64,34 +67,37 @@ def test_the_loss_and_its_gradients_are_theirs(backbone, rows, loss, theirs):
 def test_scores_in_any_form_teach_what_their_teacher_would_and_it_is_run_once(backbone, monkeypatch, task, name):
     teacher = backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1, initializer_range=0.5)
     rows = [row | {"negative": [row["negative"], "the farm"][: 1 + i % 2]} for i, row in enumerate(ROWS)]
-    score, scored = regraft.load(teacher, task="rerank").score, []
-    scores = [score([(row["query"], own) for own in (row["positive"], *row["negative"])]).tolist() for row in rows]
-    compute = regraft.Reranker.score_tokens
-    monkeypatch.setattr(
-        regraft.Reranker, "score_tokens", lambda own, given: scored.extend(given) or compute(own, given)
-    )
+    reranker = regraft.load(teacher, task="rerank")
+    pairs = [[(row["query"], text) for text in (row["positive"], *row["negative"])] for row in rows]
+    scores = [reranker.score(row_pairs).tolist() for row_pairs in pairs]
+    compute, teacher_inputs = regraft.Reranker.score_tokens, []
+
+    def recording(model, sequences):
+        if model.source.name == reranker.source.name:  # A student that is a reranker is scored too, when it is saved.
+            teacher_inputs.extend(sequences)
+        return compute(model, sequences)
 
     def losses_of(rows, **settings):
-        lines = train(backbone("bert"), rows, task=task, overwrite=True, loss__name=name, train__epochs=2, **settings)[
-            1
-        ]
-        return [line["loss"] for line in lines]
+        settings |= {"task": task, "overwrite": True, "loss__name": name, "train__epochs": 2}
+        return [step["loss"] for step in train(backbone("bert"), rows, **settings)[1]]
 
+    monkeypatch.setattr(regraft.Reranker, "score_tokens", recording)
     expected = losses_of(rows, loss__teacher=teacher)
-    assert len(scored) == len({*scored}) or task == "rerank"  # A student is scored too, when it is saved.
+    assert Counter(teacher_inputs) == Counter(reranker.tokenize([pair for row_pairs in pairs for pair in row_pairs]))
     forms = {
-        "teacher_scores": lambda own: {"teacher_scores": own},
-        "label": lambda own: {"label": [own[0] - other for other in own[1:]]},
-        ("pos_scores", "neg_scores"): lambda own: {"pos_scores": own[:1], "neg_scores": own[1:]},
+        "teacher_scores": lambda logits: {"teacher_scores": logits},
+        "label": lambda logits: {"label": [logits[0] - negative for negative in logits[1:]]},
+        ("pos_scores", "neg_scores"): lambda logits: {"pos_scores": logits[:1], "neg_scores": logits[1:]},
     }
     for columns, cells in forms.items():
-        pd.DataFrame([row | cells(own) for row, own in zip(rows, scores, strict=True)]).to_csv("rows.csv", index=False)
+        table = pd.DataFrame([row | cells(logits) for row, logits in zip(rows, scores, strict=True)])
+        table.to_csv("rows.csv", index=False)
         named = {} if columns == "teacher_scores" else {"teacher_scores": np.atleast_1d(columns).tolist()}
         assert losses_of("rows.csv", data__columns=named) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_neighborhood_is_one_example_whose_documents_are_computed_once(backbone):
-    rows = [row | {"negative": ROWS[0]["negative"], "neighborhood": i // 3} for i, row in enumerate(TAUGHT)]
+    rows = [row | {"negative": ROWS[0]["negative"], "neighborhood": i // 3} for i, row in enumerate(SCORED_ROWS)]
     settings = {"task": "embed", "model": backbone("bert", dropout=0.1)}
     model = regraft.train(data={"train": rows}, output="run", **settings | {"train.shuffle": False})
     texts = {row[key] for row in rows[:3] for key in ROWS[0]}
@@ -116,9 +122,9 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(backbone, monkeypatc
         ([{"query": "a", "positive": "b"}], {"loss__name": "triplet"}, "cannot learn from rows without negatives"),
         ([ROWS[0] | {"teacher_scores": [1, 2, 3]}], {}, "3 teacher's scores for 2 documents"),
         ([ROWS[0] | {"teacher_scores": [1, "high"]}], {}, "must be a finite number"),
-        ([ROWS[0], TAUGHT[1]], {}, "1 rows have no teacher's scores"),
+        ([ROWS[0], SCORED_ROWS[1]], {}, "1 rows have no teacher's scores"),
     ],
 )
-def test_what_cannot_be_taught_is_refused(backbone, rows, settings, message):
+def test_bad_distillation_settings_and_scores_are_refused(backbone, rows, settings, message):
     with pytest.raises(regraft.RegraftError, match=message):
         train(backbone("bert"), rows, **settings)

@@ -1,15 +1,22 @@
 """Each formula against a case worked by hand, and against sentence-transformers where it has one."""
 
-from math import e, exp, log, log2
+from math import e, exp, log
 
 import pytest
 import torch
 from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses as peer
-from sklearn.metrics import ndcg_score
+from torch.nn.functional import cosine_similarity
 
-from regraft.retrieval.metrics import ndcg, ranking_metrics
-from regraft.tasks.embed.losses import angle_similarity, cosine, infonce, nested, paired_contrast, rank
+from regraft.tasks.embed.losses import (
+    angle_similarity,
+    cosent,
+    infonce,
+    matryoshka,
+    paired_contrast,
+    query_loss,
+    scored_pair_loss,
+)
 from regraft.tasks.embed.settings import EmbedLoss
 
 X, Y = [1.0, 0.0], [0.0, 1.0]
@@ -29,14 +36,14 @@ def test_infonce_by_hand():
     assert infonce(queries, candidates, nothing, 1.0) == pytest.approx((log(e + 1) + log(e + 2) - 2) / 2)
 
 
-def test_rank_by_hand():
-    found = rank(torch.tensor([0.5, 0.2, 0.3]), torch.tensor([0, 1, 1]), 10.0)
+def test_cosent_by_hand():
+    found = cosent(torch.tensor([0.5, 0.2, 0.3]), torch.tensor([0, 1, 1]), 10.0)
     assert found == pytest.approx(log(1 + exp(3) + exp(2)))
 
 
-def test_rank_of_equal_labels_is_zero_with_a_finite_gradient():
+def test_cosent_of_equal_labels_is_zero_with_a_finite_gradient():
     similarities = torch.tensor([0.5, 0.2], requires_grad=True)
-    loss = rank(similarities, torch.ones(2), 20.0)
+    loss = cosent(similarities, torch.ones(2), 20.0)
     assert loss == 0
     assert torch.autograd.grad(loss, similarities)[0].tolist() == [0, 0]
 
@@ -60,48 +67,48 @@ def test_losses_equal_sentence_transformers():
     found = infonce(queries, torch.cat([positives, negatives]), torch.zeros(6, 12, dtype=torch.bool), 20.0)
     torch.testing.assert_close(found, expected)
     expected = peer.CoSENTLoss(None).compute_loss_from_embeddings([queries, positives], labels)
-    torch.testing.assert_close(rank(cosine(queries, positives), labels, 20.0), expected)
+    torch.testing.assert_close(cosent(cosine_similarity(queries, positives), labels, 20.0), expected)
     torch.testing.assert_close(angle_similarity(queries, positives), util.pairwise_angle_sim(queries, positives))
 
 
-def test_angle_on_scored_pairs_is_the_weighted_sum_of_its_terms():
+WEIGHTS = {"cosine_weight": 0.3, "contrastive_weight": 2.5, "angle_weight": 0.7}
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"), [({}, (1, 1, 0.02)), (WEIGHTS, (0.3, 2.5, 0.7)), ({"contrastive_weight": 0}, (1, 0, 0.02))]
+)
+def test_angle_on_scored_pairs_is_the_weighted_sum_of_its_terms(settings, weights):
     first, second = random_vectors(2)
     labels = torch.tensor([0.0, 1, 5, 2, 5, 3])
-    settings = EmbedLoss(name="angle")
-    settings = settings.with_defaults(scored=True, has_negatives=False)
-    expected = rank(cosine(first, second), labels, 20) + paired_contrast(first, second, labels == 5, 20)
-    expected += 0.02 * rank(angle_similarity(first, second), labels, 20)
-    torch.testing.assert_close(settings.on_pairs(labels, 5)(torch.cat([first, second])), expected)
+    settings = EmbedLoss(name="angle", **settings).with_defaults(scored=True, has_negatives=False)
+    expected = weights[0] * cosent(cosine_similarity(first, second), labels, 20)
+    expected += weights[1] * paired_contrast(first, second, labels == 5, 20)
+    expected += weights[2] * cosent(angle_similarity(first, second), labels, 20)
+    torch.testing.assert_close(scored_pair_loss(settings, labels, 5)(torch.cat([first, second])), expected)
 
 
-def test_angle_on_triplets_is_the_weighted_sum_of_its_terms():
+@pytest.mark.parametrize(("settings", "weights"), [({}, (0, 1, 0.02)), (WEIGHTS, (0.3, 2.5, 0.7))])
+def test_angle_on_triplets_is_the_weighted_sum_of_its_terms(settings, weights):
     queries, positives, negatives = random_vectors(3)
     documents, nothing = torch.cat([positives, negatives]), torch.zeros(6, 12, dtype=torch.bool)
-    settings = EmbedLoss(name="angle")
-    settings = settings.with_defaults(scored=False, has_negatives=True)
-    expected = (infonce(queries, documents, nothing, 20) + infonce(queries, positives, nothing[:, :6], 20)) / 2
-    expected += 0.02 * rank(angle_similarity(queries.repeat(2, 1), documents), torch.tensor([1] * 6 + [0] * 6), 20)
-    loss = settings.on_queries(torch.arange(6).repeat(2), nothing)
+    labels = torch.tensor([1] * 6 + [0] * 6)
+    settings = EmbedLoss(name="angle", **settings).with_defaults(scored=False, has_negatives=True)
+    in_batch = (infonce(queries, documents, nothing, 20) + infonce(queries, positives, nothing[:, :6], 20)) / 2
+    expected = weights[0] * cosent(cosine_similarity(queries.repeat(2, 1), documents), labels, 20)
+    expected += weights[1] * in_batch
+    expected += weights[2] * cosent(angle_similarity(queries.repeat(2, 1), documents), labels, 20)
+    loss = query_loss(settings, torch.arange(6).repeat(2), nothing)
     torch.testing.assert_close(loss(torch.cat([queries, documents])), expected)
 
 
 def test_without_in_batch_a_query_sees_only_its_own_row():
     settings = EmbedLoss(in_batch=False, scale=1)
     settings = settings.with_defaults(scored=False, has_negatives=True)
-    loss = settings.on_queries(torch.tensor([0, 1, 0]), torch.zeros(2, 3, dtype=torch.bool))
+    loss = query_loss(settings, torch.tensor([0, 1, 0]), torch.zeros(2, 3, dtype=torch.bool))
     assert loss(torch.tensor([X, Y, X, Y, Y])) == pytest.approx((log(e + 1) - 1 + 0) / 2)
 
 
 def test_matryoshka_and_espresso_weights():
     vectors = torch.tensor([[[1.0, 2.0], [10.0, 20.0], [100.0, 200.0]]])
-    found = nested(torch.sum, vectors, [1, 2], [1, 3])
+    found = matryoshka(torch.sum, vectors, [1, 2], [1, 3])
     assert found == pytest.approx(200 + (2 / (1 + log(1)) + 20 / (1 + log(3))) / 2)
-
-
-def test_ranking_metrics_by_hand_and_against_scikit_learn():
-    found = ranking_metrics([7, 1, 2], {1: 1, 9: 1, 7: 0})
-    ideal = 1 + 1 / log2(3)
-    assert found == pytest.approx({"ndcg@10": 1 / log2(3) / ideal, "mrr@10": 0.5, "recall@10": 0.5, "recall@100": 0.5})
-    gains = [0, 2, 0, 1, 0, 0, 3, 0, 0, 0, 0, 2]
-    expected = ndcg_score([gains], [[-place for place in range(12)]], k=10)
-    assert ndcg(list(range(12)), dict(enumerate(gains)), 10) == pytest.approx(expected)

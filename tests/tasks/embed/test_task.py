@@ -8,7 +8,6 @@ from sentence_transformers.sentence_transformer import evaluation
 
 import regraft
 from regraft.engine.engine import Engine
-from regraft.retrieval.search import top
 
 import tiny
 from runs import assert_same_curve, curve, train
@@ -125,6 +124,15 @@ def test_loss_negatives_caps_what_a_row_brings(backbone):
     )
 
 
+def test_eval_truncates_vectors_to_dimensions_and_layers(backbone):
+    model = regraft.load(backbone("bert"), task="embed")
+    first, second, gold = ([row[key] for row in PAIRS] for key in PAIRS[0])
+    cosines = (model.embed(first, dimensions=4, layers=1) * model.embed(second, dimensions=4, layers=1)).sum(1)
+    pearson = regraft.evaluate(model, PAIRS, dimensions=4, layers=1)["pearson"]
+    assert pearson == pytest.approx(np.corrcoef(cosines, gold)[0, 1], abs=1e-4)
+    assert pearson != pytest.approx(regraft.evaluate(model, PAIRS)["pearson"], abs=1e-3)
+
+
 def test_a_beir_folder_trains_on_train_and_is_judged_on_test(backbone):
     folder = tiny.write_beir(Path("beir"))
     _, steps = train(backbone("bert"), folder, data__eval=folder, train__batch_size=2)
@@ -134,15 +142,15 @@ def test_a_beir_folder_trains_on_train_and_is_judged_on_test(backbone):
 
 def test_metrics_equal_sentence_transformers_at_any_budget(backbone):
     regraft.load(backbone("bert"), task="embed").save("model")
-    theirs, rows, pairs = SentenceTransformer("model"), tiny.triplets(37), tiny.scored_pairs(37)
+    reference, rows, pairs = SentenceTransformer("model"), tiny.triplets(37), tiny.scored_pairs(37)
     queries, positives, negatives = ([row[key] for row in rows] for key in rows[0])
     corpus = {str(i): text for i, text in enumerate(positives + negatives)}
     relevant = {str(i): {str(i)} for i in range(37)}
     ranking = evaluation.InformationRetrievalEvaluator(dict(zip(relevant, queries, strict=True)), corpus, relevant)(
-        theirs
+        reference
     )
-    accuracy = evaluation.TripletEvaluator(queries, positives, negatives)(theirs)["cosine_accuracy"]
-    similarity = evaluation.EmbeddingSimilarityEvaluator(*([row[key] for row in pairs] for key in pairs[0]))(theirs)
+    accuracy = evaluation.TripletEvaluator(queries, positives, negatives)(reference)["cosine_accuracy"]
+    similarity = evaluation.EmbeddingSimilarityEvaluator(*([row[key] for row in pairs] for key in pairs[0]))(reference)
     for max_tokens in (13, 4096):
         found = regraft.evaluate("model", rows, max_tokens=max_tokens)
         expected = {name: ranking[f"cosine_{name}"] for name in ("ndcg@10", "mrr@10", "recall@10")}
@@ -151,12 +159,6 @@ def test_metrics_equal_sentence_transformers_at_any_budget(backbone):
         assert regraft.evaluate("model", pairs, max_tokens=max_tokens) == pytest.approx(
             expected | {"count": 37}, abs=1e-4
         )
-
-
-def test_chunked_search_is_exact():
-    queries, corpus = np.split(np.random.default_rng(0).normal(size=(107, 8)).astype(np.float32), [7])
-    hits = top(lambda: iter(torch.from_numpy(queries @ corpus.T).split(13, 1)), 10)
-    assert hits.indices.tolist() == np.argsort(-queries @ corpus.T)[:, :10].tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-from math import e, log
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 import regraft
-from regraft.retrieval.candidate_losses import by_query, divergence, listwise
 from regraft.retrieval.metrics import ndcg
 
 import tiny
@@ -21,15 +19,6 @@ LABELLED = [
     for text in (row["positive"], *row["negative"])
 ]
 CLASSIFIER = {"auto": AutoModelForSequenceClassification, "num_labels": 1}
-
-
-def test_listwise_and_divergence_by_hand():
-    scores = torch.tensor([1.0, 0, 0, 2, 2], requires_grad=True)
-    logits = by_query(scores, [3, 2])
-    assert listwise(logits).item() == pytest.approx(log(e + 2) - 1 + log(2))
-    loss = divergence(logits, by_query(torch.tensor([1.0, 0, 0, log(3), 0]), [3, 2]))
-    assert loss.item() == pytest.approx(0.75 * log(1.5) + 0.25 * log(0.5))
-    close(torch.autograd.grad(loss, scores)[0], [0, 0, 0, -0.25, 0.25])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +47,23 @@ def test_budget_and_path_do_not_change_the_curve(backbone, name):
         )
 
 
+@pytest.mark.parametrize(("scale", "negatives"), [(1.0, None), (7.0, 1)])
+def test_the_first_loss_is_the_cross_entropy_of_scaled_scores_over_the_first_negatives(backbone, scale, negatives):
+    folder, rows = backbone("bert", **CLASSIFIER, initializer_range=0.5), ROWS[:8]
+    score = regraft.load(folder, task="rerank").score
+    pairs = [[(row["query"], text) for text in (row["positive"], *row["negative"][:negatives])] for row in rows]
+    logits = [scale * torch.from_numpy(score(row_pairs)) for row_pairs in pairs]
+    _, steps = train(folder, rows, task="rerank", loss__scale=scale, loss__negatives=negatives)
+    assert steps[0]["loss"] == pytest.approx(np.mean([-row.log_softmax(0)[0] for row in logits]), rel=1e-4)
+
+
+def test_a_template_writes_the_pair_and_is_saved(backbone):
+    model, _ = train(backbone("llama"), ROWS[:2], task="rerank", model__template="where {query} is {document} .")
+    for reranker in (model, regraft.load("run")):
+        [sequence] = reranker.tokenize([("cat", "barn")])
+        assert reranker.backbone.tokenizer.decode(sequence.ids, skip_special_tokens=True) == "where cat is barn ."
+
+
 def test_a_decoder_computes_the_query_once(backbone):
     row = {"query": "where is the cat " * 8, "positive": "barn", "negative": ["lake", "hill", "road"]}
     model, steps = train(backbone("llama"), [row], task="rerank")
@@ -80,10 +86,10 @@ def test_eval_on_beir_reranks_the_retrievers_top_k(backbone):
         regraft.load(backbone("bert"), task="embed"),
     )
     expected = []
-    for place, row in list(enumerate(rows))[8:]:
-        found = np.argsort(-retriever.embed(corpus) @ retriever.embed(row["query"]))
-        top = found[:6][np.argsort(-reranker.score([(row["query"], corpus[i]) for i in found[:6]]))]
-        expected.append(ndcg([*top, *found[6:]], {place: 1}, 10))
+    for index, row in list(enumerate(rows))[8:]:
+        ranking = np.argsort(-retriever.embed(corpus) @ retriever.embed(row["query"]))
+        top = ranking[:6][np.argsort(-reranker.score([(row["query"], corpus[i]) for i in ranking[:6]]))]
+        expected.append(ndcg([*top, *ranking[6:]], {index: 1}, 10))
     metrics = regraft.evaluate(reranker, folder, retriever=backbone("bert"), top_k=6)
     assert metrics["ndcg@10"] == pytest.approx(np.mean(expected))
     assert metrics["retriever/ndcg@10"] == regraft.evaluate(retriever, folder)["ndcg@10"] != metrics["ndcg@10"]

@@ -105,9 +105,8 @@ def _write_configs(folder: Path, description: Description, transformer: dict[str
     limits = {"max_seq_length": settings["max_length"], "do_lower_case": description.lowercase}
     limits |= {f"{role}_length": limit for role, limit in description.lengths.items()}
     write_json(folder / "sentence_bert_config.json", limits | transformer)
-    prompts = description.named_prompts | {
-        role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()
-    }
+    prefixes = {role: split_prompt(prompt)[0] for role, prompt in settings["prompts"].items()}
+    prompts = description.named_prompts | prefixes
     name = description.default_name
     if prompts.get(name, "") != description.default_prompt:
         prompts[name := "default"] = description.default_prompt

@@ -48,10 +48,8 @@ def token_pooling(source: Source) -> str | None:
 def original_colbert_config(source: Source) -> dict[str, Any]:
     """Its `artifact.metadata`, translated to PyLate's keys."""
     metadata = source.json("artifact.metadata") or {}
-    if metadata.get("similarity", "cosine") != "cosine":
-        raise ModelError(
-            f"{source.name} compares tokens by {metadata['similarity']}, and only the cosine is supported."
-        )
+    if (similarity := metadata.get("similarity", "cosine")) != "cosine":
+        raise ModelError(f"{source.name} compares tokens by {similarity}, and only the cosine is supported.")
     return {
         "query_prefix": (metadata.get("query_token_id") or "[unused0]") + " ",
         "document_prefix": (metadata.get("doc_token_id") or "[unused1]") + " ",

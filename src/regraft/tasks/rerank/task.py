@@ -107,11 +107,11 @@ class RerankObjective(Objective):
         sequences = [self.model.tokenize(slate.pairs) for slate in batch]
         tokenized = list(zip(batch, sequences, strict=True))
         if self.function and self.is_pairs:  # It must see all of the step's pairs at once.
-            return [Update(1, lambda: [LastPart(self._sums(tokenized), self.model.engine)])]
+            return [Update(1, lambda: [LastPart(self._loss_sums(tokenized), self.model.engine)])]
         divisor = sum(map(len, sequences)) if self.loss.name == "binary" else len(batch)
-        return [summed_update(self.model.engine, tokenized, sequences, self._sums, divisor)]
+        return [summed_update(self.model.engine, tokenized, sequences, self._loss_sums, divisor)]
 
-    def _sums(self, tokenized: list[tuple[Slate, list[Tokens]]]) -> dict[str, Tensor]:
+    def _loss_sums(self, tokenized: list[tuple[Slate, list[Tokens]]]) -> dict[str, Tensor]:
         scores = self.model([sequence for _, sequences in tokenized for sequence in sequences])
         return {"loss": self._loss([slate for slate, _ in tokenized], scores)}
 
