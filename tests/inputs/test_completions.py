@@ -82,7 +82,7 @@ def test_the_question_comes_before_each_answer(columns, before):
     assert all(re.sub("[⟦⟧]", "", text).startswith(before) for text in shown([SIDES | columns], "reward"))
 
 
-def test_so_it_does_in_openais_preferences():
+def test_the_question_comes_before_each_answer_in_openais_preferences():
     row = {"input": {"messages": [user("Capital?")], "tools": [WEATHER]}}
     row |= {"preferred_output": [reply("Paris.")], "non_preferred_output": [reply("Rome.")]}
     assert shown([row], "dpo")[0] == f"<system>weather<end>{ASKED}⟦Paris.<end>⟧"
@@ -173,7 +173,10 @@ def test_a_layout_is_trained_as_it_is_meant_from_every_kind_of_source(layout):
 
 
 def test_arrow_does_not_give_a_call_the_arguments_of_other_rows():
-    rows = [{"messages": [user("Wet?"), reply(tool_calls=[own])]} for own in (call("Oslo"), call("Rome", days=2))]
+    rows = [
+        {"messages": [user("Wet?"), reply(tool_calls=[tool_call])]}
+        for tool_call in (call("Oslo"), call("Rome", days=2))
+    ]
     pd.DataFrame(rows).to_parquet("rows.parquet")
     for source in ("rows.parquet", pd.read_parquet("rows.parquet"), datasets.Dataset.from_list(rows)):
         assert shown(source) == [CALLED.partition("<tool>")[0]]
@@ -181,8 +184,8 @@ def test_arrow_does_not_give_a_call_the_arguments_of_other_rows():
 
 def test_a_template_that_wants_arguments_as_text_gets_them_so():
     template = TEMPLATE.replace("{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}")
-    for own in (call("Oslo"), AS_TEXT):
-        rows = [{"messages": [user("Wet?"), reply(tool_calls=[own]), result("17 mm"), reply("Yes.")]}]
+    for tool_call in (call("Oslo"), AS_TEXT):
+        rows = [{"messages": [user("Wet?"), reply(tool_calls=[tool_call]), result("17 mm"), reply("Yes.")]}]
         assert shown(rows, model=make_base(template)) == [CALLED]
 
 
@@ -260,9 +263,9 @@ def test_each_turn_has_its_own_thought_and_the_tree_shares_what_they_have_in_com
     sequences, before = policy.dialogues.answer(THOUGHTS[:1], THOUGHTS[1:]), policy.engine.tokens
     policy(sequences).sum().backward()
     assert len(texts) == 3 and policy.engine.tokens - before < 0.7 * sum(map(len, sequences))
-    for own in sequences:
-        logprobs = plain(torch.tensor([own.ids])).logits[0].log_softmax(-1)
-        logprobs[own.reads, own.labels].sum().backward()
+    for sequence in sequences:
+        logprobs = plain(torch.tensor([sequence.ids])).logits[0].log_softmax(-1)
+        logprobs[sequence.reads, sequence.labels].sum().backward()
     assert_same_gradients(gradients_of(policy.backbone.network), gradients_of(plain))
 
 
@@ -305,7 +308,7 @@ def test_a_control_tokens_spelling_stays_text(task):
     assert tokenizer.decode(ids).removesuffix("<eos>") == tokenizer.apply_chat_template(chat, tokenize=False)
 
 
-def test_a_long_thought_is_whole_by_default_and_a_cut_takes_old_turns_and_keeps_the_frame():
+def test_a_long_thought_is_whole_by_default_and_truncation_drops_old_turns_and_keeps_the_markup():
     system = {"role": "system", "content": "Rules."}
     long = [system, user("word " * 300), reply("Done.", reasoning_content="think " * 1500)]
     base = bundled_base("qwen3", positions=16384)
@@ -336,16 +339,16 @@ def test_a_run_from_before_the_longer_default_keeps_its_limit():
 
 
 def test_a_template_and_its_options_are_saved_with_the_model_and_other_libraries_use_them():
-    Path("own.jinja").write_text(TEMPLATE)
+    Path("custom.jinja").write_text(TEMPLATE)
     base, chat = make_base(NO_CALLS.replace(TOOLS, "")), [user("Capital?")]
-    settings = {"model__chat_template": "own.jinja", "model__chat_template_kwargs__mood": "calm"}
+    settings = {"model__chat_template": "custom.jinja", "model__chat_template_kwargs__mood": "calm"}
     model, _ = train(base, [{"messages": [*chat, reply("Paris.")]}], task="sft", **settings)
     regraft.export(model, "exported")
     theirs = AutoTokenizer.from_pretrained("exported")
     assert theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == "(calm)" + ASKED
     assert theirs.apply_chat_template(chat, tokenize=False, mood="gay").startswith("(gay)")
     assert shown([{"instruction": "Capital?", **SIDES}], "dpo", "exported")[0].startswith("(calm)" + ASKED)
-    Path("own.jinja").write_text(TEMPLATE + " ")
+    Path("custom.jinja").write_text(TEMPLATE + " ")
     with pytest.raises(regraft.RunError, match=r"content of model\.chat_template"):
         train(base, [{"messages": [*chat, reply("Paris.")]}], task="sft", **settings)
     for wrong, message in [
@@ -408,7 +411,7 @@ def test_calls_thoughts_and_tags_come_back_from_the_model(tuned):
     model, chat, tools = regraft.load(tuned), [user("Wet?")], [{"name": "weather"}]
     [message] = model.chat([chat], tools=tools)
     assert (message["content"], message["reasoning_content"]) == ("", "Ask.")
-    assert [own["function"] for own in message["tool_calls"]] == [call("Tromsø", days=2)["function"]]
+    assert [tool_call["function"] for tool_call in message["tool_calls"]] == [call("Tromsø", days=2)["function"]]
     chat += [message, result("17")]
     assert model.generate([chat], tools=tools) == ["hm<answer>4</answer>"]
     assert model.generate([[*chat, reply("hm<answer>")]], tools=tools) == ["4</answer>"]
@@ -450,8 +453,8 @@ def test_the_server_streams_them_to_openais_client(tuned):
             )
         chat += [whole.message, {"role": "tool", "tool_call_id": made.id, "content": "17"}]
         pieces = [
-            own.choices[0].delta.content
-            for own in completions.create(model="m", messages=chat, tools=tools, stream=True)
+            chunk.choices[0].delta.content
+            for chunk in completions.create(model="m", messages=chat, tools=tools, stream=True)
         ]
         assert "".join(pieces) == "hm<answer>4</answer>" and len(list(filter(None, pieces))) >= 4
 
@@ -466,7 +469,7 @@ def test_rl_samples_with_a_rows_tools_and_its_rewards_get_plain_messages():
 
 
 @pytest.mark.parametrize("rank", [None, 2])
-def test_eval_of_a_dpo_run_gives_its_own_figures_too(backbone, rank):
+def test_eval_of_a_dpo_run_gives_its_accuracy_and_margin(backbone, rank):
     rows = tiny.preferences(8)
     train(
         backbone("llama", auto=AutoModelForCausalLM),
@@ -500,7 +503,7 @@ CALL_TEXT = 'CALL weather {"city": "Oslo"}<end>'
 )
 def test_a_pairs_prompt_comes_once_and_whole_however_its_sides_repeat_it(columns, start, before):
     row = columns | {side: [*start, reply(text)] for side, text in SIDES.items()}
-    assert [own.strip() for own in shown([row], "dpo")] == [f"{before}<assistant>⟦{t}<end>⟧" for t in SIDES.values()]
+    assert [text.strip() for text in shown([row], "dpo")] == [f"{before}<assistant>⟦{t}<end>⟧" for t in SIDES.values()]
 
 
 @pytest.mark.parametrize(
@@ -556,7 +559,7 @@ def test_nothing_of_a_row_is_lost_or_trained_against_its_mark(row, expected):
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])
 def test_a_thought_is_the_same_in_tags_or_in_a_field_beside_empty_ones(name):
     forms = [reply("a", reasoning_content="T", reasoning=""), reply("<think>\nT\n</think>\n\na", reasoning_content="")]
-    first, second = (shown([{"messages": [user("q"), own]}], model=bundled_base(name)) for own in forms)
+    first, second = (shown([{"messages": [user("q"), message]}], model=bundled_base(name)) for message in forms)
     assert first == second and "T" in first[0].partition("⟦")[2]
 
 
@@ -582,6 +585,6 @@ def test_a_call_that_can_never_fit_costs_only_its_own_row(place, caplog):
 
 
 def test_a_long_trace_loses_its_oldest_calls_and_keeps_its_question():
-    steps = [own for n in range(8) for own in (reply(tool_calls=[call(f"c{n}")], weight=0), result(f"r{n}"))]
+    steps = [message for n in range(8) for message in (reply(tool_calls=[call(f"c{n}")], weight=0), result(f"r{n}"))]
     [text] = shown([{"messages": [user("Wet?"), *steps, reply("Yes.")]}], model__max_length=100)
     assert text.startswith('<user>Wet?<end><assistant>CALL weather {"city": "c6"}<end><tool>r6') and "⟦Yes." in text

@@ -55,7 +55,15 @@ def test_a_long_text_gives_the_tokens_of_the_whole_for_the_cost_of_those_kept(ba
     expected = use(regraft.load(backbone(kind, **options), task=task, max_length=160))
     if task == "kto":  # A message is shortened by estimates from its characters, so its reply may start elsewhere.
         chats = found.pop(), expected.pop()
-        assert len({(own.ids[own.reads[0] - 30 : own.reads[0]], own.labels[:90], own.truncated) for own in chats}) == 1
+        assert (
+            len(
+                {
+                    (tokens.ids[tokens.reads[0] - 30 : tokens.reads[0]], tokens.labels[:90], tokens.truncated)
+                    for tokens in chats
+                }
+            )
+            == 1
+        )
     assert found == expected
 
 
@@ -75,8 +83,8 @@ def test_pairs_are_put_together_as_the_tokenizer_does(style, side):
     for limit in (14, 15):
         expected = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, max_length=limit)
         found = encode_pairs(TextEncoder(tokenizer, limit, False), pairs, "")
-        assert [list(own.ids) for own in found] == expected["input_ids"]
-        assert [own.segments and list(own.segments) for own in found] == expected.get(
+        assert [list(tokens.ids) for tokens in found] == expected["input_ids"]
+        assert [tokens.segments and list(tokens.segments) for tokens in found] == expected.get(
             "token_type_ids", [None] * len(pairs)
         )
 
@@ -86,9 +94,9 @@ def test_dropout_keeps_nothing_of_a_long_texts_square_for_the_backward_pass():
     engine = Engine(network)
     engine.prepare_for_training()
     network.train()
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         assert engine.map([Tokens(tuple(range(4, 304)) * 6)], lambda hidden: hidden.states.sum(0)).requires_grad
-    held = {own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in saved}
+    held = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
     assert sum(held.values()) < 3 * 4 * 1800**2  # One layer's weights alone are four of these squares.
 
 

@@ -31,7 +31,7 @@ def test_add_eos_ends_an_input_with_exactly_one(style, text, prompt):
 
 
 @pytest.mark.parametrize("style", ["bert", "bos", "bare"])
-def test_a_long_text_is_cut_but_the_templates_ending_and_eos_survive(style):
+def test_a_long_text_is_truncated_but_the_templates_ending_and_eos_survive(style):
     tokens = encode(style, "cat " * 500, 'Text: "{text}" in one word:', max_length=128, add_eos=True)
     decoded = tiny.tokenizer(style).decode(tokens.ids).removeprefix("<s>")
     assert (len(tokens), tokens.truncated) == (128, True)

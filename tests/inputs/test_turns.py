@@ -35,23 +35,25 @@ def encoder_of(name):
 
 def trained_turns(encoder, chat):
     """For each trained turn, the ids before it and its own."""
-    first = next(place for place, message in enumerate(chat) if message["role"] == "assistant")
+    first = next(index for index, message in enumerate(chat) if message["role"] == "assistant")
     for sequence in encoder.answer(chat[:first], chat[first:]):
         ids, start = (*sequence.ids, sequence.labels[-1]), None
-        assert sequence.labels == tuple(ids[place + 1] for place in sequence.reads)
-        for place in sequence.reads:
-            start = place + 1 if start is None else start
-            if ids[place + 1] in encoder.end_tokens:
-                yield ids[:start], ids[start : place + 2]
+        assert sequence.labels == tuple(ids[index + 1] for index in sequence.reads)
+        for index in sequence.reads:
+            start = index + 1 if start is None else start
+            if ids[index + 1] in encoder.end_tokens:
+                yield ids[:start], ids[start : index + 2]
                 start = None
         assert start is None, "a turn does not end where sampling stops"
 
 
-def plainly(tokenizer, chat, tools, options, **more):
+def render_with_transformers(tokenizer, chat, tools, options, **more):
     """By transformers alone, in whichever form of contents and arguments the template takes."""
 
-    def as_text(own):
-        return own | {"function": own["function"] | {"arguments": json.dumps(own["function"]["arguments"])}}
+    def as_text(tool_call):
+        return tool_call | {
+            "function": tool_call["function"] | {"arguments": json.dumps(tool_call["function"]["arguments"])}
+        }
 
     texts = [m | ({"tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else {}) for m in chat]
     parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
@@ -65,21 +67,21 @@ def plainly(tokenizer, chat, tools, options, **more):
 
 def check(encoder, messages, tools, options):
     chat, tokenizer, reader = read_chat(messages, tools, options), encoder.tokenizer, ReplyReader(encoder, True)
-    places = [
-        place for place, message in enumerate(chat) if message["role"] == "assistant" and message.get("weight", 1)
+    indices = [
+        index for index, message in enumerate(chat) if message["role"] == "assistant" and message.get("weight", 1)
     ]
-    for place, (context, own) in zip(places, trained_turns(encoder, chat), strict=True):
-        assert context == encoder.prompts([chat[:place]], 1)[0].ids
-        assert tokenizer.decode(context) in plainly(
-            tokenizer, messages[:place], tools, options, tokenize=False, add_generation_prompt=True
+    for index, (context, reply_ids) in zip(indices, trained_turns(encoder, chat), strict=True):
+        assert context == encoder.prompts([chat[:index]], 1)[0].ids
+        assert tokenizer.decode(context) in render_with_transformers(
+            tokenizer, messages[:index], tools, options, tokenize=False, add_generation_prompt=True
         )
         # What was trained, once written, reads back as the message: so it holds all of that, and nothing else.
-        text = tokenizer.decode(own[:-1]).removeprefix(" ")
-        found, expected = reader.message(chat[:place], text), chat[place]
-        assert said(found) == said(expected), text
+        text = tokenizer.decode(reply_ids[:-1]).removeprefix(" ")
+        parsed, expected = reader.message(chat[:index], text), chat[index]
+        assert said(parsed) == said(expected), text
         for end in range(len(text)):
-            so_far = reader.message(chat[:place], text[:end], whole=False)
-            assert all(found.get(key, "").startswith(so_far[key]) for key in so_far), text[:end]
+            partial = reader.message(chat[:index], text[:end], whole=False)
+            assert all(parsed.get(key, "").startswith(partial[key]) for key in partial), text[:end]
 
 
 AWKWARD = {"o": {"a": 1, "b": [{"c": 2, "d": "x"}]}, "file": "one\n", "code": "123", "path": "C:\\new", "2fa": True}
@@ -90,22 +92,22 @@ def test_awkward_arguments_read_back_as_they_were_written(name):
     kinds = {"o": "object", "file": "string", "code": ["string", "null"], "path": "string", "2fa": "boolean"}
     properties = {key: {"type": kind, "description": "It."} for key, kind in kinds.items()}
     tool = {"name": "f", "description": "It.", "parameters": {"type": "object", "properties": properties}}
-    made = {"type": "function", "function": {"name": "f", "arguments": AWKWARD}}
-    chat, encoder = read_chat([user("Go."), reply("Let me look.", tool_calls=[made])], [tool]), encoder_of(name)
-    [(_, own)] = trained_turns(encoder, chat)
-    found = ReplyReader(encoder, True).message(chat[:1], encoder.tokenizer.decode(own[:-1]).removeprefix(" "))
-    assert said(found) == said(chat[1])
+    tool_call = {"type": "function", "function": {"name": "f", "arguments": AWKWARD}}
+    chat, encoder = read_chat([user("Go."), reply("Let me look.", tool_calls=[tool_call])], [tool]), encoder_of(name)
+    [(_, reply_ids)] = trained_turns(encoder, chat)
+    parsed = ReplyReader(encoder, True).message(chat[:1], encoder.tokenizer.decode(reply_ids[:-1]).removeprefix(" "))
+    assert said(parsed) == said(chat[1])
 
 
 def said(message):
-    calls = [own["function"] for own in message.get("tool_calls", ())]
+    calls = [tool_call["function"] for tool_call in message.get("tool_calls", ())]
     return message["content"].strip(), message.get("reasoning_content", ""), calls
 
 
 def is_true(refusal, tokenizer, messages, tools, options):
     """Whether transformers, left to itself, fails or loses the same thing."""
     prefixes = [messages[: n + 1] for n, message in enumerate(messages) if message["role"] == "assistant"]
-    texts = [list(plainly(tokenizer, own, tools, options, tokenize=False)) for own in prefixes]
+    texts = [list(render_with_transformers(tokenizer, prefix, tools, options, tokenize=False)) for prefix in prefixes]
     if "refuses" in refusal:
         return not all(texts) or not any("Wet?" in text or "First?" in text for text in texts[0])
     lost = re.search("leaves out (the tools|the reasoning|a tool call|message)", refusal)[1]
@@ -139,15 +141,17 @@ def compare_masks(name, case):
     if not re.search(r"\{%-?\s*generation", tokenizer.chat_template) or verdict(name, case) == "refused":
         return None
     turns = list(trained_turns(encoder, read_chat(messages, tools, options)))
-    places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     compared = []
-    for place, (context, own) in zip(places, turns, strict=True):
-        for found in plainly(tokenizer, messages[: place + 1], tools, options, return_assistant_tokens_mask=True):
-            ids, mask = tuple(found["input_ids"]), found["assistant_masks"]
+    for index, (context, reply_ids) in zip(indices, turns, strict=True):
+        for parsed in render_with_transformers(
+            tokenizer, messages[: index + 1], tools, options, return_assistant_tokens_mask=True
+        ):
+            ids, mask = tuple(parsed["input_ids"]), parsed["assistant_masks"]
             if ids[: len(context)] == context:  # Else its mask is on a text that inference never builds.
                 theirs = [token for token, marked in list(zip(ids, mask, strict=True))[len(context) :] if marked]
                 # Sampling has stopped at the first end, and a template that ends a turn with the next role lacks that.
-                end, ours = tokenizer.decode(own[-1:]), tokenizer.decode(own).strip()
+                end, ours = tokenizer.decode(reply_ids[-1:]), tokenizer.decode(reply_ids).strip()
                 theirs = (tokenizer.decode(theirs).partition(end)[0] + end).strip()
                 compared.append(theirs == ours)
                 # A few leave an opening unmarked that their prompt does not hold, so the model must write it.

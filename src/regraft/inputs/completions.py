@@ -117,9 +117,9 @@ class PolicyEncoder(DialogueEncoder):
 
         def fit(ids: Ids, start: int) -> list[Tokens]:
             """A truncated answer gets no EOS, or the model would learn to stop in mid-sentence."""
-            kept = self._drop_start(ids, dropped)[: self.max_length]
-            targets = range(start - dropped, len(kept))
-            return [sequence_for_targets(kept, targets, truncated=len(kept) < len(ids))] if targets else []
+            fitted = self._drop_start(ids, dropped)[: self.max_length]
+            targets = range(start - dropped, len(fitted))
+            return [sequence_for_targets(fitted, targets, truncated=len(fitted) < len(ids))] if targets else []
 
         return list(map(fit, all_ids, starts))
 

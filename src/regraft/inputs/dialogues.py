@@ -130,7 +130,7 @@ class DialogueEncoder:
         if system_end and markup >= self.max_length - self.max_length // 8:  # The system prompt is too long to keep.
             first_truncatable, markup = 0, markup_length(0)
         if markup >= self.max_length:
-            raise DataError(f"A chat's markup, tools and calls take {markup} tokens. Set model.max_length above that.")
+            raise DataError(f"A chat's markup, tools and calls take {markup} tokens. Raise model.max_length above it.")
         budget = max(budget, markup + min(self.max_length // 4, (self.max_length - markup) // 2))
         while (excess := count_tokens(chat) - budget) > 0:
             longest = max(range(first_truncatable, len(chat)), key=lambda i: len(chat[i]["content"]))

@@ -46,11 +46,13 @@ def test_the_loss_and_its_gradient_are_trls_from_a_few_logits_at_a_time(
     student.zero_grad()
     sequences = [student.dialogues.answer(row["prompt"], row["completion"])[0] for row in ROWS[:4]]
     with student.engine.trunk.plain_attention():
-        own, taught = (
+        student_logits, teacher_logits = (
             torch.cat([network(torch.tensor([s.ids])).logits[0, s.reads, : tiny.VOCABULARY] for s in sequences])
             for network in networks
         )
-        expected = GKDTrainer.generalized_jsd_loss(own, taught.detach(), None, beta, temperature, "sum") / len(own)
+        expected = GKDTrainer.generalized_jsd_loss(
+            student_logits, teacher_logits.detach(), None, beta, temperature, "sum"
+        ) / len(student_logits)
         expected.backward()
     assert figures["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(found, gradients_of(student), 1e-5)

@@ -20,7 +20,7 @@ from runs import assert_same_curve, close, train
 
 PADDED = {"auto": AutoModelForCausalLM, "tokenizer_options": {"pad_token": "<pad>", "bos_token": "<s>"}, "style": "bos"}
 PAIRS = tiny.preferences(8)
-JUDGED = [
+LABELLED = [
     {"prompt": row["prompt"], "completion": row["chosen" if i % 3 else "rejected"], "label": bool(i % 3)}
     for i, row in enumerate(PAIRS)
 ]
@@ -31,14 +31,14 @@ FLAT = {"train__schedule": "constant", "train__warmup": 0, "train__max_steps": 3
 
 
 def peer_steps(trainer, config, folder, rows, reference=None, **options):
-    models = [AutoModelForCausalLM.from_pretrained(own) for own in (folder, reference) if own]
+    models = [AutoModelForCausalLM.from_pretrained(path) for path in (folder, reference) if path]
     given = {
         "train_dataset": datasets.Dataset.from_list(rows),
         "processing_class": AutoTokenizer.from_pretrained(folder),
     }
     peer = trainer(*models, args=config(**PEER, **options), **given)
     peer.train()
-    return [{key: float(own) for key, own in line.items()} for line in peer.state.log_history if "loss" in line]
+    return [{key: float(value) for key, value in line.items()} for line in peer.state.log_history if "loss" in line]
 
 
 def assert_same_rewards(found, expected):
@@ -75,12 +75,20 @@ def test_dpo_with_an_sft_term_and_another_reference_follows_trl(backbone):
     assert regraft.evaluate("run", PAIRS)["margin"] == pytest.approx(after["margin"], abs=1e-5)
 
 
-def test_simpo_with_label_smoothing_follows_trl(backbone):
+def test_simpo_with_a_margin_and_label_smoothing_follows_trl(backbone):
     folder = backbone("llama", **PADDED)
     expected = peer_steps(
-        CPOTrainer, CPOConfig, folder, PAIRS, loss_type="simpo", cpo_alpha=0, beta=2, label_smoothing=0.1
+        CPOTrainer,
+        CPOConfig,
+        folder,
+        PAIRS,
+        loss_type="simpo",
+        cpo_alpha=0,
+        beta=2,
+        simpo_gamma=0.8,
+        label_smoothing=0.1,
     )
-    _, found = train(folder, PAIRS, task="dpo", loss={"name": "simpo", "label_smoothing": 0.1}, **FLAT)
+    _, found = train(folder, PAIRS, task="dpo", loss={"name": "simpo", "gamma": 0.8, "label_smoothing": 0.1}, **FLAT)
     assert_same_curve(found, expected)
     assert_same_rewards(found, expected)
 
@@ -102,11 +110,10 @@ def test_orpos_odds_ratio_follows_trl_and_its_sft_term_is_sfts_loss(backbone):
 
 def test_kto_follows_trl(backbone):
     folder, other = backbone("llama", **PADDED), backbone("llama", **PADDED, initializer_range=0.3)
-    expected = peer_steps(trl.KTOTrainer, trl.KTOConfig, folder, JUDGED, other, undesirable_weight=1.5)
-    rows = datasets.Dataset.from_list(JUDGED).shuffle(seed=42)  # As TRL does before it pairs neighbours.
-    _, found = train(
-        folder, rows, task="kto", loss={"undesirable_weight": 1.5, "reference": other}, train__shuffle=False, **FLAT
-    )
+    weights = {"desirable_weight": 0.8, "undesirable_weight": 1.5}
+    expected = peer_steps(trl.KTOTrainer, trl.KTOConfig, folder, LABELLED, other, **weights)
+    rows = datasets.Dataset.from_list(LABELLED).shuffle(seed=42)  # As TRL does before it pairs neighbours.
+    _, found = train(folder, rows, task="kto", loss=weights | {"reference": other}, train__shuffle=False, **FLAT)
     assert_same_curve(found, expected)
     assert_same_rewards(found, expected)
     assert [step["kl"] for step in found] == pytest.approx([step["kl"] for step in expected], abs=1e-4)
@@ -123,10 +130,10 @@ def test_kto_takes_pairs_and_chats_and_a_users_loss(backbone):
     _, expected = train(folder, singles, task="kto", **FLAT)
     assert_same_curve(train(folder, PAIRS, "pairs", task="kto", **FLAT)[1], expected)
 
-    def own(logprobs, reference, labels, kl, beta):
+    def user_loss(logprobs, reference, labels, kl, beta):
         return torch.sigmoid(beta * torch.where(labels, -1, 1) * (logprobs - reference - kl))
 
-    assert_same_curve(train(folder, singles, "own", task="kto", loss__function=own, **FLAT)[1], expected)
+    assert_same_curve(train(folder, singles, "user_loss", task="kto", loss__function=user_loss, **FLAT)[1], expected)
     rows = [{"messages": tiny.chat("cat", "barn", "owl", "wood"), "kto_tag": False}] * 2
     text = regraft.train(task="kto", model=folder, data={"train": rows}, dry_run=True)
     assert "undesirable" in text and text.count("⟦") == 2 and "⟦ wood</s>⟧" in text
@@ -145,9 +152,9 @@ def test_a_setting_that_would_do_nothing_is_refused(backbone, settings, cause):
         train(backbone("llama", **PADDED), PAIRS, **{"task": "dpo"} | settings)
 
 
-def test_so_are_a_reference_with_other_tokens_and_a_label_that_is_no_flag(backbone):
+def test_a_reference_with_other_tokens_and_a_label_that_is_no_flag_are_refused(backbone):
     other = backbone("llama", auto=AutoModelForCausalLM, tokenizer_options={"words": ["other words"]})
     with pytest.raises(SettingsError, match="another tokenizer"):
         train(backbone("llama", **PADDED), PAIRS, task="dpo", loss__reference=other)
     with pytest.raises(DataError, match="true or false"):
-        train(backbone("llama", **PADDED), [JUDGED[0] | {"label": 4}], task="kto")
+        train(backbone("llama", **PADDED), [LABELLED[0] | {"label": 4}], task="kto")

@@ -1,6 +1,7 @@
 """The assembled loss and its gradient on fixed rollouts: GRPO's against TRL's, and PPO's against plain formulas."""
 
 from functools import partial
+from statistics import fmean
 
 import datasets
 import pytest
@@ -42,7 +43,7 @@ def fixed_scores(completion_ids):
     return [SCORES[COMPLETIONS.index(tuple(ids))] for ids in completion_ids]
 
 
-def log_probabilities(network):
+def completion_logprobs(network):
     found = []
     for prompt, completion in zip(PROMPTS, COMPLETIONS, strict=True):
         logits = network(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
@@ -62,12 +63,12 @@ class Case:
         self.network = self.stepper.model.backbone.network
         self.plain = AutoModelForCausalLM.from_pretrained(self.folder)
         with torch.no_grad():
-            self.reference = log_probabilities(self.plain)
+            self.reference = completion_logprobs(self.plain)
             nudge(self.network)
             self.plain.load_state_dict(self.network.state_dict())
             self.old = [
                 now - drift - 0.4 * (wobble := torch.arange(len(now)).cos()) + 0.4 * wobble.mean()
-                for now, drift in zip(log_probabilities(self.plain), DRIFTS, strict=True)
+                for now, drift in zip(completion_logprobs(self.plain), DRIFTS, strict=True)
             ]
         self.stepper.model.complete = lambda *_: [
             Completion(Tokens(prompt), Sample(list(ids), old.tolist(), old.tolist(), ended=len(ids) < 6), "")
@@ -146,17 +147,51 @@ def test_masking_cut_samples_equals_trls(backbone, aggregate):
     compare_with_trl(backbone, {"aggregate": aggregate, "kl": 0.3, "mask_unfinished": True})
 
 
-def test_ppo_pays_for_kl_out_of_each_tokens_reward(backbone):
+KL_ESTIMATORS = {  # Of log(pi / pi_ref).
+    "k1": lambda log_ratio: log_ratio,
+    "k2": lambda log_ratio: log_ratio**2 / 2,
+    "k3": lambda log_ratio: (-log_ratio).exp() - 1 + log_ratio,
+}
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k2"])
+def test_grpo_adds_the_chosen_kl_estimator_to_each_tokens_loss(backbone, estimator):
+    """TRL has only k3."""
+    case = Case(backbone, "grpo", {"advantage": "centered", "kl": 0.3, "kl_estimator": estimator}, passes=1)
+    logprobs = torch.cat(completion_logprobs(case.plain))
+    advantages = torch.tensor(ADVANTAGES).repeat_interleave(torch.tensor(list(map(len, COMPLETIONS))))
+    kl = KL_ESTIMATORS[estimator](logprobs - torch.cat(case.reference))
+    case.assert_first_update_has(((logprobs - logprobs.detach()).exp() * (0.3 * kl - advantages)).mean())
+
+
+@pytest.mark.parametrize("estimator", [None, "k2", "k3"])
+def test_ppo_pays_for_kl_out_of_each_tokens_reward(backbone, estimator):
     """TRL has no PPO. A new critic's values are zero, so with lambda at 1 an advantage is the reward still to come."""
-    case = Case(backbone, "ppo", {"kl": 0.3, "lambda": 1.0})
+    case = Case(backbone, "ppo", {"kl": 0.3, "lambda": 1.0, "kl_estimator": estimator})
     returns = torch.stack(
         [
-            score - 0.3 * (old - reference)[start:].sum()
+            score - 0.3 * KL_ESTIMATORS[estimator or "k1"](old - reference)[start:].sum()
             for score, old, reference in zip(SCORES, case.old, case.reference, strict=True)
             for start in range(len(old))
         ]
     )
     advantages = (returns - returns.mean()) / returns.std()
-    ratios = (torch.cat(log_probabilities(case.plain)) - torch.cat(case.old)).exp()
+    ratios = (torch.cat(completion_logprobs(case.plain)) - torch.cat(case.old)).exp()
     gains = advantages * torch.where(advantages > 0, ratios.clamp(max=1.2), ratios.clamp(min=0.8))
     case.assert_first_update_has((returns**2 / 2 - gains).mean())
+
+
+@pytest.mark.parametrize(("loss", "clipped_value"), [({}, 0.2), ({"value_clip": 0.3}, 0.3), ({"value_clip": 1.0}, 0.4)])
+def test_a_value_that_moved_past_value_clip_earns_no_lower_loss_and_no_gradient(backbone, loss, clipped_value):
+    """Every value moves from 0 to 0.4 after sampling. With no KL and lambda at 1, a token's return is its score."""
+    stepper = Case(backbone, "ppo", loss | {"kl": 0, "lambda": 1.0}).stepper
+    data, objective, _ = stepper.streams[""]
+    update, bias = objective.updates([data[0], data[1]], 1)[0], objective.critic.head.bias
+    torch.nn.init.constant_(bias, 0.4)
+    figures = stepper.optimizer.accumulate(update)
+    returns = [score for score, completion in zip(SCORES, COMPLETIONS, strict=True) for _ in completion]
+    is_clipped = [abs(clipped_value - target) > abs(0.4 - target) for target in returns]
+    errors = [(clipped_value if clipped else 0.4) - target for clipped, target in zip(is_clipped, returns, strict=True)]
+    assert figures["value_loss"] == pytest.approx(fmean(error**2 / 2 for error in errors), rel=1e-5)
+    gradients = [0 if clipped else error for clipped, error in zip(is_clipped, errors, strict=True)]
+    assert bias.grad.item() == pytest.approx(fmean(gradients), rel=1e-5)

@@ -122,7 +122,7 @@ def test_sft_then_reward_then_ppo_each_take_the_last_folder(backbone, quantize):
         train__learning_rate=0.05,
     )
     train("sft", tiny.preferences(8), "reward", "reward", adapter__rank=2)
-    for output, critic in (("own", {}), ("named", {"critic__name": "reward"})):
+    for output, critic in (("default", {}), ("named", {"critic__name": "reward"})):
         settings = {"rewards": [{"model": "reward"}], "rollout__temperature": 0.5, "train__max_steps": 2}
         _, steps = run("sft", "ppo", output, **settings, **critic)
         assert steps[0]["kl"] == pytest.approx(0, abs=1e-4)
