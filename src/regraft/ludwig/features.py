@@ -32,8 +32,8 @@ BACKBONES = {
     "resnet": "microsoft/resnet-50",
 }
 LAYERS = ("*fc_layers", "output_size", "dropout", "activation", "norm*", "use_bias", "*_initializer", "reduce_input")
-IMAGE_KEYS = ("height", "width", "num_channels", "resize_method", "standardize_image", "infer_*", "in_memory")
-IMAGE_KEYS += ("num_processes",)
+IMAGE_SHAPE = ("height", "width", "num_channels")
+IMAGE_KEYS = (*IMAGE_SHAPE, "resize_method", "standardize_image", "infer_*", "in_memory", "num_processes")
 ENCODER_SHAPE = ("reduce_output", "*_size", "num_*", "img_*", "in_channels", "*dropout*", "model_variant")
 DENSE = {"num_fc_layers": "layers", "output_size": "width"}
 TRANSFORMER = {"num_layers": "layers", "hidden_size": "width", "num_heads": "heads"}

@@ -14,8 +14,8 @@ UNSUPPORTED_TYPES = ("audio", "timeseries", "sequence", "bag", "h3", "anomaly", 
 COMBINERS = ("concat", "transformer", "comparator")
 # Our table recipes have features and a combiner too, but with none of these keys.
 LAYER_KEYS = ("*fc_layers", "*_size", "activation", "norm*", "use_bias", "*_initializer", "reduce_*")
-FEATURE_KEYS = (*LAYER_KEYS, "dropout", "column", "active", "calibration", "dependencies", "encoder", "encoder.type")
-FEATURE_KEYS += ("preprocessing*", "decoder*", "loss.*")
+FEATURE_GROUPS = ("preprocessing*", "decoder*", "loss.*", "encoder", "encoder.type", "encoder.embedding_size")
+FEATURE_KEYS = (*LAYER_KEYS, *FEATURE_GROUPS, "dropout", "column", "active", "calibration", "dependencies")
 COMBINER_KEYS = (*LAYER_KEYS, "num_*", "fc_*", "entity_*", "*residual")
 
 
