@@ -54,11 +54,7 @@ class _ChunkedAttention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *saved, bias = ctx.saved_tensors
         query, key, value = (tensor.detach().requires_grad_() for tensor in saved)
-        with (
-            _seeded(ctx.seed, query.device),
-            torch.enable_grad(),
-            torch.autocast(query.device.type, *ctx.autocast),
-        ):
+        with _seeded(ctx.seed, query.device), torch.enable_grad(), torch.autocast(query.device.type, *ctx.autocast):
             for rows in _query_chunks(query, key):
                 _attend_rows(query[:, :, rows], key, value, bias, rows, ctx.options).backward(gradient[:, :, rows])
         return query.grad, key.grad, value.grad, None, None
