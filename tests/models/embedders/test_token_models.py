@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import regraft
-from regraft.engine.logits import max_pooled as highest_logits
+from regraft.engine.logits import logprobs
 from regraft.models.embedders import similarity
 
 import tiny
@@ -102,7 +102,7 @@ our_step = partial(first_update, task="embed", data={"train": ROWS})
 def test_the_loss_and_its_gradients_are_theirs(checkpoint, monkeypatch, kind, budget):
     monkeypatch.setattr(similarity, "PRODUCTS_AT_ONCE", 500)
     monkeypatch.setattr(similarity, "QUERIES_AT_ONCE", 4)
-    monkeypatch.setattr(highest_logits, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
+    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
     theirs = THEIRS[kind](folder := checkpoint(kind))
     penalties = {"loss.query_flops": 0.4, "loss.document_flops": 0.8} if kind == "splade" else {}
     found, gradients = our_step(done=5, model=folder, train={"max_tokens": budget}, **penalties)
@@ -145,7 +145,7 @@ class Largest(TorchDispatchMode):
 
 def test_neither_all_of_maxsims_products_nor_all_logits_are_ever_in_memory(backbone, monkeypatch):
     monkeypatch.setattr(similarity, "PRODUCTS_AT_ONCE", 1 << 14)
-    monkeypatch.setattr(highest_logits, "LOGITS_AT_ONCE", 1 << 14)
+    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 1 << 14)
     head = regraft.load(backbone("bert", auto=AutoModelForMaskedLM), task="embed", pooling="splade")._max_logits
     queries, documents, states = (
         torch.randn(*shape, requires_grad=True) for shape in ((64, 16, 4), (64, 50, 4), (800, 32))
