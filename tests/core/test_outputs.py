@@ -87,13 +87,14 @@ def test_an_output_is_never_an_input_or_another_programs(words, cli, command):
     book.create_sheet("Budget")
     book.save("book.xlsx")
     before = snapshot(".")
-    for output in (
-        [data, "--overwrite"],
-        ["same.jsonl", "--overwrite"],
-        ["run/model/config.json", "--overwrite"],
-        ["book.xlsx"],
+    for output, cause in (
+        ([data, "--overwrite"], "would replace the data"),
+        (["same.jsonl", "--overwrite"], "would replace the data"),
+        (["run/model/config.json", "--overwrite"], "or the model"),
+        (["book.xlsx"], "is left alone"),
     ):
-        assert cli(command, "run", data, "data.limit=5", "-o", *output)[0] == 2
+        code, _, err = cli(command, "run", data, "data.limit=5", "-o", *output)
+        assert code == 2 and cause in err
     assert snapshot(".") == before
     for _ in range(2):
         assert cli(command, "run", data, "-o", "out.jsonl")[0] == 0
@@ -171,7 +172,7 @@ def test_drafts_go_after_a_signal_or_a_kill():
         terminated()
     assert not list(Path().glob(".*"))
     script = "import os, pathlib, regraft.core.files as f\n"
-    script += "with f.drafting(pathlib.Path('o.jsonl')) as d: d.touch(); os._exit(0)"
+    script += "with f.draft_path(pathlib.Path('o.jsonl')) as d: d.touch(); os._exit(0)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert list(Path().glob(".*"))
     with draft_path(Path("o.jsonl")):
@@ -206,7 +207,7 @@ def test_a_full_disk_is_a_clear_error_in_any_file(backbone, size):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_so_it_is_under_standard_output(words):
+def test_a_full_disk_is_a_clear_error_on_standard_output(words):
     with Path("/dev/full").open("w") as full:
         done = subprocess.run([*COMMAND, "predict", "run", "t.jsonl"], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (2, "regraft: Cannot write to standard output: No space left on device.\n")

@@ -64,14 +64,14 @@ def test_a_rewards_key_is_in_no_file_or_message_and_may_change(backbone, cli, mo
     assert "third-key" in Path("keys.txt").read_text() and not holding("third-key")
 
 
-def test_nor_is_a_losss(backbone):
+def test_a_loss_functions_key_is_in_no_file(backbone):
     for steps, key in enumerate((KEY, NEW_KEY), 1):
         loss = {"function": "judge.py:scaled", "options": {"api_key": key}}
         regraft.train(**recipe("reward", backbone) | {"train.max_steps": steps}, loss=loss, output="run")
         assert not holding(key)
 
 
-def test_nor_does_a_tracker_get_it(backbone, cli, monkeypatch):
+def test_no_tracker_gets_a_key(backbone, cli, monkeypatch):
     import wandb
 
     init, asked = wandb.init, []
@@ -141,7 +141,8 @@ def test_a_key_in_a_tools_error_reaches_neither_the_model_nor_the_log(monkeypatc
 )
 def test_a_secret_is_known_by_its_name_place_or_prefix_and_nothing_else_is_taken_for_one(options, stored):
     assert with_references(options) == (stored or options) == with_references(stored or options)
-    assert stored or hide(json.dumps(options)) == json.dumps(options)
+    if stored is None:
+        assert hide(json.dumps(options)) == json.dumps(options)
 
 
 def test_a_key_is_hidden_as_repr_and_json_write_it():

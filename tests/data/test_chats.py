@@ -4,6 +4,8 @@ import pytest
 
 from regraft.data.chats import BadChat, read_chat
 
+from templates import result, user
+
 TURNS = [{"from": "human", "value": "Weather?"}, {"from": "gpt", "value": "Let me look."}]
 
 
@@ -18,3 +20,23 @@ def test_a_function_call_message_joins_the_reply_before_it(call):
 def test_a_function_call_message_without_a_call_is_refused(value):
     with pytest.raises(BadChat, match=r"needs a (call|function's name)"):
         read_chat([*TURNS, {"from": "function_call", "value": value}])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        user([{"type": "image", "text": ""}, {"type": "text", "text": "What?"}]),
+        user([{"type": "input_audio", "input_audio": {"data": "x"}, "text": "a clip"}]),
+        user([{"type": "text", "text": "What?", "image": "cat.png"}]),
+        user("What?") | {"images": ["cat.png"]},
+        result([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
+    ],
+)
+def test_an_image_or_audio_in_a_message_is_refused(message):
+    with pytest.raises(BadChat, match=r"image|audio"):
+        read_chat([message])
+
+
+def test_empty_media_keys_and_a_tools_own_data_are_taken():
+    chat = [user([{"type": "text", "text": "a", "image": None}]) | {"images": []}, result({"image": "python:3.11"})]
+    assert [message["content"] for message in read_chat(chat)] == ["a", '{"image": "python:3.11"}']

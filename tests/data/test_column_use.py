@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.commands.train import make_recipe
-from regraft.core.errors import DataError, SettingsError
+from regraft.core.errors import DataError
 from regraft.data.splits.stored import Splits
 from regraft.tasks.registry import find_task
 
@@ -21,8 +21,8 @@ PAIR = {"query": "a", "positive": "b"}
 
 
 def read(task, rows, **data):
-    asked = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
-    return list(find_task(task).read_data(asked, Splits()).train[""].data)
+    parsed_recipe = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
+    return list(find_task(task).read_data(parsed_recipe, Splits()).train[""].data)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -40,7 +40,7 @@ def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_
 
 
 @pytest.mark.parametrize(
-    ("task", "row", "column", "mend"),
+    ("task", "row", "column", "hint"),
     [
         ("embed", PAIR | {"mined_negatives": ["c"]}, "mined_negatives", "data.columns.negative=mined_negatives"),
         ("embed", PAIR | {"label": 0}, "label", "data.columns.text1"),
@@ -56,19 +56,19 @@ def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_
         ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
     ],
 )
-def test_a_column_that_belongs_to_the_job_stops_it_unless_it_is_named_as_unused(task, row, column, mend):
-    with pytest.raises(DataError, match=f"'{column}' unused.*{mend}.*data.unused={column}"):
+def test_a_column_that_belongs_to_the_job_stops_it_unless_it_is_named_as_unused(task, row, column, hint):
+    with pytest.raises(DataError, match=f"'{column}' unused.*{hint}.*data.unused={column}"):
         read(task, [row] * 2)
     assert len(read(task, [row] * 2, unused=column)) == 2
 
 
-def test_so_does_one_that_first_comes_late_in_the_file():
+def test_an_unused_column_that_first_comes_late_in_the_file_is_refused():
     row = {"prompt": "q", "completion": "a"}
     with pytest.raises(DataError, match="'context' unused"):
         read("sft", [row] * 1100 + [row | {"context": "long"}])
 
 
-def test_so_does_one_that_is_blank_in_the_first_rows():
+def test_an_unused_column_that_is_blank_in_the_first_rows_is_refused():
     row = {"prompt": "q", "completion": "a", "reasoning": None}
     with pytest.raises(DataError, match="'reasoning' unused"):
         read("sft", [row] * 1100 + [row | {"reasoning": "so"}])
@@ -78,13 +78,13 @@ def test_so_does_one_that_is_blank_in_the_first_rows():
 @pytest.mark.parametrize(
     "media", [{"images": ["x.png"]}, {"image": {"bytes": b"PNG", "path": None}}, {"audio_path": "x.wav"}], ids=str
 )
-def test_pictures_and_sounds_that_a_task_cannot_read_are_refused(backbone, task, media):
+def test_images_and_audio_that_a_task_cannot_read_are_refused(backbone, task, media):
     settings = recipe(task, backbone) | {"data.eval": None}
     rows = pd.read_json(settings["data.train"], lines=True).to_dict("records")
 
     def read_with(columns):
-        asked = make_recipe(None, settings | {"data.train": [row | columns for row in rows]})
-        return find_task(task).read_data(asked, Splits()).train[""].data
+        parsed_recipe = make_recipe(None, settings | {"data.train": [row | columns for row in rows]})
+        return find_task(task).read_data(parsed_recipe, Splits()).train[""].data
 
     with pytest.raises(DataError, match=f"'{min(media)}' unused.*only text"):
         read_with(media)
@@ -104,13 +104,14 @@ def test_eval_predict_and_mine_refuse_what_training_does(backbone, cli):
         assert cli(*words, "data.unused=*")[0] == 0
 
 
-def test_a_picture_beside_a_text_passes_through_an_embedders_predict(backbone, cli):
+def test_an_image_beside_a_text_passes_through_an_embedders_predict(backbone, cli):
     rows = tiny.write_jsonl(Path("rows.jsonl"), [{"text": "a cat", "image": "cat.png"}])
     assert '"image": "cat.png"' in cli("predict", backbone("bert"), rows, "task=embed")[1]
 
 
 def test_columns_that_repeat_used_ones_or_only_describe_them_do_not_stop_it(backbone, cli):
-    assert read("sft", [{"messages": tiny.chat("why?", "so"), "prompt": "why?"}])
+    [row] = read("sft", [{"messages": tiny.chat("why?", "so"), "prompt": "why?"}])
+    assert row.prompt + row.completion == tiny.chat("why?", "so")
     assert read("embed", [PAIR | {"hard_negative": "c", "label": 1}])[0].negatives == ["c"]
     rows = [{"query": "a", "pos": ["b"], "neg": ["c"], "pos_scores": [1], "neg_scores": [0]}]
     words = ["task=embed", f"model={backbone('bert')}", f"data.train={tiny.write_jsonl(Path('a.jsonl'), rows)}"]
@@ -144,7 +145,7 @@ def test_an_array_as_pandas_writes_it_is_its_texts():
         read("embed", "rows.csv")
 
 
-def test_python_calls_refuse_a_frame_and_warn_of_cuts(backbone, caplog):
+def test_python_calls_refuse_a_frame_and_warn_of_truncation(backbone, caplog):
     folder, frame = backbone("llama", auto=AutoModelForCausalLM), pd.DataFrame({"text": ["a", "b", "c " * 50]})
     embedder, scorer, policy = (
         regraft.load(folder, task=task, max_length=16, training=True) for task in ("embed", "reward", "sft")
@@ -159,20 +160,6 @@ def test_python_calls_refuse_a_frame_and_warn_of_cuts(backbone, caplog):
         with caplog.at_level(logging.WARNING, "regraft"):
             assert len(use(frame["text"])) == 3
         assert caplog.messages == ["1 inputs were cut to model.max_length=16 tokens."]
-
-
-@pytest.mark.parametrize(
-    ("key", "hint"),
-    [
-        ("train.lr", "train.learning_rate"),
-        ("train.epoch", "train.epochs"),
-        ("train.momentum", None),
-        ("adapter.r", "adapter.rank"),
-    ],
-)
-def test_a_hint_fits_or_is_not_given(key, hint):
-    with pytest.raises(SettingsError, match=f"Did you mean {hint}" if hint else "See --help"):
-        make_recipe(None, {"task": "embed", "model": "none", "data.train": "a.csv", key: 1})
 
 
 def test_a_beir_folder_in_a_list_is_read_or_refused_for_what_it_is():

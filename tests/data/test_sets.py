@@ -26,12 +26,12 @@ ROWS = tiny.triplets(16)
 def mixed(backbone):
     nli = [{"anchor": row["query"], "entailed": row["positive"], "negative": row["negative"]} for row in ROWS]
     nli, sts = tiny.write_jsonl(Path("nli.jsonl"), nli), tiny.write_jsonl(Path("sts.jsonl"), tiny.scored_pairs(8))
-    own = {"source": nli, "columns": {"positive": "entailed"}, "loss": {"symmetric": True}}
+    nli_set = {"source": nli, "columns": {"positive": "entailed"}, "loss": {"symmetric": True}}
     return {
         "task": "embed",
         "model": backbone("bert", dropout=0.1),
         "data": {
-            "train": {"nli": own, "sts": {"source": sts, "weight": 3, "loss": "angle"}},
+            "train": {"nli": nli_set, "sts": {"source": sts, "weight": 3, "loss": "angle"}},
             "eval": {"nli": nli, "sts": sts},
         },
         "train": {
@@ -50,7 +50,7 @@ def test_triplets_and_scored_pairs_train_together_each_by_its_own_loss(mixed, cl
     assert Counter(line["set"] for line in steps) == {"nli": 4, "sts": 6}
     assert {"nli/ndcg@10", "nli/accuracy", "sts/spearman"} < evaluations[-1]["eval"].keys()
     recorded = json.loads(Path("run/run.json").read_text())["recipe"]["data"]["train"]
-    assert [own["loss"]["name"] for own in recorded.values()] == ["infonce", "angle"]
+    assert [spec["loss"]["name"] for spec in recorded.values()] == ["infonce", "angle"]
     page = Path("run/report.html").read_text()
     assert all(text in page for text in ("nli/loss", "sts/loss", "held-out sts/spearman", "examples of nli"))
     assert "finished already" in cli("train", "run/recipe.yaml")[2]
@@ -59,7 +59,7 @@ def test_triplets_and_scored_pairs_train_together_each_by_its_own_loss(mixed, cl
     assert "finished already" in cli("train", "run/recipe.yaml", "data.train.sts.source=moved.jsonl")[2]
 
 
-def test_their_curve_is_the_same_after_a_kill_and_on_two_processes(mixed, backbone):
+def test_a_mixtures_curve_is_the_same_after_a_kill_and_on_two_processes(mixed, backbone):
     assert kills.kill_and_resume(mixed, ["checkpoints/step-000005"]) == 1
     found, expected = (json.loads(Path(f"embed-{run}/run.json").read_text())["result"] for run in (0, "unbroken"))
     assert found["difference"] == expected["difference"]
@@ -98,13 +98,13 @@ def test_a_fraction_keeps_each_query_on_one_side_and_loses_no_row():
     assert sorted(row.text2 for row in kept + held) == sorted(row["document"] for row in rows)
 
 
-@pytest.mark.parametrize("share", [0.05, 0.3, 0.75])
-def test_a_table_takes_a_fraction_too(share):
-    rows = [row | {"review": f"review {row['id']}", "size": row["id"] / 7} for row in tiny.table(200)]  # No twins.
+@pytest.mark.parametrize("fraction", [0.05, 0.3, 0.75])
+def test_a_table_takes_a_fraction_too(fraction):
+    rows = [row | {"review": f"review {row['id']}", "size": row["id"] / 7} for row in tiny.table(200)]  # No duplicates.
     values = {"task": "tabular", "output_features": ["liked"], "input_features": ["size"]}
-    asked = make_recipe(None, values | {"data": {"train": rows, "eval": share}})
+    asked = make_recipe(None, values | {"data": {"train": rows, "eval": fraction}})
     data = find_task("tabular").read_data(asked, Splits())
-    assert (len(data.held_out[""]), len(data.train[""].data)) == (200 * share, 200 - 200 * share)
+    assert (len(data.held_out[""]), len(data.train[""].data)) == (200 * fraction, 200 - 200 * fraction)
 
 
 def test_columns_and_lists_of_frames_or_data_sets_are_the_same_rows():
@@ -121,7 +121,7 @@ def test_columns_and_lists_of_frames_or_data_sets_are_the_same_rows():
     for form in forms:
         assert list(read("embed", train=form).train[""].data) == list(read("embed", train=ROWS).train[""].data)
     named = read("embed", train={"v1.0": columns, "model": [frame, frame], "files": ["rest.jsonl"] * 2}).train
-    assert {name: len(own.data) for name, own in named.items()} == {"v1.0": 16, "model": 32, "files": 14}
+    assert {name: len(spec.data) for name, spec in named.items()} == {"v1.0": 16, "model": 32, "files": 14}
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,7 @@ GOOD = json.dumps(PAIRS[1]) + "\n"
         ("a.jsonl", GOOD + "[1]", "line 2: a row must be a JSON object"),
         ("a.jsonl", GOOD + "[" * 100_000, "line 2: it is nested"),
         ("a.jsonl", "", "has no rows"),
+        ("a.json", "\n", "has no rows"),
         ("a.jsonl", '{"text1": "a", "b": "b", "score": 1}', "no column for text2.*'b'"),
         ("a.csv", "text1,text2,score\n", "has no rows"),
         ("a.csv", 'text1,text2,score\n"a\nb",c,1\nd,e,high\n', "line 4: score must be a finite number"),

@@ -52,16 +52,16 @@ def test_the_interval_is_scipys_paired_bootstrap(backbone):
     rows, old = tiny.scored_pairs(200), regraft.load(backbone("bert"), task="embed")
     new = regraft.load(backbone("bert"), task="embed")
     nudge(new)
-    found = regraft.evaluate(new, rows, baseline=old, output="each.jsonl")
+    metrics = regraft.evaluate(new, rows, baseline=old, output="each.jsonl")
     each = pd.read_json("each.jsonl", lines=True, precise_float=True)
 
-    def difference(gold, ours, theirs):
-        return stats.spearmanr(gold, ours)[0] - stats.spearmanr(gold, theirs)[0]
+    def difference(gold, model, baseline):
+        return stats.spearmanr(gold, model)[0] - stats.spearmanr(gold, baseline)[0]
 
     columns = each["score"], each["cosine"], each["baseline/cosine"]
     options = {"paired": True, "method": "percentile", "n_resamples": 2000, "rng": np.random.default_rng(1)}
     low, high = stats.bootstrap(columns, difference, **options).confidence_interval
-    ends = [found[f"difference/spearman/{end}"] for end in ("low", "high")]
+    ends = [metrics[f"difference/spearman/{end}"] for end in ("low", "high")]
     assert ends == pytest.approx([low, high], abs=(high - low) / 10)  # Both are drawn at random.
     same = regraft.evaluate(old, rows, baseline=backbone("bert"))
     assert {value for name, value in same.items() if name.startswith("difference/")} == {0}
@@ -104,10 +104,10 @@ def test_a_baseline_of_another_kind_and_an_output_that_is_the_data_are_refused(b
 
 
 def test_losses_over_different_tokens_get_no_difference(backbone):
-    ours = backbone("llama", auto=AutoModelForCausalLM)
-    theirs = backbone("llama", auto=AutoModelForCausalLM, tokenizer_options={"words": ["quite other words"]})
-    found = regraft.evaluate(ours, tiny.preferences(4), baseline=theirs)
-    assert "baseline/loss" in found and not any(name.startswith("difference/") for name in found)
+    model = backbone("llama", auto=AutoModelForCausalLM)
+    baseline = backbone("llama", auto=AutoModelForCausalLM, tokenizer_options={"words": ["quite other words"]})
+    metrics = regraft.evaluate(model, tiny.preferences(4), baseline=baseline)
+    assert "baseline/loss" in metrics and not any(name.startswith("difference/") for name in metrics)
 
 
 def test_predict_keeps_a_column_that_has_the_name_of_its_result(backbone, cli):

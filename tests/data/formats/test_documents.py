@@ -35,7 +35,7 @@ def read(source="docs", **settings):
 
 def write_pdf(path, *texts):
     def named(**entries):
-        return DictionaryObject({NameObject(f"/{key}"): own for key, own in entries.items()})
+        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
 
     writer = PdfWriter()
     for text in texts:
@@ -71,10 +71,12 @@ def test_each_kind_of_file_gives_its_text_and_the_others_are_counted(caplog, mon
 def test_passages_end_at_natural_breaks_and_a_heading_stays_with_its_text():
     sentence = "The owl sleeps in the barn all day. "
     write({"a.md": f"# Guide\n\n## One\n\n{sentence * 9}\n\n## Two\n\n{sentence * 2}", "b.txt": "猫在屋里睡觉。" * 40})
-    found = read(passage_length=200)
-    assert [*found][:3] == ["a.md#1", "a.md#2", "a.md#3"] and found["a.md#1"].startswith("# Guide\n\n## One\n\nThe")
-    assert found["a.md#3"].startswith("## Two") and all(text.endswith((".", "。")) for text in found.values())
-    assert max(len(text.encode()) for text in found.values()) <= 200 * 9 / 8
+    passages = read(passage_length=200)
+    assert [*passages][:3] == ["a.md#1", "a.md#2", "a.md#3"] and passages["a.md#1"].startswith(
+        "# Guide\n\n## One\n\nThe"
+    )
+    assert passages["a.md#3"].startswith("## Two") and all(text.endswith((".", "。")) for text in passages.values())
+    assert max(len(text.encode()) for text in passages.values()) <= 200 * 9 / 8
 
 
 @given(st.text(st.sampled_from("ab .\n#`-|猫é😀"), max_size=300), st.integers(1, 90), st.sampled_from(["md", "txt"]))

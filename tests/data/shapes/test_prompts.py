@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import regraft
 from regraft.core.errors import DataError
-from regraft.data.chats import BadChat, read_chat, template_inputs_of
+from regraft.data.chats import template_inputs_of
 from regraft.data.shapes.prompts import PromptReadingSettings
 from regraft.tasks.reward.task import RewardTask
 from regraft.tasks.sft.task import SftTask
 
 import tiny
-from templates import reply, result, user
+from templates import reply, user
 
 ASKED = {"prompt": "Who?", "context": "Ann did it."}
 PAIR = {"chosen": " Ann", "rejected": " Bob"}
@@ -41,7 +41,7 @@ class Room:
 
 @pytest.mark.parametrize("column", ["context", "input", "images"])
 @pytest.mark.parametrize("task", ["ppo", "grpo", "distill", "dpo", "kto", "reward"])
-def test_a_context_or_a_picture_beside_a_prompt_is_refused_in_every_task(backbone, task, column):
+def test_a_context_or_an_image_beside_a_prompt_is_refused_in_every_task(backbone, task, column):
     folder, row = backbone("llama", auto=AutoModelForCausalLM), {"prompt": "Who?", column: "Ann did it."}
     settings = {"distill": {"loss.teacher": folder}, "ppo": {"rewards": [blind]}, "grpo": {"rewards": [blind]}}
     rows = [row if task in settings else row | PAIR]
@@ -72,10 +72,10 @@ def test_sft_refuses_to_leave_out_a_passage_choices_or_a_summary(row):
 def test_a_policy_that_was_trained_on_prompts_as_chats_is_evaluated_so(backbone):
     rows, folder = [{"prompt": "cat", "completion": "barn"}], backbone("llama", auto=AutoModelForCausalLM)
     regraft.train(task="sft", model=folder, data={"train": rows, "chat": True}, output="run", train={"max_steps": 1})
-    usual, as_chats, as_text = (
+    by_default, as_chats, as_text = (
         regraft.evaluate("run", rows, data=data) for data in ({}, {"chat": True}, {"chat": False})
     )
-    assert usual == as_chats != as_text
+    assert by_default == as_chats != as_text
 
 
 def test_predict_and_eval_refuse_a_context_and_pass_a_gold_answer_through(backbone, cli):
@@ -110,26 +110,6 @@ def test_sft_refuses_grades_that_only_the_user_can_judge(grades):
     with pytest.raises(DataError, match=r"`rating` holds.*data\.unused=rating"):
         read(rows)
     assert len(read([row | {"label": True} for row in rows])) == 2
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        user([{"type": "image", "text": ""}, {"type": "text", "text": "What?"}]),
-        user([{"type": "input_audio", "input_audio": {"data": "x"}, "text": "a clip"}]),
-        user([{"type": "text", "text": "What?", "image": "cat.png"}]),
-        user("What?") | {"images": ["cat.png"]},
-        result([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
-    ],
-)
-def test_a_picture_or_a_sound_in_a_message_is_refused(message):
-    with pytest.raises(BadChat, match=r"image|audio"):
-        read_chat([message])
-
-
-def test_empty_media_keys_and_a_tools_own_data_are_taken():
-    chat = [user([{"type": "text", "text": "a", "image": None}]) | {"images": []}, result({"image": "python:3.11"})]
-    assert [message["content"] for message in read_chat(chat)] == ["a", '{"image": "python:3.11"}']
 
 
 def calling(name, kind, number, offered=True):

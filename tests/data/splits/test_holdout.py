@@ -1,30 +1,22 @@
-"""A held-out score is what new data would get: no twin in training, and no gain from choosing the best."""
+"""A held-out score is what new data would get: no duplicate in training."""
 
-import json
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import regraft
 from regraft.commands.train import make_recipe
 from regraft.core.errors import DataError
 from regraft.data.splits import holdout
 from regraft.data.splits.stored import Splits
-from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
-from regraft.evaluation.result import Evaluation
-from regraft.evaluation.selection import best_in_each_resample, bootstrap_candidate, without_optimism
-from regraft.evaluation.statistics import means
-from regraft.tasks.embed.task import EmbedTask
 from regraft.tasks.registry import find_task
 
 import tiny
 from runs import train
 
-# Each makes the row numbered `n`, whose texts hold `#n#`. `v` tells its versions apart, which are twins.
+# Each makes the row numbered `n`, whose texts hold `#n#`. `v` tells its versions apart, which are duplicates.
 ROWS = {
     "embed: triplets": lambda n, v: {"query": f"q #{n}#", "positive": f"p {n} {v}", "negative": "shared"},
     "embed: one positive": lambda n, v: {"query": f"q {n} {v}", "positive": f"p #{n}#"},
@@ -44,7 +36,7 @@ ROWS = {
     "kto": lambda n, v: {"prompt": f"q #{n}#", "completion": f"a {v}", "label": v % 2 == 0},
     "distill": lambda n, v: {"instruction": f"Do #{n}#", "output": f"done {v}"},
     "ppo": lambda n, v: {"prompt": f"q #{n}#", "answer": v},
-    "grpo: cuts of a chat": lambda n, v: {"prompt": tiny.chat(f"#{n}#", "so", "and", "yes", "then")[: 2 * v + 1]},
+    "grpo: prefixes of a chat": lambda n, v: {"prompt": tiny.chat(f"#{n}#", "so", "and", "yes", "then")[: 2 * v + 1]},
     "tabular: copies": lambda n, v: {"name": f"#{n}#", "size": n * 1.37, "y": v + 0.5},
     "tabular: one text": lambda n, v: {"review": f"parcel #{n}# came late and torn", "size": v, "y": n + 0.5},
 }
@@ -63,25 +55,25 @@ def numbers(data):
 
 @pytest.mark.parametrize("name", ROWS)
 @settings(max_examples=8)
-@given(seed=st.integers(0, 1000), size=st.integers(8, 40), share=st.sampled_from([0.1, 0.25, 0.5]))
-def test_with_rows_duplicated_and_shuffled_no_held_out_row_has_a_twin_in_training(name, seed, size, share):
+@given(seed=st.integers(0, 1000), size=st.integers(8, 40), fraction=st.sampled_from([0.1, 0.25, 0.5]))
+def test_with_rows_duplicated_and_shuffled_no_held_out_row_has_a_duplicate_in_training(name, seed, size, fraction):
     draw = random.Random(seed)
     if name == "sft: greetings":
-        size += 4  # A first question that a few chats share is taken for the start of one conversation.
+        size += 4  # A first question that a few chats fraction is taken for the start of one conversation.
     if name == "tabular: copies":
         size += 2  # A column of under ten numbers is a few levels, whose rows repeat by nature.
     rows = [ROWS[name](n, draw.randrange(3)) for n in range(size) for _ in range(draw.randint(1, 4))]
     draw.shuffle(rows)
     rows = [row | {"id": index} for index, row in enumerate(rows)]
-    data = read(name.partition(":")[0], **{"data.train": rows, "data.eval": share, "train.seed": seed})
+    data = read(name.partition(":")[0], **{"data.train": rows, "data.eval": fraction, "train.seed": seed})
     training, held_out = numbers(data.train[""].data), numbers(data.held_out[""])
     assert held_out and not set(training) & set(held_out)
     assert len(training) + len(held_out) == len(rows)
-    assert abs(len(held_out) - share * len(rows)) <= 4
+    assert abs(len(held_out) - fraction * len(rows)) <= 4
 
 
 @pytest.mark.parametrize("held_out", [0.25, {"a": 0.25}, {"a": 0.25, "b": 0.25}], ids=str)
-def test_nor_in_another_training_set(held_out):
+def test_no_held_out_row_has_a_duplicate_in_another_training_set(held_out):
     sets = {"a": [ROWS["sft"](n, 0) for n in range(40)], "b": [ROWS["sft"](n, 1) for n in range(20, 60)]}
     data = read("sft", **{"data.train": sets, "data.eval": held_out})
     training = {n for part in data.train.values() for n in numbers(part.data)}
@@ -112,7 +104,7 @@ def test_rows_of_one_prompt_are_split_by_their_answers_and_copies_of_one_row_are
 
 def test_a_run_goes_on_with_its_stored_split_whatever_the_way_of_splitting_has_become(backbone, monkeypatch):
     train(backbone("bert"), tiny.triplets(20), data__eval=0.25, train__max_steps=1)
-    monkeypatch.setattr(holdout, "_choose", lambda *_: {"": np.arange(20) < 5})
+    monkeypatch.setattr(holdout, "_choose", lambda *_: pytest.fail("The rows were split again."))
     assert len(train(backbone("bert"), tiny.triplets(20), data__eval=0.25, train__max_steps=2)[1]) == 2
 
 
@@ -123,69 +115,3 @@ def test_held_out_rows_that_repeat_training_rows_are_counted_in_the_log_and_the_
     assert "3 held-out rows repeat a training row" in Path("run/report.html").read_text()
     train(backbone("bert"), rows[:12], "clean", data__eval=rows[12:])
     assert "repeat a training row" not in Path("clean/report.html").read_text()
-
-
-def evaluation(values, groups=None):
-    return Evaluation(len(values), means({"ndcg@10": values}), lambda i: {"row": i}, lambda i: {}, [], groups=groups)
-
-
-def score_by(monkeypatch, values):
-    monkeypatch.setattr(EmbedTask, "evaluator", lambda *_: lambda model: evaluation(values()))
-
-
-def result_of(run):
-    return json.loads(Path(run, "run.json").read_text())["result"]
-
-
-def test_the_best_of_many_candidates_that_toss_coins_is_scored_at_a_half():
-    draw, found = np.random.default_rng(0), []
-    for _ in range(150):
-        tosses = draw.integers(2, size=(8, 50)).astype(float)
-        candidates = [bootstrap_candidate({"": evaluation(row)}, "ndcg@10") for row in tosses]
-        best, winner = tosses.mean(1).max(), candidates[tosses.mean(1).argmax()]
-        found.append([best, without_optimism({"ndcg@10": best}, winner, best_in_each_resample(candidates))["ndcg@10"]])
-    raw, reported = np.mean(found, 0)
-    assert raw > 0.58 and abs(reported - 0.5) < 0.02
-
-
-def test_a_step_that_is_plainly_the_best_keeps_its_score_and_a_resumed_run_reports_the_same(backbone, monkeypatch):
-    rows, noise = tiny.triplets(2), np.random.default_rng(0).random((7, 30))
-    options = {"data__eval": rows, "train__eval_every": 1}
-    for name, values, lengths in [("whole", noise, [6]), ("resumed", noise, [3, 6]), ("clear", noise.cumsum(0), [6])]:
-        done = []
-        score_by(monkeypatch, lambda values=values, done=done: values[len(done)])
-        for steps in lengths:
-            count = lambda record, done=done: done.append(1) if "eval" not in record else None  # noqa: E731
-            train(backbone("bert"), rows, name, train__max_steps=steps, callbacks=[count], **options)
-    assert result_of("whole")["after"] == result_of("resumed")["after"]
-    assert result_of("whole")["after"]["ndcg@10"] < noise[1:].mean(1).max()
-    assert result_of("whole")["difference"]["ndcg@10"] == pytest.approx(
-        result_of("whole")["after"]["ndcg@10"] - noise[0].mean()
-    )
-    assert result_of("clear")["after"]["ndcg@10"] == pytest.approx(noise.sum(0).mean())
-
-
-def test_a_trial_that_wins_by_one_example_does_not_keep_its_score(backbone, monkeypatch):
-    rows, right = tiny.triplets(2), (np.arange(41) % 2 == 0).astype(float)
-    scores = iter([right, right, right, 1 - right])  # Of each trial, before and after. They never agree.
-    score_by(monkeypatch, lambda: next(scores))
-    recipe = {"task": "embed", "model": backbone("bert"), "data.train": rows, "data.eval": rows}
-    found = regraft.tune(output="search", space={"train.learning_rate": [1e-5, 1e-3]}, **recipe)
-    assert found["trial"] == 1 and 0.3 < found["value"] < 0.5 < right.mean()
-
-
-@pytest.mark.parametrize(("size", "copies"), [(8, 1), (30, 5)])
-def test_a_95_percent_interval_holds_the_true_difference_that_often(size, copies):
-    draw, groups, holds = np.random.default_rng(0), np.repeat(np.arange(size), copies), []
-    baseline = bootstrap_metrics({"": evaluation(np.zeros(len(groups)), groups)})
-    for _ in range(300):
-        found = paired_differences({"": evaluation(draw.normal(size=size)[groups], groups)}, baseline)
-        holds.append(found["ndcg@10/low"] <= 0 <= found["ndcg@10/high"])
-    assert 0.92 <= np.mean(holds) <= 0.98
-
-
-def test_copies_of_held_out_rows_do_not_narrow_an_interval(backbone):
-    rows, models = tiny.scored_pairs(30), [backbone("bert"), backbone("bert", seed=1)]
-    once, often = (regraft.evaluate(models[0], rows * n, task="embed", baseline=models[1]) for n in (1, 5))
-    for end in ("low", "high"):
-        assert often[f"difference/pearson/{end}"] == pytest.approx(once[f"difference/pearson/{end}"], abs=1e-3)

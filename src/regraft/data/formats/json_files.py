@@ -30,7 +30,7 @@ def read_json_file(path: Path, settings: FileSettings) -> Iterator[Record]:
         is_lines = first_line.strip() != "{"
     else:
         is_lines = first_line.rstrip().endswith("}") and rest.lstrip().startswith("{")
-    if is_lines and not is_array:
+    if not start or (is_lines and not is_array):
         yield from _read_lines(path, settings)
         return
     if records.is_larger_than(path, MAX_JSON_BYTES):
