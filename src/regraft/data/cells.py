@@ -47,7 +47,7 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_list(value: Any) -> list[Any]:
+def ensure_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -67,7 +67,7 @@ def texts(value: Any, role: str) -> list[str]:
     """The non-blank texts in a cell that holds one text, a list of them, or `{text}` objects."""
     if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in REPR_TOKEN.findall(value):
         raise BadRow(f"{role} is a list that was cut short, with `...`, when the file was written")
-    return [text(entry, role) for entry in as_list(parse_collection(value)) if not is_blank(entry)]
+    return [text(entry, role) for entry in ensure_list(parse_collection(value)) if not is_blank(entry)]
 
 
 def label_of(value: Any) -> str:

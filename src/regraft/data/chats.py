@@ -12,7 +12,7 @@ from typing import Any
 
 from regraft.core.errors import DataError, summarize
 from regraft.core.tokens import Chat, Dialogue
-from regraft.data.cells import as_list
+from regraft.data.cells import ensure_list
 
 TEMPLATE_INPUTS = "template_inputs"
 ROLES = {
@@ -126,7 +126,7 @@ def _read_message(raw: Any) -> dict[str, Any]:
         content = CALL_TAGS.sub("", message["content"]).strip() if tagged_calls else reasoning + end_tag
         message |= {"role": "assistant", "content": content, "is_call": True}
     if calls:
-        message["tool_calls"] = list(map(_read_tool_call, as_list(calls)))
+        message["tool_calls"] = list(map(_read_tool_call, ensure_list(calls)))
     if not isinstance(message.get("reasoning_content", ""), str):
         raise BadChat(f"reasoning must be text, not {message['reasoning_content']!r:.60}")
     if message["role"] != "assistant" and (calls or message.get("reasoning_content")):
@@ -144,7 +144,7 @@ def _refuse_media(message: Mapping[str, Any]) -> None:
     content = message.get("content")
     # A tool's result is arbitrary data, so only a typed content part counts as media there.
     is_tool_result = ROLES.get(str(message.get("role")).strip().lower()) == "tool"
-    parts = [part for part in as_list(content) if isinstance(part, Mapping)]
+    parts = [part for part in ensure_list(content) if isinstance(part, Mapping)]
     if isinstance(content, list | tuple) or not is_tool_result:
         for kind in filter(MEDIA.fullmatch, (str(part.get("type")) for part in parts)):
             raise BadChat(f"a message's content must be text or parts that are text, and not a part of type {kind!r}")
@@ -159,7 +159,7 @@ def _read_content(content: Any, role: str) -> dict[str, str]:
     """Join a message's content parts into `content` and, if any are reasoning, `reasoning_content`."""
     if isinstance(content, str):
         return {"content": content}
-    parts = as_list(content)
+    parts = ensure_list(content)
     are_text = bool(parts) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts)
     if role in ("tool", "call") and not are_text:
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError, summarize
-from regraft.data.cells import as_list, dataframe_rows, to_python
+from regraft.data.cells import dataframe_rows, ensure_list, to_python
 from regraft.data.formats import nemo
 from regraft.data.formats.by_suffix import READERS, read_file
 from regraft.data.formats.documents import is_documents, read_documents
@@ -26,7 +26,7 @@ class Table(NamedTuple):
 
 def is_named(source: object) -> bool:
     """Whether `source` is one or more paths or hub names, rather than data in memory."""
-    names = as_list(source)
+    names = ensure_list(source)
     return bool(names) and all(isinstance(name, str | Path) for name in names)
 
 
@@ -70,7 +70,7 @@ def open_tables(source: Any, default_split: str, settings: FileSettings, documen
 
 def attached_corpus(source: Any, settings: FileSettings) -> Iterator[Record]:
     """The documents of the corpora that NeMo's files in `source` point to."""
-    for name in as_list(source) if is_named(source) else ():
+    for name in ensure_list(source) if is_named(source) else ():
         path = Path(name).expanduser()
         index = next(read_file(path, settings), None) if format_of(path) == "json" else None
         if index and nemo.is_by_id(index):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from regraft.core.tokens import Chat
-from regraft.data.cells import Struct, as_list
+from regraft.data.cells import Struct, ensure_list
 from regraft.data.chats import TEMPLATE_INPUTS
 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -55,7 +55,7 @@ def _cast(value: Any, schema: Any) -> Any:
         }
     if isinstance(value, list):
         return [_cast(child, {"anyOf": [option.get("items") for option in schemas]}) for child in value]
-    types = [name for option in schemas for name in as_list(option.get("type"))]
+    types = [name for option in schemas for name in ensure_list(option.get("type"))]
     if isinstance(value, WholeFloat):
         return float(value) if "number" in types and "integer" not in types else int(value)
     return int(value) if _is_whole(value) and "integer" in types and "number" not in types else value

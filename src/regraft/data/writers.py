@@ -23,7 +23,7 @@ from regraft.core.errors import DataError, SettingsError, summarize
 from regraft.core.files import scratch_folder
 from regraft.core.outputs import Output
 from regraft.core.progress import CONTROL, to_stdout
-from regraft.data.cells import Cell, ContinentalCell, as_list
+from regraft.data.cells import Cell, ContinentalCell, ensure_list
 from regraft.data.records import format_of, open_file
 from regraft.data.sources import is_named, split_name
 from regraft.data.spelling import is_ambiguous, numbers_in
@@ -46,7 +46,7 @@ def open_output(
     formats = formats or WRITERS
     if format_of(Path(name)) not in formats or Path(name).is_dir():
         raise SettingsError(f"The output {name} must be a file whose name ends in one of .{', .'.join(formats)}.")
-    paths = [split_name(path, "")[0] for source in inputs if is_named(source) for path in as_list(source)]
+    paths = [split_name(path, "")[0] for source in inputs if is_named(source) for path in ensure_list(source)]
     return Output(name, paths, overwrite)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import DataError
-from regraft.data.cells import as_list
+from regraft.data.cells import ensure_list
 from regraft.data.formats.by_suffix import READERS, read_file
 from regraft.data.records import Record, format_of
 
@@ -19,7 +19,7 @@ def is_by_id(record: Record) -> bool:
 
 def corpus_rows(path: Path, index: Record) -> Iterator[tuple[str | None, Record]]:
     """Every document that the file at `path` points to, with its corpus's id."""
-    for entry in as_list(index.cells["corpus"]):
+    for entry in ensure_list(index.cells["corpus"]):
         folder = path.parent / str(entry.get("path") if isinstance(entry, dict) else entry)
         if not folder.is_dir():
             raise DataError(f"{path} names the corpus {folder}, which is not a folder.")
@@ -54,7 +54,7 @@ def resolve_rows(path: Path, index: Record) -> Iterator[Record]:
 
 
 def _ids(row: dict[str, Any], column: str) -> list[str]:
-    return [str(entry.get("id") if isinstance(entry, dict) else entry) for entry in as_list(row.get(column) or [])]
+    return [str(entry.get("id") if isinstance(entry, dict) else entry) for entry in ensure_list(row.get(column) or [])]
 
 
 def _read_folder(folder: Path) -> Iterator[Record]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
 from regraft.core.progress import log
-from regraft.data.cells import BadRow, ExcludedRow, as_list, columns_named, is_blank, label_of, normal_name, number
+from regraft.data.cells import BadRow, ExcludedRow, columns_named, ensure_list, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
 from regraft.data.column_use import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, ColumnUsage
 from regraft.data.records import Record
@@ -256,4 +256,4 @@ def _user_columns_by_role(shapes: Sequence[Shape], columns: Mapping[str, str | l
             role_list = ", ".join(dict.fromkeys(roles.values()))
             hint = f"Did you mean {roles[nearest[0]]}?" if nearest else f"The roles are: {role_list}."
             raise DataError(f"data.columns: {key!r} is not a role here. {hint}")
-    return {roles[key]: as_list(names) for key, names in columns.items()}
+    return {roles[key]: ensure_list(names) for key, names in columns.items()}

@@ -50,7 +50,7 @@ def _split_scores(cell: Any) -> list[Any]:
     """A cell may hold a list of numbers as text, written by JSON or by NumPy."""
     if isinstance(cell, str) and cell.startswith("["):
         return cell.strip("[] ").replace(",", " ").split()
-    return cells.as_list(cell)
+    return cells.ensure_list(cell)
 
 
 def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
