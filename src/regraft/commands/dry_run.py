@@ -6,10 +6,10 @@ from typing import Any
 
 from regraft.commands.memory_plan import describe_plan, download_size, target_device
 from regraft.commands.train import prepare
+from regraft.commands.upgrade import StoredRun, upgrade_run
 from regraft.core.errors import ModelError
 from regraft.core.progress import printable
 from regraft.core.tokens import Tokens
-from regraft.data.splits.stored import Splits
 from regraft.engine.parallel.world import World
 from regraft.models.by_name import locate
 from regraft.models.model import without_truncation_warnings
@@ -35,7 +35,9 @@ def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, do
         if gpu_memory:
             raise ModelError(f"There is no plan of this run's memory. {error}") from None
     if reason:
-        rows = sum(len(train_set.data) for train_set in task.read_data(recipe, Splits()).train.values())
+        stored = StoredRun() if overwrite else upgrade_run(Run(str(recipe.output)), recipe)
+        data = task.read_data(recipe.updated(stored.settings), stored.splits)
+        rows = sum(len(train_set.data) for train_set in data.train.values())
         yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
     else:
         yield printable(

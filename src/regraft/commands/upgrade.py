@@ -206,7 +206,8 @@ def _data_settings(recipe: Any) -> dict[str, Any]:
             if name and given[name] is not spec.source:
                 sets[name] = {**given[name], "source": sets[name]}
                 if "unused" in spec.reading:
-                    sets[name]["unused"] = with_all_unused(spec.reading["unused"], dict(recipe.data) | spec.reading)
+                    unused = with_all_unused(spec.reading["unused"], dict(recipe.data) | spec.reading)
+                    sets[name]["unused"] = ",".join(unused) if isinstance(spec.reading["unused"], str) else unused
         if sets:
             settings[f"data.{key}"] = sets.get("", sets)
     return settings
