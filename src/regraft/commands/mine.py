@@ -90,7 +90,8 @@ def _mine(
         else:
             synthesizer = RowSynthesizer(retriever, teacher, options)
             problems = synthesizer.counts
-            train_queries, eval_queries = synthesizer.queries(_query_maker(options, model), options.held_out or 0)
+            held_out_size = options.held_out if held_out else 0
+            train_queries, eval_queries = synthesizer.queries(_query_maker(options, model), held_out_size)
             rows = synthesizer.rows(train_queries)
         result = None if output else list(counted(rows))
         if output:
