@@ -64,8 +64,8 @@ def test_a_bad_request_names_its_field(backbone):
             (b"{not json", 400, None),
             (b'{"input":' + b"[" * 900 + b"]" * 900 + b"}", 400, None),
         ]:
-            found, answer = call(port, "/v1/embeddings", body)
-            assert (found, answer["error"]["param"]) == (status, field)
+            code, answer = call(port, "/v1/embeddings", body)
+            assert (code, answer["error"]["param"]) == (status, field)
             assert status == 413 or (field or "body") in answer["error"]["message"]
         status, answer = call(port, "/score", {"input": "a"})
         assert status == 404 and "/v1/embeddings" in answer["error"]["message"]
@@ -88,8 +88,8 @@ def test_predict():
     rows = [{name: row[name] for name in ("size", "animal", "liked")} for row in tiny.table(40)]
     regraft.train(task="tabular", data={"train": rows}, output_features="liked", train={"max_steps": 2}, output="run")
     with serving("run") as (port, model, _):
-        found = call(port, "/predict", {"rows": rows})[1]["predictions"]
-        close([row["liked_probability"] for row in found], model.predict(rows)["liked_probability"])
+        predictions = call(port, "/predict", {"rows": rows})[1]["predictions"]
+        close([row["liked_probability"] for row in predictions], model.predict(rows)["liked_probability"])
         status, answer = call(port, "/predict", {"rows": [rows[0], rows[1] | {"size": "large"}]})
         assert status == 400 and "Row 2: 'size'" in answer["error"]["message"]
 

@@ -169,9 +169,9 @@ class Policy(TextModel):
         decoding: Decoding,
         seeds: Sequence[Seed],
         remote: Sampler | None = None,
-        may_cut: bool = False,
+        may_truncate: bool = False,
     ) -> list[Completion]:
-        encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_cut))
+        encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_truncate))
         with self.inference():
             samples = (remote or self.new_sampler()).sample(self.requests(encoded, decoding, seeds))
         completions = [self.completion(*row, decoding.stop) for row in zip(prompts, encoded, samples, strict=True)]

@@ -45,7 +45,7 @@ class ServerSettings(Settings):
 
 
 class RemoteSampler(Sampler):
-    """Only the main process talks to the servers. One sampler lasts for a whole run, with a `with` block a batch."""
+    """Only the main process talks to the servers. It lasts for a whole run, and is entered for each batch."""
 
     def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path) -> None:
         super().__init__()

@@ -39,8 +39,13 @@ class AgentSettings(TurnSettings, Decoding):
 class Agent:
     """A policy with its tools or environments. Without any, each trajectory is one turn."""
 
-    def __init__(self, policy: Policy, code: WithTools, settings: AgentSettings, may_cut: bool = False) -> None:
-        self.policy, self.settings, self.toolbox, self.may_cut = policy, settings, Toolbox(code, settings), may_cut
+    def __init__(self, policy: Policy, code: WithTools, settings: AgentSettings, may_truncate: bool = False) -> None:
+        self.policy, self.settings, self.toolbox, self.may_truncate = (
+            policy,
+            settings,
+            Toolbox(code, settings),
+            may_truncate,
+        )
         self.remote: RemoteSampler | None = None
         self.is_multi_turn = bool(code.tools or code.environment)
         self._specs = policy.world.on_main(self.toolbox.inspect_environments)
@@ -80,7 +85,7 @@ class Agent:
         return chat if listed else with_template_inputs(chat, schemas)
 
     def encode(self, prompts: Sequence[Dialogue]) -> list[Tokens]:
-        return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_cut)
+        return self.policy.dialogues.prompts(prompts, self.settings.max_new_tokens, self.may_truncate)
 
     def preview(self, example: Prompt) -> list[PreviewItem]:
         [prompt] = self.encode([self.prompt_of(example[1])])
@@ -95,7 +100,7 @@ class Agent:
             AgentLoop(self, trajectories, seeds).run()
             return trajectories
         dialogues = [trajectory.prompt for trajectory in trajectories]
-        completions = self.policy.complete(dialogues, self.settings, seeds, self.remote, self.may_cut)
+        completions = self.policy.complete(dialogues, self.settings, seeds, self.remote, self.may_truncate)
         for trajectory, completion in zip(trajectories, completions, strict=True):
             self.add_turn(trajectory, completion, trajectory.prompt)
         return trajectories
@@ -149,7 +154,9 @@ class AgentLoop:
                 if not (earlier or chat[0]["content"]):
                     raise DataError(f"Row {trajectory.row} has no prompt, and the environment's `reset` returned none.")
                 trajectory.prompt, trajectory.messages = chat, []
-                self._chats.append(policy.dialogues.fit_chat(chat, self.settings.max_new_tokens, self.agent.may_cut))
+                self._chats.append(
+                    policy.dialogues.fit_chat(chat, self.settings.max_new_tokens, self.agent.may_truncate)
+                )
             self._prompts = policy.count_truncated(self.agent.encode([t.prompt for t in trajectories]))
             with policy.inference(), self.agent.remote or policy.new_sampler() as sampler:
                 self._converse(sampler)

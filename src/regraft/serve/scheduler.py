@@ -8,6 +8,7 @@ from typing import Any
 from regraft.generation.local import LocalSampler
 from regraft.generation.policy import Policy
 from regraft.generation.sampler import Until
+from regraft.generation.sampling import SampleRequest
 from regraft.serve.batcher import QueueFull
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
@@ -38,33 +39,38 @@ class Scheduler:
         return ticket
 
     def _work(self) -> None:
-        try:
-            while ticket := self._next_ticket():
-                self._run_batch(ticket.model)
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
-            for ticket in self._submitted:
-                if not ticket.is_answered:
-                    ticket.send(error)
-        self._submitted, self._sampler = [], None
+        while ticket := self._next_ticket():
+            with ticket.model.new_sampler() as self._sampler:
+                try:
+                    self._run_batch(self._sampler, ticket.model)
+                except Exception as error:
+                    self._fail_batch(error, queued_rows=set(self._sampler.queue))
+            self._submitted, self._sampler = [], None
 
-    def _run_batch(self, model: Policy) -> None:
+    def _run_batch(self, sampler: LocalSampler, model: Policy) -> None:
         """A batch is of one model. Requests keep their order, so one for another adapter waits until it has ended."""
-        self._sampler = model.new_sampler()
-        with self._sampler as sampler:
-            while True:
-                queued_rows = len(sampler.queue)
-                while queued_rows < MAX_QUEUED_ROWS and (ticket := self._next_ticket()) and ticket.model is model:
-                    self._submitted.append(self._arrived.popleft())
-                    for row in ticket.rows:
-                        sampler.submit(row)
-                    queued_rows += len(ticket.rows)
-                if sampler.is_idle:
-                    return
-                for row in (row for ticket in self._submitted if ticket.is_gone for row in ticket.rows):
-                    row.cancelled = True
-                self._submitted = [ticket for ticket in self._submitted if not (ticket.is_gone or ticket.is_answered)]
-                sampler.step(Until.NEXT_TOKEN)
+        while True:
+            queued_rows = len(sampler.queue)
+            while queued_rows < MAX_QUEUED_ROWS and (ticket := self._next_ticket()) and ticket.model is model:
+                self._submitted.append(self._arrived.popleft())
+                for row in ticket.rows:
+                    sampler.submit(row)
+                queued_rows += len(ticket.rows)
+            if sampler.is_idle:
+                return
+            for row in (row for ticket in self._submitted if ticket.is_gone for row in ticket.rows):
+                row.cancelled = True
+            self._submitted = [ticket for ticket in self._submitted if not (ticket.is_gone or ticket.is_answered)]
+            sampler.step(Until.NEXT_TOKEN)
+
+    def _fail_batch(self, error: Exception, queued_rows: set[SampleRequest]) -> None:
+        """The requests that were running get the error. Those that were only queued go back in line."""
+        traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
+        for ticket in reversed(self._submitted):
+            if queued_rows.issuperset(ticket.rows):
+                self._arrived.appendleft(ticket)
+            elif not ticket.is_answered:
+                ticket.send(error)
 
     def _next_ticket(self) -> Ticket | None:
         """The first request that has rows to sample. It stays in line, and those before it are answered or dropped."""

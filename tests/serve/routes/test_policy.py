@@ -10,7 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from regraft.core.errors import RunError
 from regraft.generation import decoder
+from regraft.generation.sampling import sample_tokens
 
 import tiny
 from servers import call, client, serving, until
@@ -94,7 +96,11 @@ def test_a_request_whose_client_has_gone_is_dropped(folder, stream):
         assert sizes == [1] * 4
 
 
-def test_requests_that_wait_for_room_in_the_cache_count_towards_the_queues_limit(folder):
+def test_requests_that_wait_for_room_count_as_queued_and_outlast_a_batch_that_fails(folder, monkeypatch):
+    def fail_once(*arguments):
+        monkeypatch.setattr(decoder, "sample_tokens", sample_tokens)
+        raise RunError("No memory.")
+
     gate, body = threading.Semaphore(0), {"prompt": "a", "max_tokens": 20, "temperature": 0}
     with serving(folder(), "max_tokens=1", "serve.max_queue=2", gate=gate) as (port, _, sizes):
         with ThreadPoolExecutor(3) as pool:
@@ -105,8 +111,9 @@ def test_requests_that_wait_for_room_in_the_cache_count_towards_the_queues_limit
             gate.release(2)  # The sampler has now queued both.
             until(lambda: len(sizes) == 3)
             assert call(port, "/v1/completions", body)[0] == 429
+            monkeypatch.setattr(decoder, "sample_tokens", fail_once)
             gate.release(1000)
-        assert [answer.result()[0] for answer in answers] == [200] * 3 and set(sizes) == {1}
+        assert [answer.result()[0] for answer in answers] == [500, 200, 200] and set(sizes) == {1}
 
 
 def test_token_ids_go_in_and_log_probabilities_come_out(folder):

@@ -82,7 +82,7 @@ class AgentTask(PolicyTask):
 
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
-        self.agent = Agent(model, recipe, recipe.rollout, may_cut=True)
+        self.agent = Agent(model, recipe, recipe.rollout, may_truncate=True)
         self.code |= self.agent.toolbox.code
         rollout = recipe.rollout
         if rollout.ahead and recipe.environment:
