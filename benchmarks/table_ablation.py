@@ -5,6 +5,7 @@ again without a member, and scored on the other half, which chose nothing. The t
 """
 
 import logging
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from regraft.data.spelling import Spelling
 from regraft.tasks.tables.ensemble.blend import MEMBERS
 from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 from regraft.tasks.tables.evaluation import GroundTruth
-from regraft.tasks.tables.text_encoders import embed_cached
 
 from public_tables import TABLES, Table
 
@@ -34,8 +34,9 @@ def losses_without(table: Table, train: pd.DataFrame, development: pd.DataFrame)
         data = {"train": train, "eval": development}
         regraft.train(task="tabular", data=data, output_features=[target], output=f"{scratch}/run")
         model, [fitter] = regraft.load(f"{scratch}/run"), calibrate.call_args.args
+    fitter.add_member(0, "plain linear", math.inf)  # No run fits it, since it adds nothing here.
     ensemble, records = fitter.ensemble, development.to_dict("records")
-    inputs = ensemble.inputs(model.prepare(model.read(records, Spelling()), embed_cached).features)
+    inputs = ensemble.inputs(model.prepare(model.read(records, Spelling()), cached=True).features)
     outputs = {name: ensemble.member_outputs(0, name, inputs) for name in ensemble.members[0]}
     column = ensemble.schema.targets[0].column
     truth = GroundTruth(ensemble.schema.targets, [{column.name: column.read(row[column.name])} for row in records])

@@ -308,9 +308,9 @@ def _hold_out_table_rows(
 ) -> NDArray[np.int64]:
     sides = np.full(len(rows), splitting.TRAINED)
     if GROUP in rows[0] or TIME in rows[0]:
-        sides[splitting.last_of(_table_groups(rows, random), share * len(rows), TIME in rows[0])] = splitting.HELD_OUT
+        sides[splitting.take_last(_table_groups(rows, random), share * len(rows), TIME in rows[0])] = splitting.HELD_OUT
     elif len(rows) >= stride:
-        order = np.ravel(splitting.stratified(rows, _single_rows(rows), target, random))
+        order = np.ravel(splitting.sort_by_stratum(rows, _single_rows(rows), target, random))
         positions = (random.integers(int(stride)) + np.arange(len(rows)) * stride + 1e-6).astype(int)
         sides[order[positions[positions < len(rows)]]] = splitting.HELD_OUT
         sides[splitting.sole_examples(rows, _single_rows(rows), target)] = splitting.TRAINED
@@ -319,17 +319,24 @@ def _hold_out_table_rows(
 
 def _table_folds(rows: Any, target: Column, random: np.random.Generator) -> NDArray[np.int64]:
     if TIME in rows[0]:
-        folds = splitting.stretches(_table_groups(rows, random), 5)
+        folds = splitting.quantile_bins([row[TIME] for row in rows], 5)
     elif GROUP in rows[0]:
-        folds = splitting.dealt(sorted(_table_groups(rows, random), key=len, reverse=True), 5)
+        folds = _deal_into_folds(sorted(_table_groups(rows, random), key=len, reverse=True))
     else:
-        folds = splitting.dealt(splitting.stratified(rows, _single_rows(rows), target, random), 5)
-    return splitting.renumbered(folds, splitting.sole_examples(rows, _single_rows(rows), target))
+        folds = _deal_into_folds(splitting.sort_by_stratum(rows, _single_rows(rows), target, random))
+    return splitting.drop_empty_folds(folds, splitting.sole_examples(rows, _single_rows(rows), target))
+
+
+def _deal_into_folds(groups: list[list[int]]) -> NDArray[np.int64]:
+    folds: list[list[int]] = [[] for _ in range(5)]
+    for group in groups:
+        min(folds, key=len).extend(group)
+    return splitting.cluster_ids(folds)
 
 
 def _table_groups(rows: Any, random: np.random.Generator) -> list[list[int]]:
     if TIME in rows[0]:
-        return splitting.by_time(rows)
+        return splitting.rows_by_time(rows)
     by_group = defaultdict(list)
     for index, row in enumerate(rows):
         by_group[(index,) if row[GROUP] is None else row[GROUP]].append(index)

@@ -13,14 +13,13 @@ from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras
-from regraft.tasks.tables.duplicates import Twins
+from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.evaluation import GroundTruth, importance
 from regraft.tasks.tables.model import TabularModel, added_columns, read_schema
 from regraft.tasks.tables.reading import WEIGHT, RawTable, Rows, rows_to_evaluate, table_shape, with_targets
 from regraft.tasks.tables.schema_fitting import find_column
 from regraft.tasks.tables.settings import Share, TableReadingSettings
-from regraft.tasks.tables.splitting import unit_numbers, units_of
-from regraft.tasks.tables.text_encoders import embed_cached
+from regraft.tasks.tables.splitting import cluster_ids, find_clusters
 
 
 class TableEvalOptions(DataOptions):
@@ -44,26 +43,23 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
     roles = {WEIGHT: find_column(options.data.weight, table)} if options.data.weight else {}
     added_columns(schema, extras := Extras(interval=options.interval))
 
-    def read(own: Schema) -> Rows:
-        found = rows_to_evaluate(table, table_shape(own.columns, roles), "test")
-        return with_targets(found, [target.name for target in own.targets], table.name)
+    def read(schema: Schema) -> Rows:
+        rows = rows_to_evaluate(table, table_shape(schema.columns, roles), "test")
+        return with_targets(rows, [target.name for target in schema.targets], table.name)
 
     rows = read(schema)
-    twins = Twins(schema.inputs, [target.column for target in schema.targets], rows.values)
-    groups = unit_numbers(units_of(rows.values, twins))
+    duplicates = DuplicateFinder(schema.inputs, [target.column for target in schema.targets], rows.values)
+    groups = cluster_ids(find_clusters(rows.values, duplicates))
 
     def evaluate(model: TabularModel) -> Evaluation:
-        own = rows if model.source == saved else read(model.schema)  # A baseline has columns of its own.
-        if len(own) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
+        values = (rows if model.source == saved else read(model.schema)).values  # A baseline has its own columns.
+        if len(values) != len(rows) or {t.name for t in model.schema.targets} != {t.name for t in schema.targets}:
             raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
-        prepared, gold = model.prepare(own.values, embed_cached), GroundTruth(model.schema.targets, own.values, groups)
-        gold.name_unseen()
-        found = gold.evaluation(model.outputs(prepared), extras)
-        return (
-            replace(found, extra_metrics={**found.extra_metrics, **importance(model, prepared, gold)})
-            if options.importance
-            else found
-        )
+        prepared, truth = model.prepare(values, cached=True), GroundTruth(model.schema.targets, values, groups)
+        truth.warn_of_unseen_classes()
+        evaluation = truth.evaluation(model.outputs(prepared), extras)
+        importances = importance(model, prepared, truth) if options.importance else {}
+        return replace(evaluation, extra_metrics={**evaluation.extra_metrics, **importances})
 
     return evaluate, rows.skipped
 

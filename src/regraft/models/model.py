@@ -38,6 +38,7 @@ class Model(nn.Module, ABC):
 
     card: tuple[str, str | None, str]  # For the model card: a title, the hub's pipeline tag and a line of code.
     check_inputs: Sequence[Any]  # Their outputs are saved with the model, for `doctor` to replay.
+    trains_by_gradient = True  # A table's ensemble does not.
 
     @abstractmethod
     def __init__(self, source: Source, settings: Any, placement: Placement) -> None:

@@ -23,6 +23,8 @@ class Weight(NamedTuple):
 
 
 def describe_parameters(model: Model) -> Iterator[str]:
+    if not model.trains_by_gradient:
+        return
     weights = list(_weights(model))
     total = sum(weight.size for weight in weights)
     trained = sum(weight.size for weight in weights if weight.trained)

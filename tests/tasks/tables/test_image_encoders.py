@@ -13,9 +13,10 @@ from PIL import Image
 
 import regraft
 from regraft.core.errors import DataError, ModelError
-from regraft.tasks.tables.columns.images import read_picture
-from regraft.tasks.tables.image_encoders import VisionEncoder
+from regraft.tasks.tables.columns.images import read_image
+from regraft.tasks.tables.image_encoders import ImageEncoder
 
+import tiny
 from runs import close
 from servers import call, serving
 
@@ -55,11 +56,11 @@ def album(count=40, name="album", seed=0):
 
 
 def fit(model, output="run", rows="album/table.csv", **settings):
-    usual = {"data.train": rows, "train.epochs": 8, "train.batch_size": 12, "train.learning_rate": 1e-2}
-    return regraft.train(task="tabular", model=model, output_features="red", output=output, **usual | settings)
+    defaults = {"data.train": rows, "train.epochs": 8, "train.batch_size": 12, "train.learning_rate": 1e-2}
+    return regraft.train(task="tabular", model=model, output_features="red", output=output, **defaults | settings)
 
 
-def chances(model, rows):
+def probabilities(model, rows):
     return model.predict(rows)["red_probability"].to_numpy()
 
 
@@ -72,14 +73,14 @@ def test_any_backbone_reads_pictures_beside_numbers(kind):
 
 
 def test_the_ensemble_reads_pictures_and_texts_and_encodes_a_picture_once(backbone, monkeypatch):
-    rows, seen, embed = album().assign(note=["a cat in the barn", "the owl is here"] * 20), [], VisionEncoder.embed
-    monkeypatch.setattr(VisionEncoder, "embed", lambda self, pictures: seen.extend(pictures) or embed(self, pictures))
+    rows, seen, embed = album().assign(note=["a cat in the barn", "the owl is here"] * 20), [], ImageEncoder.embed
+    monkeypatch.setattr(ImageEncoder, "embed", lambda self, pictures: seen.extend(pictures) or embed(self, pictures))
     inputs = [{"name": "photo", "encoder": {"model": vision()}}, {"name": "note", "type": "text"}]
     settings = {"task": "tabular", "model": backbone("bert"), "input_features": inputs, "output_features": "red"}
     rows["note"] = rows["note"].sort_values().to_numpy()
-    for output in ("first", "second"):
-        model = regraft.train(data={"train": rows}, output=output, **settings)
-    files = [own.source for own in seen if isinstance(own.source, Path)]
+    model = regraft.train(data={"train": rows}, output="first", **settings)
+    regraft.train(data={"train": rows}, output="second", callbacks=[lambda record: record["step"] >= 1], **settings)
+    files = [image.source for image in seen if isinstance(image.source, Path)]
     assert len(files) == 40 and model.leaderboard[0]["roc_auc"] == 1
 
 
@@ -87,45 +88,48 @@ def test_the_ensemble_reads_pictures_and_texts_and_encodes_a_picture_once(backbo
 @pytest.mark.parametrize("encoder", [{}, {"adapter": {"rank": 2}}, {"trainable": True}], ids=str)
 @pytest.mark.thinned(2)
 def test_only_what_is_asked_is_trained_and_an_export_stands_alone(kind, encoder):
-    rows, picture = album(24), [read_picture("album/photos/0.png", "photo", Path())]
+    rows, picture = album(24), [read_image("album/photos/0.png", "photo", Path())]
     model, frozen = fit(vision(kind), encoder=encoder), fit(kind, "frozen", **{"train.epochs": 1})
-    vectors = [own.images.readers["photo"].embed(picture) for own in (model, frozen)]
+    vectors = [trained.images.readers["photo"].embed(picture) for trained in (model, frozen)]
     assert np.array_equal(*vectors) == (not encoder)
     assert Path("run/model/vision-0").is_dir() == ("trainable" in encoder)
     regraft.export("run", "alone")
     shutil.rmtree(kind)
-    close(chances(regraft.load("alone"), rows), chances(model, rows))
+    close(probabilities(regraft.load("alone"), rows), probabilities(model, rows))
 
 
 def test_a_trained_backbone_resumes_bit_for_bit():
     rows = album(24)
-    usual = {"encoder": {"trainable": True}, "train.schedule": "constant", "train.warmup": 0, "train.keep": "last"}
-    expected = fit(vision(), "unbroken", **usual | {"train.epochs": 3})
-    fit("vit", **usual | {"train.epochs": 1})
-    assert chances(fit("vit", **usual | {"train.epochs": 3}), rows).tolist() == chances(expected, rows).tolist()
+    defaults = {"encoder": {"trainable": True}, "train.schedule": "constant", "train.warmup": 0, "train.keep": "last"}
+    expected = fit(vision(), "unbroken", **defaults | {"train.epochs": 3})
+    fit("vit", **defaults | {"train.epochs": 1})
+    assert (
+        probabilities(fit("vit", **defaults | {"train.epochs": 3}), rows).tolist()
+        == probabilities(expected, rows).tolist()
+    )
 
 
 def test_paths_bytes_and_images_are_alike_and_the_server_takes_only_bytes(cli):
     rows = album(24)
     model, content = fit(vision()), Path(rows["photo"][0]).read_bytes()
-    text, expected = base64.b64encode(content).decode(), chances(model, rows[:1])[0]
+    text, expected = base64.b64encode(content).decode(), probabilities(model, rows[:1])[0]
     forms = [
         content,
         Image.open(io.BytesIO(content)),
         {"bytes": content, "path": None},
         f"data:image/png;base64,{text}",
     ]
-    close(chances(model, [{"photo": own, "size": rows["size"][0]} for own in forms]), [expected] * 4)
+    close(probabilities(model, [{"photo": cell, "size": rows["size"][0]} for cell in forms]), [expected] * 4)
     close(json.loads(cli("predict", "run", "album/table.csv")[1].splitlines()[0])["red_probability"], expected)
     with serving("run") as (port, _, _):
         sent = [text, None, str(Path(rows["photo"][0]).resolve()), f"http://127.0.0.1:{port}/health"]
-        replies = [call(port, "/predict", {"rows": [{"photo": own, "size": rows["size"][0]}]}) for own in sent]
+        replies = [call(port, "/predict", {"rows": [{"photo": cell, "size": rows["size"][0]}]}) for cell in sent]
     assert [status for status, _ in replies] == [200, 200, 400, 400] and "is not taken here" in str(replies[2][1])
     close(replies[0][1]["predictions"][0]["red_probability"], expected)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (Path.unlink, "no such file"),
         (lambda path: path.write_bytes(path.read_bytes()[:400]), "cannot be read as a picture"),
@@ -133,12 +137,13 @@ def test_paths_bytes_and_images_are_alike_and_the_server_takes_only_bytes(cli):
         (lambda path: Image.new("1", (9000, 9000)).save(path), "over the limit of 64,000,000 pixels"),
     ],
 )
-def test_a_missing_damaged_or_huge_picture_is_a_bad_row(spoil, message):
+def test_a_missing_damaged_or_huge_picture_is_a_bad_row(damage, message):
     album(24)
-    spoil(Path("album/photos/3.png"))
+    damage(Path("album/photos/3.png"))
     with pytest.raises(DataError, match=f"line 5: .*3.png.*{message}"):
         fit(vision())
-    assert fit("vit", **{"data.bad_rows": "skip", "train.epochs": 1})
+    fit("vit", **{"data.bad_rows": "skip", "train.epochs": 1, "data.eval": "album/table.csv"})
+    assert tiny.read_metrics(Path("run"))[1][-1]["eval"]["count"] == 23
 
 
 def test_a_picture_is_read_as_it_is_shown():
@@ -147,7 +152,7 @@ def test_a_picture_is_read_as_it_is_shown():
     upright.rotate(90, expand=True).save("turned.png", exif=orientation)
     Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.png")
     Image.new("RGBA", (8, 16)).save("clear.png")
-    turned, deep, clear = (read_picture(f"{name}.png", "photo", Path()).open() for name in ("turned", "deep", "clear"))
+    turned, deep, clear = (read_image(f"{name}.png", "photo", Path()).open() for name in ("turned", "deep", "clear"))
     assert turned.tobytes() == deep.tobytes() == upright.convert("RGB").tobytes() and set(clear.tobytes()) == {255}
 
 
@@ -178,4 +183,4 @@ GREYS = np.tile(np.arange(0, 256, 8), (4, 1))
 def test_a_picture_of_over_8_bits_keeps_its_contrast_as_a_file_and_as_an_object(pixels):
     Image.fromarray(pixels).save("deep.tiff")
     for cell in ("deep.tiff", Image.open("deep.tiff")):
-        assert np.array_equal(np.asarray(read_picture(cell, "photo", Path()).open())[..., 0], GREYS)
+        assert np.array_equal(np.asarray(read_image(cell, "photo", Path()).open())[..., 0], GREYS)

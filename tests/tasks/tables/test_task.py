@@ -51,17 +51,17 @@ def bert(backbone):
 def test_every_type_of_target_is_learned_with_every_combiner(bert, combiner):
     settings = {"train__epochs": 25, "train__batch_size": 32, "train__learning_rate": 1e-2}
     model, _ = fit(bert, tiny.table(300), targets=TARGETS, combiner=combiner, **settings)
-    found = regraft.evaluate(model, tiny.table(100, 1))
+    result = regraft.evaluate(model, tiny.table(100, 1))
     for name in ("liked/accuracy", "liked/roc_auc", "home/accuracy", "traits/f1"):
-        assert found[name] > 0.9, name
-    assert max(found["liked/baseline_accuracy"], found["home/baseline_accuracy"], found["traits/baseline_f1"]) < 0.65
+        assert result[name] > 0.9, name
+    assert max(result["liked/baseline_accuracy"], result["home/baseline_accuracy"], result["traits/baseline_f1"]) < 0.65
     for name in ("price", "corner"):
-        assert found[f"{name}/rmse"] < found[f"{name}/baseline_rmse"] / 3
+        assert result[f"{name}/rmse"] < result[f"{name}/baseline_rmse"] / 3
 
 
 def test_the_command_needs_only_a_table_and_a_target(bert, cli):
     table = pd.DataFrame(tiny.table(120)).drop(columns=["liked", "home", "traits", "corner"])
-    table.assign(review=table["review"] + " " + table["id"].astype(str)).to_csv("t.csv", index=False)  # No twins.
+    table.assign(review=table["review"] + " " + table["id"].astype(str)).to_csv("t.csv", index=False)  # No duplicates.
     words = "train", "task=tabular", "data.train=t.csv", "output_features=[Price]", f"model={bert}", "quality=fast"
     code, out, err = cli(*words)
     assert code == 0, err
@@ -81,8 +81,8 @@ def test_the_command_needs_only_a_table_and_a_target(bert, cli):
     assert "finished already" in cli(*words)[2]
     findings = json.loads(cli("doctor", "runs/tabular", "--json")[1])
     assert (findings["healthy"], findings["columns"]["seen"]) == (True, "date (dates)")
-    found = json.loads(cli("eval", "runs/tabular", "t.csv", "importance=true")[1])
-    assert found["importance/size"] > 10 * abs(found["importance/animal"])
+    result = json.loads(cli("eval", "runs/tabular", "t.csv", "importance=true")[1])
+    assert result["importance/size"] > 10 * abs(result["importance/animal"])
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "xlsx", "jsonl"])
@@ -97,10 +97,10 @@ def test_predict_keeps_the_users_columns_and_order(bert, cli, kind):
     read = {"jsonl": lambda p: pd.read_json(p, lines=True), "xlsx": pd.read_excel}
     write.get(kind, getattr(frame, f"to_{kind}", None))(f"in.{kind}", **({} if kind == "jsonl" else {"index": False}))
     assert cli("predict", "run", f"in.{kind}", "-o", f"out.{kind}")[0] == 0
-    found, expected = read.get(kind, getattr(pd, f"read_{kind}", None))(f"out.{kind}"), model.predict(frame)
-    assert list(found.columns) == [name for name in expected.columns if kind != "xlsx" or name != "note"]
-    assert found["id"].tolist() == frame["id"].tolist()
-    close(found["liked_probability"], expected["liked_probability"])
+    result, expected = read.get(kind, getattr(pd, f"read_{kind}", None))(f"out.{kind}"), model.predict(frame)
+    assert list(result.columns) == [name for name in expected.columns if kind != "xlsx" or name != "note"]
+    assert result["id"].tolist() == frame["id"].tolist()
+    close(result["liked_probability"], expected["liked_probability"])
 
 
 def test_a_frame_keeps_its_index_and_a_row_does_not_depend_on_the_others(bert):
@@ -286,7 +286,7 @@ def test_a_table_as_r_and_pandas_leave_it(cli):
     code, km, _, tags = model.schema.inputs
     assert sorted(model.schema.targets[0].column.written) == [1, 2, 3]
     assert km.mean[0] > 950 and sorted(tags.labels) == list("abcd")
-    assert code.places["2345"] == code.places["02345"]
+    assert code.label_ids["2345"] == code.label_ids["02345"]
     assert (
         cli("predict", "runs/tabular", "t.csv", "-o", "out.xlsx")[0]
         == cli("predict", "runs/tabular", "out.xlsx", "-o", "out.parquet")[0]

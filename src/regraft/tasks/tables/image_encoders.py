@@ -25,34 +25,34 @@ from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, ModelSettings
 from regraft.retrieval.vector_cache import DiskCache
-from regraft.tasks.tables.columns.images import Picture
-from regraft.tasks.tables.text_encoders import TRAINED_NORM, Reading
+from regraft.tasks.tables.columns.images import ImageRef
+from regraft.tasks.tables.text_encoders import TRAINED_NORM, EncoderUse, encoder_source
 
-PICTURES_AT_ONCE = 8
+IMAGE_BATCH_SIZE = 8
 
 
-class VisionPlan(NamedTuple):
+class ImageEncoderPlan(NamedTuple):
     source: Source
     trained: bool
     adapter: AdapterSettings = AdapterSettings()
 
 
-class VisionEncoder(nn.Module):
-    """A picture to a vector of length 1. It has no dropout, and batch norms keep their statistics."""
+class ImageEncoder(nn.Module):
+    """Maps an image to a unit vector. It stays in eval mode: no dropout, and batch norms keep their statistics."""
 
     @quiet_transformers()
-    def __init__(self, plan: VisionPlan, placement: Placement, trust: bool) -> None:
+    def __init__(self, plan: ImageEncoderPlan, placement: Placement, trust: bool) -> None:
         super().__init__()
         self.plan, self.world, source = plan, placement.world, plan.source
         self.in_bf16 = placement.precision == "bf16" and placement.device.type == "cuda"
         config = load_config(source, ModelSettings(name=source.name, trust_remote_code=trust))
         config = getattr(config, "vision_config", config)
-        if hasattr(config, "mask_ratio"):  # A masked autoencoder would hide most of the picture.
+        if hasattr(config, "mask_ratio"):  # A masked autoencoder would hide most of the image.
             config.mask_ratio = 0.0
         try:
             options = {"revision": source.revision, "trust_remote_code": trust, "backend": "pil"}
             self.processor = transformers.AutoImageProcessor.from_pretrained(source.name, **options)
-        except Exception as error:  # The hub's client and each processor have errors of their own.
+        except Exception as error:  # The hub's client and each processor raise different errors.
             raise ModelError(f"{source.name} has no image processor that loads: {summarize(error)}") from error
         self.network, missing, _ = load_network(
             source, transformers.AutoModel, config, torch.float32, trust, placement.device, False
@@ -67,32 +67,32 @@ class VisionEncoder(nn.Module):
         try:
             with torch.no_grad():
                 self.width = self._vectors([Image.new("RGB", size) for size in ((64, 48), (40, 90))]).shape[1]
-        except Exception as error:  # Whatever a model raises that needs more than a picture.
+        except Exception as error:  # Whatever a model raises that needs more than an image.
             raise ModelError(f"{source.name} does not make one vector of a picture: {summarize(error)}") from error
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    def forward(self, pictures: Sequence[Picture]) -> Tensor:
-        return torch.cat([self._vectors([own.open() for own in part]) for part in chunks(pictures, PICTURES_AT_ONCE)])
+    def forward(self, refs: Sequence[ImageRef]) -> Tensor:
+        return torch.cat([self._vectors([ref.open() for ref in batch]) for batch in chunks(refs, IMAGE_BATCH_SIZE)])
 
     @torch.no_grad()
-    def embed(self, pictures: list[Picture]) -> Floats:
-        vectors: Floats = self(pictures).cpu().numpy()
+    def embed(self, refs: list[ImageRef]) -> Floats:
+        vectors: Floats = self(refs).cpu().numpy()
         return vectors
 
-    def embed_cached(self, pictures: list[Picture]) -> Floats:
-        found = []
-        with track("Encoding pictures", len(pictures)) as advance:
-            for part in chunks(pictures, 8 * PICTURES_AT_ONCE):
-                keyed = {picture.cache_key: picture for picture in part}
-                stored = self._cache.get_or_compute(keyed, lambda new: [own.tobytes() for own in self.embed(new)])
-                found += [np.frombuffer(stored[key], np.float32) for key in keyed]
-                advance(len(part), "")
-        return np.stack(found)
+    def embed_cached(self, refs: list[ImageRef]) -> Floats:
+        vectors = []
+        with track("Encoding pictures", len(refs)) as advance:
+            for batch in chunks(refs, 8 * IMAGE_BATCH_SIZE):
+                keyed = {ref.cache_key: ref for ref in batch}
+                stored = self._cache.get_or_compute(keyed, lambda new: [row.tobytes() for row in self.embed(new)])
+                vectors += [np.frombuffer(stored[key], np.float32) for key in keyed]
+                advance(len(batch), "")
+        return np.stack(vectors)
 
     def adapter_weights(self) -> dict[str, Tensor]:
-        return {name: own.detach() for name, own in self.network.named_parameters() if "lora_" in name}
+        return {name: weight.detach() for name, weight in self.network.named_parameters() if "lora_" in name}
 
     def merge(self) -> None:
         for name, layer in list(self.network.named_modules()):
@@ -104,8 +104,8 @@ class VisionEncoder(nn.Module):
 
     @cached_property
     def _cache(self) -> DiskCache:
-        facts = self.network.config.to_diff_dict() | {"_name_or_path": None}, self.processor.to_dict(), self.in_bf16
-        digest = xxhash.xxh3_128(repr(facts).encode())
+        identity = self.network.config.to_diff_dict() | {"_name_or_path": None}, self.processor.to_dict(), self.in_bf16
+        digest = xxhash.xxh3_128(repr(identity).encode())
         for tensor in self.network.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return DiskCache(self.world, digest.hexdigest())
@@ -115,89 +115,92 @@ class VisionEncoder(nn.Module):
         with torch.autocast(self.world.device.type, torch.bfloat16, self.in_bf16):
             outputs = self.network(**inputs)
         if (pooled := getattr(outputs, "pooler_output", None)) is None:
-            states = outputs.last_hidden_state  # [pictures, channels, height, width], or [pictures, tokens, width].
+            hidden = outputs.last_hidden_state  # [batch, channels, height, width], or [batch, tokens, width].
             has_cls = hasattr(getattr(self.network, "embeddings", None), "cls_token")
-            pooled = states.mean((2, 3)) if states.ndim == 4 else states[:, 0] if has_cls else states.mean(1)
+            pooled = hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0] if has_cls else hidden.mean(1)
         return nn.functional.normalize(pooled.flatten(1).float(), dim=1)
 
     def _adapt(self, adapter: AdapterSettings) -> None:
-        """The linear layers, or in a network that has none the convolutions."""
+        """Adds LoRA to the linear layers, or to the convolutions if there are no linear layers."""
         if adapter.dropout or adapter.modules_to_save:
             raise SettingsError("An image's backbone takes neither adapter.dropout nor adapter.modules_to_save.")
-        modules = dict(self.network.named_modules())
-        linear = [name for name, own in modules.items() if type(own) is nn.Linear]
-        layers = linear or [name for name, own in modules.items() if isinstance(own, nn.Conv2d) and own.groups == 1]
-        kinds = {"use_dora": adapter.kind == "dora", "use_rslora": adapter.kind == "rslora"}
-        named = layers if adapter.targets in (None, [adapters.ALL_LINEAR]) else adapter.targets
+        modules = list(self.network.named_modules())
+        linear = [name for name, layer in modules if type(layer) is nn.Linear]
+        layers = linear or [name for name, layer in modules if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+        variants = {"use_dora": adapter.kind == "dora", "use_rslora": adapter.kind == "rslora"}
+        targets = layers if adapter.targets in (None, [adapters.ALL_LINEAR]) else adapter.targets
         try:
-            config = peft.LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=named, **kinds)
+            config = peft.LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=targets, **variants)
             peft.inject_adapter_in_model(config, self.network)
         except ValueError as error:
-            raise SettingsError(f"adapter.targets: PEFT cannot adapt this model so: {summarize(error)}") from error
+            raise SettingsError(f"adapter.targets: PEFT cannot adapt these layers: {summarize(error)}") from error
         self.network.eval()
 
 
 class ImageEncoders(nn.Module):
     def __init__(
-        self, plans: Sequence[VisionPlan], readings: dict[str, Reading], placement: Placement, trust: bool
+        self, plans: Sequence[ImageEncoderPlan], readings: dict[str, EncoderUse], placement: Placement, trust: bool
     ) -> None:
         super().__init__()
-        self.readings, self.stands_alone = readings, placement.merged
-        self.encoders = [VisionEncoder(plan, placement, trust) for plan in plans]
-        for number, encoder in enumerate(self.encoders):
-            self.add_module(str(number), encoder)
+        self.readings, self.is_standalone = readings, placement.merged
+        self.encoders = [ImageEncoder(plan, placement, trust) for plan in plans]
+        for index, encoder in enumerate(self.encoders):
+            self.add_module(str(index), encoder)
         self.readers = {name: self.encoders[reading.encoder] for name, reading in readings.items()}
         self.trained = [name for name, reader in self.readers.items() if reader.plan.trained]
 
     @classmethod
     def open(cls, source: Source, placement: Placement, trust: bool) -> "ImageEncoders":
-        saved, plans = source.manifest.get("images", {"encoders": [], "readings": {}}), []
-        for own in saved["encoders"]:
-            found = source.submodel(own["folder"]) if "folder" in own else source.follow(own["base"])
-            plans.append(VisionPlan(found, own["trained"], AdapterSettings(**own["adapter"])))
-        made = cls(plans, {name: Reading(**own) for name, own in saved["readings"].items()}, placement, trust)
-        for number, encoder in enumerate(made.encoders):
+        saved = source.manifest.get("images", {"encoders": [], "readings": {}})
+        plans = [
+            ImageEncoderPlan(encoder_source(source, entry), entry["trained"], AdapterSettings(**entry["adapter"]))
+            for entry in saved["encoders"]
+        ]
+        readings = {name: EncoderUse(**fields) for name, fields in saved["readings"].items()}
+        restored = cls(plans, readings, placement, trust)
+        for index, encoder in enumerate(restored.encoders):
             if encoder.plan.adapter.rank:
-                stored = source.tensors(f"vision-{number}.safetensors")
+                stored = source.tensors(f"vision-{index}.safetensors")
                 if stored.keys() != (weights := encoder.adapter_weights()).keys():
                     raise ModelError(f"The adapter in {source.name} does not fit {encoder.plan.source.name}.")
                 for name, weight in weights.items():
                     weight.copy_(stored[name])
                 if placement.merged:
                     encoder.merge()
-        return made
+        return restored
 
     def bases(self) -> list[Source]:
-        return [own.plan.source for own in self.encoders if own.plan.adapter.rank or not own.plan.trained]
+        plans = (encoder.plan for encoder in self.encoders)
+        return [plan.source for plan in plans if plan.adapter.rank or not plan.trained]
 
     @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
-        """Only what was trained is written. A base is named, unless the model is to stand alone."""
+        """An untrained backbone is saved as a reference, unless the model is an export."""
         saved = []
-        for number, encoder in enumerate(self.encoders):
-            (source, trained, adapter), name = encoder.plan, f"vision-{number}"
+        for index, encoder in enumerate(self.encoders):
+            (source, trained, adapter), name = encoder.plan, f"vision-{index}"
             if adapter.rank:
                 save_file(encoder.adapter_weights(), folder / f"{name}.safetensors")
-            if not adapter.rank and (trained or self.stands_alone or Path(source.name).is_relative_to(final)):
+            if not adapter.rank and (trained or self.is_standalone or Path(source.name).is_relative_to(final)):
                 encoder.network.save_pretrained(folder / name)
                 encoder.processor.save_pretrained(folder / name)
-                place: dict[str, Any] = {"folder": name}
+                location: dict[str, Any] = {"folder": name}
             else:
-                place = {"base": source.reference(final)}
-            saved.append({"trained": trained, "adapter": adapter.model_dump(exclude_none=True), **place})
+                location = {"base": source.reference(final)}
+            saved.append({"trained": trained, "adapter": adapter.model_dump(exclude_none=True), **location})
         readings = {name: reading.model_dump() for name, reading in self.readings.items()}
         return {"images": {"encoders": saved, "readings": readings}} if saved else {}
 
-    def frozen_vectors(self, name: str, pictures: Sequence[Picture | None], cached: bool, fit: bool) -> Floats:
+    def frozen_vectors(self, name: str, refs: Sequence[ImageRef | None], cached: bool, fit: bool) -> Floats:
         reader = self.readers[name]
-        return self.readings[name].vectors(pictures, reader.embed_cached if cached else reader.embed, reader.width, fit)
+        return self.readings[name].vectors(refs, reader.embed_cached if cached else reader.embed, reader.width, fit)
 
-    def forward(self, columns: Mapping[str, Sequence[Picture | None]], device: torch.device) -> dict[str, Tensor]:
-        """For each trained column, [rows, width], with zeros where there is no picture."""
+    def forward(self, columns: Mapping[str, Sequence[ImageRef | None]], device: torch.device) -> dict[str, Tensor]:
+        """For each trained column, [rows, width], with zeros where the image is missing."""
         vectors = {}
-        for name, pictures in columns.items():
-            reader, rows = self.readers[name], [row for row, picture in enumerate(pictures) if picture]
-            vectors[name] = torch.zeros(len(pictures), reader.width, device=device)
+        for name, refs in columns.items():
+            reader, rows = self.readers[name], [row for row, ref in enumerate(refs) if ref]
+            vectors[name] = torch.zeros(len(refs), reader.width, device=device)
             if rows:
-                vectors[name][rows] = TRAINED_NORM * reader([pictures[row] for row in rows])
+                vectors[name][rows] = TRAINED_NORM * reader([refs[row] for row in rows])
         return vectors

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -21,7 +22,6 @@ from regraft.data.cells import BadRow, columns_named, dataframe_rows
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling, Spellings
 from regraft.data.store import chunks
 from regraft.models.backbone import Backbone
-from regraft.models.embedders.embedder import Embedder
 from regraft.models.load_plan import Placement
 from regraft.models.loading.load_report import damage_message
 from regraft.models.loading.source import Source
@@ -34,16 +34,16 @@ from regraft.tasks.tables.ensemble.blend import Ensemble
 from regraft.tasks.tables.image_encoders import ImageEncoders
 from regraft.tasks.tables.network.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
-from regraft.tasks.tables.text_encoders import EmbedFrozen, TextEncoders
+from regraft.tasks.tables.text_encoders import TextEncoders
 from regraft.training.objective import LazyDataset
 
 WEIGHTS_FILE = "table.safetensors"
-ROWS_AT_ONCE = 512
-MOST_HELD = 256  # Of a set with more labels, the outputs are made when they are asked for.
+ROWS_PER_BATCH = 512
+MAX_EAGER_WIDTH = 256  # A wider target's outputs are computed lazily, a batch at a time.
 NO_EXTRAS = Extras()
 CHECK_TEXTS = ("A short text.", "It arrived late, and it did not fit at all.")
 
-Row = Mapping[str, Any]  # By column, the value that its `read` gave.
+Row = Mapping[str, Any]  # Column name to the value that `Column.read` gave.
 
 
 class Blueprint(NamedTuple):
@@ -54,22 +54,13 @@ class Blueprint(NamedTuple):
     widths: dict[str, int]  # Of each column's embeddings.
 
 
-class Prepared(NamedTuple):
-    """Rows, with all that training does not change already computed."""
+class PreparedRows(NamedTuple):
+    """Rows with their features computed, and encoded by the frozen backbones."""
 
     features: dict[str, Features]
     texts: dict[str, list[str | None]]  # For the columns whose backbone is trained.
-    pictures: dict[str, list[Any]]  # Likewise.
+    images: dict[str, list[Any]]  # Likewise.
     size: int
-
-    def take(self, rows: list[int]) -> "Prepared":
-        """Of a model whose backbones are all frozen."""
-        return Prepared({name: own.take(rows) for name, own in self.features.items()}, {}, {}, len(rows))
-
-
-def _embed_directly(reader: Embedder, texts: list[str]) -> Floats:
-    vectors: Floats = reader.embed(texts, "document")
-    return vectors
 
 
 class TabularModel(Model):
@@ -78,47 +69,50 @@ class TabularModel(Model):
     kind = "tabular"
     settings_type = OpeningSettings
 
-    def __init__(self, source: Source, settings: Any, placement: Placement, fresh: Blueprint | None = None) -> None:
+    def __init__(self, source: Source, settings: Any, placement: Placement, new: Blueprint | None = None) -> None:
         super().__init__(source, settings, placement)
-        blueprint = fresh or _read_blueprint(source, settings, placement)
-        self.schema, self.encoders, self.images, self.combining, self.widths = blueprint
-        self._noted: set[str] = set()
-        self._far = Counter[str]()
-        self.calibrate: Callable[[TabularModel], object] | None = None  # In a run that has held-out rows.
+        blueprint = new or _read_blueprint(source, settings, placement)
+        self.schema, self.encoders, self.images, self.combiner_settings, self.widths = blueprint
+        self._warned_columns: set[str] = set()
+        self._out_of_range = Counter[str]()
+        self.calibrate: Callable[[TabularModel], object] | None = None  # Set by a run that has held-out rows.
         self.calibrated = False  # For the weights as they are now.
-        self.ensemble = None if self.combining else Ensemble(self.schema)
-        if fresh is None and source.damaged and not placement.inspecting:
+        self.ensemble = None if self.combiner_settings else Ensemble(self.schema)
+        self.trains_by_gradient = self.ensemble is None
+        if new is None and source.damaged and not placement.inspecting:
             raise ModelError(damage_message(f"{source.name}/{source.damaged[0]}"))
-        if self.combining:
-            self._build_network(self.combining, None if fresh else source)
-        elif self.ensemble and not fresh:
+        if self.combiner_settings:
+            self._build_network(self.combiner_settings, None if new else source)
+        elif self.ensemble and not new:
             self.ensemble.read(source)
         self.card = "A table model", None, f"model.predict([{dict.fromkeys(c.name for c in self.schema.inputs)!r}])"
         self.check_inputs = [
-            dict.fromkeys(self.encoders.readers, text) | dict.fromkeys(self.images.readers, text and _drawn(text))
+            dict.fromkeys(self.encoders.readers, text) | dict.fromkeys(self.images.readers, _check_image(text))
             for text in (*CHECK_TEXTS, None)
         ]
         self.eval()
 
-    def _build_network(self, combining: CombinerSettings, saved: Source | None) -> None:
+    def _build_network(self, combiner_settings: CombinerSettings, saved: Source | None) -> None:
         self.columns, sizes = nn.ModuleList(), {}
         for column in self.schema.inputs:
             reader = self.encoders.readers.get(column.name) or self.images.readers.get(column.name)
-            damped = bool(reader and combining.regularized)
-            layer = ColumnLayer(column.features([None]), self.widths[column.name], combining.dropout or 0.0, damped)
+            damped = bool(reader and combiner_settings.regularized)
+            layer = ColumnLayer(
+                column.features([None]), self.widths[column.name], combiner_settings.dropout or 0.0, damped
+            )
             self.columns.append(layer)
             sizes[column.name] = layer.width + (reader.width if reader else 0)
-        self.combiner = COMBINERS[combining.type](sizes, combining)
+        self.combiner = COMBINERS[combiner_settings.type](sizes, combiner_settings)
         self.decoders = nn.ModuleList()
         for target in self.schema.targets:
             self.decoders.append(decoder := nn.Linear(self.combiner.width, target.width))
             decoder.bias.data = target.prior_outputs()
         if saved:
             try:
-                self._own_layers().load_state_dict(saved.tensors(WEIGHTS_FILE))
+                self._head_layers().load_state_dict(saved.tensors(WEIGHTS_FILE))
             except RuntimeError as error:
                 raise ModelError(f"The weights in {saved.name} do not fit its columns: {summarize(error)}") from None
-        self._own_layers().to(self.device)
+        self._head_layers().to(self.device)
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
@@ -144,14 +138,14 @@ class TabularModel(Model):
         if isinstance(table, str | Path):
             raise DataError("predict takes a data frame or a list of dicts. For a file, use `regraft predict`.")
         added_columns(self.schema, extras := Extras(probabilities, interval))
-        frame = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
+        dataframe = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
         with self.truncation_warning():
-            rows = self.read(list(dataframe_rows(frame)), Spelling(decimal, dates), Path())
-            added = without_truncation_warnings(self.predict_rows, rows, extras)
-        return frame.assign(**{name: pandas.Series(values).array for name, values in added.items()})
+            rows = self.read(list(dataframe_rows(dataframe)), Spelling(decimal, dates), Path())
+            columns = without_truncation_warnings(self.predict_rows, rows, extras)
+        return dataframe.assign(**{name: pandas.Series(values).array for name, values in columns.items()})
 
     def read(self, records: Sequence[Mapping[str, Any]], spelling: Spelling, folder: Path | None = None) -> list[Row]:
-        """Pictures' paths begin at `folder`. Without one, no file is opened."""
+        """Images' paths are relative to `folder`. Without one, no file is opened."""
         present, spellings = {name for record in records for name in record}, Spellings(records, spelling)
         rows: list[dict[str, Any]] = [{} for _ in records]
         for column in self.schema.inputs if records else ():
@@ -169,43 +163,50 @@ class TabularModel(Model):
         """The columns that `predict` adds, by name."""
         return predictions(self.schema.targets, self.outputs(self.prepare(rows)), extras)
 
-    def prepare(self, rows: Sequence[Row], embed: EmbedFrozen = _embed_directly, fit: bool = False) -> Prepared:
-        """`fit` is for the training rows, on which frozen vectors are centred."""
-        features, texts, pictures = {}, {}, {}
+    def prepare(
+        self, rows: Sequence[Row], cached: bool = False, fit: bool = False, deadline: float = math.inf
+    ) -> PreparedRows:
+        """`cached` uses the vector cache. `fit` is for the training rows, on which frozen vectors are centred."""
+        features, texts, images, truncated_before = {}, {}, {}, self.num_truncated
         for column in self.schema.inputs:
-            name, values = column.name, [row.get(column.name) for row in rows]
-            features[name] = own = column.features(values)
-            if isinstance(column, Category) and not fit:
-                self._note_unknown(column, values)
-            self._far[name] += 0 if fit else column.count_far(values)
+            name, values, vectors = column.name, [row.get(column.name) for row in rows], None
+            features[name] = column.features(values)
+            if not fit:
+                self._out_of_range[name] += column.count_out_of_range(values)
+                if isinstance(column, Category):
+                    self._warn_of_unknown(column, values)
             if name in self.encoders.trained:
                 texts[name] = values
             elif name in self.images.trained:
-                pictures[name] = values
+                images[name] = values
             elif name in self.images.readers:
-                vectors = self.images.frozen_vectors(name, values, embed is not _embed_directly, fit)
-                features[name] = own._replace(dense=np.hstack([own.dense, vectors]))
+                vectors = self.images.frozen_vectors(name, values, cached, fit)
             elif name in self.encoders.readers and (not self.ensemble or self.ensemble.reads_text_vectors):
-                vectors = self.encoders.frozen_vectors(name, values, embed, fit)
-                features[name] = own._replace(dense=np.hstack([own.dense, vectors]))
-        self.num_truncated += self.encoders.take_cut()
-        return Prepared(features, texts, pictures, len(rows))
+                vectors = self.encoders.frozen_vectors(name, values, cached, fit, deadline)
+            if vectors is not None:
+                features[name] = Features(np.hstack([features[name].dense, vectors]), features[name].counts)
+        self.num_truncated += self.encoders.pop_num_truncated()
+        if fit:
+            self.warn_of_truncation(truncated_before)
+        return PreparedRows(features, texts, images, len(rows))
 
-    def tokenize(self, prepared: Prepared, rows: Sequence[int]) -> list[dict[str, Tokens | None]]:
+    def tokenize(self, prepared: PreparedRows, rows: Sequence[int]) -> list[dict[str, Tokens | None]]:
         """For each row, its sequence in each column whose backbone is trained."""
-        columns = {
-            name: self.encoders.tokenize(name, [own[row] for row in rows]) for name, own in prepared.texts.items()
-        }
-        self.num_truncated += self.encoders.take_cut()
-        return [{name: sequences[place] for name, sequences in columns.items()} for place in range(len(rows))]
+        tokenize = self.encoders.tokenize
+        columns = {name: tokenize(name, [texts[row] for row in rows]) for name, texts in prepared.texts.items()}
+        self.num_truncated += self.encoders.pop_num_truncated()
+        return [{name: sequences[index] for name, sequences in columns.items()} for index in range(len(rows))]
 
-    def encode(self, prepared: Prepared, rows: Sequence[int], tokens: Sequence[Mapping[str, Tokens | None]]) -> Vectors:
-        read = self.encoders({name: [row[name] for row in tokens] for name in prepared.texts}, self.device)
-        read |= self.images({name: [own[row] for row in rows] for name, own in prepared.pictures.items()}, self.device)
-        vectors = {}
+    def encode(
+        self, prepared: PreparedRows, rows: Sequence[int], tokens: Sequence[Mapping[str, Tokens | None]]
+    ) -> Vectors:
+        texts = {name: [row[name] for row in tokens] for name in prepared.texts}
+        images = {name: [cells[row] for row in rows] for name, cells in prepared.images.items()}
+        embeddings, vectors = self.encoders(texts, self.device) | self.images(images, self.device), {}
         for layer, (name, features) in zip(self.columns, prepared.features.items(), strict=True):
-            own = layer(features.take(rows), self.device)
-            vectors[name] = torch.cat([own, read[name]], 1) if name in read else own
+            vectors[name] = layer(features.take(rows), self.device)
+            if name in embeddings:
+                vectors[name] = torch.cat([vectors[name], embeddings[name]], 1)
         return vectors
 
     def forward(self, vectors: Vectors) -> list[Tensor]:
@@ -213,29 +214,30 @@ class TabularModel(Model):
         combined = self.combiner(vectors)
         return [decoder(combined) for decoder in self.decoders]
 
-    def encode_all(self, prepared: Prepared) -> Iterator[Vectors]:
-        for start in range(0, prepared.size, ROWS_AT_ONCE):
-            rows = list(range(start, min(start + ROWS_AT_ONCE, prepared.size)))
+    def encode_all(self, prepared: PreparedRows) -> Iterator[Vectors]:
+        for rows in chunks(range(prepared.size), ROWS_PER_BATCH):
             yield self.encode(prepared, rows, self.tokenize(prepared, rows))
 
-    def outputs(self, prepared: Prepared) -> list[Any]:
-        """For each target, what gives [rows, its width] on the CPU for any rows: a tensor, unless that is too large."""
-        parts = [[torch.empty(0, target.width) for target in self.schema.targets]]
-        if self.ensemble:
-            for rows in chunks(range(prepared.size), 8 * ROWS_AT_ONCE):
-                parts.append(self.ensemble.outputs(prepared.take(rows).features, len(rows)))
-            return [torch.cat(own) for own in zip(*parts, strict=True)]
-        with self.inference():
-            return self.decoded(self.encode_all(prepared))
+    def outputs(self, prepared: PreparedRows) -> list[Any]:
+        """For each target, [rows, its width] on the CPU: a tensor, or a `LazyDataset` if that would be too large."""
+        if not self.ensemble:
+            with self.inference():
+                return self.decode(self.encode_all(prepared))
+        batches = [[torch.empty(0, target.width) for target in self.schema.targets]]
+        for rows in chunks(range(prepared.size), 8 * ROWS_PER_BATCH):
+            features = {name: column.take(rows) for name, column in prepared.features.items()}
+            batches.append(self.ensemble.outputs(features, len(rows)))
+        return [torch.cat(outputs) for outputs in zip(*batches, strict=True)]
 
-    def decoded(self, batches: Iterable[Vectors]) -> list[Any]:
-        def decode(decoder: nn.Module, rows: Any) -> Tensor:
+    def decode(self, batches: Iterable[Vectors]) -> list[Any]:
+        def decode_rows(decoder: nn.Module, rows: Any) -> Tensor:
             with torch.no_grad():
                 return torch.as_tensor(decoder(combined[rows].to(self.device))).cpu()
 
-        combined = torch.cat([torch.empty(0, self.combiner.width), *(self.combiner(own).cpu() for own in batches)])
-        each = [LazyDataset(len(combined), partial(decode, decoder)) for decoder in self.decoders]
-        return [own if t.width > MOST_HELD else own[:] for t, own in zip(self.schema.targets, each, strict=True)]
+        combined = torch.cat([torch.empty(0, self.combiner.width), *(self.combiner(batch).cpu() for batch in batches)])
+        outputs = (LazyDataset(len(combined), partial(decode_rows, decoder)) for decoder in self.decoders)
+        pairs = zip(self.schema.targets, outputs, strict=True)
+        return [lazy if target.width > MAX_EAGER_WIDTH else lazy[:] for target, lazy in pairs]
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -248,21 +250,24 @@ class TabularModel(Model):
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         columns = [column for column in self.schema.inputs if column.type == "image"]
-        rows = [{**row, **{own.name: own.read(row.get(own.name)) for own in columns}} for row in inputs]
-        outputs: Floats = torch.cat([own[:] for own in self.outputs(self.prepare(rows))], 1).numpy()
+        rows = [{**row, **{column.name: column.read(row.get(column.name)) for column in columns}} for row in inputs]
+        outputs: Floats = torch.cat([output[:] for output in self.outputs(self.prepare(rows))], 1).numpy()
         return outputs
 
     def saved_settings(self) -> dict[str, Any]:
-        return {"combiner": self.combining and self.combining.model_dump(), "widths": self.widths}
+        combiner = self.combiner_settings.model_dump() if self.combiner_settings else None
+        return {"combiner": combiner, "widths": self.widths}
 
     def describe(self) -> dict[str, Any]:
         encoders = {name: reader.describe() for name, reader in self.encoders.readers.items()}
+        combiner = self.combiner_settings
+        images = {name: {"model": reader.plan.source.name} for name, reader in self.images.readers.items()}
         first = next(iter(encoders.values()), {"path": "packed", "reason": "it has no backbone, so nothing is padded"})
         return {
             **{key: first.get(key) for key in ("path", "reason", "pooling", "tokenizer")},
             "columns": {column.name: f"{column.type} ({column.reason})" for column in self.schema.columns},
-            **({"combiner": self.combining.type} if self.combining else {"leaderboard": self.leaderboard}),
-            "encoders": encoders | {name: {"model": own.plan.source.name} for name, own in self.images.readers.items()},
+            **({"combiner": combiner.type} if combiner else {"leaderboard": self.leaderboard}),
+            "encoders": encoders | images,
         }
 
     def bases(self) -> list[Source]:
@@ -271,16 +276,14 @@ class TabularModel(Model):
     def resume(self, checkpoint: Path) -> None:
         if self.ensemble:
             self.ensemble.read(saved := Source(str(checkpoint.resolve())))
-            for target, own in zip(self.schema.targets, read_schema(saved).targets, strict=True):
-                target.fit = own.fit
+            for target, saved_target in zip(self.schema.targets, read_schema(saved).targets, strict=True):
+                target.fit = saved_target.fit
 
     def warn_of_truncation(self, since: int = 0) -> None:
         super().warn_of_truncation(since)
-        for name, count in (+self._far).items():
-            log.warning(
-                "%d values of %r lie far beyond those of training, so their predictions are doubtful.", count, name
-            )
-        self._far.clear()
+        for name, count in (+self._out_of_range).items():
+            log.warning("%d values of %r lie far beyond those of training, so predictions are doubtful.", count, name)
+        self._out_of_range.clear()
 
     def check_savable(self, final: Path) -> None:
         for plan, embedder in zip(self.encoders.plans, self.encoders.embedders, strict=True):
@@ -299,35 +302,34 @@ class TabularModel(Model):
             saved = {**write_encoders(draft, final), **self.images.write(draft, final), "schema": self.schema.as_json()}
             if self.ensemble:
                 return saved | {"ensemble": self.ensemble.write(draft)}
-            save_file(self._own_layers().state_dict(), draft / WEIGHTS_FILE)
+            save_file(self._head_layers().state_dict(), draft / WEIGHTS_FILE)
             return saved
 
         return write
 
-    def _note_unknown(self, column: Category, values: Sequence[Any]) -> None:
-        given = [value for value in values if value is not None]
-        unknown = sum(value not in column.places for value in given)
-        if unknown > max(len(given) / 2, 10) and column.name not in self._noted:
-            self._noted.add(column.name)
-            log.warning(
-                "%d of %d values of %r are new to the model, so they tell it nothing.", unknown, len(given), column.name
-            )
+    def _warn_of_unknown(self, column: Category, values: Sequence[Any]) -> None:
+        labels = [value for value in values if value is not None]
+        unknown = sum(label not in column.label_ids for label in labels)
+        if unknown > max(len(labels) / 2, 10) and column.name not in self._warned_columns:
+            self._warned_columns.add(column.name)
+            message = "%d of %d values of %r are new to the model, so they tell it nothing."
+            log.warning(message, unknown, len(labels), column.name)
 
-    def _own_layers(self) -> nn.Module:
+    def _head_layers(self) -> nn.Module:
         return nn.ModuleDict({"columns": self.columns, "combiner": self.combiner, "decoders": self.decoders})
 
 
 def predictions(targets: Sequence[Target], outputs: Sequence[Any], extras: Extras) -> dict[str, list[Any]]:
-    added: dict[str, list[Any]] = {}
-    for target, own in zip(targets, outputs, strict=True):
-        for rows in in_slices(len(own)):
-            for ending, values in target.predict(own[rows], extras).items():
-                added.setdefault(f"{target.name}_{ending}", []).extend(values)
-    return added
+    columns: dict[str, list[Any]] = {}
+    for target, output in zip(targets, outputs, strict=True):
+        for rows in batch_slices(len(output)):
+            for suffix, values in target.predict(output[rows], extras).items():
+                columns.setdefault(f"{target.name}_{suffix}", []).extend(values)
+    return columns
 
 
 def added_columns(schema: Schema, extras: Extras) -> list[str]:
-    """Refuses extras that the model cannot give."""
+    """The names of the columns that `predict` adds. Refuses extras that the model cannot give."""
     types = {target.column.type for target in schema.targets}
     if extras.interval is not None and not ("number" in types and 0 < extras.interval < 1):
         raise SettingsError("interval is a share between 0 and 1, such as 0.9, for a target that is a number.")
@@ -336,8 +338,8 @@ def added_columns(schema: Schema, extras: Extras) -> list[str]:
     return list(predictions(schema.targets, [torch.empty(0, target.width) for target in schema.targets], extras))
 
 
-def in_slices(size: int) -> list[slice]:
-    return [slice(start, start + ROWS_AT_ONCE) for start in range(0, size or 1, ROWS_AT_ONCE)]
+def batch_slices(size: int) -> list[slice]:
+    return [slice(start, start + ROWS_PER_BATCH) for start in range(0, size or 1, ROWS_PER_BATCH)]
 
 
 def read_schema(source: Source) -> Schema:
@@ -350,12 +352,13 @@ def _read_blueprint(source: Source, settings: OpeningSettings, placement: Placem
     schema, saved = read_schema(source), source.manifest["settings"]
     encoders = TextEncoders.open(source, settings, placement)
     images = ImageEncoders.open(source, placement, settings.trust_remote_code)
-    return Blueprint(
-        schema, encoders, images, saved["combiner"] and CombinerSettings(**saved["combiner"]), saved["widths"]
-    )
+    combiner = CombinerSettings(**saved["combiner"]) if saved["combiner"] else None
+    return Blueprint(schema, encoders, images, combiner, saved["widths"])
 
 
-def _drawn(text: str) -> str:
-    """A small picture that follows from the text, in base64."""
+def _check_image(text: str | None) -> str | None:
+    """A small image made of the text's bytes, in base64."""
+    if text is None:
+        return None
     Image.frombytes("RGB", (4, 4), text.encode().ljust(48)[:48]).save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()

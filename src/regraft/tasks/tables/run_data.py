@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
 from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.splits.stored import Splits
-from regraft.tasks.tables.columns.schema import saved_columns
-from regraft.tasks.tables.columns.types import Column, Number, Text
-from regraft.tasks.tables.duplicates import Twins
+from regraft.tasks.tables import splitting
+from regraft.tasks.tables.columns.schema import Schema, saved_columns
+from regraft.tasks.tables.columns.types import Column, Number
+from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.reading import (
     GROUP,
     STRATUM,
@@ -24,7 +25,6 @@ from regraft.tasks.tables.reading import (
     RawTable,
     Rows,
     check_zones,
-    of_split,
     rows_to_evaluate,
     table_shape,
     with_targets,
@@ -32,119 +32,115 @@ from regraft.tasks.tables.reading import (
 from regraft.tasks.tables.recipe import TabularRecipe
 from regraft.tasks.tables.schema_fitting import choose_columns, find_column, fit_schema
 from regraft.tasks.tables.settings import InputFeature
-from regraft.tasks.tables.splitting import (
-    HELD_OUT,
-    TRAINED,
-    UNUSED,
-    Values,
-    dealt,
-    folds,
-    hold_out,
-    stratified,
-    unit_numbers,
-    units_of,
-)
+from regraft.tasks.tables.splitting import RowList
 from regraft.training.task import ResolvedSettings
 
-HELD_OUT_SHARE, FOLDS = 0.1, 5
+HELD_OUT_FRACTION = 0.1
 ROLES = {GROUP: "group", TIME: "time", STRATUM: "stratify", WEIGHT: "weight"}
 
 
 def read_run_data(
     recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTable], splits: Splits
 ) -> tuple[Rows, dict[str, Rows], ResolvedSettings]:
-    """An ensemble that is given no rows to evaluate on is judged on its training rows, by nested folds."""
-    data, seed = recipe.data, recipe.train.seed
+    """The training rows, the held-out sets by name ("" for data.eval), and the settings that follow from them."""
+    data = recipe.data
     _check(recipe)
     saved = saved_columns(splits.manifest)
-    table, share = read(data.train, data, "train"), eval_fraction(data.eval)
+    table, fraction = read(data.train, data, "train"), eval_fraction(data.eval)
     roles = {key: find_column(name, table) for key, setting in ROLES.items() if (name := getattr(data, setting))}
-    given = recipe.input_features and list(map(InputFeature.model_validate, recipe.input_features))
-    no_inputs = [roles[key] for key in (GROUP, WEIGHT) if key in roles]
-    inputs, outputs, columns = choose_columns(table, given, recipe.output_features, recipe.types, no_inputs, saved)
-    if TIME in roles and not saved:  # A run that goes on has its split already.
+    listed = list(map(InputFeature.model_validate, recipe.input_features)) if recipe.input_features else None
+    excluded = [roles[key] for key in (GROUP, WEIGHT) if key in roles]
+    inputs, outputs, columns = choose_columns(table, listed, recipe.output_features, recipe.types, excluded, saved)
+    if TIME in roles and not saved:  # A resumed run has its split already.
         check_zones(roles[TIME], table.cells(roles[TIME]))
     if recipe.loss.function and any(feature.loss or feature.class_weights for feature in outputs):
         raise SettingsError("A target's `loss` and `class_weights` have no effect with loss.function.")
     inputs, targets = recipe.with_encoders(inputs), [feature.name for feature in outputs]
-    needed = [feature.name for feature in inputs if feature.missing == "drop"]
-    rows, given_sides = table.read(table_shape(list(columns.values()), roles, needed))
-    training = with_targets(Rows(of_split(rows, given_sides, "train")), targets, table.name).values
-    held_out = {"": of_split(rows, given_sides, "validation") if data.eval is None else []}
-    if unused := len(given_sides) - given_sides.count("train") - len(held_out[""]):
+    required = [feature.name for feature in inputs if feature.missing == "drop"]
+
+    rows, by_split = table.read(table_shape(list(columns.values()), roles, required))
+    training = with_targets(Rows(by_split["train"]), targets, table.name).values
+    held_out = {"": by_split["validation"] if data.eval is None else []}
+    if unused := len(rows) - len(by_split["train"]) - len(held_out[""]):
         log.info("%d rows are not used, by their %s.", unused, table.split_column)
     target_columns, size = [columns[name] for name in targets], len(training)
     quality = recipe.quality_for(training, target_columns)
-    twins = Twins([columns[feature.name] for feature in inputs], target_columns, training)
-    divider = Divider(splits, twins, target_columns[0], seed)
+    duplicates = DuplicateFinder([columns[feature.name] for feature in inputs], target_columns, training)
+    splitter = Splitter(splits, duplicates, target_columns[0], recipe.train.seed)
     if data.test:
-        training, held_out["test"] = divider.hold_out("test", training, data.test)
-    if share or (data.eval is None and not held_out[""] and (quality == "fast" or data.time)):
-        training, held_out[""] = divider.hold_out("eval", training, (share or HELD_OUT_SHARE) * size / len(training))
+        training, held_out["test"] = splitter.hold_out("test", training, data.test)
+    if fraction or (data.eval is None and not held_out[""] and (quality == "fast" or data.time)):
+        fraction_of_rest = (fraction or HELD_OUT_FRACTION) * size / len(training)
+        training, held_out[""] = splitter.hold_out("eval", training, fraction_of_rest)
         log.info("Holding out %s%d rows to evaluate on.", "the latest " if data.time else "", len(held_out[""]))
-    for feature in inputs:
-        if feature.encoder and isinstance(column := columns[feature.name], Text):
-            column.ngrams.longest = feature.encoder.ngrams or 0
-    schema = fit_schema(inputs, outputs, columns, training, [row for own in held_out.values() for row in own])
+
+    schema = fit_schema(inputs, outputs, columns, training, list(chain(*held_out.values())))
     schema = replace(schema, split_column=table.split_column)
-    if data.eval is not None and share is None:
-        other = read(data.eval, data, "test")
-        its_roles = {key: name for key, name in roles.items() if key != STRATUM and name in other.columns}
-        held_out[""] = rows_to_evaluate(other, table_shape(schema.columns, its_roles, needed), "validation").values
+    if data.eval is not None and fraction is None:
+        eval_table = read(data.eval, data, "test")
+        eval_roles = {key: name for key, name in roles.items() if key != STRATUM and name in eval_table.columns}
+        shape = table_shape(schema.columns, eval_roles, required)
+        held_out[""] = rows_to_evaluate(eval_table, shape, "validation").values
     if shared := {row.get(GROUP) for row in training} & {row.get(GROUP) for row in held_out[""]} - {None}:
-        raise DataError(
-            f"data.group: {min(map(str, shared))!r} has rows both to train on and to evaluate on, as they are given."
-        )
-    judged = {name: with_targets(Rows(own), targets, "The held-out data") for name, own in held_out.items() if own}
-    if "" in judged and not any(t.encode([row[t.name] for row in judged[""].values])[1].any() for t in schema.targets):
-        unseen = sorted({repr(row[targets[0]]) for row in judged[""].values})
-        raise DataError(f"Every held-out {targets[0]!r} is a class that training lacks: {', '.join(unseen):.200}.")
-    judged = {name: divider.grouped(held) for name, held in judged.items()}
-    if "" in judged and quality == "fast":
-        judged[""] = replace(judged[""], folds=divider.calibration_folds(judged[""].values))
-    if "" not in judged and quality == "best":
-        judged = {"": replace(divider.grouped(Rows(training)), twin_keys=None), **judged}
-    if "" not in judged and (chosen := [feature.name for feature in outputs if isinstance(feature.threshold, str)]):
-        raise SettingsError(f"The threshold of {chosen[0]!r} is chosen on held-out rows. Give them as data.eval.")
+        raise DataError(f"data.group: {min(map(str, shared))!r} has rows both to train on and to evaluate on.")
+    eval_sets = {name: splitter.eval_set(values, targets) for name, values in held_out.items() if values}
+    if "" in eval_sets:
+        _check_known_classes(schema, eval_sets[""].values)
+        if quality == "fast":
+            eval_sets[""] = replace(eval_sets[""], folds=splitter.calibration_folds(eval_sets[""]))
+    elif quality == "best":  # The ensemble is scored on its training rows, by nested cross-validation.
+        eval_sets = {"": Rows(training, groups=splitter.cluster_ids(training)), **eval_sets}
+    elif tuned := [feature.name for feature in outputs if isinstance(feature.threshold, str)]:
+        raise SettingsError(f"The threshold of {tuned[0]!r} is chosen on held-out rows. Give them as data.eval.")
+
     if quality == "best":
-        found = recipe.for_ensemble(inputs)
+        resolved, folds = recipe.for_ensemble(inputs), splitter.training_folds(training)
     else:
-        found = recipe.for_network(inputs, len(training), "" in judged)
+        resolved, folds = recipe.for_network(inputs, len(training), "" in eval_sets), None
         for column in schema.inputs:
-            if isinstance(column, Number) and not column.is_restored and (ramps := found["combiner"].ramps):
+            if isinstance(column, Number) and not column.is_restored and (ramps := resolved["combiner"].ramps):
                 column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)
-    division = divider.folds(training) if quality == "best" else None
-    trained = Rows(training, rows.skipped, schema, rows.column_usage, twin_keys=twins.keys, folds=division)
-    return trained, judged, found | {"output_features": outputs}
+    training_set = replace(rows, values=training, schema=schema, duplicate_keys=duplicates.keys, folds=folds)
+    return training_set, eval_sets, resolved | {"output_features": outputs}
 
 
 @dataclass(frozen=True)
-class Divider:
+class Splitter:
     """Makes each of a run's splits once, and stores it with the run."""
 
     splits: Splits
-    twins: Twins
+    duplicates: DuplicateFinder
     target: Column
     seed: int
 
-    def hold_out(self, name: str, rows: Values, share: float) -> tuple[Values, Values]:
-        sides = self.splits.get(name, rows, partial(hold_out, rows, self.twins, self.target, share, self.seed))
-        if unused := int((sides == UNUSED).sum()):
+    def hold_out(self, name: str, rows: RowList, fraction: float) -> tuple[RowList, RowList]:
+        make = partial(splitting.hold_out, rows, self.duplicates, self.target, fraction, self.seed)
+        sides = self.splits.get(name, rows, make)
+        if unused := int((sides == splitting.UNUSED).sum()):
             log.info("%d of the latest rows repeat earlier ones, and are left out.", unused)
-        return list(compress(rows, sides == TRAINED)), list(compress(rows, sides == HELD_OUT))
+        return list(compress(rows, sides == splitting.TRAINED)), list(compress(rows, sides == splitting.HELD_OUT))
 
-    def folds(self, rows: Values) -> NDArray[np.int32]:
-        return self.splits.get("folds", rows, partial(folds, rows, self.twins, self.target, FOLDS, self.seed))
+    def training_folds(self, rows: RowList) -> NDArray[np.int32]:
+        make = partial(splitting.training_folds, rows, self.duplicates, self.target, self.seed)
+        return self.splits.get("folds", rows, make)
 
-    def calibration_folds(self, rows: Values) -> NDArray[np.int32]:
-        def make() -> NDArray[np.int64]:
-            units = stratified(rows, units_of(rows, self.twins), self.target, np.random.default_rng(self.seed))
-            return dealt(units, FOLDS)
+    def calibration_folds(self, rows: Rows) -> NDArray[np.int32]:
+        make = partial(splitting.stratified_folds, rows.values, rows.groups, self.target, self.seed)
+        return self.splits.get("calibration folds", rows.values, make)
 
-        return self.splits.get("calibration folds", rows, make)
+    def cluster_ids(self, rows: RowList) -> NDArray[np.int64]:
+        return splitting.cluster_ids(splitting.find_clusters(rows, self.duplicates))
 
-    def grouped(self, rows: Rows) -> Rows:
-        return replace(rows, twin_keys=self.twins.keys, groups=unit_numbers(units_of(rows.values, self.twins)))
+    def eval_set(self, values: RowList, targets: list[str]) -> Rows:
+        rows = with_targets(Rows(values), targets, "The held-out data")
+        return replace(rows, duplicate_keys=self.duplicates.keys, groups=self.cluster_ids(rows.values))
+
+
+def _check_known_classes(schema: Schema, rows: RowList) -> None:
+    if not any(target.encode([row[target.name] for row in rows])[1].any() for target in schema.targets):
+        name = schema.targets[0].name
+        unseen = ", ".join(sorted({repr(row[name]) for row in rows}))
+        raise DataError(f"Every held-out {name!r} is a class that training lacks: {unseen:.200}.")
 
 
 def _check(recipe: TabularRecipe) -> None:
@@ -156,6 +152,6 @@ def _check(recipe: TabularRecipe) -> None:
     if len(ways := [key for key in ("group", "time", "stratify") if getattr(data, key)]) > 1:
         raise SettingsError(f"data.{ways[0]} and data.{ways[1]} would each decide the split. Give one of them.")
     if str(recipe.train.best_metric).startswith("test/") and data.test:
-        raise SettingsError("The rows of data.test choose nothing, so train.best_metric cannot be of them.")
-    if (eval_fraction(data.eval) or HELD_OUT_SHARE) + (data.test or 0) >= 1 and data.test:
+        raise SettingsError("The rows of data.test choose nothing, so train.best_metric cannot be their metric.")
+    if data.test and (eval_fraction(data.eval) or HELD_OUT_FRACTION) + data.test >= 1:
         raise SettingsError("data.eval and data.test together leave no rows to train on.")

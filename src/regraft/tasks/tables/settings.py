@@ -49,8 +49,8 @@ class EncoderSettings(Settings):
 
     @field_validator("model", mode="before")
     @classmethod
-    def _from_long_form(cls, given: Any) -> Any:
-        return given["name"] if isinstance(given, dict) and given.keys() == {"name"} else given
+    def _from_long_form(cls, value: Any) -> Any:
+        return value["name"] if isinstance(value, dict) and value.keys() == {"name"} else value
 
     @field_validator("pooling")
     @classmethod
@@ -67,8 +67,8 @@ class Feature(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str | int) else given
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | int) else value
 
 
 class InputFeature(Feature):
@@ -85,8 +85,8 @@ class OutputFeature(Feature):
 
     @field_validator("class_weights", mode="before")
     @classmethod
-    def _keys_as_text(cls, given: Any) -> Any:
-        return {str(key): value for key, value in given.items()} if isinstance(given, dict) else given
+    def _keys_as_text(cls, value: Any) -> Any:
+        return {str(name): weight for name, weight in value.items()} if isinstance(value, dict) else value
 
 
 class CombinerSettings(Settings):
@@ -106,13 +106,12 @@ class CombinerSettings(Settings):
     groups: list[list[Name]] | None = Field(None, description="`comparator`: the two lists of columns to compare.")
 
     @model_validator(mode="after")
-    def _fits_its_type(self) -> Self:
+    def _check_type(self) -> Self:
         if self.heads and self.type != "transformer":
             raise ValueError("combiner.heads is only for combiner=transformer.")
         if self.type == "transformer" and self.width % (self.heads or 4):
             raise ValueError("combiner.width must be a multiple of combiner.heads.")
-        if (self.type == "comparator") != (self.groups is not None) or [*map(bool, self.groups or "ab")] != [True] * 2:
-            raise ValueError(
-                "combiner=comparator goes with two lists of columns, as in combiner.groups='[[a], [b, c]]'."
-            )
+        has_two_groups = self.groups is not None and len(self.groups) == 2 and all(self.groups)
+        if not (has_two_groups if self.type == "comparator" else self.groups is None):
+            raise ValueError("combiner=comparator goes with two lists of columns: combiner.groups='[[a], [b, c]]'.")
         return self

@@ -1,155 +1,177 @@
-"""Divides a table's rows: some to hold out, or into folds. Twins and groups stay whole, and time runs one way."""
+"""Splits a table's rows into training and held-out rows, or into folds.
 
+A cluster is a set of rows that must stay together: duplicates, and the rows of one `data.group`.
+"""
+
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.stats import rankdata
 
 from regraft.core.errors import DataError
 from regraft.tasks.tables.columns.types import Binary, Category, Column
-from regraft.tasks.tables.duplicates import Twins
+from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.reading import GROUP, STRATUM, TIME
 
-Values = list[dict[str, Any]]
-Units = list[list[int]]  # The places of rows that stay together.
+RowList = list[dict[str, Any]]
+Clusters = list[list[int]]  # Of row indices.
+Ints = NDArray[np.int64]
 TRAINED, HELD_OUT, UNUSED = 0, 1, 2
+NUM_FOLDS, MAX_STRATA, NUM_QUANTILES = 5, 100, 10
 
 
-def units_of(rows: Values, twins: Twins) -> Units:
+def find_clusters(rows: RowList, duplicates: DuplicateFinder) -> Clusters:
     """Shared texts can chain most rows together, as when each of a few documents is paired with many others.
 
-    New rows then share them too, so only copies and groups are kept together.
+    New rows will then share those texts too, so only exact duplicates and groups are kept together.
     """
-    units = _linked(rows, twins.keys)
-    if max(map(len, units)) > len(rows) / 2:
-        units = _linked(rows, twins.copy_keys)
-    return units if len(units) > 1 else _linked(rows, lambda row: [])
+    clusters = _connected_rows(rows, duplicates.keys)
+    if max(map(len, clusters)) > len(rows) / 2:
+        clusters = _connected_rows(rows, duplicates.exact_keys)
+    return clusters if len(clusters) > 1 else _connected_rows(rows, lambda row: [])
 
 
-def unit_numbers(units: Units) -> NDArray[np.int64]:
-    numbers = np.zeros(sum(map(len, units)), np.int64)
-    for number, unit in enumerate(units):
-        numbers[unit] = number
-    return numbers
+def cluster_ids(clusters: Clusters) -> Ints:
+    ids = np.zeros(sum(map(len, clusters)), np.int64)
+    for index, cluster in enumerate(clusters):
+        ids[cluster] = index
+    return ids
 
 
-def hold_out(rows: Values, twins: Twins, target: Column, share: float, seed: int) -> NDArray[np.int64]:
-    """Each row's side. A `share` is held out: the latest, or else one that follows the target."""
+def hold_out(rows: RowList, duplicates: DuplicateFinder, target: Column, fraction: float, seed: int) -> Ints:
+    """Each row's side. Holds out the latest rows, random groups, or else a stratified sample."""
     random, sides = np.random.default_rng([seed, len(rows)]), np.full(len(rows), TRAINED)
-    units = units_of(rows, twins)
+    clusters = find_clusters(rows, duplicates)
     if TIME in rows[0]:
-        sides[last_of(by_time(rows), share * len(rows), adjoining=True)] = HELD_OUT
-        # A late twin of an earlier row can be neither scored nor, being of the future, trained on.
-        repeats = [place for unit in units if TRAINED in sides[unit] for place in unit if sides[place] == HELD_OUT]
+        sides[take_last(rows_by_time(rows), fraction * len(rows), contiguous=True)] = HELD_OUT
+        # A late duplicate of a training row cannot be scored. It cannot be trained on either, as it is in the future.
+        trained_clusters = (cluster for cluster in clusters if TRAINED in sides[cluster])
+        repeats = [row for cluster in trained_clusters for row in cluster if sides[row] == HELD_OUT]
         if len(repeats) < (sides == HELD_OUT).sum():
             sides[repeats] = UNUSED
     elif GROUP in rows[0]:
-        _check_several(units, "group")
-        sides[last_of([units[place] for place in random.permutation(len(units))], share * len(rows))] = HELD_OUT
-    elif len(rows) >= (stride := round(1 / share, 9)) and len(units) > 1:
-        ordered = stratified(rows, units, target, random)
-        first = random.integers(min(int(stride), len(units)))
-        places = (first + np.arange(len(units)) * stride + 1e-6).astype(int)
-        sides[[row for place in places[places < len(units)] for row in ordered[place]]] = HELD_OUT
-        sides[sole_examples(rows, units, target)] = TRAINED
+        _check_several(clusters, "group")
+        shuffled = [clusters[index] for index in random.permutation(len(clusters))]
+        sides[take_last(shuffled, fraction * len(rows))] = HELD_OUT
+    elif len(rows) >= (stride := round(1 / fraction, 9)) and len(clusters) > 1:
+        # Systematic sampling: every `stride`-th cluster, in the order of size and stratum.
+        ordered = sort_by_stratum(rows, clusters, target, random)
+        first = random.integers(min(int(stride), len(clusters)))
+        indices = (first + np.arange(len(clusters)) * stride + 1e-6).astype(int)
+        sides[[row for index in indices[indices < len(clusters)] for row in ordered[index]]] = HELD_OUT
+        sides[sole_examples(rows, clusters, target)] = TRAINED
     return sides
 
 
-def folds(rows: Values, twins: Twins, target: Column, count: int, seed: int) -> NDArray[np.int64]:
-    """Each row's fold, of at most `count`. A row that every fold must train on has -1."""
-    random, found = np.random.default_rng([seed, len(rows)]), np.zeros(len(rows), np.int64)
-    units = units_of(rows, twins)
+def training_folds(rows: RowList, duplicates: DuplicateFinder, target: Column, seed: int) -> Ints:
+    """Each row's fold, or -1 if every fold must train on it. With data.time, each fold is a period."""
+    clusters = find_clusters(rows, duplicates)
     if TIME in rows[0]:
-        found = stretches(by_time(rows), count)
-        for unit in units:
-            found[unit] = found[unit].min()
+        folds = quantile_bins(cluster_ids(rows_by_time(rows)), NUM_FOLDS)
+        for cluster in clusters:
+            folds[cluster] = folds[cluster].min()
     else:
-        found = dealt(stratified(rows, units, target, random), count)
-    return renumbered(found, [] if GROUP in rows[0] else sole_examples(rows, units, target))
+        folds = stratified_folds(rows, cluster_ids(clusters), target, seed)
+    return drop_empty_folds(folds, [] if GROUP in rows[0] else sole_examples(rows, clusters, target))
 
 
-def renumbered(found: NDArray[np.int64], always_trained: Sequence[int]) -> NDArray[np.int64]:
-    in_folds = ~np.isin(np.arange(len(found)), always_trained)
-    found[in_folds], found[~in_folds] = np.unique(found[in_folds], return_inverse=True)[1], -1
-    if found.max() < 1:
+def drop_empty_folds(folds: Ints, always_trained: list[int]) -> Ints:
+    folds[always_trained] = -1
+    folds[folds >= 0] = np.unique(folds[folds >= 0], return_inverse=True)[1]
+    if folds.max() < 1:
         raise DataError("These rows cannot be divided into folds, as too few of them differ. Set quality=fast.")
-    return found
+    return folds
 
 
-def dealt(units: Units, count: int) -> NDArray[np.int64]:
-    """Each unit in turn goes to the fold with the fewest rows."""
-    found, sizes = np.zeros(sum(map(len, units)), np.int64), [0] * count
-    for unit in units:
-        found[unit] = fold = sizes.index(min(sizes))
-        sizes[fold] += len(unit)
-    return found
+def stratified_folds(rows: RowList, groups: Ints, target: Column, seed: int) -> Ints:
+    """Each row's fold. `groups` has each row's cluster id."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    random, num_groups = np.random.default_rng([seed, len(rows)]), groups.max() + 1
+    # scikit-learn needs one stratum with a row for every fold, so such a stratum is added and then dropped.
+    strata = np.append(_stratum_ids(rows, target), [-1] * NUM_FOLDS)
+    groups = np.append(random.permutation(num_groups)[groups], num_groups + np.arange(NUM_FOLDS))
+    splitter = StratifiedGroupKFold(NUM_FOLDS)
+    if num_groups == len(rows):  # This one is far faster.
+        splitter = StratifiedKFold(NUM_FOLDS, shuffle=True, random_state=random.integers(1 << 32))
+    with warnings.catch_warnings(action="ignore"):  # It warns of strata that have fewer rows than there are folds.
+        return cluster_ids([held_out for _, held_out in splitter.split(strata, strata, groups)])[: len(rows)]
 
 
-def stretches(units: Units, count: int) -> NDArray[np.int64]:
-    found, done = np.zeros(sum(map(len, units)), np.int64), 0
-    for unit in units:
-        found[unit], done = done * count // len(found), done + len(unit)
-    return found
+def quantile_bins(values: Any, count: int) -> Ints:
+    """Equal values share a bin."""
+    return np.asarray((rankdata(values, "min") - 1) * count // len(values), np.int64)
 
 
-def last_of(units: Units, size: float, adjoining: bool = False) -> list[int]:
-    """About `size` rows, in whole units from the end. The first unit is never among them."""
-    chosen: list[int] = []
-    for unit in reversed(units[1:]):
-        if not chosen or len(chosen) + len(unit) / 2 <= size:
-            chosen += unit
-        elif adjoining:
+def sort_by_stratum(rows: RowList, clusters: Clusters, target: Column, random: np.random.Generator) -> Clusters:
+    """The largest first, then by class or number, and otherwise at random."""
+    shuffled = (clusters[index] for index in random.permutation(len(clusters)))
+    return sorted(shuffled, key=lambda cluster: (-len(cluster), _stratum(rows[cluster[0]], target)))
+
+
+def _stratum(row: dict[str, Any], target: Column) -> tuple[bool, Any]:
+    """A sortable key: whether the value is missing, and the number or the class."""
+    value = row.get(STRATUM, row[target.name])
+    is_number = target.type == "number" and STRATUM not in row
+    return value is None, (value or 0) if is_number else str(value)
+
+
+def _stratum_ids(rows: RowList, target: Column) -> Any:
+    """A number's stratum is its quantile. Classes beyond the most frequent share one stratum."""
+    strata = [_stratum(row, target) for row in rows]
+    if target.type == "number" and STRATUM not in rows[0]:
+        return quantile_bins([np.inf if is_missing else number for is_missing, number in strata], NUM_QUANTILES)
+    ids = {stratum: index for index, (stratum, _) in enumerate(Counter(strata).most_common(MAX_STRATA))}
+    return [ids.get(stratum, MAX_STRATA) for stratum in strata]
+
+
+def take_last(clusters: Clusters, size: float, contiguous: bool = False) -> list[int]:
+    """About `size` rows, in whole clusters from the end. The first cluster is never taken."""
+    taken: list[int] = []
+    for cluster in reversed(clusters[1:]):
+        if not taken or len(taken) + len(cluster) / 2 <= size:
+            taken += cluster
+        elif contiguous:
             break
-    return chosen
+    return taken
 
 
-def by_time(rows: Values) -> Units:
-    at = defaultdict(list)
-    for place, row in enumerate(rows):
-        at[row[TIME]].append(place)
-    _check_several(units := [at[time] for time in sorted(at)], "time")
-    return units
+def rows_by_time(rows: RowList) -> Clusters:
+    rows_at = defaultdict(list)
+    for index, row in enumerate(rows):
+        rows_at[row[TIME]].append(index)
+    _check_several(clusters := [rows_at[time] for time in sorted(rows_at)], "time")
+    return clusters
 
 
-def stratified(rows: Values, units: Units, target: Column, random: np.random.Generator) -> Units:
-    """The largest first; those of one size by their class or number; and otherwise shuffled."""
-
-    def stratum(unit: list[int]) -> tuple[int, bool, Any]:
-        value = rows[unit[0]].get(STRATUM, rows[unit[0]][target.name])
-        is_number = target.type == "number" and STRATUM not in rows[0]
-        return -len(unit), value is None, (value or 0) if is_number else str(value)
-
-    return sorted((units[place] for place in random.permutation(len(units))), key=stratum)
-
-
-def sole_examples(rows: Values, units: Units, target: Column) -> list[int]:
-    """The rows of units that hold all of a class, which must be trained on."""
+def sole_examples(rows: RowList, clusters: Clusters, target: Column) -> list[int]:
+    """The rows of each cluster that holds all the examples of some class, and so must be trained on."""
     if not isinstance(target, Category | Binary):
         return []
-    classes = [{rows[place][target.name] for place in unit} for unit in units]
+    classes = [{rows[row][target.name] for row in cluster} for cluster in clusters]
     counts = Counter(name for names in classes for name in names)
-    sole = (unit for unit, names in zip(units, classes, strict=True) if any(counts[name] == 1 for name in names))
-    return [place for unit in sole for place in unit]
+    sole_classes = {name for name, count in counts.items() if count == 1}
+    return [row for cluster, names in zip(clusters, classes, strict=True) if names & sole_classes for row in cluster]
 
 
-def _linked(rows: Values, keys_of: Callable[[Any], list[Hashable]]) -> Units:
-    linked, first_with = DisjointSet(range(len(rows))), dict[Hashable, int]()
-    for place, row in enumerate(rows):
+def _connected_rows(rows: RowList, keys_of: Callable[[Any], list[Hashable]]) -> Clusters:
+    components, first_row_with = DisjointSet(range(len(rows))), dict[Hashable, int]()
+    for index, row in enumerate(rows):
         group = [] if row.get(GROUP) is None else [(GROUP, row[GROUP])]
         for key in (*keys_of(row), *group):
-            if (first := first_with.setdefault(key, place)) != place:
-                linked.merge(first, place)
-    units = defaultdict(list)
-    for place in range(len(rows)):
-        units[linked[place]].append(place)
-    return list(units.values())
+            if (first := first_row_with.setdefault(key, index)) != index:
+                components.merge(first, index)
+    clusters = defaultdict(list)
+    for index in range(len(rows)):
+        clusters[components[index]].append(index)
+    return list(clusters.values())
 
 
-def _check_several(units: Units, setting: str) -> None:
-    if len(units) < 2:
-        raise DataError(
-            f"Too few rows differ in data.{setting} to hold some out, or for quality=best to make folds too."
-        )
+def _check_several(clusters: Clusters, setting: str) -> None:
+    if len(clusters) < 2:
+        raise DataError(f"Too few rows differ in data.{setting} to hold some out, or to make folds too.")

@@ -1,6 +1,5 @@
 """The backbones that read a table's text columns. Columns that ask for the same one share it."""
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +26,6 @@ from regraft.models.model import FilesWriter, Floats
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.retrieval.vector_cache import VectorCache
 
-EmbedFrozen = Callable[[Embedder, list[str]], Floats]
 # The norm of a frozen text's vector. At 1, the few standardised numbers beside it would be learned first.
 FROZEN_NORM = 4.0
 # The norm of a trained text's vector. It is larger, so that a new decoder's small weights can give confident logits.
@@ -35,18 +33,18 @@ TRAINED_NORM = 12.0
 
 
 class OutOfTime(Exception):
-    """Encoding would not be done by its deadline."""
+    """Encoding would miss its deadline."""
 
 
-class EncoderPlan(NamedTuple):
+class TextEncoderPlan(NamedTuple):
     source: Source
     settings: EmbedderSettings
     trained: bool
     adapter: AdapterSettings = AdapterSettings()  # To attach when training starts.
 
 
-class Reading(BaseModel):
-    """How one column uses its backbone."""
+class EncoderUse(BaseModel):
+    """Which backbone a column uses, and how. It is saved in the manifest under `readings`."""
 
     encoder: int
     pooling: str | None = None
@@ -56,61 +54,59 @@ class Reading(BaseModel):
 
     def vectors(self, values: Sequence[Any], embed: Callable[[list[Any]], Floats], width: int, fit: bool) -> Floats:
         """[values, width] from a frozen backbone, with zeros for a missing one. Each distinct one is encoded once."""
-        places = {value: place for place, value in enumerate(dict.fromkeys(filter(None, values)))}
-        vectors = embed(list(places)) if places else np.empty((0, width), np.float32)
+        indices = {value: index for index, value in enumerate(dict.fromkeys(filter(None, values)))}
+        vectors = embed(list(indices)) if indices else np.empty((0, width), np.float32)
         if fit:
             self.centre = vectors.mean(0, np.float64).round(6).tolist()
             self.spread = round(float(np.sqrt(vectors.var(0, np.float64).sum())), 6) or 1.0
-        centred = vectors - np.array(self.centre, np.float32)
+        centred = vectors - np.array(self.centre or 0, np.float32)  # There is none before the first step.
         scaled = np.vstack([centred * (FROZEN_NORM / self.spread), np.zeros(width)])
-        return scaled.astype(np.float32)[[places.get(value, -1) for value in values]]
+        return scaled.astype(np.float32)[[indices.get(value, -1) for value in values]]
 
 
 class TextEncoders(nn.Module):
-    def __init__(self, plans: Sequence[EncoderPlan], readings: dict[str, Reading], placement: Placement) -> None:
+    def __init__(self, plans: Sequence[TextEncoderPlan], readings: dict[str, EncoderUse], placement: Placement) -> None:
         super().__init__()
-        self.plans, self.readings, self.stands_alone = plans, readings, placement.merged
+        self.plans, self.readings, self.is_standalone = plans, readings, placement.merged
         self.embedders: list[Embedder] = []
         for source, settings, trained, adapter in plans:
             if (family := embedder_family(source, settings)) != "dense":
                 raise SettingsError(f"A column's text becomes one short vector. Set model.pooling=mean, not {family}.")
-            own = replace(placement, training=placement.training and trained, new_adapter=adapter.rank is not None)
-            embedder = Embedder(
-                source, settings.updated({"similarity": "cosine", "dimensions": 0, "truncation_side": "right"}), own
-            )
+            training, new_adapter = placement.training and trained, adapter.rank is not None
+            settings = settings.updated({"similarity": "cosine", "dimensions": 0, "truncation_side": "right"})
+            embedder = Embedder(source, settings, replace(placement, training=training, new_adapter=new_adapter))
             self.embedders.append(embedder if trained else embedder.requires_grad_(False))
             self.add_module(str(len(self.embedders) - 1), embedder)
         self.readers = {
             name: self.embedders[r.encoder].shared_weight_copy(r.pooling, r.max_length) for name, r in readings.items()
         }
         self.trained = [name for name, reading in readings.items() if plans[reading.encoder].trained]
-        for number, embedder in enumerate(self.embedders):
-            embedder.backbone.engine.maps_several_times = sum(r.encoder == number for r in readings.values()) > 1
+        for index, embedder in enumerate(self.embedders):
+            embedder.backbone.engine.maps_several_times = sum(r.encoder == index for r in readings.values()) > 1
         self._share_bases()
 
     @classmethod
     def open(cls, source: Source, settings: OpeningSettings, placement: Placement) -> "TextEncoders":
         plans = []
         for saved in source.manifest["encoders"]:
-            found = source.submodel(saved["folder"]) if "folder" in saved else source.follow(saved["base"])
-            running = settings.model_dump(include={"precision", "trust_remote_code"})
-            own = EmbedderSettings(name=found.name, **saved.get("settings", {}), **running)
-            plans.append(EncoderPlan(found, own, saved["trained"]))
-        return cls(plans, {name: Reading(**saved) for name, saved in source.manifest["readings"].items()}, placement)
+            encoder = encoder_source(source, saved)
+            runtime = settings.model_dump(include={"precision", "trust_remote_code"})
+            encoder_settings = EmbedderSettings(name=encoder.name, **saved.get("settings", {}), **runtime)
+            plans.append(TextEncoderPlan(encoder, encoder_settings, saved["trained"]))
+        return cls(plans, {name: EncoderUse(**saved) for name, saved in source.manifest["readings"].items()}, placement)
 
     def writer(self) -> FilesWriter:
-        return partial(
-            self._write, {n: self.embedders[n].writer() for n, plan in enumerate(self.plans) if plan.trained}
-        )
+        writers = {index: self.embedders[index].writer() for index, plan in enumerate(self.plans) if plan.trained}
+        return partial(self._write, writers)
 
     def _write(self, trained: Mapping[int, Callable[[Path, Path], None]], folder: Path, final: Path) -> dict[str, Any]:
-        """Only what was trained is written. A frozen backbone is named, unless the model is to stand alone."""
+        """A frozen backbone is saved as a reference, unless the model is an export."""
         saved: list[dict[str, Any]] = []
-        for number, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
-            is_whole = plan.trained or self.stands_alone or embedder.settings.tokenizer
-            if is_whole or Path(plan.source.name).is_relative_to(final):
-                name = f"encoder-{number}"
-                (trained.get(number) or embedder.writer())(folder / name, final / name)
+        for index, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
+            is_saved = plan.trained or self.is_standalone or embedder.settings.tokenizer
+            if is_saved or Path(plan.source.name).is_relative_to(final):
+                name = f"encoder-{index}"
+                (trained.get(index) or embedder.writer())(folder / name, final / name)
                 saved.append({"trained": plan.trained, "folder": name})
             else:
                 settings = embedder.saved_settings()
@@ -123,16 +119,20 @@ class TextEncoders(nn.Module):
                 embedder.prepare_for_training(plan.adapter, recompute)
         self._share_bases()
 
-    def take_cut(self) -> int:
-        """How many texts were cut since this was last asked."""
+    def pop_num_truncated(self) -> int:
+        """How many texts were truncated since the last call."""
         total = 0
         for reader in self.readers.values():
             total, reader.num_truncated = total + reader.num_truncated, 0
         return total
 
-    def frozen_vectors(self, name: str, texts: Sequence[str | None], embed: EmbedFrozen, fit: bool) -> Floats:
+    def frozen_vectors(self, name: str, texts: Sequence[Any], cached: bool, fit: bool, deadline: float) -> Floats:
         reader = self.readers[name]
-        return self.readings[name].vectors(texts, partial(embed, reader), reader.width, fit)
+
+        def embed(distinct: list[str]) -> Any:
+            return _embed_cached(reader, distinct, deadline) if cached else reader.embed(distinct, "document")
+
+        return self.readings[name].vectors(texts, embed, reader.width, fit)
 
     def tokenize(self, name: str, texts: Sequence[str | None]) -> list[Tokens | None]:
         sequences = iter(self.readers[name].tokenize(list(filter(None, texts)), "document"))
@@ -145,24 +145,29 @@ class TextEncoders(nn.Module):
             reader, rows = self.readers[name], [row for row, sequence in enumerate(sequences) if sequence]
             vectors[name] = torch.zeros(len(sequences), reader.width, device=device)
             if rows:
-                found = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
-                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_NORM * found)
+                embeddings = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
+                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_NORM * embeddings)
         return vectors
 
     def _share_bases(self) -> None:
-        for number, embedder in enumerate(self.embedders):
-            for earlier in self.embedders[:number]:
-                share_equal_weights(embedder, earlier)
+        for index, embedder in enumerate(self.embedders):
+            for previous in self.embedders[:index]:
+                share_equal_weights(embedder, previous)
 
 
-def embed_cached(reader: Embedder, texts: list[str], deadline: float = math.inf) -> Floats:
-    """`deadline` is by `time.monotonic`. It is given up as soon as the pace shows that it will be missed."""
-    cache, parts, began, done = VectorCache(reader), [], time.monotonic(), 0
+def encoder_source(model: Source, saved: Mapping[str, Any]) -> Source:
+    return model.submodel(saved["folder"]) if "folder" in saved else model.follow(saved["base"])
+
+
+def _embed_cached(reader: Embedder, texts: list[str], deadline: float) -> Floats:
+    """Gives up as soon as the pace shows that it will miss `deadline`, which is by `time.monotonic`."""
+    cache, vectors, start_time, done = VectorCache(reader), [], time.monotonic(), 0
     with track("Encoding texts", len(texts)) as advance:
         for chunk in chunks(texts, 512):
-            if began + (done and (time.monotonic() - began) * len(texts) / done) > deadline:
+            expected_seconds = (time.monotonic() - start_time) * len(texts) / done if done else 0
+            if start_time + expected_seconds > deadline:
                 raise OutOfTime
-            parts.append(cache.embed(chunk, "document")[1])
+            vectors.append(cache.embed(chunk, "document")[1])
             advance(len(chunk), "")
             done += len(chunk)
-    return np.concatenate(parts)
+    return np.concatenate(vectors)

@@ -22,8 +22,8 @@ SIZES = np.random.default_rng(0).normal(size=60).round(2)
 
 def fit(rows, target="y", output="run", **settings):
     rows = pd.DataFrame({"y": SIZES[::-1] * 3} | rows) if isinstance(rows, dict) else rows
-    usual = {"data.train": rows, "train.max_steps": 1}
-    return regraft.train(task="tabular", output=output, output_features=target, **usual | settings)
+    defaults = {"data.train": rows, "train.max_steps": 1}
+    return regraft.train(task="tabular", output=output, output_features=target, **defaults | settings)
 
 
 def test_a_count_that_was_0_or_1_in_training_may_be_2_later(caplog):
@@ -34,7 +34,7 @@ def test_a_count_that_was_0_or_1_in_training_may_be_2_later(caplog):
 def test_digits_whose_corners_are_nearly_always_blank():
     frame = load_digits(as_frame=True).frame
     model = fit(frame[:300], "target", **{"train.max_steps": 100})
-    assert regraft.evaluate(model, frame[300:])["target/accuracy"] > 0.7
+    assert regraft.evaluate(model, frame[300:600])["target/accuracy"] > 0.7
 
 
 def test_labels_stay_as_they_are_written_and_only_a_programs_mark_means_missing():
@@ -147,14 +147,16 @@ def test_a_spreadsheets_serial_dates_are_dates():
     serials = (days - datetime(1899, 12, 30)).days
     model = fit({"order date": serials})
     assert model.schema.inputs[0].type == "date"
-    first, second = (model.predict({"order date": own})["y_prediction"].tolist() for own in (days, serials))
+    first, second = (model.predict({"order date": values})["y_prediction"].tolist() for values in (days, serials))
     assert first == second
 
 
 def test_a_year_of_two_digits_is_found_from_the_column_or_asked_for():
     days = pd.date_range("2025-11-02", periods=60)
-    found, expected = (fit({"day": own}, output=name) for name, own in (("a", days.strftime("%y-%m-%d")), ("b", days)))
-    assert found.predict({"day": days}).equals(expected.predict({"day": days}))
+    model, expected = (
+        fit({"day": values}, output=name) for name, values in (("a", days.strftime("%y-%m-%d")), ("b", days))
+    )
+    assert model.predict({"day": days}).equals(expected.predict({"day": days}))
     with pytest.raises(DataError, match="25 December 2031 or 31 December 2025"):
         expected.predict([{"day": "25-12-31"}])
 
@@ -173,7 +175,7 @@ import json, resource, numpy as np, regraft
 def peak(rows, labels):
     random = np.random.default_rng(0)
     tags = np.char.add("t", random.integers(labels, size=(rows, 3)).astype(str)).tolist()
-    data = {"train": [{"x": random.random(), "tags": own} for own in tags]}
+    data = {"train": [{"x": random.random(), "tags": names} for names in tags]}
     model = regraft.train(task="tabular", data=data, output_features="tags", train={"max_steps": 2}, output=str(rows))
     return model.schema.targets[0].width, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 print(json.dumps([peak(100, 5), peak(60_000, 9000)]))

@@ -7,7 +7,7 @@ import torch
 from regraft.data import cells
 from regraft.data.spelling import Spelling, Spellings
 from regraft.tasks.tables.columns.inference import guess_type
-from regraft.tasks.tables.columns.targets import Classes, TargetFit
+from regraft.tasks.tables.columns.targets import ClassTarget, TargetFit
 from regraft.tasks.tables.columns.types import Binary, Category, Number, Set
 
 RANGE = range(200)
@@ -100,7 +100,7 @@ def test_only_a_column_that_cannot_hold_text_takes_na_as_missing():
     ]
 
 
-def test_a_category_has_places_for_unknown_and_missing():
+def test_a_category_has_ids_for_unknown_and_missing():
     column = Category(name="x")
     column.fit(["a", "a", "once"], target=False)
     assert column.features(["a", "once", "new", None]).counts.indices.tolist() == [0, 1, 1, 2]
@@ -110,7 +110,7 @@ def test_calibration_undoes_overconfidence_and_class_weights():
     random = np.random.default_rng(0)
     logits = torch.tensor(random.normal(-1, 1.5, 20_000))
     gold = (torch.tensor(random.random(20_000)) < logits.sigmoid()).long()
-    target = Classes(Binary(name="y"), TargetFit(class_weights=[1, 4]))
+    target = ClassTarget(Binary(name="y"), TargetFit(class_weights=[1, 4]))
     outputs = (3 * logits + np.log(4))[:, None]
     target.calibrate(outputs, gold, torch.ones(len(gold)))
     assert (target.probabilities(outputs)[:, 1] - logits.sigmoid()).abs().max() < 0.02

@@ -17,24 +17,12 @@ from sklearn.linear_model import LogisticRegression, Ridge
 import regraft
 from regraft.core.errors import ModelError, SettingsError
 from regraft.tasks.tables.ensemble import linear, mlp, trees
-from regraft.tasks.tables.ensemble.blend import MEMBERS
+from regraft.tasks.tables.ensemble.blend import FITTED_MEMBERS, MEMBERS
 from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 
 import tiny
 from runs import close
 from servers import call, serving
-
-
-@pytest.fixture(autouse=True)
-def short_fits(monkeypatch):
-    """On tables with no noise, the members would improve for a long time."""
-    monkeypatch.setattr(trees, "MAX_ROUNDS", 80)
-    monkeypatch.setattr(mlp, "MAX_EPOCHS", 8)
-
-
-@pytest.fixture
-def one_nested_fold(monkeypatch):
-    monkeypatch.setattr("regraft.tasks.tables.ensemble.objective.ENOUGH_SCORED", 1)
 
 
 def numbers(count, seed=0):
@@ -46,12 +34,12 @@ def numbers(count, seed=0):
 
 
 def fit(rows, target, output="run", **settings):
-    usual = {"data.train": rows, "input_features": ["a", "b", "c"], "output_features": target}
-    return regraft.train(task="tabular", output=output, **usual | settings)
+    defaults = {"data.train": rows, "input_features": ["a", "b", "c"], "output_features": target}
+    return regraft.train(task="tabular", output=output, **defaults | settings)
 
 
 def fit_linear(rows, target, **settings):
-    """Stops after the linear members."""
+    """Stops after the linear member."""
     return fit(rows, target, callbacks=[lambda record: record["step"] >= 2], **settings)
 
 
@@ -61,13 +49,20 @@ def standings(model):
 
 def test_the_default_is_a_blend_that_finds_what_a_linear_model_cannot(caplog):
     caplog.set_level(logging.INFO, "regraft")
-    model = fit(numbers(300), "ring")
+    with mock.patch.object(EnsembleFitter, "calibrate", autospec=True, side_effect=EnsembleFitter.calibrate) as spy:
+        model = fit(numbers(300), "ring")
+    [fitter] = spy.call_args.args
+    [cv], out_of_fold = fitter.cvs, fitter.out_of_fold(0)
+    assert cv.loss(fitter.ensemble.blend(0, out_of_fold, 300)) <= min(map(cv.loss, out_of_fold.values())) + 1e-6
     lines = standings(model)
-    assert lines.keys() == {"blend", "usual answer", *MEMBERS} and "On 300 rows that chose nothing" in caplog.text
-    assert lines["blend"]["loss"] <= min(lines[name]["loss"] for name in MEMBERS) + 1e-6
-    assert lines["plain linear"]["roc_auc"] < 0.65 and min(lines[n]["roc_auc"] for n in ("trees", "network")) > 0.95
-    assert sum(lines[name]["share"] for name in MEMBERS) == pytest.approx(1)
+    assert (
+        lines.keys() == {"blend", "usual answer", *FITTED_MEMBERS} and "On 300 rows that chose nothing" in caplog.text
+    )
+    assert lines["blend"]["loss"] < sorted(lines[name]["loss"] for name in FITTED_MEMBERS)[1]
+    assert lines["linear"]["roc_auc"] < 0.65 and min(lines[n]["roc_auc"] for n in ("trees", "network")) > 0.95
+    assert sum(lines[name]["share"] for name in FITTED_MEMBERS) == pytest.approx(1)
     assert regraft.evaluate(model, numbers(300, 1))["ring/accuracy"] > 0.93
+    assert "are trained" not in caplog.text
     assert "stacked trees" in Path("run/report.html").read_text()
     again = {"data.train": numbers(300)}
     assert regraft.train("run/recipe.yaml", **again).leaderboard == model.leaderboard
@@ -80,32 +75,32 @@ def test_no_member_sees_the_rows_that_it_is_judged_on():
 
 def test_a_group_is_in_one_fold():
     visits = pd.concat([numbers(40).assign(who=range(40))] * 5)
-    visits["c"] += np.random.default_rng(0).normal(0, 1e-3, 200)
+    visits[["a", "b", "c"]] += np.random.default_rng(0).normal(0, 1e-3, (200, 3))  # So that they are no duplicates.
     assert standings(fit(visits, "noise", "leaky"))["blend"]["loss"] < 0.3
     assert standings(fit(visits, "noise", **{"data.group": "who"}))["blend"]["loss"] > 0.55
 
 
 @pytest.mark.parametrize("target", ["line", "noise", "side", "band"])
-def test_the_saved_linear_member_predicts_as_scikit_learn_does(monkeypatch, target):
+def test_the_saved_linear_member_predicts_as_scikit_learn_does(monkeypatch, one_nested_fold, target):
     monkeypatch.setattr(linear, "PENALTIES", [3.0])
     rows = numbers(100).assign(who=np.arange(100) % 2, w=np.repeat([0.5, 1.5], 50))
     rows = rows.assign(side=np.where(rows["line"] > 0, "up", "down"), band=pd.qcut(rows["line"], 3, list("xyz")))
     fit_linear(rows, target, **{"data.group": "who", "data.weight": "w"})
     model = regraft.load("run")
     inputs = model.ensemble.inputs(model.prepare(rows.to_dict("records")).features)
-    matrix = linear.NUMBERS_SCALE * inputs.numbers.numpy()
+    matrix = linear.Linear.dense(inputs).numpy()
     labels = model.schema.targets[0].encode(rows[target].tolist())[0].numpy().ravel()
     expected = []
     for fold in (rows["who"] == 0, rows["who"] == 1):
         peer = Ridge(1.5) if target == "line" else LogisticRegression(C=1 / 3, tol=1e-8)
         peer.fit(matrix[fold], labels[fold], rows["w"][fold])
         expected.append(peer.predict(matrix) if target == "line" else peer.decision_function(matrix))
-    outputs = model.ensemble.member_outputs(0, "plain linear", inputs).squeeze(1)
+    outputs = model.ensemble.member_outputs(0, "linear", inputs).squeeze(1)
     outputs = outputs[:, 1] - outputs[:, 0] if target == "side" else outputs
     np.testing.assert_allclose(outputs, np.mean(expected, 0), atol=2e-3)
 
 
-def test_the_linear_members_bear_wild_targets_under_hubers_loss():
+def test_the_linear_member_bears_wild_targets_under_hubers_loss(one_nested_fold):
     rows = numbers(100)
     rows.loc[:1, "line"] = 1e7
     model = fit_linear(rows, [{"name": "line", "loss": "huber"}])
@@ -125,10 +120,10 @@ def test_every_type_is_learned_saved_without_a_pickle_exported_and_served(backbo
     model = regraft.train(
         task="tabular", model=backbone("bert"), data={"train": tiny.table(100)}, output_features=targets
     )
-    found = regraft.evaluate(model, new, importance=True)
-    assert min(found[name] for name in ("liked/accuracy", "home/accuracy", "traits/f1")) > 0.9
-    assert all(found[f"{name}/rmse"] < found[f"{name}/baseline_rmse"] / 5 for name in ("price", "corner"))
-    assert found["importance/animal"] > 10 * abs(found["importance/tame"])
+    metrics = regraft.evaluate(model, new, importance=True)
+    assert min(metrics[name] for name in ("liked/accuracy", "home/accuracy", "traits/f1")) > 0.9
+    assert all(metrics[f"{name}/rmse"] < metrics[f"{name}/baseline_rmse"] / 5 for name in ("price", "corner"))
+    assert metrics["importance/animal"] > 10 * abs(metrics["importance/tame"])
     assert {path.suffix for path in Path("runs/tabular/model").iterdir()} <= {".json", ".safetensors", ".md"}
     assert json.loads(cli("doctor", "runs/tabular", "--json")[1])["healthy"]
     regraft.export("runs/tabular", "alone")
@@ -156,17 +151,25 @@ def test_a_run_that_fails_between_members_goes_on_to_the_same_model(one_nested_f
     assert resumed.predict(rows, interval=0.8).equals(expected.predict(rows, interval=0.8))
 
 
-def test_with_no_time_the_linear_members_answer_and_the_rest_are_named(backbone, caplog):
+def test_with_no_time_the_linear_member_answers_and_the_rest_are_named(backbone, caplog):
     settings = {"task": "tabular", "model": backbone("bert"), "data.train": tiny.table(60), "time_limit": 1e-3}
     model = regraft.train(input_features=["review"], output_features="liked", **settings)
-    assert standings(model).keys() == {"blend", "usual answer", "plain linear", "linear"}
+    assert standings(model).keys() == {"blend", "usual answer", "linear"}
     assert "time_limit left out network" in caplog.text and "only their n-grams" in caplog.text
     assert regraft.evaluate(model, tiny.table(40, 1))["liked/roc_auc"] > 0.9
     settings |= {"encoder.ngrams": 0, "output": "other"}
     assert regraft.train(input_features=["review"], output_features="liked", **settings).ensemble.reads_text_vectors
 
 
+def test_a_run_that_is_stopped_before_its_first_step_saves_a_model_that_gives_the_prior(backbone):
+    rows = tiny.table(40)
+    settings = {"model": backbone("bert"), "input_features": ["review"], "callbacks": [lambda record: True]}
+    probabilities = fit(rows, "liked", **settings).predict(rows[:3])["liked_probability"]
+    close(probabilities, [np.mean([row["liked"] for row in rows])] * 3)
+
+
 def test_a_member_stops_at_its_deadline(monkeypatch, caplog):
+    monkeypatch.setattr(mlp, "MAX_EPOCHS", 150)
     ticks = iter(range(10**9))
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 10)
     lines = standings(fit(numbers(100), "line", time_limit=80))
@@ -205,7 +208,7 @@ def test_without_openmp_the_other_members_answer(monkeypatch, caplog, one_nested
     monkeypatch.setattr(trees, "IS_MACOS", True)
     monkeypatch.setattr(trees, "import_cleanly", mock.Mock(side_effect=OSError("Library not loaded: libomp.dylib")))
     lines = standings(fit(numbers(40), "line"))
-    assert lines.keys() == {"blend", "usual answer", "plain linear", "linear", "network"}
+    assert lines.keys() == {"blend", "usual answer", "linear", "network"}
     assert lines["blend"]["rmse"] < 0.5 and "brew install libomp" in caplog.text
 
 

@@ -24,8 +24,8 @@ def bent(count, seed=0):
 
 
 def fit(rows, output="run", **settings):
-    usual = {"task": "tabular", "quality": "fast", "data.train": rows, "output_features": "y", "device": "cpu"}
-    return regraft.train(output=output, **usual | {key.replace("__", "."): own for key, own in settings.items()})
+    defaults = {"task": "tabular", "quality": "fast", "data.train": rows, "output_features": "y", "device": "cpu"}
+    return regraft.train(output=output, **defaults | {key.replace("__", "."): value for key, value in settings.items()})
 
 
 def interrupt(record):
@@ -54,15 +54,15 @@ def ramps_of(values, count, asked):
 
 
 def test_each_ramp_rises_from_one_quantile_to_the_next():
-    found = ramps_of([0, 1, 4, 16, 64], 4, [-5, 0.5, 4, 40, 1e9])
-    close(found, [[0, 0, 0, 0], [0.5, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0.5], [1, 1, 1, 1]])
+    result = ramps_of([0, 1, 4, 16, 64], 4, [-5, 0.5, 4, 40, 1e9])
+    close(result, [[0, 0, 0, 0], [0.5, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0.5], [1, 1, 1, 1]])
     close(ramps_of([0, 1, 5], 2, [None]), [[1, 0.25]])  # As the mean.
 
 
 @pytest.mark.parametrize(("values", "count"), [([0] * 6 + [1, 2, 3], 2), ([0] * 8 + [1], 0), ([7, 7], 0), ([7], 0)])
 def test_tied_quantiles_make_no_ramp(values, count):
-    found = ramps_of(values, 4, values)
-    assert found.shape == (len(values), count) and np.isfinite(found).all()
+    result = ramps_of(values, 4, values)
+    assert result.shape == (len(values), count) and np.isfinite(result).all()
 
 
 def test_few_rows_are_learned_better_and_the_model_opens_as_it_was():
@@ -90,9 +90,9 @@ def test_ramps_are_fitted_on_the_training_rows_alone():
     ],
 )
 def test_the_defaults_follow_the_number_of_rows(rows, settings, ramps, rate, decay):
-    found = recipe_of(bent(rows), data__eval=bent(9, 1), train__batch_size=32, **settings)
-    assert (found["combiner"]["regularized"], found["combiner"]["ramps"]) == (True, ramps)
-    assert (found["train"]["learning_rate"], found["train"]["weight_decay"]) == (rate, decay)
+    result = recipe_of(bent(rows), data__eval=bent(9, 1), train__batch_size=32, **settings)
+    assert (result["combiner"]["regularized"], result["combiner"]["ramps"]) == (True, ramps)
+    assert (result["train"]["learning_rate"], result["train"]["weight_decay"]) == (rate, decay)
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,9 @@ def test_the_defaults_follow_the_number_of_rows(rows, settings, ramps, rate, dec
     [(40, {"train__epochs": 9}), (40, {"train__max_steps": 9}), (40, {"encoder__trainable": True}), (6, {})],
 )
 def test_a_given_length_a_trained_backbone_or_no_held_out_row_turns_it_off(backbone, rows, settings):
-    found = recipe_of(tiny.table(rows), model=backbone("bert"), output_features="liked", **settings)
-    assert (found["combiner"]["regularized"], found["combiner"]["ramps"]) == (False, 0)
-    assert (found["train"]["learning_rate"], found["train"]["weight_decay"]) == (1e-3, 0)
+    result = recipe_of(tiny.table(rows), model=backbone("bert"), output_features="liked", **settings)
+    assert (result["combiner"]["regularized"], result["combiner"]["ramps"]) == (False, 0)
+    assert (result["train"]["learning_rate"], result["train"]["weight_decay"]) == (1e-3, 0)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,8 @@ def test_a_text_is_damped_and_its_run_goes_on_bit_for_bit(backbone):
     assert dropped.mean() == pytest.approx(0.4, abs=0.07)
 
 
-def test_a_run_that_began_before_there_was_the_setting_goes_on_without_it():
+def test_a_run_that_began_before_there_was_the_setting_goes_on_without_it(monkeypatch):
+    monkeypatch.setattr("regraft.tasks.tables.recipe.MAX_EPOCHS", 10)
     rows, settings = bent(40), {"callbacks": interrupt, "train__save_every": 3}
     recipe_of(rows, combiner__regularized=False)
     forget_the_settings()
@@ -161,7 +162,7 @@ def test_a_run_that_began_before_there_was_the_setting_goes_on_without_it():
     assert_same_weights(fit(rows, **settings), fit(rows, "unbroken", combiner__regularized=False))
 
 
-def test_an_ensemble_from_before_the_setting_stays_one():
+def test_an_ensemble_from_before_the_setting_stays_one(one_nested_fold):
     board = fit(bent(20), quality=None).leaderboard
     forget_the_settings()
     assert board and fit(bent(20), quality=None).leaderboard == board

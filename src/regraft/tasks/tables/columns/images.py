@@ -1,4 +1,4 @@
-"""A cell that holds a picture: as a path, as bytes, or as base64."""
+"""Reads a cell that holds an image: as a path, as bytes, or as base64."""
 
 import base64
 import io
@@ -17,15 +17,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from regraft.core.errors import DataError, summarize
 from regraft.data.cells import BadRow, is_blank
 
-MOST_PIXELS, MOST_BYTES = 64_000_000, 64 << 20
+MAX_PIXELS, MAX_BYTES = 64_000_000, 64 << 20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Of Pillow's others, some start programs.
-ENDING = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)\s*\Z", re.IGNORECASE)
+EXTENSION = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)\s*\Z", re.IGNORECASE)
 BASE64 = re.compile(r"(?:data:[\w/+.-]*;base64,)?([A-Za-z0-9+/=\r\n]{40,})")
 
 
 @dataclass(frozen=True)
-class Picture:
-    """Two are equal if their bytes are. A file's are read again when they are needed."""
+class ImageRef:
+    """An image that is decoded on demand. Two are equal if their bytes are."""
 
     digest: str
     source: Path | bytes = field(compare=False, repr=False)
@@ -33,7 +33,7 @@ class Picture:
 
     @property
     def cache_key(self) -> bytes:
-        """The cache may hold a deep picture's vector from when its pixels were clipped."""
+        """An older cache may hold a wrong vector under the plain digest of an image of over 8 bits."""
         return xxhash.xxh3_128_digest(self.digest.encode()) if self.is_deep else bytes.fromhex(self.digest)
 
     def __str__(self) -> str:
@@ -47,81 +47,82 @@ class Picture:
             raise DataError(f"Cannot read {self} again: {error.strerror}.") from None
         if xxhash.xxh3_128_hexdigest(content) != self.digest:
             raise DataError(f"{self} has changed since the table was read. Run the command again.")
-        image = _in_8_bits(_decoded(content))
+        image = _to_8_bits(_decode(content))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
 
 
-def read_picture(cell: Any, role: str, folder: Path | None) -> Picture | None:
-    if (source := _source(cell, role, folder)) is None:
+def read_image(cell: Any, column: str, folder: Path | None) -> ImageRef | None:
+    if (source := _source(cell, column, folder)) is None:
         return None
-    title = f"{role}, {source}," if isinstance(source, Path) else role
+    title = f"{column}, {source}," if isinstance(source, Path) else column
     try:
         if isinstance(source, Path) and not source.is_file():
-            raise BadRow(f"{role} names {source}, and there is no such file")
-        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MOST_BYTES:
-            raise BadRow(f"{title} is over the limit of {MOST_BYTES >> 20} MB")
+            raise BadRow(f"{column} names {source}, and there is no such file")
+        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_BYTES:
+            raise BadRow(f"{title} is over the limit of {MAX_BYTES >> 20} MB")
         content = source if isinstance(source, bytes) else source.read_bytes()
-        is_deep = _is_deep(_decoded(content, small=True))
+        is_deep = _is_deep(_decode(content, thumbnail=True))
     except Image.DecompressionBombError:
-        raise BadRow(f"{title} is over the limit of {MOST_PIXELS:,} pixels") from None
+        raise BadRow(f"{title} is over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise BadRow(f"{title} is not a picture in one of the formats {', '.join(FORMATS)}") from None
     except BadRow:
         raise
-    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+    except Exception as error:  # Pillow's decoders each raise different errors.
         raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
-    return Picture(xxhash.xxh3_128_hexdigest(content), source, is_deep)
+    return ImageRef(xxhash.xxh3_128_hexdigest(content), source, is_deep)
 
 
-def are_names(sample: Sequence[Any]) -> bool:
-    return fmean(isinstance(cell, str) and bool(ENDING.search(cell)) for cell in sample) >= 0.8
+def are_image_paths(sample: Sequence[Any]) -> bool:
+    return fmean(isinstance(cell, str) and bool(EXTENSION.search(cell)) for cell in sample) >= 0.8
 
 
-def are_pictures(sample: Sequence[Any], folder: Path | None) -> bool:
-    """Names of files are, only if some of the files are there."""
-    if are_names(sample):
+def are_images(sample: Sequence[Any], folder: Path | None) -> bool:
+    """Paths count only if some of the files exist."""
+    if are_image_paths(sample):
         with suppress(OSError, ValueError, BadRow):
-            return any(isinstance(own := _source(cell, "", folder), Path) and own.is_file() for cell in sample)
+            return any(isinstance(source := _source(cell, "", folder), Path) and source.is_file() for cell in sample)
         return False
-    return fmean(map(_holds_picture, sample)) >= 0.5
+    return fmean(map(_holds_image, sample)) >= 0.5
 
 
-def _holds_picture(cell: Any) -> bool:
+def _holds_image(cell: Any) -> bool:
     if isinstance(cell, dict):
         return cell.keys() == {"bytes", "path"}
     with suppress(Exception):
-        return isinstance(own := _source(cell, "", None), bytes) and bool(Image.open(io.BytesIO(own), formats=FORMATS))
+        content = _source(cell, "", None)
+        return isinstance(content, bytes) and bool(Image.open(io.BytesIO(content), formats=FORMATS))
     return False
 
 
-def _source(cell: Any, role: str, folder: Path | None) -> Path | bytes | None:
+def _source(cell: Any, column: str, folder: Path | None) -> Path | bytes | None:
     if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"}:  # As `datasets` stores one.
         cell = cell.get("bytes") or cell.get("path")
     if is_blank(cell):
         return None
     if isinstance(cell, Image.Image):
-        image = _in_8_bits(ImageOps.exif_transpose(cell))
-        image.convert("RGBA").save(written := io.BytesIO(), "PNG", compress_level=1)
-        return written.getvalue()
+        image = _to_8_bits(ImageOps.exif_transpose(cell))
+        image.convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        return buffer.getvalue()
     if isinstance(cell, bytes | bytearray):
         return bytes(cell)
     if isinstance(cell, str) and (encoded := BASE64.fullmatch(cell.strip())):
         with suppress(ValueError):
             return base64.b64decode(encoded[1])
     if folder is None:
-        raise BadRow(f"{role} must be a picture's bytes in base64. A path or a URL is not taken here")
+        raise BadRow(f"{column} must be a picture's bytes in base64. A path or a URL is not taken here")
     if not isinstance(cell, str | Path) or "://" in str(cell):
-        raise BadRow(f"{role} must be a picture's path or its bytes, not {cell!r:.60}. A URL is not fetched")
+        raise BadRow(f"{column} must be a picture's path or its bytes, not {cell!r:.60}. A URL is not fetched")
     return folder / str(cell).strip().replace("\\", "/")
 
 
-def _decoded(content: bytes, small: bool = False) -> Image.Image:
+def _decode(content: bytes, thumbnail: bool = False) -> Image.Image:
     image = Image.open(io.BytesIO(content), formats=FORMATS)
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if small:  # Enough to find damage, and far quicker for a JPEG.
+    if thumbnail:  # Enough to find damage, and far quicker for a JPEG.
         image.draft(None, (1, 1))
     return ImageOps.exif_transpose(image)
 
@@ -130,7 +131,7 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip. A file seldom says how many of its bits are used, so white is the next power of 4."""
     if not _is_deep(image):
         return image

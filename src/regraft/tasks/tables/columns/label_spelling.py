@@ -14,23 +14,6 @@ from regraft.tasks.tables.columns.types import SEPARATORS, Binary, Category, Col
 NEVER_LABELS = {"NaN", "nan", "#N/A", "<NA>"}
 
 
-def fit_separators(column: Labelled, cells: list[Any]) -> None:
-    if isinstance(column, Category) and is_numeric(cells):
-        column.holds_text = False
-    texts = [cell for cell in cells if isinstance(cell, str) and cell]
-    if isinstance(column, Set) and texts and not (column.separator or any(map(SEPARATORS.search, texts))):
-        column.separator = " "
-
-
-def labels_in(column: Labelled, cells: list[Any]) -> list[str]:
-    labels = []
-    for cell in cells:
-        with suppress(BadRow):  # It is reported with its row, when the table is read.
-            if (value := column.read(cell)) is not None:
-                labels += value if isinstance(value, list) else [value]
-    return labels
-
-
 def fit_spelling(column: Column, cells: list[Any]) -> None:
     """Labels stay as they are written: mW is not MW."""
     if isinstance(column, Binary) and column.true_label:
@@ -41,10 +24,17 @@ def fit_spelling(column: Column, cells: list[Any]) -> None:
         column.currency = signs.pop() if len(signs) == 1 else None
     if not isinstance(column, Labelled):
         return
-    fit_separators(column, cells)
+    if isinstance(column, Category) and is_numeric(cells):
+        column.holds_text = False
+    texts = [cell for cell in cells if isinstance(cell, str) and cell]
+    if isinstance(column, Set) and texts and not (column.separator or any(map(SEPARATORS.search, texts))):
+        column.separator = " "
     forms = defaultdict(set)
-    for name in set(labels_in(column, cells)):
-        forms[name.lower()].add(name)
+    for cell in cells:
+        with suppress(BadRow):  # It is reported with its row, when the table is read.
+            if (value := column.read(cell)) is not None:
+                for name in value if isinstance(value, list) else [value]:
+                    forms[name.lower()].add(name)
     column.missing_words = sorted(word for word, names in forms.items() if names <= NEVER_LABELS)
     if alike := sorted(sorted(names) for names in forms.values() if len(names) > 1 and not names <= NEVER_LABELS):
         log.info("In %r, these are different labels: %s.", column.name, ", ".join(map(repr, alike[0])))

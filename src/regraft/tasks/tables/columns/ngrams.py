@@ -1,4 +1,4 @@
-"""TF-IDF weights of a text's words and runs of words."""
+"""TF-IDF weights of a text's word n-grams."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -9,19 +9,19 @@ import numpy as np
 from pydantic import BaseModel
 from scipy import sparse
 
-MOST_NGRAMS = 50_000
-WORD = r"[\u3040-\u30ff\u3400-\u9fff]|\w+|[!?]"  # Chinese and Japanese have no spaces, so each sign is a word.
+MAX_NGRAMS = 50_000
+WORD = r"[\u3040-\u30ff\u3400-\u9fff]|\w+|[!?]"  # Chinese and Japanese have no spaces, so each character is a word.
 
 
 class Ngrams(BaseModel):
     longest: int = 0  # In words. 0 for none.
     terms: list[str] = []
-    rarities: list[float] = []
+    rarities: list[float] = []  # Each term's idf.
 
     def fit(self, texts: Sequence[str]) -> None:
         with suppress(ValueError):  # No term comes twice.
             if self.longest:
-                fitted = self._make(min_df=2, max_features=MOST_NGRAMS).fit(texts)
+                fitted = self._new_vectorizer(min_df=2, max_features=MAX_NGRAMS).fit(texts)
                 self.terms, self.rarities = fitted.get_feature_names_out().tolist(), fitted.idf_.round(4).tolist()
 
     def weights(self, texts: Sequence[str]) -> sparse.csr_array:
@@ -32,19 +32,19 @@ class Ngrams(BaseModel):
 
     @cached_property
     def _vectorizer(self) -> Any:
-        made = self._make(vocabulary=self.terms)
-        made.idf_ = np.array(self.rarities, np.float32)
-        return made
+        vectorizer = self._new_vectorizer(vocabulary=self.terms)
+        vectorizer.idf_ = np.array(self.rarities, np.float32)
+        return vectorizer
 
-    def _make(self, **options: Any) -> Any:
-        from sklearn.feature_extraction.text import TfidfVectorizer  # It takes a second, which other tasks are spared.
+    def _new_vectorizer(self, **options: Any) -> Any:
+        from sklearn.feature_extraction.text import TfidfVectorizer  # Late, as the import takes a second.
 
-        shape = {"ngram_range": (1, self.longest), "token_pattern": WORD}
-        return TfidfVectorizer(sublinear_tf=True, dtype=np.float32, **shape, **options)
+        tokenization = {"ngram_range": (1, self.longest), "token_pattern": WORD}
+        return TfidfVectorizer(sublinear_tf=True, dtype=np.float32, **tokenization, **options)
 
 
 def count_matrix(rows: Sequence[Collection[int]], width: int) -> sparse.csr_array:
-    """[rows, width], with a one at each of a row's places."""
-    places = np.array([place for row in rows for place in sorted(row)], np.int64)
-    bounds = np.cumsum([0, *map(len, rows)])
-    return sparse.csr_array((np.ones(len(places), np.float32), places, bounds), shape=(len(rows), width))
+    """[rows, width], with a one at each of a row's indices."""
+    indices = np.array([index for row in rows for index in sorted(row)], np.int64)
+    offsets = np.cumsum([0, *map(len, rows)])
+    return sparse.csr_array((np.ones(len(indices), np.float32), indices, offsets), shape=(len(rows), width))

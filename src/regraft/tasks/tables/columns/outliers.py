@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_OUTLIERS = 0.05  # Of the distinct values. More of them are a second cluster.
+MAX_OUTLIERS = 0.05  # Of the distinct values. More of them are a second cluster.
 
 
 def outliers(numbers: NDArray[np.float64], gap: float) -> NDArray[np.bool_]:
@@ -14,8 +14,8 @@ def outliers(numbers: NDArray[np.float64], gap: float) -> NDArray[np.bool_]:
     distinct = np.unique(numbers, axis=0)
     centre = np.quantile(distinct, 0.5, axis=0, method="nearest")
     distances = np.sort(np.abs(distinct - centre).max(1))
-    most = max(min(2, (len(distances) - 1) // 2), int(MOST_OUTLIERS * len(distances)))
-    for place in range(len(distances) - most, len(distances)):
-        if distances[place] / gap > distances[place - 1] > 0:
-            return np.asarray(np.abs(numbers - centre).max(1) >= distances[place])
+    max_count = max(min(2, (len(distances) - 1) // 2), int(MAX_OUTLIERS * len(distances)))
+    for index in range(len(distances) - max_count, len(distances)):
+        if distances[index] / gap > distances[index - 1] > 0:
+            return np.asarray(np.abs(numbers - centre).max(1) >= distances[index])
     return np.zeros(len(numbers), bool)

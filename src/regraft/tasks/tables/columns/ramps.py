@@ -1,14 +1,11 @@
-"""A number as straight pieces between its quantiles (Gorishniy et al., 2022).
-
-They let a model bend a line with few rows, and spread out a column that has a long tail.
-"""
+"""Piecewise-linear encoding of a number (Gorishniy et al., 2022): one ramp between each two of its quantiles."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def ramp_edges(numbers: NDArray[np.float32], count: int) -> NDArray[np.float32]:
-    """Of at most `count` ramps. There are none where one would be left, since that is the line itself."""
+    """The edges of at most `count` ramps. A single ramp would only repeat the number, so then there are none."""
     quantiles = np.quantile(numbers, np.linspace(0, 1, count + 1)) if count else np.empty(0)
     edges = np.unique(quantiles.astype(np.float32))
     return edges if len(edges) > 2 else edges[:0]

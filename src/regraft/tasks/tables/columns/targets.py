@@ -17,8 +17,8 @@ from regraft.evaluation.statistics import binary_metrics
 from regraft.tasks.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
 from regraft.training.objective import LazyDataset
 
-MOST_RESIDUALS = 1000
-LOOSE, FIRM = 2.0, 20.0  # How strongly the temperature is drawn to 1, against the held-out rows' summed loss.
+MAX_RESIDUALS = 1000
+WEAK_PRIOR, STRONG_PRIOR = 2.0, 20.0  # The L2 penalty on the log temperature, beside the summed held-out loss.
 ThresholdMetric = Literal["f1", "accuracy", "balanced_accuracy", "mcc"]
 
 
@@ -35,17 +35,17 @@ class TargetFit(BaseModel):
     weight: float = 1.0
     loss: Literal["squared", "huber"] | None = None
     class_weights: list[float] = []  # One for each class; for a binary target, false and then true.
-    usual: list[float] = []  # The training rows' share of each class or label.
+    usual: list[float] = []  # The frequency of each class or label in the training rows.
     sharpness: float = 1.0  # One over the temperature, fitted on the held-out rows.
     threshold: float | None = None  # The least probability at which a binary target is true.
-    threshold_for: ThresholdMetric | None = None  # What that is chosen for, on the held-out rows.
-    residuals: list[float] = []  # A number's held-out errors, rising. Of many, some at even ranks.
+    threshold_for: ThresholdMetric | None = None  # The metric that chooses the threshold, on held-out rows.
+    residuals: list[float] = []  # A number's absolute held-out errors, sorted; evenly spaced ones if there are many.
     residual_count: int = 0
     drift: str | None = None  # With data.time, why those errors do not stand for later ones.
 
 
 class Target(ABC):
-    """`outputs` are the decoder's, [rows, width]. `gold` is what `encode` gives."""
+    """`outputs` are the decoder's, [rows, width]. `labels` is what `encode` gives."""
 
     def __init__(self, column: Column, fit: TargetFit) -> None:
         self.column, self.fit, self.name = column, fit, column.name
@@ -56,20 +56,20 @@ class Target(ABC):
 
     @abstractmethod
     def encode(self, values: Sequence[Any]) -> tuple[Any, Tensor]:
-        """The gold, which gives a tensor for any rows; and for each row whether there is any."""
+        """The labels, which give a tensor when indexed by rows; and a mask of the rows that have one."""
 
     @abstractmethod
-    def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """[rows], as training weighs them."""
 
     @abstractmethod
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
-        """The columns that `predict` adds, by their endings."""
+        """The columns that `predict` adds, by their suffixes."""
 
     def unweighted(self) -> Self:
-        """With no class weights and no calibration."""
-        kept = self.fit.model_dump(include={"weight", "loss", "usual"})
-        return type(self)(self.column, TargetFit(**kept, class_weights=[1.0] * len(self.fit.class_weights)))
+        """A copy with no class weights and no calibration."""
+        fields = self.fit.model_dump(include={"weight", "loss", "usual"})
+        return type(self)(self.column, TargetFit(**fields, class_weights=[1.0] * len(self.fit.class_weights)))
 
     def uncalibrated(self) -> Self:
         """A copy, to be calibrated on other rows."""
@@ -80,19 +80,19 @@ class Target(ABC):
         """[width]: the outputs of a model that knows only the training rows' average."""
         return torch.zeros(self.width)
 
-    def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        return self.losses(outputs, gold)
+    def held_out_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.losses(outputs, labels)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
-        def misfit(log_sharpness: float) -> float:
+    def calibrate(self, outputs: Tensor, labels: Tensor, weights: Tensor, prior: float = WEAK_PRIOR) -> None:
+        def penalized_loss(log_sharpness: float) -> float:
             self.fit.sharpness = float(np.exp(log_sharpness))
             # The second term keeps a few held-out rows, all of them right, from making the model certain.
-            return float(self.held_out_losses(outputs.double(), gold) @ weights.double()) + prior * log_sharpness**2
+            return float(self.held_out_losses(outputs.double(), labels) @ weights.double()) + prior * log_sharpness**2
 
-        misfit(minimize_scalar(misfit, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
+        penalized_loss(minimize_scalar(penalized_loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
 
 
-class Quantity(Target):
+class NumericTarget(Target):
     column: Standardised
 
     @property
@@ -100,17 +100,17 @@ class Quantity(Target):
         return len(self.column.mean)
 
     def encode(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self.column.standardised(values)), _given(values)
+        return torch.from_numpy(self.column.standardised(values)), _is_present(values)
 
-    def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = functional.huber_loss if self.fit.loss == "huber" else functional.mse_loss
-        return torch.as_tensor(loss(outputs, gold, reduction="none")).mean(1)
+        return torch.as_tensor(loss(outputs, labels, reduction="none")).mean(1)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
+    def calibrate(self, outputs: Tensor, labels: Tensor, weights: Tensor, prior: float = WEAK_PRIOR) -> None:
         if not isinstance(self.column, Vector):
-            errors, size = (outputs - gold)[:, 0].abs().sort().values, len(gold)
-            kept = min(size, MOST_RESIDUALS)
-            ranks = [math.ceil(place * size / kept) - 1 for place in range(1, kept + 1)]
+            errors, size = (outputs - labels)[:, 0].abs().sort().values, len(labels)
+            count = min(size, MAX_RESIDUALS)
+            ranks = [math.ceil(index * size / count) - 1 for index in range(1, count + 1)]
             self.fit.residuals = (errors[ranks].double() * self.column.deviation[0]).tolist()
             self.fit.residual_count = size
 
@@ -122,8 +122,8 @@ class Quantity(Target):
         if not size:
             raise ModelError(f"The model has no held-out errors of {self.name!r} to make intervals of. Train it again.")
         if (rank := math.ceil(round((size + 1) * level, 9))) > size:
-            most = math.floor(1000 * size / (size + 1)) / 1000
-            raise SettingsError(f"{self.name!r} had {size} held-out rows, which allow at most interval={most}.")
+            max_level = math.floor(1000 * size / (size + 1)) / 1000
+            raise SettingsError(f"{self.name!r} had {size} held-out rows, which allow at most interval={max_level}.")
         return self.fit.residuals[math.ceil(rank * len(self.fit.residuals) / size) - 1]
 
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
@@ -133,10 +133,10 @@ class Quantity(Target):
         shifts = {"prediction": 0.0}
         if extras.interval:
             shifts |= {"low": -self.margin(extras.interval), "high": self.margin(extras.interval)}
-        return {ending: (numbers[:, 0] + shift).tolist() for ending, shift in shifts.items()}
+        return {suffix: (numbers[:, 0] + shift).tolist() for suffix, shift in shifts.items()}
 
 
-class Classes(Target):
+class ClassTarget(Target):
     """A category, or a binary column as the two classes false and true."""
 
     column: Binary | Category
@@ -150,33 +150,33 @@ class Classes(Target):
         return 1 if isinstance(self.column, Binary) else len(self.names)
 
     def encode(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """A class that training never saw has no gold."""
-        places = {name: place for place, name in enumerate(self.names)}
-        gold = torch.tensor([places.get(value, -1) for value in values], dtype=torch.long)
-        return gold.clamp(min=0), gold >= 0
+        """A class that training never saw is masked out."""
+        ids = {name: index for index, name in enumerate(self.names)}
+        labels = torch.tensor([ids.get(value, -1) for value in values], dtype=torch.long)
+        return labels.clamp(min=0), labels >= 0
 
-    def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         weights = outputs.new_tensor(self.fit.class_weights)
-        return functional.cross_entropy(self._logits(outputs), gold, weights, reduction="none")
+        return functional.cross_entropy(self._logits(outputs), labels, weights, reduction="none")
 
     def prior_outputs(self) -> Tensor:
         logits = (torch.tensor(self.fit.usual) * torch.tensor(self.fit.class_weights)).log()
         return logits[1:] - logits[:1] if self.width == 1 else logits - logits.mean()
 
-    def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        return functional.cross_entropy(self._calibrated(outputs), gold, reduction="none")
+    def held_out_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self._calibrated(outputs), labels, reduction="none")
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self._calibrated(outputs.double()).softmax(1)
 
-    def calibrate(self, outputs: Tensor, gold: Tensor, weights: Tensor, prior: float = LOOSE) -> None:
-        super().calibrate(outputs, gold, weights, prior)
-        if self.fit.threshold_for and len(gold):
-            scores = self.probabilities(outputs)[:, 1].numpy()
-            self.fit.threshold = _best_threshold(scores, gold.numpy(), weights.double().numpy(), self.fit.threshold_for)
+    def calibrate(self, outputs: Tensor, labels: Tensor, weights: Tensor, prior: float = WEAK_PRIOR) -> None:
+        super().calibrate(outputs, labels, weights, prior)
+        if self.fit.threshold_for and len(labels):
+            scores, metric = self.probabilities(outputs)[:, 1].numpy(), self.fit.threshold_for
+            self.fit.threshold = _best_threshold(scores, labels.numpy(), weights.double().numpy(), metric)
 
     def choices(self, outputs: Tensor) -> Tensor:
-        """Class weights tilt the choice, which is what they are for, and not the probability."""
+        """Each row's predicted class. Class weights shift this choice, but not the probabilities."""
         if self.fit.threshold is not None:
             return (self.probabilities(outputs)[:, 1] >= self.fit.threshold).long()
         return (self.probabilities(outputs) * outputs.new_tensor(self.fit.class_weights)).argmax(1)
@@ -184,11 +184,11 @@ class Classes(Target):
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
         column, chosen, probabilities = self.column, self.choices(outputs), self.probabilities(outputs)
         if isinstance(column, Binary):
-            names, shown = [column.written(False), column.written(True)], probabilities[:, 1]
+            names, confidence = [column.written(False), column.written(True)], probabilities[:, 1]
         else:
-            names, shown = column.written, probabilities.gather(1, chosen[:, None])[:, 0]
-        found = {"prediction": [names[place] for place in chosen.tolist()], "probability": shown.tolist()}
-        return found | (_by_class(names, probabilities) if extras.probabilities else {})
+            names, confidence = column.written, probabilities.gather(1, chosen[:, None])[:, 0]
+        columns = {"prediction": [names[index] for index in chosen.tolist()], "probability": confidence.tolist()}
+        return columns | (_by_class(names, probabilities) if extras.probabilities else {})
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return functional.pad(outputs, (1, 0)) if isinstance(self.column, Binary) else outputs
@@ -199,7 +199,7 @@ class Classes(Target):
         return unweighted * self.fit.sharpness
 
 
-class Labels(Target):
+class SetTarget(Target):
     """A set: each label is there or not."""
 
     column: Set
@@ -210,18 +210,18 @@ class Labels(Target):
 
     def encode(self, values: Sequence[Any]) -> tuple[LazyDataset, Tensor]:
         counts = self.column.features(values).counts[:, : self.width]
-        return LazyDataset(len(values), lambda rows: torch.from_numpy(counts[rows].toarray())), _given(values)
+        return LazyDataset(len(values), lambda rows: torch.from_numpy(counts[rows].toarray())), _is_present(values)
 
-    def losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
-        weights = outputs.new_tensor(self.fit.class_weights)
-        return functional.binary_cross_entropy_with_logits(outputs, gold, pos_weight=weights, reduction="none").mean(1)
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        weight = outputs.new_tensor(self.fit.class_weights)
+        return functional.binary_cross_entropy_with_logits(outputs, labels, pos_weight=weight, reduction="none").mean(1)
 
     def prior_outputs(self) -> Tensor:
         return torch.tensor(self.fit.usual).logit(1e-4) + torch.tensor(self.fit.class_weights).log()
 
-    def held_out_losses(self, outputs: Tensor, gold: Tensor) -> Tensor:
+    def held_out_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         logits = self._calibrated(outputs)
-        return functional.binary_cross_entropy_with_logits(logits, gold.to(logits.dtype), reduction="none").mean(1)
+        return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none").mean(1)
 
     def choices(self, outputs: Tensor) -> Tensor:
         return self._calibrated(outputs) + outputs.new_tensor(self.fit.class_weights).log() > 0
@@ -230,31 +230,31 @@ class Labels(Target):
         chosen = [row.nonzero()[:, 0].tolist() for row in self.choices(outputs)]
         probabilities = self._calibrated(outputs).sigmoid()
         return {
-            "prediction": [[self.column.labels[place] for place in row] for row in chosen],
-            "probability": [own[row].tolist() for own, row in zip(probabilities, chosen, strict=True)],
+            "prediction": [[self.column.labels[index] for index in row] for row in chosen],
+            "probability": [scores[row].tolist() for scores, row in zip(probabilities, chosen, strict=True)],
         } | (_by_class(self.column.labels, probabilities) if extras.probabilities else {})
 
     def _calibrated(self, outputs: Tensor) -> Tensor:
         return (outputs - outputs.new_tensor(self.fit.class_weights).log()) * self.fit.sharpness
 
 
-TARGETS: dict[str, type[Target]] = dict.fromkeys(("number", "vector"), Quantity)
-TARGETS |= {"binary": Classes, "category": Classes, "set": Labels}
+TARGETS: dict[str, type[Target]] = dict.fromkeys(("number", "vector"), NumericTarget)
+TARGETS |= {"binary": ClassTarget, "category": ClassTarget, "set": SetTarget}
 
 
 def _by_class(names: Sequence[Any], probabilities: Tensor) -> dict[str, list[Any]]:
-    return {f"probability_{name}": own for name, own in zip(names, probabilities.T.tolist(), strict=True)}
+    return {f"probability_{name}": column for name, column in zip(names, probabilities.T.tolist(), strict=True)}
 
 
-def _best_threshold(scores: Any, gold: Any, weights: Any, metric: str) -> float:
-    """Halfway between two scores that occur. Of equally good ones, the nearest to a half."""
-    levels, places = np.unique(scores, return_inverse=True)
-    true, false = (np.bincount(places, weights * (gold == side)) for side in (1, 0))
-    hits, alarms = (np.append(own[::-1].cumsum()[::-1], 0) for own in (true, false))
-    values = np.nan_to_num(binary_metrics(hits, alarms, hits[0] - hits, alarms[0] - alarms)[metric])
-    cuts = (np.append(0, levels) + np.append(levels, 1)) / 2
-    return float(min(cuts[values >= values.max() - 1e-12], key=lambda cut: abs(cut - 0.5)))
+def _best_threshold(scores: Any, labels: Any, weights: Any, metric: str) -> float:
+    """Halfway between two scores that occur. Of equally good thresholds, the one nearest to 0.5."""
+    levels, indices = np.unique(scores, return_inverse=True)
+    positives, negatives = (np.bincount(indices, weights * (labels == side)) for side in (1, 0))
+    tp, fp = (np.append(counts[::-1].cumsum()[::-1], 0) for counts in (positives, negatives))
+    values = np.nan_to_num(binary_metrics(tp, fp, tp[0] - tp, fp[0] - fp)[metric])
+    thresholds = (np.append(0, levels) + np.append(levels, 1)) / 2
+    return float(min(thresholds[values >= values.max() - 1e-12], key=lambda threshold: abs(threshold - 0.5)))
 
 
-def _given(values: Sequence[Any]) -> Tensor:
+def _is_present(values: Sequence[Any]) -> Tensor:
     return torch.tensor([value is not None for value in values], dtype=torch.bool)

@@ -20,7 +20,7 @@ from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.cells import BadRow
 from regraft.data.spelling import Spelling, currency_of, zone_of
-from regraft.tasks.tables.columns.images import Picture, read_picture
+from regraft.tasks.tables.columns.images import ImageRef, read_image
 from regraft.tasks.tables.columns.ngrams import Ngrams, count_matrix
 from regraft.tasks.tables.columns.outliers import outliers
 from regraft.tasks.tables.columns.ramps import ramp_edges, ramps
@@ -30,14 +30,14 @@ Floats = NDArray[np.float32]
 
 # These mean "missing" where a cell cannot be text. A category has its own list, and a text has none.
 MISSING_WORDS = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "1", "ja", "wahr", "oui", "vrai", "sí", "sì"), True)
-TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "0", "nein", "falsch", "non", "faux"), False)
+BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "y", "t", "1", "ja", "wahr", "oui", "vrai", "sí", "sì"), True)
+BOOLEAN_WORDS |= dict.fromkeys(("false", "no", "n", "f", "0", "nein", "falsch", "non", "faux"), False)
 SEPARATORS = re.compile(r"[,;|]")
-MOST_VALUES = 10_000
-FARTHEST = 100.0  # In deviations. One wild cell must not overflow a network.
+MAX_VALUES = 10_000
+MAX_Z_SCORE = 100.0  # Features are clipped to this, so that one huge cell cannot overflow a network.
 OUTLIER_GAP = 10.0
 RAMP_HEIGHT = 0.7  # In deviations.
-FAR = 5  # A value is pointed out if it lies so many times as far from the mean as any in training.
+OUT_OF_RANGE_FACTOR = 5  # A value gets a warning if it is so many times as far from the mean as any in training.
 
 
 class Features(NamedTuple):
@@ -47,7 +47,7 @@ class Features(NamedTuple):
     counts: sparse.csr_array  # [rows, vocabulary], to be embedded
 
     def take(self, rows: Sequence[int]) -> "Features":
-        return Features(self.dense[rows], self.counts[rows] if self.counts.shape[1] else _nothing(len(rows)))
+        return Features(self.dense[rows], self.counts[rows] if self.counts.shape[1] else _no_counts(len(rows)))
 
 
 class Column(BaseModel, ABC):
@@ -57,12 +57,12 @@ class Column(BaseModel, ABC):
     type: TypeName
     reason: str = ""
     holds_text: bool = False  # If not, NA and its like mean missing.
-    spelling: Spelling = Spelling()  # The training table's, for later ones that leave it open.
+    spelling: Spelling = Spelling()  # The training table's, used where a later table's is ambiguous.
     fill: Any = None  # The value that stands for a missing one.
     is_restored: bool = Field(False, exclude=True)  # From a saved model, and so fitted already.
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Any:
-        """`folder` is where the cell's paths begin. Without one, no file is opened."""
+        """A path in the cell is relative to `folder`. Without one, no file is opened."""
         if cells.is_blank(cell) or (not self.holds_text and is_missing_word(cell)):
             return self.fill
         if isinstance(cell, dict):
@@ -78,7 +78,7 @@ class Column(BaseModel, ABC):
     @abstractmethod
     def features(self, values: Sequence[Any]) -> Features: ...
 
-    def count_far(self, values: Sequence[Any]) -> int:
+    def count_out_of_range(self, values: Sequence[Any]) -> int:
         """How many lie far beyond the training rows."""
         return 0
 
@@ -89,43 +89,43 @@ class Standardised(Column):
     mean: list[float] = []
     deviation: list[float] = []
     reach: float | None = None  # The most deviations that a training row lay from the mean.
-    bounds: tuple[float, float] = (-FARTHEST, FARTHEST)  # Of its features. Narrower on a side that had outliers.
+    bounds: tuple[float, float] = (-MAX_Z_SCORE, MAX_Z_SCORE)  # Narrower on a side that had outliers.
     outlier_gap: float | None = Field(OUTLIER_GAP, exclude=True)  # None to fit on all values.
 
     def fit(self, values: list[Any], target: bool) -> None:
-        """An outlier would leave the other values no spread, so the scale is theirs, and it lies just beyond them."""
-        numbers = np.array([self._numbers(value) for value in values], np.float64)
+        """Outliers would squash the other values, so they are left out of the scale, and clipped to just beyond it."""
+        numbers, is_outlier = self._matrix(values), np.zeros(len(values), bool)
         with np.errstate(all="ignore"):
-            wild = self.outliers(values, self.outlier_gap) if self.outlier_gap else np.zeros(len(values), bool)
-            self.mean, self.deviation = numbers[~wild].mean(0).tolist(), self._deviations(numbers[~wild])
+            if self.outlier_gap:
+                is_outlier = self.outliers(values, self.outlier_gap)
+            self.mean, self.deviation = numbers[~is_outlier].mean(0).tolist(), self._deviations(numbers[~is_outlier])
         if not (np.isfinite([self.mean, self.deviation]).all() and all(self.deviation)):
             raise DataError(f"The numbers of {self.name!r} are too large or too small to be squared. Rescale them.")
-        scaled = self._measured(self.standardised(values))
-        self.reach = float(np.abs(scaled[~wild]).max())
-        if wild.any() and not target:
-            low, high = float(scaled[~wild].min()) - 1, float(scaled[~wild].max()) + 1
-            self.bounds = (low if scaled.min() < low else -FARTHEST, high if scaled.max() > high else FARTHEST)
+        scaled = self._unbounded(self.standardised(values))
+        self.reach = float(np.abs(scaled[~is_outlier]).max())
+        if is_outlier.any() and not target:
+            low, high = float(scaled[~is_outlier].min()) - 1, float(scaled[~is_outlier].max()) + 1
+            self.bounds = low if scaled.min() < low else -MAX_Z_SCORE, high if scaled.max() > high else MAX_Z_SCORE
             message = "%d values of %r, such as %.60s, lie vastly beyond the others. They count as just beyond them."
-            log.warning(message, wild.sum(), self.name, values[wild.argmax()])
+            log.warning(message, is_outlier.sum(), self.name, values[is_outlier.argmax()])
 
     def outliers(self, values: list[Any], gap: float) -> NDArray[np.bool_]:
-        return outliers(self._measured(np.array([self._numbers(value) for value in values], np.float64)), gap)
+        return outliers(self._unbounded(self._matrix(values)), gap)
 
     def _deviations(self, numbers: NDArray[np.float64]) -> list[float]:
         return list(map(float, np.where(np.ptp(numbers, 0) > 0, numbers.std(0), 1)))
 
-    def _measured(self, numbers: NDArray[Any]) -> NDArray[Any]:
-        """A view of the numbers that can lie far out, which a date's place in the calendar cannot."""
+    def _unbounded(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        """A view of the features that can have outliers, which a date's calendar features cannot."""
         return numbers[:, :1]
 
-    def count_far(self, values: Sequence[Any]) -> int:
-        reach = 10 if self.reach is None else max(self.reach, 1)  # The first release kept none.
-        return int((np.abs(self.standardised(values)).max(1, initial=0) > FAR * reach).sum())
+    def count_out_of_range(self, values: Sequence[Any]) -> int:
+        reach = 10 if self.reach is None else max(self.reach, 1)  # Not every saved model has one.
+        return int((np.abs(self.standardised(values)).max(1, initial=0) > OUT_OF_RANGE_FACTOR * reach).sum())
 
     def standardised(self, values: Sequence[Any]) -> Floats:
-        numbers = np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
         with np.errstate(over="ignore"):
-            scaled = (numbers.reshape(len(values), len(self.mean)) - self.mean) / self.deviation
+            scaled = (self._matrix(values).reshape(len(values), len(self.mean)) - self.mean) / self.deviation
         return np.asarray(scaled.clip(-1e30, 1e30), np.float32)
 
     def restored(self, standardised: Floats) -> NDArray[np.float64]:
@@ -133,9 +133,12 @@ class Standardised(Column):
 
     def features(self, values: Sequence[Any]) -> Features:
         missing = np.array([value is None for value in values], np.float32)
-        numbers = self.standardised(values).clip(-FARTHEST, FARTHEST)
-        self._measured(numbers).clip(*self.bounds, out=self._measured(numbers))
-        return Features(np.column_stack([numbers, missing]), _nothing(len(values)))
+        numbers = self.standardised(values).clip(-MAX_Z_SCORE, MAX_Z_SCORE)
+        self._unbounded(numbers).clip(*self.bounds, out=self._unbounded(numbers))
+        return Features(np.column_stack([numbers, missing]), _no_counts(len(values)))
+
+    def _matrix(self, values: Sequence[Any]) -> NDArray[np.float64]:
+        return np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
 
     def _numbers(self, value: Any) -> list[float]:
         return [value]
@@ -156,8 +159,8 @@ class Number(Standardised):
         self.edges = ramp_edges(numbers.clip(*self.bounds), count).tolist()
 
     def features(self, values: Sequence[Any]) -> Features:
-        own, edges = super().features(values), np.array(self.edges, np.float32)
-        return own._replace(dense=np.hstack([own.dense, RAMP_HEIGHT * ramps(own.dense[:, :1], edges)]))
+        (dense, counts), edges = super().features(values), np.array(self.edges, np.float32)
+        return Features(np.hstack([dense, RAMP_HEIGHT * ramps(dense[:, :1], edges)]), counts)
 
 
 class Date(Standardised):
@@ -165,22 +168,22 @@ class Date(Standardised):
     zoned: bool = True  # Whether offsets from UTC are kept.
 
     def _read(self, cell: Any, spelling: Spelling) -> str:
-        moment = cells.timestamp(cell, repr(self.name), spelling)
+        when = cells.timestamp(cell, repr(self.name), spelling)
         if self.zoned and isinstance(offset := zone_of(cell), timedelta):
-            moment = moment.replace(tzinfo=timezone(offset))
-        return moment.isoformat()
+            when = when.replace(tzinfo=timezone(offset))
+        return when.isoformat()
 
     def _numbers(self, value: str) -> list[float]:
-        """Days since the year 1 in UTC; the local place in the year, month and day, each on a circle; the weekday."""
-        moment = datetime.fromisoformat(value)
-        turns = [moment.timetuple().tm_yday / 366, moment.day / 31, (moment.hour + moment.minute / 60) / 24]
-        circles = [float(f(2 * np.pi * turn)) for turn in turns for f in (np.sin, np.cos)]
-        days = moment.toordinal() + turns[2] - (moment.utcoffset() or timedelta()) / timedelta(days=1)
-        return [days, *circles, *(float(moment.weekday() == day) for day in range(7))]
+        """Days since the year 1 in UTC; the sine and cosine of the local year, month and day; the weekday."""
+        when = datetime.fromisoformat(value)
+        phases = [when.timetuple().tm_yday / 366, when.day / 31, (when.hour + when.minute / 60) / 24]
+        waves = [float(f(2 * np.pi * phase)) for phase in phases for f in (np.sin, np.cos)]
+        days = when.toordinal() + phases[2] - (when.utcoffset() or timedelta()) / timedelta(days=1)
+        return [days, *waves, *(float(when.weekday() == day) for day in range(7))]
 
     def fit(self, values: list[Any], target: bool) -> None:
         super().fit(values, target)
-        self.deviation[1:] = [1.0] * len(self.deviation[1:])  # A short range must not magnify the calendar's parts.
+        self.deviation[1:] = [1.0] * len(self.deviation[1:])  # A short range must not magnify the calendar features.
 
 
 class Vector(Standardised):
@@ -199,7 +202,7 @@ class Vector(Standardised):
         """One scale for all its numbers, so that the vector keeps its geometry."""
         return [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
 
-    def _measured(self, numbers: NDArray[Any]) -> NDArray[Any]:
+    def _unbounded(self, numbers: NDArray[Any]) -> NDArray[Any]:
         return numbers
 
     def _numbers(self, value: list[float]) -> list[float]:
@@ -215,7 +218,7 @@ class Binary(Column):
 
     def _read(self, cell: Any, spelling: Spelling) -> bool | float:
         written = label(cell)
-        truth = TRUTHS.get(written.lower().removesuffix(".0"))
+        truth = BOOLEAN_WORDS.get(written.lower().removesuffix(".0"))
         if self.true_label is not None:
             truth = written == self.true_label if self.case_matters else written.lower() == self.true_label.lower()
             if not truth and written.lower() != self.spelled.get("false", written).lower():
@@ -229,12 +232,12 @@ class Binary(Column):
         return truth
 
     def features(self, values: Sequence[Any]) -> Features:
-        """Another number counts as the nearer of 0 and 1, as nothing was learned of what lies beyond them."""
+        """One-hot: true, false or missing. Any other number is rounded to 0 or 1."""
         truths = [None if value is None else value >= 0.5 for value in values]
         states = np.array([[truth is state for state in (True, False, None)] for truth in truths], np.float32)
-        return Features(states.reshape(-1, 3), _nothing(len(values)))
+        return Features(states.reshape(-1, 3), _no_counts(len(values)))
 
-    def count_far(self, values: Sequence[Any]) -> int:
+    def count_out_of_range(self, values: Sequence[Any]) -> int:
         return sum(isinstance(value, float) for value in values)
 
     def written(self, truth: bool) -> Any:
@@ -248,10 +251,10 @@ class Labelled(Column):
     holds_text: bool = True
     labels: list[str] = []  # Most frequent first.
     missing_words: list[str] = []
-    merged: dict[str, str] | None = None  # Only in models of 366e225, which merged labels that differ in case.
+    merged: dict[str, str] | None = None  # Only in older saved models, which merged labels that differ in case.
 
-    def usual_form(self, name: str) -> str:
-        if self.merged is None or name in self.places:
+    def canonical_label(self, name: str) -> str:
+        if self.merged is None or name in self.label_ids:
             return name
         return self.merged.get(name.casefold()) or self._by_case.get(name.casefold(), name)
 
@@ -260,29 +263,29 @@ class Labelled(Column):
         return {name.casefold(): name for name in self.labels}
 
     @cached_property
-    def places(self) -> dict[str, int]:
+    def label_ids(self) -> dict[str, int]:
         """A code is also found without its leading zeros, which pandas drops when it reads a file."""
-        bare = {str(int(name)): place for place, name in enumerate(self.labels) if re.fullmatch("0[0-9]{1,30}", name)}
-        return bare | {name: place for place, name in enumerate(self.labels)}
+        ids = {name: index for index, name in enumerate(self.labels)}
+        return {str(int(name)): index for name, index in ids.items() if re.fullmatch("0[0-9]{1,30}", name)} | ids
 
-    def _keep(self, seen: Iterable[str], target: bool) -> None:
+    def _fit_labels(self, seen: Iterable[str], target: bool) -> None:
         # An input's values that come only once are left to `unknown`, which would otherwise never be trained.
-        self.labels = [name for name, count in Counter(seen).most_common(MOST_VALUES) if target or count > 1]
+        self.labels = [name for name, count in Counter(seen).most_common(MAX_VALUES) if target or count > 1]
 
     def _features(self, rows: Iterable[Iterable[str] | None]) -> Features:
         unknown, missing = len(self.labels), len(self.labels) + 1
-        places = [[missing] if row is None else {self.places.get(name, unknown) for name in row} for row in rows]
-        return Features(np.empty((len(places), 0), np.float32), count_matrix(places, missing + 1))
+        ids = [[missing] if row is None else {self.label_ids.get(name, unknown) for name in row} for row in rows]
+        return Features(np.empty((len(ids), 0), np.float32), count_matrix(ids, missing + 1))
 
 
 class Category(Labelled):
     type: Literal["category"] = "category"
 
     def _read(self, cell: Any, spelling: Spelling) -> Any:
-        return self.fill if (name := label(cell)).lower() in self.missing_words else self.usual_form(name)
+        return self.fill if (name := label(cell)).lower() in self.missing_words else self.canonical_label(name)
 
     def fit(self, values: list[Any], target: bool) -> None:
-        self._keep(values, target)
+        self._fit_labels(values, target)
 
     def features(self, values: Sequence[Any]) -> Features:
         return self._features(None if value is None else [value] for value in values)
@@ -290,8 +293,8 @@ class Category(Labelled):
     @cached_property
     def written(self) -> list[Any]:
         """The labels as a table holds them: whole numbers if all of them are."""
-        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in self.labels)
-        return list(map(int, self.labels)) if whole else self.labels
+        are_integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in self.labels)
+        return list(map(int, self.labels)) if are_integers else self.labels
 
 
 class Set(Labelled):
@@ -304,10 +307,10 @@ class Set(Labelled):
             items = SEPARATORS.split(items) if self.separator is None else items.split(self.separator.strip() or None)
         listed = items if isinstance(items, list | tuple | set) else [items]
         names = (label(item) for item in listed if not cells.is_blank(item))
-        return sorted({self.usual_form(name) for name in names if name.lower() not in self.missing_words})
+        return sorted({self.canonical_label(name) for name in names if name.lower() not in self.missing_words})
 
     def fit(self, values: list[Any], target: bool) -> None:
-        self._keep(chain.from_iterable(values), target)
+        self._fit_labels(chain.from_iterable(values), target)
 
     def features(self, values: Sequence[Any]) -> Features:
         return self._features(values)
@@ -336,18 +339,19 @@ class Image(Column):
 
     type: Literal["image"] = "image"
 
-    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Picture | None:
-        return None if is_missing_word(cell) else read_picture(cell, repr(self.name), folder)
+    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> ImageRef | None:
+        return None if is_missing_word(cell) else read_image(cell, repr(self.name), folder)
 
-    def _read(self, cell: Any, spelling: Spelling) -> Picture | None:
+    def _read(self, cell: Any, spelling: Spelling) -> ImageRef | None:
         return self.read(cell)
 
     def features(self, values: Sequence[Any]) -> Features:
-        return Features(np.array([value is None for value in values], np.float32)[:, None], _nothing(len(values)))
+        return Features(np.array([value is None for value in values], np.float32)[:, None], _no_counts(len(values)))
 
 
 TYPES: dict[TypeName, type[Column]] = {
-    kind.model_fields["type"].default: kind for kind in (Number, Binary, Category, Set, Date, Vector, Text, Image)
+    column_type.model_fields["type"].default: column_type
+    for column_type in (Number, Binary, Category, Set, Date, Vector, Text, Image)
 }
 
 
@@ -368,5 +372,5 @@ def is_missing_word(cell: Any) -> bool:
     return isinstance(cell, str) and cell.strip().lower() in MISSING_WORDS
 
 
-def _nothing(rows: int) -> sparse.csr_array:
+def _no_counts(rows: int) -> sparse.csr_array:
     return sparse.csr_array((rows, 0), dtype=np.float32)

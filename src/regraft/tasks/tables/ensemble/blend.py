@@ -20,7 +20,7 @@ from regraft.tasks.tables.ensemble.trees import StackedTrees, Trees
 
 FORMAT, FILE = 1, "members.safetensors"
 BASE = "linear"  # The member whose outputs the stacked trees read.
-# In the order in which they are fitted.
+# In the order of the saved shares.
 MEMBERS: dict[str, type[Member]] = {
     "plain linear": PlainLinear,
     BASE: Linear,
@@ -28,6 +28,7 @@ MEMBERS: dict[str, type[Member]] = {
     "stacked trees": StackedTrees,
     "network": Mlp,
 }
+FITTED_MEMBERS = (BASE, "trees", "stacked trees", "network")
 SELECTION_ROUNDS = 20
 
 

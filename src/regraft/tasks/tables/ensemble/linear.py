@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from regraft.tasks.tables.columns.targets import Quantity
+from regraft.tasks.tables.columns.targets import NumericTarget
 from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
 from regraft.tasks.tables.ensemble.member import CrossValidation, Member
 
@@ -21,20 +21,21 @@ HUBER_ITERATIONS = 5
 PLACEHOLDER_WEIGHT = 1e-3
 
 
-class PlainLinear(Member):
-    """Reads the columns as they are, and TF-IDF."""
+class Linear(Member):
+    """Reads the columns, TF-IDF, the backbones' embeddings, and the piecewise-linear encoding of each number."""
 
-    time_share = 1.0
+    time_share = 2.5
 
     @staticmethod
     def dense(inputs: MemberInputs) -> Tensor:
-        return NUMBERS_SCALE * inputs.numbers
+        blocks = NUMBERS_SCALE * inputs.numbers, RAMPS_SCALE * inputs.ramps, VECTORS_SCALE * inputs.vectors
+        return torch.cat(blocks, 1)
 
     @classmethod
     def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
         dense = cls.dense(inputs)
         matrix = sparse.hstack([sparse.csr_array(dense.numpy()), inputs.counts], "csr", np.float64)
-        fit_path = _ridge_path if isinstance(cv.target, Quantity) else _logistic_path
+        fit_path = _ridge_path if isinstance(cv.target, NumericTarget) else _logistic_path
         paths = [fit_path(matrix[rows], cv, rows) for rows in map(np.flatnonzero, cv.train_weights.numpy())]
         best, best_loss = {}, math.inf
         for penalty in PENALTIES:
@@ -54,20 +55,16 @@ class PlainLinear(Member):
         return _predict(self.tensors["weights"][fold], self.dense(inputs), inputs.counts)
 
 
-class Linear(PlainLinear):
-    """Also reads the backbones' embeddings, and the piecewise-linear encoding of each number."""
-
-    time_share = 1.5
+class PlainLinear(Linear):
+    """Reads only the columns and TF-IDF. New ensembles do not have it, but saved ones may."""
 
     @staticmethod
     def dense(inputs: MemberInputs) -> Tensor:
-        return torch.cat(
-            [NUMBERS_SCALE * inputs.numbers, RAMPS_SCALE * inputs.ramps, VECTORS_SCALE * inputs.vectors], 1
-        )
+        return NUMBERS_SCALE * inputs.numbers
 
 
 def _predict(weights: Tensor, dense: Tensor, counts: sparse.csr_array) -> Tensor:
-    intercept, dense_weights, sparse_weights = weights.split([1, dense.shape[1], counts.shape[1]])
+    intercept, dense_weights, sparse_weights = torch.split(weights, [1, dense.shape[1], counts.shape[1]])
     return intercept + dense @ dense_weights + torch.from_numpy(counts @ sparse_weights.numpy())
 
 

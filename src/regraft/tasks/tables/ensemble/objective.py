@@ -1,4 +1,4 @@
-"""`quality=best`: each training step fits one member, so a stopped run resumes at the next member.
+"""`quality=best`: the first step encodes the inputs and each later one fits a member, so a stopped run can resume.
 
 Out-of-fold predictions choose the penalties, boosting rounds, blend and calibration, so a score on them would be too
 good. With no held-out rows, nested cross-validation gives the score: the whole fit is repeated without one fold.
@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 from regraft.core.progress import log
 from regraft.evaluation.result import Evaluation
 from regraft.tasks.tables.columns.types import Text
-from regraft.tasks.tables.ensemble.blend import BASE, MEMBERS, Ensemble
+from regraft.tasks.tables.ensemble.blend import BASE, FITTED_MEMBERS, MEMBERS, Ensemble
 from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 from regraft.tasks.tables.ensemble.inputs import MemberInputs
 from regraft.tasks.tables.ensemble.scoring import EnsembleScorer, Holdout, format_leaderboard
@@ -25,7 +25,7 @@ from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.model import TabularModel
 from regraft.tasks.tables.network.objective import preview
 from regraft.tasks.tables.reading import Rows
-from regraft.tasks.tables.text_encoders import OutOfTime, embed_cached
+from regraft.tasks.tables.text_encoders import OutOfTime
 from regraft.training.objective import Objective, PreviewItem, Update
 
 FITTING_SHARE, ENCODING_SHARE = 0.9, 0.6  # Of the time limit. The rest is for evaluating and saving.
@@ -45,17 +45,15 @@ class EnsembleObjective(Objective):
 
     @cached_property
     def inputs(self) -> MemberInputs:
-        truncated_before, is_new = self.model.num_truncated, not self.ensemble.input_statistics
+        is_new = not self.ensemble.input_statistics
         has_ngrams = all(column.ngrams.longest for column in self.model.schema.inputs if isinstance(column, Text))
         deadline = self._start_time + ENCODING_SHARE * self.time_limit if is_new and has_ngrams else math.inf
-        embed = partial(embed_cached, deadline=deadline)
         try:
-            prepared = self.model.prepare(self.rows.values, embed, fit=True)
+            prepared = self.model.prepare(self.rows.values, cached=True, fit=True, deadline=deadline)
         except OutOfTime:
             log.warning("time_limit leaves too little to encode the texts, so only their n-grams are used.")
             self.ensemble.reads_text_vectors = False
-            prepared = self.model.prepare(self.rows.values, embed_cached, fit=True)
-        self.model.warn_of_truncation(truncated_before)
+            prepared = self.model.prepare(self.rows.values, cached=True, fit=True)
         return self.ensemble.inputs(prepared.features)
 
     @cached_property
@@ -63,9 +61,20 @@ class EnsembleObjective(Objective):
         return EnsembleFitter(self.ensemble, self.rows.values, self.inputs, self.rows.folds, self.seed)
 
     def updates(self, batch: list[Any], step: int) -> list[Update]:
-        (name, member_type), *later_members = list(MEMBERS.items())[step - 1 :]
-        targets, fitter = self.model.schema.targets, self.fitter
-        later_shares = len(targets) * sum(later.time_share for _, later in later_members)
+        if step > 1:
+            self._fit_member(*FITTED_MEMBERS[step - 2 :])
+        loss, scorer = torch.tensor(self.fitter.calibrate()), self._scorers[0]()
+        scorer.truth.calibrate_forecasts(scorer.blends(), self.rows.values)
+        self.ensemble.leaderboard = scorer.leaderboard()
+        if step > len(FITTED_MEMBERS):
+            table = format_leaderboard(self.ensemble.leaderboard)
+            log.info("On %d rows that chose nothing:\n%s", len(scorer.truth.rows), table)
+        return [Update(1, lambda: [{"loss": loss}])]
+
+    def _fit_member(self, name: str, *later_names: str) -> None:
+        """Fits it to each target, within its share of the time that is left."""
+        targets, fitter, member_type = self.model.schema.targets, self.fitter, MEMBERS[name]
+        later_shares = len(targets) * sum(MEMBERS[later].time_share for later in later_names)
         for index, target in enumerate(targets):
             if reason := member_type.skip_reason(target):
                 log.warning("%r is fitted without %s: %s.", target.name, name, reason)
@@ -74,19 +83,12 @@ class EnsembleObjective(Objective):
             share = member_type.time_share / (member_type.time_share * (len(targets) - index) + later_shares)
             self._budgets[index, name] = time_left * share / (1 + NESTED_COST * len(self._outer_folds))
             deadline = time.monotonic() + self._budgets[index, name]
-            if time_left > 0 or step == 1 or name == BASE:
+            if time_left > 0 or name == BASE:
                 fitter.add_member(index, name, deadline)
             if time.monotonic() > deadline:
                 outcome = "cut short" if name in self.ensemble.members[index] else "left out"
                 log.warning("time_limit %s %s for %r.", outcome, name, target.name)
             self._fit_nested()
-        loss, scorer = torch.tensor(fitter.calibrate()), self._scorers[0]()
-        scorer.truth.calibrate_forecasts(scorer.blends(), self.rows.values)
-        self.ensemble.leaderboard = scorer.leaderboard()
-        if not later_members:
-            table = format_leaderboard(self.ensemble.leaderboard)
-            log.info("On %d rows that chose nothing:\n%s", len(scorer.truth.rows), table)
-        return [Update(1, lambda: [{"loss": loss}])]
 
     def evaluator(self, held_out: Rows) -> Callable[[TabularModel], Evaluation]:
         """Given the training rows themselves, it scores by nested cross-validation."""
@@ -105,12 +107,12 @@ class EnsembleObjective(Objective):
 
     def _held_out_scorer(self, held_out: Rows) -> Callable[[], EnsembleScorer]:
         truth = GroundTruth(self.model.schema.targets, held_out.values, held_out.groups)
-        truth.name_unseen()
+        truth.warn_of_unseen_classes()
         holdout = Holdout(self.ensemble, len(held_out))
 
         def scorer() -> EnsembleScorer:
             if holdout.inputs is None and any(self.ensemble.members):
-                holdout.inputs = self.ensemble.inputs(self.model.prepare(held_out.values, embed_cached).features)
+                holdout.inputs = self.ensemble.inputs(self.model.prepare(held_out.values, cached=True).features)
             return EnsembleScorer(self.ensemble, [holdout], truth)
 
         return scorer

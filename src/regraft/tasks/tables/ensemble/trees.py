@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import ModelError, import_cleanly
-from regraft.tasks.tables.columns.targets import Quantity, Target
+from regraft.tasks.tables.columns.targets import NumericTarget, Target
 from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
 from regraft.tasks.tables.ensemble.member import CrossValidation, Member
 
@@ -99,7 +99,7 @@ class StackedTrees(Trees):
 
 def _options(cv: CrossValidation, rows: int) -> dict[str, Any]:
     loss: dict[str, Any]
-    if isinstance(cv.target, Quantity):
+    if isinstance(cv.target, NumericTarget):
         loss = {"objective": "huber", "alpha": 1} if cv.target.fit.loss == "huber" else {"objective": "l2"}
     elif cv.target.column.type == "category":
         loss = {"objective": "multiclass", "num_class": cv.target.width}

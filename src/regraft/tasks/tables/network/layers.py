@@ -1,4 +1,6 @@
-"""A table model's own layers: each column to a vector, and the combiners that join them."""
+"""The network's layers: one that maps each column to a vector, and the combiners that join those vectors."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +11,8 @@ from regraft.tasks.tables.columns.types import Features
 from regraft.tasks.tables.settings import CombinerSettings
 
 Vectors = dict[str, Tensor]  # By column: [rows, that column's width].
-DEEP_SHARE = 0.1  # The dense layers have far more weights than the direct way, and would overfit before it has learned.
-DAMPING = 0.3  # Or a frozen backbone's many features learn few rows by heart before other columns are heard.
+MLP_SCALE = 0.1  # The MLP has far more weights than the skip connection, and would overfit before that has learned.
+DAMPING = 0.3  # On few rows, a frozen backbone's many features would overfit before the other columns are learned.
 
 
 class ColumnLayer(nn.Module):
@@ -19,8 +21,8 @@ class ColumnLayer(nn.Module):
     def __init__(self, sample: Features, width: int, dropout: float, damped: bool) -> None:
         super().__init__()
         vocabulary, self.dropout, self.damped = sample.counts.shape[1], dropout, damped
-        self.width = sample.dense.shape[1] + width * bool(vocabulary)
-        # Small, so that a value which training seldom met adds next to nothing.
+        self.width = sample.dense.shape[1] + (width if vocabulary else 0)
+        # Initialised small, so that a rare value adds almost nothing.
         self.table = nn.Parameter(0.01 * torch.randn(vocabulary, width)) if vocabulary else None
 
     def forward(self, features: Features, device: torch.device) -> Tensor:
@@ -29,33 +31,33 @@ class ColumnLayer(nn.Module):
             dense, counts = DAMPING * nn.functional.dropout(dense, self.dropout, self.training), DAMPING * counts
         if self.table is None:
             return dense
-        places, bounds = (to_device(part.astype(np.int64), device) for part in (counts.indices, counts.indptr))
+        indices, offsets = (to_device(array.astype(np.int64), device) for array in (counts.indices, counts.indptr))
         weights = nn.functional.dropout(to_device(counts.data, device), self.dropout, self.training)
-        summed = nn.functional.embedding_bag(places, self.table, bounds[:-1], mode="sum", per_sample_weights=weights)
+        summed = nn.functional.embedding_bag(indices, self.table, offsets[:-1], mode="sum", per_sample_weights=weights)
         return torch.cat([dense, summed], 1)
 
 
-def _dense_layers(inputs: int, settings: CombinerSettings, least: int = 0) -> nn.Sequential:
-    widths = [inputs] + [settings.width] * max(settings.layers or 0, least)
+def _mlp(inputs: int, settings: CombinerSettings, min_layers: int = 0) -> nn.Sequential:
+    widths = [inputs] + [settings.width] * max(settings.layers or 0, min_layers)
     blocks = ([nn.Linear(size, settings.width), nn.GELU(), nn.Dropout(settings.dropout or 0)] for size in widths[:-1])
     return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
 class Concat(nn.Module):
-    """Dense layers, with their input passed on beside them, so that a linear relation needs no learning in them."""
+    """An MLP, concatenated with its own input, so that the decoder can learn a linear relation directly."""
 
     def __init__(self, widths: dict[str, int], settings: CombinerSettings) -> None:
         super().__init__()
-        self.layers = _dense_layers(sum(widths.values()), settings)
-        self.width = sum(widths.values()) + settings.width * bool(settings.layers)
+        self.layers = _mlp(sum(widths.values()), settings)
+        self.width = sum(widths.values()) + (settings.width if settings.layers else 0)
 
     def forward(self, vectors: Vectors) -> Tensor:
-        joined = torch.cat(list(vectors.values()), 1)
-        return torch.cat([joined, DEEP_SHARE * self.layers(joined)], 1) if len(self.layers) else joined
+        inputs = torch.cat(list(vectors.values()), 1)
+        return torch.cat([inputs, MLP_SCALE * self.layers(inputs)], 1) if len(self.layers) else inputs
 
 
 class Transformer(nn.Module):
-    """One token a column. Each has a projection of its own, whose bias tells the columns apart."""
+    """One token for each column. Each column has its own projection, whose bias tells the columns apart."""
 
     def __init__(self, widths: dict[str, int], settings: CombinerSettings) -> None:
         super().__init__()
@@ -78,7 +80,7 @@ class Comparator(nn.Module):
     def __init__(self, widths: dict[str, int], settings: CombinerSettings) -> None:
         super().__init__()
         self.groups = settings.groups or []
-        self.towers = nn.ModuleList(_dense_layers(sum(map(widths.__getitem__, g)), settings, 1) for g in self.groups)
+        self.towers = nn.ModuleList(_mlp(sum(widths[name] for name in group), settings, 1) for group in self.groups)
         self.width = 1 + 2 * settings.width
 
     def forward(self, vectors: Vectors) -> Tensor:
@@ -87,4 +89,4 @@ class Comparator(nn.Module):
         return torch.cat([(left * right).sum(1, keepdim=True), left * right, (left - right).abs()], 1)
 
 
-COMBINERS = {combiner.__name__.lower(): combiner for combiner in (Concat, Transformer, Comparator)}
+COMBINERS: dict[str, Any] = {"concat": Concat, "transformer": Transformer, "comparator": Comparator}

@@ -10,81 +10,74 @@ from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
 from regraft.tasks.tables.evaluation import GroundTruth
-from regraft.tasks.tables.image_encoders import PICTURES_AT_ONCE
-from regraft.tasks.tables.model import Prepared, Row, TabularModel
+from regraft.tasks.tables.image_encoders import IMAGE_BATCH_SIZE
+from regraft.tasks.tables.model import PreparedRows, Row, TabularModel
 from regraft.tasks.tables.reading import Rows, readable
-from regraft.tasks.tables.text_encoders import embed_cached
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
-Item = tuple[int, dict[str, Tokens | None]]  # A row's number, and its sequences by column.
+TokenizedRow = tuple[int, dict[str, Tokens | None]]  # A row's index, and its tokens by column.
 
 
-class TableObjective(Objective):
-    """Its examples are the numbers of the training rows."""
+class NetworkObjective(Objective):
+    """Its examples are the indices of the training rows."""
 
     def __init__(
-        self, model: TabularModel, rows: Rows, learning_rates: dict[str, float], function: UserLoss | None
+        self, model: TabularModel, rows: Rows, learning_rates: dict[str, float], loss_function: UserLoss | None
     ) -> None:
-        self.function = function
-        self.model, self.learning_rates, self.gold = (
-            model,
-            learning_rates,
-            GroundTruth(model.schema.targets, rows.values),
-        )
+        self.model, self.learning_rates, self.loss_function = model, learning_rates, loss_function
+        self.truth = GroundTruth(model.schema.targets, rows.values)
 
     @cached_property
-    def prepared(self) -> Prepared:
-        """Made when first needed, as a run that is finished or only checked need encode nothing."""
-        cut_before = self.model.num_truncated
-        prepared = self.model.prepare(self.gold.rows, embed_cached, fit=True)
-        self.model.warn_of_truncation(cut_before)
-        return prepared
+    def prepared(self) -> PreparedRows:
+        """Lazy, since a run that is finished or only being checked need not encode anything."""
+        return self.model.prepare(self.truth.rows, cached=True, fit=True)
 
     def preview(self, example: int) -> list[PreviewItem]:
-        return preview(self.model, self.gold.rows[example])
+        return preview(self.model, self.truth.rows[example])
 
     def updates(self, batch: list[int], step: int) -> list[Update]:
         self.model.calibrated = False
-        items = list(zip(batch, self.model.tokenize(self.prepared, batch), strict=True))
-        # Each target's loss is a mean over the rows of the whole step that have it.
-        counts = [int(known[batch].sum()) or 1 for _, known in self.gold.encoded]
-        weights = [t.fit.weight * len(items) / count for t, count in zip(self.gold.targets, counts, strict=True)]
+        rows = list(zip(batch, self.model.tokenize(self.prepared, batch), strict=True))
+        # Each target's loss is a mean over those of the step's rows that have a label for it.
+        counts = [int(known[batch].sum()) or 1 for _, known in self.truth.encoded]
+        weights = [t.fit.weight * len(rows) / count for t, count in zip(self.truth.targets, counts, strict=True)]
+        loss_sums = partial(self._loss_sums, weights)
 
-        def parts(own: list[Item]) -> Iterator[Mapping[str, Tensor]]:
-            sequences = [[sequence for sequence in tokens.values() if sequence] for _, tokens in own]
+        def losses(chunk: list[TokenizedRow]) -> Iterator[Mapping[str, Tensor]]:
+            sequences = [[sequence for sequence in tokens.values() if sequence] for _, tokens in chunk]
             if any(sequences):
-                yield from micro_batch_losses(
-                    self.model.backbones[0].engine, own, sequences, partial(self._sums, weights)
-                )
+                yield from micro_batch_losses(self.model.backbones[0].engine, chunk, sequences, loss_sums)
             else:
-                yield LastPart(self._sums(weights, own), *self.model.engines)
+                yield LastPart(loss_sums(chunk), *self.model.engines)
 
-        if not self.prepared.pictures:
-            return [Update(len(items), partial(parts, items))]
-        return [Update(len(items), lambda: (dict(p) for own in chunks(items, PICTURES_AT_ONCE) for p in parts(own)))]
+        def losses_with_images() -> Iterator[Mapping[str, Tensor]]:
+            for chunk in chunks(rows, IMAGE_BATCH_SIZE):
+                yield from map(dict, losses(chunk))  # A plain dict, so that no chunk is taken for the last.
 
-    def _sums(self, weights: list[float], items: list[Item]) -> dict[str, Tensor]:
-        rows, parts = [row for row, _ in items], {}
-        outputs = self.model(self.model.encode(self.prepared, rows, [tokens for _, tokens in items]))
-        for number, (target, own) in enumerate(zip(self.gold.targets, outputs, strict=True)):
-            (gold, known), weight = self.gold.encoded[number], weights[number]
-            truth, given, shares = (to_device(part[rows], own.device) for part in (gold, known, self.gold.weights))
-            if self.function and given.any():
-                arguments = {"outputs": own[given], "targets": truth[given], "name": target.name}
-                losses = (
-                    self.function.call_checked([int(given.sum())], "a loss for each row", **arguments) * shares[given]
-                )
+        return [Update(len(rows), losses_with_images if self.prepared.images else partial(losses, rows))]
+
+    def _loss_sums(self, weights: list[float], batch: list[TokenizedRow]) -> dict[str, Tensor]:
+        rows, sums = [row for row, _ in batch], {}
+        all_outputs = self.model(self.model.encode(self.prepared, rows, [tokens for _, tokens in batch]))
+        for index, (target, outputs) in enumerate(zip(self.truth.targets, all_outputs, strict=True)):
+            tensors = (*self.truth.encoded[index], self.truth.weights)
+            labels, known, row_weights = (to_device(tensor[rows], outputs.device) for tensor in tensors)
+            if self.loss_function and known.any():
+                arguments = {"outputs": outputs[known], "targets": labels[known], "name": target.name}
+                losses = self.loss_function.call_checked([int(known.sum())], "a loss for each row", **arguments)
+                losses = losses * row_weights[known]
             else:
-                losses = target.losses(own, truth) * given * shares
-            parts[f"{target.name}/loss"] = weight * losses.sum()
-        return {"loss": torch.stack(list(parts.values())).sum(), **(parts if len(parts) > 1 else {})}
+                losses = target.losses(outputs, labels) * known * row_weights
+            sums[f"{target.name}/loss"] = weights[index] * losses.sum()
+        return {"loss": torch.stack(list(sums.values())).sum(), **(sums if len(sums) > 1 else {})}
 
 
 def preview(model: TabularModel, row: Row) -> list[PreviewItem]:
-    shown: list[PreviewItem] = []
+    items: list[PreviewItem] = []
     for column in model.schema.columns:
         value, reader = readable(row)[column.name], model.encoders.readers.get(column.name)
-        seen = reader.tokenize([value], "document")[0] if reader and value else value
-        shown.append((f"{column.name} as {column.type}", seen, reader and reader.backbone.tokenizer))
-    return shown
+        if reader and value:
+            value = reader.tokenize([value], "document")[0]
+        items.append((f"{column.name} as {column.type}", value, reader.backbone.tokenizer if reader else None))
+    return items
