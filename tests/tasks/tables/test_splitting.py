@@ -13,9 +13,10 @@ from regraft.commands.train import make_recipe
 from regraft.core.errors import DataError, SettingsError
 from regraft.data.splits.stored import Splits
 from regraft.tasks.tables.columns.targets import WEAK_PRIOR, ClassTarget, TargetFit
-from regraft.tasks.tables.columns.types import Binary
+from regraft.tasks.tables.columns.types import Binary, Category
 from regraft.tasks.tables.ensemble import mlp
 from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.splitting import stratified_folds
 from regraft.tasks.tables.task import TabularTask
 
 
@@ -114,6 +115,14 @@ def test_each_group_is_in_one_fold_however_few_there_are(count):
     training, _ = read(noise(120).assign(who=np.arange(120) % count, y=np.arange(120) ** 0.5), data__group="who")
     assert (training.folds.reshape(-1, count) == training.folds[:count]).all()
     assert set(training.folds) == set(range(min(count, 5)))
+
+
+def test_thousands_of_groups_stay_whole_and_a_rare_class_among_them_is_spread_over_the_folds():
+    groups = np.arange(6000) // 2
+    rows = [{"y": "rare" if row % 1200 == 1 else "common"} for row in range(6000)]
+    folds = stratified_folds(rows, groups, Category(name="y"), seed=0)
+    assert (folds[::2] == folds[1::2]).all() and np.bincount(folds).tolist() == [1200] * 5
+    assert sorted(folds[1::1200]) == [0, 1, 2, 3, 4]
 
 
 def test_with_a_time_the_folds_are_periods_that_keep_each_day_whole():

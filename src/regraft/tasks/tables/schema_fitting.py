@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import product
 from statistics import fmean, mode
 from typing import Any, TypeVar
 
@@ -72,9 +73,8 @@ def choose_columns(
         if declared.get(find_column(name, table), "unused") not in (None, type_name):
             raise SettingsError(f"types.{name}={type_name} is for a column that is not used, or has another type.")
         declared[find_column(name, table)] = type_name
-    spellings = Spellings(
-        [record.cells for record in table.records], Spelling(table.settings.decimal, table.settings.dates)
-    )
+    spelling = Spelling(table.settings.decimal, table.settings.dates)
+    spellings = Spellings([record.cells for record in table.records], spelling)
     columns, lines = {}, [("Column", "Use", "Type", "Why")]
 
     def with_type(feature: F) -> F:
@@ -102,9 +102,8 @@ def choose_columns(
     inputs, outputs = list(map(with_type, inputs)), list(map(with_type, outputs))
     log.info("%s", format_table(lines))
     if dropped := [feature.name for feature in inputs if not feature.type]:
-        log.warning(
-            "Left out as ids or as empty: %s. To use one, set types.COLUMN=TYPE.", ", ".join(map(repr, dropped))
-        )
+        listing = ", ".join(map(repr, dropped))
+        log.warning("Left out as ids or as empty: %s. To use one, set types.COLUMN=TYPE.", listing)
     if len(dropped) == len(inputs):
         raise DataError(f"{table.name} has no column left to predict from.")
     return [feature for feature in inputs if feature.type], outputs, columns
@@ -118,38 +117,34 @@ def fit_schema(
     held_out: list[dict[str, Any]],
 ) -> Schema:
     """Fits only on the training `rows`. Missing cells are filled in place, in the `held_out` rows too."""
-    feature: Any
     for feature in inputs:
         name, column = feature.name, columns[feature.name]
         if feature.encoder and isinstance(column, Text):
             column.ngrams.longest = feature.encoder.ngrams or 0
-        if feature.missing in ("mean", "mode") and (present := [row[name] for row in rows if row[name] is not None]):
+        if feature.missing in ("mean", "mode"):
+            present = _present_values(name, rows)
             column.fill = fmean(present) if feature.missing == "mean" else mode(present)
             for row in (*rows, *held_out):
                 if row[name] is None:
                     row[name] = column.fill
-    values = {name: [row[name] for row in rows if row[name] is not None] for name in columns}
-    for feature in (*inputs, *outputs):
-        if not values[feature.name]:
-            raise DataError(f"The column {feature.name!r} is empty in all training rows. Leave it out.")
-        if columns[feature.name].is_restored:
-            continue
-        if isinstance(feature, OutputFeature) and isinstance(column := columns[feature.name], Standardised):
-            _check_outliers(feature, column, values[feature.name])
-        columns[feature.name].fit(values[feature.name], isinstance(feature, OutputFeature))
-    schema = Schema(
-        [columns[f.name] for f in inputs], [_make_target(f, columns[f.name], values[f.name]) for f in outputs]
-    )
-    for target in schema.targets:
-        if missing := len(rows) - len(values[target.name]):
-            log.warning("%d training rows have no %r, and are left out of its loss.", missing, target.name)
-        hint = "If it is not known when predicting, it is a leak: leave it out with data.unused."
-        for source in schema.inputs:
-            if evidence := predicts_target(source, target.column, rows):
-                log.warning("%r alone all but gives %r away (%s). %s", source.name, target.name, evidence, hint)
-            elif evidence := missingness_leak(source, target.column, rows):
-                log.warning("%r %s. %s", source.name, evidence, hint)
+        values = _present_values(name, rows)
+        if not column.is_restored:
+            column.fit(values, target=False)
+    targets = [_fit_target(feature, columns[feature.name], rows) for feature in outputs]
+    schema = Schema([columns[feature.name] for feature in inputs], targets)
+    hint = "If it is not known when predicting, it is a leak: leave it out with data.unused."
+    for target, source in product(targets, schema.inputs):
+        if evidence := predicts_target(source, target.column, rows):
+            log.warning("%r alone all but gives %r away (%s). %s", source.name, target.name, evidence, hint)
+        elif evidence := missingness_leak(source, target.column, rows):
+            log.warning("%r %s. %s", source.name, evidence, hint)
     return schema
+
+
+def _present_values(name: str, rows: list[dict[str, Any]]) -> list[Any]:
+    if not (values := [row[name] for row in rows if row[name] is not None]):
+        raise DataError(f"The column {name!r} is empty in all training rows. Leave it out.")
+    return values
 
 
 def find_column(name: str, table: RawTable) -> str:
@@ -203,14 +198,21 @@ def _make_column(feature: Feature, reason: str, spelling: Spelling) -> Column:
     return TYPES[feature.type](**fields, reason=reason, spelling=spelling)
 
 
-def _make_target(feature: OutputFeature, column: Column, values: list[Any]) -> Target:
+def _fit_target(feature: OutputFeature, column: Column, rows: list[dict[str, Any]]) -> Target:
+    values = _present_values(column.name, rows)
+    if missing := len(rows) - len(values):
+        log.warning("%d training rows have no %r, and are left out of its loss.", missing, column.name)
+    if not column.is_restored:
+        if isinstance(column, Standardised):
+            _check_outliers(feature, column, values)
+        column.fit(values, target=True)
     threshold_key = "threshold_for" if isinstance(feature.threshold, str) else "threshold"
     fit = TargetFit.model_validate({"weight": feature.weight, "loss": feature.loss, threshold_key: feature.threshold})
     if isinstance(column, Binary | Labelled):
         counts = Counter(name for value in values for name in (value if isinstance(column, Set) else [value]))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels
         if len(counts) < (1 if isinstance(column, Set) else 2):
-            raise DataError(f"The target {column.name!r} has one value in all training rows, so nothing is learned.")
+            raise DataError(f"The target {column.name!r} has only one value in the training rows.")
         if len(counts) > MAX_VALUES:
             raise DataError(f"The target {column.name!r} has {len(counts):,} values, over the limit of {MAX_VALUES:,}.")
         fit.usual = [counts[name] / len(values) for name in names]

@@ -22,7 +22,7 @@ RowList = list[dict[str, Any]]
 Clusters = list[list[int]]  # Of row indices.
 Ints = NDArray[np.int64]
 TRAINED, HELD_OUT, UNUSED = 0, 1, 2
-NUM_FOLDS, MAX_STRATA, NUM_QUANTILES = 5, 100, 10
+NUM_FOLDS, MAX_STRATA, NUM_QUANTILES, MANY_GROUPS = 5, 100, 10, 2000
 
 
 def find_clusters(rows: RowList, duplicates: DuplicateFinder) -> Clusters:
@@ -95,12 +95,19 @@ def stratified_folds(rows: RowList, groups: Ints, target: Column, seed: int) -> 
     random, num_groups = np.random.default_rng([seed, len(rows)]), groups.max() + 1
     # scikit-learn needs one stratum with a row for every fold, so such a stratum is added and then dropped.
     strata = np.append(_stratum_ids(rows, target), [-1] * NUM_FOLDS)
-    groups = np.append(random.permutation(num_groups)[groups], num_groups + np.arange(NUM_FOLDS))
-    splitter = StratifiedGroupKFold(NUM_FOLDS)
-    if num_groups == len(rows):  # This one is far faster.
-        splitter = StratifiedKFold(NUM_FOLDS, shuffle=True, random_state=random.integers(1 << 32))
+    padding = num_groups + np.arange(NUM_FOLDS)
+    shuffled, groups = np.append(random.permutation(num_groups)[groups], padding), np.append(groups, padding)
+    has_many_small_groups = num_groups > MANY_GROUPS and np.bincount(groups).max() <= len(rows) / 100
     with warnings.catch_warnings(action="ignore"):  # It warns of strata that have fewer rows than there are folds.
-        return cluster_ids([held_out for _, held_out in splitter.split(strata, strata, groups)])[: len(rows)]
+        if num_groups < len(rows) and not has_many_small_groups:
+            splits = StratifiedGroupKFold(NUM_FOLDS).split(strata, strata, shuffled)
+            return cluster_ids([held_out for _, held_out in splits])[: len(rows)]
+        # This is 100 times as fast, and small groups even out. Each group counts as one row of its rarest class.
+        group_strata = np.full(num_groups + NUM_FOLDS, -1)
+        np.maximum.at(group_strata, groups, strata)
+        splitter = StratifiedKFold(NUM_FOLDS, shuffle=True, random_state=random.integers(1 << 32))
+        group_folds = cluster_ids([held_out for _, held_out in splitter.split(group_strata, group_strata)])
+        return group_folds[groups[: len(rows)]]
 
 
 def quantile_bins(values: Any, count: int) -> Ints:
@@ -122,7 +129,7 @@ def _stratum(row: dict[str, Any], target: Column) -> tuple[bool, Any]:
 
 
 def _stratum_ids(rows: RowList, target: Column) -> Any:
-    """A number's stratum is its quantile. Classes beyond the most frequent share one stratum."""
+    """A number's stratum is its quantile. Classes are numbered from the most frequent, and the rarest share one."""
     strata = [_stratum(row, target) for row in rows]
     if target.type == "number" and STRATUM not in rows[0]:
         return quantile_bins([np.inf if is_missing else number for is_missing, number in strata], NUM_QUANTILES)
