@@ -124,6 +124,16 @@ def test_columns_and_lists_of_frames_or_data_sets_are_the_same_rows():
     assert {name: len(spec.data) for name, spec in named.items()} == {"v1.0": 16, "model": 32, "files": 14}
 
 
+@pytest.mark.parametrize("unused", [["note"], ("note",), "note"])
+def test_a_named_set_with_a_list_as_its_source_takes_unused_columns(unused):
+    rows = [row | {"note": "a remark"} for row in ROWS]
+    expected = list(read("embed", train=ROWS).train[""].data)
+    for source in (rows, [tiny.write_jsonl(Path("rows.jsonl"), rows)]):
+        sets = {"a": {"source": source, "unused": unused}}
+        data = read("embed", train=sets, eval=sets)
+        assert list(data.train["a"].data) == list(data.held_out["a"]) == expected
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

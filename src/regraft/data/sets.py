@@ -62,7 +62,8 @@ def _is_source(value: Any) -> bool:
 def _parse_set(spec: Any, name: object, key: str) -> SetSpec:
     if not isinstance(name, str) or not name or name in ("source", "weight", "columns", "loss"):
         raise SettingsError(f"data.{key}: {name!r} cannot be a set's name. Write {{NAME: {{source: FILE, ...}}}}.")
-    if _is_source(spec):
+    # `unused` is the one setting that takes a list, so beside a list as the source it would pass for a column.
+    if _is_source(spec) and not (isinstance(spec, Mapping) and spec.keys() == {"source", "unused"}):
         return SetSpec(spec, {})
     if "source" not in spec:
         raise SettingsError(f"data.{key}.{name} needs a `source`. It has: {', '.join(map(str, spec))}.")
