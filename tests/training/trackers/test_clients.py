@@ -115,11 +115,14 @@ def script(code, **environment):
 
 
 def test_each_tracker_holds_the_run_and_nothing_else_changes(folder, capfd, warnings):
-    state, environment = torch.get_rng_state(), dict(os.environ)
+    def environment():
+        return {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+
+    state, before = torch.get_rng_state(), environment()
     step = {"step": 1, "loss": 0.5, "grad_norm": None, "reward": float("nan"), "set": "nli"}
     track(ALL, [{"step": 0, "eval": {"ndcg@10": 0.25}}, step, {"step": 1, "eval": {"ndcg@10": 0.75, "dev/count": 9}}])
     assert torch.equal(state, torch.get_rng_state())
-    assert {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"} == environment
+    assert environment() == before
     assert not capfd.readouterr().out and not warnings()
     assert {path.name for path in folder.iterdir()} == {*TRACKER_FILES, "metrics.jsonl"}
     assert json.loads(Path("run/trackers.json").read_text())["format"] == 1
