@@ -114,7 +114,7 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
     itemsize = 4 if (device.precision if train.precision == "auto" else train.precision) == "fp32" else 2
     workers = parallel.workers or 1
     shards: int = workers // parallel.sequence if parallel.strategy == "fsdp" else parallel.tensor
-    fsdp_size: int = workers // parallel.group if parallel.strategy == "fsdp" else 1
+    fsdp_size: int = workers // parallel.tp_size if parallel.strategy == "fsdp" else 1
     counts = _count_parameters(model.name, model.revision, task.model_type.kind == "policy", model.trust_remote_code)
     rank = recipe.adapter.rank or locate(model.name, model.revision).adapter.get("r")
     elsewhere = 0 if rank else 1 - 1 / fsdp_size  # The share of a sharded embedding that other processes hold.
@@ -172,13 +172,13 @@ def _token_memory(
         budget, logits = default_max_tokens(depth * config.hidden_size), LOGITS_AT_ONCE
         cached_tokens = (train.max_tokens or budget) * CACHED_PER_TRAINED
     samples = getattr(rollout, "samples", 1) or 1
-    rows = math.ceil(train.batch_size * samples * parallel.group / (parallel.workers or 1))
+    rows = math.ceil(train.batch_size * samples * parallel.tp_size / (parallel.workers or 1))
     # One sequence is never split, and an example may be several.
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
-    activations = tokens * costs.training / parallel.group
+    activations = tokens * costs.training / parallel.tp_size
     if recipe.task == "embed" and not device.is_gpu and 2 * rows * length > tokens:
         # The forward pass is replayed in small micro-batches, and glibc's heap has holes of about one more.
-        activations += min(tokens, train.max_tokens or CPU_PASS) * costs.training / parallel.group
+        activations += min(tokens, train.max_tokens or CPU_PASS) * costs.training / parallel.tp_size
     if find_task(recipe.task).model_type.kind == "policy":
         activations += LOGIT_BYTES * min(logits, tokens * config.vocab_size)
     if shards > parallel.tensor:  # FSDP gathers two layers and one gradient.
@@ -207,9 +207,9 @@ def _capacity(recipe: Any, device: Device) -> float:
 
 def _is_possible(recipe: Any, change: dict[str, Any], device: Device) -> bool:
     changed = recipe.updated(change)
-    is_sharded = changed.parallel.strategy == "fsdp" or changed.parallel.group > 1
+    is_sharded = changed.parallel.strategy == "fsdp" or changed.parallel.tp_size > 1
     if is_sharded and (
-        changed.train.optimizer != "adamw" or (changed.model.quantize == "nf4" and changed.parallel.group > 1)
+        changed.train.optimizer != "adamw" or (changed.model.quantize == "nf4" and changed.parallel.tp_size > 1)
     ):
         return False
     return "parallel.workers" not in change or (

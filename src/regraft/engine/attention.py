@@ -55,10 +55,10 @@ class SpanGroup(NamedTuple):
 class PackedRow:
     """A row's index tensors: made once for a forward pass, and used by all its layers."""
 
-    def __init__(self, row: RowLayout, device: torch.device) -> None:
-        self.row, self.device = row, device
-        self.longest = max(len(span.path) for span in row.spans)
-        self.has_masked_tail = any(span.masked_tail for span in row.spans)
+    def __init__(self, layout: RowLayout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self.longest = max(len(span.path) for span in layout.spans)
+        self.has_masked_tail = any(span.masked_tail for span in layout.spans)
 
     def attend(
         self,
@@ -81,10 +81,10 @@ class PackedRow:
 
         The indices are None if the row is in the groups' order already.
         """
-        spans = self.row.spans
+        spans = self.layout.spans
         slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
         groups, queries, keys = [], [], []
-        outputs, offset = np.empty_like(self.row.ids), 0
+        outputs, offset = np.empty_like(self.layout.ids), 0
         for members in group_by_size([(span.new_tokens, len(span.path)) for span in spans], slack, share=share):
             new_tokens = np.array([spans[i].new_tokens for i in members])[:, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
@@ -107,7 +107,7 @@ class PackedRow:
     @cached_property
     def ragged(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The cumulative lengths of the spans' queries and keys, and indices to gather the keys if any are shared."""
-        spans = self.row.spans
+        spans = self.layout.spans
         queries = np.cumsum([0, *(span.new_tokens for span in spans)])
         keys = np.cumsum([0, *(len(span.path) for span in spans)])
         indices = self._put(np.concatenate([span.path for span in spans])) if keys[-1] > queries[-1] else None
@@ -244,7 +244,7 @@ def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask
     """`grouped_attention` through CUDA's variable-length kernel."""
     query_bounds, key_bounds, indices = mask.row.ragged
     key, value = _take(key, indices), _take(value, indices)
-    longest = max(span.new_tokens for span in mask.row.row.spans), mask.row.longest
+    longest = max(span.new_tokens for span in mask.row.layout.spans), mask.row.longest
     window = (-1, 0) if mask.rule is causal_mask_function else mask.window
     return varlen.attend(query, key, value, (query_bounds, key_bounds), longest, options.scale, window)
 

@@ -56,7 +56,7 @@ class Trunk:
     def __init__(self, network: Any, autocast: torch.dtype | None = None) -> None:
         self.network, self.autocast = network, autocast
         self.config = network.config.get_text_config()
-        self.parameters = set(inspect.signature(network.forward).parameters)
+        self.argument_names = set(inspect.signature(network.forward).parameters)
         self.depth: int = getattr(self.config, "num_hidden_layers", 1)
         self.pad_id: int | None = getattr(self.config, "pad_token_id", None)
         # RoBERTa and its relatives count positions from just after the pad id.
@@ -162,9 +162,9 @@ class Trunk:
     def _arguments(self, ids: Indices | Tensor, segments: Indices | Tensor, mask: Tensor) -> dict[str, Any]:
         arguments: dict[str, Any] = {"input_ids": to_device(ids, self.device), "attention_mask": mask}
         # GPT-2 takes token types too, but would add word embeddings for them.
-        if "token_type_ids" in self.parameters and getattr(self.config, "type_vocab_size", None):
+        if "token_type_ids" in self.argument_names and getattr(self.config, "type_vocab_size", None):
             arguments["token_type_ids"] = to_device(segments, self.device)
-        if "use_cache" in self.parameters:
+        if "use_cache" in self.argument_names:
             arguments["use_cache"] = False
         return arguments
 

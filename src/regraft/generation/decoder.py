@@ -79,10 +79,10 @@ class Decoder:
         for indices in micro_batches([[p] for p in prompts], self.engine.inference_max_tokens, prefix_tree=True):
             batch, slots = [prompts[i] for i in indices], [slice(*first_slots[i : i + 2]) for i in indices]
             prefill = PrefillAttention(batch, [saved.get(prompt.ids) for prompt in batch], self.cache, slots)
-            self._announce_pass(len(prefill.row.ids))
-            ids, positions = to_device(np.stack([prefill.row.ids, prefill.row.positions]), device)
+            self._announce_pass(len(prefill.layout.ids))
+            ids, positions = to_device(np.stack([prefill.layout.ids, prefill.layout.positions]), device)
             states = self._forward(ids, positions, prefill)
-            last_tokens = to_device([path[-1] for path in prefill.row.paths], states.device)
+            last_tokens = to_device([path[-1] for path in prefill.layout.paths], states.device)
             logits |= zip(indices, self.head.logits(states[last_tokens]), strict=True)
         self._logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
         is_long = max(row.max_new_tokens for row in self.rows) >= MIN_STEPS_TO_FUSE

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from regraft.engine.attention import PackedMask, PackedRow, mask_carrying, row_carried_by
 from regraft.engine.eager_attention import AttentionOptions
+from regraft.engine.layout import RowLayout
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall
 
@@ -26,8 +27,8 @@ def run_sequence_parallel(run: Callable[[ForwardCall], Tensor], call: ForwardCal
     arguments = {
         name: value[:, columns] if isinstance(value, Tensor) else value for name, value in call.arguments.items()
     }
-    row = row_carried_by(call.arguments["attention_mask"]).row
-    arguments["attention_mask"] = mask_carrying(_ShardedRow(row, world.device, group), size)
+    layout = row_carried_by(call.arguments["attention_mask"]).layout
+    arguments["attention_mask"] = mask_carrying(_ShardedRow(layout, world.device, group), size)
     states = run(ForwardCall(arguments, []))
     shards = [torch.empty_like(states) for _ in range(ranks)]
     distributed.all_gather(shards, states.detach().contiguous(), group)
@@ -37,15 +38,15 @@ def run_sequence_parallel(run: Callable[[ForwardCall], Tensor], call: ForwardCal
 
 
 class _ShardedRow(PackedRow):
-    def __init__(self, row: Any, device: torch.device, group: Any) -> None:
-        super().__init__(row, device)
-        self._group, self._ranks = group, group.size()
+    def __init__(self, layout: RowLayout, device: torch.device, group: Any) -> None:
+        super().__init__(layout, device)
+        self._group = group
 
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
         """query, key, value and the result: [this rank's tokens, heads, size]."""
-        ranks, tokens = self._ranks, len(self.row.ids)
+        ranks, tokens = self._group.size(), len(self.layout.ids)
         if key.shape[1] % ranks:
             key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
 

@@ -24,6 +24,6 @@ class ParallelSettings(Settings):
         return self
 
     @property
-    def group(self) -> int:
-        """How many processes have the same rows."""
+    def tp_size(self) -> int:
+        """How many processes get the same rows, for tensor or sequence parallelism."""
         return self.tensor * self.sequence

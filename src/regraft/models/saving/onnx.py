@@ -31,7 +31,7 @@ class _Graph(nn.Module):
         arguments = dict(zip(self.names, inputs, strict=True))
         pooled_tokens = arguments.pop("pooling_mask", arguments["attention_mask"])
         trunk = self.model.engine.trunk
-        uncached = {"use_cache": False} if "use_cache" in trunk.parameters else {}
+        uncached = {"use_cache": False} if "use_cache" in trunk.argument_names else {}
         states = trunk.network(**arguments, **uncached).last_hidden_state
         return torch.as_tensor(self.model.finish(pool_padded(states, pooled_tokens, self.pooling)))
 

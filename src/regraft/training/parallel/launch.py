@@ -23,10 +23,10 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
         raise SettingsError(
             f"torchrun started {torchrun_size} processes. Leave parallel.workers and parallel.launcher unset."
         )
-    if workers % settings.group:
+    if workers % settings.tp_size:
         key = "parallel.tensor" if settings.tensor > 1 else "parallel.sequence"
-        raise SettingsError(f"{key}={settings.group} needs a multiple of that many parallel.workers, not {workers}.")
-    if settings.strategy == "fsdp" and workers == settings.group:
+        raise SettingsError(f"{key}={settings.tp_size} needs a multiple of that many parallel.workers, not {workers}.")
+    if settings.strategy == "fsdp" and workers == settings.tp_size:
         log.warning("parallel.strategy=fsdp has no processes to shard over. Raise parallel.workers for that.")
     if settings.launcher == "ray":
         return cast(T, run_on_ray(WorkerJob.of(work, settings, device_name), workers))

@@ -37,10 +37,10 @@ def join(work: Work[T], settings: ParallelSettings, device_name: str, **rendezvo
         torch.cuda.set_device(device)
     if creates_group:
         distributed.init_process_group(backend(device), timeout=COLLECTIVE_TIMEOUT, **rendezvous)
-    size, group = distributed.get_world_size(), settings.group
-    mesh = init_device_mesh(device.type, (size // group, group), mesh_dim_names=("data", "tensor"))
-    fsdp = settings.strategy == "fsdp" and size > group
-    result = work(World(device, distributed.get_rank(), size, group, fsdp, mesh, settings.sequence > 1))
+    size, tp_size = distributed.get_world_size(), settings.tp_size
+    mesh = init_device_mesh(device.type, (size // tp_size, tp_size), mesh_dim_names=("data", "tensor"))
+    fsdp = settings.strategy == "fsdp" and size > tp_size
+    result = work(World(device, distributed.get_rank(), size, tp_size, fsdp, mesh, settings.sequence > 1))
     if creates_group:
         distributed.destroy_process_group()
     return result
