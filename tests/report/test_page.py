@@ -82,7 +82,8 @@ def history(steps, losses=(1.0, 0.9, 0.8), after=None):
     record = {"recipe": {"train": {"best_metric": "loss", "batch_size": 8}, "loss": {}}, "steps": 30}
     evaluations = [{"step": 10 * i, "loss": loss} for i, loss in enumerate(losses)]
     lines = [{"step": i + 1, "loss": 1.0, "grad_norm": 1.0} | steps(i) for i in range(30)]
-    return History("run", record | {"result": {"after": evaluations[-1] | (after or {})}}, lines, evaluations, [], {})
+    lines += [{"step": metrics["step"], "eval": metrics} for metrics in evaluations]
+    return History("run", record | {"result": {"after": evaluations[-1] | (after or {})}}, lines, [], {})
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ Plot = dict[str, Any]
 
 def scatter(title: str, x: str, y: str, points: Iterable[tuple[float, float]]) -> Plot:
     finite = [[float(a), float(b)] for a, b in points if math.isfinite(a + b)]
-    return {"title": title, "x": x, "y": y, "points": _subsample(finite)}
+    return {"title": title, "x": x, "y": y, "points": subsample(finite)}
 
 
 def histogram(title: str, x: str, values: Iterable[float | None]) -> Plot:
     finite = sorted(float(value) for value in values if value is not None and math.isfinite(value))
-    return {"title": title, "x": x, "values": _subsample(finite)}
+    return {"title": title, "x": x, "values": subsample(finite)}
 
 
 def confusion(title: str, gold: Sequence[Any], predicted: Sequence[Any]) -> Plot:
@@ -27,7 +27,7 @@ def confusion(title: str, gold: Sequence[Any], predicted: Sequence[Any]) -> Plot
     return {"title": title, "labels": labels, "counts": [[pairs[true, guess] for guess in labels] for true in labels]}
 
 
-def _subsample(values: list[Any]) -> list[Any]:
+def subsample(values: list[Any]) -> list[Any]:
     return values[:: len(values) // MAX_POINTS + 1]
 
 

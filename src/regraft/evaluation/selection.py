@@ -50,10 +50,10 @@ def best_in_each_resample(candidates: Sequence[Candidate]) -> Candidate:
     """A tie goes to the earliest."""
     scores = np.array([candidate.score for candidate in candidates])
     winners = np.nan_to_num(scores, nan=-np.inf).argmax(0), np.arange(scores.shape[1])
-    shared = [
-        name for name in candidates[0].out_of_bag if all(name in candidate.out_of_bag for candidate in candidates)
-    ]
-    out_of_bag = {name: np.array([candidate.out_of_bag[name] for candidate in candidates])[winners] for name in shared}
+    out_of_bag = {}
+    for name in candidates[0].out_of_bag:
+        if all(name in candidate.out_of_bag for candidate in candidates):
+            out_of_bag[name] = np.array([candidate.out_of_bag[name] for candidate in candidates])[winners]
     return Candidate(scores[winners], out_of_bag)
 
 

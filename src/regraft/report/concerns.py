@@ -13,12 +13,12 @@ MIN_DRIFT = 0.1  # In nats for a token.
 def concerns(run: History) -> Iterator[str]:
     if not run.result:
         yield f"The run has not finished: it has made {len(run.steps)} of {run.record['steps']} steps."
-    yield from _held_out(run)
-    yield from _training(run)
-    yield from _rollouts(run)
+    yield from _held_out_concerns(run)
+    yield from _training_concerns(run)
+    yield from _rollouts_concerns(run)
 
 
-def _held_out(run: History) -> Iterator[str]:
+def _held_out_concerns(run: History) -> Iterator[str]:
     metric = run.best_metric
     if not run.evaluations:
         yield "There is no held-out data, so nothing shows whether the model generalises. Give data.eval."
@@ -32,9 +32,11 @@ def _held_out(run: History) -> Iterator[str]:
     loss = metric if metric.endswith("/loss") else "loss"
     if losses := run.series(loss, held_out=True)[1:]:
         step, lowest = min(losses, key=lambda point: point[1])
-        if losses[-1][1] > lowest + 0.05 * abs(lowest) and run.result.get("kept_step") != step:
-            yield f"The held-out loss is rising, by overfitting: {lowest:.3g} at step {step}, now {losses[-1][1]:.3g}."
-        elif losses[-1][1] > lowest + 0.05 * abs(lowest):
+        last = losses[-1][1]
+        is_rising = last > lowest + 0.05 * abs(lowest)
+        if is_rising and run.result.get("kept_step") != step:
+            yield f"The held-out loss is rising, by overfitting: {lowest:.3g} at step {step}, now {last:.3g}."
+        elif is_rising:
             yield f"The held-out loss was rising after step {step}, by overfitting. That step is the one that was kept."
     for name, baseline in run.after.items():
         metric = name.replace("longer_wins", "accuracy").replace("/baseline_", "/")
@@ -44,7 +46,7 @@ def _held_out(run: History) -> Iterator[str]:
             yield f"By {metric}, the model does no better than {rule}."
 
 
-def _training(run: History) -> Iterator[str]:
+def _training_concerns(run: History) -> Iterator[str]:
     if skipped := run.total("skipped_updates"):
         yield f"{skipped:.0f} updates were skipped as not finite. Lower train.learning_rate, or use fp32 or bf16."
     if run.recipe.get("quality") == "best":  # An ensemble's steps have no gradients.
@@ -63,7 +65,7 @@ def _training(run: History) -> Iterator[str]:
         yield f"Inputs were cut {cut:,.0f} times. If their ends matter, raise model.max_length."
 
 
-def _rollouts(run: History) -> Iterator[str]:
+def _rollouts_concerns(run: History) -> Iterator[str]:
     first, last = _first_and_last(run.series("kl"))
     target = run.recipe.get("loss", {}).get("kl_target")
     if last > max(2 * target if target else HIGH_KL, 1.5 * first):

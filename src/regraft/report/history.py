@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,23 @@ from regraft.core.redaction import hide_all, remember, with_references
 from regraft.core.run_files import DETAILS, FORMAT, RECORD
 from regraft.evaluation.result import metric_key
 
+Json = dict[str, Any]
 Series = list[tuple[float, float]]
 
 
-@dataclass(frozen=True)
 class History:
-    name: str
-    record: dict[str, Any]
-    steps: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]  # Each with its `step` among its metrics.
-    samples: list[dict[str, Any]]
-    details: dict[str, Any]
+    def __init__(self, name: str, record: Json, lines: list[Json], samples: list[Json], details: Json) -> None:
+        """`lines` are those of metrics.jsonl, each a training step or an evaluation."""
+        self.name, self.record, self.samples, self.details = name, record, samples, details
+        self.recipe: Json = record["recipe"]
+        self.result: Json = record["result"] or {}
+        self.baselines: dict[str, Json] = details.get("rivals", {})
+        self.steps = [line for line in lines if "eval" not in line]
+        self.sets = list(dict.fromkeys(line.get("set", "") for line in self.steps))
+        self.evaluations = [{**line["eval"], "step": line["step"]} for line in lines if line.get("eval")]
+        self.before = self.evaluations[0] if self.evaluations else {}
+        self.after: Json = self.result.get("after") or (self.evaluations[-1] if len(self.evaluations) > 1 else {})
+        self.best_metric = str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
 
     @classmethod
     def read(cls, folder: Path) -> "History":
@@ -35,47 +40,12 @@ class History:
         if record["format"] == 1:  # It stored its secrets.
             remember(record["recipe"])
             record["recipe"], samples, details = with_references(record["recipe"]), hide_all(samples), hide_all(details)
-        return cls(
-            str(folder),
-            record,
-            [line for line in lines if "eval" not in line],
-            [{**line["eval"], "step": line["step"]} for line in lines if line.get("eval")],
-            samples,
-            details,
-        )
-
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return dict(self.record["recipe"])
-
-    @property
-    def result(self) -> dict[str, Any]:
-        return self.record["result"] or {}
-
-    @property
-    def before(self) -> dict[str, Any]:
-        return self.evaluations[0] if self.evaluations else {}
-
-    @property
-    def after(self) -> dict[str, Any]:
-        return self.result.get("after") or (self.evaluations[-1] if len(self.evaluations) > 1 else {})
+        return cls(str(folder), record, lines, samples, details)
 
     def interval(self, metric: str) -> list[float]:
         """The 95% interval of the metric's change over the run, or an empty list."""
         ends = [self.result.get("difference", {}).get(f"{metric}/{end}") for end in ("low", "high")]
         return [] if None in ends else ends
-
-    @property
-    def baselines(self) -> dict[str, dict[str, Any]]:
-        return dict(self.details.get("rivals", {}))
-
-    @property
-    def best_metric(self) -> str:
-        return str(self.recipe["train"]["best_metric"] or next(iter(self.before), ""))
-
-    @property
-    def sets(self) -> list[str]:
-        return list(dict.fromkeys(line.get("set", "") for line in self.steps))
 
     def total(self, name: str) -> float:
         return sum(value for _, value in self.series(name))
@@ -87,7 +57,7 @@ class History:
         return [(line["step"], line[name]) for line in lines if line.get(name) is not None]
 
 
-def _read_jsonl(path: Path) -> list[dict[str, Any]]:
+def _read_jsonl(path: Path) -> list[Json]:
     lines = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with suppress(ValueError):  # A run that is going on, or was killed, may have half a last line.

@@ -10,13 +10,14 @@ import jinja2
 from regraft.core.outputs import Output
 from regraft.core.settings import flatten
 from regraft.data.chats import format_message, looks_like_chat
+from regraft.evaluation.plots import subsample
 from regraft.evaluation.result import metric_key
 from regraft.report import charts
 from regraft.report.concerns import concerns
 from regraft.report.history import History
 from regraft.training.runs.ownership import is_report, stamp_report
 
-COUNTS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
+COUNTERS = {"step", "set", "count", "seconds", "tokens", "padded_tokens", "texts_cut", "skipped_updates", "dropped"}
 SAMPLES_SHOWN = 4
 
 
@@ -68,12 +69,10 @@ def _facts(run: History) -> dict[str, Any]:
 
 
 def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
-    names = dict.fromkeys(
-        name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line
-    )
+    logged = (name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line)
     losses = [] if held_out else [metric_key(name, "loss") for run in runs for name in run.sets]
-    names = dict.fromkeys([*losses, *(name for name in names if held_out or name != "loss")])
-    drawn = (name for name in names if name.rpartition("/")[2] not in COUNTS and "/baseline_" not in name)
+    names = dict.fromkeys([*losses, *(name for name in logged if held_out or name != "loss")])
+    drawn = (name for name in names if name.rpartition("/")[2] not in COUNTERS and "/baseline_" not in name)
     series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
     changing = [name for name, lines in series.items() if len({value for points in lines for _, value in points}) > 1]
     always = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
@@ -81,19 +80,17 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     return [charts.lines(prefix + name, series[name]) for name in dict.fromkeys(always + changing)]
 
 
-def _figures(run: History) -> list[dict[str, Any]]:
+def _figures(run: History) -> list[charts.Chart]:
     figures = []
-    for figure in run.details.get("pictures", ()):
-        if figure.get("points"):
-            figures.append(charts.scatter(figure["title"], figure["points"], figure["x"], figure["y"]))
-        elif figure.get("values"):
-            figures.append(charts.histogram(figure["title"], figure["values"], figure["x"]))
-        elif figure.get("counts"):
-            figures.append(figure)
+    for plot in run.details.get("pictures", ()):
+        if plot.get("points"):
+            figures.append(charts.scatter(plot["title"], plot["points"], plot["x"], plot["y"]))
+        elif plot.get("values"):
+            figures.append(charts.histogram(plot["title"], plot["values"], plot["x"]))
+        elif plot.get("counts"):  # The template draws a confusion matrix as it is stored.
+            figures.append(plot)
     if points := [(s["kl"], s["reward"]) for s in run.steps if None not in (s.get("kl"), s.get("reward"))]:
-        figures.append(
-            charts.scatter("Reward against KL, a dot for each step", points[:: len(points) // 1000 + 1], "KL", "reward")
-        )
+        figures.append(charts.scatter("Reward against KL, a dot for each step", subsample(points), "KL", "reward"))
     return figures
 
 
