@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 
 from regraft.core.errors import Interrupted
@@ -27,9 +27,6 @@ class StopRequest:
         self.signal_number = 0
         self._raises_at_once = False
 
-    def listening(self) -> AbstractContextManager[None]:
-        return handle_stop_signals(self._handle)
-
     @contextmanager
     def at_once(self, safe: bool) -> Iterator[None]:
         """If `safe`, a signal raises `Interrupted` immediately in this block. For work that changes no weights."""
@@ -39,7 +36,7 @@ class StopRequest:
         finally:
             self._raises_at_once = False
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def handle(self, number: int, frame: FrameType | None) -> None:
         if self.signal_number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal_number = number

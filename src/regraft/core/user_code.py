@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import Parameter
 from itertools import takewhile
 from operator import attrgetter
@@ -25,30 +25,23 @@ from regraft.core.settings import IMPORT_PATH
 
 def load(spec: Any) -> Any:
     """Import `file.py:name` or `package.module:name`. A callable is returned as it is."""
-    code = spec if callable(spec) else _find(spec)
-    _remember_secrets(code)
-    return code
-
-
-def _remember_secrets(code: Any) -> None:
-    """Remember the secrets in its bound arguments, attributes and module constants, which its errors may quote."""
+    code = spec if callable(spec) else _import_callable(spec)
+    # Its errors may quote the secrets in its bound arguments, its attributes and its module's constants.
     module = sys.modules.get(getattr(getattr(code, "func", code), "__module__", ""))
     for names in (getattr(code, "keywords", None), getattr(code, "__dict__", None), module and vars(module)):
         if isinstance(names, dict):
             remember({name: value for name, value in names.items() if isinstance(value, str) and len(value) < 4096})
+    return code
 
 
-def _find(spec: Any) -> Any:
+def _import_callable(spec: Any) -> Any:
     if not (path := IMPORT_PATH.fullmatch(str(spec))):
         raise SettingsError(f"{spec!r:.80} is not a function or a class. Give FILE.py:NAME or package.module:NAME.")
     module = import_file_or_module(path["module"])
-    try:
-        code = attrgetter(path["name"])(module)
-    except AttributeError:
-        code = None
-    if not callable(code):
-        raise SettingsError(f"{path['module']} has no function {path['name']!r}.")
-    return code
+    with suppress(AttributeError):
+        if callable(code := attrgetter(path["name"])(module)):
+            return code
+    raise SettingsError(f"{path['module']} has no function {path['name']!r}.")
 
 
 def name_of(code: Any) -> str:

@@ -100,11 +100,10 @@ def looks_like_chat(value: Any) -> bool:
 
 def _read_message(raw: Any) -> dict[str, Any]:
     raw = raw.model_dump() if hasattr(raw, "model_dump") else raw  # OpenAI's client returns pydantic objects.
-    if not isinstance(raw, Mapping):
-        raise BadChat(f"each message needs a role and a content, unlike {raw!r:.60}")
+    fields = raw if isinstance(raw, Mapping) else {}  # Anything else is refused below, for having no role.
     message: dict[str, Any] = {
         KEY_ALIASES.get(str(key), str(key)): value
-        for key, value in raw.items()
+        for key, value in fields.items()
         if value is not None and (value != "" or key not in REASONING_KEYS)  # Tables fill in other rows' keys.
     }
     _refuse_media(message)

@@ -1,6 +1,7 @@
 """Restores the integers in tool calls. Arrow stores 3 as 3.0 wherever another row has 2.5 under the same key."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from regraft.core.tokens import Chat
@@ -38,11 +39,9 @@ def with_typed_calls(chat: Chat, tools: list[dict[str, Any]]) -> Chat:
     def typed_message(message: dict[str, Any]) -> dict[str, Any]:
         if "tool_calls" in message:
             message = message | {"tool_calls": list(map(typed_call, message["tool_calls"]))}
-        return (
-            message | {TEMPLATE_INPUTS: _cast_in_schemas(message[TEMPLATE_INPUTS])}
-            if TEMPLATE_INPUTS in message
-            else message
-        )
+        if TEMPLATE_INPUTS in message:
+            message = message | {TEMPLATE_INPUTS: _cast_in_schemas(message[TEMPLATE_INPUTS])}
+        return message
 
     return list(map(typed_message, chat))
 
@@ -50,9 +49,7 @@ def with_typed_calls(chat: Chat, tools: list[dict[str, Any]]) -> Chat:
 def _cast(value: Any, schema: Any) -> Any:
     schemas = _alternatives(schema)
     if isinstance(value, dict):
-        return {
-            key: _cast(value[key], {"anyOf": [_property_schema(option, key) for option in schemas]}) for key in value
-        }
+        return {key: _cast(child, _property_schema(schemas, key)) for key, child in value.items()}
     if isinstance(value, list):
         return [_cast(child, {"anyOf": [option.get("items") for option in schemas]}) for child in value]
     types = [name for option in schemas for name in ensure_list(option.get("type"))]
@@ -79,15 +76,17 @@ def _alternatives(schema: Any) -> list[Mapping[str, Any]]:
     """The schema and all that it combines by anyOf, oneOf or allOf, at any depth."""
     if not isinstance(schema, Mapping):
         return []
-    options = [
-        option for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for option in schema[key]
-    ]
-    return [schema, *(alternative for option in options for alternative in _alternatives(option))]
+    groups = [schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)]
+    return [schema, *(alternative for option in chain(*groups) for alternative in _alternatives(option))]
 
 
-def _property_schema(schema: Mapping[str, Any], key: str) -> Any:
-    is_declared = isinstance(schema.get("properties"), Mapping) and key in schema["properties"]
-    return schema["properties"][key] if is_declared else schema.get("additionalProperties")
+def _property_schema(schemas: list[Mapping[str, Any]], key: str) -> dict[str, Any]:
+    """The schema of `key` in an object that fits any of `schemas`."""
+    options = []
+    for schema in schemas:
+        properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
+        options.append(properties.get(key, schema.get("additionalProperties")))
+    return {"anyOf": options}
 
 
 def _is_whole(value: Any) -> bool:

@@ -159,7 +159,7 @@ def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
     """In NLI data 2 means contradiction. Read as a score, it would mean the most similar."""
     if data.shape is not SCORED_PAIRS or settings.labels or {"score", "label"} & settings.columns.keys():
         return
-    has_label_column = data.column_usage and "label" in map(cells.normal_name, data.column_usage.used)
+    has_label_column = "label" in map(cells.normal_name, data.column_usage.used)
     if has_label_column and {0, 2} <= {pair.score for pair in data} <= {-1, 0, 1, 2}:
         raise DataError(
             "What do the labels 0, 1 and 2 mean? If they are NLI's entailment, neutral and contradiction, set "

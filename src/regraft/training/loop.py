@@ -10,7 +10,7 @@ from typing import Any
 from regraft.core.errors import RESUME_HINT, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
 from regraft.core.progress import log, track
 from regraft.core.redaction import hide_all
-from regraft.core.signals import StopRequest
+from regraft.core.signals import StopRequest, handle_stop_signals
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, bootstrap_candidate, without_optimism
@@ -57,7 +57,7 @@ class Loop:
     def _run_steps(self) -> dict[str, Any]:
         progress, failed = self.progress, True
         try:
-            with self.stop.listening(), track("Step", self.plan.steps, progress.step) as advance:
+            with handle_stop_signals(self.stop.handle), track("Step", self.plan.steps, progress.step) as advance:
                 if progress.first and self._saved_step is None:
                     self._report({"step": 0, "eval": progress.first})
                 self._after_step()  # A run that was stopped while it evaluated does that first.

@@ -56,7 +56,7 @@ def read_documents(source: str | Path, settings: FileSettings, is_only_source: b
     root, skipped = Path(source).expanduser(), Counter[str]()
     files, passages, is_whole = 0, 0, isinstance(settings, WholeDocuments)
     if is_whole:
-        _check_whole(root, settings)
+        _check_whole_documents(root, settings)
     for path in _walk_files(root, skipped) if root.is_dir() else [root]:
         id_path = path.relative_to(root if root.is_dir() else root.parent) if is_only_source else path
         name, kind = os.fsencode(id_path.as_posix()).decode(errors="backslashreplace"), format_of(path)
@@ -86,7 +86,7 @@ def read_documents(source: str | Path, settings: FileSettings, is_only_source: b
         log.warning("Skipped %s files: %.300s.", f"{skipped.total():,}", reasons)
 
 
-def _check_whole(root: Path, settings: FileSettings) -> None:
+def _check_whole_documents(root: Path, settings: FileSettings) -> None:
     if settings.passage_length:
         raise SettingsError("data.passage_length has no effect here, since each document is read whole.")
     names = sorted(path.name for path in root.iterdir()) if root.is_dir() else []
@@ -147,15 +147,12 @@ def _split_passages(text: str, size: int, kind: str) -> list[str]:
     text = encoded.decode()
     characters = max(size * len(text) // max(len(encoded), 1), 1)
     splitter = (MarkdownSplitter if kind in MARKDOWN else TextSplitter)(characters)
-    return _merge_short(splitter.chunks(text), characters)
-
-
-def _merge_short(passages: list[str], size: int) -> list[str]:
-    """Merge a very short passage, such as a lone heading, with the next."""
-    merged: list[str] = []
-    for passage in passages:
-        merged.append(f"{merged.pop()}\n\n{passage}" if merged and len(merged[-1]) < size // 8 else passage)
-    return merged
+    passages: list[str] = []
+    for chunk in splitter.chunks(text):
+        if passages and len(passages[-1]) < characters // 8:  # Too short to stand alone, as a heading is.
+            chunk = f"{passages.pop()}\n\n{chunk}"
+        passages.append(chunk)
+    return passages
 
 
 def _read_text(path: Path, settings: FileSettings) -> Sections:

@@ -35,7 +35,7 @@ def _rows(path: Path, settings: FileSettings) -> Iterator[Line]:
             if used and len(chosen) != 1:
                 titles = ", ".join(repr(sheet.title) for sheet in used)
                 raise DataError(f"{path} has the sheets {titles}. Pick one with data.sheet=NAME.")
-            # XlsxWriter saves 0 for a formula, and asks the spreadsheet to compute it on head.
+            # XlsxWriter saves 0 for a formula, and asks the spreadsheet to compute it when the file is opened.
             xml_files = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
             has_placeholders = any(b'fullCalcOnLoad="1"' in xml for xml in xml_files)
             for sheet in chosen:

@@ -1,6 +1,7 @@
 """The shapes of preference pairs, and of the dialogues that a reward model scores."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -111,28 +112,22 @@ def _roles_and_texts(chat: Chat) -> list[tuple[str, str]]:
 def dialogue_shapes(chat: bool) -> tuple[Shape, ...]:
     """The shapes that a reward model scores."""
 
-    def parse(role: str, row: Mapping[str, Any]) -> DialogueRow:
-        if role == "completion":
+    def parse(row: Mapping[str, Any]) -> DialogueRow:
+        if "completion" in row:
             prompt = with_context(dialogues.read_prompt(row["prompt"], chat), row)
-            dialogue = dialogues.join(prompt, read_dialogue(row[role], role, may_be_empty=True))
+            dialogue = dialogues.join(prompt, read_dialogue(row["completion"], "completion", may_be_empty=True))
+        elif "messages" in row:
+            dialogue = with_context(read_dialogue(row["messages"], "messages"), row)
         else:
-            dialogue = with_context(read_dialogue(row[role], role, may_be_empty=role == "text"), row)
+            dialogue = read_dialogue(row["text"], "text", may_be_empty=True)
         return DialogueRow(dialogues.with_declared_numbers(dialogue, dialogue))
 
     answer_hint = "To score it as the answer, set data.columns.completion={} and data.columns.prompt=COLUMN."
     hints = PROMPT_HINTS | {"completion|response": answer_hint}
-
-    def shape(name: str, role: str, *roles: Any, **fields: Any) -> Shape:
-        return Shape(name, DialogueRow, partial(parse, role), *roles, **fields)
-
+    answered = dialogues.PROMPT_AND_COMPLETION
+    chats = Shape("chats", DialogueRow, parse, {"messages": CHAT_NAMES}, CONTEXT_NAMES, unused_column_hints=hints)
     return (
-        shape("chats", "messages", {"messages": CHAT_NAMES}, CONTEXT_NAMES, unused_column_hints=hints),
-        shape(
-            "answered prompts",
-            "completion",
-            dialogues.PROMPT_AND_COMPLETION,
-            CONTEXT_NAMES,
-            unused_column_hints=PROMPT_HINTS,
-        ),
-        shape("texts", "text", {"text": ("text",)}, unused_column_hints=hints, last_resort=True),
+        chats,
+        replace(chats, name="answered prompts", required=answered, unused_column_hints=PROMPT_HINTS),
+        Shape("texts", DialogueRow, parse, {"text": ("text",)}, unused_column_hints=hints, last_resort=True),
     )

@@ -212,7 +212,7 @@ class Examples:
     shape: Shape
     rows: Store[Any]
     skipped: int
-    column_usage: ColumnUsage | None = None
+    column_usage: ColumnUsage
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,6 +1,7 @@
 """The shapes that hold texts to compare: scored pairs, and queries with their documents."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,9 +89,7 @@ QUERY_HINTS = {
 SCORED_PAIRS = Shape(
     "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), unused_column_hints=PAIR_HINTS
 )
-LABELLED_PAIRS = Shape(
-    "labelled pairs", ScoredPair, _labelled_pair, PAIR_NAMES | SCORE, numbers=("score",), unused_column_hints=PAIR_HINTS
-)
+LABELLED_PAIRS = replace(SCORED_PAIRS, name="labelled pairs", parse=_labelled_pair, required=PAIR_NAMES | SCORE)
 QUERY_ROWS = Shape(
     "queries with positives",
     QueryRow,
@@ -104,7 +103,7 @@ PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES, passes_media=True)
 TEXTS = Shape(
     "texts",
     TextRow,
-    lambda row: TextRow(cells.text(row["text"], "text", True)),
+    lambda row: TextRow(cells.text(row["text"], "text", may_be_empty=True)),
     {"text": ("text",)},
     last_resort=True,
     takes_documents=True,
@@ -113,9 +112,7 @@ TEXTS = Shape(
 
 
 def has_teacher_scores(data: Examples) -> bool:
-    if data.shape is not QUERY_ROWS or "teacher_scores" not in (
-        data.column_usage.used.values() if data.column_usage else ()
-    ):
+    if data.shape is not QUERY_ROWS or "teacher_scores" not in data.column_usage.used.values():
         return False
     if missing := sum(not row.teacher_scores for row in data):
         raise DataError(f"{missing} rows have no teacher's scores. To train without any, name them in data.unused.")

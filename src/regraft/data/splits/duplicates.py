@@ -110,7 +110,7 @@ def _implicit_prompt(row: Any) -> str:
 
 def _copy_key(row: Any) -> int:
     """A hash of the example's texts or, if it has none, of its raw columns other than ids."""
-    fields = list(row) if isinstance(row, tuple) else [row]
+    fields = row if isinstance(row, tuple) else [row]
     content = [_text(field) for field in fields if not isinstance(field, Mapping)]
     if not any(content):
         cells = [(str(name), cell) for field in fields if isinstance(field, Mapping) for name, cell in field.items()]

@@ -26,7 +26,7 @@ def hold_out(
     """
     if any(len(sets[name]) < 2 for name in targets):
         raise DataError(f"data.eval={fraction} needs at least two training rows, to hold one out.")
-    masks = cache(partial(_choose, sets, targets, fraction, seed))  # Not called if the run has stored its split.
+    masks = cache(partial(_held_out_masks, sets, targets, fraction, seed))  # Not called for a stored split.
     training, held_out = {}, {}
     for name, data in sets.items():
         is_out = splits.get(f"eval/{split_name}/{name}", data, partial(lambda key: masks()[key], name)) > 0
@@ -39,14 +39,14 @@ def hold_out(
     return training, held_out
 
 
-def _choose(sets: Mapping[str, Any], targets: Sequence[str], fraction: float, seed: int) -> dict[str, Mask]:
+def _held_out_masks(sets: Mapping[str, Any], targets: Sequence[str], fraction: float, seed: int) -> dict[str, Mask]:
     """Each set's held-out rows, by the strictest grouping of duplicates that leaves enough rows on both sides."""
     sizes = np.array([len(data) for data in sets.values()])
     is_target = np.array([name in targets for name in sets])
     wanted = np.where(is_target, np.clip(np.round(fraction * sizes), 1, sizes - 1), 0)
     set_of_row = np.repeat(np.arange(len(sizes)), sizes)
     for level, groups in enumerate(groupings(lambda: (data[i] for data in sets.values() for i in range(len(data))))):
-        is_out = _draw(groups, set_of_row, wanted, seed)
+        is_out = _draw_groups(groups, set_of_row, wanted, seed)
         counts = np.bincount(set_of_row[is_out], minlength=len(sizes))[is_target]
         # Shared answers can chain nearly all rows together, so the first grouping must come near the wanted size.
         # Rows that share a prompt are separated only if nothing could be held out otherwise.
@@ -56,7 +56,7 @@ def _choose(sets: Mapping[str, Any], targets: Sequence[str], fraction: float, se
     raise DataError(f"data.eval={fraction} needs at least two different training rows, and these are copies of one.")
 
 
-def _draw(groups: Groups, set_of_row: NDArray[np.int64], wanted: NDArray[Any], seed: int) -> Mask:
+def _draw_groups(groups: Groups, set_of_row: NDArray[np.int64], wanted: NDArray[Any], seed: int) -> Mask:
     """Draw whole groups at random, up to the `wanted` rows of each set. Every set keeps a row to train on."""
     counts = np.zeros((groups.max() + 1, len(wanted)), int)  # [groups, sets]
     np.add.at(counts, (groups, set_of_row), 1)
