@@ -367,6 +367,28 @@ def test_another_models_template_brings_its_tokens():
     assert model.backbone.tokenizer.convert_tokens_to_ids("<end>") in model.end_tokens
 
 
+@pytest.mark.parametrize("new_tokens", [[], ["<extra>"]])
+def test_a_stored_run_that_continues_an_adapter_goes_on_without_its_templates_tokens(new_tokens):
+    """Format 1 took only the text of another model's template for such a run, as it is taken from a file."""
+    rows, donor = [{"messages": tiny.chat("a", "b")}], make_base()
+    train(make_base("", [], "bare"), rows, task="sft", output="first", adapter__rank=2, model__new_tokens=new_tokens)
+    Path("custom.jinja").write_text(TEMPLATE)
+    settings = {"task": "sft", "train__schedule": "constant", "train__warmup": 0}
+    from_file = settings | {"model__chat_template": "custom.jinja"}
+    _, unbroken = train("first", rows, output="unbroken", train__max_steps=3, **from_file)
+    train("first", rows, train__max_steps=1, **from_file)
+    record = json.loads(Path("run/run.json").read_text())
+    record["recipe"]["model"]["chat_template"] = donor
+    Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
+    from_donor = settings | {"model__chat_template": donor, "model__train_chat_tokens": True}
+    for max_steps in (2, 3):  # The second time, the run is upgraded already.
+        model, steps = train("first", rows, train__max_steps=max_steps, **from_donor)
+    assert [step["loss"] for step in steps] == pytest.approx([step["loss"] for step in unbroken])
+    assert "<end>" not in model.backbone.tokenizer.get_added_vocab()
+    model, _ = train("first", rows, train__max_steps=1, overwrite=True, **from_donor)
+    assert "<end>" in model.backbone.tokenizer.get_added_vocab()
+
+
 def test_an_adapter_trains_the_chat_tokens_that_its_base_never_did(caplog):
     base = make_base(initializer_range=0.3)
     network, end = (

@@ -83,7 +83,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
         seed_all(asked.train.seed)
         data = task_type.read_data(asked, stored.splits)
-        recipe, model, sources = _open_model(task_type, asked, data, world)
+        recipe, model, sources = _open_model(task_type, asked, data, world, stored.fixed_tokens)
         freeze(model, recipe.train.freeze)
         task = task_type(model, recipe)
         streams, evaluators = _build_streams(task, data)
@@ -99,7 +99,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
 
 
 def _open_model(
-    task_type: type[Task], asked: Recipe, data: RunData, world: World
+    task_type: type[Task], asked: Recipe, data: RunData, world: World, fixed_tokens: bool
 ) -> tuple[Recipe, Model, dict[str, Source]]:
     """Returns the recipe with every default resolved, the model at step 0, and the checkpoints that it is made of."""
     precision = default_precision(world.device) if asked.train.precision == "auto" else asked.train.precision
@@ -118,6 +118,7 @@ def _open_model(
         new_adapter=asked.adapter.rank is not None,
         trust_remote_code=asked.model.trust_remote_code,
         adapter=asked.adapter,
+        fixed_tokens=fixed_tokens,
     )
     torch.manual_seed(asked.train.seed)
     model, sources, resolved_by_model = task_type.open_model(asked, data, placement)

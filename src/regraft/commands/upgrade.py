@@ -31,7 +31,6 @@ from regraft.data.shapes.prompts import GRADES
 from regraft.data.sources import is_named
 from regraft.data.splits.stored import Splits
 from regraft.data.store import text_hash
-from regraft.models.by_name import locate
 from regraft.models.loading.source import Source
 from regraft.tasks.registry import find_task
 from regraft.tasks.tables import reading, splitting
@@ -55,6 +54,7 @@ FIRST_DEFAULTS: dict[str, Any] = {
     "train.learning_rate": None,
     "train.schedule": "linear",
 }
+FIXED_TOKENS = "fixed_tokens"  # A pin that is no setting: an adapter that was continued gained no tokens or rows.
 PYTHON_OBJECT = "<Python object"
 
 
@@ -66,6 +66,10 @@ class StoredRun:
     splits: Splits = field(default_factory=Splits)
     pinned: dict[str, Any] = field(default_factory=dict)  # Only an upgraded run has any.
     upgraded_record: dict[str, Any] | None = None
+
+    @property
+    def fixed_tokens(self) -> bool:
+        return bool(self.pinned.get(FIXED_TOKENS))
 
     def apply_to(self, plan: Plan) -> Plan:
         may_differ = plan.may_differ | (self.pinned.keys() & self.settings.keys())
@@ -157,12 +161,9 @@ def _choose_pins(record: Mapping[str, Any], recipe: Any, model: Source | None) -
             pins |= {"combiner.regularized": False, "combiner.ramps": 0}
     elif recorded.get("train.max_steps") is None:  # Long texts are now trained in windows, which lengthen an epoch.
         pins["train.max_steps"] = record["steps"]
-    if model and model.adapter and recorded.get("model.train_chat_tokens"):
-        base = locate(recipe.model.name, recipe.model.revision)
-        if model.adapter.get("trainable_token_indices") == base.adapter.get("trainable_token_indices"):
-            pins["model.train_chat_tokens"] = False  # The checkpoint has no rows for further tokens.
     first = {key: recorded.get(key, default) for key, default in FIRST_DEFAULTS.items()}
-    return {key: value for key, value in (pins | record.get("pinned", first)).items() if key in type(recipe).fields()}
+    pins = {key: value for key, value in (pins | record.get("pinned", first)).items() if key in type(recipe).fields()}
+    return pins | {FIXED_TOKENS: model is not None}
 
 
 def _pins_in_force(pins: Mapping[str, Any], record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:

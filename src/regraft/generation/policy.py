@@ -61,7 +61,7 @@ class SeededDecoding(Decoding):
 
 class PolicySettings(ChatSettings):
     train_chat_tokens: bool = Field(
-        True, description="A new adapter also trains the rows of the template's tokens that the base never trained."
+        True, description="An adapter also trains the rows of the template's tokens that the base never trained."
     )
     text_only: bool = Field(
         False, description="Leave out a vision-language checkpoint's towers, where its class allows."

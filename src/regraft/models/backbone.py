@@ -55,9 +55,10 @@ class Backbone(nn.Module):
         check_cache_complete(source, spec.kind, not settings.tokenizer)
         self.tokenizer, self.tokenizer_source = find_tokenizer(source, settings)
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)
-        tokens = [token for token in tokens if placement.training and token not in self.tokenizer.get_added_vocab()]
 
         self.plan = plan = LoadPlan(source, settings, placement, spec.kind, spec.config)
+        adds_tokens = placement.training and not plan.fixed_tokens
+        tokens = [token for token in tokens if adds_tokens and token not in self.tokenizer.get_added_vocab()]
         self.quantize, self.experts = "none" if placement.merged else plan.quantize, plan.experts
         self.base = source.base if plan.adapter and source.base and not placement.merged else source
         self.adapter_targets: list[str] | None = source.manifest.get("adapter_targets") if plan.adapter else None
@@ -130,7 +131,8 @@ class Backbone(nn.Module):
         previous, was_training = self.peft_model, self.network.training
         token_ids = self.new_token_ids, self.untrained_token_ids
         if previous is not None:
-            self._peft_model = [lora.with_token_rows(previous, *token_ids)]
+            if not self.plan.fixed_tokens:
+                self._peft_model = [lora.with_token_rows(previous, *token_ids)]
             if requested.dropout is not None:
                 lora.set_dropout(self.peft_model, requested.dropout)
         elif settings.rank:

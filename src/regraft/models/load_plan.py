@@ -33,6 +33,7 @@ class Placement:
     inspecting: bool = False  # For `doctor`: what the load report would refuse is only listed.
     trust_remote_code: bool = False  # Inherited from the model that uses this one.
     adapter: AdapterSettings | None = None  # What training requests. A saved adapter that differs is merged.
+    fixed_tokens: bool = False  # A saved adapter gains no template's tokens, and trains no further embedding rows.
 
     @property
     def device(self) -> torch.device:
@@ -46,6 +47,7 @@ class LoadPlan:
         self.replaces_adapter = is_adapter and requested is not None and lora.differs(requested, source)
         # The saved adapter that stays one. Any other, and those under it, become part of the base.
         self.adapter = source if is_adapter and not self.replaces_adapter else None
+        self.fixed_tokens = placement.fixed_tokens and self.adapter is not None
         self.adapters_to_merge = source.lineage[1:-1] if self.adapter else source.lineage[:-1]
         self.has_adapter = is_adapter or placement.new_adapter
         self.frozen = self.has_adapter or not placement.training

@@ -45,7 +45,7 @@ class PolicyTask(Task):
         datasets = [dataset.data for dataset in data.train.values()]
         rows = [rows[i] for rows in datasets for i in range(0, len(rows), len(rows) // 200 + 1)]  # Up to 200 of each.
         chats = [field for row in rows for field in row[:3] if isinstance(field, list)]
-        if chats and model.settings.train_chat_tokens:
+        if chats and model.settings.train_chat_tokens and not model.backbone.plan.fixed_tokens:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
 
     @classmethod
