@@ -20,8 +20,7 @@ from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import Evaluation, Metrics
 from regraft.inference.kind import Kind
-from regraft.inference.loading import Bm25Request, ModelLike, ModelRequest, find_kind
-from regraft.retrieval.pipeline import names_bm25
+from regraft.inference.loading import ModelLike, ModelRequest
 
 BATCH_ROWS = 1024
 
@@ -34,10 +33,7 @@ def evaluate(
     assignments: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Metrics:
-    if names_bm25(name):
-        request: ModelRequest = Bm25Request(values, assignments, eval_options(find_kind("embed")))
-    else:
-        request = ModelRequest(name, values, assignments, eval_options)
+    request = ModelRequest(name, values, assignments, eval_options, allow_bm25=True)
     output = open_output(path, request.inputs(source), overwrite)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
     return request.launch(partial(_evaluate, request, baseline, source, output))

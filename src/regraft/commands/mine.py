@@ -22,14 +22,16 @@ from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
 from regraft.retrieval import mining
+from regraft.retrieval.bm25 import names_bm25
 from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
 from regraft.retrieval.corpus import Entry, is_beir, paths_among, read_corpus, split_settings
-from regraft.retrieval.mining import SPANS, MineOptions, TeacherScorer
-from regraft.retrieval.pipeline import check_retriever, make_retriever, names_bm25, open_reranker, placement_of
+from regraft.retrieval.mining import SPANS, MineOptions
+from regraft.retrieval.pipeline import make_retriever, open_reranker, placement_of
 from regraft.retrieval.query_generation import QueryGenerator
-from regraft.retrieval.search import HybridRetriever
+from regraft.retrieval.search import HybridRetriever, HybridTeacher
 from regraft.retrieval.spans import spans
-from regraft.retrieval.unlabelled import HybridTeacher, MakeQueries, RowSynthesizer
+from regraft.retrieval.unlabelled import MakeQueries, RowSynthesizer
+from regraft.retrieval.vector_cache import ScoreCache
 
 Rows = Iterator[dict[str, Any]]
 
@@ -47,7 +49,7 @@ def mine(
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
     options = request.options = request.options.resolve(names_bm25(name))
-    check_retriever(options, names_bm25(name))
+    options.check_retriever(names_bm25(name))
     if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(paths_among(source))
@@ -68,7 +70,7 @@ def _mine(
     labelled = None if options.queries else _read_labelled(source, options)
     corpus = labelled[1].corpus if labelled else _read_documents(source, options)
     model = request.open(world)
-    reranker = None if options.reranker is None else open_reranker(options.reranker, model)
+    reranker = open_reranker(options.reranker, model)
     negatives_per_row: list[int] = []
     problems = Counter[str]()  # Why documents gave no rows.
 
@@ -83,13 +85,13 @@ def _mine(
     with warning_of_truncation(model, reranker):
         retriever = make_retriever(model, corpus, options)
         if isinstance(retriever, HybridRetriever) and not labelled:
-            retriever = HybridTeacher(*retriever.parts, retriever.weight)
-        teacher = TeacherScorer(retriever, reranker)
+            retriever = HybridTeacher(*retriever.retrievers, retriever.weight)
+        cached_reranker = None if reranker is None else ScoreCache(reranker)
         if labelled:
-            rows = mining.mine(retriever, teacher, *labelled, options)
+            rows = mining.mine(retriever, cached_reranker, *labelled, options)
         else:
-            synthesizer = RowSynthesizer(retriever, teacher, options)
-            problems = synthesizer.counts
+            synthesizer = RowSynthesizer(retriever, cached_reranker, options)
+            problems = synthesizer.dropped
             held_out_size = options.held_out if held_out else 0
             train_queries, eval_queries = synthesizer.queries(_query_maker(options, model), held_out_size)
             rows = synthesizer.rows(train_queries)

@@ -14,16 +14,9 @@ from regraft.data.records import format_of
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
+from regraft.retrieval.bm25 import names_bm25
 from regraft.retrieval.corpus import paths_among, read_queries, split_settings, stored_corpus
-from regraft.retrieval.pipeline import (
-    RetrieverOptions,
-    best_first,
-    check_retriever,
-    make_retriever,
-    names_bm25,
-    open_reranker,
-    rerank_scores,
-)
+from regraft.retrieval.pipeline import RetrieverOptions, best_first, make_retriever, open_reranker, rerank_scores
 
 CANDIDATES = 50
 
@@ -47,7 +40,7 @@ def search(
     """Writes the results to `path`. If there is none, it prints or returns them."""
     request = retriever_request(name, values, assignments, SearchOptions)
     options = request.options
-    check_retriever(options, names_bm25(name))
+    options.check_retriever(names_bm25(name))
     if options.candidates and (options.reranker is None or options.candidates < options.top_k):
         raise SettingsError("candidates is for a reranker, and must be at least top_k.")
     output = open_output(path, request.inputs(paths_among(corpus, queries)), overwrite, formats=RUN_WRITERS)
@@ -61,7 +54,7 @@ def _search(
     query_settings, corpus_settings = split_settings(options.data)
     queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
     model = request.open(world)
-    reranker = None if options.reranker is None else open_reranker(options.reranker, model)
+    reranker = open_reranker(options.reranker, model)
     depth = options.top_k if reranker is None else options.candidates or max(options.top_k, CANDIDATES)
 
     def rows(hits: Any) -> Iterator[dict[str, Any]]:

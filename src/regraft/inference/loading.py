@@ -1,6 +1,7 @@
 """From a name to a model: finds its files, works out its kind, checks the settings, and builds it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,7 +17,7 @@ from regraft.models.by_name import detect_kind, locate
 from regraft.models.load_plan import Placement
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
-from regraft.retrieval.pipeline import BM25_SOURCE, Bm25Model, names_bm25
+from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, names_bm25
 from regraft.tasks.registry import TASKS, find_task
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.worker import T, Work
@@ -42,6 +43,7 @@ class ModelRequest:
         assignments: Sequence[str] = (),
         options_for: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
         default_kind: str | None = None,
+        allow_bm25: bool = False,
     ) -> None:
         """`values` are keyword arguments from Python, and `assignments` are `key=value` words."""
         values = merge({}, values)
@@ -53,6 +55,10 @@ class ModelRequest:
             if late := [key for key in explicit if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
                 raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
             self.source, kind = model.source, model.kind
+        elif allow_bm25 and names_bm25(model):
+            if any(key.startswith("model.") and key != "model.trust_remote_code" for key in explicit):
+                raise SettingsError("The model.* settings have no effect on bm25.")
+            self.source, kind = BM25_SOURCE, "embed"
         elif isinstance(model, str | Path):
             self.source, task = locate(model, explicit.get("model.revision")), explicit.get("task")
             kind = find_task(task).model_type.kind if task else detect_kind(self.source) or default_kind or ""
@@ -70,7 +76,7 @@ class ModelRequest:
         """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""
         values, kind = {}, self.kind.model_type.kind
         if names_bm25(model) and kind == "embed":
-            return Bm25Request({}, (), LoadOptions)
+            return ModelRequest(model, {}, allow_bm25=True)
         if not isinstance(model, Model):
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
             values = self.options.model_dump(include={"device", "engine", "max_tokens"})
@@ -99,35 +105,19 @@ class ModelRequest:
         """Load the model. `placement_fields` go to `Placement`, such as `training=True`."""
         if self._loaded is not None:
             return self._loaded
-        model = self.kind.model_type(self.source, self.options.model, self._placement(world, **placement_fields))
-        return model if placement_fields else model.check_bases()
-
-    def _placement(self, world: World | None, **placement_fields: Any) -> Placement:
         options = self.options
         world = world or World(choose_device(options.device))
-        return Placement(world, options.engine == "padded", options.max_tokens, **placement_fields)
-
-
-class Bm25Request(ModelRequest):
-    """For `bm25`, which has no files and no `model.*` settings."""
-
-    def __init__(self, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]) -> None:
-        self.source, self.kind, self._loaded = BM25_SOURCE, find_kind("embed"), None
-        values = merge(merge({}, values), options_type.read_assignments(assignments))
-        if flatten({"model": values.get("model") or {}}).keys() - {"model", "model.trust_remote_code"}:
-            raise SettingsError("The model.* settings have no effect on bm25.")
-        self.options = options_type.parse(merge(values, {"model.name": self.source.name}))
-
-    def open(self, world: World | None = None, **placement_fields: Any) -> Any:
-        return Bm25Model(self._placement(world, trust_remote_code=self.options.model.trust_remote_code))
+        placement = Placement(world, options.engine == "padded", options.max_tokens, **placement_fields)
+        if self.source == BM25_SOURCE:
+            return Bm25Model(replace(placement, trust_remote_code=options.model.trust_remote_code))
+        model = self.kind.model_type(self.source, options.model, placement)
+        return model if placement_fields else model.check_bases()
 
 
 def retriever_request(
     model: ModelLike, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]
 ) -> ModelRequest:
-    if names_bm25(model):
-        return Bm25Request(values, assignments, options_type)
-    request = ModelRequest(model, values, assignments, lambda kind: options_type, default_kind="embed")
+    request = ModelRequest(model, values, assignments, lambda kind: options_type, default_kind="embed", allow_bm25=True)
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
     return request

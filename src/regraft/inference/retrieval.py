@@ -1,13 +1,14 @@
 """`eval` and `predict` for embedders and rerankers."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from pydantic import Field, PositiveInt, field_validator
 
 from regraft.core.errors import SettingsError
-from regraft.data.shapes.reader import Examples, Reader
+from regraft.core.settings import comma_separated
+from regraft.data.shapes.reader import Examples, Reader, Shape
 from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
@@ -16,18 +17,12 @@ from regraft.models.embedders.embedder import Embedder
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
+from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, names_bm25
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
 from regraft.retrieval.corpus import split_settings
-from regraft.retrieval.pipeline import (
-    BM25_SOURCE,
-    Bm25Model,
-    RetrieverOptions,
-    check_retriever,
-    make_retriever,
-    names_bm25,
-)
+from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
-from regraft.tasks.embed.task import EmbedTask
+from regraft.tasks.embed.task import EVAL_SHAPES
 from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
 from regraft.tasks.rerank.task import SHAPES
 
@@ -50,7 +45,7 @@ class RankingOptions(RetrieverOptions):
     @field_validator("cutoffs", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+        return [value] if isinstance(value, int) else comma_separated(value)
 
 
 class EmbedEvalOptions(RankingOptions, EmbedOptions):
@@ -62,19 +57,19 @@ class RerankEvalOptions(RankingOptions):
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
-def _read_data(read: Callable[[Any], Examples | Collection], options: RankingOptions) -> Examples | Collection:
-    """`read` takes the data's settings. With `options.corpus`, its documents are added."""
+def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions) -> Examples | Collection:
+    """With `options.corpus`, its documents are added."""
     row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
-    data = read(row_settings)
+    data = read_shapes(source, shapes, row_settings, "test")
     return data if options.corpus is None else with_corpus(data, options.corpus, corpus_settings)
 
 
 def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
     is_bm25, embed_options = model_source == BM25_SOURCE, options.model_dump(include={"dimensions", "layers"})
-    check_retriever(options, is_bm25, names_bm25(getattr(options, "baseline", None)))
+    options.check_retriever(is_bm25, names_bm25(getattr(options, "baseline", None)))
     if is_bm25 and any(embed_options.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
-    data = _read_data(lambda settings: EmbedTask.read(source, settings, "test"), options)
+    data = _read_data(source, EVAL_SHAPES, options)
 
     def evaluate(model: Embedder | Bm25Model) -> Evaluation:
         if is_scored(data):
@@ -97,14 +92,14 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
-    data = _read_data(lambda settings: read_shapes(source, SHAPES, settings, "test"), options)
+    data = _read_data(source, SHAPES, options)
     if not isinstance(data, Collection):
         if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
             raise SettingsError("retriever and top_k are for a BEIR folder or a corpus. These rows list candidates.")
         return partial(evaluate_slates, slates=make_slates(data), cutoffs=options.cutoffs), data.skipped
     if not options.retriever:
         raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
-    check_retriever(options, names_bm25(options.retriever))
+    options.check_retriever(names_bm25(options.retriever))
     embedder = None if names_bm25(options.retriever) else locate(options.retriever)
 
     def evaluate(model: Reranker) -> Evaluation:

@@ -1,8 +1,9 @@
-"""The BM25 retriever: `bm25s` with Snowball stemming."""
+"""The BM25 retriever, which is `bm25s` with Snowball stemming, and `bm25` as a model's name."""
 
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from torch import Tensor
 
 from regraft.core.errors import SettingsError, import_cleanly
 from regraft.core.progress import log
+from regraft.core.run_files import is_run
 from regraft.data.store import Store
+from regraft.models.load_plan import Placement
+from regraft.models.loading.source import Source
 from regraft.retrieval import search
 from regraft.retrieval.search import Retriever, Scores
 
+BM25_SOURCE = Source("bm25")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 # `\w` does not match combining marks, such as the vowels of Indian scripts.
@@ -66,3 +71,22 @@ class Bm25Retriever(Retriever):
                 yield torch.from_numpy((self._weights[start : start + search.DOCUMENTS_AT_ONCE] @ counts).toarray().T)
 
         return score_chunks
+
+
+class Bm25Model:
+    """Takes the embedder's place in a command when the model's name is `bm25`."""
+
+    num_truncated = 0
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def warn_of_truncation(self, since: int = 0) -> None:
+        """BM25 truncates nothing."""
+
+
+def names_bm25(name: object) -> bool:
+    """Whether `name` means BM25. A local model or run called `bm25` wins, as it does over a model on the hub."""
+    if not (isinstance(name, str) and name.lower() == BM25_SOURCE.name):
+        return False
+    return not (is_run(Path(name)) or any(Path(name).glob("*config.json")))

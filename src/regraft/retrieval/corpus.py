@@ -95,8 +95,10 @@ def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
     """Read a table, a BEIR folder, a folder of documents or a list of texts. The default id is the row's number."""
     has_documents = any(map(is_documents, _members(source)))
-    if is_beir(source) and not (has_documents and find_table(split_name(source, "")[0], "queries") is None):
-        source, has_documents = find_table(split_name(source, "")[0], "corpus") or source, False
+    beir_folder = split_name(source, "")[0] if is_beir(source) else None
+    # A folder of documents may hold a file called `corpus`, so it counts as BEIR only if it also has queries.
+    if beir_folder and (not has_documents or find_table(beir_folder, "queries")):
+        source, has_documents = find_table(beir_folder, "corpus") or source, False
     elif isinstance(source, str | Path) and not has_documents and Path(source).expanduser().is_dir():
         log.info("%s is read as a data set, and not as a folder of documents.", source)
     if settings.passage_length and not has_documents:

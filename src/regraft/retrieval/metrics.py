@@ -11,6 +11,12 @@ from regraft.retrieval.collection import Collection
 
 DEPTH = 100
 Gains = Mapping[int, float]
+Rankings = Sequence[tuple[Sequence[int], Gains]]  # Each query's ranking and gains.
+
+
+def _relevant_ranks(ranked: Sequence[int], gains: Gains) -> list[int]:
+    """Counted from 1."""
+    return [rank for rank, document in enumerate(ranked, 1) if gains.get(document, 0) > 0]
 
 
 def ndcg(ranked: Sequence[int], gains: Gains, depth: int) -> float:
@@ -21,20 +27,19 @@ def ndcg(ranked: Sequence[int], gains: Gains, depth: int) -> float:
 
 
 def reciprocal_rank(ranked: Sequence[int], gains: Gains, depth: int) -> float:
-    return next((1 / rank for rank, document in enumerate(ranked[:depth], 1) if gains.get(document, 0) > 0), 0.0)
+    return 1 / min(_relevant_ranks(ranked[:depth], gains), default=math.inf)
 
 
 def recall(ranked: Sequence[int], gains: Gains, depth: int) -> float:
-    relevant = {document for document, gain in gains.items() if gain > 0}
-    return len(relevant.intersection(ranked[:depth])) / len(relevant)
+    return len(_relevant_ranks(ranked[:depth], gains)) / sum(gain > 0 for gain in gains.values())
 
 
 def precision(ranked: Sequence[int], gains: Gains, depth: int) -> float:
-    return sum(gains.get(document, 0) > 0 for document in ranked[:depth]) / depth
+    return len(_relevant_ranks(ranked[:depth], gains)) / depth
 
 
 def average_precision(ranked: Sequence[int], gains: Gains, depth: int) -> float:
-    ranks = [rank for rank, document in enumerate(ranked[:depth], 1) if gains.get(document, 0) > 0]
+    ranks = _relevant_ranks(ranked[:depth], gains)
     return sum(hits / rank for hits, rank in enumerate(ranks, 1)) / sum(gain > 0 for gain in gains.values())
 
 
@@ -49,15 +54,11 @@ def ranking_metrics(
     return {f"{name}@{depth}": METRICS[name](ranked, gains, depth) for name, depth in wanted}
 
 
-def first_relevant_rank(ranked: Sequence[int], gains: Gains) -> int:
-    """Counted from 1. One past the end if no document is relevant."""
-    return next((rank for rank, document in enumerate(ranked, 1) if gains.get(document, 0) > 0), len(ranked) + 1)
-
-
 def evaluate_rankings(
-    rows: list[dict[str, float]], ranks: list[int], inputs: Callable[[int], dict[str, str]], best: Callable[[int], str]
+    rows: list[dict[str, float]], judged: Rankings, inputs: Callable[[int], dict[str, str]], best: Callable[[int], str]
 ) -> Evaluation:
-    """From each query's metrics, the rank of its first relevant document, and the text that was ranked best."""
+    """From each query's metrics, and functions that give a query's inputs and the text that was ranked best."""
+    ranks = [min(_relevant_ranks(ranked, gains), default=len(ranked) + 1) for ranked, gains in judged]
     title, axis = "Where the first relevant document comes", "rank (20 for any later)"
     return Evaluation(
         len(rows),
@@ -83,5 +84,4 @@ def evaluate_searches(
         text, gains = data.queries[i]
         return {"query": text, "relevant": data.corpus[max(gains, key=gains.__getitem__)].text}
 
-    ranks = [first_relevant_rank(ranking, gains) for ranking, gains in judged]
-    return evaluate_rankings(rows, ranks, inputs, lambda i: data.corpus[rankings[i][0]].text)
+    return evaluate_rankings(rows, judged, inputs, lambda i: data.corpus[rankings[i][0]].text)

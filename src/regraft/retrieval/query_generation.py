@@ -54,10 +54,9 @@ class QueryGenerator:
                 for indices in chunks((i for i, count in enumerate(counts) if count > draw), BATCH_SIZE):
                     prompts = [self.prompt.replace("{text}", documents[i][:DOCUMENT_CHARACTERS]) for i in indices]
                     keys = [xxhash.xxh3_128_digest(json.dumps([seed, prompt]).encode()) for prompt in prompts]
-                    by_key = dict(zip(keys, prompts, strict=True))
-                    replies = self.cache.get_or_compute(by_key, partial(self._reply_bytes, seed))
-                    for index, key in zip(indices, keys, strict=True):
-                        if (query := _query_in(replies[key].decode())) and query not in queries[index]:
+                    replies = self.cache.get_or_compute(keys, prompts, partial(self._reply_bytes, seed))
+                    for index, reply in zip(indices, replies, strict=True):
+                        if (query := _query_in(reply.decode())) and query not in queries[index]:
                             queries[index].append(query)
                     advance(len(indices), "")
         return queries

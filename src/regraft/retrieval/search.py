@@ -14,11 +14,12 @@ from torch import Tensor
 from regraft.core.progress import track
 from regraft.data.store import Store, chunks
 from regraft.engine.devices import to_device
-from regraft.models.embedders.embedder import Embedder
+from regraft.models.embedders.embedder import COSINE_SCALE, Embedder
 from regraft.models.model import Floats
 from regraft.retrieval.vector_cache import VectorCache
 
 DOCUMENTS_AT_ONCE, QUERIES_AT_ONCE = 512, 1 << 14
+BM25_BONUS = 0.3  # The most that BM25 adds to a cosine.
 # Each call makes one pass over the corpus, and yields [queries, documents of a chunk] for each chunk.
 Scores = Callable[[], Iterator[Tensor]]
 
@@ -67,7 +68,9 @@ class EmbeddingRetriever(Retriever):
                 if self._cache:
                     keys, vectors = self._cache.embed(texts, "document")
                     self._chunk_keys.append(keys)
-                yield vectors if self._cache else self._embed(texts, "document")
+                else:
+                    vectors = self._embed(texts, "document")
+                yield vectors
                 advance(len(texts), "")
 
 
@@ -76,15 +79,35 @@ class HybridRetriever(Retriever):
 
     logit_scale = 10.0
 
-    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float = 1.0) -> None:
-        self.parts, self.weight, self.corpus = (embedding, bm25), weight, embedding.corpus
+    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float) -> None:
+        self.retrievers, self.weight, self.corpus = (embedding, bm25), weight, embedding.corpus
 
     def scores(self, queries: Sequence[str]) -> Scores:
-        embedding_scores, bm25_scores = (_min_max_scale(retriever.scores(queries)) for retriever in self.parts)
-        return lambda: add_scores(embedding_scores(), (self.weight * chunk for chunk in bm25_scores()))
+        embedding_scores, bm25_scores = (_min_max_scale(retriever.scores(queries)) for retriever in self.retrievers)
+        return lambda: _add(embedding_scores(), (self.weight * chunk for chunk in bm25_scores()))
 
 
-def add_scores(first: Iterator[Tensor], second: Iterator[Tensor]) -> Iterator[Tensor]:
+class HybridTeacher(HybridRetriever):
+    """The hybrid that an embedder learns from: the embedder's unscaled scores, plus a bonus for BM25's.
+
+    Min-max scaling, as in search, would distort the student's scores. BM25's best match for a synthetic query is
+    the source document, by far, so the bonus is scaled to be full from the second best up.
+    """
+
+    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float) -> None:
+        super().__init__(embedding, bm25, weight)
+        self.logit_scale = embedding.logit_scale
+
+    def scores(self, queries: Sequence[str]) -> Scores:
+        embedding_scores, bm25_scores = (retriever.scores(queries) for retriever in self.retrievers)
+        second_best = torch.from_numpy(top_hits(bm25_scores, 2).scores[:, -1:]).clamp(min=1e-6)
+        bonus: Any = self.weight * BM25_BONUS
+        if self.logit_scale != COSINE_SCALE:  # Other similarities have no fixed range, so go by the best score.
+            bonus = bonus * torch.from_numpy(top_hits(embedding_scores, 1).scores).abs()
+        return lambda: _add(embedding_scores(), (bonus * (chunk / second_best).clamp(max=1) for chunk in bm25_scores()))
+
+
+def _add(first: Iterator[Tensor], second: Iterator[Tensor]) -> Iterator[Tensor]:
     return (a + to_device(b, a.device) for a, b in zip(first, second, strict=True))
 
 

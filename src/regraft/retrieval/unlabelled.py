@@ -6,31 +6,21 @@ training step embeds each document once for many queries.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from regraft.data.splits.duplicates import normalize_text
 from regraft.data.store import chunks
-from regraft.models.embedders.embedder import COSINE_SCALE
-from regraft.retrieval.mining import MineOptions, TeacherScorer
+from regraft.retrieval.mining import MineOptions
 from regraft.retrieval.pipeline import best_first
-from regraft.retrieval.search import (
-    QUERIES_AT_ONCE,
-    HybridRetriever,
-    Retriever,
-    ScoreRecorder,
-    Scores,
-    add_scores,
-    top_hits,
-)
+from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, top_hits
 from regraft.retrieval.spans import truncate_query
+from regraft.retrieval.vector_cache import ScoreCache
 
 CLUSTER_SIZE, CLUSTER_OVERSAMPLING = 8, 4
 MAX_HELD_OUT, HELD_OUT_NEGATIVES = 200, 5
-BM25_BONUS = 0.3  # The most that BM25 adds to a cosine.
 
 MakeQueries = Callable[[list[str], list[int]], list[list[str]]]  # From documents, and how many queries each may get.
 
@@ -41,52 +31,33 @@ class SyntheticQuery(NamedTuple):
     neighborhood: int
 
 
-class HybridTeacher(HybridRetriever):
-    """The hybrid that an embedder learns from: the embedder's unscaled scores, plus a bonus for BM25's.
-
-    Min-max scaling, as in search, would distort the student's scores. BM25's best match for a synthetic query is
-    the source document, by far, so the bonus is scaled to be full from the second best up.
-    """
-
-    def __init__(self, embedding: Retriever, bm25: Retriever, weight: float = 1.0) -> None:
-        super().__init__(embedding, bm25, weight)
-        self.logit_scale = embedding.logit_scale
-
-    def scores(self, queries: Sequence[str]) -> Scores:
-        embedding_scores, bm25_scores = (retriever.scores(queries) for retriever in self.parts)
-        second_best = torch.from_numpy(top_hits(bm25_scores, 2).scores[:, -1:]).clamp(min=1e-6)
-        bonus: Any = self.weight * BM25_BONUS
-        if self.logit_scale != COSINE_SCALE:  # Other similarities have no fixed range, so go by the best score.
-            bonus = bonus * torch.from_numpy(top_hits(embedding_scores, 1).scores).abs()
-        return lambda: add_scores(embedding_scores(), (bonus * (s / second_best).clamp(max=1) for s in bm25_scores()))
-
-
 class RowSynthesizer:
-    def __init__(self, retriever: Retriever, teacher: TeacherScorer, options: MineOptions) -> None:
-        self.retriever, self.corpus, self.teacher, self.options = retriever, retriever.corpus, teacher, options
-        self.rng, self.counts = np.random.default_rng(options.seed), Counter[str]()  # What was dropped, by reason.
+    def __init__(self, retriever: Retriever, reranker: ScoreCache | None, options: MineOptions) -> None:
+        self.retriever, self.corpus, self.reranker, self.options = retriever, retriever.corpus, reranker, options
+        self.rng, self.dropped = np.random.default_rng(options.seed), Counter[str]()  # Counted by reason.
         self.neighborhoods = self._make_neighborhoods()
 
     def queries(self, make_queries: MakeQueries, held_out: float) -> tuple[list[SyntheticQuery], list[SyntheticQuery]]:
         """The training queries, and one query for each held-out document, which is never a positive in training."""
-        homes: dict[int, list[int]] = {}  # The neighborhoods that each document is in.
+        memberships: dict[int, list[int]] = {}  # The neighborhoods that each document is in.
         for neighborhood, members in enumerate(self.neighborhoods):
             for index in members:
-                homes.setdefault(index, []).append(neighborhood)
-        indices, per_home = self.rng.permutation(sorted(homes)).tolist(), self.options.queries_per_document or 1
-        texts = make_queries([self.corpus[i].text for i in indices], [per_home * len(homes[i]) for i in indices])
+                memberships.setdefault(index, []).append(neighborhood)
+        indices = self.rng.permutation(sorted(memberships)).tolist()
+        count = self.options.queries_per_document or 1  # For each neighborhood that the document is in.
+        texts = make_queries([self.corpus[i].text for i in indices], [count * len(memberships[i]) for i in indices])
         queries_of = {index: queries for index, queries in zip(indices, texts, strict=True) if queries}
-        self.counts["documents were too short for a query, or got none"] = len(indices) - len(queries_of)
+        self.dropped["documents were too short for a query, or got none"] = len(indices) - len(queries_of)
         indices = list(queries_of)
         num_held_out = min(math.ceil(held_out * len(indices)), MAX_HELD_OUT, len(indices) - 1)
-        evaluation = [SyntheticQuery(queries_of[i][0], i, homes[i][0]) for i in indices[:num_held_out]]
+        evaluation = [SyntheticQuery(queries_of[i][0], i, memberships[i][0]) for i in indices[:num_held_out]]
         # Documents may differ only in case or spacing, and may share a heading that became a query.
         reserved = {normalize_text(text) for q in evaluation for text in (q.text, self.corpus[q.document].text)}
         training = [
             SyntheticQuery(query, index, neighborhood)
             for index in indices[num_held_out:]
             if normalize_text(self.corpus[index].text) not in reserved
-            for neighborhood, queries in zip(homes[index], chunks(queries_of[index], per_home), strict=False)
+            for neighborhood, queries in zip(memberships[index], chunks(queries_of[index], count), strict=False)
             for query in queries
             if normalize_text(query) not in reserved
         ]
@@ -94,7 +65,7 @@ class RowSynthesizer:
 
     def rows(self, queries: list[SyntheticQuery], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
         """Held-out queries are never dropped: that would favour the retriever that they are to judge."""
-        options, reranker = self.options, self.teacher.reranker
+        options, reranker = self.options, self.reranker
         num_negatives = HELD_OUT_NEGATIVES if is_held_out else options.negatives
         for batch in chunks(queries, QUERIES_AT_ONCE):
             # A query's source document is always its first candidate.
@@ -104,15 +75,16 @@ class RowSynthesizer:
             for query, indices, scores, cutoff in zip(batch, candidates, recorder.recorded, cutoffs, strict=True):
                 order = [0, *(1 + i for i in best_first(scores[1:])[:num_negatives])]
                 texts, scores = [self.corpus[indices[i]].text for i in order], scores[order]
-                logits = self.teacher.logits(query.text, texts, scores)
-                ranks_low = (options.max_rank and scores[0] < cutoff) or (reranker and logits[0] < np.median(logits))
-                if ranks_low and not is_held_out:
-                    self.counts["queries did not find their own document (see max_rank), and were left out"] += 1
+                relevance = reranker.score([(query.text, text) for text in texts]) if reranker else scores
+                below_max_rank = options.max_rank is not None and scores[0] < cutoff
+                below_median = reranker is not None and relevance[0] < np.median(relevance)
+                if (below_max_rank or below_median) and not is_held_out:
+                    self.dropped["queries did not find their own document (see max_rank), and were left out"] += 1
                     continue
-                relevance = logits if reranker else scores
                 negatives = [i for i in range(1, len(texts)) if relevance[i] <= options.ceiling(relevance[0])]
                 row = {"query": query.text, "positive": texts[:1], "negative": [texts[i] for i in negatives]}
                 if options.scores and not is_held_out:
+                    logits = relevance if reranker else self.retriever.logit_scale * scores
                     yield row | {"teacher_scores": logits[[0, *negatives]].tolist(), "neighborhood": query.neighborhood}
                 else:
                     yield row

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from regraft.models.reranker import Reranker
 from regraft.models.text_model import TextModel
 
 T = TypeVar("T")
+Compute = Callable[[list[T]], list[bytes]]  # From inputs to their outputs.
 FORMAT = 1
 KEY_BYTES, KEYS_AT_ONCE = 16, 512
 
@@ -33,16 +34,14 @@ class DiskCache:
         self.world, self.path = world, cache_home() / f"vectors-{FORMAT}" / f"{name}.sqlite"
         world.on_main(partial(self._read, []))  # Fail before any work if the folder cannot be written.
 
-    def get_or_compute(
-        self, inputs: Mapping[bytes, T], compute: Callable[[list[T]], list[bytes]]
-    ) -> dict[bytes, bytes]:
-        """The outputs, by the inputs' keys. The new ones are on disk when this returns."""
-        outputs = self.world.on_main(partial(self._read, list(inputs)))
-        if missing := [key for key in inputs if key not in outputs]:
-            computed = dict(zip(missing, compute([inputs[key] for key in missing]), strict=True))
+    def get_or_compute(self, keys: list[bytes], inputs: list[T], compute: Compute[T]) -> list[bytes]:
+        """The output for each input, which has the key at the same index. New ones are on disk when this returns."""
+        outputs = self.world.on_main(partial(self._read, keys))
+        if missing := {key: value for key, value in zip(keys, inputs, strict=True) if key not in outputs}:
+            computed = dict(zip(missing, compute(list(missing.values())), strict=True))
             self.world.on_main(partial(self._write, computed))
             outputs |= computed
-        return outputs
+        return [outputs[key] for key in keys]
 
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
         outputs: dict[bytes, bytes] = {}
@@ -83,8 +82,7 @@ class VectorCache(DiskCache):
         """The texts' keys, concatenated, and their vectors."""
         sequences = self.model.tokenize(texts, role)
         keys = list(map(_sequence_key, sequences))
-        vectors = self.get_or_compute(dict(zip(keys, sequences, strict=True)), self._compute)
-        return b"".join(keys), self.model.from_bytes([vectors[key] for key in keys])
+        return b"".join(keys), self.model.from_bytes(self.get_or_compute(keys, sequences, self._compute))
 
     def load(self, all_keys: bytes) -> Any:
         """The vectors for keys that `embed` returned."""
@@ -104,9 +102,8 @@ class ScoreCache(DiskCache):
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> Floats:
         sequences = self.model.tokenize(pairs)
-        keys = list(map(_sequence_key, sequences))
-        scores = self.get_or_compute(dict(zip(keys, sequences, strict=True)), self._compute)
-        return np.frombuffer(bytearray().join(scores[key] for key in keys), np.float32)
+        scores = self.get_or_compute(list(map(_sequence_key, sequences)), sequences, self._compute)
+        return np.frombuffer(bytearray().join(scores), np.float32)
 
 
 def _sequence_key(sequence: Tokens) -> bytes:

@@ -84,7 +84,7 @@ def test_angle_on_scored_pairs_is_the_weighted_sum_of_its_terms(settings, weight
     expected = weights[0] * cosent(cosine_similarity(first, second), labels, 20)
     expected += weights[1] * paired_contrast(first, second, labels == 5, 20)
     expected += weights[2] * cosent(angle_similarity(first, second), labels, 20)
-    torch.testing.assert_close(scored_pair_loss(settings, labels, 5)(torch.cat([first, second])), expected)
+    torch.testing.assert_close(scored_pair_loss(settings, labels, 5, "cosine", torch.cat([first, second])), expected)
 
 
 @pytest.mark.parametrize(("settings", "weights"), [({}, (0, 1, 0.02)), (WEIGHTS, (0.3, 2.5, 0.7))])

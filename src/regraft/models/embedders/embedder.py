@@ -71,7 +71,7 @@ class Embedder(TextModel):
 
     def __init__(self, source: Source, settings: EmbedderSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
-        self.description, origin = _describe(source)
+        self.description, origin = _find_description(source)
         checkpoint_family = family_of(self.description.settings.get("pooling", settings.pooling))
         if checkpoint_family != self.family or _drops_colbert_projection(source, settings):
             self.description = _backbone_only(self.description, source)
@@ -116,7 +116,7 @@ class Embedder(TextModel):
         self.depth: int = engine.trunk.depth
         # A dense checkpoint's `truncate_dim` may exceed its width, and a user's setting may not.
         dimensions = settings.dimensions if self.family == "dense" else chosen["dimensions"]
-        self.check_truncation(dimensions or None, prefix="model.")
+        self.check_size(dimensions or None, prefix="model.")
         self.width = min(self.width, self.settings.dimensions or self.width)
 
     def embed(
@@ -140,7 +140,7 @@ class Embedder(TextModel):
             return self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
         if normalize is not None and self.family != "dense":
             raise SettingsError(f"normalize has no effect with model.pooling={self.pooling}.")
-        self.check_truncation(dimensions, layers)
+        self.check_size(dimensions, layers)
         texts = as_list(texts, "embed")
         for number, text in enumerate(texts):
             if not isinstance(text, str):
@@ -205,7 +205,7 @@ class Embedder(TextModel):
 
     def keep_layers(self, count: int) -> None:
         """Remove the later layers for good. Refused where `embed(layers=count)` would give other vectors."""
-        self.check_truncation(layers=count)
+        self.check_size(layers=count)
         expected = self.embed(self.check_inputs, "query", layers=count)
         if count < self.depth:
             remove_layers(self.engine.trunk.network, count)
@@ -228,8 +228,8 @@ class Embedder(TextModel):
         other.encoder = TextEncoder(self.backbone.tokenizer, limit, self.encoder.add_eos)
         return other
 
-    def check_truncation(self, dimensions: int | None = None, layers: int | None = None, prefix: str = "") -> None:
-        """Check that the model can be truncated to this width and depth. `prefix` starts the settings' keys."""
+    def check_size(self, dimensions: int | None = None, layers: int | None = None, prefix: str = "") -> None:
+        """Check that the model can be reduced to this width and depth. `prefix` starts the settings' keys."""
         for key, value, limit in (("dimensions", dimensions, self.width), ("layers", layers, self.depth)):
             if value is not None and self.family != "dense":
                 raise SettingsError(f"{prefix}{key} is for dense vectors, and not for model.pooling={self.pooling}.")
@@ -311,7 +311,7 @@ def embedder_family(source: Source, settings: EmbedderSettings | None = None) ->
     """`dense`, `tokens` or `splade`, from the files alone."""
     if settings and (settings.pooling or _drops_colbert_projection(source, settings)):
         return family_of(settings.pooling)
-    return family_of(_describe(source)[0].settings.get("pooling"))
+    return family_of(_find_description(source)[0].settings.get("pooling"))
 
 
 def _drops_colbert_projection(source: Source, settings: EmbedderSettings) -> bool:
@@ -338,7 +338,7 @@ def _flatten(vectors: Any) -> Floats:
     return np.concatenate([np.ravel(np.asarray(vector)) for vector in vectors])
 
 
-def _describe(source: Source) -> tuple[Description, Source]:
+def _find_description(source: Source) -> tuple[Description, Source]:
     """The description, and the checkpoint that has it. An adapter that has none was trained with its base's."""
     if settings := recorded_settings(source, Embedder.kind):
         return Description(settings, **source.manifest["embedder"]), source

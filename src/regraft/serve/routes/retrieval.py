@@ -39,7 +39,7 @@ class Embeddings(BatchedRoutes):
     model: Embedder
 
     def read(self, body: EmbeddingsBody) -> tuple[Hashable, list[Any]]:
-        self.model.check_truncation(body.dimensions)
+        self.model.check_size(body.dimensions)
         return (body.role, body.dimensions), body.input
 
     def compute(self, options: Any, inputs: list[Any]) -> list[ModelOutput]:

@@ -99,17 +99,13 @@ def matryoshka(loss: Loss, vectors: Tensor, widths: Sequence[int] | None, layers
     return total
 
 
-def scored_pair_loss(settings: EmbedLoss, labels: Tensor, top_label: float, similarity: str = "cosine") -> Loss:
+def scored_pair_loss(settings: EmbedLoss, labels: Tensor, top_label: float, similarity: str, vectors: Tensor) -> Tensor:
     """For vectors that are all the first texts, then all the second texts. labels: [pairs]."""
-
-    def loss(vectors: Tensor) -> Tensor:
-        first, second = vectors.chunk(2)
-        total = _cosent_terms(settings, first, second, labels, similarity)
-        if weight := settings.contrastive_weight:
-            total = total + weight * paired_contrast(first, second, labels >= top_label, settings.scale)
-        return total
-
-    return loss
+    first, second = vectors.chunk(2)
+    total = _cosent_terms(settings, first, second, labels, similarity)
+    if weight := settings.contrastive_weight:
+        total = total + weight * paired_contrast(first, second, labels >= top_label, settings.scale)
+    return total
 
 
 def teacher_loss(settings: EmbedLoss, queries: Tensor, documents: Tensor, scores: Tensor, similarity: str) -> Loss:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.embedders.similarity import paired
 from regraft.retrieval.teachers import Teacher
-from regraft.tasks.embed.distillation import EXAMPLES_TO_FIT, Texts, VectorDistillation
 from regraft.tasks.embed.losses import Loss, flops, matryoshka, query_loss, scored_pair_loss, teacher_loss
 from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.loss import UserLoss
@@ -23,6 +25,8 @@ from regraft.training.objective import LastPart, LazyDataset, Objective, Preview
 PAIR_ARGUMENTS = ("first", "second", "labels"), ()
 QUERY_ARGUMENTS = ("queries", "positives", "negatives"), ("owners", "known")
 FLOPS_WARMUP = 1 / 3
+EXAMPLES_TO_FIT, RIDGE = 512, 1e-2  # For the projection of `VectorDistillation`.
+Texts = list[tuple[str, str]]  # Each text with its role.
 
 
 class TextBatch(NamedTuple):
@@ -37,6 +41,25 @@ class TextBatch(NamedTuple):
         return [*((text, "query") for text in self.queries), *((text, "document") for text in self.documents)]
 
 
+class VectorDistillation(nn.Module):
+    """The loss against a teacher's vectors. Its projection to the teacher's width is trained but not saved."""
+
+    def __init__(self, student: Embedder, teacher: Teacher, sample: Texts) -> None:
+        super().__init__()
+        self.projection: nn.Parameter | None = None
+        if teacher.model.width != student.width:
+            # Start at the ridge fit on `sample`. A random projection's errors would be pushed into the student.
+            inputs, targets = _unit_vectors(student, sample), _unit_vectors(teacher, sample)
+            fit = torch.linalg.solve(inputs.T @ inputs + RIDGE * torch.eye(student.width), inputs.T @ targets)
+            self.projection = nn.Parameter(fit.contiguous().to(student.backbone.device))
+
+    def loss(self, targets: Tensor, vectors: Tensor) -> Tensor:
+        width = vectors.shape[1]
+        if self.projection is None:
+            return (1 - paired(vectors, targets[:, :width], "cosine")).mean()
+        return (1 - paired(vectors @ self.projection[:width], targets, "cosine")).mean()
+
+
 class EmbedObjective(Objective):
     """One loss on the vectors of the whole step. The engine computes them in micro-batches, as GradCache does."""
 
@@ -47,7 +70,7 @@ class EmbedObjective(Objective):
         self.model, self.shape, self.loss, self.teacher, self.function = model, data.shape, loss, teacher, function
         layers = range(1, model.depth) if loss.layers == "all" else loss.layers or ()
         widest, deepest = max(loss.dimensions or (), default=None), max(layers, default=None)
-        model.check_truncation(widest, deepest, prefix="loss.")
+        model.check_size(widest, deepest, prefix="loss.")
         self.earlier_layers, self._flops_ramp = sorted(set(layers) - {model.depth}), 0.0
         if loss.angle_weight and any(width % 2 for width in loss.dimensions or [model.width]):
             raise SettingsError("loss.name=angle halves each vector, so loss.dimensions must all be even.")
@@ -115,9 +138,9 @@ class EmbedObjective(Objective):
     def _make_loss(self, batch: TextBatch) -> Loss:
         if self.function:
             return partial(self._user_loss, self.function, batch)
-        if self.loss.target == "vectors":
-            return self.distillation.loss_for(batch.texts)
         device, similarity = self.model.device, self.model.trained_similarity
+        if self.teacher is not None and self.loss.target == "vectors":
+            return partial(self.distillation.loss, to_device(_unit_vectors(self.teacher, batch.texts), device))
         owners = to_device(batch.owners, device)
         if self.loss.target == "scores":
             pairs = [(batch.queries[owner], text) for owner, text in zip(batch.owners, batch.documents, strict=False)]
@@ -130,7 +153,7 @@ class EmbedObjective(Objective):
         # The labels are the scores' ranks, since two close scores could be equal in fp32.
         ranks = {score: rank for rank, score in enumerate(sorted({*batch.scores, self.top_score}))}
         labels = to_device([ranks[score] for score in batch.scores], device)
-        return scored_pair_loss(self.loss, labels, ranks[self.top_score], similarity)
+        return partial(scored_pair_loss, self.loss, labels, ranks[self.top_score], similarity)
 
     def _guide_scores(self, batch: TextBatch) -> Tensor | None:
         """The guide's scores, laid out as the logits of `gist` are."""
@@ -153,6 +176,14 @@ class EmbedObjective(Objective):
             first, second = map(torch.clone, vectors.chunk(2))
             arguments = {"first": first, "second": second, "labels": to_device(batch.scores, device)}
         return function.call_checked([], "one number", **arguments)
+
+
+def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
+    """[texts, width]"""
+    order = sorted(range(len(texts)), key=lambda i: texts[i][1])
+    by_role = groupby(order, key=lambda i: texts[i][1])
+    vectors = np.concatenate([model.embed([texts[i][0] for i in indices], role) for role, indices in by_role])
+    return nn.functional.normalize(torch.from_numpy(vectors[np.argsort(order)]), dim=-1)
 
 
 def _neighborhoods(data: Examples) -> list[list[int]]:

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
+from regraft.core.settings import comma_separated
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, has_teacher_scores
 from regraft.models.by_name import locate
@@ -13,7 +14,6 @@ from regraft.models.embedders.embedder import embedder_family
 from regraft.retrieval.candidate_losses import DISTILLATION_LOSSES
 from regraft.retrieval.teachers import check_teacher, is_reranker
 from regraft.training.loss import LossSettings
-from regraft.training.recipe import Recipe
 
 FLOPS_DEFAULTS = {"query_flops": 5e-5, "document_flops": 3e-5}
 COMMON_KEYS = {"name", "scale", "teacher", "guide", "dimensions", "layers", *FLOPS_DEFAULTS, *LossSettings.model_fields}
@@ -59,9 +59,9 @@ class EmbedLoss(LossSettings):
     def _as_list(cls, value: Any) -> Any:
         if isinstance(value, bool):
             return "all" if value else None
-        if isinstance(value, str) and value != "all":
-            return value.split(",")
-        return [value] if isinstance(value, int) else value
+        if isinstance(value, int):
+            return [value]
+        return value if value == "all" else comma_separated(value)
 
     def replaced_by_function(self) -> list[str]:
         still_used = ("negatives", "dimensions", "layers", *FLOPS_DEFAULTS)
@@ -73,23 +73,22 @@ class EmbedLoss(LossSettings):
         return self.target == "scores" and not self.teacher
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
-        is_dense = True
-        if self.teacher or self.name == "angle":  # Otherwise the data is checked before the model is looked for.
-            is_dense = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model) == "dense"
-        scored = data.shape is SCORED_PAIRS
         if data.shape is TEXTS and not self.teacher:
             raise DataError(
                 "data.train has no column for a positive or a score, and texts alone can only be distilled. "
                 "Name the column with data.columns.positive=COLUMN, or give a loss.teacher."
             )
-        if self.function and scored and self.negatives is not None:
+        if self.function and data.shape is SCORED_PAIRS and self.negatives is not None:
             raise SettingsError("loss.negatives has no effect on scored pairs.")
-        loss = self if self.function else self._for_data(data, recipe, is_dense)
+        loss = self if self.function else self._for_data(data, recipe)
         if has_teacher_scores(data) and not loss.uses_row_scores:
             log.warning("With this loss, the rows' teacher's scores are not used.")
         return loss
 
-    def _for_data(self, data: Examples, recipe: Recipe, is_dense: bool) -> Self:
+    def _for_data(self, data: Examples, recipe: Any) -> Self:
+        is_dense = True
+        if self.teacher or self.name == "angle":  # Otherwise the data is checked before the model is looked for.
+            is_dense = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model) == "dense"
         scored = data.shape is SCORED_PAIRS
         has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
         if self.name == "angle" and not is_dense:

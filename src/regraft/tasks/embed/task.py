@@ -20,6 +20,7 @@ from regraft.training.objective import Stream
 from regraft.training.recipe import Recipe
 from regraft.training.task import Companion, OpenedModel, RunData, Task, TrainingSet
 
+EVAL_SHAPES = SCORED_PAIRS, QUERY_ROWS
 # A neighborhood is one example, and has enough queries for a step.
 NEIGHBORHOOD_DEFAULTS = {"train.batch_size": 1, "model.dropout": 0.0}
 NEIGHBORHOOD_TEMPERATURE = 2  # At 1, a synthetic query's source document would take nearly all the probability.
@@ -37,8 +38,7 @@ class EmbedTask(Task):
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
-        shapes = [SCORED_PAIRS, QUERY_ROWS, TEXTS] if split == "train" else [SCORED_PAIRS, QUERY_ROWS]
-        return read_shapes(source, shapes, settings, split)
+        return read_shapes(source, (*EVAL_SHAPES, TEXTS) if split == "train" else EVAL_SHAPES, settings, split)
 
     @classmethod
     def main_metric(cls, data: Examples | Collection) -> str:

@@ -11,7 +11,7 @@ from regraft.data.store import Store
 from regraft.evaluation.result import Evaluation
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
-from regraft.retrieval.metrics import DEPTH, evaluate_rankings, evaluate_searches, first_relevant_rank, ranking_metrics
+from regraft.retrieval.metrics import DEPTH, evaluate_rankings, evaluate_searches, ranking_metrics
 from regraft.retrieval.pipeline import best_first, rerank_scores
 from regraft.retrieval.search import Retriever
 
@@ -69,7 +69,7 @@ def evaluate_slates(model: Reranker, slates: Store[Slate], cutoffs: Sequence[int
     judged = [(ranking, dict(enumerate(slate.gains[::-1]))) for ranking, slate in zip(rankings, slates, strict=True)]
     return evaluate_rankings(
         [ranking_metrics(ranking, gains, recall_at=(), cutoffs=cutoffs) for ranking, gains in judged],
-        [first_relevant_rank(ranking, gains) for ranking, gains in judged],
+        judged,
         lambda i: {"query": slates[i].query, "relevant": slates[i].documents[0]},
         lambda i: slates[i].documents[::-1][rankings[i][0]],
     )

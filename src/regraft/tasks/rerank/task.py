@@ -45,15 +45,15 @@ class RerankLoss(LossSettings):
         return ["name", "scale", "teacher"]
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
-        labelled = data.shape is not QUERY_ROWS
+        is_pairs = data.shape is not QUERY_ROWS
         has_scores = has_teacher_scores(data)
-        name = self.name or ("distill" if self.teacher or has_scores else "binary" if labelled else "listwise")
+        name = self.name or ("distill" if self.teacher or has_scores else "binary" if is_pairs else "listwise")
         check_teacher(name, self.teacher, has_scores)
         if has_scores and (self.teacher or self.function or name not in DISTILLATION_LOSSES):
             log.warning("With this loss, the rows' teacher's scores are not used.")
-        if name == "binary" and labelled and self.negatives:
+        if name == "binary" and is_pairs and self.negatives:
             raise SettingsError("loss.negatives has no effect on labelled pairs that are taken one by one.")
-        if not (labelled or any(row.negatives for row in data)):
+        if not (is_pairs or any(row.negatives for row in data)):
             raise SettingsError("A reranker learns from negatives, and here are none. Add them with `regraft mine`.")
         if self.teacher:
             locate(self.teacher)  # Fail early if it does not exist.

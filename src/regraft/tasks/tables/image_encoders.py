@@ -85,9 +85,9 @@ class ImageEncoder(nn.Module):
         vectors = []
         with track("Encoding pictures", len(refs)) as advance:
             for batch in chunks(refs, 8 * IMAGE_BATCH_SIZE):
-                keyed = {ref.cache_key: ref for ref in batch}
-                stored = self._cache.get_or_compute(keyed, lambda new: [row.tobytes() for row in self.embed(new)])
-                vectors += [np.frombuffer(stored[key], np.float32) for key in keyed]
+                keys = [ref.cache_key for ref in batch]
+                stored = self._cache.get_or_compute(keys, batch, lambda new: [row.tobytes() for row in self.embed(new)])
+                vectors += [np.frombuffer(vector, np.float32) for vector in stored]
                 advance(len(batch), "")
         return np.stack(vectors)
 
