@@ -20,18 +20,16 @@ def split_template(template: str) -> list[str]:
     return parts[::2]
 
 
-def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
-    """Without a template, this is the tokenizer's pair encoding. Either way, the longer side is truncated first."""
-    return _encode_with_template(encoder, pairs, template) if template else _encode_as_tokenizer(encoder, pairs)
-
-
 def _ids_by_text(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[int]]:
     """Each distinct text is tokenized once, so a query costs the same however many documents it has."""
     distinct = list(dict.fromkeys(texts))
     return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridge, distinct))), strict=True))
 
 
-def _encode_as_tokenizer(encoder: TextEncoder, pairs: Sequence[tuple[str, str]]) -> list[Tokens]:
+def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
+    """Without a template, this is the tokenizer's pair encoding. Either way, the longer side is truncated first."""
+    if template:
+        return _encode_with_template(encoder, pairs, template)
     tokenizer, ids_of = encoder.tokenizer, _ids_by_text(encoder, chain(("a", "b"), *pairs))
     # The dummy pair ("a", "b") shows the special tokens and the token types. Real texts are spliced into it.
     dummy = tokenizer("a", "b")

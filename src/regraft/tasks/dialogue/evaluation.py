@@ -1,6 +1,7 @@
 """Evaluates a policy: by its loss on given completions, and by the rewards of its samples."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
@@ -33,17 +34,18 @@ def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]
     return {index: model.count_truncated(sequences) for index, sequences in answers.items()}
 
 
-def token_means(
+def evaluate_tokens(
     model: Policy,
     data: Examples,
     names: Sequence[str],
     batch_size: int,
     encode: Callable[[list[Prompt]], dict[int, list[Tokens]]],
     score: Callable[[list[Tokens]], Tensor],
-) -> tuple[Callable[[Counts], dict[str, Values]], list[dict[str, float | None]], list[float]]:
-    """Average `score`, which gives [sequences, most trained tokens, names], over tokens.
+    ranked_by: str,
+) -> tuple[Evaluation, Values]:
+    """Average `score`, which gives [sequences, most trained tokens, names], over tokens. Also counts each row's tokens.
 
-    Returns an evaluation's `measure`, each row's means, and each row's number of tokens.
+    `ranked_by` is the metric that picks the worst rows, as the histogram spells it.
     """
     sums, tokens = np.zeros((len(data), len(names))), np.zeros(len(data))
     with model.inference(), track("Evaluating", len(data)) as advance:
@@ -62,27 +64,28 @@ def token_means(
         {name: float(sums[row, i] / count) if count else None for i, name in enumerate(names)}
         for row, count in enumerate(tokens)
     ]
-    return measure, row_means, tokens.tolist()
+    values = [row[ranked_by.lower()] for row in row_means]
+    evaluation = Evaluation(
+        len(data),
+        measure,
+        lambda i: {"prompt": data[i].prompt, "completion": data[i].completion},
+        row_means.__getitem__,
+        values,
+        [histogram(f"Held-out rows by their {ranked_by}", f"mean {ranked_by} for a token", values)],
+    )
+    return evaluation, tokens
 
 
 def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
     """The mean cross-entropy over the tokens of all completions."""
     encode = partial(encode_answers, model)
-    mean_loss, results, tokens = token_means(model, data, ["loss"], 64, encode, lambda batch: -model(batch)[..., None])
-    losses = [result["loss"] for result in results]
+    losses, tokens = evaluate_tokens(model, data, ["loss"], 64, encode, lambda batch: -model(batch)[..., None], "loss")
 
     def measure(counts: Counts) -> dict[str, Values]:
-        loss = mean_loss(counts)["loss"]
+        loss = losses.measure(counts)["loss"]
         return {"loss": loss, "perplexity": np.exp(loss.clip(max=700))}
 
-    return Evaluation(
-        len(data),
-        measure,
-        lambda i: {"prompt": data[i].prompt, "completion": data[i].completion},
-        lambda i: {"loss": losses[i], "tokens": int(tokens[i])},
-        losses,
-        [histogram("Held-out rows by their loss", "mean loss for a token", losses)],
-    )
+    return replace(losses, measure=measure, results=lambda i: {**losses.results(i), "tokens": int(tokens[i])})
 
 
 def evaluate_samples(

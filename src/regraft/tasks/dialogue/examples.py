@@ -3,13 +3,12 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, Tokens, as_record, from_record
 from regraft.data.chats import is_trained, template_inputs_of
-from regraft.data.shapes.prompts import PromptRow
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store
 from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
@@ -37,21 +36,22 @@ def usable_rows(
     """
 
     @cache
-    def budget(is_chat: bool) -> int:
-        if not is_chat:
-            return dialogues.max_length - MAX_ADDED_TOKENS
+    def chat_budget() -> int:
         markup = dialogues.template.try_render([DUMMY_QUESTION], add_generation_prompt=True)
         return dialogues.max_length - len(dialogues.template.tokens.encode(markup)) - added_bytes
 
     def might_not_fit(row: Any) -> bool:
         if isinstance(row.prompt, str):
             size = _bytes(row.prompt) + (0 if windows else _bytes(row.completion or ""))
-            return not dialogues.truncates and size >= budget(added_bytes > 0)
+            text_budget = dialogues.max_length - MAX_ADDED_TOKENS  # With tools, a text is sent as a chat.
+            return not dialogues.truncates and size >= (chat_budget() if added_bytes else text_budget)
         chat = row.prompt + (row.completion or [])
         if dialogues.truncates:  # Tools and calls are never truncated.
             calls = [message["tool_calls"] for message in chat if "tool_calls" in message]
-            return bool(calls or template_inputs_of(chat)) and _bytes([template_inputs_of(chat), calls]) >= budget(True)
-        return (_longest_prompt_bytes(chat) if windows else _bytes(chat)) >= budget(True)
+            return (
+                bool(calls or template_inputs_of(chat)) and _bytes([template_inputs_of(chat), calls]) >= chat_budget()
+            )
+        return (_longest_prompt_bytes(chat) if windows else _bytes(chat)) >= chat_budget()
 
     def error_of(row: Any) -> DataError | None:
         try:
@@ -80,33 +80,26 @@ def usable_rows(
     return usable
 
 
-def check_answer(dialogues: PolicyEncoder, row: PromptRow) -> None:
-    """Raise if the row's completion cannot be encoded. A text with no prompt always can, in windows."""
-    if row.prompt and row.completion is not None:
-        dialogues.answer(row.prompt, row.completion)
-
-
 def answer_examples(dialogues: PolicyEncoder, data: Examples, indices: Sequence[int]) -> LazyDataset:
     """An example is a list of sequences: those of a row's answer, or one window of a long text that has no prompt."""
-    entries = array("q")  # For each example: a row's index, or ~index of a stored window.
+    entries = array("q")  # For each example: a row's index, or -1, -2, ... for the stored windows.
+    window_numbers = count(-1, -1)
 
     def records() -> Iterator[Any]:
-        stored = 0
         for index in indices:
             row = data[index]
             if row.prompt or _bytes(row.completion) + MAX_ADDED_TOKENS <= dialogues.window:
                 entries.append(index)
                 continue
             for window in dialogues.answer("", row.completion):
-                entries.append(~stored)
-                stored += 1
+                entries.append(next(window_numbers))
                 yield as_record(window)
 
     windows = Store(records(), from_record)
 
     def example(number: int) -> list[Tokens]:
         if entries[number] < 0:
-            return [windows[~entries[number]]]
+            return [windows[-entries[number] - 1]]
         row = data[entries[number]]
         return dialogues.answer(row.prompt, row.completion or "")
 

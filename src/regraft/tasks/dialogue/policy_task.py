@@ -16,7 +16,7 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.rollouts.agent import Agent
 from regraft.rollouts.taken_columns import taken_columns
-from regraft.tasks.dialogue.examples import answer_examples, check_answer, usable_rows
+from regraft.tasks.dialogue.examples import answer_examples, usable_rows
 from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
 from regraft.training.task import Companion, RunData, Task
@@ -43,8 +43,8 @@ class PolicyTask(Task):
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
         datasets = [dataset.data for dataset in data.train.values()]
-        rows = [rows[i] for rows in datasets for i in range(0, len(rows), len(rows) // 200 + 1)]  # Up to 200 of each.
-        chats = [field for row in rows for field in row[:3] if isinstance(field, list)]
+        sample = [rows[i] for rows in datasets for i in range(0, len(rows), len(rows) // 200 + 1)]  # Up to 200 of each.
+        chats = [field for row in sample for field in row[:3] if isinstance(field, list)]  # The prompt and the answers.
         if chats and model.settings.train_chat_tokens and not model.backbone.plan.fixed_tokens:
             model.find_untrained_tokens(calls=any("tool_calls" in message for chat in chats for message in chat))
 
@@ -111,15 +111,14 @@ class AgentTask(PolicyTask):
 
 def _usable_indices(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
     """The rows that `agent`, if given, can sample from; and with `answers`, whose completions can be encoded."""
-    dialogues = model.dialogues
 
     def encode(row: PromptRow) -> None:
         if agent:
             agent.encode([agent.prompt_of(row)])
-        if answers:
-            check_answer(dialogues, row)
+        if answers and row.prompt and row.completion is not None:  # A text with no prompt always fits, in windows.
+            model.dialogues.answer(row.prompt, row.completion)
 
-    return usable_rows(dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
+    return usable_rows(model.dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
 
 
 def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Examples:

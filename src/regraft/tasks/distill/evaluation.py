@@ -8,11 +8,10 @@ from torch import Tensor
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import sampling_prompt
 from regraft.data.shapes.reader import Examples
-from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.generation.policy import Policy, prompt_seeds
 from regraft.rollouts.agent import Agent, Prompt
-from regraft.tasks.dialogue.evaluation import encode_answers, token_means
+from regraft.tasks.dialogue.evaluation import encode_answers, evaluate_tokens
 from regraft.tasks.distill.losses import Divergence, divergences, kl_divergence
 
 
@@ -27,19 +26,10 @@ def evaluate_divergence(
         trajectories = agent.sample(prompts, [seeds[index] for index, _ in prompts]) if prompts else []
         return encode_answers(model, rows) | {trajectory.row - 1: trajectory.sequences for trajectory in trajectories}
 
-    def of_logprobs(student: Tensor, teacher: Tensor) -> Tensor:
+    def loss_and_kls(student: Tensor, teacher: Tensor) -> Tensor:
         kls = torch.stack([kl_divergence(teacher, student), kl_divergence(student, teacher)], 1)
         return torch.cat([loss(student, teacher), kls], 1) if loss else kls
 
     names = ["loss", "kl", "reverse_kl"] if loss else ["kl", "reverse_kl"]
-    score = partial(divergences, model, teacher, divergence=of_logprobs)
-    measure, results, _ = token_means(model, data, names, 32, encode, score)
-    kls = [result["kl"] for result in results]
-    return Evaluation(
-        len(data),
-        measure,
-        lambda i: {"prompt": data[i].prompt, "completion": data[i].completion},
-        results.__getitem__,
-        kls,
-        [histogram("Held-out rows by their KL", "mean KL for a token", kls)],
-    )
+    score = partial(divergences, model, teacher, divergence=loss_and_kls)
+    return evaluate_tokens(model, data, names, 32, encode, score, ranked_by="KL")[0]

@@ -69,10 +69,10 @@ def divergences(student: Policy, teacher: Policy, sequences: Sequence[Tokens], d
     # Models of one family pad their output layers to different sizes, with rows that are no tokens.
     vocab_size = min(student.engine.trunk.vocab_size, teacher.engine.trunk.vocab_size)
 
-    def of_chunk(student_logits: Tensor, teacher_states: Tensor) -> Tensor:
+    def chunk_divergence(student_logits: Tensor, teacher_states: Tensor) -> Tensor:
         with torch.no_grad():
             teacher_logprobs = teacher.head.logits(teacher_states)[:, :vocab_size].log_softmax(-1)
         return divergence(student_logits[:, :vocab_size].log_softmax(-1), teacher_logprobs)
 
     states = {sequence: row[: len(sequence.reads)] for sequence, row in zip(sequences, padded_states, strict=True)}
-    return student.head.map_logits(sequences, of_chunk, states)
+    return student.head.map_logits(sequences, chunk_divergence, states)

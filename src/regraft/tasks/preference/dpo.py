@@ -47,15 +47,15 @@ class DpoTask(PolicyTask):
         source = self.reference_of(loss.reference).source if loss.reference else self.model.source
         origin = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
         self.card = self.card or {"reference": origin, "loss": loss.model_dump(exclude={*LossSettings.model_fields})}
-        pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
-        self.dropped += len(data) - len(pairs)
-        return Stream(pairs, self._objective(pairs, loss))
+        objective = self._objective(data, loss)
+        self.dropped += len(data) - len(objective.pairs)
+        return Stream(objective.pairs, objective)
 
     def evaluator(self, data: Examples, loss: DpoLoss) -> Evaluator:
-        pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
-        return partial(self._objective(pairs, loss).evaluate, data)
+        return partial(self._objective(data, loss).evaluate, data)
 
-    def _objective(self, pairs: Store[Pair], loss: DpoLoss) -> "DpoObjective":
+    def _objective(self, data: Examples, loss: DpoLoss) -> "DpoObjective":
+        pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
         reference = self.reference_of(loss.reference) if loss.has_reference else None
         return DpoObjective(self.model, reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 

@@ -81,8 +81,11 @@ class KtoObjective(Objective):
             rewards = self.loss.beta * (logprobs.detach() - ref_logprobs[indices])
             chosen, rejected = label_weights[:, indices] @ rewards
             totals = {"loss": self._losses(logprobs, ref_logprobs[indices], labels[indices], kl).sum()}
-            totals |= {"chosen_reward": chosen} if labels.any() else {}
-            return totals if labels.all() else totals | {"rejected_reward": rejected}
+            if labels.any():
+                totals["chosen_reward"] = chosen
+            if not labels.all():
+                totals["rejected_reward"] = rejected
+            return totals
 
         update = summed_update(self.model.engine, range(len(batch)), answers, sums, len(batch))
         return [update._replace(figures={"kl": kl})]

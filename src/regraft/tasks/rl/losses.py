@@ -21,11 +21,6 @@ def importance_weights(log_ratio: Tensor, level: str, cap: float, mask_over_cap:
     return ratio.where(ratio <= cap, 0 if mask_over_cap else cap)
 
 
-def overlong_penalty(length: int, max_tokens: int, buffer: int | None) -> float:
-    """DAPO's soft penalty: it rises from 0 to 1 over the last `buffer` tokens."""
-    return max(length - max_tokens + buffer, 0) / buffer if buffer else 0.0
-
-
 def kl_estimate(log_ratio: Tensor, estimator: str) -> Tensor:
     """Schulman's k1, k2 or k3, from logprobs - ref_logprobs."""
     if estimator == "k3":

@@ -12,20 +12,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.progress import log
+from regraft.core.tokens import Tokens, as_record, from_record
 from regraft.engine.devices import to_device
+from regraft.engine.logits.logprobs import reads_by_example
 from regraft.generation.policy import Completion, Policy
 from regraft.rollouts.agent import Agent, Prompt, Seed
 from regraft.rollouts.rewards import Rewards, by_source
 from regraft.rollouts.trajectories import SAMPLES_LOGGED, Trajectory, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.rl import losses
-from regraft.tasks.rl.drift import drift_baseline, measure_drift
 from regraft.tasks.rl.rollout import Rollout, compute_ref_logprobs, forward_rollouts, recompute_old_logprobs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LazyDataset, Objective, PreviewItem, Update, micro_batch_losses
 
 DRIFT_EVERY = 10  # Steps.
+DRIFT_SAMPLES = 4
 
 
 class ScoredTrajectory(NamedTuple):
@@ -50,7 +52,7 @@ class RlObjective(Objective):
         self.kl_coefficient = self._next_kl_coefficient = loss.kl or 0.0
         self.looks_ahead = recipe.rollout.ahead
         self._updates_once = self.passes == self.train.minibatches == 1
-        self._drift_baseline: list[Any] | None = None
+        self._drift_baseline: list[Any] | None = None  # A few of the first samples and their logprobs, as JSON values.
         self._warned_all_masked = False
         self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
 
@@ -170,7 +172,7 @@ class RlObjective(Objective):
             if (reward := scores["reward"]) is not None:
                 reward -= max(map(self._overlong_penalty, trajectory.turns))
                 reward -= 0.0 if trajectory.ended else loss.unfinished_penalty
-                rollouts.append(Rollout.of(trajectory, index, reward, self._is_masked(trajectory)))
+                rollouts.append(Rollout(trajectory, index, reward, self._is_masked(trajectory)))
         if rollouts and all(rollout.is_masked for rollout in rollouts) and not self._warned_all_masked:
             self._warned_all_masked = True
             log.warning(
@@ -186,8 +188,9 @@ class RlObjective(Objective):
         return rollouts
 
     def _overlong_penalty(self, turn: Completion) -> float:
-        max_tokens = self.max_new_tokens or self.model.max_length - len(turn.prompt)
-        return losses.overlong_penalty(len(turn.sample.ids), max_tokens, self.loss.overlong_buffer)
+        """DAPO's soft penalty: it rises from 0 to 1 over the last `loss.overlong_buffer` tokens."""
+        max_tokens, buffer = self.max_new_tokens or self.model.max_length - len(turn.prompt), self.loss.overlong_buffer
+        return max(len(turn.sample.ids) - max_tokens + buffer, 0) / buffer if buffer else 0.0
 
     def _is_masked(self, trajectory: Trajectory) -> bool:
         """A reply that ran into the end of the context was scored as if it were complete, so it is not trained on.
@@ -201,10 +204,19 @@ class RlObjective(Objective):
         return not (trajectory.turns[-1].sample.ended or has_limit or has_penalty)
 
     def _drift(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
+        """The mean absolute change in the logprobs of the run's first samples. It needs no reference model."""
+
+        def logprobs_of(sequences: list[Tokens]) -> Tensor:
+            with self.model.inference():
+                return reads_by_example(self.model(sequences, self.temperature), [sequences])[0].cpu()
+
         if self._drift_baseline is None and rollouts:
-            self._drift_baseline = drift_baseline(self.model, self.temperature, [r.sequences[0] for r in rollouts])
+            sequences = [rollout.sequences[0] for rollout in rollouts[:: math.ceil(len(rollouts) / DRIFT_SAMPLES)]]
+            self._drift_baseline = [list(map(as_record, sequences)), logprobs_of(sequences).tolist()]
         elif self._drift_baseline and (step % DRIFT_EVERY == 0 or step == self.rewards.state.max_steps):
-            return {"drift": measure_drift(self.model, self.temperature, self._drift_baseline)}
+            records, first_logprobs = self._drift_baseline
+            logprobs = logprobs_of([from_record(*record) for record in records])
+            return {"drift": float((logprobs - torch.tensor(first_logprobs)).abs().mean())}
         return {}
 
     def _policy_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:

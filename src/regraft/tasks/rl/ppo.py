@@ -40,7 +40,7 @@ class PpoLoss(RlLoss):
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if recipe.critic.name:
-            locate(recipe.critic.name)
+            locate(recipe.critic.name)  # A wrong name fails before any weights are loaded.
         elif recipe.critic.tokenizer:
             raise SettingsError("critic.tokenizer has no effect without critic.name.")
         return super().resolve(data, recipe).with_defaults(DEFAULT_KL, "k1")

@@ -1,7 +1,6 @@
 """A scored trajectory, as the per-token tensors that PPO's and GRPO's losses take."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -15,26 +14,21 @@ from regraft.rollouts.trajectories import Trajectory
 TokenModel = Callable[[list[Tokens]], Tensor]  # Gives [sequences, most trained tokens, ...].
 
 
-@dataclass
 class Rollout:
     """Its tensors are [sampled tokens], on the CPU. They leave out what tools and users said."""
 
-    index: int  # Among all samples of the step. Those of one prompt are adjacent.
-    sequences: list[Tokens]
-    reward: float  # After any penalties for its length.
-    old_logprobs: Tensor  # The policy's when it sampled, over the whole vocabulary.
-    sampler_logprobs: Tensor  # Of the distribution that was drawn from, after top_p, top_k and min_p.
-    is_masked: bool = False  # It counts towards its group's mean, and is not trained on.
-    ref_logprobs: Tensor = field(init=False)
-    advantages: Tensor = field(init=False)
-    old_values: Tensor = field(init=False)
-    returns: Tensor = field(init=False)
+    ref_logprobs: Tensor
+    advantages: Tensor
+    old_values: Tensor
+    returns: Tensor
 
-    @classmethod
-    def of(cls, trajectory: Trajectory, index: int = 0, reward: float = 0.0, is_masked: bool = False) -> "Rollout":
-        old_logprobs = torch.tensor(trajectory.sampled("full_logprobs"))
-        sampler_logprobs = torch.tensor(trajectory.sampled("logprobs"))
-        return cls(index, trajectory.sequences, reward, old_logprobs, sampler_logprobs, is_masked)
+    def __init__(self, trajectory: Trajectory, index: int = 0, reward: float = 0.0, is_masked: bool = False) -> None:
+        self.sequences = trajectory.sequences
+        self.index = index  # Among all samples of the step. Those of one prompt are adjacent.
+        self.reward = reward  # After any penalties for its length.
+        self.is_masked = is_masked  # It counts towards its group's mean, and is not trained on.
+        self.old_logprobs = torch.tensor(trajectory.sampled("full_logprobs"))  # Over the whole vocabulary.
+        self.sampler_logprobs = torch.tensor(trajectory.sampled("logprobs"))  # After top_p, top_k and min_p.
 
     def __len__(self) -> int:
         return len(self.old_logprobs)

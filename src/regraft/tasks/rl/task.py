@@ -59,7 +59,7 @@ class RlTask(AgentTask):
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
 
         def kl(trajectories: list[Trajectory]) -> list[float]:
-            rollouts = list(map(Rollout.of, trajectories))
+            rollouts = list(map(Rollout, trajectories))
             if self.agent.remote:
                 recompute_old_logprobs(self.model, settings.temperature, rollouts)
             return compute_ref_logprobs(self.reference, settings.temperature, rollouts)
