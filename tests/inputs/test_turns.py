@@ -80,7 +80,7 @@ def check(encoder, messages, tools, options):
         parsed, expected = reader.message(chat[:index], text), chat[index]
         assert said(parsed) == said(expected), text
         for end in range(len(text)):
-            partial = reader.message(chat[:index], text[:end], whole=False)
+            partial = reader.message(chat[:index], text[:end], is_done=False)
             assert all(parsed.get(key, "").startswith(partial[key]) for key in partial), text[:end]
 
 

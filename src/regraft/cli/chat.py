@@ -69,7 +69,7 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
     def show(is_done: bool) -> dict[str, Any]:
         nonlocal shown
         text = model.decode_completion(prompt.ids, request.sample.ids, decoding.stop, is_reply=True, is_done=is_done)
-        message = model.reader.message(chat, text, whole=is_done)
+        message = model.reader.message(chat, text, is_done=is_done)
         calls = (own["function"] for own in message.get("tool_calls", ()))
         lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
         thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"

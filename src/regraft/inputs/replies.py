@@ -26,10 +26,10 @@ class ReplyReader:
         if not has_original_template:  # The response template belongs to the chat template that was replaced.
             dialogues.tokenizer.response_template = None
 
-    def message(self, chat: Chat, text: str, calls: bool = True, whole: bool = True) -> dict[str, Any]:
-        """Parse the `text` that was generated for `chat`. Unless it is `whole`, give only what can no longer change.
+    def message(self, chat: Chat, text: str, may_call: bool = True, is_done: bool = True) -> dict[str, Any]:
+        """Parse the `text` that was generated for `chat`. Until it `is_done`, give only what can no longer change.
 
-        Tool calls that do not parse stay in the content. Without `calls`, all of them do.
+        Tool calls that do not parse stay in the content. Unless the model `may_call`, all of them do.
         """
         inputs, tokenizer, renderer = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
         tools, context = inputs.pop("tools", []), chat[:-1] if ends_in_prefill(chat) else chat
@@ -38,22 +38,22 @@ class ReplyReader:
         if key not in self._formats:  # The latest 64 are cached.
             self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(renderer, inputs, after_result)}
         reply_format = self._formats[key]
-        parse = reply_format.parse if whole else reply_format.parse_partial
+        parse = reply_format.parse if is_done else reply_format.parse_partial
         if ends_in_prefill(chat):  # Parse the prefill and the text together, and then remove the prefill.
             prefill = renderer.prompt(chat).removeprefix(renderer.generation_prompt(context)).replace(ESCAPE, "")
-            start, message = reply_format.parse(prefill, None), parse(prefill + text, tools if calls else None)
+            start, message = reply_format.parse(prefill, None), parse(prefill + text, tools if may_call else None)
             for field in message.keys() & start.keys() - {"role"}:
                 message[field] = message[field][common_prefix(message[field], start[field]) :]
             return message
-        if whole and calls and getattr(tokenizer, "response_template", None):
+        if is_done and may_call and getattr(tokenizer, "response_template", None):
             with suppress(ValueError, KeyError, TypeError):
                 prompt = renderer.generation_prompt(chat)
-                parsed = tokenizer.parse_response(text + renderer.ends[0], prefix=prompt, tools=tools or None)
+                parsed = tokenizer.parse_response(text + renderer.reply_end, prefix=prompt, tools=tools or None)
                 functions = [call["function"] for call in parsed.get("tool_calls", ())]
                 tool_calls = [(function["name"], function.get("arguments") or {}) for function in functions]
                 thought = parsed.get("reasoning_content") or parsed.get("thinking")
                 return _message(parsed.get("content") or "", thought, tool_calls)
-        return parse(text, tools if calls else None)
+        return parse(text, tools if may_call else None)
 
 
 class ReplyFormat:

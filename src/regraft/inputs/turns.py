@@ -32,14 +32,12 @@ class TurnRenderer:
         self.template, self._control = template, template.tokens.pattern
         self._eos_tokens = {token for token, token_id in template.tokens.ids.items() if token_id in eos_ids}
 
-    @cached_property
+    @property
     def ends(self) -> list[str]:
-        """The token that ends a reply, and the one that ends a turn with tool calls."""
-        reply_end = self._find_reply_end()
-        return [reply_end, self._find_calls_end(reply_end)]
+        return [self.reply_end, self.calls_end]
 
     def end_of(self, message: Message) -> str:
-        return self.ends[1] if "tool_calls" in message else self.ends[0]
+        return self.calls_end if "tool_calls" in message else self.reply_end
 
     def generation_prompt(self, context: Chat) -> str:
         """The prompt for a new reply."""
@@ -128,7 +126,9 @@ class TurnRenderer:
         texts = self.template.render(chat), self.template.try_render([*chat, DUMMY_QUESTION])
         return [text.partition(SENTINEL)[2].partition(DUMMY_QUESTION["content"])[0] for text in texts]
 
-    def _find_reply_end(self) -> str:
+    @cached_property
+    def reply_end(self) -> str:
+        """The token that ends a reply."""
         after_last, before_next = self._after_reply
         find_tokens, shared = self._control.findall, after_last[: common_prefix(after_last, before_next)]
         # There may be several closing tokens: Cohere closes the text, and then the turn.
@@ -142,7 +142,9 @@ class TurnRenderer:
             raise DataError("Neither the chat template nor the tokenizer has a token that could end a turn.")
         return str(candidates[0])
 
-    def _find_calls_end(self, reply_end: str) -> str:
+    @cached_property
+    def calls_end(self) -> str:
+        """The token that ends a turn with tool calls."""
         render, two_calls = self.template.try_render, {"tool_calls": DUMMY_CALL_TURN["tool_calls"] * 2}
         chat = [DUMMY_QUESTION, DUMMY_CALL_TURN | two_calls]
         if not render(chat):
@@ -150,15 +152,15 @@ class TurnRenderer:
         text, with_result = render(chat), render([*chat, DUMMY_RESULT])
         sentinel = SENTINEL_2 if SENTINEL_2 in text else SENTINEL
         after_calls = text.rpartition(sentinel)[2]
-        if sentinel not in text or reply_end in after_calls:
-            return reply_end
+        if sentinel not in text or self.reply_end in after_calls:
+            return self.reply_end
         # A token that also stands between two calls closes a call, and so cannot end the turn.
         between_calls = text.partition(sentinel)[2].rpartition(sentinel)[0]
         closers = [token for token in self._control.findall(after_calls) if token not in between_calls]
         if closers and text.rstrip().endswith(closers[-1]):
             return str(closers[-1])
         next_token = self._control.search(with_result[common_prefix(text.rstrip(), with_result) :])
-        return next_token[0] if next_token else reply_end
+        return next_token[0] if next_token else self.reply_end
 
 
 def _missing_from(text: str, message: Message) -> str | None:

@@ -127,7 +127,7 @@ class Agent:
     def _check_template(self, schemas: list[dict[str, Any]]) -> None:
         turns, chat = self.policy.dialogues.turns, with_template_inputs([DUMMY_QUESTION], schemas)
         turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])  # Raises if it cannot render a result.
-        call_text = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.ends[1])
+        call_text = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.calls_end)
         if "tool_calls" not in self.policy.reader.message(chat, call_text):
             raise DataError(f"The chat template writes a tool call in a form that cannot be read back. {TEMPLATE_HINT}")
 
@@ -224,7 +224,7 @@ class AgentLoop:
         trajectory, chat = self.trajectories[index], self._chats[index]
         turn = self.policy.completion(chat, self._prompts[index], sample, self.settings.stop)
         self.agent.add_turn(trajectory, turn, chat)
-        parse = partial(self.policy.reader.message, chat, calls=sample.ended and bool(_tool_names(chat)))
+        parse = partial(self.policy.reader.message, chat, may_call=sample.ended and bool(_tool_names(chat)))
         message = parse(turn.text + (trajectory.stop_text or ""))  # The stop text may be what closes a call.
         if trajectory.stop_text and "tool_calls" not in message:
             message = parse(trajectory.turns[-1].text)

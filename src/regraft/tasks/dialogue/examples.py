@@ -48,9 +48,8 @@ def usable_rows(
         chat = row.prompt + (row.completion or [])
         if dialogues.truncates:  # Tools and calls are never truncated.
             calls = [message["tool_calls"] for message in chat if "tool_calls" in message]
-            return (
-                bool(calls or template_inputs_of(chat)) and _bytes([template_inputs_of(chat), calls]) >= chat_budget()
-            )
+            inputs = template_inputs_of(chat)
+            return bool(calls or inputs) and _bytes([inputs, calls]) >= chat_budget()
         return (_longest_prompt_bytes(chat) if windows else _bytes(chat)) >= chat_budget()
 
     def error_of(row: Any) -> DataError | None:

@@ -25,7 +25,7 @@ class Critic(nn.Module):
             nn.init.zeros_(self.head.bias)
         else:
             _check_compatible(scorer, policy)
-        self.engine = (scorer or self).backbone.engine
+        self.engine = self.backbone.engine if scorer is None else scorer.backbone.engine
         self.eval()
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:

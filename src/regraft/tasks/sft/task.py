@@ -36,7 +36,8 @@ class SftTask(PolicyTask):
         return Stream(self.answers(data), objective)
 
     def evaluator(self, data: Examples, loss: LossSettings) -> Evaluator:
-        return partial(evaluate_loss, data=usable_held_out(self.model, data, self.recipe.data.bad_rows, None, True))
+        data = usable_held_out(self.model, data, self.recipe.data.bad_rows, agent=None, answers=True)
+        return partial(evaluate_loss, data=data)
 
 
 class SftObjective(Objective):
