@@ -55,8 +55,10 @@ def from_record(ids: list[int], start: int, reads: list[int], labels: list[int],
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many leading items are equal."""
-    for position, (left, right) in enumerate(zip(first, second, strict=False)):
-        if left != right:
-            return position
-    return min(len(first), len(second))
+    """How many leading items are equal. A binary search, since the turns of a long chat share thousands of tokens."""
+    first, second = tuple(first), tuple(second)
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low

@@ -47,7 +47,7 @@ class SpanGroup(NamedTuple):
 
     query_positions: Tensor  # [spans, queries]
     lengths: Tensor  # [spans]: how many keys each may see.
-    keys: int
+    keys: int  # How many each is padded to.
     no_shared_prefix: bool
     no_padding: bool
 
@@ -134,21 +134,19 @@ class PackedMask:
 
     @cached_property
     def biases(self) -> list[Tensor | None]:
-        """For each group, a bias of [spans, 1, queries, keys]. None means causal, and a scalar means no mask."""
-        biases: list[Tensor | None] = []
-        for group in self.row.grouped[0]:
-            if group.no_shared_prefix and self.rule is causal_mask_function:
-                biases.append(None)
-                continue
-            if group.no_padding and self.rule is bidirectional_mask_function:
-                biases.append(torch.zeros((), device=self.row.device))
-                continue
-            keys = torch.arange(group.keys, device=self.row.device).view(1, 1, 1, -1)
-            allowed = self.allows(group.query_positions[:, None, :, None], keys)
-            if not group.no_padding:
-                allowed = allowed & (keys < group.lengths.view(-1, 1, 1, 1))
-            biases.append(torch.where(allowed, 0.0, -torch.inf))
-        return biases
+        return [self._bias(group) for group in self.row.grouped[0]]
+
+    def _bias(self, group: SpanGroup) -> Tensor | None:
+        """[spans, 1, queries, keys]. None means causal, and a scalar means no mask."""
+        if group.no_shared_prefix and self.rule is causal_mask_function:
+            return None
+        if group.no_padding and self.rule is bidirectional_mask_function:
+            return torch.zeros((), device=self.row.device)
+        keys = torch.arange(group.keys, device=self.row.device).view(1, 1, 1, -1)
+        allowed = self.allows(group.query_positions[:, None, :, None], keys)
+        if not group.no_padding:
+            allowed = allowed & (keys < group.lengths.view(-1, 1, 1, 1))
+        return torch.where(allowed, 0.0, -torch.inf)
 
     @cached_property
     def window(self) -> tuple[int, int]:
@@ -253,10 +251,9 @@ def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
     """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
-    on_cpu = query.device.type == "cpu"
     is_eager = options.softcap or (options.dropout and not query.is_cuda)
     repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (is_eager or not on_cpu):
+    if repeats > 1 and (is_eager or not query.is_cpu):
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     if is_eager:
         return eager_attention(query, key, value, bias, options)

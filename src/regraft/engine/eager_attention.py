@@ -40,10 +40,7 @@ class _ChunkedAttention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, bias)
         ctx.options, ctx.seed = options, int(torch.randint(1 << 62, ())) if options.dropout else 0
-        ctx.autocast = (
-            torch.get_autocast_dtype(device_type := query.device.type),
-            torch.is_autocast_enabled(device_type),
-        )
+        ctx.autocast = torch.get_autocast_dtype(query.device.type), torch.is_autocast_enabled(query.device.type)
         result = value.new_empty(*query.shape[:3], value.shape[3])
         with _seeded(ctx.seed, query.device):
             for rows in _query_chunks(query, key):

@@ -63,7 +63,7 @@ class Engine:
         """`network` is a transformers model without a head, in evaluation mode."""
         self.trunk = Trunk(network, autocast)
         self.world = world or World(self.trunk.device)
-        self.decoder = self.causal = probe.is_causal(self.trunk)
+        self.decoder = self.causal = probe.is_causal(self.trunk)  # A decoder made bidirectional is not causal.
         if bidirectional and self.decoder:
             self._make_bidirectional()
         self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)

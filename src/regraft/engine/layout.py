@@ -1,6 +1,5 @@
 """Where each token goes: into which micro-batch, where in the packed row, and into which attention group."""
 
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from regraft.core.tokens import Tokens, common_prefix
 
 Indices = NDArray[np.int64]
-SPLIT_COST = 4
+SPLIT_COST = 4  # A token that two ranks both compute counts as this many tokens of uneven load.
 
 
 class Span(NamedTuple):
@@ -37,13 +36,13 @@ class RowLayout:
 def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
     # In sorted order, no earlier sequence shares more with one than its neighbour does.
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids) if prefix_tree else None
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids) if prefix_tree else range(len(sequences))
     paths: dict[int, Indices] = {}
     spans: list[Span] = []
     ids: list[int] = []
     segments: list[int] = []
     previous, path = Tokens(()), np.empty(0, np.int64)
-    for index in order or range(len(sequences)):
+    for index in order:
         sequence = sequences[index]
         shared = _shared_length(previous, sequence) if prefix_tree else 0
         new_tokens = len(sequence) - shared
@@ -88,10 +87,10 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
         return [list(range(len(sequences)))]
     if not prefix_tree:
         by_rank: list[list[int]] = [[] for _ in range(ranks)]
-        loads = [(0, rank) for rank in range(ranks)]
+        loads = [0] * ranks
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + len(sequences[index]), rank))
+            rank = loads.index(min(loads))
+            loads[rank] += len(sequences[index])
             by_rank[rank].append(index)
         return by_rank
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids)
@@ -123,17 +122,8 @@ def group_by_size(
     return groups
 
 
-def _common_ids(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    """`common_prefix`, by comparing whole halves. The turns of a long chat share thousands of tokens."""
-    low, high = 0, min(len(first), len(second))
-    while high - low > 32:
-        middle = (low + high) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
-    return low + common_prefix(first[low:high], second[low:high])
-
-
 def _shared_length(first: Tokens, second: Tokens) -> int:
-    length = min(_common_ids(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
+    length = min(common_prefix(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
     if first.segments or second.segments:
         zeros = (0,) * length
         return min(length, common_prefix(first.segments or zeros, second.segments or zeros))

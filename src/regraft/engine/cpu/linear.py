@@ -18,7 +18,7 @@ from regraft.engine.patching import replace_layer
 # 7-bit weights times 8-bit inputs cannot overflow the 16-bit accumulators of processors without VNNI.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
 
-ROWS_TO_STREAM = range(4, 49)
+ROWS_TO_STREAM = range(4, 49)  # The row counts that `streaming_weights` speeds up.
 
 Int8Matmul = Callable[[Tensor], Tensor]  # From [rows, inputs] in bytes, where 128 is zero, to [rows, outputs] in fp32.
 

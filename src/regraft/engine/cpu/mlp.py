@@ -63,9 +63,8 @@ def use_lean_mlps(network: nn.Module, enabled: bool = True) -> None:
         return
     layer: Any
     for layer in network.modules():
-        if not enabled and isinstance(layer, _LeanMLP):
-            replace_layer(layer, type(layer).__bases__[-1])
-        elif (
-            enabled and bytecode(type(layer)) == bytecode(LlamaMLP) and type(layer.act_fn) in (nn.SiLU, SiLUActivation)
-        ):
+        if not enabled:
+            if isinstance(layer, _LeanMLP):
+                replace_layer(layer, type(layer).__bases__[-1])
+        elif bytecode(type(layer)) == bytecode(LlamaMLP) and type(layer.act_fn) in (nn.SiLU, SiLUActivation):
             replace_layer(layer, with_mixin(_LeanMLP, layer.__class__))

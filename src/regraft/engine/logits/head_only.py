@@ -20,19 +20,11 @@ class _TrunkOutput:
         return None
 
 
-class _TrunkStub(nn.Module):
-    def __init__(self, output: _TrunkOutput) -> None:
-        super().__init__()
-        self.output = output
-
-    def forward(self, *args: Any, **kwargs: Any) -> _TrunkOutput:
-        return self.output
-
-
 def head_logits(network: Any, states: Tensor, pooled: Tensor | None = None) -> Tensor:
     """The logits for states, [batch, length, width]: `network`'s forward, on a shallow copy with a stub trunk."""
     head = copy.copy(network)
-    stub = _TrunkStub(_TrunkOutput(states, pooled))
+    stub = nn.Module()
+    stub.forward = lambda *args, **kwargs: _TrunkOutput(states, pooled)
     head._modules = {name: stub if child is network.base_model else child for name, child in network._modules.items()}
     ones = torch.ones(states.shape[:2], dtype=torch.long, device=states.device)
     logits: Tensor = head(input_ids=ones, attention_mask=ones).logits

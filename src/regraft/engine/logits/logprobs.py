@@ -66,7 +66,8 @@ class LanguageHead:
                 expected = engine.run_with_head(network, sequence).logits[0].float().log_softmax(-1)
             states = engine.map([sequence], lambda hidden: hidden.take(hidden.paths[0])[None, :, 0])[0]
             # OPT's forward bypasses its trunk's, so for OPT only the output layer itself can be called.
-            for self._uses_forward in (True, False):
+            for uses_forward in (True, False):
+                self._uses_forward = uses_forward
                 with suppress(AttributeError, IndexError, TypeError):
                     error = (self.logits(states).log_softmax(-1) - expected).abs().max()
                     if error <= (0.5 if engine.trunk.int8 else 1e-3):

@@ -35,7 +35,7 @@ class MaxPooledLogits:
         if is_plain() or not (self._ends_in_matmul and isinstance(self._layer, nn.Linear)):
             return torch.stack([self._checkpointed_max(sequence) for sequence in sequences])
         with torch.no_grad():
-            maxima, token_ids, positions = zip(*(self._max(sequence, True) for sequence in sequences), strict=True)
+            maxima, token_ids, positions = zip(*(self._max(s, with_argmax=True) for s in sequences), strict=True)
         rows = tuple(offsets + start for offsets, start in zip(positions, accumulate([0, *lengths]), strict=False))
         inputs = self._features(states), self._layer.weight, self._layer.bias
         return torch.as_tensor(_SparseMax.apply(torch.stack(maxima), *inputs, token_ids, rows))  # type: ignore[no-untyped-call]
@@ -48,7 +48,7 @@ class MaxPooledLogits:
         return torch.split(states, self.head.chunk_size + 1)
 
     def _max(self, states: Tensor, with_argmax: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """One sequence's maxima. `with_argmax`, also the token ids that are above zero, and the position of each."""
+        """One sequence's maxima. If `with_argmax`, also the token ids above zero, and the position of each."""
         maxima = states.new_full([self.head.engine.trunk.vocab_size], -torch.inf)
         positions, start = torch.zeros_like(maxima, dtype=torch.long), 0
         for chunk in self._chunks(states):

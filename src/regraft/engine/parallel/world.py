@@ -57,7 +57,7 @@ class World:
         return self.fsdp or self.tp_size > 1
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value. Each collective here begins with this, so that `abort` can reach the other ranks."""
+        """Every rank's value. Each collective begins with this, if only with None, so that `abort` can reach it."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
@@ -77,11 +77,8 @@ class World:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. All ranks get its result, or its error."""
-        if self.size == 1:
-            return action()
-        outcome: Any = None
         try:
-            outcome = action() if self.is_main else None
+            outcome: Any = action() if self.is_main else None
         except RegraftError as error:
             outcome = error
         outcome = self.all_gather(outcome)[0]
