@@ -33,13 +33,12 @@ class Loop:
         self.model, self.settings, self.world = stepper.model, stepper.settings, stepper.world
         self.progress = Progress()
         self.stop = StopRequest()
-        self._trackers: Trackers | None = None
         self._eval_results: dict[int, EvalResults] = {}  # By step: the latest and the best.
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
 
     def train(self, overwrite: str | None = None) -> dict[str, Any]:
-        """Start, resume or extend the run. Returns its result. `overwrite` names a command that replaces the run."""
+        """Start, resume or extend the run. Returns its result. To replace it, give this command's id as `overwrite`."""
         # Ray starts a command again when a worker dies, and that must not remove what it has done.
         replaces = self.world.on_main(lambda: bool(overwrite) and (self.run.record or {}).get("begun_by") != overwrite)
         if not replaces and (result := self.world.on_main(lambda: self.run.compare(self.plan))):
@@ -76,8 +75,7 @@ class Loop:
                 log.warning("There is a checkpoint after step %d. %s", progress.step, RESUME_HINT)
             raise
         finally:
-            if self._trackers:
-                self._trackers.close(failed)
+            self._trackers.close(failed)
             if isinstance(sys.exception(), RegraftError) and failed and progress.step == 0 and self.world.is_main:
                 self.run.discard_if_empty()
 
@@ -106,9 +104,8 @@ class Loop:
         self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
         if first := self._eval_results.pop(0, None):
             self.world.on_main(lambda: self.run.save_bootstrap(bootstrap_metrics(first.evaluations)))
-        if self.world.is_main:
-            first_step = restored.step + 1 if restored else 0
-            self._trackers = Trackers(self.settings.all_trackers, self.run.folder, self.plan.recipe, first_step)
+        trackers = self.settings.all_trackers if self.world.is_main else []
+        self._trackers = Trackers(trackers, self.run.folder, self.plan.recipe, restored.step + 1 if restored else 0)
 
     def _step(self) -> dict[str, Any]:
         progress = self.progress
@@ -169,10 +166,8 @@ class Loop:
         self.stepper.note_progress(step)
         seed_all(self.settings.seed)
         results = self.stepper.within_memory(partial(EvalResults, self.evaluators, self.model))
-        self._eval_results = {
-            number: old for number, old in self._eval_results.items() if number == self.progress.best_step
-        }
-        self._eval_results[step] = results
+        best = {number: earlier for number, earlier in self._eval_results.items() if number == self.progress.best_step}
+        self._eval_results = best | {step: results}
         return results
 
     def _record_evaluation(self, metrics: Metrics) -> None:
@@ -226,9 +221,8 @@ class Loop:
                 if step not in self._eval_results:  # It was evaluated before the run was resumed.
                     self.restore(step)
                     self._run_evaluators(step)
-                differences = self.world.on_main(
-                    lambda: paired_differences(self._eval_results[step].evaluations, first)
-                )
+                evaluations = self._eval_results[step].evaluations
+                differences = self.world.on_main(partial(paired_differences, evaluations, first))
                 result["difference"] = _shift_differences(differences, kept.latest or {}, after)
         details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
         self.world.on_main(partial(self.run.finish, step, result, details))
@@ -267,8 +261,7 @@ class Loop:
 
     def _report(self, line: dict[str, Any]) -> None:
         self._log(line)
-        if self._trackers:
-            self._trackers.log(line)
+        self._trackers.log(line)
         self.progress.stopped |= self.callbacks.call(line)
 
     def _stop_signal(self) -> int:

@@ -27,10 +27,7 @@ class LossSettings(Settings):
     function: Code = Field(None, description="Your own loss, as `file.py:name` or `package.module:name`.")
     options: dict[str, Any] = Field({}, description="Keyword arguments for your function or class.")
 
-    @field_validator("options")
-    @classmethod
-    def _parse_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return parse_exponents(options)
+    _parse_options = field_validator("options")(parse_exponents)
 
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""
@@ -43,9 +40,8 @@ class LossSettings(Settings):
     def overlaid(self, overrides: Any) -> Self:
         """These settings with one data set's overrides, whose short form is a loss's name or a function."""
         if not isinstance(overrides, Mapping | None):
-            overrides = {
-                "function" if callable(overrides) or IMPORT_PATH.fullmatch(str(overrides)) else "name": overrides
-            }
+            is_function = callable(overrides) or IMPORT_PATH.fullmatch(str(overrides))
+            overrides = {"function" if is_function else "name": overrides}
         overrides = merge({}, overrides or {})
         dropped = ("name", "function", "options") if overrides.get("name") or overrides.get("function") else ()
         fields = type(self).model_fields
@@ -83,10 +79,8 @@ class UserLoss(UserFunction):
         if not isinstance(result, Tensor) or result.shape != tuple(shape):
             actual = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.40}"
             raise CodeError(f"{self.title} must return {meaning}, a tensor of shape {list(shape)}, and gave {actual}.")
-        learning = torch.is_grad_enabled() and any(
-            getattr(value, "requires_grad", False) for value in arguments.values()
-        )
-        if learning and not result.requires_grad:
+        needs_gradient = any(getattr(value, "requires_grad", False) for value in arguments.values())
+        if needs_gradient and torch.is_grad_enabled() and not result.requires_grad:
             raise CodeError(
                 f"{self.title} gave a tensor with no gradient, so nothing would be learned. Compute it from its "
                 "arguments with torch, without `detach` or `item`. For a loss of zero, return `0 * argument.sum()`."

@@ -155,9 +155,8 @@ class Optimizer:
         """Make one optimizer of that kind for the weights of those names."""
         settings, param_groups = self.settings, []
         for group, decays in product(self.groups, (True, False)):
-            if shards := [
-                self._shards[n] for n, w in group.parameters.items() if n in names and (w.ndim > 1) == decays
-            ]:
+            members = [n for n, weight in group.parameters.items() if n in names and (weight.ndim > 1) == decays]
+            if shards := [self._shards[name] for name in members]:
                 decay = settings.weight_decay if decays else 0.0
                 param_groups.append({"params": shards, "weight_decay": decay, "peak": group.learning_rate})
         if not param_groups:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, field_validator
 
+from regraft.core.settings import comma_separated
 from regraft.core.user_code import Code, recipe_value
 from regraft.data.settings import DataSettings
 from regraft.engine.parallel.settings import ParallelSettings
@@ -32,7 +33,7 @@ class Recipe(Runtime):
     @field_validator("callbacks", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
-        value = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        value = comma_separated(value)
         if value is None:
             return []
         return value if isinstance(value, list | tuple) else [value]

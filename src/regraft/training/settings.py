@@ -1,11 +1,11 @@
 """The `train.*` settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from regraft.core.errors import SettingsError
-from regraft.core.settings import Settings
+from regraft.core.settings import Settings, comma_separated
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -57,10 +57,7 @@ class TrainSettings(Settings):
     )
     tensorboard: bool = Field(False, description="The same as `tensorboard` among `train.trackers`.")
 
-    @field_validator("freeze", "trackers", "betas", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+    _as_list = field_validator("freeze", "trackers", "betas", mode="before")(comma_separated)
 
     @field_validator("warmup")
     @classmethod

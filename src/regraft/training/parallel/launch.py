@@ -29,7 +29,7 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
     if settings.strategy == "fsdp" and workers == settings.tp_size:
         log.warning("parallel.strategy=fsdp has no processes to shard over. Raise parallel.workers for that.")
     if settings.launcher == "ray":
-        return cast(T, run_on_ray(WorkerJob.of(work, settings, device_name), workers))
+        return cast(T, run_on_ray(WorkerJob(work, settings, device_name), workers))
     device = choose_device(device_name)
     if workers == 1:
         return work(World(device))
@@ -41,4 +41,4 @@ def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
         raise SettingsError(
             f"parallel.workers={workers} needs a GPU for each, and there are {torch.cuda.device_count()}."
         )
-    return cast(T, run_locally(WorkerJob.of(work, settings, device_name), workers, device))
+    return cast(T, run_locally(WorkerJob(work, settings, device_name), workers, device))

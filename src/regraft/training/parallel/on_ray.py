@@ -6,7 +6,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,8 @@ def run_on_ray(job: WorkerJob, workers: int) -> Any:
         train, ray_torch = require_extra("ray.train", "ray"), require_extra("ray.train.torch", "ray")
         gpus = job.device == "cuda" or (job.device == "auto" and bool(ray.cluster_resources().get("GPU")))
         resource = "GPU" if gpus else "CPU"
-        if (
-            environment and ray.cluster_resources().get(resource, 0) < workers
-        ):  # A real cluster may grow; this one cannot.
+        # A real cluster may grow; one that was started here cannot.
+        if environment and ray.cluster_resources().get(resource, 0) < workers:
             raise RunError(f"parallel.workers={workers} needs a {resource} for each, which this machine does not have.")
         node = ray.get_runtime_context().get_node_id()
         on_this_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False)
@@ -85,29 +84,25 @@ def run_on_ray(job: WorkerJob, workers: int) -> Any:
 def _cluster(address: str | None) -> Iterator[tuple[Any, dict[str, str]]]:
     """Yields the connected `ray` module, and the variables to restore in workers if the instance is started here."""
     address = address or os.environ.get("RAY_ADDRESS")
-    before, home = dict(os.environ), str(Path.home())
-    with tempfile.TemporaryDirectory() as scratch:
+    home = str(Path.home())
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as undo:
+        undo.callback(os.environ.update, dict(os.environ))
+        undo.callback(os.environ.clear)
         if not address:
             # Left alone, Ray finds its own address by way of a public one, reports usage, and asks the clouds'
             # metadata services which of them it is on, unless its home folder holds a cluster configuration.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
             os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
             os.environ.update(LOCAL_RAY_ENV | os.environ)
+        ray = require_extra("ray", "ray")
+        if ray.is_initialized():
+            yield ray, {}
+            return
+        if not address:
+            os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase())
         try:
-            ray = require_extra("ray", "ray")
-            if ray.is_initialized():
-                yield ray, {}
-                return
-            if not address:
-                os.environ.update(HOME=scratch, PYTHONUSERBASE=site.getuserbase())
-            try:
-                ray.init(address or "local", **({} if address else {"include_dashboard": False}))
-            except (ConnectionError, ValueError) as error:
-                raise RunError(f"Cannot reach a Ray cluster at {address or 'this machine'}: {error}") from None
-            try:
-                yield ray, {} if address else {"HOME": home}
-            finally:
-                ray.shutdown()
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
+            ray.init(address or "local", **({} if address else {"include_dashboard": False}))
+        except (ConnectionError, ValueError) as error:
+            raise RunError(f"Cannot reach a Ray cluster at {address or 'this machine'}: {error}") from None
+        undo.callback(ray.shutdown)
+        yield ray, {} if address else {"HOME": home}

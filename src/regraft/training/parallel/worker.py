@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -46,25 +45,18 @@ def join(work: Work[T], settings: ParallelSettings, device_name: str, **rendezvo
     return result
 
 
-@dataclass(frozen=True)
 class WorkerJob:
     """Work for a worker that regraft starts, with as much of the parent's state as it needs."""
 
-    pickled: bytes
-    settings: ParallelSettings
-    device: str
-    folder: str
-    log_level: int
-
-    @classmethod
-    def of(cls, work: Work[Any], settings: ParallelSettings, device: str) -> "WorkerJob":
+    def __init__(self, work: Work[Any], settings: ParallelSettings, device: str) -> None:
+        self.settings, self.device = settings, device
+        self.folder, self.log_level = os.getcwd(), log.getEffectiveLevel()  # noqa: PTH109
         try:
-            pickled = cloudpickle.dumps(work)
+            self.pickled = cloudpickle.dumps(work)
         except Exception as error:  # An object's `__reduce__` may raise anything.
             raise SettingsError(
                 f"The data or rewards cannot be sent to other processes ({summarize(error)}). Give them as files."
             ) from error
-        return cls(pickled, settings, device, os.getcwd(), log.getEffectiveLevel())  # noqa: PTH109
 
     def run(self, **rendezvous: Any) -> Any:
         tune_process()

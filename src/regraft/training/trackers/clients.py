@@ -7,9 +7,8 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from regraft.core.errors import RunError, require_extra
 from regraft.core.files import read_versioned, write_json
@@ -28,23 +27,16 @@ class MetricPoint(NamedTuple):
     values: dict[str, float]
 
 
-class TrackerClient(Protocol):
-    def send(self, points: list[MetricPoint]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
-
-
 class TensorBoard:
     def __init__(self, folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         loaders = require_extra("tensorboard.backend.event_processing.event_file_loader", "tensorboard")
         folder = folder / "tensorboard"
-        logged: set[tuple[str, int]] = set()
+        self._logged: set[tuple[str, int]] = set()
         for path in sorted(folder.glob("*tfevents*")):
             for event in loaders.LegacyEventFileLoader(str(path)).Load():
                 if event.HasField("session_log"):  # An earlier purge.
-                    logged = {(name, step) for name, step in logged if step < event.step}
-                logged.update((value.tag, event.step) for value in event.summary.value if event.step < first_step)
-        self._logged = logged
+                    self._logged = {(name, step) for name, step in self._logged if step < event.step}
+                self._logged |= {(value.tag, event.step) for value in event.summary.value if event.step < first_step}
         writer = require_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
         self._writer = writer(str(folder), purge_step=first_step)
 
@@ -89,17 +81,16 @@ class WandB:
         run.define_metric("*", step_metric="step")
         if run.offline:
             logs = Path(run.settings.wandb_dir).glob(f"*run-*/run-{run.id}.wandb")
-            self._next = max(
-                (_next_offline_row(path) for path in logs if path.parent != Path(run.dir).parent), default=0
-            )
+            earlier_logs = [path for path in logs if path.parent != Path(run.dir).parent]
+            self._next_row = max(map(_next_offline_row, earlier_logs), default=0)
         else:
-            self._next = run.summary.get("_step", -1) + 1  # run.step is 0 until the first row, even on resuming.
+            self._next_row = run.summary.get("_step", -1) + 1  # run.step is 0 until the first row, even on resuming.
             if run.url:
                 log.info("W&B has this run at %s", run.url)
 
     def send(self, points: list[MetricPoint]) -> None:
         for step, is_eval, values in points:
-            if (row := 2 * step + is_eval) >= self._next:
+            if (row := 2 * step + is_eval) >= self._next_row:
                 self._run.log({"step": step, **values}, step=row, commit=True)
 
     def close(self, failed: bool) -> None:
@@ -151,11 +142,8 @@ class MLflow:
         return experiment.experiment_id
 
 
-CLIENTS: dict[str, Callable[[Path, dict[str, Any], int], TrackerClient]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WandB,
-    "mlflow": MLflow,
-}
+TrackerClient = TensorBoard | WandB | MLflow
+CLIENTS: dict[str, type[TrackerClient]] = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}
 
 
 def _run_id(folder: Path) -> str:
@@ -180,9 +168,10 @@ def _next_offline_row(path: Path) -> int:
     data, pieces, row = path.read_bytes(), b"", 0
     offset = complete = 7
     # LevelDB's format: blocks of 32 KiB, in which each piece of a record follows its checksum, size and kind.
-    while offset + 7 <= len(data) and (
-        end := offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
-    ) <= len(data):
+    while offset + 7 <= len(data):
+        end = offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
+        if end > len(data):
+            break
         pieces += data[offset + 7 : end]
         if data[offset + 6] in (1, 4):  # A whole record, or the last piece of one.
             record, pieces, complete = record_type.FromString(pieces), b"", end
