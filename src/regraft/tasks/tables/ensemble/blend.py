@@ -51,10 +51,10 @@ class Ensemble(nn.Module):
         return dict(zip(MEMBERS, self.shares[index].tolist(), strict=True))
 
     def fold_outputs(self, index: int, name: str, fold: int, inputs: MemberInputs) -> Tensor:
-        members, base = self.members[index], torch.empty(0)
+        members = self.members[index]
         if isinstance(members[name], StackedTrees):
-            base = members[BASE].outputs(fold, inputs, base)
-        return members[name].outputs(fold, inputs, base)
+            inputs = inputs._replace(stacked=members[BASE].outputs(fold, inputs))
+        return members[name].outputs(fold, inputs)
 
     def member_outputs(self, index: int, name: str, inputs: MemberInputs) -> Tensor:
         return torch.stack([self.fold_outputs(index, name, fold, inputs) for fold in range(self.num_folds)]).mean(0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from regraft.tasks.tables.ensemble.blend import BASE, MEMBERS, Ensemble
 from regraft.tasks.tables.ensemble.inputs import MemberInputs
 from regraft.tasks.tables.ensemble.member import CrossValidation
+from regraft.tasks.tables.ensemble.trees import StackedTrees
 from regraft.tasks.tables.evaluation import GroundTruth
 
 
@@ -33,8 +34,10 @@ class EnsembleFitter:
 
     def add_member(self, index: int, name: str, deadline: float) -> None:
         """Fits a member to the target at `index`. If that yields a model, the shares are chosen again."""
-        cv, member_type = replace(self.cvs[index], deadline=deadline), MEMBERS[name]
-        if tensors := member_type.fit(self.inputs, self.out_of_fold(index).get(BASE, torch.empty(0)), cv):
+        cv, member_type, inputs = replace(self.cvs[index], deadline=deadline), MEMBERS[name], self.inputs
+        if member_type is StackedTrees:
+            inputs = inputs._replace(stacked=self.out_of_fold(index)[BASE])
+        if tensors := member_type.fit(inputs, cv):
             self.ensemble.members[index][name] = member_type(tensors)
             self.ensemble.choose_shares(index, self.out_of_fold(index), cv)
 

@@ -27,6 +27,7 @@ class MemberInputs(NamedTuple):
     components: Tensor  # The first principal components of those.
     counts: sparse.csr_array  # One-hot labels and TF-IDF n-grams.
     frequent: Tensor  # The most frequent of those, how many a cell has, and their mean idf.
+    stacked: Tensor  # The linear member's outputs for rows that it was not trained on. Only the stacked trees get any.
 
     def take(self, rows: Any) -> "MemberInputs":
         return MemberInputs(*(matrix[rows] for matrix in self))

@@ -32,7 +32,7 @@ class Linear(Member):
         return torch.cat(blocks, 1)
 
     @classmethod
-    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+    def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
         dense = cls.dense(inputs)
         matrix = sparse.hstack([sparse.csr_array(dense.numpy()), inputs.counts], "csr", np.float64)
         fit_path = _ridge_path if isinstance(cv.target, NumericTarget) else _logistic_path
@@ -51,7 +51,7 @@ class Linear(Member):
                 break
         return best
 
-    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
+    def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:
         return _predict(self.tensors["weights"][fold], self.dense(inputs), inputs.counts)
 
 

@@ -58,10 +58,7 @@ class CrossValidation:
 
 
 class Member(ABC):
-    """All that it learns is in `tensors`, so it is saved with no pickle.
-
-    `base` is [rows, width], for stacking: the linear member's outputs for rows that it was not trained on.
-    """
+    """All that it learns is in `tensors`, so it is saved with no pickle."""
 
     time_share: ClassVar[float]  # Relative to the other members'.
 
@@ -75,9 +72,9 @@ class Member(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+    def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
         """Stops when the out-of-fold loss no longer falls, or at the deadline. Returns nothing if it has no model."""
 
     @abstractmethod
-    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
+    def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:
         """[rows, width]: logits, or standardised numbers."""

@@ -23,7 +23,7 @@ class Mlp(Member):
     time_share = 4
 
     @classmethod
-    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+    def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
         dense, vectors = _dense(inputs), inputs.vectors
         weights = _initial_weights(cv.num_folds, dense.shape[1], vectors.shape[1], cv.target.prior_outputs())
         optimizer = torch.optim.AdamW(weights.values(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
@@ -47,7 +47,7 @@ class Mlp(Member):
                 break
         return best
 
-    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
+    def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:
         return _predict(self.tensors, fold, _dense(inputs), inputs.vectors)
 
 

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,8 +38,8 @@ class EnsembleObjective(Objective):
         assert model.ensemble is not None
         self.model, self.ensemble, self.rows, self.seed = model, model.ensemble, rows, seed
         self.time_limit, self._start_time = time_limit, rows.read_at
-        self._scorers: list[Callable[[], EnsembleScorer]] = []  # The first gives the leaderboard.
-        self._outer_folds: list[int] = []
+        self._scorers: list[EnsembleScorer] = []  # The first gives the leaderboard.
+        self._outer_folds: dict[int, Holdout] = {}  # Of nested cross-validation.
         self._budgets: dict[tuple[int, str], float] = {}  # In seconds, by target and member.
         self._nested_members: set[tuple[int, str]] = set()
 
@@ -63,7 +63,8 @@ class EnsembleObjective(Objective):
     def updates(self, batch: list[Any], step: int) -> list[Update]:
         if step > 1:
             self._fit_member(*FITTED_MEMBERS[step - 2 :])
-        loss, scorer = torch.tensor(self.fitter.calibrate()), self._scorers[0]()
+        loss, scorer = torch.tensor(self.fitter.calibrate()), self._scorers[0]
+        self._fit_nested()
         scorer.truth.calibrate_forecasts(scorer.blends(), self.rows.values)
         self.ensemble.leaderboard = scorer.leaderboard()
         if step > len(FITTED_MEMBERS):
@@ -94,7 +95,12 @@ class EnsembleObjective(Objective):
         """Given the training rows themselves, it scores by nested cross-validation."""
         is_nested = held_out.values is self.rows.values
         self._scorers.append(scorer := self._nested_scorer(held_out) if is_nested else self._held_out_scorer(held_out))
-        return lambda model: scorer().evaluation()
+
+        def evaluate(model: TabularModel) -> Evaluation:
+            self._fit_nested()
+            return scorer.evaluation()
+
+        return evaluate
 
     def preview(self, example: int) -> list[PreviewItem]:
         return preview(self.model, self.rows.values[example])
@@ -105,44 +111,32 @@ class EnsembleObjective(Objective):
     def restore(self, state: dict[str, Any]) -> None:
         self._start_time = time.monotonic() - state["seconds"]
 
-    def _held_out_scorer(self, held_out: Rows) -> Callable[[], EnsembleScorer]:
+    def _held_out_scorer(self, held_out: Rows) -> EnsembleScorer:
         truth = GroundTruth(self.model.schema.targets, held_out.values, held_out.groups)
         truth.warn_of_unseen_classes()
-        holdout = Holdout(self.ensemble, len(held_out))
+        inputs = cache(lambda: self.ensemble.inputs(self.model.prepare(held_out.values, cached=True).features))
+        return EnsembleScorer(self.ensemble, [Holdout(self.ensemble, len(held_out), inputs)], truth)
 
-        def scorer() -> EnsembleScorer:
-            if holdout.inputs is None and any(self.ensemble.members):
-                holdout.inputs = self.ensemble.inputs(self.model.prepare(held_out.values, cached=True).features)
-            return EnsembleScorer(self.ensemble, [holdout], truth)
-
-        return scorer
-
-    def _nested_scorer(self, rows: Rows) -> Callable[[], EnsembleScorer]:
+    def _nested_scorer(self, rows: Rows) -> EnsembleScorer:
         schema, sizes = self.model.schema, np.bincount(self.rows.folds[self.rows.folds >= 0])
-        self._outer_folds = np.flatnonzero(sizes.cumsum() - sizes < ENOUGH_SCORED).tolist()
-        outer_rows = [np.flatnonzero(self.rows.folds == fold) for fold in self._outer_folds]
-        self._holdouts = [
-            Holdout(Ensemble(replace(schema, targets=[target.uncalibrated() for target in schema.targets])), len(outer))
-            for outer in outer_rows
-        ]
-        scored = np.concatenate(outer_rows)
+        for fold in np.flatnonzero(sizes.cumsum() - sizes < ENOUGH_SCORED).tolist():
+            ensemble = Ensemble(replace(schema, targets=[target.uncalibrated() for target in schema.targets]))
+            self._outer_folds[fold] = Holdout(ensemble, int(sizes[fold]), cache(partial(self._fold_inputs, fold)))
+        scored = np.concatenate([np.flatnonzero(self.rows.folds == fold) for fold in self._outer_folds])
         truth = GroundTruth(schema.targets, [rows.values[row] for row in scored], rows.groups[scored])
+        return EnsembleScorer(self.ensemble, list(self._outer_folds.values()), truth)
 
-        def scorer() -> EnsembleScorer:
-            self._fit_nested()
-            return EnsembleScorer(self.ensemble, self._holdouts, truth)
-
-        return scorer
+    def _fold_inputs(self, fold: int) -> MemberInputs:
+        return self.inputs.take(np.flatnonzero(self.rows.folds == fold))
 
     @cached_property
     def _nested_fitters(self) -> list[EnsembleFitter]:
         fitters = []
-        for fold, holdout in zip(self._outer_folds, self._holdouts, strict=True):
+        for fold, holdout in self._outer_folds.items():
             inner = np.flatnonzero(self.rows.folds != fold)
             folds = self.rows.folds[inner] - (self.rows.folds[inner] > fold)
             if folds.max() == 0:  # Only one of two groups is left, so its rows are divided.
                 folds = np.arange(len(inner)) % 2
-            holdout.inputs = self.inputs.take(np.flatnonzero(self.rows.folds == fold))
             rows = [self.rows.values[row] for row in inner]
             fitters.append(EnsembleFitter(holdout.ensemble, rows, self.inputs.take(inner), folds, self.seed))
         return fitters

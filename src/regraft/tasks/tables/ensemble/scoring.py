@@ -1,6 +1,6 @@
 """Scores ensembles, and each of their members, on rows that had no part in their fitting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
@@ -25,15 +25,15 @@ class Holdout:
 
     ensemble: Ensemble
     size: int
-    inputs: MemberInputs | None = None  # Needed once there is a member.
+    inputs: Callable[[], MemberInputs]  # Lazy, since they are needed only once there is a member.
     _outputs: dict[tuple[int, str], Tensor] = field(default_factory=dict)
 
     def member_outputs(self, index: int, name: str) -> Tensor:
         """If this ensemble lacks the member, the target's prior stands in for it."""
-        if self.inputs is None or name not in self.ensemble.members[index]:
+        if name not in self.ensemble.members[index]:
             return self.ensemble.schema.targets[index].unweighted().prior_outputs().expand(self.size, -1)
         if (index, name) not in self._outputs:
-            self._outputs[index, name] = self.ensemble.member_outputs(index, name, self.inputs)
+            self._outputs[index, name] = self.ensemble.member_outputs(index, name, self.inputs())
         return self._outputs[index, name]
 
     def blend(self, index: int) -> Tensor:

@@ -36,10 +36,6 @@ class Trees(Member):
     time_share = 2
     options: ClassVar[dict[str, Any]] = {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.6}
 
-    @staticmethod
-    def matrix(inputs: MemberInputs, base: Tensor) -> Any:
-        return torch.cat([inputs.numbers, inputs.frequent, inputs.components], 1).numpy()
-
     @classmethod
     def skip_reason(cls, target: Target) -> str | None:
         if target.width > MAX_OUTPUTS:
@@ -51,9 +47,9 @@ class Trees(Member):
         return None
 
     @classmethod
-    def fit(cls, inputs: MemberInputs, base: Tensor, cv: CrossValidation) -> Tensors:
+    def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
         lightgbm, known = load_lightgbm(), (cv.weights > 0).numpy()
-        matrix, folds, weights = cls.matrix(inputs, base)[known], cv.folds.numpy()[known], cv.weights.numpy()[known]
+        matrix, folds, weights = _matrix(inputs)[known], cv.folds.numpy()[known], cv.weights.numpy()[known]
         splits = [(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in range(cv.num_folds)]
         if not all(len(train) and len(held_out) for train, held_out in splits):
             return {}
@@ -75,8 +71,8 @@ class Trees(Member):
                 tensors[f"{fold}/{index}"] = torch.frombuffer(text, dtype=torch.uint8)
         return tensors
 
-    def outputs(self, fold: int, inputs: MemberInputs, base: Tensor) -> Tensor:
-        matrix, options = self.matrix(inputs, base), {"raw_score": True, "num_threads": torch.get_num_threads()}
+    def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:
+        matrix, options = _matrix(inputs), {"raw_score": True, "num_threads": torch.get_num_threads()}
         count = sum(key.startswith(f"{fold}/") for key in self.tensors)
         outputs = [self._boosters[f"{fold}/{index}"].predict(matrix, **options) for index in range(count)]
         return torch.from_numpy(np.column_stack(outputs)).float()
@@ -92,9 +88,9 @@ class StackedTrees(Trees):
 
     options: ClassVar[dict[str, Any]] = {"extra_trees": True, "feature_fraction": 0.8}
 
-    @staticmethod
-    def matrix(inputs: MemberInputs, base: Tensor) -> Any:
-        return np.hstack([Trees.matrix(inputs, base), base.numpy()])
+
+def _matrix(inputs: MemberInputs) -> Any:
+    return torch.cat([inputs.numbers, inputs.frequent, inputs.components, inputs.stacked], 1).numpy()
 
 
 def _options(cv: CrossValidation, rows: int) -> dict[str, Any]:
