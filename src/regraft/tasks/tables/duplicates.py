@@ -5,16 +5,14 @@ nature, as with three binary inputs or the title "Great!", new rows will repeat 
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from regraft.data.splits.duplicates import normalize_text
 from regraft.tasks.tables.columns.inference import count_words
-from regraft.tasks.tables.columns.types import Column
-
-Row = Mapping[str, Any]
+from regraft.tasks.tables.columns.types import Column, Row
 
 EXACT_WORDS = 3  # Rows with equal inputs are duplicates if one input is a text of so many words.
 SHARED_WORDS = 6  # A text of so many words links rows that differ in all else.

@@ -18,9 +18,8 @@ from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values
 from regraft.tasks.tables import metrics
 from regraft.tasks.tables.columns.targets import WEAK_PRIOR, ClassTarget, Extras, NumericTarget, SetTarget, Target
-from regraft.tasks.tables.columns.types import MAX_VALUES, Labelled
-from regraft.tasks.tables.drift import drift
-from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, Row, TabularModel, batch_slices
+from regraft.tasks.tables.columns.types import MAX_VALUES, Labelled, Row, labels_in
+from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, TabularModel, batch_slices
 from regraft.tasks.tables.reading import TIME, WEIGHT, readable
 
 SHUFFLES = 5
@@ -49,7 +48,7 @@ class GroundTruth:
     def warn_of_unseen_classes(self) -> None:
         for target, values in zip(self.targets, self.values, strict=True):
             if isinstance(column := target.column, Labelled):
-                names = chain.from_iterable(value if isinstance(value, list) else [value] for value in values if value)
+                names = chain.from_iterable(map(labels_in, values))
                 if unseen := Counter(name for name in names if name not in column.label_ids):
                     listing = ", ".join(f"{name!r} ({count})" for name, count in unseen.most_common())
                     log.warning("Training never saw these of %r, so they count as wrong: %.300s.", column.name, listing)
@@ -77,7 +76,7 @@ class GroundTruth:
                 rows = [row for row in np.argsort(times, kind="stable") if known[row] and times[row] >= last_trained]
                 target.calibrate(output[rows], labels[rows], self.weights[rows])
                 errors = (output[rows] - labels[rows])[:, 0].double().numpy()
-                target.fit.drift = drift(errors) if rows else "no held-out row is later than the training rows"
+                target.fit.drift = metrics.drift(errors) if rows else "no held-out row is later than the training rows"
 
     def losses(self, outputs: Sequence[Any], folds: Sequence[CalibratedFold] = ()) -> list[Values]:
         """For each target, [rows]: its weighted loss, and zero where it is missing."""

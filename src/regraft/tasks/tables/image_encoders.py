@@ -1,9 +1,9 @@
 """The backbones that read a table's image columns. Columns that ask for the same one share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import peft
@@ -26,24 +26,19 @@ from regraft.models.model import Floats
 from regraft.models.settings import AdapterSettings, ModelSettings
 from regraft.retrieval.vector_cache import DiskCache
 from regraft.tasks.tables.columns.images import ImageRef
-from regraft.tasks.tables.text_encoders import TRAINED_NORM, EncoderUse, encoder_source
+from regraft.tasks.tables.text_encoders import EncoderPlan, EncoderUse
 
 IMAGE_BATCH_SIZE = 8
-
-
-class ImageEncoderPlan(NamedTuple):
-    source: Source
-    trained: bool
-    adapter: AdapterSettings = AdapterSettings()
 
 
 class ImageEncoder(nn.Module):
     """Maps an image to a unit vector. It stays in eval mode: no dropout, and batch norms keep their statistics."""
 
     @quiet_transformers()
-    def __init__(self, plan: ImageEncoderPlan, placement: Placement, trust: bool) -> None:
+    def __init__(self, plan: EncoderPlan, placement: Placement) -> None:
         super().__init__()
-        self.plan, self.world, source = plan, placement.world, plan.source
+        self.plan, self.world = plan, placement.world
+        source, trust = plan.source, plan.settings.trust_remote_code
         self.in_bf16 = placement.precision == "bf16" and placement.device.type == "cuda"
         config = load_config(source, ModelSettings(name=source.name, trust_remote_code=trust))
         config = getattr(config, "vision_config", config)
@@ -138,36 +133,25 @@ class ImageEncoder(nn.Module):
 
 
 class ImageEncoders(nn.Module):
-    def __init__(
-        self, plans: Sequence[ImageEncoderPlan], readings: dict[str, EncoderUse], placement: Placement, trust: bool
-    ) -> None:
+    def __init__(self, plans: Sequence[EncoderPlan], readings: dict[str, EncoderUse], placement: Placement) -> None:
         super().__init__()
-        self.readings, self.is_standalone = readings, placement.merged
-        self.encoders = [ImageEncoder(plan, placement, trust) for plan in plans]
+        self.readings, self.is_export = readings, placement.merged
+        self.encoders = [ImageEncoder(plan, placement) for plan in plans]
         for index, encoder in enumerate(self.encoders):
             self.add_module(str(index), encoder)
         self.readers = {name: self.encoders[reading.encoder] for name, reading in readings.items()}
         self.trained = [name for name, reader in self.readers.items() if reader.plan.trained]
 
-    @classmethod
-    def open(cls, source: Source, placement: Placement, trust: bool) -> "ImageEncoders":
-        saved = source.manifest.get("images", {"encoders": [], "readings": {}})
-        plans = [
-            ImageEncoderPlan(encoder_source(source, entry), entry["trained"], AdapterSettings(**entry["adapter"]))
-            for entry in saved["encoders"]
-        ]
-        readings = {name: EncoderUse(**fields) for name, fields in saved["readings"].items()}
-        restored = cls(plans, readings, placement, trust)
-        for index, encoder in enumerate(restored.encoders):
+    def load_adapters(self, source: Source) -> None:
+        for index, encoder in enumerate(self.encoders):
             if encoder.plan.adapter.rank:
                 stored = source.tensors(f"vision-{index}.safetensors")
                 if stored.keys() != (weights := encoder.adapter_weights()).keys():
                     raise ModelError(f"The adapter in {source.name} does not fit {encoder.plan.source.name}.")
                 for name, weight in weights.items():
                     weight.copy_(stored[name])
-                if placement.merged:
+                if self.is_export:
                     encoder.merge()
-        return restored
 
     def bases(self) -> list[Source]:
         plans = (encoder.plan for encoder in self.encoders)
@@ -178,10 +162,10 @@ class ImageEncoders(nn.Module):
         """An untrained backbone is saved as a reference, unless the model is an export."""
         saved = []
         for index, encoder in enumerate(self.encoders):
-            (source, trained, adapter), name = encoder.plan, f"vision-{index}"
+            (source, _, trained, adapter), name = encoder.plan, f"vision-{index}"
             if adapter.rank:
                 save_file(encoder.adapter_weights(), folder / f"{name}.safetensors")
-            if not adapter.rank and (trained or self.is_standalone or Path(source.name).is_relative_to(final)):
+            if not adapter.rank and (trained or self.is_export or Path(source.name).is_relative_to(final)):
                 encoder.network.save_pretrained(folder / name)
                 encoder.processor.save_pretrained(folder / name)
                 location: dict[str, Any] = {"folder": name}
@@ -194,13 +178,3 @@ class ImageEncoders(nn.Module):
     def frozen_vectors(self, name: str, refs: Sequence[ImageRef | None], cached: bool, fit: bool) -> Floats:
         reader = self.readers[name]
         return self.readings[name].vectors(refs, reader.embed_cached if cached else reader.embed, reader.width, fit)
-
-    def forward(self, columns: Mapping[str, Sequence[ImageRef | None]], device: torch.device) -> dict[str, Tensor]:
-        """For each trained column, [rows, width], with zeros where the image is missing."""
-        vectors = {}
-        for name, refs in columns.items():
-            reader, rows = self.readers[name], [row for row, ref in enumerate(refs) if ref]
-            vectors[name] = torch.zeros(len(refs), reader.width, device=device)
-            if rows:
-                vectors[name][rows] = TRAINED_NORM * reader([refs[row] for row in rows])
-        return vectors

@@ -1,4 +1,4 @@
-"""A target's metrics, beside those of the trivial baseline.
+"""A target's metrics, beside those of the trivial baseline, and the drift of its errors over time.
 
 `counts` is [resamples, rows]: each row's weight in each bootstrap resample. Every metric is [resamples].
 """
@@ -7,9 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from regraft.evaluation.statistics import Counts, Values, binary_metrics, divide, mean, mean_of_defined, roc_auc
 from regraft.tasks.tables.columns.targets import ClassTarget
+
+# The thresholds of `drift`.
+SIGNIFICANCE = 0.01
+MAX_BIAS = 0.5  # In deviations of the errors.
+LEVEL, MIN_COVERAGE = 0.9, 0.85
 
 
 def regression_metrics(
@@ -70,3 +76,20 @@ def _roc_auc_within_models(counts: Counts, positive: Any, scores: Values, model_
         areas += np.nan_to_num(roc_auc(counts[:, rows], positive[rows], scores[rows])) * num_pairs
         pairs += num_pairs
     return divide(areas, pairs)
+
+
+def drift(errors: Values) -> str | None:
+    """Describes any drift under which a conformal interval would not hold.
+
+    `errors` are signed, in time order, and of rows later than all training rows.
+    """
+    if len(errors) < 4 or not errors.any():
+        return None
+    chance_bias = stats.t.isf(SIGNIFICANCE / 2, len(errors) - 1) / np.sqrt(len(errors))
+    if abs(errors.mean()) > max(MAX_BIAS, chance_bias) * errors.std(ddof=1):
+        return f"the predictions for the latest rows are too {'high' if errors.mean() > 0 else 'low'} on the whole"
+    earlier, later = np.array_split(np.abs(errors), 2)
+    coverage = (later <= np.quantile(earlier, LEVEL)).mean()
+    if coverage < MIN_COVERAGE and stats.mannwhitneyu(earlier, later, alternative="less").pvalue < SIGNIFICANCE:
+        return f"a {LEVEL:.0%} interval from the earlier held-out rows holds only {coverage:.0%} of the later ones"
+    return None

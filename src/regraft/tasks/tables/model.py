@@ -21,6 +21,7 @@ from regraft.core.tokens import Tokens
 from regraft.data.cells import BadRow, columns_named, dataframe_rows
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling, Spellings
 from regraft.data.store import chunks
+from regraft.engine.devices import to_device
 from regraft.models.backbone import Backbone
 from regraft.models.load_plan import Placement
 from regraft.models.loading.load_report import damage_message
@@ -29,21 +30,21 @@ from regraft.models.model import FilesWriter, Floats, Model, without_truncation_
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras, Target
-from regraft.tasks.tables.columns.types import Category, Features
+from regraft.tasks.tables.columns.types import Category, Features, Row
 from regraft.tasks.tables.ensemble.blend import Ensemble
 from regraft.tasks.tables.image_encoders import ImageEncoders
 from regraft.tasks.tables.network.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
-from regraft.tasks.tables.text_encoders import TextEncoders
+from regraft.tasks.tables.text_encoders import TextEncoders, read_encoders
 from regraft.training.objective import LazyDataset
 
 WEIGHTS_FILE = "table.safetensors"
 ROWS_PER_BATCH = 512
 MAX_EAGER_WIDTH = 256  # A wider target's outputs are computed lazily, a batch at a time.
+# The norm of a trained backbone's vector. It is above FROZEN_NORM, so that small weights can give confident logits.
+TRAINED_NORM = 12.0
 NO_EXTRAS = Extras()
 CHECK_TEXTS = ("A short text.", "It arrived late, and it did not fit at all.")
-
-Row = Mapping[str, Any]  # Column name to the value that `Column.read` gave.
 
 
 class Blueprint(NamedTuple):
@@ -73,6 +74,7 @@ class TabularModel(Model):
         super().__init__(source, settings, placement)
         blueprint = new or _read_blueprint(source, settings, placement)
         self.schema, self.encoders, self.images, self.combiner_settings, self.widths = blueprint
+        self.readers: dict[str, Any] = {**self.encoders.readers, **self.images.readers}  # Each column's backbone.
         self._warned_columns: set[str] = set()
         self._out_of_range = Counter[str]()
         self.calibrate: Callable[[TabularModel], object] | None = None  # Set by a run that has held-out rows.
@@ -95,11 +97,9 @@ class TabularModel(Model):
     def _build_network(self, combiner_settings: CombinerSettings, saved: Source | None) -> None:
         self.columns, sizes = nn.ModuleList(), {}
         for column in self.schema.inputs:
-            reader = self.encoders.readers.get(column.name) or self.images.readers.get(column.name)
+            reader, sample = self.readers.get(column.name), column.features([None])
             damped = bool(reader and combiner_settings.regularized)
-            layer = ColumnLayer(
-                column.features([None]), self.widths[column.name], combiner_settings.dropout or 0.0, damped
-            )
+            layer = ColumnLayer(sample, self.widths[column.name], combiner_settings.dropout or 0.0, damped)
             self.columns.append(layer)
             sizes[column.name] = layer.width + (reader.width if reader else 0)
         self.combiner = COMBINERS[combiner_settings.type](sizes, combiner_settings)
@@ -202,7 +202,7 @@ class TabularModel(Model):
     ) -> Vectors:
         texts = {name: [row[name] for row in tokens] for name in prepared.texts}
         images = {name: [cells[row] for row in rows] for name, cells in prepared.images.items()}
-        embeddings, vectors = self.encoders(texts, self.device) | self.images(images, self.device), {}
+        embeddings, vectors = {name: self._embed(name, cells) for name, cells in (texts | images).items()}, {}
         for layer, (name, features) in zip(self.columns, prepared.features.items(), strict=True):
             vectors[name] = layer(features.take(rows), self.device)
             if name in embeddings:
@@ -307,6 +307,17 @@ class TabularModel(Model):
 
         return write
 
+    def _embed(self, name: str, cells: Sequence[Any]) -> Tensor:
+        """[rows, width] from the column's trained backbone, with zeros where the text or the image is missing."""
+        reader, rows = self.readers[name], [row for row, cell in enumerate(cells) if cell]
+        zeros = torch.zeros(len(cells), reader.width, device=self.device)
+        if not rows:
+            return zeros
+        embeddings = reader([cells[row] for row in rows])
+        if name in self.encoders.readers:  # An image's is a unit vector already.
+            embeddings = nn.functional.normalize(embeddings[:, 0], dim=-1)
+        return zeros.index_copy(0, to_device(rows, self.device), TRAINED_NORM * embeddings)
+
     def _warn_of_unknown(self, column: Category, values: Sequence[Any]) -> None:
         labels = [value for value in values if value is not None]
         unknown = sum(label not in column.label_ids for label in labels)
@@ -350,8 +361,9 @@ def read_schema(source: Source) -> Schema:
 
 def _read_blueprint(source: Source, settings: OpeningSettings, placement: Placement) -> Blueprint:
     schema, saved = read_schema(source), source.manifest["settings"]
-    encoders = TextEncoders.open(source, settings, placement)
-    images = ImageEncoders.open(source, placement, settings.trust_remote_code)
+    encoders = TextEncoders(*read_encoders(source, source.manifest, settings), placement)
+    images = ImageEncoders(*read_encoders(source, source.manifest.get("images", {}), settings), placement)
+    images.load_adapters(source)
     combiner = CombinerSettings(**saved["combiner"]) if saved["combiner"] else None
     return Blueprint(schema, encoders, images, combiner, saved["widths"])
 

@@ -1,13 +1,11 @@
 """From a recipe to a run's rows: those to train on, those to evaluate on, and the settings that follow from them."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
@@ -15,7 +13,7 @@ from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.splits.stored import Splits
 from regraft.tasks.tables import splitting
 from regraft.tasks.tables.columns.schema import Schema, saved_columns
-from regraft.tasks.tables.columns.types import Column, Number
+from regraft.tasks.tables.columns.types import Number
 from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.reading import (
     GROUP,
@@ -32,18 +30,15 @@ from regraft.tasks.tables.reading import (
 from regraft.tasks.tables.recipe import TabularRecipe
 from regraft.tasks.tables.schema_fitting import choose_columns, find_column, fit_schema
 from regraft.tasks.tables.settings import InputFeature
-from regraft.tasks.tables.splitting import RowList
-from regraft.training.task import ResolvedSettings
+from regraft.tasks.tables.splitting import RowList, cluster_ids, find_clusters
+from regraft.training.task import RunData, TrainingSet
 
 HELD_OUT_FRACTION = 0.1
 ROLES = {GROUP: "group", TIME: "time", STRATUM: "stratify", WEIGHT: "weight"}
 
 
-def read_run_data(
-    recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTable], splits: Splits
-) -> tuple[Rows, dict[str, Rows], ResolvedSettings]:
-    """The training rows, the held-out sets by name ("" for data.eval), and the settings that follow from them."""
-    data = recipe.data
+def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTable], splits: Splits) -> RunData:
+    data, seed, started = recipe.data, recipe.train.seed, time.monotonic()
     _check(recipe)
     saved = saved_columns(splits.manifest)
     table, fraction = read(data.train, data, "train"), eval_fraction(data.eval)
@@ -66,12 +61,18 @@ def read_run_data(
     target_columns, size = [columns[name] for name in targets], len(training)
     quality = recipe.quality_for(training, target_columns)
     duplicates = DuplicateFinder([columns[feature.name] for feature in inputs], target_columns, training)
-    splitter = Splitter(splits, duplicates, target_columns[0], recipe.train.seed)
+
+    def hold_out(name: str, rows: RowList, fraction: float) -> tuple[RowList, RowList]:
+        sides = splits.get(name, rows, partial(splitting.hold_out, rows, duplicates, target_columns[0], fraction, seed))
+        if unused := int((sides == splitting.UNUSED).sum()):
+            log.info("%d of the latest rows repeat earlier ones, and are left out.", unused)
+        return list(compress(rows, sides == splitting.TRAINED)), list(compress(rows, sides == splitting.HELD_OUT))
+
     if data.test:
-        training, held_out["test"] = splitter.hold_out("test", training, data.test)
+        training, held_out["test"] = hold_out("test", training, data.test)
     if fraction or (data.eval is None and not held_out[""] and (quality == "fast" or data.time)):
         fraction_of_rest = (fraction or HELD_OUT_FRACTION) * size / len(training)
-        training, held_out[""] = splitter.hold_out("eval", training, fraction_of_rest)
+        training, held_out[""] = hold_out("eval", training, fraction_of_rest)
         log.info("Holding out %s%d rows to evaluate on.", "the latest " if data.time else "", len(held_out[""]))
 
     schema = fit_schema(inputs, outputs, columns, training, list(chain(*held_out.values())))
@@ -83,57 +84,32 @@ def read_run_data(
         held_out[""] = rows_to_evaluate(eval_table, shape, "validation").values
     if shared := {row.get(GROUP) for row in training} & {row.get(GROUP) for row in held_out[""]} - {None}:
         raise DataError(f"data.group: {min(map(str, shared))!r} has rows both to train on and to evaluate on.")
-    eval_sets = {name: splitter.eval_set(values, targets) for name, values in held_out.items() if values}
-    if "" in eval_sets:
-        _check_known_classes(schema, eval_sets[""].values)
+    eval_sets = {name: _eval_set(values, targets, duplicates) for name, values in held_out.items() if values}
+    if eval_set := eval_sets.get(""):
+        _check_known_classes(schema, eval_set.values)
         if quality == "fast":
-            eval_sets[""] = replace(eval_sets[""], folds=splitter.calibration_folds(eval_sets[""]))
+            make = partial(splitting.stratified_folds, eval_set.values, eval_set.groups, target_columns[0], seed)
+            eval_sets[""] = replace(eval_set, folds=splits.get("calibration folds", eval_set.values, make))
     elif quality == "best":  # The ensemble is scored on its training rows, by nested cross-validation.
-        eval_sets = {"": Rows(training, groups=splitter.cluster_ids(training)), **eval_sets}
+        eval_sets = {"": Rows(training, groups=cluster_ids(find_clusters(training, duplicates))), **eval_sets}
     elif tuned := [feature.name for feature in outputs if isinstance(feature.threshold, str)]:
         raise SettingsError(f"The threshold of {tuned[0]!r} is chosen on held-out rows. Give them as data.eval.")
 
     if quality == "best":
-        resolved, folds = recipe.for_ensemble(inputs), splitter.training_folds(training)
+        make = partial(splitting.training_folds, training, duplicates, target_columns[0], seed)
+        resolved, folds = recipe.for_ensemble(inputs), splits.get("folds", training, make)
     else:
         resolved, folds = recipe.for_network(inputs, len(training), "" in eval_sets), None
         for column in schema.inputs:
             if isinstance(column, Number) and not column.is_restored and (ramps := resolved["combiner"].ramps):
                 column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)
-    training_set = replace(rows, values=training, schema=schema, duplicate_keys=duplicates.keys, folds=folds)
-    return training_set, eval_sets, resolved | {"output_features": outputs}
+    rows = replace(rows, values=training, schema=schema, read_at=started, duplicate_keys=duplicates.keys, folds=folds)
+    return RunData({"": TrainingSet(rows, recipe.loss)}, eval_sets, resolved | {"output_features": outputs})
 
 
-@dataclass(frozen=True)
-class Splitter:
-    """Makes each of a run's splits once, and stores it with the run."""
-
-    splits: Splits
-    duplicates: DuplicateFinder
-    target: Column
-    seed: int
-
-    def hold_out(self, name: str, rows: RowList, fraction: float) -> tuple[RowList, RowList]:
-        make = partial(splitting.hold_out, rows, self.duplicates, self.target, fraction, self.seed)
-        sides = self.splits.get(name, rows, make)
-        if unused := int((sides == splitting.UNUSED).sum()):
-            log.info("%d of the latest rows repeat earlier ones, and are left out.", unused)
-        return list(compress(rows, sides == splitting.TRAINED)), list(compress(rows, sides == splitting.HELD_OUT))
-
-    def training_folds(self, rows: RowList) -> NDArray[np.int32]:
-        make = partial(splitting.training_folds, rows, self.duplicates, self.target, self.seed)
-        return self.splits.get("folds", rows, make)
-
-    def calibration_folds(self, rows: Rows) -> NDArray[np.int32]:
-        make = partial(splitting.stratified_folds, rows.values, rows.groups, self.target, self.seed)
-        return self.splits.get("calibration folds", rows.values, make)
-
-    def cluster_ids(self, rows: RowList) -> NDArray[np.int64]:
-        return splitting.cluster_ids(splitting.find_clusters(rows, self.duplicates))
-
-    def eval_set(self, values: RowList, targets: list[str]) -> Rows:
-        rows = with_targets(Rows(values), targets, "The held-out data")
-        return replace(rows, duplicate_keys=self.duplicates.keys, groups=self.cluster_ids(rows.values))
+def _eval_set(values: RowList, targets: list[str], duplicates: DuplicateFinder) -> Rows:
+    rows = with_targets(Rows(values), targets, "The held-out data")
+    return replace(rows, duplicate_keys=duplicates.keys, groups=cluster_ids(find_clusters(rows.values, duplicates)))
 
 
 def _check_known_classes(schema: Schema, rows: RowList) -> None:

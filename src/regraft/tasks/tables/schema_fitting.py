@@ -11,8 +11,7 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, columns_named
 from regraft.data.spelling import Spelling, Spellings
-from regraft.tasks.tables.columns.inference import TypeGuess, guess_type
-from regraft.tasks.tables.columns.label_spelling import fit_spelling
+from regraft.tasks.tables.columns.inference import TypeGuess, fit_spelling, guess_type
 from regraft.tasks.tables.columns.leakage import missingness_leak, predicts_target
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import TARGETS, Target, TargetFit
@@ -26,6 +25,7 @@ from regraft.tasks.tables.columns.types import (
     Standardised,
     Text,
     label,
+    labels_in,
 )
 from regraft.tasks.tables.reading import RawTable, table_folder
 from regraft.tasks.tables.settings import Feature, InputFeature, OutputFeature
@@ -209,7 +209,7 @@ def _fit_target(feature: OutputFeature, column: Column, rows: list[dict[str, Any
     threshold_key = "threshold_for" if isinstance(feature.threshold, str) else "threshold"
     fit = TargetFit.model_validate({"weight": feature.weight, "loss": feature.loss, threshold_key: feature.threshold})
     if isinstance(column, Binary | Labelled):
-        counts = Counter(name for value in values for name in (value if isinstance(column, Set) else [value]))
+        counts = Counter(name for value in values for name in labels_in(value))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels
         if len(counts) < (1 if isinstance(column, Set) else 2):
             raise DataError(f"The target {column.name!r} has only one value in the training rows.")

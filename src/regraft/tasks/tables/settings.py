@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from regraft.core.settings import Settings
 from regraft.data.settings import DataSettings, ReadingSettings
@@ -15,6 +23,7 @@ from regraft.tasks.tables.columns.types import TypeName
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_IMAGE_ENCODER = "facebook/dinov2-small"
 Share = Annotated[float, Field(gt=0, lt=1)]
+Pooling = Annotated[str, AfterValidator(check_pooling)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads a column called 2024 as a number.
 
 
@@ -42,7 +51,7 @@ class EncoderSettings(Settings):
     trainable: bool | None = Field(None, description="Train the backbone. Default: only if it has an adapter.")
     adapter: AdapterSettings | None = None
     quantize: Literal["none", "nf4", "int8"] | None = Field(None, description="Default: `model.quantize`.")
-    pooling: str | None = Field(None, description="Default: `model.pooling`.")
+    pooling: Pooling | None = Field(None, description="Default: `model.pooling`.")
     max_length: PositiveInt | None = Field(None, description="Default: `model.max_length`.")
     learning_rate: NonNegativeFloat | None = Field(None, description="The backbone's. Default: 1e-4; adapter 3e-4.")
     ngrams: int | None = Field(None, ge=0, le=5, description="TF-IDF over runs of up to so many words. Default: 2.")
@@ -51,11 +60,6 @@ class EncoderSettings(Settings):
     @classmethod
     def _from_long_form(cls, value: Any) -> Any:
         return value["name"] if isinstance(value, dict) and value.keys() == {"name"} else value
-
-    @field_validator("pooling")
-    @classmethod
-    def _known_pooling(cls, name: str | None) -> str | None:
-        return None if name is None else check_pooling(name)
 
 
 class Feature(Settings):

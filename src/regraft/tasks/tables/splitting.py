@@ -173,10 +173,7 @@ def _connected_rows(rows: RowList, keys_of: Callable[[Any], list[Hashable]]) -> 
         for key in (*keys_of(row), *group):
             if (first := first_row_with.setdefault(key, index)) != index:
                 components.merge(first, index)
-    clusters = defaultdict(list)
-    for index in range(len(rows)):
-        clusters[components[index]].append(index)
-    return list(clusters.values())
+    return [sorted(cluster) for cluster in components.subsets()]
 
 
 def _check_several(clusters: Clusters, setting: str) -> None:

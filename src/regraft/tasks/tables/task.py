@@ -1,8 +1,6 @@
 """`task=tabular`: predict some of a table's columns from the others."""
 
-import time
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,16 +19,16 @@ from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.targets import STRONG_PRIOR, WEAK_PRIOR
 from regraft.tasks.tables.ensemble.objective import EnsembleObjective
 from regraft.tasks.tables.evaluation import GroundTruth
-from regraft.tasks.tables.image_encoders import ImageEncoderPlan, ImageEncoders
+from regraft.tasks.tables.image_encoders import ImageEncoders
 from regraft.tasks.tables.model import Blueprint, PreparedRows, TabularModel
 from regraft.tasks.tables.network.objective import NetworkObjective
 from regraft.tasks.tables.reading import RawTable, Rows
 from regraft.tasks.tables.recipe import TabularRecipe, backbone_features
 from regraft.tasks.tables.run_data import read_run_data
-from regraft.tasks.tables.text_encoders import EncoderUse, TextEncoderPlan, TextEncoders
+from regraft.tasks.tables.text_encoders import EncoderPlan, EncoderUse, TextEncoders
 from regraft.training.loss import LossSettings
 from regraft.training.objective import Stream
-from regraft.training.task import OpenedModel, RunData, Task, TrainingSet
+from regraft.training.task import OpenedModel, RunData, Task
 
 
 class TabularTask(Task):
@@ -48,9 +46,7 @@ class TabularTask(Task):
 
     @classmethod
     def read_data(cls, recipe: TabularRecipe, splits: Splits) -> RunData:
-        start_time = time.monotonic()
-        training, held_out, resolved = read_run_data(recipe, cls.read, splits)
-        return RunData({"": TrainingSet(replace(training, read_at=start_time), recipe.loss)}, held_out, resolved)
+        return read_run_data(recipe, cls.read, splits)
 
     @classmethod
     def row_keys(cls, data: Rows) -> Iterable[Iterable[Hashable]]:
@@ -59,7 +55,7 @@ class TabularTask(Task):
     @classmethod
     def open_model(cls, recipe: TabularRecipe, data: RunData, placement: Placement) -> OpenedModel:
         inputs, sources, rates = data.resolved["input_features"], {}, dict[Any, Any]()
-        plans: dict[Any, list[Any]] = {"text": [], "image": []}
+        plans: dict[Any, list[EncoderPlan]] = {"text": [], "image": []}
         readings: dict[Any, dict[str, EncoderUse]] = {"text": {}, "image": {}}
         for feature, encoder in backbone_features(inputs):
             name, type_plans = feature.name, plans[feature.type]
@@ -68,12 +64,9 @@ class TabularTask(Task):
             source = sources[f"encoder of {name!r}"] = locate(str(encoder.model), revision)
             if not source.adapter:
                 adapters.resolve(adapter)  # So that a mistake shows before the weights are loaded.
-            plan: Any = ImageEncoderPlan(source, bool(encoder.trainable), adapter)
-            if feature.type == "text":
-                excluded = {"pooling", "max_length"} | (set() if is_main else {"revision", "tokenizer"})
-                settings = recipe.model.model_dump(exclude=excluded)
-                settings |= {"name": source.name, "quantize": encoder.quantize}
-                plan = TextEncoderPlan(source, EmbedderSettings(**settings), bool(encoder.trainable), adapter)
+            excluded = {"pooling", "max_length"} | (set() if is_main else {"revision", "tokenizer"})
+            settings = recipe.model.model_dump(exclude=excluded) | {"name": source.name, "quantize": encoder.quantize}
+            plan = EncoderPlan(source, EmbedderSettings(**settings), bool(encoder.trainable), adapter)
             if plan not in type_plans:
                 type_plans.append(plan)
             reading = EncoderUse(encoder=type_plans.index(plan), pooling=encoder.pooling, max_length=encoder.max_length)
@@ -82,7 +75,7 @@ class TabularTask(Task):
                 raise SettingsError(f"{name!r} shares its backbone, so its columns need one learning_rate.")
         widths = {feature.name: feature.width or 0 for feature in inputs}
         encoders = TextEncoders(plans["text"], readings["text"], placement)
-        images = ImageEncoders(plans["image"], readings["image"], placement, recipe.model.trust_remote_code)
+        images = ImageEncoders(plans["image"], readings["image"], placement)
         torch.manual_seed(recipe.train.seed)
         blueprint = Blueprint(data.train[""].data.schema, encoders, images, data.resolved.get("combiner"), widths)
         destination = Source(str(Path(str(recipe.output), "model").resolve()))

@@ -3,20 +3,17 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from pydantic import BaseModel
-from torch import Tensor, nn
+from torch import nn
 
 from regraft.core.errors import SettingsError
 from regraft.core.progress import track
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
-from regraft.engine.devices import to_device
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.embedders.embedder import Embedder, embedder_family
 from regraft.models.embedders.settings import EmbedderSettings
@@ -28,17 +25,15 @@ from regraft.retrieval.vector_cache import VectorCache
 
 # The norm of a frozen text's vector. At 1, the few standardised numbers beside it would be learned first.
 FROZEN_NORM = 4.0
-# The norm of a trained text's vector. It is larger, so that a new decoder's small weights can give confident logits.
-TRAINED_NORM = 12.0
 
 
 class OutOfTime(Exception):
     """Encoding would miss its deadline."""
 
 
-class TextEncoderPlan(NamedTuple):
+class EncoderPlan(NamedTuple):
     source: Source
-    settings: EmbedderSettings
+    settings: EmbedderSettings  # An image's backbone reads only `trust_remote_code`.
     trained: bool
     adapter: AdapterSettings = AdapterSettings()  # To attach when training starts.
 
@@ -65,9 +60,9 @@ class EncoderUse(BaseModel):
 
 
 class TextEncoders(nn.Module):
-    def __init__(self, plans: Sequence[TextEncoderPlan], readings: dict[str, EncoderUse], placement: Placement) -> None:
+    def __init__(self, plans: Sequence[EncoderPlan], readings: dict[str, EncoderUse], placement: Placement) -> None:
         super().__init__()
-        self.plans, self.readings, self.is_standalone = plans, readings, placement.merged
+        self.plans, self.readings, self.is_export = plans, readings, placement.merged
         self.embedders: list[Embedder] = []
         for source, settings, trained, adapter in plans:
             if (family := embedder_family(source, settings)) != "dense":
@@ -85,33 +80,24 @@ class TextEncoders(nn.Module):
             embedder.backbone.engine.maps_several_times = sum(r.encoder == index for r in readings.values()) > 1
         self._share_bases()
 
-    @classmethod
-    def open(cls, source: Source, settings: OpeningSettings, placement: Placement) -> "TextEncoders":
-        plans = []
-        for saved in source.manifest["encoders"]:
-            encoder = encoder_source(source, saved)
-            runtime = settings.model_dump(include={"precision", "trust_remote_code"})
-            encoder_settings = EmbedderSettings(name=encoder.name, **saved.get("settings", {}), **runtime)
-            plans.append(TextEncoderPlan(encoder, encoder_settings, saved["trained"]))
-        return cls(plans, {name: EncoderUse(**saved) for name, saved in source.manifest["readings"].items()}, placement)
-
     def writer(self) -> FilesWriter:
-        writers = {index: self.embedders[index].writer() for index, plan in enumerate(self.plans) if plan.trained}
-        return partial(self._write, writers)
-
-    def _write(self, trained: Mapping[int, Callable[[Path, Path], None]], folder: Path, final: Path) -> dict[str, Any]:
         """A frozen backbone is saved as a reference, unless the model is an export."""
-        saved: list[dict[str, Any]] = []
-        for index, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
-            is_saved = plan.trained or self.is_standalone or embedder.settings.tokenizer
-            if is_saved or Path(plan.source.name).is_relative_to(final):
-                name = f"encoder-{index}"
-                (trained.get(index) or embedder.writer())(folder / name, final / name)
-                saved.append({"trained": plan.trained, "folder": name})
-            else:
-                settings = embedder.saved_settings()
-                saved.append({"trained": False, "base": plan.source.reference(final), "settings": settings})
-        return {"encoders": saved, "readings": {name: reading.model_dump() for name, reading in self.readings.items()}}
+        writers = {index: self.embedders[index].writer() for index, plan in enumerate(self.plans) if plan.trained}
+
+        def write(folder: Path, final: Path) -> dict[str, Any]:
+            saved: list[dict[str, Any]] = []
+            for index, (plan, embedder) in enumerate(zip(self.plans, self.embedders, strict=True)):
+                is_saved = plan.trained or self.is_export or embedder.settings.tokenizer
+                if is_saved or Path(plan.source.name).is_relative_to(final):
+                    name = f"encoder-{index}"
+                    (writers.get(index) or embedder.writer())(folder / name, final / name)
+                    saved.append({"trained": plan.trained, "folder": name})
+                else:
+                    settings = embedder.saved_settings()
+                    saved.append({"trained": False, "base": plan.source.reference(final), "settings": settings})
+            return {"encoders": saved, "readings": {name: use.model_dump() for name, use in self.readings.items()}}
+
+        return write
 
     def prepare_for_training(self, recompute: bool) -> None:
         for plan, embedder in zip(self.plans, self.embedders, strict=True):
@@ -138,25 +124,22 @@ class TextEncoders(nn.Module):
         sequences = iter(self.readers[name].tokenize(list(filter(None, texts)), "document"))
         return [next(sequences) if text else None for text in texts]
 
-    def forward(self, columns: Mapping[str, Sequence[Tokens | None]], device: torch.device) -> dict[str, Tensor]:
-        """For each trained column, [rows, width], with zeros where the text is missing."""
-        vectors = {}
-        for name, sequences in columns.items():
-            reader, rows = self.readers[name], [row for row, sequence in enumerate(sequences) if sequence]
-            vectors[name] = torch.zeros(len(sequences), reader.width, device=device)
-            if rows:
-                embeddings = nn.functional.normalize(reader([sequences[row] for row in rows])[:, 0], dim=-1)
-                vectors[name] = vectors[name].index_copy(0, to_device(rows, device), TRAINED_NORM * embeddings)
-        return vectors
-
     def _share_bases(self) -> None:
         for index, embedder in enumerate(self.embedders):
             for previous in self.embedders[:index]:
                 share_equal_weights(embedder, previous)
 
 
-def encoder_source(model: Source, saved: Mapping[str, Any]) -> Source:
-    return model.submodel(saved["folder"]) if "folder" in saved else model.follow(saved["base"])
+def read_encoders(
+    model: Source, saved: Mapping[str, Any], opening: OpeningSettings
+) -> tuple[list[EncoderPlan], dict[str, EncoderUse]]:
+    """The backbones that a manifest lists in `saved`, and how each column uses them."""
+    plans, runtime = [], opening.model_dump(include={"precision", "trust_remote_code"})
+    for entry in saved.get("encoders", ()):
+        source = model.submodel(entry["folder"]) if "folder" in entry else model.follow(entry["base"])
+        settings = EmbedderSettings(name=source.name, **entry.get("settings", {}), **runtime)
+        plans.append(EncoderPlan(source, settings, entry["trained"], AdapterSettings(**entry.get("adapter", {}))))
+    return plans, {name: EncoderUse(**fields) for name, fields in saved.get("readings", {}).items()}
 
 
 def _embed_cached(reader: Embedder, texts: list[str], deadline: float) -> Floats:

@@ -1,7 +1,9 @@
-"""Infers a column's type from its cells, and gives the reason."""
+"""Infers from a column's cells its type, with the reason, and how its values are written."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -9,14 +11,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.core.errors import DataError
-from regraft.data import cells
+from regraft.core.progress import log
+from regraft.data.cells import BadRow, is_blank, is_serial_date, parse_collection
 from regraft.data.spelling import currency_of, dates_in, numbers_in
 from regraft.tasks.tables.columns.images import are_image_paths, are_images
-from regraft.tasks.tables.columns.types import BOOLEAN_WORDS, SEPARATORS, TypeName, is_missing_word, label
+from regraft.tasks.tables.columns.types import (
+    BOOLEAN_WORDS,
+    SEPARATORS,
+    Binary,
+    Category,
+    Column,
+    Labelled,
+    Number,
+    Set,
+    TypeName,
+    is_missing_word,
+    label,
+    labels_in,
+)
 
 SAMPLE = 2000
 NEARLY_ALL = 0.8  # The rest are then mistakes to point out, not a reason to take numbers for categories.
 FEW_CLASSES, FEW_CODES = 12, 50
+# Only programs write these, for a missing value. NA, N/A, None and null may all be classes.
+NEVER_LABELS = {"NaN", "nan", "#N/A", "<NA>"}
 ID_NAME = re.compile(
     r"(?i:(\A|[\W_])(id|uuid|guid|key|code|zip|zipcode|postcode|sku)\Z|\Aindex\Z)|[a-z]I[dD]\Z|\AUnnamed: |\A\Z"
 )
@@ -40,14 +58,14 @@ def guess_type(
     name: str, column: Sequence[Any], target: bool, folder: Path | None = None, is_listed: bool = False
 ) -> TypeGuess:
     """A column that `is_listed` among the inputs is never taken for an id."""
-    present = [cell for cell in column if not cells.is_blank(cell)]
+    present = [cell for cell in column if not is_blank(cell)]
     if not present:
         return TypeGuess(None, "every cell is empty")
     if not target and are_images(present[:: max(1, len(present) // 20)], folder):
         return TypeGuess("image", "pictures")
     if not target:
         _refuse_files(name, present[:SAMPLE], folder)
-    sample = [cells.parse_collection(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
+    sample = [parse_collection(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
     values = [cell for cell in sample if not is_missing_word(cell)]
     names = {label(cell) for cell in present}
     summary = f"{len(names):,} distinct in {len(present):,} cells"
@@ -66,7 +84,7 @@ def guess_type(
         return TypeGuess("binary", " and ".join(sorted(words_seen)))
     if mostly(dates_in):
         return TypeGuess("date", "dates")
-    if not target and DATE_NAME.search(name) and mostly(lambda cell: cells.is_serial_date(cell) or dates_in(cell)):
+    if not target and DATE_NAME.search(name) and mostly(lambda cell: is_serial_date(cell) or dates_in(cell)):
         return TypeGuess("date", "a spreadsheet's serial dates")
     padded = [name for name in names if re.fullmatch(r"0\d+", name)]
     is_fixed_width = len(set(map(len, names))) == 1 and any(len(code) > 2 for code in padded)
@@ -85,6 +103,31 @@ def guess_type(
     if (is_repeated and (target or words < 5)) or (words < 1.5 and not is_unique):
         return TypeGuess("category", f"repeated values, {summary}")
     return TypeGuess("text", f"{words:.0f} words a cell, {summary}")
+
+
+def fit_spelling(column: Column, cells: list[Any]) -> None:
+    """Learns its currency, separator and words for missing. Labels stay as they are written: mW is not MW."""
+    if isinstance(column, Binary) and column.true_label:
+        written = {label(cell) for cell in cells if not is_blank(cell)}
+        column.case_matters = len(written) == 2 and len({name.lower() for name in written}) == 1
+    if isinstance(column, Number):
+        signs = {sign for cell in cells if isinstance(cell, str) and (sign := currency_of(cell))}
+        column.currency = signs.pop() if len(signs) == 1 else None
+    if not isinstance(column, Labelled):
+        return
+    if isinstance(column, Category) and _are_numbers(cells):
+        column.holds_text = False
+    texts = [cell for cell in cells if isinstance(cell, str) and cell]
+    if isinstance(column, Set) and texts and not (column.separator or any(map(SEPARATORS.search, texts))):
+        column.separator = " "
+    forms = defaultdict(set)
+    for cell in cells:
+        with suppress(BadRow):  # It is reported with its row, when the table is read.
+            for name in labels_in(column.read(cell)):
+                forms[name.lower()].add(name)
+    column.missing_words = sorted(word for word, names in forms.items() if names <= NEVER_LABELS)
+    if alike := sorted(sorted(names) for names in forms.values() if len(names) > 1 and not names <= NEVER_LABELS):
+        log.info("In %r, these are different labels: %s.", column.name, ", ".join(map(repr, alike[0])))
 
 
 def count_words(text: str) -> int:
@@ -179,8 +222,8 @@ def _is_vector(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and len(cell) > 1 and all(map(_is_number, cell))
 
 
-def is_numeric(column: Sequence[Any]) -> bool:
-    values = [cell for cell in column if not (cells.is_blank(cell) or is_missing_word(cell))]
+def _are_numbers(column: Sequence[Any]) -> bool:
+    values = [cell for cell in column if not (is_blank(cell) or is_missing_word(cell))]
     return bool(values) and all(map(_is_number, set(map(str, values))))
 
 

@@ -1,19 +1,18 @@
 """Detects target leakage: an input that predicts a target too well. Each check returns its evidence, or None."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
-from regraft.tasks.tables.columns.types import Binary, Column
+from regraft.tasks.tables.columns.types import Binary, Column, Row
 
 MAX_ROWS, MIN_ROWS = 4000, 20
 MIN_AUC, MIN_R2 = 0.97, 0.97
 MAX_P_VALUE = 1e-6
 
 
-def missingness_leak(column: Column, target: Column, rows: Sequence[Mapping[str, Any]]) -> str | None:
+def missingness_leak(column: Column, target: Column, rows: Sequence[Row]) -> str | None:
     """Whether the column is filled, or is blank, only where the target has one value, more often than chance allows."""
     known = [row for row in rows if row[target.name] is not None]
     for state, is_blank in (("filled", False), ("blank", True)):
@@ -26,7 +25,7 @@ def missingness_leak(column: Column, target: Column, rows: Sequence[Mapping[str,
     return None
 
 
-def predicts_target(column: Column, target: Column, rows: Sequence[Mapping[str, Any]]) -> str | None:
+def predicts_target(column: Column, target: Column, rows: Sequence[Row]) -> str | None:
     """How well a small tree on `column` alone predicts rows that it has not seen, if that is too well."""
     from sklearn import metrics, tree
 

@@ -223,12 +223,10 @@ class SetTarget(Target):
         logits = self._calibrated(outputs)
         return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none").mean(1)
 
-    def choices(self, outputs: Tensor) -> Tensor:
-        return self._calibrated(outputs) + outputs.new_tensor(self.fit.class_weights).log() > 0
-
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
-        chosen = [row.nonzero()[:, 0].tolist() for row in self.choices(outputs)]
-        probabilities = self._calibrated(outputs).sigmoid()
+        logits = self._calibrated(outputs)
+        is_chosen = logits + outputs.new_tensor(self.fit.class_weights).log() > 0
+        chosen, probabilities = [row.nonzero()[:, 0].tolist() for row in is_chosen], logits.sigmoid()
         return {
             "prediction": [[self.column.labels[index] for index in row] for row in chosen],
             "probability": [scores[row].tolist() for scores, row in zip(probabilities, chosen, strict=True)],

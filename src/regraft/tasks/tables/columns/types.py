@@ -3,10 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,11 +21,11 @@ from regraft.data.cells import BadRow
 from regraft.data.spelling import Spelling, currency_of, zone_of
 from regraft.tasks.tables.columns.images import ImageRef, read_image
 from regraft.tasks.tables.columns.ngrams import Ngrams, count_matrix
-from regraft.tasks.tables.columns.outliers import outliers
 from regraft.tasks.tables.columns.ramps import ramp_edges, ramps
 
 TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image"]
 Floats = NDArray[np.float32]
+Row = Mapping[str, Any]  # Column name to the value that `Column.read` gave.
 
 # These mean "missing" where a cell cannot be text. A category has its own list, and a text has none.
 MISSING_WORDS = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
@@ -36,6 +35,7 @@ SEPARATORS = re.compile(r"[,;|]")
 MAX_VALUES = 10_000
 MAX_Z_SCORE = 100.0  # Features are clipped to this, so that one huge cell cannot overflow a network.
 OUTLIER_GAP = 10.0
+MAX_OUTLIERS = 0.05  # Of the distinct values. More of them are a second cluster.
 RAMP_HEIGHT = 0.7  # In deviations.
 OUT_OF_RANGE_FACTOR = 5  # A value gets a warning if it is so many times as far from the mean as any in training.
 
@@ -75,8 +75,9 @@ class Column(BaseModel, ABC):
     def fit(self, values: list[Any], target: bool) -> None:
         """`values` are those of the training rows that are not missing."""
 
-    @abstractmethod
-    def features(self, values: Sequence[Any]) -> Features: ...
+    def features(self, values: Sequence[Any]) -> Features:
+        """By default, only a flag for missing."""
+        return Features(np.array([value is None for value in values], np.float32)[:, None], _no_counts(len(values)))
 
     def count_out_of_range(self, values: Sequence[Any]) -> int:
         """How many lie far beyond the training rows."""
@@ -101,7 +102,7 @@ class Standardised(Column):
             self.mean, self.deviation = numbers[~is_outlier].mean(0).tolist(), self._deviations(numbers[~is_outlier])
         if not (np.isfinite([self.mean, self.deviation]).all() and all(self.deviation)):
             raise DataError(f"The numbers of {self.name!r} are too large or too small to be squared. Rescale them.")
-        scaled = self._unbounded(self.standardised(values))
+        scaled = self._open_ended(self.standardised(values))
         self.reach = float(np.abs(scaled[~is_outlier]).max())
         if is_outlier.any() and not target:
             low, high = float(scaled[~is_outlier].min()) - 1, float(scaled[~is_outlier].max()) + 1
@@ -110,12 +111,24 @@ class Standardised(Column):
             log.warning(message, is_outlier.sum(), self.name, values[is_outlier.argmax()])
 
     def outliers(self, values: list[Any], gap: float) -> NDArray[np.bool_]:
-        return outliers(self._unbounded(self._matrix(values)), gap)
+        """Those that lie `gap` times as far from the median as all the nearer ones, as 999999 for "not known" does.
+
+        A long tail has no such gap. Each distinct value counts once, since a mark for "not known" may fill many rows.
+        """
+        numbers = self._open_ended(self._matrix(values))
+        distinct = np.unique(numbers, axis=0)
+        centre = np.quantile(distinct, 0.5, axis=0, method="nearest")
+        distances = np.sort(np.abs(distinct - centre).max(1))
+        max_count = max(min(2, (len(distances) - 1) // 2), int(MAX_OUTLIERS * len(distances)))
+        for index in range(len(distances) - max_count, len(distances)):
+            if distances[index] / gap > distances[index - 1] > 0:
+                return np.asarray(np.abs(numbers - centre).max(1) >= distances[index])
+        return np.zeros(len(numbers), bool)
 
     def _deviations(self, numbers: NDArray[np.float64]) -> list[float]:
         return list(map(float, np.where(np.ptp(numbers, 0) > 0, numbers.std(0), 1)))
 
-    def _unbounded(self, numbers: NDArray[Any]) -> NDArray[Any]:
+    def _open_ended(self, numbers: NDArray[Any]) -> NDArray[Any]:
         """A view of the features that can have outliers, which a date's calendar features cannot."""
         return numbers[:, :1]
 
@@ -132,10 +145,10 @@ class Standardised(Column):
         return np.asarray(standardised.astype(np.float64) * self.deviation + self.mean)
 
     def features(self, values: Sequence[Any]) -> Features:
-        missing = np.array([value is None for value in values], np.float32)
+        missing, counts = super().features(values)
         numbers = self.standardised(values).clip(-MAX_Z_SCORE, MAX_Z_SCORE)
-        self._unbounded(numbers).clip(*self.bounds, out=self._unbounded(numbers))
-        return Features(np.column_stack([numbers, missing]), _no_counts(len(values)))
+        self._open_ended(numbers).clip(*self.bounds, out=self._open_ended(numbers))
+        return Features(np.hstack([numbers, missing]), counts)
 
     def _matrix(self, values: Sequence[Any]) -> NDArray[np.float64]:
         return np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
@@ -202,7 +215,7 @@ class Vector(Standardised):
         """One scale for all its numbers, so that the vector keeps its geometry."""
         return [float(np.sqrt(numbers.var(0).mean())) or 1.0] * self.size
 
-    def _unbounded(self, numbers: NDArray[Any]) -> NDArray[Any]:
+    def _open_ended(self, numbers: NDArray[Any]) -> NDArray[Any]:
         return numbers
 
     def _numbers(self, value: list[float]) -> list[float]:
@@ -268,11 +281,13 @@ class Labelled(Column):
         ids = {name: index for index, name in enumerate(self.labels)}
         return {str(int(name)): index for name, index in ids.items() if re.fullmatch("0[0-9]{1,30}", name)} | ids
 
-    def _fit_labels(self, seen: Iterable[str], target: bool) -> None:
+    def fit(self, values: list[Any], target: bool) -> None:
         # An input's values that come only once are left to `unknown`, which would otherwise never be trained.
-        self.labels = [name for name, count in Counter(seen).most_common(MAX_VALUES) if target or count > 1]
+        counts = Counter(name for value in values for name in labels_in(value))
+        self.labels = [name for name, count in counts.most_common(MAX_VALUES) if target or count > 1]
 
-    def _features(self, rows: Iterable[Iterable[str] | None]) -> Features:
+    def features(self, values: Sequence[Any]) -> Features:
+        rows = (None if value is None else labels_in(value) for value in values)
         unknown, missing = len(self.labels), len(self.labels) + 1
         ids = [[missing] if row is None else {self.label_ids.get(name, unknown) for name in row} for row in rows]
         return Features(np.empty((len(ids), 0), np.float32), count_matrix(ids, missing + 1))
@@ -283,12 +298,6 @@ class Category(Labelled):
 
     def _read(self, cell: Any, spelling: Spelling) -> Any:
         return self.fill if (name := label(cell)).lower() in self.missing_words else self.canonical_label(name)
-
-    def fit(self, values: list[Any], target: bool) -> None:
-        self._fit_labels(values, target)
-
-    def features(self, values: Sequence[Any]) -> Features:
-        return self._features(None if value is None else [value] for value in values)
 
     @cached_property
     def written(self) -> list[Any]:
@@ -309,12 +318,6 @@ class Set(Labelled):
         names = (label(item) for item in listed if not cells.is_blank(item))
         return sorted({self.canonical_label(name) for name in names if name.lower() not in self.missing_words})
 
-    def fit(self, values: list[Any], target: bool) -> None:
-        self._fit_labels(chain.from_iterable(values), target)
-
-    def features(self, values: Sequence[Any]) -> Features:
-        return self._features(values)
-
 
 class Text(Column):
     """Its features here are the n-grams and a flag for missing. The model adds a backbone's vector."""
@@ -330,8 +333,7 @@ class Text(Column):
         self.ngrams.fit(values)
 
     def features(self, values: Sequence[Any]) -> Features:
-        missing = np.array([value is None for value in values], np.float32)
-        return Features(missing[:, None], self.ngrams.weights([value or "" for value in values]))
+        return Features(super().features(values).dense, self.ngrams.weights([value or "" for value in values]))
 
 
 class Image(Column):
@@ -344,9 +346,6 @@ class Image(Column):
 
     def _read(self, cell: Any, spelling: Spelling) -> ImageRef | None:
         return self.read(cell)
-
-    def features(self, values: Sequence[Any]) -> Features:
-        return Features(np.array([value is None for value in values], np.float32)[:, None], _no_counts(len(values)))
 
 
 TYPES: dict[TypeName, type[Column]] = {
@@ -366,6 +365,11 @@ def label(cell: Any) -> str:
         return str(int(cell))
     text = str(cell).strip()
     return text.lower() if text.lower() in ("true", "false") else re.sub(r"\A(-?[0-9]+)\.0\Z", r"\1", text)
+
+
+def labels_in(value: Any) -> list[Any]:
+    """A set's value is a list of labels, and any other value is one label."""
+    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def is_missing_word(cell: Any) -> bool:

@@ -9,9 +9,10 @@ from torch import Tensor
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
+from regraft.tasks.tables.columns.types import Row
 from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.image_encoders import IMAGE_BATCH_SIZE
-from regraft.tasks.tables.model import PreparedRows, Row, TabularModel
+from regraft.tasks.tables.model import PreparedRows, TabularModel
 from regraft.tasks.tables.reading import Rows, readable
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
