@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, cast
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 
 from regraft.core.errors import DataError, RegraftError, SettingsError, summarize
 from regraft.generation.http_client import KEY_VARIABLE
-from regraft.serve.batcher import Batcher, QueueFull
-from regraft.serve.routes.base import BatchedRoutes, Body, NotFound, Routes
+from regraft.serve.batcher import Batcher
+from regraft.serve.routes.base import BatchedRoutes, Body, Refusal
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
 from regraft.serve.scheduler import Scheduler
@@ -27,16 +27,9 @@ SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ev
 LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, field: str | None = None) -> None:
-        self.status, self.message, self.field = status, message, field
+def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: str | None) -> FastAPI:
+    body_types = {route: body_type for body_type in routes.bodies for route in body_type.routes}
 
-    def as_json(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
-
-
-def make_app(routes: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
     async def refuse_web_pages(request: Request) -> None:
         """Any page in the user's browser can send to this machine, and read the answer by rebinding its name."""
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -45,13 +38,20 @@ def make_app(routes: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
         if not (limits.public or LOOPBACK_HOST.fullmatch(host)):
             raise Refusal(403, f"This server answers only as localhost. Start it with {KEY_VARIABLE} set.")
 
+    async def no_route(request: Request, error: Any) -> Response:
+        message = f"This model answers POST {', '.join(body_types)}."
+        return await _error_response(request, Refusal(error.status_code, message))
+
     app = FastAPI(
         openapi_url=None,
-        exception_handlers={Refusal: _error_response, HTTPException: _no_route},
+        exception_handlers={Refusal: _error_response, HTTPException: no_route},
         dependencies=[] if key else [Depends(refuse_web_pages)],
     )
-    app.state.routes = ", ".join(routes.routes)
-    started, queue = int(time.time()), _queue_for(routes, limits)
+    started = int(time.time())
+    if isinstance(routes, Completions):
+        queue: Scheduler | Batcher = Scheduler(routes, limits.max_queue)
+    else:
+        queue = Batcher(routes.compute, limits.max_inputs, limits.max_queue)
 
     def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -66,36 +66,27 @@ def make_app(routes: Routes, limits: ServeSettings, key: str | None) -> FastAPI:
     async def models(request: Request) -> dict[str, Any]:
         authorize(request)
         fields = {"object": "model", "created": started, "owned_by": "regraft"}
-        return {"object": "list", "data": [{"id": name, **fields} for name in routes.model_names()]}
+        return {"object": "list", "data": [{"id": name, **fields} for name in list(routes.models)]}
 
     async def respond(request: Request) -> Response:
         authorize(request)
-        body_type, field = routes.body_and_field(request.url.path)
-        body = _parse(body_type, await _read_body(request, limits.max_body_bytes))
-        if (count := routes.count_inputs(body)) > limits.max_inputs:
+        body = _parse(body_types[request.url.path], await _read_body(request, limits.max_body_bytes))
+        field = body.inputs_field
+        if (count := body.count_inputs()) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
         try:
             work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body)
             return await _while_connected(request, work)
-        except QueueFull:
-            raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.") from None
-        except SettingsError as error:
-            status = 404 if isinstance(error, NotFound) else 400
-            raise Refusal(status, str(error), field=str(error).partition(" ")[0]) from None
+        except SettingsError as error:  # Its first word names the field.
+            raise Refusal(400, str(error), str(error).partition(" ")[0]) from None
         except DataError as error:
             raise Refusal(400, f"{field}: {error}", field) from None
         except RegraftError as error:
             raise Refusal(500, str(error)) from None
 
-    for route in routes.routes:
+    for route in body_types:
         app.post(route)(respond)
     return app
-
-
-def _queue_for(routes: Routes, limits: ServeSettings) -> Batcher | Scheduler:
-    if isinstance(routes, Completions):
-        return Scheduler(routes, limits.max_queue)
-    return Batcher(cast(BatchedRoutes, routes).compute, limits.max_inputs, limits.max_queue)
 
 
 async def _compute(batcher: Batcher, routes: Any, body: Any) -> Response:
@@ -180,8 +171,3 @@ def _parse(body_type: type[Body], body: bytearray) -> Any:
 async def _error_response(request: Request, refusal: Any) -> Response:
     headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
     return JSONResponse(refusal.as_json(), refusal.status, headers)
-
-
-async def _no_route(request: Request, error: Any) -> Response:
-    message = f"This model answers POST {request.app.state.routes}."
-    return await _error_response(request, Refusal(error.status_code, message))

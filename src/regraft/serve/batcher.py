@@ -8,10 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from regraft.models.model import without_truncation_warnings
-
-
-class QueueFull(Exception):
-    pass
+from regraft.serve.routes.base import refuse_if_full
 
 
 class _QueuedRequest(NamedTuple):
@@ -36,8 +33,7 @@ class Batcher:
 
     async def submit(self, options: Hashable, inputs: list[Any]) -> Sequence[Any]:
         """Only requests with equal `options` are merged."""
-        if self.waiting >= self._max_waiting:
-            raise QueueFull
+        refuse_if_full(self.waiting, self._max_waiting)
         self._queue.append(request := _QueuedRequest(options, inputs, asyncio.get_running_loop().create_future()))
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())

@@ -9,7 +9,7 @@ from regraft.generation.local import LocalSampler
 from regraft.generation.policy import Policy
 from regraft.generation.sampler import Until
 from regraft.generation.sampling import SampleRequest
-from regraft.serve.batcher import QueueFull
+from regraft.serve.routes.base import refuse_if_full
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
 
@@ -32,8 +32,7 @@ class Scheduler:
         return sum(not ticket.is_gone for ticket in [*self._arrived, *queued])
 
     def submit(self, body: Any) -> Ticket:
-        if self.waiting >= self._max_waiting:
-            raise QueueFull
+        refuse_if_full(self.waiting, self._max_waiting)
         self._arrived.append(ticket := Ticket(body))
         self._thread.submit(self._work)
         return ticket

@@ -12,13 +12,13 @@ from regraft.core.signals import handle_stop_signals
 from regraft.generation.http_client import KEY_VARIABLE
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
-from regraft.serve.routes.base import Routes, Scores
+from regraft.serve.routes.base import BatchedRoutes, Scores
 from regraft.serve.routes.policy import Completions
 from regraft.serve.routes.retrieval import Embeddings, Reranking
 from regraft.serve.routes.tables import Predictions
 from regraft.serve.settings import serve_options
 
-ROUTES: dict[str, type[Routes]] = {
+ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
     "embed": Embeddings,
     "rerank": Reranking,
     "reward": Scores,
@@ -31,25 +31,22 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
     request = ModelRequest(name, {}, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
-    if limits.adapters and request.kind.model_type.kind != "policy":
+    kind = request.kind.model_type.kind
+    if limits.adapters and kind != "policy":
         raise SettingsError("serve.adapters is for policies.")
     if key and limits.public:
         raise SettingsError(f"serve.public has no effect while {KEY_VARIABLE} is set.")
     with _listen(host, port, allow_remote=bool(key or limits.public)) as listener:
         address, port = listener.getsockname()[:2]
-        model = request.open()
-        routes = ROUTES[request.kind.model_type.kind](model, limits.name or _public_name(name), request.options)
+        public_name = Path(name).name if Path(name).is_absolute() else name  # Clients must not see the user's folders.
+        routes = ROUTES[kind](request.open(), limits.name or public_name, request.options)
         app, level = make_app(routes, limits, key), "info" if is_verbose() else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
         with handle_stop_signals(lambda number, frame: setattr(server, "should_exit", True)):
-            log.info("Serving http://%s:%d%s", f"[{address}]" if ":" in address else address, port, routes.routes[0])
+            url_host = f"[{address}]" if ":" in address else address
+            log.info("Serving http://%s:%d%s", url_host, port, routes.bodies[0].routes[0])
             server.run([listener])
-
-
-def _public_name(name: str) -> str:
-    """An absolute path would reveal the user's folders to clients."""
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _listen(host: str, port: int, allow_remote: bool) -> socket.socket:

@@ -1,4 +1,4 @@
-"""The base classes of routes and of request bodies, and the routes of reward models."""
+"""What all routes share (refusals, request bodies, base classes), and the routes of reward models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
@@ -6,13 +6,24 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from regraft.core.errors import SettingsError
 from regraft.core.tokens import Tokens
 from regraft.models.scorer import Scorer
 
 
-class NotFound(SettingsError):
-    """Answered with 404. The message's first word names the field."""
+class Refusal(Exception):
+    """An HTTP error. `field` is the field of the request that caused it."""
+
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        self.status, self.message, self.field = status, message, field
+
+    def as_json(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
+
+
+def refuse_if_full(waiting: int, max_queue: int) -> None:
+    if waiting >= max_queue:
+        raise Refusal(429, f"{max_queue} requests are waiting already. Try again shortly.")
 
 
 def as_list(value: Any) -> Any:
@@ -24,6 +35,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    routes: ClassVar[tuple[str, ...]]  # Those that take this body.
+    inputs_field: ClassVar[str]
     neutral_values: ClassVar[Mapping[str, Any]] = {}  # For each unsupported field, the values that pass, or `Any`.
 
     model: str | None = None  # Ignored unless adapters can be loaded, since there is only one.
@@ -38,8 +51,13 @@ class Body(BaseModel):
 
         return {k: v for k, v in fields.items() if not is_neutral(k, v)} if isinstance(fields, dict) else fields
 
+    def count_inputs(self) -> int:
+        return len(as_list(getattr(self, self.inputs_field)))
+
 
 class ScoreBody(Body):
+    routes, inputs_field = ("/score",), "input"
+
     input: Annotated[list[Any], BeforeValidator(as_list)] = Field(
         min_length=1, validation_alias=AliasChoices("input", "inputs")
     )
@@ -54,21 +72,11 @@ class ModelOutput(NamedTuple):
 
 
 class Routes:
-    routes: tuple[str, ...]
-    body: ClassVar[type[Body]]
-    field: ClassVar[str]  # The body's field that holds the inputs.
+    bodies: tuple[type[Body], ...]  # The first is the main one.
 
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
-
-    def model_names(self) -> list[str]:
-        return [self.name]
-
-    def body_and_field(self, route: str) -> tuple[type[Body], str]:
-        return self.body, self.field
-
-    def count_inputs(self, body: Any) -> int:
-        return len(getattr(body, self.field))
+        self.models = {name: model}  # With any adapters that clients have loaded.
 
 
 class BatchedRoutes(Routes, ABC):
@@ -87,9 +95,7 @@ class BatchedRoutes(Routes, ABC):
 
 
 class Scores(BatchedRoutes):
-    routes: tuple[str, ...] = ("/score",)
-    body: ClassVar[type[Body]] = ScoreBody
-    field = "input"
+    bodies: tuple[type[Body], ...] = (ScoreBody,)
     model: Scorer
 
     def read(self, body: Any) -> tuple[Hashable, list[Any]]:

@@ -1,6 +1,5 @@
 """The requests that a policy takes, as OpenAI and vLLM define them."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, StrictInt
@@ -42,7 +41,8 @@ class SamplingBody(Body):
 
 
 class ChatBody(SamplingBody):
-    neutral_values: ClassVar[Mapping[str, Any]] = NEUTRAL_VALUES | {"modalities": (["text"],)}
+    routes, inputs_field = ("/v1/chat/completions",), "messages"
+    neutral_values = NEUTRAL_VALUES | {"modalities": (["text"],)}
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: PositiveInt | None = None
@@ -56,16 +56,21 @@ class ChatBody(SamplingBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
+    def count_inputs(self) -> int:
+        return max(self.n, len(self.messages))
+
 
 class UnloadBody(Body):
-    neutral_values: ClassVar[Mapping[str, Any]] = {"lora_int_id": Any}
+    routes, inputs_field = ("/v1/unload_lora_adapter",), "lora_name"
+    neutral_values: ClassVar = {"lora_int_id": Any}
     stream: ClassVar[bool] = False
 
     lora_name: str = Field(min_length=1, max_length=256)
 
 
 class LoadBody(UnloadBody):
-    neutral_values: ClassVar[Mapping[str, Any]] = {"is_3d_lora_weight": Any}  # The adapter's files say that.
+    routes = ("/v1/load_lora_adapter",)
+    neutral_values: ClassVar = {"is_3d_lora_weight": Any}  # The adapter's files say that.
 
     lora_path: str = Field(min_length=1)
     load_inplace: bool = False
@@ -77,7 +82,11 @@ def _as_prompts(value: Any) -> Any:
 
 
 class TextBody(SamplingBody):
-    neutral_values: ClassVar[Mapping[str, Any]] = NEUTRAL_VALUES | {"suffix": ("",)}
+    routes, inputs_field = ("/v1/completions",), "prompt"
+    neutral_values = NEUTRAL_VALUES | {"suffix": ("",)}
 
     prompt: Annotated[list[str | TokenIds], BeforeValidator(_as_prompts)] = Field(min_length=1)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def count_inputs(self) -> int:
+        return self.n * len(self.prompt)

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
-from regraft.core.tokens import Chat, common_prefix
+from regraft.core.tokens import common_prefix
 from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
 from regraft.generation.sampling import Sample, SampleRequest
@@ -48,9 +48,9 @@ class CompletionResponse(ABC):
     object_type: ClassVar[str]
     chunk_type: ClassVar[str]
 
-    def __init__(self, ticket: Ticket, model_name: str, stops: Sequence[str]) -> None:
+    def __init__(self, ticket: Ticket, model_name: str, prompts: Sequence[Any], stops: Sequence[str]) -> None:
         self.ticket, self.model, self.body, self.rows = ticket, ticket.model, ticket.body, ticket.rows
-        self.stops = stops
+        self.prompts, self.stops = prompts, stops
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._finished_choices: dict[int, dict[str, Any]] = {}
         self._sent_texts: list[dict[str, str]] = [{} for _ in self.rows]
@@ -116,12 +116,11 @@ class CompletionResponse(ABC):
 
 class ChatResponse(CompletionResponse):
     id_prefix, object_type, chunk_type = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    chat: Chat
 
     def choice(self, index: int, start: int) -> dict[str, Any]:
-        row, body = self.rows[index], self.body
-        text, may_call = self.text(row, not ends_in_prefill(self.chat)), bool(body.tools) and body.tool_choice != "none"
-        parsed = self.model.reader.message(self.chat, text, may_call, row.is_done)
+        row, body, chat = self.rows[index], self.body, self.prompts[0]
+        text, may_call = self.text(row, not ends_in_prefill(chat)), bool(body.tools) and body.tool_choice != "none"
+        parsed = self.model.reader.message(chat, text, may_call, row.is_done)
         message: dict[str, Any] = {} if start else {"role": "assistant"}
         for key in ("content", "reasoning_content"):
             if key in parsed:

@@ -1,31 +1,27 @@
 """The adapters that clients have loaded into a server. Each is on a shared-weight copy of the served model."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from regraft.core.errors import ModelError, SettingsError
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import shared_weight_copy
 from regraft.models.loading.source import Source
-from regraft.serve.routes.base import NotFound
+from regraft.serve.routes.base import Refusal
 
 MAX_ADAPTERS = 64
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class LoadedAdapters:
-    def __init__(self, model: Policy, name: str, folder: str) -> None:
+    def __init__(self, models: dict[str, Policy], name: str, folder: str) -> None:
+        """`models` holds the base under its `name`, and gets the adapters under theirs."""
+        model = models[name]
         if model.backbone.peft_model is not None or model.precision == "int8":
             raise SettingsError("serve.adapters needs a base model, with no adapter of its own and not in int8.")
-        self.folder, self._name = Path(folder).expanduser().resolve(), name
+        self.models, self._name, self.folder = models, name, Path(folder).expanduser().resolve()
         # Adapters get copies of this, since a model cannot be copied while it samples.
         self._idle_copy = shared_weight_copy(model.requires_grad_(False), model.backbone)
-        self.models = {name: model}
-
-    def find(self, name: str) -> Policy:
-        """An unknown name is refused, or a client would get the base in silence once its adapter is gone."""
-        if name not in self.models:
-            raise NotFound(f"model {name!r:.80} is not loaded.")
-        return self.models[name]
 
     def load(self, name: str, path: str, replace: bool) -> None:
         if name == self._name or (name in self.models and not replace):
@@ -44,15 +40,14 @@ class LoadedAdapters:
 
     def unload(self, name: str) -> None:
         if name == self._name or self.models.pop(name, None) is None:
-            raise NotFound(f"lora_name {name!r:.80} is not loaded.")
+            raise Refusal(404, f"lora_name {name!r:.80} is not loaded.", "lora_name")
 
     def _resolve(self, path: str) -> Path:
         """Every refusal has the same message, so that a client learns nothing of other folders."""
-        try:
+        with suppress(OSError, ValueError, RuntimeError):  # Too long, a null, or a loop of links.
             folder = (self.folder / path).resolve()
             files = [(folder / name).resolve() for name in FILES]
             if all(file.is_relative_to(self.folder) and file.is_file() for file in (*files, folder / FILES[0])):
                 return folder
-        except (OSError, ValueError, RuntimeError):  # Too long, a null, or a loop of links.
-            pass
-        raise NotFound(f"lora_path must be a folder within serve.adapters that holds {' and '.join(FILES)}.")
+        message = f"lora_path must be a folder within serve.adapters that holds {' and '.join(FILES)}."
+        raise Refusal(404, message, "lora_path")

@@ -7,46 +7,36 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import ends_in_prefill, read_chat
 from regraft.generation.policy import Decoding, Policy, prompt_seeds
-from regraft.serve.routes.base import Body, Routes
+from regraft.serve.routes.base import Body, Refusal, Routes
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
 from regraft.serve.routes.completion_responses import ChatResponse, TextResponse, Ticket
 from regraft.serve.routes.loaded_adapters import LoadedAdapters
 
-ADAPTER_ROUTES: dict[str, type[Body]] = {"/v1/load_lora_adapter": LoadBody, "/v1/unload_lora_adapter": UnloadBody}
-
 
 class Completions(Routes):
-    routes: tuple[str, ...] = ("/v1/chat/completions", "/v1/completions")
+    bodies: tuple[type[Body], ...] = (ChatBody, TextBody)
     model: Policy
 
     def __init__(self, model: Policy, name: str, options: Any) -> None:
         super().__init__(model, name, options)
-        self._adapters = LoadedAdapters(model, name, options.serve.adapters) if options.serve.adapters else None
-        if self._adapters:
-            self.routes += tuple(ADAPTER_ROUTES)
-
-    def model_names(self) -> list[str]:
-        return list(self._adapters.models) if self._adapters else [self.name]
-
-    def body_and_field(self, route: str) -> tuple[type[Body], str]:
-        if route in ADAPTER_ROUTES:
-            return ADAPTER_ROUTES[route], "lora_name"
-        return (ChatBody, "messages") if route == "/v1/chat/completions" else (TextBody, "prompt")
-
-    def count_inputs(self, body: ChatBody | TextBody | UnloadBody) -> int:
-        if isinstance(body, UnloadBody):
-            return 1
-        return max(body.n, len(body.messages)) if isinstance(body, ChatBody) else body.n * len(body.prompt)
+        if options.serve.adapters:
+            self._adapters = LoadedAdapters(self.models, name, options.serve.adapters)
+            self.bodies += (LoadBody, UnloadBody)
 
     def start(self, ticket: Ticket) -> None:
         """In the model's thread: give the ticket its model and its rows, which answer it as they are sampled."""
-        body, name, ticket.model = ticket.body, self.name, self.model
+        body = ticket.body
         if isinstance(body, UnloadBody):
-            ticket.send(self._change_adapters(body))
+            if isinstance(body, LoadBody):
+                self._adapters.load(body.lora_name, body.lora_path, body.load_inplace)
+            else:
+                self._adapters.unload(body.lora_name)
+            ticket.send({"lora_name": body.lora_name, "loaded": isinstance(body, LoadBody)})
             return
-        if self._adapters:
-            name = body.model or name
-            ticket.model = self._adapters.find(name)
+        name = body.model if body.model and self.options.serve.adapters else self.name
+        if name not in self.models:  # Or a client would get the base in silence once its adapter is gone.
+            raise Refusal(404, f"model {name!r:.80} is not loaded.", "model")
+        ticket.model = self.models[name]
         settings = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"}, exclude_none=True)
         if max_tokens := getattr(body, "max_completion_tokens", None) or body.max_tokens:
             settings["max_new_tokens"] = max_tokens
@@ -57,20 +47,10 @@ class Completions(Routes):
         seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
         ticket.rows = self.model.requests(encoded, decoding, seeds, top_logprobs, body.stop_token_ids)
-        if isinstance(body, ChatBody):
-            ChatResponse(ticket, name, decoding.stop).chat = prompts[0]
-        else:
-            TextResponse(ticket, name, decoding.stop)
+        response_type = ChatResponse if isinstance(body, ChatBody) else TextResponse
+        response_type(ticket, name, prompts, decoding.stop)  # It attaches itself to the rows.
         if body.stream:
             ticket.send("")
-
-    def _change_adapters(self, body: UnloadBody) -> dict[str, Any]:
-        assert self._adapters is not None
-        if isinstance(body, LoadBody):
-            self._adapters.load(body.lora_name, body.lora_path, body.load_inplace)
-        else:
-            self._adapters.unload(body.lora_name)
-        return {"lora_name": body.lora_name, "loaded": isinstance(body, LoadBody)}
 
     def _chat(self, body: ChatBody) -> Chat:
         if body.top_logprobs and not body.logprobs:

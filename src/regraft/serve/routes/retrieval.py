@@ -21,6 +21,8 @@ def _as_text(document: Any) -> Any:
 
 
 class EmbeddingsBody(Body):
+    routes, inputs_field = ("/v1/embeddings",), "input"
+
     input: Annotated[list[str], BeforeValidator(as_list)] = Field(min_length=1)
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = None
@@ -28,6 +30,8 @@ class EmbeddingsBody(Body):
 
 
 class RerankBody(Body):
+    routes, inputs_field = ("/v1/rerank", "/v2/rerank"), "documents"
+
     query: str
     documents: list[Annotated[str, BeforeValidator(_as_text)]] = Field(min_length=1)
     top_n: PositiveInt | None = None
@@ -35,7 +39,7 @@ class RerankBody(Body):
 
 
 class Embeddings(BatchedRoutes):
-    routes, body, field = ("/v1/embeddings",), EmbeddingsBody, "input"
+    bodies = (EmbeddingsBody,)
     model: Embedder
 
     def read(self, body: EmbeddingsBody) -> tuple[Hashable, list[Any]]:
@@ -61,7 +65,7 @@ class Embeddings(BatchedRoutes):
 
 
 class Reranking(Scores):
-    routes, body, field = ("/v1/rerank", "/v2/rerank"), RerankBody, "documents"
+    bodies = (RerankBody,)
 
     def read(self, body: RerankBody) -> tuple[Hashable, list[Any]]:
         if len(body.query) * len(body.documents) > 8 * self.options.serve.max_body_bytes:

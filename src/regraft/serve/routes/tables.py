@@ -12,6 +12,8 @@ from regraft.tasks.tables.model import TabularModel, added_columns
 
 
 class PredictBody(Body):
+    routes, inputs_field = ("/predict",), "rows"
+
     rows: list[dict[str, Any]] = Field(min_length=1)
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
@@ -20,7 +22,7 @@ class PredictBody(Body):
 
 
 class Predictions(BatchedRoutes):
-    routes, body, field = ("/predict",), PredictBody, "rows"
+    bodies = (PredictBody,)
     model: TabularModel
 
     def read(self, body: PredictBody) -> tuple[Hashable, list[Any]]:
