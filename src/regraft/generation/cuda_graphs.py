@@ -1,7 +1,7 @@
 """A decoding step as a CUDA graph, so that a token costs one kernel launch and not a thousand."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -51,7 +51,9 @@ class CudaGraphs:
         expected = self._decode(inputs[0], inputs[1], width)  # A warm-up, in which libraries initialise themselves.
         try:
             # A failed capture leaves torch's generator unusable, so look first for the syncs that would fail it.
-            with _raise_on_sync():
+            with ExitStack() as undo:
+                undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+                torch.cuda.set_sync_debug_mode("error")
                 self._decode(inputs[0], inputs[1], width)
             graph = torch.cuda.CUDAGraph()
             pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
@@ -68,13 +70,3 @@ class CudaGraphs:
             UNCAPTURABLE.add(self._network)
             return self._decode(inputs[0], inputs[1], width)
         return expected
-
-
-@contextmanager
-def _raise_on_sync() -> Iterator[None]:
-    previous_mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous_mode)

@@ -20,7 +20,7 @@ from regraft.engine.parallel import sharding
 from regraft.generation.policy import Decoding, Policy
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, Seed
-from regraft.generation.server_pool import PublishedAdapter, ServerPool, ServerSample
+from regraft.generation.server_pool import ServerPool
 
 SECONDS_PER_ROUND = 0.05
 # Half precision moves a sampled token's logprob by hundredths. Even a closely related model moves it by more than this.
@@ -52,17 +52,16 @@ class RemoteSampler(Sampler):
         _check_adapter_is_servable(policy)
         self.policy, self.world, self.decoding, self._output = policy, policy.world, decoding, output.resolve()
         self._pool = ServerPool(settings.server, settings.server_timeout, settings.server_retries)
-        self._adapters: list[PublishedAdapter] = []  # The newest last. An older one may still serve `prefetch`.
-        self._prefetched: dict[tuple[tuple[int, ...], Seed], Future[ServerSample]] = {}  # By prompt and seed.
-        self._requests: Requests = {}  # The unfinished ones.
-        self._in_flight: dict[int, Future[ServerSample]] = {}  # The same, in the main process.
+        self._adapters: list[Path] = []  # The newest last. An older one may still serve `prefetch`.
+        self._prefetched: dict[tuple[tuple[int, ...], Seed], Future[Sample]] = {}  # By prompt and seed.
+        self._in_flight: dict[int, Future[Sample]] = {}  # By the requests' numbers. Only in the main process.
         self._preferred_servers: dict[int, int] = {}  # By conversation.
         self._folder: Path | None = None
         self._resources, self._servers_checked = ExitStack(), False
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        self._requests, self._in_flight, self._preferred_servers = {}, {}, {}
+        self._in_flight, self._preferred_servers = {}, {}
 
     def update_weights(self) -> None:
         weights = sharding.gather_full_weights(self.policy, self.world, frozen_too=False)
@@ -87,12 +86,11 @@ class RemoteSampler(Sampler):
         self._resources.close()
 
     def _advance(self, submitted: Requests, until: Until) -> dict[int, Sample]:
-        self._requests |= submitted
         # The other processes wait in a collective, which must not last long, so even ALL_DONE returns each second.
         ended = self.world.on_main(partial(self._poll, submitted, 1 if until is Until.ALL_DONE else SECONDS_PER_ROUND))
-        return {number: _replay(self._requests.pop(number), sample) for number, sample in ended.items()}
+        return {number: _replay(self._futures[number].request, sample) for number, sample in ended.items()}
 
-    def _poll(self, submitted: Requests, seconds: float) -> dict[int, ServerSample]:
+    def _poll(self, submitted: Requests, seconds: float) -> dict[int, Sample]:
         for number, request in submitted.items():
             preferred = hash(request.prompt)  # All samples and turns of a prompt go to the server that has it cached.
             if request.conversation is not None:
@@ -103,7 +101,7 @@ class RemoteSampler(Sampler):
         ended = [number for number, future in self._in_flight.items() if future in done]
         return {number: self._in_flight.pop(number).result() for number in ended}
 
-    def _send(self, request: SampleRequest, preferred: int) -> Future[ServerSample]:
+    def _send(self, request: SampleRequest, preferred: int) -> Future[Sample]:
         body = self._body(request, self.decoding.stop)
         return spawn_thread(partial(self._pool.complete, body, self._adapters[-1], preferred))
 
@@ -129,17 +127,18 @@ class RemoteSampler(Sampler):
             peft_model: Any = self.policy.backbone.peft_model
             peft_model.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
             identity = f"{self._output} {file_hash(draft / 'adapter_model.safetensors')}"
-            digest = xxhash.xxh3_64_hexdigest(identity.encode())
-            if (adapter := PublishedAdapter(f"regraft-{digest}", self._folder / digest)) in self._adapters:
+            # Named by a hash of its weights, so that a server never has other weights under this name.
+            adapter = self._folder / f"regraft-{xxhash.xxh3_64_hexdigest(identity.encode())}"
+            if adapter in self._adapters:
                 self._adapters.remove(adapter)
             else:
-                draft.rename(adapter.folder)
+                draft.rename(adapter)
         self._adapters.append(adapter)
         # Prefetched samples still need their adapter, and an evaluation may have published another one since.
         adapters_to_keep = 1 if all(future.done() for future in self._prefetched.values()) else 3
         while len(self._adapters) > adapters_to_keep:
             self._pool.unload(oldest := self._adapters.pop(0))
-            remove(oldest.folder)
+            remove(oldest)
 
     def _check_server(self, index: int) -> None:
         """Our model must give a few of the server's samples the logprobs that the server gives them."""
@@ -170,7 +169,7 @@ class RemoteSampler(Sampler):
         return float((logprobs - server_logprobs).abs().mean())
 
 
-def _replay(request: SampleRequest, server_sample: ServerSample) -> Sample:
+def _replay(request: SampleRequest, server_sample: Sample) -> Sample:
     """Add the server's tokens up to where the local sampler would have stopped. -logprob estimates the entropy."""
     for token, logprob in zip(server_sample.ids, server_sample.logprobs, strict=True):
         if not request.is_done:

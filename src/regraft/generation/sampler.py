@@ -23,6 +23,7 @@ class Until(Enum):
 @dataclass(eq=False)
 class SampleFuture:
     sampler: "Sampler"
+    request: SampleRequest
     sample: Sample | None = None
 
     def done(self) -> bool:
@@ -61,7 +62,7 @@ class Sampler(ABC):
 
     def submit(self, request: SampleRequest) -> SampleFuture:
         number = next(self._numbers)
-        self._submitted[number], self._futures[number] = request, SampleFuture(self)
+        self._submitted[number], self._futures[number] = request, SampleFuture(self, request)
         return self._futures[number]
 
     def step(self, until: Until = Until.END_OF_ROUND) -> None:

@@ -1,4 +1,7 @@
-"""Rollout servers with vLLM's routes. Requests survive a server that stalls, dies or restarts."""
+"""Rollout servers with vLLM's routes. Requests survive a server that stalls, dies or restarts.
+
+An adapter is given by its folder, whose name is its name on the servers.
+"""
 
 import json
 import threading
@@ -7,28 +10,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from regraft.core.errors import ServerError, summarize
 from regraft.core.progress import log
 from regraft.generation.http_client import KEY_VARIABLE, RequestFailed, request, with_retries
+from regraft.generation.sampling import Sample
 
 REQUESTS_PER_SERVER = 128  # At once.
 LOADING_HINT = (
     "Start vLLM with --enable-lora, a --max-lora-rank of at least adapter.rank, and "
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True; or `regraft serve` with serve.adapters. It must see the run's folder."
 )
-
-
-class PublishedAdapter(NamedTuple):
-    name: str  # A hash of its weights, so that a server never has other weights under this name.
-    folder: Path
-
-
-class ServerSample(NamedTuple):
-    ids: list[int]
-    logprobs: list[float]
-    ended: bool
 
 
 class RolloutServer:
@@ -38,7 +31,7 @@ class RolloutServer:
         self._times_loaded = Counter[str]()  # By the adapter's name.
         self._load_error: Exception | None = None  # The latest.
 
-    def complete(self, body: dict[str, Any], adapter: PublishedAdapter) -> ServerSample:
+    def complete(self, body: dict[str, Any], adapter: Path) -> Sample:
         for is_retry in (False, True):
             times_loaded = self._times_loaded[adapter.name] or self._load(adapter, 0)
             try:
@@ -59,15 +52,15 @@ class RolloutServer:
                 raise self._error(f"answers as {model!r:.80}, without our adapter. {LOADING_HINT}")
             ids, logprobs = choice["token_ids"], list(map(float, choice["logprobs"]["token_logprobs"]))
             if len(ids) == len(logprobs) > 0:
-                return ServerSample(ids, logprobs, choice.get("finish_reason") == "stop")
+                return Sample(ids, logprobs, ended=choice.get("finish_reason") == "stop")
         raise self._error(f"gives no token ids with their log-probabilities: {content!r:.200}")
 
-    def unload(self, adapter: PublishedAdapter) -> None:
+    def unload(self, adapter: Path) -> None:
         if self._times_loaded.pop(adapter.name, 0):
             with suppress(RequestFailed):  # A server that is down has forgotten it anyway.
                 self._post("/v1/unload_lora_adapter", {"lora_name": adapter.name}, min(self._timeout, 5))
 
-    def _load(self, adapter: PublishedAdapter, times_loaded: int) -> int:
+    def _load(self, adapter: Path, times_loaded: int) -> int:
         """Load it, unless another thread has done so since the caller read `times_loaded`. Return the new count."""
         earlier_error = self._load_error
         with self._loading:
@@ -83,9 +76,9 @@ class RolloutServer:
                 self._times_loaded[adapter.name] += 1
             return self._times_loaded[adapter.name]
 
-    def _request_load(self, adapter: PublishedAdapter) -> None:
+    def _request_load(self, adapter: Path) -> None:
         try:
-            self._post("/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter.folder)})
+            self._post("/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": str(adapter)})
         except RequestFailed as error:
             if error.can_retry and error.status != 500:  # vLLM answers 500 for an adapter that it cannot use.
                 raise
@@ -105,7 +98,7 @@ class ServerPool:
         self._running = threading.Semaphore(REQUESTS_PER_SERVER * len(urls))
         self.closed = threading.Event()
 
-    def complete(self, body: dict[str, Any], adapter: PublishedAdapter, preferred: int) -> ServerSample:
+    def complete(self, body: dict[str, Any], adapter: Path, preferred: int) -> Sample:
         """Ask the `preferred` server, counted modulo their number, and then the others. Those that are down go last."""
         with self._running:
             first = preferred % len(self.servers)
@@ -116,12 +109,12 @@ class ServerPool:
                 hint = f"It was tried {self._retries + 1} times; see rollout.server_retries."
                 raise ServerError(f"{error} {hint}") from None
 
-    def unload(self, adapter: PublishedAdapter) -> None:
+    def unload(self, adapter: Path) -> None:
         for server in self.servers:
             server.unload(adapter)
 
 
-def _first_answer(servers: list[RolloutServer], body: dict[str, Any], adapter: PublishedAdapter) -> ServerSample:
+def _first_answer(servers: list[RolloutServer], body: dict[str, Any], adapter: Path) -> Sample:
     for server in servers:
         try:
             return server.complete(body, adapter)
