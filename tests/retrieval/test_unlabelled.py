@@ -117,7 +117,7 @@ def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backb
     with pytest.raises(regraft.RegraftError, match="gives no answer"):
         regraft.mine("bm25", TEXTS[6:], **settings)
     monkeypatch.setattr(
-        generators, "_locally", lambda model, prompts, seed: ['Here is one:\n1. "owl near the lake"'] * len(prompts)
+        regraft.Policy, "generate", lambda model, chats, **_: ['Here is one:\n1. "owl near the lake"'] * len(chats)
     )
     found = regraft.mine("bm25", TEXTS, queries=writer, max_rank=1)
     assert {(row["query"], row["positive"][0]) for row in found} == {("owl near the lake", TEXTS[7])}

@@ -29,23 +29,23 @@ def chat(name: str, assignments: Sequence[str]) -> None:
     if (kind := request.kind.model_type.kind) != "policy":
         raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
     options = request.options
-    tools, decoding = options.tools and read_json(Path(options.tools).expanduser()), options.rollout
+    tools = read_json(Path(options.tools).expanduser()) if options.tools else None
     model, calls = request.open(), list[dict[str, Any]]()
-    messages: Chat = [{"role": "system", "content": options.system}] if options.system else []
+    opening: Chat = [{"role": "system", "content": options.system}] if options.system else []
+    messages = list(opening)
     log.info("Type a message. /new begins again, and Ctrl-D ends.")
     while (line := _ask(f"{calls[0]['function']['name']} gives> " if calls else "> ")) is not None:
         if line.strip() == "/new":
-            messages, calls = messages[: bool(options.system)], []
+            messages, calls = list(opening), []
         elif calls:
             call = calls.pop(0)
-            messages.append(
-                {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": line}
-            )
+            tool_name = call["function"]["name"]
+            messages.append({"role": "tool", "name": tool_name, "tool_call_id": call["id"], "content": line})
         elif line.strip():
             messages.append({"role": "user", "content": line})
         if messages and messages[-1]["role"] in ("user", "tool") and not calls:
             try:
-                messages.append(_reply(model, read_chat(messages, tools), decoding))
+                messages.append(_reply(model, read_chat(messages, tools), options.rollout))
                 calls = list(messages[-1].get("tool_calls", ()))
             except DataError as error:
                 if not sys.stdin.isatty():
@@ -62,7 +62,7 @@ def _ask(prompt: str) -> str | None:
 
 
 def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
-    """Prints it as it is written."""
+    """Sample the next message, and print it as its tokens come."""
     [prompt], shown = model.dialogues.prompts([chat]), ""
     [request] = model.requests([prompt], decoding, prompt_seeds([chat], model.seed_or_new(decoding.seed)))
 
@@ -70,9 +70,9 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
         nonlocal shown
         text = model.decode_completion(prompt.ids, request.sample.ids, decoding.stop, is_reply=True, is_done=is_done)
         message = model.reader.message(chat, text, is_done=is_done)
-        calls = (own["function"] for own in message.get("tool_calls", ()))
-        lines = [f"{own['name']}({json.dumps(own['arguments'], ensure_ascii=False, default=str)})" for own in calls]
-        thought = message.get("reasoning_content") and f"Thinking: {message['reasoning_content']}"
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        lines = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False, default=str)})" for call in calls]
+        thought = f"Thinking: {message['reasoning_content']}" if message.get("reasoning_content") else ""
         text = "\n\n".join(filter(None, [thought, message["content"], *lines]))
         with to_stdout():
             print(printable(text[len(shown) :]), end="\n" if is_done else "")

@@ -22,8 +22,8 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions, LoadOptions
 from regraft.rollouts.agent import Agent, AgentSettings
+from regraft.rollouts.reward_functions import taken_columns
 from regraft.rollouts.rewards import Rewards, WithRewards
-from regraft.rollouts.taken_columns import taken_columns
 from regraft.rollouts.tools import WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
 from regraft.tasks.dialogue.policy_task import open_companion, usable_held_out

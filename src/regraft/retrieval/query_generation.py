@@ -33,15 +33,14 @@ class QueryGenerator:
     def __init__(self, options: MineOptions, placement: Placement) -> None:
         name, world = str(options.queries), placement.world
         self.prompt, self.seed = str(options.queries_prompt), options.seed or 0
-        self._generate: Callable[[list[str], int], list[str]]  # From prompts and a seed to their replies.
+        self._world, self._policy = world, None
         if is_url(name):
-            url = name.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
-            model = options.queries_model or world.on_main(partial(_only_model, url))
-            self._generate = lambda prompts, seed: world.on_main(partial(_on_server, url, model, prompts, seed))
-            identity = f"{url} {model}"
+            self._url = name.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
+            self._server_model = options.queries_model or world.on_main(partial(_only_model, self._url))
+            identity = f"{self._url} {self._server_model}"
         else:
             source = locate(name)
-            self._generate = partial(_locally, open_frozen(Policy, source, placement, "queries"))
+            self._policy = open_frozen(Policy, source, placement, "queries")
             identity = f"{source.name} {source.fingerprint}"
         self.cache = DiskCache(world, "queries-" + xxhash.xxh3_128_hexdigest(identity.encode(errors="replace")))
 
@@ -54,37 +53,32 @@ class QueryGenerator:
                 for indices in chunks((i for i, count in enumerate(counts) if count > draw), BATCH_SIZE):
                     prompts = [self.prompt.replace("{text}", documents[i][:DOCUMENT_CHARACTERS]) for i in indices]
                     keys = [xxhash.xxh3_128_digest(json.dumps([seed, prompt]).encode()) for prompt in prompts]
-                    replies = self.cache.get_or_compute(keys, prompts, partial(self._reply_bytes, seed))
+                    replies = self.cache.get_or_compute(keys, prompts, partial(self._generate, seed))
                     for index, reply in zip(indices, replies, strict=True):
                         if (query := _query_in(reply.decode())) and query not in queries[index]:
                             queries[index].append(query)
                     advance(len(indices), "")
         return queries
 
-    def _reply_bytes(self, seed: int, prompts: list[str]) -> list[bytes]:
-        return [reply.encode(errors="replace") for reply in self._generate(prompts, seed)]
+    def _generate(self, seed: int, prompts: list[str]) -> list[bytes]:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        if self._policy is not None:
+            replies = self._policy.generate(chats, max_new_tokens=TOKENS, temperature=TEMPERATURE, seed=seed)
+        else:
+            with ThreadPoolExecutor(BATCH_SIZE) as pool:
+                replies = self._world.on_main(lambda: list(pool.map(partial(self._ask_server, seed), chats)))
+        return [reply.encode(errors="replace") for reply in replies]
+
+    def _ask_server(self, seed: int, chat: list[dict[str, str]]) -> str:
+        settings = {"model": self._server_model, "temperature": TEMPERATURE, "seed": seed, "max_tokens": SERVER_TOKENS}
+        url, body = f"{self._url}/chat/completions", settings | {"messages": chat}
+        return str(_ask(url, body, lambda response: response["choices"][0]["message"]["content"] or ""))
 
 
 def _query_in(reply: str) -> str:
     """The first line after any reasoning or preamble, without bullets, quotes or a label."""
     lines = (DECORATION.sub("", line) for line in re.sub(r"(?s)<think>.*?(</think>|$)", "", reply).splitlines())
     return next((line for line in lines if not PREAMBLE.fullmatch(line)), "")
-
-
-def _locally(model: Policy, prompts: list[str], seed: int) -> list[str]:
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    return model.generate(chats, max_new_tokens=TOKENS, temperature=TEMPERATURE, seed=seed)
-
-
-def _on_server(url: str, model: str, prompts: list[str], seed: int) -> list[str]:
-    settings = {"model": model, "temperature": TEMPERATURE, "seed": seed, "max_tokens": SERVER_TOKENS}
-
-    def reply(prompt: str) -> str:
-        body = settings | {"messages": [{"role": "user", "content": prompt}]}
-        return str(_ask(f"{url}/chat/completions", body, lambda data: data["choices"][0]["message"]["content"] or ""))
-
-    with ThreadPoolExecutor(BATCH_SIZE) as pool:
-        return list(pool.map(reply, prompts))
 
 
 def _only_model(url: str) -> str:

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -40,12 +40,8 @@ class Agent:
     """A policy with its tools or environments. Without any, each trajectory is one turn."""
 
     def __init__(self, policy: Policy, code: WithTools, settings: AgentSettings, may_truncate: bool = False) -> None:
-        self.policy, self.settings, self.toolbox, self.may_truncate = (
-            policy,
-            settings,
-            Toolbox(code, settings),
-            may_truncate,
-        )
+        self.policy, self.settings, self.may_truncate = policy, settings, may_truncate
+        self.toolbox = Toolbox(code, settings)
         self.remote: RemoteSampler | None = None
         self.is_multi_turn = bool(code.tools or code.environment)
         self._specs = policy.world.on_main(self.toolbox.inspect_environments)
@@ -54,7 +50,8 @@ class Agent:
         self.reward_names = list(dict.fromkeys(spec.reward_name for spec in specs if spec.reward_name))
         if not self.is_multi_turn:
             for key, default in TurnSettings():
-                if getattr(settings, key) != default and (key, settings.max_turns) != ("max_turns", 1):
+                harmless = (default, 1) if key == "max_turns" else (default,)
+                if getattr(settings, key) not in harmless:
                     raise SettingsError(f"rollout.{key} has no effect without tools or an environment.")
         if settings.keep_stop and not settings.stop:
             raise SettingsError("rollout.keep_stop has no effect without rollout.stop.")
@@ -154,9 +151,8 @@ class AgentLoop:
                 if not (earlier or chat[0]["content"]):
                     raise DataError(f"Row {trajectory.row} has no prompt, and the environment's `reset` returned none.")
                 trajectory.prompt, trajectory.messages = chat, []
-                self._chats.append(
-                    policy.dialogues.fit_chat(chat, self.settings.max_new_tokens, self.agent.may_truncate)
-                )
+                chat = policy.dialogues.fit_chat(chat, self.settings.max_new_tokens, self.agent.may_truncate)
+                self._chats.append(chat)
             self._prompts = policy.count_truncated(self.agent.encode([t.prompt for t in trajectories]))
             with policy.inference(), self.agent.remote or policy.new_sampler() as sampler:
                 self._converse(sampler)
@@ -203,7 +199,8 @@ class AgentLoop:
             np.random.seed(random.getrandbits(32))
             tool_names = _tool_names(as_chat(trajectory.prompt, "user"))
             episode = Episode(self.agent.toolbox, trajectory.columns, trajectory.row, tool_names)
-            self._episodes.append(cleanup.enter_context(closing(episode)))
+            self._episodes.append(episode)
+            cleanup.callback(episode.worker.close)
             self.dispatcher.wait([creation := self.dispatcher.spawn(episode.create_environment)])
             reset_is_async, trajectory.environment = creation.result(), episode.environment
             resets.append(self.dispatcher.spawn(episode.reset))

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
@@ -17,9 +17,9 @@ from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Wor
 from regraft.core.errors import CodeError, SettingsError, summarize
 from regraft.core.progress import log
 from regraft.core.redaction import hide
-from regraft.core.user_code import wrap_user_errors
+from regraft.core.user_code import load, wrap_user_errors
 from regraft.data.chats import without_template_inputs
-from regraft.data.dialogues import as_chat
+from regraft.data.dialogues import PROMPT_LIKE, as_chat
 from regraft.rollouts.trajectories import Trajectory
 
 RewardOutput = dict[str, Any]  # For one trajectory: its `score`, and whatever else is to be logged.
@@ -115,6 +115,18 @@ def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: 
     if len(results) != len(batch):
         raise CodeError(f"The reward {name} gave {len(results)} scores for {len(batch)} completions, on {rows}.")
     return [_validate(name, t.row, _as_output(result)) for t, result in zip(batch, results, strict=True)]
+
+
+def taken_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
+    """The columns that rewards name as arguments, and the prompt's columns that an environment's `reset` accepts."""
+    names: list[str] = []
+    for code in (load(reward.function) for reward in rewards if reward.function):
+        names += inspect.signature(code.__call__ if inspect.isclass(code) else code).parameters
+    prompt_columns = dict.fromkeys(PROMPT_LIKE.split("|"))
+    for factory in environment.values() if isinstance(environment, dict) else filter(None, [environment]):
+        reset = getattr(load(factory), "reset", None)  # A function that makes an environment has none to look at.
+        names += accepted_kwargs(reset, prompt_columns) if callable(reset) else prompt_columns
+    return names
 
 
 def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 from transformers import TrainerState
@@ -91,13 +91,6 @@ class WithRewards(Settings):
         return value if isinstance(value, list | tuple) else [value]
 
 
-class Scored(NamedTuple):
-    """By the metric's name, a value for each trajectory."""
-
-    numbers: dict[str, Scores]  # `reward` is the weighted sum, or None where nothing scored. `reward/NAME` is one term.
-    notes: dict[str, list[Any]]  # The texts that functions logged.
-
-
 class Rewards:
     def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
         """`environments` are the names of those that have a `get_reward`."""
@@ -108,11 +101,11 @@ class Rewards:
         self.code: dict[str, str] = {}
         self.models: dict[str, RewardModel] = {}
         self._functions: dict[str, RewardFunction] = {}
-        self._environments, self._weights = list(environments), dict.fromkeys(environments, 1.0)
+        self._environments, self.weights = list(environments), dict.fromkeys(environments, 1.0)
         for number, reward in enumerate(settings):
             name = reward.name or (name_of(load(reward.function)) if reward.model is None else Path(reward.model).name)
-            name = f"{name}#{number + 1}" if name in self._weights else name
-            self._weights[name] = reward.weight
+            name = f"{name}#{number + 1}" if name in self.weights else name
+            self.weights[name] = reward.weight
             if reward.model is None:
                 self.code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
                 self._functions[name] = RewardFunction(name, load(reward.function), reward, self._dispatcher)
@@ -125,10 +118,14 @@ class Rewards:
                 raise SettingsError(str(error).replace("model.label", f"rewards[{number}]'s `label`")) from None
             share_equal_weights(model, policy)
             self.models[name] = model
-        if not self._weights:
+        if not self.weights:
             raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
-    def score(self, trajectories: Sequence[Trajectory]) -> Scored:
+    def score(self, trajectories: Sequence[Trajectory]) -> tuple[dict[str, Scores], dict[str, list[Any]]]:
+        """The numbers, and the texts that functions logged: by the metric's name, a value for each trajectory.
+
+        `reward` is the weighted sum, or None where nothing scored. `reward/NAME` is one term.
+        """
         trajectories = list(map(self._with_reasoning_opener, trajectories))
         # A function sees the whole step, as it would in one process, since it may compare completions.
         outputs = self._world.on_main(partial(self._run_functions, trajectories))
@@ -138,20 +135,16 @@ class Rewards:
             outputs[name] = run_reward(partial(_environment_scores, name), name, trajectories)
         totals: Scores = []
         for index in range(len(trajectories)):
-            scores = {name: outputs[name][index]["score"] for name in self._weights}
-            terms = [self._weights[name] * score for name, score in scores.items() if score is not None]
+            scores = {name: outputs[name][index]["score"] for name in self.weights}
+            terms = [self.weights[name] * score for name, score in scores.items() if score is not None]
             totals.append(sum(terms) if terms else None)
-        scored = Scored({"reward": totals}, {})
-        for name in self._weights:
+        numbers, texts = {"reward": totals}, dict[str, list[Any]]()
+        for name in self.weights:
             for key in dict.fromkeys(key for output in outputs[name] for key in output):
                 values = [output.get(key) for output in outputs[name]]
                 is_text = any(isinstance(value, str) for value in values)
-                (scored.notes if is_text else scored.numbers)[_metric_name(name, key)] = values
-        return scored
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._weights)
+                (texts if is_text else numbers)[_metric_name(name, key)] = values
+        return numbers, texts
 
     def _with_reasoning_opener(self, trajectory: Trajectory) -> Trajectory:
         """Some chat templates end the prompt with `<think>`. That is part of the reply that rewards judge."""

@@ -7,15 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    PlainSerializer,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, NonNegativeFloat, PlainSerializer, PositiveFloat, PositiveInt, field_validator
 
 from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Worker, accepted_kwargs, is_async
 from regraft.core.errors import CodeError, DataError, SettingsError, summarize
@@ -31,9 +23,10 @@ VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start
 VERL_HINT = "Give an `environment`: its `reset(**row)` gets the row's extra_info, and its methods are the tools."
 
 
-def _for_each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`environment` is one value, or a dict of them."""
-    return lambda value: {k: convert(v) for k, v in value.items()} if isinstance(value, dict) else convert(value)
+def _recipe_values(environment: Any) -> Any:
+    if isinstance(environment, dict):
+        return {name: recipe_value(spec) for name, spec in environment.items()}
+    return recipe_value(environment)
 
 
 def _refuse_verl(value: Any) -> Any:
@@ -46,9 +39,14 @@ def _refuse_verl(value: Any) -> Any:
 
 class WithTools(Settings):
     tools: list[Code] = Field([], description="Typed, documented functions that the model may call, sync or async.")
-    environment: Annotated[Any, AfterValidator(_for_each(_refuse_verl)), PlainSerializer(_for_each(recipe_value))] = (
-        Field(None, description="A class with `reset(**row)`, whose public methods are tools; or several, by name.")
+    environment: Annotated[Any, PlainSerializer(_recipe_values)] = Field(
+        None, description="A class with `reset(**row)`, whose public methods are tools; or several, by name."
     )
+
+    @field_validator("environment")
+    @classmethod
+    def _check_environments(cls, value: Any) -> Any:
+        return {k: _refuse_verl(v) for k, v in value.items()} if isinstance(value, dict) else _refuse_verl(value)
 
     @field_validator("tools", mode="before")
     @classmethod
@@ -169,14 +167,14 @@ class Episode:
     def __init__(self, toolbox: Toolbox, row: Mapping[str, Any], row_number: int, tool_names: Sequence[str]) -> None:
         """`tool_names` are the tools that its prompt offers."""
         self.toolbox, self._row, self._row_number, self._tool_names = toolbox, row, row_number, tool_names
-        self._worker = Worker(toolbox.dispatcher, toolbox.settings.tool_timeout, not toolbox.settings.tool_threads)
+        self.worker = Worker(toolbox.dispatcher, toolbox.settings.tool_timeout, not toolbox.settings.tool_threads)
         self.environment: Any = None
 
     def create_environment(self) -> bool:
         """Returns whether its `reset` is async."""
         if factory := self.toolbox.factories.get(self.toolbox.environment_name(self._row)):
             with self._calling(f"Making the environment {name_of(factory)}"):
-                self.environment = self._worker.call(factory)
+                self.environment = self.worker.call(factory)
         return is_async(getattr(self.environment, "reset", None))
 
     def reset(self) -> str:
@@ -187,7 +185,7 @@ class Episode:
         if None not in self.toolbox.factories:
             row.pop("environment", None)  # That column only picks the environment.
         with self._calling(f"{name_of(self.environment)}.reset"):
-            text = self._worker.call(self.environment.reset, **accepted_kwargs(self.environment.reset, row))
+            text = self.worker.call(self.environment.reset, **accepted_kwargs(self.environment.reset, row))
             return "" if text is None else str(read_chat([{"role": "user", "content": text}])[0]["content"])
 
     def step(self, message: Mapping[str, Any]) -> Observation:
@@ -199,7 +197,7 @@ class Episode:
         reply = Reply(message["content"])
         reply.message = message
         with self._calling(f"{name_of(self.environment)}.step"):
-            if (response := self._worker.call(self.environment.step, reply)) is None:
+            if (response := self.worker.call(self.environment.step, reply)) is None:
                 return Observation([])
             response = {"role": "user", "content": response} if isinstance(response, str) else response
             return Observation(read_chat([response] if isinstance(response, Mapping) else response))
@@ -208,10 +206,7 @@ class Episode:
         if not hasattr(self.environment, "get_reward"):
             return None
         with self._calling(f"{name_of(self.environment)}.get_reward"):
-            return self._worker.call(self.environment.get_reward)
-
-    def close(self) -> None:
-        self._worker.close()
+            return self.worker.call(self.environment.get_reward)
 
     def _call_tool(self, call: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         """Returns the result's message, and whether the call failed."""
@@ -220,7 +215,7 @@ class Episode:
             if name not in self._tool_names:
                 raise LookupError(f"Tool {name} not found.")
             with self.toolbox.concurrency:
-                text = _as_text(self._worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
+                text = _as_text(self.worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
             text = hide(text, known_only=True)
         except (Exception, SystemExit) as error:
             self.toolbox.warn_once(name if name in self._tool_names else "an unknown tool", error)

@@ -137,8 +137,8 @@ def evaluate_samples(
 def _pass_rates(scores: dict[str, Scores], rewards: Rewards, samples: int) -> dict[str, Scores]:
     """`pass@1/NAME` and `pass@K/NAME` for each prompt. A sum of rewards has none: any one could lift it above 0."""
     rates: dict[str, Scores] = {}
-    is_alone = len(rewards.names) == 1
-    for name in rewards.names:
+    is_alone = len(rewards.weights) == 1
+    for name in rewards.weights:
         threshold = LONE_FUNCTION_PASSES_AT if is_alone and name not in rewards.models else 0
         for group in chunks(scores[f"reward/{name}"], samples):
             passed = [score is not None and score > 0 and score >= threshold for score in group]

@@ -15,7 +15,7 @@ from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.rollouts.agent import Agent
-from regraft.rollouts.taken_columns import taken_columns
+from regraft.rollouts.reward_functions import taken_columns
 from regraft.tasks.dialogue.examples import answer_examples, usable_rows
 from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
