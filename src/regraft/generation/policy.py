@@ -113,11 +113,6 @@ class Policy(TextModel):
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
-    @property
-    def max_length(self) -> int:
-        """The context: the model's own, unless a limit was given."""
-        return self.encoder.max_length
-
     def share_context(self, tokens: int) -> None:
         """Shorten the context to that of another model, which reads the same ids. A limit that the user set stays."""
         if self.settings.max_length is None:
@@ -125,9 +120,6 @@ class Policy(TextModel):
 
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.limits.saved}
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"max_length": self.max_length}
 
     def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
         """A completion for each string or chat.

@@ -47,16 +47,8 @@ class RewardModel(Scorer):
         # Whether it was trained on chats, so that RL gives it completions in that form. None if that is unknown.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
 
-    @property
-    def max_length(self) -> int:
-        """The context: the model's own, unless a limit was given."""
-        return self.encoder.max_length if hasattr(self, "encoder") else super().max_length
-
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.limits.saved}
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"max_length": self.max_length}
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return self.score_tokens(self._check_sequences(inputs))

@@ -63,15 +63,16 @@ class Scorer(TextModel):
         self.pooling = self._build_head(source, recorded.get("pooling"), yes_no_ids)
         self.column = self._find_column(self.chosen.get("label"))
         engine, needs_eos = self.engine, not self.trained and self.pooling == "last" and not placement.chats
+        max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
         self.settings = self._resolve_settings(
             settings,
             pooling=self.pooling,
-            max_length=self.backbone.max_length(settings.max_length, recorded.get("max_length")),
+            max_length=max_length,
             add_eos=self.chosen.get("add_eos", needs_eos),
             bidirectional=engine.decoder and not engine.causal,
             label=self.chosen.get("label"),
         )
-        self.encoder = TextEncoder(self.backbone.tokenizer, self.max_length, bool(self.settings.add_eos))
+        self.encoder = TextEncoder(self.backbone.tokenizer, max_length, bool(self.settings.add_eos))
         self.encoder.measure_template("", "")  # Refuses a limit that leaves no room for text.
         # A decoder that transformers trained scores the last token that is not its pad id, even if that id is the EOS.
         self.skipped_end: int | None = None

@@ -54,8 +54,8 @@ class TextModel(Model):
 
     @property
     def max_length(self) -> int:
-        assert self.settings.max_length is not None
-        return self.settings.max_length
+        """In tokens. For a policy or a reward model it is the whole context, unless a limit was given."""
+        return self.encoder.max_length
 
     def bases(self) -> list[Source]:
         return self.backbone.base.lineage if self.backbone.peft_model is not None else []
@@ -73,6 +73,7 @@ class TextModel(Model):
             "tokenizer": backbone.tokenizer_source.name,
             "pooling": None,
             **self.saved_settings(),
+            "max_length": self.max_length,
             "adapter_base": backbone.base.name if backbone.peft_model else None,
             "dtype": str(backbone.network.dtype).removeprefix("torch."),
             "max_tokens": engine.max_tokens,

@@ -88,10 +88,11 @@ class Embedder(TextModel):
         if side != tokenizer.truncation_side:
             tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = side
         self.pooling = choose_pooling(chosen.get("pooling"), engine)
+        max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
         self.settings = self._resolve_settings(
             settings,
             pooling=self.pooling,
-            max_length=self.backbone.max_length(settings.max_length, recorded.get("max_length")),
+            max_length=max_length,
             add_eos=chosen.get("add_eos", self.pooling == "last"),
             bidirectional=engine.decoder and not engine.causal,
             prompts=Prompts(**{"query": "", "document": ""} | chosen["prompts"]),
@@ -107,7 +108,7 @@ class Embedder(TextModel):
         self.search_similarity: str = "dot" if similarity == "cosine" else similarity
         if self.description.lowercase:
             make_lowercase(tokenizer)
-        self.encoder = TextEncoder(tokenizer, self.max_length, bool(self.settings.add_eos))
+        self.encoder = TextEncoder(tokenizer, max_length, bool(self.settings.add_eos))
         self.stages = nn.Sequential(*self._open_stages(origin)).to(placement.device)
         for role in (None, "query", "document"):
             self.tokenize([], role)  # Refuses a prompt that leaves no room for text.
