@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from regraft.core.settings import Settings, comma_separated
 from regraft.models.pooling import check_pooling
+
+Pooling = Annotated[str, AfterValidator(check_pooling)]
 
 
 class Runtime(Settings):
@@ -55,7 +57,7 @@ class ModelSettings(OpeningSettings):
 class PooledSettings(ModelSettings):
     """For models that make one vector of a text."""
 
-    pooling: str | None = Field(
+    pooling: Pooling | None = Field(
         None,
         description="`mean`, `cls`, `last`, `max`, `weighted_mean` or `cls_mean`. "
         "Default: the checkpoint's, else `mean` for encoders and `last` for decoders.",
@@ -65,11 +67,6 @@ class PooledSettings(ModelSettings):
         description="End each input with exactly one EOS. Default: the checkpoint's, else true with `last` pooling.",
     )
     bidirectional: bool | None = Field(None, description="Let a decoder attend both ways. Default: the checkpoint's.")
-
-    @field_validator("pooling")
-    @classmethod
-    def _known_pooling(cls, name: str | None) -> str | None:
-        return None if name is None else check_pooling(name)
 
 
 class ScorerSettings(PooledSettings):

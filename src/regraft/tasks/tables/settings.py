@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -15,15 +14,13 @@ from pydantic import (
 from regraft.core.settings import Settings
 from regraft.data.settings import DataSettings, ReadingSettings
 from regraft.models.embedders.settings import EmbedderSettings
-from regraft.models.pooling import check_pooling
-from regraft.models.settings import AdapterSettings
+from regraft.models.settings import AdapterSettings, Pooling
 from regraft.tasks.tables.columns.targets import ThresholdMetric
 from regraft.tasks.tables.columns.types import TypeName
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_IMAGE_ENCODER = "facebook/dinov2-small"
 Share = Annotated[float, Field(gt=0, lt=1)]
-Pooling = Annotated[str, AfterValidator(check_pooling)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads a column called 2024 as a number.
 
 
