@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from regraft.core.errors import ModelError, SettingsError
+from regraft.core.errors import ModelError, RegraftError, SettingsError, summarize
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
 from regraft.engine.cpu.matmul import use_onednn_matmuls
@@ -30,7 +30,7 @@ from regraft.models.loading.tokenizer import find_tokenizer
 from regraft.models.loading.vocabulary import add_tokens, fit_embeddings
 from regraft.models.saving.card import without_paths
 from regraft.models.saving.source_files import copy_licences
-from regraft.models.saving.weights import castable_parameters, save_adapter, save_full_model
+from regraft.models.saving.weights import castable_parameters, save_full_model
 from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
 
 
@@ -136,7 +136,8 @@ class Backbone(nn.Module):
             if requested.dropout is not None:
                 lora.set_dropout(self.peft_model, requested.dropout)
         elif settings.rank:
-            self._peft_model = [lora.attach_new(self.network, settings, *token_ids, self.experts)]
+            config = lora.new_config(self.network, settings, *token_ids, self.experts)
+            self._peft_model = [lora.attach_new(self.network, config)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
         if self.peft_model is not previous:
             self.network.train(was_training)
@@ -193,7 +194,9 @@ class Backbone(nn.Module):
         """Write the weights into `folder`, which will be renamed `final`. Returns their manifest entries."""
         copy_licences(self.source, folder)
         if self.peft_model is not None:
-            save_adapter(self.peft_model, base := self.base.reference(final), folder)
+            base, config = self.base.reference(final), self.peft_model.peft_config["default"]
+            config.base_model_name_or_path, config.revision = base.get("copy", base["name"]), base["revision"]
+            self.peft_model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
             return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
         if self.quantize != "none":
             raise ModelError("A quantized model with no adapter has nothing of its own to save.")
@@ -247,7 +250,7 @@ class Backbone(nn.Module):
     def _build_engine(self, bidirectional: bool) -> Engine:
         self.network.eval()
         self._use_fast_layers()
-        with networks.explain_probe_failure(self.source, self.network, self.placement.world.size > 1):
+        try:
             engine = Engine(
                 trunk_of(self.network),
                 force_padded=self.placement.force_padded or self.network.config.is_encoder_decoder,
@@ -256,6 +259,15 @@ class Backbone(nn.Module):
                 max_tokens=self.placement.max_tokens,
                 world=self.placement.world,
             )
+        except (RegraftError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The probe runs the network for the first time, and it may raise anything.
+            if self.placement.world.size > 1 and isinstance(error, RuntimeError):  # A worker may have died.
+                raise
+            raise ModelError(
+                f"{self.source.name} is a {type(self.network).__name__}, which gives no states for token ids alone "
+                f"({type(error).__name__}: {summarize(error)})."
+            ) from error
         if self.precision == "int8":  # After the probe, whose tolerances are for exact matmuls.
             use_int8(engine.trunk)
         return engine

@@ -19,7 +19,7 @@ from regraft.engine.engine import Engine
 from regraft.models.backbone import Backbone
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
-from regraft.models.saving.card import HUB_NAME, OPENING, origin_of, publishable, write_card
+from regraft.models.saving.card import HUB_NAME, LOADING_CODE, origin_of, publishable, write_card
 from regraft.models.saving.folders import check_replaceable, replacing, write_manifest
 from regraft.models.settings import AdapterSettings, OpeningSettings
 
@@ -127,7 +127,7 @@ class Model(nn.Module, ABC):
             manifest |= {"origin": self.origin(), "training": self._history_for(final), "check": check}
             title, pipeline, usage = self.card
             library = "peft" if (draft / "adapter_config.json").exists() else LIBRARIES.get(self.kind, "transformers")
-            write_card(draft, manifest, library, title, pipeline, OPENING + usage)
+            write_card(draft, manifest, library, title, pipeline, LOADING_CODE + usage)
             write_manifest(draft, manifest)
 
         return write
@@ -152,9 +152,10 @@ class Model(nn.Module, ABC):
 
     def _dpo_reference(self, history: Mapping[str, Any], final: Path) -> Source | None:
         """The model that `eval` measures a DPO run's margins against, if it is still there."""
-        for dependent in (Source(str(final)), self.source) if history.get("reference") else ():
-            with suppress(ModelError):
-                return dependent.follow(history["reference"])
+        if history.get("reference"):
+            for dependent in (Source(str(final)), self.source):
+                with suppress(ModelError):
+                    return dependent.follow(history["reference"])
         return None
 
     def _history_for(self, final: Path) -> dict[str, Any]:

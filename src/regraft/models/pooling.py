@@ -1,6 +1,7 @@
 """Pools the hidden states of a sequence's tokens into one vector."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,15 +21,13 @@ def _pooled_tokens(hidden: Hidden) -> tuple[Tensor, Tensor, list[Indices]]:
     return hidden.take(rows), to_device(sequence_ids, hidden.states.device), positions
 
 
-def _weighted(weigh: Callable[[Indices], np.ndarray]) -> Callable[[Hidden], Tensor]:
-    def pool(hidden: Hidden) -> Tensor:
-        states, sequence_ids, positions = _pooled_tokens(hidden)
-        weights = torch.from_numpy(np.concatenate([weigh(indices) for indices in positions]).astype(np.float32))
-        weighted = states.flatten(1) * to_device(weights, states.device)[:, None]
-        sums = weighted.new_zeros(len(positions), weighted.shape[1]).index_add(0, sequence_ids, weighted)
-        return sums.view(-1, *states.shape[1:])
-
-    return pool
+def _weighted_sum(weigh: Callable[[Indices], np.ndarray], hidden: Hidden) -> Tensor:
+    """`weigh` gives the weights of a sequence's pooled tokens from their positions."""
+    states, sequence_ids, positions = _pooled_tokens(hidden)
+    weights = torch.from_numpy(np.concatenate([weigh(indices) for indices in positions]).astype(np.float32))
+    weighted = states.flatten(1) * to_device(weights, states.device)[:, None]
+    sums = weighted.new_zeros(len(positions), weighted.shape[1]).index_add(0, sequence_ids, weighted)
+    return sums.view(-1, *states.shape[1:])
 
 
 def _max(hidden: Hidden) -> Tensor:
@@ -45,17 +44,17 @@ def _last(hidden: Hidden) -> Tensor:
     return hidden.take(np.array([path[-1] for path in hidden.paths]))
 
 
-_mean = _weighted(lambda indices: np.full(len(indices), 1 / len(indices)))
+_mean = partial(_weighted_sum, lambda indices: np.full(len(indices), 1 / len(indices)))
 
 POOLINGS: dict[str, Callable[[Hidden], Tensor]] = {
     "mean": _mean,
     "cls": _first,
     "last": _last,
     "max": _max,
-    "weighted_mean": _weighted(lambda indices: (indices + 1) / (indices + 1).sum()),
+    "weighted_mean": partial(_weighted_sum, lambda indices: (indices + 1) / (indices + 1).sum()),
     "cls_mean": lambda hidden: (_first(hidden) + _mean(hidden)) / 2,
     "cls_max": lambda hidden: (_first(hidden) + _max(hidden)) / 2,
-    "mean_sqrt_length": _weighted(lambda indices: np.full(len(indices), len(indices) ** -0.5)),
+    "mean_sqrt_length": partial(_weighted_sum, lambda indices: np.full(len(indices), len(indices) ** -0.5)),
 }
 
 

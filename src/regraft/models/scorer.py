@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.settings import merge
 from regraft.core.tokens import Tokens
+from regraft.data.store import chunks
+from regraft.engine.engine import Engine
+from regraft.engine.logits.head_only import head_logits
+from regraft.engine.probe import trial_sequences
 from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.embedders.sentence_format import is_cross_encoder, length_limit, logit_score
-from regraft.models.heads import native_logits, native_pooling
 from regraft.models.load_plan import Placement
 from regraft.models.loading.network import head_names, load_config, refuse_missing, trunk_class
 from regraft.models.loading.source import Source
@@ -76,10 +79,11 @@ class Scorer(TextModel):
         self.encoder.measure_template("", "")  # Refuses a limit that leaves no room for text.
         # A decoder that transformers trained scores the last token that is not its pad id, even if that id is the EOS.
         self.skipped_end: int | None = None
-        if self._uses_decoder_head and not (placement.training or self.settings.add_eos):
-            self.skipped_end = saved.get("skipped_end") if saved else engine.trunk.pad_id
-        if self._uses_decoder_head and self.skipped_end is None:
-            self._choose_pad(may_add=self.backbone.peft_model is None and not placement.new_adapter)
+        if self.head is None and engine.decoder:
+            if not (placement.training or self.settings.add_eos):
+                self.skipped_end = saved.get("skipped_end") if saved else engine.trunk.pad_id
+            if self.skipped_end is None:
+                self._choose_pad(may_add=self.backbone.peft_model is None and not placement.new_adapter)
         self.eval()
 
     @abstractmethod
@@ -87,11 +91,9 @@ class Scorer(TextModel):
 
     def score(self, items: Iterable[Any]) -> Floats:
         """A float32 array [items] of raw logits."""
-        items = as_list(items, "score")
-        starts = range(0, len(items), CHUNK_SIZE)
         with self.truncation_warning():
-            chunks = [self.score_tokens(self.tokenize(items[start : start + CHUNK_SIZE])) for start in starts]
-        return np.concatenate([np.empty(0, np.float32), *chunks])
+            scores = [self.score_tokens(self.tokenize(chunk)) for chunk in chunks(as_list(items, "score"), CHUNK_SIZE)]
+        return np.concatenate([np.empty(0, np.float32), *scores])
 
     def score_tokens(self, sequences: Sequence[Tokens]) -> Floats:
         with self.inference():
@@ -176,9 +178,11 @@ class Scorer(TextModel):
         names = {0: "score"} if self.head is not None else self.backbone.network.config.id2label
         if label is None and len(names) == 1:
             return 0
-        by_name = [int(column) for column, name in names.items() if name.lower() == str(label).lower()]
-        if by_name or (str(label).isdecimal() and int(str(label)) < len(names)):
-            return by_name[0] if by_name else int(str(label))
+        for column, name in names.items():
+            if name.lower() == str(label).lower():
+                return int(column)
+        if str(label).isdecimal() and int(str(label)) < len(names):
+            return int(str(label))
         problem = "This classifier has several classes" if label is None else f"There is no class {label!r}"
         raise SettingsError(f"{problem}. Set model.label to one of: {', '.join(names.values()):.300}.")
 
@@ -212,10 +216,6 @@ class Scorer(TextModel):
             save_file(self.head.state_dict(), folder / HEAD_FILE)
         return {"scorer": {"own_head": self.head is not None, "skipped_end": self.skipped_end}}
 
-    @property
-    def _uses_decoder_head(self) -> bool:
-        return self.head is None and self.engine.decoder
-
 
 def is_classifier(source: Source) -> bool:
     """Whether the topmost weights were trained under a sequence-classification head."""
@@ -229,3 +229,36 @@ def is_classifier(source: Source) -> bool:
 def _init_small(head: Any) -> None:
     """A decoder's hidden states have a large norm, so the default initialization would give large random scores."""
     nn.init.normal_(head.weight, std=1 / head.weight.shape[1])
+
+
+def native_logits(network: Any, pooled: Tensor) -> Tensor:
+    """Logits [sequences, classes] from pooled states [sequences, width], by the architecture's own head."""
+    if hasattr(network, "score"):  # A decoder. Its own forward would look for pad tokens.
+        return torch.as_tensor(network.score(pooled))
+    trunk, states = network.base_model, pooled[:, None]
+    pooler_output = None
+    if hasattr(trunk, "pooler_activation"):  # ALBERT.
+        pooler_output = trunk.pooler_activation(trunk.pooler(pooled))
+    elif getattr(trunk, "pooler", None) is not None:
+        pooler_output = trunk.pooler(states)
+    return head_logits(network, states, pooler_output)  # As if each text were its one pooled token.
+
+
+@torch.no_grad()
+def native_pooling(network: Any, engine: Engine) -> str | None:
+    """The pooling under which `native_logits` gives the classifier's own logits. None if there is none."""
+    if network.config.is_encoder_decoder:
+        return None
+    sequences = trial_sequences(engine.trunk)
+    expected = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
+    errors = {}
+    for name in ("last",) if engine.decoder else ("cls", "mean", "last"):
+        pooled = engine.map(sequences, partial(pool, name=name))[:, 0]
+        try:
+            errors[name] = float((native_logits(network, pooled) - expected).abs().max())
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return None
+    best = min(errors, key=errors.__getitem__)
+    is_rounded = engine.trunk.autocast or engine.trunk.int8 or getattr(network, "is_loaded_in_8bit", False)
+    tolerance = 0.1 if is_rounded else 2e-3
+    return best if errors[best] <= tolerance * max(1.0, float(expected.abs().max())) else None

@@ -30,11 +30,7 @@ def peft_task(network: Any) -> str | None:
     return "CAUSAL_LM" if network.can_generate() else None
 
 
-def attach_new(
-    network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
-) -> Any:
-    """Returns the PEFT model. It also trains the embedding rows of the new and the untrained tokens."""
-    config = _lora_config(network, settings, new_ids, untrained_ids, experts)
+def attach_new(network: Any, config: Any) -> Any:
     full_paths = {*config.target_modules}
     try:
         peft_model = peft.get_peft_model(network, config)
@@ -74,10 +70,10 @@ def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str]) 
     return paths
 
 
-def _lora_config(
+def new_config(
     network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
 ) -> Any:
-    """Adapts the network without its head and towers. A classifier's head is trained in full."""
+    """Adapts all but the head and towers. A classifier's head and these tokens' embedding rows are trained in full."""
     trunk, embeddings = text_part(trunk_of(network)), embedding_layers(network)
     expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}

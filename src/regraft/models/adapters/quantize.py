@@ -62,13 +62,14 @@ def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, ex
     """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole."""
     for name, layer in linear_layers(trunk):
         replace_layer(trunk, _quantized(layer, kind, device, for_fsdp), name)
-    for _, module, name in expert_weights(trunk) if experts else ():
-        weight = getattr(module, name)
-        quantized = QuantizedWeight(weight.to(device), kind)
-        module.quantized = nn.ModuleDict({**getattr(module, "quantized", {}), name: quantized})
-        # A placeholder that takes no memory. PEFT reads the weight's shape from it.
-        setattr(module, name, nn.Parameter(weight.new_zeros((), device=device).expand(weight.shape), False))
-        assemble_on_use(module)
+    if experts:
+        for _, module, name in expert_weights(trunk):
+            weight = getattr(module, name)
+            quantized = QuantizedWeight(weight.to(device), kind)
+            module.quantized = nn.ModuleDict({**getattr(module, "quantized", {}), name: quantized})
+            # A placeholder that takes no memory. PEFT reads the weight's shape from it.
+            setattr(module, name, nn.Parameter(weight.new_zeros((), device=device).expand(weight.shape), False))
+            assemble_on_use(module)
     # PEFT picks its 4-bit layer by this flag. That cannot take a sharded weight, so FSDP gets the plain layer.
     setattr(network, "is_loaded_in_4bit" if kind == "nf4" else "is_loaded_in_8bit", not for_fsdp)
 
@@ -84,8 +85,9 @@ def round_weights(trunk: nn.Module, kind: str, experts: bool) -> None:
         else:
             weight = functional.int8_vectorwise_dequant(stored.data, stored.SCB)
         layer.weight.copy_(weight.T if isinstance(layer, Conv1D) else weight)
-    for _, module, name in expert_weights(trunk) if experts else ():
-        getattr(module, name).copy_(QuantizedWeight(getattr(module, name), kind)())
+    if experts:
+        for _, module, name in expert_weights(trunk):
+            getattr(module, name).copy_(QuantizedWeight(getattr(module, name), kind)())
 
 
 class QuantizedWeight(nn.Module):

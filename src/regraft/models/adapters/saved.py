@@ -34,9 +34,9 @@ def attach_saved(network: Any, source: Source, new_rows: int = 0) -> tuple[Any, 
             missing = {name.removeprefix(PEFT_PREFIX) for name in needed} - tensors.keys()
             refuse_missing(source, {name for name in missing if not re.search(r"\.experts\.(base_layer|lora_)", name)})
             state = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
-            for name, tensor in state.items() if new_rows else ():
+            for name, tensor in state.items():
                 grown = needed.get(name, tensor)
-                if "lora_" not in name and len(grown) == len(tensor) + new_rows:
+                if new_rows and "lora_" not in name and len(grown) == len(tensor) + new_rows:
                     state[name] = torch.cat([tensor.to(grown), grown[len(tensor) :]])
             report = peft.set_peft_model_state_dict(peft_model, state)
             refuse_missing(source, {name for name in report.missing_keys if ".experts." in name and ".lora_" in name})

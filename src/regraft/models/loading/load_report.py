@@ -49,7 +49,7 @@ class LoadReport:
         if token_formats.is_original_colbert(source):  # The embedder reads the projection itself.
             unexpected_keys = unexpected_keys - {token_formats.COLBERT_PROJECTION}
         harmless = _harmless_tensors(source, network, unexpected_keys)
-        self.other_heads += group_by_layer({*harmless, *source.draft_tensors})
+        self.other_heads += group_by_layer({*harmless, *source.mtp_tensors})
         # sentence-transformers' modules define all that is computed, and that library ignores such tensors too.
         category = self.other_heads if source.file("modules.json") else self.not_understood
         category += group_by_layer(unexpected_keys - harmless)
@@ -101,7 +101,7 @@ def group_by_layer(names: Collection[str]) -> list[str]:
 def _harmless_tensors(source: Source, network: Any, unexpected: set[str]) -> set[str]:
     """The unexpected tensors that cannot change the outputs: leftovers, and the heads and towers of other classes."""
     other_head = TRL_VALUE_HEAD if network.can_generate() else LANGUAGE_HEAD
-    patterns = LEFTOVERS, source.draft_names, other_head
+    patterns = LEFTOVERS, source.mtp_pattern, other_head
     harmless = {name for name in unexpected if any(pattern.search(name) for pattern in patterns)}
     config, prefix = network.config, f"{network.base_model_prefix}."
     for mapping in AUTO_MAPPINGS:

@@ -10,7 +10,7 @@ import transformers
 from transformers.activations import NewGELUActivation
 from transformers.utils import logging as transformers_logging
 
-from regraft.core.errors import ModelError, RegraftError, summarize
+from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose
 from regraft.engine.patching import replace_layer
 from regraft.models.loading.source import Source
@@ -34,22 +34,6 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
-
-
-@contextmanager
-def explain_probe_failure(source: Source, network: Any, distributed: bool) -> Iterator[None]:
-    """Turn a failure of the network's first forward passes into a ModelError. An architecture may raise anything."""
-    try:
-        yield
-    except (RegraftError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        if distributed and isinstance(error, RuntimeError):  # The cause may be a worker that died.
-            raise
-        raise ModelError(
-            f"{source.name} is a {type(network).__name__}, which gives no states for token ids alone "
-            f"({type(error).__name__}: {summarize(error)})."
-        ) from error
 
 
 @quiet_transformers()

@@ -57,12 +57,9 @@ class Source:
         else:
             source = cls(name, revision)
             config = next(filter(None, map(source.file, ("config.json", "adapter_config.json", MANIFEST))), None)
-            if config is None and source.not_cached:
-                raise ModelError(
-                    f"{name} is neither a folder nor a model in the hub's cache, and HF_HUB_OFFLINE is set."
-                )
             if config is None:
-                raise ModelError(f"{name} is neither a folder nor a model that the hub gives.")
+                where = "in the hub's cache, and HF_HUB_OFFLINE is set" if source.not_cached else "that the hub gives"
+                raise ModelError(f"{name} is neither a folder nor a model {where}.")
             source = cls(name, config.parent.name)
         if not (source.file("config.json") or source.adapter or source.manifest.get("kind") == "tabular"):
             raise ModelError(f"{name} is not a model: it has neither config.json nor adapter_config.json.")
@@ -114,7 +111,7 @@ class Source:
             _ = self.side_files
 
     @cached_property
-    def draft_names(self) -> re.Pattern[str]:
+    def mtp_pattern(self) -> re.Pattern[str]:
         """Matches the multi-token-prediction tensors, which servers use and transformers does not load."""
         config = self.json("config.json")
         text = config.get("text_config") or config
@@ -123,13 +120,13 @@ class Source:
         return re.compile("|".join([r"(^|\.)mtp[._]", *layers]))
 
     @cached_property
-    def draft_tensors(self) -> dict[str, Path]:
+    def mtp_tensors(self) -> dict[str, Path]:
         """The file that holds each multi-token-prediction tensor."""
         files: dict[str, Path] = {}
         for path in self.weight_files():
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
-                    files |= dict.fromkeys(filter(self.draft_names.search, file.keys()), path)
+                    files |= dict.fromkeys(filter(self.mtp_pattern.search, file.keys()), path)
         return files
 
     def weight_files(self) -> list[Path]:

@@ -13,8 +13,8 @@ from regraft.core.redaction import REFERENCE
 from regraft.models.loading.source import Source
 from regraft.models.saving.source_files import ancestors
 
-OPENING = 'import regraft\n\nmodel = regraft.load(".")  # This folder.\n'
-USE = "\n## Use\n"
+LOADING_CODE = 'import regraft\n\nmodel = regraft.load(".")  # This folder.\n'
+USE_HEADING = "\n## Use\n"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 SNAPSHOT = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\][0-9a-f]{40}$")  # A folder in the hub's cache.
@@ -44,14 +44,14 @@ def write_card(
     lines = [f"---\n{header}---\n", f"# {title} made with regraft\n"]
     if bases:
         lines.append(f"Its base is {', '.join(map(_code, bases))}.\n")
-    card = "\n".join(lines) + _training_sections(manifest.get("training") or {}) + f"{USE}\n```python\n{code}\n```\n"
-    (folder / "README.md").write_text(card, "utf-8", "replace")
+    card = "\n".join(lines) + _training_sections(manifest.get("training") or {})
+    (folder / "README.md").write_text(f"{card}{USE_HEADING}\n```python\n{code}\n```\n", "utf-8", "replace")
 
 
 def with_training(card: str, training: Mapping[str, Any]) -> str:
     """The card with its sections on training replaced."""
     opening = re.split(r"\n## |\n- Base: ", card, maxsplit=1)[0]  # Earlier releases began with a list.
-    return opening + _training_sections(training) + USE + card.rpartition(USE)[2]
+    return opening + _training_sections(training) + USE_HEADING + card.rpartition(USE_HEADING)[2]
 
 
 def without_paths(value: Any) -> Any:

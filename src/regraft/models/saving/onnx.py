@@ -17,7 +17,7 @@ from regraft.models.saving.folders import replacing, write_manifest
 from regraft.models.saving.source_files import copy_licences
 from regraft.models.saving.verify import require_close
 
-USE = """import onnxruntime
+USAGE = """import onnxruntime
 
 session = onnxruntime.InferenceSession("model.onnx")  # Its inputs are {}."""
 
@@ -64,7 +64,7 @@ def export_onnx(model: Any, folder: Path) -> float:
         graph = {"inputs": list(sample), "output": model.onnx_output}
         manifest = {"kind": model.kind, "settings": model.saved_settings(), "onnx": graph, "origin": model.origin()}
         title, pipeline, _ = model.card
-        write_card(draft, manifest | {"training": model.history}, "onnx", title, pipeline, USE.format(list(sample)))
+        write_card(draft, manifest | {"training": model.history}, "onnx", title, pipeline, USAGE.format(list(sample)))
         copy_licences(model.source, draft)
         write_manifest(draft, manifest)
     return difference

@@ -1,4 +1,4 @@
-"""Writes a backbone's weights: the full model, or its adapter."""
+"""Writes the weights of a backbone that has no adapter."""
 
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,17 @@ def save_full_model(network: Any, source: Source, folder: Path, dtype: torch.dty
     """Save the weights in `dtype`, with the source's config keys, processor, code and multi-token-prediction layers."""
     originals = {weight: weight.data for weight in castable_parameters(network)} if dtype else {}
     generation = getattr(network, "generation_config", None)
-    draft_tensors = {}
-    for name, path in source.root.draft_tensors.items() if network.can_generate() else ():
-        with safe_open(path, "pt") as file:
-            draft_tensors[name] = file.get_tensor(name)
+    mtp_tensors = {}
+    if network.can_generate():
+        for name, path in source.root.mtp_tensors.items():
+            with safe_open(path, "pt") as file:
+                mtp_tensors[name] = file.get_tensor(name)
     try:
         for weight in originals:
             weight.data = weight.data.to(dtype)
         # transformers loads settings that it then refuses to save, such as a temperature without sampling.
         network.generation_config = transformers.GenerationConfig() if generation else None
-        network.save_pretrained(folder, state_dict=draft_tensors | network.state_dict() if draft_tensors else None)
+        network.save_pretrained(folder, state_dict=mtp_tensors | network.state_dict() if mtp_tensors else None)
         if generation and network.can_generate():
             generation.to_json_file(folder / "generation_config.json")
     finally:
@@ -43,10 +44,3 @@ def save_full_model(network: Any, source: Source, folder: Path, dtype: torch.dty
     if network.config.sub_configs:
         copy_files(ancestors(source), PROCESSOR_FILES, folder)
     copy_code(source, folder)
-
-
-def save_adapter(peft_model: Any, base_reference: dict[str, Any], folder: Path) -> None:
-    config = peft_model.peft_config["default"]
-    config.base_model_name_or_path = base_reference.get("copy", base_reference["name"])
-    config.revision = base_reference["revision"]
-    peft_model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
