@@ -46,7 +46,7 @@ def offline(texts: list[str]) -> float:
         for count in (1, 1, len(texts)):
             Path(folder, "in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[:count]))
             started = time.monotonic()
-            infer.predict(MINILM, f"{folder}/in.jsonl", Path(folder, "out.jsonl"), [])
+            infer.predict(MINILM, f"{folder}/in.jsonl", Path(folder, "out.jsonl"), [], overwrite=True)
             times.append(time.monotonic() - started)
     return len(texts) / (times[2] - times[1])
 

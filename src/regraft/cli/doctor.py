@@ -1,4 +1,4 @@
-"""`doctor`: what was chosen for a model and why, and whether it keeps the promises."""
+"""`doctor`: what was chosen for a model and why, and whether its outputs agree in a batch, alone and as saved."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
     request = ModelRequest(name, {}, assignments)
     model = request.open(inspecting=True)
     batched = model.check_outputs(model.check_inputs)
-    alone = np.concatenate([model.check_outputs([item]) for item in model.check_inputs])
+    alone = np.concatenate([model.check_outputs([example]) for example in model.check_inputs])
     errors = {"batch_error": float(np.abs(batched - alone).max())}
     saved = request.source.manifest.get("check") if request.source.manifest.get("kind") == model.kind else None
     if saved and model.runs_as_saved():

@@ -51,12 +51,11 @@ def known_settings(scope: str) -> dict[str, str]:
 
 def _parse_simple(assigned: Mapping[str, str], known: Mapping[str, str]) -> dict[str, Any]:
     """Parses the values of simple types. All others stay text, and are checked once torch is imported."""
-
-    def read(key: str, text: str) -> Any:
-        is_yaml = known.get(key) in SIMPLE_TYPES or (known.get(key) and text in ("null", "true", "false"))
-        return read_yaml(text, key) if is_yaml else text
-
-    return {key: read(key, text) for key, text in assigned.items()}
+    values: dict[str, Any] = dict(assigned)
+    for key, text in assigned.items():
+        if known.get(key) in SIMPLE_TYPES or (known.get(key) and text in ("null", "true", "false")):
+            values[key] = read_yaml(text, key)
+    return values
 
 
 def _check(values: Mapping[str, Any], known: Mapping[str, str]) -> None:

@@ -36,18 +36,17 @@ def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
     for name in {"mine": ["embed"], "search": ["embed"], "chat": ["sft"]}.get(command, TASKS):
         task = find_task(name)
         kind = find_kind(task.model_type.kind)
-        types = (
-            task.recipe_type,
-            eval_options(kind),
-            kind.predict_options,
-            MineOptions,
-            SearchOptions,
-            serve_options(kind),
-            ChatOptions,
-            ExportOptions,
-            TuneOptions,
-        )
-        settings_type = types[COMMANDS.index(command)]
+        settings_type = {
+            "train": task.recipe_type,
+            "eval": eval_options(kind),
+            "predict": kind.predict_options,
+            "mine": MineOptions,
+            "search": SearchOptions,
+            "serve": serve_options(kind),
+            "chat": ChatOptions,
+            "export": ExportOptions,
+            "tune": TuneOptions,
+        }[command]
         if issubclass(settings_type, LoadOptions):
             settings_type = with_groups(settings_type, model=task.model_type.settings_type)
         yield from ((name, key, field) for key, field in settings_type.fields().items())

@@ -24,7 +24,8 @@ LARGE_DOWNLOAD = 2e9
 
 def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, download: bool = False) -> Iterator[str]:
     """Yields the text in pieces, so that the memory plan can be read while the weights load."""
-    Run(str(recipe.output)).check_ownership()
+    run = Run(str(recipe.output))
+    run.check_ownership()
     task, reason = find_task(recipe.task), None
     try:
         if task.model_type.kind == "tabular":
@@ -35,14 +36,13 @@ def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, do
         if gpu_memory:
             raise ModelError(f"There is no plan of this run's memory. {error}") from None
     if reason:
-        stored = StoredRun() if overwrite else upgrade_run(Run(str(recipe.output)), recipe)
+        stored = StoredRun() if overwrite else upgrade_run(run, recipe)
         data = task.read_data(recipe.updated(stored.settings), stored.splits)
         rows = sum(len(train_set.data) for train_set in data.train.values())
         yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."
     else:
-        yield printable(
-            launch(lambda world: "\n".join(_check(recipe, overwrite, world)), recipe.parallel, recipe.device)
-        )
+        lines = launch(lambda world: list(_check(recipe, overwrite, world)), recipe.parallel, recipe.device)
+        yield printable("\n".join(lines))
 
 
 def _reason_to_stop(recipe: Recipe, gpu_memory: float | None, download: bool) -> str | None:

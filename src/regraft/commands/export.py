@@ -70,9 +70,9 @@ def _export_dtype(request: ModelRequest) -> str:
 
 
 def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> None:
-    merged = _open_merged(request)
-    if request.options.layers:
-        merged.keep_layers(request.options.layers)
+    merged, options = _open_merged(request), request.options
+    if options.layers:
+        merged.keep_layers(options.layers)
     if format == "onnx":
         if not merged.onnx_output:
             raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
@@ -94,9 +94,7 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
             gc.collect()
             check(draft)
         if kind != "policy":  # Heads, stages and tables' layers are not transformers'.
-            reloaded = ModelRequest(
-                draft, EXACT | {"model.trust_remote_code": request.options.model.trust_remote_code}
-            ).open()
+            reloaded = ModelRequest(draft, EXACT | {"model.trust_remote_code": options.model.trust_remote_code}).open()
             require_close(reloaded.check_outputs(inputs), expected, "Loaded again")
     for warning in warnings:
         log.warning(warning)
@@ -106,13 +104,13 @@ def _open_merged(request: ModelRequest) -> Any:
     if not (request.source.adapter or request.kind.model_type.kind == "tabular"):
         return request.open(merged=True)
     adapted = request.open()
-    expected, int8 = adapted.check_outputs(adapted.check_inputs), any(b.quantize == "int8" for b in adapted.backbones)
+    expected = adapted.check_outputs(adapted.check_inputs)
+    # int8 rounds activations too, which merged weights cannot.
+    precision = "int8" if any(backbone.quantize == "int8" for backbone in adapted.backbones) else "fp32"
     del adapted
     gc.collect()
     merged = request.open(merged=True)
-    # int8 rounds activations too, which merged weights cannot.
-    difference = require_close(
-        merged.check_outputs(merged.check_inputs), expected, "Merged", "int8" if int8 else "fp32"
-    )
-    (log.warning if int8 else log.info)("Merged, the outputs differ from the adapter's by up to %.1e.", difference)
+    difference = require_close(merged.check_outputs(merged.check_inputs), expected, "Merged", precision)
+    report = log.warning if precision == "int8" else log.info
+    report("Merged, the outputs differ from the adapter's by up to %.1e.", difference)
     return merged

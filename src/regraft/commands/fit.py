@@ -48,7 +48,8 @@ def fit(
     settings, adapter = _prepare_model(model, asked, has_evaluators=bool(evaluators))
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     folder, initial_weights = run.folder.resolve(), weights_fingerprint(model)
-    if model.fitted and model.fitted[::2] == (folder, initial_weights):  # This run has trained it to where it is.
+    # `fitted` is the folder of the model's last run, and its weights' fingerprints before and after that run.
+    if model.fitted and model.fitted[::2] == (folder, initial_weights):
         initial_weights = model.fitted[1]
     fingerprints = {"model": initial_weights}
     for name, evaluator in evaluators.items():

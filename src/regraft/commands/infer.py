@@ -30,8 +30,8 @@ def evaluate(
     source: Any,
     path: str | Path | None,
     values: Mapping[str, Any],
-    assignments: Sequence[str] = (),
-    overwrite: bool = False,
+    assignments: Sequence[str],
+    overwrite: bool,
 ) -> Metrics:
     request = ModelRequest(name, values, assignments, eval_options, allow_bm25=True)
     output = open_output(path, request.inputs(source), overwrite)
@@ -67,9 +67,8 @@ def _evaluate(
         if vocabularies and vocabularies[0] != vocabularies[-1]:
             log.info("The two models have different tokenizers, so their losses for a token are not compared.")
             del resamples["loss"], resamples["perplexity"]
-        metrics |= _prefixed("baseline", scores) | _prefixed(
-            "difference", paired_differences({"": evaluation}, resamples)
-        )
+        differences = paired_differences({"": evaluation}, resamples)
+        metrics |= _prefixed("baseline", scores) | _prefixed("difference", differences)
 
     def row(index: int) -> dict[str, Any]:
         compared = _prefixed("baseline", baseline_evaluation.results(index)) if baseline_evaluation else {}

@@ -84,11 +84,12 @@ def describe_plan(recipe: Any, device: Device) -> Iterator[str]:
     unit, length = "GPU" if device.is_gpu else "process", _length(recipe, config)
     yield f"Memory for each {unit}, estimated for sequences of {length:,} tokens:"
     yield from (f"  {name:<28}{size / GB:8.2f} GB" for name, size in usage.items() if size)
-    verdict = "That fits." if fits(recipe, device) else "That does not fit."
-    yield f"  {'at most':<28}{peak(usage) / GB:8.2f} GB, of {_capacity(recipe, device) / GB:.3g}. {verdict}"
-    if fits(recipe, device):
+    capacity = _capacity(recipe, device)
+    verdict = "That fits." if peak(usage) <= capacity else "That does not fit."
+    yield f"  {'at most':<28}{peak(usage) / GB:8.2f} GB, of {capacity / GB:.3g}. {verdict}"
+    if peak(usage) <= capacity:
         return
-    fixes = [fix for fix in FIXES if _is_possible(recipe, fix, device) and fits(recipe.updated(fix), device)]
+    fixes = [fix for fix in FIXES if _fits_with(fix, recipe, device)]
     fixes = [fix for fix in fixes if not any(smaller.items() < fix.items() for smaller in fixes)]
     for fix in fixes:
         yield "It would with " + " ".join(f"{key}={str(value).lower()}" for key, value in fix.items())
@@ -96,10 +97,6 @@ def describe_plan(recipe: Any, device: Device) -> Iterator[str]:
             break
     if not fixes:
         yield "No one change would do. Lower model.max_length, or take a smaller model."
-
-
-def fits(recipe: Any, device: Device) -> bool:
-    return peak(estimate_memory(recipe, device)) <= _capacity(recipe, device)
 
 
 def peak(usage: dict[str, float]) -> float:
@@ -138,9 +135,8 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
         quantization = model.quantize or published_quantization(counts.config) or ""
         usage["weights"] += frozen_bytes(counts, QUANTIZED_BYTES.get(quantization, itemsize))
     for role, (name, is_trained, has_lm_head) in task.companions(recipe).items():
-        other = _count_parameters(
-            name or model.name, None if name else model.revision, has_lm_head, model.trust_remote_code
-        )
+        revision = None if name else model.revision
+        other = _count_parameters(name or model.name, revision, has_lm_head, model.trust_remote_code)
         if name is None and rank:  # It shares the model's frozen weights, unless those are sharded.
             size = frozen_bytes(other) - other.others * itemsize if shards > 1 else 0
         elif rank or (name and not is_trained):
@@ -205,22 +201,22 @@ def _capacity(recipe: Any, device: Device) -> float:
     return device.memory if device.is_gpu else device.memory / (recipe.parallel.workers or 1)
 
 
-def _is_possible(recipe: Any, change: dict[str, Any], device: Device) -> bool:
-    changed = recipe.updated(change)
-    is_sharded = changed.parallel.strategy == "fsdp" or changed.parallel.tp_size > 1
-    if is_sharded and (
-        changed.train.optimizer != "adamw" or (changed.model.quantize == "nf4" and changed.parallel.tp_size > 1)
-    ):
+def _fits_with(fix: dict[str, Any], recipe: Any, device: Device) -> bool:
+    """Whether the run is possible with that change, and then fits in memory."""
+    fixed = recipe.updated(fix)
+    if fixed.parallel.strategy == "fsdp" and fixed.train.optimizer != "adamw":
         return False
-    return "parallel.workers" not in change or (
-        device.is_gpu and change["parallel.workers"] >= (recipe.parallel.workers or 1)
-    )
+    if fixed.parallel.tp_size > 1 and (fixed.train.optimizer != "adamw" or fixed.model.quantize == "nf4"):
+        return False
+    if "parallel.workers" in fix and (not device.is_gpu or fix["parallel.workers"] < (recipe.parallel.workers or 1)):
+        return False
+    return peak(estimate_memory(fixed, device)) <= _capacity(fixed, device)
 
 
 def download_size(recipe: Any) -> int:
     """About how many bytes of weights must be downloaded, at two bytes a parameter."""
-    named = {(other.name, None) for other in find_task(recipe.task).companions(recipe).values() if other.name}
-    named, trust = {*named, (recipe.model.name, recipe.model.revision)}, recipe.model.trust_remote_code
+    companions, trust = find_task(recipe.task).companions(recipe).values(), recipe.model.trust_remote_code
+    named = {(recipe.model.name, recipe.model.revision), *((other.name, None) for other in companions if other.name)}
     missing = [(name, revision) for name, revision in named if not locate(name, revision).lineage[-1].has_weights]
     return sum(2 * _count_parameters(name, revision, False, trust).total for name, revision in missing)
 

@@ -41,8 +41,8 @@ def mine(
     source: Any,
     path: str | Path | None,
     values: Mapping[str, Any],
-    assignments: Sequence[str] = (),
-    overwrite: bool = False,
+    assignments: Sequence[str],
+    overwrite: bool,
 ) -> list[dict[str, Any]] | None:
     """Writes the rows to `path`, or returns them if there is none."""
     request = retriever_request(name, values, assignments, MineOptions)
@@ -54,11 +54,11 @@ def mine(
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(paths_among(source))
     output = open_output(path, inputs, overwrite)
-    held_out = open_output(held_out_name(Path(path)), inputs, overwrite) if path and options.held_out else None
+    held_out = open_output(_held_out_path(Path(path)), inputs, overwrite) if path and options.held_out else None
     return request.launch(partial(_mine, request, source, output, held_out))
 
 
-def held_out_name(path: Path) -> Path:
+def _held_out_path(path: Path) -> Path:
     ending = "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :])
     return path.with_name(f"{path.name.removesuffix(ending)}.eval{ending}")
 

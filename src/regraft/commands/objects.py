@@ -96,13 +96,10 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
     if recipe.adapter.rank is None and (frozen := _frozen_names(model, recipe)):  # An adapter freezes all of its base.
         recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
     created = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
-    if created:
-        run.folder.mkdir(parents=True, exist_ok=True)
-    try:
+    try:  # The draft creates the run's folder.
         with draft_path(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
             _save(model, tokenizer, draft, recipe)
-            digest = digest_of_copy(draft)
-            copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest}"
+            copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest_of_copy(draft)}"
             with suppress(OSError):  # It is there already, if the run is resumed.
                 draft.rename(copy)
             yield recipe.updated({"model.name": str(copy)})
@@ -152,8 +149,7 @@ def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
         try:
             tokenizer = load_tokenizer(model.name_or_path or PLACEHOLDER, None, recipe.model.trust_remote_code)
         except ModelError:
-            raise ModelError(
-                "Found no tokenizer for the model. Give model={'name': model, 'tokenizer': ...}."
-            ) from None
+            hint = "Give model={'name': model, 'tokenizer': ...}."
+            raise ModelError(f"Found no tokenizer for the model. {hint}") from None
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

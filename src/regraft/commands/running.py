@@ -63,12 +63,11 @@ def _announce(loop: Loop) -> None:
     world, inputs = loop.world, (loop.plan.fingerprints, loop.settings.precision)
     if any(other != inputs for other in world.all_gather(inputs)):
         raise RunError("The processes differ in their data, weights, or the train.precision that suits their GPU.")
-    paths = "".join(
-        f"on the {path} path " for path in {backbone.engine.verdict.path for backbone in loop.model.backbones}
-    )
+    paths = {backbone.engine.verdict.path for backbone in loop.model.backbones}
+    on_paths = "".join(f"on the {path} path " for path in paths)
     devices = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     examples = sum(len(stream.data) for stream in loop.stepper.streams.values())
     for line in loop.plan.summary:
         is_warning = f"{ColumnUsage.unused_title}:" in line or REPEATED in line
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
-    log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, paths, devices)
+    log.info("%d examples, %d steps, %son %s.", examples, loop.plan.steps, on_paths, devices)

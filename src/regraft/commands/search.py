@@ -33,8 +33,8 @@ def search(
     queries: Any,
     path: str | Path | None,
     values: Mapping[str, Any],
-    assignments: Sequence[str] = (),
-    overwrite: bool = False,
+    assignments: Sequence[str],
+    overwrite: bool,
     prints: bool = False,
 ) -> list[dict[str, Any]] | None:
     """Writes the results to `path`. If there is none, it prints or returns them."""

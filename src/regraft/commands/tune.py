@@ -20,11 +20,11 @@ from regraft.core.redaction import with_references
 from regraft.core.run_files import REPORT
 from regraft.core.settings import Settings, merge, read_recipe
 from regraft.core.user_code import recipe_value
+from regraft.data.cells import ensure_list
 from regraft.evaluation.result import signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
 from regraft.ludwig.hyperopt import translate_hyperopt
 from regraft.ludwig.recognition import FEATURE_LISTS, LUDWIG_SECTIONS
-from regraft.models.saving.folders import added_and_changed_files
 from regraft.report.history import History
 from regraft.report.page import write_report
 from regraft.tasks.tables.recipe import TabularRecipe
@@ -73,10 +73,9 @@ class Search:
 
     def recipe(self, settings: Mapping[str, Any], number: int = 0) -> Recipe:
         """A key that begins with a column's name is of that column's entry."""
-        last = {**settings, "output": str(self.folder / f"trial-{number}")}
+        last = {**settings, "output": str(self._trial_folder(number))}
         for side in FEATURE_LISTS:
-            listed = self.values.get(side) or []
-            listed = listed if isinstance(listed, list) else [listed]
+            listed = ensure_list(self.values.get(side) or [])
             entries = [{"name": entry} if isinstance(entry, str) else entry for entry in listed]
             for index, entry in enumerate(entries):
                 start = f"{entry.get('name') if isinstance(entry, dict) else entry}."
@@ -115,17 +114,15 @@ class Search:
         return False
 
     def _check(self) -> None:
-        space = self.options.space
-        if fixed := next((key for key in space for prefix in FIXED if f"{key}.".startswith(f"{prefix}.")), None):
-            raise SettingsError(f"space: {fixed} must be the same in all trials, or they would not compare.")
-        listed = {key: values for key, values in space.items() if isinstance(values, list)}
-        if secret := next((key for key in listed if with_references({key: listed[key]})[key] != listed[key]), None):
-            raise SettingsError(f"space: {secret} holds a secret. Write ${{REGRAFT_NAME}}, and set that variable.")
-        ends = {
-            key: [values.low, values.high] if isinstance(values, Range) else values for key, values in space.items()
-        }
-        if empty := next((key for key in ends if not ends[key]), None):
-            raise SettingsError(f"space: {empty} has no values.")
+        ends = {}  # Each list's values, and each range's ends.
+        for key, values in self.options.space.items():
+            if any(f"{key}.".startswith(f"{prefix}.") for prefix in FIXED):
+                raise SettingsError(f"space: {key} must be the same in all trials, or they would not compare.")
+            ends[key] = [values.low, values.high] if isinstance(values, Range) else values
+            if with_references({key: ends[key]})[key] != ends[key]:
+                raise SettingsError(f"space: {key} holds a secret. Write ${{REGRAFT_NAME}}, and set that variable.")
+            if not ends[key]:
+                raise SettingsError(f"space: {key} has no values.")
         first = {key: values[0] for key, values in ends.items()}
         recipe = self.recipe(first)
         with _muted():  # Its notices have been given.
@@ -151,8 +148,8 @@ class Search:
             if self.trials and saved["space"] != self.options.model_dump(mode="json")["space"]:
                 raise RunError(f"{folder} holds a search of another space: {saved['space']}. Pick another output.")
             # A finished run is only compared with the recipe, and its data with the files.
-            for trial in self._ranked()[:1]:
-                self._train(trial)
+            if ranked := self._ranked():
+                self._train(ranked[0])
             yield
 
     def _train(self, trial: Trial) -> Pruner:
@@ -167,24 +164,23 @@ class Search:
             pruner = self._train(trial)
         except (Diverged, SettingsError, DataError) as error:
             if isinstance(error, DataError) or not (isinstance(error, Diverged) or self._ranked()):
-                if not (self.folder / f"trial-{trial.number}").exists():  # The command may yet be fixed.
+                if not self._trial_folder(trial.number).exists():  # The command may yet be fixed.
                     self.trials.pop()
                     self._save()
                 raise
             trial.state, trial.problem = "failed", str(error)
             log.warning("Trial %d failed: %s", trial.number, error)
             return
-        run = History.read(self.folder / f"trial-{trial.number}")
+        run = self._history(trial)
         self._check_comparable(run, trial)
         trial.metric, trial.value = run.best_metric, run.after.get(run.best_metric)
-        trial.curve = [
-            signed_metric(run.best_metric, metrics)
-            for metrics in run.evaluations[1:]
-            if metrics.get(run.best_metric) is not None
-        ]
-        was_pruned = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
-        trial.state = "failed" if trial.value is None else "pruned" if was_pruned else "complete"
-        trial.problem = f"its {run.best_metric} is undefined." if trial.value is None else None
+        scored = [metrics for metrics in run.evaluations[1:] if metrics.get(trial.metric) is not None]
+        trial.curve = [signed_metric(trial.metric, metrics) for metrics in scored]
+        if trial.value is None:
+            trial.state, trial.problem = "failed", f"its {trial.metric} is undefined."
+        else:
+            was_pruned = run.result["steps"] < run.record["steps"] and pruner.prunes(trial.curve)
+            trial.state = "pruned" if was_pruned else "complete"
         log.info("Trial %d is %s, with %s %s.", trial.number, trial.state, run.best_metric, trial.value)
 
     def _check_comparable(self, run: History, trial: Trial) -> None:
@@ -196,31 +192,31 @@ class Search:
             raise SettingsError(
                 f"{changing[0]} changes what the loss means. Set train.best_metric to one of: {others}."
             )
-        for best in map(self._history, self._ranked()[:1]):
-            varies_data = any(key.startswith(("data.", "train.seed", "quality")) for key in self.options.space)
-            if _criterion(run) != _criterion(best) or (
-                varies_data and _eval_fingerprints(run) != _eval_fingerprints(best)
-            ):
-                raise SettingsError(
-                    f"Trial {trial.number} is judged on other rows, or by another metric or loss, than {best.name}, so "
-                    "they do not compare. Give data.eval as a file, and train.best_metric, and pick another output."
-                )
+        if not (ranked := self._ranked()):
+            return
+        best = self._history(ranked[0])
+        varies_data = any(key.startswith(("data.", "train.seed", "quality")) for key in self.options.space)
+        if _criterion(run, varies_data) != _criterion(best, varies_data):
+            raise SettingsError(
+                f"Trial {trial.number} is judged on other rows, or by another metric or loss, than {best.name}, so "
+                "they do not compare. Give data.eval as a file, and train.best_metric, and pick another output."
+            )
 
     def _ranked(self) -> list[Trial]:
         judged = (trial for trial in self.trials if trial.state in ("complete", "pruned"))
         return sorted(judged, key=lambda trial: -trial.score)
 
     def _history(self, trial: Trial) -> History:
-        return History.read(self.folder / f"trial-{trial.number}")
+        return History.read(self._trial_folder(trial.number))
+
+    def _trial_folder(self, number: int) -> Path:
+        return self.folder / f"trial-{number}"
 
     def _drop_weights(self) -> None:
         """Remove the weights of all but the best trial. Their curves stay."""
-        for run in (Run(self.folder / f"trial-{trial.number}") for trial in self._ranked()[1:]):
-            if (
-                run.record
-                and not any(foreign_files(run.folder, run.record))
-                and not any(added_and_changed_files(run.model))
-            ):
+        for trial in self._ranked()[1:]:
+            run = Run(self._trial_folder(trial.number))
+            if run.record and not any(foreign_files(run.folder, run.record)):  # That covers the model's files too.
                 remove(run.checkpoints.folder)
                 remove(run.model)
 
@@ -240,10 +236,9 @@ class Search:
     def _finish(self, ranked: list[Trial], best_file: Output) -> dict[str, Any]:
         best, run = ranked[0], self._history(ranked[0])
         callbacks = list(map(recipe_value, self.recipe(best.settings).callbacks))
+        text = recipe_text(run.recipe | {"output": str(self.folder / "best"), "callbacks": callbacks})
         with best_file.writing() as draft:
-            draft.write_text(
-                recipe_text(run.recipe | {"output": str(self.folder / "best"), "callbacks": callbacks}), "utf-8"
-            )
+            draft.write_text(text, "utf-8")
         rows = [
             {
                 "trial": trial.number,
@@ -254,9 +249,8 @@ class Search:
             }
             for trial in (*ranked, *(trial for trial in self.trials if trial not in ranked))
         ]
-        write_report(
-            [Path(self._history(trial).name) for trial in ranked[:TRIALS_IN_REPORT]], self.folder / REPORT, trials=rows
-        )
+        folders = [self._trial_folder(trial.number) for trial in ranked[:TRIALS_IN_REPORT]]
+        write_report(folders, self.folder / REPORT, trials=rows)
         log.info("Trial %d is the best. Its recipe is %s.", best.number, best_file.name)
         result = {"model": run.result["model"], "recipe": str(best_file.name), "trial": best.number}
         return result | {
@@ -267,18 +261,12 @@ class Search:
         }
 
 
-def _eval_fingerprints(run: History) -> dict[str, str]:
-    return {key: value for key, value in run.record["fingerprints"].items() if key.startswith("data.eval")}
-
-
-def _criterion(run: History) -> list[Any]:
+def _criterion(run: History, varies_data: bool) -> list[Any]:
     """What two trials must share, to be compared. A table's loss follows from its targets' settings."""
     targets = run.recipe.get("output_features", ()) if run.best_metric == "loss" else ()
-    return [
-        run.best_metric,
-        run.after.get("count"),
-        *([target.get(key) for key in ("type", "weight", "loss")] for target in targets),
-    ]
+    losses = [[target.get(key) for key in ("type", "weight", "loss")] for target in targets]
+    held_out = {key: value for key, value in run.record["fingerprints"].items() if key.startswith("data.eval")}
+    return [run.best_metric, run.after.get("count"), losses, held_out if varies_data else None]
 
 
 @contextmanager

@@ -7,7 +7,6 @@ fingerprints. Nothing is written: the upgraded record replaces the stored one wh
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -21,7 +20,7 @@ from regraft.commands.plan import MODEL_FILES, data_fingerprints
 from regraft.core.files import file_hash
 from regraft.core.progress import log
 from regraft.core.redaction import with_references
-from regraft.core.run_files import BASE, FORMAT
+from regraft.core.run_files import BASE, FORMAT, SPLITS
 from regraft.core.settings import flatten
 from regraft.data import dialogues
 from regraft.data.column_use import ALL_OTHERS
@@ -87,7 +86,7 @@ def upgrade_run(run: Run, recipe: Any = None) -> StoredRun:
     if (record := run.record) is None:
         return StoredRun()
     model = run.latest_model()
-    stored = StoredRun(splits=Splits(run.splits(), model.manifest if model else {}))
+    stored = StoredRun(splits=Splits(run.load_arrays(SPLITS), model.manifest if model else {}))
     if record["format"] == 1:
         stored.upgraded_record = _upgrade_record(record)
     if recipe is None or (recipe.task == "tabular") != (record["recipe"]["task"] == "tabular"):
@@ -269,24 +268,17 @@ class _Format1Splits(Splits):
 def _read_data(splits: _Format1Splits) -> dict[str, str]:
     """Read the data as format 1 did, which fills `splits`. Returns the fingerprints that it would have recorded."""
     recipe = splits.recipe
-    with _format_1_readers():
+    with (
+        patch.object(dialogues, "mark_whole_floats", lambda value: value),  # Numbers in tool calls stay as stored.
+        patch.object(dialogues, "with_typed_calls", lambda chat, tools: chat),
+        patch.object(reading, "zone_of", lambda cell: None),  # Times lose their zones.
+        patch.object(log, "disabled", new=True),  # The next reading does the logging.
+    ):
         data = find_task(recipe.task).read_data(recipe, splits)
     if recipe.task == "tabular" and recipe.data.eval is not None and eval_fraction(recipe.data.eval) is None:
         for row in data.held_out[""].values:
             row.pop(TIME, None)  # The time was not read from a held-out table.
     return data_fingerprints(data)
-
-
-@contextmanager
-def _format_1_readers() -> Iterator[None]:
-    """Numbers in tool calls stay as they are stored, and times lose their zones. The next reading does the logging."""
-    with (
-        patch.object(dialogues, "mark_whole_floats", lambda value: value),
-        patch.object(dialogues, "with_typed_calls", lambda chat, tools: chat),
-        patch.object(reading, "zone_of", lambda cell: None),
-        patch.object(log, "disabled", new=True),
-    ):
-        yield
 
 
 def _hold_out_rows(rows: Any, share: float, seed: int) -> NDArray[np.bool_]:

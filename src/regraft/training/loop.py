@@ -10,6 +10,7 @@ from typing import Any
 from regraft.core.errors import RESUME_HINT, CodeError, DataError, Diverged, Interrupted, RegraftError, SettingsError
 from regraft.core.progress import log, track
 from regraft.core.redaction import hide_all
+from regraft.core.run_files import RESAMPLED
 from regraft.core.signals import StopRequest, handle_stop_signals
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed_metric
@@ -103,7 +104,7 @@ class Loop:
         self.world.on_main(lambda: self.run.begin(self.plan, self.progress.log_sizes, replaces, command))
         self.world.on_main(lambda: self.model.keep_bases(self.run.model.resolve(), self.plan.card))
         if first := self._eval_results.pop(0, None):
-            self.world.on_main(lambda: self.run.save_bootstrap(bootstrap_metrics(first.evaluations)))
+            self.world.on_main(lambda: self.run.save_arrays(RESAMPLED, bootstrap_metrics(first.evaluations)))
         trackers = self.settings.all_trackers if self.world.is_main else []
         self._trackers = Trackers(trackers, self.run.folder, self.plan.recipe, restored.step + 1 if restored else 0)
 
@@ -217,7 +218,7 @@ class Loop:
         result = {"model": str(self.run.model), "steps": progress.step, "kept_step": step, **progress.totals}
         if after:
             result |= {"before": progress.first, "after": after}
-            if first := self.world.on_main(self.run.load_bootstrap):
+            if first := self.world.on_main(partial(self.run.load_arrays, RESAMPLED)):
                 if step not in self._eval_results:  # It was evaluated before the run was resumed.
                     self.restore(step)
                     self._run_evaluators(step)

@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from regraft.core.errors import ModelError, RunError, summarize
+from regraft.core.errors import ModelError, RunError, os_error_message, summarize
 from regraft.core.files import (
     atomic_write,
     draft_path,
@@ -28,10 +29,11 @@ from regraft.core.run_files import PROGRESS, SHARDS, STATE, TENSORS, checkpoint_
 from regraft.engine.parallel.world import World, local_shard
 from regraft.evaluation.result import Metrics
 from regraft.models.saving.folders import MANIFEST, added_and_changed_files, set_aside_if_earlier
-from regraft.training.runs.shards import Allocate, load_shards, save_shards
 
 FORMAT = 4
 STATE_FILE = re.compile(rf"{PROGRESS}|{TENSORS}|{SHARDS}/shard-\d+-model-\d+-of-\d+\.safetensors")
+SHARD_FILES, SMALLEST_SHARD_FILE = 32, 1 << 24  # A file is made in memory, so each process writes several.
+Allocate = Callable[[str, torch.Size, torch.dtype], torch.Tensor]  # Makes an empty tensor to read the named one into.
 
 
 @dataclass
@@ -98,7 +100,7 @@ class Checkpoints:
             with staging:
                 draft = world.on_main(begin)
                 if world.sharded:
-                    save_shards(tensors, draft / SHARDS)
+                    _save_shards(tensors, draft / SHARDS)
                 world.on_main(end)
         except RunError as error:
             previous = next((step for step in self.steps() if step < progress.step), None)
@@ -131,7 +133,7 @@ class Checkpoints:
 
     def tensors(self, step: int, allocate: Allocate) -> dict[str, torch.Tensor]:
         shards = self.path(step) / SHARDS
-        return load_shards(shards, allocate) if shards.is_dir() else load_file(self.path(step) / TENSORS)
+        return _load_shards(shards, allocate) if shards.is_dir() else load_file(self.path(step) / TENSORS)
 
     def added_and_changed_files(self, step: int) -> list[Path]:
         """The files that someone has put into a checkpoint, or changed there."""
@@ -169,3 +171,29 @@ class Checkpoints:
 
     def _write_progress(self, folder: Path, progress: Progress) -> None:
         write_json(folder / PROGRESS, {"format": FORMAT, **asdict(progress)})
+
+
+def _save_shards(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Each process writes its own shards, as safetensors. The default format would have a pickle."""
+    from torch.distributed import checkpoint
+
+    ends = list(accumulate(tensor.numel() * tensor.element_size() for tensor in tensors.values()))
+    file_size = max(ends[-1] // SHARD_FILES, SMALLEST_SHARD_FILE)
+    files = {name: 1 + end // file_size for name, end in zip(tensors, ends, strict=True)}
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    try:
+        checkpoint.save(dict(tensors), storage_writer=writer)
+    except checkpoint.CheckpointException as failure:
+        error = next(iter(failure.failures.values()))[0]
+        raise RunError(f"Cannot write {folder}: {os_error_message(error) or summarize(error)}.") from None
+
+
+def _load_shards(folder: Path, allocate: Allocate) -> dict[str, torch.Tensor]:
+    """Each process reads only its shards, on any layout, a single process included."""
+    from torch.distributed import checkpoint
+
+    reader = checkpoint.HuggingFaceStorageReader(str(folder))
+    stored: Mapping[str, checkpoint.TensorStorageMetadata] = reader.read_metadata().state_dict_metadata  # type: ignore[assignment]
+    tensors = {name: allocate(name, metadata.size, metadata.properties.dtype) for name, metadata in stored.items()}
+    checkpoint.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors

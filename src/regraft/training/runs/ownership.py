@@ -1,4 +1,4 @@
-"""Which files in a run's folder are the run's path, as it wrote them. Only those are ever replaced or removed."""
+"""Which files in a run's folder are as the run wrote them. Only those are ever replaced or removed."""
 
 import os
 import re

@@ -28,7 +28,7 @@ from regraft.core.progress import log
 from regraft.core.redaction import hide_all
 from regraft.core.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.core.settings import flatten
-from regraft.evaluation.comparison import BootstrapMetrics
+from regraft.data.cells import ensure_list
 from regraft.evaluation.result import Metrics, nonfinite_to_none
 from regraft.models.loading.source import Source
 from regraft.models.saving.card import with_training
@@ -65,8 +65,13 @@ class Run:
                     return source
         return None
 
-    def splits(self) -> dict[str, Any]:
-        return load_file(self.folder / SPLITS) if (self.folder / SPLITS).exists() else {}
+    def load_arrays(self, name: str) -> dict[str, Any]:
+        return load_file(self.folder / name) if (self.folder / name).exists() else {}
+
+    def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        if arrays:
+            with atomic_write(self.folder / name) as draft:
+                save_file(dict(arrays), draft)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -110,10 +115,8 @@ class Run:
         existing = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
-        if existing == self.folder and not all(
-            path.name == LOCK or BASE.fullmatch(path.name) or SCRATCH.fullmatch(path.name)
-            for path in self.folder.iterdir()
-        ):
+        names = [path.name for path in self.folder.iterdir()] if existing == self.folder else []
+        if not all(name == LOCK or BASE.fullmatch(name) or SCRATCH.fullmatch(name) for name in names):
             raise RunError(
                 f"{self.folder} holds files and is not a regraft run, so it is left alone. Pick another output."
             )
@@ -134,10 +137,8 @@ class Run:
         at_risk += [link for link in links if is_run(link.resolve().parent)]
         replaced = [(self.folder / name).resolve() for name in OUR_FILES] if overwrite else []
         for value in flatten(plan.recipe.get("data", {})).values():
-            names = value if isinstance(value, list) else [value]
-            at_risk += [
-                Path(name) for name in names if isinstance(name, str) and Path(os.path.realpath(name)) in replaced
-            ]
+            names = (name for name in ensure_list(value) if isinstance(name, str))
+            at_risk += [Path(name) for name in names if Path(os.path.realpath(name)) in replaced]
         if at_risk:
             kind = "a link" if at_risk[0].is_symlink() else "an input, or is not as this run wrote it"
             raise RunError(f"{at_risk[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
@@ -194,10 +195,10 @@ class Run:
             "bases": sorted({*bases, *(Path(name).name for name in plan.bases)}),
         }
         if plan.upgraded_record:  # The record comes last, so after a kill the run is upgraded again.
-            self._write_splits(plan.splits)
+            self.save_arrays(SPLITS, plan.splits)
             remove(self.folder / RESAMPLED)  # Those resamples would not pair with today's.
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
-        self._write_splits(plan.splits)
+        self.save_arrays(SPLITS, plan.splits)
         if not os.path.lexists(self.folder / RECIPE):
             write_text(self.folder / RECIPE, recipe_text(plan.recipe))
         for name in (RECIPE, REPORT):
@@ -230,13 +231,6 @@ class Run:
     def mark_code_failed(self) -> None:
         write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
 
-    def save_bootstrap(self, metrics: BootstrapMetrics) -> None:
-        with atomic_write(self.folder / RESAMPLED) as draft:
-            save_file(dict(metrics), draft)
-
-    def load_bootstrap(self) -> BootstrapMetrics:
-        return load_file(self.folder / RESAMPLED) if (self.folder / RESAMPLED).exists() else {}
-
     def prune_bases(self) -> None:
         """A copy of a Python object stays only while an adapter stands on it."""
         needed = (self.record or {}).get("bases", ())
@@ -256,11 +250,6 @@ class Run:
 
     def remove_replaced_run(self) -> None:
         remove(self.folder / REPLACED)
-
-    def _write_splits(self, splits: dict[str, Any]) -> None:
-        if splits:
-            with atomic_write(self.folder / SPLITS) as draft:
-                save_file(splits, draft)
 
     def _copies(self) -> list[Path]:
         return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
