@@ -65,8 +65,8 @@ def os_error_message(error: BaseException) -> str | None:
     """The operating system's message, if it caused `error`. Libraries written in Rust give only the errno."""
     if isinstance(error, OSError):
         return error.strerror or summarize(error)
-    number = None if isinstance(error, RegraftError) else re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
-    return os.strerror(int(number[1] or number[2])) if number else None
+    match = None if isinstance(error, RegraftError) else re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error))
+    return os.strerror(int(match[1] or match[2])) if match else None
 
 
 def import_cleanly(module: str) -> Any:
@@ -74,19 +74,19 @@ def import_cleanly(module: str) -> Any:
 
     Garbage collection is off meanwhile, since it would scan everything imported many times over.
     """
-    variables, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
+    env_before, was_collecting, is_new = set(os.environ), gc.isenabled(), module not in sys.modules
     gc.disable()
     try:
         return import_module(module)
     finally:
-        # This moves every object to the oldest generation without a scan. It must not undo a freeze of the user's.
+        # Freeze and unfreeze move all objects to the oldest generation unscanned. Skip it if the user has frozen any.
         if is_new and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if was_collecting:
             gc.enable()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK"):
-            if name not in variables:
+            if name not in env_before:
                 os.environ.pop(name, None)
 
 

@@ -17,7 +17,7 @@ SPLIT_COST = 4  # A token that two ranks both compute counts as this many tokens
 class Span(NamedTuple):
     """The tokens that one sequence adds to a row: the last `new_tokens` of its path."""
 
-    path: Indices
+    path: Indices  # Where all of the sequence's tokens are in the row, including a shared prefix.
     new_tokens: int
     masked_tail: int = 0  # See `Tokens`.
 
@@ -28,14 +28,14 @@ class RowLayout:
 
     ids: Indices  # [tokens]
     positions: Indices  # [tokens]
-    segments: Indices  # [tokens]
+    segments: Indices  # [tokens]: token type ids.
     paths: list[Indices]  # For each sequence, where its tokens are in the row.
     spans: list[Span]  # In row order; together they cover the row once.
 
 
 def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
-    # In sorted order, no earlier sequence shares more with one than its neighbour does.
+    # Once sorted, a sequence's longest common prefix with any earlier one is with the one just before it.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids) if prefix_tree else range(len(sequences))
     paths: dict[int, Indices] = {}
     spans: list[Span] = []
@@ -82,7 +82,7 @@ def micro_batches(
 
 
 def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> list[list[int]]:
-    """Indices of sequences for each rank, with about as many tokens. In a prefix tree, a branch stays together."""
+    """Indices of sequences for each rank, balanced by token count. In a prefix tree, a branch stays together."""
     if ranks == 1:
         return [list(range(len(sequences)))]
     if not prefix_tree:
@@ -94,31 +94,31 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
             by_rank[rank].append(index)
         return by_rank
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids)
-    common = np.array([0, *(_shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
-    before = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, common, strict=False))])
+    overlaps = np.array([0, *(_shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
+    offsets = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, overlaps, strict=False))])
     # A shared prefix that is split between ranks is computed twice, which costs more than uneven loads do.
-    penalty = SPLIT_COST * (common - common[1:-1].min(initial=common.max())).clip(0)
-    bounds = sorted(int((np.abs(before - before[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
+    penalty = SPLIT_COST * (overlaps - overlaps[1:-1].min(initial=overlaps.max())).clip(0)
+    bounds = sorted(int((np.abs(offsets - offsets[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
     return [order[start:end] for start, end in pairwise([0, *bounds, len(order)])]
 
 
 def group_by_size(
     shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
 ) -> list[list[int]]:
-    """Indices of rectangles, in groups whose padding to one shape is at most `share` of their cells plus `slack`.
+    """Group the indices of 2D shapes, so that padding a group adds at most `share` of its cells plus `slack`.
 
-    `slack` is what one more call costs, in cells. No padded group of several has over `limit` cells.
+    `slack` is the overhead of one more call, in cells. Only a group of one may exceed `limit` cells once padded.
     """
     groups: list[list[int]] = []
-    needed = height = width = 0
+    real_cells = height = width = 0
     for index in sorted(range(len(shapes)), key=lambda i: shapes[i], reverse=True):
         rows, columns = shapes[index]
-        needed, height, width = needed + rows * columns, max(height, rows), max(width, columns)
-        if groups and (len(groups[-1]) + 1) * height * width <= min((1 + share) * needed + slack, limit):
+        real_cells, height, width = real_cells + rows * columns, max(height, rows), max(width, columns)
+        if groups and (len(groups[-1]) + 1) * height * width <= min((1 + share) * real_cells + slack, limit):
             groups[-1].append(index)
         else:
             groups.append([index])
-            needed, height, width = rows * columns, rows, columns
+            real_cells, height, width = rows * columns, rows, columns
     return groups
 
 

@@ -22,7 +22,7 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions, LoadOptions
 from regraft.rollouts.agent import Agent, AgentSettings
-from regraft.rollouts.reward_functions import taken_columns
+from regraft.rollouts.reward_functions import requested_columns
 from regraft.rollouts.rewards import Rewards, WithRewards
 from regraft.rollouts.tools import WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
@@ -70,7 +70,7 @@ class PolicyServeOptions(LoadOptions):
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
     settings, rollout = options.reading(saved), options.rollout
     is_scored = bool(options.rewards or options.environment)
-    taken = taken_columns(options.rewards, options.environment) if is_scored else None
+    taken = requested_columns(options.rewards, options.environment) if is_scored else None
     shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
     data = read_examples(source, shapes, settings, "test")
     answered = [row.completion is not None for row in data]

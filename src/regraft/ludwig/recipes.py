@@ -15,7 +15,7 @@ from regraft.ludwig.trainer import translate_backend, translate_best_metric, tra
 
 
 def translate(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Our own settings may be given beside Ludwig's, and they win."""
+    """regraft settings may be mixed into the config, and override the translated ones."""
     config, overrides = split_config(config)
     config, is_llm, translation = copy.deepcopy(config), config.get("model_type") == "llm", Translation()
     top_level = translation.section({key: config.pop(key, None) for key in ("model_type", "is_multimodal")}, "")
@@ -38,13 +38,13 @@ def translate(config: Mapping[str, Any]) -> dict[str, Any]:
     else:
         # Ludwig trains its encoders at the same rate as all other weights.
         overridden = flatten(overrides)
-        rate = overridden.get("train.learning_rate", recipe["train"].get("learning_rate"))
-        encoder_rate = None if "encoder.learning_rate" in overridden else rate
+        learning_rate = overridden.get("train.learning_rate", recipe["train"].get("learning_rate"))
+        encoder_rate = None if "encoder.learning_rate" in overridden else learning_rate
         recipe["train"] |= _translate_table(config, trainer, preprocessing, encoder_rate)
-    if len(orders := translation.date_orders - {None}) > 1:
+    if len(date_orders := translation.date_orders - {None}) > 1:
         raise SettingsError("The columns' datetime_format differ in their order, and a table has one data.dates.")
-    if orders:
-        recipe["data"]["dates"] = orders.pop()
+    if date_orders:
+        recipe["data"]["dates"] = date_orders.pop()
     translation.finish()
     return merge(merge({key: group for key, group in recipe.items() if group}, config), overrides)
 

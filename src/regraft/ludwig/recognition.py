@@ -12,7 +12,7 @@ LLM_SECTIONS = ("base_model", "prompt", "adapter", "quantization", "trust_remote
 LLM_TASKS = {"finetune": "sft", "dpo": "dpo", "orpo": "dpo", "kto": "kto", "grpo": "grpo"}
 UNSUPPORTED_TYPES = ("audio", "timeseries", "sequence", "bag", "h3", "anomaly", "category_distribution")
 COMBINERS = ("concat", "transformer", "comparator")
-# Our table recipes have features and a combiner too, but with none of these keys.
+# Keys that mark a config as Ludwig's: our table recipes have features and a combiner too, but not these keys.
 LAYER_KEYS = ("*fc_layers", "*_size", "activation", "norm*", "use_bias", "*_initializer", "reduce_*")
 FEATURE_GROUPS = ("preprocessing*", "decoder*", "loss.*", "encoder", "encoder.type", "encoder.embedding_size")
 FEATURE_KEYS = (*LAYER_KEYS, *FEATURE_GROUPS, "dropout", "column", "active", "calibration", "dependencies")
@@ -32,8 +32,8 @@ def task_name(from_file: Mapping[str, Any], values: Mapping[str, Any], assigned:
 def is_ludwig_config(config: Mapping[str, Any], task: str) -> bool:
     if task != "tabular":
         return config.get("model_type") == "llm"
-    lists = [config[key] for key in FEATURE_LISTS if isinstance(config.get(key), list)]
-    features = [feature for features in lists for feature in features if isinstance(feature, dict)]
+    feature_lists = [config[key] for key in FEATURE_LISTS if isinstance(config.get(key), list)]
+    features = [feature for features in feature_lists for feature in features if isinstance(feature, dict)]
     combiner = config["combiner"] if isinstance(config.get("combiner"), dict) else {}
     return (
         any(key in config for key in LUDWIG_SECTIONS)

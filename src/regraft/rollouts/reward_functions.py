@@ -23,8 +23,8 @@ from regraft.data.dialogues import PROMPT_LIKE, as_chat
 from regraft.rollouts.trajectories import Trajectory
 
 RewardOutput = dict[str, Any]  # For one trajectory: its `score`, and whatever else is to be logged.
-LOGGED = "/"  # The prefix of the keys that came from the hooks `log_extra` and `log_metric`.
-ASYNC_CONCURRENCY, FIRST_PAUSE = 32, 0.25
+HOOK_PREFIX = "/"  # The prefix of the keys that came from the hooks `log_extra` and `log_metric`.
+ASYNC_CONCURRENCY, FIRST_RETRY_DELAY = 32, 0.25
 PLURALS = {"trajectory": "trajectories", "stop_text": "stop_texts", "environment": "environments"}
 
 
@@ -43,9 +43,9 @@ class RewardFunction:
         self.in_main_thread = not (is_async(self.function) or settings.timeout or settings.concurrency)
 
     def start(self, trajectories: Sequence[Trajectory], state: Any, failed: threading.Event) -> list[Future[Any]]:
-        """Each future gives outputs by index. Once a call has `failed`, no other begins, since it may cost money."""
-        one_by_one, all_indices = self._is_verl_style or self.settings.concurrency, range(len(trajectories))
-        calls = iter([[index] for index in all_indices] if one_by_one else [all_indices])
+        """Each future gives {trajectory index: output}. No call starts once `failed` is set: calls may cost money."""
+        per_sample, all_indices = self._is_verl_style or self.settings.concurrency, range(len(trajectories))
+        calls = iter([[index] for index in all_indices] if per_sample else [all_indices])
 
         def work() -> dict[int, RewardOutput]:
             outputs: dict[int, RewardOutput] = {}
@@ -60,7 +60,7 @@ class RewardFunction:
                         raise
             return outputs
 
-        threads = self.settings.concurrency or (ASYNC_CONCURRENCY if one_by_one and is_async(self.function) else 1)
+        threads = self.settings.concurrency or (ASYNC_CONCURRENCY if per_sample and is_async(self.function) else 1)
         return [self.dispatcher.spawn(work) for _ in range(min(threads, len(trajectories)))]
 
     def _call_with_retries(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
@@ -70,7 +70,7 @@ class RewardFunction:
             except Exception as error:
                 reason = f"{type(error).__name__}: {summarize(error)}"
                 log.warning("The reward %s is tried again after %s", self.name, reason)
-                time.sleep(min(FIRST_PAUSE * 2**attempt, 30))
+                time.sleep(min(FIRST_RETRY_DELAY * 2**attempt, 30))
         return self._call(worker, state, trajectories)
 
     def _call(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
@@ -95,7 +95,7 @@ class RewardFunction:
         outputs = list(map(_as_output, results))  # `run_reward` checks their number.
         for name, values in columns.items():
             for output, value in zip(outputs, values, strict=False):
-                output[LOGGED + name] = value
+                output[HOOK_PREFIX + name] = value
         return outputs
 
 
@@ -108,7 +108,7 @@ def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: 
         results = list(scorer(batch))
     except torch.OutOfMemoryError:
         raise
-    except (Exception, SystemExit) as error:  # It is not called again to find the row, since a call may cost money.
+    except (Exception, SystemExit) as error:  # Not retried row by row to find the cause: calls may cost money.
         reason = f"{type(error).__name__}: {summarize(error)}"
         hint = f" {MAIN_THREAD_HINT}" if WRONG_THREAD.search(str(error)) else ""
         raise CodeError(f"The reward {name} failed on {rows}: {reason}{hint}") from error
@@ -117,14 +117,14 @@ def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: 
     return [_validate(name, t.row, _as_output(result)) for t, result in zip(batch, results, strict=True)]
 
 
-def taken_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
+def requested_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
     """The columns that rewards name as arguments, and the prompt's columns that an environment's `reset` accepts."""
     names: list[str] = []
     for code in (load(reward.function) for reward in rewards if reward.function):
         names += inspect.signature(code.__call__ if inspect.isclass(code) else code).parameters
     prompt_columns = dict.fromkeys(PROMPT_LIKE.split("|"))
     for factory in environment.values() if isinstance(environment, dict) else filter(None, [environment]):
-        reset = getattr(load(factory), "reset", None)  # A function that makes an environment has none to look at.
+        reset = getattr(load(factory), "reset", None)  # A factory function has no `reset` to inspect.
         names += accepted_kwargs(reset, prompt_columns) if callable(reset) else prompt_columns
     return names
 
@@ -132,9 +132,9 @@ def taken_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
 def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:
     """A factory, such as TRL's `get_soft_overlong_punishment`, takes no completion, and needs only its options."""
     parameters = inspect.signature(code).parameters.values()
-    is_satisfied = all(p.name in options or p.default not in (p.empty, None) for p in parameters)
+    needs_only_options = all(p.name in options or p.default not in (p.empty, None) for p in parameters)
     takes_completions = accepted_kwargs(code, dict.fromkeys(("completions", "prompts", "solution_str")))
-    return is_satisfied and bool(parameters) and not takes_completions
+    return needs_only_options and bool(parameters) and not takes_completions
 
 
 def _trl_kwargs(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
@@ -154,7 +154,7 @@ def _trl_kwargs(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
 
 def _verl_kwargs(trajectory: Trajectory) -> dict[str, Any]:
     row, extra_info = trajectory.columns, trajectory.columns.get("extra_info")
-    if trajectory.messages is not None:  # verl counts the prompt, each reply and each answer to a reply.
+    if trajectory.messages is not None:  # verl counts the prompt, each reply, and each tool or user turn.
         extra_info = {**(extra_info or {}), "num_turns": 2 * len(trajectory.turns)}
     return {
         "data_source": row.get("data_source"),
@@ -165,7 +165,7 @@ def _verl_kwargs(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def _extra_kwargs(trajectory: Trajectory) -> dict[str, Any]:
-    """What both styles of function may ask for. TRL's style gets lists of them, under their `PLURALS`."""
+    """Optional arguments for either style. A TRL-style function gets a list of each, named as in `PLURALS`."""
     chat = as_chat(without_template_inputs(trajectory.prompt), "user") + as_chat(trajectory.completion, "assistant")
     kwargs = {"trajectory": chat, "stop_text": trajectory.stop_text}
     return kwargs if trajectory.environment is None else kwargs | {"environment": trajectory.environment}
@@ -176,7 +176,7 @@ def _as_output(result: Any) -> RewardOutput:
 
 
 def _validate(name: str, row: int, output: RewardOutput) -> RewardOutput:
-    """Convert the values to finite floats, texts and None, which any process and any log can take."""
+    """Convert the values to finite floats, strings and None, so that they can be sent between ranks and logged."""
     numbers = {str(key): _finite_float(value) for key, value in output.items()}
     if numbers["score"] is None and output["score"] is not None:
         score = hide(repr(output["score"]))

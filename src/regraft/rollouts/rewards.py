@@ -27,7 +27,7 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
-from regraft.rollouts.reward_functions import LOGGED, RewardFunction, RewardOutput, run_reward
+from regraft.rollouts.reward_functions import HOOK_PREFIX, RewardFunction, RewardOutput, run_reward
 from regraft.rollouts.trajectories import Trajectory
 from regraft.training.loss import parse_exponents
 
@@ -193,9 +193,9 @@ def borrowed_tokenizer(source: Source, policy: Policy, hint: str) -> str | None:
 
 
 def _metric_name(reward: str, key: str) -> str:
-    if key.startswith(LOGGED) and not RESERVED_METRICS.fullmatch(key[1:]):
+    if key.startswith(HOOK_PREFIX) and not RESERVED_METRICS.fullmatch(key[1:]):
         return key[1:]
-    return f"reward/{reward}" if key == "score" else f"reward/{reward}/{key.removeprefix(LOGGED)}"
+    return f"reward/{reward}" if key == "score" else f"reward/{reward}/{key.removeprefix(HOOK_PREFIX)}"
 
 
 def _environment_scores(name: str, trajectories: Sequence[Trajectory]) -> list[Any]:

@@ -102,7 +102,7 @@ async def _generate(scheduler: Scheduler, body: Any) -> Response:
         first_event = await ticket.receive()  # Raises if the request is refused, so a stream has not begun.
         return _EventStream(ticket) if body.stream else JSONResponse(first_event)
     except BaseException:
-        ticket.is_gone = True
+        ticket.is_cancelled = True
         raise
 
 
@@ -115,7 +115,7 @@ class _EventStream(StreamingResponse):
         try:
             await super().__call__(*arguments)
         finally:
-            self._ticket.is_gone = True
+            self._ticket.is_cancelled = True
 
     async def _events(self) -> AsyncIterator[str]:
         try:

@@ -29,7 +29,7 @@ class Scheduler:
         """The requests that have not wholly joined the running batch."""
         queued_rows = set(sampler.queue) if (sampler := self._sampler) else set()
         queued = [ticket for ticket in self._submitted if ticket.rows[-1] in queued_rows]
-        return sum(not ticket.is_gone for ticket in [*self._arrived, *queued])
+        return sum(not ticket.is_cancelled for ticket in [*self._arrived, *queued])
 
     def submit(self, body: Any) -> Ticket:
         refuse_if_full(self.waiting, self._max_waiting)
@@ -57,9 +57,9 @@ class Scheduler:
                 queued_rows += len(ticket.rows)
             if sampler.is_idle:
                 return
-            for row in (row for ticket in self._submitted if ticket.is_gone for row in ticket.rows):
+            for row in (row for ticket in self._submitted if ticket.is_cancelled for row in ticket.rows):
                 row.cancelled = True
-            self._submitted = [ticket for ticket in self._submitted if not (ticket.is_gone or ticket.is_answered)]
+            self._submitted = [ticket for ticket in self._submitted if not (ticket.is_cancelled or ticket.is_answered)]
             sampler.step(Until.NEXT_TOKEN)
 
     def _fail_batch(self, error: Exception, queued_rows: set[SampleRequest]) -> None:
@@ -76,9 +76,9 @@ class Scheduler:
         while self._arrived:
             ticket = self._arrived[0]
             try:
-                if not (ticket.rows or ticket.is_gone):
+                if not (ticket.rows or ticket.is_cancelled):
                     self._routes.start(ticket)
-                if ticket.rows and not ticket.is_gone:
+                if ticket.rows and not ticket.is_cancelled:
                     return ticket
             except Exception as error:  # One bad request fails alone.
                 ticket.send(error)

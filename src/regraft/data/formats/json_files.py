@@ -21,7 +21,7 @@ LONE_SURROGATE = re.compile(r"\\u[dD][89abAB]..(?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][
 
 
 def read_json_file(path: Path, settings: FileSettings) -> Iterator[Record]:
-    """The layout is detected from the content, since `datasets` and pandas name all three .json."""
+    """The layout is detected from the content, since `datasets` and pandas use the suffix .json for all three."""
     with open_text(path, settings) as file:
         start = file.read(1 << 16).lstrip()
     first_line, _, rest = start.partition("\n")
@@ -112,6 +112,6 @@ def _to_record(location: str, row: object, may_be_deep: bool = True) -> Record:
     for _ in range(MAX_DEPTH + 1):
         if not containers:
             return Record(location, row)
-        families = (parent.values() if isinstance(parent, dict) else parent for parent in containers)
-        containers = [child for children in families for child in children if isinstance(child, dict | list)]
+        child_lists = (parent.values() if isinstance(parent, dict) else parent for parent in containers)
+        containers = [child for children in child_lists for child in children if isinstance(child, dict | list)]
     return Record(location, {}, TOO_DEEP)

@@ -19,20 +19,20 @@ from regraft.engine.passes import ForwardCall
 
 
 def run_sequence_parallel(run: Callable[[ForwardCall], Tensor], call: ForwardCall, world: World) -> Tensor:
-    """`run(call)`, [tokens, ...], in every process of the group."""
+    """Run this rank's slice of the row, and all-gather the hidden states: [tokens, ...] on every rank."""
     ranks, rank, tokens = world.tp_size, world.rank % world.tp_size, call.size
-    size, group = -(-tokens // ranks), world.mesh.get_group("tensor")
+    slice_size, group = -(-tokens // ranks), world.mesh.get_group("tensor")
     # The last slice is padded with the row's last token, which nothing attends to or reads.
-    columns = torch.arange(rank * size, (rank + 1) * size, device=world.device).clamp(max=tokens - 1)
+    columns = torch.arange(rank * slice_size, (rank + 1) * slice_size, device=world.device).clamp(max=tokens - 1)
     arguments = {
         name: value[:, columns] if isinstance(value, Tensor) else value for name, value in call.arguments.items()
     }
     layout = row_carried_by(call.arguments["attention_mask"]).layout
-    arguments["attention_mask"] = mask_carrying(_ShardedRow(layout, world.device, group), size)
+    arguments["attention_mask"] = mask_carrying(_ShardedRow(layout, world.device, group), slice_size)
     states = run(ForwardCall(arguments, []))
     shards = [torch.empty_like(states) for _ in range(ranks)]
     distributed.all_gather(shards, states.detach().contiguous(), group)
-    # As in `World.gather`: all ranks take the same loss, so this slice's gradient is multiplied and later averaged.
+    # Same values, gradient times `ranks`: every rank computes the same loss, and gradients are later averaged.
     shards[rank] = states.detach() + (states - states.detach()) * ranks
     return torch.cat(shards)[:tokens]
 
@@ -45,7 +45,7 @@ class _ShardedRow(PackedRow):
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
-        """query, key, value and the result: [this rank's tokens, heads, size]."""
+        """query, key, value and the result: [this rank's tokens, heads, head_dim]."""
         ranks, tokens = self._group.size(), len(self.layout.ids)
         if key.shape[1] % ranks:
             key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))

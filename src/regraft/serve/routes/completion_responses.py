@@ -21,10 +21,10 @@ MIN_LOGPROB = -9999.0  # JSON has no infinity.
 class Ticket:
     """One HTTP request. The model's thread sends events through it to the event loop."""
 
-    model: Policy  # Set with `rows`.
+    model: Policy  # The route sets this and `rows` when it starts the request.
 
     def __init__(self, body: Any) -> None:
-        self.body, self.is_gone, self.is_answered = body, False, False
+        self.body, self.is_cancelled, self.is_answered = body, False, False
         self.rows: list[SampleRequest] = []  # One for each choice.
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -32,7 +32,7 @@ class Ticket:
     def send(self, event: dict[str, Any] | str | Exception | None) -> None:
         """Send a whole response, or an error. A stream is "" to begin, server-sent events, and None to end."""
         self.is_answered = not isinstance(event, str)
-        if not self.is_gone:
+        if not self.is_cancelled:
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     async def receive(self) -> Any:
@@ -42,7 +42,7 @@ class Ticket:
 
 
 class CompletionResponse(ABC):
-    """Follows a ticket's rows as they are sampled, and sends what is due."""
+    """Builds a ticket's response as its rows are sampled: a chunk per token if streaming, else one at the end."""
 
     id_prefix: ClassVar[str]
     object_type: ClassVar[str]
@@ -59,12 +59,12 @@ class CompletionResponse(ABC):
 
     @abstractmethod
     def choice(self, index: int, start: int) -> dict[str, Any]:
-        """What has not been sent of one row. `start` is the position of its first unsent token."""
+        """The text and logprobs of `choices[index]`, from token `start` on. Earlier tokens were already streamed."""
 
     def text(self, row: SampleRequest, is_reply: bool) -> str:
         return self.model.decode_completion(row.prompt, row.sample.ids, self.stops, is_reply, row.is_done)
 
-    def unsent(self, index: int, key: str, text: str) -> str:
+    def take_delta(self, index: int, key: str, text: str) -> str:
         sent = self._sent_texts[index].get(key, "")
         self._sent_texts[index][key] = max(sent, text, key=len)
         return text[common_prefix(sent, text) :]
@@ -76,12 +76,12 @@ class CompletionResponse(ABC):
 
     def _on_token(self, index: int) -> None:
         try:
-            if not self.ticket.is_gone and (self.body.stream or self.rows[index].is_done):
+            if not self.ticket.is_cancelled and (self.body.stream or self.rows[index].is_done):
                 self._send_choice(index)
-        except Exception as error:  # This request fails alone, and not with its whole batch.
+        except Exception as error:  # Fail only this request, not the rest of its batch.
             self.ticket.send(error)
-            self.ticket.is_gone = True
-        self.rows[index].cancelled = self.ticket.is_gone
+            self.ticket.is_cancelled = True
+        self.rows[index].cancelled = self.ticket.is_cancelled
 
     def _send_choice(self, index: int) -> None:
         row = self.rows[index]
@@ -98,9 +98,9 @@ class CompletionResponse(ABC):
             self._finish()
 
     def _finish(self) -> None:
-        read = sum(len(row.prompt) for row in self.rows[:: self.body.n])
-        written = sum(len(row.sample.ids) for row in self.rows)
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        n_prompt = sum(len(row.prompt) for row in self.rows[:: self.body.n])
+        n_sampled = sum(len(row.sample.ids) for row in self.rows)
+        usage = {"prompt_tokens": n_prompt, "completion_tokens": n_sampled, "total_tokens": n_prompt + n_sampled}
         if self.body.stream:
             if self.body.stream_options.include_usage:
                 self._send_chunk({"choices": [], "usage": usage})
@@ -124,7 +124,7 @@ class ChatResponse(CompletionResponse):
         message: dict[str, Any] = {} if start else {"role": "assistant"}
         for key in ("content", "reasoning_content"):
             if key in parsed:
-                message[key] = self.unsent(index, key, parsed[key])
+                message[key] = self.take_delta(index, key, parsed[key])
         choice: dict[str, Any] = {"delta" if body.stream else "message": message}
         choice["logprobs"] = self._logprobs(row.sample, start) if body.logprobs else None
         if calls := list(map(_with_json_arguments, parsed.get("tool_calls", ()))):
@@ -160,7 +160,7 @@ class TextResponse(CompletionResponse):
             ]
             logprobs = {"tokens": tokens, "token_logprobs": sample.full_logprobs[start:], "top_logprobs": top or None}
             logprobs["text_offset"] = list(accumulate(map(len, tokens[:-1]), initial=len(sent_text)))
-        return {"text": self.unsent(index, "text", self.text(row, is_reply=False)), "logprobs": logprobs}
+        return {"text": self.take_delta(index, "text", self.text(row, is_reply=False)), "logprobs": logprobs}
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

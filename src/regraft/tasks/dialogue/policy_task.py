@@ -15,7 +15,7 @@ from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.rollouts.agent import Agent
-from regraft.rollouts.reward_functions import taken_columns
+from regraft.rollouts.reward_functions import requested_columns
 from regraft.tasks.dialogue.examples import answer_examples, usable_rows
 from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
@@ -98,7 +98,7 @@ class AgentTask(PolicyTask):
 
     @classmethod
     def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
-        taken = taken_columns(getattr(recipe, "rewards", ()), recipe.environment)
+        taken = requested_columns(getattr(recipe, "rewards", ()), recipe.environment)
         return partial(cls.read, bare=bool(recipe.environment), taken=taken)
 
     def prompts(self, data: Examples, answers: bool = False) -> LazyDataset:

@@ -17,7 +17,7 @@ from regraft.core.redaction import hide
 from regraft.core.settings import flatten
 
 ID_FILE, FORMAT, PROJECT = "trackers.json", 1, "regraft"
-SECONDS_TO_UPLOAD = 25  # W&B's own limit. It also holds at exit, where W&B would else wait for ever.
+UPLOAD_TIMEOUT = 25  # Seconds. Passed to W&B as `finish_timeout`; without it, W&B would wait forever at exit.
 _id_lock = threading.Lock()
 
 
@@ -34,7 +34,7 @@ class TensorBoard:
         self._logged: set[tuple[str, int]] = set()
         for path in sorted(folder.glob("*tfevents*")):
             for event in loaders.LegacyEventFileLoader(str(path)).Load():
-                if event.HasField("session_log"):  # An earlier purge.
+                if event.HasField("session_log"):  # An earlier resume purged the events from this step on.
                     self._logged = {(name, step) for name, step in self._logged if step < event.step}
                 self._logged |= {(value.tag, event.step) for value in event.summary.value if event.step < first_step}
         writer = require_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
@@ -52,7 +52,7 @@ class TensorBoard:
 
 
 class WandB:
-    """W&B's own step must rise with every row, so a step and its evaluation get one each. Charts use ours."""
+    """W&B's `_step` must rise with every row, so it is 2 * step, plus 1 for an evaluation. Charts use `step`."""
 
     def __init__(self, folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         wandb = require_extra("wandb", "wandb")
@@ -74,7 +74,7 @@ class WandB:
                 "console": "off",
                 "silent": True,
                 "x_disable_meta": user_settings.x_disable_meta or hide(command) != command,
-                "finish_timeout": user_settings.finish_timeout or SECONDS_TO_UPLOAD,
+                "finish_timeout": user_settings.finish_timeout or UPLOAD_TIMEOUT,
                 "finish_timeout_raises": True,
             },
         )
@@ -102,7 +102,7 @@ class MLflow:
         mlflow = require_extra("mlflow", "mlflow")
         self._entities = entities = mlflow.entities
         self._client = client = mlflow.MlflowClient()  # Unlike mlflow.start_run, it leaves the active run alone.
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment(mlflow.MlflowException)
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment_id(mlflow.MlflowException)
         run_id = _run_id(folder)
         runs = client.search_runs([experiment], f"tags.regraft_id = '{run_id}'")
         run = runs[0] if runs else client.create_run(experiment, tags={"regraft_id": run_id}, run_name=folder.name)
@@ -131,13 +131,13 @@ class MLflow:
         status = self._entities.RunStatus.FAILED if failed else self._entities.RunStatus.FINISHED
         self._client._tracking_client.store.update_run_info(self._id, status, int(time.time() * 1000), None)
 
-    def _experiment(self, error_type: type[Exception]) -> Any:
+    def _experiment_id(self, error_type: type[Exception]) -> Any:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
         if not (experiment := self._client.get_experiment_by_name(name)):
             try:
                 return self._client.create_experiment(name)
             except error_type:
-                if not (experiment := self._client.get_experiment_by_name(name)):  # Else another run has just made it.
+                if not (experiment := self._client.get_experiment_by_name(name)):  # Another run may have created it.
                     raise
         return experiment.experiment_id
 
@@ -156,28 +156,28 @@ def _run_id(folder: Path) -> str:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow takes up to 250 of a few characters, as a normal path. A checksum keeps cleaned names apart."""
+    """A valid MLflow key: a normalized path of up to 250 safe characters. A checksum keeps altered names distinct."""
     name = name.replace("@", "_at_")
     cleaned = "/".join(part if part.strip(".") else "_" for part in re.sub(r"[^\w./ -]", "_", name)[:240].split("/"))
     return name if cleaned == name else f"{cleaned[:240]}-{zlib.crc32(ascii(name).encode()):08x}"
 
 
 def _next_offline_row(path: Path) -> int:
-    """The next row after an offline W&B log. It is parsed here, since a kill loses its end and W&B has no reader."""
+    """The next `_step` after an offline W&B log, which W&B has no reader for. Truncates a half-written last record."""
     record_type = require_extra("wandb.proto.wandb_internal_pb2", "wandb").Record
     data, pieces, row = path.read_bytes(), b"", 0
-    offset = complete = 7
-    # LevelDB's format: blocks of 32 KiB, in which each piece of a record follows its checksum, size and kind.
+    offset = valid_end = 7
+    # LevelDB's format: blocks of 32 KiB, in which each piece of a record has a 7-byte header (CRC, size, type).
     while offset + 7 <= len(data):
         end = offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
         if end > len(data):
             break
         pieces += data[offset + 7 : end]
         if data[offset + 6] in (1, 4):  # A whole record, or the last piece of one.
-            record, pieces, complete = record_type.FromString(pieces), b"", end
+            record, pieces, valid_end = record_type.FromString(pieces), b"", end
             if record.HasField("history"):
                 row = record.history.step.num + 1
-        offset = end + (left if (left := -end % 32768) < 7 else 0)
-    if complete < len(data):  # `wandb sync` stops at half a record, and leaves out the run's later logs.
-        os.truncate(path, complete)
+        offset = end + (block_left if (block_left := -end % 32768) < 7 else 0)
+    if valid_end < len(data):  # `wandb sync` stops at half a record, and leaves out the run's later logs.
+        os.truncate(path, valid_end)
     return row
