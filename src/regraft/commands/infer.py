@@ -52,7 +52,7 @@ def _evaluate(
 
     def run(model_request: ModelRequest) -> Evaluation:
         model = model_request.open(world)
-        with warning_of_truncation(model):
+        with warn_if_truncated(model):
             evaluation = evaluator(model)
         if baseline and "perplexity" in evaluation.metrics:
             vocabularies.append(model.backbone.tokenizer.get_vocab())
@@ -84,7 +84,7 @@ def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def warning_of_truncation(*models: Any) -> Iterator[None]:
+def warn_if_truncated(*models: Any) -> Iterator[None]:
     """Afterwards, warn of the inputs that each model truncated meanwhile. A model may be None."""
     counts = [(model, model.num_truncated) for model in models if model is not None]
     yield

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.commands.infer import warning_of_truncation
+from regraft.commands.infer import warn_if_truncated
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.outputs import Output
 from regraft.core.progress import log
@@ -22,9 +22,9 @@ from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
 from regraft.retrieval import mining
-from regraft.retrieval.bm25 import names_bm25
+from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
-from regraft.retrieval.corpus import Entry, is_beir, paths_among, read_corpus, split_settings
+from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings
 from regraft.retrieval.mining import SPANS, MineOptions
 from regraft.retrieval.pipeline import make_retriever, open_reranker, placement_of
 from regraft.retrieval.query_generation import QueryGenerator
@@ -48,11 +48,11 @@ def mine(
     request = retriever_request(name, values, assignments, MineOptions)
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
-    options = request.options = request.options.resolve(names_bm25(name))
-    options.check_retriever(names_bm25(name))
+    options = request.options = request.options.resolve(is_bm25_name(name))
+    options.check_retriever(is_bm25_name(name))
     if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
-    inputs = request.inputs(paths_among(source))
+    inputs = request.inputs(input_paths(source))
     output = open_output(path, inputs, overwrite)
     held_out = open_output(_held_out_path(Path(path)), inputs, overwrite) if path and options.held_out else None
     return request.launch(partial(_mine, request, source, output, held_out))
@@ -82,7 +82,7 @@ def _mine(
             reasons = "; ".join(f"{count} {problem}" for problem, count in (+problems).items())
             raise DataError(f"No rows were made: {reasons}.")
 
-    with warning_of_truncation(model, reranker):
+    with warn_if_truncated(model, reranker):
         retriever = make_retriever(model, corpus, options)
         if isinstance(retriever, HybridRetriever) and not labelled:
             retriever = HybridTeacher(*retriever.retrievers, retriever.weight)

@@ -7,18 +7,18 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from regraft.commands.infer import warning_of_truncation
+from regraft.commands.infer import warn_if_truncated
 from regraft.core.errors import SettingsError
 from regraft.core.outputs import Output
 from regraft.data.records import format_of
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
-from regraft.retrieval.bm25 import names_bm25
-from regraft.retrieval.corpus import paths_among, read_queries, split_settings, stored_corpus
+from regraft.retrieval.bm25 import is_bm25_name
+from regraft.retrieval.corpus import input_paths, read_queries, split_settings, stored_corpus
 from regraft.retrieval.pipeline import RetrieverOptions, best_first, make_retriever, open_reranker, rerank_scores
 
-CANDIDATES = 50
+DEFAULT_CANDIDATES = 50
 
 
 class SearchOptions(RetrieverOptions):
@@ -40,10 +40,10 @@ def search(
     """Writes the results to `path`. If there is none, it prints or returns them."""
     request = retriever_request(name, values, assignments, SearchOptions)
     options = request.options
-    options.check_retriever(names_bm25(name))
+    options.check_retriever(is_bm25_name(name))
     if options.candidates and (options.reranker is None or options.candidates < options.top_k):
         raise SettingsError("candidates is for a reranker, and must be at least top_k.")
-    output = open_output(path, request.inputs(paths_among(corpus, queries)), overwrite, formats=RUN_WRITERS)
+    output = open_output(path, request.inputs(input_paths(corpus, queries)), overwrite, formats=RUN_WRITERS)
     return request.launch(partial(_search, request, corpus, queries, output, prints), prints and output is None)
 
 
@@ -55,7 +55,7 @@ def _search(
     queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
     model = request.open(world)
     reranker = open_reranker(options.reranker, model)
-    depth = options.top_k if reranker is None else options.candidates or max(options.top_k, CANDIDATES)
+    depth = options.top_k if reranker is None else options.candidates or max(options.top_k, DEFAULT_CANDIDATES)
 
     def rows(hits: Any) -> Iterator[dict[str, Any]]:
         texts = ([corpus[index].text for index in indices] for indices in hits.indices)
@@ -68,7 +68,7 @@ def _search(
                 row = {"query": query.text, "rank": rank, "id": document.id, "score": score, "text": document.text}
                 yield row | ({"query_id": query_id} if query_id else {})
 
-    with warning_of_truncation(model, reranker):
+    with warn_if_truncated(model, reranker):
         hits = make_retriever(model, corpus, options).search([query.text for query in queries], depth)
         if not (output or prints):
             return list(rows(hits))

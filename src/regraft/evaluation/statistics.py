@@ -1,4 +1,4 @@
-"""Statistics of examples that are each counted some number of times, as in a bootstrap's resamples.
+"""Weighted statistics for the bootstrap: `counts` says how often each resample drew each example.
 
 `counts` is [resamples, examples], other arguments are [examples], and each result is [resamples].
 """
@@ -29,7 +29,7 @@ def means(columns: Mapping[str, Sequence[float | None]]) -> Callable[[Counts], d
 
 
 def pearson(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
-    """NaN where either side is constant. The sides may also be [resamples, examples]."""
+    """NaN where either input is constant. The inputs may also be [resamples, examples]."""
 
     def center(side: Any) -> Any:
         side = side - np.where(counts > 0, side, np.inf).min(1, keepdims=True)  # So that a constant is exactly zero.
@@ -44,7 +44,7 @@ def spearman(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
 
 
 def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> Values:
-    """Computed as the Mann-Whitney U statistic. NaN where only one class is counted."""
+    """Computed as the Mann-Whitney U statistic. NaN for a resample with only one class."""
     positives, negatives = counts @ positive, counts @ ~positive
     return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
 
@@ -69,8 +69,8 @@ def mean_of_defined(values: ArrayLike) -> Values:
 
 
 def _midranks(counts: Counts, values: ArrayLike) -> Counts:
-    """For each example, how many counted values are below its own, and half of those that are equal."""
-    _, levels, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    totals = np.add.reduceat(counts[:, np.argsort(values)], sizes.cumsum() - sizes, 1)
-    ranks: Counts = (totals.cumsum(1) - totals / 2)[:, levels]
+    """Each example's rank in each resample: the count of smaller values, plus half the count of equal ones."""
+    _, inverse, tie_sizes = np.unique(values, return_inverse=True, return_counts=True)
+    totals = np.add.reduceat(counts[:, np.argsort(values)], tie_sizes.cumsum() - tie_sizes, 1)
+    ranks: Counts = (totals.cumsum(1) - totals / 2)[:, inverse]
     return ranks

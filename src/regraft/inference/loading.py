@@ -17,7 +17,7 @@ from regraft.models.by_name import detect_kind, locate
 from regraft.models.load_plan import Placement
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
-from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, names_bm25
+from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.tasks.registry import TASKS, find_task
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.worker import T, Work
@@ -55,7 +55,7 @@ class ModelRequest:
             if late := [key for key in explicit if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
                 raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
             self.source, kind = model.source, model.kind
-        elif allow_bm25 and names_bm25(model):
+        elif allow_bm25 and is_bm25_name(model):
             if any(key.startswith("model.") and key != "model.trust_remote_code" for key in explicit):
                 raise SettingsError("The model.* settings have no effect on bm25.")
             self.source, kind = BM25_SOURCE, "embed"
@@ -75,7 +75,7 @@ class ModelRequest:
     def for_baseline(self, model: ModelLike) -> "ModelRequest":
         """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""
         values, kind = {}, self.kind.model_type.kind
-        if names_bm25(model) and kind == "embed":
+        if is_bm25_name(model) and kind == "embed":
             return ModelRequest(model, {}, allow_bm25=True)
         if not isinstance(model, Model):
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code

@@ -17,7 +17,7 @@ from regraft.models.embedders.embedder import Embedder
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
-from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, names_bm25
+from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
 from regraft.retrieval.corpus import split_settings
 from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
@@ -66,7 +66,7 @@ def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions) ->
 
 def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
     is_bm25, embed_options = model_source == BM25_SOURCE, options.model_dump(include={"dimensions", "layers"})
-    options.check_retriever(is_bm25, names_bm25(getattr(options, "baseline", None)))
+    options.check_retriever(is_bm25, is_bm25_name(getattr(options, "baseline", None)))
     if is_bm25 and any(embed_options.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
     data = _read_data(source, EVAL_SHAPES, options)
@@ -99,8 +99,8 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
         return partial(evaluate_slates, slates=make_slates(data), cutoffs=options.cutoffs), data.skipped
     if not options.retriever:
         raise SettingsError("On a BEIR folder a reranker needs documents to rerank. Add retriever=MODEL.")
-    options.check_retriever(names_bm25(options.retriever))
-    embedder = None if names_bm25(options.retriever) else locate(options.retriever)
+    options.check_retriever(is_bm25_name(options.retriever))
+    embedder = None if is_bm25_name(options.retriever) else locate(options.retriever)
 
     def evaluate(model: Reranker) -> Evaluation:
         placement = model.backbone.placement

@@ -10,11 +10,11 @@ from regraft.ludwig.trainer import translate_adapter, translate_quantization
 from regraft.tasks.tables.columns.types import TYPES
 from regraft.tasks.tables.settings import CombinerSettings, InputFeature, OutputFeature
 
-# Ludwig's sum is the mean times the length, and a text's vector is brought to one length here anyway.
+# Ludwig's sum is the mean times the length, and a text's vector is normalized here anyway.
 POOLINGS = {"sum": "mean", "avg": "mean", "mean": "mean", "max": "max", "last": "last", "cls_pooled": "cls"}
 LOSSES = {"mean_squared_error": "squared", "root_mean_squared_error": "squared", "huber": "huber"}
 CROSS_ENTROPIES = ("binary_weighted_cross_entropy", "softmax_cross_entropy", "sigmoid_cross_entropy")
-MISSING = {"fill_with_mean": "mean", "fill_with_mode": "mode", "drop_row": "drop"}
+MISSING_STRATEGIES = {"fill_with_mean": "mean", "fill_with_mode": "mode", "drop_row": "drop"}
 FILLS = {"number": 0, "binary": False}  # Ludwig's default constants. Other types treat a missing value as a class.
 DATE_ORDERS = {"%d": "day_first", "%m": "month_first", "%y": "year_first", "%Y": None}
 SEPARATORS = {"space": " ", "comma": ",", "underscore": "_"}
@@ -35,8 +35,8 @@ LAYERS = ("*fc_layers", "output_size", "dropout", "activation", "norm*", "use_bi
 IMAGE_SHAPE = ("height", "width", "num_channels")
 IMAGE_KEYS = (*IMAGE_SHAPE, "resize_method", "standardize_image", "infer_*", "in_memory", "num_processes")
 ENCODER_SHAPE = ("reduce_output", "*_size", "num_*", "img_*", "in_channels", "*dropout*", "model_variant")
-DENSE = {"num_fc_layers": "layers", "output_size": "width"}
-TRANSFORMER = {"num_layers": "layers", "hidden_size": "width", "num_heads": "heads"}
+DENSE_KEYS = {"num_fc_layers": "layers", "output_size": "width"}
+TRANSFORMER_KEYS = {"num_layers": "layers", "hidden_size": "width", "num_heads": "heads"}
 
 
 def translate_feature(
@@ -65,7 +65,7 @@ def translate_feature(
     loss = {} if is_input else config.pop("loss", {})
     section = translation.section(config, f"{key}[{name}]")
     if encoder:
-        if len(encoder) == 1:  # Older configs have the encoder's keys beside it.
+        if len(encoder) == 1:  # Older configs put the encoder's keys on the feature itself.
             encoder = encoder | {k: section.values.pop(k) for k in list(section.values) if "." not in k}
         feature |= _translate_encoder(dict(encoder), kind, f"{section.path}.encoder", rate, translation)
     feature = merge(feature, _translate_preprocessing(section, kind, is_input))
@@ -73,7 +73,7 @@ def translate_feature(
 
 
 def check_defaults(defaults: dict[str, Any], translation: Translation) -> None:
-    """Leaves unknown types and groups in a section, so that they are refused."""
+    """Registers unknown types and groups under `defaults`, so that `Translation.finish` refuses them."""
     for kind, groups in defaults.items():
         known = ("preprocessing", "encoder", "decoder", "loss") if kind in (*TYPES, *UNSUPPORTED_TYPES) else ()
         translation.section({k: group for k, group in (groups or {}).items() if k not in known}, f"defaults.{kind}")
@@ -89,7 +89,7 @@ def translate_combiner(config: dict[str, Any], translation: Translation) -> dict
         kind = "transformer" if "transformer" in str(kind) else "concat"
     combiner["type"] = kind
     if kind == "transformer" or is_supported:
-        combiner |= section.take(TRANSFORMER if kind == "transformer" else DENSE)
+        combiner |= section.take(TRANSFORMER_KEYS if kind == "transformer" else DENSE_KEYS)
     if kind != "transformer" and (layers := section.values.get("fc_layers")):
         combiner |= {"layers": len(layers), "width": max(dict(layer).get("output_size", 256) for layer in layers)}
     if "entity_1" in section.values or "entity_2" in section.values:
@@ -103,7 +103,7 @@ def translate_combiner(config: dict[str, Any], translation: Translation) -> dict
 def _translate_preprocessing(section: Section, kind: Any, is_input: bool) -> dict[str, Any]:
     settings = section.take({"preprocessing.fallback_true_label": "true_label"})
     strategy = "preprocessing.missing_value_strategy"
-    if missing := section.take_choice(strategy, MISSING if is_input else {"drop_row": None}):
+    if missing := section.take_choice(strategy, MISSING_STRATEGIES if is_input else {"drop_row": None}):
         settings["missing"] = missing
     fill = section.values.pop("preprocessing.fill_value", FILLS.get(kind))
     fill = section.take_choice(strategy, {"fill_with_const": fill, "fill_with_false": False, "fill_with_true": True})
@@ -137,8 +137,8 @@ def _translate_encoder(
         section.approximate("our own encoder of that type", "*")
         return settings
     if section.take_choice("type", {"tf_idf": True}):
-        [_, longest] = section.values.pop("ngram_range", [1, 1])
-        return {"encoder": {"backbone": False, "ngrams": longest}}
+        [_, max_ngram] = section.values.pop("ngram_range", [1, 1])
+        return {"encoder": {"backbone": False, "ngrams": max_ngram}}
     encoder = section.take({"pretrained_model_name_or_path": "model", "base_model": "model"})
     if not (encoder or name in BACKBONES) or section.values.get("use_pretrained") is False:
         section.approximate("a frozen pretrained backbone" + (" with n-grams" if kind == "text" else ""), "*")
@@ -152,7 +152,7 @@ def _translate_encoder(
     section.approximate("the checkpoint's own shape and pooling", *ENCODER_SHAPE)
     if adapter:
         encoder |= {"adapter": translate_adapter(adapter, f"{path}.adapter", translation), "trainable": True}
-        if kind == "image":  # It trains with no dropout.
+        if kind == "image":  # An image encoder refuses adapter dropout.
             del encoder["adapter"]["dropout"]
     if quantization:
         encoder["quantize"] = translate_quantization(quantization, f"{path}.quantization", translation)

@@ -85,7 +85,7 @@ class Bm25Model:
         """BM25 truncates nothing."""
 
 
-def names_bm25(name: object) -> bool:
+def is_bm25_name(name: object) -> bool:
     """Whether `name` means BM25. A local model or run called `bm25` wins, as it does over a model on the hub."""
     if not (isinstance(name, str) and name.lower() == BM25_SOURCE.name):
         return False

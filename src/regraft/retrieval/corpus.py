@@ -65,17 +65,17 @@ def is_beir(source: object) -> bool:
 
 
 def is_path(text: object) -> bool:
-    """Whether it names a file or a folder. Unlike `Path.exists`, this takes a text too long to be a file's name."""
+    """Whether it names a file or a folder. Unlike `Path.exists`, it does not raise on a very long string."""
     return isinstance(text, str | Path) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
-def paths_among(*sources: Any) -> list[Any]:
-    """The paths (`PATH` or `PATH:SPLIT`) in these sources, whose lists may also hold the texts themselves."""
-    members = (member for source in sources for member in _members(source))
-    return [path for path in members if is_path(path) or (isinstance(path, str) and is_path(path.rpartition(":")[0]))]
+def input_paths(*sources: Any) -> list[Any]:
+    """The paths (`PATH` or `PATH:SPLIT`) in these sources, skipping texts that are given inline."""
+    entries = (entry for source in sources for entry in _as_list(source))
+    return [path for path in entries if is_path(path) or (isinstance(path, str) and is_path(path.rpartition(":")[0]))]
 
 
-def _members(source: Any) -> Sequence[Any]:
+def _as_list(source: Any) -> Sequence[Any]:
     return source if isinstance(source, list | tuple) else [source]
 
 
@@ -85,7 +85,7 @@ def find_table(folder: Path, name: str) -> Path | None:
 
 
 def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
-    """The settings for the rows, and those for a corpus beside them. `data.limit` applies only to the rows."""
+    """Split into (settings for the rows, settings for their corpus). `data.limit` applies only to the rows."""
     corpus_columns = {role: name for role, name in settings.columns.items() if role in CORPUS_ROLES and has_corpus}
     row_columns = {role: name for role, name in settings.columns.items() if role not in corpus_columns}
     row_settings = settings.model_copy(update={"columns": row_columns})
@@ -94,7 +94,7 @@ def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
     """Read a table, a BEIR folder, a folder of documents or a list of texts. The default id is the row's number."""
-    has_documents = any(map(is_documents, _members(source)))
+    has_documents = any(map(is_documents, _as_list(source)))
     beir_folder = split_name(source, "")[0] if is_beir(source) else None
     # A folder of documents may hold a file called `corpus`, so it counts as BEIR only if it also has queries.
     if beir_folder and (not has_documents or find_table(beir_folder, "queries")):

@@ -1,4 +1,4 @@
-"""RMSNorm in half the passes over memory. torch fuses none on the CPU, so this reuses LayerNorm's backward kernel."""
+"""RMSNorm in half the memory passes. torch has no fused one on the CPU, so this uses LayerNorm's backward kernel."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,8 +11,8 @@ from regraft.engine.patching import replace_layer, with_mixin
 
 
 def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-    return lengths.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    l2_norms: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return l2_norms.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -39,7 +39,7 @@ def _rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return torch.as_tensor(_RMSNorm.apply(states, weight, epsilon))  # type: ignore[no-untyped-call]
 
 
-def _try_norm() -> bool:
+def _self_test() -> bool:
     with torch.inference_mode(False), torch.enable_grad():
         states, weight = torch.arange(6.0).view(2, 3).requires_grad_(), torch.arange(1.0, 4.0)
         outputs = _rms_norm(states, weight, 0.5), torch.rms_norm(states, [3], weight, 0.5)
@@ -67,5 +67,5 @@ def use_quick_norms(network: nn.Module) -> None:
         with suppress(AttributeError, RuntimeError, TypeError):  # It has no weight, or takes other arguments.
             if not isinstance(norm, QuickNorm) and norm.weight.is_cpu and len([*norm.parameters()]) == 1:
                 states = torch.linspace(-0.01, 0.03, len(norm.weight))[None, None]  # Small, so that epsilon matters.
-                if torch.allclose(norm(states), _rms_norm(states, norm.weight, _epsilon(norm))) and works(_try_norm):
+                if torch.allclose(norm(states), _rms_norm(states, norm.weight, _epsilon(norm))) and works(_self_test):
                     replace_layer(norm, with_mixin(QuickNorm, norm.__class__))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def policy_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
-    """From logprobs - old_logprobs. At the `sequence` level (GSPO), each token gets its sequence's geometric mean."""
+    """`log_ratio` is logprobs - old_logprobs. At `sequence` level (GSPO), tokens share their ratios' geometric mean."""
     if level == "sequence":  # Each token keeps its own gradient (GSPO-token), so that advantages may differ by token.
         mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True)
         log_ratio = mean.detach() + log_ratio - log_ratio.detach()
@@ -16,7 +16,7 @@ def policy_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
 
 
 def importance_weights(log_ratio: Tensor, level: str, cap: float, mask_over_cap: bool) -> Tensor:
-    """From old_logprobs - sampler_logprobs. At the `sequence` level it is the product over tokens: [sequences, 1]."""
+    """`log_ratio` is old_logprobs - sampler_logprobs. At `sequence` level, the product over tokens: [sequences, 1]."""
     ratio = (log_ratio.sum(1, keepdim=True) if level == "sequence" else log_ratio).exp()
     return ratio.where(ratio <= cap, 0 if mask_over_cap else cap)
 
@@ -34,7 +34,7 @@ def adapt_kl(coefficient: float, kl: float, target: float, sequences: int, horiz
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lambda_: float) -> Tensor:
-    """GAE. The padding gives the value of zero that follows a sequence's last token."""
+    """GAE. The value after a sequence's last token is zero, which the padding supplies."""
     deltas = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
     advantages = deltas.clone()
     for position in reversed(range(deltas.shape[1] - 1)):

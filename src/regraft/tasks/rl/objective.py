@@ -32,13 +32,13 @@ DRIFT_SAMPLES = 4
 
 class ScoredTrajectory(NamedTuple):
     trajectory: Trajectory
-    scores: dict[str, float | None]  # The total `reward`, each reward by itself, and the numbers that those logged.
+    scores: dict[str, float | None]  # The total `reward`, each reward's score, and the numbers that rewards logged.
     notes: dict[str, Any]  # The other values that rewards logged, for samples.jsonl.
 
 
 class RlObjective(Objective):
     kl_in_loss = False  # GRPO adds the KL term to the loss, and PPO subtracts it from the reward.
-    function: UserLoss | None = None  # Replaces the clipped term.
+    function: UserLoss | None = None  # A user's loss, in place of the clipped policy loss.
     prompts: LazyDataset  # All training prompts.
 
     def __init__(
@@ -51,7 +51,7 @@ class RlObjective(Objective):
         self.group_size, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1
         self.kl_coefficient = self._next_kl_coefficient = loss.kl or 0.0
         self.looks_ahead = recipe.rollout.ahead
-        self._updates_once = self.passes == self.train.minibatches == 1
+        self._single_update = self.passes == self.train.minibatches == 1
         self._drift_baseline: list[Any] | None = None  # A few of the first samples and their logprobs, as JSON values.
         self._warned_all_masked = False
         self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
@@ -79,7 +79,7 @@ class RlObjective(Objective):
         self.kl_coefficient, self._sampler_gaps = self._next_kl_coefficient, {}
         sampled, selected = self.collect(batch, step)
         rollouts = self._make_rollouts(selected)
-        metrics = self.sample_metrics(sampled) | {"kl": math.nan} | self._drift(rollouts, step)
+        metrics = self.sample_metrics(sampled) | {"kl": math.nan} | self._drift_metrics(rollouts, step)
         if self.reference is not None:
             kl = mean_of(compute_ref_logprobs(self.reference, self.temperature, rollouts), math.nan)
             metrics |= {"kl": kl, "kl_coefficient": self.kl_coefficient}
@@ -87,9 +87,9 @@ class RlObjective(Objective):
                 target, horizon = self.loss.kl_target, self.loss.kl_horizon
                 self._next_kl_coefficient = losses.adapt_kl(self.kl_coefficient, kl, target, len(selected), horizon)
         metrics |= self.assign_advantages(rollouts)
-        logged = sampled[:: self.group_size][:SAMPLES_LOGGED]
+        to_log = sampled[:: self.group_size][:SAMPLES_LOGGED]
         samples = [
-            trajectory.as_record() | {"reward": scores["reward"], **notes} for trajectory, scores, notes in logged
+            trajectory.as_record() | {"reward": scores["reward"], **notes} for trajectory, scores, notes in to_log
         ]
 
         def first_losses(minibatch: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
@@ -179,9 +179,9 @@ class RlObjective(Objective):
                 "No sample of this step reached its end, so none is trained. "
                 "To train on replies of a fixed length, give rollout.max_new_tokens, without loss.mask_unfinished."
             )
-        # The sampler's values serve as `old_logprobs`, except in three cases. Importance weights need the trainer's to
-        # compare them with. With slow tools, their rounding depends on timing. And a server's would bias the KL.
-        uses_old_logprobs = not self._updates_once or loss.kl_target or (self.kl_coefficient and not self.kl_in_loss)
+        # `old_logprobs` default to the sampler's. Recompute them for importance weights, which compare the two; for
+        # multi-turn rollouts, whose rounding depends on tool timing; and for a remote sampler, which would bias the KL.
+        uses_old_logprobs = not self._single_update or loss.kl_target or (self.kl_coefficient and not self.kl_in_loss)
         must_recompute = uses_old_logprobs and (loss.importance_cap or self.agent.is_multi_turn)
         if must_recompute or (self.agent.remote and self.reference):
             recompute_old_logprobs(self.model, self.temperature, rollouts)
@@ -193,7 +193,7 @@ class RlObjective(Objective):
         return max(len(turn.sample.ids) - max_tokens + buffer, 0) / buffer if buffer else 0.0
 
     def _is_masked(self, trajectory: Trajectory) -> bool:
-        """A reply that ran into the end of the context was scored as if it were complete, so it is not trained on.
+        """Mask a reply that hit the context limit out of the loss, since it was scored as if it were complete.
 
         If the user set a length limit or a length penalty, truncated replies are expected, and are trained on.
         """
@@ -203,7 +203,7 @@ class RlObjective(Objective):
         has_penalty = self.loss.unfinished_penalty or self.loss.overlong_buffer
         return not (trajectory.turns[-1].sample.ended or has_limit or has_penalty)
 
-    def _drift(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
+    def _drift_metrics(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
         """The mean absolute change in the logprobs of the run's first samples. It needs no reference model."""
 
         def logprobs_of(sequences: list[Tokens]) -> Tensor:
@@ -228,7 +228,7 @@ class RlObjective(Objective):
         logprobs, entropies, weights = output[..., 0], output[..., -1], self.token_weights(rollouts)
         mask, advantages = weights > 0, self.pad([r.advantages for r in rollouts])
         # A single update is made by the very policy that sampled, so its ratio is exactly 1.
-        old_logprobs = logprobs.detach() if self._updates_once else self.pad([r.old_logprobs for r in rollouts])
+        old_logprobs = logprobs.detach() if self._single_update else self.pad([r.old_logprobs for r in rollouts])
         sampler_logprobs = self.pad([r.sampler_logprobs for r in rollouts])
         needs_ref = self.reference is not None and (function or self.kl_in_loss)
         ref_logprobs = self.pad([r.ref_logprobs for r in rollouts]) if needs_ref else None

@@ -20,15 +20,15 @@ from regraft.tasks.tables import metrics
 from regraft.tasks.tables.columns.targets import WEAK_PRIOR, ClassTarget, Extras, NumericTarget, SetTarget, Target
 from regraft.tasks.tables.columns.types import MAX_VALUES, Labelled, Row, labels_in
 from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, TabularModel, batch_slices
-from regraft.tasks.tables.reading import TIME, WEIGHT, readable
+from regraft.tasks.tables.reading import TIME, WEIGHT, display_row
 
 SHUFFLES = 5
-MAX_CALIBRATED = 1 << 22  # Rows times width. Calibration takes a sample of more.
-UNSEEN_LOSS = math.log(MAX_VALUES)  # Of a class that training lacked. It is the same for every model.
+MAX_CALIBRATION_CELLS = 1 << 22  # Rows times width. Above this, calibration uses a subsample.
+UNSEEN_LOSS = math.log(MAX_VALUES)  # The loss for a class not seen in training, the same for every model.
 
 
 class CalibratedFold(NamedTuple):
-    """Some rows, and the targets as they were calibrated without them."""
+    """A fold's row indices, and the targets as calibrated on the other folds."""
 
     rows: list[int]
     targets: Sequence[Target]
@@ -66,7 +66,7 @@ class GroundTruth:
         return folds
 
     def calibrate_forecasts(self, outputs: Sequence[Any], training: Sequence[Row]) -> None:
-        """With data.time, an interval is made of the errors on rows later than all in `training`, or is refused."""
+        """With data.time, fit prediction intervals only on rows from the end of `training` on, and check for drift."""
         if TIME not in training[0]:
             return
         times = np.array([row.get(TIME, -math.inf) for row in self.rows])
@@ -133,7 +133,7 @@ class GroundTruth:
                 overlaps = (metrics.set_overlaps(sets, truth) for sets in (predicted, [majority] * len(rows)))
                 measure = partial(metrics.set_metrics, *overlaps)
             measures.append((name, rows, measure))
-        errors = np.sum(losses, 0).tolist()
+        row_losses = np.sum(losses, 0).tolist()
 
         def measure_all(counts: Counts) -> dict[str, Values]:
             measured, weighted = {"loss": self.loss(counts, losses)}, counts * self._weights
@@ -142,17 +142,17 @@ class GroundTruth:
             return measured
 
         def results(row: int) -> dict[str, Any]:
-            return {name: column[row] for name, column in columns.items()} | {"loss": errors[row]}
+            return {name: column[row] for name, column in columns.items()} | {"loss": row_losses[row]}
 
         def inputs(row: int) -> dict[str, Any]:
-            return readable(self.rows[row])
+            return display_row(self.rows[row])
 
-        return Evaluation(len(self.rows), measure_all, inputs, results, errors, figures, sizes, groups=self.groups)
+        return Evaluation(len(self.rows), measure_all, inputs, results, row_losses, figures, sizes, groups=self.groups)
 
     def _calibrate(self, targets: Sequence[Target], outputs: Sequence[Any], mask: NDArray[Any], prior: float) -> None:
         for target, output, (labels, known) in zip(targets, outputs, self.encoded, strict=True):
             rows = np.flatnonzero(known.numpy() & mask).tolist()
-            rows = rows[:: len(rows) * target.width // MAX_CALIBRATED + 1]
+            rows = rows[:: len(rows) * target.width // MAX_CALIBRATION_CELLS + 1]
             target.calibrate(output[rows], labels[rows], self.weights[rows], prior)
 
     def _batches(self, index: int, folds: Sequence[CalibratedFold]) -> Iterator[tuple[Target, list[int]]]:
@@ -177,7 +177,7 @@ class GroundTruth:
 
 
 def importance(model: TabularModel, prepared: PreparedRows, truth: GroundTruth) -> dict[str, float]:
-    """How much the loss rises when one input's cells are shuffled among the rows. Each cell is encoded once."""
+    """How much the loss deltas when one input's cells are shuffled among the rows. Each cell is encoded once."""
     with model.inference():
         batches = [] if model.ensemble else list(model.encode_all(prepared))
         vectors = {name: torch.cat([batch[name] for batch in batches]) for name in prepared.features if batches}
@@ -192,5 +192,5 @@ def importance(model: TabularModel, prepared: PreparedRows, truth: GroundTruth) 
 
         orders = [np.random.default_rng(seed).permutation(prepared.size).tolist() for seed in range(SHUFFLES)]
         unshuffled = loss(next(iter(prepared.features)), list(range(prepared.size)))
-        rises = {name: fmean(loss(name, order) for order in orders) - unshuffled for name in prepared.features}
-    return {f"importance/{name}": rises[name] for name in sorted(rises, key=rises.__getitem__, reverse=True)}
+        deltas = {name: fmean(loss(name, order) for order in orders) - unshuffled for name in prepared.features}
+    return {f"importance/{name}": deltas[name] for name in sorted(deltas, key=deltas.__getitem__, reverse=True)}

@@ -1,4 +1,4 @@
-"""The backbones that read a table's image columns. Columns that ask for the same one share it."""
+"""The backbones that read a table's image columns. Columns that name the same backbone share it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -52,7 +52,7 @@ class ImageEncoder(nn.Module):
         self.network, missing, _ = load_network(
             source, transformers.AutoModel, config, torch.float32, trust, placement.device, False
         )
-        if any(name.startswith("pooler.") for name in missing):  # A classifier's checkpoint has none.
+        if any(name.startswith("pooler.") for name in missing):  # A classifier's checkpoint has no pooler.
             self.network.pooler = None
         refuse_missing(source, {name for name in missing if not name.startswith("pooler.")})
         self.network.requires_grad_(plan.trained and not plan.adapter.rank)
@@ -62,7 +62,7 @@ class ImageEncoder(nn.Module):
         try:
             with torch.no_grad():
                 self.width = self._vectors([Image.new("RGB", size) for size in ((64, 48), (40, 90))]).shape[1]
-        except Exception as error:  # Whatever a model raises that needs more than an image.
+        except Exception as error:  # A model that needs more than an image may raise anything.
             raise ModelError(f"{source.name} does not make one vector of a picture: {summarize(error)}") from error
 
     def train(self, mode: bool = True) -> Self:
@@ -140,7 +140,7 @@ class ImageEncoders(nn.Module):
         for index, encoder in enumerate(self.encoders):
             self.add_module(str(index), encoder)
         self.readers = {name: self.encoders[reading.encoder] for name, reading in readings.items()}
-        self.trained = [name for name, reader in self.readers.items() if reader.plan.trained]
+        self.trained = [name for name, encoder in self.readers.items() if encoder.plan.trained]
 
     def load_adapters(self, source: Source) -> None:
         for index, encoder in enumerate(self.encoders):
@@ -159,7 +159,7 @@ class ImageEncoders(nn.Module):
 
     @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
-        """An untrained backbone is saved as a reference, unless the model is an export."""
+        """A frozen backbone is saved as a reference, unless the model is an export."""
         saved = []
         for index, encoder in enumerate(self.encoders):
             (source, _, trained, adapter), name = encoder.plan, f"vision-{index}"
@@ -176,5 +176,5 @@ class ImageEncoders(nn.Module):
         return {"images": {"encoders": saved, "readings": readings}} if saved else {}
 
     def frozen_vectors(self, name: str, refs: Sequence[ImageRef | None], cached: bool, fit: bool) -> Floats:
-        reader = self.readers[name]
-        return self.readings[name].vectors(refs, reader.embed_cached if cached else reader.embed, reader.width, fit)
+        encoder = self.readers[name]
+        return self.readings[name].vectors(refs, encoder.embed_cached if cached else encoder.embed, encoder.width, fit)

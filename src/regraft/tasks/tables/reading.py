@@ -25,7 +25,7 @@ from regraft.tasks.tables.columns.images import ImageRef
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.types import Column, label
 
-# The keys of a row's group, time, stratum and weight, which lie beside its columns' values.
+# Reserved keys in a row's dict, beside the column names.
 GROUP, TIME, STRATUM, WEIGHT = "*group", "*time", "*stratum", "*weight"
 SPLITS = {
     **dict.fromkeys(("train", "training", "0"), "train"),
@@ -38,12 +38,12 @@ SPLITS = {
 class Rows:
     values: list[dict[str, Any]]
     skipped: int = 0
-    schema: Schema | None = None  # Fitted on them, if they are training rows.
+    schema: Schema | None = None  # Set for training rows, on which it was fitted.
     column_usage: ColumnUsage | None = None
     read_at: float = 0.0  # By `time.monotonic`, for a time limit.
     duplicate_keys: Callable[[Any], list[Hashable]] | None = None  # Duplicate rows have a key in common.
     groups: Any = None  # For each held-out row, its cluster id: duplicates and the rows of a group share one.
-    folds: Any = None  # For each row: the ensemble's fold, or that in which held-out rows are calibrated.
+    folds: Any = None  # Each row's fold id: for the ensemble if training rows, for calibration if held out.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -60,7 +60,7 @@ class RawTable:
     """All the records of a source, in memory, since a column's type depends on all its cells."""
 
     def __init__(self, source: Any, settings: ReadingSettings, split: str) -> None:
-        self.settings, self.purpose, self.files, rows_left = settings, split, [], settings.limit
+        self.settings, self.split, self.files, rows_left = settings, split, [], settings.limit
         for table in open_tables(source, split, settings):
             if rows_left == 0:
                 continue
@@ -97,12 +97,12 @@ class RawTable:
 
     def _find_split_column(self) -> str | None:
         if name := getattr(self.settings, "split", None):
-            if not (matches := columns_named(name, self.columns)) and self.purpose == "train":
+            if not (matches := columns_named(name, self.columns)) and self.split == "train":
                 raise DataError(f"{self.name} has no column {name!r}, which data.split names.")
             return next(iter(matches), None)
         for name in columns_named("split", self.columns):
-            known = [_split_name(cell) is not None for cell in self.cells(name) if not is_blank(cell)]
-            if known and fmean(known) > 0.9:
+            is_split = [_split_name(cell) is not None for cell in self.cells(name) if not is_blank(cell)]
+            if is_split and fmean(is_split) > 0.9:
                 return name
         return None
 
@@ -150,7 +150,7 @@ def table_folder(table: str) -> Path:
     return path.parent if path.is_file() else path if path.is_dir() else Path()
 
 
-def readable(row: Mapping[str, Any]) -> dict[str, Any]:
+def display_row(row: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in row.items() if name not in (GROUP, TIME, STRATUM, WEIGHT)}
     return {name: str(value) if isinstance(value, ImageRef) else value for name, value in values.items()}
 
@@ -174,7 +174,7 @@ def rows_to_evaluate(table: RawTable, shape: Shape, preferred: str) -> Rows:
     return Rows(by_split[split], rows.skipped)
 
 
-def with_targets(rows: Rows, targets: list[str], table: str) -> Rows:
+def labelled_rows(rows: Rows, targets: list[str], table: str) -> Rows:
     labelled = [row for row in rows.values if any(row[name] is not None for name in targets)]
     if not labelled:
         raise DataError(f"{table} has no row with a value for {' or '.join(map(repr, targets))}.")

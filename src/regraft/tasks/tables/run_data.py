@@ -23,9 +23,9 @@ from regraft.tasks.tables.reading import (
     RawTable,
     Rows,
     check_zones,
+    labelled_rows,
     rows_to_evaluate,
     table_shape,
-    with_targets,
 )
 from regraft.tasks.tables.recipe import TabularRecipe
 from regraft.tasks.tables.schema_fitting import choose_columns, find_column, fit_schema
@@ -54,7 +54,7 @@ def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTabl
     required = [feature.name for feature in inputs if feature.missing == "drop"]
 
     rows, by_split = table.read(table_shape(list(columns.values()), roles, required))
-    training = with_targets(Rows(by_split["train"]), targets, table.name).values
+    training = labelled_rows(Rows(by_split["train"]), targets, table.name).values
     held_out = {"": by_split["validation"] if data.eval is None else []}
     if unused := len(rows) - len(by_split["train"]) - len(held_out[""]):
         log.info("%d rows are not used, by their %s.", unused, table.split_column)
@@ -108,7 +108,7 @@ def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTabl
 
 
 def _eval_set(values: RowList, targets: list[str], duplicates: DuplicateFinder) -> Rows:
-    rows = with_targets(Rows(values), targets, "The held-out data")
+    rows = labelled_rows(Rows(values), targets, "The held-out data")
     return replace(rows, duplicate_keys=duplicates.keys, groups=cluster_ids(find_clusters(rows.values, duplicates)))
 
 

@@ -13,7 +13,7 @@ from regraft.tasks.tables.columns.types import Row
 from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.image_encoders import IMAGE_BATCH_SIZE
 from regraft.tasks.tables.model import PreparedRows, TabularModel
-from regraft.tasks.tables.reading import Rows, readable
+from regraft.tasks.tables.reading import Rows, display_row
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
@@ -77,7 +77,7 @@ class NetworkObjective(Objective):
 def preview(model: TabularModel, row: Row) -> list[PreviewItem]:
     items: list[PreviewItem] = []
     for column in model.schema.columns:
-        value, reader = readable(row)[column.name], model.encoders.readers.get(column.name)
+        value, reader = display_row(row)[column.name], model.encoders.readers.get(column.name)
         if reader and value:
             value = reader.tokenize([value], "document")[0]
         items.append((f"{column.name} as {column.type}", value, reader.backbone.tokenizer if reader else None))
