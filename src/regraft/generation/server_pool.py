@@ -1,6 +1,6 @@
 """Rollout servers with vLLM's routes. Requests survive a server that stalls, dies or restarts.
 
-An adapter is given by its folder, whose name is its name on the servers.
+An adapter is passed as its folder. The servers know it by the folder's name.
 """
 
 import json
@@ -17,7 +17,7 @@ from regraft.core.progress import log
 from regraft.generation.http_client import KEY_VARIABLE, RequestFailed, request, with_retries
 from regraft.generation.sampling import Sample
 
-REQUESTS_PER_SERVER = 128  # At once.
+REQUESTS_PER_SERVER = 128  # Concurrent requests.
 LOADING_HINT = (
     "Start vLLM with --enable-lora, a --max-lora-rank of at least adapter.rank, and "
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True; or `regraft serve` with serve.adapters. It must see the run's folder."
@@ -27,7 +27,7 @@ LOADING_HINT = (
 class RolloutServer:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout, self.is_down = url.rstrip("/").removesuffix("/v1"), timeout, False
-        self._loading = threading.Lock()
+        self._load_lock = threading.Lock()
         self._times_loaded = Counter[str]()  # By the adapter's name.
         self._load_error: Exception | None = None  # The latest.
 
@@ -61,9 +61,9 @@ class RolloutServer:
                 self._post("/v1/unload_lora_adapter", {"lora_name": adapter.name}, min(self._timeout, 5))
 
     def _load(self, adapter: Path, times_loaded: int) -> int:
-        """Load it, unless another thread has done so since the caller read `times_loaded`. Return the new count."""
+        """Load the adapter, unless another thread did so after the caller read `times_loaded`. Return the new count."""
         earlier_error = self._load_error
-        with self._loading:
+        with self._load_lock:
             # Threads that waited for the lock share a failure, or each would sit through a timeout in turn.
             if self._load_error and self._load_error is not earlier_error:
                 raise self._load_error
@@ -95,16 +95,16 @@ class RolloutServer:
 class ServerPool:
     def __init__(self, urls: Sequence[str], timeout: float, retries: int) -> None:
         self.servers, self._retries = [RolloutServer(url, timeout) for url in urls], retries
-        self._running = threading.Semaphore(REQUESTS_PER_SERVER * len(urls))
+        self._request_slots = threading.Semaphore(REQUESTS_PER_SERVER * len(urls))
         self.closed = threading.Event()
 
     def complete(self, body: dict[str, Any], adapter: Path, preferred: int) -> Sample:
-        """Ask the `preferred` server, counted modulo their number, and then the others. Those that are down go last."""
-        with self._running:
+        """Try server `preferred % len(servers)` first, and then the others. Servers that are down go last."""
+        with self._request_slots:
             first = preferred % len(self.servers)
             servers = sorted(self.servers[first:] + self.servers[:first], key=lambda server: server.is_down)
             try:
-                return with_retries(partial(_first_answer, servers, body, adapter), self._retries, self.closed)
+                return with_retries(partial(_try_each_server, servers, body, adapter), self._retries, self.closed)
             except RequestFailed as error:
                 hint = f"It was tried {self._retries + 1} times; see rollout.server_retries."
                 raise ServerError(f"{error} {hint}") from None
@@ -114,7 +114,7 @@ class ServerPool:
             server.unload(adapter)
 
 
-def _first_answer(servers: list[RolloutServer], body: dict[str, Any], adapter: Path) -> Sample:
+def _try_each_server(servers: list[RolloutServer], body: dict[str, Any], adapter: Path) -> Sample:
     for server in servers:
         try:
             return server.complete(body, adapter)

@@ -22,7 +22,7 @@ SAMPLES_SHOWN = 4
 
 
 def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False, trials: Sequence[Any] = ()) -> None:
-    """`trials` are the rows of the table of a `tune` run."""
+    """For a `tune` run, `trials` has a table row for each trial."""
     output = Output(target, overwrite=overwrite, is_ours=is_report)
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(
@@ -37,7 +37,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
         trials=trials,
         concerns=[(run.name, text) for run in runs for text in concerns(run)],
         metrics=[name for name in dict.fromkeys(name for run in runs for name in run.before) if name != "step"],
-        facts=list(map(_facts, runs)),
+        facts=list(map(_run_summary, runs)),
         curves=_curves(runs, held_out=False) + _curves(runs, held_out=True),
         figures=list(map(_figures, runs)),
         samples=[run.samples[:SAMPLES_SHOWN] + run.samples[SAMPLES_SHOWN:][-SAMPLES_SHOWN:] for run in runs],
@@ -52,7 +52,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
         draft.write_bytes(stamp_report(page.encode(errors="replace")))
 
 
-def _facts(run: History) -> dict[str, Any]:
+def _run_summary(run: History) -> dict[str, Any]:
     computed, padded, rows = run.total("tokens"), run.total("padded_tokens"), run.record.get("rows", {})
     return {
         "Task": run.recipe["task"],
@@ -72,12 +72,12 @@ def _curves(runs: Sequence[History], held_out: bool) -> list[charts.Chart]:
     logged = (name for run in runs for line in (run.evaluations if held_out else run.steps) for name in line)
     losses = [] if held_out else [metric_key(name, "loss") for run in runs for name in run.sets]
     names = dict.fromkeys([*losses, *(name for name in logged if held_out or name != "loss")])
-    drawn = (name for name in names if name.rpartition("/")[2] not in COUNTERS and "/baseline_" not in name)
-    series = {name: [run.series(name, held_out) for run in runs] for name in drawn}
+    plottable = (name for name in names if name.rpartition("/")[2] not in COUNTERS and "/baseline_" not in name)
+    series = {name: [run.series(name, held_out) for run in runs] for name in plottable}
     changing = [name for name, lines in series.items() if len({value for points in lines for _, value in points}) > 1]
-    always = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
+    always_shown = [name for name in (*losses, "loss", "grad_norm") if any(series.get(name, ()))]
     prefix = "held-out " if held_out else ""
-    return [charts.lines(prefix + name, series[name]) for name in dict.fromkeys(always + changing)]
+    return [charts.lines(prefix + name, series[name]) for name in dict.fromkeys(always_shown + changing)]
 
 
 def _figures(run: History) -> list[charts.Chart]:

@@ -1,4 +1,4 @@
-"""Gives users' plain functions the form of objectives and evaluators, and checks what they return."""
+"""Wraps users' plain functions as objectives and evaluators, and checks what they return."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from regraft.training.objective import LastPart, Objective, Stream, Update
 
 
 class FunctionObjective(Objective):
-    """One update for each batch, by the loss that a function returns: alone, or in a dict with figures to log."""
+    """One update per batch. The function returns a loss, or a dict with `loss` and metrics to log."""
 
     def __init__(self, model: Model, function: Any) -> None:
         self.model, self.function = model, UserFunction("The objective", function, {})
@@ -25,14 +25,14 @@ class FunctionObjective(Objective):
 
     def _losses(self, batch: list[Any], step: int) -> dict[str, Tensor]:
         result = self.function(model=self.model, batch=batch, step=step)
-        part = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        loss = part.get("loss")
+        outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        loss = outputs.get("loss")
         if not isinstance(loss, Tensor) or loss.ndim:
             actual = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.40}"
             raise CodeError(f"{self.function.title} must return a tensor of one number as its loss, and gave {actual}.")
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise CodeError(f"{self.function.title} gave a loss with no gradient, so nothing would be learned.")
-        return {name: torch.as_tensor(value) for name, value in part.items()}
+        return {name: torch.as_tensor(value) for name, value in outputs.items()}
 
 
 def checked_stream(stream: Any, model: Model) -> Stream:
@@ -72,9 +72,9 @@ def mean_loss(data: Any, objective: Objective, batch_size: int) -> AnyEvaluator:
         for start in range(0, len(data), batch_size):
             batch = [data[index] for index in range(start, min(start + batch_size, len(data)))]
             for update in (updates := objective.updates(batch, 0)):
-                share = len(batch) / len(data) / len(updates) / (update.divisor or 1)
+                batch_weight = len(batch) / len(data) / len(updates) / (update.divisor or 1)
                 for name, value in (pair for part in update.parts() for pair in part.items()):
-                    totals[name] = totals.get(name, 0.0) + share * float(value)
+                    totals[name] = totals.get(name, 0.0) + batch_weight * float(value)
         return totals
 
     return loss

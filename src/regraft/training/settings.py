@@ -71,7 +71,7 @@ class TrainSettings(Settings):
         return [*self.trackers, "tensorboard"] if self.tensorboard else [*self.trackers]
 
     def step_to_keep(self, held_out: bool) -> str:
-        """Refuses the settings that need held-out data, if there is none."""
+        """Returns `best` or `last`. Without held-out data, refuses the settings that need it."""
         for key in ("eval_every", "early_stop", "best_metric", "keep"):
             if getattr(self, key) not in (None, "last") and not held_out:
                 raise SettingsError(f"train.{key}={getattr(self, key)} needs held-out data. Give it as data.eval.")

@@ -23,17 +23,17 @@ session = onnxruntime.InferenceSession("model.onnx")  # Its inputs are {}."""
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: Any, pooling: str, names: list[str]) -> None:
+    def __init__(self, model: Any, pooling: str, input_names: list[str]) -> None:
         super().__init__()
-        self.model, self.pooling, self.names = model, pooling, names
+        self.model, self.pooling, self.input_names = model, pooling, input_names
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        arguments = dict(zip(self.names, inputs, strict=True))
-        pooled_tokens = arguments.pop("pooling_mask", arguments["attention_mask"])
+        arguments = dict(zip(self.input_names, inputs, strict=True))
+        pooling_mask = arguments.pop("pooling_mask", arguments["attention_mask"])
         trunk = self.model.engine.trunk
-        uncached = {"use_cache": False} if "use_cache" in trunk.argument_names else {}
-        states = trunk.network(**arguments, **uncached).last_hidden_state
-        return torch.as_tensor(self.model.finish(pool_padded(states, pooled_tokens, self.pooling)))
+        no_cache = {"use_cache": False} if "use_cache" in trunk.argument_names else {}
+        states = trunk.network(**arguments, **no_cache).last_hidden_state
+        return torch.as_tensor(self.model.finish(pool_padded(states, pooling_mask, self.pooling)))
 
 
 def export_onnx(model: Any, folder: Path) -> float:
@@ -52,9 +52,9 @@ def export_onnx(model: Any, folder: Path) -> float:
         session = runtime.InferenceSession(draft / "model.onnx", providers=["CPUExecutionProvider"])
         # Check shapes that were not traced, and the full length, where a sliding window takes effect.
         longest = max(sequences, key=len)
-        full = Tokens((longest.ids * model.max_length)[: min(model.max_length, 1024)])
+        full_length = Tokens((longest.ids * model.max_length)[: min(model.max_length, 1024)])
         difference = 0.0
-        for batch in (sequences, sequences[-1:], [full]):
+        for batch in (sequences, sequences[-1:], [full_length]):
             inputs = _inputs(model, batch, has_pooling_mask)
             [outputs] = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
             with model.inference():
@@ -72,10 +72,10 @@ def export_onnx(model: Any, folder: Path) -> float:
 
 def _inputs(model: Any, sequences: Sequence[Tokens], has_pooling_mask: bool) -> dict[str, Tensor]:
     arguments = model.engine.trunk.padded(sequences).arguments
-    names = ["input_ids", "attention_mask"]
+    input_names = ["input_ids", "attention_mask"]
     if "token_type_ids" in arguments and "token_type_ids" in model.backbone.tokenizer.model_input_names:
-        names.append("token_type_ids")
-    inputs = {name: arguments[name] for name in names}
+        input_names.append("token_type_ids")
+    inputs = {name: arguments[name] for name in input_names}
     if has_pooling_mask:  # The checkpoint leaves its prompt out of pooling.
         starts = torch.tensor([sequence.start for sequence in sequences])[:, None]
         inputs["pooling_mask"] = inputs["attention_mask"] * (torch.arange(inputs["input_ids"].shape[1]) >= starts)
@@ -99,5 +99,5 @@ def _trace(graph: _Graph, sample: dict[str, Tensor], output: str, path: Path) ->
         raise ModelError(f"torch cannot export this architecture to ONNX: {cause}") from error
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
-    program.save(path, external_data=False)  # It still moves weights out of a graph that is over 2 GB.
+        node.metadata_props.clear()  # Metadata holds stack traces, with this machine's paths.
+    program.save(path, external_data=False)  # Over 2 GB, the weights still go to an external file.

@@ -9,7 +9,7 @@ from regraft.serve.routes.base import Body, as_list
 StopText = Annotated[str, Field(max_length=256)]
 TokenIds = Annotated[list[StrictInt], Field(min_length=1)]
 MAX_TOP_LOGPROBS = 20
-NEUTRAL_VALUES = {
+NEUTRAL_VALUES = {  # Unsupported fields, with the no-op values that are accepted. `Any` accepts every value.
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
@@ -70,7 +70,7 @@ class UnloadBody(Body):
 
 class LoadBody(UnloadBody):
     routes = ("/v1/load_lora_adapter",)
-    neutral_values: ClassVar = {"is_3d_lora_weight": Any}  # The adapter's files say that.
+    neutral_values: ClassVar = {"is_3d_lora_weight": Any}  # Read from the adapter's files instead.
 
     lora_path: str = Field(min_length=1)
     load_inplace: bool = False

@@ -54,7 +54,7 @@ class Embeddings(BatchedRoutes):
 
     def response(self, body: EmbeddingsBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
         def serialize(vector: Any) -> Any:
-            if self.model.family != "dense":  # Clients ask for base64 by default, and would read it as one vector.
+            if self.model.family != "dense":  # Never base64, which clients would decode as one dense vector.
                 return vector
             if body.encoding_format == "base64":
                 return base64.b64encode(vector.astype("<f4").tobytes()).decode()

@@ -29,7 +29,7 @@ class Critic(nn.Module):
         self.eval()
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences, most trained tokens], padded with zeros."""
+        """Each completion token's value: [sequences, max trained tokens], padded with zeros."""
         return map_reads(self.engine, sequences, lambda states, _: self._values(states))
 
     def _values(self, states: Tensor) -> Tensor:

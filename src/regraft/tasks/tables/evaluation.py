@@ -177,7 +177,7 @@ class GroundTruth:
 
 
 def importance(model: TabularModel, prepared: PreparedRows, truth: GroundTruth) -> dict[str, float]:
-    """How much the loss deltas when one input's cells are shuffled among the rows. Each cell is encoded once."""
+    """How much the loss rises when one input's cells are shuffled among the rows. Each cell is encoded once."""
     with model.inference():
         batches = [] if model.ensemble else list(model.encode_all(prepared))
         vectors = {name: torch.cat([batch[name] for batch in batches]) for name in prepared.features if batches}

@@ -64,7 +64,7 @@ class Feature(Settings):
     type: TypeName | None = None
     true_label: Name | None = None
     separator: str | None = Field(None, min_length=1)
-    fill: Any = None  # What stands for a missing cell.
+    fill: Any = None  # The value to impute for a missing cell.
 
     @model_validator(mode="before")
     @classmethod
@@ -74,7 +74,7 @@ class Feature(Settings):
 
 class InputFeature(Feature):
     encoder: EncoderSettings | None = None
-    width: PositiveInt | None = None  # Of the embedding of a category, a set or n-grams.
+    width: PositiveInt | None = None  # The embedding size for a category, a set or n-grams.
     missing: Literal["mean", "mode", "drop"] | None = None
 
 

@@ -1,4 +1,4 @@
-"""Turns a table's features into the matrices that the members read. None of this sees a target."""
+"""Turns a table's features into the matrices that the ensemble's members read. No target is used here."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,24 +21,24 @@ RAMPED_TYPES = ("number", "date")
 class MemberInputs(NamedTuple):
     """Each field is [rows, its width]."""
 
-    numbers: Tensor  # With binary columns, calendar features and missing-value flags.
+    numbers: Tensor  # Includes binary columns, calendar features and missing-value flags.
     ramps: Tensor  # The piecewise-linear encoding of each number.
     vectors: Tensor  # Backbones' embeddings and wide vector columns, each with a norm of about 1.
-    components: Tensor  # The first principal components of those.
+    components: Tensor  # The first principal components of `vectors`.
     counts: sparse.csr_array  # One-hot labels and TF-IDF n-grams.
-    frequent: Tensor  # The most frequent of those, how many a cell has, and their mean idf.
-    stacked: Tensor  # The linear member's outputs for rows that it was not trained on. Only the stacked trees get any.
+    frequent: Tensor  # Presence of the most frequent terms in `counts`; a cell's number of terms, and their mean idf.
+    stacked: Tensor  # The linear member's out-of-fold outputs. Empty except for the stacked trees.
 
     def take(self, rows: Any) -> "MemberInputs":
         return MemberInputs(*(matrix[rows] for matrix in self))
 
 
 def member_inputs(columns: Sequence[Column], features: Mapping[str, Features], statistics: Tensors) -> MemberInputs:
-    """A column's statistics are computed from these rows and added to `statistics`, unless they are there already."""
-    size = len(features[columns[0].name].dense)
-    blocks: dict[str, list[Tensor]] = {name: [torch.empty(size, 0)] for name in MemberInputs._fields}
+    """For a column that is not yet in `statistics`, fits its statistics on these rows and adds them in place."""
+    num_rows = len(features[columns[0].name].dense)
+    blocks: dict[str, list[Tensor]] = {name: [torch.empty(num_rows, 0)] for name in MemberInputs._fields}
     num_ramped = max(1, sum(column.type in RAMPED_TYPES for column in columns))
-    num_ramps = min(MAX_RAMPS, MAX_TOTAL_RAMPS // num_ramped, max(MIN_RAMPS, size // ROWS_PER_RAMP))
+    num_ramps = min(MAX_RAMPS, MAX_TOTAL_RAMPS // num_ramped, max(MIN_RAMPS, num_rows // ROWS_PER_RAMP))
     for index, column in enumerate(columns):
         dense, counts = torch.from_numpy(features[column.name].dense), features[column.name].counts
         vector = dense[:, :0]
