@@ -202,3 +202,10 @@ def test_the_fp16_loss_scale_halves_on_overflow_doubles_after_1000_updates_and_r
     optimizer.restore(optimizer.tensors() | {"scaling": torch.tensor([4096.0, 998])})  # As every release stores it.
     assert step(2.0**-30) == (True, 2.0**-30, [4096, 999])  # Unscaled, fp16 would round this gradient to zero.
     assert step(1.0) == (True, 1, [8192, 0])
+
+
+def test_a_checkpoints_weight_of_another_shape_is_refused_and_not_broadcast():
+    group = ParameterGroup({"rows": torch.nn.Parameter(torch.zeros(3, 4))}, 0.1)
+    optimizer = Optimizer([group], TrainSettings(), World(torch.device("cpu")))
+    with pytest.raises(RunError, match="rows has another shape"):
+        optimizer.restore(optimizer.tensors() | {"weight/rows": torch.ones(1, 4)})

@@ -144,6 +144,8 @@ class Optimizer:
             layout, shard = self._layouts[name], self._shards[name]
             value = shard_like(layout, stored) if key in ("weight", *MOMENTS) else stored.to(shard.device, copy=True)
             if key == "weight":
+                if value.shape != shard.shape:  # `copy_` would broadcast it, and the moments would not fit.
+                    raise RunError(f"The checkpoint's {name} has another shape. Start afresh with --overwrite.")
                 shard.copy_(value)
             else:
                 self._optimizers[name].state[shard][key] = int(value) if value.dtype == torch.long else value
