@@ -255,7 +255,7 @@ def main() -> None:
     if not is_verbose():
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        os.environ.setdefault("PYTHONWARNINGS", "ignore")  # For workers.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore")  # Workers inherit it.
         if not sys.warnoptions:
             warnings.simplefilter("ignore")
     show_notices()

@@ -20,7 +20,7 @@ SIMPLE_TYPES = {"int": int, "float": float, "bool": bool}  # Or else choices, as
 
 
 def precheck_recipe(path: str | None, assignments: Sequence[str], ignored: Sequence[str] = ()) -> None:
-    """`ignored` are top-level keys that belong to the command and not to the recipe."""
+    """Refuse a mistyped setting in a recipe. `ignored` are top-level keys that belong to the command instead."""
     if path and not os.path.isfile(path):  # noqa: PTH113 - A pipe can be read only once.
         return
     from_file = {key: value for key, value in (read_recipe(path) if path else {}).items() if key not in ignored}
@@ -34,7 +34,7 @@ def precheck_recipe(path: str | None, assignments: Sequence[str], ignored: Seque
 
 
 def precheck(command: str, assignments: Sequence[str]) -> None:
-    """The model's kind is not known yet, so a key of any kind passes."""
+    """Refuse a mistyped setting of a command. The model's kind is not known yet, so any kind's keys pass."""
     known = known_settings(command)
     _check(merge({}, _parse_simple(dict(split_assignments(assignments)), known)), known)
 
@@ -74,5 +74,5 @@ def _problems(values: Mapping[str, Any], known: Mapping[str, str], prefix: str =
                 yield wrong_value(key, error.errors()[0]["msg"], value)
         elif any(known_key.startswith(f"{key}.") for known_key in known):
             yield from _problems(value, known, f"{key}.") if isinstance(value, dict) else ()
-        elif key not in known and key.removesuffix("_") not in known:  # As Python spells `lambda`.
+        elif key not in known and key.removesuffix("_") not in known:  # Python spells it `lambda_`.
             yield unknown_setting(f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key, [*known])

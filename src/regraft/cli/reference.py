@@ -76,7 +76,7 @@ def markdown() -> str:
 
 
 def listing() -> str:
-    """What `precheck` reads."""
+    """The text of known_settings.tsv, which `precheck` reads."""
     scopes: dict[tuple[str, str], dict[str, None]] = {}
     for command in PRECHECKED:
         for name, key, field in fields_of(command):

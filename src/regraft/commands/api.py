@@ -47,7 +47,7 @@ def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run:
 
 
 def tune(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
-    """Search `space` in so many `trials`, or go on with that search. Returns the best trial's settings and `model`."""
+    """Run `trials` trials over `space`, or resume that search. Returns the best trial's settings and `model`."""
     from regraft.commands.tune import Search  # Optuna is slow to import.
 
     with tuned_for_training():

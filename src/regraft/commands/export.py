@@ -93,7 +93,7 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
         for check in checks:
             gc.collect()
             check(draft)
-        if kind != "policy":  # Heads, stages and tables' layers are not transformers'.
+        if kind != "policy":  # transformers cannot load these kinds' extra layers.
             reloaded = ModelRequest(draft, EXACT | {"model.trust_remote_code": options.model.trust_remote_code}).open()
             require_close(reloaded.check_outputs(inputs), expected, "Loaded again")
     for warning in warnings:

@@ -98,14 +98,14 @@ def _make_plan(stepper: Stepper, adapter: AdapterSettings, callbacks: list[Any],
 def open_for_training(request: ModelRequest, adapter: Mapping[str, Any]) -> Model:
     settings = AdapterSettings.parse(adapter, "adapter.")
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)  # So that a script which is run again starts from the same new weights.
+        torch.manual_seed(0)  # A script that is run again then starts from the same new weights.
         model: Model = request.open(training=True, new_adapter=settings.rank is not None, adapter=settings)
         model.prepare_for_training(settings)
     return model
 
 
 def _by_name(values: Any) -> dict[str, Any]:
-    """A single value has the empty name, and those of a list are numbered from 1."""
+    """Turn `values` into a dict by name. A single value gets the empty name, and a list is numbered from 1."""
     if isinstance(values, Mapping):
         return {str(name): value for name, value in values.items()}
     values = list(values) if type(values) in (list, tuple) else [values]
@@ -113,7 +113,7 @@ def _by_name(values: Any) -> dict[str, Any]:
 
 
 def _prepare_model(model: Model, asked: TrainSettings, has_evaluators: bool) -> tuple[TrainSettings, AdapterSettings]:
-    """Returns the settings with their defaults resolved."""
+    """Set the model up for training, and return the settings with their defaults resolved."""
     adapted = any(backbone.peft_model is not None for backbone in model.backbones)
     if model.precision == "int8" or any(b.quantize != "none" and b.peft_model is None for b in model.backbones):
         raise SettingsError("A quantized model is frozen. Load it with training=True and an adapter.")

@@ -85,7 +85,7 @@ def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def warn_if_truncated(*models: Any) -> Iterator[None]:
-    """Afterwards, warn of the inputs that each model truncated meanwhile. A model may be None."""
+    """On exit, warn of the inputs that each model truncated in this block. A model may be None."""
     counts = [(model, model.num_truncated) for model in models if model is not None]
     yield
     for model, count in counts:
@@ -93,7 +93,7 @@ def warn_if_truncated(*models: Any) -> Iterator[None]:
 
 
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
-    """Streams: memory does not grow with the data. A skipped row is written too, with a null result."""
+    """Stream each row to the output with its prediction. A skipped row is written too, with a null result."""
     request = ModelRequest(name, {}, assignments, lambda kind: kind.predict_options)
     output = open_output(path, request.inputs(source), overwrite)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
@@ -132,7 +132,7 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
 
 
 def _rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
-    """A column that has the name of one that is added, as a gold `score` may, becomes `given_score`."""
+    """Rename input columns that clash with `added` ones: a gold `score` becomes `given_score`."""
 
     def unused_name(name: str) -> str:
         return unused_name(f"given_{name}") if name in cells or name in added else name

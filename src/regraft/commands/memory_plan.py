@@ -35,7 +35,7 @@ DEFAULT_LENGTH = 1024  # Tokens in an example, if `model.max_length` is not set.
 CPU_LIBRARIES, GPU_LIBRARIES = 0.5 * GB, 1 * GB
 MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4}
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1}
-ONE_SEQUENCE = ("sft", "distill", "ppo", "grpo")  # The other tasks' examples are at least two.
+ONE_SEQUENCE = ("sft", "distill", "ppo", "grpo")  # In other tasks, an example has two or more.
 # Ways to save memory, those that change the result least first.
 FIXES: list[dict[str, Any]] = [
     {"train.recompute": True},
@@ -100,13 +100,13 @@ def describe_plan(recipe: Any, device: Device) -> Iterator[str]:
 
 
 def peak(usage: dict[str, float]) -> float:
-    """Sampling and the update take turns, so only the larger of the two counts."""
+    """The peak memory. Sampling and the update take turns, so only the larger of the two counts."""
     update, sampling = usage["gradients"] + usage["activations"], usage["cache"] + usage["weights for sampling"]
     return sum(usage.values()) - min(update, sampling)
 
 
 def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
-    """Bytes, by what they are for. Every sequence is taken to be as long as it may be."""
+    """Estimate the bytes for each purpose, assuming that every sequence has the maximum length."""
     task, train, parallel, model = find_task(recipe.task), recipe.train, recipe.parallel, recipe.model
     itemsize = 4 if (device.precision if train.precision == "auto" else train.precision) == "fp32" else 2
     workers = parallel.workers or 1
@@ -192,7 +192,7 @@ def _token_memory(
 
 
 def _length(recipe: Any, config: Any) -> int:
-    """A model's own limit would be far more than most data has."""
+    """The sequence length to plan for. A model's own limit would be far more than most data has."""
     limit = getattr(config, "max_position_embeddings", None) or DEFAULT_LENGTH
     return int(recipe.model.max_length or min(limit, DEFAULT_LENGTH))
 

@@ -44,7 +44,7 @@ def mine(
     assignments: Sequence[str],
     overwrite: bool,
 ) -> list[dict[str, Any]] | None:
-    """Writes the rows to `path`, or returns them if there is none."""
+    """Mine negatives, and write the rows to `path`, or return them if it is None."""
     request = retriever_request(name, values, assignments, MineOptions)
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
@@ -126,7 +126,7 @@ def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collect
 
 
 def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
-    """Each distinct text once, or a duplicate would be its own negative."""
+    """Read each distinct text once, since a duplicate would be its own negative."""
     sources = [source] if options.corpus is None else [source, options.corpus]
     seen = set[int]()
 

@@ -31,7 +31,7 @@ PLACEHOLDER = "<Python object>"
 
 
 def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
-    """The settings as a recipe can take them, the model if it is an object, and its tokenizer if that is one."""
+    """Split `settings` into those that a recipe can hold, the model object and the tokenizer object, if any."""
     settings = merge({}, settings)
     model_settings = dict(settings.get("model") or {})
     model, tokenizer = model_settings.get("name"), model_settings.get("tokenizer")
@@ -57,7 +57,7 @@ def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]
 
 
 def _refuse_changed_base(adapted: Any) -> None:
-    """Only a PEFT model's adapter is copied and its base is loaded again by name, so the base must be unchanged."""
+    """Refuse a PEFT model whose base has changed, since only the adapter is copied and the base is reloaded."""
     # Initialisations such as PiSSA change the base, and do so again when they are loaded.
     if getattr(adapted.active_peft_config, "init_lora_weights", None) not in (True, False, "gaussian"):
         return
@@ -78,7 +78,7 @@ def _refuse_changed_base(adapted: Any) -> None:
 
 
 def _has_changed(weight: torch.Tensor, stored: torch.Tensor) -> bool:
-    """Whether it differs by more than rounding. Quantized, resized and offloaded weights cannot be compared."""
+    """Whether a weight differs by more than rounding. Quantized, resized and offloaded ones cannot be compared."""
     if weight.is_meta or weight.shape != stored.shape or not weight.is_floating_point() or weight.itemsize < 2:
         return False
     rounded = (stored.to(dtype).to(weight) for dtype in (weight.dtype, torch.bfloat16, torch.float16))

@@ -34,7 +34,7 @@ MODEL_FILES = {
 
 
 def make_plan(task: Task, data: RunData, sources: Mapping[str, Source], steps: int, code: Mapping[str, str]) -> Plan:
-    """`code` holds the callbacks' fingerprints."""
+    """Build the run's plan. `code` holds the callbacks' fingerprints."""
     fingerprints = data_fingerprints(data) | _model_fingerprints(task, sources) | _code_fingerprints(task, data)
     recipe = _recorded_recipe(task.recipe, data, fingerprints)
     skipped = sum(getattr(train_set.data, "skipped", 0) for train_set in data.train.values())
@@ -128,7 +128,7 @@ def _set_key(split: str, name: str) -> str:
 
 
 def _recorded_recipe(recipe: Any, data: RunData, fingerprints: Mapping[str, str]) -> dict[str, Any]:
-    """Data that was a Python object is recorded by its fingerprint."""
+    """The recipe as the run records it, with a fingerprint in place of data that was a Python object."""
 
     def recorded_source(source: Any, split: str, name: str = "") -> Any:
         if split == "eval" and (fraction := eval_fraction(source)):
@@ -152,7 +152,7 @@ def _recorded_recipe(recipe: Any, data: RunData, fingerprints: Mapping[str, str]
 
 
 def _as_json(value: Any) -> Any:
-    """The copy of a model that was a Python object goes by its digest, wherever it lies."""
+    """Convert to JSON values. The copy of a model object is named by its digest rather than its path."""
     value = to_jsonable_python(
         value, fallback=lambda obj: recipe_value(obj) if callable(obj) else f"<{type(obj).__name__}>"
     )

@@ -37,7 +37,7 @@ def search(
     overwrite: bool,
     prints: bool = False,
 ) -> list[dict[str, Any]] | None:
-    """Writes the results to `path`. If there is none, it prints or returns them."""
+    """Search the corpus, and write the results to `path`. Without a path, print or return them."""
     request = retriever_request(name, values, assignments, SearchOptions)
     options = request.options
     options.check_retriever(is_bm25_name(name))

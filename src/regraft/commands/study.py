@@ -1,4 +1,4 @@
-"""What Optuna is asked: which settings to try next, and whether to give a trial up.
+"""Asks Optuna which settings to try next, and whether to prune a trial.
 
 Its study is made anew from the trials so far. So a search that was stopped goes on as it would have.
 """
@@ -17,7 +17,7 @@ from regraft.core.settings import Settings
 from regraft.evaluation.result import signed_metric
 
 RANDOM_TRIALS, TRIALS_BEFORE_PRUNING = 5, 3
-MAX_DRAWS = 200  # In search of settings that have not been tried.
+MAX_DRAWS = 200  # The most draws spent looking for untried settings.
 
 
 class Range(Settings):
@@ -72,7 +72,7 @@ def next_settings(space: Space, trials: Sequence[Trial], seed: int) -> dict[str,
 
 
 class Pruner:
-    """A callback. It ends a run whose best so far is below the median of earlier trials, after as many evaluations."""
+    """A callback that ends a run whose best score is below the median of earlier trials at the same evaluation."""
 
     def __init__(self, earlier: Sequence[Trial]) -> None:
         finished = [trial for trial in earlier if trial.state == "complete"]

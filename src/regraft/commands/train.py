@@ -47,7 +47,7 @@ def make_recipe(
     assignments: Sequence[str] = (),
     last: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """Each argument overrides those before it."""
+    """Build the recipe from these arguments, each overriding those before it."""
     from_file = read_recipe(path) if path else {}
     name = task_name(from_file, values, dict(split_assignments(assignments)))
     task = find_task(name)
@@ -63,7 +63,7 @@ def make_recipe(
 
 
 def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:
-    """Returns the run's result."""
+    """Train the recipe, and return the run's result."""
     run, command, sources = Run(str(recipe.output)), new_command(overwrite), main_sources()
 
     def work(world: World) -> dict[str, Any]:

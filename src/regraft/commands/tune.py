@@ -72,7 +72,7 @@ class Search:
         self._check()
 
     def recipe(self, settings: Mapping[str, Any], number: int = 0) -> Recipe:
-        """A key that begins with a column's name is of that column's entry."""
+        """The recipe of trial `number`. A key that begins with a column's name sets that column's entry."""
         last = {**settings, "output": str(self._trial_folder(number))}
         for side in FEATURE_LISTS:
             listed = ensure_list(self.values.get(side) or [])
@@ -262,7 +262,7 @@ class Search:
 
 
 def _criterion(run: History, varies_data: bool) -> list[Any]:
-    """What two trials must share, to be compared. A table's loss follows from its targets' settings."""
+    """What two trials must share to be comparable. A table's loss follows from its targets' settings."""
     targets = run.recipe.get("output_features", ()) if run.best_metric == "loss" else ()
     losses = [[target.get(key) for key in ("type", "weight", "loss")] for target in targets]
     held_out = {key: value for key, value in run.record["fingerprints"].items() if key.startswith("data.eval")}

@@ -59,9 +59,9 @@ PYTHON_OBJECT = "<Python object"
 
 @dataclass
 class StoredRun:
-    """What a command takes from the run that it goes on with. For a new run, all of it is empty."""
+    """What a command takes from the run that it resumes. For a new run, all of it is empty."""
 
-    settings: dict[str, Any] = field(default_factory=dict)  # To lay over the recipe, by dotted key.
+    settings: dict[str, Any] = field(default_factory=dict)  # These override the recipe, by dotted key.
     splits: Splits = field(default_factory=Splits)
     pinned: dict[str, Any] = field(default_factory=dict)  # Only an upgraded run has any.
     upgraded_record: dict[str, Any] | None = None
@@ -112,7 +112,7 @@ def upgrade_run(run: Run, recipe: Any = None) -> StoredRun:
 
 
 def _upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A fingerprint that cannot be compared with today's becomes None, and the run then takes today's."""
+    """Convert a record to today's format. An incomparable fingerprint becomes None, so the run takes today's."""
     recipe = with_references(record["recipe"])
     recipe.get("data", {}).pop("verbatim", None)
     fingerprints: dict[str, str | None] = {}
@@ -132,7 +132,7 @@ def _upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
             if not file.is_file() or file_hash(file) == fingerprint:
                 fingerprints[key] = None
         else:
-            fingerprints[key] = fingerprint[:32]  # That of a loss was followed by that of its options.
+            fingerprints[key] = fingerprint[:32]  # A loss's hash was followed by its options' hash.
     fingerprints |= {key: value for key, value in record.get("closer", {}).items() if not key.endswith(".function")}
     code_failed = record.get("code_failed") or record.get("reward_failed")
     return {**record, "format": FORMAT, "recipe": recipe, "fingerprints": fingerprints, "code_failed": code_failed}
@@ -166,7 +166,7 @@ def _choose_pins(record: Mapping[str, Any], recipe: Any, model: Source | None) -
 
 
 def _pins_in_force(pins: Mapping[str, Any], record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:
-    """A setting that the command gives is not overridden. It is compared with the record, as in any run."""
+    """The pins that apply. A setting that the command gives is not pinned, but compared with the record."""
     given = recipe.model_dump(include={key.partition(".")[0] for key in pins}, exclude_unset=True, exclude_none=True)
     given |= flatten(given)
     recorded = record["recipe"] | flatten(record["recipe"])
@@ -214,7 +214,7 @@ def _data_settings(recipe: Any) -> dict[str, Any]:
 
 
 def _object_settings(record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:
-    """The frozen weights of a model that is given as an object are now added to `train.freeze`. They were trained."""
+    """The settings that keep a model object's frozen weights training, as they did in format 1."""
     recorded = record["recipe"]["train"].get("freeze", [])
     if BASE.fullmatch(Path(recipe.model.name).name) and recipe.train.freeze[: len(recorded)] == recorded:
         return {"train.freeze": recorded}
@@ -222,7 +222,7 @@ def _object_settings(record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:
 
 
 def _accept_same_object(run: Run, record: dict[str, Any], recipe: Any) -> None:
-    """The copy of a regraft model has other files than it had, so it is recognized by its weights and outputs."""
+    """Accept the same model object by its weights and outputs, since its copy now has different files."""
     old = re.fullmatch(f"{PYTHON_OBJECT} ([0-9a-f]{{32}})>", record["recipe"]["model"]["name"])
     new = BASE.fullmatch(Path(recipe.model.name).name)
     if not (old and new and (manifest := Source(recipe.model.name).manifest)):
@@ -282,7 +282,7 @@ def _read_data(splits: _Format1Splits) -> dict[str, str]:
 
 
 def _hold_out_rows(rows: Any, share: float, seed: int) -> NDArray[np.bool_]:
-    """Each set was split alone, with its rows grouped by their exact first field."""
+    """Hold out rows as format 1 did: each set alone, with its rows grouped by their exact first field."""
     by_key = defaultdict(list)
     for index in range(len(rows)):
         row = rows[index]

@@ -51,7 +51,7 @@ class Dispatcher:
         return future.result()
 
     def wait(self, spawned: Collection[Future[Any]], seconds: float | None = None, count: int | None = None) -> None:
-        """Wait until `count` of them are done, by default all, or until the time is up."""
+        """Wait until `count` of the spawned threads are done, by default all, or until the time is up."""
         deadline = None if seconds is None else time.monotonic() + seconds
         with suppress(Empty):
             while sum(future.done() for future in spawned) < min(count or len(spawned), len(spawned)):
@@ -67,7 +67,7 @@ class Worker:
         self._jobs: SimpleQueue[Job | None] | None = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Raises what the function raises, or TimeoutError."""
+        """Call the function. Raises what it raises, or TimeoutError."""
         work, key = partial(function, *args, **kwargs), getattr(function, "__func__", id(function))
         if is_async(function):
             result = work()
@@ -91,7 +91,7 @@ class Worker:
         self._jobs = None
 
     def _await_on_loop(self, awaitable: Any) -> Any:
-        """The timeout counts from when it starts. If it blocks the loop, the other calls move to a new loop."""
+        """Await on the shared loop, timing from the start. If it blocks the loop, other calls move to a new one."""
         # The task's future is resolved by the loop, behind calls that may block it, so `outcome` is set directly.
         unclaimed, started, outcome = [awaitable], threading.Event(), Future[Any]()
 
@@ -134,7 +134,7 @@ class Worker:
         return future.result()
 
     def _kill_thread(self) -> None:
-        """Raise SystemExit in it. An endless loop would otherwise compete for the GIL with every torch operation."""
+        """Raise SystemExit in the thread. An endless loop would otherwise compete with torch for the GIL."""
         thread_id = ctypes.c_ulong(self._thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
         self.close()
@@ -167,7 +167,7 @@ def _run_jobs(jobs: SimpleQueue[Job | None]) -> None:
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, since a client or a semaphore is tied to the loop that first used it."""
+    """The process's one event loop. A client or a semaphore is tied to the loop that first used it."""
     with _LOOP_LOCK:
         return _current_loop()
 

@@ -126,7 +126,7 @@ def _source_and_children(value: Any, is_code: bool) -> tuple[Any, Mapping[Any, A
 
 
 def _source(code: CodeType) -> Any:
-    """A lambda shares its line with other code, and a REPL keeps no source, so those count as they are compiled."""
+    """The source text, or the compiled code of a lambda (which shares its line) or of a REPL's function."""
     if code.co_name != "<lambda>":
         with suppress(OSError, SyntaxError, TokenError):  # The file may also have been edited since.
             return textwrap.dedent(inspect.getsource(code))
@@ -140,7 +140,7 @@ def _compiled(code: Any) -> Any:
 
 
 def _function_constants(function: Any) -> dict[str, Any]:
-    """Its defaults, and what it closes over or reads from its module, but for imported functions and classes."""
+    """A function's defaults, closure and the globals that it reads, except imported functions and classes."""
     code, variables = function.__code__, dict[Any, Any]()
     for name in _names([code], "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
@@ -172,7 +172,7 @@ def _members(value: Any) -> dict[str, Any]:
 
 
 def _without_state(variables: Mapping[str, Any], assigned: set[str], codes: list[CodeType]) -> dict[str, Any]:
-    """What code assigns to is state. If it changes anything in place, so is every mutable container and tensor."""
+    """Drop variables that hold state: those assigned to and, if the code mutates anything, all mutable ones."""
     calls = _names(codes, "LOAD_METHOD", "LOAD_ATTR")
     mutates = _names(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(IN_PLACE_METHOD.fullmatch, calls))
     return {

@@ -23,7 +23,7 @@ ATTRIBUTE = f"user.regraft.written-{FORMAT}"
 
 
 def has_receipt(path: Path) -> bool:
-    """The attribute outlives a container's cache, and the cache serves file systems that have no attributes."""
+    """Whether the file matches a receipt in its extended attribute or in the cache. Either may be missing."""
     receipts = []
     with suppress(OSError, AttributeError):
         receipts.append(os.getxattr(path, ATTRIBUTE))

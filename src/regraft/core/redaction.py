@@ -35,7 +35,7 @@ _remembered: set[str] = set()
 
 
 def remember(values: Any) -> None:
-    """From now on, the secrets among these nested values are hidden in any text."""
+    """Record the secrets among these nested values, so that they are hidden in any later text."""
 
     def remember_text(text: str, path: tuple[str, ...]) -> str:
         _remembered.update(_secrets_of(text, path))
@@ -73,7 +73,7 @@ def with_references(recipe: Any) -> Any:
 
 
 def resolve_references(recipe: Any) -> Any:
-    """Each `${REGRAFT_...}` becomes that variable's value. Raises LookupError with the setting and the variable."""
+    """Replace each `${REGRAFT_...}` with its value. Raises LookupError with the setting and the variable."""
 
     def resolve(text: str, path: tuple[str, ...]) -> str:
         for variable in REFERENCE.findall(text):
@@ -111,7 +111,7 @@ def _is_named_secret(name: str, value: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_secret_variable(name: str, value: str) -> bool:
-    """A variable that holds a path, such as PWD, is not a secret."""
+    """Whether an environment variable holds a secret. One that holds a path, such as PWD, does not."""
     return _is_named_secret(name, value) and not os.path.exists(value)  # noqa: PTH110 - Path raises on long texts.
 
 

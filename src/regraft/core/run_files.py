@@ -17,7 +17,7 @@ BASE = re.compile("base-([0-9a-f]{32})")  # The folder of a model that was given
 
 
 def is_run(folder: Path) -> bool:
-    """Other programs write a run.json too."""
+    """Whether the folder is a regraft run. Other programs write a run.json too."""
     with suppress(OSError, ValueError, AttributeError):
         return bool(json.loads((folder / RECORD).read_bytes()).keys() >= {"format", "recipe", "fingerprints", "steps"})
     return False
@@ -34,6 +34,6 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    """Newest first. A checkpoint gets its name only once it is complete."""
+    """The steps that have a checkpoint, newest first. A checkpoint gets its name only once it is complete."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)

@@ -215,7 +215,7 @@ class _StrictLoader(yaml.SafeLoader):
     """Refuses duplicate keys, of which PyYAML silently keeps the last, and oversized documents."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases can make a few lines stand for billions of values, so those are counted first."""
+        """Refuse an oversized document before building it: aliases can make a few lines billions of values."""
         pending, total = [(node, 0)], 0
         while pending:
             parent, depth = pending.pop()
@@ -247,7 +247,7 @@ def read_yaml(text: str, origin: str) -> Any:
 
 
 def _closest_by_last_part(key: str, known: list[str]) -> list[str]:
-    """Compares only the last parts of the keys, since all the keys of one group look alike."""
+    """The known key closest to `key`, comparing only last parts, since all the keys of a group look alike."""
     group, _, leaf = key.rpartition(".")
     leaves = {name.rpartition(".")[2]: name for name in sorted(known, key=lambda name: name.startswith(f"{group}."))}
     leaves |= {name.partition(".")[0]: name.partition(".")[0] for name in known if not group}

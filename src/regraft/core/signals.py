@@ -29,7 +29,7 @@ class StopRequest:
 
     @contextmanager
     def at_once(self, safe: bool) -> Iterator[None]:
-        """If `safe`, a signal raises `Interrupted` immediately in this block. For work that changes no weights."""
+        """If `safe`, a signal raises `Interrupted` immediately in this block. Use it where no weights change."""
         self._raises_at_once = safe
         try:
             yield

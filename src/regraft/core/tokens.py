@@ -18,7 +18,7 @@ class Tokens:
     reads: tuple[int, ...] = ()  # The positions that are read. For a policy, their next token is scored.
     labels: tuple[int, ...] = ()  # Those next tokens.
     truncated: bool = field(default=False, compare=False)
-    masked_tail: int = 0  # So many tokens at the end attend to those before them, and none attends to them.
+    masked_tail: int = 0  # This many final tokens attend to those before them, and none attends to them.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -46,7 +46,7 @@ def merge_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) 
 
 
 def as_record(tokens: Tokens) -> tuple[Any, ...]:
-    """As JSON values, for keeping on disk. Segments are not kept."""
+    """Convert the tokens to JSON values for storage. Segments are dropped."""
     return tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
 
 

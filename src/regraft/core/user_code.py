@@ -54,7 +54,7 @@ def recipe_value(spec: Any) -> Any:
 
 def _validate(spec: Any) -> Any:
     if spec is not None:
-        load(spec)  # So that a mistake shows before any weights are loaded.
+        load(spec)  # A mistake then shows before any weights are loaded.
     return spec
 
 

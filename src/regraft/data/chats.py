@@ -69,7 +69,7 @@ def template_inputs_of(chat: Chat) -> dict[str, Any]:
 
 
 def without_template_inputs(dialogue: Dialogue) -> Dialogue:
-    """Ordinary messages, as users' code expects them."""
+    """The dialogue without its template inputs: ordinary messages, as users' code expects them."""
     if isinstance(dialogue, str):
         return dialogue
     return [{key: value for key, value in message.items() if key != TEMPLATE_INPUTS} for message in dialogue]

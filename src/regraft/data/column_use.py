@@ -19,7 +19,7 @@ NO_MEDIA = "This task reads only text."
 class ColumnUsage:
     shape: str = ""
     used: dict[str, str] = field(default_factory=dict)  # Column to role.
-    unused: dict[str, None] = field(default_factory=dict)  # An ordered set, as is the next.
+    unused: dict[str, None] = field(default_factory=dict)  # This and the next are ordered sets.
     unknown_message_keys: dict[str, None] = field(default_factory=dict)
     unused_title: str = "Not used"  # The heading of the unused columns in the summary.
 

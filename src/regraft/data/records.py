@@ -35,7 +35,7 @@ def open_text(path: Path, settings: FileSettings) -> IO[str]:
 
 
 def is_larger_than(path: Path, max_bytes: int) -> bool:
-    """Measures a gzipped file by its unpacked size."""
+    """Whether the file exceeds `max_bytes`. A gzipped file is measured unpacked."""
     with open_file(path, "rb") as file:
         file.seek(max_bytes)
         return bool(file.read(1))

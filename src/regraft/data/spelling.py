@@ -60,9 +60,9 @@ def numbers_in(text: str) -> dict[DecimalMark, float]:
     if len(text) > MAX_CHARACTERS:
         return {}
     text = text.translate(_TO_ASCII).strip()
-    if bracketed := re.fullmatch(r"([^\d(+-]*)\(([^()+-]+)\)", text):  # As accountants write a negative.
+    if bracketed := re.fullmatch(r"([^\d(+-]*)\(([^()+-]+)\)", text):  # Accountants bracket a negative.
         text = f"-{bracketed[1]}{bracketed[2]}"
-    elif re.fullmatch(r"[\d.,]*\d-", text):  # As SAP does.
+    elif re.fullmatch(r"[\d.,]*\d-", text):  # SAP puts the minus sign last.
         text = f"-{text[:-1]}"
     match = _NUMBER.fullmatch(text)
     if not match or (match[1] and match[2]):
@@ -149,7 +149,7 @@ class Spellings:
 
 
 def _date_order(column: Iterable[dict[DateOrder, datetime]]) -> DateOrder | None:
-    """25-12-31 may begin or end with its year. Over many dates, the year is the end with fewer distinct values."""
+    """Infer a column's date order. For dates like 25-12-31, the year is the end with fewer distinct values."""
     dates = [readings for readings in column if readings and (len(readings) < 3 or is_ambiguous(readings))]
     year_last = [{order: readings[order] for order in readings if order != "year_first"} for readings in dates]
     if dates and all("year_first" in readings for readings in dates):

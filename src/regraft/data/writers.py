@@ -180,7 +180,7 @@ def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
 
 
 def _write_trec_run(rows: Rows, file: IO[bytes]) -> None:
-    """A TREC run's fields are separated by spaces, so spaces in an id are percent-encoded."""
+    """Write a TREC run. Its fields are separated by spaces, so spaces in an id are percent-encoded."""
     for row in rows:
         query, document = (re.sub(r"[\s%]", lambda match: quote(match[0]), row[key]) for key in ("query_id", "id"))
         file.write(f"{query} Q0 {document} {row['rank']} {row['score']!r} regraft\n".encode(errors="replace"))

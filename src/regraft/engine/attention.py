@@ -46,8 +46,8 @@ class SpanGroup(NamedTuple):
     """Spans of similar size, padded to one shape by repeating their last token."""
 
     query_positions: Tensor  # [spans, queries]
-    lengths: Tensor  # [spans]: how many keys each may see.
-    keys: int  # How many each is padded to.
+    lengths: Tensor  # [spans]: how many keys each span may see.
+    keys: int  # The padded number of keys.
     no_shared_prefix: bool
     no_padding: bool
 
@@ -69,7 +69,7 @@ class PackedRow:
         mask: "PackedMask",
         options: AttentionOptions,
     ) -> Tensor:
-        """query, key, value and the result: [tokens, heads, size]."""
+        """Attend over the row. query, key, value and the result: [tokens, heads, size]."""
         banded = not (mask.custom or self.has_masked_tail) and (options.windowed or not mask.local)
         ragged = banded and not (options.dropout or options.softcap) and varlen.fits(query, value)
         attend = ragged_attention if ragged else grouped_attention
@@ -137,7 +137,7 @@ class PackedMask:
         return [self._bias(group) for group in self.row.grouped[0]]
 
     def _bias(self, group: SpanGroup) -> Tensor | None:
-        """[spans, 1, queries, keys]. None means causal, and a scalar means no mask."""
+        """A group's attention bias, [spans, 1, queries, keys]. None means causal, and a scalar means no mask."""
         if group.no_shared_prefix and self.rule is causal_mask_function:
             return None
         if group.no_padding and self.rule is bidirectional_mask_function:
@@ -188,7 +188,7 @@ def packed_attention(
     sliding_window: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """query: [1, heads, tokens, size]; key, value: [1, key heads, tokens, size]. Gives [1, tokens, heads, size]."""
+    """The registered attention: from query, key and value, [1, heads, tokens, size], to [1, tokens, heads, size]."""
     for name, argument in kwargs.items():
         if not (argument is None or isinstance(argument, bool) or name in REDUNDANT_ARGUMENTS):
             raise NotPackable(f"its attention takes `{name}`")
@@ -202,7 +202,7 @@ def packed_attention(
 
 
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
-    """query, key, value and the result: [tokens, heads, size]."""
+    """Attend with one call for each group of spans. query, key, value and the result: [tokens, heads, size]."""
     groups, (queries, keys, outputs) = mask.row.grouped
     query_sizes = [group.query_positions.numel() for group in groups]
     key_sizes = [len(group.lengths) * group.keys for group in groups]
@@ -250,7 +250,7 @@ def ragged_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask
 def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
-    """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
+    """Attend over padded spans, causally if there is no bias. query, key, value: [spans, heads, tokens, size]."""
     is_eager = options.softcap or (options.dropout and not query.is_cuda)
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and (is_eager or not query.is_cpu):

@@ -7,7 +7,7 @@ LOGIT_BYTES = 16  # A chunk is held about four times over, in fp32.
 
 
 class TokenCosts(NamedTuple):
-    """Bytes for one token."""
+    """The bytes that one token takes."""
 
     training: int  # Activations saved for the backward pass, over all layers.
     inference: int  # The peak without a gradient, which is one layer's activations.
@@ -24,7 +24,7 @@ class Budgets(NamedTuple):
 
 
 def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool = False) -> TokenCosts:
-    """`recompute` is gradient checkpointing. `lean` means that the MLPs and norms of `engine.cpu` are in use."""
+    """Estimate a token's bytes. `recompute` is gradient checkpointing; `lean` is `engine.cpu`'s MLPs and norms."""
 
     def size_in_config(*names: str, default: int) -> int:
         values = (getattr(config, name, None) for name in names)
@@ -50,7 +50,7 @@ def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool 
 
 
 def budgets_within(free: int, costs: TokenCosts) -> Budgets:
-    """Budgets that affect rounding are powers of two, so that a resumed run is likely to get the same ones."""
+    """The budgets that fit in `free` bytes. Those that affect rounding are powers of two, to be stable on resume."""
 
     def power_of_two(share: float, cost: int, limit: int) -> int:
         return min(1 << max(int(free * share / cost), MIN_TOKENS).bit_length() - 1, limit)

@@ -31,7 +31,7 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
 
 
 def default_precision(device: torch.device) -> Literal["fp32", "bf16"]:
-    """bf16 only where it is native: most CPUs emulate it, several times more slowly than fp32."""
+    """Choose bf16 only where it is native: most CPUs emulate it, several times more slowly than fp32."""
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
 
 
@@ -42,7 +42,7 @@ def default_max_tokens(units: int) -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. On a GPU, this includes what torch has reserved and does not use."""
+    """The device's free bytes. On a GPU, this includes what torch has reserved and does not use."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

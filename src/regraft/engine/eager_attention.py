@@ -22,7 +22,7 @@ class AttentionOptions(NamedTuple):
 def eager_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
-    """query, key, value: [spans, heads, tokens, size]. Without a bias, attention is causal."""
+    """Attend without SDPA, causally if there is no bias. query, key, value: [spans, heads, tokens, size]."""
     if query.shape[2] == 1 or key.shape[2] <= LONG_SPAN:
         return _attend_rows(query, key, value, bias, slice(0, None), options)
     return torch.as_tensor(_ChunkedAttention.apply(query, key, value, bias, options))  # type: ignore[no-untyped-call]
@@ -75,7 +75,7 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 def _attend_rows(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rows: slice, options: AttentionOptions
 ) -> Tensor:
-    """`query` holds just these `rows` of the span's queries."""
+    """Attend for these `rows` of the span's queries, which are all that `query` holds."""
     scores = ((query * options.scale) @ key.mT).float()
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
@@ -88,7 +88,7 @@ def _attend_rows(
 
 
 class _DroppedSoftmax(torch.autograd.Function):
-    """The weights before and after dropout give the gradient, so the mask is not kept."""
+    """Softmax with dropout. The weights before and after dropout give the gradient, so the mask is not kept."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, rate: float) -> Tensor:

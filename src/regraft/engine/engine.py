@@ -74,7 +74,7 @@ class Engine:
         self.auto_budget = not max_tokens  # False if the user set the budget, or running out of memory lowered it.
         self.budgets: Budgets | None = None  # Set only on a GPU, and dropped if that runs out of memory.
         self.size_budgets()
-        self.tokens = 0  # Computed so far, including padding and excluding replays.
+        self.tokens = 0  # Tokens computed so far, including padding and excluding replays.
         self.padded_tokens = 0  # What that count would be if each call of `map` were one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self.is_trained = False
@@ -96,7 +96,7 @@ class Engine:
         return max(self.budgets.inference, self.max_tokens) if self.budgets and self.auto_budget else self.max_tokens
 
     def prepare_for_training(self) -> None:
-        """Call this after adapters are attached, since they may bring dropout of their own."""
+        """Set the engine up for training. Call it after attaching adapters, which may bring their own dropout."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
         if self.trunk.device.type == "cpu" and not self.world.sharded:
@@ -258,7 +258,7 @@ class Engine:
         return calls
 
     def _call_key(self, sequence: Tokens) -> int:
-        """Sequences may be in one forward call only if their keys are equal."""
+        """A key that sequences must share to be in one forward call."""
         if not self.verdict.pads:
             return len(sequence)
         return sum(len(sequence) > length for length in self.trunk.rotary_switches)

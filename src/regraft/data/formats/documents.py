@@ -34,7 +34,7 @@ class WholeDocuments(FileSettings):
 
 
 def is_documents(source: object) -> bool:
-    """Whether it is a document, or a folder with more documents than tables and no table named as a split."""
+    """Whether `source` is a document, or a folder with more documents than tables and none named as a split."""
     if not isinstance(source, str | Path):
         return False
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path raises on long texts.
@@ -52,7 +52,7 @@ def is_documents(source: object) -> bool:
 
 
 def read_documents(source: str | Path, settings: FileSettings, is_only_source: bool = True) -> Iterator[Record]:
-    """Ids are paths relative to `source`. If there are other sources, they begin with `source` itself."""
+    """Read documents as rows. Ids are paths relative to `source`, prefixed with it if there are other sources."""
     root, skipped = Path(source).expanduser(), Counter[str]()
     files, passages, is_whole = 0, 0, isinstance(settings, WholeDocuments)
     if is_whole:

@@ -21,7 +21,7 @@ LONE_SURROGATE = re.compile(r"\\u[dD][89abAB]..(?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][
 
 
 def read_json_file(path: Path, settings: FileSettings) -> Iterator[Record]:
-    """The layout is detected from the content, since `datasets` and pandas use the suffix .json for all three."""
+    """Read any of the three layouts, detected from the content, since `datasets` and pandas call all .json."""
     with open_text(path, settings) as file:
         start = file.read(1 << 16).lstrip()
     first_line, _, rest = start.partition("\n")

@@ -74,7 +74,7 @@ def _as_shown(sheet: Any, header: int | None, has_placeholders: bool) -> Iterato
 
 
 def _merged_areas_and_uncomputed_cells(source: IO[bytes], has_placeholders: bool) -> tuple[list[Area], dict[int, str]]:
-    """Read them from the sheet's XML, since streaming openpyxl gives neither. The cells are keyed by row number."""
+    """Read merged areas and uncomputed cells (by row number) from the XML. Streaming openpyxl gives neither."""
     from openpyxl.utils import range_boundaries
 
     merged, uncomputed, number = [], dict[int, str](), 0

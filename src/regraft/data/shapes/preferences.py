@@ -88,7 +88,7 @@ def _read_shared_prompt(row: Mapping[str, Any], chat: bool) -> Dialogue:
 
 
 def _prepend_prompt(prompt: Chat, sides: list[Chat]) -> list[Chat]:
-    """Make each side a whole chat. Many data sets repeat the prompt, or its end, in each side: that is dropped."""
+    """Make each side a whole chat. A side's repeat of the prompt, or of the prompt's end, is dropped."""
     prompt_turns, side_turns = _roles_and_texts(prompt), _roles_and_texts(sides[0])
     first_role, repeated = sides[0][0]["role"], 0
     if first_role != "assistant":

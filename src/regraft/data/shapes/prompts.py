@@ -92,7 +92,7 @@ def policy_shapes(
     preferences = preference_shape(settings.chat)
 
     def split_chat(chat: Chat, row: Cells) -> PromptRow:
-        """The completion runs from the first reply to the last, so every reply is trained."""
+        """Split a chat so that the completion runs from the first reply to the last, and every reply is trained."""
         replies = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
         if not answers and chat[-1]["role"] != "assistant":
             return prompt_row(chat, None, row)

@@ -155,7 +155,7 @@ class Reader:
         }
 
     def _match_columns(self, shape: Shape, columns: Sequence[str], table: str | None = None) -> dict[str, list[str]]:
-        """Role to columns. With a `table` to name in the error, a role that two columns fit is refused."""
+        """Map each role to its columns. If `table` is given, a role that two columns fit is an error that names it."""
         reserved = {normal_name(name) for role in shape.roles for name in self._user_columns.get(role, ())}
         columns = [name for name in columns if normal_name(name) not in map(normal_name, self.settings.unused)]
         free_columns = [name for name in columns if normal_name(name) not in reserved]

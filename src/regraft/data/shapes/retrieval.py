@@ -26,7 +26,7 @@ class QueryRow(NamedTuple):
     query: str
     positives: list[str]
     negatives: list[str]
-    teacher_scores: Sequence[float] = ()  # Of the positives, and then of the negatives.
+    teacher_scores: Sequence[float] = ()  # The positives' scores, and then the negatives'.
     neighborhood: str | None = None  # Rows with the same one share many documents, and are batched together.
 
 

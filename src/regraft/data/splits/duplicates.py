@@ -28,7 +28,7 @@ Groups = NDArray[np.int64]  # For each row, a number that it shares with its dup
 
 
 def prompt_keys(row: Any) -> list[int]:
-    """Hashes, of which one is equal for copies, for rows with the same prompt, and for a pair and its reverse."""
+    """Hashes such that copies, rows with the same prompt, and a pair and its reverse have one in common."""
     prompt, answers = _prompt_and_answers(row)
     if prompt:
         pair = [" \0 ".join(sorted([prompt, answers[0]]))] if answers else []
@@ -51,7 +51,7 @@ def groupings(rows: Callable[[], Iterable[Any]]) -> Iterator[Groups]:
 
 
 def connected_components(keys_of_rows: Iterable[Iterable[Hashable]]) -> Groups:
-    """Rows are in one group if a chain of shared keys joins them. Groups are numbered in order of their first rows."""
+    """Group the rows that a chain of shared keys joins. Groups are numbered in order of their first rows."""
     from scipy.sparse import coo_array, csgraph  # Imported late, since most commands never split data.
 
     first_row: dict[Hashable, int] = {}

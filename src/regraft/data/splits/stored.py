@@ -13,7 +13,7 @@ class Splits:
     """Each split has a name, and gives every row a number: 0 or 1 for train or held-out, or its fold."""
 
     stored: dict[str, NDArray[np.int32]] = field(default_factory=dict)
-    manifest: Mapping[str, Any] = field(default_factory=dict)  # Of the run's latest model, which has a table's columns.
+    manifest: Mapping[str, Any] = field(default_factory=dict)  # The latest model's, with a table's columns.
 
     def get(self, name: str, rows: Any, make: Callable[[], ArrayLike]) -> NDArray[np.int32]:
         """The stored split, or else a new one. If the data's length changed, its fingerprint stops the run later."""

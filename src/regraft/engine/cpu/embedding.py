@@ -11,7 +11,7 @@ from regraft.engine.fast_paths import is_plain
 
 @contextmanager
 def sparse_lookups(engines: Iterable[Engine]) -> Iterator[None]:
-    """Wrap forward and backward passes in this. The gradients that they leave on the weights are dense."""
+    """Use sparse embedding gradients in this block's passes. The gradients left on the weights are dense."""
     with ExitStack() as undo:
         for engine in engines:
             if engine.trunk.device.type != "cpu" or engine.world.sharded or is_plain():

@@ -42,7 +42,7 @@ def plain_weight(layer: Any, in_any_type: bool = False) -> Tensor | None:
 
 
 def prepacked_linear(rows: int, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`F.linear` with a copy of the weight in oneDNN's layout for so many rows."""
+    """`F.linear` with a copy of the weight in oneDNN's layout for this number of rows."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     return lambda inputs: onednn_linear(inputs, packed, bias)
 

@@ -16,7 +16,7 @@ from regraft.engine.patching import replace_layer
 
 
 class _FusedLora(torch.autograd.Function):
-    """inputs: [tokens, inputs]; weight, which is frozen: [outputs, inputs]; down and up: LoRA's A and B."""
+    """A linear layer with LoRA. inputs: [tokens, inputs]; frozen weight: [outputs, inputs]; down, up: A and B."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:

@@ -14,7 +14,7 @@ from regraft.engine.patching import replace_layer
 
 
 def _prefers_onednn() -> bool:
-    """torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors, the only ones with SSE4a.
+    """Whether oneDNN is faster: MKL leaves AVX-512 unused on AMD's processors, the only ones with SSE4a.
 
     The choice is not made by timing, because a resumed run must round as it did before.
     """
@@ -58,7 +58,7 @@ def with_bucketed_rows(multiply: Callable[[Tensor], Tensor], inputs: Tensor) -> 
 
 
 def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
-    """[outputs, inputs], from [tokens, outputs] and [tokens, inputs]."""
+    """A weight's gradient, [outputs, inputs], from [tokens, outputs] and [tokens, inputs]."""
     (tokens, outputs), width = gradient.shape, inputs.shape[1]
     # oneDNN copies its first operand if that is transposed, and autograd copies a transposed result.
     if tokens * outputs <= (tokens + 4 * outputs) * width:
@@ -85,7 +85,7 @@ def _try_linear() -> bool:
 
 
 class _OneDnnLinear(torch.autograd.Function):
-    """inputs: [tokens, inputs]; weight: [outputs, inputs], or the reverse if `transposed`."""
+    """A linear layer in oneDNN. inputs: [tokens, inputs]; weight: [outputs, inputs], reversed if `transposed`."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:

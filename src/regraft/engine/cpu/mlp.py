@@ -51,7 +51,7 @@ class _LeanMLP(nn.Module):
 
 
 def use_lean_mlps(network: nn.Module, enabled: bool = True) -> None:
-    """Switch it on or off in each MLP whose `forward` has the same code as Llama's, which many models copy."""
+    """Switch the lean MLP on or off wherever `forward` has the same code as Llama's, which many models copy."""
     from transformers.activations import SiLUActivation
     from transformers.models.llama.modeling_llama import LlamaMLP
 

@@ -49,7 +49,7 @@ def attend(
 
 
 def _try_varlen(device: torch.device, dtype: torch.dtype) -> bool:
-    """With equal scores, each of two queries gets the mean of the values that it sees: 0 and 2, then 0, 2 and 4."""
+    """Test the kernel: with equal scores, two queries get the means of what they see, (0, 2) and (0, 2, 4)."""
     query = torch.zeros(2, 2, 64, device=device, dtype=dtype)
     value = torch.arange(0, 6, 2, device=device, dtype=dtype).view(3, 1, 1).expand(3, 1, 64)
     queries, keys = (torch.tensor([0, end], device=device, dtype=torch.int32) for end in (2, 3))

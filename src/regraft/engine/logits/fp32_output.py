@@ -29,7 +29,7 @@ class Fp32Logits(TorchFunctionMode):
 
 
 class _Fp32Matmul(torch.autograd.Function):
-    """states: [tokens, width]; weight: [vocabulary, width]. The backward pass is autocast's usual one."""
+    """A half matmul with an fp32 result. states: [tokens, width]; weight: [vocabulary, width]."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class _Fp32Matmul(torch.autograd.Function):
 
 
 def _try_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
-    """Neither half-precision type can hold 4,097."""
+    """Test that the result is fp32, with 4,097, which neither half-precision type can hold."""
     left, right = torch.ones(8, 8, device=device, dtype=dtype), torch.zeros(8, 8, device=device, dtype=dtype)
     right[0], right[1] = 4096, 1
     return bool((torch.mm(left, right, out_dtype=torch.float32) == 4097).all())
