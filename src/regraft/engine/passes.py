@@ -125,7 +125,7 @@ class Trunk:
         return torch.cat([_flat(state) for state in states], 1)
 
     def router_logits(self, call: ForwardCall) -> Tensor:
-        """[tokens, routers, experts]"""
+        """The MoE routers' logits, [tokens, routers, experts]."""
         with self.autocasting():
             output = self.network(**call.arguments, output_router_logits=True)
         logits = torch.stack([router.reshape(call.size, -1).float() for router in output.router_logits], 1)
@@ -142,7 +142,7 @@ class Trunk:
 
     @contextmanager
     def plain_attention(self, name: str | None = None) -> Iterator[None]:
-        """Switch to an attention of transformers' own, for code that knows nothing of packed rows."""
+        """Switch to transformers' own attention, for code that knows nothing of packed rows."""
         current = self.attention
         self.set_attention(name or self.default_attention)
         try:

@@ -138,7 +138,7 @@ def _is_rounding_error(trunk: Trunk, error: float, sequences: Sequence[Tokens], 
     epsilon = torch.finfo(trunk.autocast or trunk.network.dtype).eps
     if error <= max(1e-3, 2 * epsilon):
         return True
-    if not error <= 16 * epsilon:  # NaN too.
+    if not error <= 16 * epsilon:  # This catches NaN too.
         return False
     with trunk.plain_attention("eager"):
         return error <= 2 * _relative_error(_states_by_sequence(trunk, trunk.padded(sequences)), alone)

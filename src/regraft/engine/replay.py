@@ -50,7 +50,7 @@ def run_with_replay(work: Callable[[], Tensor], device: torch.device) -> Tensor:
 
 
 def autograd_nodes(loss: Tensor) -> set[Any]:
-    """The nodes of its backward pass, without those inside replays."""
+    """The nodes of the loss's backward pass, without those inside replays."""
     seen, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:

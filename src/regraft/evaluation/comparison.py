@@ -24,7 +24,7 @@ def bootstrap_counts(evaluation: Evaluation, resamples: int) -> Iterator[Counts]
 
 
 def bootstrap_metrics(evaluations: Mapping[str, Evaluation]) -> BootstrapMetrics:
-    """`evaluations` is keyed by set name, which prefixes the metrics' names."""
+    """Bootstrap every set's metrics. `evaluations` is keyed by set name, which prefixes the metrics' names."""
     metrics: dict[str, Values] = {}
     for name, evaluation in evaluations.items():
         blocks = [evaluation.estimates, *map(evaluation.measure, bootstrap_counts(evaluation, RESAMPLES))]
@@ -48,7 +48,7 @@ def paired_differences(evaluations: Mapping[str, Evaluation], baseline: Bootstra
 
 
 def _small_sample_factor(groups: int) -> float:
-    """Widens a percentile interval, which is too narrow on few examples, by the ratio of Student's t to the normal."""
+    """The ratio of Student's t to the normal, which widens a percentile interval on few examples."""
     from scipy.special import ndtri, stdtrit  # Imported late, since most commands never need it.
 
     return float(np.sqrt(groups / (groups - 1)) * stdtrit(groups - 1, 0.975) / ndtri(0.975)) if groups > 1 else np.nan

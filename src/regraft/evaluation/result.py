@@ -70,7 +70,7 @@ def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) 
 
 
 def nonfinite_to_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
 
 

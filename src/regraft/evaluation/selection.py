@@ -17,7 +17,7 @@ MAX_RESAMPLES, MIN_RESAMPLES, MAX_COUNTS = 100, 10, 1 << 20
 
 
 class Candidate(NamedTuple):
-    """Each array is [resamples], with NaN where a metric is undefined."""
+    """A step's or a trial's bootstrap scores. Each array is [resamples], with NaN where a metric is undefined."""
 
     score: Values  # The selection metric on the drawn examples, signed so that higher is better.
     out_of_bag: dict[str, Values]  # Every metric, on the other examples.
@@ -47,7 +47,7 @@ def bootstrap_candidate(evaluations: Mapping[str, Evaluation], selection_metric:
 
 
 def best_in_each_resample(candidates: Sequence[Candidate]) -> Candidate:
-    """A tie goes to the earliest."""
+    """The best candidate of each resample. A tie goes to the earliest."""
     scores = np.array([candidate.score for candidate in candidates])
     winners = np.nan_to_num(scores, nan=-np.inf).argmax(0), np.arange(scores.shape[1])
     out_of_bag = {}
@@ -64,7 +64,7 @@ def without_optimism(metrics: Metrics, winner: Candidate, chosen: Candidate) -> 
         gains = winner.out_of_bag.get(name, values) - values
         gains, value = gains[np.isfinite(gains)], metrics.get(name)
         if value is not None and gains.any():
-            seen = [value, *values[np.isfinite(values)]]  # So that an accuracy, say, stays between 0 and 1.
+            seen = [value, *values[np.isfinite(values)]]  # Clipping to these keeps an accuracy between 0 and 1.
             corrected[name] = float(np.clip(value - gains.mean(), min(seen), max(seen)))
     return corrected
 

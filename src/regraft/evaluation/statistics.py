@@ -14,7 +14,7 @@ Values = NDArray[np.float64]
 
 
 def divide(numerator: Values, denominator: Any) -> Values:
-    """NaN where the denominator is zero."""
+    """Divide, giving NaN where the denominator is zero."""
     return numerator / np.where(denominator == 0, np.nan, denominator)
 
 
@@ -29,10 +29,10 @@ def means(columns: Mapping[str, Sequence[float | None]]) -> Callable[[Counts], d
 
 
 def pearson(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
-    """NaN where either input is constant. The inputs may also be [resamples, examples]."""
+    """Pearson's correlation, or NaN where either input is constant. Inputs may also be [resamples, examples]."""
 
     def center(side: Any) -> Any:
-        side = side - np.where(counts > 0, side, np.inf).min(1, keepdims=True)  # So that a constant is exactly zero.
+        side = side - np.where(counts > 0, side, np.inf).min(1, keepdims=True)  # A constant becomes exactly zero.
         return side - np.average(side, 1, counts, keepdims=True)
 
     x, y = center(first), center(second)
@@ -44,13 +44,13 @@ def spearman(counts: Counts, first: ArrayLike, second: ArrayLike) -> Values:
 
 
 def roc_auc(counts: Counts, positive: NDArray[np.bool_], scores: ArrayLike) -> Values:
-    """Computed as the Mann-Whitney U statistic. NaN for a resample with only one class."""
+    """ROC AUC, by the Mann-Whitney U statistic. NaN for a resample with only one class."""
     positives, negatives = counts @ positive, counts @ ~positive
     return divide((counts * _midranks(counts, scores)) @ positive - positives**2 / 2, positives * negatives)
 
 
 def binary_metrics(tp: Values, fp: Values, fn: Values, tn: Values) -> dict[str, Values]:
-    """From the counts of true and false positives and negatives. As in scikit-learn, 0/0 is 0."""
+    """Binary classification metrics from the confusion counts. As in scikit-learn, 0/0 is 0."""
     recall, specificity = divide(tp, tp + fn), divide(tn, tn + fp)
     metrics = {
         "accuracy": divide(tp + tn, tp + fp + fn + tn),

@@ -47,7 +47,7 @@ class CudaGraphs:
         return captured.logits[:rows]
 
     def _capture(self, inputs: Tensor, width: int) -> Tensor:
-        """This runs the step several times, which is safe: each writes the same keys and values to the cache."""
+        """Capture the graph. This runs the step several times, which is safe: each writes the same KV entries."""
         expected = self._decode(inputs[0], inputs[1], width)  # A warm-up, in which libraries initialise themselves.
         try:
             # A failed capture leaves torch's generator unusable, so look first for the syncs that would fail it.

@@ -31,7 +31,7 @@ FOLDED_SHARE = 0.4  # The share of the free memory that a half-precision copy of
 
 
 class Decoder:
-    """The weights must not change between `open` and `close`."""
+    """Decodes the running batch. The weights must not change between `open` and `close`."""
 
     def __init__(self, head: LanguageHead) -> None:
         self.head, self.engine, self.trunk = head, head.engine, head.engine.trunk
@@ -60,13 +60,13 @@ class Decoder:
         return self.engine.budgets.kv_cache if self.engine.budgets else self.engine.max_tokens * CACHED_PER_TRAINED
 
     def can_decode(self, request: SampleRequest) -> bool:
-        """False once LongRoPE has changed its frequencies. In lockstep, false from the start if it ever might."""
+        """Whether we can decode it: not once LongRoPE changes frequencies, nor in lockstep if that might happen."""
         new_tokens = request.max_new_tokens if self.needs_lockstep else len(request.sample.ids)
         switch = min(self.trunk.rotary_switches, default=np.inf)
         return self.engine.verdict.path == "packed" and len(request.prompt) + new_tokens <= switch
 
     def add(self, requests: list[SampleRequest]) -> None:
-        """Prefill these as prefix trees, so that shared tokens are computed once."""
+        """Prefill the requests as prefix trees, so that shared tokens are computed once."""
         if not requests:
             return
         groups, device = group_by_prompt(requests), self.trunk.device
@@ -118,7 +118,7 @@ class Decoder:
             self._logits = [self._decode(inputs[0], inputs[1], max(cache.lengths))]
 
     def wait_for_other_processes(self) -> None:
-        """In lockstep each pass needs every process, so one that has finished makes dummy passes."""
+        """Make dummy passes until all processes finish, since in lockstep each pass needs every process."""
         while self.needs_lockstep and any(self.engine.world.all_gather(False)):
             self._dummy_pass(0)
 
@@ -128,7 +128,7 @@ class Decoder:
         self.engine.tokens += tokens
 
     def _remove(self, slot: int) -> SampleRequest:
-        """The last row takes its slot."""
+        """Remove the row in `slot`, and move the last row into it."""
         self.cache.drop(slot)
         self.rows[slot], self.rows[-1] = self.rows[-1], self.rows[slot]
         return self.rows.pop()
@@ -172,6 +172,6 @@ def reserved_length(request: SampleRequest) -> int:
 
 
 def group_by_prompt(requests: Iterable[SampleRequest]) -> list[list[SampleRequest]]:
-    """The shortest prompt first. What a preempted request has sampled counts as part of its prompt."""
+    """Group the requests by prompt, shortest first. A preempted request's sampled tokens count as prompt."""
     ordered = sorted(requests, key=lambda request: (len(request.ids), request.ids))
     return [list(group) for _, group in groupby(ordered, key=lambda request: request.ids)]

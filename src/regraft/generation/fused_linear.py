@@ -38,7 +38,7 @@ def half_precision_linear(dtype: torch.dtype, weight: Tensor, bias: Tensor | Non
 
 @contextmanager
 def fused_layers(layers: list[Any], make_linear: MakeLinear, trial_pass: Callable[[], Any]) -> Iterator[None]:
-    """`trial_pass` runs the network once, to show which layers take the same input."""
+    """Fuse the layers that share an input. `trial_pass` runs the network once to find them."""
     with ExitStack() as undo:
         for group in _group_by_input(layers, trial_pass):
             fused = _FusedLinear(group, make_linear)

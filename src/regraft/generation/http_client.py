@@ -15,10 +15,10 @@ from regraft.core.errors import summarize
 from regraft.core.redaction import hide
 
 T = TypeVar("T")
-KEY_VARIABLE = "REGRAFT_API_KEY"  # For the user's own servers.
+KEY_VARIABLE = "REGRAFT_API_KEY"  # The API key of the user's own servers.
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30
 MAX_REDIRECTS = 10
-_ssl_context = cache(ssl.create_default_context)  # With the system's certificates.
+_ssl_context = cache(ssl.create_default_context)  # It uses the system's certificates.
 
 
 class RequestFailed(Exception):
@@ -52,7 +52,7 @@ def request(url: str, body: dict[str, Any] | None, timeout: float, key_variable:
 
 
 def with_retries(attempt: Callable[[], T], retries: int, cancelled: threading.Event | None = None) -> T:
-    """The pauses between attempts double. Once `cancelled` is set, no other attempt is made."""
+    """Retry `attempt`, doubling the pause each time, until it succeeds, retries run out or `cancelled` is set."""
     cancelled = cancelled or threading.Event()
     for retry in range(retries):
         try:
@@ -64,7 +64,7 @@ def with_retries(attempt: Callable[[], T], retries: int, cancelled: threading.Ev
 
 
 def _send(url: httpx.URL, content: bytes | None, key: str, timeout: float) -> httpx.Response:
-    """On a bare transport, since an `httpx.Client` would keep cookies, log each URL, and proxy plain HTTP."""
+    """Send on a bare transport, since an `httpx.Client` would keep cookies, log each URL, and proxy plain HTTP."""
     headers = {"content-type": "application/json", "user-agent": "regraft"}
     if key:
         headers["authorization"] = f"Bearer {key}"
@@ -77,7 +77,7 @@ def _send(url: httpx.URL, content: bytes | None, key: str, timeout: float) -> ht
 
 
 def _proxy_for(url: httpx.URL) -> str | None:
-    """Only HTTPS uses a proxy. Plain HTTP goes to the user's own machines, and a proxy could read its key."""
+    """The proxy for an HTTPS URL. Plain HTTP gets none: it goes to the user's machines, with a readable key."""
     if url.scheme != "https" or not (proxy := getproxies().get("https")) or proxy_bypass(url.netloc.decode()):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"

@@ -55,7 +55,7 @@ class KVCache:
         return SavedKV(ids, {module: list(map(copy_slot, buffers)) for module, buffers in self.layers.items()})
 
     def drop(self, slot: int) -> None:
-        """The last row takes the slot, which copies far less than closing the gap would."""
+        """Free a slot by moving the last row into it, which copies far less than closing the gap would."""
         length = self.lengths.pop()
         if slot < len(self.lengths):
             self.lengths[slot] = length
@@ -74,7 +74,7 @@ class DecodeAttention:
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
-        """query, key, value and the result: [rows, heads, size]."""
+        """Cache the new tokens and attend over the cache. query, key, value and the result: [rows, heads, size]."""
         keys, values = (buffer[: len(query), :, : self.width] for buffer in self.cache.layers[module])
         keys[self._slots, :, self.positions], values[self._slots, :, self.positions] = key, value
         if mask.step_bias is None:

@@ -71,11 +71,11 @@ class PolicySettings(ChatSettings):
 class Completion(NamedTuple):
     prompt: Tokens
     sample: Sample
-    text: str  # Without its end token or stop text.
+    text: str  # The end token and stop text are left out.
 
 
 class Policy(TextModel):
-    """Get one from `regraft.load` or `regraft.train`."""
+    """A causal language model. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "policy"
     card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
@@ -149,7 +149,7 @@ class Policy(TextModel):
         return list(zip(dialogues, self.complete(dialogues, decoding, seeds), strict=True))
 
     def seed_or_new(self, seed: int | None) -> int:
-        """Every process gets the same seed."""
+        """Return `seed`, or a new random one that every process shares."""
         return self.world.on_main(lambda: secrets.randbits(63)) if seed is None else seed
 
     def new_sampler(self) -> LocalSampler:
@@ -252,7 +252,7 @@ class Policy(TextModel):
 
     @property
     def end_tokens(self) -> set[int]:
-        """The tokenizer's, the configs', and those that end a turn in the chat template."""
+        """The end tokens of the tokenizer and the configs, and those that end a turn in the chat template."""
         return self.dialogues.end_tokens
 
     def find_untrained_tokens(self, calls: bool) -> None:
@@ -280,7 +280,7 @@ class Policy(TextModel):
         return self._check_sequences(self.check_inputs)
 
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
-        """Truncated to the limit that is saved with their outputs, so that a replay reads the same tokens."""
+        """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
         return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
 

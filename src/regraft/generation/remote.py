@@ -45,7 +45,7 @@ class ServerSettings(Settings):
 
 
 class RemoteSampler(Sampler):
-    """Only the main process talks to the servers. It lasts for a whole run, and is entered for each batch."""
+    """Samples on servers, which only the main process talks to. It lasts a run, and is entered for each batch."""
 
     def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class RemoteSampler(Sampler):
         self._preferred_servers.pop(conversation, None)
 
     def prefetch(self, requests: Sequence[SampleRequest]) -> None:
-        """Start these now, on the weights published last. A later `submit` of the same prompt and seed gets them."""
+        """Start the requests on the latest weights. A later `submit` of the same prompt and seed gets the result."""
         if self.world.is_main and self._adapters:
             self._prefetched = {(r.prompt, r.seed): self._send(r, hash(r.prompt)) for r in requests}
 
@@ -141,7 +141,7 @@ class RemoteSampler(Sampler):
             remove(oldest)
 
     def _check_server(self, index: int) -> None:
-        """Our model must give a few of the server's samples the logprobs that the server gives them."""
+        """Check that our model gives a few of the server's samples the same logprobs as the server does."""
         policy, url = self.policy, self._pool.servers[index].url
         decoding = Decoding(max_new_tokens=12, temperature=self.decoding.temperature)
         prompts = policy.dialogues.prompts([text for text, _ in policy.check_inputs], decoding.max_new_tokens, True)

@@ -9,7 +9,7 @@ from typing import Self
 
 from regraft.generation.sampling import Sample, SampleRequest
 
-Requests = dict[int, SampleRequest]  # By their numbers, which are the same in every process.
+Requests = dict[int, SampleRequest]  # Keyed by request number, which is the same in every process.
 
 
 class Until(Enum):
@@ -38,7 +38,7 @@ class SampleFuture:
 
 
 class Sampler(ABC):
-    """Use it in a `with` block, which starts from the policy's present weights and frees its caches at the end.
+    """Samples in a `with` block, which starts from the policy's current weights and frees its caches at the end.
 
     It has no thread: futures are resolved only within `step`. So the batches follow from the order of the calls, and
     a resumed run repeats them exactly. Every process must make the same calls, and gets every sample.
@@ -46,8 +46,8 @@ class Sampler(ABC):
 
     def __init__(self) -> None:
         self._numbers = count()
-        self._submitted: Requests = {}  # Since the last step.
-        self._futures: dict[int, SampleFuture] = {}  # Those that are not done.
+        self._submitted: Requests = {}  # The requests submitted since the last step.
+        self._futures: dict[int, SampleFuture] = {}  # The futures that are not done yet.
 
     def __enter__(self) -> Self:
         self.update_weights()
@@ -72,7 +72,7 @@ class Sampler(ABC):
             self._futures.pop(number).sample = sample
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[Sample]:
-        """A whole `with` block, for requests that are all known at the start."""
+        """Sample requests that are all known at the start, in a `with` block of their own."""
         with self:
             futures = [self.submit(request) for request in requests]
             return [future.result() for future in futures]
@@ -83,7 +83,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def end_conversation(self, conversation: int) -> None:
-        """Free what was kept for its next turn."""
+        """Free what was kept for the conversation's next turn."""
 
     @abstractmethod
     def _advance(self, submitted: Requests, until: Until) -> dict[int, Sample]:

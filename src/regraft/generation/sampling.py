@@ -26,16 +26,16 @@ class SamplingParams(NamedTuple):
 
 @dataclass
 class Sample:
-    ids: list[int] = field(default_factory=list)  # With the end token, if one came.
+    ids: list[int] = field(default_factory=list)  # This includes the end token, if one was sampled.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
     full_logprobs: list[float] = field(default_factory=list)  # Before top-p, top-k and min-p, as training has them.
     entropies: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # (token, logprob), for each position.
-    ended: bool = False  # By an end token or a stop text.
+    ended: bool = False  # Whether an end token or a stop text ended it.
 
     @property
     def finish_reason(self) -> str:
-        """As in OpenAI's API: `length` means that it reached its limit, or the end of the context."""
+        """OpenAI's `finish_reason`: `length` means that the sample reached its limit or the end of the context."""
         return "stop" if self.ended else "length"
 
 

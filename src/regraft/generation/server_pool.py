@@ -17,7 +17,7 @@ from regraft.core.progress import log
 from regraft.generation.http_client import KEY_VARIABLE, RequestFailed, request, with_retries
 from regraft.generation.sampling import Sample
 
-REQUESTS_PER_SERVER = 128  # Concurrent requests.
+REQUESTS_PER_SERVER = 128  # The most concurrent requests to one server.
 LOADING_HINT = (
     "Start vLLM with --enable-lora, a --max-lora-rank of at least adapter.rank, and "
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True; or `regraft serve` with serve.adapters. It must see the run's folder."
@@ -29,7 +29,7 @@ class RolloutServer:
         self.url, self._timeout, self.is_down = url.rstrip("/").removesuffix("/v1"), timeout, False
         self._load_lock = threading.Lock()
         self._times_loaded = Counter[str]()  # By the adapter's name.
-        self._load_error: Exception | None = None  # The latest.
+        self._load_error: Exception | None = None  # The error of the latest failed load.
 
     def complete(self, body: dict[str, Any], adapter: Path) -> Sample:
         for is_retry in (False, True):

@@ -37,7 +37,7 @@ class PolicyOptions(DataOptions):
     rollout: SeededDecoding = SeededDecoding()
 
     def reading(self, saved: Source) -> PromptReadingSettings:
-        """With the `data.template` and `data.chat` that the model was trained with, unless others are given."""
+        """The `data.*` settings, with `template` and `chat` defaulting to those that the model was trained with."""
         trained = saved.manifest.get("prompting", {})
         if self.data.template is not None and trained.get("template"):
             trained = {}
@@ -124,7 +124,7 @@ def _merge(first: Evaluation, second: Evaluation, only: Container[str] | None = 
 def _dpo_evaluator(
     data: Examples, settings: PromptReadingSettings, saved: Source
 ) -> Callable[[Policy, Examples], Evaluation] | None:
-    """For a model that DPO made: the run's accuracy and margin, against the run's reference."""
+    """Evaluate a DPO model's accuracy and margin against its run's reference."""
     training, record = saved.manifest.get("training") or {}, Path(saved.name).parent / RECORD
     if training.get("task") != "dpo" or data.shape.name != "preferences":
         return None

@@ -58,7 +58,7 @@ class RerankEvalOptions(RankingOptions):
 
 
 def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions) -> Examples | Collection:
-    """With `options.corpus`, its documents are added."""
+    """Read the evaluation data, and add the documents of `options.corpus` if it is set."""
     row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
     data = read_shapes(source, shapes, row_settings, "test")
     return data if options.corpus is None else with_corpus(data, options.corpus, corpus_settings)

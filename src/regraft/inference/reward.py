@@ -17,7 +17,7 @@ class RewardOptions(DataOptions):
     data: ChatReadingSettings = ChatReadingSettings()
 
     def reads_chats(self, saved: Source) -> bool:
-        """A model that was trained on chats is given plain prompts as user turns, unless told otherwise."""
+        """Whether plain prompts become user turns: as `data.chat` says, or else if the model was trained on chats."""
         return self.data.chat if "chat" in self.data.model_fields_set else bool(saved.manifest.get("reads_chats"))
 
 

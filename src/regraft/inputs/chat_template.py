@@ -87,7 +87,7 @@ class ChatTemplate:
         return str(text).replace(json.dumps(ESCAPE)[1:-1], ESCAPE)
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        """The empty string if the template refuses the chat."""
+        """Render the chat, or return the empty string if the template refuses it."""
         with suppress(DataError):
             return self.render(chat, add_generation_prompt)
         return ""

@@ -116,7 +116,7 @@ class PolicyEncoder(DialogueEncoder):
         dropped = self._prompt_tokens_to_drop(all_ids[0], longest, prompt_length)
 
         def fit(ids: Ids, start: int) -> list[Tokens]:
-            """A truncated answer gets no EOS, or the model would learn to stop in mid-sentence."""
+            """Truncate to fit. A truncated answer gets no EOS, or the model would learn to stop in mid-sentence."""
             fitted = self._drop_start(ids, dropped)[: self.max_length]
             targets = range(start - dropped, len(fitted))
             return [sequence_for_targets(fitted, targets, truncated=len(fitted) < len(ids))] if targets else []
@@ -153,7 +153,7 @@ class PolicyEncoder(DialogueEncoder):
         return self._windows(ids, start - dropped, self.max_length, self.max_length // 2, truncated=dropped > 0)
 
     def _chat_windows(self, prompt: Chat, completion: Chat) -> list[Tokens]:
-        """A window takes turns while they fit. The next one begins with the system prompt and the latest exchanges."""
+        """Split a chat into windows of whole turns. Each later one repeats the system prompt and latest exchanges."""
         chat, indices, prefilled = _turns_to_train(prompt, completion)
         sequences: list[Tokens] = []
         while indices:

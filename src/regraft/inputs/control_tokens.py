@@ -57,7 +57,7 @@ class ControlTokens:
         return (*plain_ids(self.tokenizer, [first])[0], *self._encode_mid_text(rest))
 
     def _encode_mid_text(self, fragments: list[str]) -> Ids:
-        """Their ids in a row, without the space that SentencePiece adds at the start of a text."""
+        """The fragments' ids, concatenated, without the space that SentencePiece adds at the start of a text."""
         ids: list[int] = []
         for text in fragments:
             newline, after_newline, alone = plain_ids(self.tokenizer, ["\n", "\n" + text, text])
@@ -65,7 +65,7 @@ class ControlTokens:
         return tuple(ids)
 
     def _split_at_escapes(self, text: str) -> list[str]:
-        """An ESCAPE that is not inside a control token was written by the user, and stays."""
+        """Split at each ESCAPE inside a control token. Any other was written by the user, and stays."""
         first, *rest = text.split(ESCAPE)
         fragments = [first]
         for fragment in rest:

@@ -39,7 +39,7 @@ class DialogueEncoder:
         return ChatTemplate(self.tokenizer, self._options)
 
     def encode(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
-        """Truncation is on the left, since the answer is at the end."""
+        """Tokenize the dialogues, truncating on the left, since the answer is at the end."""
 
         def fit(dialogue: Dialogue, ids: Ids) -> Tokens:
             if len(ids) <= self.max_length:
@@ -55,13 +55,13 @@ class DialogueEncoder:
         return list(map(fit, dialogues, self._untruncated_ids(dialogues)))
 
     def encode_pairs(self, pairs: Sequence[tuple[Dialogue, Dialogue]]) -> list[tuple[Tokens, Tokens]]:
-        """Both sides lose the same start of their shared prompt, so the token where they first differ is kept."""
+        """Tokenize pairs. Both sides lose the same start of their prompt, so the first differing token is kept."""
         pairs = [self._abridge_pair(*pair) for pair in pairs]
         ids = self._untruncated_ids([side for pair in pairs for side in pair])
         return list(map(self._fit_pair, pairs, ids[::2], ids[1::2]))
 
     def windows(self, dialogue: Dialogue) -> list[Tokens]:
-        """Split it into as few equal windows as fit. Each gets the dialogue's leading and trailing special tokens."""
+        """Split a dialogue into the fewest equal windows that fit, each with its outer special tokens."""
         [ids] = self._untruncated_ids([dialogue])
         if len(ids) <= self.max_length:
             return [Tokens(ids)]
@@ -89,7 +89,7 @@ class DialogueEncoder:
         return [message | {key: abridge(message[key]) for key in message.keys() & text_keys} for message in dialogue]
 
     def _abridge_pair(self, chosen: Dialogue, rejected: Dialogue) -> tuple[Dialogue, Dialogue]:
-        """The prefix that two texts share is abridged once, so that they still share it."""
+        """Abridge both texts. Their common prefix is abridged once, so that they still share it."""
         if not (isinstance(chosen, str) and isinstance(rejected, str)):
             return self._abridge(chosen), self._abridge(rejected)
         shared, abridge = common_prefix(chosen, rejected), self.encoder.abridge
@@ -155,7 +155,7 @@ class DialogueEncoder:
         return (*ids, eos_id) if self.encoder.add_eos and eos_id is not None and ids[-1:] != (eos_id,) else ids
 
     def _fit_pair(self, pair: tuple[Dialogue, Dialogue], chosen_ids: Ids, rejected_ids: Ids) -> tuple[Tokens, Tokens]:
-        """Each side's `start` is the length of the prompt that they share, after truncation."""
+        """Truncate a pair to fit. Each side's `start` is the length of the shared prompt after truncation."""
         (chosen, rejected), sides = pair, [chosen_ids, rejected_ids]
         prompt_length, longest, ending = common_prefix(*sides), max(map(len, sides)), self._ending(chosen)
         if longest > self.max_length and not self.truncates:
@@ -190,7 +190,7 @@ class DialogueEncoder:
         return first[len(first) - common_prefix(first[::-1], second[::-1]) :]
 
     def _prompt_tokens_to_drop(self, ids: Ids, length: int, prompt_length: int) -> int:
-        """The prompt keeps at least a quarter of the limit. Past that, the answer must be truncated."""
+        """How many prompt tokens to drop. The prompt keeps a quarter of the limit; then the answer is truncated."""
         excess, droppable = length - self.max_length, prompt_length - len(self._bos_of(ids))
         return max(0, min(excess, droppable - max(1, self.max_length // 4)))
 

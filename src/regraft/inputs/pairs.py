@@ -21,13 +21,13 @@ def split_template(template: str) -> list[str]:
 
 
 def _ids_by_text(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[int]]:
-    """Each distinct text is tokenized once, so a query costs the same however many documents it has."""
+    """Map each distinct text to its ids, so that a query with many documents is tokenized once."""
     distinct = list(dict.fromkeys(texts))
     return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridge, distinct))), strict=True))
 
 
 def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
-    """Without a template, this is the tokenizer's pair encoding. Either way, the longer side is truncated first."""
+    """Tokenize pairs by the template, or else as the tokenizer does. The longer side is truncated first."""
     if template:
         return _encode_with_template(encoder, pairs, template)
     tokenizer, ids_of = encoder.tokenizer, _ids_by_text(encoder, chain(("a", "b"), *pairs))

@@ -81,7 +81,7 @@ class ReplyFormat:
             self._calls = CallFormat(lambda calls: self._split_thought(render(tool_calls=calls))[1])
 
     def parse(self, text: str, tools: Sequence[Any] | None) -> dict[str, Any]:
-        """If `tools` is None, tool calls are not parsed."""
+        """Parse a finished reply. If `tools` is None, tool calls are not parsed."""
         (thought, content), calls = self._split_thought(text), list[ToolCall]()
         if self._calls and tools is not None:
             functions = [tool["function"] for tool in tools]

@@ -26,7 +26,7 @@ class TextEncoder:
     def encode(
         self, texts: Sequence[str], prompt: str = "", pool_prompt: bool = True, limit: int | None = None
     ) -> list[Tokens]:
-        """Long texts are truncated on the tokenizer's `truncation_side`. Special tokens are always kept."""
+        """Tokenize texts, truncating on the tokenizer's `truncation_side`. Special tokens are always kept."""
         limit, before = limit or self.max_length, self.special_tokens.before
         prefix, suffix = split_prompt(prompt)
         prefix_length, ending = self.measure_template(prefix, suffix)
@@ -53,7 +53,7 @@ class TextEncoder:
         return text
 
     def add_special_tokens(self, ids: Sequence[int]) -> Ids:
-        """A BOS or an EOS that the text has already is not doubled. An empty text becomes the EOS."""
+        """Add the special tokens, without doubling a BOS or an EOS. An empty text becomes the EOS."""
         before, after = self.special_tokens
         ids = tuple(ids)
         if ids[: len(before)] == before:

@@ -17,7 +17,7 @@ Schema = Mapping[str, Any]  # By a parameter's name, its JSON schema.
 
 
 class CallFormat:
-    """A turn is: opening, name, head, arguments, closing. A joint stands between one call and the next one's name.
+    """How a template writes calls: opening, name, head, arguments, closing, with a joint between two calls.
 
     An argument is: key, separator, value, and a quote if the value is a string. A delimiter stands between two.
     """

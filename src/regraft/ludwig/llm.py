@@ -17,7 +17,7 @@ LOSS_DEFAULTS: dict[str, dict[str, Any]] = {"orpo": {"name": "orpo"}, "grpo": {"
 
 
 def translate_llm(config: dict[str, Any], trainer: Section, preprocessing: Section) -> dict[str, Any]:
-    """Removes the sections that it translates from `config`."""
+    """Translate an LLM config, and remove the translated sections from `config`."""
     translation = trainer.translation
     method = trainer.take_choice("type", {name: name for name in LLM_TASKS}) or "finetune"
     source, target = (_column(config.pop(key, None), key, translation) for key in ("input_features", "output_features"))

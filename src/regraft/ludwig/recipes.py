@@ -15,7 +15,7 @@ from regraft.ludwig.trainer import translate_backend, translate_best_metric, tra
 
 
 def translate(config: Mapping[str, Any]) -> dict[str, Any]:
-    """regraft settings may be mixed into the config, and override the translated ones."""
+    """Translate a Ludwig config to a recipe. Any regraft settings in it override the translated ones."""
     config, overrides = split_config(config)
     config, is_llm, translation = copy.deepcopy(config), config.get("model_type") == "llm", Translation()
     top_level = translation.section({key: config.pop(key, None) for key in ("model_type", "is_multimodal")}, "")

@@ -91,7 +91,7 @@ def translate_backend(section: Section) -> dict[str, Any]:
 
 
 def translate_split(section: Section, is_table: bool) -> dict[str, Any]:
-    """As `data.*`. Ludwig's shares are of training, validation and test rows."""
+    """Translate the split to `data.*` settings. Ludwig's shares are of training, validation and test rows."""
     data = {"limit": size} if (size := section.values.get("sample_size")) else {}
     section.approximate("data.limit, which takes the first rows", "sample_size")
     if not any(key.startswith("split.") for key in section.values):

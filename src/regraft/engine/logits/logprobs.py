@@ -123,7 +123,7 @@ class LanguageHead:
         value_and_grad: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None,
         targets: Mapping[Tokens, Tensor] | None = None,
     ) -> Tensor:
-        """With a frozen head, the backward pass needs only each value's gradient with respect to its hidden state.
+        """Map the logits in chunks. A frozen head needs only each value's gradient with respect to its state.
 
         So if `value_and_grad` gives that at once, the logits are neither kept nor recomputed.
         """

@@ -28,7 +28,7 @@ class MaxPooledLogits:
                 self._ends_in_matmul = bool((actual - expected).abs().max() <= 2 * epsilon * expected.abs().max())
 
     def __call__(self, states: Tensor, lengths: list[int]) -> Tensor:
-        """[sequences, vocabulary], from their concatenated states. Its gradient is right where it is above zero."""
+        """The maxima, [sequences, vocabulary], of concatenated states. The gradient is right where they exceed 0."""
         sequences = states.split(lengths)
         if not torch.is_grad_enabled():
             return torch.stack([self._max(sequence)[0] for sequence in sequences])

@@ -45,7 +45,7 @@ class _ShardedRow(PackedRow):
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
     ) -> Tensor:
-        """query, key, value and the result: [this rank's tokens, heads, head_dim]."""
+        """Attend over the whole row by all-to-all. Inputs and result: [this rank's tokens, heads, head_dim]."""
         ranks, tokens = self._group.size(), len(self.layout.ids)
         if key.shape[1] % ranks:
             key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
@@ -62,7 +62,7 @@ class _ShardedRow(PackedRow):
 
 
 class _AllToAll(torch.autograd.Function):
-    """shards: [ranks, ...]. Shard i goes to rank i, and is replaced by the one that rank i sends here."""
+    """Sends shard i of [ranks, ...] to rank i, and replaces it with the one that rank i sends here."""
 
     @staticmethod
     def forward(ctx: Any, shards: Tensor, group: Any) -> Tensor:

@@ -26,7 +26,7 @@ from regraft.engine.passes import transformer_layers
 REPLICATED = "replicated_with_grad_allreduce"  # Replicated, though each rank sees only its own heads.
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", REPLICATED)
 ADAPTER_WEIGHT = re.compile("lora_|modules_to_save|trainable_tokens_delta")  # Such weights stay in fp32, as heads do.
-UNSHARDED_SHARE = 0.3  # Of the free memory. The sampler's cache needs the rest.
+UNSHARDED_SHARE = 0.3  # The share of free memory for unsharded layers. The KV cache needs the rest.
 
 Weights = dict[tuple[nn.Module, str], Tensor]
 
@@ -173,7 +173,7 @@ def gather_full_weights(model: nn.Module, world: World, frozen_too: bool) -> Wei
 
 @contextmanager
 def using_weights(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    """Within this, the model holds `weights`, so that it is saved by the code that saves any other."""
+    """Put `weights` into the model for this block, so that the ordinary saving code can write them."""
     with ExitStack() as undo:
         for (module, name), weight in weights.items():
             undo.callback(module._parameters.update, {name: module._parameters[name]})

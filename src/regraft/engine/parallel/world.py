@@ -30,7 +30,7 @@ class World:
     tp_size: int = 1  # How many neighbouring ranks get the same rows, for tensor or sequence parallelism.
     fsdp: bool = False
     mesh: Any = None  # A DeviceMesh of "data" by "tensor".
-    sequence_parallel: bool = False  # If so, those ranks split each row instead of each layer's matrices.
+    sequence_parallel: bool = False  # Those ranks split each row instead of each layer's matrices.
 
     def __deepcopy__(self, memo: object) -> "World":
         return self
@@ -87,7 +87,7 @@ class World:
         return outcome  # type: ignore[no-any-return]
 
     def gather(self, rows: Tensor | None, positions: Sequence[int], count: int) -> Tensor:
-        """[count, ...], of which this process computed the `rows` at `positions`. It may have none.
+        """Gather the full tensor, [count, ...], of which this process computed the `rows` (if any) at `positions`.
 
         Every process must take the same loss of the result. `average_gradients` then gives that loss's gradient.
         """
