@@ -62,8 +62,8 @@ class Backbone(nn.Module):
         self.quantize, self.experts = "none" if placement.merged else plan.quantize, plan.experts
         self.base = source.base if plan.adapter and source.base and not placement.merged else source
         self.adapter_targets: list[str] | None = source.manifest.get("adapter_targets") if plan.adapter else None
-        self._peft_model: list[Any] = []  # In a list, or its weights would be registered a second time.
-        self.stored_dtype: torch.dtype | None = None  # For saving, if it is not the one that it runs in.
+        self._peft_model: list[Any] = []  # The list keeps torch from registering its weights twice.
+        self.stored_dtype: torch.dtype | None = None  # The dtype to save in, if it runs in another.
         self.untrained_token_ids: list[int] = []  # Never trained in the base, so an adapter trains their rows too.
         self.load_report = LoadReport()
         self.load_report.add_files(source, spec.kind)
@@ -110,7 +110,7 @@ class Backbone(nn.Module):
         return self.engine.trunk.device
 
     def refuse_damage(self) -> None:
-        """Call this after checking for missing weights, whose error says more."""
+        """Refuse damaged weight files. Call this after checking for missing weights, whose error says more."""
         if self.load_report.damaged and not self.placement.inspecting:
             raise ModelError(damage_message(self.load_report.damaged[0]))
 
@@ -179,7 +179,7 @@ class Backbone(nn.Module):
             weight.data = weight.data.to(self.stored_dtype).to(weight.dtype)
 
     def compatibility_warnings(self) -> list[str]:
-        """What a saved adapter cannot tell other libraries."""
+        """Warnings about what other libraries cannot learn from a saved adapter."""
         conditions = {
             "attends both ways": self.engine.decoder and not self.engine.causal,
             "has a quantized base": self.quantize != "none",

@@ -19,7 +19,7 @@ M = TypeVar("M", bound=TextModel)
 
 
 def locate(name: str | Path, revision: str | None = None) -> Source:
-    """`name` is a run's folder, a checkpoint, a model folder or a hub id."""
+    """Find the model that `name` means: a run's folder, a checkpoint, a model folder or a hub id."""
     folder = Path(name).expanduser()
     return Source.find(str(_model_of_run(folder) if is_run(folder) else name), revision)
 

@@ -25,8 +25,8 @@ class Placement:
     world: World
     force_padded: bool = False
     max_tokens: int | None = None
-    precision: str | None = None  # Training's, which overrides `model.precision`.
-    training: bool = False  # Only then may a head or a token be new.
+    precision: str | None = None  # Training's precision, which overrides `model.precision`.
+    training: bool = False  # A head or a token may be new only in training.
     new_adapter: bool = False  # Training will attach one, so the weights stay frozen.
     chats: bool = False  # The training data is chats, whose template ends each input.
     merged: bool = False  # Merge any adapter into the weights.
@@ -84,12 +84,12 @@ def check_sharding(world: World, config: Any, quantize: str, dora: bool) -> None
 
 
 def quantization_of(adapter: Source) -> str:
-    """How its base was quantized when it was trained."""
+    """How the adapter's base was quantized during training."""
     return str(adapter.manifest.get("settings", {}).get("quantize") or "none")
 
 
 def adapts_experts(adapter: Source) -> bool:
-    """A manifest of format 1 has no such key, and its adapter left the experts alone."""
+    """Whether the adapter covers the experts. One of format 1 has no such key, and did not."""
     return bool(adapter.manifest.get("experts", not adapter.manifest))
 
 

@@ -168,7 +168,7 @@ class Model(nn.Module, ABC):
         return history
 
     def check_bases(self) -> Self:
-        """Formats 1 and 2 record too little to detect every change to a base, so compare their saved outputs."""
+        """Detect a changed base by the saved outputs, since formats 1 and 2 record too little about it."""
         manifest = self.source.manifest
         if manifest.get("kind") != self.kind or manifest["format"] >= 3 or not self.runs_as_saved():
             return self
@@ -240,13 +240,13 @@ def without_truncation_warnings(work: Callable[..., T], *arguments: Any) -> T:
 
 
 def as_list(inputs: Any, method: str) -> list[Any]:
-    """Refuses a DataFrame or a dict, since iterating over one gives its column names."""
+    """Convert to a list. A DataFrame or a dict is refused, since iterating over one gives its column names."""
     if isinstance(inputs, Mapping) or hasattr(inputs, "itertuples"):
         raise DataError(f"{method} takes a list, not a {type(inputs).__name__}. Give one column, as in frame['text'].")
     return list(inputs)
 
 
 def recorded_settings(source: Source, kind: str) -> dict[str, Any]:
-    """The settings that `source` was saved with, if it is of this kind. Of any other, only the weights are used."""
+    """The settings that `source` was saved with, if it is of this kind. Another kind supplies only its weights."""
     settings: dict[str, Any] = source.manifest.get("settings", {})
     return settings if source.manifest.get("kind") == kind else {}

@@ -22,7 +22,7 @@ def _pooled_tokens(hidden: Hidden) -> tuple[Tensor, Tensor, list[Indices]]:
 
 
 def _weighted_sum(weigh: Callable[[Indices], np.ndarray], hidden: Hidden) -> Tensor:
-    """`weigh` gives the weights of a sequence's pooled tokens from their positions."""
+    """Sum each sequence's pooled states, with the weights that `weigh` gives for their positions."""
     states, sequence_ids, positions = _pooled_tokens(hidden)
     weights = torch.from_numpy(np.concatenate([weigh(indices) for indices in positions]).astype(np.float32))
     weighted = states.flatten(1) * to_device(weights, states.device)[:, None]

@@ -14,7 +14,7 @@ from regraft.models.scorer import Scorer
 
 
 class Reranker(Scorer):
-    """`score` takes (query, document) pairs. Get one from `regraft.load` or `regraft.train`."""
+    """Scores (query, document) pairs. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "rerank"
     card = "A reranker", "text-ranking", 'model.score([("a query", "a document")])'

@@ -25,7 +25,7 @@ class RewardModelSettings(ScorerSettings, ChatSettings):
 
 
 class RewardModel(Scorer):
-    """`score` takes strings and chats. Get one from `regraft.load` or `regraft.train`."""
+    """Scores strings and chats. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "reward"
     card = "A reward model", "text-classification", 'model.score(["a prompt and its answer"])'
@@ -57,7 +57,7 @@ class RewardModel(Scorer):
         return list(map(self._scored_tokens, self._check_sequences(self.check_inputs)))
 
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
-        """Truncated to the saved limit, so that the reloaded model is checked on the same tokens."""
+        """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, self.encoder.add_eos)
         return DialogueEncoder(encoder, truncates=True).encode(inputs)
 

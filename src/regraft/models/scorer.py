@@ -62,7 +62,7 @@ class Scorer(TextModel):
         self.backbone = Backbone(source, settings, placement, spec)
         if self.trained:
             refuse_missing(source, self.backbone.untrained_head)
-        self.head: nn.Linear | None = None  # Used where transformers has no suitable head.
+        self.head: nn.Linear | None = None  # It is set only if transformers has no suitable head.
         self.pooling = self._build_head(source, recorded.get("pooling"), yes_no_ids)
         self.column = self._find_column(self.chosen.get("label"))
         engine, needs_eos = self.engine, not self.trained and self.pooling == "last" and not placement.chats
@@ -187,7 +187,7 @@ class Scorer(TextModel):
         raise SettingsError(f"{problem}. Set model.label to one of: {', '.join(names.values()):.300}.")
 
     def _choose_pad(self, may_add: bool) -> None:
-        """transformers pools on the last token that is not the pad id, so that id must never end an input."""
+        """Choose a pad id that never ends an input, since transformers pools on the last token that is not padding."""
         tokenizer, network = self.backbone.tokenizer, self.backbone.network
         template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else ""
         special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -227,7 +227,7 @@ def is_classifier(source: Source) -> bool:
 
 
 def _init_small(head: Any) -> None:
-    """A decoder's hidden states have a large norm, so the default initialization would give large random scores."""
+    """Give the head small weights. A decoder's states are large, so the default would give large random scores."""
     nn.init.normal_(head.weight, std=1 / head.weight.shape[1])
 
 

@@ -55,7 +55,7 @@ class ModelSettings(OpeningSettings):
 
 
 class PooledSettings(ModelSettings):
-    """For models that make one vector of a text."""
+    """The settings of models that pool a text into one vector."""
 
     pooling: Pooling | None = Field(
         None,
@@ -74,7 +74,7 @@ class ScorerSettings(PooledSettings):
 
 
 class ChatSettings(ModelSettings):
-    """For models that read chats."""
+    """The settings of models that read chats."""
 
     chat_template: str | None = Field(
         None, description="A template's file, a model to take it from, or `plain` for ours. Default: the tokenizer's."

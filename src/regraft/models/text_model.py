@@ -34,7 +34,7 @@ class TextModel(Model):
 
     backbone: Backbone
     encoder: TextEncoder
-    settings: ModelSettings  # With the defaults resolved.
+    settings: ModelSettings  # Its defaults are resolved.
 
     @abstractmethod
     def _write_parts(self, folder: Path) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class TextModel(Model):
 
     @property
     def max_length(self) -> int:
-        """In tokens. For a policy or a reward model it is the whole context, unless a limit was given."""
+        """The limit in tokens. For a policy or a reward model it is the whole context, unless a limit was given."""
         return self.encoder.max_length
 
     def bases(self) -> list[Source]:

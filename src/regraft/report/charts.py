@@ -14,7 +14,7 @@ Chart = dict[str, Any]
 
 
 def lines(title: str, series: Sequence[Series], x: str = "step", y: str = "") -> Chart:
-    """One line for each run. A long one is drawn through the means of neighbouring steps."""
+    """A chart with a line for each run. A long line is drawn through the means of neighbouring steps."""
     smoothed = [
         [chunk.mean(0) for chunk in np.array_split(np.array(line, float), min(len(line), MAX_POINTS))] if line else []
         for line in series

@@ -6,8 +6,8 @@ from statistics import fmean, median
 from regraft.evaluation.result import metric_key, signed_metric
 from regraft.report.history import History, Series
 
-HIGH_KL = 20  # In nats for a completion.
-MIN_DRIFT = 0.1  # In nats for a token.
+HIGH_KL = 20  # In nats per completion.
+MIN_DRIFT = 0.1  # In nats per token.
 
 
 def concerns(run: History) -> Iterator[str]:

@@ -22,7 +22,7 @@ SAMPLES_SHOWN = 4
 
 
 def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False, trials: Sequence[Any] = ()) -> None:
-    """For a `tune` run, `trials` has a table row for each trial."""
+    """Write the page for these runs. For a `tune` run, `trials` has a table row for each trial."""
     output = Output(target, overwrite=overwrite, is_ours=is_report)
     runs = [History.read(folder) for folder in folders]
     environment = jinja2.Environment(

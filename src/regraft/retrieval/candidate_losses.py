@@ -19,7 +19,7 @@ def kl_divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
 
 
 def margin_mse(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """Hofstätter et al., 2020: the MSE of the first candidate's margin over each other one, against the teacher's."""
+    """Margin MSE (Hofstätter et al., 2020): the first candidate's margins over the others, against the teacher's."""
     mask = teacher_logits[:, 1:].isfinite()
     errors = torch.where(mask, (logits[:, :1] - logits[:, 1:]) - (teacher_logits[:, :1] - teacher_logits[:, 1:]), 0)
     return (errors.square().sum(1) / mask.sum(1).clamp(min=1)).sum()

@@ -181,7 +181,7 @@ def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSetti
 
 
 def resolve_document_ids(rows: Examples, corpus: Store[Entry], warn_if_missing: bool = False) -> Examples:
-    """Replace each document that is given as a corpus id with its text. What is a text of the corpus stays."""
+    """Replace each document that is a corpus id with its text, unless it is also a text of the corpus."""
     hashes = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
     in_corpus = {text_hash(entry.text) for entry in corpus} & hashes
     maybe_ids = hashes - in_corpus

@@ -15,7 +15,7 @@ Rankings = Sequence[tuple[Sequence[int], Gains]]  # Each query's ranking and gai
 
 
 def _relevant_ranks(ranked: Sequence[int], gains: Gains) -> list[int]:
-    """Counted from 1."""
+    """The ranks of the relevant documents, counted from 1."""
     return [rank for rank, document in enumerate(ranked, 1) if gains.get(document, 0) > 0]
 
 
@@ -57,7 +57,7 @@ def ranking_metrics(
 def evaluate_rankings(
     rows: list[dict[str, float]], judged: Rankings, inputs: Callable[[int], dict[str, str]], best: Callable[[int], str]
 ) -> Evaluation:
-    """From each query's metrics, and functions that give a query's inputs and the text that was ranked best."""
+    """Build an evaluation from each query's metrics. `inputs` and `best` give its inputs and top-ranked text."""
     ranks = [min(_relevant_ranks(ranked, gains), default=len(ranked) + 1) for ranked, gains in judged]
     title, axis = "Where the first relevant document comes", "rank (20 for any later)"
     return Evaluation(
@@ -73,7 +73,7 @@ def evaluate_rankings(
 def evaluate_searches(
     data: Collection, rankings: list[list[int]], cutoffs: Sequence[int], before_reranking: Sequence[list[int]] = ()
 ) -> Evaluation:
-    """A ranking is one query's corpus indices, best first."""
+    """Evaluate the rankings, each of which is one query's corpus indices, best first."""
     judged = [(ranking, query.gains) for ranking, query in zip(rankings, data.queries, strict=True)]
     rows = [ranking_metrics(ranking, gains, cutoffs=cutoffs) for ranking, gains in judged]
     for row, ranking, query in zip(rows, before_reranking, data.queries, strict=False):

@@ -55,7 +55,7 @@ class EmbeddingRetriever(Retriever):
         return lambda: (self.model.scores(query_vectors, vectors) for vectors in self._document_vectors())
 
     def search(self, queries: Sequence[str], k: int) -> Hits:
-        """Without a cache all queries share one pass, so that the corpus is embedded once."""
+        """Find the top `k` documents. Without a cache all queries share one pass, so the corpus is embedded once."""
         return super().search(queries, k) if self._cache else top_hits(self.scores(queries), k)
 
     def _document_vectors(self) -> Iterator[Any]:

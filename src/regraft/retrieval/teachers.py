@@ -51,7 +51,7 @@ class Teacher(nn.Module):
         return cast(Embedder, self.model).embed(texts, role)
 
     def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
-        """[pairs]"""
+        """The teacher's logit for each pair."""
         if isinstance(self.model, Reranker):
             scores = (self._cache if isinstance(self._cache, ScoreCache) else self.model).score(pairs)
         else:

@@ -64,7 +64,7 @@ class RowSynthesizer:
         return sorted(training, key=lambda query: query.neighborhood)[: self.options.rows], evaluation
 
     def rows(self, queries: list[SyntheticQuery], is_held_out: bool = False) -> Iterator[dict[str, Any]]:
-        """Held-out queries are never dropped: that would favour the retriever that they are to judge."""
+        """Yield a row for each query. Held-out ones are never dropped, since that would favour the retriever."""
         options, reranker = self.options, self.reranker
         num_negatives = HELD_OUT_NEGATIVES if is_held_out else options.negatives
         for batch in chunks(queries, QUERIES_AT_ONCE):

@@ -107,7 +107,7 @@ class ScoreCache(DiskCache):
 
 
 def _sequence_key(sequence: Tokens) -> bytes:
-    """Hashing the tokens, and not the text, accounts for the tokenizer, the prompt and the length limit."""
+    """Hash the tokens rather than the text, which accounts for the tokenizer, the prompt and the length limit."""
     numbers = [sequence.start, *sequence.ids]
     if sequence.reads:
         numbers += [-1, sequence.masked_tail, *sequence.reads]

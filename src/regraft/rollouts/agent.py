@@ -103,7 +103,7 @@ class Agent:
         return trajectories
 
     def start_early(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> None:
-        """Have the servers begin the first turns of a later `sample` of these."""
+        """Have the servers begin the first turns for these prompts, which a later `sample` will ask for."""
         assert self.remote is not None
         encoded = self.encode([self.prompt_of(row) for _, row in prompts])
         self.remote.prefetch(self.policy.requests(encoded, self.settings, seeds))
@@ -273,7 +273,7 @@ class AgentLoop:
         return len(turn.prompt) + len(turn.sample.ids) + size < limit
 
     def _add_observation(self, index: int, observation: Observation) -> bool:
-        """Record it, and build the next turn's prompt. Return whether there is a next turn."""
+        """Record the observation, and build the next turn's prompt. Return whether there is a next turn."""
         trajectory, chat = self.trajectories[index], self._chats[index]
         trajectory.tool_calls += len(observation.failed)
         trajectory.tool_errors += sum(observation.failed)

@@ -130,7 +130,7 @@ def requested_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
 
 
 def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:
-    """A factory, such as TRL's `get_soft_overlong_punishment`, takes no completion, and needs only its options."""
+    """Whether it is a factory, like TRL's `get_soft_overlong_punishment`, which takes options and no completion."""
     parameters = inspect.signature(code).parameters.values()
     needs_only_options = all(p.name in options or p.default not in (p.empty, None) for p in parameters)
     takes_completions = accepted_kwargs(code, dict.fromkeys(("completions", "prompts", "solution_str")))

@@ -73,12 +73,12 @@ class TurnSettings(Settings):
 class EnvironmentSpec(NamedTuple):
     """What every process must know of an environment, or of the tools where there is none."""
 
-    schemas: list[dict[str, Any]]  # Of the tools.
+    schemas: list[dict[str, Any]]  # The tools' JSON schemas.
     reward_name: str | None  # The environment's name, if it has a `get_reward`.
     takes_extra_info: bool
 
     def check_extra_info(self, row: Mapping[str, Any], unused: Sequence[str]) -> None:
-        """verl's rows hold their tools' arguments in `extra_info`, which must not be dropped in silence."""
+        """Refuse tool arguments in the `extra_info` of verl's rows, which would otherwise be silently dropped."""
         if self.takes_extra_info or "extra_info" in unused or not isinstance(row.get("extra_info"), Mapping):
             return
         for key in ("tools_kwargs", "interaction_kwargs"):
@@ -120,7 +120,7 @@ class Toolbox:
         self._warned: set[tuple[str, type]] = set()
 
     def environment_name(self, row: Mapping[str, Any]) -> str | None:
-        """The one that a row picks. None unless the environments are named."""
+        """The name of the environment that a row picks, or None if the environments have no names."""
         if None in self.factories or not self.factories:
             return None
         if (name := str(row.get("environment"))) not in self.factories:
@@ -154,7 +154,7 @@ class Toolbox:
         return tools
 
     def warn_once(self, name: str, error: BaseException) -> None:
-        """A model's mistake and a bug in the tool look alike from here, so each type of error is logged once."""
+        """Log each type of error once, since a model's mistake and a bug in the tool look alike from here."""
         if (name, type(error)) not in self._warned:
             self._warned.add((name, type(error)))
             reason = f"{type(error).__name__}: {summarize(error)}"
@@ -171,14 +171,14 @@ class Episode:
         self.environment: Any = None
 
     def create_environment(self) -> bool:
-        """Returns whether its `reset` is async."""
+        """Create the environment, and return whether its `reset` is async."""
         if factory := self.toolbox.factories.get(self.toolbox.environment_name(self._row)):
             with self._calling(f"Making the environment {name_of(factory)}"):
                 self.environment = self.worker.call(factory)
         return is_async(getattr(self.environment, "reset", None))
 
     def reset(self) -> str:
-        """Returns what the environment adds to the prompt's last message."""
+        """Reset the environment, and return what it adds to the prompt's last message."""
         if self.environment is None:
             return ""
         row = {name: copy.deepcopy(cell) for name, cell in self._row.items()}
@@ -209,7 +209,7 @@ class Episode:
             return self.worker.call(self.environment.get_reward)
 
     def _call_tool(self, call: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-        """Returns the result's message, and whether the call failed."""
+        """Call the tool. Returns the result's message, and whether the call failed."""
         name, failed = call["function"]["name"], False
         try:
             if name not in self._tool_names:
@@ -251,7 +251,7 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _as_text(result: Any) -> str:
-    """A tool may return a list of content parts."""
+    """Convert a tool's result, which may be a list of content parts, to text."""
     if isinstance(result, list) and result and all(isinstance(part, Mapping) for part in result):
         types = {str(part.get("type")) for part in result}
         if types & {"image", "audio", "video"}:

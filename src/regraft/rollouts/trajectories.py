@@ -8,22 +8,22 @@ from regraft.core.tokens import Chat, Dialogue, Tokens, merge_turns
 from regraft.data.chats import without_template_inputs
 from regraft.generation.policy import Completion
 
-SAMPLES_LOGGED = 4  # Of each step.
+SAMPLES_LOGGED = 4  # How many samples of each step are logged.
 
 
 @dataclass
 class Trajectory:
-    row: int  # In the data, from 1.
+    row: int  # Its row number in the data, from 1.
     columns: Mapping[str, Any]
     prompt: Dialogue
     turns: list[Completion] = field(default_factory=list)
     messages: Chat | None = None  # All that followed the prompt, where there are tools or an environment.
     text: str = ""  # The same as one text, with the calls as they were written.
-    ended: bool = False  # By itself, and not at a limit.
-    stop_text: str | None = None  # The one that ended its last turn.
+    ended: bool = False  # Whether it ended by itself rather than at a limit.
+    stop_text: str | None = None  # The stop text that ended its last turn.
     tool_calls: int = 0
     tool_errors: int = 0
-    environment: Any = None  # Only in the main process.
+    environment: Any = None  # It is set only in the main process.
     environment_rewards: dict[str, Any] = field(default_factory=dict)  # By the environment's name.
 
     @property
@@ -37,13 +37,13 @@ class Trajectory:
 
     @property
     def ids(self) -> list[int]:
-        """All that followed the first prompt. Where the template rewrote earlier turns, only what was sampled."""
+        """The ids after the first prompt, or only the sampled ones if the template rewrote earlier turns."""
         first, last = self.turns[0], self.turns[-1]
         ids = [*last.prompt.ids[len(first.prompt) :], *last.sample.ids]
         return ids if len(self.turns) == 1 or len(self.sequences) == 1 else self.sampled("ids")
 
     def sampled(self, name: str) -> list[Any]:
-        """That field of each turn's sample, concatenated."""
+        """The field `name` of each turn's sample, concatenated."""
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def as_record(self) -> dict[str, Any]:

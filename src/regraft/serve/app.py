@@ -31,7 +31,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
     body_types = {route: body_type for body_type in routes.bodies for route in body_type.routes}
 
     async def refuse_web_pages(request: Request) -> None:
-        """Any page in the user's browser can send to this machine, and read the answer by rebinding its name."""
+        """Refuse requests from web pages, which can reach this machine and read the answer by DNS rebinding."""
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host:
             raise Refusal(403, f"Requests from web pages need a key. Start the server with {KEY_VARIABLE} set.")

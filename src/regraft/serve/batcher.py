@@ -18,7 +18,7 @@ class _QueuedRequest(NamedTuple):
 
 
 class Batcher:
-    """No request waits for a batch to fill: a batch is whatever arrived while the last one ran."""
+    """Batches whatever arrived while the last batch ran, so no request waits for a batch to fill."""
 
     def __init__(self, compute: Callable[[Any, list[Any]], Sequence[Any]], max_inputs: int, max_waiting: int) -> None:
         """`compute` takes options and inputs, and returns a result for each input."""
@@ -32,7 +32,7 @@ class Batcher:
         return sum(not request.future.done() for request in self._queue)
 
     async def submit(self, options: Hashable, inputs: list[Any]) -> Sequence[Any]:
-        """Only requests with equal `options` are merged."""
+        """Queue a request. Only requests with equal `options` are merged."""
         refuse_if_full(self.waiting, self._max_waiting)
         self._queue.append(request := _QueuedRequest(options, inputs, asyncio.get_running_loop().create_future()))
         if self._draining is None or self._draining.done():

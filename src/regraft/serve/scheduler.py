@@ -47,7 +47,7 @@ class Scheduler:
             self._submitted, self._sampler = [], None
 
     def _run_batch(self, sampler: LocalSampler, model: Policy) -> None:
-        """A batch is of one model. Requests keep their order, so one for another adapter waits until it has ended."""
+        """Run one model's batch. Requests keep their order, so one for another adapter waits until it ends."""
         while True:
             queued_rows = len(sampler.queue)
             while queued_rows < MAX_QUEUED_ROWS and (ticket := self._next_ticket()) and ticket.model is model:
@@ -63,7 +63,7 @@ class Scheduler:
             sampler.step(Until.NEXT_TOKEN)
 
     def _fail_batch(self, error: Exception, queued_rows: set[SampleRequest]) -> None:
-        """The requests that were running get the error. Those that were only queued go back in line."""
+        """Send the error to the running requests, and put those that were only queued back in line."""
         traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
         for ticket in reversed(self._submitted):
             if queued_rows.issuperset(ticket.rows):

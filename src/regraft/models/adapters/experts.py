@@ -56,7 +56,7 @@ def assemble_on_use(module: Any) -> None:
 
 
 def patch_expert_adapters(network: Any) -> None:
-    """PEFT's own layer would keep the experts' merged weights for the backward pass."""
+    """Replace PEFT's layer for experts, which would keep their merged weights for the backward pass."""
     for layer in network.modules():
         if type(layer) is ParamWrapper and layer.get_param().ndim == 3:
             replace_layer(layer, _AdaptedExperts)

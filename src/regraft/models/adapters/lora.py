@@ -73,7 +73,7 @@ def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str]) 
 def new_config(
     network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
 ) -> Any:
-    """Adapts all but the head and towers. A classifier's head and these tokens' embedding rows are trained in full."""
+    """A LoRA config for all but the head and towers. A classifier's head and these tokens' rows train in full."""
     trunk, embeddings = text_part(trunk_of(network)), embedding_layers(network)
     expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
@@ -112,7 +112,7 @@ def new_config(
 
 
 def _rows_to_train(new_ids: list[int], untrained_ids: list[int], adapted_embeddings: set[str]) -> list[int]:
-    """Empty if LoRA adapts the embeddings: that reaches every row, and PEFT cannot train single rows beside it."""
+    """The embedding rows to train. There are none if LoRA adapts the embeddings, since that reaches every row."""
     if new_ids and adapted_embeddings:
         raise SettingsError(
             f"With model.new_tokens, {min(adapted_embeddings)} cannot be adapted. Name it in adapter.modules_to_save."

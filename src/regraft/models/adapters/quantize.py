@@ -26,7 +26,7 @@ def linear_layers(trunk: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    """Some of transformers' routers and grouped layers subclass Linear, and compute something else."""
+    """Whether it is an ordinary linear layer. Some routers and grouped layers subclass Linear, and are not."""
     cls = type(layer)
     has_custom_forward = cls.forward is not nn.Linear.forward and cls.__module__.startswith("transformers.models")
     return isinstance(layer, nn.Linear | Conv1D) and (not has_custom_forward or "Falcon" in cls.__name__)

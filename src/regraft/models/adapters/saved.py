@@ -75,7 +75,7 @@ def _fit_to_network(network: Any, source: Source) -> tuple[dict[str, Any], dict[
 def _fit_to_towers(
     network: Any, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A vision-language checkpoint has a class with its towers and one without, which name their layers differently."""
+    """Rename an adapter's weights between a vision-language model's classes with and without towers."""
     paths = {module: name for name, module in network.named_modules()}
     text_path = paths.get(text_part(trunk_of(network)), "")
     saved_prefixes = {match[0] for name in tensors if (match := TEXT_PREFIX.match(name))}

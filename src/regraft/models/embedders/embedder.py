@@ -47,7 +47,7 @@ FAMILIES = {
 
 
 class Embedder(TextModel):
-    """Get one from `regraft.load` or `regraft.train`."""
+    """Embeds texts as vectors. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "embed"
     card = "An embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'
@@ -164,7 +164,7 @@ class Embedder(TextModel):
             return self.check_finite((nn.functional.normalize(vectors, dim=-1) if normalize else vectors).cpu().numpy())
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
-        """[queries, documents], from vectors that `embed` returned. Higher is more similar."""
+        """The similarities, [queries, documents], of vectors that `embed` returned. Higher is more similar."""
         first, second = torch.atleast_2d(torch.as_tensor(queries), torch.as_tensor(documents))
         return all_pairs(first, second, str(self.settings.similarity)).numpy()
 
@@ -322,7 +322,7 @@ def _drops_colbert_projection(source: Source, settings: EmbedderSettings) -> boo
 
 
 def _backbone_only(description: Description, source: Source) -> Description:
-    """What still applies when the pooling is of another family than the checkpoint's."""
+    """The part of the description that still applies when the pooling is of another family than the checkpoint's."""
     if any(stage["type"] != "Normalize" for stage in description.stages):
         log.warning("With this pooling, the layers that %s has after its backbone are left out.", source.name)
     if description.reading:  # A multi-vector model's prompts are marker tokens, which mean nothing to other families.

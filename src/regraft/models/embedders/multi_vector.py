@@ -26,14 +26,14 @@ PROJECTION_WIDTH, TEXTS_AT_ONCE = 128, 256
 
 
 class MultiVectorEmbedder(Embedder):
-    """`embed` gives a list with an array [tokens, width] for each text."""
+    """An embedder whose `embed` gives a list with an array [tokens, width] for each text."""
 
     card = "A multi-vector embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'
     onnx_output = None
     family = "tokens"
 
     def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
-        """A sequence's `reads` are the positions that get a vector."""
+        """Tokenize the texts. Each sequence's `reads` are the positions that get a vector."""
         rules, sequences = self.description.reading, []
         skipped_ids = self._skipped_ids if (role or "document") in rules["skipping_roles"] else ()
         for sequence in super().tokenize(texts, role):
@@ -46,7 +46,7 @@ class MultiVectorEmbedder(Embedder):
         return sequences
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
-        """[sequences, 1, most tokens, width], padded with zeros."""
+        """The token vectors, [sequences, 1, most tokens, width], padded with zeros."""
 
         def read(hidden: Hidden) -> Sequence[Tensor]:
             rows = [path[list(sequence.reads)] for path, sequence in zip(hidden.paths, hidden.sequences, strict=True)]
@@ -72,7 +72,7 @@ class MultiVectorEmbedder(Embedder):
         return torch.cat([all_pairs(self._pad(batch), padded, self.search_similarity) for batch in batches])
 
     def similarity(self, queries: Any, documents: Any) -> Floats:
-        """Either side may be one text's [tokens, width]."""
+        """The MaxSim scores. Either side may be a single text's [tokens, width]."""
         sides = ([side] if getattr(side, "ndim", 0) == 2 else side for side in (queries, documents))
         return self.scores(*sides).cpu().numpy()
 
@@ -91,7 +91,7 @@ class MultiVectorEmbedder(Embedder):
         return to_device(pad_sequence(tensors, batch_first=True), self.device)
 
     def _open_stages(self, origin: Source) -> list[Stage]:
-        """A bare backbone gets a projection for training. Outside training, its hidden states are the vectors."""
+        """Open the stages. A bare backbone gets a projection only in training; otherwise its states are used."""
         tokenizer, rules = self.backbone.tokenizer, self.description.reading or DEFAULT_TOKEN_RULES
         self.description = replace(self.description, reading=rules)
         vocabulary = tokenizer.get_vocab()

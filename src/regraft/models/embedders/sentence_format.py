@@ -86,7 +86,7 @@ def describe(source: Source) -> Description:
 
 
 def _describe_token_model(source: Source, pooling: str) -> Description:
-    """A multi-vector or a sparse model."""
+    """Describe a multi-vector or a sparse model."""
     modules, config, transformer = source.json("modules.json"), _model_config(source), _transformer_config(source)
     if not modules:
         config = token_formats.original_colbert_config(source)
@@ -182,7 +182,7 @@ def unread_keys(source: Source) -> list[str]:
 
 
 def length_limit(source: Source) -> int | None:
-    """Older releases of sentence-transformers record it in the module's config, and newer ones in the tokenizer's."""
+    """sentence-transformers' length limit: in the module's config, or in newer releases the tokenizer's."""
     transformer = _transformer_config(source)
     keys = ("tokenizer_args.model_max_length", "processor_kwargs.model_max_length", "max_seq_length")
     limit: int | None = _forced_length(transformer) or next(filter(None, map(flatten(transformer).get, keys)), None)
@@ -253,7 +253,7 @@ def _describe_angle(source: Source) -> Description:
 
 
 def load_stage(source: Source, kind: str, path: str, feature: str) -> Stage:
-    """`feature` is the name that sentence-transformers has for the vectors that the stage must read and write."""
+    """Load one stage. `feature` is sentence-transformers' name for the vectors that it must read and write."""
     if not path:  # The original ColBERT keeps its projection among the backbone's weights.
         weight = source.tensors("model.safetensors", "pytorch_model.bin").get(token_formats.COLBERT_PROJECTION)
         if weight is None:

@@ -62,7 +62,7 @@ def _write_token_model(folder: Path, description: Description, stages: Sequence[
 
 
 def _write_for_pylate(folder: Path, description: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
-    """PyLate has no module for the last stage, since it always normalizes."""
+    """Write PyLate's files. It has no module for the last stage, since it always normalizes."""
     rules, settings, expansion = description.reading, description.settings, description.reading["expansion"]
     written = _write_modules(folder, [_module(stage) for stage in stages[:-1]], PYLATE_MODULES.__getitem__)
     config = {
@@ -125,7 +125,7 @@ def _pooling_config(parts: list[str], width: int, pool_prompt: bool) -> dict[str
 
 
 def _averaging(pooling: str, width: int) -> Dense:
-    """sentence-transformers lacks `cls_mean` and `cls_max`. It gets both poolings, and this layer to average them."""
+    """A layer that averages two poolings, since sentence-transformers lacks `cls_mean` and `cls_max`."""
     eye = torch.eye(width)
     blocks = [torch.cat([eye, eye], 1) / 2 if "cls_" in part else eye for part in pooling.split("+")]
     return projection(torch.block_diag(*blocks))

@@ -14,7 +14,7 @@ PRODUCTS_AT_ONCE, QUERIES_AT_ONCE = 1 << 22, 32
 
 
 def all_pairs(first: Tensor, second: Tensor, name: str) -> Tensor:
-    """[first, second], from two of [texts, ...]."""
+    """The similarity of every text in `first` with every text in `second`: [first, second]."""
     if name in MAXSIMS:
         first = _trim_padding(first)
         size = PRODUCTS_AT_ONCE // (first[:QUERIES_AT_ONCE, :, 0].numel() * second.shape[1]) + 1
@@ -28,7 +28,7 @@ def all_pairs(first: Tensor, second: Tensor, name: str) -> Tensor:
 
 
 def paired(first: Tensor, second: Tensor, name: str = "cosine") -> Tensor:
-    """[pairs], from two of [pairs, ...]."""
+    """The similarity of each text in `first` with the same row of `second`: [pairs]."""
     if name in MAXSIMS:
         first = _trim_padding(first)
         size = PRODUCTS_AT_ONCE // (first.shape[1] * second.shape[1]) + 1

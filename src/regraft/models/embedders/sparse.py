@@ -27,14 +27,14 @@ ENTRY = np.dtype([("index", "<i4"), ("value", "<f4")])
 
 
 class SparseEmbedder(Embedder):
-    """`embed` gives a SciPy CSR array, [texts, vocabulary]."""
+    """An embedder whose `embed` gives a SciPy CSR array, [texts, vocabulary]."""
 
     card = "A sparse embedder", "feature-extraction", 'model.embed(["a text"], role="query")'
     onnx_output = None
     family = "splade"
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
-        """[sequences, 1, vocabulary]"""
+        """The term weights, [sequences, 1, vocabulary]."""
 
         def read(hidden: Hidden) -> Tensor:
             states = hidden.take(np.concatenate(hidden.paths))[:, 0]
@@ -73,7 +73,7 @@ class SparseEmbedder(Embedder):
         return [{"indices": row["index"].tolist(), "values": row["value"].tolist()} for row in rows]
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        """Sums over ranges of the vocabulary, since nearly every single weight is zero."""
+        """The weights summed over ranges of the vocabulary, since nearly every single weight is zero."""
         weights = (self.embed(inputs, role).toarray() for role in ("query", "document"))
         return np.stack([columns.sum(1) for matrix in weights for columns in np.array_split(matrix, 8, 1)], -1)
 

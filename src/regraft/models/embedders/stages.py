@@ -9,7 +9,7 @@ from regraft.core.errors import ModelError
 
 
 class Stage(nn.Module):
-    """Its class and its parameters are named as in sentence-transformers, so that the saved files fit both."""
+    """A layer after pooling. Classes and parameters have sentence-transformers' names, so the files fit both."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()

@@ -46,7 +46,7 @@ def token_pooling(source: Source) -> str | None:
 
 
 def original_colbert_config(source: Source) -> dict[str, Any]:
-    """Its `artifact.metadata`, translated to PyLate's keys."""
+    """The original ColBERT's `artifact.metadata`, translated to PyLate's keys."""
     metadata = source.json("artifact.metadata") or {}
     if (similarity := metadata.get("similarity", "cosine")) != "cosine":
         raise ModelError(f"{source.name} compares tokens by {similarity}, and only the cosine is supported.")

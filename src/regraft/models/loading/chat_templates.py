@@ -60,7 +60,7 @@ def with_defaults(template: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _map_templates(template: Any, change: Callable[[str], str]) -> Any:
-    """A tokenizer has no template, one, or a dict of named ones."""
+    """Apply `change` to each of a tokenizer's templates: none, one, or a dict of named ones."""
     if isinstance(template, dict):
         return {name: change(text) for name, text in template.items()}
     return change(template) if template else template

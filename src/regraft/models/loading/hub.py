@@ -19,7 +19,7 @@ class HubError(ModelError):
 
 
 class NotCached(HubError):
-    """Offline, and the cache knows neither the file nor its absence."""
+    """Raised offline, when the cache does not know whether the file exists."""
 
 
 def fetch(name: str, path: str, revision: str | None) -> Path | None:

@@ -34,13 +34,13 @@ UNSUPPORTED_ADAPTER_KEYS = {"alora_invocation_tokens", "arrow_config"}
 
 @dataclass
 class LoadReport:
-    """`regraft doctor` prints these fields."""
+    """What a checkpoint holds that loading did not use. `regraft doctor` prints these fields."""
 
     tensors_used: int = 0
     other_heads: list[str] = field(default_factory=list)  # Tensors that are known to be for another job.
-    keys_not_read: list[str] = field(default_factory=list)  # Of config.json. The model's class has no use for them.
+    keys_not_read: list[str] = field(default_factory=list)  # config.json keys that the model's class ignores.
     not_understood: list[str] = field(default_factory=list)  # Tensors and keys that may change the outputs.
-    left_out: list[str] = field(default_factory=list)  # Those of them that `model.unused` lets us ignore.
+    left_out: list[str] = field(default_factory=list)  # The ones that `model.unused` lets us ignore.
     damaged: list[str] = field(default_factory=list)
 
     def add_network(self, source: Source, network: Any, unexpected_keys: set[str], trusts_code: bool) -> None:

@@ -104,10 +104,10 @@ class Source:
         return any(map(self.file, WEIGHT_FILES))
 
     def fetch_weights(self) -> None:
-        """Fetch them before transformers does, which mistakes some failed downloads for missing files."""
+        """Fetch the weights before transformers does, since it mistakes some failed downloads for missing files."""
         self.file("generation_config.json")
         self.weight_files()
-        with suppress(hub.HubError):  # So that the model can be saved offline. Saving reports a failure.
+        with suppress(hub.HubError):  # Fetch now, so that saving works offline. Saving reports a failure.
             _ = self.side_files
 
     @cached_property
@@ -250,7 +250,7 @@ class Source:
         return sorted({name for name, _ in changed})
 
     def _copy_path(self, dependent: Path) -> Path | None:
-        """None if no command replaces this model: it is on the hub, another program's, or already such a copy."""
+        """Where to keep a copy, or None if none is needed: a hub model, another program's, or already a copy."""
         folder, home = Path(self.name), home_of(dependent)
         if self.revision or not self.manifest or (is_copy(folder) and folder.parent == home):
             return None

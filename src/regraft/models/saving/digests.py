@@ -50,7 +50,7 @@ def sampled_weights_hash(folder: Path) -> str:
 
 
 def cached_file_hash(path: Path) -> str:
-    """`file_hash`, which is computed again only if the file was touched."""
+    """Like `file_hash`, but computed again only if the file was touched."""
     status = path.stat()
     return _hash(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 

@@ -20,7 +20,7 @@ RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", re.MULTILIN
 
 
 def ancestors(source: Source) -> Iterator[Source]:
-    """The model and its bases. After one that lacks its source's files comes that source, if it can be found."""
+    """The model and its bases. One that lacks its source's files is followed by that source, if it is found."""
     seen: list[Source] = []
     while source not in seen:
         yield source

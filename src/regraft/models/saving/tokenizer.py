@@ -51,7 +51,7 @@ def save_tokenizer(
 
 
 def _restore_files(folder: Path, tokenizer: Any, source: Source, is_generic: bool) -> None:
-    """Rewrite the files that `save_pretrained` wrote after the source's. With `is_generic`, name the generic class."""
+    """Rewrite `save_pretrained`'s files to match the source's. With `is_generic`, name the generic class."""
     written = read_json(folder / CONFIG)
     donor = next((model for model in ancestors(source) if _has_same_vocabulary(model, tokenizer)), None)
     original = (donor.json(CONFIG) if donor else None) or written

@@ -31,11 +31,11 @@ def as_list(value: Any) -> Any:
 
 
 class Body(BaseModel):
-    """A field that we do not support is refused, unless it is null or its value changes nothing."""
+    """A request's body. An unsupported field is refused, unless it is null or its value changes nothing."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    routes: ClassVar[tuple[str, ...]]  # Those that take this body.
+    routes: ClassVar[tuple[str, ...]]  # The routes that take this body.
     inputs_field: ClassVar[str]
     neutral_values: ClassVar[Mapping[str, Any]] = {}  # For each unsupported field, the values that pass, or `Any`.
 
@@ -64,7 +64,7 @@ class ScoreBody(Body):
 
 
 class ModelOutput(NamedTuple):
-    """For one input."""
+    """The model's output for one input."""
 
     value: Any
     tokens: int = 0
@@ -76,11 +76,11 @@ class Routes:
 
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
-        self.models = {name: model}  # With any adapters that clients have loaded.
+        self.models = {name: model}  # Adapters that clients load are added here.
 
 
 class BatchedRoutes(Routes, ABC):
-    """For a model that computes a whole batch in one call."""
+    """The routes of a model that computes a whole batch in one call."""
 
     @abstractmethod
     def read(self, body: Any) -> tuple[Hashable, list[Any]]:

@@ -70,7 +70,7 @@ class CompletionResponse(ABC):
         return text[common_prefix(sent, text) :]
 
     def token_text(self, token: int) -> str:
-        """Decoded after another token, so that a leading space is kept."""
+        """A token's text, decoded after another token so that a leading space is kept."""
         decode, anchor = self.model.backbone.tokenizer.decode, self.rows[0].prompt[0]
         return str(decode([anchor, token])).removeprefix(decode([anchor]))
 

@@ -43,7 +43,7 @@ class LoadedAdapters:
             raise Refusal(404, f"lora_name {name!r:.80} is not loaded.", "lora_name")
 
     def _resolve(self, path: str) -> Path:
-        """Every refusal has the same message, so that a client learns nothing of other folders."""
+        """Resolve an adapter's folder. All refusals read the same, so a client learns nothing of other folders."""
         with suppress(OSError, ValueError, RuntimeError):  # Too long, a null, or a loop of links.
             folder = (self.folder / path).resolve()
             files = [(folder / name).resolve() for name in FILES]
