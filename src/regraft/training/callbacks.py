@@ -17,7 +17,7 @@ from regraft.models.model import Model
 
 
 class Callbacks:
-    """They run in the first process alone, so that what they write or send happens once."""
+    """Runs the callbacks in the first process alone, so that what they write or send happens once."""
 
     def __init__(self, functions: Sequence[Any], model: Model) -> None:
         # The fingerprints leave out the values that the functions read, which are often counters and flags.
@@ -28,7 +28,7 @@ class Callbacks:
             callback.bind(("record", "model"))
 
     def call(self, line: dict[str, Any]) -> bool:
-        """Whether any asks to end the run. Every rank must call this."""
+        """Call each callback, and return whether any asks to end the run. Every rank must call this."""
 
         def call_all() -> bool:
             text = json.dumps(nonfinite_to_none(line))  # Each gets its own copy.
@@ -57,13 +57,13 @@ class Callbacks:
 
 
 def _is_true(answer: Any) -> bool:
-    """A callback that ends with `file.write(...)` returns a number, and does not mean to stop."""
+    """Whether the answer is a boolean true. A number, as from `file.write(...)`, does not mean to stop."""
     return answer is True or (getattr(answer, "dtype", None) in (np.bool_, torch.bool) and bool(answer))
 
 
 @contextmanager
 def _single_process(model: Model) -> Iterator[None]:
-    """Within this the model runs in this process, and does not wait for the others."""
+    """Run the model in this process alone for this block, without waiting for the others."""
 
     def refuse(*_: Any) -> None:
         raise RunError("A callback cannot run or save a model that is split over processes. Use parallel.strategy=ddp.")

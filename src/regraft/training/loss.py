@@ -34,7 +34,7 @@ class LossSettings(Settings):
         return [key for key in type(self).model_fields if key not in LossSettings.model_fields]
 
     def resolve(self, data: Any, recipe: Any) -> Self:
-        """With the defaults that follow from one training set. Refuses what does not fit it."""
+        """These settings, with the defaults that follow from one training set. Refuses those that do not fit it."""
         return self
 
     def overlaid(self, overrides: Any) -> Self:

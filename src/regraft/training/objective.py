@@ -50,7 +50,7 @@ class Objective(ABC):
 
     @abstractmethod
     def updates(self, batch: list[Any], step: int) -> list[Update]:
-        """Every process is given the whole batch. Steps count from 1."""
+        """The updates for a batch. Every process is given the whole batch. Steps count from 1."""
 
     def preview(self, example: Any) -> list[PreviewItem]:
         """An example as the model will see it, for a dry run."""

@@ -49,7 +49,7 @@ class ParameterGroup(NamedTuple):
 
 class UpdateOutcome(NamedTuple):
     applied: bool
-    grad_norm: float  # Before clipping.
+    grad_norm: float  # The norm before clipping.
 
 
 class Optimizer:

@@ -27,7 +27,7 @@ class RouterLoss:
             raise SettingsError(f"{problem}. Set train.router_loss=0.") from error
 
     def added_to(self, update: Update) -> Update:
-        """This loss is not a sum over examples, so it is an extra part, over all the sequences of the other parts."""
+        """Add this loss to an update as an extra part over all its sequences, since it is no sum over examples."""
 
         def parts() -> Iterator[Mapping[str, Tensor]]:
             with self.engine.recording_trained() as trained:

@@ -133,7 +133,7 @@ class Stepper:
             buffer.copy_(tensors.get(name, buffer))
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """`work` changes no weight, so if any process runs out of memory, all do it again on a smaller budget."""
+        """Run `work`, which changes no weight. If any process runs out of memory, all retry on a smaller budget."""
         while True:
             try:
                 result = work()
@@ -194,7 +194,7 @@ class Stepper:
 
 
 def seed_all(*keys: int) -> None:
-    """Python's and NumPy's generators too, since a user's code may draw from those."""
+    """Seed torch, and also Python's and NumPy's generators, since a user's code may draw from those."""
     seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
     torch.manual_seed(seed)
     np.random.seed(seed)
@@ -210,7 +210,7 @@ def _user_code_title(objective: Objective) -> str | None:
 
 
 def _wrap_errors(objective: Objective) -> AbstractContextManager[None]:
-    """A user's loss can also fail after it has returned, in the backward pass."""
+    """Wrap errors as the user's if the objective runs their code, which can also fail in the backward pass."""
     return wrap_user_errors(title) if (title := _user_code_title(objective)) else nullcontext()
 
 

@@ -64,7 +64,7 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # For settings that are not given, by dotted key.
 
     def __init__(self, model: Any, recipe: Any) -> None:
-        """`recipe` is resolved."""
+        """`recipe` has its defaults resolved."""
         self.model, self.recipe = model, recipe
         self.sources: dict[str, Source] = {}  # The other models that the run reads, by their settings.
         self.code: dict[str, str] = {}  # Fingerprints of the users' functions that it calls.
@@ -161,7 +161,7 @@ class Task(ABC):
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         source, adapter = locate(recipe.model.name, recipe.model.revision), recipe.adapter
         if not source.adapter:
-            adapters.resolve(adapter)  # So that a mistake shows before the weights are loaded.
+            adapters.resolve(adapter)  # A mistake then shows before the weights are loaded.
         model: Any = cls.model_type(source, recipe.model, placement)
         if model.backbone.peft_model is not None and adapter.dropout is None:
             adapter = adapter.updated({"dropout": cls.defaults.get("model.dropout")})

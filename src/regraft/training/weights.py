@@ -15,7 +15,7 @@ from regraft.training.optimizer import ParameterGroup
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern matches whole components of a name, so `layers.1` does not match `layers.10`."""
+    """Freeze the matching weights. Patterns match whole components, so `layers.1` does not match `layers.10`."""
     named = model.named_parameters(remove_duplicate=False)
     weights = {name.removeprefix("backbone.network."): weight for name, weight in named}
     for pattern in patterns:
@@ -42,7 +42,7 @@ def objective_modules(streams: Mapping[str, Stream]) -> dict[str, nn.Module]:
 
 
 def parameter_groups(modules: Mapping[str, nn.Module], rates: Mapping[str, float]) -> list[ParameterGroup]:
-    """`rates` maps prefixes of names to learning rates. A weight gets that of its longest matching prefix."""
+    """Group the weights by learning rate. Each gets the rate of its name's longest prefix in `rates`."""
     names: dict[nn.Parameter, str] = {}
     for prefix, module in modules.items():
         for name, weight in module.named_parameters(prefix):

@@ -29,7 +29,7 @@ LONE_FUNCTION_PASSES_AT = 0.5  # A lone reward function may give a little for th
 
 
 def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]:
-    """By a row's index, the sequences of its completion, if it has one."""
+    """The sequences of each row's completion, by row index. Rows without a completion are left out."""
     answers = {i: model.dialogues.answer(row.prompt, row.completion) for i, row in rows if row.completion is not None}
     return {index: model.count_truncated(sequences) for index, sequences in answers.items()}
 
@@ -97,7 +97,7 @@ def evaluate_samples(
     samples: int | None = None,
     kl: Callable[[list[Trajectory]], Sequence[float]] | None = None,
 ) -> Evaluation:
-    """Sample from the same seeds each time, so that two evaluations differ only by the model.
+    """Evaluate by the rewards of samples, from the same seeds each time so that only the model differs.
 
     If `samples` is given, a prompt's metrics are the means over that many, and it also gets pass rates.
     """

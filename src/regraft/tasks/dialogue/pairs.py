@@ -38,7 +38,7 @@ def encode_preferences(
     refusals = Refusals(bad_rows)
 
     def encode_or_refuse(rows: list[tuple[int, Preference]]) -> list[tuple[int, list[list[Tokens]]]]:
-        """If a batch fails, its rows are tried one by one."""
+        """Encode the rows as a batch or, if that fails, one by one."""
         try:
             return list(zip((index for index, _ in rows), encode([row for _, row in rows]), strict=True))
         except DataError as error:
@@ -63,7 +63,7 @@ def encode_preferences(
 
 
 def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -> Evaluation:
-    """`results` are by row, and hold a `margin`. A row that was dropped has none."""
+    """Build the evaluation from each row's `results`, which hold a `margin`. A dropped row has none."""
     rows = [results.get(row) or dict.fromkeys(next(iter(results.values()))) for row in range(len(data))]
     margins = [result["margin"] for result in results.values()]
     return Evaluation(

@@ -18,7 +18,7 @@ from regraft.tasks.distill.losses import Divergence, divergences, kl_divergence
 def evaluate_divergence(
     model: Policy, data: Examples, agent: Agent, teacher: Policy, seed: int, loss: Divergence | None = None
 ) -> Evaluation:
-    """Means over the tokens of each row's completion, or of a sample where the row has none."""
+    """Average the divergence over the tokens of each row's completion, or of a sample if the row has none."""
     seeds = prompt_seeds(map(sampling_prompt, data), seed)
 
     def encode(rows: list[Prompt]) -> dict[int, list[Tokens]]:

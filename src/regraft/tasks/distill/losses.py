@@ -41,7 +41,7 @@ class DistillLoss(LossSettings):
         return self
 
     def token_losses(self, function: UserLoss | None, student: Tensor, teacher: Tensor) -> Tensor:
-        """With the user's `function` bound, this is the `Divergence` that is trained."""
+        """The `Divergence` that is trained, once the user's `function` is bound."""
         if self.temperature != 1:
             student, teacher = vocab_logprobs(student, self.temperature), vocab_logprobs(teacher, self.temperature)
         if function is None:

@@ -28,7 +28,7 @@ def is_scored(data: Examples | Collection) -> TypeGuard[Examples]:
 def evaluate_retriever(
     make_retriever: Callable[[Store[Any]], Retriever], data: Examples | Collection, cutoffs: Sequence[int] = ()
 ) -> Evaluation:
-    """Rows are searched among all their documents. `accuracy` is how often a positive beats its row's negatives."""
+    """Evaluate by searching all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
     collection = data if isinstance(data, Collection) else make_collection(data)
     retriever, k = make_retriever(collection.corpus), max([DEPTH, *cutoffs])
     queries = [query.text for query in collection.queries]
@@ -36,7 +36,7 @@ def evaluate_retriever(
         return evaluate_searches(data, retriever.search(queries, k).indices.tolist(), cutoffs)
     index_of = {text_hash(document.text): index for index, document in enumerate(collection.corpus)}
     row_documents = [[index_of[text_hash(text)] for text in (*row.positives, *row.negatives)] for row in data]
-    recorder = ScoreRecorder(retriever.scores(queries), row_documents)  # So that no document is embedded twice.
+    recorder = ScoreRecorder(retriever.scores(queries), row_documents)  # It saves embedding documents twice.
     searches = evaluate_searches(collection, top_hits(recorder.scores, k).indices.tolist(), cutoffs)
     wins, totals = np.zeros((2, len(data)))
     for i, (row, scores) in enumerate(zip(data, recorder.recorded, strict=True)):
@@ -51,7 +51,7 @@ def evaluate_retriever(
 
 
 def evaluator_with_bm25(data: Examples | Collection) -> Evaluator:
-    """For a run, whose report shows BM25 as a baseline. No vectors are cached, since the weights keep changing."""
+    """A run's evaluator, with BM25 as a baseline. No vectors are cached, since the weights keep changing."""
     bm25_metrics = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
 
     def evaluate(model: Embedder) -> Evaluation:

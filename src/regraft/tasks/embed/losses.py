@@ -100,7 +100,7 @@ def matryoshka(loss: Loss, vectors: Tensor, widths: Sequence[int] | None, layers
 
 
 def scored_pair_loss(settings: EmbedLoss, labels: Tensor, top_label: float, similarity: str, vectors: Tensor) -> Tensor:
-    """For vectors that are all the first texts, then all the second texts. labels: [pairs]."""
+    """The loss for scored pairs. `vectors` are all the first texts, then all the second texts. labels: [pairs]."""
     first, second = vectors.chunk(2)
     total = _cosent_terms(settings, first, second, labels, similarity)
     if weight := settings.contrastive_weight:
@@ -109,7 +109,7 @@ def scored_pair_loss(settings: EmbedLoss, labels: Tensor, top_label: float, simi
 
 
 def teacher_loss(settings: EmbedLoss, queries: Tensor, documents: Tensor, scores: Tensor, similarity: str) -> Loss:
-    """All three are [candidates]: the index of its query's vector, that of its document's, and the teacher's score."""
+    """The distillation loss. For each candidate, the arguments hold its query's index, document's index and score."""
     order, sizes = queries.argsort(stable=True), queries.bincount().tolist()
     queries, documents = queries[order], documents[order]
     teacher_logits = pad_by_query((settings.teacher_scale or 1) * scores[order], sizes)
@@ -125,7 +125,7 @@ def teacher_loss(settings: EmbedLoss, queries: Tensor, documents: Tensor, scores
 def query_loss(
     settings: EmbedLoss, owners: Tensor, known: Tensor, similarity: str = "cosine", guide_scores: Tensor | None = None
 ) -> Loss:
-    """For vectors that are the queries, then their positives, then the negatives.
+    """The loss for vectors that are the queries, then their positives, then the negatives.
 
     owners: [candidates], the index of each one's query; known: [queries, candidates], true for that query's positives.
     """

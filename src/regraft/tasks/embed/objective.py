@@ -25,7 +25,7 @@ from regraft.training.objective import LastPart, LazyDataset, Objective, Preview
 PAIR_ARGUMENTS = ("first", "second", "labels"), ()
 QUERY_ARGUMENTS = ("queries", "positives", "negatives"), ("owners", "known")
 FLOPS_WARMUP = 1 / 3
-EXAMPLES_TO_FIT, RIDGE = 512, 1e-2  # For the projection of `VectorDistillation`.
+EXAMPLES_TO_FIT, RIDGE = 512, 1e-2  # They set up the projection of `VectorDistillation`.
 Texts = list[tuple[str, str]]  # Each text with its role.
 
 
@@ -165,7 +165,7 @@ class EmbedObjective(Objective):
         return to_device(torch.cat([guide.scores(*pair) for pair in pairs], 1), self.model.device)
 
     def _user_loss(self, function: UserLoss, batch: TextBatch, vectors: Tensor) -> Tensor:
-        """The function gets clones, so that it may change them in place."""
+        """Call the user's loss on clones of the vectors, so that it may change them in place."""
         device, count = vectors.device, len(batch.queries)
         if self.shape is QUERY_ROWS:
             groups = map(torch.clone, vectors.split([count, count, len(batch.documents) - count]))
@@ -179,7 +179,7 @@ class EmbedObjective(Objective):
 
 
 def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
-    """[texts, width]"""
+    """The texts' normalized vectors, [texts, width]."""
     order = sorted(range(len(texts)), key=lambda i: texts[i][1])
     by_role = groupby(order, key=lambda i: texts[i][1])
     vectors = np.concatenate([model.embed([texts[i][0] for i in indices], role) for role, indices in by_role])

@@ -87,7 +87,7 @@ class EmbedLoss(LossSettings):
 
     def _for_data(self, data: Examples, recipe: Any) -> Self:
         is_dense = True
-        if self.teacher or self.name == "angle":  # Otherwise the data is checked before the model is looked for.
+        if self.teacher or self.name == "angle":  # In other cases, the data is checked before the model is located.
             is_dense = embedder_family(locate(recipe.model.name, recipe.model.revision), recipe.model) == "dense"
         scored = data.shape is SCORED_PAIRS
         has_negatives = data.shape is QUERY_ROWS and self.negatives != 0 and any(row.negatives for row in data)
@@ -147,7 +147,7 @@ class EmbedLoss(LossSettings):
         return loss
 
     def for_similarity(self, similarity: str) -> Self:
-        """With the defaults that depend on the model's similarity."""
+        """These settings, with the defaults that depend on the model's similarity."""
         has_scale = "scale" in self.model_fields_set
         if self.name == "triplet" and self.margin is None:
             return self.updated({"margin": 0.2 if similarity == "cosine" else 5.0})
@@ -161,7 +161,7 @@ class EmbedLoss(LossSettings):
         return self if has_scale else self.updated({"scale": 1.0})
 
     def for_family(self, family: str) -> Self:
-        """With a sparse model's FLOPS penalties."""
+        """These settings, with the FLOPS penalties if the model is sparse."""
         explicit = [key for key in FLOPS_DEFAULTS if getattr(self, key) is not None]
         if family == "splade":
             return self.updated({key: value for key, value in FLOPS_DEFAULTS.items() if key not in explicit})

@@ -116,7 +116,7 @@ class DpoObjective(Objective):
                 self._ref_logprobs[str(pair.row)] = logprobs
 
     def _loss_and_metrics(self, pairs: list[Pair], chosen_length: float) -> dict[str, Tensor]:
-        """Each is [pairs]. `chosen_length` is the batch's mean, which makes the SFT term a mean over its tokens."""
+        """Each pair's loss and metrics. `chosen_length`, the batch's mean, makes the SFT term a mean over tokens."""
         logprobs = _logprobs(self.model, pairs)
         ref_logprobs = to_device([self._ref_logprobs.get(str(pair.row), [0.0, 0.0]) for pair in pairs], logprobs.device)
         lengths = to_device([pair.lengths for pair in pairs], logprobs.device)

@@ -114,7 +114,7 @@ class KtoObjective(Objective):
 
     @torch.no_grad()
     def _ref_logprobs_and_kl(self, batch: list[KtoRow], answers: list[list[Tokens]]) -> tuple[Tensor, Tensor]:
-        """Both are [answers]. KTO estimates the KL by the log-ratio of each prompt with another prompt's answer."""
+        """Reference logprobs and the KL, both [answers]. The KL is estimated with other prompts' answers."""
         mismatched = []
         for index, row in enumerate(batch):
             if (other := self._row_with_another_prompt(batch, index)) is None:  # The data has only one prompt.
@@ -126,7 +126,7 @@ class KtoObjective(Objective):
         return ref_logprobs, self.model.log_likelihoods(mismatched) - ref_mismatched
 
     def _row_with_another_prompt(self, batch: list[KtoRow], index: int) -> KtoRow | None:
-        """The nearest such row before `index` in the batch. If the batch has only one prompt, one from all the rows."""
+        """The nearest row before `index` with another prompt: from the batch if it has one, else from all rows."""
         row = batch[index]
         for distance in range(1, len(batch)):
             if batch[index - distance].prompt != row.prompt:

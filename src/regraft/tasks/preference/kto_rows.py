@@ -27,7 +27,7 @@ def kto_shapes(chat: bool) -> list[Shape]:
 
 
 def kto_rows(data: Examples) -> Iterator[KtoRow]:
-    """A preference pair gives a good answer and a bad one."""
+    """Convert the data to labelled answers. A preference pair gives a good answer and a bad one."""
     for row in data:
         if not isinstance(row, Preference):
             yield row

@@ -57,7 +57,7 @@ class DpoLoss(LossSettings):
         return (logprobs - ref_logprobs) / (1 if self.name in ("sigmoid", "hinge") else lengths)
 
     def losses(self, log_ratios: Tensor) -> Tensor:
-        """From [pairs, 2] to [pairs]."""
+        """Each pair's loss, [pairs], from its log-ratios, [pairs, 2]."""
         if self.name == "orpo":  # There is no reference, so the log-ratios are mean logprobs.
             log_odds = log_ratios - (-log_ratios.clamp(max=-1e-7).expm1()).log()
             return -self.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])

@@ -116,7 +116,7 @@ class RerankObjective(Objective):
         return {"loss": self._loss([slate for slate, _ in tokenized], scores)}
 
     def _loss(self, slates: list[Slate], scores: Tensor) -> Tensor:
-        """Summed over the slates. scores: [documents of all slates]."""
+        """The loss summed over the slates. scores: [documents of all slates]."""
         sizes, scale = [len(slate.documents) for slate in slates], self.loss.scale
         if self.loss.name == "listwise":
             return listwise(pad_by_query(scale * scores, sizes))

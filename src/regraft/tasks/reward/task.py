@@ -29,7 +29,7 @@ class RewardLoss(LossSettings):
 
 
 def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor, center: float) -> Tensor:
-    """All are [pairs]. `center` pulls the scores of a pair towards a sum of zero."""
+    """The Bradley-Terry loss. All tensors are [pairs]. `center` pulls a pair's scores towards a sum of zero."""
     return center * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected - margins)
 
 

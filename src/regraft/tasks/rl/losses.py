@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def policy_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
-    """`log_ratio` is logprobs - old_logprobs. At `sequence` level (GSPO), tokens share their ratios' geometric mean."""
+    """The ratio, from logprobs - old_logprobs. At `sequence` level (GSPO), tokens share their geometric mean."""
     if level == "sequence":  # Each token keeps its own gradient (GSPO-token), so that advantages may differ by token.
         mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True)
         log_ratio = mean.detach() + log_ratio - log_ratio.detach()
@@ -16,7 +16,7 @@ def policy_ratio(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
 
 
 def importance_weights(log_ratio: Tensor, level: str, cap: float, mask_over_cap: bool) -> Tensor:
-    """`log_ratio` is old_logprobs - sampler_logprobs. At `sequence` level, the product over tokens: [sequences, 1]."""
+    """The weights, from old_logprobs - sampler_logprobs. At `sequence` level, their product: [sequences, 1]."""
     ratio = (log_ratio.sum(1, keepdim=True) if level == "sequence" else log_ratio).exp()
     return ratio.where(ratio <= cap, 0 if mask_over_cap else cap)
 
@@ -59,7 +59,7 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def group_advantages(rewards: Sequence[float], estimator: str) -> list[float]:
-    """For the rewards of one prompt's samples. A lone sample has nothing to be compared with, and gets 0."""
+    """The advantages of one prompt's samples. A lone sample has nothing to be compared with, and gets 0."""
     if len(rewards) < 2 or min(rewards) == max(rewards):
         return [0.0] * len(rewards)
     divisor = {"normalized": stdev(rewards) + 1e-4, "rloo": (len(rewards) - 1) / len(rewards)}.get(estimator, 1.0)
@@ -67,6 +67,6 @@ def group_advantages(rewards: Sequence[float], estimator: str) -> list[float]:
 
 
 def mean_and_std(values: Sequence[Tensor]) -> tuple[float, float]:
-    """Over all elements of all the tensors, with Bessel's correction."""
+    """The mean and standard deviation of all the tensors' elements, with Bessel's correction."""
     flat = torch.cat([torch.empty(0), *values]).double()
     return float(flat.mean()) if len(flat) else 0.0, float(flat.std()) if len(flat) > 1 else 0.0

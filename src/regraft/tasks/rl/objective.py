@@ -26,7 +26,7 @@ from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LazyDataset, Objective, PreviewItem, Update, micro_batch_losses
 
-DRIFT_EVERY = 10  # Steps.
+DRIFT_EVERY = 10  # The steps between two measurements of drift.
 DRIFT_SAMPLES = 4
 
 
@@ -93,7 +93,7 @@ class RlObjective(Objective):
         ]
 
         def first_losses(minibatch: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
-            """Also logs `sampler_gap`, since only the first update sees the weights that sampled."""
+            """The first update's losses. It logs `sampler_gap`, since only it sees the weights that sampled."""
             yield from self.minibatch_losses(minibatch, step)
             gaps = list(self._sampler_gaps.values())
             metrics["sampler_gap"] = float(torch.cat(gaps).mean()) if gaps else math.nan
@@ -166,7 +166,7 @@ class RlObjective(Objective):
         return [prompt for prompt in batch for _ in group], seeds
 
     def _make_rollouts(self, selected: list[ScoredTrajectory]) -> list[Rollout]:
-        """Samples without a reward are left out."""
+        """Turn the samples into rollouts, leaving out those without a reward."""
         loss, rollouts = self.loss, []
         for index, (trajectory, scores, _) in enumerate(selected):
             if (reward := scores["reward"]) is not None:

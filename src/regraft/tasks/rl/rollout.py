@@ -15,7 +15,7 @@ TokenModel = Callable[[list[Tokens]], Tensor]  # Gives [sequences, most trained 
 
 
 class Rollout:
-    """Its tensors are [sampled tokens], on the CPU. They leave out what tools and users said."""
+    """A scored trajectory. Its tensors are [sampled tokens], on the CPU, without what tools and users said."""
 
     ref_logprobs: Tensor
     advantages: Tensor
@@ -24,8 +24,8 @@ class Rollout:
 
     def __init__(self, trajectory: Trajectory, index: int = 0, reward: float = 0.0, is_masked: bool = False) -> None:
         self.sequences = trajectory.sequences
-        self.index = index  # Among all samples of the step. Those of one prompt are adjacent.
-        self.reward = reward  # After any penalties for its length.
+        self.index = index  # Its index among the step's samples, where a prompt's samples are adjacent.
+        self.reward = reward  # This includes any length penalties.
         self.is_masked = is_masked  # It counts towards its group's mean, and is not trained on.
         self.old_logprobs = torch.tensor(trajectory.sampled("full_logprobs"))  # Over the whole vocabulary.
         self.sampler_logprobs = torch.tensor(trajectory.sampled("logprobs"))  # After top_p, top_k and min_p.

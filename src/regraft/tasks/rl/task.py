@@ -40,7 +40,7 @@ class RlTask(AgentTask):
 
     @classmethod
     def default_learning_rate(cls, model: Policy, adapted: bool) -> float:
-        """The rate falls with the square of the width, which gives the customary rates at a width of 4,096."""
+        """A rate that falls with the square of the width, and is the customary one at a width of 4,096."""
         rate = super().default_learning_rate(model, adapted) * min(SWEPT_WIDTH / model.engine.width, 1) ** 2
         return float(f"{rate:.2g}")
 

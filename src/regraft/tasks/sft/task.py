@@ -48,7 +48,7 @@ class SftObjective(Objective):
         return [("text", sequence, self.model.backbone.tokenizer) for sequence in example]
 
     def updates(self, batch: list[list[Tokens]], step: int) -> list[Update]:
-        """An example's sequences stay in one micro-batch, where the prefix tree shares what they have in common."""
+        """Make one update. An example's sequences stay in one micro-batch, where they share a prefix tree."""
         batch, tokens = list(filter(None, batch)), sum(len(sequence.labels) for sequence in chain(*batch))
         return [summed_update(self.model.engine, batch, batch, self._sums, tokens)]
 

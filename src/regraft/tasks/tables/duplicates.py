@@ -14,17 +14,17 @@ from regraft.data.splits.duplicates import normalize_text
 from regraft.tasks.tables.columns.inference import count_words
 from regraft.tasks.tables.columns.types import Column, Row
 
-EXACT_WORDS = 3  # Rows with equal inputs are duplicates if one input is a text of so many words.
-SHARED_WORDS = 6  # A text of so many words links rows that differ in all else.
+EXACT_WORDS = 3  # Rows with equal inputs are duplicates if one input is a text of this many words.
+SHARED_WORDS = 6  # A text of this many words links rows that differ in all else.
 BOILERPLATE_FRACTION, RARE_ROWS = 0.1, 5  # A text or image in more rows than both is boilerplate: "No comment".
 MEASURED_TYPES = ("number", "vector")
-MEASURED_VALUES = 10  # A column of numbers with so many values is a measurement, and not a few levels.
-MAX_FILLED = 0.5  # Of the possible rows. In a table that holds more of them, rows repeat by nature.
+MEASURED_VALUES = 10  # A column of numbers with this many values is a measurement, and not a few levels.
+MAX_FILLED = 0.5  # A share of all possible rows. In a table that holds more, rows repeat by nature.
 MAX_FILLED_BY_MEASUREMENTS = 0.01  # Stricter, since such duplicates may differ in every other column.
 
 
 class DuplicateFinder:
-    """Fitted on a training table. Two rows of any table are duplicates if they have a key in common."""
+    """Gives each row keys that its duplicates share. It is fitted on a training table, and works on any."""
 
     def __init__(self, inputs: Sequence[Column], targets: Sequence[Column], rows: Sequence[Row]) -> None:
         self.inputs = [column for column in inputs if not _is_row_counter(column, rows)] or list(inputs)
@@ -67,7 +67,7 @@ def _value(column: Column, row: Row) -> Any:
 
 
 def _is_row_counter(column: Column, rows: Sequence[Row]) -> bool:
-    """Duplicates differ in a row counter, so it is ignored, whatever its name."""
+    """Whether the column numbers the rows. Duplicates differ in such a column, so it is ignored."""
     if column.type != "number":
         return False
     values = {row[column.name] for row in rows} - {None}

@@ -104,7 +104,7 @@ class GroundTruth:
         folds: Sequence[CalibratedFold] = (),
         model_ids: NDArray[Any] | None = None,
     ) -> Evaluation:
-        """`model_ids` says which model gave each row's outputs, if there were several."""
+        """Evaluate the outputs. `model_ids` says which model gave each row's, if there were several."""
         losses, (columns, choices) = self.losses(outputs, folds), self._predictions(outputs, extras, folds)
         measures: list[tuple[str, list[int], Callable[[Counts], dict[str, Values]]]] = []
         figures, sizes = [], {}

@@ -159,7 +159,7 @@ class ImageEncoders(nn.Module):
 
     @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
-        """A frozen backbone is saved as a reference, unless the model is an export."""
+        """Write the backbones. A frozen one is saved as a reference, unless the model is an export."""
         saved = []
         for index, encoder in enumerate(self.encoders):
             (source, _, trained, adapter), name = encoder.plan, f"vision-{index}"

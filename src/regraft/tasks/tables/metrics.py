@@ -14,14 +14,14 @@ from regraft.tasks.tables.columns.targets import ClassTarget
 
 # The thresholds of `drift`.
 SIGNIFICANCE = 0.01
-MAX_BIAS = 0.5  # In deviations of the errors.
+MAX_BIAS = 0.5  # In standard deviations of the errors.
 LEVEL, MIN_COVERAGE = 0.9, 0.85
 
 
 def regression_metrics(
     predicted: Values, truth: Values, baseline: Values, margin: float | None, counts: Counts
 ) -> dict[str, Values]:
-    """`predicted` and `truth` are [rows, width]. Each metric is a mean over the width."""
+    """Regression metrics, each a mean over the width. `predicted` and `truth` are [rows, width]."""
 
     def row_mean(values: Any) -> Values:
         return divide(counts @ values, counts.sum(1, keepdims=True))
@@ -50,7 +50,7 @@ def set_metrics(overlaps: Values, baseline_overlaps: Values, counts: Counts) -> 
 def classification_metrics(
     target: ClassTarget, truth: Any, predicted: Any, scores: Values, model_ids: Any, counts: Counts
 ) -> dict[str, Values]:
-    """ROC AUC and F1 are macro averages over the classes that occur; for a binary target, those of `true`."""
+    """Classification metrics. ROC AUC and F1 are macro averages, or for a binary target those of `true`."""
     classes = [1] if target.column.type == "binary" else np.union1d(truth, predicted).tolist()
     scored = [index for index in classes if index < scores.shape[1] and np.isfinite(scores).all()]
     aucs = [_roc_auc_within_models(counts, truth == index, scores[:, index], model_ids) for index in scored]

@@ -52,7 +52,7 @@ class Blueprint(NamedTuple):
     encoders: TextEncoders
     images: ImageEncoders
     combiner: CombinerSettings | None  # None for an ensemble.
-    widths: dict[str, int]  # Of each column's embeddings.
+    widths: dict[str, int]  # The width of each column's embeddings.
 
 
 class PreparedRows(NamedTuple):
@@ -60,12 +60,12 @@ class PreparedRows(NamedTuple):
 
     features: dict[str, Features]
     texts: dict[str, list[str | None]]  # For the columns whose backbone is trained.
-    images: dict[str, list[Any]]  # Likewise.
+    images: dict[str, list[Any]]  # For the image columns whose backbone is trained.
     size: int
 
 
 class TabularModel(Model):
-    """Get one from `regraft.load` or `regraft.train`."""
+    """Predicts a table's target columns. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "tabular"
     settings_type = OpeningSettings
@@ -78,7 +78,7 @@ class TabularModel(Model):
         self._warned_columns: set[str] = set()
         self._out_of_range = Counter[str]()
         self.calibrate: Callable[[TabularModel], object] | None = None  # Set by a run that has held-out rows.
-        self.calibrated = False  # For the weights as they are now.
+        self.calibrated = False  # Whether the current weights are calibrated.
         self.ensemble = None if self.combiner_settings else Ensemble(self.schema)
         self.trains_by_gradient = self.ensemble is None
         if new is None and source.damaged and not placement.inspecting:
@@ -116,7 +116,7 @@ class TabularModel(Model):
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
-        """Of an ensemble: for each target, how each member did on rows that chose nothing."""
+        """For each target, how each member of the ensemble did on rows that had no part in its fitting."""
         return self.ensemble.leaderboard if self.ensemble else []
 
     def predict(
@@ -145,7 +145,7 @@ class TabularModel(Model):
         return dataframe.assign(**{name: pandas.Series(values).array for name, values in columns.items()})
 
     def read(self, records: Sequence[Mapping[str, Any]], spelling: Spelling, folder: Path | None = None) -> list[Row]:
-        """Images' paths are relative to `folder`. Without one, no file is opened."""
+        """Parse records into rows. Image paths are relative to `folder`; without it, no file is opened."""
         present, spellings = {name for record in records for name in record}, Spellings(records, spelling)
         rows: list[dict[str, Any]] = [{} for _ in records]
         for column in self.schema.inputs if records else ():
@@ -166,7 +166,7 @@ class TabularModel(Model):
     def prepare(
         self, rows: Sequence[Row], cached: bool = False, fit: bool = False, deadline: float = math.inf
     ) -> PreparedRows:
-        """`cached` uses the vector cache. `fit` is for the training rows, on which frozen vectors are centred."""
+        """Compute the rows' features. `cached` uses the vector cache; `fit` centres frozen vectors on these rows."""
         features, texts, images, truncated_before = {}, {}, {}, self.num_truncated
         for column in self.schema.inputs:
             name, values, vectors = column.name, [row.get(column.name) for row in rows], None
@@ -244,7 +244,7 @@ class TabularModel(Model):
         return [embedder.backbone for embedder in self.encoders.embedders]
 
     def prepare_for_training(self, adapter: AdapterSettings | None = None, recompute: bool = False) -> AdapterSettings:
-        """Each text encoder gets the adapter that its own settings ask for."""
+        """Give each text encoder the adapter that its own settings ask for."""
         self.encoders.prepare_for_training(recompute)
         return adapter or AdapterSettings()
 
@@ -314,7 +314,7 @@ class TabularModel(Model):
         if not rows:
             return zeros
         embeddings = reader([cells[row] for row in rows])
-        if name in self.encoders.readers:  # An image's is a unit vector already.
+        if name in self.encoders.readers:  # An image's embedding is a unit vector already.
             embeddings = nn.functional.normalize(embeddings[:, 0], dim=-1)
         return zeros.index_copy(0, to_device(rows, self.device), TRAINED_NORM * embeddings)
 

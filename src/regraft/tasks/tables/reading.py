@@ -114,7 +114,7 @@ def _split_name(cell: Any) -> str | None:
 def table_shape(
     columns: Sequence[Column], roles: Mapping[str, str] | None = None, required: Sequence[str] = ()
 ) -> Shape:
-    """`roles` maps GROUP and the like to columns. A row is left out if a `required` column is missing in it."""
+    """A table's shape. `roles` maps GROUP and the like to columns. Rows lacking a `required` column are left out."""
     roles, folder = roles or {}, cache(table_folder)
 
     def parse(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def table_shape(
 
 
 def check_zones(name: str, cells: Sequence[Any]) -> None:
-    """Times can be put in order if all have a known offset from UTC, or if all are in one zone."""
+    """Refuse times that cannot be ordered: all must have a known offset from UTC, or all be in one zone."""
     zones = ((zone_of(cell), cell) for cell in cells if not is_blank(cell))
     examples = {"known" if isinstance(zone, timedelta) else zone: cell for zone, cell in zones}
     if len(examples) > 1:

@@ -35,8 +35,8 @@ MAX_RAMPS = 6
 # The time scale of a regularized network's weight decay, in epochs. So the decay weakens as rows are added.
 DECAY_EPOCHS, MAX_DECAY = 50, 1.0
 TIME_LIMIT = 1800.0
-MIN_ROWS, MAX_OUTPUTS = 20, 100  # For an ensemble.
-NUM_STEPS = 1 + len(FITTED_MEMBERS)  # Of an ensemble. One encodes the inputs, and each other fits a member.
+MIN_ROWS, MAX_OUTPUTS = 20, 100  # An ensemble's limits.
+NUM_STEPS = 1 + len(FITTED_MEMBERS)  # An ensemble's steps: one to encode the inputs, and one for each member.
 ENSEMBLE_TRAIN = {"train.max_steps": NUM_STEPS, "train.eval_every": 1, "train.save_every": 1, "train.keep": "last"}
 # The settings under `train` that apply to an ensemble too.
 SHARED_SETTINGS = ("seed", "trackers", "tensorboard", "keep_checkpoints", "max_tokens", "precision", "best_metric")
@@ -135,7 +135,7 @@ class TabularRecipe(Recipe):
         return {"input_features": inputs, "combiner": self.combiner.updated(combiner | {"groups": groups or None})}
 
     def _training_defaults(self, rows: int, held_out: bool, trained: bool, regularized: bool) -> ResolvedSettings:
-        """Given no length, it stops early when the loss stalls, so the learning rate has no end to decay towards."""
+        """The `train.*` defaults. With no length given, training stops early and the rate does not decay."""
         train, steps = self.train, math.ceil(rows / self.train.batch_size)
         defaults: ResolvedSettings = {"learning_rate": 1e-3}
         if regularized:
@@ -173,7 +173,7 @@ class TabularRecipe(Recipe):
         yield from (name for name, is_set in others.items() if is_set)
 
     def _image_encoder(self, feature: InputFeature, no_texts: bool) -> EncoderSettings:
-        """If no text has a backbone, `model` names the images' backbone."""
+        """An image column's encoder settings. If no text has a backbone, `model` names the images' backbone."""
         overrides = feature.encoder.model_dump(exclude_none=True) if feature.encoder else {}
         if unusable := overrides.keys() - IMAGE_ENCODER_SETTINGS:
             raise SettingsError(f"{feature.name!r} is an image, so encoder.{min(unusable)} has no effect.")

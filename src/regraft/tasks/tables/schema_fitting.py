@@ -168,7 +168,7 @@ def _guess(feature: Feature, table: RawTable, is_listed: bool) -> TypeGuess:
 
 
 def _check_outliers(feature: OutputFeature, column: Standardised, values: list[Any]) -> None:
-    """One huge target would dominate a squared loss. Huber's loss is robust to it, if the scale ignores it too."""
+    """Refuse a huge target value, which would dominate a squared loss, unless the user chose the loss."""
     if not feature.loss and (is_far := column.outliers(values, TARGET_GAP)).any():
         raise DataError(
             f"The target {feature.name!r} is {values[is_far.argmax()]!s:.60} in {is_far.sum()} rows, vastly beyond its "

@@ -41,7 +41,7 @@ class TableDataSettings(TableReadingSettings, DataSettings):
 
 
 class EncoderSettings(Settings):
-    """For one text or image column, or as `encoder.*` for all of them."""
+    """The encoder settings of one text or image column, or as `encoder.*` of all of them."""
 
     model: str | None = Field(None, description="Its backbone. Default: `model.name`.")
     backbone: bool | None = Field(None, description="False leaves only the n-grams. Default: true.")

@@ -26,7 +26,7 @@ NUM_FOLDS, MAX_STRATA, NUM_QUANTILES, MANY_GROUPS = 5, 100, 10, 2000
 
 
 def find_clusters(rows: RowList, duplicates: DuplicateFinder) -> Clusters:
-    """Shared texts can chain most rows together, as when each of a few documents is paired with many others.
+    """Group the rows into clusters. Shared texts can chain most rows together, as when a few documents recur.
 
     New rows will then share those texts too, so only exact duplicates and groups are kept together.
     """
@@ -111,12 +111,12 @@ def stratified_folds(rows: RowList, groups: Ints, target: Column, seed: int) -> 
 
 
 def quantile_bins(values: Any, count: int) -> Ints:
-    """Equal values share a bin."""
+    """Each value's quantile bin. Equal values share a bin."""
     return np.asarray((rankdata(values, "min") - 1) * count // len(values), np.int64)
 
 
 def sort_by_stratum(rows: RowList, clusters: Clusters, target: Column, random: np.random.Generator) -> Clusters:
-    """The largest first, then by class or number, and otherwise at random."""
+    """Sort the clusters: the largest first, then by class or number, and otherwise at random."""
     shuffled = (clusters[index] for index in random.permutation(len(clusters)))
     return sorted(shuffled, key=lambda cluster: (-len(cluster), _stratum(rows[cluster[0]], target)))
 
@@ -129,7 +129,7 @@ def _stratum(row: dict[str, Any], target: Column) -> tuple[bool, Any]:
 
 
 def _stratum_ids(rows: RowList, target: Column) -> Any:
-    """A number's stratum is its quantile. Classes are numbered from the most frequent, and the rarest share one."""
+    """Each row's stratum: a number's quantile, or a class's rank by frequency. The rarest classes share one."""
     strata = [_stratum(row, target) for row in rows]
     if target.type == "number" and STRATUM not in rows[0]:
         return quantile_bins([np.inf if is_missing else number for is_missing, number in strata], NUM_QUANTILES)

@@ -63,7 +63,7 @@ class TabularTask(Task):
             revision = recipe.model.revision if is_main else None
             source = sources[f"encoder of {name!r}"] = locate(str(encoder.model), revision)
             if not source.adapter:
-                adapters.resolve(adapter)  # So that a mistake shows before the weights are loaded.
+                adapters.resolve(adapter)  # A mistake then shows before the weights are loaded.
             excluded = {"pooling", "max_length"} | (set() if is_main else {"revision", "tokenizer"})
             settings = recipe.model.model_dump(exclude=excluded) | {"name": source.name, "quantize": encoder.quantize}
             plan = EncoderPlan(source, EmbedderSettings(**settings), bool(encoder.trainable), adapter)
@@ -99,7 +99,7 @@ class TabularTask(Task):
         return Stream(range(len(data)), self.objective)
 
     def evaluator(self, data: Rows, loss: LossSettings) -> Evaluator:
-        """The evaluator of a network's held-out rows also calibrates it, so the model calls it before saving."""
+        """The evaluator for held-out rows. A network's also calibrates it, so the model calls it before saving."""
         if isinstance(objective := self.objective, EnsembleObjective):
             return objective.evaluator(data)
         truth = GroundTruth(self.model.schema.targets, data.values, data.groups)

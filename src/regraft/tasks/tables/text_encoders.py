@@ -44,7 +44,7 @@ class EncoderUse(BaseModel):
     encoder: int
     pooling: str | None = None
     max_length: int | None = None
-    centre: list[float] = []  # Of a frozen backbone's vectors over the training rows.
+    centre: list[float] = []  # The mean of a frozen backbone's vectors over the training rows.
     spread: float = 1.0
 
     def vectors(self, values: Sequence[Any], embed: Callable[[list[Any]], Floats], width: int, fit: bool) -> Floats:
@@ -81,7 +81,7 @@ class TextEncoders(nn.Module):
         self._share_bases()
 
     def writer(self) -> FilesWriter:
-        """A frozen backbone is saved as a reference, unless the model is an export."""
+        """A function that writes the backbones. A frozen one is saved as a reference, except in an export."""
         writers = {index: self.embedders[index].writer() for index, plan in enumerate(self.plans) if plan.trained}
 
         def write(folder: Path, final: Path) -> dict[str, Any]:
@@ -143,7 +143,7 @@ def read_encoders(
 
 
 def _embed_cached(reader: Embedder, texts: list[str], deadline: float) -> Floats:
-    """Gives up as soon as the pace shows that it will miss `deadline`, which is by `time.monotonic`."""
+    """Embed through the cache, giving up once the pace shows that it will miss `deadline` (`time.monotonic`)."""
     cache, vectors, start_time, done = VectorCache(reader), [], time.monotonic(), 0
     with track("Encoding texts", len(texts)) as advance:
         for chunk in chunks(texts, 512):

@@ -16,7 +16,7 @@ from regraft.training.parallel.worker import T, Work, WorkerJob, join
 
 
 def launch(work: Work[T], settings: ParallelSettings, device_name: str) -> T:
-    """Returns what the first process's work returns."""
+    """Run `work` in each process, and return the first process's result."""
     torchrun_size = int(os.environ.get("WORLD_SIZE", 1))
     workers = settings.workers or torchrun_size
     if torchrun_size > 1 and (workers != torchrun_size or settings.launcher == "ray"):

@@ -22,7 +22,7 @@ from regraft.core.errors import RESUME_HINT, Interrupted, RegraftError, RunError
 from regraft.core.signals import handle_stop_signals
 from regraft.training.parallel.worker import WorkerJob
 
-GRACE_SECONDS = 3  # For the others to end by themselves once one has, and again after they are told to.
+GRACE_SECONDS = 3  # How long the other workers get to exit once one has, and again after being told to.
 PRELOADED = [
     "regraft.commands.api",
     "regraft.tasks.rl.objective",
@@ -114,7 +114,7 @@ def _exit_with_parent() -> None:
 
 @contextmanager
 def _without_main_script() -> Iterator[None]:
-    """A worker would run the user's script again to find its functions. They are sent by value instead."""
+    """Keep workers from running the user's script again to find its functions, which are sent by value."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

@@ -28,7 +28,7 @@ class Reducer:
         self._averaged: dict[Tensor, Tensor] = {}
 
     def backward(self, loss: Tensor, finished: Sequence[Engine] = ()) -> None:
-        """`finished` are the engines that no later loss of this update will go through."""
+        """Run the backward pass. `finished` are the engines that no later loss of this update will go through."""
         overlaps = self.world.size > 1 and not self.world.sharded  # FSDP reduces its layers by itself.
         if overlaps and (buckets := make_buckets(list(_in_backward_order(finished, set(self.weights))))):
             self._backward_overlapped(loss, buckets)

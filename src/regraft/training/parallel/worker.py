@@ -30,7 +30,7 @@ def backend(device: torch.device) -> str:
 
 
 def join(work: Work[T], settings: ParallelSettings, device_name: str, **rendezvous: Any) -> T:
-    """`rendezvous` says where the processes find each other. By default that is in torchrun's variables."""
+    """Join the process group and run `work`. `rendezvous` says where to meet; by default, torchrun's variables do."""
     device, creates_group = choose_device(device_name), not distributed.is_initialized()
     if device.type == "cuda":
         torch.cuda.set_device(device)

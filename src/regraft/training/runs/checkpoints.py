@@ -48,14 +48,14 @@ class Progress:
     best_step: int | None = None
     selection: dict[str, Any] = field(default_factory=dict)  # The step to keep, and each resample's, as candidates.
     stale_evaluations: int = 0
-    failed_steps: int = 0  # Consecutive ones, up to now.
+    failed_steps: int = 0  # The number of consecutive failed steps up to now.
     totals: dict[str, int] = field(default_factory=dict)
     log_sizes: dict[str, int] = field(default_factory=dict)  # How much of each log belongs to the steps so far.
     objectives: dict[str, Any] = field(default_factory=dict)  # Each stream's state, by its name.
-    callbacks: dict[str, str] = field(default_factory=dict)  # The state of those that have any.
-    stopped: bool = False  # By a callback.
-    details: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation, for the report.
-    digests: dict[str, str] = field(default_factory=dict)  # Of the checkpoint's other files.
+    callbacks: dict[str, str] = field(default_factory=dict)  # The state of each callback that has one.
+    stopped: bool = False  # Whether a callback stopped the run.
+    details: dict[str, Any] = field(default_factory=dict)  # The latest evaluation's details, for the report.
+    digests: dict[str, str] = field(default_factory=dict)  # The digests of the checkpoint's other files.
 
 
 class Checkpoints:
@@ -72,7 +72,7 @@ class Checkpoints:
     def save(
         self, progress: Progress, tensors: dict[str, torch.Tensor], write_model: Callable[[Path], None], world: World
     ) -> None:
-        """Every process must call this."""
+        """Write a checkpoint. Every process must call this."""
         if not all(world.all_gather(all(local_shard(tensor).isfinite().all() for tensor in tensors.values()))):
             raise RunError(f"The weights are not finite after step {progress.step}. Lower train.learning_rate.")
         path, staging = self.path(progress.step), ExitStack()
@@ -124,7 +124,7 @@ class Checkpoints:
         return progress
 
     def newest_verified(self) -> Progress | None:
-        """None if the run has no checkpoint yet."""
+        """The progress of the newest intact checkpoint, or None if the run has no checkpoint yet."""
         steps = self.steps()
         progress = next(filter(None, map(self.verified, steps)), None)
         if steps and progress is None:

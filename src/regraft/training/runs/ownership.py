@@ -24,7 +24,7 @@ def recipe_text(recipe: Mapping[str, Any], run_format: int = FORMAT) -> str:
 
 
 def stamp_report(page: bytes) -> bytes:
-    """A report carries a digest of its content, so that it is known wherever its run is moved."""
+    """Add a digest of the content to a report, so that it is recognized wherever its run is moved."""
     blank = STAMP.sub(b'<meta name="generator" content="regraft ">', page, count=1)
     return blank.replace(b'content="regraft ', b'content="regraft ' + xxhash.xxh3_64_hexdigest(blank).encode(), 1)
 

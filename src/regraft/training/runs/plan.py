@@ -21,7 +21,7 @@ USER_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function(\.op
 @dataclass(frozen=True)
 class Plan:
     recipe: dict[str, Any]
-    fingerprints: dict[str, str]  # Of what the recipe only names: data, code and starting models.
+    fingerprints: dict[str, str]  # They cover what the recipe only names: data, code and starting models.
     steps: int
     rows: dict[str, int]  # How many were `read`, `dropped` and `repeated`.
     card: dict[str, Any]  # For the model's card.
@@ -58,7 +58,7 @@ class Plan:
 
 
 def _comparable(value: Any) -> Any:
-    """Groups of settings in a list lose the keys that may differ, and those that are unset, which may be new."""
+    """Normalize a value for comparison: groups in a list lose keys that may differ or are unset (maybe new)."""
     if isinstance(value, dict):
         keys = value.keys() - REWARD_KEYS_THAT_MAY_DIFFER
         return {key: _comparable(value[key]) for key in keys if value[key] is not None}

@@ -144,7 +144,7 @@ class Run:
             raise RunError(f"{at_risk[0]} is {kind}, so it is left alone. Move it away, or pick another output.")
 
     def check_disk_space(self, trained_parameters: int) -> None:
-        """A checkpoint holds each trained weight twice in fp32, and its optimizer's state besides."""
+        """Refuse a disk too full for a checkpoint, which takes at least two fp32 copies of each trained weight."""
         folder = next(filter(Path.exists, (self.checkpoints.folder, *self.checkpoints.folder.absolute().parents)))
         usage, needed = shutil.disk_usage(folder), 8 * trained_parameters
         if usage.total and usage.free < needed and not self.checkpoints.steps():  # Some mounts report no size.
@@ -232,7 +232,7 @@ class Run:
         write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
 
     def prune_bases(self) -> None:
-        """A copy of a Python object stays only while an adapter stands on it."""
+        """Remove the copies of Python objects that no adapter needs as its base."""
         needed = (self.record or {}).get("bases", ())
         for path in list(self.folder.glob("base-*")):
             if path.name not in needed and path.name == f"base-{digest_of_copy(path)}":
@@ -255,7 +255,7 @@ class Run:
         return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
 
     def _our_paths(self, names: Iterable[str]) -> list[Path]:
-        """Those of these files that the run wrote. `check_files` has checked the content of the folders."""
+        """The files among `names` that the run wrote. `check_files` has checked the content of the folders."""
         paths, record = [self.folder / name for name in names], self.record or {}
         return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
 
@@ -269,7 +269,7 @@ class Run:
 
 
 def _write_card_metrics(model: Path, metrics: Metrics | None) -> None:
-    """A checkpoint's card has its step's own metrics, which are too good if they chose that step."""
+    """Put `metrics` on the card. A checkpoint's own are too optimistic if they chose that step."""
     manifest = read_json(model / MANIFEST)
     if not metrics or manifest["training"].get("metrics") == metrics:
         return

@@ -1,4 +1,4 @@
-"""The lines of metrics.jsonl, for TensorBoard, W&B and MLflow. No tracker can stop or hold up training."""
+"""Sends metrics.jsonl's lines to TensorBoard, W&B and MLflow. No tracker can stop or hold up training."""
 
 import json
 import math
@@ -56,7 +56,7 @@ class Trackers:
 
 
 class _Feed(threading.Thread):
-    """Makes every call to one tracker. It is a daemon, so that one which hangs does not keep the process alive."""
+    """A thread that makes every call to one tracker. It is a daemon, so a hung call does not block exit."""
 
     def __init__(self, name: str, folder: Path, recipe: dict[str, Any], first_step: int, lines: list[bytes]) -> None:
         super().__init__(name=name, daemon=True)

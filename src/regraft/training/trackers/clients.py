@@ -52,7 +52,7 @@ class TensorBoard:
 
 
 class WandB:
-    """W&B's `_step` must rise with every row, so it is 2 * step, plus 1 for an evaluation. Charts use `step`."""
+    """Logs to W&B. Its `_step` must rise with every row, so is 2 * step, plus 1 for an evaluation."""
 
     def __init__(self, folder: Path, recipe: dict[str, Any], first_step: int) -> None:
         wandb = require_extra("wandb", "wandb")

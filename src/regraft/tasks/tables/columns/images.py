@@ -18,7 +18,7 @@ from regraft.core.errors import DataError, summarize
 from regraft.data.cells import BadRow, is_blank
 
 MAX_PIXELS, MAX_BYTES = 64_000_000, 64 << 20
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Of Pillow's others, some start programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's other formats start programs.
 EXTENSION = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)\s*\Z", re.IGNORECASE)
 BASE64 = re.compile(r"(?:data:[\w/+.-]*;base64,)?([A-Za-z0-9+/=\r\n]{40,})")
 
@@ -33,14 +33,14 @@ class ImageRef:
 
     @property
     def cache_key(self) -> bytes:
-        """An older cache may hold a wrong vector under the plain digest of an image of over 8 bits."""
+        """The vector cache's key. Images over 8 bits get another, since older caches may hold wrong vectors."""
         return xxhash.xxh3_128_digest(self.digest.encode()) if self.is_deep else bytes.fromhex(self.digest)
 
     def __str__(self) -> str:
         return f"<a picture of {len(self.source):,} bytes>" if isinstance(self.source, bytes) else str(self.source)
 
     def open(self) -> Image.Image:
-        """Upright and in RGB, on white where it is transparent."""
+        """Decode the image: upright, in RGB, and on white where it is transparent."""
         try:
             content = self.source if isinstance(self.source, bytes) else self.source.read_bytes()
         except OSError as error:
@@ -80,7 +80,7 @@ def are_image_paths(sample: Sequence[Any]) -> bool:
 
 
 def are_images(sample: Sequence[Any], folder: Path | None) -> bool:
-    """Paths count only if some of the files exist."""
+    """Whether the sampled cells are images. Paths count only if some of the files exist."""
     if are_image_paths(sample):
         with suppress(OSError, ValueError, BadRow):
             return any(isinstance(source := _source(cell, "", folder), Path) and source.is_file() for cell in sample)
@@ -132,7 +132,7 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip. A file seldom says how many of its bits are used, so white is the next power of 4."""
+    """Rescale to 8 bits, where Pillow would clip. Files seldom give their range, so white is the next power of 4."""
     if not _is_deep(image):
         return image
     pixels = np.nan_to_num(np.asarray(image, float), nan=0, posinf=0, neginf=0)

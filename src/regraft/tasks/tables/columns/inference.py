@@ -57,7 +57,7 @@ class TypeGuess(NamedTuple):
 def guess_type(
     name: str, column: Sequence[Any], target: bool, folder: Path | None = None, is_listed: bool = False
 ) -> TypeGuess:
-    """A column that `is_listed` among the inputs is never taken for an id."""
+    """Infer a column's type. One that `is_listed` among the inputs is never taken for an id."""
     present = [cell for cell in column if not is_blank(cell)]
     if not present:
         return TypeGuess(None, "every cell is empty")
@@ -106,7 +106,7 @@ def guess_type(
 
 
 def fit_spelling(column: Column, cells: list[Any]) -> None:
-    """Learns its currency, separator and words for missing. Labels stay as they are written: mW is not MW."""
+    """Learn a column's currency, separator and words for missing. Labels keep their case: mW is not MW."""
     if isinstance(column, Binary) and column.true_label:
         written = {label(cell) for cell in cells if not is_blank(cell)}
         column.case_matters = len(written) == 2 and len({name.lower() for name in written}) == 1
@@ -145,7 +145,7 @@ def _refuse_files(name: str, sample: Sequence[Any], folder: Path | None) -> None
 
 
 def _refuse_ambiguous_numbers(name: str, texts: list[str]) -> None:
-    """Numbers in several units, and versions or codes that only look like numbers."""
+    """Refuse numbers in several units, and versions or codes that only look like numbers."""
     signs = {sign for text in texts if (sign := currency_of(text))}
     if len(signs) > 1:
         raise DataError(
@@ -170,7 +170,7 @@ def _refuse_ambiguous_numbers(name: str, texts: list[str]) -> None:
 
 
 def _are_booleans(words: set[str]) -> bool:
-    """`y` and `yes` are one value. But `T`, `F` and `N` are three codes, and so are `0`, `1` and `N`."""
+    """Whether the words are booleans. `y` and `yes` are one value, but `T`, `F` and `N` are three codes."""
     if not words <= BOOLEAN_WORDS.keys() or len({BOOLEAN_WORDS[word] for word in words}) != 2:
         return False
     initials = {word[0] for word in words if len(word) > 1}
@@ -178,7 +178,7 @@ def _are_booleans(words: set[str]) -> bool:
 
 
 def _are_codes(column: Sequence[Any]) -> bool:
-    """A few whole numbers among short codes, such as A or 5+. One such cell alone is more likely a slip."""
+    """Whether these are numbers among short codes, such as A or 5+. A single such cell is more likely a slip."""
     labels = list(map(label, column))
     others = [text for text in labels if not re.fullmatch("[0-9]+", text)]
     return (
@@ -189,7 +189,7 @@ def _are_codes(column: Sequence[Any]) -> bool:
 
 
 def _are_serials(texts: list[str]) -> bool:
-    """Numbers behind one prefix, such as A-00031, or hashes. 12kg and a molecule's formula are neither."""
+    """Whether the texts are hashes, or numbers behind one prefix (A-00031). 12kg and a formula are neither."""
     prefixes = {match[1] if (match := re.fullmatch(r"(\D*)\d[\d-]*", text)) else None for text in texts}
     hashes = all(re.fullmatch(r"[0-9a-fA-F-]{16,}", text) for text in texts)
     return hashes or (len(prefixes) == 1 and None not in prefixes)
@@ -228,7 +228,7 @@ def _are_numbers(column: Sequence[Any]) -> bool:
 
 
 def _are_sets(texts: list[str]) -> bool:
-    """Short parts from a small vocabulary, in varying number. "Paris, France" always has two, and is one value."""
+    """Whether the texts are lists of varying length from a small vocabulary. "Paris, France" is one value."""
     rows = [[part.strip() for part in SEPARATORS.split(text)] for text in texts]
     parts = [part for row in rows for part in row]
     vocabulary = set(parts)

@@ -14,7 +14,7 @@ WORD = r"[\u3040-\u30ff\u3400-\u9fff]|\w+|[!?]"  # Chinese and Japanese have no 
 
 
 class Ngrams(BaseModel):
-    longest: int = 0  # In words. 0 for none.
+    longest: int = 0  # The longest n-gram, in words. 0 means no n-grams.
     terms: list[str] = []
     rarities: list[float] = []  # Each term's idf.
 
@@ -25,7 +25,7 @@ class Ngrams(BaseModel):
                 self.terms, self.rarities = fitted.get_feature_names_out().tolist(), fitted.idf_.round(4).tolist()
 
     def weights(self, texts: Sequence[str]) -> sparse.csr_array:
-        """[texts, terms], each row of unit length."""
+        """The TF-IDF weights, [texts, terms], with rows of unit length."""
         if not (self.terms and texts):
             return sparse.csr_array((len(texts), len(self.terms)), dtype=np.float32)
         return sparse.csr_array(self._vectorizer.transform(texts))

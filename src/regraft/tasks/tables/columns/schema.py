@@ -12,7 +12,7 @@ from regraft.tasks.tables.columns.types import Binary, Column, restore_column
 class Schema:
     inputs: list[Column]
     targets: list[Target]
-    split_column: str | None = None  # Of the training table.
+    split_column: str | None = None  # The training table's split column.
 
     def __post_init__(self) -> None:
         for column in self.inputs:

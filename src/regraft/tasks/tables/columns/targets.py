@@ -45,7 +45,7 @@ class TargetFit(BaseModel):
 
 
 class Target(ABC):
-    """`outputs` are the decoder's, [rows, width]. `labels` is what `encode` gives."""
+    """A target column. In its methods, `outputs` are the decoder's, [rows, width], and `labels` are `encode`'s."""
 
     def __init__(self, column: Column, fit: TargetFit) -> None:
         self.column, self.fit, self.name = column, fit, column.name
@@ -60,7 +60,7 @@ class Target(ABC):
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """[rows], as training weighs them."""
+        """Each row's loss, weighted as in training."""
 
     @abstractmethod
     def predict(self, outputs: Tensor, extras: Extras) -> dict[str, list[Any]]:
@@ -150,7 +150,7 @@ class ClassTarget(Target):
         return 1 if isinstance(self.column, Binary) else len(self.names)
 
     def encode(self, values: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """A class that training never saw is masked out."""
+        """Encode the classes, masking out any that training never saw."""
         ids = {name: index for index, name in enumerate(self.names)}
         labels = torch.tensor([ids.get(value, -1) for value in values], dtype=torch.long)
         return labels.clamp(min=0), labels >= 0
@@ -245,7 +245,7 @@ def _by_class(names: Sequence[Any], probabilities: Tensor) -> dict[str, list[Any
 
 
 def _best_threshold(scores: Any, labels: Any, weights: Any, metric: str) -> float:
-    """Halfway between two scores that occur. Of equally good thresholds, the one nearest to 0.5."""
+    """The best threshold, halfway between two scores that occur. A tie goes to the one nearest to 0.5."""
     levels, indices = np.unique(scores, return_inverse=True)
     positives, negatives = (np.bincount(indices, weights * (labels == side)) for side in (1, 0))
     tp, fp = (np.append(counts[::-1].cumsum()[::-1], 0) for counts in (positives, negatives))

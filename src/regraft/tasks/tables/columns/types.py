@@ -35,8 +35,8 @@ SEPARATORS = re.compile(r"[,;|]")
 MAX_VALUES = 10_000
 MAX_Z_SCORE = 100.0  # Features are clipped to this, so that one huge cell cannot overflow a network.
 OUTLIER_GAP = 10.0
-MAX_OUTLIERS = 0.05  # Of the distinct values. More of them are a second cluster.
-RAMP_HEIGHT = 0.7  # In deviations.
+MAX_OUTLIERS = 0.05  # A share of the distinct values. More outliers than this are a second cluster.
+RAMP_HEIGHT = 0.7  # In standard deviations.
 OUT_OF_RANGE_FACTOR = 5  # A value gets a warning if it is so many times as far from the mean as any in training.
 
 
@@ -51,18 +51,18 @@ class Features(NamedTuple):
 
 
 class Column(BaseModel, ABC):
-    """A value is what `read` makes of a cell: a JSON value, and None where the cell is missing."""
+    """A column's type. A value is what `read` makes of a cell: a JSON value, or None if the cell is missing."""
 
     name: str
     type: TypeName
     reason: str = ""
-    holds_text: bool = False  # If not, NA and its like mean missing.
+    holds_text: bool = False  # If false, NA and the like mean missing.
     spelling: Spelling = Spelling()  # The training table's, used where a later table's is ambiguous.
     fill: Any = None  # The value that stands for a missing one.
     is_restored: bool = Field(False, exclude=True)  # From a saved model, and so fitted already.
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Any:
-        """A path in the cell is relative to `folder`. Without one, no file is opened."""
+        """Parse a cell. A path in it is relative to `folder`; without a folder, no file is opened."""
         if cells.is_blank(cell) or (not self.holds_text and is_missing_word(cell)):
             return self.fill
         if isinstance(cell, dict):
@@ -73,14 +73,14 @@ class Column(BaseModel, ABC):
     def _read(self, cell: Any, spelling: Spelling) -> Any: ...
 
     def fit(self, values: list[Any], target: bool) -> None:
-        """`values` are those of the training rows that are not missing."""
+        """Fit the column to the training rows' values that are not missing."""
 
     def features(self, values: Sequence[Any]) -> Features:
-        """By default, only a flag for missing."""
+        """The values as features: by default, only a flag for missing."""
         return Features(np.array([value is None for value in values], np.float32)[:, None], _no_counts(len(values)))
 
     def count_out_of_range(self, values: Sequence[Any]) -> int:
-        """How many lie far beyond the training rows."""
+        """How many values lie far beyond the range of the training rows."""
         return 0
 
 
@@ -94,7 +94,7 @@ class Standardised(Column):
     outlier_gap: float | None = Field(OUTLIER_GAP, exclude=True)  # None to fit on all values.
 
     def fit(self, values: list[Any], target: bool) -> None:
-        """Outliers would squash the other values, so they are left out of the scale, and clipped to just beyond it."""
+        """Fit the scale without outliers, which would squash the other values, and clip them just beyond it."""
         numbers, is_outlier = self._matrix(values), np.zeros(len(values), bool)
         with np.errstate(all="ignore"):
             if self.outlier_gap:
@@ -111,7 +111,7 @@ class Standardised(Column):
             log.warning(message, is_outlier.sum(), self.name, values[is_outlier.argmax()])
 
     def outliers(self, values: list[Any], gap: float) -> NDArray[np.bool_]:
-        """Those that lie `gap` times as far from the median as all the nearer ones, as 999999 for "not known" does.
+        """Mark values `gap` times as far from the median as all the nearer ones, such as 999999 for "not known".
 
         A long tail has no such gap. Each distinct value counts once, since a mark for "not known" may fill many rows.
         """
@@ -159,7 +159,7 @@ class Standardised(Column):
 
 class Number(Standardised):
     type: Literal["number"] = "number"
-    edges: list[float] = []  # Of its ramps, standardised.
+    edges: list[float] = []  # The standardised edges of its ramps.
     currency: str | None = None  # The one sign that the training table's amounts had.
 
     def _read(self, cell: Any, spelling: Spelling) -> float:
@@ -201,7 +201,7 @@ class Date(Standardised):
 
 class Vector(Standardised):
     type: Literal["vector"] = "vector"
-    size: int = 0  # That of the first cell read.
+    size: int = 0  # The length of the first vector read.
 
     def _read(self, cell: Any, spelling: Spelling) -> list[float]:
         items = re.split(r"[\s,;]+", cell.strip().strip("[]()").strip()) if isinstance(cell, str) else cell
@@ -226,7 +226,7 @@ class Binary(Column):
     type: Literal["binary"] = "binary"
     true_label: str | None = None
     spelled: dict[str, str] = {}  # How the training table wrote `true` and `false`.
-    case_matters: bool = False  # Where nothing else tells the two labels apart.
+    case_matters: bool = False  # Set if only case tells the two labels apart.
     is_fitted_input: bool = Field(False, exclude=True)
 
     def _read(self, cell: Any, spelling: Spelling) -> bool | float:
@@ -277,7 +277,7 @@ class Labelled(Column):
 
     @cached_property
     def label_ids(self) -> dict[str, int]:
-        """A code is also found without its leading zeros, which pandas drops when it reads a file."""
+        """Each label's id. A code is also listed without its leading zeros, which pandas drops on reading."""
         ids = {name: index for index, name in enumerate(self.labels)}
         return {str(int(name)): index for name, index in ids.items() if re.fullmatch("0[0-9]{1,30}", name)} | ids
 
@@ -320,7 +320,7 @@ class Set(Labelled):
 
 
 class Text(Column):
-    """Its features here are the n-grams and a flag for missing. The model adds a backbone's vector."""
+    """A text column. Its features are n-grams and a flag for missing; the model adds a backbone's vector."""
 
     type: Literal["text"] = "text"
     holds_text: bool = True
@@ -337,7 +337,7 @@ class Text(Column):
 
 
 class Image(Column):
-    """Its feature here is a flag for missing. The model adds a backbone's vector."""
+    """An image column. Its only feature is a flag for missing; the model adds a backbone's vector."""
 
     type: Literal["image"] = "image"
 
@@ -360,7 +360,7 @@ def restore_column(saved: dict[str, Any]) -> Column:
 
 
 def label(cell: Any) -> str:
-    """One name for a value, whether a CSV file or a data frame held it: there, a blank turns 7 into 7.0."""
+    """A cell's label, the same from a CSV file as from a data frame, where a blank cell turns 7 into 7.0."""
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
     text = str(cell).strip()
@@ -368,7 +368,7 @@ def label(cell: Any) -> str:
 
 
 def labels_in(value: Any) -> list[Any]:
-    """A set's value is a list of labels, and any other value is one label."""
+    """The labels in a value: a set's list of them, or else the one label."""
     return [] if value is None else value if isinstance(value, list) else [value]
 
 

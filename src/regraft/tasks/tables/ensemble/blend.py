@@ -33,7 +33,7 @@ SELECTION_ROUNDS = 20
 
 
 class Ensemble(nn.Module):
-    """In its methods, `index` is that of a target in the schema."""
+    """Each target's members and their shares. In its methods, `index` is a target's index in the schema."""
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class Ensemble(nn.Module):
         self.shares.data[index] = torch.tensor([picks.count(name) / len(picks) for name in MEMBERS])
 
     def write(self, folder: Path) -> dict[str, Any]:
-        """Returns its entry in the manifest."""
+        """Write the ensemble, and return its entry in the manifest."""
         tensors = {f"design/{key}": tensor for key, tensor in self.input_statistics.items()}
         for index, members in enumerate(self.members):
             for name, member in members.items():

@@ -42,7 +42,7 @@ class EnsembleFitter:
             self.ensemble.choose_shares(index, self.out_of_fold(index), cv)
 
     def calibrate(self) -> float:
-        """Returns the out-of-fold loss."""
+        """Calibrate the blend, and return its out-of-fold loss."""
         blends = [
             self.ensemble.blend(index, self.out_of_fold(index), len(cv.folds))[self._scored_rows]
             for index, cv in enumerate(self.cvs)
@@ -51,7 +51,7 @@ class EnsembleFitter:
         return self._truth.mean_loss(blends)
 
     def out_of_fold(self, index: int) -> dict[str, Tensor]:
-        """By member, [rows, width]."""
+        """Each member's out-of-fold outputs, [rows, width]."""
 
         def predict(name: str, fold: int, rows: Tensor) -> Tensor:
             return self.ensemble.fold_outputs(index, name, fold, self.inputs.take(rows.numpy()))

@@ -19,7 +19,7 @@ RAMPED_TYPES = ("number", "date")
 
 
 class MemberInputs(NamedTuple):
-    """Each field is [rows, its width]."""
+    """The matrices that members read. Each field is [rows, its width]."""
 
     numbers: Tensor  # Includes binary columns, calendar features and missing-value flags.
     ramps: Tensor  # The piecewise-linear encoding of each number.
@@ -34,7 +34,7 @@ class MemberInputs(NamedTuple):
 
 
 def member_inputs(columns: Sequence[Column], features: Mapping[str, Features], statistics: Tensors) -> MemberInputs:
-    """For a column that is not yet in `statistics`, fits its statistics on these rows and adds them in place."""
+    """Build the members' inputs. A column missing from `statistics` is fitted on these rows and added there."""
     num_rows = len(features[columns[0].name].dense)
     blocks: dict[str, list[Tensor]] = {name: [torch.empty(num_rows, 0)] for name in MemberInputs._fields}
     num_ramped = max(1, sum(column.type in RAMPED_TYPES for column in columns))

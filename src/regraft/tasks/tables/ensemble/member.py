@@ -39,7 +39,7 @@ class CrossValidation:
         return time.monotonic() > self.deadline
 
     def losses(self, outputs: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """[..., rows, width] to [..., rows]."""
+        """The losses, [..., rows], of outputs [..., rows, width]."""
         labels = self.labels[rows]
         repeated = labels.expand(*outputs.shape[:-2], *labels.shape).reshape(-1, *labels.shape[1:])
         return self.target.losses(outputs.flatten(0, -2), repeated).view(outputs.shape[:-1])
@@ -58,7 +58,7 @@ class CrossValidation:
 
 
 class Member(ABC):
-    """All that it learns is in `tensors`, so it is saved with no pickle."""
+    """One kind of model in the ensemble. All that it learns is in `tensors`, so it is saved with no pickle."""
 
     time_share: ClassVar[float]  # Relative to the other members'.
 
@@ -73,7 +73,7 @@ class Member(ABC):
     @classmethod
     @abstractmethod
     def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
-        """Stops when the out-of-fold loss no longer falls, or at the deadline. Returns nothing if it has no model."""
+        """Fit until the out-of-fold loss stops falling or the deadline passes. Returns None if it has no model."""
 
     @abstractmethod
     def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:

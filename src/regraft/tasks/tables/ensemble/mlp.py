@@ -84,7 +84,7 @@ def _predict(weights: Tensors, fold: int, dense: Tensor, vectors: Tensor) -> Ten
 
 
 def _forward(weights: Tensors, dense: Tensor, vectors: Tensor, training: bool) -> Tensor:
-    """[folds, heads, rows, width]."""
+    """Every fold's and head's outputs, [folds, heads, rows, width]."""
 
     def activate(hidden: Tensor) -> Tensor:
         if not training:

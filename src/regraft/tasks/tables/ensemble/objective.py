@@ -28,8 +28,8 @@ from regraft.tasks.tables.reading import Rows
 from regraft.tasks.tables.text_encoders import OutOfTime
 from regraft.training.objective import Objective, PreviewItem, Update
 
-FITTING_SHARE, ENCODING_SHARE = 0.9, 0.6  # Of the time limit. The rest is for evaluating and saving.
-ENOUGH_SCORED = 1000  # Rows. No further fold is nested once there are so many.
+FITTING_SHARE, ENCODING_SHARE = 0.9, 0.6  # Shares of the time limit. The rest is for evaluating and saving.
+ENOUGH_SCORED = 1000  # No further fold is nested once this many rows are scored.
 NESTED_COST = 0.6  # Relative to the final fit: four models on three fifths of the rows, against five on four fifths.
 
 
@@ -39,7 +39,7 @@ class EnsembleObjective(Objective):
         self.model, self.ensemble, self.rows, self.seed = model, model.ensemble, rows, seed
         self.time_limit, self._start_time = time_limit, rows.read_at
         self._scorers: list[EnsembleScorer] = []  # The first gives the leaderboard.
-        self._outer_folds: dict[int, Holdout] = {}  # Of nested cross-validation.
+        self._outer_folds: dict[int, Holdout] = {}  # The outer folds of nested cross-validation.
         self._budgets: dict[tuple[int, str], float] = {}  # In seconds, by target and member.
         self._nested_members: set[tuple[int, str]] = set()
 
@@ -73,7 +73,7 @@ class EnsembleObjective(Objective):
         return [Update(1, lambda: [{"loss": loss}])]
 
     def _fit_member(self, name: str, *later_names: str) -> None:
-        """Fits it to each target, within its share of the time that is left."""
+        """Fit the member to each target, within its share of the time that is left."""
         targets, fitter, member_type = self.model.schema.targets, self.fitter, MEMBERS[name]
         later_shares = len(targets) * sum(MEMBERS[later].time_share for later in later_names)
         for index, target in enumerate(targets):
@@ -92,7 +92,7 @@ class EnsembleObjective(Objective):
             self._fit_nested()
 
     def evaluator(self, held_out: Rows) -> Callable[[TabularModel], Evaluation]:
-        """Given the training rows themselves, it scores by nested cross-validation."""
+        """The evaluator for `held_out`. If those are the training rows, it uses nested cross-validation."""
         is_nested = held_out.values is self.rows.values
         self._scorers.append(scorer := self._nested_scorer(held_out) if is_nested else self._held_out_scorer(held_out))
 

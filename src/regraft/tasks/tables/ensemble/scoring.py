@@ -29,7 +29,7 @@ class Holdout:
     _outputs: dict[tuple[int, str], Tensor] = field(default_factory=dict)
 
     def member_outputs(self, index: int, name: str) -> Tensor:
-        """If this ensemble lacks the member, the target's prior stands in for it."""
+        """A member's outputs on these rows, or the target's prior if this ensemble lacks the member."""
         if name not in self.ensemble.members[index]:
             return self.ensemble.schema.targets[index].unweighted().prior_outputs().expand(self.size, -1)
         if (index, name) not in self._outputs:
@@ -53,7 +53,7 @@ class EnsembleScorer:
         return [torch.cat([holdout.blend(index) for holdout in self.holdouts]) for index in indices]
 
     def evaluation(self) -> Evaluation:
-        """The blend's, with each member's uncalibrated metrics for comparison."""
+        """The blend's evaluation, with each member's uncalibrated metrics for comparison."""
         baselines: dict[str, Metrics] = {}
         for index, members in enumerate(self.final.members):
             for name in members:

@@ -20,7 +20,7 @@ IS_MACOS = sys.platform == "darwin"
 
 
 def load_lightgbm() -> Any:
-    """On macOS, torch and LightGBM each load an OpenMP runtime, and the second's worker threads crash the process."""
+    """Import LightGBM. On macOS it loads a second OpenMP runtime, whose worker threads would crash the process."""
     try:
         lightgbm = import_cleanly("lightgbm")
     except OSError as error:

@@ -21,7 +21,7 @@ TokenizedRow = tuple[int, dict[str, Tokens | None]]  # A row's index, and its to
 
 
 class NetworkObjective(Objective):
-    """Its examples are the indices of the training rows."""
+    """The network's objective, whose examples are the indices of the training rows."""
 
     def __init__(
         self, model: TabularModel, rows: Rows, learning_rates: dict[str, float], loss_function: UserLoss | None
@@ -31,7 +31,7 @@ class NetworkObjective(Objective):
 
     @cached_property
     def prepared(self) -> PreparedRows:
-        """Lazy, since a run that is finished or only being checked need not encode anything."""
+        """The encoded training rows. They are lazy, since a finished or dry run need not encode anything."""
         return self.model.prepare(self.truth.rows, cached=True, fit=True)
 
     def preview(self, example: int) -> list[PreviewItem]:
