@@ -21,7 +21,7 @@ from regraft.serve.settings import serve_options
 from regraft.tasks.registry import TASKS, find_task
 
 COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")
-PRECHECKED = COMMANDS[:-1]  # `tune` takes a recipe, which is checked as that of `train`.
+PRECHECKED = COMMANDS[:-1]  # `tune` is left out: its recipe is checked as `train`'s.
 OPENING = """# Settings
 
 <!-- Made by `make docs` from the fields' descriptions in the source. Edit those. -->

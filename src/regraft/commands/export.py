@@ -19,7 +19,7 @@ from regraft.models.saving.verify import require_close, transformers_check
 from regraft.models.text_model import TextModel
 
 FORMATS = ("hf", "onnx")
-# On the CPU in fp32, so that merging loses nothing.
+# Export runs on the CPU in fp32, so that merging loses nothing.
 EXACT = {"device": "cpu", "model.precision": "fp32", "engine": "padded"}
 HALF_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 

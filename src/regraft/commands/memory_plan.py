@@ -56,8 +56,8 @@ class Device(NamedTuple):
 class ParameterCounts(NamedTuple):
     config: Any
     matrices: list[tuple[str, int, int]]  # For each one in the layers: its name, its size, and LoRA's at a rank of 1.
-    others: int  # Embeddings, heads and norms, which are not quantized.
-    shardable: int  # The input embeddings among those, if FSDP can shard them.
+    others: int  # Parameters of embeddings, heads and norms, which are not quantized.
+    shardable: int  # The input embeddings' parameters, if FSDP can shard them.
 
     @property
     def in_layers(self) -> int:

@@ -63,7 +63,7 @@ class StoredRun:
 
     settings: dict[str, Any] = field(default_factory=dict)  # These override the recipe, by dotted key.
     splits: Splits = field(default_factory=Splits)
-    pinned: dict[str, Any] = field(default_factory=dict)  # Only an upgraded run has any.
+    pinned: dict[str, Any] = field(default_factory=dict)  # Only an upgraded run has pinned settings.
     upgraded_record: dict[str, Any] | None = None
 
     @property
@@ -238,7 +238,7 @@ class _Format1Splits(Splits):
 
     recipe: Any = None
     is_21392f7: bool = False
-    table_size: int = 0  # Before any rows are held out.
+    table_size: int = 0  # The number of rows before any are held out.
 
     def get(self, name: str, rows: Any, make: Callable[[], ArrayLike]) -> NDArray[np.int32]:
         self.stored[name] = np.asarray(self._split(name, rows), dtype=np.int32)

@@ -147,7 +147,7 @@ def _function_constants(function: Any) -> dict[str, Any]:
         if not (inspect.isroutine(value) or inspect.isclass(value)) or value.__module__ == function.__module__:
             variables[name] = value
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is not assigned yet.
+        with suppress(ValueError):  # The variable is not assigned yet.
             variables[name] = cell.cell_contents
     variables |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
     return _without_state(variables, _names([code], "STORE_GLOBAL", "STORE_DEREF"), [code])

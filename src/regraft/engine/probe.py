@@ -20,7 +20,7 @@ class Verdict:
 
     path: Literal["packed", "padded"]
     reason: str
-    pads: bool = True  # False where even masked padding changes results, so only equal lengths are batched.
+    pads: bool = True  # False if even masked padding changes results, so only equal lengths are batched.
 
 
 def trial_sequences(trunk: Trunk) -> list[Tokens]:

@@ -221,7 +221,7 @@ class Policy(TextModel):
         return text if is_done else strip_partial_marker(text.rstrip("\ufffd"), stops)
 
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
-        """[sequences, most labels]: the log-probability of each label, padded with zeros."""
+        """Each label's log-probability, [sequences, most labels], padded with zeros."""
         return self.head.logprobs(sequences, temperature)[..., 0]
 
     def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:

@@ -49,7 +49,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self.tokenizer, self.options, self.source = tokenizer, options, template_source(tokenizer)
         self.tokens = ControlTokens(tokenizer, self.source)
-        self.turn_delimiters = pattern_of(())  # These are escaped even in the assistant's text.
+        self.turn_delimiters = pattern_of(())  # They are escaped even in the assistant's text.
         self._reserved = reserved_options(tokenizer) - {"tools"}
         self._checked_outlines: set[Any] = set()
         self._warned_options: set[str] = set()

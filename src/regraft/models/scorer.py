@@ -237,7 +237,7 @@ def native_logits(network: Any, pooled: Tensor) -> Tensor:
         return torch.as_tensor(network.score(pooled))
     trunk, states = network.base_model, pooled[:, None]
     pooler_output = None
-    if hasattr(trunk, "pooler_activation"):  # ALBERT.
+    if hasattr(trunk, "pooler_activation"):  # This is ALBERT.
         pooler_output = trunk.pooler_activation(trunk.pooler(pooled))
     elif getattr(trunk, "pooler", None) is not None:
         pooler_output = trunk.pooler(states)

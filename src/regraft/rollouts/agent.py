@@ -139,7 +139,7 @@ class AgentLoop:
         self._running_tools: dict[int, Future[Observation]] = {}
         self._patience_left = self.settings.patience
         self._chats: list[Chat] = []  # The context of each trajectory's latest turn.
-        self._prompts: list[Tokens] = []  # The same, as tokens.
+        self._prompts: list[Tokens] = []  # That context, as tokens.
 
     def run(self) -> None:
         policy, trajectories = self.policy, self.trajectories

@@ -43,7 +43,7 @@ class RewardFunction:
         self.in_main_thread = not (is_async(self.function) or settings.timeout or settings.concurrency)
 
     def start(self, trajectories: Sequence[Trajectory], state: Any, failed: threading.Event) -> list[Future[Any]]:
-        """Each future gives {trajectory index: output}. No call starts once `failed` is set: calls may cost money."""
+        """Start the calls, which may cost money, unless `failed` is set. Futures give {trajectory index: output}."""
         per_sample, all_indices = self._is_verl_style or self.settings.concurrency, range(len(trajectories))
         calls = iter([[index] for index in all_indices] if per_sample else [all_indices])
 

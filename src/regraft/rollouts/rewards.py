@@ -147,7 +147,7 @@ class Rewards:
         return numbers, texts
 
     def _with_reasoning_opener(self, trajectory: Trajectory) -> Trajectory:
-        """Some chat templates end the prompt with `<think>`. That is part of the reply that rewards judge."""
+        """Prepend the `<think>` that ends some templates' prompts, since rewards judge it as part of the reply."""
         if isinstance(trajectory.prompt, str) or ends_in_prefill(trajectory.prompt):
             return trajectory
         first, *later = trajectory.turns

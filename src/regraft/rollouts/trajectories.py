@@ -18,7 +18,7 @@ class Trajectory:
     prompt: Dialogue
     turns: list[Completion] = field(default_factory=list)
     messages: Chat | None = None  # All that followed the prompt, where there are tools or an environment.
-    text: str = ""  # The same as one text, with the calls as they were written.
+    text: str = ""  # Those messages as one text, with the calls as they were written.
     ended: bool = False  # Whether it ended by itself rather than at a limit.
     stop_text: str | None = None  # The stop text that ended its last turn.
     tool_calls: int = 0

@@ -24,7 +24,7 @@ class Update(NamedTuple):
 
     divisor: float
     parts: Callable[[], Iterable[Mapping[str, Tensor]]]
-    figures: Mapping[str, float] = MappingProxyType({})  # Logged as they are.
+    figures: Mapping[str, float] = MappingProxyType({})  # They are logged as they are.
     samples: Sequence[Mapping[str, Any]] = ()  # For people to read, in samples.jsonl.
 
 

@@ -35,7 +35,7 @@ RESERVED_KEYS = ("step", "set", "eval")  # In a line of metrics.jsonl. A metric 
 
 
 class StepResult(NamedTuple):
-    line: dict[str, Any]  # For metrics.jsonl.
+    line: dict[str, Any]  # The step's line in metrics.jsonl.
     counts: dict[str, int]  # What it adds to the run's totals.
     samples: list[Mapping[str, Any]]
     failure: CodeError | None  # The error that ended it after some of its updates were applied.

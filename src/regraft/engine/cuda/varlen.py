@@ -38,7 +38,7 @@ def attend(
 
     `bounds` and `longest` are pairs, for queries and for keys. `window` is (back, ahead), with -1 for no limit.
     """
-    from torch.nn.attention.varlen import varlen_attn  # Here, so that a torch without it fails only the trial.
+    from torch.nn.attention.varlen import varlen_attn  # Imported here, so an older torch fails only the trial.
 
     inputs = query.contiguous(), key.contiguous(), value.contiguous()
     options: dict[str, Any] = {"scale": scale, "window_size": window}

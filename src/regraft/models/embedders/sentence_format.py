@@ -57,7 +57,7 @@ class Description:
     default_prompt: str = ""  # For a text that is given no role.
     pool_prompt: bool = True
     lowercase: bool = False
-    named_prompts: dict[str, str] = field(default_factory=dict)  # Besides those of the two roles.
+    named_prompts: dict[str, str] = field(default_factory=dict)  # Prompts other than the two roles'.
     default_name: str | None = None
     lengths: dict[str, int] = field(default_factory=dict)  # By role, where its length limit differs.
     reading: dict[str, Any] = field(default_factory=dict)  # For a multi-vector model: see `DEFAULT_TOKEN_RULES`.

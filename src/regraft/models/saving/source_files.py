@@ -54,7 +54,7 @@ def restore_config(folder: Path, config_type: Any, source: Source) -> None:
         return json.loads(config_type.from_pretrained(folder).to_json_string())
 
     wanted = as_loaded(written)
-    if original.get("model_type") != written["model_type"]:  # A vision-language model without its towers.
+    if original.get("model_type") != written["model_type"]:  # It is a vision-language model without its towers.
         original = (original.get("text_config") or original) | {"model_type": written["model_type"]}
     try:
         restored = _apply_changes(original, as_loaded(original), wanted, config_type.attribute_map)

@@ -52,7 +52,7 @@ class RlObjective(Objective):
         self.kl_coefficient = self._next_kl_coefficient = loss.kl or 0.0
         self.looks_ahead = recipe.rollout.ahead
         self._single_update = self.passes == self.train.minibatches == 1
-        self._drift_baseline: list[Any] | None = None  # A few of the first samples and their logprobs, as JSON values.
+        self._drift_baseline: list[Any] | None = None  # A few first samples and their logprobs, as JSON values.
         self._warned_all_masked = False
         self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
 

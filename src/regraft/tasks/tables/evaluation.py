@@ -79,7 +79,7 @@ class GroundTruth:
                 target.fit.drift = metrics.drift(errors) if rows else "no held-out row is later than the training rows"
 
     def losses(self, outputs: Sequence[Any], folds: Sequence[CalibratedFold] = ()) -> list[Values]:
-        """For each target, [rows]: its weighted loss, and zero where it is missing."""
+        """For each target, each row's weighted loss, or zero where the target is missing."""
         by_target = []
         for index, (output, (labels, known)) in enumerate(zip(outputs, self.encoded, strict=True)):
             losses = torch.empty(len(self.rows))

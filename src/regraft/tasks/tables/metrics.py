@@ -12,7 +12,7 @@ from scipy import stats
 from regraft.evaluation.statistics import Counts, Values, binary_metrics, divide, mean, mean_of_defined, roc_auc
 from regraft.tasks.tables.columns.targets import ClassTarget
 
-# The thresholds of `drift`.
+# These are the thresholds of `drift`.
 SIGNIFICANCE = 0.01
 MAX_BIAS = 0.5  # In standard deviations of the errors.
 LEVEL, MIN_COVERAGE = 0.9, 0.85

@@ -210,7 +210,7 @@ class TabularModel(Model):
         return vectors
 
     def forward(self, vectors: Vectors) -> list[Tensor]:
-        """For each target, [rows, its width]."""
+        """Each target's outputs, [rows, its width]."""
         combined = self.combiner(vectors)
         return [decoder(combined) for decoder in self.decoders]
 
@@ -219,7 +219,7 @@ class TabularModel(Model):
             yield self.encode(prepared, rows, self.tokenize(prepared, rows))
 
     def outputs(self, prepared: PreparedRows) -> list[Any]:
-        """For each target, [rows, its width] on the CPU: a tensor, or a `LazyDataset` if that would be too large."""
+        """Each target's outputs, [rows, its width], on the CPU: a tensor, or a `LazyDataset` if that is too large."""
         if not self.ensemble:
             with self.inference():
                 return self.decode(self.encode_all(prepared))

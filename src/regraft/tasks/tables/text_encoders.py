@@ -35,7 +35,7 @@ class EncoderPlan(NamedTuple):
     source: Source
     settings: EmbedderSettings  # An image's backbone reads only `trust_remote_code`.
     trained: bool
-    adapter: AdapterSettings = AdapterSettings()  # To attach when training starts.
+    adapter: AdapterSettings = AdapterSettings()  # The adapter to attach when training starts.
 
 
 class EncoderUse(BaseModel):

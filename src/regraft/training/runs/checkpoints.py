@@ -46,7 +46,7 @@ class Progress:
     latest_step: int = 0
     best: Metrics | None = None
     best_step: int | None = None
-    selection: dict[str, Any] = field(default_factory=dict)  # The step to keep, and each resample's, as candidates.
+    selection: dict[str, Any] = field(default_factory=dict)  # Bootstrap candidates: the kept step and each resample's.
     stale_evaluations: int = 0
     failed_steps: int = 0  # The number of consecutive failed steps up to now.
     totals: dict[str, int] = field(default_factory=dict)

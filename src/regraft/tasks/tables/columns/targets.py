@@ -72,7 +72,7 @@ class Target(ABC):
         return type(self)(self.column, TargetFit(**fields, class_weights=[1.0] * len(self.fit.class_weights)))
 
     def uncalibrated(self) -> Self:
-        """A copy, to be calibrated on other rows."""
+        """A copy without calibration, to be calibrated on other rows."""
         threshold = None if self.fit.threshold_for else self.fit.threshold
         return type(self)(self.column, self.fit.model_copy(update={"sharpness": 1.0, "threshold": threshold}))
 

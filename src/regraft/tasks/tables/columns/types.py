@@ -89,7 +89,7 @@ class Standardised(Column):
 
     mean: list[float] = []
     deviation: list[float] = []
-    reach: float | None = None  # The most deviations that a training row lay from the mean.
+    reach: float | None = None  # The largest z-score of any training row.
     bounds: tuple[float, float] = (-MAX_Z_SCORE, MAX_Z_SCORE)  # Narrower on a side that had outliers.
     outlier_gap: float | None = Field(OUTLIER_GAP, exclude=True)  # None to fit on all values.
 

@@ -21,7 +21,7 @@ RAMPED_TYPES = ("number", "date")
 class MemberInputs(NamedTuple):
     """The matrices that members read. Each field is [rows, its width]."""
 
-    numbers: Tensor  # Includes binary columns, calendar features and missing-value flags.
+    numbers: Tensor  # These include binary columns, calendar features and missing-value flags.
     ramps: Tensor  # The piecewise-linear encoding of each number.
     vectors: Tensor  # Backbones' embeddings and wide vector columns, each with a norm of about 1.
     components: Tensor  # The first principal components of `vectors`.

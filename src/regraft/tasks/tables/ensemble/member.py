@@ -18,7 +18,7 @@ from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
 class CrossValidation:
     """One target's training labels and folds."""
 
-    target: Target  # Without class weights, which are applied to the blend.
+    target: Target  # It has no class weights, which are applied to the blend.
     labels: Tensor
     weights: Tensor  # [rows], 0 where the label is missing.
     folds: Tensor  # [rows]: the fold that holds the row out, or -1 if every fold trains on it.
@@ -60,7 +60,7 @@ class CrossValidation:
 class Member(ABC):
     """One kind of model in the ensemble. All that it learns is in `tensors`, so it is saved with no pickle."""
 
-    time_share: ClassVar[float]  # Relative to the other members'.
+    time_share: ClassVar[float]  # Its share of the time, relative to the other members'.
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
