@@ -41,7 +41,7 @@ def ours(data: Path, scratch: Path, steps: int) -> Result:
         output=scratch / "run", overwrite=True, device="cpu", data={"train": rows, "eval": held_out}, **RECIPE
     )
     seconds = time.perf_counter() - started
-    tokens = sum(map(len, model.encoders.readers["Review Text"].tokenize(list(rows["Review Text"].dropna()), None)))
+    tokens = sum(map(len, model.encoders.by_column["Review Text"].tokenize(list(rows["Review Text"].dropna()), None)))
     flops = 6 * layer_weights(model.backbones[0]) * tokens
     return Result([seconds], [evaluate(model, test)[f"{TARGET}/roc_auc"]], flops)
 

@@ -56,7 +56,7 @@ def run_ludwig(backbone, text):
 def test_a_ludwig_recipe_runs_as_it_is(backbone):
     model, recipe = run_ludwig(backbone, LUDWIG)
     whole, adapted = model.backbones
-    assert (whole.peft_model, model.encoders.readers["review"].pooling) == (None, "cls")
+    assert (whole.peft_model, model.encoders.by_column["review"].pooling) == (None, "cls")
     assert (adapted.quantize, adapted.peft_model.peft_config["default"].r) == ("nf4", 2)
     liked, price = (target.fit for target in model.schema.targets)
     assert (liked.class_weights, liked.weight, price.loss) == ([1, 2], 3, "huber")

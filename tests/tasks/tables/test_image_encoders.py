@@ -90,7 +90,7 @@ def test_the_ensemble_reads_pictures_and_texts_and_encodes_a_picture_once(backbo
 def test_only_what_is_asked_is_trained_and_an_export_stands_alone(kind, encoder):
     rows, picture = album(24), [read_image("album/photos/0.png", "photo", Path())]
     model, frozen = fit(vision(kind), encoder=encoder), fit(kind, "frozen", **{"train.epochs": 1})
-    vectors = [trained.images.readers["photo"].embed(picture) for trained in (model, frozen)]
+    vectors = [trained.images.by_column["photo"].embed(picture) for trained in (model, frozen)]
     assert np.array_equal(*vectors) == (not encoder)
     assert Path("run/model/vision-0").is_dir() == ("trainable" in encoder)
     regraft.export("run", "alone")

@@ -206,7 +206,9 @@ def test_a_frozen_backbone_is_not_saved_and_encodes_each_text_once(bert):
     steppers = [prepare(make_recipe(None, settings), World(torch.device("cpu"))).stepper for _ in range(2)]
     assert all(stepper.streams[""].objective.prepared.size == 30 for stepper in steppers)
     [engine], [again] = (stepper.engines for stepper in steppers)
-    sequences = steppers[0].model.encoders.readers["review"].tokenize(list({row["review"] for row in rows}), "document")
+    sequences = (
+        steppers[0].model.encoders.by_column["review"].tokenize(list({row["review"] for row in rows}), "document")
+    )
     assert (engine.tokens, again.tokens) == (sum(map(len, sequences)), 0)
 
     model, steps = fit("base", rows, **FAST)

@@ -139,8 +139,8 @@ class ImageEncoders(nn.Module):
         self.encoders = [ImageEncoder(plan, placement) for plan in plans]
         for index, encoder in enumerate(self.encoders):
             self.add_module(str(index), encoder)
-        self.readers = {name: self.encoders[reading.encoder] for name, reading in readings.items()}
-        self.trained = [name for name, encoder in self.readers.items() if encoder.plan.trained]
+        self.by_column = {name: self.encoders[reading.encoder] for name, reading in readings.items()}
+        self.trained = [name for name, encoder in self.by_column.items() if encoder.plan.trained]
 
     def load_adapters(self, source: Source) -> None:
         for index, encoder in enumerate(self.encoders):
@@ -176,5 +176,5 @@ class ImageEncoders(nn.Module):
         return {"images": {"encoders": saved, "readings": readings}} if saved else {}
 
     def frozen_vectors(self, name: str, refs: Sequence[ImageRef | None], cached: bool, fit: bool) -> Floats:
-        encoder = self.readers[name]
+        encoder = self.by_column[name]
         return self.readings[name].vectors(refs, encoder.embed_cached if cached else encoder.embed, encoder.width, fit)

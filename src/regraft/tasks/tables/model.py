@@ -74,7 +74,7 @@ class TabularModel(Model):
         super().__init__(source, settings, placement)
         blueprint = new or _read_blueprint(source, settings, placement)
         self.schema, self.encoders, self.images, self.combiner_settings, self.widths = blueprint
-        self.readers: dict[str, Any] = {**self.encoders.readers, **self.images.readers}  # Each column's backbone.
+        self.column_encoders: dict[str, Any] = {**self.encoders.by_column, **self.images.by_column}
         self._warned_columns: set[str] = set()
         self._out_of_range = Counter[str]()
         self.calibrate: Callable[[TabularModel], object] | None = None  # Set by a run that has held-out rows.
@@ -89,7 +89,7 @@ class TabularModel(Model):
             self.ensemble.read(source)
         self.card = "A table model", None, f"model.predict([{dict.fromkeys(c.name for c in self.schema.inputs)!r}])"
         self.check_inputs = [
-            dict.fromkeys(self.encoders.readers, text) | dict.fromkeys(self.images.readers, _check_image(text))
+            dict.fromkeys(self.encoders.by_column, text) | dict.fromkeys(self.images.by_column, _check_image(text))
             for text in (*CHECK_TEXTS, None)
         ]
         self.eval()
@@ -97,11 +97,11 @@ class TabularModel(Model):
     def _build_network(self, combiner_settings: CombinerSettings, saved: Source | None) -> None:
         self.columns, sizes = nn.ModuleList(), {}
         for column in self.schema.inputs:
-            reader, sample = self.readers.get(column.name), column.features([None])
-            damped = bool(reader and combiner_settings.regularized)
+            encoder, sample = self.column_encoders.get(column.name), column.features([None])
+            damped = bool(encoder and combiner_settings.regularized)
             layer = ColumnLayer(sample, self.widths[column.name], combiner_settings.dropout or 0.0, damped)
             self.columns.append(layer)
-            sizes[column.name] = layer.width + (reader.width if reader else 0)
+            sizes[column.name] = layer.width + (encoder.width if encoder else 0)
         self.combiner = COMBINERS[combiner_settings.type](sizes, combiner_settings)
         self.decoders = nn.ModuleList()
         for target in self.schema.targets:
@@ -179,9 +179,9 @@ class TabularModel(Model):
                 texts[name] = values
             elif name in self.images.trained:
                 images[name] = values
-            elif name in self.images.readers:
+            elif name in self.images.by_column:
                 vectors = self.images.frozen_vectors(name, values, cached, fit)
-            elif name in self.encoders.readers and (not self.ensemble or self.ensemble.reads_text_vectors):
+            elif name in self.encoders.by_column and (not self.ensemble or self.ensemble.reads_text_vectors):
                 vectors = self.encoders.frozen_vectors(name, values, cached, fit, deadline)
             if vectors is not None:
                 features[name] = Features(np.hstack([features[name].dense, vectors]), features[name].counts)
@@ -259,9 +259,9 @@ class TabularModel(Model):
         return {"combiner": combiner, "widths": self.widths}
 
     def describe(self) -> dict[str, Any]:
-        encoders = {name: reader.describe() for name, reader in self.encoders.readers.items()}
+        encoders = {name: encoder.describe() for name, encoder in self.encoders.by_column.items()}
         combiner = self.combiner_settings
-        images = {name: {"model": reader.plan.source.name} for name, reader in self.images.readers.items()}
+        images = {name: {"model": encoder.plan.source.name} for name, encoder in self.images.by_column.items()}
         first = next(iter(encoders.values()), {"path": "packed", "reason": "it has no backbone, so nothing is padded"})
         return {
             **{key: first.get(key) for key in ("path", "reason", "pooling", "tokenizer")},
@@ -309,12 +309,12 @@ class TabularModel(Model):
 
     def _embed(self, name: str, cells: Sequence[Any]) -> Tensor:
         """[rows, width] from the column's trained backbone, with zeros where the text or the image is missing."""
-        reader, rows = self.readers[name], [row for row, cell in enumerate(cells) if cell]
-        zeros = torch.zeros(len(cells), reader.width, device=self.device)
+        encoder, rows = self.column_encoders[name], [row for row, cell in enumerate(cells) if cell]
+        zeros = torch.zeros(len(cells), encoder.width, device=self.device)
         if not rows:
             return zeros
-        embeddings = reader([cells[row] for row in rows])
-        if name in self.encoders.readers:  # An image's embedding is a unit vector already.
+        embeddings = encoder([cells[row] for row in rows])
+        if name in self.encoders.by_column:  # An image's embedding is a unit vector already.
             embeddings = nn.functional.normalize(embeddings[:, 0], dim=-1)
         return zeros.index_copy(0, to_device(rows, self.device), TRAINED_NORM * embeddings)
 

@@ -72,7 +72,7 @@ class TextEncoders(nn.Module):
             embedder = Embedder(source, settings, replace(placement, training=training, new_adapter=new_adapter))
             self.embedders.append(embedder if trained else embedder.requires_grad_(False))
             self.add_module(str(len(self.embedders) - 1), embedder)
-        self.readers = {
+        self.by_column = {
             name: self.embedders[r.encoder].shared_weight_copy(r.pooling, r.max_length) for name, r in readings.items()
         }
         self.trained = [name for name, reading in readings.items() if plans[reading.encoder].trained]
@@ -108,20 +108,20 @@ class TextEncoders(nn.Module):
     def pop_num_truncated(self) -> int:
         """How many texts were truncated since the last call."""
         total = 0
-        for reader in self.readers.values():
-            total, reader.num_truncated = total + reader.num_truncated, 0
+        for encoder in self.by_column.values():
+            total, encoder.num_truncated = total + encoder.num_truncated, 0
         return total
 
     def frozen_vectors(self, name: str, texts: Sequence[Any], cached: bool, fit: bool, deadline: float) -> Floats:
-        reader = self.readers[name]
+        encoder = self.by_column[name]
 
         def embed(distinct: list[str]) -> Any:
-            return _embed_cached(reader, distinct, deadline) if cached else reader.embed(distinct, "document")
+            return _embed_cached(encoder, distinct, deadline) if cached else encoder.embed(distinct, "document")
 
-        return self.readings[name].vectors(texts, embed, reader.width, fit)
+        return self.readings[name].vectors(texts, embed, encoder.width, fit)
 
     def tokenize(self, name: str, texts: Sequence[str | None]) -> list[Tokens | None]:
-        sequences = iter(self.readers[name].tokenize(list(filter(None, texts)), "document"))
+        sequences = iter(self.by_column[name].tokenize(list(filter(None, texts)), "document"))
         return [next(sequences) if text else None for text in texts]
 
     def _share_bases(self) -> None:
@@ -142,9 +142,9 @@ def read_encoders(
     return plans, {name: EncoderUse(**fields) for name, fields in saved.get("readings", {}).items()}
 
 
-def _embed_cached(reader: Embedder, texts: list[str], deadline: float) -> Floats:
+def _embed_cached(encoder: Embedder, texts: list[str], deadline: float) -> Floats:
     """Embed through the cache, giving up once the pace shows that it will miss `deadline` (`time.monotonic`)."""
-    cache, vectors, start_time, done = VectorCache(reader), [], time.monotonic(), 0
+    cache, vectors, start_time, done = VectorCache(encoder), [], time.monotonic(), 0
     with track("Encoding texts", len(texts)) as advance:
         for chunk in chunks(texts, 512):
             expected_seconds = (time.monotonic() - start_time) * len(texts) / done if done else 0

@@ -77,8 +77,8 @@ class NetworkObjective(Objective):
 def preview(model: TabularModel, row: Row) -> list[PreviewItem]:
     items: list[PreviewItem] = []
     for column in model.schema.columns:
-        value, reader = display_row(row)[column.name], model.encoders.readers.get(column.name)
-        if reader and value:
-            value = reader.tokenize([value], "document")[0]
-        items.append((f"{column.name} as {column.type}", value, reader.backbone.tokenizer if reader else None))
+        value, encoder = display_row(row)[column.name], model.encoders.by_column.get(column.name)
+        if encoder and value:
+            value = encoder.tokenize([value], "document")[0]
+        items.append((f"{column.name} as {column.type}", value, encoder.backbone.tokenizer if encoder else None))
     return items
