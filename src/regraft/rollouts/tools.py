@@ -78,7 +78,7 @@ class EnvironmentSpec(NamedTuple):
     takes_extra_info: bool
 
     def check_extra_info(self, row: Mapping[str, Any], unused: Sequence[str]) -> None:
-        """Refuse tool arguments in the `extra_info` of verl's rows, which would otherwise be silently dropped."""
+        """Refuse tool arguments in a verl row's `extra_info` if no tool would get them."""
         if self.takes_extra_info or "extra_info" in unused or not isinstance(row.get("extra_info"), Mapping):
             return
         for key in ("tools_kwargs", "interaction_kwargs"):

@@ -26,9 +26,9 @@ NUM_FOLDS, MAX_STRATA, NUM_QUANTILES, MANY_GROUPS = 5, 100, 10, 2000
 
 
 def find_clusters(rows: RowList, duplicates: DuplicateFinder) -> Clusters:
-    """Group the rows into clusters. Shared texts can chain most rows together, as when a few documents recur.
+    """Group the rows into clusters that must stay on one side of a split.
 
-    New rows will then share those texts too, so only exact duplicates and groups are kept together.
+    If shared texts chain most rows together, new rows will share them too, so only exact duplicates and groups count.
     """
     clusters = _connected_rows(rows, duplicates.keys)
     if max(map(len, clusters)) > len(rows) / 2:
