@@ -62,7 +62,7 @@ def main() -> None:
     command = [sys.executable, "-m", "regraft", "serve", MINILM, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = int(next(found for line in server.stderr or () if (found := re.search(r"127.0.0.1:(\d+)", line)))[1])
+            port = int(next(match for line in server.stderr or () if (match := re.search(r"127.0.0.1:(\d+)", line)))[1])
             served, statuses = asyncio.run(load(port, texts, arguments.each, arguments.seconds))
         finally:
             server.terminate()
