@@ -40,27 +40,27 @@ TOOLS = {
 }
 
 
-def request(chance: random.Random, unseen: bool) -> tuple[str, list[Any], dict[str, Any]]:
+def request(rng: random.Random, unseen: bool) -> tuple[str, list[Any], dict[str, Any]]:
     """A question, two tools of which one fits, and the right call."""
-    names = chance.sample(list(TOOLS), 2)
-    name = chance.choice(names)
-    words = {key: own.split()[12:] if unseen else own.split()[:12] for key, own in VALUES.items()}
-    arguments = {key: chance.choice(words.get(key) or range(2 + unseen, 90, 2)) for key in TOOLS[name][0]}
-    kinds = ({key: {"type": kind} for key, kind in TOOLS[own][0].items()} for own in names)
+    names = rng.sample(list(TOOLS), 2)
+    name = rng.choice(names)
+    words = {key: values.split()[12:] if unseen else values.split()[:12] for key, values in VALUES.items()}
+    arguments = {key: rng.choice(words.get(key) or range(2 + unseen, 90, 2)) for key in TOOLS[name][0]}
+    kinds = ({key: {"type": kind} for key, kind in TOOLS[tool][0].items()} for tool in names)
     functions = [
-        {"name": own, "parameters": {"type": "object", "properties": kind}}
-        for own, kind in zip(names, kinds, strict=True)
+        {"name": tool, "parameters": {"type": "object", "properties": kind}}
+        for tool, kind in zip(names, kinds, strict=True)
     ]
-    question = chance.choice(TOOLS[name][1].split("|")).format(**arguments)
+    question = rng.choice(TOOLS[name][1].split("|")).format(**arguments)
     return (
         question,
-        [{"type": "function", "function": own} for own in functions],
+        [{"type": "function", "function": function} for function in functions],
         {"name": name, "arguments": arguments},
     )
 
 
-def tool_chat(chance: random.Random) -> dict[str, Any]:
-    question, tools, call = request(chance, unseen=False)
+def tool_chat(rng: random.Random) -> dict[str, Any]:
+    question, tools, call = request(rng, unseen=False)
     calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
     rest = [{"role": "tool", "content": "ok"}, {"role": "assistant", "content": "Done."}]
     return {"messages": [{"role": "user", "content": question}, calling, *rest], "tools": tools}
@@ -82,10 +82,12 @@ def right_calls(model: str, *settings: str, count: int = 100) -> int:
 
             def is_right(seed: int) -> bool:
                 question, tools, call = request(random.Random(seed), unseen=True)
-                asked = {"model": model, "messages": [{"role": "user", "content": question}], "tools": tools}
-                chunks = client.chat.completions.create(**asked, max_tokens=48, stream=True)
-                made = [own.function for chunk in chunks for own in chunk.choices[0].delta.tool_calls or ()]
-                return [{"name": own.name, "arguments": json.loads(own.arguments)} for own in made] == [call]
+                body = {"model": model, "messages": [{"role": "user", "content": question}], "tools": tools}
+                chunks = client.chat.completions.create(**body, max_tokens=48, stream=True)
+                functions = [delta.function for chunk in chunks for delta in chunk.choices[0].delta.tool_calls or ()]
+                return [
+                    {"name": function.name, "arguments": json.loads(function.arguments)} for function in functions
+                ] == [call]
 
             with ThreadPoolExecutor(16) as pool:
                 return sum(pool.map(is_right, range(count)))
@@ -96,9 +98,9 @@ def right_calls(model: str, *settings: str, count: int = 100) -> int:
 def tools(scratch: Path) -> None:
     import regraft
 
-    chance, started = random.Random(0), time.perf_counter()
+    rng, started = random.Random(0), time.perf_counter()
     recipe = {"model": {"name": SMOL, "chat_template": "plain"}, "adapter": {"rank": 16}, "output": scratch / "run"}
-    rows = [tool_chat(chance) for _ in range(320)]
+    rows = [tool_chat(rng) for _ in range(320)]
     regraft.train(task="sft", data={"train": rows}, train={"batch_size": 8, "learning_rate": 1e-3}, **recipe)
     print(f"Trained in {time.perf_counter() - started:.0f} s.")
     tuned, untuned = right_calls(str(scratch / "run")), right_calls(SMOL, "model.chat_template=plain")
@@ -110,10 +112,10 @@ def tokens(scratch: Path) -> None:
     import regraft
 
     template = Path(str(getattr(find_spec("trl"), "origin", ""))).parent / "chat_templates/qwen3.jinja"
-    model, chance = regraft.load(SMOL, chat_template=str(template)), random.Random(0)
+    model, rng = regraft.load(SMOL, chat_template=str(template)), random.Random(0)
 
     def text(words: int) -> str:
-        return " ".join(chance.choices(VALUES["item"].split(), k=words))
+        return " ".join(rng.choices(VALUES["item"].split(), k=words))
 
     for thought in (20, 100, 400):
         chat: list[dict[str, Any]] = [{"role": "system", "content": text(60)}]
@@ -133,13 +135,11 @@ def tokens(scratch: Path) -> None:
 
 def start(scratch: Path, count: str = "100000") -> None:
     """Through the command alone, so that it also times an earlier release."""
-    chance, words = random.Random(0), " ".join(VALUES.values()).split()
+    rng, words = random.Random(0), " ".join(VALUES.values()).split()
     with (scratch / "chats.jsonl").open("w") as file:
         for _ in range(int(count)):
-            roles = ["user", "assistant"] * chance.randint(1, 4)
-            chat = [
-                {"role": role, "content": " ".join(chance.choices(words, k=chance.randint(10, 60)))} for role in roles
-            ]
+            roles = ["user", "assistant"] * rng.randint(1, 4)
+            chat = [{"role": role, "content": " ".join(rng.choices(words, k=rng.randint(10, 60)))} for role in roles]
             print(json.dumps({"messages": chat}), file=file)
     settings = ["task=sft", f"model={SMOL}", f"data.train={scratch}/chats.jsonl", f"output={scratch}/run"]
     started = time.perf_counter()

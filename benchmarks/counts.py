@@ -65,9 +65,9 @@ def main(folder: str, device: Any) -> None:
     values = {"task": "sft", "model": folder, "adapter.rank": 4, "data.train": ROWS, "train.epochs": 3}
     stepper, prompts = prepare(make_recipe(None, values), World(GPU)).stepper, [row["prompt"] for row in ROWS]
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, use_kernels=False).to(GPU)
-    theirs = peft.get_peft_model(network, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+    peft_model = peft.get_peft_model(network, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
     tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<pad>", padding_side="left")
-    trained = [weight for weight in theirs.parameters() if weight.requires_grad]
+    trained = [weight for weight in peft_model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
 
     def their_step() -> None:
@@ -75,7 +75,7 @@ def main(folder: str, device: Any) -> None:
             GPU
         )
         with torch.autocast("cuda", torch.bfloat16):
-            loss = theirs(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+            loss = peft_model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
@@ -84,10 +84,10 @@ def main(folder: str, device: Any) -> None:
 
     def their_samples(count: int) -> None:
         inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(GPU)
-        theirs.generate(**inputs, max_new_tokens=count, do_sample=True, top_k=0)
+        peft_model.generate(**inputs, max_new_tokens=count, do_sample=True, top_k=0)
 
     stepper.step(1), their_step()
-    found = {
+    results = {
         "A step, regraft": counted(lambda: stepper.step(2), device),
         "A step, transformers and PEFT": counted(their_step, device),
         "A token, regraft": for_a_token(
@@ -95,7 +95,7 @@ def main(folder: str, device: Any) -> None:
         ),
         "A token, generate": for_a_token(their_samples, device),
     }
-    for name, counts in found.items():
+    for name, counts in results.items():
         print(f"{name}: " + ", ".join(f"{counts[kind]:,.0f} {kind}" for kind in ("syncs", "casts", "operations")))
 
 

@@ -21,7 +21,7 @@ after_step: list[Callable[[], None]] = []  # Each is called when one of our step
 class Result(NamedTuple):
     seconds: list[float]  # Of each timed step.
     values: list[float]  # To hold against the other side's.
-    flops: float = 0  # Needed by those steps: the products with weights, without attention's or any replays.
+    flops: float = 0  # Needed by those steps: the matmuls with weights, without attention's or any replays.
 
 
 Side = Callable[[Path, Path, int], Result | None]  # From the data folder, a scratch folder and the number of steps.

@@ -13,7 +13,7 @@ import pandas as pd
 
 import regraft
 
-COLUMNS, PICTURES, FOLDS = (
+COLUMNS, IMAGES, FOLDS = (
     ["bedrooms", "bathrooms", "area", "zipcode"],
     ["frontal", "kitchen", "bedroom", "bathroom"],
     3,
@@ -21,16 +21,16 @@ COLUMNS, PICTURES, FOLDS = (
 
 
 def errors(houses: pd.DataFrame, inputs: list[str]) -> np.ndarray:
-    found = []
+    squared_errors = []
     for fold in range(FOLDS):
         train, test = houses[houses.index % FOLDS != fold], houses[fold::FOLDS]
         with tempfile.TemporaryDirectory() as output:
             settings = {"input_features": inputs, "output_features": "price", "output": output}
             model = regraft.train(task="tabular", data={"train": train}, **settings)
-            regraft.evaluate(model, test, each := f"{output}/each.jsonl")  # Unlike `predict`, it uses the cache.
-            predicted = pd.read_json(each, lines=True)["price_prediction"].to_numpy()
-            found += list(np.square(predicted - test["price"]))
-    return np.array(found)
+            regraft.evaluate(model, test, predictions := f"{output}/each.jsonl")  # Unlike `predict`, it uses the cache.
+            predicted = pd.read_json(predictions, lines=True)["price_prediction"].to_numpy()
+            squared_errors += list(np.square(predicted - test["price"]))
+    return np.array(squared_errors)
 
 
 if __name__ == "__main__":
@@ -40,9 +40,9 @@ if __name__ == "__main__":
     logging.getLogger("regraft").setLevel(logging.ERROR)
     regraft.tune_process()
     table = pd.read_csv(folder / "HousesInfo.txt", sep=" ", names=[*COLUMNS, "price"])
-    paths = {name: [str(folder / f"{row + 1}_{name}.jpg") for row in table.index] for name in PICTURES}
+    paths = {name: [str(folder / f"{row + 1}_{name}.jpg") for row in table.index] for name in IMAGES}
     table = table.assign(price=np.log(table["price"]), **paths).sample(frac=1, random_state=0, ignore_index=True)
-    without, both = errors(table, COLUMNS), errors(table, COLUMNS + PICTURES)
+    without, both = errors(table, COLUMNS), errors(table, COLUMNS + IMAGES)
     draws = np.random.default_rng(0).integers(len(table), size=(1000, len(table)))
     low, high = np.percentile(np.sqrt(both[draws].mean(1) / without[draws].mean(1)), [2.5, 97.5])
     print(

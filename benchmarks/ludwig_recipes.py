@@ -20,7 +20,7 @@ if __name__ == "__main__":
     counts = {"With no pictures": Counter(), "With pictures": Counter()}
     for path in sorted(parser.parse_args().folder.rglob("*.yaml")):
         recipe = yaml.safe_load(path.read_text("utf-8"))
-        inputs, targets = ({own.get("type") for own in recipe.get(side, ())} for side in FEATURE_LISTS)
+        inputs, targets = ({feature.get("type") for feature in recipe.get(side, ())} for side in FEATURE_LISTS)
         if not targets or inputs - {*TYPES} or targets - {"text", *TARGETS}:
             continue
         count = counts["With pictures" if "image" in inputs else "With no pictures"]

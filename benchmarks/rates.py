@@ -24,7 +24,7 @@ def words_of(text: str) -> list[str]:
 
 RULES = {
     "words": lambda text: fmean(word in words_of(text) for word in ("and", "you", "not")),
-    "five": lambda text: ("." in text) * max(0, 1 - abs(len(words_of(text.partition(".")[0])) - 5) / 5),
+    "five": lambda text: max(0, 1 - abs(len(words_of(text.partition(".")[0])) - 5) / 5) if "." in text else 0,
     "no-e": lambda text: min(1, len({word for word in words_of(text) if "e" not in word}) / 10),
     "s-words": lambda text: min(1, len({word for word in words_of(text) if word.startswith("s")}) / 3),
 }
@@ -53,16 +53,18 @@ def main() -> None:
     parser.add_argument("--rates", nargs="+", type=float, default=[None], help="default: regraft's")
     parser.add_argument("--schedules", nargs="+", default=[None], help="default: regraft's")
     parser.add_argument("--steps", type=int, default=40)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
     regraft.tune_process()
-    texts = (row["text"] for row in read_rows(given.data / "sst2/train.jsonl"))
+    texts = (row["text"] for row in read_rows(arguments.data / "sst2/train.jsonl"))
     rows = [{"prompt": start} for start in dict.fromkeys(" ".join(text.split()[:4]) for text in texts)]
-    for rule, schedule, rate in product(given.rules, given.schedules, given.rates):
-        recipe = {"task": given.task, "model": given.model, "adapter.rank": given.rank or None}
+    for rule, schedule, rate in product(arguments.rules, arguments.schedules, arguments.rates):
+        recipe = {"task": arguments.task, "model": arguments.model, "adapter.rank": arguments.rank or None}
         recipe |= {"train.learning_rate": rate} | ({"train.schedule": schedule} if schedule else {})
-        result = run(rows, rule, given.steps, recipe)
-        print(f"{given.task} {given.model} rank {given.rank}, {rule}, {schedule} {rate}: {result}", flush=True)
+        result = run(rows, rule, arguments.steps, recipe)
+        print(
+            f"{arguments.task} {arguments.model} rank {arguments.rank}, {rule}, {schedule} {rate}: {result}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -45,12 +45,14 @@ def main() -> None:
         {"temperature": 1, "max_new_tokens": recipe["rollout"]["max_new_tokens"]},
     )
     for name, policy in {"before": base, "after": trained}.items():
-        made = policy.complete(held_out, Decoding(**sampling), prompt_seeds(held_out, 0))
-        texts = [prompt + completion.text for prompt, completion in zip(held_out, made, strict=True)]
-        whole = [((*c.prompt.ids, *c.sample.ids), len(c.prompt)) for c in made]
+        completions = policy.complete(held_out, Decoding(**sampling), prompt_seeds(held_out, 0))
+        texts = [prompt + completion.text for prompt, completion in zip(held_out, completions, strict=True)]
+        sequences = [((*c.prompt.ids, *c.sample.ids), len(c.prompt)) for c in completions]
         with base.inference():
-            at_start = float(base([sequence_for_targets(ids, range(start, len(ids))) for ids, start in whole]).sum())
-        kl = (sum(sum(completion.sample.logprobs) for completion in made) - at_start) / len(made)
+            at_start = float(
+                base([sequence_for_targets(ids, range(start, len(ids))) for ids, start in sequences]).sum()
+            )
+        kl = (sum(sum(completion.sample.logprobs) for completion in completions) - at_start) / len(completions)
         share = (positive.score(texts) > negative.score(texts)).mean()
         print(f"{name}: {share:.1%} positive, KL {kl:.2f}", *map(repr, texts[:5]), sep="\n  ")
 

@@ -46,10 +46,10 @@ def watch(
 
 
 def write(path: Path, columns: tuple[str, ...], count: int, words: int = 7) -> Path:
-    chance = random.Random(0)
+    rng = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
-            file.write(json.dumps({name: " ".join(chance.choices(WORDS, k=words)) for name in columns}) + "\n")
+            file.write(json.dumps({name: " ".join(rng.choices(WORDS, k=words)) for name in columns}) + "\n")
     return path
 
 
@@ -142,7 +142,7 @@ def lines(run: Path) -> int:
 
 
 def shown(peaks: list[int]) -> str:
-    return ", ".join(f"{own / 1e9:.2f}" for own in peaks)
+    return ", ".join(f"{size / 1e9:.2f}" for size in peaks)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from harness import WARMUP, after_step
 
 KINDS = {
-    "products": r"mkldnn::|aten::(mm|addmm_?|mv)$",
+    "matmuls": r"mkldnn::|aten::(mm|addmm_?|mv)$",
     "attention": r"aten::(_scaled_dot_product|bmm)",
     "other operations": r"aten::",
     "Python": r"",

@@ -47,7 +47,7 @@ def python_of(peer: str, arguments: argparse.Namespace) -> str:
 
 
 def ceiling() -> float:
-    """Floating-point operations a second, in the best of several large matrix products by MKL and by oneDNN."""
+    """Floating-point operations a second, in the best of several large matmuls by MKL and by oneDNN."""
     import torch
 
     matrix, times = torch.randn(3072, 3072), []
@@ -66,8 +66,8 @@ def run_side(name: str, side: str, python: str, steps: int, arguments: argparse.
     result = dict(json.loads((arguments.scratch / "result.json").read_text()))
     if seconds := result.get("seconds"):
         top = ceiling()
-        share = f"{result['flops'] / sum(seconds) / top:.0%} of " * bool(result["flops"])
-        start = "".join(f"; step 1 began at {own - started:.1f} s" for own in result["began"][:1])
+        share = f"{result['flops'] / sum(seconds) / top:.0%} of " if result["flops"] else ""
+        start = "".join(f"; step 1 began at {moment - started:.1f} s" for moment in result["began"][:1])
         spent = f"{fmean(seconds):.3g} s over {len(seconds)} steps, {result['peak'] / 1e9:.2f} GB"
         print(f"  {side}: {spent}; {share}a ceiling of {top / 1e9:.0f} GFLOP/s{start}", flush=True)
     return result
@@ -77,28 +77,32 @@ def ratio(slower: list[float], faster: list[float]) -> str:
     """Over the steps that both took, with a paired bootstrap's 95% interval."""
     pairs, draws = list(zip(slower, faster, strict=False)), random.Random(0)
 
-    def of(own: list[tuple[float, float]]) -> float:
-        return sum(a for a, _ in own) / sum(b for _, b in own)
+    def ratio_of_sums(sample: list[tuple[float, float]]) -> float:
+        return sum(a for a, _ in sample) / sum(b for _, b in sample)
 
     if len(pairs) == 1:
-        return f"{of(pairs):.2f}x (once)"
-    cuts = quantiles([of(draws.choices(pairs, k=len(pairs))) for _ in range(2000)], n=40)
-    return f"{of(pairs):.2f}x ({cuts[0]:.2f} to {cuts[-1]:.2f} over {len(pairs)} steps)"
+        return f"{ratio_of_sums(pairs):.2f}x (once)"
+    cuts = quantiles([ratio_of_sums(draws.choices(pairs, k=len(pairs))) for _ in range(2000)], n=40)
+    return f"{ratio_of_sums(pairs):.2f}x ({cuts[0]:.2f} to {cuts[-1]:.2f} over {len(pairs)} steps)"
 
 
 def compare(name: str, work: Work, arguments: argparse.Namespace) -> bool:
     """Our side takes every step that any peer had time for."""
     python, steps = python_of(work.peer, arguments), arguments.steps
     peers = {side: run_side(name, side, python, steps, arguments) for side in list(work.peers)[: arguments.peers]}
-    ours = run_side(name, "regraft", sys.executable, max(len(own["seconds"]) for own in peers.values()), arguments)
+    ours = run_side(
+        name, "regraft", sys.executable, max(len(result["seconds"]) for result in peers.values()), arguments
+    )
     for side, theirs in peers.items():
         memory = f"in {ours['peak'] / theirs['peak']:.0%} of its memory"
         print(f"  Beside {side}: {ratio(theirs['seconds'], ours['seconds'])} as fast, {memory}")
     if work.check:
         ours = run_side(name, "our check", sys.executable, 1, arguments)
         peers = {"": run_side(name, "their check", python, 1, arguments)}
-    gap = max(work.gap(*pair) for own in peers.values() for pair in zip(ours["values"], own["values"], strict=True))
-    shown = " and ".join(str([round(v, 5) for v in own["values"][:2]]) for own in (ours, *peers.values()))
+    gap = max(
+        work.gap(*pair) for result in peers.values() for pair in zip(ours["values"], result["values"], strict=True)
+    )
+    shown = " and ".join(str([round(v, 5) for v in result["values"][:2]]) for result in (ours, *peers.values()))
     print(f"  {work.compared}: {shown}, {'off' if gap <= work.tolerance else 'DISAGREEING'} by {gap:.1e}", flush=True)
     return gap <= work.tolerance
 
@@ -126,8 +130,8 @@ def be_side(arguments: argparse.Namespace) -> None:
     side = {"prepare": work.prepare, **work.peers, **checks}.get(name) or work.ours
     with profiled(arguments.steps) if name == "profiled" else nullcontext() as spent:
         result = side(arguments.data, arguments.scratch, arguments.steps)
-    found = {**(result._asdict() if result else {}), "peak": max(peaks, default=peak_memory()), "began": began}
-    (arguments.scratch / "result.json").write_text(json.dumps(found | {"spent": spent}))
+    report = {**(result._asdict() if result else {}), "peak": max(peaks, default=peak_memory()), "began": began}
+    (arguments.scratch / "result.json").write_text(json.dumps(report | {"spent": spent}))
 
 
 def main() -> None:

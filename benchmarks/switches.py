@@ -22,7 +22,7 @@ def prefixes() -> None:
     patch("regraft.engine.engine.Engine._shares_prefixes", False).start()
 
 
-def products() -> None:
+def matmuls() -> None:
     _disable("models.backbone", "use_quick_lora", "use_onednn_matmuls")
     _disable("generation.decoder", "can_prepack")
 
@@ -38,4 +38,4 @@ def allocator() -> None:
     os.environ["MALLOC_UNTUNED"] = "1"  # regraft leaves glibc alone where any such variable is set.
 
 
-SWITCHES = {switch.__name__: switch for switch in (packing, prefixes, products, layers, allocator)}
+SWITCHES = {switch.__name__: switch for switch in (packing, prefixes, matmuls, layers, allocator)}

@@ -28,10 +28,10 @@ def ours(table: Table, train: pd.DataFrame, test: pd.DataFrame, settings: dict[s
     target = {"name": table.target, "type": "number" if table.is_number else None}
     settings = {"output_features": [target], "output": "run", "overwrite": True, **settings}
     model = regraft.train(task="tabular", data={"train": train}, **settings)
-    found = model.predict(test, probabilities=not table.is_number)
+    predictions = model.predict(test, probabilities=not table.is_number)
     if table.is_number:
-        return found[f"{table.target}_prediction"]
-    return found[[f"{table.target}_probability_{name}" for name in sorted(train[table.target].unique())]]
+        return predictions[f"{table.target}_prediction"]
+    return predictions[[f"{table.target}_probability_{name}" for name in sorted(train[table.target].unique())]]
 
 
 def catboost(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
@@ -41,7 +41,7 @@ def catboost(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float
     words = [name for name in test if not pd.api.types.is_numeric_dtype(test[name])]
     options = {"cat_features": [name for name in words if name not in table.texts], "text_features": list(table.texts)}
     model = (catboost.CatBoostRegressor if table.is_number else catboost.CatBoostClassifier)(verbose=0, **options)
-    inputs, new = (own[test.columns].fillna(dict.fromkeys(words, "")) for own in (train, test))
+    inputs, new = (split[test.columns].fillna(dict.fromkeys(words, "")) for split in (train, test))
     model.fit(inputs, train[table.target], callbacks=[Deadline(time.monotonic() + limit)])
     return model.predict(new) if table.is_number else model.predict_proba(new)
 
@@ -66,7 +66,7 @@ def linear(table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) 
         (preprocessing.OneHotEncoder(handle_unknown="ignore"), [name for name in words if name not in table.texts]),
         *((TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True), name) for name in table.texts),
     )
-    inputs, new = (own[test.columns].fillna(dict.fromkeys(words, "")) for own in (train, test))
+    inputs, new = (split[test.columns].fillna(dict.fromkeys(words, "")) for split in (train, test))
     model = linear_model.Ridge() if table.is_number else linear_model.LogisticRegression(max_iter=500)
     grid = {"alpha" if table.is_number else "C": [0.03, 0.1, 0.3, 1, 3, 10, 30]}
     search = model_selection.GridSearchCV(model, grid, scoring=None if table.is_number else "neg_log_loss", cv=3)
@@ -99,17 +99,17 @@ SIDES = {
 
 def errors_of(side: str, table: Table, train: pd.DataFrame, test: pd.DataFrame, limit: float) -> Any:
     """Each test row's squared error or log loss."""
-    found, truth = np.array(SIDES[side](table, train, test.drop(columns=table.target), limit)), test[table.target]
+    predictions, truth = np.array(SIDES[side](table, train, test.drop(columns=table.target), limit)), test[table.target]
     if table.is_number:
-        return np.square(found - truth.to_numpy())
-    places = np.searchsorted(sorted(train[table.target].unique()), truth.to_numpy())
-    return -np.log(found[np.arange(len(found)), places].clip(1e-12))
+        return np.square(predictions - truth.to_numpy())
+    classes = np.searchsorted(sorted(train[table.target].unique()), truth.to_numpy())
+    return -np.log(predictions[np.arange(len(predictions)), classes].clip(1e-12))
 
 
 def run_side(side: str, name: str, arguments: argparse.Namespace) -> None:
     train, test = TABLES[name].split(arguments.folder)
     orders = [train, *(train.sample(frac=1, random_state=seed) for seed in range(1, arguments.samples))]
-    errors = [errors_of(side, TABLES[name], own[: arguments.rows], test, arguments.limit) for own in orders]
+    errors = [errors_of(side, TABLES[name], rows[: arguments.rows], test, arguments.limit) for rows in orders]
     np.save("errors.npy", np.mean(errors, 0))
 
 
@@ -118,7 +118,7 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
     for side in arguments.sides:
         with tempfile.TemporaryDirectory() as scratch:
             python = arguments.peers if side in ("catboost", "autogluon") else sys.executable
-            options = [f"--{key}={own}" for key in ("limit", "rows", "samples") if (own := getattr(arguments, key))]
+            options = [f"--{key}={value}" for key in ("limit", "rows", "samples") if (value := getattr(arguments, key))]
             words = [arguments.folder.resolve(), *options, "--run", side, name]
             started, cold = time.monotonic(), {"REGRAFT_CACHE": scratch} if side == "best" else {}
             subprocess.run([python, Path(__file__).resolve(), *words], cwd=scratch, check=True, env=cold | os.environ)
@@ -131,7 +131,7 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
         print(f"{name}, {side}: {finish(errors.mean()):.5g} in {seconds:.0f} s; {ratio}", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(DEVELOPMENT | REPORTED))
@@ -142,13 +142,17 @@ if __name__ == "__main__":
     parser.add_argument("--ablate", action="store_true", help="measure what each member of our ensemble adds")
     parser.add_argument("--peers", default=sys.executable)
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.run:
-        run_side(given.run[0], given.run[1], given)
-    elif given.ablate:
+    arguments = parser.parse_args()
+    if arguments.run:
+        run_side(arguments.run[0], arguments.run[1], arguments)
+    elif arguments.ablate:
         from table_ablation import ablate  # The peers' Python has no regraft.
 
-        ablate(given.tables, given.folder, given.rows or 1000)
+        ablate(arguments.tables, arguments.folder, arguments.rows or 1000)
     else:
-        for chosen in given.tables:
-            compare(chosen, given)
+        for name in arguments.tables:
+            compare(name, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -30,9 +30,9 @@ if __name__ == "__main__":
         )
         print(f"BM25: nDCG@10 {regraft.evaluate('bm25', arguments.folder)['ndcg@10']:.3f}")
         for name, hybrid in (("Dense", False), ("Hybrid", True)):
-            found = regraft.evaluate(model, arguments.folder, baseline=MINILM, hybrid=hybrid)
-            low, high = (found[f"difference/ndcg@10/{end}"] for end in ("low", "high"))
+            metrics = regraft.evaluate(model, arguments.folder, baseline=MINILM, hybrid=hybrid)
+            low, high = (metrics[f"difference/ndcg@10/{end}"] for end in ("low", "high"))
             print(
-                f"{name}: {found['baseline/ndcg@10']:.3f} to {found['ndcg@10']:.3f} ({low:+.3f} to {high:+.3f})",
+                f"{name}: {metrics['baseline/ndcg@10']:.3f} to {metrics['ndcg@10']:.3f} ({low:+.3f} to {high:+.3f})",
                 flush=True,
             )

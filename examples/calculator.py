@@ -50,9 +50,9 @@ def _value(node: ast.expr) -> float:
 
 def solved(completions: list[list[dict[str, Any]]], answer: list[int]) -> list[float]:
     """Whether the last number of the model's last words is the answer."""
-    said = (messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in completions)
-    numbers = (re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))[-1:] for text in said)
-    return [float(own == [str(truth)]) for own, truth in zip(numbers, answer, strict=True)]
+    replies = (messages[-1]["content"] if messages[-1]["role"] == "assistant" else "" for messages in completions)
+    numbers = (re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))[-1:] for text in replies)
+    return [float(last == [str(truth)]) for last, truth in zip(numbers, answer, strict=True)]
 
 
 def problems(count: int) -> list[dict[str, Any]]:

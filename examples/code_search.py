@@ -82,8 +82,8 @@ def main() -> None:
     query = "check whether a file exists"
     scores = model.embed([row["positive"] for row in test], "document") @ model.embed(query, "query")
     print(f"\nSearching the held-out functions for {query!r}:")
-    for place in scores.argsort()[::-1][:3]:
-        print(f"  {scores[place]:.2f}  {test[place]['name']}  ({test[place]['query']})")
+    for index in scores.argsort()[::-1][:3]:
+        print(f"  {scores[index]:.2f}  {test[index]['name']}  ({test[index]['query']})")
 
 
 if __name__ == "__main__":

@@ -13,5 +13,5 @@ def final_number(text: str) -> float | None:
 
 
 def exact_answer(completions: list[list[dict[str, str]]], answer: list[str]) -> list[float]:
-    given = (final_number(completion[0]["content"]) for completion in completions)
-    return [float(number == final_number(truth)) for number, truth in zip(given, answer, strict=True)]
+    numbers = (final_number(completion[0]["content"]) for completion in completions)
+    return [float(number == final_number(truth)) for number, truth in zip(numbers, answer, strict=True)]

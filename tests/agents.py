@@ -56,9 +56,11 @@ def caller(backbone, folder):
     rows = []
     for i in range(64):
         chat = [*tiny.chat(tiny.ANIMALS[i % 8]), calling(1 + i // 8 % 2), {"role": "tool", "content": str(1 + i % 5)}]
-        chat += [calling(1 + i % 2), {"role": "tool", "content": str(2 + i % 3)}] * (i // 16 % 2)
+        if i // 16 % 2:
+            chat += [calling(1 + i % 2), {"role": "tool", "content": str(2 + i % 3)}]
         chat += [{"role": "assistant", "content": ["good", "bad"][i // 32]}]
-        chat += [*tiny.chat("cat"), calling(1 + i % 2), {"role": "tool", "content": "3"}, chat[-1]] * (i % 3 == 0)
+        if i % 3 == 0:
+            chat += [*tiny.chat("cat"), calling(1 + i % 2), {"role": "tool", "content": "3"}, chat[-1]]
         rows.append({"messages": chat, "tools": [tool_schema(add)]})
     base = backbone("llama", auto=AutoModelForCausalLM, max_position_embeddings=1024)
     settings = {"batch_size": 4, "max_steps": 160, "learning_rate": 2e-2}

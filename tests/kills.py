@@ -69,14 +69,14 @@ def kill_and_resume(settings, moments):
 
 
 def main(count):
-    chance, kills = random.Random(0), 0
+    rng, kills = random.Random(0), 0
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for place, task in enumerate(TASKS):
+        for index, task in enumerate(TASKS):
             settings = recipe(
                 task, lambda kind, **o: tiny.save(Path(tempfile.mkdtemp(dir=folder)), kind, **o), dropout=0.1
             )
             settings |= {"train.save_every": 1, "train.max_steps": 7, "train.keep": "best"}
-            kills += kill_and_resume(settings, [chance.random() for _ in range(place, count, len(TASKS))])
+            kills += kill_and_resume(settings, [rng.random() for _ in range(index, count, len(TASKS))])
             print(f"{task}: every resumed run equals the unbroken one; {kills} kills so far", flush=True)
 
 

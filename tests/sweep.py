@@ -46,7 +46,7 @@ def answer_loss(network, tokenizer):
 @torch.no_grad()
 def vectors(network, tokenizer):
     states = (network(input_ids=torch.tensor([tokenizer(text)["input_ids"]]))[0][0] for text in TEXTS)
-    return torch.nn.functional.normalize(torch.stack([own.mean(0) for own in states]), dim=-1).numpy()
+    return torch.nn.functional.normalize(torch.stack([hidden.mean(0) for hidden in states]), dim=-1).numpy()
 
 
 def check(kind):
@@ -58,9 +58,9 @@ def check(kind):
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     tokenizer.save_pretrained("base")
     if is_causal:
-        job, theirs = {"task": "sft", "data.train": PAIRS, "model": "base"}, answer_loss
+        job, reference = {"task": "sft", "data.train": PAIRS, "model": "base"}, answer_loss
     else:
-        job, theirs = (
+        job, reference = (
             {
                 "task": "embed",
                 "data.train": tiny.triplets(8),
@@ -75,20 +75,20 @@ def check(kind):
     before = ours(
         regraft.load("base", task=job["task"], **({} if is_causal else {"pooling": "mean", "add_eos": False}))
     )
-    np.testing.assert_allclose(before, theirs(base, tokenizer), atol=1e-4, rtol=0, err_msg="the base")
+    np.testing.assert_allclose(before, reference(base, tokenizer), atol=1e-4, rtol=0, err_msg="the base")
     model = regraft.train(**job, **SETTINGS)
     regraft.export("run", "merged")
     merged, report = type(base).from_pretrained("merged", output_loading_info=True)
     assert not report["missing_keys"], report
-    np.testing.assert_allclose(ours(model), theirs(merged, tokenizer), atol=1e-4, rtol=0, err_msg="the export")
+    np.testing.assert_allclose(ours(model), reference(merged, tokenizer), atol=1e-4, rtol=0, err_msg="the export")
     assert np.abs(ours(model) - before).max() > 1e-6, "nothing was learned"
     for path, module, name in expert_weights(base):
         moved = not torch.equal(getattr(module, name), merged.get_parameter(f"{path}.{name}"))
         assert moved or "visual" in path or "vision" in path, f"{path}.{name} was not adapted"
     idle = [
         name
-        for name, own in load_file("run/model/adapter_model.safetensors").items()
-        if "lora_B" in name and not own.any()
+        for name, weight in load_file("run/model/adapter_model.safetensors").items()
+        if "lora_B" in name and not weight.any()
     ]
     return sorted({name.split(".")[-3] for name in idle})
 
@@ -100,12 +100,12 @@ def verdict(kind):
             return "not run by transformers", reason
         try:
             idle = check(kind)
-            return "agrees", f"no gradient reached {', '.join(idle)}" * bool(idle)
+            return "agrees", f"no gradient reached {', '.join(idle)}" if idle else ""
         except regraft.RegraftError as error:
             return "refused", str(error).replace(f"{Path.cwd()}/", "")
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            return "FAULT", f"{Path(place.filename).name}:{place.lineno}: {error!r:.400}"
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            return "FAULT", f"{Path(frame.filename).name}:{frame.lineno}: {error!r:.400}"
 
 
 def main(kinds):

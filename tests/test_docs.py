@@ -43,9 +43,9 @@ def workplace(backbone, monkeypatch):
         "dolly": [{"instruction": row["query"], "response": row["positive"]} for row in tiny.triplets(4)],
         "sst2": [{"text": row["review"], "label": int(row["liked"])} for row in tiny.table(12)],
     }
-    for folder, own in rows.items():
+    for folder, examples in rows.items():
         for split in ("train", "dev", "test"):
-            tiny.write_jsonl(Path(folder, f"{split}.jsonl"), own)
+            tiny.write_jsonl(Path(folder, f"{split}.jsonl"), examples)
     Path("preferences/train.jsonl.gz").write_bytes(gzip.compress(Path("preferences/train.jsonl").read_bytes()))
     tiny.write_beir(Path("scifact"))
     shutil.copy("scifact/qrels/test.tsv", "scifact/qrels/dev.tsv")
@@ -62,10 +62,13 @@ def workplace(backbone, monkeypatch):
     tiny.write_jsonl(Path("test.jsonl"), rows["stsb"])
     Path("recipe.yaml").write_text(f"task: embed\nmodel: {MINILM}\ndata: {{train: test.jsonl}}\n")
     # A few steps show that a recipe runs, and a few tokens that it samples.
-    mix = Mixture.__init__
-    monkeypatch.setattr(
-        Mixture, "__init__", lambda own, *given: mix(own, *given) or vars(own).update(steps=min(own.steps, 3))
-    )
+    init = Mixture.__init__
+
+    def init_with_few_steps(mixture, *arguments):
+        init(mixture, *arguments)
+        mixture.steps = min(mixture.steps, 3)
+
+    monkeypatch.setattr(Mixture, "__init__", init_with_few_steps)
     for path in Path("examples").glob("*.yaml"):
         path.write_text(re.sub(r"max_new_tokens: \d+", "max_new_tokens: 4", path.read_text()))
 

@@ -51,8 +51,8 @@ def test_an_example_recipe_trains(backbone, path):
         reward = {"function": reward} if isinstance(reward, str) else reward
         classes = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}} if "label" in reward else {"num_labels": 1}
         judge = backbone("llama", auto=AutoModelForSequenceClassification, **classes, **roomy)
-        own = {} if "function" in reward else {"model": judge}
-        settings |= {"rewards": [reward | own], "train.max_steps": 2, "rollout.max_new_tokens": 4}
+        override = {} if "function" in reward else {"model": judge}
+        settings |= {"rewards": [reward | override], "train.max_steps": 2, "rollout.max_new_tokens": 4}
         settings |= {"critic.name": judge} if "critic.name" in recipe else {}
     if "rollout.max_new_tokens" in recipe:
         settings |= {"train.max_steps": 2, "rollout.max_new_tokens": 4}

@@ -29,14 +29,15 @@ LIBRARIES = ("torch", "transformers", "peft", "trl", "sentence-transformers")
 
 
 class Notices(logging.Handler):
-    """A fast path that fails gives way to a plain one, and only says so."""
+    """Collects the warnings that a fast path failed and fell back to a plain one."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.texts: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.texts += [record.getMessage()] * ("slower" in record.getMessage())
+        if "slower" in record.getMessage():
+            self.texts.append(record.getMessage())
 
 
 def main() -> None:
@@ -46,28 +47,30 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="time tiny models on few rows")
     parser.add_argument("--seconds", type=float, default=400, help="no part is begun after so many")
     parser.add_argument("parts", nargs="*", help="only those whose names begin so")
-    given, started, notices = parser.parse_args(), time.monotonic(), Notices()
-    if given.device == "cuda" and not torch.cuda.is_available():
+    arguments, started, notices = parser.parse_args(), time.monotonic(), Notices()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch finds no GPU here. To try the script itself, add --device cpu --small.")
     logging.getLogger("regraft").addHandler(notices)
-    installed = {own.name.replace("_", "-").lower(): own.version for own in reversed(list(metadata.distributions()))}
-    found = {"device": torch.cuda.get_device_name() if given.device == "cuda" else given.device, "parts": {}}
-    found |= {"versions": {name: installed.get(name) for name in LIBRARIES}, "fallbacks": notices.texts}
+    installed = {
+        package.name.replace("_", "-").lower(): package.version for package in reversed(list(metadata.distributions()))
+    }
+    report = {"device": torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device, "parts": {}}
+    report |= {"versions": {name: installed.get(name) for name in LIBRARIES}, "fallbacks": notices.texts}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        for name, part in (checks(given.device) | timings(given.device)).items():
-            if not name.startswith(tuple(given.parts or [""])):
+        for name, part in (checks(arguments.device) | timings(arguments.device)).items():
+            if not name.startswith(tuple(arguments.parts or [""])):
                 continue
             began = time.monotonic()
             try:
-                result = part() if began - started < given.seconds else {"skipped": "for want of time"}
+                result = part() if began - started < arguments.seconds else {"skipped": "for want of time"}
             except Exception:  # One fault must not hide the others.
                 result = {"ok": False, "error": traceback.format_exc()[-3000:]}
-            found["parts"][name] = result | {"took": round(time.monotonic() - began, 1)}
-            print(name, json.dumps(found["parts"][name]), flush=True)
-            given.output.write_text(json.dumps(found, indent=1))
+            report["parts"][name] = result | {"took": round(time.monotonic() - began, 1)}
+            print(name, json.dumps(report["parts"][name]), flush=True)
+            arguments.output.write_text(json.dumps(report, indent=1))
             gc.collect()
             torch.cuda.empty_cache()
-    failed = [name for name, result in found["parts"].items() if result.get("ok") is False] + notices.texts
+    failed = [name for name, result in report["parts"].items() if result.get("ok") is False] + notices.texts
     sys.exit(f"Failed: {'; '.join(failed)}" if failed else 0)
 
 

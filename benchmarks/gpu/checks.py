@@ -26,9 +26,9 @@ def backbone(kind: str, **options: Any) -> str:
     return str(folder) if folder.exists() else tiny.save(folder, kind, **options)
 
 
-def error_of(found: Any, expected: Any) -> float:
-    found, expected = (torch.as_tensor(own).detach().float().cpu() for own in (found, expected))
-    return float((found - expected).norm() / expected.norm())
+def error_of(actual: Any, expected: Any) -> float:
+    actual, expected = (torch.as_tensor(values).detach().float().cpu() for values in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
 
 
 def task_follows_the_cpu(task: str, device: str) -> dict[str, Any]:
@@ -39,9 +39,9 @@ def task_follows_the_cpu(task: str, device: str) -> dict[str, Any]:
         steps = tiny.read_metrics(Path(output))[0]
         return [step[name] for step in steps for name in ("loss", "grad_norm")], model.backbones[0].engine.verdict.path
 
-    (expected, _), (found, path) = curve("cpu"), curve("fp32", device=device, **{"train.precision": "fp32"})
+    (expected, _), (actual, path) = curve("cpu"), curve("fp32", device=device, **{"train.precision": "fp32"})
     half, half_path = curve("bf16", device=device, **{"train.precision": "bf16", "adapter.rank": 4})
-    error, is_finite = error_of(found, expected), all(value is not None and math.isfinite(value) for value in half)
+    error, is_finite = error_of(actual, expected), all(value is not None and math.isfinite(value) for value in half)
     return {
         "ok": error < EXACT and is_finite and path == half_path == "packed",
         "error": error,
@@ -59,36 +59,39 @@ def packed_equals_padded(kind: str, precision: str, device: str) -> dict[str, An
         (vectors * torch.linspace(-1, 1, vectors.numel(), device=device).view_as(vectors)).sum().backward()
         gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
         results.append((vectors, gradient, model.engine.verdict.path))
-    errors, limit = (
-        [error_of(*pair) for pair in zip(*(own[:2] for own in results), strict=True)],
-        EXACT if precision == "fp32" else HALF,
-    )
+    errors = [error_of(*pair) for pair in zip(*(result[:2] for result in results), strict=True)]
+    limit = EXACT if precision == "fp32" else HALF
     return {"ok": max(errors) < limit and results[0][2] == "packed", "vectors": errors[0], "gradients": errors[1]}
 
 
 def sampler_equals_trainer(kind: str, precision: str, device: str) -> dict[str, Any]:
-    """The cache, the folded weights and the graphs, against one pass over the whole of each sample."""
+    """The KV cache, the merged weights and the CUDA graphs, against one pass over the whole of each sample."""
     folder = backbone(kind, auto=AutoModelForCausalLM, eos_token_id=list(range(0, 320, 24)), **SIZES)
     model = regraft.load(folder, device=device, precision=precision, training=True, adapter={"rank": 4})
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight += 0.02 * torch.randn_like(weight) * ("lora_B" in name)
-    made = model.complete(TEXTS, Decoding(max_new_tokens=24, temperature=1), [(row,) for row in range(len(TEXTS))])
-    sequences = [merge_turns([(own.prompt.ids, tuple(own.sample.ids), False)])[0] for own in made]
+            if "lora_B" in name:
+                weight += 0.02 * torch.randn_like(weight)
+    completions = model.complete(
+        TEXTS, Decoding(max_new_tokens=24, temperature=1), [(row,) for row in range(len(TEXTS))]
+    )
+    sequences = [
+        merge_turns([(completion.prompt.ids, tuple(completion.sample.ids), False)])[0] for completion in completions
+    ]
     with model.inference():
         rows = model(sequences).cpu()
     gap = max(
-        float((row[: len(own.sample.ids)] - torch.tensor(own.sample.logprobs)).abs().max())
-        for row, own in zip(rows, made, strict=True)
+        float((row[: len(completion.sample.ids)] - torch.tensor(completion.sample.logprobs)).abs().max())
+        for row, completion in zip(rows, completions, strict=True)
     )
     return {"ok": gap < (EXACT if precision == "fp32" else HALF), "largest gap": gap}
 
 
 def checks(device: str) -> dict[str, Callable[[], dict[str, Any]]]:
-    found = {f"task {task}": partial(task_follows_the_cpu, task, device) for task in TASKS}
+    by_name = {f"task {task}": partial(task_follows_the_cpu, task, device) for task in TASKS}
     for precision in ("fp32", "bf16"):
         for kind in ("bert", "qwen3", "mistral"):
-            found[f"attention {kind} {precision}"] = partial(packed_equals_padded, kind, precision, device)
+            by_name[f"attention {kind} {precision}"] = partial(packed_equals_padded, kind, precision, device)
         for kind in ("qwen3", "gemma2"):
-            found[f"sampler {kind} {precision}"] = partial(sampler_equals_trainer, kind, precision, device)
-    return found
+            by_name[f"sampler {kind} {precision}"] = partial(sampler_equals_trainer, kind, precision, device)
+    return by_name

@@ -105,13 +105,13 @@ def trl_steps(task: str, folder: str, device: str) -> list[float]:
     # Four rows at a time, since an 8B model has no room for a whole padded step.
     size = PAIRS if task == "dpo" else PROMPTS * SAMPLES
     arguments = trainer_arguments(Path(), STEPS, size, size // (4 if task == "dpo" else 8)) | arguments
-    given = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": lora("CAUSAL_LM")}
+    options = {"train_dataset": datasets.Dataset.from_list(rows), "peft_config": lora("CAUSAL_LM")}
     if task == "dpo":
-        return run_trainer(trl.DPOTrainer(folder, args=trl.DPOConfig(**arguments), **given))[0]
+        return run_trainer(trl.DPOTrainer(folder, args=trl.DPOConfig(**arguments), **options))[0]
     settings = trl.GRPOConfig(
         num_generations=SAMPLES, max_completion_length=NEW_TOKENS, shuffle_dataset=False, **arguments
     )
-    return run_trainer(trl.GRPOTrainer(folder, [distinct_words, odd_words], settings, **given))[0]
+    return run_trainer(trl.GRPOTrainer(folder, [distinct_words, odd_words], settings, **options))[0]
 
 
 def sentence_transformers_steps(folder: str, device: str) -> list[float]:
@@ -127,7 +127,10 @@ def sentence_transformers_steps(folder: str, device: str) -> list[float]:
     def step() -> float:
         batch = next(batches)
         columns = [model.preprocess([row[name] for row in batch]) for name in batch[0]]
-        columns = [{key: own.to(device) if torch.is_tensor(own) else own for key, own in c.items()} for c in columns]
+        columns = [
+            {key: field.to(device) if torch.is_tensor(field) else field for key, field in column.items()}
+            for column in columns
+        ]
         with torch.autocast(device, torch.bfloat16):
             value = loss(columns, None)
         value.backward()
@@ -160,22 +163,24 @@ def transformers_sampling(folder: str, device: str) -> list[float]:
 
 
 def compare(ours: Side, library: str, peer: Side, size: str, device: str) -> dict[str, Any]:
-    folder, found = model_folder(size, device), {}
+    folder, results = model_folder(size, device), {}
     for name, side in {"regraft": ours, **({library: peer} if find_spec(library) else {})}.items():
         gc.collect()
         if device == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         try:
-            found[name] = {
+            results[name] = {
                 "seconds": median(side(folder, device)),
                 "GB": torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else None,
             }
         except Exception as error:
             if side is ours:
                 raise
-            return found | {name: f"failed: {error!r:.300}"}
-    return found | ({"as fast": found[library]["seconds"] / found["regraft"]["seconds"]} if library in found else {})
+            return results | {name: f"failed: {error!r:.300}"}
+    return results | (
+        {"as fast": results[library]["seconds"] / results["regraft"]["seconds"]} if library in results else {}
+    )
 
 
 def timings(device: str) -> dict[str, Callable[[], dict[str, Any]]]:

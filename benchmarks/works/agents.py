@@ -75,17 +75,17 @@ def our_losses(data: Path, scratch: Path, steps: int) -> Result:
 
 def peer_losses(data: Path, scratch: Path, steps: int) -> Result:
     """TRL is given only our sampled turns. It finds the calls, runs them and masks their results by itself."""
-    trainer, wholes = tool_trainer(4, None, FIXED, scratch, 0), list[list[int]]()
+    trainer, sequences = tool_trainer(4, None, FIXED, scratch, 0), list[list[int]]()
     end = trainer.processing_class.eos_token_id
 
     def next_turns(prefixes: list[list[int]], *others: Any, **options: Any) -> tuple[list[list[int]], None, None]:
-        if not wholes:
+        if not sequences:
             rollout = json.loads((scratch / "rollout.json").read_text())
-            wholes.extend(prompt + ids for prompt, ids in zip(prefixes, rollout, strict=True))
-        left, turns = list(wholes), []
+            sequences.extend(prompt + ids for prompt, ids in zip(prefixes, rollout, strict=True))
+        remaining, turns = list(sequences), []
         for prefix in prefixes:
-            left.remove(whole := next(own for own in left if own[: len(prefix)] == prefix))
-            rest = whole[len(prefix) :]
+            remaining.remove(matching := next(sequence for sequence in remaining if sequence[: len(prefix)] == prefix))
+            rest = matching[len(prefix) :]
             turns.append(rest[: rest.index(end) + 1] if end in rest else rest)
         return turns, None, None
 

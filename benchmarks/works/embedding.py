@@ -57,8 +57,10 @@ def peer(name: str, mini_batch: int | None, data: Path, scratch: Path, steps: in
     del model, loss
     model = st.SentenceTransformer(MINILM, device="cpu").eval()
     with torch.no_grad():  # In small parts, which add no peak.
-        parts = [[column[i : i + 2] for i in range(0, BATCH, 2)] for column in table[:BATCH].values()]
-        vectors = [torch.cat([model(model.preprocess(own))["sentence_embedding"] for own in part]) for part in parts]
+        columns = [[column[i : i + 2] for i in range(0, BATCH, 2)] for column in table[:BATCH].values()]
+        vectors = [
+            torch.cat([model(model.preprocess(texts))["sentence_embedding"] for texts in column]) for column in columns
+        ]
         plain = losses.MultipleNegativesRankingLoss(model).compute_loss_from_embeddings(vectors, None)
     return Result(seconds, [float(plain)])
 

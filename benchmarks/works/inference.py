@@ -22,10 +22,10 @@ def corpus(data: Path, steps: int, size: int = DOCUMENTS) -> list[list[str]]:
     return batches(data / "scifact/corpus.jsonl", "{title} {text}", size, steps)
 
 
-def timed_and_counted(model: Any, work: Callable[[Any], Any], given: list[Any]) -> tuple[list[float], Any, int]:
+def timed_and_counted(model: Any, work: Callable[[Any], Any], inputs: list[Any]) -> tuple[list[float], Any, int]:
     """With the tokens that the timed steps computed."""
     engine, counts = model.backbone.engine, []
-    seconds, first = timed(lambda batch: (work(batch), counts.append(engine.tokens))[0], given)
+    seconds, first = timed(lambda batch: (work(batch), counts.append(engine.tokens))[0], inputs)
     return seconds, first, counts[-1] - counts[0]
 
 
@@ -64,7 +64,9 @@ def onnx_embedding(batch_size: int, data: Path, scratch: Path, steps: int) -> Re
         for batch in np.array_split(order, len(texts) // batch_size):
             encoded = tokenizer.encode_batch([texts[i] for i in batch])
             names = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-            inputs = {name: np.array([getattr(own, field) for own in encoded]) for name, field in names.items()}
+            inputs = {
+                name: np.array([getattr(encoding, field) for encoding in encoded]) for name, field in names.items()
+            }
             vectors[batch] = (session.run(None, inputs)[0] * inputs["attention_mask"][..., None]).sum(1)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -79,7 +81,7 @@ def pairs(is_encoder: bool, data: Path, steps: int) -> list[list[tuple[str, str]
         queries, documents = claims(1, steps), corpus(data, steps, PASSAGES // 2)
     else:
         queries, documents = corpus(data, steps, 1), claims(PASSAGES, steps)
-    return [[(query[:700], f" {text}") for text in own] for [query], own in zip(queries, documents, strict=True)]
+    return [[(query[:700], f" {text}") for text in texts] for [query], texts in zip(queries, documents, strict=True)]
 
 
 def our_reranking(is_encoder: bool, data: Path, scratch: Path, steps: int) -> Result:
@@ -115,7 +117,7 @@ def our_sampling(data: Path, scratch: Path, steps: int) -> Result:
     model, prompts = regraft.load(SMOL, device="cpu"), questions(data, steps)
     [greedy] = model.generate(prompts[0][:1], max_new_tokens=12)
     sample = partial(model.generate, max_new_tokens=NEW_TOKENS, temperature=1)
-    seconds, _, tokens = timed_and_counted(model, lambda own: sample(own * SAMPLES), prompts)
+    seconds, _, tokens = timed_and_counted(model, lambda batch: sample(batch * SAMPLES), prompts)
     sampled = min(tokens, len(seconds) * PROMPTS * SAMPLES * NEW_TOKENS)
     head = model.backbone.network.lm_head.weight.numel()
     return Result(seconds, [crc32(greedy.encode())], 2 * (layer_weights(model) * tokens + head * sampled))
@@ -138,13 +140,13 @@ def peer_sampling(cache: str | None, data: Path, scratch: Path, steps: int) -> R
         "cache_implementation": cache,
     }
     seconds, _ = timed(
-        lambda own: model.generate(**tokenizer(own, padding=True, return_tensors="pt"), **options), prompts
+        lambda batch: model.generate(**tokenizer(batch, padding=True, return_tensors="pt"), **options), prompts
     )
     return Result(seconds, [crc32(tokenizer.decode(greedy).encode())])
 
 
 def rerankers(is_encoder: bool, *sizes: int) -> dict[str, Side]:
-    return {f"sentence-transformers, batch_size={own}": partial(peer_reranking, is_encoder, own) for own in sizes}
+    return {f"sentence-transformers, batch_size={size}": partial(peer_reranking, is_encoder, size) for size in sizes}
 
 
 WORKS = {
@@ -152,8 +154,8 @@ WORKS = {
         f"embedding SciFact documents, {DOCUMENTS} to a call",
         "sentence-transformers",
         our_embedding,
-        {f"ONNX Runtime, batches of {own}": partial(onnx_embedding, own) for own in (1, 4, 24)}
-        | {f"sentence-transformers, batch_size={own}": partial(peer_embedding, own) for own in (4, 32)},
+        {f"ONNX Runtime, batches of {size}": partial(onnx_embedding, size) for size in (1, 4, 24)}
+        | {f"sentence-transformers, batch_size={size}": partial(peer_embedding, size) for size in (4, 32)},
         "vectors",
         1e-4,
     ),

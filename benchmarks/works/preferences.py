@@ -21,11 +21,11 @@ PAIRS, RANK, MARK = 4, 16, "\n\nAssistant:"
 
 def rows(data: Path, steps: int) -> list[dict[str, str]]:
     """The prompt is written out, as the two libraries would find its end in different ways."""
-    made = []
+    pairs = []
     for row in shuffled_rows(data / "preferences/train.jsonl", PAIRS * (WARMUP + steps)):
         end = row["chosen"].rindex(MARK) + len(MARK)
-        made.append({"prompt": row["chosen"][:end], "chosen": row["chosen"][end:], "rejected": row["rejected"][end:]})
-    return made
+        pairs.append({"prompt": row["chosen"][:end], "chosen": row["chosen"][end:], "rejected": row["rejected"][end:]})
+    return pairs
 
 
 def save_scorer(name: str, data: Path, scratch: Path, steps: int) -> None:

@@ -158,15 +158,15 @@ def peer_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:
     trainer = grpo_trainer(table, arbitrary, FIXED_TOKENS, None, arguments)
     trainer.model.generate = lambda input_ids, **options: with_our_rollout(input_ids, scratch)
     trainer.train()
-    return Result([], [fmean(own[key] for own in trainer.state.log_history[:2]) for key in ("loss", "grad_norm")])
+    return Result([], [fmean(entry[key] for entry in trainer.state.log_history[:2]) for key in ("loss", "grad_norm")])
 
 
 def peer_ppo_losses(data: Path, scratch: Path, steps: int) -> Result:
     from trl.experimental.ppo import ppo_trainer as module
 
     def generated(policy: Any, queries: Any, batch_size: int, pad_id: int, config: Any) -> tuple[Any, Any]:
-        whole = with_our_rollout(queries, scratch)
-        return whole, module.forward(policy, whole, pad_id).logits[:, queries.shape[1] - 1 : -1]
+        sequences = with_our_rollout(queries, scratch)
+        return sequences, module.forward(policy, sequences, pad_id).logits[:, queries.shape[1] - 1 : -1]
 
     module.batch_generation = generated
     table, arguments = unfinished(data), trainer_arguments(scratch, 0, FIXED_PROMPTS)

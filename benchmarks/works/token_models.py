@@ -43,7 +43,7 @@ def recipe(pooling: str, data: Path, scratch: Path, steps: int) -> dict[str, Any
 
 def ours(pooling: str, data: Path, scratch: Path, steps: int) -> Result:
     model, lines = run_regraft(scratch, WARMUP + steps, **recipe(pooling, data, scratch, steps))
-    head = model.engine.width * model.width * (pooling == "splade")
+    head = model.engine.width * model.width if pooling == "splade" else 0
     flops = (6 * layer_weights(model) + 2 * head) * sum(line["tokens"] for line in lines[WARMUP:])
     return Result([line["seconds"] for line in lines[WARMUP:]], [], flops)
 
@@ -91,8 +91,8 @@ def peer_loss(pooling: str, data: Path, scratch: Path, steps: int) -> Result:
         for name in batch[0]
     ]
     with torch.no_grad():
-        found = loss.eval()(columns)
-    return Result([], [float(found if pooling == "tokens" else found["base_loss"])])
+        value = loss.eval()(columns)
+    return Result([], [float(value if pooling == "tokens" else value["base_loss"])])
 
 
 WORKS = {

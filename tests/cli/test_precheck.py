@@ -46,7 +46,7 @@ def test_a_mistake_is_answered_without_torch(words):
 )
 def test_the_message_is_that_of_the_whole_check(words):
     messages = []
-    for check in (precheck_recipe, lambda path, own: make_recipe(path, {}, own)):
+    for check in (precheck_recipe, lambda path, assignments: make_recipe(path, {}, assignments)):
         with pytest.raises(SettingsError) as refusal:
             check(None, [*words.split(), *NEEDED])
         messages.append(str(refusal.value))
