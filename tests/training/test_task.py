@@ -195,7 +195,7 @@ def test_a_head_learns_on_a_wholly_frozen_model_in_several_micro_batches(backbon
     ("arguments", "error", "message"),
     [
         ({"streams": (["a"], likelihood)}, SettingsError, "regraft.Stream"),
-        ({"streams": regraft.Stream(["a"], lambda model, batch: 1.0)}, RunError, "tensor of one number"),
+        ({"streams": regraft.Stream(["a"], lambda model, batch: 1.0)}, RunError, "one number as its loss"),
         ({"evaluators": lambda model: 0.5}, RunError, "dict of metrics"),
         ({"epoch": 2}, SettingsError, "Did you mean epochs"),
         ({"precision": "bf16"}, SettingsError, "Give regraft.load"),

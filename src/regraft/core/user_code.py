@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +21,9 @@ from pydantic import AfterValidator, PlainSerializer
 
 from regraft.core.errors import CodeError, RegraftError, SettingsError, summarize
 from regraft.core.redaction import remember
-from regraft.core.settings import IMPORT_PATH
+from regraft.core.settings import IMPORT_PATH, comma_separated
+
+EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 
 
 def load(spec: Any) -> Any:
@@ -58,7 +61,19 @@ def _validate(spec: Any) -> Any:
     return spec
 
 
+def code_list(specs: Any) -> Any:
+    """A list of `Code` may also be given as one function, or as `a.py:f,a.py:g`."""
+    specs = [] if specs is None else comma_separated(specs)
+    return specs if isinstance(specs, list | tuple) else [specs]
+
+
+def _parse_exponents(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn strings such as "1e-3" into floats, which YAML does not."""
+    return {k: float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v for k, v in options.items()}
+
+
 Code = Annotated[Any, AfterValidator(_validate), PlainSerializer(recipe_value)]  # A setting for user code.
+CodeOptions = Annotated[dict[str, Any], AfterValidator(_parse_exponents)]  # Its keyword arguments.
 
 
 @contextmanager

@@ -18,7 +18,8 @@ from regraft.core.fingerprints import code_fingerprint
 from regraft.core.progress import log
 from regraft.core.settings import IMPORT_PATH, Settings
 from regraft.core.tokens import Dialogue
-from regraft.core.user_code import Code, load, name_of
+from regraft.core.user_code import Code, CodeOptions, load, name_of
+from regraft.data.cells import ensure_list
 from regraft.data.chats import ends_in_prefill, transcript
 from regraft.data.dialogues import as_chat, join
 from regraft.generation.policy import Policy
@@ -29,7 +30,6 @@ from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
 from regraft.rollouts.reward_functions import HOOK_PREFIX, RewardFunction, RewardOutput, run_reward
 from regraft.rollouts.trajectories import Trajectory
-from regraft.training.loss import parse_exponents
 
 Scores = list[float | None]
 MAX_SOURCES = 32
@@ -50,15 +50,10 @@ class RewardSettings(Settings):
     function: Code = Field(None, description="`file.py:name`, `package.module:name`, or a callable.")
     weight: float = 1.0
     name: str | None = Field(None, min_length=1, description="In the metrics.")
-    options: dict[str, Any] | None = Field(None, description="Keyword arguments for the function or class.")
+    options: CodeOptions | None = Field(None, description="Keyword arguments for the function or class.")
     concurrency: PositiveInt | None = Field(None, description="Call it for one completion at a time, so many at once.")
     timeout: PositiveFloat | None = Field(None, description="Seconds for one call.")
     retries: NonNegativeInt | None = Field(None, description="Further tries of a call that fails or times out.")
-
-    @field_validator("options")
-    @classmethod
-    def _parse_exponents(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
-        return parse_exponents(options) if options else options
 
     @model_validator(mode="before")
     @classmethod
@@ -85,10 +80,7 @@ class WithRewards(Settings):
         [], description="A list of `{model, tokenizer, label, weight}` or `{function, weight, options, ...}`."
     )
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [value]
+    _rewards_as_list = field_validator("rewards", mode="before")(ensure_list)
 
 
 class Rewards:

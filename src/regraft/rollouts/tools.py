@@ -14,9 +14,9 @@ from regraft.core.errors import CodeError, DataError, SettingsError, summarize
 from regraft.core.fingerprints import code_fingerprint
 from regraft.core.progress import log
 from regraft.core.redaction import hide
-from regraft.core.settings import Settings, comma_separated
+from regraft.core.settings import Settings
 from regraft.core.tokens import Chat
-from regraft.core.user_code import Code, load, name_of, recipe_value, wrap_user_errors
+from regraft.core.user_code import Code, code_list, load, name_of, recipe_value, wrap_user_errors
 from regraft.data.chats import BadChat, arguments_of, read_chat, tool_schema
 
 VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start_interaction", "generate_response")}
@@ -51,8 +51,7 @@ class WithTools(Settings):
     @field_validator("tools", mode="before")
     @classmethod
     def _tools_as_list(cls, value: Any) -> Any:
-        value = [] if value is None else comma_separated(value)
-        return list(map(_refuse_verl, value if isinstance(value, list | tuple) else [value]))
+        return list(map(_refuse_verl, code_list(value)))
 
 
 class TurnSettings(Settings):

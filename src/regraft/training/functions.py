@@ -10,6 +10,7 @@ from regraft.core.errors import CodeError, DataError, SettingsError
 from regraft.core.user_code import UserFunction, name_of, wrap_user_errors
 from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, nonfinite_to_none
 from regraft.models.model import Model
+from regraft.training.loss import check_loss
 from regraft.training.objective import LastPart, Objective, Stream, Update
 
 
@@ -26,12 +27,7 @@ class FunctionObjective(Objective):
     def _losses(self, batch: list[Any], step: int) -> dict[str, Tensor]:
         result = self.function(model=self.model, batch=batch, step=step)
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        loss = outputs.get("loss")
-        if not isinstance(loss, Tensor) or loss.ndim:
-            actual = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{result!r:.40}"
-            raise CodeError(f"{self.function.title} must return a tensor of one number as its loss, and gave {actual}.")
-        if torch.is_grad_enabled() and not loss.requires_grad:
-            raise CodeError(f"{self.function.title} gave a loss with no gradient, so nothing would be learned.")
+        check_loss(self.function.title, outputs.get("loss", result), [], "one number as its loss")
         return {name: torch.as_tensor(value) for name, value in outputs.items()}
 
 

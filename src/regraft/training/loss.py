@@ -1,33 +1,24 @@
 """What the losses of all tasks share: their settings, and a user's function in the place of ours."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from regraft.core.errors import CodeError, SettingsError
 from regraft.core.settings import IMPORT_PATH, Settings, merge
-from regraft.core.user_code import Code, UserFunction
+from regraft.core.user_code import Code, CodeOptions, UserFunction
 
-EXPONENT = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+")
 SELECTORS = ("name", "teacher", "target", "guide")  # These select the loss, so no function takes them.
-
-
-def parse_exponents(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn strings such as "1e-3" into floats, which YAML does not."""
-    return {k: float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v for k, v in options.items()}
 
 
 class LossSettings(Settings):
     """The `loss.*` settings of one task."""
 
     function: Code = Field(None, description="Your own loss, as `file.py:name` or `package.module:name`.")
-    options: dict[str, Any] = Field({}, description="Keyword arguments for your function or class.")
-
-    _parse_options = field_validator("options")(parse_exponents)
+    options: CodeOptions = Field({}, description="Keyword arguments for your function or class.")
 
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""
@@ -75,14 +66,17 @@ class UserLoss(UserFunction):
 
     def call_checked(self, shape: Sequence[int], meaning: str, **arguments: Any) -> Tensor:
         """Call the function, and check that its result has `shape` and a gradient. `meaning` is for the message."""
-        result = self(**self._settings | arguments)
-        if not isinstance(result, Tensor) or result.shape != tuple(shape):
-            actual = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.40}"
-            raise CodeError(f"{self.title} must return {meaning}, a tensor of shape {list(shape)}, and gave {actual}.")
         needs_gradient = any(getattr(value, "requires_grad", False) for value in arguments.values())
-        if needs_gradient and torch.is_grad_enabled() and not result.requires_grad:
-            raise CodeError(
-                f"{self.title} gave a tensor with no gradient, so nothing would be learned. Compute it from its "
-                "arguments with torch, without `detach` or `item`. For a loss of zero, return `0 * argument.sum()`."
-            )
-        return result
+        return check_loss(self.title, self(**self._settings | arguments), shape, meaning, needs_gradient)
+
+
+def check_loss(title: str, loss: Any, shape: Sequence[int], meaning: str, needs_gradient: bool = True) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.shape != tuple(shape):
+        actual = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.40}"
+        raise CodeError(f"{title} must return {meaning}, a tensor of shape {list(shape)}, and gave {actual}.")
+    if needs_gradient and torch.is_grad_enabled() and not loss.requires_grad:
+        raise CodeError(
+            f"{title} gave a tensor with no gradient, so nothing would be learned. Compute it from its "
+            "arguments with torch, without `detach` or `item`. For a loss of zero, return `0 * argument.sum()`."
+        )
+    return loss

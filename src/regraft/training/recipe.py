@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, field_validator
 
-from regraft.core.settings import comma_separated
-from regraft.core.user_code import Code, recipe_value
+from regraft.core.user_code import Code, code_list, recipe_value
 from regraft.data.settings import DataSettings
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.models.settings import AdapterSettings, ModelSettings, Runtime
@@ -30,10 +29,4 @@ class Recipe(Runtime):
         [], description="Functions `f(record, model)`, called with each line of `metrics.jsonl`. `True` ends the run."
     )
 
-    @field_validator("callbacks", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        value = comma_separated(value)
-        if value is None:
-            return []
-        return value if isinstance(value, list | tuple) else [value]
+    _callbacks_as_list = field_validator("callbacks", mode="before")(code_list)
