@@ -5,7 +5,6 @@ fingerprints. Nothing is written: the upgraded record replaces the stored one wh
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -29,7 +28,7 @@ from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.shapes.prompts import GRADES
 from regraft.data.sources import is_named
 from regraft.data.splits.stored import Splits
-from regraft.data.store import text_hash
+from regraft.data.store import indices_by_key, text_hash
 from regraft.models.loading.source import Source
 from regraft.tasks.registry import find_task
 from regraft.tasks.tables import reading, splitting
@@ -283,10 +282,8 @@ def _read_data(splits: _Format1Splits) -> dict[str, str]:
 
 def _hold_out_rows(rows: Any, share: float, seed: int) -> NDArray[np.bool_]:
     """Hold out rows as format 1 did: each set alone, with its rows grouped by their exact first field."""
-    by_key = defaultdict(list)
-    for index in range(len(rows)):
-        row = rows[index]
-        by_key[text_hash(repr(row[0] if isinstance(row, tuple) and row[0] else row))].append(index)
+    examples = (rows[index] for index in range(len(rows)))
+    by_key = indices_by_key(text_hash(repr(row[0] if isinstance(row, tuple) and row[0] else row)) for row in examples)
     groups = list(by_key.values()) if len(by_key) > 1 else _single_rows(rows)
     wanted = min(max(round(share * len(rows)), 1), len(rows) - 1)
     held_out: list[int] = []
@@ -330,9 +327,7 @@ def _deal_into_folds(groups: list[list[int]]) -> NDArray[np.int64]:
 def _table_groups(rows: Any, random: np.random.Generator) -> list[list[int]]:
     if TIME in rows[0]:
         return splitting.rows_by_time(rows)
-    by_group = defaultdict(list)
-    for index, row in enumerate(rows):
-        by_group[(index,) if row[GROUP] is None else row[GROUP]].append(index)
+    by_group = indices_by_key((index,) if row[GROUP] is None else row[GROUP] for index, row in enumerate(rows))
     groups = list(by_group.values())
     return [groups[index] for index in random.permutation(len(groups))]
 

@@ -23,11 +23,24 @@ class Table(NamedTuple):
     name: str
     records: Iterator[Record]
 
+    def take(self, count: int | None) -> list[Record]:
+        """The next `count` records, or all. At least one of them must have a column."""
+        records = list(islice(self.records, count))
+        if not any(record.cells for record in records):
+            broken = next((record for record in records if record.problem), None)
+            raise DataError(f"{broken.location}: {broken.problem}." if broken else f"{self.name} has no rows.")
+        return records
+
 
 def is_named(source: object) -> bool:
     """Whether `source` is one or more paths or hub names, rather than data in memory."""
     names = ensure_list(source)
     return bool(names) and all(isinstance(name, str | Path) for name in names)
+
+
+def is_path(text: object) -> bool:
+    """Whether it names a file or a folder. Unlike `Path.exists`, it does not raise on a very long string."""
+    return isinstance(text, str | Path) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
 def is_columns(source: object) -> bool:
@@ -86,9 +99,8 @@ def _is_row_or_source(value: object) -> bool:
     if not isinstance(value, str):
         return isinstance(value, Mapping | Path) or _is_dataframe_or_dataset(value)
     name = re.sub(r"(:[\w-]+)+$", "", value)
-    if " " not in name and (format_of(Path(name)) in READERS or HUB_NAME.fullmatch(name)):
-        return True
-    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 - Path raises on long texts.
+    looks_like_source = " " not in name and (format_of(Path(name)) in READERS or HUB_NAME.fullmatch(name))
+    return bool(looks_like_source) or is_path(name)
 
 
 def _read_rows(path: Path, settings: FileSettings) -> Iterator[Record]:

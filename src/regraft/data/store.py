@@ -87,5 +87,13 @@ def chunks(values: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
         yield chunk
 
 
+def indices_by_key(keys: Iterable[T]) -> dict[T, list[int]]:
+    """Where each key occurs, in the order of first occurrence."""
+    indices: dict[T, list[int]] = {}
+    for index, key in enumerate(keys):
+        indices.setdefault(key, []).append(index)
+    return indices
+
+
 def text_hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

@@ -16,7 +16,7 @@ from regraft.tasks.tables.columns.targets import Extras
 from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.evaluation import GroundTruth, importance
 from regraft.tasks.tables.model import TabularModel, added_columns, read_schema
-from regraft.tasks.tables.reading import WEIGHT, RawTable, Rows, labelled_rows, rows_to_evaluate, table_shape
+from regraft.tasks.tables.reading import WEIGHT, RawTable, Rows, labelled_rows, table_shape
 from regraft.tasks.tables.schema_fitting import find_column
 from regraft.tasks.tables.settings import Share, TableReadingSettings
 from regraft.tasks.tables.splitting import cluster_ids, find_clusters
@@ -44,7 +44,7 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
     added_columns(schema, extras := Extras(interval=options.interval))
 
     def read(schema: Schema) -> Rows:
-        rows = rows_to_evaluate(table, table_shape(schema.columns, roles), "test")
+        rows = table.rows_to_evaluate(table_shape(schema.columns, roles), "test")
         return labelled_rows(rows, [target.name for target in schema.targets], table.name)
 
     rows = read(schema)

@@ -1,7 +1,6 @@
 """Reads the documents to search and the queries to search for."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,7 @@ from regraft.data.formats.documents import DOCUMENT_READERS, is_documents
 from regraft.data.records import format_of, read_lines
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import Reader, Shape
-from regraft.data.sources import is_columns, split_name
+from regraft.data.sources import is_columns, is_path, split_name
 from regraft.data.store import Store
 
 S = TypeVar("S", bound=ReadingSettings)
@@ -64,19 +63,10 @@ def is_beir(source: object) -> bool:
     return (folder / "qrels").is_dir() or find_table(folder, "corpus") is not None
 
 
-def is_path(text: object) -> bool:
-    """Whether it names a file or a folder. Unlike `Path.exists`, it does not raise on a very long string."""
-    return isinstance(text, str | Path) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
-
-
 def input_paths(*sources: Any) -> list[Any]:
     """The paths (`PATH` or `PATH:SPLIT`) in these sources, skipping texts that are given inline."""
-    entries = (entry for source in sources for entry in _as_list(source))
+    entries = (entry for source in sources for entry in cells.ensure_list(source))
     return [path for path in entries if is_path(path) or (isinstance(path, str) and is_path(path.rpartition(":")[0]))]
-
-
-def _as_list(source: Any) -> Sequence[Any]:
-    return source if isinstance(source, list | tuple) else [source]
 
 
 def find_table(folder: Path, name: str) -> Path | None:
@@ -94,7 +84,7 @@ def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
     """Read a table, a BEIR folder, a folder of documents or a list of texts. The default id is the row's number."""
-    has_documents = any(map(is_documents, _as_list(source)))
+    has_documents = any(map(is_documents, cells.ensure_list(source)))
     beir_folder = split_name(source, "")[0] if is_beir(source) else None
     # A folder of documents may hold a file called `corpus`, so it counts as BEIR only if it also has queries.
     if beir_folder and (not has_documents or find_table(beir_folder, "queries")):

@@ -74,12 +74,9 @@ class Reader:
             self.report()
 
     def parse(self, table: Table) -> Iterator[ParsedRow]:
-        sample = list(islice(table.records, self.sample_size))
+        sample = table.take(self.sample_size)
         sample_rows = [record.cells for record in sample]
         all_columns = list(dict.fromkeys(chain.from_iterable(sample_rows)))
-        if not all_columns:
-            broken = next((record for record in sample if record.problem), None)
-            raise DataError(f"{broken.location}: {broken.problem}." if broken else f"{table.name} has no rows.")
         shape, usage = self._choose_shape(table.name, all_columns), self.column_usage
         spellings = Spellings(sample_rows, Spelling(self.settings.decimal, self.settings.dates))
         usage.shape, usage.unused_title = shape.name, shape.unused_title

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from regraft.core.errors import DataError
 from regraft.data import cells
 from regraft.data.shapes.reader import Examples, Shape
-from regraft.data.store import text_hash
+from regraft.data.store import indices_by_key, text_hash
 
 Names = dict[str, tuple[str, ...]]
 QUERY_NAMES = ("query", "question", "anchor", "text")
@@ -139,9 +139,7 @@ class PositiveIndex:
 
     def known(self, queries: list[str], candidates: list[str]) -> NDArray[np.bool_]:
         """[queries, candidates]: whether the data set gives the candidate as a positive of the query."""
-        columns: dict[int, list[int]] = {}
-        for column, candidate in enumerate(candidates):
-            columns.setdefault(text_hash(candidate), []).append(column)
+        columns = indices_by_key(map(text_hash, candidates))
         hashes = np.array([text_hash(query) for query in queries], np.uint64)
         starts, ends = self._queries.searchsorted(hashes, "left"), self._queries.searchsorted(hashes, "right")
         known = np.zeros((len(queries), len(candidates)), bool)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
+from regraft.data.store import indices_by_key
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.similarity import paired
@@ -188,10 +189,7 @@ def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
 
 def _neighborhoods(data: Examples) -> list[list[int]]:
     """The indices of each neighborhood's rows. A row that names no neighborhood is one by itself."""
-    groups: dict[int | str, list[int]] = {}
-    for index, row in enumerate(data):
-        groups.setdefault(row.neighborhood or index, []).append(index)
-    return list(groups.values())
+    return list(indices_by_key(row.neighborhood or index for index, row in enumerate(data)).values())
 
 
 def _collate_with_scores(rows: list[QueryRow], max_negatives: int | None) -> TextBatch:

@@ -7,7 +7,7 @@ from regraft.core.errors import DataError
 from regraft.core.progress import log
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS
-from regraft.data.store import Store
+from regraft.data.store import Store, indices_by_key
 from regraft.evaluation.result import Evaluation
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
@@ -53,9 +53,7 @@ def _all_slates(data: Examples) -> Iterator[Slate]:
             negatives = [text for text in row.negatives if text not in row.positives]
             yield Slate(row.query, row.positives + negatives, [1.0] * len(row.positives) + [0.0] * len(negatives))
         return
-    by_query: dict[str, list[int]] = {}
-    for index, pair in enumerate(data):
-        by_query.setdefault(pair.text1, []).append(index)
+    by_query = indices_by_key(pair.text1 for pair in data)
     lowest = min(pair.score for pair in data)
     for query, indices in by_query.items():
         pairs = sorted((data[index] for index in indices), key=lambda pair: -pair.score)

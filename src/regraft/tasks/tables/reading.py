@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,9 +13,8 @@ import xxhash
 
 from regraft.core.errors import DataError
 from regraft.core.progress import log
-from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, number, timestamp
+from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, label_of, number, timestamp
 from regraft.data.column_use import ColumnUsage
-from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import SPELLING, TABLE, Reader, Shape
 from regraft.data.sources import Table, open_tables
@@ -64,15 +62,12 @@ class RawTable:
         for table in open_tables(source, split, settings):
             if rows_left == 0:
                 continue
-            if not (records := list(islice(table.records, rows_left))):
-                raise DataError(f"{table.name} has no rows.")
-            if not any(record.cells for record in records):
-                raise DataError(f"{records[0].location}: {records[0].problem}.")
+            records = table.take(rows_left)
             self.files.append((table.name, records))
             if rows_left:
                 rows_left -= len(records)
         self.name = self.files[0][0]
-        self.records: list[Record] = [record for _, records in self.files for record in records]
+        self.records = [record for _, records in self.files for record in records]
         self.columns = list(dict.fromkeys(name for record in self.files[0][1] for name in record.cells))
         self.split_column = self._find_split_column()
 
@@ -85,7 +80,7 @@ class RawTable:
         by_split: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS.values()}
         for name, records in self.files:
             for row in reader.parse(Table(name, iter(records))):
-                split = _split_name(row.record.cells.get(self.split_column)) if self.split_column else "train"
+                split = SPLITS.get(label_of(row.record.cells.get(self.split_column))) if self.split_column else "train"
                 if row.example and split is None:
                     reader.reject(row.record.location, f"{self.split_column} must be train, validation or test")
                 elif row.example and split:
@@ -95,20 +90,34 @@ class RawTable:
         reader.column_usage.record([], {"split": [self.split_column] if self.split_column else []})
         return Rows(values, reader.skipped, None, reader.column_usage), by_split
 
+    def rows_to_evaluate(self, shape: Shape, preferred: str) -> Rows:
+        rows, by_split = self.read(shape)
+        split = next((name for name in (preferred, "validation", "test") if by_split[name]), "train")
+        if len(by_split[split]) < len(rows):
+            log.info("Evaluating the %d rows whose %s is %s.", len(by_split[split]), self.split_column, split)
+        return Rows(by_split[split], rows.skipped)
+
+    def check_zones(self, name: str) -> None:
+        """Refuse times that cannot be ordered: all must have a known offset from UTC, or all be in one zone."""
+        zones = ((zone_of(cell), cell) for cell in self.cells(name) if not is_blank(cell))
+        examples = {"known" if isinstance(zone, timedelta) else zone: cell for zone, cell in zones}
+        if len(examples) > 1:
+            first, second, *_ = map(str, examples.values())
+            raise DataError(
+                f"data.time: {name!r} has {first!r} and {second!r}, whose zones cannot be compared. "
+                "Give each time an offset from UTC, or none."
+            )
+
     def _find_split_column(self) -> str | None:
         if name := getattr(self.settings, "split", None):
             if not (matches := columns_named(name, self.columns)) and self.split == "train":
                 raise DataError(f"{self.name} has no column {name!r}, which data.split names.")
             return next(iter(matches), None)
         for name in columns_named("split", self.columns):
-            is_split = [_split_name(cell) is not None for cell in self.cells(name) if not is_blank(cell)]
+            is_split = [label_of(cell) in SPLITS for cell in self.cells(name) if not is_blank(cell)]
             if is_split and fmean(is_split) > 0.9:
                 return name
         return None
-
-
-def _split_name(cell: Any) -> str | None:
-    return SPLITS.get(str(cell).strip().lower().removesuffix(".0"))
 
 
 def table_shape(
@@ -132,18 +141,6 @@ def table_shape(
     return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, roles_are_columns=True)
 
 
-def check_zones(name: str, cells: Sequence[Any]) -> None:
-    """Refuse times that cannot be ordered: all must have a known offset from UTC, or all be in one zone."""
-    zones = ((zone_of(cell), cell) for cell in cells if not is_blank(cell))
-    examples = {"known" if isinstance(zone, timedelta) else zone: cell for zone, cell in zones}
-    if len(examples) > 1:
-        first, second, *_ = map(str, examples.values())
-        raise DataError(
-            f"data.time: {name!r} has {first!r} and {second!r}, whose zones cannot be compared. "
-            "Give each time an offset from UTC, or none."
-        )
-
-
 def table_folder(table: str) -> Path:
     """The folder that a table's paths are relative to: its file's, or else the working folder."""
     path = Path(table).expanduser()
@@ -164,14 +161,6 @@ def _parse_role(key: str, cell: Any, name: str, spelling: Spelling) -> Any:
     if key == WEIGHT and value <= 0:
         raise BadRow(f"the weight {name} must not be negative") if value else ExcludedRow("whose weight is 0")
     return value
-
-
-def rows_to_evaluate(table: RawTable, shape: Shape, preferred: str) -> Rows:
-    rows, by_split = table.read(shape)
-    split = next((name for name in (preferred, "validation", "test") if by_split[name]), "train")
-    if len(by_split[split]) < len(rows):
-        log.info("Evaluating the %d rows whose %s is %s.", len(by_split[split]), table.split_column, split)
-    return Rows(by_split[split], rows.skipped)
 
 
 def labelled_rows(rows: Rows, targets: list[str], table: str) -> Rows:

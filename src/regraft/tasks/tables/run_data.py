@@ -15,18 +15,7 @@ from regraft.tasks.tables import splitting
 from regraft.tasks.tables.columns.schema import Schema, saved_columns
 from regraft.tasks.tables.columns.types import Number
 from regraft.tasks.tables.duplicates import DuplicateFinder
-from regraft.tasks.tables.reading import (
-    GROUP,
-    STRATUM,
-    TIME,
-    WEIGHT,
-    RawTable,
-    Rows,
-    check_zones,
-    labelled_rows,
-    rows_to_evaluate,
-    table_shape,
-)
+from regraft.tasks.tables.reading import GROUP, STRATUM, TIME, WEIGHT, RawTable, Rows, labelled_rows, table_shape
 from regraft.tasks.tables.recipe import TabularRecipe
 from regraft.tasks.tables.schema_fitting import choose_columns, find_column, fit_schema
 from regraft.tasks.tables.settings import InputFeature
@@ -47,7 +36,7 @@ def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTabl
     excluded = [roles[key] for key in (GROUP, WEIGHT) if key in roles]
     inputs, outputs, columns = choose_columns(table, listed, recipe.output_features, recipe.types, excluded, saved)
     if TIME in roles and not saved:  # A resumed run has its split already.
-        check_zones(roles[TIME], table.cells(roles[TIME]))
+        table.check_zones(roles[TIME])
     if recipe.loss.function and any(feature.loss or feature.class_weights for feature in outputs):
         raise SettingsError("A target's `loss` and `class_weights` have no effect with loss.function.")
     inputs, targets = recipe.with_encoders(inputs), [feature.name for feature in outputs]
@@ -81,7 +70,7 @@ def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTabl
         eval_table = read(data.eval, data, "test")
         eval_roles = {key: name for key, name in roles.items() if key != STRATUM and name in eval_table.columns}
         shape = table_shape(schema.columns, eval_roles, required)
-        held_out[""] = rows_to_evaluate(eval_table, shape, "validation").values
+        held_out[""] = eval_table.rows_to_evaluate(shape, "validation").values
     if shared := {row.get(GROUP) for row in training} & {row.get(GROUP) for row in held_out[""]} - {None}:
         raise DataError(f"data.group: {min(map(str, shared))!r} has rows both to train on and to evaluate on.")
     eval_sets = {name: _eval_set(values, targets, duplicates) for name, values in held_out.items() if values}

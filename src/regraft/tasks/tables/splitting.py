@@ -4,16 +4,17 @@ A cluster is a set of rows that must stay together: duplicates, and the rows of 
 """
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import DisjointSet
 from scipy.stats import rankdata
 
 from regraft.core.errors import DataError
+from regraft.data.splits.duplicates import connected_components
+from regraft.data.store import indices_by_key
 from regraft.tasks.tables.columns.types import Binary, Category, Column
 from regraft.tasks.tables.duplicates import DuplicateFinder
 from regraft.tasks.tables.reading import GROUP, STRATUM, TIME
@@ -149,9 +150,7 @@ def take_last(clusters: Clusters, size: float, contiguous: bool = False) -> list
 
 
 def rows_by_time(rows: RowList) -> Clusters:
-    rows_at = defaultdict(list)
-    for index, row in enumerate(rows):
-        rows_at[row[TIME]].append(index)
+    rows_at = indices_by_key(row[TIME] for row in rows)
     _check_several(clusters := [rows_at[time] for time in sorted(rows_at)], "time")
     return clusters
 
@@ -167,13 +166,10 @@ def sole_examples(rows: RowList, clusters: Clusters, target: Column) -> list[int
 
 
 def _connected_rows(rows: RowList, keys_of: Callable[[Any], list[Hashable]]) -> Clusters:
-    components, first_row_with = DisjointSet(range(len(rows))), dict[Hashable, int]()
-    for index, row in enumerate(rows):
-        group = [] if row.get(GROUP) is None else [(GROUP, row[GROUP])]
-        for key in (*keys_of(row), *group):
-            if (first := first_row_with.setdefault(key, index)) != index:
-                components.merge(first, index)
-    return [sorted(cluster) for cluster in components.subsets()]
+    # A row with no group is linked by its index, which no other row has.
+    groups = [index if row.get(GROUP) is None else (GROUP, row[GROUP]) for index, row in enumerate(rows)]
+    components = connected_components([*keys_of(row), group] for row, group in zip(rows, groups, strict=True))
+    return list(indices_by_key(components.tolist()).values())
 
 
 def _check_several(clusters: Clusters, setting: str) -> None:
