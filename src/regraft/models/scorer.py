@@ -121,7 +121,7 @@ class Scorer(TextModel):
         return [self._scored_tokens(sequence) for sequence in self.tokenize(self.check_inputs)]
 
     def compatibility_warnings(self) -> list[str]:
-        warnings, config = self.backbone.compatibility_warnings(), self.backbone.network.config
+        warnings, config = super().compatibility_warnings(), self.backbone.network.config
         if self.max_length < self.backbone.tokenizer.model_max_length < 1e9 and self.backbone.placement.merged:
             warnings.append(f"Inputs are cut to {self.max_length} tokens here. Give other libraries that max_length.")
         if self.head is not None:

@@ -63,6 +63,9 @@ class TextModel(Model):
     def saved_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude=NOT_SAVED)
 
+    def compatibility_warnings(self) -> list[str]:
+        return self.backbone.compatibility_warnings()
+
     def describe(self) -> dict[str, Any]:
         backbone, engine = self.backbone, self.backbone.engine
         return {

@@ -99,3 +99,13 @@ def test_the_same_shape_goes_on_with_the_saved_adapter_which_peft_still_loads(ba
     model, _ = train("first", PAIRS, task="sft", adapter__rank=2, adapter__targets="all-linear", engine="padded")
     peft_model, ids = peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), torch.tensor([[5, 6, 7]])
     close(peft_model(input_ids=ids).logits.detach(), model.backbone.network(ids).logits.detach())
+
+
+@pytest.mark.parametrize("new_tokens", [[], ["<new>"]])
+def test_a_policy_warns_of_an_adapter_that_other_libraries_cannot_load(backbone, caplog, new_tokens):
+    base = backbone("llama", auto=AutoModelForCausalLM)
+    model, _ = train(base, PAIRS, task="sft", adapter__rank=2, model__new_tokens=new_tokens, train__max_steps=1)
+    warning = "This model has added tokens, so other libraries need `regraft export`, not its adapter."
+    expected = [warning] if new_tokens else []
+    assert model.compatibility_warnings() == expected
+    assert [message for message in caplog.messages if "other libraries" in message] == expected

@@ -254,7 +254,7 @@ class Embedder(TextModel):
             for role, prompt in self.settings.prompts
             if split_prompt(prompt)[1]
         ]
-        return warnings + self.backbone.compatibility_warnings()
+        return warnings + super().compatibility_warnings()
 
     def export_checks(self) -> list[Callable[[Path], None]]:
         texts, trust = list(self.check_inputs), self.trusts_code
