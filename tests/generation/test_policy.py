@@ -203,3 +203,11 @@ def test_the_token_that_ends_a_turn_stops_sampling_here_and_elsewhere(backbone):
 def test_an_encoder_is_no_policy(backbone):
     with pytest.raises(regraft.ModelError, match="causal language model"):
         regraft.load(backbone("bert"), task="sft")
+
+
+def test_a_lone_string_is_refused_and_not_read_as_its_characters(backbone):
+    folder = backbone("llama", auto=LM)
+    policy, reward_model = regraft.load(folder), regraft.load(folder, task="reward", training=True)
+    for method in (policy.generate, policy.chat, reward_model.score):
+        with pytest.raises(regraft.DataError, match=f"{method.__name__} takes a list, not a string"):
+            method("the cat")

@@ -334,8 +334,9 @@ def test_a_run_from_before_the_longer_default_keeps_its_limit():
         del record["recipe"]["model"][key]
     del record["pinned"]
     Path("run/run.json").write_text(json.dumps(record | {"format": 1}))
-    assert train(base, rows, task="sft", train__epochs=2)[0].limits.saved == 1024
-    assert train(base, rows, task="sft", overwrite=True)[0].limits == (4096, None)
+    assert train(base, rows, task="sft", train__epochs=2)[0].saved_max_length == 1024
+    retrained, _ = train(base, rows, task="sft", overwrite=True)
+    assert (retrained.context, retrained.saved_max_length) == (4096, None)
 
 
 def test_a_template_and_its_options_are_saved_with_the_model_and_other_libraries_use_them():

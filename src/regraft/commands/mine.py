@@ -26,7 +26,7 @@ from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
 from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings
 from regraft.retrieval.mining import SPANS, MineOptions
-from regraft.retrieval.pipeline import make_retriever, open_reranker, placement_of
+from regraft.retrieval.pipeline import make_retriever, open_reranker
 from regraft.retrieval.query_generation import QueryGenerator
 from regraft.retrieval.search import HybridRetriever, HybridTeacher
 from regraft.retrieval.spans import spans
@@ -143,6 +143,6 @@ def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
 
 def _query_maker(options: MineOptions, model: Any) -> MakeQueries:
     if options.queries != SPANS:
-        return QueryGenerator(options, placement_of(model))
+        return QueryGenerator(options, model.placement)
     random = np.random.default_rng(options.seed)
     return lambda texts, counts: [spans(text, count, random) for text, count in zip(texts, counts, strict=True)]

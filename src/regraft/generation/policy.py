@@ -24,7 +24,6 @@ from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
-from regraft.inputs.limits import Limits
 from regraft.inputs.replies import ReplyReader
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tool_calls import strip_partial_marker
@@ -34,7 +33,7 @@ from regraft.models.load_plan import Placement
 from regraft.models.loading.network import language_class, load_config, refuse_missing
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import untrained_tokens
-from regraft.models.model import Floats, as_list, recorded_settings
+from regraft.models.model import Floats, as_list
 from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
 
@@ -95,14 +94,14 @@ class Policy(TextModel):
         problem = f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
         if (auto := language_class(config, settings.text_only)) is None:
             raise ModelError(problem)
-        self.backbone = Backbone(source, settings, placement, NetworkSpec(self.kind, config, auto))
+        self.backbone = Backbone(source, settings, self.placement, NetworkSpec(self.kind, config, auto))
         if not self.engine.causal:
             self.backbone.refuse_damage()
             raise ModelError(problem)
         refuse_missing(source, self.backbone.untrained_head)
         self.settings = self._resolve_settings(settings)
-        self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
-        self.encoder = TextEncoder(self.backbone.tokenizer, self.limits.context, add_eos=False)
+        self.context, self.saved_max_length = self._length_limits(settings.max_length)
+        self.encoder = TextEncoder(self.backbone.tokenizer, self.context, add_eos=False)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
         config_eos = self.backbone.network.generation_config.eos_token_id
         eos_ids = [self.encoder.eos_id, *(config_eos if isinstance(config_eos, list) else [config_eos])]
@@ -119,7 +118,7 @@ class Policy(TextModel):
             self.encoder.max_length = min(self.max_length, tokens)
 
     def saved_settings(self) -> dict[str, Any]:
-        return super().saved_settings() | {"max_length": self.limits.saved}
+        return super().saved_settings() | {"max_length": self.saved_max_length}
 
     def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
         """A completion for each string or chat.
@@ -140,8 +139,6 @@ class Policy(TextModel):
 
     def completions(self, prompts: Any, **settings: Any) -> list[tuple[Dialogue, Completion]]:
         """As `generate`, with each prompt as it was read, and the tokens of its completion."""
-        if isinstance(prompts, str):
-            raise DataError("generate takes a list, each item a string or a list of {role, content} messages.")
         tools, template_kwargs = settings.pop("tools", None), settings.pop("chat_template_kwargs", None)
         decoding = SeededDecoding.parse(settings)
         dialogues = read_dialogues(as_list(prompts, "generate"), tools, template_kwargs)
@@ -231,11 +228,11 @@ class Policy(TextModel):
 
     def shared_weight_copy(self) -> "Policy":
         """A copy that shares this policy's frozen weights. Make it before the first step."""
-        if not self.backbone.placement.world.sharded:
+        if not self.world.sharded:
             return shared_weight_copy(self, self.backbone)
         # Sharded modules cannot be copied, so the checkpoint is loaded again.
         with torch.random.fork_rng([]), torch.no_grad():
-            reloaded = Policy(self.source, self.settings, self.backbone.placement)
+            reloaded = Policy(self.source, self.settings, self.placement)
             reloaded.backbone.untrained_token_ids = self.backbone.untrained_token_ids
             reloaded.prepare_for_training(*self.backbone.prepared_with)
             for weight, original in zip(reloaded.parameters(), self.parameters(), strict=True):
@@ -272,16 +269,13 @@ class Policy(TextModel):
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         with self.inference():
-            sequences = self._check_sequences(inputs)
+            sequences = self.check_sequences(inputs)
             means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
         return means
 
-    def check_sequences(self) -> list[Tokens]:
-        return self._check_sequences(self.check_inputs)
-
-    def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+    def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
-        encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, add_eos=False)
+        encoder = TextEncoder(self.backbone.tokenizer, self.saved_max_length or self.context, add_eos=False)
         return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:

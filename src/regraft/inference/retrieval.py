@@ -103,7 +103,7 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
     embedder = None if is_bm25_name(options.retriever) else locate(options.retriever)
 
     def evaluate(model: Reranker) -> Evaluation:
-        placement = model.backbone.placement
+        placement = model.placement
         first_stage = open_frozen(Embedder, embedder, placement, "retriever") if embedder else Bm25Model(placement)
         retriever = make_retriever(first_stage, data.corpus, options)
         evaluation = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)

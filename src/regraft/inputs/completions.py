@@ -10,8 +10,7 @@ from regraft.core.errors import DataError
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, merge_turns, sequence_for_targets
 from regraft.data.chats import append_answer, is_trained, template_inputs_of
 from regraft.inputs.dialogues import DialogueEncoder, system_prompt_end
-from regraft.inputs.limits import LENGTH_CAP
-from regraft.inputs.text import TextEncoder
+from regraft.inputs.text import LENGTH_CAP, TextEncoder
 from regraft.inputs.tokenizer import Ids, plain_ids
 from regraft.inputs.turn_tokens import EncodedTurn, encode_turns, slice_chat
 from regraft.inputs.turns import TurnRenderer

@@ -8,6 +8,7 @@ from regraft.core.tokens import Tokens, common_prefix
 from regraft.inputs.tokenizer import Ids, end_token, find_special_tokens, plain_ids
 
 PLACEHOLDER = "{text}"
+LENGTH_CAP = 32_768  # The default of `model.max_length` is at most this.
 MARGIN = 128  # Slicing a string can change this many tokens beside the slice. WordPiece's words reach 100 letters.
 
 

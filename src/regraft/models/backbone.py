@@ -1,6 +1,5 @@
 """A transformers model with its tokenizer, its adapter and the engine that runs it."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
 from regraft.engine.parallel import sharding
 from regraft.engine.replay import checkpointing_options
-from regraft.inputs.limits import LENGTH_CAP
+from regraft.inputs.text import LENGTH_CAP
 from regraft.models.adapters import experts, lora, quantize, saved
 from regraft.models.load_plan import LoadPlan, Placement, adapts_experts, check_sharding, quantization_of
 from regraft.models.loading import network as networks
@@ -47,11 +46,8 @@ class Backbone(nn.Module):
     @quiet_transformers()
     def __init__(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         super().__init__()
-        # The models that this one uses, such as a teacher or a reward model, inherit these two from its placement.
-        precision = placement.precision or settings.precision
-        trust = placement.trust_remote_code or settings.trust_remote_code
-        self.placement = replace(placement, precision=precision, trust_remote_code=trust)
-        self.source, self.auto, self.precision = source, spec.auto, precision or default_precision(placement.device)
+        self.source, self.placement, self.auto = source, placement, spec.auto
+        self.precision = placement.precision or default_precision(placement.device)
         check_cache_complete(source, spec.kind, not settings.tokenizer)
         self.tokenizer, self.tokenizer_source = find_tokenizer(source, settings)
         template, tokens = named_template(getattr(settings, "chat_template", None), settings.trust_remote_code)

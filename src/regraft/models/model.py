@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -43,9 +44,13 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def __init__(self, source: Source, settings: Any, placement: Placement) -> None:
         super().__init__()
-        self.source, self.device, self.trusts_code = source, placement.device, settings.trust_remote_code
-        self.precision = placement.precision or settings.precision or default_precision(placement.device)
-        self.world, self.is_export = placement.world, placement.merged
+        # The models that this one uses, such as a teacher or a reward model, inherit these two from its placement.
+        precision = placement.precision or settings.precision
+        trust = placement.trust_remote_code or settings.trust_remote_code
+        self.placement = replace(placement, precision=precision, trust_remote_code=trust)
+        self.source, self.trusts_code = source, settings.trust_remote_code
+        self.world, self.device = placement.world, placement.device
+        self.precision = precision or default_precision(placement.device)
         self.history: dict[str, Any] = source.manifest.get("training", {})  # How it was trained, for its card.
         self.fitted: tuple[Path, str, str] | None = None  # `fit`'s run, and the weights' hashes before and after.
         self.num_truncated = 0  # How many inputs have been truncated to `max_length` so far.
@@ -160,7 +165,7 @@ class Model(nn.Module, ABC):
 
     def _history_for(self, final: Path) -> dict[str, Any]:
         history = publishable(self.history)
-        if reference := None if self.is_export else self._dpo_reference(self.history, final):
+        if reference := None if self.placement.merged else self._dpo_reference(self.history, final):
             with suppress(ModelError):  # It is being saved over its reference.
                 history["reference"] = reference.reference(final)
         elif "reference" in history:
@@ -240,7 +245,9 @@ def without_truncation_warnings(work: Callable[..., T], *arguments: Any) -> T:
 
 
 def as_list(inputs: Any, method: str) -> list[Any]:
-    """Convert to a list. A DataFrame or a dict is refused, since iterating over one gives its column names."""
+    """Convert to a list. A string, a DataFrame or a dict is refused: it would give characters or column names."""
+    if isinstance(inputs, str):
+        raise DataError(f"{method} takes a list, not a string. For one input, use {method}([...]).")
     if isinstance(inputs, Mapping) or hasattr(inputs, "itertuples"):
         raise DataError(f"{method} takes a list, not a {type(inputs).__name__}. Give one column, as in frame['text'].")
     return list(inputs)

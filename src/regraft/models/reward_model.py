@@ -1,6 +1,6 @@
 """The reward model, which gives a text or a chat one score."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,10 @@ from regraft.core.progress import log
 from regraft.core.tokens import Tokens
 from regraft.data.chats import read_dialogues
 from regraft.inputs.dialogues import DialogueEncoder
-from regraft.inputs.limits import Limits
 from regraft.inputs.text import TextEncoder
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
-from regraft.models.model import Floats, recorded_settings
+from regraft.models.model import Floats
 from regraft.models.scorer import Scorer
 from regraft.models.settings import ChatSettings, ScorerSettings
 
@@ -38,36 +37,31 @@ class RewardModel(Scorer):
 
     def __init__(self, source: Source, settings: RewardModelSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
-        self.limits = Limits.of(self.backbone, settings.max_length, recorded_settings(source, self.kind))
+        self.context, self.saved_max_length = self._length_limits(settings.max_length)
         self.settings = self.settings.model_copy(update={"max_length": settings.max_length})
-        self.encoder.max_length, self._warned_of_windows = self.limits.context, False
+        self.encoder.max_length, self._warned_of_windows = self.context, False
         # Only a model that was trained with a max_length truncates, and only texts that exceed its context.
-        truncates = bool(self.limits.saved)
+        truncates = bool(self.saved_max_length)
         self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options, truncates=truncates)
         # Whether it was trained on chats, so that RL gives it completions in that form. None if that is unknown.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
 
     def saved_settings(self) -> dict[str, Any]:
-        return super().saved_settings() | {"max_length": self.limits.saved}
+        return super().saved_settings() | {"max_length": self.saved_max_length}
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return self.score_tokens(self._check_sequences(inputs))
 
-    def check_sequences(self) -> list[Tokens]:
-        return list(map(self._scored_tokens, self._check_sequences(self.check_inputs)))
+    def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        return list(map(self._scored_tokens, self._check_sequences(inputs)))
 
     def _check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
-        encoder = TextEncoder(self.backbone.tokenizer, self.limits.saved or self.limits.context, self.encoder.add_eos)
+        encoder = TextEncoder(self.backbone.tokenizer, self.saved_max_length or self.context, self.encoder.add_eos)
         return DialogueEncoder(encoder, truncates=True).encode(inputs)
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         return super()._write_parts(folder) | {"reads_chats": self.reads_chats}
-
-    def score(self, items: Iterable[Any]) -> Floats:
-        if isinstance(items, str):
-            raise DataError("score takes a list of texts or chats. For one, use score([text]).")
-        return super().score(items)
 
     def score_in_windows(self, items: Sequence[Any]) -> Floats:
         """Like `score`, but a sample that exceeds the context gets the mean over its windows instead of an error."""

@@ -59,21 +59,17 @@ class Scorer(TextModel):
             )
         auto = transformers.AutoModelForCausalLM if yes_no_ids else self._choose_class(source, config, saved)
         spec = NetworkSpec(self.kind, config, auto, self.chosen.get("bidirectional"))
-        self.backbone = Backbone(source, settings, placement, spec)
+        self.backbone = Backbone(source, settings, self.placement, spec)
         if self.trained:
             refuse_missing(source, self.backbone.untrained_head)
         self.head: nn.Linear | None = None  # It is set only if transformers has no suitable head.
         self.pooling = self._build_head(source, recorded.get("pooling"), yes_no_ids)
-        self.column = self._find_column(self.chosen.get("label"))
-        engine, needs_eos = self.engine, not self.trained and self.pooling == "last" and not placement.chats
+        engine, label = self.engine, self.chosen.get("label")
+        self.column = self._find_column(label)
+        add_eos = self.chosen.get("add_eos", not self.trained and self.pooling == "last" and not placement.chats)
         max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
         self.settings = self._resolve_settings(
-            settings,
-            pooling=self.pooling,
-            max_length=max_length,
-            add_eos=self.chosen.get("add_eos", needs_eos),
-            bidirectional=engine.decoder and not engine.causal,
-            label=self.chosen.get("label"),
+            settings, pooling=self.pooling, max_length=max_length, add_eos=add_eos, label=label
         )
         self.encoder = TextEncoder(self.backbone.tokenizer, max_length, bool(self.settings.add_eos))
         self.encoder.measure_template("", "")  # Refuses a limit that leaves no room for text.
@@ -117,12 +113,12 @@ class Scorer(TextModel):
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return self.score(inputs)
 
-    def check_sequences(self) -> list[Tokens]:
-        return [self._scored_tokens(sequence) for sequence in self.tokenize(self.check_inputs)]
+    def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        return [self._scored_tokens(sequence) for sequence in self.tokenize(inputs)]
 
     def compatibility_warnings(self) -> list[str]:
         warnings, config = super().compatibility_warnings(), self.backbone.network.config
-        if self.max_length < self.backbone.tokenizer.model_max_length < 1e9 and self.backbone.placement.merged:
+        if self.max_length < self.backbone.tokenizer.model_max_length < 1e9 and self.placement.merged:
             warnings.append(f"Inputs are cut to {self.max_length} tokens here. Give other libraries that max_length.")
         if self.head is not None:
             warnings.append(

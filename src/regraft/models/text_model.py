@@ -1,6 +1,7 @@
 """The base class of models with one backbone: embedders, rerankers, reward models and policies."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,10 +18,10 @@ from regraft.models.backbone import Backbone
 from regraft.models.loading.chat_templates import with_defaults
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
-from regraft.models.model import FilesWriter, Floats, Model
+from regraft.models.model import FilesWriter, Floats, Model, recorded_settings
 from regraft.models.saving.source_files import copy_licences
 from regraft.models.saving.tokenizer import save_tokenizer
-from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
+from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings, PooledSettings
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
@@ -41,8 +42,8 @@ class TextModel(Model):
         """Write all but the backbone's weights and tokenizer. Returns its manifest entries."""
 
     @abstractmethod
-    def check_sequences(self) -> list[Tokens]:
-        """`check_inputs`, tokenized."""
+    def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        """Tokenize inputs like `check_inputs`."""
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -109,8 +110,7 @@ class TextModel(Model):
 
     def check_finite(self, outputs: Floats) -> Floats:
         """Raise on NaN or infinite outputs, except in training and `doctor`, which report them themselves."""
-        placement = self.backbone.placement
-        if not (placement.training or placement.inspecting or np.isfinite(outputs).all()):
+        if not (self.placement.training or self.placement.inspecting or np.isfinite(outputs).all()):
             raise ModelError(
                 f"The outputs of {self.source.name} are not finite. It is damaged, or needs model.precision=fp32."
             )
@@ -131,10 +131,19 @@ class TextModel(Model):
 
         return write
 
+    def _length_limits(self, max_length: int | None) -> tuple[int, int | None]:
+        """A policy's or a reward model's context, and its `max_length` in training, which narrows no later use."""
+        # For a model without positions, such as Mamba, the backbone falls back on its tokenizer's limit.
+        context = self.backbone.max_length(max_length, self.engine.trunk.max_positions)
+        recorded = {} if self.placement.training else recorded_settings(self.source, self.kind)
+        return context, max_length or recorded.get("max_length")
+
     def _resolve_settings(self, settings: ModelSettings, **resolved: Any) -> Any:
         """The last step of loading: `settings`, with the values that the subclass and the backbone chose."""
         self.backbone.refuse_damage()
         resolved = {"revision": self.source.revision, "quantize": self.backbone.quantize, **resolved}
+        if isinstance(settings, PooledSettings):
+            resolved["bidirectional"] = self.engine.decoder and not self.engine.causal
         if isinstance(settings, ChatSettings):
             resolved["chat_template_kwargs"] = self.backbone.template_options
         return settings.model_copy(update=resolved)

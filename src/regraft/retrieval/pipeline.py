@@ -12,7 +12,6 @@ from regraft.core.progress import track
 from regraft.data.store import Store, chunks
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
-from regraft.models.load_plan import Placement
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
@@ -51,11 +50,7 @@ def open_reranker(name: Any, retriever: Embedder | Bm25Model) -> Reranker | None
         return name
     if not isinstance(name, str | Path):
         raise SettingsError(f"reranker must be a reranker or the name of one, not {type(name).__name__}.")
-    return open_frozen(Reranker, locate(name), placement_of(retriever), "reranker")
-
-
-def placement_of(model: Embedder | Bm25Model) -> Placement:
-    return model.placement if isinstance(model, Bm25Model) else model.backbone.placement
+    return open_frozen(Reranker, locate(name), retriever.placement, "reranker")
 
 
 def rerank_scores(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:

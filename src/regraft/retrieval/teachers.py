@@ -69,4 +69,4 @@ def open_teacher(task: Task, name: str | None, key: str = "loss.teacher") -> Tea
     model_type: Any = Reranker if is_reranker(source) else Embedder
     if model_type is Reranker and key == "loss.guide":
         raise SettingsError("loss.guide must be an embedder, since it compares all the texts of a step.")
-    return Teacher(open_frozen(model_type, source, task.model.backbone.placement, key))
+    return Teacher(open_frozen(model_type, source, task.model.placement, key))

@@ -86,7 +86,7 @@ class WithRewards(Settings):
 class Rewards:
     def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
         """`environments` are the names of those that have a `get_reward`."""
-        placement, self._dispatcher, self._world = policy.backbone.placement, Dispatcher(), policy.world
+        placement, self._dispatcher, self._world = policy.placement, Dispatcher(), policy.world
         self._tokenizer = policy.backbone.tokenizer
         self.state = TrainerState(is_world_process_zero=True)  # TRL's reward functions read a run's progress here.
         self.sources: dict[str, Source] = {}

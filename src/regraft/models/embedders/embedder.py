@@ -82,7 +82,7 @@ class Embedder(TextModel):
             raise SettingsError(f"With this model.pooling, model.similarity must be {' or '.join(similarities)}.")
         config = load_config(source, settings)
         spec = NetworkSpec(self.kind, config, self._network_class(config), chosen.get("bidirectional"))
-        self.backbone = Backbone(source, settings, placement, spec)
+        self.backbone = Backbone(source, settings, self.placement, spec)
         engine, tokenizer = self.engine, self.backbone.tokenizer
         side = chosen.get("truncation_side", "right" if source.manifest else tokenizer.truncation_side)
         if side != tokenizer.truncation_side:
@@ -94,7 +94,6 @@ class Embedder(TextModel):
             pooling=self.pooling,
             max_length=max_length,
             add_eos=chosen.get("add_eos", self.pooling == "last"),
-            bidirectional=engine.decoder and not engine.causal,
             prompts=Prompts(**{"query": "", "document": ""} | chosen["prompts"]),
             truncation_side=side,
             similarity=similarity,
@@ -244,8 +243,8 @@ class Embedder(TextModel):
         vectors: Tensor = self.stages(pooled)[..., : self.width]
         return nn.functional.normalize(vectors, dim=-1) if self.settings.similarity == "cosine" else vectors
 
-    def check_sequences(self) -> list[Tokens]:
-        return self.tokenize(self.check_inputs, "query") + self.tokenize(self.check_inputs, "document")
+    def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
+        return self.tokenize(inputs, "query") + self.tokenize(inputs, "document")
 
     def compatibility_warnings(self) -> list[str]:
         warnings = [

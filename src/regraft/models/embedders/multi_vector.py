@@ -105,7 +105,7 @@ class MultiVectorEmbedder(Embedder):
         if rules["expansion"] and self._expansion_id is None:
             raise ModelError(f"{self.source.name} pads its queries with {filler}, which is not in its vocabulary.")
         stages = super()._open_stages(origin)
-        if self.backbone.placement.training and not any(isinstance(stage, Dense) for stage in stages):
+        if self.placement.training and not any(isinstance(stage, Dense) for stage in stages):
             # Orthogonal, so that at first it preserves the angles between hidden states as far as it can.
             return [projection(nn.init.orthogonal_(torch.empty(PROJECTION_WIDTH, self.engine.width))), Normalize({})]
         return stages or [Normalize({})]

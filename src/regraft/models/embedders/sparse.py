@@ -91,7 +91,7 @@ class SparseEmbedder(Embedder):
 
     def _open_stages(self, origin: Source) -> list[Stage]:
         backbone = self.backbone
-        if backbone.untrained_head and backbone.placement.training and not backbone.placement.new_adapter:
+        if backbone.untrained_head and self.placement.training and not self.placement.new_adapter:
             log.warning("%s has no language head, so a new one is trained, which takes longer.", self.source.name)
         else:
             refuse_missing(self.source, backbone.untrained_head)

@@ -43,7 +43,7 @@ def export_onnx(model: Any, folder: Path) -> float:
     pooling, engine = model.pooling, model.engine
     if pooling is None or not engine.verdict.pads:
         raise ModelError("This architecture cannot be run on a padded batch with its head apart, so not as ONNX.")
-    sequences = model.check_sequences()
+    sequences = model.check_sequences(model.check_inputs)
     has_pooling_mask = any(sequence.start for sequence in sequences)
     sample = _inputs(model, sequences[:2], has_pooling_mask)
     with replacing(folder) as draft:

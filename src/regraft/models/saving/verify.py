@@ -31,7 +31,8 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
     network, trust, tokenizer = model.backbone.network, model.trusts_code, model.backbone.tokenizer
     has_head = network.base_model is not network or network.can_generate()
     auto = model.backbone.auto if has_head else trunk_class(network.config)
-    batches = [model.engine.trunk.padded([sequence]).arguments for sequence in model.check_sequences()]
+    sequences = model.check_sequences(model.check_inputs)
+    batches = [model.engine.trunk.padded([sequence]).arguments for sequence in sequences]
     with model.inference(), model.engine.trunk.plain_attention():
         expected_outputs = [network(**batch)[0].numpy() for batch in batches]
     expected_ids = _sample_ids(tokenizer, model.backbone.template_options)

@@ -128,7 +128,7 @@ def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent |
 
 def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
-    model = open_frozen(Policy, source, policy.backbone.placement, key)
+    model = open_frozen(Policy, source, policy.placement, key)
     if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
     share_equal_weights(model, policy)
