@@ -75,12 +75,14 @@ class Backbone(nn.Module):
         self._load_root(spec, settings, dtype)
         classifier = head_names(self.network) if lora.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in classifier for weight in self.network.get_submodule(name).float().parameters()}
+        base_rows = len(self.network.get_input_embeddings().weight)
         fit_embeddings(self.network, self.tokenizer, self.tokenizer_source.name, source.lineage[:-1])
         for adapter in reversed(plan.adapters_to_merge):
             self._quantize_and_attach(adapter, quantization_of(adapter), adapts_experts(adapter), merge=True)
         old_rows = len(self.network.get_input_embeddings().weight)
         self.new_token_ids = add_tokens(self.network, self.tokenizer, settings.new_tokens + tokens, placement.training)
         new_rows = len(self.network.get_input_embeddings().weight) - old_rows
+        self._has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
         self.template_options: dict[str, Any] = {}
         if isinstance(settings, ChatSettings):
             recorded = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
@@ -179,7 +181,7 @@ class Backbone(nn.Module):
         conditions = {
             "attends both ways": self.engine.decoder and not self.engine.causal,
             "has a quantized base": self.quantize != "none",
-            "has added tokens": bool(self.new_token_ids),
+            "has added tokens": self._has_added_tokens,
             "stands on another adapter": bool(self.base.adapter),
         }
         reasons = " and ".join(reason for reason, applies in conditions.items() if applies and self.peft_model)
