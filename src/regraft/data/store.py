@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import xxhash
 
 from regraft.core.errors import RunError
+from regraft.core.progress import track
 
 T = TypeVar("T")
 TAG = "\0regraft"  # The key of a JSON object that stands for a value which JSON cannot hold.
@@ -85,6 +86,14 @@ def chunks(values: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
     iterator = iter(values)
     while chunk := list(islice(iterator, size)):
         yield chunk
+
+
+def tracked_chunks(label: str, values: Iterable[T], total: int, size: int = 1024) -> Iterator[list[T]]:
+    """`chunks` with a progress bar. `total` is how many values there are."""
+    with track(label, total) as advance:
+        for chunk in chunks(values, size):
+            yield chunk
+            advance(len(chunk), "")
 
 
 def indices_by_key(keys: Iterable[T]) -> dict[T, list[int]]:

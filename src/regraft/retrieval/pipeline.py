@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from regraft.core.errors import SettingsError
-from regraft.core.progress import track
-from regraft.data.store import Store, chunks
+from regraft.data.store import Store, tracked_chunks
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.model import Floats
@@ -55,11 +54,9 @@ def open_reranker(name: Any, retriever: Embedder | Bm25Model) -> Reranker | None
 
 def rerank_scores(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:
     """For each query, the scores of its documents."""
-    with track("Reranking", count) as advance:
-        for chunk in chunks(queries, 16):
-            scores = model.score([(query, document) for query, documents in chunk for document in documents])
-            yield from np.split(scores, np.cumsum([len(documents) for _, documents in chunk])[:-1])
-            advance(len(chunk), "")
+    for chunk in tracked_chunks("Reranking", queries, count, 16):
+        scores = model.score([(query, document) for query, documents in chunk for document in documents])
+        yield from np.split(scores, np.cumsum([len(documents) for _, documents in chunk])[:-1])
 
 
 def best_first(scores: Floats) -> list[int]:

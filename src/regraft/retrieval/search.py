@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from regraft.core.progress import track
-from regraft.data.store import Store, chunks
+from regraft.data.store import Store, chunks, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import COSINE_SCALE, Embedder
 from regraft.models.model import Floats
@@ -63,15 +62,14 @@ class EmbeddingRetriever(Retriever):
             yield from map(self._cache.load, self._chunk_keys)
             return
         self._chunk_keys = []
-        with track("Embedding the corpus", len(self.corpus)) as advance:
-            for texts in chunks((document.text for document in self.corpus), DOCUMENTS_AT_ONCE):
-                if self._cache:
-                    keys, vectors = self._cache.embed(texts, "document")
-                    self._chunk_keys.append(keys)
-                else:
-                    vectors = self._embed(texts, "document")
-                yield vectors
-                advance(len(texts), "")
+        for documents in tracked_chunks("Embedding the corpus", self.corpus, len(self.corpus), DOCUMENTS_AT_ONCE):
+            texts = [document.text for document in documents]
+            if self._cache:
+                keys, vectors = self._cache.embed(texts, "document")
+                self._chunk_keys.append(keys)
+            else:
+                vectors = self._embed(texts, "document")
+            yield vectors
 
 
 class HybridRetriever(Retriever):

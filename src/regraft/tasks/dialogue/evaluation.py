@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from regraft.core.progress import track
 from regraft.core.tokens import Dialogue, Tokens
 from regraft.data.chats import without_template_inputs
 from regraft.data.shapes.prompts import sampling_prompt
 from regraft.data.shapes.reader import Examples
-from regraft.data.store import chunks
+from regraft.data.store import chunks, tracked_chunks
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
@@ -48,14 +47,13 @@ def evaluate_tokens(
     `ranked_by` is the metric that picks the worst rows, as the histogram spells it.
     """
     sums, tokens = np.zeros((len(data), len(names))), np.zeros(len(data))
-    with model.inference(), track("Evaluating", len(data)) as advance:
-        for rows in chunks(enumerate(data), batch_size):
+    with model.inference():
+        for rows in tracked_chunks("Evaluating", enumerate(data), len(data), batch_size):
             encoded = encode(rows)
             if sequences := [sequence for answer in encoded.values() for sequence in answer]:
                 row_indices = [index for index, answer in encoded.items() for _ in answer]
                 np.add.at(sums, row_indices, score(sequences).sum(1).tolist())
                 np.add.at(tokens, row_indices, [len(sequence.labels) for sequence in sequences])
-            advance(len(rows), "")
 
     def measure(counts: Counts) -> dict[str, Values]:
         return {name: divide(counts @ sums[:, i], counts @ tokens) for i, name in enumerate(names)}
@@ -103,26 +101,24 @@ def evaluate_samples(
     """
     group_size, prompts, records, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
     seeds = prompt_seeds((prompt for prompt in map(sampling_prompt, data) for _ in range(group_size)), seed)
-    with track("Sampling", len(data)) as advance:
-        for rows in chunks(enumerate(data), max(SAMPLES_AT_ONCE // group_size, 1)):
-            start, end = rows[0][0], rows[-1][0] + 1
-            repeated = [row for row in rows for _ in range(group_size)]
-            trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
-            scores, notes = rewards.score(trajectories)
-            metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
-            if kl:
-                metrics["kl"] = kl(trajectories)
-            if samples is not None:
-                metrics = {name: [mean_of(group, None) for group in chunks(metrics[name], samples)] for name in metrics}
-                metrics |= _pass_rates(scores, rewards, samples)
-            for name, values in metrics.items():
-                columns.setdefault(name, [None] * len(data))[start:end] = values
-            for first in range(0, len(trajectories), group_size):
-                completions = [trajectory.completion for trajectory in trajectories[first : first + group_size]]
-                record = {"sample": completions[0], **{name: values[first] for name, values in notes.items()}}
-                records.append(record | {"samples": completions} if group_size > 1 else record)
-                prompts.append(trajectories[first].prompt)
-            advance(len(rows), "")
+    for rows in tracked_chunks("Sampling", enumerate(data), len(data), max(SAMPLES_AT_ONCE // group_size, 1)):
+        start, end = rows[0][0], rows[-1][0] + 1
+        repeated = [row for row in rows for _ in range(group_size)]
+        trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
+        scores, notes = rewards.score(trajectories)
+        metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
+        if kl:
+            metrics["kl"] = kl(trajectories)
+        if samples is not None:
+            metrics = {name: [mean_of(group, None) for group in chunks(metrics[name], samples)] for name in metrics}
+            metrics |= _pass_rates(scores, rewards, samples)
+        for name, values in metrics.items():
+            columns.setdefault(name, [None] * len(data))[start:end] = values
+        for first in range(0, len(trajectories), group_size):
+            completions = [trajectory.completion for trajectory in trajectories[first : first + group_size]]
+            record = {"sample": completions[0], **{name: values[first] for name, values in notes.items()}}
+            records.append(record | {"samples": completions} if group_size > 1 else record)
+            prompts.append(trajectories[first].prompt)
     reward_columns = {name: values for name, values in columns.items() if name.startswith(("reward", "pass@"))}
     return Evaluation(
         len(data),

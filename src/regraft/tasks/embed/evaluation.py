@@ -7,10 +7,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from regraft.core.progress import track
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import SCORED_PAIRS
-from regraft.data.store import Store, chunks, text_hash
+from regraft.data.store import Store, text_hash, tracked_chunks
 from regraft.evaluation import plots
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.evaluation.statistics import Counts, Values, divide, pearson, spearman
@@ -65,12 +64,10 @@ def evaluate_scored_pairs(model: Embedder, data: Examples, **embed_options: Any)
     from scipy.stats import rankdata  # It takes a second to import.
 
     name, similarities = str(model.settings.similarity), list[float]()
-    with track("Evaluating", len(data)) as advance:
-        for pairs in chunks(data):
-            texts = [pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]
-            vectors = model.embed(texts, "query", **embed_options)
-            similarities += model.paired(vectors[: len(pairs)], vectors[len(pairs) :]).tolist()
-            advance(len(pairs), "")
+    for pairs in tracked_chunks("Evaluating", data, len(data)):
+        texts = [pair.text1 for pair in pairs] + [pair.text2 for pair in pairs]
+        vectors = model.embed(texts, "query", **embed_options)
+        similarities += model.paired(vectors[: len(pairs)], vectors[len(pairs) :]).tolist()
     predicted, gold = np.array(similarities), np.array([pair.score for pair in data])
     plot = plots.scatter("Similarity against the gold score", "gold", name, zip(gold, similarities, strict=True))
     errors = np.abs(rankdata(predicted) - rankdata(gold)).tolist()

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.core.progress import track
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.preferences import Preference, preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.data.store import Store, chunks
+from regraft.data.store import Store, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Policy
@@ -90,13 +89,12 @@ class DpoObjective(Objective):
     def evaluate(self, data: Examples, model: Policy) -> Evaluation:
         results: dict[int, dict[str, float]] = {}
         chosen_length = fmean(pair.lengths[0] for pair in self.pairs)
-        with model.inference(), track("Evaluating", len(self.pairs)) as advance:
-            for batch in chunks(self.pairs, 32):
+        with model.inference():
+            for batch in tracked_chunks("Evaluating", self.pairs, len(self.pairs), 32):
                 self._cache_ref_logprobs(batch)
                 metrics = self._loss_and_metrics(batch, chosen_length)
                 columns = {name: metrics[name].tolist() for name in ("loss", "accuracy", "margin")}
                 results |= {pair.row: {name: columns[name][i] for name in columns} for i, pair in enumerate(batch)}
-                advance(len(batch), "")
         return evaluate_pairs(data, results)
 
     def state(self) -> dict[str, Any]:

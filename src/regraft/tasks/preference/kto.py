@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.core.progress import track
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.prompts import prompt_row
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.data.store import Store, chunks, text_hash
+from regraft.data.store import Store, text_hash, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, Evaluator
@@ -92,12 +91,11 @@ class KtoObjective(Objective):
 
     def evaluate(self, model: Policy) -> Evaluation:
         rows, outputs = self.rows, []
-        with model.inference(), track("Evaluating", len(rows)) as advance:
-            for batch in chunks(rows, 32):
+        with model.inference():
+            for batch in tracked_chunks("Evaluating", rows, len(rows), 32):
                 answers = [_encode(self.model, row) for row in batch]
                 logprobs = model.log_likelihoods(answers)
                 outputs.append(torch.stack([logprobs, *self._ref_logprobs_and_kl(batch, answers)]))
-                advance(len(batch), "")
             logprobs, ref_logprobs, kl_estimates = torch.cat(outputs, 1)
             labels, kl = to_device([row.label for row in rows], logprobs.device), max(0.0, float(kl_estimates.mean()))
             losses = self._losses(logprobs, ref_logprobs, labels, kl).tolist()

@@ -1,10 +1,9 @@
 """Evaluates a reward model on preference pairs."""
 
-from regraft.core.progress import track
 from regraft.core.tokens import Dialogue, Tokens
 from regraft.data.shapes.preferences import Preference
 from regraft.data.shapes.reader import Examples
-from regraft.data.store import Store, chunks
+from regraft.data.store import Store, tracked_chunks
 from regraft.evaluation.result import Evaluation
 from regraft.models.reward_model import RewardModel
 from regraft.tasks.dialogue.pairs import Pair, encode_preferences, evaluate_pairs
@@ -19,13 +18,11 @@ def reward_pairs(model: RewardModel, data: Examples, bad_rows: str) -> Store[Pai
 
 def evaluate_reward_model(model: RewardModel, data: Examples, pairs: Store[Pair]) -> Evaluation:
     results = {}
-    with track("Evaluating", len(pairs)) as advance:
-        for chunk in chunks(pairs, 64):
-            scores = model.score_tokens(model.count_truncated([side for pair in chunk for side in pair.sequences]))
-            for pair, margin in zip(chunk, (scores[::2] - scores[1::2]).tolist(), strict=True):
-                longer = _characters(data[pair.row].chosen) > _characters(data[pair.row].rejected)
-                results[pair.row] = {"accuracy": int(margin > 0), "margin": margin, "longer_wins": int(longer)}
-            advance(len(chunk), "")
+    for chunk in tracked_chunks("Evaluating", pairs, len(pairs), 64):
+        scores = model.score_tokens(model.count_truncated([side for pair in chunk for side in pair.sequences]))
+        for pair, margin in zip(chunk, (scores[::2] - scores[1::2]).tolist(), strict=True):
+            longer = _characters(data[pair.row].chosen) > _characters(data[pair.row].rejected)
+            results[pair.row] = {"accuracy": int(margin > 0), "margin": margin, "longer_wins": int(longer)}
     return evaluate_pairs(data, results)
 
 

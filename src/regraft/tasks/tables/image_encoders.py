@@ -15,8 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from regraft.core.errors import ModelError, SettingsError, summarize
-from regraft.core.progress import track
-from regraft.data.store import chunks
+from regraft.data.store import chunks, tracked_chunks
 from regraft.engine.patching import replace_layer
 from regraft.models.adapters import lora as adapters
 from regraft.models.load_plan import Placement
@@ -78,12 +77,10 @@ class ImageEncoder(nn.Module):
 
     def embed_cached(self, refs: list[ImageRef]) -> Floats:
         vectors = []
-        with track("Encoding pictures", len(refs)) as advance:
-            for batch in chunks(refs, 8 * IMAGE_BATCH_SIZE):
-                keys = [ref.cache_key for ref in batch]
-                stored = self._cache.get_or_compute(keys, batch, lambda new: [row.tobytes() for row in self.embed(new)])
-                vectors += [np.frombuffer(vector, np.float32) for vector in stored]
-                advance(len(batch), "")
+        for batch in tracked_chunks("Encoding pictures", refs, len(refs), 8 * IMAGE_BATCH_SIZE):
+            keys = [ref.cache_key for ref in batch]
+            stored = self._cache.get_or_compute(keys, batch, lambda new: [row.tobytes() for row in self.embed(new)])
+            vectors += [np.frombuffer(vector, np.float32) for vector in stored]
         return np.stack(vectors)
 
     def adapter_weights(self) -> dict[str, Tensor]:

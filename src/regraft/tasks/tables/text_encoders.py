@@ -11,9 +11,8 @@ from pydantic import BaseModel
 from torch import nn
 
 from regraft.core.errors import SettingsError
-from regraft.core.progress import track
 from regraft.core.tokens import Tokens
-from regraft.data.store import chunks
+from regraft.data.store import tracked_chunks
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.embedders.embedder import Embedder, embedder_family
 from regraft.models.embedders.settings import EmbedderSettings
@@ -145,12 +144,10 @@ def read_encoders(
 def _embed_cached(encoder: Embedder, texts: list[str], deadline: float) -> Floats:
     """Embed through the cache, giving up once the pace shows that it will miss `deadline` (`time.monotonic`)."""
     cache, vectors, start_time, done = VectorCache(encoder), [], time.monotonic(), 0
-    with track("Encoding texts", len(texts)) as advance:
-        for chunk in chunks(texts, 512):
-            expected_seconds = (time.monotonic() - start_time) * len(texts) / done if done else 0
-            if start_time + expected_seconds > deadline:
-                raise OutOfTime
-            vectors.append(cache.embed(chunk, "document")[1])
-            advance(len(chunk), "")
-            done += len(chunk)
+    for chunk in tracked_chunks("Encoding texts", texts, len(texts), 512):
+        expected_seconds = (time.monotonic() - start_time) * len(texts) / done if done else 0
+        if start_time + expected_seconds > deadline:
+            raise OutOfTime
+        vectors.append(cache.embed(chunk, "document")[1])
+        done += len(chunk)
     return np.concatenate(vectors)
