@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core.files import nonfinite_to_none
 from regraft.inference.loading import ModelRequest
 
 
@@ -25,6 +26,6 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
         **model.describe(),
         **({"ledger.damaged": request.source.damaged} if request.source.damaged else {}),
         "device": str(model.device),
-        **{key: error if np.isfinite(error) else None for key, error in errors.items()},
+        **nonfinite_to_none(errors),
         "healthy": all(error <= allowed for error in errors.values()) and not any(faults),
     }

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 import re
 import shutil
@@ -11,13 +12,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import filelock
 import xxhash
 
 from regraft.core.errors import ModelError, RunError, os_error_message, summarize
 
+T = TypeVar("T")
 SCRATCH = re.compile(r"\..*\.regraft-[0-9a-f]{12}")
 
 
@@ -107,6 +109,15 @@ def file_hash(path: Path) -> str:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def nonfinite_to_none(value: T) -> T:
+    """JSON has no NaN or infinity, so they become null, in dicts and lists too."""
+    if isinstance(value, dict):
+        return cast(T, {key: nonfinite_to_none(child) for key, child in value.items()})
+    if isinstance(value, list):
+        return cast(T, [nonfinite_to_none(child) for child in value])
+    return cast(T, None if isinstance(value, float) and not math.isfinite(value) else value)
 
 
 def write_json(path: Path, value: Any) -> None:

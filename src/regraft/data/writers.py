@@ -4,7 +4,6 @@ import base64
 import csv
 import io
 import json
-import math
 import re
 import sys
 from collections import deque
@@ -20,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from regraft.core.errors import DataError, SettingsError, summarize
-from regraft.core.files import scratch_folder
+from regraft.core.files import nonfinite_to_none, scratch_folder
 from regraft.core.outputs import Output
 from regraft.core.progress import CONTROL, to_stdout
 from regraft.data.cells import Cell, ContinentalCell, ensure_list
@@ -65,21 +64,13 @@ def _json(value: Any) -> bytes:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
     except ValueError:
-        text = json.dumps(_without_nan(value), ensure_ascii=False, default=_as_text)
+        text = json.dumps(nonfinite_to_none(value), ensure_ascii=False, default=_as_text)
     # `json` does not escape the control characters from 0x7f to 0x9f, which terminals obey.
     return CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode(errors="backslashreplace")
 
 
 def _as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(child) for key, child in value.items()}
-    if isinstance(value, list):
-        return [_without_nan(child) for child in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write_json_lines(rows: Rows, file: IO[bytes]) -> None:
@@ -129,7 +120,7 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
     sheet = book.create_sheet("Sheet1")
 
     def cell(value: Any) -> Any:
-        value = _json(value).decode() if isinstance(value, list | dict) else _without_nan(value)
+        value = _json(value).decode() if isinstance(value, list | dict) else nonfinite_to_none(value)
         if isinstance(value, Cell) and (number := _number_in(value)) is not None:
             return number
         if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 1e15):

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from regraft.evaluation.result import Evaluation, Metrics, metric_key, nonfinite_to_none
+from regraft.core.files import nonfinite_to_none
+from regraft.evaluation.result import Evaluation, Metrics, metric_key
 from regraft.evaluation.statistics import Counts, Values
 
 RESAMPLES, MAX_COUNTS_PER_BLOCK = 1000, 1 << 20
@@ -34,7 +35,7 @@ def bootstrap_metrics(evaluations: Mapping[str, Evaluation]) -> BootstrapMetrics
 
 def paired_differences(evaluations: Mapping[str, Evaluation], baseline: BootstrapMetrics) -> Metrics:
     """Each metric minus the baseline's, with the `low` and `high` ends of its 95% interval."""
-    differences: dict[str, float] = {}
+    differences: Metrics = {}
     for name, evaluation in evaluations.items():
         factor = _small_sample_factor(evaluation.group_ids.max() + 1)
         for metric, values in bootstrap_metrics({name: evaluation}).items():

@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.core.files import nonfinite_to_none
 from regraft.evaluation.plots import Plot, for_display
-from regraft.evaluation.statistics import Counts, Values
+from regraft.evaluation.statistics import Counts, Values, means
 
 LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")
 WORST_SHOWN = 8
 
 Metrics = dict[str, float | None]
+ByIndex = Callable[[int], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Evaluation:
     size: int
     measure: Callable[[Counts], dict[str, Values]]  # For each metric, [resamples]. NaN where it is undefined.
-    inputs: Callable[[int], Mapping[str, Any]]  # From an example's index to its inputs.
-    results: Callable[[int], Mapping[str, Any]]  # From an example's index to the model's outputs and scores.
+    inputs: ByIndex  # From an example's index to its inputs.
+    results: ByIndex  # From an example's index to the model's outputs and scores.
     errors: Sequence[float | None]  # How badly each example went, to pick the worst for the report.
     plots: Sequence[Plot] = ()
     extra_metrics: Mapping[str, float] = field(default_factory=dict)  # Reported, but never bootstrapped.
@@ -46,7 +48,7 @@ class Evaluation:
 
     @cached_property
     def metrics(self) -> Metrics:
-        measured = {name: float(values[0]) for name, values in self.estimates.items()}
+        measured: Metrics = {name: float(values[0]) for name, values in self.estimates.items()}
         return nonfinite_to_none(measured | {"count": self.size, **self.extra_metrics})
 
     def worst(self) -> list[dict[str, Any]]:
@@ -69,9 +71,12 @@ def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) 
     return -value if str(name).endswith(LOWER_IS_BETTER) else value
 
 
-def nonfinite_to_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace NaN and infinity with None, since JSON has neither."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+def evaluation_of_means(
+    scores: Sequence[Mapping[str, float | None]], inputs: ByIndex, errors: Sequence[float | None], plot: Plot
+) -> Evaluation:
+    """`scores` are each example's results, and the metrics are their means."""
+    measure = means({name: [row[name] for row in scores] for name in scores[0]})
+    return Evaluation(len(scores), measure, inputs, scores.__getitem__, errors, [plot])
 
 
 Evaluator = Callable[[Any], Evaluation]  # It is called with a model.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regraft.core.files import nonfinite_to_none
 from regraft.evaluation.comparison import bootstrap_counts
 from regraft.evaluation.result import LOWER_IS_BETTER, Evaluation, Metrics, metric_key
 from regraft.evaluation.statistics import Values
@@ -23,7 +24,8 @@ class Candidate(NamedTuple):
     out_of_bag: dict[str, Values]  # Every metric, on the other examples.
 
     def as_json(self) -> dict[str, Any]:
-        return {"score": _to_list(self.score), "out_of_bag": {k: _to_list(v) for k, v in self.out_of_bag.items()}}
+        out_of_bag = {name: values.tolist() for name, values in self.out_of_bag.items()}
+        return nonfinite_to_none({"score": self.score.tolist(), "out_of_bag": out_of_bag})
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Candidate":
@@ -67,7 +69,3 @@ def without_optimism(metrics: Metrics, winner: Candidate, chosen: Candidate) -> 
             seen = [value, *values[np.isfinite(values)]]  # Clipping to these keeps an accuracy between 0 and 1.
             corrected[name] = float(np.clip(value - gains.mean(), min(seen), max(seen)))
     return corrected
-
-
-def _to_list(values: Values) -> list[float | None]:
-    return [float(value) if np.isfinite(value) else None for value in values]

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 
 from regraft.evaluation.plots import histogram
-from regraft.evaluation.result import Evaluation
-from regraft.evaluation.statistics import means
+from regraft.evaluation.result import Evaluation, evaluation_of_means
 from regraft.retrieval.collection import Collection
 
 DEPTH = 100
@@ -59,15 +59,9 @@ def evaluate_rankings(
 ) -> Evaluation:
     """Build an evaluation from each query's metrics. `inputs` and `best` give its inputs and top-ranked text."""
     ranks = [min(_relevant_ranks(ranked, gains), default=len(ranked) + 1) for ranked, gains in judged]
-    title, axis = "Where the first relevant document comes", "rank (20 for any later)"
-    return Evaluation(
-        len(rows),
-        means({name: [row[name] for row in rows] for name in rows[0]}),
-        inputs,
-        lambda i: {"rank": ranks[i], "first": best(i), **rows[i]},
-        ranks,
-        [histogram(title, axis, (min(rank, 20) for rank in ranks))],
-    )
+    plot = histogram("Where the first relevant document comes", "rank (20 for any later)", (min(r, 20) for r in ranks))
+    evaluation = evaluation_of_means(rows, inputs, ranks, plot)
+    return replace(evaluation, results=lambda i: {"rank": ranks[i], "first": best(i), **rows[i]})
 
 
 def evaluate_searches(

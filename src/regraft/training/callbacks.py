@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from regraft.core.errors import RunError
+from regraft.core.files import nonfinite_to_none
 from regraft.core.fingerprints import code_fingerprint
 from regraft.core.user_code import UserFunction, wrap_user_errors
 from regraft.engine.parallel.world import World
-from regraft.evaluation.result import nonfinite_to_none
 from regraft.models.model import Model
 
 

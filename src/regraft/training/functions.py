@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import CodeError, DataError, SettingsError
+from regraft.core.files import nonfinite_to_none
 from regraft.core.user_code import UserFunction, name_of, wrap_user_errors
-from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics, nonfinite_to_none
+from regraft.evaluation.result import AnyEvaluator, Evaluation, Metrics
 from regraft.models.model import Model
 from regraft.training.loss import check_loss
 from regraft.training.objective import LastPart, Objective, Stream, Update

@@ -1,6 +1,7 @@
 """Preference pairs as tokens. They are tokenized before step 1, to drop those whose two sides are the same."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -11,8 +12,7 @@ from regraft.data.shapes.preferences import Preference
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store, chunks
 from regraft.evaluation.plots import histogram
-from regraft.evaluation.result import Evaluation
-from regraft.evaluation.statistics import means
+from regraft.evaluation.result import Evaluation, evaluation_of_means
 from regraft.tasks.dialogue.refusals import Refusals
 from regraft.training.objective import PreviewItem
 
@@ -66,15 +66,12 @@ def evaluate_pairs(data: Examples, results: Mapping[int, Mapping[str, float]]) -
     """Build the evaluation from each row's `results`, which hold a `margin`. A dropped row has none."""
     rows = [results.get(row) or dict.fromkeys(next(iter(results.values()))) for row in range(len(data))]
     margins = [result["margin"] for result in results.values()]
-    return Evaluation(
-        len(data),
-        means({name: [row[name] for row in rows] for name in rows[0]}),
-        lambda i: dict(zip(("prompt", "chosen", "rejected"), data[i], strict=False)),
-        rows.__getitem__,
-        [None if row["margin"] is None else -row["margin"] for row in rows],
-        [histogram("Margins of the held-out pairs", "chosen less rejected", margins)],
-        {"count": len(results)} | ({"dropped": len(data) - len(results)} if len(results) < len(data) else {}),
-    )
+    errors = [None if row["margin"] is None else -row["margin"] for row in rows]
+    plot = histogram("Margins of the held-out pairs", "chosen less rejected", margins)
+    counts = {"count": len(results)} | ({"dropped": len(data) - len(results)} if len(results) < len(data) else {})
+    columns = ("prompt", "chosen", "rejected")
+    evaluation = evaluation_of_means(rows, lambda i: dict(zip(columns, data[i], strict=False)), errors, plot)
+    return replace(evaluation, extra_metrics=counts)
 
 
 def preview_pair(pair: Pair, tokenizer: Any) -> list[PreviewItem]:

@@ -14,8 +14,7 @@ from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.store import Store, text_hash, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.evaluation.plots import histogram
-from regraft.evaluation.result import Evaluation, Evaluator
-from regraft.evaluation.statistics import means
+from regraft.evaluation.result import Evaluation, Evaluator, evaluation_of_means
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.examples import usable_rows
 from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask
@@ -100,15 +99,12 @@ class KtoObjective(Objective):
             labels, kl = to_device([row.label for row in rows], logprobs.device), max(0.0, float(kl_estimates.mean()))
             losses = self._losses(logprobs, ref_logprobs, labels, kl).tolist()
         margins = self.loss.margins(logprobs, ref_logprobs, labels, kl).tolist()
-        columns = {"loss": losses, "accuracy": [float(margin > 0) for margin in margins], "margin": margins}
-        return Evaluation(
-            len(rows),
-            means(columns),
-            lambda i: rows[i]._asdict(),
-            lambda i: {name: values[i] for name, values in columns.items()},
-            losses,
-            [histogram("Margins of the held-out answers", "towards the label", margins)],
-        )
+        scores = [
+            {"loss": loss, "accuracy": float(margin > 0), "margin": margin}
+            for loss, margin in zip(losses, margins, strict=True)
+        ]
+        plot = histogram("Margins of the held-out answers", "towards the label", margins)
+        return evaluation_of_means(scores, lambda i: rows[i]._asdict(), losses, plot)
 
     @torch.no_grad()
     def _ref_logprobs_and_kl(self, batch: list[KtoRow], answers: list[list[Tokens]]) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from regraft.core.errors import ModelError, RunError
 from regraft.core.files import (
     SCRATCH,
     atomic_write,
+    nonfinite_to_none,
     read_json,
     read_versioned,
     remove,
@@ -29,7 +30,7 @@ from regraft.core.redaction import hide_all
 from regraft.core.run_files import BASE, DETAILS, FORMAT, LOCK, LOGS, RECIPE, RECORD, REPORT, RESAMPLED, SPLITS, is_run
 from regraft.core.settings import flatten
 from regraft.data.cells import ensure_list
-from regraft.evaluation.result import Metrics, nonfinite_to_none
+from regraft.evaluation.result import Metrics
 from regraft.models.loading.source import Source
 from regraft.models.saving.card import with_training
 from regraft.models.saving.copies import EARLIER, KEPT, copies_in
