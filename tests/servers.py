@@ -20,7 +20,7 @@ from regraft.serve.settings import serve_options
 @contextmanager
 def serving(folder, *settings, gate=None):
     """In a thread, which spares importing torch. Gives the port, the model, and the size of each batch."""
-    request, sizes = ModelRequest(folder, {}, settings, serve_options), []
+    request, sizes = ModelRequest(folder, settings, serve_options), []
     model = request.open()
     routes = ROUTES[model.kind](model, "tiny", request.options)
 

@@ -25,7 +25,7 @@ class ChatOptions(LoadOptions):
 
 
 def chat(name: str, assignments: Sequence[str]) -> None:
-    request = ModelRequest(name, {}, assignments, lambda kind: ChatOptions)
+    request = ModelRequest(name, assignments, lambda kind: ChatOptions)
     if (kind := request.kind.model_type.kind) != "policy":
         raise SettingsError(f"chat needs a language model, and this one is of task={kind}.")
     options = request.options

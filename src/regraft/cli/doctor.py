@@ -10,7 +10,7 @@ from regraft.inference.loading import ModelRequest
 
 
 def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
-    request = ModelRequest(name, {}, assignments)
+    request = ModelRequest(name, assignments)
     model = request.open(inspecting=True)
     batched = model.check_outputs(model.check_inputs)
     alone = np.concatenate([model.check_outputs([example]) for example in model.check_inputs])

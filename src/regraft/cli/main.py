@@ -35,6 +35,14 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output 
 
 
 class WithSettings(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        if "assignments" in ctx.params:  # `train` and `tune` check theirs with the recipe.
+            precheck(str(self.name), ctx.params["assignments"] or [])
+        try:
+            return super().invoke(ctx)
+        except Interrupted as stop:
+            raise typer.Exit(128 + stop.signal_number) from None
+
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         from regraft.cli.reference import rows
 
@@ -72,10 +80,7 @@ def train(
         return
     if gpu_memory or download:
         raise SettingsError("--gpu-memory and --download are for --dry-run.")
-    try:
-        _print(command.train(resolved, overwrite))
-    except Interrupted as stop:
-        raise typer.Exit(128 + stop.signal_number) from None
+    _print(command.train(resolved, overwrite))
 
 
 @app.command(cls=WithSettings)
@@ -85,10 +90,7 @@ def tune(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml
     precheck_recipe(recipe, assignments, ignored=("space", "trials", "hyperopt"))
     from regraft.commands.tune import Search
 
-    try:
-        _print(Search(recipe, {}, assignments).run())
-    except Interrupted as stop:
-        raise typer.Exit(128 + stop.signal_number) from None
+    _print(Search(recipe, {}, assignments).run())
 
 
 @app.command("eval", cls=WithSettings)
@@ -100,10 +102,9 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Print a model's metrics on a data set, as one JSON object."""
-    precheck("eval", assignments or [])
     from regraft.commands import infer
 
-    _print(infer.evaluate(model, data, output, {}, assignments or [], overwrite))
+    _print(infer.evaluate(model, data, output, assignments or [], overwrite))
 
 
 @app.command(cls=WithSettings)
@@ -115,7 +116,6 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each row of a data set with the model's output added."""
-    precheck("predict", assignments or [])
     from regraft.commands import infer
 
     infer.predict(model, data, output, assignments or [], overwrite)
@@ -132,10 +132,9 @@ def mine(
     overwrite: Overwrite = False,
 ) -> None:
     """Add hard negatives to queries with positives. With queries=spans, make training rows from documents alone."""
-    precheck("mine", assignments or [])
     from regraft.commands import mine as command
 
-    command.mine(model, data, output, {}, assignments or [], overwrite)
+    command.mine(model, data, output, assignments or [], overwrite)
 
 
 @app.command(cls=WithSettings)
@@ -150,10 +149,9 @@ def search(
     overwrite: Overwrite = False,
 ) -> None:
     """Find a corpus's best documents for each query."""
-    precheck("search", assignments or [])
     from regraft.commands import search as command
 
-    command.search(model, corpus, query, output, {}, assignments or [], overwrite, prints=True)
+    command.search(model, corpus, query, output, assignments or [], overwrite, prints=True)
     if output:
         log.info("Wrote %s.", output)
 
@@ -166,10 +164,9 @@ def export(
     format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or onnx.")] = "hf",
 ) -> None:
     """Write a stand-alone model, with any adapter merged."""
-    precheck("export", assignments or [])
     from regraft.commands import export as command
 
-    command.export(model, folder, format, {}, assignments or [])
+    command.export(model, folder, format, assignments or [])
     log.info("Wrote %s.", folder)
 
 
@@ -205,7 +202,6 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
 ) -> None:
     """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
-    precheck("serve", assignments or [])
     require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
     from regraft.serve.server import serve as run_server
 
@@ -215,7 +211,6 @@ def serve(
 @app.command(cls=WithSettings)
 def chat(model: ModelName, assignments: Assignments = None) -> None:
     """Talk to a language model in the terminal."""
-    precheck("chat", assignments or [])
     from regraft.cli import chat as command
 
     command.chat(model, assignments or [])

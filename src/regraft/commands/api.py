@@ -90,7 +90,7 @@ def evaluate(
 
     `baseline` is another model to compare it with. Each example's result is written to `output`, if that is given.
     """
-    return infer.evaluate(model, data, output or None, settings, (), overwrite)
+    return infer.evaluate(model, data, output or None, settings, overwrite)
 
 
 def mine(
@@ -100,7 +100,7 @@ def mine(
 
     Writes the rows to `output`, or else returns them as a list.
     """
-    return mining.mine(model, data, output or None, settings, (), overwrite)
+    return mining.mine(model, data, output or None, settings, overwrite)
 
 
 def search(
@@ -117,7 +117,7 @@ def search(
 
     `model` may be `bm25`. `corpus` is a folder of documents, a table, a BEIR folder or a list of texts.
     """
-    return searching.search(model, corpus, queries, output or None, settings, (), overwrite)
+    return searching.search(model, corpus, queries, output or None, settings, overwrite)
 
 
 def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings: Any) -> None:
@@ -125,7 +125,7 @@ def export(model: ModelLike, folder: str | Path, format: str = "hf", **settings:
 
     It is loaded again with the plain library, and is not written if its outputs differ.
     """
-    exporting.export(model, folder, format, _with_model_prefix(settings, exporting.ExportOptions), [])
+    exporting.export(model, folder, format, _with_model_prefix(settings, exporting.ExportOptions))
 
 
 def _with_model_prefix(settings: dict[str, Any], options: type[LoadOptions] = LoadOptions) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`export`: a stand-alone folder with any adapter merged, for other people's code."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import scratch_folder
 from regraft.core.progress import log
-from regraft.inference.loading import ModelLike, ModelRequest
+from regraft.inference.loading import ModelLike, ModelRequest, Overrides
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.models.saving.folders import check_replaceable, replacing
@@ -33,7 +33,7 @@ class ExportOptions(LoadOptions):
 
 
 def export(
-    model: ModelLike, folder: str | Path, format: str, values: Mapping[str, Any], assignments: Sequence[str] = ()
+    model: ModelLike, folder: str | Path, format: str, overrides: Overrides, defaults: Mapping[str, Any] = EXACT
 ) -> None:
     if format not in FORMATS:
         raise SettingsError(f"The format must be {' or '.join(FORMATS)}, not {format!r}.")
@@ -43,9 +43,9 @@ def export(
         # Merging changes weights in place, so it is done on a copy.
         with scratch_folder() as scratch:
             model.writer()(copy := scratch / "model", copy)
-            export(copy, target, format, {"model.trust_remote_code": model.trusts_code, **values})
+            export(copy, target, format, overrides, EXACT | {"model.trust_remote_code": model.trusts_code})
         return
-    request = ModelRequest(model, {**EXACT, **values}, assignments, lambda kind: ExportOptions)
+    request = ModelRequest(model, overrides, lambda kind: ExportOptions, defaults=defaults)
     options, model_type = request.options, request.kind.model_type
     if any(Path(ancestor.name) == target for ancestor in request.source.lineage):
         raise ModelError(f"Exporting into {folder} would replace the model itself. Pick another folder.")

@@ -20,20 +20,13 @@ from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import Evaluation, Metrics
 from regraft.inference.kind import Kind
-from regraft.inference.loading import ModelLike, ModelRequest
+from regraft.inference.loading import ModelLike, ModelRequest, Overrides
 
 BATCH_ROWS = 1024
 
 
-def evaluate(
-    name: ModelLike,
-    source: Any,
-    path: str | Path | None,
-    values: Mapping[str, Any],
-    assignments: Sequence[str],
-    overwrite: bool,
-) -> Metrics:
-    request = ModelRequest(name, values, assignments, eval_options, allow_bm25=True)
+def evaluate(name: ModelLike, source: Any, path: str | Path | None, overrides: Overrides, overwrite: bool) -> Metrics:
+    request = ModelRequest(name, overrides, eval_options, allow_bm25=True)
     output = open_output(path, request.inputs(source), overwrite)
     baseline = None if request.options.baseline is None else request.for_baseline(request.options.baseline)
     return request.launch(partial(_evaluate, request, baseline, source, output))
@@ -94,7 +87,7 @@ def warn_if_truncated(*models: Any) -> Iterator[None]:
 
 def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
     """Stream each row to the output with its prediction. A skipped row is written too, with a null result."""
-    request = ModelRequest(name, {}, assignments, lambda kind: kind.predict_options)
+    request = ModelRequest(name, assignments, lambda kind: kind.predict_options)
     output = open_output(path, request.inputs(source), overwrite)
     request.launch(partial(_predict, request, source, output), to_stdout=output is None)
 

@@ -1,7 +1,7 @@
 """`mine`: adds hard negatives to queries with positives, or makes such rows from documents alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,7 @@ from regraft.data.sources import attached_corpus
 from regraft.data.store import Store, text_hash
 from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
-from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
+from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval import mining
 from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
@@ -37,15 +37,10 @@ Rows = Iterator[dict[str, Any]]
 
 
 def mine(
-    name: ModelLike,
-    source: Any,
-    path: str | Path | None,
-    values: Mapping[str, Any],
-    assignments: Sequence[str],
-    overwrite: bool,
+    name: ModelLike, source: Any, path: str | Path | None, overrides: Overrides, overwrite: bool
 ) -> list[dict[str, Any]] | None:
     """Mine negatives, and write the rows to `path`, or return them if it is None."""
-    request = retriever_request(name, values, assignments, MineOptions)
+    request = retriever_request(name, overrides, MineOptions)
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
     options = request.options = request.options.resolve(is_bm25_name(name))

@@ -1,6 +1,6 @@
 """`search`: a corpus's best documents for each query."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from regraft.core.outputs import Output
 from regraft.data.records import format_of
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
-from regraft.inference.loading import ModelLike, ModelRequest, retriever_request
+from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.corpus import input_paths, read_queries, split_settings, stored_corpus
 from regraft.retrieval.pipeline import RetrieverOptions, best_first, make_retriever, open_reranker, rerank_scores
@@ -32,13 +32,12 @@ def search(
     corpus: Any,
     queries: Any,
     path: str | Path | None,
-    values: Mapping[str, Any],
-    assignments: Sequence[str],
+    overrides: Overrides,
     overwrite: bool,
     prints: bool = False,
 ) -> list[dict[str, Any]] | None:
     """Search the corpus, and write the results to `path`. Without a path, print or return them."""
-    request = retriever_request(name, values, assignments, SearchOptions)
+    request = retriever_request(name, overrides, SearchOptions)
     options = request.options
     options.check_retriever(is_bm25_name(name))
     if options.candidates and (options.reranker is None or options.candidates < options.top_k):

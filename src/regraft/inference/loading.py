@@ -23,6 +23,7 @@ from regraft.training.parallel.launch import launch
 from regraft.training.parallel.worker import T, Work
 
 ModelLike = Model | str | Path
+Overrides = Mapping[str, Any] | Sequence[str]  # Keyword arguments from Python, or a command's `key=value` words.
 TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
 KINDS = {
     "embed": "regraft.inference.retrieval:EMBEDDER",
@@ -39,14 +40,14 @@ class ModelRequest:
     def __init__(
         self,
         model: ModelLike,
-        values: Mapping[str, Any],
-        assignments: Sequence[str] = (),
+        overrides: Overrides,
         options_for: Callable[[Kind], type[LoadOptions]] = lambda kind: LoadOptions,
         default_kind: str | None = None,
         allow_bm25: bool = False,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """`values` are keyword arguments from Python, and `assignments` are `key=value` words."""
-        values = merge({}, values)
+        values, assignments = (overrides, ()) if isinstance(overrides, Mapping) else ({}, overrides)
+        values = merge({}, {**(defaults or {}), **values})
         explicit = flatten(values) | dict(split_assignments(assignments))
         if "model" in explicit or "model.name" in explicit:
             raise SettingsError("The model is this command's first argument, not a setting.")
@@ -114,10 +115,8 @@ class ModelRequest:
         return model if placement_fields else model.check_bases()
 
 
-def retriever_request(
-    model: ModelLike, values: Mapping[str, Any], assignments: Sequence[str], options_type: type[LoadOptions]
-) -> ModelRequest:
-    request = ModelRequest(model, values, assignments, lambda kind: options_type, default_kind="embed", allow_bm25=True)
+def retriever_request(model: ModelLike, overrides: Overrides, options_type: type[LoadOptions]) -> ModelRequest:
+    request = ModelRequest(model, overrides, lambda kind: options_type, default_kind="embed", allow_bm25=True)
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
     return request

@@ -31,13 +31,11 @@ def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Eval
 
 
 def _predictor(options: RewardOptions, saved: Source) -> Predictor:
+    def predict(model: RewardModel, rows: list[Any]) -> list[list[Any]]:
+        return [model.score([row.dialogue for row in rows]).tolist()]
+
     reader = Reader(dialogue_shapes(options.reads_chats(saved)), options.data)
-    return Predictor(
-        reader,
-        ["score"],
-        lambda model, rows: [model.score([row.dialogue for row in rows]).tolist()],
-        check=lambda model, row: model.dialogues.encode([row.dialogue]),
-    )
+    return Predictor(reader, ["score"], predict, check=lambda model, row: model.dialogues.encode([row.dialogue]))
 
 
 REWARD_MODEL = Kind(RewardModel, _evaluator, _predictor, RewardOptions, RewardOptions)

@@ -29,7 +29,7 @@ ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
 
 def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
-    request = ModelRequest(name, {}, assignments, serve_options)
+    request = ModelRequest(name, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     kind = request.kind.model_type.kind
     if limits.adapters and kind != "policy":
