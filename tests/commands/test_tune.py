@@ -103,7 +103,7 @@ def test_trials_that_are_judged_on_other_rows_or_by_another_loss_do_not_compare(
 def test_a_folder_of_other_files_is_left_alone():
     Path("search").mkdir()
     Path("search/best.yaml").write_text("mine")
-    with pytest.raises(RunError, match="is not a search"):
+    with pytest.raises(RunError, match="is not a regraft search"):
         regraft.tune(space=RATES, **TABLE)
 
 

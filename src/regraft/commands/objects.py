@@ -3,7 +3,6 @@
 So the object is left as it is, other processes can load it, and an adapter has a base that it can name.
 """
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from regraft.core.errors import ModelError, RegraftError, summarize
-from regraft.core.files import draft_path, write_json
+from regraft.core.files import draft_path, provisional_folder, scratch_folder, write_json
 from regraft.core.settings import merge
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
@@ -95,20 +94,17 @@ def starting_from(recipe: Recipe, model: Any, tokenizer: Any, dry_run: bool) -> 
     run.check_ownership()
     if recipe.adapter.rank is None and (frozen := _frozen_names(model, recipe)):  # An adapter freezes all of its base.
         recipe = recipe.updated({"train.freeze": [*recipe.train.freeze, *frozen]})
-    created = [] if dry_run else [folder for folder in (run.folder, *run.folder.parents) if not folder.exists()]
-    try:  # The draft creates the run's folder.
-        with draft_path(Path(tempfile.gettempdir() if dry_run else run.folder, "base").resolve()) as draft:
-            _save(model, tokenizer, draft, recipe)
-            copy = (draft.parent if dry_run else run.folder).resolve() / f"base-{digest_of_copy(draft)}"
-            with suppress(OSError):  # It is there already, if the run is resumed.
-                draft.rename(copy)
+    with scratch_folder() if dry_run else provisional_folder(run.folder) as home:
+        try:
+            with draft_path(home.resolve() / "base") as draft:
+                _save(model, tokenizer, draft, recipe)
+                copy = home.resolve() / f"base-{digest_of_copy(draft)}"
+                with suppress(OSError):  # It is there already, if the run is resumed.
+                    draft.rename(copy)
             yield recipe.updated({"model.name": str(copy)})
-    finally:
-        if not (dry_run or run.is_in_use):
-            run.prune_bases()
-        with suppress(OSError):
-            for folder in created:
-                folder.rmdir()
+        finally:
+            if not (dry_run or run.is_in_use):
+                run.prune_bases()
 
 
 def _frozen_names(model: Any, recipe: Recipe) -> list[str]:

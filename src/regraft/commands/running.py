@@ -11,6 +11,7 @@ import torch
 
 from regraft.commands.plan import REPEATED
 from regraft.core.errors import RegraftError, RunError
+from regraft.core.files import file_state
 from regraft.core.progress import log
 from regraft.core.run_files import RECORD, REPORT
 from regraft.data.column_use import ColumnUsage
@@ -33,7 +34,7 @@ def train_in(run: Run, prepare: Callable[[World], Loop], command: str | None, wo
         world.on_main(lambda: stack.enter_context(run.locked()))
         if not all(world.all_gather(run.wait_for_lock_file())):
             raise RunError(f"Some processes cannot see {run.folder}. All machines must share the run's folder.")
-        written_before, result = _record_mtime(run), None
+        written_before, result = file_state(run.folder / RECORD), None
         try:
             loop = without_truncation_warnings(prepare, world)
             _announce(loop)
@@ -42,13 +43,8 @@ def train_in(run: Run, prepare: Callable[[World], Loop], command: str | None, wo
         except torch.OutOfMemoryError:
             raise RunError(f"Out of device memory for the weights and their optimizer. {SAVE_MEMORY}") from None
         finally:  # A run that has stopped or failed gets a report too, but a refused command writes nothing.
-            if world.is_main and (result or _record_mtime(run) != written_before):
+            if world.is_main and (result or file_state(run.folder / RECORD) != written_before):
                 _write_missing_report(run)
-
-
-def _record_mtime(run: Run) -> int | None:
-    path = run.folder / RECORD
-    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _write_missing_report(run: Run) -> None:

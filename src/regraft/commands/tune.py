@@ -7,13 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic import Field, PositiveInt, field_validator
 
 from regraft.commands import train as training
 from regraft.commands.study import Pruner, Range, Trial, next_settings
 from regraft.core.errors import DataError, Diverged, RunError, SettingsError
-from regraft.core.files import SCRATCH, read_versioned, remove, write_json
+from regraft.core.files import check_unused, folder_lock, read_versioned, remove, write_json
 from regraft.core.outputs import Output, has_receipt
 from regraft.core.progress import log
 from regraft.core.redaction import with_references
@@ -134,15 +133,9 @@ class Search:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         folder, path = self.folder, self.folder / RECORD
-        others = (entry for entry in folder.glob("*") if entry.name != LOCK and not SCRATCH.fullmatch(entry.name))
-        if folder.is_file() or (not path.is_file() and any(others)):
-            raise RunError(f"{folder} holds files and is not a search of regraft's. Pick another output.")
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(folder / LOCK).acquire(timeout=1)
-        except filelock.Timeout:
-            raise RunError(f"Another command is tuning in {folder}. Stop it, or pick another output.") from None
-        with lock, _muted(only="Ludwig"):
+        if not path.is_file():
+            check_unused(folder, "search", lambda name: name == LOCK)
+        with folder_lock(folder / LOCK, "tuning"), _muted(only="Ludwig"):
             saved = read_versioned(path, FORMAT) if path.is_file() else {}
             self.trials = [Trial(**fields) for fields in saved.get("trials", ())]
             if self.trials and saved["space"] != self.options.model_dump(mode="json")["space"]:

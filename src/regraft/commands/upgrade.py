@@ -82,7 +82,7 @@ class StoredRun:
 
 def upgrade_run(run: Run, recipe: Any = None) -> StoredRun:
     """Read what `run` has stored, in today's format. `recipe` is the command's; `regraft.fit` has none."""
-    if (record := run.record) is None:
+    if not (record := run.record):
         return StoredRun()
     model = run.latest_model()
     stored = StoredRun(splits=Splits(run.load_arrays(SPLITS), model.manifest if model else {}))

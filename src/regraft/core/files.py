@@ -1,4 +1,4 @@
-"""Atomic writes, temporary folders, and versioned JSON files."""
+"""Atomic writes, temporary and locked folders, and versioned JSON files."""
 
 import glob
 import json
@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
@@ -51,7 +51,7 @@ def remove_dead_drafts(folder: Path, prefix: str = ".") -> None:
 
 def fsync_files(draft: Path) -> None:
     for path in filter(Path.is_file, [draft, *draft.rglob("*")]):
-        with path.open("r+b") as file:
+        with suppress(PermissionError), path.open("r+b") as file:  # A copy of a file may be read-only.
             os.fsync(file.fileno())
 
 
@@ -70,6 +70,47 @@ def scratch_folder() -> Iterator[Path]:
         folder.parent.chmod(0o700)
         folder.mkdir()
         yield folder.resolve()
+
+
+@contextmanager
+def provisional_folder(folder: Path) -> Iterator[Path]:
+    """On exit, remove `folder` and its parents if they were created meanwhile and are empty."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()
+
+
+@contextmanager
+def folder_lock(path: Path, activity: str) -> Iterator[None]:
+    """Keep other commands out of the folder of the lock file `path`, which exists only meanwhile."""
+    folder, lock = path.parent, filelock.FileLock(path)
+    with provisional_folder(folder):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            raise RunError(f"Another command is {activity} in {folder}. Stop it, or pick another output.") from None
+        except OSError as error:
+            raise RunError(f"Cannot write in {folder}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+            lock.release()
+
+
+def check_unused(folder: Path, kind: str, is_leftover: Callable[[str], Any]) -> None:
+    """Refuse to begin a run or a search in a folder that holds more than drafts and its own leftovers."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise RunError(f"Cannot make a {kind} at {folder}: {existing} is not a folder that can be written.")
+    if existing == folder and not all(is_leftover(p.name) or SCRATCH.fullmatch(p.name) for p in folder.iterdir()):
+        raise RunError(f"{folder} holds files and is not a regraft {kind}, so it is left alone. Pick another output.")
 
 
 def files_in(folder: Path) -> list[str]:
@@ -106,9 +147,12 @@ def file_hash(path: Path) -> str:
         return file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+def file_state(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file is written or replaced. None if there is no file."""
+    with suppress(OSError):
+        stat = path.stat()
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return None
 
 
 def nonfinite_to_none(value: T) -> T:
@@ -121,7 +165,8 @@ def nonfinite_to_none(value: T) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    with atomic_write(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
 
 
 def read_json(path: Path) -> Any:
@@ -134,8 +179,8 @@ def read_json(path: Path) -> Any:
 def read_versioned(path: Path, newest_format: int) -> dict[str, Any]:
     """Read a JSON file that regraft wrote. Raises if its format is newer than this release knows."""
     values = read_json(path)
-    if not isinstance(values, Mapping) or not isinstance(values.get("format"), int):
+    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
         raise ModelError(f"{path} has no format version, so regraft did not write it.")
     if values["format"] > newest_format:
         raise ModelError(f"{path} has format {values['format']}; this regraft reads {newest_format}. Upgrade regraft.")
-    return dict(values)
+    return values

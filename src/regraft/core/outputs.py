@@ -14,7 +14,7 @@ from types import FrameType
 import xxhash
 
 from regraft.core.errors import Interrupted, RunError, SettingsError
-from regraft.core.files import cache_home, draft_path, file_hash, fsync_files, unused_name
+from regraft.core.files import cache_home, draft_path, file_hash, file_state, fsync_files, unused_name
 from regraft.core.run_files import LOGS, RECORD, enclosing_run, is_run
 from regraft.core.signals import handle_stop_signals
 
@@ -43,7 +43,7 @@ class Output:
         is_ours: Callable[[Path], bool] = has_receipt,
     ) -> None:
         self.name, self.path = Path(name), Path(os.path.realpath(Path(name).expanduser()))
-        self._initial_state = self._state()
+        self._initial_state = file_state(self.path)
         if self._initial_state is None:
             return
         if not self.path.is_file():
@@ -69,7 +69,7 @@ class Output:
             digest = file_hash(draft).encode()
             with suppress(OSError, AttributeError):
                 os.setxattr(draft, ATTRIBUTE, digest)
-            if self._state() not in (None, self._initial_state):
+            if file_state(self.path) not in (None, self._initial_state):
                 draft.replace(fallback := unused_name(self.path, "new"))
                 raise RunError(f"Something else wrote {self.name} meanwhile, so the result is in {fallback}.")
             with suppress(OSError):
@@ -78,12 +78,6 @@ class Output:
         with suppress(OSError):
             _cached_receipt_path(self.path).parent.mkdir(parents=True, exist_ok=True)
             _cached_receipt_path(self.path).write_bytes(digest)
-
-    def _state(self) -> tuple[int, ...] | None:
-        with suppress(OSError):
-            stat = self.path.stat()
-            return stat.st_ino, stat.st_size, stat.st_mtime_ns
-        return None
 
 
 def _cached_receipt_path(path: Path) -> Path:

@@ -41,7 +41,7 @@ class Loop:
     def train(self, overwrite: str | None = None) -> dict[str, Any]:
         """Start, resume or extend the run. Returns its result. To replace it, give this command's id as `overwrite`."""
         # Ray starts a command again when a worker dies, and that must not remove what it has done.
-        replaces = self.world.on_main(lambda: bool(overwrite) and (self.run.record or {}).get("begun_by") != overwrite)
+        replaces = self.world.on_main(lambda: bool(overwrite) and self.run.record.get("begun_by") != overwrite)
         if not replaces and (result := self.world.on_main(lambda: self.run.compare(self.plan))):
             log.info("The run in %s is finished already.", self.run.folder)
             return result
@@ -94,7 +94,7 @@ class Loop:
                 stream.objective.restore(restored.objectives[name])
             self.world.on_main(partial(self.callbacks.restore, restored.callbacks))
             self.progress, self._saved_step = restored, restored.step
-            if self.plan.steps > (self.run.record or {}).get("steps", 0) and self._stopped_early:
+            if self.plan.steps > self.run.record.get("steps", 0) and self._stopped_early:
                 restored.stale_evaluations, restored.stopped = 0, False
                 self.world.on_main(partial(self.run.checkpoints.update_progress, restored))
         elif self.evaluators:

@@ -1,9 +1,9 @@
 """Fetches files from the hub. Only a 404 means that a file is absent; any other failure is raised with its cause."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as client
 from huggingface_hub import constants, errors
@@ -33,7 +33,7 @@ def fetch(name: str, path: str, revision: str | None) -> Path | None:
             return None
         return Path(client.hf_hub_download(name, path, revision=revision))
     except Exception as error:  # The hub's client has no common base for its errors.
-        if _caused_by(error, errors.OfflineModeIsEnabled):
+        if _find_cause(error, errors.OfflineModeIsEnabled):
             raise NotCached(f"HF_HUB_OFFLINE is set, and the cache has no {path} of {name}.") from error
         # The status decides, since a mirror may send a 404 without the hub's error code.
         if _status(error) != 404 or isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
@@ -67,12 +67,12 @@ def is_cached(name: str, path: str, revision: str) -> bool:
 
 
 def _explain(error: BaseException, revision: str | None) -> str:
-    status, causes = _status(error), list(_causes(error))
-    if _caused_by(error, errors.GatedRepoError):
+    status = _status(error)
+    if _find_cause(error, errors.GatedRepoError):
         return "the model is gated. Accept its terms on the hub, and log in with `hf auth login` or set HF_TOKEN."
-    if _caused_by(error, errors.RevisionNotFoundError):
+    if _find_cause(error, errors.RevisionNotFoundError):
         return f"the hub has no revision {revision!r} of it. See model.revision."
-    if _caused_by(error, errors.RepositoryNotFoundError):
+    if _find_cause(error, errors.RepositoryNotFoundError):
         return "it is neither a folder nor a model that the hub gives. For a private one, set HF_TOKEN."
     if status in (401, 403):
         return f"it is neither a folder nor a model that the hub gives: access is denied ({status}). See HF_TOKEN."
@@ -81,21 +81,18 @@ def _explain(error: BaseException, revision: str | None) -> str:
     if status:
         return f"the hub {'is unavailable' if status >= 500 else 'refuses it'} ({status}). Try again later."
     if isinstance(error, errors.LocalEntryNotFoundError) or type(error).__module__.startswith("http"):
-        cause = summarize(causes[min(1, len(causes) - 1)])
+        cause = summarize(error.__cause__ or error)
         return f"the hub cannot be reached ({cause}). To use the cache alone, set HF_HUB_OFFLINE=1."
     return summarize(error)
 
 
 def _status(error: BaseException) -> int | None:
-    http_errors = (cause for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError))
-    return next((cause.response.status_code for cause in http_errors), None)
+    cause = _find_cause(error, errors.HfHubHTTPError)
+    return cause.response.status_code if cause else None
 
 
-def _caused_by(error: BaseException, error_type: type) -> bool:
-    return any(isinstance(cause, error_type) for cause in _causes(error))
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
+def _find_cause(error: BaseException | None, error_type: type) -> Any:
+    """The first error of that type in the chain of causes, or None."""
+    while error is not None and not isinstance(error, error_type):
         error = error.__cause__
+    return error

@@ -26,8 +26,8 @@ def home_of(model: Path) -> Path:
     return enclosing_run(model) or model.parent
 
 
-def copies_in(home: Path, prefix: str) -> list[Path]:
-    return sorted(path for path in home.glob(f"{prefix}*") if is_copy(path))
+def copies_in(home: Path) -> list[Path]:
+    return sorted(path for prefix in (EARLIER, KEPT) for path in home.glob(f"{prefix}*") if is_copy(path))
 
 
 def is_copy(folder: Path) -> bool:
@@ -36,8 +36,6 @@ def is_copy(folder: Path) -> bool:
 
 def make_copy(model: Path, copy: Path) -> None:
     """Copy all but hidden files and optimizer state. Only weights are hard-linked: editors change files in place."""
-    if copy.exists():
-        return
     with draft_path(copy) as draft:
         for name in files_in(model):
             if name.startswith((".", f"{STATE}/")) or not (model / name).is_file():
@@ -48,8 +46,7 @@ def make_copy(model: Path, copy: Path) -> None:
                     os.link((model / name).resolve(), draft / name)
             if not (draft / name).exists():
                 shutil.copy2(model / name, draft / name)
-        with suppress(PermissionError):  # The files may be read-only.
-            fsync_files(draft)
+        fsync_files(draft)
         try:
             draft.rename(copy)
         except OSError:
@@ -71,5 +68,5 @@ def base_locations(dependent: str, reference: dict[str, Any]) -> Iterator[str]:
     yield from [str(folder) for folder in dict.fromkeys(folders) if folder.exists()] or [reference["name"]]
     if "fingerprint" in reference:
         for home in dict.fromkeys(map(home_of, (*folders, Path(dependent)))):
-            for copy in (*copies_in(home, EARLIER), *copies_in(home, KEPT)):
+            for copy in copies_in(home):
                 yield from map(str, (copy, *copy.glob("encoder-*")))

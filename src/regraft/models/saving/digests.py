@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from regraft.core.files import file_hash, read_json
+from regraft.core.files import file_hash, file_state, read_json
 
 # An adapter has its own tokenizer and heads, so it depends only on its base's weights and on these files.
 NETWORK_FILES = ["config.json", "adapter_config.json", "configuration_*.py", "modeling_*.py"]
@@ -51,12 +51,11 @@ def sampled_weights_hash(folder: Path) -> str:
 
 def cached_file_hash(path: Path) -> str:
     """Like `file_hash`, but computed again only if the file was touched."""
-    status = path.stat()
-    return _hash(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _hash(path, file_state(path), path.stat().st_ctime_ns)
 
 
 @lru_cache(4096)
-def _hash(path: Path, *status: int) -> str:
+def _hash(path: Path, *state: Any) -> str:
     return file_hash(path)
 
 

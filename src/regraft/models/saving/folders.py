@@ -23,7 +23,7 @@ SECONDS_TO_COPY = 60  # Copying a folder can leave its files this much newer tha
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    files = files_in(folder)
+    files = [name for name in files_in(folder) if name != MANIFEST]
     manifest = {"format": FORMAT, **manifest, "files": files}
     digests = {name: file_hash(folder / name) for name in files} | {MANIFEST: _manifest_digest(manifest)}
     write_json(folder / MANIFEST, manifest | {"digests": digests})

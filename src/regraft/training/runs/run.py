@@ -4,26 +4,25 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import filelock
 from safetensors.numpy import load_file, save_file
 
 from regraft.core.errors import ModelError, RunError
 from regraft.core.files import (
-    SCRATCH,
     atomic_write,
+    check_unused,
+    folder_lock,
     nonfinite_to_none,
     read_json,
     read_versioned,
     remove,
     remove_dead_drafts,
     write_json,
-    write_text,
 )
 from regraft.core.progress import log
 from regraft.core.redaction import hide_all
@@ -33,7 +32,7 @@ from regraft.data.cells import ensure_list
 from regraft.evaluation.result import Metrics
 from regraft.models.loading.source import Source
 from regraft.models.saving.card import with_training
-from regraft.models.saving.copies import EARLIER, KEPT, copies_in
+from regraft.models.saving.copies import copies_in
 from regraft.models.saving.folders import MANIFEST, check_replaceable, replacing, write_manifest
 from regraft.training.runs.checkpoints import Checkpoints
 from regraft.training.runs.ownership import digest_of_copy, foreign_files, is_ours, recipe_text
@@ -51,9 +50,10 @@ class Run:
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
 
     @property
-    def record(self) -> dict[str, Any] | None:
+    def record(self) -> dict[str, Any]:
+        """Empty if the run has not begun."""
         path = self.folder / RECORD
-        record = read_versioned(path, FORMAT) if path.is_file() else None
+        record = read_versioned(path, FORMAT) if path.is_file() else {}
         if record and not is_run(self.folder):
             raise ModelError(f"{path} is another program's, so {self.folder} is not a regraft run.")
         return record
@@ -74,27 +74,9 @@ class Run:
             with atomic_write(self.folder / name) as draft:
                 save_file(dict(arrays), draft)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other commands out of the run. Folders that are created for the lock go again if they stay empty."""
+    def locked(self) -> AbstractContextManager[None]:
         self.check_ownership()
-        created = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
-        lock = filelock.FileLock(self.folder / LOCK)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            raise RunError(f"Another command is training in {self.folder}. Stop it, or pick another output.") from None
-        except OSError as error:
-            raise RunError(f"Cannot write in {self.folder}: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                (self.folder / LOCK).unlink()
-                for folder in created:
-                    folder.rmdir()
-            lock.release()
+        return folder_lock(self.folder / LOCK, "training")
 
     @property
     def is_in_use(self) -> bool:
@@ -109,22 +91,14 @@ class Run:
 
     def check_ownership(self) -> None:
         try:
-            if self.record is not None:
-                return
+            if not self.record:
+                check_unused(self.folder, "run", lambda name: name == LOCK or BASE.fullmatch(name))
         except ModelError as error:
             raise RunError(f"{error} Pick another output.") from None
-        existing = next(path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path))
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise RunError(f"Cannot make a run at {self.folder}: {existing} is not a folder that can be written.")
-        names = [path.name for path in self.folder.iterdir()] if existing == self.folder else []
-        if not all(name == LOCK or BASE.fullmatch(name) or SCRATCH.fullmatch(name) for name in names):
-            raise RunError(
-                f"{self.folder} holds files and is not a regraft run, so it is left alone. Pick another output."
-            )
 
     def check_files(self, plan: Plan, overwrite: bool) -> None:
         """Refuse, before any work, a command that would destroy a file which the run did not write."""
-        if (record := self.record) is None:
+        if not (record := self.record):
             return
         try:
             logs = [self.folder / name for name in (*LOGS, DETAILS)]
@@ -157,7 +131,7 @@ class Run:
     def compare(self, plan: Plan) -> dict[str, Any] | None:
         """Refuse a plan that is not this run's. Returns the run's result if it has done all that is asked."""
         record = plan.upgraded_record or self.record
-        if record is None:
+        if not record:
             return None
         if differences := plan.differences(record):
             raise RunError(
@@ -177,12 +151,12 @@ class Run:
     def begin(self, plan: Plan, log_sizes: dict[str, int], overwrite: bool, command: str | None) -> None:
         """Record the plan, and truncate the logs to the `log_sizes` of the checkpoint that the run resumes from."""
         # Checkpoints from before an upgrade may stand on a base that the plan no longer names.
-        bases = [] if overwrite else (self.record or {}).get("bases", [])
+        bases = [] if overwrite else self.record.get("bases", [])
         if overwrite and self.record:  # The old run is kept until the new one has made a step.
             self.remove_replaced_run()
             (self.folder / REPLACED).mkdir()
             shutil.copy(self.folder / RECORD, self.folder / REPLACED)
-            for path in (*self._our_paths(OUR_FILES), *self._copies()):
+            for path in (*self._our_paths(OUR_FILES), *copies_in(self.folder)):
                 path.rename(self.folder / REPLACED / path.name)
         remove_dead_drafts(self.folder)
         for path in self._our_paths((REPORT, DETAILS, RECIPE)):
@@ -201,7 +175,8 @@ class Run:
         write_json(self.folder / RECORD, {"format": FORMAT, **record})
         self.save_arrays(SPLITS, plan.splits)
         if not os.path.lexists(self.folder / RECIPE):
-            write_text(self.folder / RECIPE, recipe_text(plan.recipe))
+            with atomic_write(self.folder / RECIPE) as draft:
+                draft.write_text(recipe_text(plan.recipe), "utf-8")
         for name in (RECIPE, REPORT):
             if os.path.lexists(self.folder / name) and not self._our_paths([name]):
                 log.warning("%s is not as we wrote it, so it stays as it is.", self.folder / name)
@@ -227,14 +202,14 @@ class Run:
             _write_card_metrics(draft, result.get("after"))
         self.remove_replaced_run()
         write_json(self.folder / DETAILS, {"format": FORMAT, **details})
-        write_json(self.folder / RECORD, {**(self.record or {}), "result": result})
+        write_json(self.folder / RECORD, {**self.record, "result": result})
 
     def mark_code_failed(self) -> None:
-        write_json(self.folder / RECORD, {**(self.record or {}), "code_failed": True})
+        write_json(self.folder / RECORD, {**self.record, "code_failed": True})
 
     def prune_bases(self) -> None:
         """Remove the copies of Python objects that no adapter needs as its base."""
-        needed = (self.record or {}).get("bases", ())
+        needed = self.record.get("bases", ())
         for path in list(self.folder.glob("base-*")):
             if path.name not in needed and path.name == f"base-{digest_of_copy(path)}":
                 remove(path)
@@ -243,7 +218,7 @@ class Run:
         """Leave nothing behind of a run that never made a step, and put back any that it replaced."""
         record = self.record
         if record and not (self.checkpoints.steps() or self.model.exists() or any(foreign_files(self.folder, record))):
-            for path in (*self._our_paths((*OUR_FILES, RECORD)), *self._copies()):
+            for path in (*self._our_paths((*OUR_FILES, RECORD)), *copies_in(self.folder)):
                 remove(path)
             for path in list((self.folder / REPLACED).glob("*")):
                 path.rename(self.folder / path.name)
@@ -252,12 +227,9 @@ class Run:
     def remove_replaced_run(self) -> None:
         remove(self.folder / REPLACED)
 
-    def _copies(self) -> list[Path]:
-        return [*copies_in(self.folder, KEPT), *copies_in(self.folder, EARLIER)]
-
     def _our_paths(self, names: Iterable[str]) -> list[Path]:
         """The files among `names` that the run wrote. `check_files` has checked the content of the folders."""
-        paths, record = [self.folder / name for name in names], self.record or {}
+        paths, record = [self.folder / name for name in names], self.record
         return [path for path in paths if (path.is_dir() and not path.suffix) or is_ours(path, record)]
 
     def protect(self, inputs: Mapping[str, Source]) -> None:
@@ -277,5 +249,4 @@ def _write_card_metrics(model: Path, metrics: Metrics | None) -> None:
     manifest["training"]["metrics"] = metrics
     card = model / "README.md"
     card.write_text(with_training(card.read_text("utf-8"), manifest["training"]), "utf-8", "replace")
-    (model / MANIFEST).unlink()
-    write_manifest(model, {key: value for key, value in manifest.items() if key not in ("files", "digests")})
+    write_manifest(model, manifest)
