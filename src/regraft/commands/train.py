@@ -17,7 +17,7 @@ from regraft.core.errors import SettingsError
 from regraft.core.fingerprints import main_sources
 from regraft.core.progress import log
 from regraft.core.redaction import remember
-from regraft.core.settings import flatten, merge, read_recipe, split_assignments, with_secrets
+from regraft.core.settings import merge, read_recipe, split_assignments, with_secrets
 from regraft.core.user_code import wrap_user_errors
 from regraft.data.sets import name_set_in_errors
 from regraft.engine.devices import default_precision
@@ -57,9 +57,7 @@ def make_recipe(
 
         merged = translate(merged)
     recipe = task.recipe_type.parse(with_secrets(merged) | {"task": name})
-    settings = flatten(recipe.model_dump(exclude={"data", "loss"})) | flatten({"loss": dict(recipe.loss)})
-    defaults = {"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults}
-    return recipe.updated({key: value for key, value in defaults.items() if settings[key] is None})
+    return recipe.with_defaults({"output": f"runs/{name if name in TASKS else task.__name__.lower()}", **task.defaults})
 
 
 def train(recipe: Recipe, overwrite: bool) -> dict[str, Any]:

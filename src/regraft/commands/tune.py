@@ -1,7 +1,6 @@
 """`tune`: a search for settings. Each trial is a run of its own, and is judged on its held-out data."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from regraft.core.progress import log
 from regraft.core.redaction import with_references
 from regraft.core.run_files import REPORT
 from regraft.core.settings import Settings, merge, read_recipe
-from regraft.core.user_code import recipe_value
+from regraft.core.user_code import EXPONENT, recipe_value
 from regraft.data.cells import ensure_list
 from regraft.evaluation.result import signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, without_optimism
@@ -35,7 +34,6 @@ FORMAT, RECORD, BEST, LOCK = 1, "tune.json", "best.yaml", ".tune-lock"
 FIXED = ("task", "output", "callbacks", "output_features", "train.best_metric", "data.eval")
 TRIALS_IN_REPORT = 4
 GROUPS = (*TabularRecipe.model_fields, *LUDWIG_SECTIONS)
-SCIENTIFIC = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d+")  # YAML reads 1e-4 as text.
 
 
 class TuneOptions(Settings):
@@ -50,7 +48,7 @@ class TuneOptions(Settings):
     def _parse_space(cls, given: Any) -> Any:
         def dimension(key: str, values: Any) -> Any:
             if isinstance(values, list | tuple):
-                return [float(v) if isinstance(v, str) and SCIENTIFIC.fullmatch(v) else v for v in values]
+                return [float(v) if isinstance(v, str) and EXPONENT.fullmatch(v) else v for v in values]
             return Range.parse(values, f"space.{key}.") if isinstance(values, dict) else values
 
         return {key: dimension(key, values) for key, values in given.items()} if isinstance(given, dict) else given

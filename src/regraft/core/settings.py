@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from regraft.core.errors import SettingsError, summarize
@@ -24,6 +24,7 @@ ALIASES = {"lr": "learning_rate", "r": "rank", "lora_r": "rank", "lora_alpha": "
 ALIASES |= {"num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "report_to": "trackers"}
 ALIASES |= {"optim": "optimizer", "warmup_steps": "warmup", "warmup_ratio": "warmup", "output_dir": "output"}
 IMPORT_PATH = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
+REQUIRED = ("model", "data")  # The groups that have a setting with no default.
 DATA_SOURCES = {("data", "train"), ("data", "eval"), ("data", "examples")}
 
 
@@ -54,6 +55,16 @@ class Settings(BaseModel):
             if dot:
                 update[group] = update.get(group, getattr(self, group)).updated({rest: value})
         return self.model_copy(update=update)
+
+    def is_given(self, key: str) -> bool:
+        """Whether the setting with this dotted key was set, and not to None."""
+        group, dot, rest = key.partition(".")
+        if dot:
+            return bool(getattr(self, group).is_given(rest))
+        return key in self.model_fields_set and getattr(self, key) is not None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        return self.updated({key: value for key, value in defaults.items() if not self.is_given(key)})
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:
@@ -110,7 +121,7 @@ def wrong_value(key: str, reason: str, value: Any) -> str:
 @cache
 def with_groups(settings: type[Settings], **groups: type[Settings]) -> Any:
     """A subclass of `settings` in which these groups are added or replaced."""
-    fields: dict[str, Any] = {name: (group, ... if name == "model" else group()) for name, group in groups.items()}
+    fields: dict[str, Any] = {name: (group, ... if name in REQUIRED else group()) for name, group in groups.items()}
     return create_model(settings.__name__, __base__=settings, **fields)
 
 
@@ -276,6 +287,14 @@ def _keeps_text(field: FieldInfo, text: str, in_mapping: bool) -> bool:
     return str in members or Any in members or (Literal in members and text not in ("null", "true", "false"))
 
 
-def comma_separated(names: Any) -> Any:
-    """Split `a,b` from the command line into a list."""
-    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+def one_or_several(value: Any) -> Any:
+    """Let a list setting be given a single value."""
+    return [value] if isinstance(value, str | int | dict) or callable(value) else value
+
+
+def comma_separated(value: Any) -> Any:
+    """As `one_or_several`, and split `a,b` from the command line."""
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else one_or_several(value)
+
+
+Names = Annotated[list[str] | str, AfterValidator(comma_separated)]  # Always a list, once it is validated.

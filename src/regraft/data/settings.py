@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from regraft.core.settings import Settings, comma_separated
+from regraft.core.settings import Names, Settings
 from regraft.data.spelling import DateOrder, DecimalMark
 
 
@@ -31,14 +31,12 @@ class ReadingSettings(FileSettings):
     columns: dict[str, str | list[str]] = Field(
         {}, description="Role to column, such as `{query: question}`. By default columns are found by name."
     )
-    unused: list[str] | str = Field([], description="Columns to leave out, or `*` for all with no role.")
+    unused: Names = Field([], description="Columns to leave out, or `*` for all with no role.")
     labels: dict[Any, float] = Field({}, description="The score of each label, such as `{0: 1, 1: 0.5, 2: 0}`.")
     limit: PositiveInt | None = Field(None, description="Use only the first N rows (queries, in a BEIR folder).")
     bad_rows: Literal["stop", "skip"] = Field("stop", description="`skip` counts malformed rows and goes on.")
     decimal: DecimalMark | None = Field(None, description="The decimal mark, for ambiguous cells such as 1,234.")
     dates: DateOrder | None = Field(None, description="The date order, for ambiguous cells such as 03/04/2025.")
-
-    _as_list = field_validator("unused")(comma_separated)
 
 
 class DataSettings(ReadingSettings):

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
-from regraft.core.settings import Settings, comma_separated
+from regraft.core.settings import Names, Settings
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
 from regraft.generation.policy import Decoding, Policy
@@ -30,15 +30,14 @@ NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 
 
 
 class ServerSettings(Settings):
-    server: list[str] | str = Field([], description="The URL of vLLM or `regraft serve` to sample on, or several.")
+    server: Names = Field([], description="The URL of vLLM or `regraft serve` to sample on, or several.")
     server_timeout: PositiveFloat = Field(600.0, description="Seconds for one completion there.")
     server_retries: NonNegativeInt = Field(12, description="With growing pauses, about four minutes in all.")
     ahead: bool = Field(False, description="The server samples the next step's first turns while this one trains.")
 
     @field_validator("server")
     @classmethod
-    def _as_urls(cls, value: Any) -> list[str]:
-        urls = list(comma_separated(value))
+    def _check_urls(cls, urls: list[str]) -> list[str]:
         if invalid := [url for url in urls if not url.startswith(("http://", "https://"))]:
             raise ValueError(f"give a URL such as http://127.0.0.1:8000, and not {invalid[0]!r}.")
         return urls

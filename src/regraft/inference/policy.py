@@ -82,7 +82,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
     if is_sampled and not (options.environment or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
     if (rollout.samples or 1) > 1 and not rollout.temperature:
-        if "temperature" in rollout.model_fields_set:
+        if rollout.is_given("temperature"):
             raise SettingsError("At rollout.temperature=0 all of a prompt's samples would be the same.")
         rollout = rollout.updated({"temperature": 1.0})
     teacher = locate(options.teacher) if options.teacher else None

@@ -42,10 +42,7 @@ class RankingOptions(RetrieverOptions):
     corpus: Any = Field(None, description="Documents to search, besides those of the data: a table or a folder.")
     cutoffs: list[PositiveInt] = Field([], description="Adds nDCG, MRR, recall, precision and MAP at these ranks.")
 
-    @field_validator("cutoffs", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int) else comma_separated(value)
+    _as_list = field_validator("cutoffs", mode="before")(comma_separated)
 
 
 class EmbedEvalOptions(RankingOptions, EmbedOptions):

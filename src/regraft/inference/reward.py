@@ -18,7 +18,7 @@ class RewardOptions(DataOptions):
 
     def reads_chats(self, saved: Source) -> bool:
         """Whether plain prompts become user turns: as `data.chat` says, or else if the model was trained on chats."""
-        return self.data.chat if "chat" in self.data.model_fields_set else bool(saved.manifest.get("reads_chats"))
+        return self.data.chat if self.data.is_given("chat") else bool(saved.manifest.get("reads_chats"))
 
 
 def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Evaluator, int]:

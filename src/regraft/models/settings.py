@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from regraft.core.settings import Settings, comma_separated
+from regraft.core.settings import Names, Settings
 from regraft.models.pooling import check_pooling
 
 Pooling = Annotated[str, AfterValidator(check_pooling)]
@@ -49,9 +49,7 @@ class ModelSettings(OpeningSettings):
     hub_kernels: bool = Field(
         False, description="Let transformers fetch and run the hub's kernels on a GPU. No probe of ours checks them."
     )
-    unused: list[str] | str = Field([], description="Tensors and config keys of the checkpoint to go on without.")
-
-    _as_list = field_validator("unused")(comma_separated)
+    unused: Names = Field([], description="Tensors and config keys of the checkpoint to go on without.")
 
 
 class PooledSettings(ModelSettings):
@@ -87,11 +85,9 @@ class AdapterSettings(Settings):
     rank: PositiveInt | None = Field(None, description="Train a LoRA adapter of this rank, on a frozen base.")
     alpha: PositiveFloat | None = Field(None, description="Default: 2 x rank.")
     dropout: float | None = Field(None, ge=0, lt=1, description="On the adapter's input. Default: 0.")
-    targets: list[str] | str | None = Field(
+    targets: Names | None = Field(
         None,
         description="Names of layers to adapt, which may be the embeddings or the output layer. "
         "Default: `all-linear`, which stands for the trunk's linear ones and its experts.",
     )
-    modules_to_save: list[str] | str | None = Field(None, description="Names of modules to train whole beside it.")
-
-    _as_list = field_validator("targets", "modules_to_save")(comma_separated)
+    modules_to_save: Names | None = Field(None, description="Names of modules to train whole beside it.")

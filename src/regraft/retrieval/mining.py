@@ -61,13 +61,12 @@ class MineOptions(RetrieverOptions):
                 defaults |= GENERATED_DEFAULTS
             if is_url(self.queries):
                 defaults["queries_model"] = None
-        explicit = {key for key in self.model_fields_set if getattr(self, key) is not None}
         for key in (*SYNTHETIC_DEFAULTS, "queries_prompt", "queries_model"):
-            if key in explicit and key not in defaults:
+            if self.is_given(key) and key not in defaults:
                 raise SettingsError(f"{key} has no effect with queries={self.queries or 'unset'}.")
         if "{text}" not in (self.queries_prompt or PROMPT):
             raise SettingsError("queries_prompt must have {text} in it, where the document goes.")
-        return self.model_copy(update={key: value for key, value in defaults.items() if key not in explicit})
+        return self.with_defaults(defaults)
 
     def ceiling(self, lowest_positive: Any) -> Any:
         """The highest score that a negative may have."""

@@ -1,7 +1,7 @@
 """What the losses of all tasks share: their settings, and a user's function in the place of ours."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -20,9 +20,11 @@ class LossSettings(Settings):
     function: Code = Field(None, description="Your own loss, as `file.py:name` or `package.module:name`.")
     options: CodeOptions = Field({}, description="Keyword arguments for your function or class.")
 
+    used_with_function: ClassVar[tuple[str, ...]] = ()
+
     def replaced_by_function(self) -> list[str]:
         """The settings that no longer act when a function is given."""
-        return [key for key in type(self).model_fields if key not in LossSettings.model_fields]
+        return [key for key in type(self).model_fields if key not in ("function", "options", *self.used_with_function)]
 
     def resolve(self, data: Any, recipe: Any) -> Self:
         """These settings, with the defaults that follow from one training set. Refuses those that do not fit it."""

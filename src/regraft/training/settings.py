@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from regraft.core.errors import SettingsError
-from regraft.core.settings import Settings, comma_separated
+from regraft.core.settings import Names, Settings, comma_separated
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -30,9 +30,7 @@ class TrainSettings(Settings):
     min_learning_rate: NonNegativeFloat = Field(0.0, description="What the schedule falls towards.")
     betas: tuple[Decay, Decay] = Field((0.9, 0.999), description="AdamW's, for its two moments.")
     epsilon: PositiveFloat = Field(1e-8, description="AdamW's.")
-    freeze: list[str] | str = Field(
-        [], description="Patterns of weights' names, such as `embeddings` or `layers.[0-3]`."
-    )
+    freeze: Names = Field([], description="Patterns of weights' names, such as `embeddings` or `layers.[0-3]`.")
     weight_decay: NonNegativeFloat = Field(0.0, description="On matrices, not on biases and norms.")
     max_grad_norm: NonNegativeFloat = Field(1.0, description="Clip gradients to this norm; 0 for never.")
     warmup: NonNegativeFloat = Field(0.1, description="Below 1 a fraction of the steps, otherwise a count.")
@@ -57,7 +55,7 @@ class TrainSettings(Settings):
     )
     tensorboard: bool = Field(False, description="The same as `tensorboard` among `train.trackers`.")
 
-    _as_list = field_validator("freeze", "trackers", "betas", mode="before")(comma_separated)
+    _as_list = field_validator("trackers", "betas", mode="before")(comma_separated)
 
     @field_validator("warmup")
     @classmethod

@@ -61,6 +61,7 @@ class Task(ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # For a whole model, and for an adapter.
     loss_name: ClassVar[str] = "the task's own"  # Where no setting names it.
+    best_metric: ClassVar[str | None] = None  # The default of `train.best_metric`. None means the first metric.
     defaults: ClassVar[Mapping[str, Any]] = {}  # For settings that are not given, by dotted key.
 
     def __init__(self, model: Any, recipe: Any) -> None:
@@ -108,8 +109,8 @@ class Task(ABC):
 
     @classmethod
     def main_metric(cls, data: Any) -> str | None:
-        """What the best step is judged by, unless the recipe says. By default, the first metric."""
-        return None
+        """`best_metric`, for a task where it depends on the held-out data."""
+        return cls.best_metric
 
     @classmethod
     def row_keys(cls, data: Any) -> Iterable[Iterable[Hashable]]:

@@ -80,7 +80,7 @@ WEIGHTS = {"cosine_weight": 0.3, "contrastive_weight": 2.5, "angle_weight": 0.7}
 def test_angle_on_scored_pairs_is_the_weighted_sum_of_its_terms(settings, weights):
     first, second = random_vectors(2)
     labels = torch.tensor([0.0, 1, 5, 2, 5, 3])
-    settings = EmbedLoss(name="angle", **settings).with_defaults(scored=True, has_negatives=False)
+    settings = EmbedLoss(name="angle", **settings).choose_loss(scored=True, has_negatives=False)
     expected = weights[0] * cosent(cosine_similarity(first, second), labels, 20)
     expected += weights[1] * paired_contrast(first, second, labels == 5, 20)
     expected += weights[2] * cosent(angle_similarity(first, second), labels, 20)
@@ -92,7 +92,7 @@ def test_angle_on_triplets_is_the_weighted_sum_of_its_terms(settings, weights):
     queries, positives, negatives = random_vectors(3)
     documents, nothing = torch.cat([positives, negatives]), torch.zeros(6, 12, dtype=torch.bool)
     labels = torch.tensor([1] * 6 + [0] * 6)
-    settings = EmbedLoss(name="angle", **settings).with_defaults(scored=False, has_negatives=True)
+    settings = EmbedLoss(name="angle", **settings).choose_loss(scored=False, has_negatives=True)
     in_batch = (infonce(queries, documents, nothing, 20) + infonce(queries, positives, nothing[:, :6], 20)) / 2
     expected = weights[0] * cosent(cosine_similarity(queries.repeat(2, 1), documents), labels, 20)
     expected += weights[1] * in_batch
@@ -103,7 +103,7 @@ def test_angle_on_triplets_is_the_weighted_sum_of_its_terms(settings, weights):
 
 def test_without_in_batch_a_query_sees_only_its_own_row():
     settings = EmbedLoss(in_batch=False, scale=1)
-    settings = settings.with_defaults(scored=False, has_negatives=True)
+    settings = settings.choose_loss(scored=False, has_negatives=True)
     loss = query_loss(settings, torch.tensor([0, 1, 0]), torch.zeros(2, 3, dtype=torch.bool))
     assert loss(torch.tensor([X, Y, X, Y, Y])) == pytest.approx((log(e + 1) - 1 + 0) / 2)
 

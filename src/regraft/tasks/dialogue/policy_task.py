@@ -28,6 +28,7 @@ class PolicyRecipe(Recipe):
 
 class PolicyTask(Task):
     model_type = Policy
+    best_metric = "loss"
     model: Policy
 
     def __init__(self, model: Policy, recipe: Any) -> None:
@@ -35,10 +36,6 @@ class PolicyTask(Task):
         self._references: dict[str, Policy] = {}
         prompting = recipe.data.model_dump(include={"template", "target", "chat"})
         model.prompting = prompting if any(prompting.values()) else {}
-
-    @classmethod
-    def main_metric(cls, data: Any) -> str:
-        return "loss"
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:

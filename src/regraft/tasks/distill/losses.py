@@ -26,8 +26,7 @@ class DistillLoss(LossSettings):
     beta: float = Field(1.0, ge=0, le=1, description="0 is the forward KL, 1 the reverse, and between Jensen-Shannon.")
     temperature: PositiveFloat = Field(1.0, description="Softens both distributions in the loss.")
 
-    def replaced_by_function(self) -> list[str]:
-        return ["beta"]
+    used_with_function = ("teacher", "on_policy", "temperature")
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if self.teacher is None:

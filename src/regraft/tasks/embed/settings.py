@@ -54,18 +54,14 @@ class EmbedLoss(LossSettings):
         None, description="Espresso: earlier layers, counted from 1, whose vectors are trained too; or `all`."
     )
 
+    used_with_function = ("negatives", "dimensions", "layers", *FLOPS_DEFAULTS)
+
     @field_validator("dimensions", "layers", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         if isinstance(value, bool):
             return "all" if value else None
-        if isinstance(value, int):
-            return [value]
         return value if value == "all" else comma_separated(value)
-
-    def replaced_by_function(self) -> list[str]:
-        still_used = ("negatives", "dimensions", "layers", *FLOPS_DEFAULTS)
-        return [key for key in super().replaced_by_function() if key not in still_used]
 
     @property
     def uses_row_scores(self) -> bool:
@@ -95,14 +91,14 @@ class EmbedLoss(LossSettings):
             raise SettingsError("loss.name=angle is for one dense vector for a text. Use `cosent` or `infonce`.")
         teacher = locate(self.teacher) if self.teacher and is_dense else None
         has_vectors = teacher is not None and not is_reranker(teacher) and embedder_family(teacher) == "dense"
-        loss = self.with_defaults(scored, has_negatives, not has_vectors, has_teacher_scores(data))
+        loss = self.choose_loss(scored, has_negatives, not has_vectors, has_teacher_scores(data))
         if scored and not self.teacher and all(pair.score == data[0].score for pair in data):
             raise DataError("Every pair has the same score, so there is no order. Give them as query, positive.")
         if recipe.train.batch_size == 1 and not (self.teacher or has_negatives):
             raise SettingsError("With train.batch_size=1 an example has nothing to be compared with. Use 2 or more.")
         return loss
 
-    def with_defaults(
+    def choose_loss(
         self, scored: bool, has_negatives: bool, only_scores: bool = False, has_scores: bool = False
     ) -> Self:
         """Choose the loss, fill in its defaults, and refuse the settings that it would ignore.
@@ -148,23 +144,21 @@ class EmbedLoss(LossSettings):
 
     def for_similarity(self, similarity: str) -> Self:
         """These settings, with the defaults that depend on the model's similarity."""
-        has_scale = "scale" in self.model_fields_set
         if self.name == "triplet" and self.margin is None:
             return self.updated({"margin": 0.2 if similarity == "cosine" else 5.0})
-        if self.name == "gist" and similarity == "cosine" and not has_scale:
-            return self.updated({"scale": 100.0})
+        if self.name == "gist" and similarity == "cosine":
+            return self.with_defaults({"scale": 100.0})
         if similarity == "cosine" or self.function:
             return self
         if self.name == "angle" or self.target == "vectors":
             log.warning("loss.name=%s trains only the vectors' directions. Try model.similarity=cosine.", self.name)
             return self
-        return self if has_scale else self.updated({"scale": 1.0})
+        return self.with_defaults({"scale": 1.0})
 
     def for_family(self, family: str) -> Self:
         """These settings, with the FLOPS penalties if the model is sparse."""
-        explicit = [key for key in FLOPS_DEFAULTS if getattr(self, key) is not None]
         if family == "splade":
-            return self.updated({key: value for key, value in FLOPS_DEFAULTS.items() if key not in explicit})
-        if explicit:
+            return self.with_defaults(FLOPS_DEFAULTS)
+        if explicit := list(filter(self.is_given, FLOPS_DEFAULTS)):
             raise SettingsError(f"loss.{explicit[0]} has no effect without model.pooling=splade.")
         return self

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, cast
 
 from regraft.core.errors import DataError
-from regraft.core.settings import flatten
+from regraft.core.settings import with_groups
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS
 from regraft.evaluation.result import Evaluator
@@ -26,14 +26,9 @@ NEIGHBORHOOD_DEFAULTS = {"train.batch_size": 1, "model.dropout": 0.0}
 NEIGHBORHOOD_TEMPERATURE = 2  # At 1, a synthetic query's source document would take nearly all the probability.
 
 
-class EmbedRecipe(Recipe):
-    model: EmbedderSettings
-    loss: EmbedLoss = EmbedLoss()
-
-
 class EmbedTask(Task):
     model_type = Embedder
-    recipe_type = EmbedRecipe
+    recipe_type = with_groups(Recipe, model=EmbedderSettings, loss=EmbedLoss)
     learning_rates = (5e-5, 2e-4)
 
     @classmethod
@@ -52,13 +47,12 @@ class EmbedTask(Task):
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         defaults: dict[str, Any] = {}
         if all(map(_has_neighborhoods, data.train.values())):
-            explicit = flatten(recipe.model_dump(include={"model", "train"}, exclude_unset=True, exclude_none=True))
-            defaults = {key: value for key, value in NEIGHBORHOOD_DEFAULTS.items() if key not in explicit}
+            defaults = {key: value for key, value in NEIGHBORHOOD_DEFAULTS.items() if not recipe.is_given(key)}
         opened = super().open_model(recipe.updated(defaults), data, placement)
         model = cast(Embedder, opened.model)
         for name, dataset in data.train.items():
             loss = cast(EmbedLoss, dataset.loss).for_similarity(model.trained_similarity).for_family(model.family)
-            has_scale = loss.teacher_scale is not None or "scale" in dataset.loss.model_fields_set
+            has_scale = dataset.loss.is_given("teacher_scale") or dataset.loss.is_given("scale")
             if _has_neighborhoods(dataset) and not has_scale:
                 scale = 1 / NEIGHBORHOOD_TEMPERATURE
                 loss = loss.updated({"scale": scale * loss.scale, "teacher_scale": scale})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.preferences import Preference, preference_shape
@@ -27,13 +28,8 @@ ARGUMENTS = ("chosen", "rejected", "reference_chosen", "reference_rejected")
 LENGTHS = ("chosen_lengths", "rejected_lengths")
 
 
-class DpoRecipe(PolicyRecipe):
-    data: ChatDataSettings
-    loss: DpoLoss = DpoLoss()
-
-
 class DpoTask(PolicyTask):
-    recipe_type = DpoRecipe
+    recipe_type = with_groups(PolicyRecipe, data=ChatDataSettings, loss=DpoLoss)
     learning_rates = (1e-6, 2e-5)
     defaults = NO_DROPOUT
 

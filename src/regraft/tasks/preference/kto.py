@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.prompts import prompt_row
@@ -25,13 +26,8 @@ from regraft.training.objective import Objective, PreviewItem, Stream, Update, s
 from regraft.training.task import NO_DROPOUT
 
 
-class KtoRecipe(PolicyRecipe):
-    data: ChatDataSettings
-    loss: KtoLoss = KtoLoss()
-
-
 class KtoTask(PolicyTask):
-    recipe_type = KtoRecipe
+    recipe_type = with_groups(PolicyRecipe, data=ChatDataSettings, loss=KtoLoss)
     learning_rates = (1e-6, 2e-5)
     loss_name = "kto"
     defaults = NO_DROPOUT

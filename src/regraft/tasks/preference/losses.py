@@ -36,12 +36,11 @@ class DpoLoss(LossSettings):
     )
     reference: str | None = Field(None, description=REFERENCE)
 
+    used_with_function = ("sft_weight", "reference")
+
     @property
     def has_reference(self) -> bool:
         return self.name in ONLY_FOR["reference"]
-
-    def replaced_by_function(self) -> list[str]:
-        return [key for key in super().replaced_by_function() if key not in ("sft_weight", "reference")]
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         if any(row.margin for row in data):
@@ -49,8 +48,7 @@ class DpoLoss(LossSettings):
         for key, names in ONLY_FOR.items():
             if self.name not in names and getattr(self, key) != type(self).model_fields[key].default:
                 raise SettingsError(f"loss.{key} has no effect with loss.name={self.name}.")
-        defaults = DEFAULTS_BY_LOSS.get(self.name, {})
-        return self.updated({key: value for key, value in defaults.items() if key not in self.model_fields_set})
+        return self.with_defaults(DEFAULTS_BY_LOSS.get(self.name, {}))
 
     def log_ratios(self, logprobs: Tensor, ref_logprobs: Tensor, lengths: Tensor) -> Tensor:
         """Each answer's implicit reward, divided by beta. All are [pairs, 2], chosen first."""
@@ -78,8 +76,7 @@ class KtoLoss(LossSettings):
     undesirable_weight: PositiveFloat = Field(1.0, description="Weight of the answers whose label is false.")
     reference: str | None = Field(None, description=REFERENCE)
 
-    def replaced_by_function(self) -> list[str]:
-        return [key for key in super().replaced_by_function() if key != "reference"]
+    used_with_function = ("reference",)
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         counts = Counter(row.label for row in kto_rows(data))

@@ -11,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
+from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import LABELLED_PAIRS, QUERY_ROWS, SCORED_PAIRS, has_teacher_scores
@@ -41,8 +42,7 @@ class RerankLoss(LossSettings):
     negatives: PositiveInt | None = Field(None, description="The most used for a query. Default: all.")
     teacher: str | None = Field(None, description="`distill`, `margin_mse`: a reranker or an embedder.")
 
-    def replaced_by_function(self) -> list[str]:
-        return ["name", "scale", "teacher"]
+    used_with_function = ("negatives",)
 
     def resolve(self, data: Examples, recipe: Recipe) -> Self:
         is_pairs = data.shape is not QUERY_ROWS
@@ -60,14 +60,10 @@ class RerankLoss(LossSettings):
         return self if self.function else self.updated({"name": name})
 
 
-class RerankRecipe(Recipe):
-    model: RerankerSettings
-    loss: RerankLoss = RerankLoss()
-
-
 class RerankTask(Task):
     model_type = Reranker
-    recipe_type = RerankRecipe
+    recipe_type = with_groups(Recipe, model=RerankerSettings, loss=RerankLoss)
+    best_metric = "ndcg@10"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
@@ -77,10 +73,6 @@ class RerankTask(Task):
         if split != "train":
             make_slates(data, quiet=True)  # Refuses rows with nothing to rank.
         return data
-
-    @classmethod
-    def main_metric(cls, data: Examples) -> str:
-        return "ndcg@10"
 
     def stream(self, data: Examples, loss: RerankLoss) -> Stream:
         examples, is_pairs = Store(_training_slates(data, loss), Slate), data.shape is not QUERY_ROWS

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from regraft.core.progress import log
+from regraft.core.settings import with_groups
 from regraft.data.settings import ChatDataSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Examples, read_examples
@@ -33,26 +34,17 @@ def bradley_terry(chosen: Tensor, rejected: Tensor, margins: Tensor, center: flo
     return center * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected - margins)
 
 
-class RewardRecipe(Recipe):
-    model: RewardModelSettings
-    data: ChatDataSettings
-    loss: RewardLoss = RewardLoss()
-
-
 class RewardTask(Task):
     model_type = RewardModel
-    recipe_type = RewardRecipe
+    recipe_type = with_groups(Recipe, model=RewardModelSettings, data=ChatDataSettings, loss=RewardLoss)
     learning_rates = (1e-5, 2e-4)
     defaults = NO_DROPOUT
     loss_name = "Bradley-Terry"
+    best_metric = "accuracy"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples:
         return read_examples(source, [preference_shape(settings.chat)], settings, split)
-
-    @classmethod
-    def main_metric(cls, data: Examples) -> str:
-        return "accuracy"
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:

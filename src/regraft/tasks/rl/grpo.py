@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from regraft.core.errors import SettingsError
+from regraft.core.settings import with_groups
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
 from regraft.rollouts.agent import Prompt
@@ -36,11 +37,7 @@ class GrpoLoss(RlLoss):
             raise SettingsError("GRPO compares the samples of one prompt, so rollout.samples must be 2 or more.")
         if self.max_batches != GrpoLoss().max_batches and not self.dynamic_sampling:
             raise SettingsError("loss.max_batches has no effect without loss.dynamic_sampling.")
-        return super().resolve(data, recipe).with_defaults(0.0, "k3")
-
-
-class GrpoRecipe(RlRecipe):
-    loss: GrpoLoss = GrpoLoss()
+        return super().resolve(data, recipe).with_kl_defaults(0.0, "k3")
 
 
 class GrpoObjective(RlObjective):
@@ -94,7 +91,7 @@ class GrpoObjective(RlObjective):
 
 
 class GrpoTask(RlTask):
-    recipe_type = GrpoRecipe
+    recipe_type = with_groups(RlRecipe, loss=GrpoLoss)
     make_objective = GrpoObjective
     loss_name = "GRPO's clipped loss"
     defaults = NO_DROPOUT | {"rollout.samples": 8, "train.passes": 1}

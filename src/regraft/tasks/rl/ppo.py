@@ -43,7 +43,7 @@ class PpoLoss(RlLoss):
             locate(recipe.critic.name)  # A wrong name fails before any weights are loaded.
         elif recipe.critic.tokenizer:
             raise SettingsError("critic.tokenizer has no effect without critic.name.")
-        return super().resolve(data, recipe).with_defaults(DEFAULT_KL, "k1")
+        return super().resolve(data, recipe).with_kl_defaults(DEFAULT_KL, "k1")
 
 
 class CriticSettings(Settings):
@@ -119,7 +119,7 @@ class PpoTask(RlTask):
 
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
-        resolved = recipe.updated({"loss": recipe.loss.with_defaults(DEFAULT_KL, "k1")})
+        resolved = recipe.updated({"loss": recipe.loss.with_kl_defaults(DEFAULT_KL, "k1")})
         return super().companions(resolved) | {"critic": Companion(recipe.critic.name, is_trained=True)}
 
     @classmethod

@@ -55,7 +55,7 @@ class RlLoss(LossSettings):
     def replaced_by_function(self) -> list[str]:
         return ["clip", "clip_high", "dual_clip", "ratio"]
 
-    def with_defaults(self, kl: float, estimator: str) -> Self:
+    def with_kl_defaults(self, kl: float, estimator: str) -> Self:
         kl = kl if self.kl is None else self.kl
         if not kl and (self.kl_target or self.kl_estimator):
             raise SettingsError("loss.kl_target and loss.kl_estimator have no effect unless loss.kl is above 0.")

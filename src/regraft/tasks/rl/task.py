@@ -21,6 +21,7 @@ SWEPT_WIDTH = 768  # The widest model in the sweep of learning rates, benchmarks
 
 class RlTask(AgentTask):
     learning_rates = (5e-5, 5e-4)
+    best_metric = "reward"
     make_objective: Callable[..., RlObjective]
 
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
@@ -28,10 +29,6 @@ class RlTask(AgentTask):
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
-
-    @classmethod
-    def main_metric(cls, data: Examples) -> str:
-        return "reward"
 
     @classmethod
     def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:

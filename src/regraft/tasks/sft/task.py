@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes
 from regraft.data.shapes.reader import Examples, read_examples
@@ -19,12 +20,8 @@ from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
 
 
-class SftRecipe(PolicyRecipe):
-    data: PromptDataSettings
-
-
 class SftTask(PolicyTask):
-    recipe_type = SftRecipe
+    recipe_type = with_groups(PolicyRecipe, data=PromptDataSettings)
     loss_name = "cross-entropy"
 
     @classmethod

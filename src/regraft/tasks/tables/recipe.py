@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
-from regraft.core.settings import flatten, merge
+from regraft.core.settings import flatten, merge, one_or_several
 from regraft.data.cells import columns_named
 from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.types import Column, TypeName
@@ -61,10 +61,7 @@ class TabularRecipe(Recipe):
     encoder: EncoderSettings = EncoderSettings()
     combiner: CombinerSettings = CombinerSettings()
 
-    @field_validator("input_features", "output_features", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int | dict) else value
+    _as_list = field_validator("input_features", "output_features", mode="before")(one_or_several)
 
     def quality_for(self, rows: Sequence[Mapping[str, Any]], targets: Sequence[Column]) -> str:
         if self.quality == "fast" and self.time_limit:
@@ -115,7 +112,7 @@ class TabularRecipe(Recipe):
 
     @property
     def _has_length(self) -> bool:
-        return "epochs" in self.train.model_fields_set or bool(self.train.max_steps)
+        return self.train.is_given("epochs") or self.train.is_given("max_steps")
 
     def _combiner_defaults(self, inputs: list[InputFeature], rows: int, regularized: bool) -> ResolvedSettings:
         inputs = [f.updated({"width": f.width or EMBEDDING_WIDTH}) if f.type in EMBEDDED else f for f in inputs]
@@ -147,8 +144,7 @@ class TabularRecipe(Recipe):
             if held_out:
                 defaults["early_stop"] = 2 if trained else 5
                 defaults["eval_every"] = steps * math.ceil(MIN_STEPS_BETWEEN_EVALUATIONS / steps)
-        explicit = train.model_dump(exclude_unset=True, exclude_none=True)
-        return {f"train.{key}": value for key, value in defaults.items() if key not in explicit}
+        return {f"train.{key}": value for key, value in defaults.items() if not train.is_given(key)}
 
     def _network_settings(self, explicit: bool) -> Iterator[str]:
         """The settings that only a network uses: all those that were set, or else those unlike an ensemble's."""

@@ -35,14 +35,11 @@ class TabularTask(Task):
     model_type = TabularModel
     recipe_type = TabularRecipe
     loss_name = "each target's own"
+    best_metric = "loss"
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> RawTable:
         return RawTable(source, settings, split)
-
-    @classmethod
-    def main_metric(cls, data: Rows) -> str:
-        return "loss"
 
     @classmethod
     def read_data(cls, recipe: TabularRecipe, splits: Splits) -> RunData:
