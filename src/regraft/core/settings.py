@@ -99,13 +99,13 @@ class Settings(BaseModel):
                 key = f"{key}.{next(iter(value))}"
             return key, unknown_setting(key, known)
         key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
-        if problem["type"] == "missing":
+        if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):  # An index is of a short tuple.
             key = next((name for name in known if name.startswith(f"{key}.")), key)
             return key, f"{key} is required."
         if problem["type"] == "value_error":
             return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-        reason = "Input should be a group of settings" if problem["type"] == "model_type" else problem["msg"]
-        return key, wrong_value(key, reason, problem["input"])
+        reasons = {"model_type": "Input should be a group of settings", "missing": "Input should have more values"}
+        return key, wrong_value(key, reasons.get(problem["type"], problem["msg"]), problem["input"])
 
 
 def unknown_setting(key: str, known: list[str]) -> str:
