@@ -13,13 +13,13 @@ MAX_POINTS = 200
 Chart = dict[str, Any]
 
 
-def lines(title: str, series: Sequence[Series], x: str = "step", y: str = "") -> Chart:
+def lines(title: str, series: Sequence[Series]) -> Chart:
     """A chart with a line for each run. A long line is drawn through the means of neighbouring steps."""
     smoothed = [
         [chunk.mean(0) for chunk in np.array_split(np.array(line, float), min(len(line), MAX_POINTS))] if line else []
         for line in series
     ]
-    chart, to_pixels = _axes(title, x, y, [point for line in smoothed for point in line])
+    chart, to_pixels = _axes(title, "step", "", [point for line in smoothed for point in line])
     return chart | {"lines": [[to_pixels(*point) for point in line] for line in smoothed]}
 
 

@@ -79,16 +79,13 @@ def _is_measured(column: Column, values: set[Any]) -> bool:
 
 
 def _identifying_measurements(inputs: Sequence[Column], rows: Sequence[Row]) -> list[Column]:
-    """The numbers that identify a duplicate with another source or timestamp. None if they may agree by chance.
+    """The numbers that identify a duplicate with another source or timestamp. Empty if they may agree by chance.
 
     Where many rows share them, they describe something that new rows will share too, as a city's coordinates do.
     """
-    values = {column.name: {_value(column, row) for row in rows} for column in inputs if column.type in MEASURED_TYPES}
-    columns = [
-        column
-        for column in inputs
-        if _is_measured(column, values.get(column.name, set())) and len(values[column.name]) < len(rows)
-    ]
+    numeric = [column for column in inputs if column.type in MEASURED_TYPES]
+    num_values = {column.name: len({_value(column, row) for row in rows}) for column in numeric}
+    columns = [column for column in numeric if MEASURED_VALUES <= num_values[column.name] < len(rows)]
     distinct = {tuple(_value(column, row) for column in columns) for row in rows}
     if len(rows) > RARE_ROWS * len(distinct) or not _are_identifying(columns, rows, MAX_FILLED_BY_MEASUREMENTS):
         return []

@@ -61,9 +61,9 @@ def guess_type(
     present = [cell for cell in column if not is_blank(cell)]
     if not present:
         return TypeGuess(None, "every cell is empty")
-    if not target and are_images(present[:: max(1, len(present) // 20)], folder):
-        return TypeGuess("image", "pictures")
     if not target:
+        if are_images(present[:: max(1, len(present) // 20)], folder):
+            return TypeGuess("image", "pictures")
         _refuse_files(name, present[:SAMPLE], folder)
     sample = [parse_collection(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
     values = [cell for cell in sample if not is_missing_word(cell)]

@@ -33,7 +33,7 @@ class Schema:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Schema":
         targets = [TARGETS[t["column"]["type"]](restore_column(t["column"]), TargetFit(**t)) for t in saved["targets"]]
-        return cls(list(map(restore_column, saved["inputs"])), list(targets), saved.get("split_column"))
+        return cls(list(map(restore_column, saved["inputs"])), targets, saved.get("split_column"))
 
 
 def saved_columns(manifest: Mapping[str, Any]) -> dict[str, Column]:

@@ -91,6 +91,13 @@ class Target(ABC):
 
         penalized_loss(minimize_scalar(penalized_loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
 
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return functional.pad(outputs, (1, 0)) if isinstance(self.column, Binary) else outputs
+
+    def _calibrated(self, outputs: Tensor) -> Tensor:
+        # Training under a class weight adds its logarithm to that class's logit.
+        return (self._logits(outputs) - outputs.new_tensor(self.fit.class_weights).log()) * self.fit.sharpness
+
 
 class NumericTarget(Target):
     column: Standardised
@@ -190,14 +197,6 @@ class ClassTarget(Target):
         columns = {"prediction": [names[index] for index in chosen.tolist()], "probability": confidence.tolist()}
         return columns | (_by_class(names, probabilities) if extras.probabilities else {})
 
-    def _logits(self, outputs: Tensor) -> Tensor:
-        return functional.pad(outputs, (1, 0)) if isinstance(self.column, Binary) else outputs
-
-    def _calibrated(self, outputs: Tensor) -> Tensor:
-        # Training under a class weight adds its logarithm to that class's logit.
-        unweighted = self._logits(outputs) - outputs.new_tensor(self.fit.class_weights).log()
-        return unweighted * self.fit.sharpness
-
 
 class SetTarget(Target):
     """A set: each label is there or not."""
@@ -231,9 +230,6 @@ class SetTarget(Target):
             "prediction": [[self.column.labels[index] for index in row] for row in chosen],
             "probability": [scores[row].tolist() for scores, row in zip(probabilities, chosen, strict=True)],
         } | (_by_class(self.column.labels, probabilities) if extras.probabilities else {})
-
-    def _calibrated(self, outputs: Tensor) -> Tensor:
-        return (outputs - outputs.new_tensor(self.fit.class_weights).log()) * self.fit.sharpness
 
 
 TARGETS: dict[str, type[Target]] = dict.fromkeys(("number", "vector"), NumericTarget)

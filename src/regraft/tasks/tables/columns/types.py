@@ -1,7 +1,6 @@
 """The types of column. Each reads a cell, is fitted to the training rows, and is saved as JSON."""
 
 import re
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta, timezone
@@ -50,7 +49,7 @@ class Features(NamedTuple):
         return Features(self.dense[rows], self.counts[rows] if self.counts.shape[1] else _no_counts(len(rows)))
 
 
-class Column(BaseModel, ABC):
+class Column(BaseModel):
     """A column's type. A value is what `read` makes of a cell: a JSON value, or None if the cell is missing."""
 
     name: str
@@ -69,8 +68,8 @@ class Column(BaseModel, ABC):
             raise BadRow(f"{self.name!r} holds an object, not a value. From pandas, write JSON with orient='records'")
         return self._read(cell, spelling.or_else(self.spelling) if spelling else self.spelling)
 
-    @abstractmethod
-    def _read(self, cell: Any, spelling: Spelling) -> Any: ...
+    def _read(self, cell: Any, spelling: Spelling) -> Any:
+        raise NotImplementedError
 
     def fit(self, values: list[Any], target: bool) -> None:
         """Fit the column to the training rows' values that are not missing."""
@@ -168,8 +167,7 @@ class Number(Standardised):
         return cells.number(cell, repr(self.name), spelling)
 
     def fit_ramps(self, values: list[Any], count: int) -> None:
-        numbers = self.standardised(values)
-        self.edges = ramp_edges(numbers.clip(*self.bounds), count).tolist()
+        self.edges = ramp_edges(self.standardised(values).clip(*self.bounds), count).tolist()
 
     def features(self, values: Sequence[Any]) -> Features:
         (dense, counts), edges = super().features(values), np.array(self.edges, np.float32)
@@ -343,9 +341,6 @@ class Image(Column):
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> ImageRef | None:
         return None if is_missing_word(cell) else read_image(cell, repr(self.name), folder)
-
-    def _read(self, cell: Any, spelling: Spelling) -> ImageRef | None:
-        return self.read(cell)
 
 
 TYPES: dict[TypeName, type[Column]] = {

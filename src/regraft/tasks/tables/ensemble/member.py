@@ -66,14 +66,9 @@ class Member(ABC):
         self.tensors = tensors
 
     @classmethod
-    def skip_reason(cls, target: Target) -> str | None:
-        """Why it cannot be fitted to that target, if it cannot."""
-        return None
-
-    @classmethod
     @abstractmethod
     def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
-        """Fit until the out-of-fold loss stops falling or the deadline passes. Returns None if it has no model."""
+        """Fit until the out-of-fold loss stops falling or the deadline passes. Empty if it has no model."""
 
     @abstractmethod
     def outputs(self, fold: int, inputs: MemberInputs) -> Tensor:

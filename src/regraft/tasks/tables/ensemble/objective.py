@@ -21,6 +21,7 @@ from regraft.tasks.tables.ensemble.blend import BASE, FITTED_MEMBERS, MEMBERS, E
 from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 from regraft.tasks.tables.ensemble.inputs import MemberInputs
 from regraft.tasks.tables.ensemble.scoring import EnsembleScorer, Holdout, format_leaderboard
+from regraft.tasks.tables.ensemble.trees import Trees, why_no_trees
 from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.model import TabularModel
 from regraft.tasks.tables.network.objective import preview
@@ -77,7 +78,7 @@ class EnsembleObjective(Objective):
         targets, fitter, member_type = self.model.schema.targets, self.fitter, MEMBERS[name]
         later_shares = len(targets) * sum(MEMBERS[later].time_share for later in later_names)
         for index, target in enumerate(targets):
-            if reason := member_type.skip_reason(target):
+            if issubclass(member_type, Trees) and (reason := why_no_trees(target)):
                 log.warning("%r is fitted without %s: %s.", target.name, name, reason)
                 continue
             time_left = self._start_time + FITTING_SHARE * self.time_limit - time.monotonic()

@@ -32,19 +32,19 @@ def load_lightgbm() -> Any:
     return lightgbm
 
 
+def why_no_trees(target: Target) -> str | None:
+    if target.width > MAX_OUTPUTS:
+        return f"it has over {MAX_OUTPUTS} outputs"
+    try:
+        load_lightgbm()
+    except ModelError as error:
+        return str(error).rstrip(".")
+    return None
+
+
 class Trees(Member):
     time_share = 2
     options: ClassVar[dict[str, Any]] = {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.6}
-
-    @classmethod
-    def skip_reason(cls, target: Target) -> str | None:
-        if target.width > MAX_OUTPUTS:
-            return f"it has over {MAX_OUTPUTS} outputs"
-        try:
-            load_lightgbm()
-        except ModelError as error:
-            return str(error).rstrip(".")
-        return None
 
     @classmethod
     def fit(cls, inputs: MemberInputs, cv: CrossValidation) -> Tensors:
