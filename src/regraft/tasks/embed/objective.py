@@ -77,8 +77,8 @@ class EmbedObjective(Objective):
             raise SettingsError("loss.name=angle halves each vector, so loss.dimensions must all be even.")
         self.top_score = max(pair.score for pair in data) if data.shape is SCORED_PAIRS else 1.0
         self.examples = LazyDataset(len(data), data.__getitem__)
-        if loss.uses_row_scores:
-            groups = _neighborhoods(data)  # Each is an example.
+        if loss.uses_row_scores:  # Each neighborhood is an example. A row that names none is one by itself.
+            groups = list(indices_by_key(row.neighborhood or index for index, row in enumerate(data)).values())
             self.examples = LazyDataset(len(groups), lambda group: [data[index] for index in groups[group]])
         elif data.shape is QUERY_ROWS:  # Each positive of a row is an example.
             self.positives = PositiveIndex(data)
@@ -185,11 +185,6 @@ def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
     by_role = groupby(order, key=lambda i: texts[i][1])
     vectors = np.concatenate([model.embed([texts[i][0] for i in indices], role) for role, indices in by_role])
     return nn.functional.normalize(torch.from_numpy(vectors[np.argsort(order)]), dim=-1)
-
-
-def _neighborhoods(data: Examples) -> list[list[int]]:
-    """The indices of each neighborhood's rows. A row that names no neighborhood is one by itself."""
-    return list(indices_by_key(row.neighborhood or index for index, row in enumerate(data)).values())
 
 
 def _collate_with_scores(rows: list[QueryRow], max_negatives: int | None) -> TextBatch:

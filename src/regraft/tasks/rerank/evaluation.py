@@ -53,9 +53,8 @@ def _all_slates(data: Examples) -> Iterator[Slate]:
             negatives = [text for text in row.negatives if text not in row.positives]
             yield Slate(row.query, row.positives + negatives, [1.0] * len(row.positives) + [0.0] * len(negatives))
         return
-    by_query = indices_by_key(pair.text1 for pair in data)
     lowest = min(pair.score for pair in data)
-    for query, indices in by_query.items():
+    for query, indices in indices_by_key(pair.text1 for pair in data).items():
         pairs = sorted((data[index] for index in indices), key=lambda pair: -pair.score)
         yield Slate(query, [pair.text2 for pair in pairs], [pair.score - lowest for pair in pairs])
 
