@@ -223,6 +223,15 @@ def test_fit_tells_other_starting_weights_and_adapters_and_freezes_only_for_its_
         regraft.fit(regraft.load(folder, adapter={"rank": 2, "alpha": 9}), stream, output="adapted")
 
 
+def test_fit_with_overwrite_takes_nothing_from_the_run_that_it_replaces(backbone):
+    model = regraft.load(recipe("sft", backbone)["model"])
+    stream = regraft.Stream([{"prompt": "a", "completion": "b"}], likelihood)
+    regraft.fit(model, stream, output="run")
+    Path("run/splits.safetensors").write_bytes(b"damaged")
+    regraft.fit(model, stream, output="run", overwrite=True)
+    assert not Path("run/splits.safetensors").exists()
+
+
 def test_a_tokenizer_that_was_called_in_between_is_the_same_one(backbone):
     model = {"name": tiny.network("bert"), "tokenizer": tiny.tokenizer("bert")}
     train(model, ROWS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from regraft.commands.memory_plan import describe_plan, download_size, target_device
 from regraft.commands.train import prepare
-from regraft.commands.upgrade import StoredRun, upgrade_run
+from regraft.commands.upgrade import upgrade_run
 from regraft.core.errors import ModelError
 from regraft.core.progress import printable
 from regraft.core.tokens import Tokens
@@ -36,7 +36,7 @@ def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, do
         if gpu_memory:
             raise ModelError(f"There is no plan of this run's memory. {error}") from None
     if reason:
-        stored = StoredRun() if overwrite else upgrade_run(run, recipe)
+        stored = upgrade_run(run, recipe, overwrite)
         data = task.read_data(recipe.updated(stored.settings), stored.splits)
         rows = sum(len(train_set.data) for train_set in data.train.values())
         yield f"The data is in order: {rows:,} rows. The model is not tried, since {reason}."

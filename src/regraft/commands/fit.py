@@ -64,7 +64,8 @@ def fit(
         stepper, callbacks = Stepper(model, streams, settings), Callbacks(functions, model)
         run.protect({"model": model.source})
         model.check_savable(run.model.resolve())
-        plan = upgrade_run(run).apply_to(_make_plan(stepper, adapter, functions, fingerprints | callbacks.code))
+        plan = _make_plan(stepper, adapter, functions, fingerprints | callbacks.code)
+        plan = upgrade_run(run, overwrite=overwrite).apply_to(plan)
         evaluators = {name: checked_evaluator(evaluator) for name, evaluator in evaluators.items()}
         loop = Loop(stepper, evaluators, callbacks, plan, run)
         result = train_in(run, lambda world: loop, new_command(overwrite), model.world)

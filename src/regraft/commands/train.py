@@ -12,7 +12,7 @@ import torch
 
 from regraft.commands.plan import make_plan
 from regraft.commands.running import new_command, train_in
-from regraft.commands.upgrade import StoredRun, upgrade_run
+from regraft.commands.upgrade import upgrade_run
 from regraft.core.errors import SettingsError
 from regraft.core.fingerprints import main_sources
 from regraft.core.progress import log
@@ -75,7 +75,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     """Read the data, load the models and build the loop. Nothing is written."""
     task_type, run = find_task(asked.task), Run(str(asked.output))
     remember(asked.model_dump(exclude={"data"}))  # A worker process has not read the recipe itself.
-    stored = StoredRun() if overwrite else upgrade_run(run, asked)
+    stored = upgrade_run(run, asked, overwrite)
     asked = asked.updated(stored.settings)
     check_trackers(asked.train.all_trackers)
     with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():

@@ -58,7 +58,7 @@ PYTHON_OBJECT = "<Python object"
 
 @dataclass
 class StoredRun:
-    """What a command takes from the run that it resumes. For a new run, all of it is empty."""
+    """What a command takes from the run that it resumes. If it starts or replaces a run, all of it is empty."""
 
     settings: dict[str, Any] = field(default_factory=dict)  # These override the recipe, by dotted key.
     splits: Splits = field(default_factory=Splits)
@@ -80,9 +80,9 @@ class StoredRun:
         )
 
 
-def upgrade_run(run: Run, recipe: Any = None) -> StoredRun:
+def upgrade_run(run: Run, recipe: Any = None, overwrite: bool = False) -> StoredRun:
     """Read what `run` has stored, in today's format. `recipe` is the command's; `regraft.fit` has none."""
-    if not (record := run.record):
+    if overwrite or not (record := run.record):
         return StoredRun()
     model = run.latest_model()
     stored = StoredRun(splits=Splits(run.load_arrays(SPLITS), model.manifest if model else {}))
