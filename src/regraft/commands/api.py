@@ -1,23 +1,23 @@
 """The Python API. Settings are keyword arguments: nested as `train={"epochs": 2}`, or dotted in a dict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from regraft.commands import export as exporting
-from regraft.commands import fit as fitting
 from regraft.commands import infer
 from regraft.commands import mine as mining
 from regraft.commands import search as searching
 from regraft.commands import train as training
 from regraft.commands.dry_run import dry_run as check
+from regraft.commands.fit import fit as fit
+from regraft.commands.fit import open_for_training
 from regraft.commands.objects import starting_from, without_objects
 from regraft.engine.cpu.allocator import tune_process as tune_process
 from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.generation.policy import Policy as Policy
 from regraft.inference.loading import ModelLike, ModelRequest
 from regraft.models.embedders.embedder import Embedder as Embedder
-from regraft.models.model import Model
 from regraft.models.options import LoadOptions
 from regraft.models.reranker import Reranker as Reranker
 from regraft.models.reward_model import RewardModel as RewardModel
@@ -26,8 +26,6 @@ from regraft.training.objective import Objective as Objective
 from regraft.training.objective import Stream as Stream
 from regraft.training.objective import Update as Update
 from regraft.training.task import Task as Task
-
-M = TypeVar("M", bound=Model)
 
 
 def train(recipe: str | Path | None = None, *, overwrite: bool = False, dry_run: bool = False, **settings: Any) -> Any:
@@ -54,25 +52,6 @@ def tune(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         return Search(recipe, settings, ()).run()
 
 
-def fit(
-    model: M,
-    streams: Stream | Sequence[Stream] | Mapping[str, Stream],
-    *,
-    output: str | Path = "runs/fit",
-    evaluators: Any = None,
-    callbacks: Any = None,
-    overwrite: bool = False,
-    **settings: Any,
-) -> M:
-    """Train `model` in place, in a run that resumes as any other. Returns it, with the weights of the kept step.
-
-    `evaluators` is a function from the model to a dict of metrics, or several by name. `settings` are `train.*` keys.
-    """
-    with tuned_for_training():
-        fitting.fit(model, streams, output, evaluators, callbacks, overwrite, settings)
-    return model
-
-
 def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any] | None = None, **settings: Any) -> Any:
     """Open a run, a checkpoint, a model folder or a hub model.
 
@@ -80,7 +59,7 @@ def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any]
     `fit`, a head or tokens may be new; so may an `adapter`, given by the `adapter.*` keys.
     """
     request = ModelRequest(name, _with_model_prefix(settings))
-    return fitting.open_for_training(request, adapter or {}) if training or adapter else request.open()
+    return open_for_training(request, adapter or {}) if training or adapter else request.open()
 
 
 def evaluate(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint, data_fingerprint, weights_fingerprint
 from regraft.core.settings import merge
 from regraft.core.user_code import load, recipe_value
+from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.inference.loading import ModelRequest
 from regraft.models.model import Model
 from regraft.models.parameter_counts import describe_parameters
@@ -29,23 +30,31 @@ from regraft.training.task import Task
 from regraft.training.trackers import check_trackers
 from regraft.training.weights import freeze
 
+M = TypeVar("M", bound=Model)
 
+
+@tuned_for_training()
 def fit(
-    model: Model,
+    model: M,
     streams: Stream | Sequence[Stream] | Mapping[str, Stream],
-    output: str | Path,
-    evaluators: Any,
-    callbacks: Any,
-    overwrite: bool,
-    values: Mapping[str, Any],
-) -> None:
+    *,
+    output: str | Path = "runs/fit",
+    evaluators: Any = None,
+    callbacks: Any = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> M:
+    """Train `model` in place, in a run that resumes as any other. Returns it, with the weights of the kept step.
+
+    `evaluators` is a function from the model to a dict of metrics, or several by name. `settings` are `train.*` keys.
+    """
     if not isinstance(model, Model):
         raise ModelError(f"fit takes a model from regraft.load, not a {type(model).__name__}.")
-    values = merge({}, values)
+    values = merge({}, settings)
     asked, run = TrainSettings.parse(values.pop("train", {}) | values), Run(output)
     check_trackers(asked.all_trackers)
     evaluators = {name: load(evaluator) for name, evaluator in _by_name(evaluators or {}).items()}
-    settings, adapter = _prepare_model(model, asked, has_evaluators=bool(evaluators))
+    resolved, adapter = _prepare_model(model, asked, has_evaluators=bool(evaluators))
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     folder, initial_weights = run.folder.resolve(), weights_fingerprint(model)
     # `fitted` is the folder of the model's last run, and its weights' fingerprints before and after that run.
@@ -55,13 +64,13 @@ def fit(
     for name, evaluator in evaluators.items():
         fingerprints[f"evaluators.{name}".rstrip(".") + ".function"] = code_fingerprint(evaluator, values=False)
     try:
-        freeze(model, settings.freeze)
-        seed_all(settings.seed)
+        freeze(model, resolved.freeze)
+        seed_all(resolved.seed)
         streams = {name: checked_stream(stream, model) for name, stream in _by_name(streams).items()}
         if not streams:
             raise SettingsError("fit needs a stream to train on.")
         functions = list(_by_name(callbacks or {}).values())
-        stepper, callbacks = Stepper(model, streams, settings), Callbacks(functions, model)
+        stepper, callbacks = Stepper(model, streams, resolved), Callbacks(functions, model)
         run.protect({"model": model.source})
         model.check_savable(run.model.resolve())
         plan = _make_plan(stepper, adapter, functions, fingerprints | callbacks.code)
@@ -75,6 +84,7 @@ def fit(
         for weight in trainable:
             weight.requires_grad_(True)
         model.eval().fitted = folder, initial_weights, weights_fingerprint(model)
+    return model
 
 
 def _make_plan(stepper: Stepper, adapter: AdapterSettings, callbacks: list[Any], fingerprints: dict[str, str]) -> Plan:
