@@ -176,13 +176,13 @@ def test_parts_are_summed_divided_once_and_clipped_as_plain_torch_would():
         figures = optimizer.accumulate(
             Update(33, lambda: ({"loss": layer(x).pow(2).sum()} for x in inputs.split([3, 30])))
         )
-        outcome = optimizer.apply(figures["loss"], 0.5)
+        _, grad_norm = optimizer.apply(figures["loss"], 0.5)
         loss = reference(inputs).pow(2).mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
         plain.step()
         plain.zero_grad()
-        assert (figures["loss"], outcome.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+        assert (figures["loss"], grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
     torch.testing.assert_close(layer.weight, reference.weight)
 
 

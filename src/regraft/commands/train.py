@@ -2,7 +2,6 @@
 
 import linecache
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -78,7 +77,7 @@ def prepare(asked: Recipe, world: World, overwrite: bool = False) -> Loop:
     stored = upgrade_run(run, asked, overwrite)
     asked = asked.updated(stored.settings)
     check_trackers(asked.train.all_trackers)
-    with wrap_user_errors(f"The task {task_type.__name__}") if asked.task not in TASKS else nullcontext():
+    with wrap_user_errors(f"The task {task_type.__name__}" if asked.task not in TASKS else None):
         seed_all(asked.train.seed)
         data = task_type.read_data(asked, stored.splits)
         recipe, model, sources = _open_model(task_type, asked, data, world, stored.fixed_tokens)

@@ -77,14 +77,14 @@ CodeOptions = Annotated[dict[str, Any], AfterValidator(_parse_exponents)]  # Its
 
 
 @contextmanager
-def wrap_user_errors(who: str) -> Iterator[None]:
-    """Re-raise an error in a user's code as a `CodeError` that names `who` failed, the cause and the line."""
+def wrap_user_errors(who: str | None) -> Iterator[None]:
+    """Re-raise an error as a `CodeError` that names `who` failed, the cause and the line; unless `who` is None."""
     try:
         yield
     except (CodeError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, RegraftError) and not _user_line(error):
+        if who is None or (isinstance(error, RegraftError) and not _user_line(error)):
             raise
         raise CodeError(f"{who} failed{_user_line(error)}: {type(error).__name__}: {summarize(error)}") from error
 

@@ -47,11 +47,6 @@ class ParameterGroup(NamedTuple):
     learning_rate: float
 
 
-class UpdateOutcome(NamedTuple):
-    applied: bool
-    grad_norm: float  # The norm before clipping.
-
-
 class Optimizer:
     def __init__(
         self, groups: list[ParameterGroup], settings: TrainSettings, world: World, embeddings: Container[Tensor] = ()
@@ -92,8 +87,11 @@ class Optimizer:
         self._reducer.finish()
         return {"loss": 0.0} | {name: float(total) / divisor for name, total in sums.items()}
 
-    def apply(self, loss: float, factor: float) -> UpdateOutcome:
-        """Take a step at `factor` x the peak learning rate, if `loss` and the gradient are finite on every rank."""
+    def apply(self, loss: float, factor: float) -> tuple[bool, float]:
+        """Take a step at `factor` x the peak learning rate, if `loss` and the gradient are finite on every rank.
+
+        Returns whether it did, and the gradient's norm before clipping.
+        """
         for name, weight in self.parameters.items():
             if weight.grad is not None:
                 gradient = self.world.local_rows(weight.grad) if name in self._row_sharded else weight.grad
@@ -113,7 +111,7 @@ class Optimizer:
         self._clear()
         if self.scaler.is_enabled():
             self._update_scale(finite)
-        return UpdateOutcome(finite, math.hypot(*norms))
+        return finite, math.hypot(*norms)
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights and all state, by names and in shapes that do not depend on how the run is sharded."""

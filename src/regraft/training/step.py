@@ -5,7 +5,6 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
@@ -70,11 +69,12 @@ class Stepper:
         metrics: dict[str, list[float]] = defaultdict(list)
 
         def make_updates() -> Any:
-            with _wrap_errors(objective):
+            with wrap_user_errors(_user_code_title(objective)):
                 return objective.updates([data[i] for i in indices], step)
 
         def accumulate(update: Update) -> dict[str, float]:
-            with _wrap_errors(objective), sparse_lookups(self.engines):
+            # A user's loss can also fail in the backward pass.
+            with wrap_user_errors(_user_code_title(objective)), sparse_lookups(self.engines):
                 return self.optimizer.accumulate(update)
 
         state, updates, outcomes, failure = objective.state(), [], [], None
@@ -88,8 +88,9 @@ class Stepper:
                 updates = list(map(router_loss.added_to, updates))
             for update in self._with_weight_check(name, updates):
                 means = self.within_memory(partial(accumulate, update))
-                outcomes.append(outcome := self.optimizer.apply(means["loss"], factor))
-                for metric, value in {**means, "grad_norm": outcome.grad_norm, **update.figures}.items():
+                applied, grad_norm = self.optimizer.apply(means["loss"], factor)
+                outcomes.append(applied)
+                for metric, value in {**means, "grad_norm": grad_norm, **update.figures}.items():
                     metrics[f"{metric}_" if metric in RESERVED_KEYS else metric].append(value)
         except CodeError as error:
             if not outcomes:
@@ -97,7 +98,7 @@ class Stepper:
                 raise
             failure = error  # The weights have changed, so the step counts.
         counts = {counter: value - before[counter] for counter, value in self._counters().items()}
-        counts["skipped_updates"] = sum(not outcome.applied for outcome in outcomes)
+        counts["skipped_updates"] = outcomes.count(False)
         line = {
             "step": step,
             **({"set": name} if name else {}),
@@ -117,8 +118,8 @@ class Stepper:
         self.note_progress(0)
         self.set_mode(training=True)
         for name, (data, objective, _) in self.streams.items():
-            if _user_code_title(objective):
-                with _wrap_errors(objective):
+            if title := _user_code_title(objective):
+                with wrap_user_errors(title):
                     batch = [data[i] for i in range(min(len(data), self.settings.batch_size))]
                     for update in self._with_weight_check(name, objective.updates(batch, 1)[:1]):
                         self.optimizer.accumulate(update)
@@ -207,11 +208,6 @@ def _user_code_title(objective: Objective) -> str | None:
         if isinstance(value, UserFunction):
             return value.title
     return None if type(objective).__module__.startswith("regraft.") else f"The objective {name_of(objective)}"
-
-
-def _wrap_errors(objective: Objective) -> AbstractContextManager[None]:
-    """Wrap errors as the user's if the objective runs their code, which can also fail in the backward pass."""
-    return wrap_user_errors(title) if (title := _user_code_title(objective)) else nullcontext()
 
 
 def _engines(*modules: nn.Module) -> list[Engine]:
