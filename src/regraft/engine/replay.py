@@ -65,8 +65,5 @@ def is_replay(node: Any) -> bool:
 
 def checkpointing_options(device: torch.device) -> dict[str, Any]:
     """The `gradient_checkpointing_kwargs` for transformers."""
-
-    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        return nullcontext(), SavedRngState(device)
-
-    return {"use_reentrant": False, "preserve_rng_state": False, "context_fn": contexts}
+    options = {"use_reentrant": False, "preserve_rng_state": False}
+    return options | {"context_fn": lambda: (nullcontext(), SavedRngState(device))}

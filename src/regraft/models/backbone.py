@@ -82,7 +82,7 @@ class Backbone(nn.Module):
         old_rows = len(self.network.get_input_embeddings().weight)
         self.new_token_ids = add_tokens(self.network, self.tokenizer, settings.new_tokens + tokens, placement.training)
         new_rows = len(self.network.get_input_embeddings().weight) - old_rows
-        self._has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
+        self.has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
         self.template_options: dict[str, Any] = {}
         if isinstance(settings, ChatSettings):
             recorded = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
@@ -102,10 +102,6 @@ class Backbone(nn.Module):
     def peft_model(self) -> Any | None:
         """PEFT's wrapper around the network, if it has an adapter."""
         return self._peft_model[0] if self._peft_model else None
-
-    @property
-    def device(self) -> torch.device:
-        return self.engine.trunk.device
 
     def refuse_damage(self) -> None:
         """Refuse damaged weight files. Call this after checking for missing weights, whose error says more."""
@@ -152,7 +148,7 @@ class Backbone(nn.Module):
             if not self.network.supports_gradient_checkpointing:
                 raise SettingsError(f"train.recompute: a {self.network.config.model_type} model cannot do that.")
             enable = getattr(self.network, "activation_checkpointing_enable", None)  # transformers has renamed it.
-            (enable or self.network.gradient_checkpointing_enable)(checkpointing_options(self.device))
+            (enable or self.network.gradient_checkpointing_enable)(checkpointing_options(world.device))
         self.engine.prepare_for_training()
         return settings
 
@@ -175,17 +171,6 @@ class Backbone(nn.Module):
         self.stored_dtype = DTYPES[precision]
         for weight in castable_parameters(self.network):
             weight.data = weight.data.to(self.stored_dtype).to(weight.dtype)
-
-    def compatibility_warnings(self) -> list[str]:
-        """Warnings about what other libraries cannot learn from a saved adapter."""
-        conditions = {
-            "attends both ways": self.engine.decoder and not self.engine.causal,
-            "has a quantized base": self.quantize != "none",
-            "has added tokens": self._has_added_tokens,
-            "stands on another adapter": bool(self.base.adapter),
-        }
-        reasons = " and ".join(reason for reason, applies in conditions.items() if applies and self.peft_model)
-        return [f"This model {reasons}, so other libraries need `regraft export`, not its adapter."] if reasons else []
 
     @quiet_transformers()
     def write(self, folder: Path, final: Path) -> dict[str, Any]:

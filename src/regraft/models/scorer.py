@@ -159,7 +159,7 @@ class Scorer(TextModel):
                 _init_small(network.score)
             return default
         pooling = choose_pooling(requested or default, engine)
-        self.head = nn.Linear(engine.width * len(pooling.split("+")), 1, bias=False, device=backbone.device)
+        self.head = nn.Linear(engine.width * len(pooling.split("+")), 1, bias=False, device=self.device)
         if yes_no_ids:  # The score is the logit of "yes" minus that of "no".
             yes, *no = network.get_output_embeddings().weight.detach()[yes_no_ids].float()
             self.head.weight.data = (yes - sum(no))[None]

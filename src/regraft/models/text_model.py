@@ -65,7 +65,15 @@ class TextModel(Model):
         return self.settings.model_dump(exclude=NOT_SAVED)
 
     def compatibility_warnings(self) -> list[str]:
-        return self.backbone.compatibility_warnings()
+        """Warnings about what other libraries cannot learn from a saved adapter."""
+        conditions = {
+            "attends both ways": self.engine.decoder and not self.engine.causal,
+            "has a quantized base": self.backbone.quantize != "none",
+            "has added tokens": self.backbone.has_added_tokens,
+            "stands on another adapter": bool(self.backbone.base.adapter),
+        }
+        reasons = " and ".join(reason for reason, applies in conditions.items() if applies and self.backbone.peft_model)
+        return [f"This model {reasons}, so other libraries need `regraft export`, not its adapter."] if reasons else []
 
     def describe(self) -> dict[str, Any]:
         backbone, engine = self.backbone, self.backbone.engine

@@ -21,7 +21,6 @@ from regraft.engine.probe import trial_sequences
 LOGITS_AT_ONCE = 1 << 24
 FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
 
-
 Compute = Callable[[Tensor, Tensor], Tensor]  # From hidden states or logits, and their targets, to values.
 
 

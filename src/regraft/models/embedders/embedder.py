@@ -300,7 +300,7 @@ class Embedder(TextModel):
 
     @torch.no_grad()
     def _full_width(self) -> int:
-        pooled = torch.ones(1, self.engine.width * len(self.pooling.split("+")), device=self.backbone.device)
+        pooled = torch.ones(1, self.engine.width * len(self.pooling.split("+")), device=self.device)
         try:
             return int(self.stages(pooled).shape[-1])
         except RuntimeError:
@@ -317,7 +317,7 @@ def embedder_family(source: Source, settings: EmbedderSettings | None = None) ->
 def _drops_colbert_projection(source: Source, settings: EmbedderSettings) -> bool:
     """Whether `model.unused` names ColBERT's projection, which leaves a plain backbone."""
     is_unused = any(fnmatchcase(f".{COLBERT_PROJECTION}.", f"*.{pattern}.*") for pattern in settings.unused)
-    return is_unused and is_original_colbert(source.lineage[-1]) and not source.manifest
+    return is_unused and is_original_colbert(source.root) and not source.manifest
 
 
 def _backbone_only(description: Description, source: Source) -> Description:

@@ -52,7 +52,7 @@ class VectorDistillation(nn.Module):
             # Start at the ridge fit on `sample`. A random projection's errors would be pushed into the student.
             inputs, targets = _unit_vectors(student, sample), _unit_vectors(teacher, sample)
             fit = torch.linalg.solve(inputs.T @ inputs + RIDGE * torch.eye(student.width), inputs.T @ targets)
-            self.projection = nn.Parameter(fit.contiguous().to(student.backbone.device))
+            self.projection = nn.Parameter(fit.contiguous().to(student.device))
 
     def loss(self, targets: Tensor, vectors: Tensor) -> Tensor:
         width = vectors.shape[1]

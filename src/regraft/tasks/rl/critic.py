@@ -20,7 +20,7 @@ class Critic(nn.Module):
         if scorer is None:
             self.backbone = policy.shared_weight_copy().backbone
             self.backbone.network = self.backbone.engine.trunk.network
-            self.head = nn.Linear(self.backbone.engine.width, 1, device=self.backbone.device)
+            self.head = nn.Linear(self.backbone.engine.width, 1, device=policy.device)
             nn.init.zeros_(self.head.weight)
             nn.init.zeros_(self.head.bias)
         else:
