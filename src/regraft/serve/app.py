@@ -48,10 +48,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         dependencies=[] if key else [Depends(refuse_web_pages)],
     )
     started = int(time.time())
-    if isinstance(routes, Completions):
-        queue: Scheduler | Batcher = Scheduler(routes, limits.max_queue)
-    else:
-        queue = Batcher(routes.compute, limits.max_inputs, limits.max_queue)
+    queue = Scheduler(routes) if isinstance(routes, Completions) else Batcher(routes.compute, limits.max_inputs)
 
     def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -68,6 +65,11 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         fields = {"object": "model", "created": started, "owned_by": "regraft"}
         return {"object": "list", "data": [{"id": name, **fields} for name in list(routes.models)]}
 
+    async def submit(body: Body) -> Response:
+        if queue.waiting >= limits.max_queue:
+            raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.")
+        return await (_generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body))
+
     async def respond(request: Request) -> Response:
         authorize(request)
         body = _parse(body_types[request.url.path], await _read_body(request, limits.max_body_bytes))
@@ -75,8 +77,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         if (count := body.count_inputs()) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
         try:
-            work = _generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body)
-            return await _while_connected(request, work)
+            return await _while_connected(request, submit(body))
         except SettingsError as error:  # Its first word names the field.
             raise Refusal(400, str(error), str(error).partition(" ")[0]) from None
         except DataError as error:

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from regraft.models.model import without_truncation_warnings
-from regraft.serve.routes.base import refuse_if_full
 
 
 class _QueuedRequest(NamedTuple):
@@ -20,9 +19,9 @@ class _QueuedRequest(NamedTuple):
 class Batcher:
     """Batches whatever arrived while the last batch ran, so no request waits for a batch to fill."""
 
-    def __init__(self, compute: Callable[[Any, list[Any]], Sequence[Any]], max_inputs: int, max_waiting: int) -> None:
+    def __init__(self, compute: Callable[[Any, list[Any]], Sequence[Any]], max_inputs: int) -> None:
         """`compute` takes options and inputs, and returns a result for each input."""
-        self._compute, self._max_inputs, self._max_waiting = compute, max_inputs, max_waiting
+        self._compute, self._max_inputs = compute, max_inputs
         self._queue: deque[_QueuedRequest] = deque()
         self._thread = ThreadPoolExecutor(1)  # A model is not thread-safe.
         self._draining: asyncio.Task[None] | None = None
@@ -33,7 +32,6 @@ class Batcher:
 
     async def submit(self, options: Hashable, inputs: list[Any]) -> Sequence[Any]:
         """Queue a request. Only requests with equal `options` are merged."""
-        refuse_if_full(self.waiting, self._max_waiting)
         self._queue.append(request := _QueuedRequest(options, inputs, asyncio.get_running_loop().create_future()))
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())

@@ -9,7 +9,6 @@ from regraft.generation.local import LocalSampler
 from regraft.generation.policy import Policy
 from regraft.generation.sampler import Until
 from regraft.generation.sampling import SampleRequest
-from regraft.serve.routes.base import refuse_if_full
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
 
@@ -17,8 +16,8 @@ MAX_QUEUED_ROWS = 256  # With this many rows in the sampler's queue, further req
 
 
 class Scheduler:
-    def __init__(self, routes: Completions, max_waiting: int) -> None:
-        self._routes, self._max_waiting = routes, max_waiting
+    def __init__(self, routes: Completions) -> None:
+        self._routes = routes
         self._arrived: deque[Ticket] = deque()
         self._submitted: list[Ticket] = []
         self._sampler: LocalSampler | None = None
@@ -32,7 +31,6 @@ class Scheduler:
         return sum(not ticket.is_cancelled for ticket in [*self._arrived, *queued])
 
     def submit(self, body: Any) -> Ticket:
-        refuse_if_full(self.waiting, self._max_waiting)
         self._arrived.append(ticket := Ticket(body))
         self._thread.submit(self._work)
         return ticket

@@ -21,11 +21,6 @@ class Refusal(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
 
 
-def refuse_if_full(waiting: int, max_queue: int) -> None:
-    if waiting >= max_queue:
-        raise Refusal(429, f"{max_queue} requests are waiting already. Try again shortly.")
-
-
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
