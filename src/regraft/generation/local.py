@@ -1,8 +1,8 @@
 """The sampler in this process: which process takes a request, and when the request joins the decoder's batch."""
 
 from collections import deque
-from collections.abc import Iterable
 from contextlib import nullcontext
+from itertools import chain, filterfalse
 from typing import Any, cast
 
 import torch
@@ -68,15 +68,13 @@ class LocalSampler(Sampler):
                 to_run.append(request)
         return to_run
 
-    def _enqueue(self, requests: Iterable[SampleRequest], until: Until) -> None:
+    def _enqueue(self, requests: list[SampleRequest], until: Until) -> None:
         if until is Until.NEXT_TOKEN:
             self.queue.extend(requests)
         else:
-            to_decode: list[SampleRequest] = []
-            for group in group_by_prompt(requests):
-                to_decode += filter(self.decoder.can_decode, group)
-                if to_generate := [request for request in group if not self.decoder.can_decode(request)]:
-                    self._generate(to_generate)
+            to_decode = [*chain(*group_by_prompt(filter(self.decoder.can_decode, requests)))]
+            for group in group_by_prompt(filterfalse(self.decoder.can_decode, requests)):
+                self._generate(group)
             # Later turns go before the requests that have not begun, since their saved KV caches take memory.
             self.queue.extendleft(reversed(to_decode))
         self.queue = deque(request for request in self.queue if not request.cancelled)

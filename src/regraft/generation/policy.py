@@ -18,7 +18,7 @@ from regraft.core.progress import log
 from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import ends_in_prefill, read_dialogues
-from regraft.engine.logits.logprobs import LanguageHead
+from regraft.engine.logits.logprobs import LanguageHead, reads_by_example
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
@@ -220,6 +220,11 @@ class Policy(TextModel):
     def forward(self, sequences: Sequence[Tokens], temperature: float = 1.0) -> Tensor:
         """Each label's log-probability, [sequences, most labels], padded with zeros."""
         return self.head.logprobs(sequences, temperature)[..., 0]
+
+    def label_logprobs(self, sequences: Sequence[Tokens], temperature: float) -> Tensor:
+        """[labels of all the sequences]: their log-probabilities, on the CPU and without gradients."""
+        with self.inference():
+            return reads_by_example(self(sequences, temperature), [sequences])[0].cpu()
 
     def log_likelihoods(self, answers: Sequence[Sequence[Tokens]]) -> Tensor:
         """[answers]: the summed log-probability of each, which may take several sequences."""

@@ -15,7 +15,7 @@ from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.settings import Names, Settings
-from regraft.core.tokens import Tokens, sequence_for_targets
+from regraft.core.tokens import sequence_for_targets
 from regraft.engine.parallel import sharding
 from regraft.generation.policy import Decoding, Policy
 from regraft.generation.sampler import Requests, Sampler, Until
@@ -155,17 +155,12 @@ class RemoteSampler(Sampler):
         ]
         logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
         limit = min(MAX_LOGPROB_GAP, float(logprobs.std()) / 3 + 0.01)
-        if (gap := self._mean_gap(sequences, logprobs, decoding.temperature)) > limit:
-            if self._mean_gap(sequences, logprobs, 1) <= limit:
+        gap = (policy.label_logprobs(sequences, decoding.temperature) - logprobs).abs().mean()
+        if gap > limit:
+            if (policy.label_logprobs(sequences, 1) - logprobs).abs().mean() <= limit:
                 hint = "Start vLLM with --logprobs-mode processed_logprobs."
                 raise ServerError(f"The log-probabilities of the rollout server {url} ignore the temperature. {hint}")
             raise ServerError(f"{wrong_model}: its log-probabilities are {gap:.2g} from ours, on average.")
-
-    def _mean_gap(self, sequences: list[Tokens], server_logprobs: torch.Tensor, temperature: float) -> float:
-        with self.policy.inference():
-            padded = self.policy(sequences, temperature).cpu()
-        logprobs = torch.cat([row[: len(sequence.reads)] for row, sequence in zip(padded, sequences, strict=True)])
-        return float((logprobs - server_logprobs).abs().mean())
 
 
 def _replay(request: SampleRequest, server_sample: Sample) -> Sample:

@@ -164,25 +164,23 @@ class AgentLoop:
 
     def _converse(self, sampler: Sampler) -> None:
         """For each trajectory: submit a turn, take its sample, run its tools, and submit the next."""
-        unfinished = set(range(len(self.trajectories)))
-        sampling = {index: sampler.submit(self._request(index)) for index in sorted(unfinished)}
-        while unfinished:
+        sampling = {index: sampler.submit(self._request(index)) for index in range(len(self.trajectories))}
+        awaiting_tools: set[int] = set()
+        while sampling or awaiting_tools:
             sampler.step()
-            replies, finished = {}, []
+            replies = {}
             for index in sorted(index for index, future in sampling.items() if future.done()):
                 if reply := self._add_reply(index, sampling.pop(index).result()):
                     replies[index] = reply
                 else:
-                    finished.append(index)
+                    sampler.end_conversation(index)
             observations = self.policy.world.on_main(partial(self._run_tools, replies, must_wait=not sampling))
+            awaiting_tools = awaiting_tools.union(replies).difference(observations)
             for index, observation in observations.items():
                 if self._add_observation(index, observation):
                     sampling[index] = sampler.submit(self._request(index))
                 else:
-                    finished.append(index)
-            for index in finished:
-                sampler.end_conversation(index)
-                unfinished.remove(index)
+                    sampler.end_conversation(index)
 
     def _request(self, index: int) -> SampleRequest:
         seed, turns = self.seeds[index], len(self.trajectories[index].turns)

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.progress import log
-from regraft.core.tokens import Tokens, as_record, from_record
+from regraft.core.tokens import as_record, from_record
 from regraft.engine.devices import to_device
-from regraft.engine.logits.logprobs import reads_by_example
 from regraft.generation.policy import Completion, Policy
 from regraft.rollouts.agent import Agent, Prompt, Seed
 from regraft.rollouts.rewards import Rewards, by_source
@@ -205,17 +204,13 @@ class RlObjective(Objective):
 
     def _drift_metrics(self, rollouts: list[Rollout], step: int) -> dict[str, float]:
         """The mean absolute change in the logprobs of the run's first samples. It needs no reference model."""
-
-        def logprobs_of(sequences: list[Tokens]) -> Tensor:
-            with self.model.inference():
-                return reads_by_example(self.model(sequences, self.temperature), [sequences])[0].cpu()
-
         if self._drift_baseline is None and rollouts:
             sequences = [rollout.sequences[0] for rollout in rollouts[:: math.ceil(len(rollouts) / DRIFT_SAMPLES)]]
-            self._drift_baseline = [list(map(as_record, sequences)), logprobs_of(sequences).tolist()]
+            logprobs = self.model.label_logprobs(sequences, self.temperature)
+            self._drift_baseline = [list(map(as_record, sequences)), logprobs.tolist()]
         elif self._drift_baseline and (step % DRIFT_EVERY == 0 or step == self.rewards.state.max_steps):
             records, first_logprobs = self._drift_baseline
-            logprobs = logprobs_of([from_record(*record) for record in records])
+            logprobs = self.model.label_logprobs([from_record(*record) for record in records], self.temperature)
             return {"drift": float((logprobs - torch.tensor(first_logprobs)).abs().mean())}
         return {}
 
