@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import subprocess
 import sys
 import time
@@ -15,10 +16,11 @@ import yaml
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import regraft
-from regraft.core.errors import ModelError, SettingsError
+from regraft.core.errors import Interrupted, ModelError, SettingsError
 from regraft.tasks.tables.ensemble import linear, mlp, trees
 from regraft.tasks.tables.ensemble.blend import FITTED_MEMBERS, MEMBERS
 from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
+from regraft.tasks.tables.ensemble.objective import EnsembleObjective
 
 import tiny
 from runs import close
@@ -166,6 +168,28 @@ def test_a_run_that_is_stopped_before_its_first_step_saves_a_model_that_gives_th
     settings = {"model": backbone("bert"), "input_features": ["review"], "callbacks": [lambda record: True]}
     probabilities = fit(rows, "liked", **settings).predict(rows[:3])["liked_probability"]
     close(probabilities, [np.mean([row["liked"] for row in rows])] * 3)
+
+
+@pytest.mark.parametrize("last_step", [2, 5])
+def test_a_run_with_texts_that_is_stopped_reports_what_an_unbroken_one_does(backbone, monkeypatch, cli, last_step):
+    rows = tiny.table(60)
+    settings = {"model": backbone("bert"), "input_features": ["review"], "data.eval": rows[40:]}
+    fit(rows[:40], "liked", "unbroken", **settings)
+    updates = EnsembleObjective.updates
+
+    def stopping(self, batch, step):
+        if step == last_step:
+            signal.raise_signal(signal.SIGTERM)
+        return updates(self, batch, step)
+
+    monkeypatch.setattr(EnsembleObjective, "updates", stopping)
+    with pytest.raises(Interrupted):
+        fit(rows[:40], "liked", **settings)
+    fit(rows[:40], "liked", **settings)
+    unbroken, resumed = (
+        json.loads(Path(run, "run.json").read_text())["result"]["after"] for run in ("unbroken", "run")
+    )
+    assert resumed == pytest.approx(unbroken) and cli("doctor", "run")[0] == 0
 
 
 def test_a_member_stops_at_its_deadline(monkeypatch, caplog):

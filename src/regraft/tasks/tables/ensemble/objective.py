@@ -111,6 +111,8 @@ class EnsembleObjective(Objective):
 
     def restore(self, state: dict[str, Any]) -> None:
         self._start_time = time.monotonic() - state["seconds"]
+        if self.ensemble.input_statistics:  # Centre the frozen vectors again, before anything is evaluated or saved.
+            _ = self.inputs
 
     def _held_out_scorer(self, held_out: Rows) -> EnsembleScorer:
         truth = GroundTruth(self.model.schema.targets, held_out.values, held_out.groups)
