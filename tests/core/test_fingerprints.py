@@ -82,6 +82,22 @@ def test_a_function_counts_with_its_helpers_and_constants_wherever_it_stands(def
         assert code_fingerprint(define(FUNCTION.replace(old, new))) != fingerprint
 
 
+@pytest.mark.parametrize(
+    "constant",
+    [
+        "X = {'sin', 'a'}",
+        "X = frozenset({'sin'})",
+        "import re\nX = re.compile('sin')",
+        "X = ['sin']",
+        "from math import sin as X",
+    ],
+)
+def test_a_set_a_pattern_or_an_alias_counts_though_the_function_fills_a_list(constant):
+    text = constant + "\ndef loss(x):\n    out = []\n    out.append(X)\n    return out\n"
+    first, again, changed = (code_fingerprint(in_a_script(text.replace("sin", word))) for word in ("sin", "sin", "cos"))
+    assert first == again != changed
+
+
 def test_a_lambda_does_not_count_with_the_rest_of_its_line():
     short, longer = (in_a_script(f"steps, loss = {steps}, lambda x: x + 1\n") for steps in (2, 4))
     assert code_fingerprint(short) == code_fingerprint(longer)

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tokenize import TokenError
 from types import CodeType, SimpleNamespace
@@ -27,6 +28,8 @@ LIBRARIES = ("abc", "builtins", "regraft", "torch", "typing")  # Their code coun
 IMPORTS = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
 IN_PLACE_METHOD = re.compile(r"append|extend|insert|add|update|setdefault|pop|clear|[a-z].*_")
 SCALARS = (bool, int, float, str, bytes)
+IMMUTABLE = (*SCALARS, tuple, frozenset, re.Pattern, classmethod)
+BUILDS = ("BUILD_LIST", "BUILD_SET", "BUILD_MAP")
 MAX_ITEMS = 1000
 
 
@@ -94,6 +97,8 @@ def _describe(value: Any, with_values: bool, seen: list[Any]) -> Any:
     """What identifies a value, with no memory address in it. None if nothing of it counts."""
     if isinstance(value, SCALARS):
         return value if with_values else None
+    if isinstance(value, re.Pattern):
+        return (value.pattern, value.flags) if with_values else None
     if isinstance(value, Tensor | np.ndarray):
         return value.reshape(-1)[:MAX_ITEMS].tolist() if with_values and not isinstance(value, nn.Parameter) else None
     if any(value is other for other in seen):
@@ -107,6 +112,8 @@ def _describe(value: Any, with_values: bool, seen: list[Any]) -> Any:
 
 
 def _source_and_children(value: Any, is_code: bool) -> tuple[Any, Mapping[Any, Any]]:
+    if isinstance(value, set | frozenset):
+        value = sorted((item for item in value if isinstance(item, SCALARS)), key=repr)
     if isinstance(value, tuple | list | dict):
         return None, {} if len(value) > MAX_ITEMS else value if isinstance(value, dict) else dict(enumerate(value))
     if not is_code:
@@ -140,12 +147,12 @@ def _compiled(code: Any) -> Any:
 
 
 def _function_constants(function: Any) -> dict[str, Any]:
-    """A function's defaults, closure and the globals that it reads, except imported functions and classes."""
+    """A function's defaults, closure and the globals that it reads. An imported function or class counts by name."""
     code, variables = function.__code__, dict[Any, Any]()
     for name in _names([code], "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
-        if not (inspect.isroutine(value) or inspect.isclass(value)) or value.__module__ == function.__module__:
-            variables[name] = value
+        is_imported = (inspect.isroutine(value) or inspect.isclass(value)) and value.__module__ != function.__module__
+        variables[name] = name_of(value) if is_imported else value
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not assigned yet.
             variables[name] = cell.cell_contents
@@ -173,14 +180,23 @@ def _members(value: Any) -> dict[str, Any]:
 
 def _without_state(variables: Mapping[str, Any], assigned: set[str], codes: list[CodeType]) -> dict[str, Any]:
     """Drop variables that hold state: those assigned to and, if the code mutates anything, all mutable ones."""
-    calls = _names(codes, "LOAD_METHOD", "LOAD_ATTR")
-    mutates = _names(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(IN_PLACE_METHOD.fullmatch, calls))
+    mutates = _names(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(_calls_in_place, codes))
     return {
         name: value
         for name, value in variables.items()
-        if name not in assigned
-        and (not mutates or callable(value) or isinstance(value, (*SCALARS, tuple, classmethod)))
+        if name not in assigned and (not mutates or callable(value) or isinstance(value, IMMUTABLE))
     }
+
+
+def _calls_in_place(code: CodeType) -> bool:
+    """Whether it calls a method such as `append` on anything but a container that it has just made."""
+    pairs = list(pairwise(dis.get_instructions(code)))
+    fresh = {store.argval for build, store in pairs if build.opname in BUILDS and store.opname == "STORE_FAST"}
+    return any(
+        IN_PLACE_METHOD.fullmatch(call.argval) and not (owner.opname.startswith("LOAD_FAST") and owner.argval in fresh)
+        for owner, call in pairs
+        if call.opname in ("LOAD_METHOD", "LOAD_ATTR")
+    ) or any(map(_calls_in_place, filter(inspect.iscode, code.co_consts)))
 
 
 def _names(codes: list[CodeType], *operations: str) -> set[str]:
