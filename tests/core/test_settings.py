@@ -2,6 +2,7 @@
 
 import pytest
 
+import regraft
 from regraft.commands.train import make_recipe
 from regraft.core.errors import SettingsError
 from regraft.training.settings import TrainSettings
@@ -25,3 +26,10 @@ def test_a_hint_fits_or_is_not_given(key, hint):
 def test_too_few_values_are_not_called_a_missing_setting(betas):
     with pytest.raises(SettingsError, match=r"train\.betas: Input should have more values"):
         TrainSettings.parse({"betas": betas}, "train.")
+
+
+@pytest.mark.parametrize(("typo", "key"), [("widht", "width"), ("tpye", "type")])
+def test_a_typo_in_a_lists_entry_gets_a_hint_from_that_entrys_keys(typo, key):
+    recipe = {"output_features": ["y"], "data.train": "none.csv", "input_features": [{"name": "x", typo: 3}]}
+    with pytest.raises(SettingsError, match=f"input_features.{typo}. Did you mean input_features.{key}"):
+        regraft.train(**recipe)

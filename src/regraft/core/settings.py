@@ -95,6 +95,11 @@ class Settings(BaseModel):
         key = prefix + ".".join(str(part) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
             value = problem["input"]
+            if (listed := cls.model_fields.get(problem["loc"][0])) and prefix + problem["loc"][
+                0
+            ] in known:  # In a list.
+                key = f"{prefix}{problem['loc'][0]}.{problem['loc'][-1]}"
+                known = [f"{key.rpartition('.')[0]}.{name}" for name in _item_fields(listed.annotation)]
             if isinstance(value, dict) and value:
                 key = f"{key}.{next(iter(value))}"
             return key, unknown_setting(key, known)
@@ -106,6 +111,13 @@ class Settings(BaseModel):
             return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
         reasons = {"model_type": "Input should be a group of settings", "missing": "Input should have more values"}
         return key, wrong_value(key, reasons.get(problem["type"], problem["msg"]), problem["input"])
+
+
+def _item_fields(annotation: Any) -> list[str]:
+    """The keys of the groups in a setting that is a list of them."""
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        return list(annotation.model_fields)
+    return [name for argument in get_args(annotation) for name in _item_fields(argument)]
 
 
 def unknown_setting(key: str, known: list[str]) -> str:

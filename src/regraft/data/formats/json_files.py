@@ -49,7 +49,9 @@ def read_json_file(path: Path, settings: FileSettings) -> Iterator[Record]:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
-            raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+            raise DataError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' starting at')})."
+            ) from None
         if is_array:
             raise DataError(f"{path} has more after its array. In JSON Lines, each line is one object.") from None
         yield from _read_lines(path, settings)
