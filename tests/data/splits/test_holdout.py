@@ -104,7 +104,7 @@ def test_rows_of_one_prompt_are_split_by_their_answers_and_copies_of_one_row_are
 
 def test_a_run_goes_on_with_its_stored_split_whatever_the_way_of_splitting_has_become(backbone, monkeypatch):
     train(backbone("bert"), tiny.triplets(20), data__eval=0.25, train__max_steps=1)
-    monkeypatch.setattr(holdout, "_choose", lambda *_: pytest.fail("The rows were split again."))
+    monkeypatch.setattr(holdout, "_held_out_masks", lambda *_: pytest.fail("The rows were split again."))
     assert len(train(backbone("bert"), tiny.triplets(20), data__eval=0.25, train__max_steps=2)[1]) == 2
 
 

@@ -13,6 +13,7 @@ import mlflow
 import pytest
 import torch
 import wandb
+from tensorboard.summary.writer import event_file_writer
 
 from regraft.core.errors import SettingsError
 from regraft.core.files import remove
@@ -191,6 +192,12 @@ def test_a_tracker_first_gets_what_it_lacks(folder, warnings):
         run = held(name, folder)
         assert (run.steps("train/loss"), run.steps("eval/loss")) == (list(range(1, 602)), [2])
         assert not run.failed
+
+
+@pytest.fixture(autouse=True)
+def event_files_in_order(monkeypatch):
+    """Event files of one second are ordered by a counter in their names, as text, so 10 would come before 9."""
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(100))
 
 
 def test_tensorboard_gets_again_what_was_purged(folder):
