@@ -271,7 +271,10 @@ async def leave(n):
 )
 def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, expected):
     policy, threads = regraft.load(caller), threading.active_count()
-    rollouts = sample(policy, 4, {"tool_timeout": 0.2, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)])
+    timeout = 0.2 if tool in (spin, sleep) else 60  # Searching a megabyte of error for secrets takes time too.
+    rollouts = sample(
+        policy, 4, {"tool_timeout": timeout, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)]
+    )
     results = results_of(rollouts)
     assert len(results) >= 3 and all(expected in text and len(text) < 200 for text in results)
     assert (

@@ -26,7 +26,7 @@ PATTERNS = (
     re.compile(rf"(?<![\w-])(?=[\w-]*[\dA-Z])((?:{PROVIDERS})[\w-]{{16,}})"),
     re.compile(r"://[^\s/:@]*:([^\s/@]+)@"),
     re.compile(r"://((?=[\w.~-]*\d)[\w.~-]{16,})@"),  # A token in the place of a user's name, as git takes it.
-    re.compile(r"://[^\s/]*(?:hooks\.[^\s/]+|/api/webhooks)/([\w/-]{16,})"),  # A webhook's path is its key.
+    re.compile(r"://[^\s/]{0,253}(?:hooks\.[^\s/]{1,253}|/api/webhooks)/([\w/-]{16,})"),  # A webhook's path is its key.
     re.compile(r"(?i)\b(?:bearer|basic) ((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})"),
 )
 ASSIGNMENT = re.compile(r"""(?i)(?:key|token|secret|password|sig)["']? ?[:=] ?["']?([\w.~+/=-]{12,})""")
