@@ -13,6 +13,7 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 def fits(query: Tensor, value: Tensor) -> bool:
+    """Whether the kernel takes these heads here. Some GPUs have its backward pass for fewer sizes than its forward."""
     size = query.shape[-1]
     return (
         query.is_cuda
@@ -21,7 +22,8 @@ def fits(query: Tensor, value: Tensor) -> bool:
         and size % 8 == 0
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
-        and works(_try_varlen, query.device, query.dtype)
+        and works(_try_varlen, query.device, query.dtype, size)
+        and (not torch.is_grad_enabled() or works(_try_varlen_backward, query.device, query.dtype, size))
     )
 
 
@@ -48,10 +50,23 @@ def attend(
         return cast(Tensor, varlen_attn(*inputs, *bounds, *longest, **options))
 
 
-def _try_varlen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Test the kernel: with equal scores, two queries get the means of what they see, (0, 2) and (0, 2, 4)."""
-    query = torch.zeros(2, 2, 64, device=device, dtype=dtype)
-    value = torch.arange(0, 6, 2, device=device, dtype=dtype).view(3, 1, 1).expand(3, 1, 64)
-    queries, keys = (torch.tensor([0, end], device=device, dtype=torch.int32) for end in (2, 3))
-    result = attend(query, value, value, (queries, keys), (2, 3), 1.0, (-1, 0))
-    return result.float().mean((1, 2)).round(decimals=1).tolist() == [1, 2]
+def _try_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """With equal scores, two queries get the means of what they see, (0, 2) and (0, 2, 4)."""
+    value = torch.arange(0, 6, 2, device=device, dtype=dtype).view(3, 1, 1).expand(3, 1, size)
+    return _attend_evenly(value).float().mean((1, 2)).round(decimals=1).tolist() == [1, 2]
+
+
+def _try_varlen_backward(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """A value's gradient is its weight in the two heads of the two queries: 2/2 + 2/3, or 2/3 for the last."""
+    value = torch.zeros(3, 1, size, device=device, dtype=dtype, requires_grad=True)
+    # This may run inside a checkpointed layer, whose hooks would take these saved tensors for the layer's.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        [gradient] = torch.autograd.grad(_attend_evenly(value).sum(), value)
+    return (3 * gradient.float()).mean((1, 2)).round(decimals=1).tolist() == [5, 5, 2]
+
+
+def _attend_evenly(value: Tensor) -> Tensor:
+    """Causal attention with equal scores, of two queries with two heads over three values with one."""
+    query = value.new_zeros(2, 2, value.shape[-1])
+    queries, keys = (torch.tensor([0, end], device=value.device, dtype=torch.int32) for end in (2, 3))
+    return attend(query, value.detach(), value, (queries, keys), (2, 3), 1.0, (-1, 0))
