@@ -24,7 +24,8 @@ class Result(NamedTuple):
     flops: float = 0  # Needed by those steps: the matmuls with weights, without attention's or any replays.
 
 
-Side = Callable[[Path, Path, int], Result | None]  # From the data folder, a scratch folder and the number of steps.
+# From the data folder, a scratch folder and the number of steps. All works share the scratch folder's parent.
+Side = Callable[[Path, Path, int], Result | None]
 
 
 class Work(NamedTuple):
@@ -58,7 +59,11 @@ def peak_memory(process: int | str = "self", kind: str = "VmHWM") -> int:
 
 def layer_weights(network: Any) -> int:
     """How many weights each token is multiplied with, outside the output layer."""
-    return sum(w.numel() for name, w in network.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name))
+    weights = {name: w for name, w in network.named_parameters() if re.search(r"\.\d+\.", name)}
+    count = sum(w.numel() for name, w in weights.items() if w.ndim == 2 and ".experts." not in name)
+    if experts := [w for name, w in weights.items() if w.ndim == 3 and ".experts." in name]:
+        count += network.backbone.network.config.num_experts_per_tok * sum(w[0].numel() for w in experts)
+    return count
 
 
 def timed(work: Callable[[Any], Any], batches: Sequence[Any]) -> tuple[list[float], Any]:

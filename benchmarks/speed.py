@@ -32,6 +32,8 @@ PEERS = {
 
 
 def python_of(peer: str, arguments: argparse.Namespace) -> str:
+    if arguments.peer_python:
+        return str(arguments.peer_python)
     folder = arguments.environments / peer
     python = folder / "bin/python"
     if not (folder / "ready").exists():
@@ -143,6 +145,8 @@ def main() -> None:
     parser.add_argument("--without", nargs="*", choices=list(SWITCHES), help="no peers: ours with each switched off")
     parser.add_argument("--profile", action="store_true", help="no peers: where our time goes")
     parser.add_argument("--environments", type=Path, default=HERE / ".peers")
+    parser.add_argument("--peer-python", help="an interpreter that has the peer already, so that none is installed")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the random models for the next run")
     parser.add_argument("--python312", default="python3.12", help="for Ludwig")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
@@ -151,13 +155,16 @@ def main() -> None:
         return be_side(arguments)
     print(platform.platform(), platform.python_version())
     measure, agreements = profile if arguments.profile else compare if arguments.without is None else ablate, []
-    for name in arguments.works or WORKS:
-        print(f"\n{name}: {WORKS[name].title}", flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            arguments.scratch = Path(scratch)
-            if WORKS[name].prepare:
-                run_side(name, "prepare", sys.executable, 0, arguments)
-            agreements.append(measure(name, WORKS[name], arguments))
+    with tempfile.TemporaryDirectory() as temporary:
+        models = (arguments.models or Path(temporary)).resolve()
+        models.mkdir(parents=True, exist_ok=True)
+        for name in arguments.works or WORKS:
+            print(f"\n{name}: {WORKS[name].title}", flush=True)
+            with tempfile.TemporaryDirectory(dir=models) as scratch:
+                arguments.scratch = Path(scratch)
+                if WORKS[name].prepare:
+                    run_side(name, "prepare", sys.executable, 0, arguments)
+                agreements.append(measure(name, WORKS[name], arguments))
     sys.exit(0 if all(agreements) else "Some results disagree, so those ratios mean nothing.")
 
 

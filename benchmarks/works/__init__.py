@@ -1,4 +1,4 @@
-from works import agents, embedding, inference, preferences, rollouts, table, token_models
+from works import agents, architectures, embedding, inference, preferences, rollouts, table, token_models
 
 WORKS = (
     embedding.WORKS
@@ -6,6 +6,7 @@ WORKS = (
     | preferences.WORKS
     | rollouts.WORKS
     | agents.WORKS
+    | architectures.WORKS
     | table.WORKS
     | inference.WORKS
 )

@@ -2,12 +2,13 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness import (
     SMOL,
     WARMUP,
     Result,
+    Side,
     Work,
     layer_weights,
     run_regraft,
@@ -17,6 +18,29 @@ from harness import (
 )
 
 PAIRS, RANK, MARK = 4, 16, "\n\nAssistant:"
+
+
+class Policy(NamedTuple):
+    """The language model that both sides train."""
+
+    name: str = SMOL  # On the Hub, or a folder that `prepare` has saved beside the scratch folder.
+    adapted_experts: tuple[str, ...] = ()  # The experts' weights that LoRA adapts, besides all linear layers.
+    experts_implementation: str | None = None  # The peer's.
+
+    def location(self, scratch: Path) -> str:
+        folder = scratch.parent / self.name
+        return str(folder) if folder.exists() else self.name
+
+    def our_model(self, scratch: Path) -> dict[str, Any]:
+        return {"name": self.location(scratch), "experts": bool(self.adapted_experts)}
+
+    def peer_options(self) -> dict[str, Any]:
+        """Neither side has a load-balancing loss."""
+        loading = {"dtype": "float32", "experts_implementation": self.experts_implementation}
+        return {"model_init_kwargs": loading, "router_aux_loss_coef": 0.0}
+
+    def peer_adapter(self) -> Any:
+        return lora("CAUSAL_LM", target_parameters=list(self.adapted_experts) or None)
 
 
 def rows(data: Path, steps: int) -> list[dict[str, str]]:
@@ -40,10 +64,10 @@ def save_scorer(name: str, data: Path, scratch: Path, steps: int) -> None:
     tokenizer.save_pretrained(scratch / "scorer")
 
 
-def lora(kind: str) -> Any:
+def lora(kind: str, **options: Any) -> Any:
     import peft
 
-    return peft.LoraConfig(task_type=kind, r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    return peft.LoraConfig(task_type=kind, r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", **options)
 
 
 def our_reward(data: Path, scratch: Path, steps: int) -> Result:
@@ -67,9 +91,9 @@ def peer_reward(parts: int, data: Path, scratch: Path, steps: int) -> Result:
     return Result(seconds, losses[:1])
 
 
-def our_dpo(data: Path, scratch: Path, steps: int) -> Result:
+def our_dpo(policy: Policy, data: Path, scratch: Path, steps: int) -> Result:
     pairs = rows(data, steps)
-    recipe = {"model": SMOL, "adapter.rank": RANK, "train.batch_size": PAIRS, "data.train": pairs}
+    recipe = {"model": policy.our_model(scratch), "adapter.rank": RANK, "train.batch_size": PAIRS, "data.train": pairs}
     model, lines = run_regraft(scratch, WARMUP + steps, task="dpo", **recipe)
     sides = [[side for [side] in model.dialogues.answers(*pair.values())] for pair in pairs]
     scored = sum(len(side.labels) for pair in sides[PAIRS * WARMUP :] for side in pair)
@@ -82,15 +106,17 @@ def our_dpo(data: Path, scratch: Path, steps: int) -> Result:
     return Result([line["seconds"] for line in lines[WARMUP:]], [chosen, lines[0]["loss"]], flops)
 
 
-def peer_dpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+def peer_dpo(policy: Policy, parts: int, data: Path, scratch: Path, steps: int) -> Result:
     import datasets
     import trl
 
     settings = trl.DPOConfig(
-        model_init_kwargs={"dtype": "float32"}, max_length=None, **trainer_arguments(scratch, steps, PAIRS, parts)
+        max_length=None, **policy.peer_options(), **trainer_arguments(scratch, steps, PAIRS, parts)
     )
     table = datasets.Dataset.from_list(rows(data, steps))
-    trainer = trl.DPOTrainer(SMOL, args=settings, train_dataset=table, peft_config=lora("CAUSAL_LM"))
+    trainer = trl.DPOTrainer(
+        policy.location(scratch), args=settings, train_dataset=table, peft_config=policy.peer_adapter()
+    )
     seconds, chosen = run_trainer(trainer, "logps/chosen")
     return Result(seconds, [chosen[0], float(trainer.state.log_history[0]["loss"])])
 
@@ -99,9 +125,13 @@ def peers(side: Any) -> dict[str, Any]:
     return {"TRL, one pair at a time with accumulation": partial(side, PAIRS), "TRL": partial(side, 1)}
 
 
+def dpo_work(title: str, policy: Policy, peer_sides: dict[str, Side], prepare: Side | None = None) -> Work:
+    return Work(title, "trl", partial(our_dpo, policy), peer_sides, "first log-probabilities and loss", 1e-3, prepare)
+
+
 WORKS = {
     "reward": Work(
         "a reward step", "trl", our_reward, peers(peer_reward), "first loss", 1e-3, partial(save_scorer, SMOL)
     ),
-    "dpo": Work("a DPO step", "trl", our_dpo, peers(peer_dpo), "first log-probabilities and loss", 1e-3),
+    "dpo": dpo_work("a DPO step", Policy(), peers(partial(peer_dpo, Policy()))),
 }

@@ -8,9 +8,9 @@ from typing import Any
 
 from harness import (
     GPT2,
-    SMOL,
     WARMUP,
     Result,
+    Side,
     Work,
     layer_weights,
     run_regraft,
@@ -18,7 +18,7 @@ from harness import (
     shuffled_rows,
     trainer_arguments,
 )
-from works.preferences import RANK, lora, save_scorer
+from works.preferences import RANK, Policy, save_scorer
 
 KL, SAMPLES = 0.05, 8
 GRPO_PROMPTS, GRPO_TOKENS, PPO_PROMPTS, PPO_TOKENS = 2, 64, 16, 24
@@ -41,15 +41,23 @@ def our_result(model: Any, lines: list[dict[str, Any]], rows: int, by_layer: flo
     return Result([line["seconds"] for line in timed], [fmean(line["length"] for line in lines)], flops)
 
 
-def our_grpo(data: Path, scratch: Path, steps: int) -> Result:
-    recipe = {"model": SMOL, "adapter.rank": RANK, "rewards": [distinct_words], "loss.kl": KL}
-    recipe |= {"train.batch_size": GRPO_PROMPTS, "rollout.max_new_tokens": GRPO_TOKENS}
+def our_grpo(policy: Policy, tokens: int, data: Path, scratch: Path, steps: int) -> Result:
+    recipe = {"model": policy.our_model(scratch), "adapter.rank": RANK, "rewards": [distinct_words], "loss.kl": KL}
+    recipe |= {"train.batch_size": GRPO_PROMPTS, "rollout.max_new_tokens": tokens}
     rows = prompts(data / "gsm8k", "question", GRPO_PROMPTS * (WARMUP + steps))
     model, lines = run_regraft(scratch, WARMUP + steps, task="grpo", data={"train": rows}, **recipe)
     return our_result(model, lines, GRPO_PROMPTS * SAMPLES, (2 + 2 + 4) / 3, 2 + 2 + 4)
 
 
-def grpo_trainer(rows: list[dict[str, str]], reward: Any, tokens: int, adapter: Any, arguments: dict[str, Any]) -> Any:
+def grpo_trainer(
+    policy: Policy,
+    scratch: Path,
+    rows: list[dict[str, str]],
+    reward: Any,
+    tokens: int,
+    adapter: Any,
+    arguments: dict[str, Any],
+) -> Any:
     import datasets
     import trl
 
@@ -58,16 +66,18 @@ def grpo_trainer(rows: list[dict[str, str]], reward: Any, tokens: int, adapter: 
         max_completion_length=tokens,
         beta=KL,
         shuffle_dataset=False,
-        model_init_kwargs={"dtype": "float32"},
+        **policy.peer_options(),
         **arguments,
     )
-    return trl.GRPOTrainer(SMOL, reward, settings, datasets.Dataset.from_list(rows), peft_config=adapter)
+    table = datasets.Dataset.from_list(rows)
+    return trl.GRPOTrainer(policy.location(scratch), reward, settings, table, peft_config=adapter)
 
 
-def peer_grpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
+def peer_grpo(policy: Policy, tokens: int, parts: int, data: Path, scratch: Path, steps: int) -> Result:
     rows = prompts(data / "gsm8k", "question", GRPO_PROMPTS * (WARMUP + steps))
     arguments = trainer_arguments(scratch, steps, GRPO_PROMPTS * SAMPLES, parts)
-    return Result(run_trainer(grpo_trainer(rows, distinct_words, GRPO_TOKENS, lora("CAUSAL_LM"), arguments))[0], [])
+    trainer = grpo_trainer(policy, scratch, rows, distinct_words, tokens, policy.peer_adapter(), arguments)
+    return Result(run_trainer(trainer)[0], [])
 
 
 def our_ppo(data: Path, scratch: Path, steps: int) -> Result:
@@ -121,24 +131,40 @@ def unfinished(data: Path) -> list[dict[str, str]]:
     ]
 
 
-def our_losses(task: str, data: Path, scratch: Path, steps: int) -> Result:
-    """The means over two updates of all the weights, from one short rollout, which is left for the peer."""
+def two_updates(task: str, data: Path, scratch: Path, rewards: list[Any], **recipe: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and the means over two updates from one short rollout, which is left for the peer."""
 
     def recorded(completion_ids: list[list[int]], **others: Any) -> list[float]:
         (scratch / "rollout.json").write_text(json.dumps(completion_ids))
         return arbitrary(completion_ids) if task == "grpo" else [0.0] * len(completion_ids)
 
-    recipe = {"data.train": unfinished(data), "loss.kl": KL}
+    recipe |= {"data.train": unfinished(data), "loss.kl": KL, "rewards": [*rewards, recorded]}
     recipe |= {
         "train": {"batch_size": FIXED_PROMPTS, "passes": 2, "learning_rate": RATE, "warmup": 0, "max_grad_norm": 0}
     }
     recipe |= {"task": task, "rollout.max_new_tokens": FIXED_TOKENS}
-    if task == "grpo":
-        _, [line] = run_regraft(scratch, 1, model=SMOL, rewards=[recorded], **recipe)
-        return Result([], [line["loss"], line["grad_norm"]])
+    model, [line] = run_regraft(scratch, 1, **recipe)
+    return model, line
+
+
+def our_grpo_losses(policy: Policy, with_lora: bool, data: Path, scratch: Path, steps: int) -> Result:
+    """LoRA's A starts at random, so it is left for the peer too. The updates move it by less than RATE."""
+    from safetensors.torch import save_file
+
+    adapter = {"rank": RANK} if with_lora else {}
+    model, line = two_updates("grpo", data, scratch, [], model=policy.our_model(scratch), adapter=adapter)
+    save_file(lora_inputs(model.backbone.network), scratch / "lora_A.safetensors")
+    return Result([], [line["loss"], line["grad_norm"]])
+
+
+def lora_inputs(network: Any) -> dict[str, Any]:
+    return {name: weight.data for name, weight in network.named_parameters() if ".lora_A." in name}
+
+
+def our_ppo_losses(data: Path, scratch: Path, steps: int) -> Result:
     scorer = str(scratch / "scorer")
-    recipe |= {"critic": {"name": scorer, "learning_rate": RATE}, "rewards": [{"model": scorer}, recorded]}
-    _, [line] = run_regraft(scratch, 1, model=GPT2, **recipe)
+    critic = {"name": scorer, "learning_rate": RATE}
+    _, line = two_updates("ppo", data, scratch, [{"model": scorer}], model=GPT2, critic=critic)
     return Result([], [line["loss"] - line["value_loss"], line["value_loss"]])
 
 
@@ -152,10 +178,16 @@ def with_our_rollout(prompt_ids: Any, scratch: Path) -> Any:
     return torch.cat([prompt_ids, torch.tensor(json.loads((scratch / "rollout.json").read_text()))], 1)
 
 
-def peer_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:
-    table = unfinished(data)
+def peer_grpo_losses(policy: Policy, with_lora: bool, data: Path, scratch: Path, steps: int) -> Result:
+    from safetensors.torch import load_file
+
+    table, adapter = unfinished(data), policy.peer_adapter() if with_lora else None
     arguments = trainer_arguments(scratch, 1, FIXED_PROMPTS * SAMPLES) | FIXED | {"num_iterations": 2}
-    trainer = grpo_trainer(table, arbitrary, FIXED_TOKENS, None, arguments)
+    trainer = grpo_trainer(policy, scratch, table, arbitrary, FIXED_TOKENS, adapter, arguments)
+    if with_lora:
+        ours, theirs = load_file(scratch / "lora_A.safetensors"), lora_inputs(trainer.model.get_base_model())
+        for name in ours | theirs:  # A KeyError, unless both adapt the same layers.
+            theirs[name].copy_(ours[name])
     trainer.model.generate = lambda input_ids, **options: with_our_rollout(input_ids, scratch)
     trainer.train()
     return Result([], [fmean(entry[key] for entry in trainer.state.log_history[:2]) for key in ("loss", "grad_norm")])
@@ -183,17 +215,24 @@ def peers(name: str, side: Any) -> dict[str, Any]:
     return {f"{name}, 4 rows at a time with accumulation": partial(side, 4), name: partial(side, 1)}
 
 
-WORKS = {
-    "grpo": Work(
-        "a GRPO step",
+def grpo_work(title: str, policy: Policy, tokens: int = GRPO_TOKENS, prepare: Side | None = None) -> Work:
+    """A prepared model is checked with LoRA, since it may be too large to train whole."""
+    with_lora = prepare is not None
+    return Work(
+        title,
         "trl",
-        our_grpo,
-        peers("TRL", peer_grpo),
+        partial(our_grpo, policy, tokens),
+        peers("TRL", partial(peer_grpo, policy, tokens)),
         "loss and gradient's norm on one rollout",
         1e-2,
-        gap=relative,
-        check=(partial(our_losses, "grpo"), peer_grpo_losses),
-    ),
+        prepare,
+        relative,
+        (partial(our_grpo_losses, policy, with_lora), partial(peer_grpo_losses, policy, with_lora)),
+    )
+
+
+WORKS = {
+    "grpo": grpo_work("a GRPO step", Policy()),
     "ppo": Work(
         "a PPO step",
         "trl-ppo",
@@ -203,6 +242,6 @@ WORKS = {
         1e-2,
         partial(save_scorer, GPT2),
         relative,
-        (partial(our_losses, "ppo"), peer_ppo_losses),
+        (our_ppo_losses, peer_ppo_losses),
     ),
 }
