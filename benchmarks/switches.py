@@ -13,8 +13,8 @@ def packing() -> None:
     """What is left pads sequences of like length together, and shares no prefix."""
     from regraft.engine import probe
 
-    choose = probe.choose_path
-    probe.choose_path = lambda trunk, causal, force_padded: choose(trunk, causal, True)
+    choose = probe.PathTrial.choose_path
+    probe.PathTrial.choose_path = lambda trial, force_padded: choose(trial, True)
 
 
 def prefixes() -> None:

@@ -58,17 +58,31 @@ DECODERS = {
     "mixtral": GROUPED | {"num_local_experts": 4, "sliding_window": WINDOW},
     "qwen3_moe": GROUPED | EXPERTS,
 }
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
+RECURRENT_FIRST = {"layer_types": ["linear_attention", "full_attention"]}
+# Models with recurrent layers, sinks or shared KV layers.
+HYBRIDS = {
+    "mamba": {"state_size": 4},
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": GROUPED
+    | RECURRENT_FIRST
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "granitemoehybrid": MAMBA | RECURRENT_FIRST | {"num_local_experts": 4, "shared_intermediate_size": 16},
+    "falcon_h1": GROUPED | MAMBA | {"mamba_d_ssm": 64, "ssm_in_multiplier": 0.5},
+    "gpt_oss": GROUPED | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4_text": GROUPED
+    | {"num_hidden_layers": 4, "layer_types": 2 * MIXED["layer_types"], "sliding_window": WINDOW}
+    | {"num_kv_shared_layers": 2, "global_head_dim": 16}
+    | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4},
+}
 UNPACKABLE = {
     "mpnet": {},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
     "bloom": {},
-    "mamba": {"state_size": 4},
-    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "t5": {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 1},
-    "gpt_oss": GROUPED | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "convbert": {"embedding_size": 32},
 }
-ARCHITECTURES = ENCODERS | DECODERS | UNPACKABLE
+ARCHITECTURES = ENCODERS | DECODERS | HYBRIDS | UNPACKABLE
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -90,7 +104,11 @@ def config(kind, dropout=0.0, **changes):
 def network(kind, auto=None, seed=0, **changes):
     torch.manual_seed(seed)
     auto = auto or (AutoModelForTextEncoding if kind == "t5" else AutoModel)
-    return auto.from_config(config(kind, **changes)).eval()
+    made = auto.from_config(config(kind, **changes)).eval()
+    for name, weight in made.named_parameters():
+        if name.endswith("A_log"):  # As initialised, a recurrence forgets at once, and a lost state would not show.
+            torch.nn.init.uniform_(weight, -4, -1)
+    return made
 
 
 def tokenizer(style="bare", words=(), **options):

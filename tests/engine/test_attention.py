@@ -92,7 +92,7 @@ def test_the_variable_length_kernel_is_used_only_if_it_works(monkeypatch, kernel
     row = attention.PackedRow(pack([Tokens((1, 2, 3)), Tokens((1, 4))], True), torch.device("cpu"))
     rest = attention.PackedMask(row, RULES["causal"], False, False), attention.AttentionOptions(0.5, 0.0, None, False)
     parts = torch.randn(3, 4, 2, 8, generator=torch.manual_seed(0)).half()
-    found = row.attend(None, *parts.as_subclass(OnGpu), *rest)
+    found = row.attend(*parts.as_subclass(OnGpu), *rest)
     expected = attention.grouped_attention(*parts.float(), *rest)
     torch.testing.assert_close(found.as_subclass(torch.Tensor).float(), expected, atol=2e-3, rtol=0)  # fp16's rounding.
     assert bool(calls) == used

@@ -35,14 +35,14 @@ def test_chunked_attention_has_the_plain_outputs_and_gradients(monkeypatch, caus
 
     expected = run(capped := attention.AttentionOptions(0.5, 0.0, 3.0, False))
     monkeypatch.setattr(eager_attention, "LONG_SPAN", 4)
-    monkeypatch.setattr(eager_attention, "SCORES_AT_ONCE", 5 * 48)
+    monkeypatch.setattr(eager_attention, "CPU_SCORES", 5 * 48)
     torch.testing.assert_close(run(capped)[0], expected[0])
     assert_same_gradients(run(capped)[1], expected[1])
 
 
 def test_the_backward_pass_uses_the_dropout_mask_of_the_forward_pass(monkeypatch):
     monkeypatch.setattr(eager_attention, "LONG_SPAN", 4)
-    monkeypatch.setattr(eager_attention, "SCORES_AT_ONCE", 20)
+    monkeypatch.setattr(eager_attention, "CPU_SCORES", 20)
     query, key = torch.randn(2, 1, 1, 6, 6, generator=torch.Generator().manual_seed(0))
     # With these values the output is the weights themselves, and the values' gradient is their sum.
     value = torch.eye(6)[None, None].requires_grad_()

@@ -1,8 +1,5 @@
 """The engine against plain transformers, run one sequence at a time."""
 
-import copy
-
-import numpy as np
 import pytest
 import torch
 
@@ -13,46 +10,17 @@ from regraft.engine.engine import Engine
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
+from plain_engine import LONGEST, assert_equals_plain, every_state, sequences
 
-LONGEST = 70
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
-
-
-def sequences():
-    """Longer than any window, with shared beginnings and a repeat; together longer than the position table."""
-    a, b, c, d = (np.random.default_rng(n).integers(4, tiny.VOCABULARY, n).tolist() for n in (LONGEST, 40, 61, 3))
-    return [Tokens(tuple(ids)) for ids in (a, d, a[:20] + b, c, a[:9], d[:1], a[:20] + b[:7] + d, c)]
-
-
-def every_state(hidden):
-    rows = [hidden.take(path)[:, -1] for path in hidden.paths]
-    return torch.stack([torch.nn.functional.pad(row, (0, 0, 0, LONGEST - len(row))) for row in rows])
-
-
-def one_at_a_time(network, batch):
-    rows = [network(input_ids=torch.tensor([s.ids], device=network.device)).last_hidden_state[0] for s in batch]
-    return torch.stack([torch.nn.functional.pad(row, (0, 0, 0, LONGEST - len(row))) for row in rows])
-
-
-def assert_equals_plain(network, path, plain=None, **options):
-    plain = plain or copy.deepcopy(network)
-    engine = Engine(network, **options)
-    assert engine.verdict.path == path, engine.verdict.reason
-    found, expected = engine.map(sequences(), every_state), one_at_a_time(plain, sequences())
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    weights = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)).to(expected.device)
-    for states in (found, expected):
-        (states * weights).mean().backward()
-    assert_same_gradients(gradients_of(network), gradients_of(plain))
-    return engine
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
 def test_outputs_and_gradients_equal_plain_transformers(kind, device):
-    path = "padded" if kind in tiny.UNPACKABLE else "packed"
+    path = "padded" if kind == "convbert" else "unpadded" if kind in tiny.UNPACKABLE else "packed"
     engine = assert_equals_plain(tiny.network(kind).to(device), path)
-    assert engine.causal == (kind in (*tiny.DECODERS, "bloom", "mamba", "lfm2", "gpt_oss"))
+    assert engine.causal == (kind in (*tiny.DECODERS, *tiny.HYBRIDS, "bloom"))
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "gpt2", "gemma2"])
@@ -65,15 +33,13 @@ def test_any_path_and_budget_gives_the_same(kind, path, max_tokens):
     ("kind", "cause"),
     [
         *((kind, "attention interface") for kind in ("mpnet", "deberta-v2", "bloom")),
-        ("mamba", "carry one sequence into the next"),
-        ("lfm2", "carry one sequence into the next"),
         ("t5", "position_bias"),
         ("convbert", "only equal lengths"),
     ],
 )
 def test_the_probe_rejects_models_that_packing_would_get_wrong(kind, cause):
     verdict = Engine(tiny.network(kind, initializer_range=0.02)).verdict
-    assert verdict.path == "padded"
+    assert verdict.path != "packed"
     assert cause in verdict.reason
 
 

@@ -5,11 +5,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import regraft
+from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.generation import decoder
 from regraft.generation.local import TOKENS_PER_ROUND
 from regraft.generation.policy import Decoding
 from regraft.generation.sampler import Until
 
+from runs import close
 from servers import watched_samplers
 
 LM = {"auto": AutoModelForCausalLM}
@@ -28,8 +30,9 @@ def watch_cache(model):
     return seen
 
 
-def test_a_request_joins_between_rounds_and_its_future_is_resolved_when_it_ends(backbone):
-    model = regraft.load(backbone("llama", **LM))
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_a_request_joins_between_rounds_and_its_future_is_resolved_when_it_ends(backbone, kind):
+    model = regraft.load(backbone(kind, **LM))
     prompts = [("the owl is", 40), ("a cat", 3)]
     alone = [model.new_sampler().sample([request_for(model, *prompt)])[0].ids for prompt in prompts]
     long, short = (request_for(model, *prompt) for prompt in prompts)
@@ -50,7 +53,7 @@ def test_after_update_weights_a_running_request_goes_on_as_a_new_one_would(backb
         futures = list(map(sampler.submit, requests))
         sampler.step()
         rest = request_for(model, "owl", 24 - TOKENS_PER_ROUND)
-        rest.prompt = requests[0].ids
+        rest.prompt = requests[0].tokens
         with torch.no_grad():
             model.backbone.network.model.layers[0].self_attn.v_proj.weight.neg_()
         sampler.update_weights()
@@ -79,6 +82,35 @@ def test_a_conversation_keeps_its_kv_cache_until_it_is_ended(backbone):
             sampler.submit(request).result()
             computed.append(model.engine.tokens - before)
     assert computed == [len(request.prompt), 1, len(request.prompt)]
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "falcon_h1", "gemma4_text"])
+def test_a_later_turn_goes_on_from_its_state_unless_the_turns_before_it_have_changed(backbone, kind):
+    model = regraft.load(backbone(kind, **LM))
+    firsts = [request_for(model, prompt, 5) for prompt in ("the owl is", "the owl is in the barn", "the owl")]
+    seconds = [request_for(model, "owl", 6) for _ in firsts]
+    with model.new_sampler() as sampler:
+        for number, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
+            first.conversation = second.conversation = number
+        for future in list(map(sampler.submit, firsts)):
+            future.result()
+        kept, rewritten = [first.tokens.ids for first in firsts[:2]], (*firsts[2].tokens.ids[:-3], 7, 8, 9, 10)
+        for second, ids in zip(seconds, [(*kept[0], 7, 8), kept[1], rewritten], strict=True):
+            second.prompt = Tokens(ids)
+        before = model.engine.tokens
+        samples = [future.result() for future in list(map(sampler.submit, seconds))]
+    prefilled = model.engine.tokens - before - 3 * 5
+    assert prefilled == 3 + 1 + (4 if kind == "gemma4_text" else len(rewritten))
+    for second, sample in zip(seconds, samples, strict=True):
+        ids = second.tokens.ids
+        close(model([sequence_for_targets(ids, range(len(ids) - 6, len(ids)))])[0].detach(), sample.full_logprobs)
+
+
+def test_layers_that_share_keys_and_values_share_their_cache(backbone):
+    model, caches = regraft.load(backbone("gemma4_text", **LM)), []
+    model.new_sampler = watched_samplers(model, lambda decoder: caches.append(sorted(decoder.cache.layers)))
+    model.generate(["owl"], max_new_tokens=2)
+    assert caches[0] == [0, 1]
 
 
 def test_rows_with_no_limit_share_a_batch_and_the_cache_is_only_as_large_as_they_need(backbone):

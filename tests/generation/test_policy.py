@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import regraft
-from regraft.core.tokens import sequence_for_targets
+from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE, LanguageHead
 from regraft.generation.policy import Decoding
@@ -32,8 +32,7 @@ KINDS = [
     "cohere",
     "granite",
     "qwen3_moe",
-    "mamba",
-    "lfm2",
+    *tiny.HYBRIDS,
 ]
 
 
@@ -85,7 +84,7 @@ def test_greedy_output_equals_generate(backbone, kind):
         assert completion.sample.ids == expected[0, ids.shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gpt2"])
+@pytest.mark.parametrize("kind", ["mistral", "gpt2", "qwen3_5_text", "gpt_oss"])
 def test_a_sample_depends_on_its_seed_and_not_its_batch_or_path(backbone, kind):
     folder = backbone(kind, auto=LM, eos_token_id=list(range(0, 320, 12)))
     policy, decoding, seeds = (
@@ -108,8 +107,9 @@ def test_a_sample_depends_on_its_seed_and_not_its_batch_or_path(backbone, kind):
         )
 
 
-def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone):
-    policy = regraft.load(backbone("llama", auto=LM, eos_token_id=list(range(0, 320, 12))))
+@pytest.mark.parametrize("kind", ["llama", "granitemoehybrid"])
+def test_a_prompt_is_prefilled_once_and_finished_rows_are_dropped(backbone, kind):
+    policy = regraft.load(backbone(kind, auto=LM, eos_token_id=list(range(0, 320, 12))))
     before = policy.backbone.engine.tokens
     completions = policy.complete(PROMPTS[:1] * 8, Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(8)])
     assert policy.backbone.engine.tokens - before == len(completions[0].prompt) + sum(
@@ -123,7 +123,9 @@ def test_top_k_top_p_and_min_p_leave_the_tokens_that_transformers_leaves(cuts):
     warpers = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper, "min_p": MinPLogitsWarper}
     for name, value in cuts.items():
         expected = warpers[name](value)(None, expected)
-    requests = [SampleRequest((0,), 1, (i,), SamplingParams(1.0, **cuts), lambda sample: False) for i in range(300)]
+    requests = [
+        SampleRequest(Tokens((0,)), 1, (i,), SamplingParams(1.0, **cuts), lambda sample: False) for i in range(300)
+    ]
     tokens = sample_tokens(requests, logits.expand(300, -1))
     assert {*tokens} == {*expected[0].isfinite().nonzero()[:, 0].tolist()}
     close([request.sample.logprobs[0] for request in requests], expected[0].log_softmax(0)[tokens])
@@ -131,7 +133,9 @@ def test_top_k_top_p_and_min_p_leave_the_tokens_that_transformers_leaves(cuts):
 
 def test_temperature_and_top_p_by_hand():
     def draw(logits, *rules):
-        requests = [SampleRequest((0,), 1, (i,), SamplingParams(*rules), lambda sample: False) for i in range(2000)]
+        requests = [
+            SampleRequest(Tokens((0,)), 1, (i,), SamplingParams(*rules), lambda sample: False) for i in range(2000)
+        ]
         tokens = sample_tokens(requests, torch.tensor([logits] * 2000))
         return tokens, requests[tokens.index(0)].sample
 

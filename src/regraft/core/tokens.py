@@ -19,9 +19,30 @@ class Tokens:
     labels: tuple[int, ...] = ()  # Those next tokens.
     truncated: bool = field(default=False, compare=False)
     masked_tail: int = 0  # This many final tokens attend to those before them, and none attends to them.
+    source: "Tokens | None" = None  # What an encoder-decoder's encoder reads. `ids` are then the decoder's.
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What the model reads. Sorted by this, the sequences that share a prefix are neighbours."""
+        return () if self.source is None else self.source.key, self.ids
+
+    def with_ids(self, ids: Iterable[int]) -> "Tokens":
+        """A sequence of other ids after the same source."""
+        return Tokens(tuple(ids), source=self.source)
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """How many leading tokens have the same states in both sequences, in a causal model."""
+    if first.key[0] != second.key[0]:
+        return 0
+    length = min(common_prefix(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
+    if first.segments or second.segments:
+        zeros = (0,) * length
+        return min(length, common_prefix(first.segments or zeros, second.segments or zeros))
+    return length
 
 
 def sequence_for_targets(ids: Sequence[int], targets: Sequence[int], truncated: bool = False) -> Tokens:

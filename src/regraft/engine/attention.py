@@ -5,7 +5,7 @@ attention. A model asks transformers for a mask by giving a rule, "may position 
 that rule and apply it to each sequence's own positions, so windows, chunks and causality stay the model's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,7 @@ from regraft.engine.devices import to_device
 from regraft.engine.eager_attention import AttentionOptions, eager_attention
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import Indices, RowLayout, group_by_size
+from regraft.engine.recurrent.forks import ForkPlan, Recurrence
 
 NAME = "regraft_packed"
 
@@ -55,25 +56,37 @@ class SpanGroup(NamedTuple):
 class PackedRow:
     """A row's index tensors: made once for a forward pass, and used by all its layers."""
 
-    def __init__(self, layout: RowLayout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, layout: RowLayout, device: torch.device, min_fork_saving: float = np.inf) -> None:
+        self.layout, self.device, self.min_fork_saving = layout, device, min_fork_saving
+        self.is_eager = False  # Whether any layer has asked for what SDPA lacks.
         self.longest = max(len(span.path) for span in layout.spans)
         self.has_masked_tail = any(span.masked_tail for span in layout.spans)
 
     def attend(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: "PackedMask",
-        options: AttentionOptions,
+        self, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: AttentionOptions
     ) -> Tensor:
         """Attend over the row. query, key, value and the result: [tokens, heads, size]."""
+        self.is_eager |= options.needs_eager
         banded = not (mask.custom or self.has_masked_tail) and (options.windowed or not mask.local)
-        ragged = banded and not (options.dropout or options.softcap) and varlen.fits(query, value)
+        ragged = banded and not (options.dropout or options.needs_eager) and varlen.fits(query, value)
         attend = ragged_attention if ragged else grouped_attention
         return attend(query, key, value, mask, options)
+
+    def recur(self, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
+        """Run a recurrent layer's core over the row. Each input and the result: [tokens, ...]."""
+        return self._forks.run(recurrence, inputs)[0]
+
+    @cached_property
+    def visible(self) -> Tensor | None:
+        """[tokens]: False in masked tails. None if there are none."""
+        if not self.has_masked_tail:
+            return None
+        flags = [np.arange(span.new_tokens) < span.new_tokens - span.masked_tail for span in self.layout.spans]
+        return to_device(np.concatenate(flags), self.device)
+
+    @cached_property
+    def _forks(self) -> ForkPlan:
+        return ForkPlan([span.path for span in self.layout.spans], self.device, self.min_fork_saving)
 
     @cached_property
     def grouped(self) -> tuple[list[SpanGroup], list[Tensor | None]]:
@@ -126,6 +139,12 @@ class PackedMask:
     local: bool  # The rule has a window or chunks.
     custom: bool  # The model added a rule of its own to transformers' standard ones.
     step_bias: Tensor | None = None  # Cached by the sampler, for the one token that each row decodes.
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "PackedMask":
+        """Models with shared KV layers slice their masks to the queries that they keep, which for us is all."""
+        if any(not isinstance(part, slice) or part.start or part.stop is not None or part.step for part in index):
+            raise NotPackable("the model takes a part of its attention mask")
+        return self
 
     def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
         zero = keys.new_zeros(1, 1, 1, 1)
@@ -186,6 +205,7 @@ def packed_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """The registered attention: from query, key and value, [1, heads, tokens, size], to [1, tokens, heads, size]."""
@@ -195,10 +215,11 @@ def packed_attention(
     if not isinstance(attention_mask, PackedMask):
         raise NotPackable("the model builds its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, dropout, softcap, sliding_window is not None)
+    sinks = None if s_aux is None else s_aux.view(-1, 1, 1)
+    options = AttentionOptions(scale, dropout, softcap, sliding_window is not None, sinks)
     # Rotary embeddings leave queries and keys in fp32 under autocast, while values are in half precision.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return attention_mask.row.attend(module, query, key, value, attention_mask, options)[None], None
+    return attention_mask.row.attend(query, key, value, attention_mask, options)[None], None
 
 
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
@@ -251,12 +272,11 @@ def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
     """Attend over padded spans, causally if there is no bias. query, key, value: [spans, heads, tokens, size]."""
-    is_eager = options.softcap or (options.dropout and not query.is_cuda)
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (is_eager or not query.is_cpu):
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    if is_eager:
+    if options.needs_eager or (options.dropout and not query.is_cuda):
         return eager_attention(query, key, value, bias, options)
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and not query.is_cpu:
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     with sdpa_kernel(varlen.WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         return nn.functional.scaled_dot_product_attention(
             query,

@@ -1,6 +1,9 @@
 """Estimates a token's memory from a model's config, and the token budgets that fit in the free memory."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from regraft.engine.eager_attention import LONG_SPAN
 
 MIN_TOKENS, MAX_TOKENS, MAX_LOGITS = 256, 1 << 16, 1 << 28
 LOGIT_BYTES = 16  # A chunk is held about four times over, in fp32.
@@ -12,6 +15,24 @@ class TokenCosts(NamedTuple):
     training: int  # Activations saved for the backward pass, over all layers.
     inference: int  # The peak without a gradient, which is one layer's activations.
     kv_cache: int  # Its keys and values, over all layers.
+    # As shares of one layer's activations:
+    copied_kv: float  # The copy of a shared token's keys and values that each further branch attends to.
+    attention_weights: float  # What eager attention keeps for each key of a token.
+
+
+@dataclass(frozen=True)
+class SequenceCost:
+    """What a sequence takes of a token budget, from its length and how much of that it shares with another."""
+
+    repeated: float  # For each shared token.
+    pair: float  # For each query and key.
+    is_packed: bool
+
+    def __call__(self, length: int, shared: int) -> float:
+        queries = length
+        if self.is_packed:  # There a shared token is no query, and a long sequence's weights are recomputed.
+            queries = length - shared if length <= LONG_SPAN else 0
+        return length - shared + self.repeated * shared + self.pair * queries * length
 
 
 class Budgets(NamedTuple):
@@ -26,8 +47,11 @@ class Budgets(NamedTuple):
 def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool = False) -> TokenCosts:
     """Estimate a token's bytes. `recompute` is gradient checkpointing; `lean` is `engine.cpu`'s MLPs and norms."""
 
+    # Where sizes vary by layer, a config gives them only for each layer.
+    last_layer = config.per_layer_config[config.num_hidden_layers - 1] if config.is_heterogeneous else config
+
     def size_in_config(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
+        values = (getattr(last_layer, name, None) for name in names)
         return next((value for value in values if isinstance(value, int) and value), default)
 
     width, depth = size_in_config("hidden_size", default=1024), size_in_config("num_hidden_layers", default=1)
@@ -46,7 +70,8 @@ def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool 
     if lean and is_gated and getattr(config, "hidden_act", None) == "silu" and not (is_half or recompute):
         layer_bytes -= 4 * (2 * mlp_width + 2 * width)
     training = depth * 4 * width + layer_bytes if recompute else depth * layer_bytes
-    return TokenCosts(training, layer_bytes, depth * 2 * keys * item_size)
+    kv_bytes, weight_bytes = 2 * keys * item_size, heads * (4 + item_size)
+    return TokenCosts(training, layer_bytes, depth * kv_bytes, kv_bytes / layer_bytes, weight_bytes / layer_bytes)
 
 
 def budgets_within(free: int, costs: TokenCosts) -> Budgets:

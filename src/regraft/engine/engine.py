@@ -15,21 +15,24 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.tokens import Tokens
 from regraft.engine import probe
-from regraft.engine.budgets import Budgets, budgets_within, token_costs
+from regraft.engine.budgets import Budgets, SequenceCost, TokenCosts, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
-from regraft.engine.layout import Indices, group_by_size, micro_batches, partition
+from regraft.engine.layout import Indices, group_by_branch, group_by_size, micro_batches, partition
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.patching import using_layout
 from regraft.engine.replay import run_with_replay
 
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048  # The overhead of one more padded call, in tokens.
+# On the unpadded path, padding and repeats take this share of a token's time and memory, in the layers that mix them.
+UNPADDED_SHARE = 0.35
 # In a batch of up to this many token budgets, the last micro-batch keeps its activations and is not replayed.
 FEW_BUDGETS = 3
 CPU_PASS = 1024  # Enough tokens for a CPU's matmuls to run at full speed.
-MAX_TREE_RATIO = 1.5  # A prefix tree of up to this many times its longest path stays in one call, even over budget.
+MAX_TREE_RATIO = 1.5  # A prefix tree may take this many times its longest path in one call, even over budget.
 RANK_FILL = 0.85  # Fill the ranks' budgets only so far: shares are never quite even, and one over budget is replayed.
 
 
@@ -59,6 +62,7 @@ class Engine:
         autocast: torch.dtype | None = None,
         max_tokens: int | None = None,
         world: World | None = None,
+        check_gradients: bool = True,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
         self.trunk = Trunk(network, autocast)
@@ -66,15 +70,15 @@ class Engine:
         self.decoder = self.causal = probe.is_causal(self.trunk)  # A decoder made bidirectional is not causal.
         if bidirectional and self.decoder:
             self._make_bidirectional()
-        self.verdict = probe.choose_path(self.trunk, self.causal, force_padded)
+        trial = probe.PathTrial(self.trunk, self.causal, check_gradients)
+        self.verdict, self.width = trial.choose_path(force_padded), trial.width
         if self.world.sequence_parallel:
             self._check_sequence_parallel()
-        self.width = probe.hidden_width(self.trunk)
         self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
         self.auto_budget = not max_tokens  # False if the user set the budget, or running out of memory lowered it.
         self.budgets: Budgets | None = None  # Set only on a GPU, and dropped if that runs out of memory.
         self.size_budgets()
-        self.tokens = 0  # Tokens computed so far, including padding and excluding replays.
+        self.tokens = 0  # Tokens that the linear layers have computed so far, excluding replays.
         self.padded_tokens = 0  # What that count would be if each call of `map` were one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self.is_trained = False
@@ -84,11 +88,21 @@ class Engine:
     def size_budgets(self, reserved_bytes: int = 0) -> None:
         """Set the token budgets from a GPU's free memory. Every rank must call this."""
         if self.trunk.device.type == "cuda":
-            costs = token_costs(self.trunk.config, bool(self.trunk.autocast), self.trunk.gradient_checkpointing)
             free = min(self.world.all_gather(free_memory(self.trunk.device) - reserved_bytes))
-            self.budgets = budgets_within(free, costs)
+            self.budgets = budgets_within(free, self.token_costs)
             if self.auto_budget:
                 self.max_tokens = self.budgets.training
+
+    @property
+    def token_costs(self) -> TokenCosts:
+        return token_costs(self.trunk.config, bool(self.trunk.autocast), self.trunk.gradient_checkpointing)
+
+    @cached_property
+    def sequence_cost(self) -> SequenceCost:
+        costs, is_packed = self.token_costs, self.verdict.path == "packed"
+        repeats_recurrences = self.trunk.recurrent_layers and self.trunk.min_fork_saving == np.inf
+        repeated = costs.copied_kv if is_packed and not repeats_recurrences else UNPADDED_SHARE
+        return SequenceCost(repeated, costs.attention_weights if self.verdict.is_eager else 0.0, is_packed)
 
     @property
     def inference_max_tokens(self) -> int:
@@ -99,6 +113,7 @@ class Engine:
         """Set the engine up for training. Call it after attaching adapters, which may bring their own dropout."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
+        self.trunk.hook_tokenwise_layers()
         if self.trunk.device.type == "cpu" and not self.world.sharded:
             # Off under gradient checkpointing, where they would keep activations that it frees.
             use_lean_mlps(network, enabled=not self.trunk.gradient_checkpointing)
@@ -111,7 +126,7 @@ class Engine:
         """Indices of examples, in batches that `map` runs without replays. An example's sequences stay together."""
         dp_size = self.world.dp_size
         budget = self.max_tokens if dp_size == 1 else int(self.max_tokens * dp_size * RANK_FILL)
-        return micro_batches(examples, budget, self._shares_prefixes)
+        return micro_batches(examples, budget, self._shares_prefixes, cost=self.sequence_cost)
 
     @contextmanager
     def raised_budget(self, tokens: int) -> Iterator[None]:
@@ -183,10 +198,17 @@ class Engine:
         gathered = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
         return gathered.index_select(0, to_device(result_rows, gathered.device))
 
+    def forward_call(self, sequences: Sequence[Tokens]) -> ForwardCall:
+        """One call for all these sequences, on the model's path."""
+        if self.verdict.path == "padded":
+            return self.trunk.padded(sequences)
+        make_call = self.trunk.packed if self.verdict.path == "packed" else self.trunk.unpadded
+        return make_call(sequences, self._shares_prefixes)
+
     def run_with_head(self, network: Any, sequence: Tokens) -> Any:
         """The output of `network`, which is this trunk with a head on it, for one sequence."""
         [(_, call)] = self._plan_calls([sequence], [0])
-        with self.trunk.autocasting():
+        with self.trunk.autocasting(), using_layout(call.layout):
             return network(**call.arguments)
 
     def _micro_batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
@@ -195,16 +217,16 @@ class Engine:
         budget = self.max_tokens if training else self.inference_max_tokens
         examples = [[sequence] for sequence in sequences]
         auto_on_cpu = self.auto_budget and self.trunk.device.type == "cpu"
-        batches = micro_batches(examples, budget, shares, shortest_first=training)
+        split = partial(micro_batches, prefix_tree=shares, cost=self.sequence_cost)
+        batches = split(examples, budget, shortest_first=training)
         if auto_on_cpu and shares and len(batches) > 1:
-            tree_budget = int(MAX_TREE_RATIO * max(map(len, sequences)))
-            if len(one_tree := micro_batches(examples, tree_budget, shares)) == 1:
-                return one_tree, tree_budget
+            budget = max(budget, int(MAX_TREE_RATIO * self.sequence_cost(max(map(len, sequences)), 0)))
+            batches = split(examples, budget)
         if training and len(batches) > 1:
             last = batches[:1] if len(batches) <= FEW_BUDGETS else []
             replayed = sorted(set(range(len(examples))).difference(*last))
             replay_budget = min(budget, CPU_PASS) if auto_on_cpu and not shares else budget
-            batches = micro_batches([examples[i] for i in replayed], replay_budget, shares)
+            batches = split([examples[i] for i in replayed], replay_budget)
             batches = [[replayed[i] for i in batch] for batch in batches] + last
         return batches, budget
 
@@ -231,6 +253,8 @@ class Engine:
         if not is_packed or self.trunk.rotary_switches:
             reason = "its rotary frequencies depend on a call's length" if is_packed else self.verdict.reason
             raise SettingsError(f"parallel.sequence cannot split this model's rows: {reason}.")
+        if self.trunk.recurrent_layers:
+            raise SettingsError("parallel.sequence cannot split this model's rows: it has recurrent layers.")
         heads, ranks = self.trunk.config.num_attention_heads, self.world.tp_size
         if heads % ranks:
             raise SettingsError(f"parallel.sequence={ranks} must divide the model's {heads} attention heads.")
@@ -247,15 +271,23 @@ class Engine:
         keys = {i: self._call_key(sequences[i]) for i in batch}
         for _, group in groupby(sorted(batch, key=keys.__getitem__), keys.__getitem__):
             members = list(group)
-            if self.verdict.path == "packed":
-                calls.append((members, self.trunk.packed([sequences[i] for i in members], self._shares_prefixes)))
-                continue
-            slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
-            for similar in group_by_size([(len(sequences[i]), 1) for i in members], slack, budget):
-                padded = [members[i] for i in similar]
-                calls.append((padded, self.trunk.padded([sequences[i] for i in padded])))
+            for similar in self._group_into_calls([sequences[i] for i in members], budget):
+                indices = [members[i] for i in similar]
+                calls.append((indices, self.forward_call([sequences[i] for i in indices])))
         self.tokens += sum(call.size for _, call in calls)
         return calls
+
+    def _group_into_calls(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+        """Indices of the sequences that are run together. Where they are padded, those of like length."""
+        if self.verdict.path == "packed":
+            return [list(range(len(sequences)))]
+        slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
+        if self.verdict.path == "padded":
+            return group_by_size([(len(sequence), 1) for sequence in sequences], slack, budget)
+        branches = group_by_branch(sequences) if self._shares_prefixes else [[i] for i in range(len(sequences))]
+        shapes, scale = [(max(len(sequences[i]) for i in branch), 1) for branch in branches], 1 / UNPADDED_SHARE
+        groups = group_by_size(shapes, int(slack * scale), budget * scale, 0.1 * scale, list(map(len, branches)))
+        return [[index for branch in group for index in branches[branch]] for group in groups]
 
     def _call_key(self, sequence: Tokens) -> int:
         """A key that sequences must share to be in one forward call."""
@@ -280,7 +312,7 @@ class Engine:
 
     @property
     def _shares_prefixes(self) -> bool:
-        return self.causal and self.verdict.path == "packed" and self._deterministic
+        return self.causal and self.verdict.path != "padded" and self._deterministic
 
     @cached_property
     def _can_stop_early(self) -> bool:

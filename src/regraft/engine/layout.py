@@ -1,6 +1,6 @@
 """Where each token goes: into which micro-batch, where in the packed row, and into which attention group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.core.tokens import Tokens, common_prefix
+from regraft.core.tokens import Tokens, shared_length
 
 Indices = NDArray[np.int64]
 SPLIT_COST = 4  # A token that two ranks both compute counts as this many tokens of uneven load.
+WORTH_SHARING = 0.2  # A shorter share of a sequence is not worth padding it to another's length.
+NOTHING = Tokens(())
 
 
 class Span(NamedTuple):
@@ -36,15 +38,15 @@ class RowLayout:
 def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     """Lay out a row. With `prefix_tree`, it is the sequences' prefix tree in depth-first order."""
     # Once sorted, a sequence's longest common prefix with any earlier one is with the one just before it.
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids) if prefix_tree else range(len(sequences))
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].key) if prefix_tree else range(len(sequences))
     paths: dict[int, Indices] = {}
     spans: list[Span] = []
     ids: list[int] = []
     segments: list[int] = []
-    previous, path = Tokens(()), np.empty(0, np.int64)
+    previous, path = NOTHING, np.empty(0, np.int64)
     for index in order:
         sequence = sequences[index]
-        shared = _shared_length(previous, sequence) if prefix_tree else 0
+        shared = shared_length(previous, sequence) if prefix_tree else 0
         new_tokens = len(sequence) - shared
         path = paths[index] = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + new_tokens)])
         ids += sequence.ids[shared:]
@@ -56,29 +58,60 @@ def pack(sequences: Sequence[Tokens], prefix_tree: bool) -> RowLayout:
     return RowLayout(np.array(ids), positions, np.array(segments), [paths[i] for i in range(len(paths))], spans)
 
 
+def distinct_tokens(length: int, shared: int) -> float:
+    return length - shared
+
+
 def micro_batches(
-    examples: Sequence[Sequence[Tokens]], max_tokens: int, prefix_tree: bool, shortest_first: bool = False
+    examples: Sequence[Sequence[Tokens]],
+    max_tokens: int,
+    prefix_tree: bool,
+    shortest_first: bool = False,
+    cost: Callable[[int, int], float] = distinct_tokens,
 ) -> list[list[int]]:
-    """Indices of examples, in batches of at most `max_tokens`. An example over that is alone in its batch."""
+    """Indices of examples, in batches that cost at most `max_tokens`. An example over that is alone in its batch.
+
+    `cost` is a sequence's, from its length and how much of that it shares with an earlier one.
+    """
+
+    def cost_after(previous: Tokens, sequence: Tokens) -> float:
+        total = cost(len(sequence), shared_length(previous, sequence) if prefix_tree else 0)
+        if (source := sequence.source) is not None:
+            total += cost(len(source), len(source) if prefix_tree and source == previous.source else 0)
+        return total
+
     if prefix_tree:
-        examples = [sorted(example, key=lambda sequence: sequence.ids) or [Tokens(())] for example in examples]
-        order = sorted(range(len(examples)), key=lambda i: examples[i][0].ids)
+        examples = [sorted(example, key=lambda sequence: sequence.key) or [NOTHING] for example in examples]
+        order = sorted(range(len(examples)), key=lambda i: examples[i][0].key)
     else:
         order = sorted(range(len(examples)), key=lambda i: sum(map(len, examples[i])), reverse=not shortest_first)
     batches: list[list[int]] = []
-    used, previous = 0, Tokens(())
+    used, previous = 0.0, NOTHING
     for index in order:
         example = examples[index]
-        tokens_alone = sum(map(len, example)) - (sum(map(_shared_length, example, example[1:])) if prefix_tree else 0)
-        added = tokens_alone - (_shared_length(previous, example[0]) if prefix_tree else 0)
+        added = sum(map(cost_after, [previous, *example], example))
         if batches and used + added <= max_tokens:
             batches[-1].append(index)
             used += added
         else:
             batches.append([index])
-            used = tokens_alone
+            used = sum(map(cost_after, [NOTHING, *example], example))
         previous = example[-1] if prefix_tree else previous
     return batches
+
+
+def group_by_branch(sequences: Sequence[Tokens]) -> list[list[int]]:
+    """Indices of sequences, in groups that share a source, or a good part of their tokens."""
+    branches: list[list[int]] = []
+    previous = NOTHING
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i].key):
+        sequence = sequences[index]
+        shares_source = sequence.source is not None and sequence.source == previous.source
+        if not (shares_source or shared_length(previous, sequence) > WORTH_SHARING * len(sequence)):
+            branches.append([])
+        branches[-1].append(index)
+        previous = sequence
+    return branches
 
 
 def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> list[list[int]]:
@@ -93,8 +126,8 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
             loads[rank] += len(sequences[index])
             by_rank[rank].append(index)
         return by_rank
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].ids)
-    overlaps = np.array([0, *(_shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].key)
+    overlaps = np.array([0, *(shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
     offsets = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, overlaps, strict=False))])
     # A shared prefix that is split between ranks is computed twice, which costs more than uneven loads do.
     penalty = SPLIT_COST * (overlaps - overlaps[1:-1].min(initial=overlaps.max())).clip(0)
@@ -103,28 +136,22 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
 
 
 def group_by_size(
-    shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1
+    shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1, counts: Sequence[int] = ()
 ) -> list[list[int]]:
     """Group the indices of 2D shapes, so that padding a group adds at most `share` of its cells plus `slack`.
 
     `slack` is the overhead of one more call, in cells. Only a group of one may exceed `limit` cells once padded.
+    With `counts`, each shape stands for so many of it.
     """
     groups: list[list[int]] = []
-    real_cells = height = width = 0
+    real_cells = size = height = width = 0
     for index in sorted(range(len(shapes)), key=lambda i: shapes[i], reverse=True):
-        rows, columns = shapes[index]
-        real_cells, height, width = real_cells + rows * columns, max(height, rows), max(width, columns)
-        if groups and (len(groups[-1]) + 1) * height * width <= min((1 + share) * real_cells + slack, limit):
+        (rows, columns), count = shapes[index], counts[index] if counts else 1
+        real_cells, size = real_cells + count * rows * columns, size + count
+        height, width = max(height, rows), max(width, columns)
+        if groups and size * height * width <= min((1 + share) * real_cells + slack, limit):
             groups[-1].append(index)
         else:
             groups.append([index])
-            real_cells, height, width = rows * columns, rows, columns
+            real_cells, size, height, width = count * rows * columns, count, rows, columns
     return groups
-
-
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    length = min(common_prefix(first.ids, second.ids), len(first) - first.masked_tail, len(second) - second.masked_tail)
-    if first.segments or second.segments:
-        zeros = (0,) * length
-        return min(length, common_prefix(first.segments or zeros, second.segments or zeros))
-    return length

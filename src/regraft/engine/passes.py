@@ -1,10 +1,9 @@
-"""One forward call of a backbone: the arguments for a packed row or a padded batch, and how to read the result."""
+"""One forward call of a backbone: the arguments for a packed row or a batch, and how to read the result."""
 
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,35 +14,23 @@ from regraft.core.tokens import Tokens
 from regraft.engine.attention import PackedRow, mask_carrying
 from regraft.engine.devices import to_device
 from regraft.engine.layout import Indices, pack
+from regraft.engine.patching import capture_input, using_layout
+from regraft.engine.recurrent.layers import LayerSpec
+from regraft.engine.unpadding import TokenAxes, TokenMap, UnpaddedBatch, unpad_layers
 
 
 @dataclass(frozen=True)
 class ForwardCall:
     arguments: dict[str, Any]
     paths: list[Indices]  # For each sequence, where its tokens are in the flattened output.
+    layout: Any = None  # The packed row or unpadded batch, for the layers that we have replaced.
 
     @property
     def size(self) -> int:
+        """How many tokens the linear layers compute."""
+        if isinstance(self.layout, UnpaddedBatch):
+            return self.layout.maps[0].num_tokens
         return int(self.arguments["input_ids"].numel())
-
-
-class _StopForward(Exception):
-    """Carries a layer's input out of a forward pass."""
-
-
-def capture_input(layer: nn.Module, forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """Run `forward` until it calls `layer`, and return that layer's input and True. Else its own result and False."""
-    caller = threading.get_ident()
-
-    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if inputs and threading.get_ident() == caller:
-            raise _StopForward(inputs[0])
-
-    with layer.register_forward_pre_hook(stop):
-        try:
-            return forward(), False
-        except _StopForward as stopped:
-            return stopped.args[0], True
 
 
 def transformer_layers(network: nn.Module, depth: int) -> nn.ModuleList | None:
@@ -74,6 +61,10 @@ class Trunk:
         ]
         self.default_attention = self.attention
         self.int8 = False
+        # The probe sets these: the first two for the packed path, and the third for the unpadded one.
+        self.recurrent_layers: list[LayerSpec] = []
+        self.min_fork_saving: float = np.inf  # See `plan_segments`.
+        self.tokenwise_layers: dict[str, TokenAxes] = {}
 
     @property
     def attention(self) -> Any:
@@ -91,16 +82,35 @@ class Trunk:
     def vocab_size(self) -> int:
         return int(self.config.vocab_size)
 
-    def packed(self, sequences: Sequence[Tokens], share_prefixes: bool) -> ForwardCall:
-        row = pack(sequences, share_prefixes)
-        mask = mask_carrying(PackedRow(row, self.device), len(row.ids))
-        return ForwardCall(self.row_arguments(row.ids, row.segments, torch.from_numpy(row.positions), mask), row.paths)
+    def trial_sequences(self) -> list[Tokens]:
+        """Three sequences of different lengths, two of which begin alike."""
+        end = min(self.vocab_size, 2000)
+        candidates = [i for i in range(end // 4, end) if i != self.pad_id]
+        first, second, ending = (np.random.default_rng(n).choice(candidates, n).tolist() for n in (11, 6, 4))
+        return [Tokens(tuple(ids[: self.max_positions])) for ids in (first, second, first[:5] + ending)]
 
-    def row_arguments(
-        self, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, mask: Tensor
-    ) -> dict[str, Any]:
+    def packed(self, sequences: Sequence[Tokens], share_prefixes: bool) -> ForwardCall:
+        layout = pack(sequences, share_prefixes)
+        row = PackedRow(layout, self.device, self.min_fork_saving)
+        return self.row_call(row, layout.ids, layout.segments, torch.from_numpy(layout.positions), layout.paths)
+
+    def row_call(
+        self, row: Any, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, paths: list[Indices]
+    ) -> ForwardCall:
+        """`row` is anything with the `attend` and `recur` of a PackedRow."""
+        mask = mask_carrying(row, len(ids))
+        if self.recurrent_layers:
+            mask = mask[None]  # Hybrids search a 2-D mask for padding, which waits for a GPU.
         positions = to_device(positions[None], self.device) + self.first_position
-        return self._arguments(ids[None], segments[None], mask) | {"position_ids": positions}
+        return ForwardCall(self._arguments(ids[None], segments[None], mask) | {"position_ids": positions}, paths, row)
+
+    def unpadded(self, sequences: Sequence[Tokens], share_prefixes: bool) -> ForwardCall:
+        tokens = TokenMap(pack(sequences, share_prefixes).paths, self.device)
+        return replace(self.padded(sequences), layout=UnpaddedBatch([tokens]))
+
+    def hook_tokenwise_layers(self) -> None:
+        """Call this again when adapters have wrapped some layers."""
+        unpad_layers(self.network, self.tokenwise_layers)
 
     def padded(self, sequences: Sequence[Tokens]) -> ForwardCall:
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -117,7 +127,7 @@ class Trunk:
     def run(self, call: ForwardCall, layers: Sequence[int] | None = None) -> Tensor:
         """[tokens, layers, width] after each of `layers`, counted from 1; by default after the last alone."""
         layers = layers or [self.depth]
-        with self.autocasting():
+        with self.autocasting(), using_layout(call.layout):
             if list(layers) == [self.depth]:
                 return _flat(self.network(**call.arguments).last_hidden_state)
             output = self.network(**call.arguments, output_hidden_states=True)
@@ -126,9 +136,11 @@ class Trunk:
 
     def router_logits(self, call: ForwardCall) -> Tensor:
         """The MoE routers' logits, [tokens, routers, experts]."""
-        with self.autocasting():
+        with self.autocasting(), using_layout(call.layout):
             output = self.network(**call.arguments, output_router_logits=True)
-        logits = torch.stack([router.reshape(call.size, -1).float() for router in output.router_logits], 1)
+        positions, routers = call.arguments["input_ids"].numel(), [r.flatten(0, -2) for r in output.router_logits]
+        routers = [router if len(router) == positions else call.layout.maps[0].scatter(router) for router in routers]
+        logits = torch.stack(routers, 1).float()
         # FSDP fetches a layer's weights for the backward pass only when that comes through the layer's output.
         return logits + 0 * _flat(output.last_hidden_state)[..., :1]
 

@@ -1,11 +1,18 @@
-"""The one place that replaces a network's layers. Search for `replace_layer` to find every replacement."""
+"""The one place that replaces a network's layers. Search for `replace_layer` to find every replacement.
 
-from collections.abc import Callable
-from contextlib import ExitStack
+Also what replaced layers need of the forward pass that they are in.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+_LAYOUT: ContextVar[Any] = ContextVar("layout", default=None)
 
 
 def replace_layer(root: nn.Module, replacement: nn.Module | type | Callable[..., Any], name: str = "") -> ExitStack:
@@ -37,3 +44,36 @@ def replace_layer(root: nn.Module, replacement: nn.Module | type | Callable[...,
 def with_mixin(mixin: type, layer_class: type) -> type:
     """A subclass in which `mixin` overrides `layer_class`. It keeps the name, by which transformers finds layers."""
     return type(layer_class.__name__, (mixin, layer_class), {"__module__": layer_class.__module__})
+
+
+def current_layout() -> Any:
+    """The packed row or unpadded batch of the running forward pass, if it has one."""
+    return _LAYOUT.get()
+
+
+@contextmanager
+def using_layout(layout: Any) -> Iterator[None]:
+    token = _LAYOUT.set(layout)
+    try:
+        yield
+    finally:
+        _LAYOUT.reset(token)
+
+
+class _StopForward(Exception):
+    """Carries a layer's input out of a forward pass."""
+
+
+def capture_input(layer: nn.Module, forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """Run `forward` until it calls `layer`, and return that layer's input and True. Else its own result and False."""
+    caller = threading.get_ident()
+
+    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and threading.get_ident() == caller:
+            raise _StopForward(inputs[0])
+
+    with layer.register_forward_pre_hook(stop, prepend=True):
+        try:
+            return forward(), False
+        except _StopForward as stopped:
+            return stopped.args[0], True

@@ -1,8 +1,10 @@
 """Short trial runs that find out how a backbone behaves, where its config cannot be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -12,30 +14,35 @@ from regraft.core.errors import summarize
 from regraft.core.tokens import Tokens
 from regraft.engine import attention
 from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.recurrent.forks import call_overhead
+from regraft.engine.recurrent.layers import pack_recurrent_layers
+from regraft.engine.unpadding import find_tokenwise_layers
+
+# Rounding moves a gradient further than a state. In half precision, only one that is plainly wrong is caught.
+GRADIENT_TOLERANCE, HALF_GRADIENT_TOLERANCE = 1e-2, 0.5
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Verdict:
     """How the engine batches this model, and why."""
 
-    path: Literal["packed", "padded"]
+    path: Literal["packed", "unpadded", "padded"]
     reason: str
+    is_eager: bool  # Whether attention keeps its weights for the backward pass.
     pads: bool = True  # False if even masked padding changes results, so only equal lengths are batched.
 
 
-def trial_sequences(trunk: Trunk) -> list[Tokens]:
-    """Three sequences of different lengths, two of which begin alike."""
-    end = min(trunk.vocab_size, 2000)
-    candidates = [i for i in range(end // 4, end) if i != trunk.pad_id]
-    first, second, ending = (np.random.default_rng(n).choice(candidates, n).tolist() for n in (11, 6, 4))
-    return [Tokens(tuple(ids[: trunk.max_positions])) for ids in (first, second, first[:5] + ending)]
+class _Refusal(Exception):
+    """A path gives other results than the plain one. The message says how."""
 
 
 @torch.no_grad()
 def is_causal(trunk: Trunk) -> bool:
     """Whether a token's state is untouched by the tokens after it."""
-    first, second, _ = trial_sequences(trunk)
-    changed = Tokens(first.ids[:2] + (second.ids * 2)[: len(first) - 2])
+    first, second, _ = trunk.trial_sequences()
+    changed = first.with_ids(first.ids[:2] + (second.ids * 2)[: len(first) - 2])
     before, after = (trunk.run(trunk.padded([sequence]))[:2] for sequence in (first, changed))
     return _relative_error([before], [after]) <= _tolerance(trunk)
 
@@ -45,69 +52,142 @@ def is_random(trunk: Trunk) -> bool:
     """Whether training mode adds noise, so that equal tokens must not share one computation."""
     if any(isinstance(module, nn.Dropout) and module.p for module in trunk.network.modules()):
         return True
-    call = _make_call(trunk, trial_sequences(trunk))
+    call = _make_call(trunk, trunk.trial_sequences())
     return not torch.equal(trunk.run(call), trunk.run(call))
 
 
 @torch.no_grad()
-def hidden_width(trunk: Trunk) -> int:
-    """The size of a final state, which is not `hidden_size` in models that project it."""
-    return trunk.run(_make_call(trunk, trial_sequences(trunk)[1:2])).shape[-1]
-
-
-@torch.no_grad()
 def can_stop_early(trunk: Trunk) -> bool:
-    call = _make_call(trunk, trial_sequences(trunk)[:2])
+    call = _make_call(trunk, trunk.trial_sequences()[:2])
     early, full = trunk.run_until(call, 1), trunk.run(call, [1])
     return early.shape == full.shape and _relative_error([early], [full]) <= _tolerance(trunk)
 
 
-@torch.no_grad()
-def choose_path(trunk: Trunk, causal: bool, force_padded: bool) -> Verdict:
-    """Leave `trunk` set up for the packed path if that gives one-at-a-time results, else for the padded one."""
-    sequences = trial_sequences(trunk)
-    alone = [trunk.run(trunk.padded([sequence])) for sequence in sequences]
+class PathTrial:
+    """Holds each way of batching a few sequences against running them one at a time."""
+
+    @torch.no_grad()
+    def __init__(self, trunk: Trunk, causal: bool, with_gradients: bool) -> None:
+        self.trunk, self.causal, self.with_gradients = trunk, causal, with_gradients
+        self.sequences = trunk.trial_sequences()
+        self.alone = [trunk.run(trunk.padded([sequence])) for sequence in self.sequences]
+        self.width = self.alone[0].shape[-1]  # This is not `hidden_size` in models that project their final states.
+
+    @torch.no_grad()
+    def choose_path(self, force_padded: bool) -> Verdict:
+        """Leave the trunk set up for the first of the packed, unpadded and padded paths that agrees."""
+        trunk = self.trunk
+        outcome = "engine=padded asks for it" if force_padded else _attempt(self._try_packed, "a packed row")
+        if isinstance(outcome, Verdict):
+            return outcome
+        trunk.set_attention(trunk.default_attention)
+        trunk.recurrent_layers, reason, is_eager = [], outcome, trunk.attention == "eager"
+        if not self._pads():
+            reason += "; padding changes its results, so only equal lengths are batched"
+            return Verdict("padded", reason, is_eager, pads=False)
+        if not force_padded:
+            if (refusal := _attempt(self._try_unpadded, "an unpadded batch")) is None:
+                return Verdict("unpadded", reason, is_eager)
+            reason += f"; {refusal}"
+        return Verdict("padded", reason, is_eager)
+
+    def _try_packed(self) -> Verdict:
+        trunk, (first, second, _) = self.trunk, self.sequences
+        if first.source is not None:
+            raise _Refusal("it is an encoder-decoder")
+        if getattr(trunk.config, "attn_temperature_tuning", False):
+            raise _Refusal("it scales attention by a token's place in the row, not by its position")
+        if hasattr(getattr(trunk.network, "embeddings", None), "position_embedding"):  # CLIP and its relatives.
+            raise _Refusal("it takes no row that is longer than its table of positions")
+        layers = pack_recurrent_layers(trunk.network, trunk.config, lambda: trunk.run(trunk.padded([first])))
+        trunk.set_attention(attention.NAME)
+        if trunk.attention != attention.NAME:
+            raise _Refusal("the model does not use transformers' attention interface")
+        can_fork = all(layer.resumes for layer in layers)
+        trunk.recurrent_layers, trunk.min_fork_saving = layers, 1 if can_fork else np.inf
+        # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.
+        with_neighbours = [
+            _states_by_sequence(trunk, trunk.packed([Tokens(ids), second], False))[1]
+            for ids in (first.ids, first.ids[::-1])
+        ]
+        if _relative_error(with_neighbours[:1], with_neighbours[1:]) > _tolerance(trunk):
+            raise _Refusal("layers other than attention carry one sequence into the next")
+        call = trunk.packed(self.sequences, self.causal)
+        error = self._check(call, "packed")
+        trunk.min_fork_saving *= call_overhead(trunk.device)
+        return Verdict("packed", f"packed and one-at-a-time states agree within {error:.0e}", call.layout.is_eager)
+
+    def _try_unpadded(self) -> None:
+        trunk, call = self.trunk, self.trunk.unpadded(self.sequences, self.causal)
+        plain, tolerance = trunk.padded(self.sequences), max(1e-4, 4 * _tolerance(trunk))
+        layers = find_tokenwise_layers(trunk.network, call.layout.maps, lambda: trunk.run(plain), tolerance)
+        if not layers:
+            raise _Refusal("none of its layers takes a batch of tokens and treats each alone")
+        trunk.tokenwise_layers = layers
+        trunk.hook_tokenwise_layers()
+        self._check(call, "unpadded")
+
+    def _pads(self) -> bool:
+        """Compare two calls that differ only in what the mask hides."""
+        trunk, (first, second, _) = self.trunk, self.sequences
+        call, other = trunk.padded([first, second]), trunk.padded([first, second])
+        other.arguments["input_ids"][1, len(second) :] = first.ids[0]
+        states = _states_by_sequence(trunk, call)
+        leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
+        return not leaks and self._is_rounding_error(_relative_error(states, self.alone[:2]))
+
+    def _check(self, call: ForwardCall, path: str) -> float:
+        """Refuse a call of the trial's sequences unless its states and its gradient are the plain ones."""
+        expected = self._plain_gradient if self.with_gradients else None
+        if expected is None:
+            states = _states_by_sequence(self.trunk, call)
+        else:
+            states, gradient = _states_and_gradient(self.trunk, call)
+        error = _relative_error(states, self.alone)
+        if not self._is_rounding_error(error):
+            raise _Refusal(f"{path} states differ from one-at-a-time ones by {error:.0e}")
+        if expected is not None:
+            gradient_error, is_half = _relative_error([gradient], [expected]), _epsilon(self.trunk) > 1e-4
+            if not gradient_error <= (HALF_GRADIENT_TOLERANCE if is_half else GRADIENT_TOLERANCE):
+                raise _Refusal(f"{path} gradients differ from the plain ones by {gradient_error:.0e}")
+        return error
+
+    @cached_property
+    def _plain_gradient(self) -> Tensor | None:
+        """None where there is nothing to compare with: RWKV, for one, has no gradient in evaluation mode."""
+        trunk = self.trunk
+        batches = [self.sequences] if self.causal else [[sequence] for sequence in self.sequences]
+        try:
+            with trunk.plain_attention():
+                gradient = torch.stack([_states_and_gradient(trunk, trunk.padded(b))[1] for b in batches]).sum(0)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AttributeError):
+            return None
+        return gradient if gradient.isfinite().all() else None
+
+    def _is_rounding_error(self, error: float) -> bool:
+        """Whether rounding explains `error` between calls of different shapes, which sum in different orders.
+
+        In half precision that depends on the model, so the bound is twice the error of its own eager attention.
+        """
+        trunk, epsilon = self.trunk, _epsilon(self.trunk)
+        if error <= max(1e-3, 2 * epsilon):
+            return True
+        if not error <= 16 * epsilon:  # This catches NaN too.
+            return False
+        with trunk.plain_attention("eager"):
+            return error <= 2 * _relative_error(_states_by_sequence(trunk, trunk.padded(self.sequences)), self.alone)
+
+
+def _attempt(trial: Callable[[], T], batch: str) -> T | str:
+    """What `trial` returns, or why it fails."""
     try:
-        if force_padded:
-            raise attention.NotPackable("engine=padded asks for it")
-        error = _try_packed(trunk, sequences, alone, causal)
-        return Verdict("packed", f"packed and one-at-a-time states agree within {error:.0e}")
-    except attention.NotPackable as refusal:
-        reason = str(refusal)
+        return trial()
+    except (_Refusal, attention.NotPackable) as refusal:
+        return str(refusal)
     except Exception as failure:  # Any architecture may arrive here, and may fail in any way.
-        reason = f"a packed row fails in the model's code ({summarize(failure)})"
-    trunk.set_attention(trunk.default_attention)
-    # Two calls that differ only in what the mask hides.
-    first, second, _ = sequences
-    call, other = trunk.padded([first, second]), trunk.padded([first, second])
-    other.arguments["input_ids"][1, len(second) :] = first.ids[0]
-    states = _states_by_sequence(trunk, call)
-    leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
-    if leaks or not _is_rounding_error(trunk, _relative_error(states, alone[:2]), sequences, alone):
-        return Verdict("padded", f"{reason}; padding changes its results, so only equal lengths are batched", False)
-    return Verdict("padded", reason)
-
-
-def _try_packed(trunk: Trunk, sequences: list[Tokens], alone: list[Tensor], causal: bool) -> float:
-    if getattr(trunk.config, "attn_temperature_tuning", False):
-        raise attention.NotPackable("it scales attention by a token's place in the row, not by its position")
-    if hasattr(getattr(trunk.network, "embeddings", None), "position_embedding"):  # CLIP and its relatives.
-        raise attention.NotPackable("it takes no row that is longer than its table of positions")
-    trunk.set_attention(attention.NAME)
-    if trunk.attention != attention.NAME:
-        raise attention.NotPackable("the model does not use transformers' attention interface")
-    # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.
-    first, second, _ = sequences
-    with_neighbours = [
-        _states_by_sequence(trunk, trunk.packed([Tokens(ids), second], False))[1]
-        for ids in (first.ids, first.ids[::-1])
-    ]
-    if _relative_error(with_neighbours[:1], with_neighbours[1:]) > _tolerance(trunk):
-        raise attention.NotPackable("layers other than attention carry one sequence into the next")
-    error = _relative_error(_states_by_sequence(trunk, trunk.packed(sequences, causal)), alone)
-    if not _is_rounding_error(trunk, error, sequences, alone):
-        raise attention.NotPackable(f"packed states differ from one-at-a-time ones by {error:.0e}")
-    return error
+        return f"{batch} fails in the model's code ({summarize(failure)})"
 
 
 def _make_call(trunk: Trunk, sequences: Sequence[Tokens]) -> ForwardCall:
@@ -119,26 +199,38 @@ def _states_by_sequence(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
     return [states[torch.from_numpy(path)] for path in call.paths]
 
 
+def _states_and_gradient(trunk: Trunk, call: ForwardCall) -> tuple[list[Tensor], Tensor]:
+    """The states, and the gradient of a fixed sum of them with respect to a scale on each dimension of the embeddings.
+
+    That gradient comes through every layer, needs no weight's gradient, and has one shape for any call.
+    """
+    table = trunk.network.get_input_embeddings()
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as hooks:
+        scales: list[Tensor] = []
+
+        def scale(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
+            scales.append(torch.ones(embeddings.shape[-1], device=embeddings.device, requires_grad=True))
+            return (embeddings * scales[-1]).to(embeddings.dtype)
+
+        for module in trunk.network.modules():
+            if module is table or (isinstance(module, nn.Embedding) and module.weight is table.weight):
+                hooks.enter_context(module.register_forward_hook(scale))
+        states = _states_by_sequence(trunk, call)
+        loss = sum((s.flatten() * torch.arange(s.numel(), device=s.device).sin()).mean() for s in states)
+        gradient = torch.stack(torch.autograd.grad(torch.as_tensor(loss), scales)).sum(0, keepdim=True)
+    return [state.detach() for state in states], gradient
+
+
 def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest distance between two states of one token, relative to the state's length."""
     left, right = torch.cat(list(actual)), torch.cat(list(expected))
     return float(((left - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-12)).max())
 
 
+def _epsilon(trunk: Trunk) -> float:
+    return torch.finfo(trunk.autocast or trunk.network.dtype).eps
+
+
 def _tolerance(trunk: Trunk) -> float:
     """The error allowed between calls of one shape. It is not zero, because an MoE's experts see other batches."""
-    return max(5e-6, torch.finfo(trunk.autocast or trunk.network.dtype).eps)
-
-
-def _is_rounding_error(trunk: Trunk, error: float, sequences: Sequence[Tokens], alone: Sequence[Tensor]) -> bool:
-    """Whether rounding explains `error` between calls of different shapes, which sum in different orders.
-
-    In half precision that depends on the model, so the bound is twice the error of its own eager attention.
-    """
-    epsilon = torch.finfo(trunk.autocast or trunk.network.dtype).eps
-    if error <= max(1e-3, 2 * epsilon):
-        return True
-    if not error <= 16 * epsilon:  # This catches NaN too.
-        return False
-    with trunk.plain_attention("eager"):
-        return error <= 2 * _relative_error(_states_by_sequence(trunk, trunk.padded(sequences)), alone)
+    return max(5e-6, _epsilon(trunk))

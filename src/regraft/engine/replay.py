@@ -4,12 +4,14 @@ torch's checkpoint restores the RNG state on a CPU and on CUDA, but not on MPS, 
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from regraft.engine.patching import current_layout, using_layout
 
 
 class SavedRngState(AbstractContextManager[None]):
@@ -66,4 +68,20 @@ def is_replay(node: Any) -> bool:
 def checkpointing_options(device: torch.device) -> dict[str, Any]:
     """The `gradient_checkpointing_kwargs` for transformers."""
     options = {"use_reentrant": False, "preserve_rng_state": False}
-    return options | {"context_fn": lambda: (nullcontext(), SavedRngState(device))}
+    return options | {"context_fn": lambda: (nullcontext(), _Recomputation(device))}
+
+
+class _Recomputation(SavedRngState):
+    """A layer is recomputed after its forward pass has ended, so it is given that pass's layout again."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._layout, self._undo = current_layout(), ExitStack()
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._undo.enter_context(using_layout(self._layout))
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+        super().__exit__(*error)

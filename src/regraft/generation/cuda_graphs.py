@@ -47,7 +47,14 @@ class CudaGraphs:
         return captured.logits[:rows]
 
     def _capture(self, inputs: Tensor, width: int) -> Tensor:
-        """Capture the graph. This runs the step several times, which is safe: each writes the same KV entries."""
+        """Capture the graph. This runs the step several times: each writes the same KV entries."""
+        states = [buffer.clone() for buffer in self._cache.state_buffers]
+
+        def rewind() -> None:
+            """Recurrent states would advance at each run."""
+            for buffer, state in zip(self._cache.state_buffers, states, strict=True):
+                buffer.copy_(state)
+
         expected = self._decode(inputs[0], inputs[1], width)  # A warm-up, in which libraries initialise themselves.
         try:
             # A failed capture leaves torch's generator unusable, so look first for the syncs that would fail it.
@@ -59,6 +66,7 @@ class CudaGraphs:
             pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 logits = self._decode(inputs[0], inputs[1], width)
+            rewind()
             graph.replay()
             if not torch.allclose(logits.log_softmax(1), expected.log_softmax(1), rtol=0.05, atol=0.05):
                 raise RuntimeError("its replay gives other logits")
@@ -68,5 +76,6 @@ class CudaGraphs:
         except RuntimeError as error:
             log.warning("This model's decoding step cannot be a CUDA graph, so it is slower: %s", summarize(error))
             UNCAPTURABLE.add(self._network)
+            rewind()
             return self._decode(inputs[0], inputs[1], width)
         return expected

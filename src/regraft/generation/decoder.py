@@ -1,7 +1,7 @@
 """A running batch on the packed path: rows join it by a prefill, get a token at each step, and leave when done."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from regraft.core.tokens import Tokens
-from regraft.engine.attention import mask_carrying
 from regraft.engine.cpu.linear import can_prepack, prepacked_linear, streaming_weights
 from regraft.engine.devices import free_memory, to_device
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import micro_batches
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.parallel.sharding import unsharded
-from regraft.engine.passes import ForwardCall
 from regraft.generation.cuda_graphs import UNCAPTURABLE, CudaGraphs
 from regraft.generation.fused_linear import count_weights, fusable_layers, fused_layers, half_precision_linear
-from regraft.generation.kv_cache import DecodeAttention, KVCache, PrefillAttention, SavedKV
+from regraft.generation.kv_cache import DecodeRow, KVCache, PrefillRow, SavedKV
 from regraft.generation.sampling import SampleRequest, sample_tokens
 
 CACHED_PER_TRAINED = 16  # A cached token takes far less memory than a trained one, so the token budget is multiplied.
@@ -36,6 +34,9 @@ class Decoder:
     def __init__(self, head: LanguageHead) -> None:
         self.head, self.engine, self.trunk = head, head.engine, head.engine.trunk
         self.needs_lockstep = False  # Whether each pass fetches weights from the other processes.
+        # A row's recurrent states take as much memory as this many tokens of the KV cache.
+        state_bytes = sum(layer.state_bytes for layer in self.trunk.recurrent_layers)
+        self._state_tokens = state_bytes // self.engine.token_costs.kv_cache
         self._resources = ExitStack()
         self.close()
 
@@ -65,6 +66,11 @@ class Decoder:
         switch = min(self.trunk.rotary_switches, default=np.inf)
         return self.engine.verdict.path == "packed" and len(request.prompt) + new_tokens <= switch
 
+    def reserved_length(self, request: SampleRequest) -> int:
+        """The cache width that a row is counted for: its length and one more growth, not all that it may ever write."""
+        new_tokens = min(request.max_new_tokens, len(request.sample.ids) + CACHE_GROWTH)
+        return len(request.prompt) + new_tokens + self._state_tokens
+
     def add(self, requests: list[SampleRequest]) -> None:
         """Prefill the requests as prefix trees, so that shared tokens are computed once."""
         if not requests:
@@ -73,12 +79,12 @@ class Decoder:
         first_slots = np.cumsum([len(self.rows), *map(len, groups)])
         requests = [request for group in groups for request in group]
         self.rows += requests
-        self.cache.reserve([len(request.ids) for request in requests], self._growth())
-        saved = {r.prompt: self.saved.pop(r.conversation) for r in requests if r.conversation in self.saved}
-        prompts, logits = [Tokens(group[0].ids) for group in groups], dict[int, Tensor]()
-        for indices in micro_batches([[p] for p in prompts], self.engine.inference_max_tokens, prefix_tree=True):
+        self.cache.reserve([len(request.tokens) for request in requests], self._growth())
+        saved = {r.tokens: kv for r in requests if (kv := self._take_saved(r)) is not None}
+        prompts, logits = [group[0].tokens for group in groups], dict[int, Tensor]()
+        for indices in self._prefill_batches(prompts, saved):
             batch, slots = [prompts[i] for i in indices], [slice(*first_slots[i : i + 2]) for i in indices]
-            prefill = PrefillAttention(batch, [saved.get(prompt.ids) for prompt in batch], self.cache, slots)
+            prefill = PrefillRow(batch, list(map(saved.get, batch)), self.cache, slots, self.trunk.min_fork_saving)
             self._announce_pass(len(prefill.layout.ids))
             ids, positions = to_device(np.stack([prefill.layout.ids, prefill.layout.positions]), device)
             states = self._forward(ids, positions, prefill)
@@ -96,8 +102,9 @@ class Decoder:
         self._logits = []
         for slot in reversed(range(len(rows))):
             if (row := rows[slot]).is_done:
-                if row.conversation is not None and sum(len(kv.ids) for kv in self.saved.values()) < self.capacity:
-                    self.saved[row.conversation] = cache.save(slot, row.ids[:-1])
+                saved_tokens = sum(len(kv.ids) + self._state_tokens for kv in self.saved.values())
+                if row.conversation is not None and saved_tokens < self.capacity:
+                    self.saved[row.conversation] = cache.save(slot, row.tokens.ids[:-1])
                 self._remove(slot)
             elif not self.can_decode(row):
                 self.preempted.append(self._remove(slot))
@@ -105,7 +112,7 @@ class Decoder:
             return
         if max(cache.lengths) >= cache.width:
             # The cache is about to grow. If it would pass its capacity, preempt the rows that are cheapest to redo.
-            while len(rows) > 1 and len(rows) * max(map(reserved_length, rows)) > self.capacity:
+            while len(rows) > 1 and len(rows) * max(map(self.reserved_length, rows)) > self.capacity:
                 self.preempted.appendleft(self._remove(cache.lengths.index(min(cache.lengths))))
         cache.reserve([], self._growth())
         ids, positions = [row.sample.ids[-1] for row in rows], cache.lengths
@@ -121,6 +128,22 @@ class Decoder:
         """Make dummy passes until all processes finish, since in lockstep each pass needs every process."""
         while self.needs_lockstep and any(self.engine.world.all_gather(False)):
             self._dummy_pass(0)
+
+    def _take_saved(self, request: SampleRequest) -> SavedKV | None:
+        """What the last turn left, if it is of use. A recurrent state cannot be taken back to an earlier token."""
+        kv = None if request.conversation is None else self.saved.pop(request.conversation, None)
+        if kv is None or not kv.states:
+            return kv
+        continues = request.tokens.ids[:-1][: len(kv.ids)] == kv.ids
+        return kv if continues and all(layer.resumes for layer in self.trunk.recurrent_layers) else None
+
+    def _prefill_batches(self, prompts: list[Tokens], saved: dict[Tokens, SavedKV]) -> Iterator[list[int]]:
+        """Indices of prompts for each pass. Those that go on from a recurrent state share nothing, and go apart."""
+        for resumes in (False, True):
+            members = [i for i, p in enumerate(prompts) if resumes == (p in saved and bool(saved[p].states))]
+            examples, budget = [[prompts[i]] for i in members], self.engine.inference_max_tokens
+            for batch in micro_batches(examples, budget, not resumes, cost=self.engine.sequence_cost):
+                yield [members[i] for i in batch]
 
     def _announce_pass(self, tokens: int) -> None:
         if self.needs_lockstep:
@@ -142,7 +165,7 @@ class Decoder:
         device, half_dtype = self.trunk.device, self.trunk.autocast
         if self.engine.world.sharded or is_plain() or not (layers := fusable_layers(self.head.network)):
             return
-        trial_pass = partial(self._dummy_pass, self.rows[0].prompt[0])
+        trial_pass = partial(self._dummy_pass, self.rows[0].prompt.ids[0])
         if half_dtype:
             if 2 * count_weights(layers) < FOLDED_SHARE * free_memory(device):
                 make_linear = partial(half_precision_linear, half_dtype)
@@ -159,19 +182,13 @@ class Decoder:
         self.trunk.run(self.trunk.packed([Tokens((token,))], False))
 
     def _decode(self, ids: Tensor, positions: Tensor, width: int) -> Tensor:
-        return self.head.logits(self._forward(ids, positions, DecodeAttention(self.cache, positions, width)))
+        return self.head.logits(self._forward(ids, positions, DecodeRow(self.cache, positions, width)))
 
-    def _forward(self, ids: Tensor, positions: Tensor, attention: DecodeAttention | PrefillAttention) -> Tensor:
-        arguments = self.trunk.row_arguments(ids, torch.zeros_like(ids), positions, mask_carrying(attention, len(ids)))
-        return self.trunk.run(ForwardCall(arguments, []))[:, 0]
-
-
-def reserved_length(request: SampleRequest) -> int:
-    """The cache width that a row is counted for: its length and one more growth, not all that it may ever write."""
-    return len(request.prompt) + min(request.max_new_tokens, len(request.sample.ids) + CACHE_GROWTH)
+    def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow) -> Tensor:
+        return self.trunk.run(self.trunk.row_call(row, ids, torch.zeros_like(ids), positions, []))[:, 0]
 
 
 def group_by_prompt(requests: Iterable[SampleRequest]) -> list[list[SampleRequest]]:
     """Group the requests by prompt, shortest first. A preempted request's sampled tokens count as prompt."""
-    ordered = sorted(requests, key=lambda request: (len(request.ids), request.ids))
-    return [list(group) for _, group in groupby(ordered, key=lambda request: request.ids)]
+    ordered = sorted(requests, key=lambda request: (len(request.tokens), request.tokens.key))
+    return [list(group) for _, group in groupby(ordered, key=lambda request: request.tokens.key)]

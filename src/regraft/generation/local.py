@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation.decoder import Decoder, group_by_prompt, reserved_length
+from regraft.generation.decoder import Decoder, group_by_prompt
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, sample_tokens
 
@@ -99,9 +99,10 @@ class LocalSampler(Sampler):
     def _admit(self, whole_groups: bool) -> list[SampleRequest]:
         """Take as many requests from the queue as the KV cache has room for."""
         queue, running, admitted = self.queue, self.decoder.rows, list[SampleRequest]()
-        longest = max(map(reserved_length, running), default=0)
+        longest = max(map(self.decoder.reserved_length, running), default=0)
         while queue and self.decoder.can_decode(queue[0]):
-            longest, batch_size = max(longest, reserved_length(queue[0])), len(running) + len(admitted) + 1
+            longest = max(longest, self.decoder.reserved_length(queue[0]))
+            batch_size = len(running) + len(admitted) + 1
             if batch_size > 1 and batch_size * longest > self.decoder.capacity:
                 break
             admitted.append(queue.popleft())
@@ -125,7 +126,7 @@ class LocalSampler(Sampler):
         def are_done(ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
             return torch.tensor([request.is_done for request in requests], device=ids.device)
 
-        ids = torch.tensor([requests[0].ids] * len(requests), device=engine.trunk.device)
+        ids = torch.tensor([requests[0].tokens.ids] * len(requests), device=engine.trunk.device)
         engine.tokens += ids.numel() - len(requests)
         # The checkpoint's penalties would change the distribution from the one that training sees.
         saved_config, network.generation_config = network.generation_config, type(network.generation_config)()

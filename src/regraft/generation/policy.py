@@ -192,7 +192,7 @@ class Policy(TextModel):
         params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p)
         limit = decoding.max_new_tokens or self.max_length
         return [
-            SampleRequest(prompt.ids, min(limit, self.max_length - len(prompt)), seed, params, should_stop)
+            SampleRequest(prompt, min(limit, self.max_length - len(prompt)), seed, params, should_stop)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.settings import Names, Settings
-from regraft.core.tokens import sequence_for_targets
+from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
 from regraft.generation.policy import Decoding, Policy
 from regraft.generation.sampler import Requests, Sampler, Until
@@ -52,7 +52,7 @@ class RemoteSampler(Sampler):
         self.policy, self.world, self.decoding, self._output = policy, policy.world, decoding, output.resolve()
         self._pool = ServerPool(settings.server, settings.server_timeout, settings.server_retries)
         self._adapters: list[Path] = []  # The newest last. An older one may still serve `prefetch`.
-        self._prefetched: dict[tuple[tuple[int, ...], Seed], Future[Sample]] = {}  # By prompt and seed.
+        self._prefetched: dict[tuple[Tokens, Seed], Future[Sample]] = {}  # By prompt and seed.
         self._in_flight: dict[int, Future[Sample]] = {}  # By the requests' numbers. Only in the main process.
         self._preferred_servers: dict[int, int] = {}  # By conversation.
         self._folder: Path | None = None
@@ -76,7 +76,7 @@ class RemoteSampler(Sampler):
     def prefetch(self, requests: Sequence[SampleRequest]) -> None:
         """Start the requests on the latest weights. A later `submit` of the same prompt and seed gets the result."""
         if self.world.is_main and self._adapters:
-            self._prefetched = {(r.prompt, r.seed): self._send(r, hash(r.prompt)) for r in requests}
+            self._prefetched = {(r.prompt, r.seed): self._send(r, hash(r.prompt.ids)) for r in requests}
 
     def close(self) -> None:
         self._pool.closed.set()
@@ -91,7 +91,7 @@ class RemoteSampler(Sampler):
 
     def _poll(self, submitted: Requests, seconds: float) -> dict[int, Sample]:
         for number, request in submitted.items():
-            preferred = hash(request.prompt)  # All samples and turns of a prompt go to the server that has it cached.
+            preferred = hash(request.prompt.ids)  # A prompt's samples and turns go to the server that has it cached.
             if request.conversation is not None:
                 preferred = self._preferred_servers.setdefault(request.conversation, preferred)
             prefetched = self._prefetched.pop((request.prompt, request.seed), None)
@@ -106,7 +106,7 @@ class RemoteSampler(Sampler):
 
     def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
         return NEUTRAL | {
-            "prompt": list(request.prompt),
+            "prompt": list(request.prompt.ids),
             "max_tokens": request.max_new_tokens,
             "seed": xxhash.xxh3_64_intdigest(repr(request.seed).encode()) >> 1,
             "temperature": request.params.temperature,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import RunError
+from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.logits.logprobs import token_entropy, vocab_logprobs
 
@@ -43,7 +44,7 @@ class Sample:
 class SampleRequest:
     """One sequence to sample, and its sample so far."""
 
-    prompt: tuple[int, ...]
+    prompt: Tokens
     max_new_tokens: int
     seed: Seed  # Each request has a generator to itself, so its sample does not depend on its batch.
     params: SamplingParams
@@ -57,9 +58,9 @@ class SampleRequest:
         self.rng = np.random.default_rng(self.seed)
 
     @property
-    def ids(self) -> tuple[int, ...]:
+    def tokens(self) -> Tokens:
         """The prompt, and what has been sampled so far."""
-        return (*self.prompt, *self.sample.ids) if self.sample.ids else self.prompt
+        return self.prompt.with_ids([*self.prompt.ids, *self.sample.ids]) if self.sample.ids else self.prompt
 
     @property
     def tokens_left(self) -> int:

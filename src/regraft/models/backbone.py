@@ -160,6 +160,7 @@ class Backbone(nn.Module):
             raise ModelError(f"The adapter has weights that this model has no place for, such as {min(unexpected)}.")
         self._peft_model = [peft_model]
         self._use_fast_layers()
+        self.engine.trunk.hook_tokenwise_layers()
 
     def drop_idle_adapter(self) -> None:
         """Remove a new adapter that has not been trained yet, and so only costs time."""
@@ -236,11 +237,12 @@ class Backbone(nn.Module):
         try:
             engine = Engine(
                 trunk_of(self.network),
-                force_padded=self.placement.force_padded or self.network.config.is_encoder_decoder,
+                force_padded=self.placement.force_padded,
                 bidirectional=bidirectional,
                 autocast=None if self.precision in ("fp32", "int8") else DTYPES[self.precision],
                 max_tokens=self.placement.max_tokens,
                 world=self.placement.world,
+                check_gradients=self.placement.training or self.placement.inspecting,
             )
         except (RegraftError, torch.OutOfMemoryError):
             raise

@@ -19,7 +19,6 @@ from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.engine import Engine
 from regraft.engine.logits.head_only import head_logits
-from regraft.engine.probe import trial_sequences
 from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.embedders.sentence_format import is_cross_encoder, length_limit, logit_score
@@ -245,7 +244,7 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
     """The pooling under which `native_logits` gives the classifier's own logits. None if there is none."""
     if network.config.is_encoder_decoder:
         return None
-    sequences = trial_sequences(engine.trunk)
+    sequences = engine.trunk.trial_sequences()
     expected = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
     errors = {}
     for name in ("last",) if engine.decoder else ("cls", "mean", "last"):

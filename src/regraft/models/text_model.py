@@ -81,7 +81,7 @@ class TextModel(Model):
             "architecture": backbone.network.config.model_type,
             "path": engine.verdict.path,
             "reason": engine.verdict.reason,
-            "shares_prefixes": engine.causal and engine.verdict.path == "packed",
+            "shares_prefixes": engine.causal and engine.verdict.path != "padded",
             "tokenizer": backbone.tokenizer_source.name,
             "pooling": None,
             **self.saved_settings(),

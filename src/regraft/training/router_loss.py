@@ -10,7 +10,6 @@ from torch import Tensor
 from regraft.core.errors import SettingsError, summarize
 from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
-from regraft.engine.probe import trial_sequences
 from regraft.models.model import Model
 from regraft.training.objective import LastPart, Update
 
@@ -21,7 +20,7 @@ class RouterLoss:
         self.top_k: Any = getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None)
         try:
             with torch.no_grad():
-                self._loss(trial_sequences(engine.trunk))
+                self._loss(engine.trunk.trial_sequences())
         except (AttributeError, TypeError, RuntimeError) as error:
             problem = f"A {config.model_type} model shows no routers ({summarize(error)})"
             raise SettingsError(f"{problem}. Set train.router_loss=0.") from error

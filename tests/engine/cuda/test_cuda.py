@@ -43,9 +43,9 @@ def strictly(caplog):
 
 def run_on_cuda(settings, output="cuda"):
     """Its steps. Every backbone must have taken the packed path."""
-    verdicts, choose = [], probe.choose_path
+    verdicts, choose = [], probe.PathTrial.choose_path
     with pytest.MonkeyPatch.context() as patch, pretend_cuda():
-        patch.setattr(probe, "choose_path", lambda *given: verdicts.append(choose(*given)) or verdicts[-1])
+        patch.setattr(probe.PathTrial, "choose_path", lambda *given: verdicts.append(choose(*given)) or verdicts[-1])
         assert regraft.train(output=output, **settings | {"device": "cuda"}).device.type == "cuda"
     assert verdicts and [verdict.reason for verdict in verdicts if verdict.path != "packed"] == []
     return tiny.read_metrics(Path(output))[0]

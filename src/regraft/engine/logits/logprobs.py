@@ -16,7 +16,6 @@ from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.logits.fp32_output import Fp32Logits
 from regraft.engine.logits.head_only import head_logits
-from regraft.engine.probe import trial_sequences
 
 LOGITS_AT_ONCE = 1 << 24
 FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
@@ -59,7 +58,7 @@ class LanguageHead:
 
     def __init__(self, network: Any, engine: Engine) -> None:
         self.network, self.engine = network, engine
-        sequence = trial_sequences(engine.trunk)[0]
+        sequence = engine.trunk.trial_sequences()[0]
         with torch.no_grad():
             with self._fp32_logits():
                 expected = engine.run_with_head(network, sequence).logits[0].float().log_softmax(-1)

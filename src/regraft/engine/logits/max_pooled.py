@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.engine.passes import capture_input
+from regraft.engine.patching import capture_input
 
 
 class MaxPooledLogits:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from regraft.engine.attention import PackedMask, PackedRow, mask_carrying, row_carried_by
+from regraft.engine.attention import PackedMask, PackedRow, mask_carrying
 from regraft.engine.eager_attention import AttentionOptions
 from regraft.engine.layout import RowLayout
 from regraft.engine.parallel.world import World
@@ -27,8 +27,7 @@ def run_sequence_parallel(run: Callable[[ForwardCall], Tensor], call: ForwardCal
     arguments = {
         name: value[:, columns] if isinstance(value, Tensor) else value for name, value in call.arguments.items()
     }
-    layout = row_carried_by(call.arguments["attention_mask"]).layout
-    arguments["attention_mask"] = mask_carrying(_ShardedRow(layout, world.device, group), slice_size)
+    arguments["attention_mask"] = mask_carrying(_ShardedRow(call.layout.layout, world.device, group), slice_size)
     states = run(ForwardCall(arguments, []))
     shards = [torch.empty_like(states) for _ in range(ranks)]
     distributed.all_gather(shards, states.detach().contiguous(), group)
@@ -42,9 +41,7 @@ class _ShardedRow(PackedRow):
         super().__init__(layout, device)
         self._group = group
 
-    def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
         """Attend over the whole row by all-to-all. Inputs and result: [this rank's tokens, heads, head_dim]."""
         ranks, tokens = self._group.size(), len(self.layout.ids)
         if key.shape[1] % ranks:
@@ -53,7 +50,9 @@ class _ShardedRow(PackedRow):
         def gather_tokens(states: Tensor) -> Tensor:
             return self._all_to_all(states.unflatten(1, (ranks, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
 
-        result = super().attend(module, gather_tokens(query), gather_tokens(key), gather_tokens(value), mask, options)
+        if options.sinks is not None:
+            options = options._replace(sinks=options.sinks.chunk(ranks)[self._group.rank()])
+        result = super().attend(gather_tokens(query), gather_tokens(key), gather_tokens(value), mask, options)
         result = nn.functional.pad(result, (0, 0, 0, 0, 0, ranks * len(query) - tokens))
         return self._all_to_all(result.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)
 

@@ -62,7 +62,7 @@ class CompletionResponse(ABC):
         """The text and logprobs of `choices[index]`, from token `start` on. Earlier tokens were already streamed."""
 
     def text(self, row: SampleRequest, is_reply: bool) -> str:
-        return self.model.decode_completion(row.prompt, row.sample.ids, self.stops, is_reply, row.is_done)
+        return self.model.decode_completion(row.prompt.ids, row.sample.ids, self.stops, is_reply, row.is_done)
 
     def take_delta(self, index: int, key: str, text: str) -> str:
         sent = self._sent_texts[index].get(key, "")
@@ -71,7 +71,7 @@ class CompletionResponse(ABC):
 
     def token_text(self, token: int) -> str:
         """A token's text, decoded after another token so that a leading space is kept."""
-        decode, anchor = self.model.backbone.tokenizer.decode, self.rows[0].prompt[0]
+        decode, anchor = self.model.backbone.tokenizer.decode, self.rows[0].prompt.ids[0]
         return str(decode([anchor, token])).removeprefix(decode([anchor]))
 
     def _on_token(self, index: int) -> None:
@@ -89,7 +89,7 @@ class CompletionResponse(ABC):
         finish_reason = row.sample.finish_reason if row.is_done else None
         choice = {"index": index, "finish_reason": finish_reason, **self.choice(index, start)}
         if self.body.return_token_ids:
-            choice |= {"token_ids": row.sample.ids[start:], "prompt_token_ids": None if start else row.prompt}
+            choice |= {"token_ids": row.sample.ids[start:], "prompt_token_ids": None if start else row.prompt.ids}
         if self.body.stream:
             self._send_chunk({"choices": [choice]})
         if row.is_done:
