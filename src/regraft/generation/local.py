@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation.decoder import Decoder, group_by_prompt
+from regraft.generation.decoder import group_by_prompt
+from regraft.generation.packed_decoder import PackedDecoder
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, sample_tokens
 
@@ -21,7 +22,7 @@ class LocalSampler(Sampler):
 
     def __init__(self, head: LanguageHead) -> None:
         super().__init__()
-        self.head, self.world, self.decoder = head, head.engine.world, Decoder(head)
+        self.head, self.world, self.decoder = head, head.engine.world, PackedDecoder(head)
         self.queue: deque[SampleRequest] = deque()  # Waiting for room in the decoder's batch.
         self._assigned: Requests = {}  # The unfinished requests whose samples this process reports.
         self._is_assigned: dict[int, bool] = {}  # For each open conversation, whether it is in this process.
@@ -64,7 +65,7 @@ class LocalSampler(Sampler):
             if is_assigned:
                 self._assigned[number] = request
             # We cannot keep the passes of `generate` in lockstep, so under FSDP every process runs all of those.
-            if is_assigned or (self.decoder.needs_lockstep and not self.decoder.can_decode(request)):
+            if is_assigned or (self.decoder.needs_lockstep and not self._can_decode(request)):
                 to_run.append(request)
         return to_run
 
@@ -72,8 +73,8 @@ class LocalSampler(Sampler):
         if until is Until.NEXT_TOKEN:
             self.queue.extend(requests)
         else:
-            to_decode = [*chain(*group_by_prompt(filter(self.decoder.can_decode, requests)))]
-            for group in group_by_prompt(filterfalse(self.decoder.can_decode, requests)):
+            to_decode = [*chain(*group_by_prompt(filter(self._can_decode, requests)))]
+            for group in group_by_prompt(filterfalse(self._can_decode, requests)):
                 self._generate(group)
             # Later turns go before the requests that have not begun, since their saved KV caches take memory.
             self.queue.extendleft(reversed(to_decode))
@@ -83,7 +84,7 @@ class LocalSampler(Sampler):
         """The scheduling loop: admit what fits, decode a round, and queue what was preempted."""
         decoder, is_serving = self.decoder, until is Until.NEXT_TOKEN
         while decoder.rows or self.queue:
-            if decoder.rows or decoder.can_decode(self.queue[0]):
+            if decoder.rows or self._can_decode(self.queue[0]):
                 decoder.add(self._admit(whole_groups=not is_serving))
                 for _ in range(1 if is_serving else TOKENS_PER_ROUND):
                     if decoder.rows:
@@ -96,11 +97,15 @@ class LocalSampler(Sampler):
                 break
         decoder.wait_for_other_processes()
 
+    def _can_decode(self, request: SampleRequest) -> bool:
+        return self.head.engine.verdict.path == "packed"
+
     def _admit(self, whole_groups: bool) -> list[SampleRequest]:
         """Take as many requests from the queue as the KV cache has room for."""
         queue, running, admitted = self.queue, self.decoder.rows, list[SampleRequest]()
+        first = (running or queue)[0]
         longest = max(map(self.decoder.reserved_length, running), default=0)
-        while queue and self.decoder.can_decode(queue[0]):
+        while queue and self._can_decode(queue[0]) and self.decoder.can_share_batch(first, queue[0]):
             longest = max(longest, self.decoder.reserved_length(queue[0]))
             batch_size = len(running) + len(admitted) + 1
             if batch_size > 1 and batch_size * longest > self.decoder.capacity:

@@ -63,12 +63,20 @@ class SampleRequest:
         return self.prompt.with_ids([*self.prompt.ids, *self.sample.ids]) if self.sample.ids else self.prompt
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.sample.ids)
+
+    @property
     def tokens_left(self) -> int:
         return self.max_new_tokens - len(self.sample.ids)
 
     @property
     def is_done(self) -> bool:
         return self.sample.ended or self.cancelled or self.tokens_left <= 0
+
+    def continues(self, ids: tuple[int, ...]) -> bool:
+        """Whether its tokens are these and at least one more."""
+        return self.tokens.ids[:-1][: len(ids)] == ids
 
     def add_token(self, token: int, logprob: float, full_logprob: float, entropy: float) -> None:
         sample = self.sample
