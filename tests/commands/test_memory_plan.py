@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from regraft.commands.memory_plan import Device, estimate_memory
+import regraft
+from regraft.commands.memory_plan import Device, estimate_memory, target_device
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.parallel.world import World
 
 import tiny
+from pretend_cuda import GPU, T4, pretend_cuda
 from recipes import recipe
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -57,3 +59,17 @@ def test_a_config_is_enough_and_each_change_that_is_offered_fits(cli):
     for offer in offers:
         assert "That fits." in cli(*words, *offer.split())[1]
     assert not Path("runs").exists()
+
+
+def test_the_plan_of_qlora_on_a_t4_has_the_weights_that_the_run_holds(backbone):
+    folder = backbone("mixtral", auto=AutoModelForCausalLM, hidden_size=64, intermediate_size=128)
+    settings = recipe("sft", backbone) | {"model": folder, "adapter.rank": 2, "model.quantize": "nf4"}
+    regraft.train(output="first", **settings | {"train.max_steps": 1})
+    further = settings | {"model": "first", "model.quantize": None}
+    for given in (settings, settings | {"model.experts": False}, further):
+        asked = make_recipe(None, given)
+        with pretend_cuda(capability=T4):
+            planned = estimate_memory(asked, target_device("cuda", None))["weights"]
+            weights = list(prepare(asked, World(GPU)).stepper.model.parameters())
+        held = [*weights, *(weight.absmax for weight in weights if hasattr(weight, "absmax"))]
+        assert planned == pytest.approx(sum(tensor.untyped_storage().nbytes() for tensor in held), rel=0.001)

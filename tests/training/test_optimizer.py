@@ -204,6 +204,13 @@ def test_the_fp16_loss_scale_halves_on_overflow_doubles_after_1000_updates_and_r
     assert step(1.0) == (True, 1, [8192, 0])
 
 
+def test_a_run_that_goes_on_in_fp16_from_another_precision_starts_with_the_usual_loss_scale():
+    group, world = ParameterGroup(dict(torch.nn.Linear(1, 1).named_parameters()), 0.1), World(torch.device("cpu"))
+    earlier, later = (Optimizer([group], TrainSettings(precision=precision), world) for precision in ("bf16", "fp16"))
+    later.restore(earlier.tensors())
+    assert later.tensors()["scaling"].tolist() == [1024, 0]
+
+
 def test_a_checkpoints_weight_of_another_shape_is_refused_and_not_broadcast():
     group = ParameterGroup({"rows": torch.nn.Parameter(torch.zeros(3, 4))}, 0.1)
     optimizer = Optimizer([group], TrainSettings(), World(torch.device("cpu")))

@@ -17,8 +17,9 @@ from regraft.engine.logits.logprobs import LOGITS_AT_ONCE
 from regraft.engine.parallel.sharding import can_shard_embeddings
 from regraft.generation.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
-from regraft.models.adapters.quantize import published_quantization
+from regraft.models.adapters.quantize import quantizable_weights
 from regraft.models.by_name import locate
+from regraft.models.load_plan import adapts_experts, default_quantization
 from regraft.models.loading.network import (
     language_class,
     load_config,
@@ -53,15 +54,25 @@ class Device(NamedTuple):
     precision: str
 
 
+class Matrix(NamedTuple):
+    name: str
+    size: int
+    lora_size: int  # At a rank of 1.
+    kind: str  # `linear`, `experts`, or `other`, which is neither adapted nor quantized.
+
+
 class ParameterCounts(NamedTuple):
     config: Any
-    matrices: list[tuple[str, int, int]]  # For each one in the layers: its name, its size, and LoRA's at a rank of 1.
+    matrices: list[Matrix]  # Those in the layers.
     others: int  # Parameters of embeddings, heads and norms, which are not quantized.
     shardable: int  # The input embeddings' parameters, if FSDP can shard them.
 
+    def size_of(self, kind: str) -> int:
+        return sum(matrix.size for matrix in self.matrices if matrix.kind == kind)
+
     @property
     def in_layers(self) -> int:
-        return sum(size for _, size, _ in self.matrices)
+        return sum(matrix.size for matrix in self.matrices)
 
     @property
     def total(self) -> int:
@@ -113,34 +124,43 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
     shards: int = workers // parallel.sequence if parallel.strategy == "fsdp" else parallel.tensor
     fsdp_size: int = workers // parallel.tp_size if parallel.strategy == "fsdp" else 1
     counts = _count_parameters(model.name, model.revision, task.model_type.kind == "policy", model.trust_remote_code)
-    rank = recipe.adapter.rank or locate(model.name, model.revision).adapter.get("r")
+    source = locate(model.name, model.revision)
+    rank = recipe.adapter.rank or source.adapter.get("r")
+    quantization = model.quantize or default_quantization(source, counts.config, task.model_type.kind)
+    with_experts = (not source.adapter or adapts_experts(source)) if model.experts is None else model.experts
     elsewhere = 0 if rank else 1 - 1 / fsdp_size  # The share of a sharded embedding that other processes hold.
 
     def outside_layers(counts: ParameterCounts) -> float:
         return counts.others - counts.shardable * elsewhere
 
-    def frozen_bytes(counts: ParameterCounts, matrix_itemsize: float = itemsize) -> float:
-        return counts.in_layers * matrix_itemsize / shards + outside_layers(counts) * itemsize
+    def frozen_bytes(counts: ParameterCounts, quantization: str) -> float:
+        if quantization == "none":
+            return (counts.in_layers / shards + outside_layers(counts)) * itemsize
+        linear, experts = counts.size_of("linear"), counts.size_of("experts") if with_experts else 0
+        plain = (counts.in_layers - linear - experts) / shards + outside_layers(counts)
+        # FSDP leaves quantized experts whole.
+        return plain * itemsize + (linear / shards + experts) * QUANTIZED_BYTES[quantization]
 
     def trained_count(counts: ParameterCounts) -> float:
         if not rank:
             return counts.in_layers / shards + outside_layers(counts)
         names = recipe.adapter.targets or [ALL_LINEAR]
         target = ".*" if ALL_LINEAR in names else rf"(.*\.)?({'|'.join(map(re.escape, names))})(\.weight)?"
-        return int(rank) * sum(lora_size for name, _, lora_size in counts.matrices if re.fullmatch(target, name))
+        kinds = ("linear", "experts") if with_experts else ("linear",)
+        adapted = (matrix for matrix in counts.matrices if matrix.kind in kinds and re.fullmatch(target, matrix.name))
+        return int(rank) * sum(matrix.lora_size for matrix in adapted)
 
     trained = trained_count(counts)
     usage = {"libraries": GPU_LIBRARIES if device.is_gpu else CPU_LIBRARIES, "weights": 4 * trained}
     if rank:
-        quantization = model.quantize or published_quantization(counts.config) or ""
-        usage["weights"] += frozen_bytes(counts, QUANTIZED_BYTES.get(quantization, itemsize))
+        usage["weights"] += frozen_bytes(counts, quantization)
     for role, (name, is_trained, has_lm_head) in task.companions(recipe).items():
         revision = None if name else model.revision
         other = _count_parameters(name or model.name, revision, has_lm_head, model.trust_remote_code)
         if name is None and rank:  # It shares the model's frozen weights, unless those are sharded.
-            size = frozen_bytes(other) - other.others * itemsize if shards > 1 else 0
+            size = frozen_bytes(other, quantization) - other.others * itemsize if shards > 1 else 0
         elif rank or (name and not is_trained):
-            size = frozen_bytes(other)
+            size = frozen_bytes(other, default_quantization(locate(name or model.name, revision), other.config))
         else:
             size = 0 if is_trained else 4 * trained_count(other)
         if is_trained:
@@ -151,7 +171,10 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
     with_moments = trained - (counts.others - counts.shardable) * elsewhere
     usage |= {"optimizer": MOMENT_BYTES[train.optimizer] * with_moments, "gradients": 4 * trained}
     free = max(_capacity(recipe, device) - sum(usage.values()), 0)
-    return usage | _token_memory(recipe, device, counts, itemsize, shards, free, bool(rank))
+    usage |= _token_memory(recipe, device, counts, itemsize, shards, free, bool(rank))
+    if quantization != "none":  # A quantized base is sampled from as it is.
+        usage["weights for sampling"] = 0
+    return usage
 
 
 def _token_memory(
@@ -183,7 +206,7 @@ def _token_memory(
         activations += 2 * counts.in_layers  # Autocast keeps a half-precision copy of each trained matrix.
     if rollout is None or rollout.server:
         return {"activations": activations, "cache": 0, "weights for sampling": 0}
-    copy = counts.total * itemsize if shards == 1 and recipe.model.quantize in (None, "none") else 0
+    copy = counts.total * itemsize if shards == 1 else 0
     return {
         "activations": activations,
         "cache": min(cached_tokens, rows * length) * costs.kv_cache / parallel.tensor,
@@ -232,11 +255,13 @@ def _count_parameters(name: str, revision: str | None, has_lm_head: bool, trust:
         raise ModelError(f"{name} cannot be built from its config: {summarize(error)}") from error
     trunk = text_part(trunk_of(network))
     embeddings = {module.weight for module in trunk.modules() if isinstance(module, nn.Embedding)}
+    quantizable = (getattr(module, name) for module, name in quantizable_weights(trunk, experts=True))
+    kinds = {weight: "experts" if weight.ndim == 3 else "linear" for weight in quantizable}
     matrices = [
-        (path, weight.numel(), math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]))
+        Matrix(path, weight.numel(), math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]), kinds.get(weight, "other"))
         for path, weight in trunk.named_parameters()
         if weight.ndim > 1 and weight not in embeddings
     ]
-    others = sum(weight.numel() for weight in network.parameters()) - sum(size for _, size, _ in matrices)
+    others = sum(weight.numel() for weight in network.parameters()) - sum(matrix.size for matrix in matrices)
     shardable = network.get_input_embeddings().weight.numel() if can_shard_embeddings(network) else 0
     return ParameterCounts(config, matrices, others, shardable)

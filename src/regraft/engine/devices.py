@@ -30,9 +30,11 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if pinned else tensor.to(device)
 
 
-def default_precision(device: torch.device) -> Literal["fp32", "bf16"]:
-    """Choose bf16 only where it is native: most CPUs emulate it, several times more slowly than fp32."""
-    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+def default_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
+    """Choose half precision only where it is native: most CPUs emulate it, several times more slowly than fp32."""
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
 
 
 def default_max_tokens(units: int) -> int:

@@ -1,13 +1,16 @@
 """A transformers model with its tokenizer, its adapter and the engine that runs it."""
 
+import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from regraft.core.errors import ModelError, RegraftError, SettingsError, summarize
+from regraft.core.progress import log
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
 from regraft.engine.cpu.matmul import use_onednn_matmuls
@@ -20,11 +23,14 @@ from regraft.inputs.text import LENGTH_CAP
 from regraft.models.adapters import experts, lora, quantize, saved
 from regraft.models.load_plan import LoadPlan, Placement, adapts_experts, check_sharding, quantization_of
 from regraft.models.loading import network as networks
+from regraft.models.loading import published, recurrent_kernels
 from regraft.models.loading.chat_templates import named_template, use_template
 from regraft.models.loading.load_report import LoadReport, damage_message, group_by_layer
 from regraft.models.loading.network import head_names, quiet_transformers, text_part, trunk_of
 from regraft.models.loading.offline import check_cache_complete
+from regraft.models.loading.overflow import overflows_fp16
 from regraft.models.loading.source import Source
+from regraft.models.loading.streaming import WeightStream
 from regraft.models.loading.tokenizer import find_tokenizer
 from regraft.models.loading.vocabulary import add_tokens, fit_embeddings
 from regraft.models.saving.card import without_paths
@@ -46,6 +52,21 @@ class Backbone(nn.Module):
     @quiet_transformers()
     def __init__(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         super().__init__()
+        bidirectional = getattr(spec.config, "is_causal", True) is False
+        if bidirectional:
+            spec.config.is_causal = True  # The engine opens the attention, once it knows that this is a decoder.
+        bidirectional = bidirectional if spec.bidirectional is None else spec.bidirectional
+        self._load(source, settings, placement, spec)
+        if self.precision == default_precision(placement.device) == "fp16":
+            if engine := self._engine_in_fp16(bidirectional):
+                self.engine = engine
+                return
+            del self.network, self._peft_model
+            gc.collect()
+            self._load(source, settings, replace(placement, precision="fp32"), spec)
+        self.engine = self._build_engine(bidirectional)
+
+    def _load(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         self.source, self.placement, self.auto = source, placement, spec.auto
         self.precision = placement.precision or default_precision(placement.device)
         check_cache_complete(source, spec.kind, not settings.tokenizer)
@@ -68,11 +89,8 @@ class Backbone(nn.Module):
             for base in self.base.lineage:
                 _ = base.identity  # Cache it now, since the files may change before the model is saved.
 
-        bidirectional = getattr(spec.config, "is_causal", True) is False
-        if bidirectional:
-            spec.config.is_causal = True  # The engine opens the attention, once it knows that this is a decoder.
         dtype = DTYPES[self.precision if plan.frozen else "fp32"]
-        self._load_root(spec, settings, dtype)
+        self._quantized_weights = self._load_root(spec, settings, dtype)
         classifier = head_names(self.network) if lora.peft_task(self.network) == "SEQ_CLS" else []
         heads = {weight for name in classifier for weight in self.network.get_submodule(name).float().parameters()}
         base_rows = len(self.network.get_input_embeddings().weight)
@@ -96,7 +114,6 @@ class Backbone(nn.Module):
             sharding.shard(self.network, trunk, dtype, compute_dtype, placement.world, heads, plan.has_adapter)
         elif not getattr(self.network, "is_quantized", False):
             self.network.to(placement.device)
-        self.engine = self._build_engine(bidirectional if spec.bidirectional is None else spec.bidirectional)
 
     @property
     def peft_model(self) -> Any | None:
@@ -188,14 +205,21 @@ class Backbone(nn.Module):
         base = {"name": without_paths(self.base.name), "revision": self.base.revision}
         return {"base": base, "published_dtype": self.source.published_dtype}
 
-    def _load_root(self, spec: NetworkSpec, settings: ModelSettings, dtype: torch.dtype) -> None:
-        """Load the full model under any adapters."""
+    def _load_root(self, spec: NetworkSpec, settings: ModelSettings, dtype: torch.dtype) -> dict[Tensor, nn.Module]:
+        """Load the full model under any adapters. Returns the quantized forms of the weights that have one already."""
         root, trust = self.source.root, settings.trust_remote_code
         self._rounded_as = quantize.published_quantization(spec.config)  # The weights already have its values.
         load_dtype = "auto" if self.plan.stays_memory_mapped else dtype
-        self.network, missing, unexpected = networks.load_network(
-            root, spec.auto, spec.config, load_dtype, trust, self.placement.device, settings.hub_kernels
-        )
+        config = published.dequantizing(spec.config) if self.plan.dequantizes else spec.config
+        stream, device = WeightStream(self.plan, self.placement.world), self.placement.device
+        with stream.reading():
+            self.network, missing, unexpected = networks.load_network(
+                root, spec.auto, config, load_dtype, trust, device, settings.hub_kernels
+            )
+        if device.type == "cuda":
+            recurrent_kernels.keep_projections_in_use(self.network)
+            if not settings.hub_kernels:
+                recurrent_kernels.suggest(recurrent_kernels.missing_packages(self.network))
         generation = self.source.json("generation_config.json") if self.source.adapter and self.source.manifest else {}
         if generation and self.network.can_generate():  # An adapter keeps the end tokens that it was trained with.
             self.network.generation_config = GenerationConfig.from_dict(generation)
@@ -207,6 +231,21 @@ class Backbone(nn.Module):
         head = (*(f"{name}." for name in head_names(self.network)), "pooler.")
         networks.refuse_missing(root, {name for name in missing if not name.startswith(head)})
         self.untrained_head = missing if self.network.base_model is not self.network else set()
+        return stream.quantized
+
+    def _engine_in_fp16(self, bidirectional: bool) -> Engine | None:
+        """The engine, or None after a notice if this model cannot run in fp16."""
+        try:
+            engine = self._build_engine(bidirectional)
+            if not overflows_fp16(engine, self.tokenizer):
+                return engine
+            reason = "its activations are too large"
+        except torch.OutOfMemoryError:
+            raise
+        except (ModelError, RuntimeError) as error:
+            reason = summarize(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+        log.warning("%s cannot run in fp16 (%s), so it is loaded in fp32.", self.source.name, reason)
+        return None
 
     def _quantize_and_attach(
         self, adapter: Source | None, kind: str, with_experts: bool, merge: bool, new_rows: int = 0
@@ -216,7 +255,10 @@ class Backbone(nn.Module):
         if merge and kind not in ("none", self._rounded_as):
             quantize.round_weights(layers, kind, with_experts)
         elif not (merge or kind == "none" or getattr(self.network, "is_quantized", False)):
-            quantize.quantize(self.network, layers, kind, world.device, with_experts, world.fsdp)
+            quantize.quantize(
+                self.network, layers, kind, world.device, with_experts, world.fsdp, self._quantized_weights
+            )
+            self._quantized_weights.clear()
         if adapter is None:
             return
         if merge:

@@ -11,6 +11,7 @@ from regraft.engine.parallel.world import World
 from regraft.models.adapters import lora
 from regraft.models.adapters.quantize import published_quantization
 from regraft.models.embedders.sentence_format import angle_config
+from regraft.models.loading.published import DEQUANTIZED_METHODS, quantization_config
 from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings, ModelSettings
 
@@ -53,18 +54,25 @@ class LoadPlan:
         self.frozen = self.has_adapter or not placement.training
 
         published = published_quantization(config)
-        default = quantization_of(source) if is_adapter and source.manifest else published or "none"
-        self.quantize: str = settings.quantize or default
+        self.quantize: str = settings.quantize or default_quantization(source, config, kind)
         if self.quantize != "none" and not self.frozen:
             fix = ", or model.quantize=none to train a copy in full precision" if self.quantize == published else ""
             raise SettingsError(f"A model.quantize={self.quantize} base is frozen. To train it, set adapter.rank{fix}.")
         self.experts = (not self.adapter or adapts_experts(source)) if settings.experts is None else settings.experts
         check_sharding(placement.world, config, self.quantize, bool(self.adapter and source.adapter.get("use_dora")))
 
-        merges = placement.merged or self.adapters_to_merge
-        self.stays_quantized = self.frozen and not merges and published in (None, self.quantize)  # If published so.
+        self.merges = placement.merged or bool(self.adapters_to_merge)
+        quantization, on_gpu = quantization_config(config), placement.device.type == "cuda"
+        # If it is published quantized.
+        self.stays_quantized = self.frozen and not self.merges and self.quantize == (published or "none")
+        # The hub's kernels for these formats are for inference, and take no adapter.
+        has_kernels = (
+            settings.hub_kernels and on_gpu and self.stays_quantized and not (placement.training or is_adapter)
+        )
+        self.dequantizes = quantization.get("quant_method") in DEQUANTIZED_METHODS and not has_kernels
+        self.loads_quantized = bool(quantization) and not self.dequantizes
         # In the dtype that they are stored in, weights stay mapped from their files until each layer is sharded.
-        is_changed = self.adapters_to_merge or published or self.quantize != "none"
+        is_changed = self.adapters_to_merge or quantization or self.quantize != "none"
         self.stays_memory_mapped = placement.world.sharded and not is_changed
 
 
@@ -81,6 +89,13 @@ def check_sharding(world: World, config: Any, quantize: str, dora: bool) -> None
         )
     if world.tensor_parallel:
         sharding.check_tp_plan(config, world.tp_size)
+
+
+def default_quantization(source: Source, config: Any, kind: str | None = None) -> str:
+    """As its adapter was trained, or as it is published. `kind` is by default the one that it was saved as."""
+    if source.manifest and _is_adapter_for(source, kind or source.manifest["kind"]):
+        return quantization_of(source)
+    return published_quantization(config) or "none"
 
 
 def quantization_of(adapter: Source) -> str:

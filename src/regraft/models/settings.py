@@ -21,7 +21,8 @@ class OpeningSettings(Settings):
     name: str = Field(min_length=1, description="Hub id, folder or earlier run. `model=NAME` is short for it.")
     revision: str | None = Field(None, description="Branch, tag or commit on the hub.")
     precision: Literal["fp32", "bf16", "fp16", "int8"] | None = Field(
-        None, description="For inference; `int8` is for the CPU. Default: bf16 on a GPU that has it, else fp32."
+        None,
+        description="For inference; `int8` is for the CPU. Default: bf16 or else fp16 on CUDA, and fp32 elsewhere.",
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 

@@ -134,7 +134,9 @@ class Optimizer:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         scale, finite_updates = tensors["scaling"].tolist()
-        self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, GROWTH_TRACKER: int(finite_updates)})
+        scaling = {"scale": scale, GROWTH_TRACKER: int(finite_updates)}
+        if (scale, finite_updates) != (1, 0):  # Those come from a precision that has no loss scale.
+            self.scaler.load_state_dict(self.scaler.state_dict() | scaling)
         for entry, stored in tensors.items():
             key, _, name = entry.partition("/")
             if name not in self.parameters:

@@ -38,7 +38,7 @@ class TrainSettings(Settings):
     seed: NonNegativeInt = Field(0, lt=1 << 63, description="For the order, dropout and fresh weights.")
     shuffle: bool = Field(True, description="Take the examples in a new order each epoch.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="For autocast and frozen weights. `auto` is bf16 only on a GPU that has it."
+        "auto", description="For autocast and frozen weights. `auto` is bf16 or else fp16 on CUDA, and fp32 elsewhere."
     )
     save_every: PositiveInt | None = Field(None, description="Steps between checkpoints. Default: ten minutes.")
     keep_checkpoints: PositiveInt | Literal["all"] | None = Field(

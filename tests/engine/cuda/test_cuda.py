@@ -24,7 +24,7 @@ from regraft.models.settings import AdapterSettings
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
-from pretend_cuda import Graph, pretend_cuda
+from pretend_cuda import T4, Graph, pretend_cuda
 from recipes import TASKS, assignments, recipe
 from runs import assert_same_curve, close, curve, nudge
 
@@ -41,10 +41,10 @@ def strictly(caplog):
     assert not [text for text in said if "slower" in text]
 
 
-def run_on_cuda(settings, output="cuda"):
+def run_on_cuda(settings, output="cuda", **gpu):
     """Its steps. Every backbone must have taken the packed path."""
     verdicts, choose = [], probe.PathTrial.choose_path
-    with pytest.MonkeyPatch.context() as patch, pretend_cuda():
+    with pytest.MonkeyPatch.context() as patch, pretend_cuda(**gpu):
         patch.setattr(probe.PathTrial, "choose_path", lambda *given: verdicts.append(choose(*given)) or verdicts[-1])
         assert regraft.train(output=output, **settings | {"device": "cuda"}).device.type == "cuda"
     assert verdicts and [verdict.reason for verdict in verdicts if verdict.path != "packed"] == []
@@ -60,6 +60,13 @@ def test_every_task_follows_the_cpus_curve_and_runs_in_bf16(backbone, strictly, 
     monkeypatch.setattr(varlen, "attend", lambda *given: calls.append(1) or attend(*given))
     half = run_on_cuda(settings | {"adapter.rank": 2, "train.max_steps": 1}, "half")
     assert len(calls) > 4 and np.isfinite(curve(half)).all() and half[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.thorough
+def test_every_task_runs_in_fp16_on_a_t4(backbone, strictly, caplog, task):
+    steps = run_on_cuda(recipe(task, backbone) | {"train.max_steps": 2}, capability=T4)
+    assert np.isfinite(curve(steps)).all() and steps[0]["grad_norm"] > 0 and "fp32" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """A frozen base in four or eight bits, through bitsandbytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.core.errors import ModelError, require_extra
 from regraft.engine.patching import replace_layer
 from regraft.models.adapters.experts import assemble_on_use, expert_weights
+from regraft.models.loading.published import quantization_config
 
 # PEFT refuses to adapt a Mamba mixer's last layer in these, since their kernels read it and never call it.
 MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -32,14 +33,21 @@ def _is_plain_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear | Conv1D) and (not has_custom_forward or "Falcon" in cls.__name__)
 
 
+def quantizable_weights(trunk: nn.Module, experts: bool) -> Iterator[tuple[nn.Module, str]]:
+    """The weights that `model.quantize` applies to, each as its module and its name there."""
+    yield from ((layer, "weight") for _, layer in linear_layers(trunk))
+    if experts:
+        yield from ((module, name) for _, module, name in expert_weights(trunk))
+
+
 def published_quantization(config: Any) -> str | None:
     """The kind of `model.quantize` that a checkpoint's weights are in already."""
-    quantization = getattr(config, "quantization_config", None) or {}
+    quantization = quantization_config(config)
     return "nf4" if quantization.get("load_in_4bit") else "int8" if quantization.get("load_in_8bit") else None
 
 
 def configure_prequantized(network: Any, dtype: torch.dtype) -> None:
-    """Give a checkpoint that was published quantized the compute settings of `_quantized`."""
+    """Give a checkpoint that was published quantized the compute settings of `quantized_form`."""
     for layer in network.modules():
         if hasattr(layer, "compute_dtype"):
             layer.compute_dtype, layer.compute_type_is_set, layer.support_avx512bf16_for_cpu = dtype, True, False
@@ -53,19 +61,33 @@ def dequantize(network: Any, name: str, dtype: torch.dtype) -> None:
     except NotImplementedError:
         method = network.config.quantization_config.quant_method
         raise ModelError(
-            f"{name} is quantized by {method}, which cannot be undone. Use its unquantized base."
+            f"{name} is quantized by {method}, which cannot be undone, so it cannot be trained whole, merged or "
+            "quantized again. Use its unquantized base."
         ) from None
     network.requires_grad_(True)._weight_conversions = None  # Otherwise saving would try to quantize again.
 
 
-def quantize(network: Any, trunk: nn.Module, kind: str, device: torch.device, experts: bool, for_fsdp: bool) -> None:
-    """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole."""
+def quantize(
+    network: Any,
+    trunk: nn.Module,
+    kind: str,
+    device: torch.device,
+    experts: bool,
+    for_fsdp: bool,
+    ready: Mapping[Tensor, Any],
+) -> None:
+    """Replace the linear layers of `trunk`, one at a time, so that the device never holds them whole.
+
+    `ready` has the quantized forms that were made while the weights were read.
+    """
     for name, layer in linear_layers(trunk):
-        replace_layer(trunk, _quantized(layer, kind, device, for_fsdp), name)
+        quantized = ready.get(layer.weight) or quantized_form(layer, layer.weight, kind, device, for_fsdp)
+        quantized.bias = layer.bias
+        replace_layer(trunk, quantized.train(layer.training), name)
     if experts:
         for _, module, name in expert_weights(trunk):
             weight = getattr(module, name)
-            quantized = QuantizedWeight(weight.to(device), kind)
+            quantized = ready.get(weight) or quantized_form(module, weight, kind, device)
             module.quantized = nn.ModuleDict({**getattr(module, "quantized", {}), name: quantized})
             # A placeholder that takes no memory. PEFT reads the weight's shape from it.
             setattr(module, name, nn.Parameter(weight.new_zeros((), device=device).expand(weight.shape), False))
@@ -79,7 +101,7 @@ def round_weights(trunk: nn.Module, kind: str, experts: bool) -> None:
     """Quantize and dequantize the weights in place, so that an adapter trained on a quantized base merges exactly."""
     functional = require_extra("bitsandbytes", "quantize").functional
     for _, layer in linear_layers(trunk):
-        stored = _quantized(layer, kind, layer.weight.device).weight
+        stored = quantized_form(layer, layer.weight, kind, layer.weight.device).weight
         if kind == "nf4":
             weight = functional.dequantize_4bit(stored.data, stored.quant_state)
         else:
@@ -114,9 +136,12 @@ class QuantizedWeight(nn.Module):
         return torch.reshape(functional.dequantize_4bit(self.packed.data, self.quant_state), self.shape)
 
 
-def _quantized(layer: Any, kind: str, device: torch.device, for_fsdp: bool = False) -> Any:
+def quantized_form(module: nn.Module, weight: Tensor, kind: str, device: torch.device, for_fsdp: bool = False) -> Any:
+    """`module`'s `weight` on `device`: as bitsandbytes' layer with no bias, or for experts as a `QuantizedWeight`."""
+    if weight.ndim == 3:
+        return QuantizedWeight(weight.to(device), kind)
     bnb = require_extra("bitsandbytes", "quantize").nn
-    weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
+    weight = (weight.T if isinstance(module, Conv1D) else weight).detach().contiguous()
     shape = weight.shape[1], weight.shape[0], False
     if kind == "nf4":
         # Without compressed statistics, which would come out differently on each kind of device.
@@ -128,6 +153,6 @@ def _quantized(layer: Any, kind: str, device: torch.device, for_fsdp: bool = Fal
     else:
         # With a threshold, one token's outliers would change how its whole batch is computed.
         quantized = bnb.Linear8bitLt(*shape, has_fp16_weights=False, threshold=0.0, device="meta")
-        quantized.weight = bnb.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
-    quantized.bias = layer.bias
-    return quantized.to(device).train(layer.training)
+        # It is quantized only as it leaves the CPU.
+        quantized.weight = bnb.Int8Params(weight.cpu(), requires_grad=False, has_fp16_weights=False)
+    return quantized.to(device)

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import transformers
 from transformers.activations import NewGELUActivation
+from transformers.integrations import hub_kernels
 from transformers.utils import logging as transformers_logging
 
 from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose
 from regraft.engine.patching import replace_layer
+from regraft.models.loading.published import ACTIVATION_SCALES, HUB_KERNEL_METHODS, quantization_config
 from regraft.models.loading.source import Source
 from regraft.models.settings import ModelSettings
 
@@ -25,6 +27,8 @@ def quiet_transformers() -> Iterator[None]:
         return
     # On import, on some processors, it warns of a missing kernel that we never use.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    # In int8, it warns of a cast at every matmul.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
@@ -34,6 +38,21 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Some layers fetch a kernel as they are built, whatever transformers is told, and go on if that fails."""
+
+    def refuse(name: str, **options: Any) -> None:
+        raise ModelError(f"it needs the kernel {name} from the hub, which model.hub_kernels=true allows.")
+
+    fetch = getattr(hub_kernels, "get_kernel_hub", None)
+    hub_kernels.get_kernel_hub = refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel_hub = fetch
 
 
 @quiet_transformers()
@@ -85,19 +104,28 @@ def load_network(
     source: Source, auto: Any, config: Any, dtype: torch.dtype | str, trust: bool, device: torch.device, kernels: bool
 ) -> tuple[Any, set[str], set[str]]:
     """The network in evaluation mode, with the checkpoint's missing keys and unexpected keys."""
+    quantization = quantization_config(config)
+    if (method := quantization.get("quant_method")) in HUB_KERNEL_METHODS and not kernels:
+        raise ModelError(
+            f"{source.name} is quantized by {method}, which runs only with a kernel from the hub. "
+            "Use its unquantized base, or set model.hub_kernels=true."
+        )
     source.fetch_weights()
     try:
-        network, report = auto.from_pretrained(
-            source.name,
-            revision=source.revision,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=trust,
-            weights_only=True,
-            use_kernels=kernels,  # By default it fetches code from the hub at the first `train()` on a GPU.
-            output_loading_info=True,
-            **({"device_map": {"": device}} if getattr(config, "quantization_config", None) else {}),
-        )
+        with nullcontext() if kernels else _without_hub_kernels():
+            network, report = auto.from_pretrained(
+                source.name,
+                revision=source.revision,
+                config=config,
+                dtype=dtype,
+                trust_remote_code=trust,
+                weights_only=True,
+                use_kernels=kernels,  # By default it fetches code from the hub at the first `train()` on a GPU.
+                output_loading_info=True,
+                **({"device_map": {"": device}} if quantization and not quantization.get("dequantize") else {}),
+            )
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # Safetensors, pickle, the hub and the model's own code each raise their own types.
         offline = "pytorch_model.bin" in source.not_cached
         hint = " HF_HUB_OFFLINE is set, and they are not in the cache." if offline else ""
@@ -105,7 +133,10 @@ def load_network(
     for name, module in list(network.named_modules()):
         if type(module) is NewGELUActivation:  # GPT-2's formula, in one pass over memory and not eight.
             replace_layer(network, torch.nn.GELU("tanh"), name)
-    return network.eval(), set(report["missing_keys"]), set(report["unexpected_keys"])
+    unexpected = set(report["unexpected_keys"])
+    if quantization.get("dequantize"):
+        unexpected = {name for name in unexpected if not name.endswith(ACTIVATION_SCALES)}
+    return network.eval(), set(report["missing_keys"]), unexpected
 
 
 def refuse_missing(source: Source, missing: set[str]) -> None:

@@ -8,6 +8,7 @@ import transformers
 from safetensors import safe_open
 from torch import nn
 
+from regraft.models.loading.published import dequantize_tensors
 from regraft.models.loading.source import PROCESSOR_FILES, Source
 from regraft.models.saving.source_files import ancestors, copy_code, copy_files, restore_config
 
@@ -28,6 +29,7 @@ def save_full_model(network: Any, source: Source, folder: Path, dtype: torch.dty
         for name, path in source.root.mtp_tensors.items():
             with safe_open(path, "pt") as file:
                 mtp_tensors[name] = file.get_tensor(name)
+        mtp_tensors = dequantize_tensors(mtp_tensors, source.root.json("config.json"), dtype or network.dtype)
     try:
         for weight in originals:
             weight.data = weight.data.to(dtype)
