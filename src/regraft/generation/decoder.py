@@ -18,6 +18,7 @@ from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.parallel.sharding import unsharded
 from regraft.generation.fused_linear import count_weights, fusable_layers, fused_layers, half_precision_linear
 from regraft.generation.sampling import SampleRequest, sample_tokens
+from regraft.models.adapters.experts import hold_experts
 
 CACHED_PER_TRAINED = 16  # A cached token takes far less memory than a trained one, so the token budget is multiplied.
 CACHE_GROWTH = 256  # The KV cache grows by this many tokens at a time, since most samples end long before their limit.
@@ -49,6 +50,7 @@ class Decoder(ABC, Generic[SavedT]):
     def open(self) -> None:
         world = self.engine.world
         self.needs_lockstep = world.fsdp and not self._resources.enter_context(unsharded(self.trunk.network, world))
+        self._resources.enter_context(hold_experts(self.trunk.network, world))
 
     def close(self) -> None:
         self._resources.close()

@@ -300,7 +300,7 @@ class Backbone(nn.Module):
         return engine
 
     def _use_fast_layers(self) -> None:
-        experts.patch_expert_adapters(self.network)
+        experts.patch_experts(self.network)
         if not self.placement.world.sharded:
             use_quick_lora(self.network)
             use_onednn_matmuls(self.network)

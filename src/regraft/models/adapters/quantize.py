@@ -1,5 +1,6 @@
 """A frozen base in four or eight bits, through bitsandbytes."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from regraft.models.loading.published import quantization_config
 
 # PEFT refuses to adapt a Mamba mixer's last layer in these, since their kernels read it and never call it.
 MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+BLOCK = 64  # The weights that share a scale in nf4.
 
 
 def linear_layers(trunk: Any) -> Iterator[tuple[str, Any]]:
@@ -121,7 +123,9 @@ class QuantizedWeight(nn.Module):
         self.shape, self.dtype, self.quant_state = weight.shape, weight.dtype, None
         if kind == "nf4":
             functional = require_extra("bitsandbytes", "quantize").functional
-            packed, self.quant_state = functional.quantize_4bit(weight.flatten(0, -2), quant_type="nf4")
+            # bitsandbytes' kernel for AVX-512 takes the wrong scales where a block runs on into the next row.
+            blocks = weight.reshape(1, -1) if weight.numel() % BLOCK else weight.reshape(-1, BLOCK)
+            packed, self.quant_state = functional.quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
             scales = self.quant_state.absmax
         else:
             weight = weight.flatten(0, -2)
@@ -129,11 +133,18 @@ class QuantizedWeight(nn.Module):
             packed = (weight / scales).round().to(torch.int8)
         self.packed, self.scales = nn.Parameter(packed, False), nn.Parameter(scales, False)
 
-    def forward(self) -> Tensor:
+    def forward(self, index: int | slice = slice(None)) -> Tensor:
+        """The tensor at `index` of its first dimension."""
         if self.quant_state is None:
-            return (self.packed * self.scales).to(self.dtype).view(self.shape)
+            packed, scales = (part.unflatten(0, self.shape[:-1])[index] for part in (self.packed, self.scales))
+            return torch.mul(packed, scales).to(self.dtype)
         functional = require_extra("bitsandbytes", "quantize").functional
-        return torch.reshape(functional.dequantize_4bit(self.packed.data, self.quant_state), self.shape)
+        if isinstance(index, slice) or self.shape[1:].numel() % BLOCK:  # Parts may share a block.
+            return torch.reshape(functional.dequantize_4bit(self.packed.data, self.quant_state), self.shape)[index]
+        state = copy.copy(self.quant_state)
+        state.absmax = self.scales.data.view(self.shape[0], -1)[index]
+        state.shape, packed = (len(state.absmax), BLOCK), self.packed.data.view(self.shape[0], -1, 1)[index]
+        return torch.reshape(functional.dequantize_4bit(packed, state), self.shape[1:])
 
 
 def quantized_form(module: nn.Module, weight: Tensor, kind: str, device: torch.device, for_fsdp: bool = False) -> Any:
