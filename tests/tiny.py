@@ -5,7 +5,7 @@ import json
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoModelForTextEncoding, PreTrainedTokenizerFast
 
 VOCABULARY = 320
 WINDOW = 4
@@ -83,6 +83,11 @@ UNPACKABLE = {
     "convbert": {"embedding_size": 32},
 }
 ARCHITECTURES = ENCODERS | DECODERS | HYBRIDS | UNPACKABLE
+ENCODER_DECODERS = {  # To be made with AutoModelForSeq2SeqLM.
+    "t5": UNPACKABLE["t5"],
+    "bart": {"decoder_layers": 3, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 40}
+    | {"decoder_start_token_id": 0, "forced_eos_token_id": None, "init_std": 0.3},
+}
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -94,7 +99,7 @@ PLACES = ["barn", "lake", "hill", "road", "wood", "yard", "cave", "farm"]
 
 
 def config(kind, dropout=0.0, **changes):
-    made = AutoConfig.for_model(kind, **SIZES | ARCHITECTURES.get(kind, {}) | changes)
+    made = AutoConfig.for_model(kind, **SIZES | (ENCODER_DECODERS | ARCHITECTURES).get(kind, {}) | changes)
     for name, value in made.to_dict().items():
         if ("dropout" in name or "pdrop" in name) and isinstance(value, float):
             setattr(made, name, dropout)
@@ -108,11 +113,13 @@ def network(kind, auto=None, seed=0, **changes):
     for name, weight in made.named_parameters():
         if name.endswith("A_log"):  # As initialised, a recurrence forgets at once, and a lost state would not show.
             torch.nn.init.uniform_(weight, -4, -1)
+    if hasattr(made, "final_logits_bias"):  # BART's is zero as initialised.
+        torch.nn.init.normal_(made.final_logits_bias)
     return made
 
 
 def tokenizer(style="bare", words=(), **options):
-    """`bert` wraps text in <s> and </s>, `bos` only begins it, and `bare` adds nothing and has no pad token."""
+    """`bert` wraps text in <s> and </s>, `bos` only begins it, `eos` only ends it, and `bare` has neither nor a pad."""
     made = Tokenizer(models.BPE())
     made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = decoders.ByteLevel()
@@ -130,6 +137,9 @@ def tokenizer(style="bare", words=(), **options):
         made.post_processor = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", specials)
         tokens |= {"bos_token": "<s>", "pad_token": "<pad>"}
         tokens["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    elif style == "eos":
+        made.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", specials)
+        tokens["pad_token"] = "<pad>"
     elif style == "bos":
         made.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", specials)
         tokens["bos_token"] = "<s>"
@@ -138,9 +148,14 @@ def tokenizer(style="bare", words=(), **options):
 
 def save(folder, kind, auto=None, style=None, tokenizer_options=None, dtype=torch.float32, **changes):
     network(kind, auto, **changes).to(dtype).save_pretrained(folder)
-    style = style or ("bert" if kind in (*ENCODERS, "mpnet", "deberta-v2", "t5") else "bare")
+    style = style or ("bert" if kind in (*ENCODERS, "mpnet", "deberta-v2", *ENCODER_DECODERS) else "bare")
     tokenizer(style, **tokenizer_options or {}).save_pretrained(folder)
     return str(folder)
+
+
+def encoder_decoder(backbone, kind, **options):
+    """The folder of a tiny T5 or BART with its head, and a tokenizer that marks a text as theirs do."""
+    return backbone(kind, auto=AutoModelForSeq2SeqLM, style="eos" if kind == "t5" else "bert", **options)
 
 
 def triplets(count):

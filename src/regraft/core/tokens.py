@@ -25,6 +25,15 @@ class Tokens:
         return len(self.ids)
 
     @property
+    def source_length(self) -> int:
+        return 0 if self.source is None else len(self.source)
+
+    @property
+    def size(self) -> int:
+        """How many tokens the model reads, with those of the source."""
+        return self.source_length + len(self)
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """What the model reads. Sorted by this, the sequences that share a prefix are neighbours."""
         return () if self.source is None else self.source.key, self.ids
@@ -68,11 +77,15 @@ def merge_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) 
 
 def as_record(tokens: Tokens) -> tuple[Any, ...]:
     """Convert the tokens to JSON values for storage. Segments are dropped."""
-    return tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
+    record = tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
+    return record if tokens.source is None else (*record, as_record(tokens.source))
 
 
-def from_record(ids: list[int], start: int, reads: list[int], labels: list[int], truncated: bool) -> Tokens:
-    return Tokens(tuple(ids), None, start, tuple(reads), tuple(labels), truncated)
+def from_record(
+    ids: list[int], start: int, reads: list[int], labels: list[int], truncated: bool, source: Sequence[Any] = ()
+) -> Tokens:
+    source_tokens = from_record(*source) if source else None
+    return Tokens(tuple(ids), None, start, tuple(reads), tuple(labels), truncated, source=source_tokens)
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:

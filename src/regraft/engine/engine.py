@@ -1,5 +1,6 @@
 """Runs any number of sequences through a backbone, with results that do not depend on how they are batched."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from regraft.engine.budgets import Budgets, SequenceCost, TokenCosts, budgets_wi
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
+from regraft.engine.encoder_decoder import EncoderDecoder, EncoderDecoderTrunk
 from regraft.engine.layout import Indices, group_by_branch, group_by_size, micro_batches, partition
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
@@ -65,7 +67,7 @@ class Engine:
         check_gradients: bool = True,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
-        self.trunk = Trunk(network, autocast)
+        self.trunk = (EncoderDecoderTrunk if isinstance(network, EncoderDecoder) else Trunk)(network, autocast)
         self.world = world or World(self.trunk.device)
         self.decoder = self.causal = probe.is_causal(self.trunk)  # A decoder made bidirectional is not causal.
         if bidirectional and self.decoder:
@@ -166,7 +168,7 @@ class Engine:
         """
         if self._trained_sequences is not None and torch.is_grad_enabled():
             self._trained_sequences += sequences
-        self.padded_tokens += len(sequences) * max(map(len, sequences))
+        self.padded_tokens += len(sequences) * sum(_padded_lengths(sequences))
         result_rows = list(range(len(sequences)))
         if self._deterministic:  # Duplicates are computed once.
             distinct: dict[Tokens, int] = {}
@@ -220,7 +222,7 @@ class Engine:
         split = partial(micro_batches, prefix_tree=shares, cost=self.sequence_cost)
         batches = split(examples, budget, shortest_first=training)
         if auto_on_cpu and shares and len(batches) > 1:
-            budget = max(budget, int(MAX_TREE_RATIO * self.sequence_cost(max(map(len, sequences)), 0)))
+            budget = max(budget, int(MAX_TREE_RATIO * self.sequence_cost(max(s.size for s in sequences), 0)))
             batches = split(examples, budget)
         if training and len(batches) > 1:
             last = batches[:1] if len(batches) <= FEW_BUDGETS else []
@@ -263,10 +265,11 @@ class Engine:
         self, sequences: Sequence[Tokens], batch: list[int], budget: int = 0
     ) -> list[tuple[list[int], ForwardCall]]:
         """The forward calls that one micro-batch takes, each with the indices of its sequences."""
-        longest, limit = max(len(sequences[i]) for i in batch), self.trunk.max_positions
-        if limit is not None and longest > limit:
-            name = self.trunk.network.config.name_or_path
-            raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {limit}, in {name}.")
+        limits = self.trunk.max_source_positions, self.trunk.max_positions
+        for longest, limit in zip(_padded_lengths([sequences[i] for i in batch]), limits, strict=True):
+            if limit is not None and longest > limit:
+                name = self.trunk.network.config.name_or_path
+                raise ModelError(f"A sequence of {longest} tokens is over the model's limit of {limit}, in {name}.")
         calls: list[tuple[list[int], ForwardCall]] = []
         keys = {i: self._call_key(sequences[i]) for i in batch}
         for _, group in groupby(sorted(batch, key=keys.__getitem__), keys.__getitem__):
@@ -283,17 +286,18 @@ class Engine:
             return [list(range(len(sequences)))]
         slack = CPU_SLACK if self.trunk.device.type == "cpu" else ACCELERATOR_SLACK
         if self.verdict.path == "padded":
-            return group_by_size([(len(sequence), 1) for sequence in sequences], slack, budget)
+            return group_by_size([(s.source_length, len(s)) for s in sequences], slack, budget, cells=operator.add)
         branches = group_by_branch(sequences) if self._shares_prefixes else [[i] for i in range(len(sequences))]
-        shapes, scale = [(max(len(sequences[i]) for i in branch), 1) for branch in branches], 1 / UNPADDED_SHARE
-        groups = group_by_size(shapes, int(slack * scale), budget * scale, 0.1 * scale, list(map(len, branches)))
+        shapes, scale = [_padded_lengths([sequences[i] for i in branch]) for branch in branches], 1 / UNPADDED_SHARE
+        counts = list(map(len, branches))
+        groups = group_by_size(shapes, int(slack * scale), budget * scale, 0.1 * scale, counts, operator.add)
         return [[index for branch in group for index in branches[branch]] for group in groups]
 
-    def _call_key(self, sequence: Tokens) -> int:
+    def _call_key(self, sequence: Tokens) -> tuple[int, ...]:
         """A key that sequences must share to be in one forward call."""
         if not self.verdict.pads:
-            return len(sequence)
-        return sum(len(sequence) > length for length in self.trunk.rotary_switches)
+            return sequence.source_length, len(sequence)
+        return tuple(len(sequence) > length for length in self.trunk.rotary_switches)
 
     def _make_bidirectional(self) -> None:
         network = self.trunk.network
@@ -317,3 +321,8 @@ class Engine:
     @cached_property
     def _can_stop_early(self) -> bool:
         return not self.world.fsdp and probe.can_stop_early(self.trunk)  # FSDP needs each forward pass to finish.
+
+
+def _padded_lengths(sequences: Sequence[Tokens]) -> tuple[int, int]:
+    """The length of the longest source, or 0 if they have none, and that of the longest sequence."""
+    return max(sequence.source_length for sequence in sequences), max(map(len, sequences))

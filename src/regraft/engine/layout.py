@@ -1,5 +1,6 @@
 """Where each token goes: into which micro-batch, where in the packed row, and into which attention group."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,7 +85,8 @@ def micro_batches(
         examples = [sorted(example, key=lambda sequence: sequence.key) or [NOTHING] for example in examples]
         order = sorted(range(len(examples)), key=lambda i: examples[i][0].key)
     else:
-        order = sorted(range(len(examples)), key=lambda i: sum(map(len, examples[i])), reverse=not shortest_first)
+        sizes = [sum(sequence.size for sequence in example) for example in examples]
+        order = sorted(range(len(examples)), key=sizes.__getitem__, reverse=not shortest_first)
     batches: list[list[int]] = []
     used, previous = 0.0, NOTHING
     for index in order:
@@ -121,37 +123,46 @@ def partition(sequences: Sequence[Tokens], ranks: int, prefix_tree: bool) -> lis
     if not prefix_tree:
         by_rank: list[list[int]] = [[] for _ in range(ranks)]
         loads = [0] * ranks
-        for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
+        for index in sorted(range(len(sequences)), key=lambda i: -sequences[i].size):
             rank = loads.index(min(loads))
-            loads[rank] += len(sequences[index])
+            loads[rank] += sequences[index].size
             by_rank[rank].append(index)
         return by_rank
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].key)
-    overlaps = np.array([0, *(shared_length(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
-    offsets = np.cumsum([0, *(len(sequences[i]) - shared for i, shared in zip(order, overlaps, strict=False))])
+    overlaps = np.array([0, *(_shared_size(sequences[a], sequences[b]) for a, b in pairwise(order)), 0])
+    offsets = np.cumsum([0, *(sequences[i].size - shared for i, shared in zip(order, overlaps, strict=False))])
     # A shared prefix that is split between ranks is computed twice, which costs more than uneven loads do.
     penalty = SPLIT_COST * (overlaps - overlaps[1:-1].min(initial=overlaps.max())).clip(0)
     bounds = sorted(int((np.abs(offsets - offsets[-1] * rank / ranks) + penalty).argmin()) for rank in range(1, ranks))
     return [order[start:end] for start, end in pairwise([0, *bounds, len(order)])]
 
 
+def _shared_size(first: Tokens, second: Tokens) -> int:
+    return shared_length(first, second) + (first.source_length if first.source == second.source else 0)
+
+
 def group_by_size(
-    shapes: Sequence[tuple[int, int]], slack: int, limit: float = np.inf, share: float = 0.1, counts: Sequence[int] = ()
+    shapes: Sequence[tuple[int, int]],
+    slack: int,
+    limit: float = np.inf,
+    share: float = 0.1,
+    counts: Sequence[int] = (),
+    cells: Callable[[int, int], int] = operator.mul,
 ) -> list[list[int]]:
     """Group the indices of 2D shapes, so that padding a group adds at most `share` of its cells plus `slack`.
 
     `slack` is the overhead of one more call, in cells. Only a group of one may exceed `limit` cells once padded.
-    With `counts`, each shape stands for so many of it.
+    With `counts`, each shape stands for so many of it. `cells` counts those of one shape.
     """
     groups: list[list[int]] = []
     real_cells = size = height = width = 0
     for index in sorted(range(len(shapes)), key=lambda i: shapes[i], reverse=True):
         (rows, columns), count = shapes[index], counts[index] if counts else 1
-        real_cells, size = real_cells + count * rows * columns, size + count
+        real_cells, size = real_cells + count * cells(rows, columns), size + count
         height, width = max(height, rows), max(width, columns)
-        if groups and size * height * width <= min((1 + share) * real_cells + slack, limit):
+        if groups and size * cells(height, width) <= min((1 + share) * real_cells + slack, limit):
             groups[-1].append(index)
         else:
             groups.append([index])
-            real_cells, size, height, width = count * rows * columns, count, rows, columns
+            real_cells, size, height, width = count * cells(rows, columns), count, rows, columns
     return groups

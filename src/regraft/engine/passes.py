@@ -29,8 +29,8 @@ class ForwardCall:
     def size(self) -> int:
         """How many tokens the linear layers compute."""
         if isinstance(self.layout, UnpaddedBatch):
-            return self.layout.maps[0].num_tokens
-        return int(self.arguments["input_ids"].numel())
+            return sum(tokens.num_tokens for tokens in self.layout.maps[:2])  # The second is an encoder's.
+        return sum(ids.numel() for name, ids in self.arguments.items() if name.endswith("input_ids"))
 
 
 def transformer_layers(network: nn.Module, depth: int) -> nn.ModuleList | None:
@@ -52,6 +52,7 @@ class Trunk:
         self.first_position: int = 0 if padding_index is None else padding_index + 1
         positions = getattr(self.config, "max_position_embeddings", None) or 0
         self.max_positions: int | None = positions - self.first_position if positions > 0 else None
+        self.max_source_positions: int | None = None  # An encoder-decoder's encoder may have a limit of its own.
         # LongRoPE changes the frequencies of a whole call once any position in it passes a length.
         rotary = getattr(self.config, "rope_parameters", None) or {}
         self.rotary_switches: list[int] = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
 
@@ -119,7 +119,7 @@ class PathTrial:
 
     def _try_unpadded(self) -> None:
         trunk, call = self.trunk, self.trunk.unpadded(self.sequences, self.causal)
-        plain, tolerance = trunk.padded(self.sequences), max(1e-4, 4 * _tolerance(trunk))
+        plain, tolerance = replace(call, layout=None), max(1e-4, 4 * _tolerance(trunk))
         layers = find_tokenwise_layers(trunk.network, call.layout.maps, lambda: trunk.run(plain), tolerance)
         if not layers:
             raise _Refusal("none of its layers takes a batch of tokens and treats each alone")
@@ -131,7 +131,9 @@ class PathTrial:
         """Compare two calls that differ only in what the mask hides."""
         trunk, (first, second, _) = self.trunk, self.sequences
         call, other = trunk.padded([first, second]), trunk.padded([first, second])
-        other.arguments["input_ids"][1, len(second) :] = first.ids[0]
+        for name, ids in other.arguments.items():
+            if name.endswith("input_ids"):
+                ids[other.arguments[name.replace("input_ids", "attention_mask")] == 0] = first.ids[0]
         states = _states_by_sequence(trunk, call)
         leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
         return not leaks and self._is_rounding_error(_relative_error(states, self.alone[:2]))

@@ -54,7 +54,7 @@ class TokenMap:
 
 @dataclass
 class UnpaddedBatch:
-    maps: list[TokenMap]  # First that of `input_ids`. An encoder-decoder has more, for its sources.
+    maps: list[TokenMap]  # First that of the sequences. An encoder-decoder has two more, for their sources.
     gathered_in: nn.Module | None = None  # The layer whose output is yet to be scattered.
 
 

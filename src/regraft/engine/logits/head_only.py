@@ -25,7 +25,16 @@ def head_logits(network: Any, states: Tensor, pooled: Tensor | None = None) -> T
     head = copy.copy(network)
     stub = nn.Module()
     stub.forward = lambda *args, **kwargs: _TrunkOutput(states, pooled)
-    head._modules = {name: stub if child is network.base_model else child for name, child in network._modules.items()}
+    trunk = trunk_modules(network)
+    head._modules = {name: stub if child in trunk else child for name, child in network._modules.items()}
     ones = torch.ones(states.shape[:2], dtype=torch.long, device=states.device)
-    logits: Tensor = head(input_ids=ones, attention_mask=ones).logits
+    targets = {"decoder_input_ids": ones} if network.config.is_encoder_decoder else {}
+    logits: Tensor = head(input_ids=ones, attention_mask=ones, **targets).logits
     return logits
+
+
+def trunk_modules(network: Any) -> list[nn.Module]:
+    """The modules that make the states. T5's class holds its encoder and its decoder directly."""
+    if network.config.is_encoder_decoder and network.base_model is network:
+        return [network.get_encoder(), network.get_decoder()]
+    return [network.base_model]

@@ -15,7 +15,7 @@ from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.logits.fp32_output import Fp32Logits
-from regraft.engine.logits.head_only import head_logits
+from regraft.engine.logits.head_only import head_logits, trunk_modules
 
 LOGITS_AT_ONCE = 1 << 24
 FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward pass: recomputing them costs more.
@@ -125,7 +125,7 @@ class LanguageHead:
 
         So if `value_and_grad` gives that at once, the logits are neither kept nor recomputed.
         """
-        heads = [child for child in self.network.children() if child is not self.network.base_model]
+        heads = [child for child in self.network.children() if child not in trunk_modules(self.network)]
         frozen = not any(weight.requires_grad for head in heads for weight in head.parameters())
 
         def forward(states: Tensor, labels: Tensor) -> Tensor:
