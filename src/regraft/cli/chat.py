@@ -83,6 +83,6 @@ def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any
     [sample] = model.new_sampler().sample([request])
     message = show(is_done=True)
     if not sample.ended:
-        is_full = len(request.tokens.ids) == model.max_length
+        is_full = len(request.tokens.ids) == model.dialogues.max_decoder_length
         log.warning("The reply is unfinished: %s.", "the context is full" if is_full else "see rollout.max_new_tokens")
     return message

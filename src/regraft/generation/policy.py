@@ -1,9 +1,9 @@
-"""A causal language model: a prompt in, a completion out."""
+"""A language model: a prompt in, a completion out."""
 
 import copy
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.core.errors import DataError, ModelError
+from regraft.core.errors import DataError, ModelError, SettingsError
 from regraft.core.progress import log
 from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
@@ -25,6 +25,7 @@ from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, S
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.replies import ReplyReader
+from regraft.inputs.targets import TargetEncoder
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tool_calls import strip_partial_marker
 from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
@@ -32,10 +33,13 @@ from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.load_plan import Placement
 from regraft.models.loading.network import language_class, load_config, refuse_missing
 from regraft.models.loading.source import Source
+from regraft.models.loading.target_format import resolve_target_format, set_languages
 from regraft.models.loading.vocabulary import untrained_tokens
-from regraft.models.model import Floats, as_list
+from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
+
+UNSTATED_LENGTH = 1024  # An encoder-decoder's limit, if it has no table of positions and its tokenizer states none.
 
 
 class Decoding(Settings):
@@ -65,6 +69,10 @@ class PolicySettings(ChatSettings):
     text_only: bool = Field(
         False, description="Leave out a vision-language checkpoint's towers, where its class allows."
     )
+    source_language: str | None = Field(
+        None, description="For a translator such as NLLB, the prompts' language code. Default: the tokenizer's."
+    )
+    target_language: str | None = Field(None, description="The completions' language code. Default: the tokenizer's.")
 
 
 class Completion(NamedTuple):
@@ -74,7 +82,7 @@ class Completion(NamedTuple):
 
 
 class Policy(TextModel):
-    """A causal language model. Get one from `regraft.load` or `regraft.train`."""
+    """A causal language model or an encoder-decoder. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "policy"
     card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
@@ -91,7 +99,10 @@ class Policy(TextModel):
     def __init__(self, source: Source, settings: PolicySettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         config = load_config(source, settings)
-        problem = f"A policy must be a causal language model, and {source.name} ({config.model_type}) is not."
+        problem = (
+            f"A policy must be a causal language model or an encoder-decoder of text, and {source.name} "
+            f"({config.model_type}) is not."
+        )
         if (auto := language_class(config, settings.text_only)) is None:
             raise ModelError(problem)
         self.backbone = Backbone(source, settings, self.placement, NetworkSpec(self.kind, config, auto))
@@ -100,13 +111,18 @@ class Policy(TextModel):
             raise ModelError(problem)
         refuse_missing(source, self.backbone.untrained_head)
         self.settings = self._resolve_settings(settings)
+        set_languages(self.backbone.tokenizer, settings.source_language, settings.target_language)
+        self.target_format = None
+        if config.is_encoder_decoder:
+            self.target_format = resolve_target_format(self.backbone.network, self.backbone.tokenizer)
+            self.card = "An encoder-decoder language model", "text2text-generation", self.card[2]
         self.context, self.saved_max_length = self._length_limits(settings.max_length)
         self.encoder = TextEncoder(self.backbone.tokenizer, self.context, add_eos=False)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
         config_eos = self.backbone.network.generation_config.eos_token_id
         eos_ids = [self.encoder.eos_id, *(config_eos if isinstance(config_eos, list) else [config_eos])]
         ends = {token for token in eos_ids if token is not None}
-        self.dialogues = PolicyEncoder(self.encoder, self.backbone.template_options, ends, bool(settings.max_length))
+        self.dialogues = self._new_dialogues(self.encoder, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
         self.head = LanguageHead(self.backbone.network, self.engine)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
@@ -170,7 +186,8 @@ class Policy(TextModel):
 
     def count_padded_tokens(self, completions: Sequence[Completion]) -> None:
         """Add to the metric the tokens that one padded `generate` would have computed for these."""
-        longest_prompt = max(len(completion.prompt) for completion in completions)
+        prompts = [completion.prompt for completion in completions]
+        longest_prompt = max(prompt.source_length for prompt in prompts) + max(map(len, prompts))
         steps = max(len(completion.sample.ids) - 1 for completion in completions)
         self.engine.padded_tokens += len(completions) * (longest_prompt + steps)
 
@@ -190,9 +207,10 @@ class Policy(TextModel):
 
         temperature = decoding.temperature if decoding.temperature > 1e-10 else 0.0  # Or the logits would overflow.
         params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p)
-        limit = decoding.max_new_tokens or self.max_length
+        context = self.dialogues.max_decoder_length
+        limit = decoding.max_new_tokens or context
         return [
-            SampleRequest(prompt, min(limit, self.max_length - len(prompt)), seed, params, should_stop)
+            SampleRequest(prompt, min(limit, context - len(prompt)), seed, params, should_stop)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 
@@ -204,7 +222,7 @@ class Policy(TextModel):
         self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool, is_done: bool = True
     ) -> str:
         """The text before its end token or stop text. Until it `is_done`, an ending that may yet change is left out."""
-        tokenizer = self.backbone.tokenizer
+        tokenizer, prompt = self.backbone.tokenizer, prompt[len(self.dialogues.decoder_prompt) :]
         ids = ids[:-1] if ids[-1] in self.end_tokens else ids
         # Other special tokens stay, since they may mark reasoning or tool calls.
         skipped = tokenizer.pad_token_id, tokenizer.bos_token_id
@@ -281,7 +299,24 @@ class Policy(TextModel):
     def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
         encoder = TextEncoder(self.backbone.tokenizer, self.saved_max_length or self.context, add_eos=False)
-        return [PolicyEncoder(encoder, {}, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
+        return [self._new_dialogues(encoder, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
+
+    def _new_dialogues(self, encoder: TextEncoder, eos_ids: Collection[int], truncates: bool) -> PolicyEncoder:
+        arguments = encoder, self.backbone.template_options, eos_ids, truncates
+        if self.target_format is None:
+            return PolicyEncoder(*arguments)
+        return TargetEncoder(*arguments, self.target_format, self.engine.trunk.max_positions)
+
+    def _length_limits(self, max_length: int | None) -> tuple[int, int | None]:
+        """An encoder-decoder's context is its encoder's. With relative positions, training may have widened that."""
+        if self.target_format is None:
+            return super()._length_limits(max_length)
+        table, stated = self.engine.trunk.max_source_positions, self.backbone.tokenizer.model_max_length
+        if max_length and table and max_length > table:
+            raise SettingsError(f"model.max_length={max_length} is over this model's limit of {table} tokens.")
+        recorded = recorded_settings(self.source, self.kind).get("max_length")
+        context = max_length or table or max(stated if stated < 1e9 else UNSTATED_LENGTH, recorded or 0)
+        return context, max_length or (recorded if recorded == context or not self.placement.training else None)
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         # Save our end tokens, so that other libraries stop where we do.

@@ -62,7 +62,7 @@ class ModelRequest:
             self.source, kind = BM25_SOURCE, "embed"
         elif isinstance(model, str | Path):
             self.source, task = locate(model, explicit.get("model.revision")), explicit.get("task")
-            kind = find_task(task).model_type.kind if task else detect_kind(self.source) or default_kind or ""
+            kind = find_task(task).model_type.kind if task else detect_kind(self.source, default_kind) or ""
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
         if not kind:

@@ -17,11 +17,21 @@ from regraft.inputs.turns import TurnRenderer
 
 
 class PolicyEncoder(DialogueEncoder):
+    """For a causal language model. `TargetEncoder` is for an encoder-decoder."""
+
+    has_sources = False
+    decoder_prompt: Ids = ()  # What an encoder-decoder's completions are sampled after. It is no text.
+
     def __init__(
         self, encoder: TextEncoder, options: Mapping[str, Any], eos_ids: Collection[int], truncates: bool = False
     ) -> None:
         super().__init__(encoder, options, truncates)
         self._eos_ids = eos_ids
+
+    @property
+    def max_decoder_length(self) -> int:
+        """The most tokens that a prompt's `ids` and its completion may have together."""
+        return self.max_length
 
     @property
     def window(self) -> int:
@@ -61,6 +71,16 @@ class PolicyEncoder(DialogueEncoder):
 
         return [fit(self._abridge(prompt)) for prompt in prompts]
 
+    def prompt_from_ids(self, ids: Ids) -> Tokens:
+        if len(ids) >= self.max_length:
+            raise DataError(
+                f"{len(ids)} token ids leave no room for a reply in the context of {self.max_length:,} tokens."
+            )
+        return Tokens(ids)
+
+    def check_writable(self, text: str) -> None:
+        """Refuse a text that the model has no tokens to write. Causal models fall back on bytes."""
+
     def fit_chat(self, chat: Chat, max_new_tokens: int | None, may_truncate: bool) -> Chat:
         """The chat as `prompts` truncates it."""
         chat, budget = cast(Chat, self._abridge(chat)), self._prompt_budget(max_new_tokens)
@@ -68,11 +88,16 @@ class PolicyEncoder(DialogueEncoder):
             return chat
         return self._truncate_chat(chat, lambda shorter: len(self._prompt_ids(shorter)), self.max_length - budget)
 
-    def next_turn_prompt(self, chat: Chat, index: int, sampled: Ids) -> Ids:
-        """The prompt for the next reply in `chat`. `sampled` holds the prompt and the reply of its message at `index`.
+    def next_turn_prompt(self, chat: Chat, index: int, sampled: Ids) -> Tokens | None:
+        """The prompt for the next reply in `chat`, or None if it leaves no room for that.
 
-        The sampled ids are kept as they are, unless the template rewrites earlier turns. Then all is tokenized anew.
+        `sampled` holds the prompt and the reply of the message at `index`.
         """
+        ids = self._continue_ids(chat, index, sampled)
+        return Tokens(ids) if len(ids) < self.max_length else None
+
+    def _continue_ids(self, chat: Chat, index: int, sampled: Ids) -> Ids:
+        """The sampled ids are kept as they are, unless the template rewrites earlier turns. Then all is tokenized."""
         tokens, prompt, context = self.template.tokens, self.turns.generation_prompt(chat), chat[:index]
         with suppress(DataError):
             last_prompt = self.turns.generation_prompt(context)
@@ -123,7 +148,7 @@ class PolicyEncoder(DialogueEncoder):
         return list(map(fit, all_ids, starts))
 
     def _chat_answers(self, prompt: Chat, completions: list[Chat]) -> list[list[Tokens]]:
-        sides = [encode_turns(self.turns, *_turns_to_train(prompt, completion)) for completion in completions]
+        sides = [encode_turns(self.turns, *turns_to_train(prompt, completion)) for completion in completions]
         if not self.truncates and any(turn.length > self.max_length for turns in sides for turn in turns):
             raise self._too_long("The prompt with its answer", prompt)
         # The first turns share their prompt, so each leaves room for the longest first reply.
@@ -153,7 +178,7 @@ class PolicyEncoder(DialogueEncoder):
 
     def _chat_windows(self, prompt: Chat, completion: Chat) -> list[Tokens]:
         """Split a chat into windows of whole turns. Each later one repeats the system prompt and latest exchanges."""
-        chat, indices, prefilled = _turns_to_train(prompt, completion)
+        chat, indices, prefilled = turns_to_train(prompt, completion)
         sequences: list[Tokens] = []
         while indices:
             turns = encode_turns(self.turns, chat, indices, prefilled, self.max_length)
@@ -241,7 +266,7 @@ class PolicyEncoder(DialogueEncoder):
         return (self.encoder.eos_id,)
 
 
-def _turns_to_train(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
+def turns_to_train(prompt: Chat, completion: Chat) -> tuple[Chat, list[int], Chat | None]:
     """The whole chat, the indices of the replies to train, and the prompt if that prefills the first of them."""
     chat = append_answer(prompt, completion)
     indices = [i for i in range(max(len(chat) - len(completion), 1), len(chat)) if is_trained(chat[i])]

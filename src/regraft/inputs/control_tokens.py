@@ -30,8 +30,8 @@ def escape(value: Any, tokens: re.Pattern[str]) -> Any:
 class ControlTokens:
     """The tokenizer's special tokens, and the added tokens that the chat template writes."""
 
-    def __init__(self, tokenizer: Any, template: str) -> None:
-        self.tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
+    def __init__(self, tokenizer: Any, template: str, as_target: bool = False) -> None:
+        self.tokenizer, self._as_target, added = tokenizer, as_target, tokenizer.added_tokens_decoder
         self.ids: dict[str, int] = {
             token.content: token_id
             for token_id, token in added.items()
@@ -54,13 +54,13 @@ class ControlTokens:
 
     def _encode_piece(self, text: str) -> Ids:
         first, *rest = self._split_at_escapes(text)
-        return (*plain_ids(self.tokenizer, [first])[0], *self._encode_mid_text(rest))
+        return (*plain_ids(self.tokenizer, [first], self._as_target)[0], *self._encode_mid_text(rest))
 
     def _encode_mid_text(self, fragments: list[str]) -> Ids:
         """The fragments' ids, concatenated, without the space that SentencePiece adds at the start of a text."""
         ids: list[int] = []
         for text in fragments:
-            newline, after_newline, alone = plain_ids(self.tokenizer, ["\n", "\n" + text, text])
+            newline, after_newline, alone = plain_ids(self.tokenizer, ["\n", "\n" + text, text], self._as_target)
             ids += after_newline[len(newline) :] if after_newline[: len(newline)] == newline else alone
         return tuple(ids)
 

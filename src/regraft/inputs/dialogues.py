@@ -71,11 +71,12 @@ class DialogueEncoder:
         bounds = [len(body) * i // count for i in range(count + 1)]
         return [Tokens(bos + body[start:end] + ending) for start, end in pairwise(bounds)]
 
-    def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True) -> DataError:
+    def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True, limit: int = 0) -> DataError:
         text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
         start = text[:40] + "..." if len(text) > 40 else text
+        limit = limit or self.max_length
         fix = f", or give model.max_length={self.max_length} to have it cut" if may_truncate else ""
-        return DataError(f"{what} ({start!r}) does not fit the context of {self.max_length:,} tokens. Shorten it{fix}.")
+        return DataError(f"{what} ({start!r}) does not fit the context of {limit:,} tokens. Shorten it{fix}.")
 
     def _abridge(self, dialogue: Dialogue) -> Dialogue:
         """`TextEncoder.abridge`, for a text or each text of a chat. A dialogue that can fit is not changed."""

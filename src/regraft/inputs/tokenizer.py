@@ -12,13 +12,14 @@ class SpecialTokens(NamedTuple):
     after: Ids
 
 
-def plain_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """Tokenize without special tokens and without truncation."""
+def plain_ids(tokenizer: Any, texts: list[str], as_target: bool = False) -> list[list[int]]:
+    """Tokenize without special tokens and without truncation. An encoder-decoder's targets may have their own way."""
     if not texts:
         return []
     # A lone surrogate (half an emoji) is valid in JSON, but tokenizers refuse it.
     texts = [t if t.isascii() else t.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for t in texts]
-    return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
+    inputs = {"text_target" if as_target else "text": texts}
+    return list(tokenizer(**inputs, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
 
 
 def end_token(tokenizer: Any) -> int | None:
@@ -27,8 +28,9 @@ def end_token(tokenizer: Any) -> int | None:
     return token_id
 
 
-def find_special_tokens(tokenizer: Any, add_eos: bool) -> SpecialTokens:
-    text_ids, ids = plain_ids(tokenizer, ["a"])[0], tokenizer("a")["input_ids"]
+def find_special_tokens(tokenizer: Any, add_eos: bool, as_target: bool = False) -> SpecialTokens:
+    text_ids = plain_ids(tokenizer, ["a"], as_target)[0]
+    ids = (tokenizer(text_target="a") if as_target else tokenizer("a"))["input_ids"]
     start = find_ids(text_ids, ids)
     before, after = tuple(ids[:start]), tuple(ids[start + len(text_ids) :])
     if not add_eos:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import read_versioned
 from regraft.core.progress import log
@@ -35,8 +37,11 @@ def _model_of_run(folder: Path) -> Path:
     return checkpoint_path(folder / "checkpoints", steps[0])
 
 
-def detect_kind(source: Source) -> str | None:
-    """The kind of model that the files describe. A classifier that says no more is taken as a reward model."""
+def detect_kind(source: Source, default: str | None = None) -> str | None:
+    """The kind of model that the files describe. A classifier that says no more is taken as a reward model.
+
+    An encoder-decoder is a policy unless there is a `default`, since its encoder also serves the other kinds.
+    """
     if source.manifest:
         return str(source.manifest["kind"])
     if is_classifier(source) or is_cross_encoder(source):
@@ -44,12 +49,17 @@ def detect_kind(source: Source) -> str | None:
     if any(model.file("modules.json") or angle_config(model) or is_original_colbert(model) for model in source.lineage):
         return "embed"
     if source.adapter:
-        return {"CAUSAL_LM": "policy", "FEATURE_EXTRACTION": "embed"}.get(str(source.adapter.get("task_type")))
+        kinds = {"CAUSAL_LM": "policy", "SEQ_2_SEQ_LM": default or "policy", "FEATURE_EXTRACTION": "embed"}
+        return kinds.get(str(source.adapter.get("task_type")), default)
     config = source.json("config.json")
+    classes = config.get("architectures") or ()
     endings: tuple[str, ...] = ("ForCausalLM", "LMHeadModel")
     if "text_config" in config:  # A vision-language model.
         endings += ("ForConditionalGeneration",)
-    return "policy" if any(name.endswith(endings) for name in config.get("architectures") or ()) else None
+    if any(name.endswith(endings) for name in classes):
+        return "policy"
+    is_encoder_decoder = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type")) in classes
+    return default or ("policy" if is_encoder_decoder else None)
 
 
 def open_frozen(model_type: type[M], source: Source, beside: Placement, key: str, **settings: Any) -> M:

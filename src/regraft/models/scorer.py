@@ -216,7 +216,8 @@ def is_classifier(source: Source) -> bool:
     """Whether the topmost weights were trained under a sequence-classification head."""
     if source.base is not None:
         task = source.adapter.get("task_type")
-        return task == "SEQ_CLS" or (task != "CAUSAL_LM" and not source.manifest and is_classifier(source.base))
+        is_policy = task in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+        return task == "SEQ_CLS" or (not is_policy and not source.manifest and is_classifier(source.base))
     architectures = source.json("config.json").get("architectures") or ()
     return any(name.endswith("ForSequenceClassification") for name in architectures)
 

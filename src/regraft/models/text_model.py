@@ -27,6 +27,7 @@ from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
 # These show in the saved files themselves.
 NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
+NOT_SAVED |= {"source_language", "target_language"}
 
 
 class TextModel(Model):

@@ -125,6 +125,10 @@ class Agent:
         turns, chat = self.policy.dialogues.turns, with_template_inputs([DUMMY_QUESTION], schemas)
         turns.generation_prompt([*chat, DUMMY_CALL_TURN, DUMMY_RESULT])  # Raises if it cannot render a result.
         call_text = turns.reply(chat, DUMMY_CALL_TURN, turns.generation_prompt(chat)).removesuffix(turns.calls_end)
+        try:
+            self.policy.dialogues.check_writable(call_text)
+        except DataError as error:
+            raise DataError(f"The model cannot write a tool call. {error}") from None
         if "tool_calls" not in self.policy.reader.message(chat, call_text):
             raise DataError(f"The chat template writes a tool call in a form that cannot be read back. {TEMPLATE_HINT}")
 
@@ -268,7 +272,7 @@ class AgentLoop:
         turn, limit = self.trajectories[index].turns[-1], self.policy.max_length
         texts = [message["content"][: limit * MAX_CHARACTERS_PER_TOKEN] for message in observation.messages]
         size = sum(len(ids) + TOKENS_AROUND_RESULT for ids in plain_ids(self.policy.backbone.tokenizer, texts))
-        return len(turn.prompt) + len(turn.sample.ids) + size < limit
+        return turn.prompt.size + len(turn.sample.ids) + size < limit
 
     def _add_observation(self, index: int, observation: Observation) -> bool:
         """Record the observation, and build the next turn's prompt. Return whether there is a next turn."""
@@ -281,16 +285,17 @@ class AgentLoop:
         assert trajectory.messages is not None
         next_chat, turn = [*append_answer(chat, trajectory.messages[-1:]), *observation.messages], trajectory.turns[-1]
         reply_index = len(chat) - 1 if ends_in_prefill(chat) else len(chat)
+        sampled = (*turn.prompt.ids, *turn.sample.ids)
         try:
-            ids = self.policy.dialogues.next_turn_prompt(next_chat, reply_index, (*turn.prompt.ids, *turn.sample.ids))
+            prompt = self.policy.dialogues.next_turn_prompt(next_chat, reply_index, sampled)
         except DataError as error:  # Some templates refuse two calls in one reply.
             self.agent.toolbox.warn_once("the chat template", error)
             trajectory.tool_errors += 1
             return False
-        if len(ids) >= self.policy.max_length:
+        if prompt is None:
             return False
         trajectory.messages += observation.messages  # Only now: rewards must not get messages that the model never saw.
-        self._chats[index], self._prompts[index] = next_chat, Tokens(ids)
+        self._chats[index], self._prompts[index] = next_chat, prompt
         return True
 
 

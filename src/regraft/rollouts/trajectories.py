@@ -1,7 +1,8 @@
 """A trajectory: the turns that were sampled for one prompt, with what tools and users said between them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from regraft.core.tokens import Chat, Dialogue, Tokens, merge_turns
@@ -33,7 +34,11 @@ class Trajectory:
     @property
     def sequences(self) -> list[Tokens]:
         """The sequences to train on. Their labels are all the sampled tokens, in order, and no others."""
-        return merge_turns([(turn.prompt.ids, tuple(turn.sample.ids), False) for turn in self.turns])
+        return [
+            replace(sequence, source=source)
+            for source, turns in groupby(self.turns, lambda turn: turn.prompt.source)
+            for sequence in merge_turns((turn.prompt.ids, tuple(turn.sample.ids), False) for turn in turns)
+        ]
 
     @property
     def ids(self) -> list[int]:

@@ -27,7 +27,9 @@ ALL_LINEAR = "all-linear"
 def peft_task(network: Any) -> str | None:
     if type(network).__name__.endswith("ForSequenceClassification"):
         return "SEQ_CLS"
-    return "CAUSAL_LM" if network.can_generate() else None
+    if not network.can_generate():
+        return None
+    return "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
 
 
 def attach_new(network: Any, config: Any) -> Any:

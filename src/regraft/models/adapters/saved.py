@@ -54,6 +54,8 @@ def _fit_to_network(network: Any, source: Source) -> tuple[dict[str, Any], dict[
     config, tensors = _fit_to_towers(network, config, source.adapter_tensors)
     if source.manifest and "experts" not in source.manifest and any(expert_weights(network)):  # Format 1 left them out.
         config["target_modules"] = _targets_of(network, tensors, [])["target_modules"] or config["target_modules"]
+    if config.get("task_type") == peft_task(network) == "SEQ_2_SEQ_LM":  # T5's names do not show that it has a head.
+        return config, tensors
     prefix = f"{network.base_model_prefix}."
     had_head = any(name.startswith((prefix, "lm_head.", "embed_out.")) for name in tensors)
     has_head = network.base_model is not network

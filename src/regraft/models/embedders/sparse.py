@@ -84,8 +84,9 @@ class SparseEmbedder(Embedder):
         return warnings
 
     def _network_class(self, config: Any) -> Any:
-        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-        if auto := transformers.AutoModelForMaskedLM if is_masked else language_class(config, False):
+        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        auto = transformers.AutoModelForMaskedLM if is_masked else language_class(config, False)
+        if auto and not config.is_encoder_decoder:
             return auto
         raise ModelError(f"model.pooling=splade needs logits for each token, and a {config.model_type} model has none.")
 

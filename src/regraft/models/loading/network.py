@@ -13,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose
+from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.patching import replace_layer
 from regraft.models.loading.published import ACTIVATION_SCALES, HUB_KERNEL_METHODS, quantization_config
 from regraft.models.loading.source import Source
@@ -69,12 +70,17 @@ def load_config(source: Source, settings: ModelSettings) -> Any:
     except Exception as error:  # A config is validated by the model's own class.
         raise ModelError(f"Cannot load the config of {root.name}: {summarize(error)}") from error
     if settings.dropout is not None:
-        text = config.get_text_config()
-        for name, value in text.to_dict().items():
-            is_rate = isinstance(value, int | float) and not isinstance(value, bool)
-            if is_rate and ("dropout" in name or "pdrop" in name or ("layerdrop" in name and not settings.dropout)):
-                setattr(text, name, settings.dropout)
+        _set_dropout(config if config.is_encoder_decoder else config.get_text_config(), settings.dropout)
     return config
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for name, value in config.to_dict().items():
+        is_rate = isinstance(value, int | float) and not isinstance(value, bool)
+        if is_rate and ("dropout" in name or "pdrop" in name or ("layerdrop" in name and not rate)):
+            setattr(config, name, rate)
+        elif name in ("encoder", "decoder") and name in config.sub_configs and value:
+            _set_dropout(getattr(config, name).get_text_config(), rate)
 
 
 def trunk_class(config: Any) -> Any:
@@ -84,7 +90,7 @@ def trunk_class(config: Any) -> Any:
     if encoder and (is_encoder_only or hasattr(config, "num_decoder_layers")):
         return transformers.AutoModelForTextEncoding
     if config.is_encoder_decoder:
-        raise ModelError(f"Of encoder-decoder models only T5's family is supported, and this is {config.model_type}.")
+        raise ModelError(f"Of encoder-decoders only T5's family lends its encoder, and this is {config.model_type}.")
     return transformers.AutoModel
 
 
@@ -92,7 +98,8 @@ def language_class(config: Any, text_only: bool) -> Any | None:
     """The class that gives a language model's logits. A vision-language checkpoint keeps its towers by default."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder:
-        return None
+        writes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return transformers.AutoModelForSeq2SeqLM if writes_text else None
     if causal and (text_only or causal.__name__ in (config.architectures or ())):
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -146,7 +153,9 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
 
 
 def trunk_of(network: Any) -> Any:
-    """The network without its head, which is what the engine runs. For an encoder-decoder, its encoder."""
+    """The network without its head, which is what the engine runs. Of BART's classifier, its encoder."""
+    if network.config.is_encoder_decoder and network.can_generate():
+        return EncoderDecoder(network)
     base = network.base_model
     if base is network and network.can_generate():  # Llama 4's classes do not name their trunk.
         return getattr(getattr(network, "language_model", network), "model", network)

@@ -58,6 +58,8 @@ def _restore_files(folder: Path, tokenizer: Any, source: Source, is_generic: boo
     config = {key: value for key, value in original.items() if not LOCAL_KEYS.fullmatch(key)}
     config |= _changed_special_tokens(config, tokenizer)
     config |= {key: getattr(tokenizer, key) for key in ("model_max_length", "padding_side", "truncation_side")}
+    if getattr(tokenizer, "tgt_lang", None):
+        config |= {"src_lang": tokenizer.src_lang, "tgt_lang": tokenizer.tgt_lang}
     if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping under this name.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
 

@@ -89,7 +89,10 @@ class CompletionResponse(ABC):
         finish_reason = row.sample.finish_reason if row.is_done else None
         choice = {"index": index, "finish_reason": finish_reason, **self.choice(index, start)}
         if self.body.return_token_ids:
-            choice |= {"token_ids": row.sample.ids[start:], "prompt_token_ids": None if start else row.prompt.ids}
+            choice |= {
+                "token_ids": row.sample.ids[start:],
+                "prompt_token_ids": None if start else self._prompt_ids(row),
+            }
         if self.body.stream:
             self._send_chunk({"choices": [choice]})
         if row.is_done:
@@ -97,8 +100,13 @@ class CompletionResponse(ABC):
         if len(self._finished_choices) == len(self.rows):
             self._finish()
 
+    def _prompt_ids(self, row: SampleRequest) -> tuple[int, ...]:
+        """For an encoder-decoder, its source and any start of the reply that the client gave."""
+        source = () if row.prompt.source is None else row.prompt.source.ids
+        return source + row.prompt.ids[len(self.model.dialogues.decoder_prompt) :]
+
     def _finish(self) -> None:
-        n_prompt = sum(len(row.prompt) for row in self.rows[:: self.body.n])
+        n_prompt = sum(len(self._prompt_ids(row)) for row in self.rows[:: self.body.n])
         n_sampled = sum(len(row.sample.ids) for row in self.rows)
         usage = {"prompt_tokens": n_prompt, "completion_tokens": n_sampled, "total_tokens": n_prompt + n_sampled}
         if self.body.stream:

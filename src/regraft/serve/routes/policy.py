@@ -70,9 +70,7 @@ class Completions(Routes):
         """A prompt is a text, a chat, or token ids."""
         if isinstance(prompt, str) or isinstance(prompt[0], dict):
             return self.model.dialogues.prompts([prompt])[0]
-        vocab_size, limit = self.model.engine.trunk.vocab_size, self.model.max_length
+        vocab_size = self.model.engine.trunk.vocab_size
         if not all(0 <= token < vocab_size for token in prompt):
             raise DataError(f"Token ids must be from 0 to {vocab_size - 1}.")
-        if len(prompt) >= limit:
-            raise DataError(f"{len(prompt)} token ids leave no room for a reply in the context of {limit:,} tokens.")
-        return Tokens(tuple(prompt))
+        return self.model.dialogues.prompt_from_ids(tuple(prompt))

@@ -156,7 +156,7 @@ class RlObjective(Objective):
             return sum(len(rollout) for rollout in rollouts if not rollout.is_masked)
         if self.loss.aggregate == "sequence":
             return len(rollouts)
-        return len(rollouts) * (self.max_new_tokens or self.model.max_length)
+        return len(rollouts) * (self.max_new_tokens or self.model.dialogues.max_decoder_length)
 
     def _repeat_prompts(self, batch: Sequence[Prompt], step: int, offset: int) -> tuple[list[Prompt], list[Seed]]:
         """Each prompt once for each of its samples, and a seed for each sample."""
@@ -188,7 +188,8 @@ class RlObjective(Objective):
 
     def _overlong_penalty(self, turn: Completion) -> float:
         """DAPO's soft penalty: it rises from 0 to 1 over the last `loss.overlong_buffer` tokens."""
-        max_tokens, buffer = self.max_new_tokens or self.model.max_length - len(turn.prompt), self.loss.overlong_buffer
+        max_tokens = self.max_new_tokens or self.model.dialogues.max_decoder_length - len(turn.prompt)
+        buffer = self.loss.overlong_buffer
         return max(len(turn.sample.ids) - max_tokens + buffer, 0) / buffer if buffer else 0.0
 
     def _is_masked(self, trajectory: Trajectory) -> bool:
