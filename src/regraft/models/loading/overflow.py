@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.core.tokens import Tokens
+from regraft.engine.encoder_decoder import EncoderDecoderTrunk
 from regraft.engine.engine import Engine
 
 TEXT = "The river rose 3 metres in the night.\n\nWhy did nobody warn the town? Answer in one sentence."
@@ -18,7 +19,8 @@ LIMIT = torch.finfo(torch.float16).max / 2  # Other texts will reach further tha
 def overflows_fp16(engine: Engine, tokenizer: Any) -> bool:
     """Whether a short text comes near the end of fp16's range, in any process."""
     trunk, peaks = engine.trunk, []
-    call = trunk.padded([Tokens(tuple(tokenizer(TEXT).input_ids[: trunk.max_positions]))])
+    text = Tokens(tuple(tokenizer(TEXT).input_ids[: trunk.max_positions]))
+    call = trunk.padded([Tokens(text.ids, source=text) if isinstance(trunk, EncoderDecoderTrunk) else text])
     with ExitStack() as hooks, trunk.plain_attention():
         for layer in trunk.network.modules():  # The final states are not enough: some models clamp an infinity.
             if isinstance(layer, nn.Linear | Conv1D):
