@@ -84,7 +84,7 @@ def test_a_conversation_keeps_its_kv_cache_until_it_is_ended(backbone):
     assert computed == [len(request.prompt), 1, len(request.prompt)]
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "falcon_h1", "gemma4_text"])
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "falcon_h1", "mamba", "gemma4_text"])
 def test_a_later_turn_goes_on_from_its_state_unless_the_turns_before_it_have_changed(backbone, kind):
     model = regraft.load(backbone(kind, **LM))
     firsts = [request_for(model, prompt, 5) for prompt in ("the owl is", "the owl is in the barn", "the owl")]

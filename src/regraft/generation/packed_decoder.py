@@ -77,7 +77,9 @@ class PackedDecoder(Decoder[SavedKV]):
         kv = super()._take_saved(request)
         if kv is None or not kv.states:
             return kv
-        return kv if request.continues(kv.ids) and all(layer.resumes for layer in self.trunk.recurrent_layers) else None
+        # Some layers can go on only a token at a time, which on a GPU takes longer than a new prefill.
+        is_quick = self.trunk.device.type == "cpu" or all(layer.resumes for layer in self.trunk.recurrent_layers)
+        return kv if request.continues(kv.ids) and is_quick else None
 
     def _prefill_batches(self, prompts: list[Tokens], saved: dict[Tokens, SavedKV]) -> Iterator[list[int]]:
         """Indices of prompts for each pass. Those that go on from a recurrent state share nothing, and go apart."""

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, LinearAttentionLayer
 
+from regraft.engine.fast_paths import is_plain
 from regraft.engine.patching import capture_input, current_layout, replace_layer, with_mixin
+from regraft.engine.recurrent.cpu_kernels import CPU_KERNELS
 from regraft.engine.recurrent.forks import State
 
 
@@ -28,6 +30,7 @@ class LayerSpec(NamedTuple):
     output_projection: str | None = None  # The child whose output is the layer's.
     state_bytes: int = 0  # For one sequence.
     resumes: bool = False  # Whether several tokens can follow a state, and a gradient can pass through it.
+    uses_cpu_kernels: bool = False  # Whether ours give what the layer's own functions do.
 
 
 class _StateCache(LinearAttentionLayer):  # type: ignore[misc]
@@ -87,7 +90,7 @@ class _RecurrentLayer(nn.Module):
             source, _ = capture_input(projections[0], lambda: _call(plain_forward, spec, arguments, hidden, {})[0])
 
         def recurrence(inputs: Sequence[Tensor], state: State) -> tuple[Tensor, State]:
-            core = copy.copy(self)
+            core = _with_cpu_kernels(self) if spec.uses_cpu_kernels else copy.copy(self)
             stubs = dict(zip(spec.input_projections, map(_Stub, projections, inputs[1:]), strict=False))
             if spec.output_projection:
                 stubs[spec.output_projection] = _Stub(self._modules[spec.output_projection])
@@ -95,9 +98,27 @@ class _RecurrentLayer(nn.Module):
             mask = inputs[-1] if masks else None
             return _call(super(_RecurrentLayer, core).forward, spec, arguments, inputs[0], state, mask)
 
+        def token_by_token(inputs: Sequence[Tensor], state: State) -> tuple[Tensor, State]:
+            """For a later turn in a layer that reads its state only in a decoding step, as Mamba-1 does."""
+            if not state:
+                return recurrence(inputs, state)
+            outputs = []
+            for token in zip(*(tensor.split(1, 1) for tensor in inputs), strict=True):
+                output, state = recurrence(token, state)
+                outputs.append(output)
+            return torch.cat(outputs, 1), state
+
         inputs = [hidden, *(projection(source) for projection in projections)]
-        output = row.recur(recurrence, [tensor.squeeze(0) for tensor in inputs] + masks)[None]
+        inputs = [tensor.squeeze(0) for tensor in inputs] + masks
+        output = row.recur(recurrence if spec.resumes else token_by_token, inputs)[None]
         return self._modules[spec.output_projection](output) if spec.output_projection else output
+
+
+def _with_cpu_kernels(layer: Any) -> Any:
+    """A shallow copy of the layer. `_kernel_funcs` is where the `kernels` package looks up a layer's functions."""
+    copied = copy.copy(layer)
+    copied._kernel_funcs = layer._kernel_funcs | CPU_KERNELS
+    return copied
 
 
 def _call(
@@ -171,7 +192,28 @@ def _examine(layer: nn.Module, spec: LayerSpec, arguments: dict[str, Any]) -> La
         output_projection=None if last is None else names[last],
         state_bytes=sum(tensor[0].numel() * tensor.element_size() for tensor in state.values()),
         resumes=all(tensor.requires_grad and reads(key) for key, tensor in state.items()),
+        uses_cpu_kernels=_cpu_kernels_agree(layer, spec, arguments),
     )
+
+
+def _cpu_kernels_agree(layer: Any, spec: LayerSpec, arguments: dict[str, Any]) -> bool:
+    """Compare them with the layer's own on a prefill and two decoding steps. `PathTrial` then checks their gradient."""
+    hidden = arguments[spec.parameter_names[0]]
+    if is_plain() or not hidden.is_cpu or CPU_KERNELS.keys().isdisjoint(getattr(layer, "_kernel_funcs", ())):
+        return False
+
+    def decode(core: nn.Module) -> list[Tensor]:
+        state: State = {}
+        for tokens in (hidden[:, :-2], hidden[:, -2:-1], hidden[:, -1:]):
+            output, state = _call(core.forward, spec, arguments, tokens, state)
+        return [output.float(), *(tensor.float() for tensor in state.values())]
+
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
+    tolerance = max(1e-3, 4 * torch.finfo(dtype).eps)
+    with suppress(IndexError, RuntimeError, TypeError, ValueError):  # It calls them with other shapes than we know.
+        pairs = zip(decode(_with_cpu_kernels(layer)), decode(layer), strict=True)
+        return all((ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs in pairs)
+    return False
 
 
 def _is_projection(module: nn.Module) -> bool:
