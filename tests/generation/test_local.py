@@ -137,15 +137,17 @@ def test_rows_that_outgrow_the_cache_take_turns_and_write_what_they_would_have(b
     assert sum(map(len, expected)) > 200
 
 
-def test_rows_share_a_batch_until_longrope_switches_and_then_go_on_as_in_transformers(backbone):
+@pytest.mark.parametrize("engine", [{}, {"engine": "padded"}])
+def test_rows_share_a_batch_on_each_side_of_longropes_switch_and_go_on_as_in_transformers(backbone, engine):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
     sizes = {"max_position_embeddings": 48, "original_max_position_embeddings": 32, "sliding_window": None}
     folder = backbone("phi3", **LM, **sizes, rope_parameters=rope | {"original_max_position_embeddings": 32})
-    model, plain = regraft.load(folder), AutoModelForCausalLM.from_pretrained(folder)
-    seen = watch_cache(model)
+    model, plain = regraft.load(folder, **engine), AutoModelForCausalLM.from_pretrained(folder)
+    seen = []
+    model.new_sampler = watched_samplers(model, lambda decoder: seen.append([row.length for row in decoder.rows]))
     for _, completion in model.completions(["owl", "the cat is"]):
         ids = list(completion.prompt.ids)
         while len(ids) < 48:
             ids.append(int(plain(torch.tensor([ids])).logits[0, -1].argmax()))
         assert [*completion.prompt.ids, *completion.sample.ids] == ids
-    assert seen[0][0] == 2
+    assert len(seen[0]) == 2 and seen[-1] == [47, 47]

@@ -12,7 +12,6 @@ from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.layout import pack
 from regraft.engine.passes import ForwardCall, Trunk
-from regraft.engine.patching import using_layout
 from regraft.engine.unpadding import TokenMap, UnpaddedBatch
 
 
@@ -48,25 +47,18 @@ class EncoderDecoder(nn.Module):
         for stack in (self.encoder, self.decoder):
             stack.set_attn_implementation(name)
 
-    def forward(
-        self,
-        decoder_input_ids: Tensor,
-        decoder_attention_mask: Tensor,
-        source_rows: Tensor | None = None,
-        use_cache: bool = False,
-        **sources: Tensor,
-    ) -> Any:
+    def forward(self, **arguments: Any) -> Any:
         """The arguments have the whole model's names. `source_rows` has each target's index among the sources."""
-        states, mask = self.encoder(**sources).last_hidden_state, sources["attention_mask"]
-        if source_rows is not None:
-            states, mask = states.index_select(0, source_rows), mask.index_select(0, source_rows)
-        return self.decoder(
-            input_ids=decoder_input_ids,
-            attention_mask=decoder_attention_mask,
-            encoder_hidden_states=states,
-            encoder_attention_mask=mask,
-            use_cache=use_cache,
-        )
+        targets = {name: arguments[f"decoder_{name}"] for name in ("input_ids", "attention_mask")}
+        return self.decoder(**targets, **self.encode(arguments), use_cache=False)
+
+    def encode(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
+        """From `forward`'s arguments, those that give the decoder each target's source."""
+        mask = arguments["attention_mask"]
+        states = self.encoder(input_ids=arguments["input_ids"], attention_mask=mask).last_hidden_state
+        if (rows := arguments.get("source_rows")) is not None:
+            states, mask = states.index_select(0, rows), mask.index_select(0, rows)
+        return {"encoder_hidden_states": states, "encoder_attention_mask": mask}
 
 
 class EncoderDecoderTrunk(Trunk):
@@ -104,12 +96,6 @@ class EncoderDecoderTrunk(Trunk):
             call.arguments["source_rows"] = to_device(np.array(rows), self.device)
         paths = pack(sequences, share_prefixes).paths, source_paths, [source_paths[row] for row in rows]
         return replace(call, layout=UnpaddedBatch([TokenMap(batch, self.device) for batch in paths]))
-
-    def encode(self, sources: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-        """For sampling: the encoder's states, [sources, length, width], and their mask, [sources, length]."""
-        arguments, tokens = self._source_arguments(sources), TokenMap(pack(sources, False).paths, self.device)
-        with self.autocasting(), using_layout(UnpaddedBatch([tokens] * 3)):
-            return self.network.encoder(**arguments).last_hidden_state, arguments["attention_mask"]
 
     def _call(self, sequences: Sequence[Tokens], sources: Sequence[Tokens]) -> ForwardCall:
         targets = super().padded(sequences)

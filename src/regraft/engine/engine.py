@@ -207,6 +207,12 @@ class Engine:
         make_call = self.trunk.packed if self.verdict.path == "packed" else self.trunk.unpadded
         return make_call(sequences, self._shares_prefixes)
 
+    def split_into_calls(self, sequences: Sequence[Tokens]) -> list[list[int]]:
+        """Indices of sequences that may all share a call, in calls that keep to the budget and pad little."""
+        batches, budget = self._micro_batches(sequences)
+        calls = [self._group_into_calls([sequences[i] for i in batch], budget) for batch in batches]
+        return [[batch[i] for i in call] for batch, groups in zip(batches, calls, strict=True) for call in groups]
+
     def run_with_head(self, network: Any, sequence: Tokens) -> Any:
         """The output of `network`, which is this trunk with a head on it, for one sequence."""
         [(_, call)] = self._plan_calls([sequence], [0])

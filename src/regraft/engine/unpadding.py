@@ -6,7 +6,7 @@ Those are linear layers, feed-forward blocks and experts. Hooks gather their inp
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,16 @@ class TokenMap:
 class UnpaddedBatch:
     maps: list[TokenMap]  # First that of the sequences. An encoder-decoder has two more, for their sources.
     gathered_in: nn.Module | None = None  # The layer whose output is yet to be scattered.
+    # Whether layers that take one tensor get one gathered copy of it, which a fused matmul needs to run only once.
+    shares_inputs: bool = False
+    _last_gathered: dict[TokenMap, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def gather(self, tokens: TokenMap, tensor: Tensor, is_flat: bool) -> Tensor:
+        if not self.shares_inputs:
+            return tokens.gather(tensor, is_flat)
+        if tokens not in self._last_gathered or self._last_gathered[tokens][0] is not tensor:
+            self._last_gathered[tokens] = tensor, tokens.gather(tensor, is_flat)
+        return self._last_gathered[tokens][1]
 
 
 class TokenAxes(NamedTuple):
@@ -84,7 +94,7 @@ def _gather_inputs(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if not (tokens.saves_tokens and _all_fit(tokens, args, is_flat)):
         return None
     batch.gathered_in = layer
-    return tuple(tokens.gather(arg, is_flat) if isinstance(arg, Tensor) else arg for arg in args)
+    return tuple(batch.gather(tokens, arg, is_flat) if isinstance(arg, Tensor) else arg for arg in args)
 
 
 def _scatter_output(layer: Any, args: tuple[Any, ...], output: Any) -> Any:

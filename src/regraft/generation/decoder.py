@@ -71,7 +71,7 @@ class Decoder(ABC, Generic[SavedT]):
 
     def reserved_length(self, request: SampleRequest) -> int:
         """The cache width that a row is counted for: its length and one more growth, not all that it may ever write."""
-        return request.length + self._reserved_growth(request) + self._state_tokens
+        return request.size + self._reserved_growth(request) + self._state_tokens
 
     def add(self, requests: list[SampleRequest]) -> None:
         """Prefill each distinct prompt once, and fork its cache for its requests."""
@@ -102,7 +102,7 @@ class Decoder(ABC, Generic[SavedT]):
             return
         if self._is_full():  # If the cache would grow past its capacity, preempt the rows that are cheapest to redo.
             while len(rows) > 1 and len(rows) * max(map(self.reserved_length, rows)) > self.capacity:
-                self.preempted.appendleft(self._remove(min(range(len(rows)), key=lambda slot: rows[slot].length)))
+                self.preempted.appendleft(self._remove(min(range(len(rows)), key=lambda slot: rows[slot].size)))
         self._logits = [self._next_logits()]
 
     def wait_for_other_processes(self) -> None:
@@ -172,5 +172,5 @@ class Decoder(ABC, Generic[SavedT]):
 
 def group_by_prompt(requests: Iterable[SampleRequest]) -> list[list[SampleRequest]]:
     """Group the requests by prompt, shortest first. A preempted request's sampled tokens count as prompt."""
-    ordered = sorted(requests, key=lambda request: (request.length, request.tokens.key))
+    ordered = sorted(requests, key=lambda request: (request.size, request.tokens.key))
     return [list(group) for _, group in groupby(ordered, key=lambda request: request.tokens.key)]

@@ -67,6 +67,11 @@ class SampleRequest:
         return len(self.prompt) + len(self.sample.ids)
 
     @property
+    def size(self) -> int:
+        """Its length, with that of its source."""
+        return self.prompt.source_length + self.length
+
+    @property
     def tokens_left(self) -> int:
         return self.max_new_tokens - len(self.sample.ids)
 

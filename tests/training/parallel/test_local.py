@@ -113,7 +113,7 @@ def test_so_does_qlora_with_fsdp(backbone):
     assert_same_run(recipe("sft", backbone) | LORA | {"model.quantize": "nf4", "train.max_steps": 2}, "fsdp")
 
 
-def test_so_do_the_padded_path_and_generate(backbone):
+def test_so_do_the_unpadded_path_and_its_sampling(backbone):
     assert_same_run(recipe("grpo", backbone, "bloom"), "two", "fsdp")
 
 

@@ -1,0 +1,105 @@
+"""A cohort is one of transformers' caches with its rows. Rows fork, leave and join by being gathered into a new one.
+
+Caches are walked as plain containers of tensors, since not all have `reorder_cache`, and none can be concatenated.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from regraft.engine.devices import to_device
+
+
+@dataclass(eq=False)
+class Cohort:
+    """Keys and values are padded on the left, so the distance between two of a row's tokens is as it is alone."""
+
+    cache: Any
+    layer_states: list[Tensor | None]  # What a model keeps in its layers, and not in its cache.
+    lengths: list[int]
+    source_lengths: list[int]  # 0 for a causal model. Cross-attention's keys and values are padded on the right.
+
+    @property
+    def rows(self) -> list["CachedRow"]:
+        return [CachedRow(self, index) for index in range(len(self.lengths))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in _tensors([self.cache, self.layer_states]))
+
+
+class CachedRow(NamedTuple):
+    cohort: Cohort
+    number: int
+
+
+def gather(rows: Sequence[CachedRow], device: torch.device) -> Cohort:
+    """A copy of these rows, in this order and as wide as the longest. A row that is named twice is forked."""
+    runs = [(cohort, [row.number for row in run]) for cohort, run in groupby(rows, lambda row: row.cohort)]
+    cohorts, indices = [cohort for cohort, _ in runs], [to_device(numbers, device) for _, numbers in runs]
+    lengths = [row.cohort.lengths[row.number] for row in rows]
+    source_lengths = [row.cohort.source_lengths[row.number] for row in rows]
+    width, source_width = max(lengths), max(source_lengths)
+
+    def join(name: Any, parts: list[Any], is_source: bool) -> Any:
+        first, is_source = parts[0], is_source or name == "cross_attention_cache"
+        if isinstance(first, Tensor) and first.ndim > 1:
+            tensors = [part.index_select(0, index.to(part.device)) for part, index in zip(parts, indices, strict=True)]
+            if name in ("keys", "values"):
+                tensors = [t[..., :source_width, :] for t in tensors] if is_source else _pad_left(tensors, width)
+            return _concatenate(tensors)
+        if str(name).startswith("cumulative_length") and first and not is_source:
+            return first - max(cohorts[0].lengths) + width
+        if (children := _children(first)) is None:
+            return first.clone() if isinstance(first, Tensor) else first
+        siblings: list[Any] = list(map(_children, parts))
+        return _with_children(first, {key: join(key, [each[key] for each in siblings], is_source) for key in children})
+
+    cache, layer_states = join("", [[cohort.cache, cohort.layer_states] for cohort in cohorts], False)
+    return Cohort(cache, layer_states, lengths, source_lengths)
+
+
+def _pad_left(tensors: list[Tensor], width: int) -> list[Tensor]:
+    """Pad or cut [..., tokens, size] to `width` tokens. A layer with a sliding window holds fewer."""
+    width = min(width, max(tensor.shape[-2] for tensor in tensors))
+    return [t if t.shape[-2] == width else nn.functional.pad(t, (0, 0, width - t.shape[-2], 0)) for t in tensors]
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """Join batches, with padding on the right where their sizes differ, as those of compressed keys do."""
+    if len(tensors) == 1:
+        return tensors[0]
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    joined = tensors[0].new_zeros(sum(map(len, tensors)), *shape)
+    for rows, tensor in zip(joined.split(list(map(len, tensors))), tensors, strict=True):
+        rows[tuple(map(slice, tensor.shape))] = tensor
+    return joined
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, dict):
+        return node
+    return None if isinstance(node, Tensor | PreTrainedConfig | type) else getattr(node, "__dict__", None)
+
+
+def _with_children(node: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(node, list | tuple):
+        return type(node)(children.values())
+    node = copy.copy(node)
+    (node if isinstance(node, dict) else vars(node)).update(children)
+    return node
+
+
+def _tensors(node: Any) -> Iterator[Tensor]:
+    if isinstance(node, Tensor):
+        yield node
+    for child in (_children(node) or {}).values():
+        yield from _tensors(child)
