@@ -14,7 +14,7 @@ from regraft.generation.cohorts import gather
 
 # The lengths of the trial's prompts. A leak from padding shows most in a short one.
 ONE, EQUAL, UNEQUAL = (6,), (6, 6, 6), (11, 9, 2)
-INT8_EPSILON = 1 / 128
+INT8_EPSILON = 1 / 32  # An activation that rounds the other way can move a state by a twentieth.
 
 
 class CacheSupport(NamedTuple):
@@ -73,7 +73,7 @@ class _Trial:
         expected = [self.alone[i][end - 1] for i, end in zip(members, ends, strict=True)]
         orders = ([2, 0, 1, 2], [3, 2]) if len(rows) > 1 else ([0], [0])
         for kept, count in zip(orders, (new_tokens, 1), strict=True):
-            cohort = gather([rows[i] for i in kept], self.model.trunk.device)
+            cohort = gather([rows[i] for i in kept], self.model.trunk.device, consume=True)
             rows, members, ends = cohort.rows, members[kept], ends[kept] + count
             ids = [self.sequences[i].ids[end - count : end] for i, end in zip(members, ends, strict=True)]
             found.append(self.model.extend(cohort, ids))

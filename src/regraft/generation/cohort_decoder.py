@@ -35,7 +35,8 @@ class CohortDecoder(Decoder[SavedRow]):
     def open(self) -> None:
         super().open()
         if self.engine not in _SUPPORT:
-            _SUPPORT[self.engine] = try_cache(self.engine)
+            with torch.random.fork_rng([]):  # A resumed run makes the trial at another step than the first did.
+                _SUPPORT[self.engine] = try_cache(self.engine)
         self.support = _SUPPORT[self.engine]
         self._state_tokens = self.support.state_bytes // self.engine.token_costs.kv_cache
         # Llama 4 scales attention by a token's place in the cache, from a length on that no short trial reaches.
@@ -96,8 +97,9 @@ class CohortDecoder(Decoder[SavedRow]):
         readers = Counter(row.cohort for row in self.cached.values())
         for group in groups:
             rows = [self.cached[request] for request in group]
-            if rows != rows[0].cohort.rows or readers[rows[0].cohort] > len(rows):
-                self.cached |= zip(group, gather(rows, self.trunk.device).rows, strict=True)
+            is_private = readers[rows[0].cohort] == len(rows)
+            if not (is_private and rows == rows[0].cohort.rows):
+                self.cached |= zip(group, gather(rows, self.trunk.device, consume=is_private).rows, strict=True)
         return [self.cached[group[0]].cohort for group in groups]
 
     def _begin(self, model: CachedModel, prompts: list[Tokens], members: list[int]) -> Iterator[Pass]:

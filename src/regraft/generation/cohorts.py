@@ -10,7 +10,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
 from regraft.engine.devices import to_device
@@ -39,18 +40,30 @@ class CachedRow(NamedTuple):
     number: int
 
 
-def gather(rows: Sequence[CachedRow], device: torch.device) -> Cohort:
-    """A copy of these rows, in this order and as wide as the longest. A row that is named twice is forked."""
+def gather(rows: Sequence[CachedRow], device: torch.device, consume: bool = False) -> Cohort:
+    """A cohort of these rows, in this order and as wide as the longest. A row that is named twice is forked.
+
+    It is a copy, unless it may `consume` their cohort and need only move the last rows into the gaps.
+    """
     runs = [(cohort, [row.number for row in run]) for cohort, run in groupby(rows, lambda row: row.cohort)]
     cohorts, indices = [cohort for cohort, _ in runs], [to_device(numbers, device) for _, numbers in runs]
     lengths = [row.cohort.lengths[row.number] for row in rows]
     source_lengths = [row.cohort.source_lengths[row.number] for row in rows]
     width, source_width = max(lengths), max(source_lengths)
+    gaps = [place for place, row in enumerate(rows) if row.number != place]
+    in_place = consume and len(runs) == 1 and all(rows[gap].number >= len(rows) for gap in gaps)
+
+    def select(tensor: Tensor, index: Tensor) -> Tensor:
+        if not in_place:
+            return tensor.index_select(0, index.to(tensor.device))
+        for gap in gaps:
+            tensor[gap] = tensor[rows[gap].number]
+        return tensor[: len(rows)]
 
     def join(name: Any, parts: list[Any], is_source: bool) -> Any:
         first, is_source = parts[0], is_source or name == "cross_attention_cache"
         if isinstance(first, Tensor) and first.ndim > 1:
-            tensors = [part.index_select(0, index.to(part.device)) for part, index in zip(parts, indices, strict=True)]
+            tensors = list(map(select, parts, indices))
             if name in ("keys", "values"):
                 tensors = [t[..., :source_width, :] for t in tensors] if is_source else _pad_left(tensors, width)
             return _concatenate(tensors)
@@ -68,7 +81,7 @@ def gather(rows: Sequence[CachedRow], device: torch.device) -> Cohort:
 def _pad_left(tensors: list[Tensor], width: int) -> list[Tensor]:
     """Pad or cut [..., tokens, size] to `width` tokens. A layer with a sliding window holds fewer."""
     width = min(width, max(tensor.shape[-2] for tensor in tensors))
-    return [t if t.shape[-2] == width else nn.functional.pad(t, (0, 0, width - t.shape[-2], 0)) for t in tensors]
+    return [t[..., -width:, :] if t.shape[-2] >= width else pad(t, (0, 0, width - t.shape[-2], 0)) for t in tensors]
 
 
 def _concatenate(tensors: list[Tensor]) -> Tensor:

@@ -47,7 +47,7 @@ def test_an_answer_equals_generate_whole_or_streamed(folder, kind):
         assert texts == model.generate([CHAT] * 2, max_new_tokens=30, **options, **more)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom"])
 def test_requests_join_a_running_batch_and_get_what_they_would_alone(folder, kind, monkeypatch):
     gate, asked = (
         threading.Semaphore(0),

@@ -114,7 +114,7 @@ def test_so_does_qlora_with_fsdp(backbone):
 
 
 def test_so_do_the_unpadded_path_and_its_sampling(backbone):
-    assert_same_run(recipe("grpo", backbone, "bloom"), "two", "fsdp")
+    assert_same_run(recipe("grpo", backbone, "bloom"), "two")
 
 
 def test_so_does_an_encoder_and_a_checkpoint_in_half_precision(backbone):
@@ -208,18 +208,21 @@ def in_workers(work, layout):
     return launch(work, ParallelSettings(**LAYOUTS[layout]), "cpu")
 
 
-def test_with_fsdp_bf16_follows_one_process_and_sampling_may_fetch_for_each_token(backbone):
+def test_with_fsdp_bf16_follows_one_process(backbone):
     settings = recipe("sft", backbone, "gpt2") | {"train.precision": "bf16", "train.max_steps": 2}
     for output, layout in (("alone", {}), ("fsdp", LAYOUTS["fsdp"])):
         regraft.train(output=output, parallel=layout, **settings)
     found, expected = (curve(tiny.read_metrics(Path(run))[0]) for run in ("fsdp", "alone"))
     assert found == pytest.approx(expected, rel=2**-7)
 
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_with_fsdp_sampling_may_fetch_for_each_token(backbone, kind):
     def crowding(record):
         """Runs in the first worker, which then finds no room for the gathered layers."""
         sharding.free_memory = lambda device: 0
 
-    settings = recipe("grpo", backbone) | {"train.max_steps": 2, "overwrite": True}
+    settings = recipe("grpo", backbone, kind) | {"train.max_steps": 2}
     regraft.train(output="alone", **settings)
     regraft.train(output="fsdp", parallel=LAYOUTS["fsdp"], callbacks=[crowding], **settings)
     assert_same_curve(*(tiny.read_metrics(Path(run))[0] for run in ("fsdp", "alone")))
