@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
 from regraft.engine.devices import to_device
@@ -19,12 +18,15 @@ from regraft.engine.devices import to_device
 
 @dataclass(eq=False)
 class Cohort:
-    """Keys and values are padded on the left, so the distance between two of a row's tokens is as it is alone."""
+    """Keys and values are padded on the left, so the distance between two of a row's tokens is as it is alone.
+
+    Whatever else grows is padded on the right: cross-attention's keys and values, and compressed keys.
+    """
 
     cache: Any
     layer_states: list[Tensor | None]  # What a model keeps in its layers, and not in its cache.
     lengths: list[int]
-    source_lengths: list[int]  # 0 for a causal model. Cross-attention's keys and values are padded on the right.
+    source_lengths: list[int]  # Zeros in a causal model.
 
     @property
     def rows(self) -> list["CachedRow"]:
@@ -63,10 +65,10 @@ def gather(rows: Sequence[CachedRow], device: torch.device, consume: bool = Fals
     def join(name: Any, parts: list[Any], is_source: bool) -> Any:
         first, is_source = parts[0], is_source or name == "cross_attention_cache"
         if isinstance(first, Tensor) and first.ndim > 1:
-            tensors = list(map(select, parts, indices))
-            if name in ("keys", "values"):
-                tensors = [t[..., :source_width, :] for t in tensors] if is_source else _pad_left(tensors, width)
-            return _concatenate(tensors)
+            has_tokens = name in ("keys", "values")
+            if has_tokens:
+                parts = [part[..., :source_width, :] if is_source else part[..., -width:, :] for part in parts]
+            return _concatenate(list(map(select, parts, indices)), pad_left=has_tokens and not is_source)
         if str(name).startswith("cumulative_length") and first and not is_source:
             return first - max(cohorts[0].lengths) + width
         if (children := _children(first)) is None:
@@ -78,20 +80,14 @@ def gather(rows: Sequence[CachedRow], device: torch.device, consume: bool = Fals
     return Cohort(cache, layer_states, lengths, source_lengths)
 
 
-def _pad_left(tensors: list[Tensor], width: int) -> list[Tensor]:
-    """Pad or cut [..., tokens, size] to `width` tokens. A layer with a sliding window holds fewer."""
-    width = min(width, max(tensor.shape[-2] for tensor in tensors))
-    return [t[..., -width:, :] if t.shape[-2] >= width else pad(t, (0, 0, width - t.shape[-2], 0)) for t in tensors]
-
-
-def _concatenate(tensors: list[Tensor]) -> Tensor:
-    """Join batches, with padding on the right where their sizes differ, as those of compressed keys do."""
+def _concatenate(tensors: list[Tensor], pad_left: bool) -> Tensor:
+    """Join batches, padded with zeros where their other sizes differ."""
     if len(tensors) == 1:
         return tensors[0]
     shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
     joined = tensors[0].new_zeros(sum(map(len, tensors)), *shape)
     for rows, tensor in zip(joined.split(list(map(len, tensors))), tensors, strict=True):
-        rows[tuple(map(slice, tensor.shape))] = tensor
+        rows[tuple(slice(-size, None) if pad_left else slice(size) for size in tensor.shape)] = tensor
     return joined
 
 
