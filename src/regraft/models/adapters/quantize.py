@@ -85,6 +85,10 @@ def quantize(
     for name, layer in linear_layers(trunk):
         quantized = ready.get(layer.weight) or quantized_form(layer, layer.weight, kind, device, for_fsdp)
         quantized.bias = layer.bias
+        if kind == "nf4" and name.rpartition(".")[2] in (network._keep_in_fp32_modules or ()):
+            # T5 casts this layer's input to its weight's dtype. So the same bytes are held as floats, not as uint8.
+            quantized.weight.data = quantized.weight.data.flatten().view(layer.weight.dtype)[:, None]
+            quantized.quant_storage = quantized.weight.quant_storage = layer.weight.dtype
         replace_layer(trunk, quantized.train(layer.training), name)
     if experts:
         for _, module, name in expert_weights(trunk):
