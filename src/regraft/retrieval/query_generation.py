@@ -9,8 +9,9 @@ from typing import Any
 
 import xxhash
 
-from regraft.core.errors import ServerError, SettingsError, summarize
+from regraft.core.errors import DataError, ServerError, SettingsError, summarize
 from regraft.core.progress import track
+from regraft.core.tokens import Dialogue
 from regraft.data.store import chunks
 from regraft.generation.http_client import RequestFailed, request, with_retries
 from regraft.generation.policy import Policy
@@ -51,7 +52,7 @@ class QueryGenerator:
             for draw in range(max(counts)):
                 seed = self.seed * 1000 + draw
                 for indices in chunks((i for i, count in enumerate(counts) if count > draw), BATCH_SIZE):
-                    prompts = [self.prompt.replace("{text}", documents[i][:DOCUMENT_CHARACTERS]) for i in indices]
+                    prompts = [self._prompt_for(documents[i][:DOCUMENT_CHARACTERS]) for i in indices]
                     keys = [xxhash.xxh3_128_digest(json.dumps([seed, prompt]).encode()) for prompt in prompts]
                     replies = self.cache.get_or_compute(keys, prompts, partial(self._generate, seed))
                     for index, reply in zip(indices, replies, strict=True):
@@ -60,11 +61,22 @@ class QueryGenerator:
                     advance(len(indices), "")
         return queries
 
+    def _prompt_for(self, document: str) -> str:
+        """The prompt with as much of the document's start as a local model has room for."""
+        prompt = self.prompt.replace("{text}", document)
+        if self._policy is not None and document:
+            try:
+                self._policy.dialogues.prompts([_as_input(self._policy, prompt)])
+            except DataError:
+                return self._prompt_for(document[: len(document) * 3 // 4])
+        return prompt
+
     def _generate(self, seed: int, prompts: list[str]) -> list[bytes]:
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         if self._policy is not None:
-            replies = self._policy.generate(chats, max_new_tokens=TOKENS, temperature=TEMPERATURE, seed=seed)
+            inputs = [_as_input(self._policy, prompt) for prompt in prompts]
+            replies = self._policy.generate(inputs, max_new_tokens=TOKENS, temperature=TEMPERATURE, seed=seed)
         else:
+            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
             with ThreadPoolExecutor(BATCH_SIZE) as pool:
                 replies = self._world.on_main(lambda: list(pool.map(partial(self._ask_server, seed), chats)))
         return [reply.encode(errors="replace") for reply in replies]
@@ -73,6 +85,12 @@ class QueryGenerator:
         settings = {"model": self._server_model, "temperature": TEMPERATURE, "seed": seed, "max_tokens": SERVER_TOKENS}
         url, body = f"{self._url}/chat/completions", settings | {"messages": chat}
         return str(_ask(url, body, lambda response: response["choices"][0]["message"]["content"] or ""))
+
+
+def _as_input(policy: Policy, prompt: str) -> Dialogue:
+    """A chat, except for an encoder-decoder with no chat template, which was trained on bare texts."""
+    is_bare = policy.dialogues.has_sources and not policy.backbone.tokenizer.chat_template
+    return prompt if is_bare else [{"role": "user", "content": prompt}]
 
 
 def _query_in(reply: str) -> str:
