@@ -1,5 +1,6 @@
 """A small recipe for each task, on a tiny decoder, for what must hold of all of them."""
 
+from functools import partial
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -13,7 +14,10 @@ ROWS = 17  # In batches of 8, the last is smaller than any world.
 def recipe(task, backbone, kind="llama", **model):
     """Its files are written into the working folder. `backbone` makes a model's folder, as the fixture does."""
     triplets = tiny.triplets(ROWS)
-    settings = {"task": task, "model": backbone(kind, auto=AutoModelForCausalLM, **model), "device": "cpu"}
+    language_model, judge_kind = partial(backbone, kind, auto=AutoModelForCausalLM), kind
+    if kind in tiny.ENCODER_DECODERS:
+        language_model, judge_kind = partial(tiny.encoder_decoder, backbone, kind), "llama"
+    settings = {"task": task, "model": language_model(**model), "device": "cpu"}
     settings |= {"train.batch_size": 8, "train.learning_rate": 1e-3, "train.max_steps": 4, "train.keep": "last"}
     if task in ("embed", "rerank"):
         rows = triplets
@@ -28,7 +32,7 @@ def recipe(task, backbone, kind="llama", **model):
     elif task in ("sft", "distill"):
         rows = [{"prompt": row["query"], "completion": " " + row["positive"]} for row in triplets]
         if task == "distill":
-            teacher = backbone(kind, auto=AutoModelForCausalLM, initializer_range=0.3)
+            teacher = language_model(initializer_range=0.3)
             settings |= {"loss.teacher": teacher, "loss.on_policy": 0.5, "rollout.max_new_tokens": 5}
     elif task == "tabular":
         rows = [{name: row[name] for name in ("review", "size", "liked")} for row in tiny.table(ROWS)]
@@ -40,7 +44,7 @@ def recipe(task, backbone, kind="llama", **model):
     else:
         rows = [{"prompt": row["positive"]} for row in triplets]
         Path("reward.py").write_text("def last(completion_ids):\n    return [i[-1] / 100 for i in completion_ids]\n")
-        judge = backbone(kind, auto=AutoModelForSequenceClassification, num_labels=1)
+        judge = backbone(judge_kind, auto=AutoModelForSequenceClassification, num_labels=1)
         # Samples end at different lengths, so that some processes finish before others.
         settings |= {"rollout.max_new_tokens": 5, "rollout.stop": list("aeiost"), "loss.kl": 0.05}
         settings |= {"rewards": ["reward.py:last", judge], "rollout.samples": 2}

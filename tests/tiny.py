@@ -79,7 +79,7 @@ UNPACKABLE = {
     "mpnet": {},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
     "bloom": {},
-    "t5": {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 1},
+    "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 1},
     "convbert": {"embedding_size": 32},
 }
 ARCHITECTURES = ENCODERS | DECODERS | HYBRIDS | UNPACKABLE

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, T5GemmaConfig
 
 from regraft.core.errors import ModelError
 from regraft.core.tokens import Tokens, as_record, from_record, sequence_for_targets
@@ -71,6 +71,14 @@ def test_each_source_token_and_each_distinct_target_token_is_computed_once(kind,
     sources, targets = 30 + 9 + 17, (4 + 3 + 1) + 4 + 1
     assert counts == {"encoder": {sources}, "decoder": {sources, targets}}  # Cross-attention projects the sources.
     assert (engine.tokens, engine.padded_tokens) == (sources + targets, 5 * (30 + 6))
+
+
+def test_a_head_that_caps_its_logits_by_the_decoders_config_is_the_models_own():
+    stack = tiny.SIZES | tiny.GROUPED | {"final_logit_softcapping": 0.5}
+    network = AutoModelForSeq2SeqLM.from_config(T5GemmaConfig(encoder=stack, decoder=stack, vocab_size=320)).eval()
+    sequence = batch(start=2)[0]
+    expected = network(input_ids=torch.tensor([sequence.source.ids]), labels=torch.tensor([sequence.labels])).loss
+    torch.testing.assert_close(-head_of(network).logprobs(batch(start=2))[0, :4].mean(), expected)
 
 
 def test_with_dropout_each_target_has_its_own_noise_in_the_source():

@@ -70,11 +70,17 @@ def _check(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
         for label, example, tokenizer in objective.preview(data[0]):
             if isinstance(example, Tokens):
-                length = len(example) + 1 if example.labels else len(example)  # The last label is no input.
-                count = f"{length} tokens, cut" if example.truncated else f"{length} tokens"
-                yield f"\n{label} ({count}):\n{_mark_trained(example, tokenizer)}"
+                if example.source is not None:
+                    yield _show("what the encoder reads", example.source, tokenizer)
+                yield _show(label, example, tokenizer)
             else:
                 yield f"{label}: {example!r}"
+
+
+def _show(label: str, sequence: Tokens, tokenizer: Any) -> str:
+    length = len(sequence) + 1 if sequence.labels else len(sequence)  # The last label is no input.
+    count = f"{length} tokens, cut" if sequence.truncated else f"{length} tokens"
+    return f"\n{label} ({count}):\n{_mark_trained(sequence, tokenizer)}"
 
 
 def _mark_trained(sequence: Tokens, tokenizer: Any) -> str:

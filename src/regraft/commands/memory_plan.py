@@ -22,6 +22,7 @@ from regraft.models.by_name import locate
 from regraft.models.load_plan import adapts_experts, default_quantization
 from regraft.models.loading.network import (
     language_class,
+    lends_encoder,
     load_config,
     quiet_transformers,
     text_part,
@@ -185,6 +186,8 @@ def _token_memory(
     rollout, is_half = getattr(recipe, "rollout", None), itemsize == 2
     costs = token_costs(config, is_half, train.recompute, not device.is_gpu and shards == 1)
     depth, length = getattr(config, "num_hidden_layers", 1), _length(recipe, config)
+    if _is_encoder_decoder(recipe):  # A source and a target, each of that length.
+        length *= 2
     if device.is_gpu:
         budget, _, cached_tokens, logits = budgets_within(int(free), costs)
     else:
@@ -220,6 +223,12 @@ def _length(recipe: Any, config: Any) -> int:
     return int(recipe.model.max_length or min(limit, DEFAULT_LENGTH))
 
 
+def _is_encoder_decoder(recipe: Any) -> bool:
+    """Whether the run has both stacks of one. An embedder takes only the encoder."""
+    config = load_config(locate(recipe.model.name, recipe.model.revision), recipe.model)
+    return bool(config.is_encoder_decoder) and find_task(recipe.task).model_type.kind == "policy"
+
+
 def _capacity(recipe: Any, device: Device) -> float:
     return device.memory if device.is_gpu else device.memory / (recipe.parallel.workers or 1)
 
@@ -230,6 +239,8 @@ def _fits_with(fix: dict[str, Any], recipe: Any, device: Device) -> bool:
     if fixed.parallel.strategy == "fsdp" and fixed.train.optimizer != "adamw":
         return False
     if fixed.parallel.tp_size > 1 and (fixed.train.optimizer != "adamw" or fixed.model.quantize == "nf4"):
+        return False
+    if "parallel.workers" in fix and _is_encoder_decoder(recipe):
         return False
     if "parallel.workers" in fix and (not device.is_gpu or fix["parallel.workers"] < (recipe.parallel.workers or 1)):
         return False
@@ -247,7 +258,8 @@ def download_size(recipe: Any) -> int:
 @quiet_transformers()
 def _count_parameters(name: str, revision: str | None, has_lm_head: bool, trust: bool) -> ParameterCounts:
     config = load_config(locate(name, revision), ModelSettings(name=name, trust_remote_code=trust))
-    auto = (language_class(config, False) if has_lm_head else None) or trunk_class(config)
+    is_whole = has_lm_head or (config.is_encoder_decoder and not lends_encoder(config))
+    auto = (language_class(config, False) if is_whole else None) or trunk_class(config)
     try:
         with torch.device("meta"):
             network = auto.from_config(config, trust_remote_code=trust)

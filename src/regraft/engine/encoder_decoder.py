@@ -20,8 +20,9 @@ class EncoderDecoder(nn.Module):
 
     def __init__(self, network: Any) -> None:
         super().__init__()
-        self.encoder, self.decoder = network.get_encoder(), network.get_decoder()
-        self.config = self.decoder.config
+        self.encoder = getattr(network.get_encoder(), "text_model", network.get_encoder())  # Without a vision tower.
+        self.decoder = network.get_decoder()
+        self.config = getattr(self.decoder, "config", network.config)
 
     @property
     def training(self) -> bool:
@@ -42,6 +43,9 @@ class EncoderDecoder(nn.Module):
 
     def get_input_embeddings(self) -> Any:
         return self.encoder.get_input_embeddings()
+
+    def get_output_embeddings(self) -> None:
+        return None
 
     def set_attn_implementation(self, name: str) -> None:
         for stack in (self.encoder, self.decoder):

@@ -133,6 +133,21 @@ class Policy(TextModel):
         if self.settings.max_length is None:
             self.encoder.max_length = min(self.max_length, tokens)
 
+    @property
+    def languages(self) -> dict[str, str]:
+        """A translator's language settings, for a model that must read the same tokens."""
+        tokenizer = self.backbone.tokenizer
+        if not hasattr(tokenizer, "tgt_lang"):
+            return {}
+        return {"source_language": tokenizer.src_lang, "target_language": tokenizer.tgt_lang}
+
+    def describe(self) -> dict[str, Any]:
+        facts = super().describe() | self.languages
+        if self.dialogues.has_sources:
+            facts["max_target_length"] = self.dialogues.max_decoder_length
+            facts["decoder_prompt"] = self.backbone.tokenizer.decode(self.dialogues.decoder_prompt)
+        return facts
+
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.saved_max_length}
 

@@ -145,7 +145,7 @@ def _dpo_evaluator(
         like_policy = {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
         options, reference = {} if dpo_loss.reference else like_policy, None
         if dpo_loss.has_reference:
-            reference = open_frozen(Policy, origin, model.placement, "The reference", **options)
+            reference = open_frozen(Policy, origin, model.placement, "The reference", **options, **model.languages)
         pairs = policy_pairs(model, rows, settings.bad_rows)
         return DpoObjective(model, reference, pairs, dpo_loss, None).evaluate(rows, model)
 

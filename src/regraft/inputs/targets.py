@@ -18,6 +18,10 @@ NO_PROMPT = (
     "An encoder-decoder learns to write a completion for a prompt, and this row has no prompt. "
     "Give `prompt` and `completion` columns, or make them with data.template and data.target."
 )
+LOST_NEWLINES = (
+    "The tokenizer reads a line break as a space, so the model learns to write each completion as one line. "
+    r"""To keep them, set model.new_tokens='["\n"]'."""
+)
 
 
 class TargetFormat(NamedTuple):
@@ -44,7 +48,7 @@ class TargetEncoder(PolicyEncoder):
     ) -> None:
         super().__init__(encoder, options, eos_ids, truncates)
         self.decoder_prompt, self._before, self._after = target_format
-        self._decoder_positions, self._warned_of_unknown = decoder_positions, False
+        self._decoder_positions, self._warned_of_unknown, self._checked_newlines = decoder_positions, False, False
 
     @property
     def max_decoder_length(self) -> int:
@@ -108,8 +112,14 @@ class TargetEncoder(PolicyEncoder):
             text = prompt if isinstance(prompt, str) else self.turns.generation_prompt(prompt)
             if unknown := self._unknown_characters(text, as_target=False):
                 self._warned_of_unknown = True
-                log.warning("The tokenizer has no token for %s, so the model reads those in a prompt as one.", unknown)
+                log.warning("The tokenizer has no token for %s, so the model cannot read them in a prompt.", unknown)
         return source
+
+    def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True, limit: int = 0) -> DataError:
+        error = super()._too_long(what, dialogue, may_truncate, limit)
+        if self._decoder_positions:
+            return error
+        return DataError(f"{error} This model's positions are relative, so model.max_length may also be higher.")
 
     def _context_ids(self, chat: Chat) -> Ids:
         return self.encoder.add_special_tokens(self.template.tokens.encode(self.turns.generation_prompt(chat)))
@@ -137,6 +147,11 @@ class TargetEncoder(PolicyEncoder):
     def _sequence(self, source: Tokens, text: str, text_ids: Ids, after: Ids, given: int = 0) -> Tokens:
         """The sequence that scores a target, apart from its first `given` labels. A truncated one gets no EOS."""
         self.check_writable(text, text_ids)
+        if not self._checked_newlines and "\n" in text.strip():
+            self._checked_newlines = True
+            with_newline, with_space = plain_ids(self.tokenizer, ["a\nb", "a b"], as_target=True)
+            if with_newline == with_space:
+                log.warning(LOST_NEWLINES)
         labels, limit = self._before + text_ids + after, self.max_decoder_length
         if given >= limit or (len(labels) > limit and not self.truncates):
             raise self._too_long("The answer", text, given < limit, limit)

@@ -59,6 +59,8 @@ class LoadPlan:
             fix = ", or model.quantize=none to train a copy in full precision" if self.quantize == published else ""
             raise SettingsError(f"A model.quantize={self.quantize} base is frozen. To train it, set adapter.rank{fix}.")
         self.experts = (not self.adapter or adapts_experts(source)) if settings.experts is None else settings.experts
+        if kind == "policy" and config.is_encoder_decoder and placement.world.sharded:
+            raise SettingsError("An encoder-decoder runs only with parallel.strategy=ddp and parallel.tensor=1.")
         check_sharding(placement.world, config, self.quantize, bool(self.adapter and source.adapter.get("use_dora")))
 
         self.merges = placement.merged or bool(self.adapters_to_merge)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from regraft.core.errors import SettingsError, summarize
 from regraft.core.tokens import Tokens
+from regraft.engine.encoder_decoder import EncoderDecoderTrunk
 from regraft.engine.engine import Engine
 from regraft.models.model import Model
 from regraft.training.objective import LastPart, Update
@@ -17,6 +18,8 @@ from regraft.training.objective import LastPart, Update
 class RouterLoss:
     def __init__(self, engine: Engine, weight: float) -> None:
         self.engine, self.weight, config = engine, weight, engine.trunk.config
+        if isinstance(engine.trunk, EncoderDecoderTrunk):
+            raise SettingsError("There is no router loss for an encoder-decoder. Set train.router_loss=0.")
         self.top_k: Any = getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None)
         try:
             with torch.no_grad():

@@ -25,6 +25,7 @@ def head_logits(network: Any, states: Tensor, pooled: Tensor | None = None) -> T
     head = copy.copy(network)
     stub = nn.Module()
     stub.forward = lambda *args, **kwargs: _TrunkOutput(states, pooled)
+    vars(stub)["get_decoder"] = network.get_decoder  # T5Gemma's head reads its cap from the decoder's config.
     trunk = trunk_modules(network)
     head._modules = {name: stub if child in trunk else child for name, child in network._modules.items()}
     ones = torch.ones(states.shape[:2], dtype=torch.long, device=states.device)

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from regraft.core.errors import SettingsError, summarize
 from regraft.core.progress import log
+from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.parallel.world import is_sharded
 from regraft.models.adapters.experts import FUSED, expert_weights
 from regraft.models.adapters.quantize import linear_layers
@@ -90,6 +91,8 @@ def new_config(
     saved_prefixes = tuple(f"{path}." for path in to_save)
     modules = sorted(path for path in layers if not f"{path}.".startswith(saved_prefixes))
     parameters = sorted(path for path in set().union(*expert_targets.values()) if not path.startswith(saved_prefixes))
+    if isinstance(trunk, EncoderDecoder):
+        _check_are_called(network, trunk, [*modules, *to_save])
     if not (linear or to_save or modules):
         raise SettingsError(f"A {network.config.model_type} model has no plain linear layer to adapt. Train it whole.")
     if not (modules or parameters):
@@ -111,6 +114,16 @@ def new_config(
         trainable_token_indices=token_ids if is_tied and len(rows) == len(embeddings) else rows or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear.values()),
     )
+
+
+def _check_are_called(network: Any, trunk: EncoderDecoder, paths: list[str]) -> None:
+    """Refuse modules whose wrappers would never run: a whole stack, or the table that lends the stacks its weight."""
+    called = {*trunk.modules(), network.get_output_embeddings()} - {*trunk.children()}
+    if path := next((path for path in paths if network.get_submodule(path) not in called), None):
+        raise SettingsError(
+            f"An adapter cannot train an encoder-decoder's {path} as one module. Name layers within its encoder and "
+            "decoder, as in adapter.modules_to_save=embed_tokens."
+        )
 
 
 def _rows_to_train(new_ids: list[int], untrained_ids: list[int], adapted_embeddings: set[str]) -> list[int]:

@@ -110,7 +110,9 @@ def untie(network: Any, source: Source) -> None:
     embeddings = {name.rpartition(".")[2] for name, module in network.named_modules() if module in (inputs, outputs)}
     changed = [name.partition(".lora_")[0] for name in source.adapter_tensors if ".lora_" in name]
     if embeddings & {name.rpartition(".")[2] for name in (*changed, *(source.adapter.get("modules_to_save") or ()))}:
-        outputs.weight = nn.Parameter(outputs.weight.detach().clone())
+        for module in network.modules():  # The config has one flag for all ties, also for those of BART's two stacks.
+            if module is not inputs and module._parameters.get("weight") is inputs.weight:
+                module.weight = nn.Parameter(inputs.weight.detach().clone())
         network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
 
 

@@ -83,11 +83,16 @@ def _set_dropout(config: Any, rate: float) -> None:
             _set_dropout(getattr(config, name).get_text_config(), rate)
 
 
-def trunk_class(config: Any) -> Any:
-    """The class that gives hidden states: the model without a head, or an encoder-decoder's encoder."""
+def lends_encoder(config: Any) -> bool:
+    """Whether it is of an encoder-decoder's family that has a class for its encoder alone."""
     encoder = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None)
     is_encoder_only = encoder and "Encoder" in encoder.__name__ and encoder.__name__ in (config.architectures or ())
-    if encoder and (is_encoder_only or hasattr(config, "num_decoder_layers")):
+    return bool(encoder and (is_encoder_only or hasattr(config, "num_decoder_layers")))
+
+
+def trunk_class(config: Any) -> Any:
+    """The class that gives hidden states: the model without a head, or an encoder-decoder's encoder."""
+    if lends_encoder(config):
         return transformers.AutoModelForTextEncoding
     if config.is_encoder_decoder:
         raise ModelError(f"Of encoder-decoders only T5's family lends its encoder, and this is {config.model_type}.")
@@ -143,7 +148,18 @@ def load_network(
     unexpected = set(report["unexpected_keys"])
     if quantization.get("dequantize"):
         unexpected = {name for name in unexpected if not name.endswith(ACTIVATION_SCALES)}
+    if network.config.is_encoder_decoder and network.can_generate():
+        _forget_broken_ties(network)
     return network.eval(), set(report["missing_keys"]), unexpected
+
+
+def _forget_broken_ties(network: Any) -> None:
+    """T5's config always says that the output layer is tied, even where the checkpoint has one of its own.
+
+    Resizing the embeddings, or training some of their rows with PEFT, would then tie it, and so lose it.
+    """
+    weights, ties = dict(network.named_parameters(remove_duplicate=False)), network._tied_weights_keys or {}
+    network._tied_weights_keys = {name: to for name, to in ties.items() if weights.get(name) is weights.get(to)}
 
 
 def refuse_missing(source: Source, missing: set[str]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import AddedToken
 
 from regraft.core.errors import ModelError, SettingsError
 from regraft.engine.parallel.world import is_sharded
@@ -33,7 +34,9 @@ def add_tokens(network: Any, tokenizer: Any, tokens: list[str], trainable: bool)
     if not tokens:
         return []
     old_size = len(tokenizer)
-    if tokenizer.add_tokens(tokens) and len(tokenizer) > old_size and not trainable:
+    # T5's normalizer makes a space of a line break, whose token would then match every space.
+    added = [AddedToken(token, normalized=False) if token.isspace() else token for token in tokens]
+    if tokenizer.add_tokens(added) and len(tokenizer) > old_size and not trainable:
         raise SettingsError("model.new_tokens can be added only when training.")
     grow_embeddings(network, list(range(old_size, len(tokenizer))), len(tokenizer))
     return sorted(set(tokenizer.convert_tokens_to_ids(tokens)))

@@ -32,7 +32,8 @@ def usable_rows(
 
     Only two kinds of row are encoded to find out: the first chat of each outline, since a template treats those alike,
     and any row that might not fit. A token is at least a byte, so a row with fewer bytes than the context has tokens
-    fits. `added_bytes` is what `encode` adds to each row, such as the tools' schemas.
+    fits. `added_bytes` is what `encode` adds to each row, such as the tools' schemas. For an encoder-decoder every
+    row is encoded, since its tokenizer may have no token for some of a target's characters.
     """
 
     @cache
@@ -63,7 +64,7 @@ def usable_rows(
     usable, refusals = array("q"), Refusals(bad_rows)
     for index, row in enumerate(rows):
         error = None
-        if might_not_fit(row):
+        if dialogues.has_sources or might_not_fit(row):
             error = error_of(row)
         elif not isinstance(row.prompt, str):
             chat = row.prompt + (row.completion or [])

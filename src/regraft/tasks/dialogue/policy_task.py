@@ -13,7 +13,9 @@ from regraft.generation.policy import Policy, PolicySettings
 from regraft.generation.remote import RemoteSampler, ServerSettings
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.by_name import locate, open_frozen
+from regraft.models.loading.network import load_config
 from regraft.models.loading.source import Source
+from regraft.models.settings import ModelSettings
 from regraft.rollouts.agent import Agent
 from regraft.rollouts.reward_functions import requested_columns
 from regraft.tasks.dialogue.examples import answer_examples, usable_rows
@@ -84,6 +86,8 @@ class AgentTask(PolicyTask):
         rollout = recipe.rollout
         if rollout.ahead and recipe.environment:
             raise SettingsError("rollout.ahead cannot know a prompt before its environment's `reset` has run.")
+        if rollout.server and model.dialogues.has_sources:
+            raise SettingsError("rollout.server is for causal models: its requests have no place for a source.")
         if rollout.server:
             self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
         elif changed := [key for key, default in ServerSettings() if getattr(rollout, key) != default]:
@@ -112,7 +116,8 @@ def _usable_indices(model: Policy, data: Examples, bad_rows: str, agent: Agent |
     def encode(row: PromptRow) -> None:
         if agent:
             agent.encode([agent.prompt_of(row)])
-        if answers and row.prompt and row.completion is not None:  # A text with no prompt always fits, in windows.
+        # For a causal model, a text with no prompt always fits, in windows.
+        if answers and (row.prompt or model.dialogues.has_sources) and row.completion is not None:
             model.dialogues.answer(row.prompt, row.completion)
 
     return usable_rows(model.dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
@@ -125,8 +130,17 @@ def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent |
 
 def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
-    model = open_frozen(Policy, source, policy.placement, key)
+    trust = policy.placement.trust_remote_code
+    if (
+        load_config(source, ModelSettings(name=source.name, trust_remote_code=trust)).is_encoder_decoder
+        != policy.dialogues.has_sources
+    ):
+        kind = "an encoder-decoder" if policy.dialogues.has_sources else "a causal model"
+        raise SettingsError(f"{key} must be {kind}, as the policy is, and {source.name} is not.")
+    model = open_frozen(Policy, source, policy.placement, key, **policy.languages)
     if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
+    if model.dialogues.decoder_prompt[:1] != policy.dialogues.decoder_prompt[:1]:
+        raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another start token.")
     share_equal_weights(model, policy)
     return model

@@ -132,6 +132,10 @@ class PpoTask(RlTask):
     def _open_scorer(self, name: str) -> RewardModel:
         """Load `critic.name`. A reward model's adapter is trained further. Any other is tuned as the policy is."""
         recipe, placement = self.recipe, self.model.placement
+        if self.model.dialogues.has_sources:
+            raise SettingsError(
+                "critic.name is a decoder, which cannot read an encoder-decoder's source. Leave it unset."
+            )
         source = self.sources["critic"] = locate(name)
         tokenizer = recipe.critic.tokenizer or borrowed_tokenizer(source, self.model, "critic.tokenizer")
         adapter = recipe.adapter.updated({"targets": None, "modules_to_save": None})
