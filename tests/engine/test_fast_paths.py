@@ -62,7 +62,7 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
 
 @pytest.mark.parametrize(
     ("kind", "rank", "quick"),
-    [("llama", None, {"_RMSNorm", "_SwiGLU"}), ("qwen3", 2, {"_RMSNorm", "_SwiGLU"}), ("gemma2", 2, set())],
+    [("llama", None, {"_RMSNorm", "_SwiGLU"}), ("qwen3", 2, {"_RMSNorm", "_SwiGLU"}), ("gemma2", None, {"_RMSNorm"})],
 )
 def test_quick_norms_and_lean_mlps_equal_the_models_own(backbone, monkeypatch, kind, rank, quick):
     def run():

@@ -59,3 +59,9 @@ def test_partition_evens_out_tokens_and_keeps_shared_prefixes_together(ranks):
     for share in (True, False):
         sizes = list(map(len, partition(pairs, ranks, share)))
         assert max(sizes) - min(sizes) <= 6
+
+
+def test_the_samples_of_a_prompt_stay_in_one_micro_batch_if_they_fit():
+    samples = [[Tokens((prompt,) * 10 + (sample,) * 10)] for prompt in (1, 2) for sample in range(3, 7)]
+    assert micro_batches(samples, 80, True) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert micro_batches(samples, 40, True) == [[0, 1, 2], [3, 4], [5, 6, 7]]

@@ -87,18 +87,27 @@ def micro_batches(
     else:
         sizes = [sum(sequence.size for sequence in example) for example in examples]
         order = sorted(range(len(examples)), key=sizes.__getitem__, reverse=not shortest_first)
+
+    def cost_of(indices: list[int], previous: Tokens = NOTHING) -> float:
+        sequences = [sequence for index in indices for sequence in examples[index]]
+        return sum(map(cost_after, [previous, *sequences], sequences))
+
+    # A branch that fits in one batch is not cut in two, each of which would compute its prefix.
+    branches = [[index] for index in order]
+    if prefix_tree:
+        branches = [[order[i] for i in branch] for branch in group_by_branch([examples[i][0] for i in order])]
     batches: list[list[int]] = []
     used, previous = 0.0, NOTHING
-    for index in order:
-        example = examples[index]
-        added = sum(map(cost_after, [previous, *example], example))
-        if batches and used + added <= max_tokens:
-            batches[-1].append(index)
-            used += added
-        else:
-            batches.append([index])
-            used = sum(map(cost_after, [NOTHING, *example], example))
-        previous = example[-1] if prefix_tree else previous
+    for branch in branches:
+        for part in [branch] if len(branch) == 1 or cost_of(branch) <= max_tokens else [[index] for index in branch]:
+            added = cost_of(part, previous)
+            if batches and used + added <= max_tokens:
+                batches[-1] += part
+                used += added
+            else:
+                batches.append(part)
+                used = cost_of(part)
+            previous = examples[part[-1]][-1] if prefix_tree else previous
     return batches
 
 

@@ -159,11 +159,12 @@ class Decoder(ABC, Generic[SavedT]):
                 self._resources.enter_context(fused_layers(layers, make_linear, self._dummy_pass))
         elif can_prepack(device):
             # A copy of the weights is a tenth faster, and takes less memory than training will. LoRA needs one.
-            if self.engine.is_trained or any(hasattr(layer, "base_layer") for layer in layers):
+            adapted = [layer for layer in layers if hasattr(layer, "base_layer")]
+            copied = adapted or (layers if self.engine.is_trained else [])
+            self._resources.enter_context(streaming_weights([layer for layer in layers if layer not in copied]))
+            if copied:
                 make_linear = partial(prepacked_linear, len(self.rows))
-                self._resources.enter_context(fused_layers(layers, make_linear, self._dummy_pass))
-            else:
-                self._resources.enter_context(streaming_weights(layers))
+                self._resources.enter_context(fused_layers(copied, make_linear, self._dummy_pass))
 
     def _dummy_pass(self) -> None:
         sequence = self.trunk.trial_sequences()[0]

@@ -52,20 +52,25 @@ def _epsilon(norm: Any) -> float:
 
 
 class QuickNorm(nn.Module):
+    is_zero_centered: bool  # Whether it adds one to its weight, as Gemma's does.
+
     def forward(self: Any, states: Tensor, *args: Any, **kwargs: Any) -> Any:
         is_fp32_cpu = states.is_cpu and states.dtype == self.weight.dtype == torch.float32
         if is_fp32_cpu and not (args or kwargs or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")):
-            return _rms_norm(states, self.weight, _epsilon(self))
+            return _rms_norm(states, self.weight + 1 if self.is_zero_centered else self.weight, _epsilon(self))
         return super().forward(states, *args, **kwargs)
 
 
 @torch.no_grad()
 def use_quick_norms(network: nn.Module) -> None:
-    """Replace each RMSNorm that gives the standard formula's result on a test input. Gemma's, for one, does not."""
+    """Replace each RMSNorm that gives the standard formula's result on a test input."""
     norms: list[Any] = [layer for layer in network.modules() if type(layer).__name__.endswith("RMSNorm")]
     for norm in norms:
         with suppress(AttributeError, RuntimeError, TypeError):  # It has no weight, or takes other arguments.
             if not isinstance(norm, QuickNorm) and norm.weight.is_cpu and len([*norm.parameters()]) == 1:
                 states = torch.linspace(-0.01, 0.03, len(norm.weight))[None, None]  # Small, so that epsilon matters.
-                if torch.allclose(norm(states), _rms_norm(states, norm.weight, _epsilon(norm))) and works(_self_test):
-                    replace_layer(norm, with_mixin(QuickNorm, norm.__class__))
+                for offset in (0, 1):
+                    expected = _rms_norm(states, norm.weight + offset, _epsilon(norm))
+                    if torch.allclose(norm(states), expected) and works(_self_test):
+                        replace_layer(norm, with_mixin(QuickNorm, norm.__class__))
+                        norm.is_zero_centered = bool(offset)

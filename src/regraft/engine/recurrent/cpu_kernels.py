@@ -6,15 +6,27 @@ the value. In the delta rule it is `beta` times what the decayed state does not 
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 CHUNK = 64
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-@torch.autocast("cpu", enabled=False)
+
+def in_fp32(function: Function) -> Function:
+    @wraps(function)
+    def without_autocast(*args: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            return function(*args)
+
+    return cast(Function, without_autocast)
+
+
+@in_fp32
 def _scan(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +63,7 @@ def _scan(
     return torch.cat([output.movedim(3, 1) for output in outputs], 1).flatten(2, 3), state.flatten(1, 2)
 
 
-@torch.autocast("cpu", enabled=False)
+@in_fp32
 def _step(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, state: Tensor) -> Tensor:
     """`_scan` for one token, with no length axis and no gradient. It updates `state` in place."""
     repeats, decay = value.shape[1] // key.shape[1], log_decay.float().exp()[..., None]
