@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.tokens import Tokens, sequence_for_targets
-from regraft.generation import decoder
+from regraft.generation.decoders import decoder
 from regraft.generation.local import TOKENS_PER_ROUND
 from regraft.generation.policy import Decoding
 from regraft.generation.sampler import Until

@@ -15,7 +15,7 @@ from regraft.engine.devices import choose_device, default_max_tokens, default_pr
 from regraft.engine.engine import CPU_PASS
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE
 from regraft.engine.parallel.sharding import can_shard_embeddings
-from regraft.generation.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
+from regraft.generation.decoders.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
 from regraft.models.adapters.quantize import quantizable_weights
 from regraft.models.by_name import locate

@@ -7,9 +7,9 @@ from itertools import chain
 import torch
 
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation.cohort_decoder import CohortDecoder
-from regraft.generation.decoder import group_by_prompt
-from regraft.generation.packed_decoder import PackedDecoder
+from regraft.generation.decoders.cohort_decoder import CohortDecoder
+from regraft.generation.decoders.decoder import group_by_prompt
+from regraft.generation.decoders.packed_decoder import PackedDecoder
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest
 

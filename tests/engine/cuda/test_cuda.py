@@ -18,7 +18,7 @@ import regraft
 from regraft.engine import attention, probe
 from regraft.engine.budgets import budgets_within, token_costs
 from regraft.engine.cuda import varlen
-from regraft.generation import cuda_graphs, decoder
+from regraft.generation.decoders import cuda_graphs, decoder
 from regraft.generation.policy import Decoding
 from regraft.models.settings import AdapterSettings
 
@@ -75,7 +75,7 @@ def test_every_task_runs_in_fp16_on_a_t4(backbone, strictly, caplog, task):
         (attention.PackedRow, "_put", lambda self, indices: torch.as_tensor(indices).int()),
         ("regraft.tasks.rl.objective", "to_device", lambda values, device: torch.as_tensor(values)),
         ("regraft.generation.sampling", "to_device", lambda values, device: torch.as_tensor(values)),
-        ("regraft.generation.cuda_graphs", "to_device", lambda values, device: torch.as_tensor(values)),
+        ("regraft.generation.decoders.cuda_graphs", "to_device", lambda values, device: torch.as_tensor(values)),
     ],
 )
 def test_a_planted_slip_is_caught(backbone, monkeypatch, owner, name, slip):

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft.core.errors import RunError
-from regraft.generation import decoder
+from regraft.generation.decoders import decoder
 from regraft.generation.sampling import sample_tokens
 
 import tiny

@@ -9,8 +9,8 @@ import torch
 
 from regraft.core.progress import log
 from regraft.engine.engine import Engine
-from regraft.generation.cached_model import CachedModel
-from regraft.generation.cohorts import gather
+from regraft.generation.decoders.cached_model import CachedModel
+from regraft.generation.decoders.cohorts import gather
 
 # The lengths of the trial's prompts. A leak from padding shows most in a short one.
 ONE, EQUAL, UNEQUAL = (6,), (6, 6, 6), (11, 9, 2)

@@ -11,9 +11,9 @@ from regraft.engine.devices import to_device
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import micro_batches
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation.cuda_graphs import UNCAPTURABLE, CudaGraphs
-from regraft.generation.decoder import Decoder
-from regraft.generation.kv_cache import DecodeRow, KVCache, PrefillRow, SavedKV
+from regraft.generation.decoders.cuda_graphs import UNCAPTURABLE, CudaGraphs
+from regraft.generation.decoders.decoder import Decoder
+from regraft.generation.decoders.kv_cache import DecodeRow, KVCache, PrefillRow, SavedKV
 from regraft.generation.sampling import SampleRequest
 
 

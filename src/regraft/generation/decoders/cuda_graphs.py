@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from regraft.core.errors import summarize
 from regraft.core.progress import log
 from regraft.engine.devices import to_device
-from regraft.generation.kv_cache import KVCache
+from regraft.generation.decoders.kv_cache import KVCache
 
 WIDTH_MULTIPLE = 256
 UNCAPTURABLE = WeakSet[nn.Module]()  # The networks whose capture has failed. They are not tried again.

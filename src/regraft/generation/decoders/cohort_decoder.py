@@ -12,10 +12,10 @@ from torch import Tensor
 from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine
-from regraft.generation.cache_trial import CacheSupport, try_cache
-from regraft.generation.cached_model import CachedModel
-from regraft.generation.cohorts import CachedRow, Cohort, gather
-from regraft.generation.decoder import Decoder, group_by_prompt
+from regraft.generation.decoders.cache_trial import CacheSupport, try_cache
+from regraft.generation.decoders.cached_model import CachedModel
+from regraft.generation.decoders.cohorts import CachedRow, Cohort, gather
+from regraft.generation.decoders.decoder import Decoder, group_by_prompt
 from regraft.generation.sampling import SampleRequest
 
 _SUPPORT = WeakKeyDictionary[Engine, CacheSupport]()  # Each model is tried once.

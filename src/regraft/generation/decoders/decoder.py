@@ -16,7 +16,7 @@ from regraft.engine.devices import free_memory
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.parallel.sharding import unsharded
-from regraft.generation.fused_linear import count_weights, fusable_layers, fused_layers, half_precision_linear
+from regraft.generation.decoders.fused_linear import count_weights, fusable_layers, fused_layers, half_precision_linear
 from regraft.generation.sampling import SampleRequest, sample_tokens
 from regraft.models.adapters.experts import hold_experts
 

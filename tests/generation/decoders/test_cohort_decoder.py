@@ -10,7 +10,7 @@ from regraft.core.tokens import Tokens
 from regraft.engine.cpu.linear import can_prepack
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LanguageHead
-from regraft.generation import decoder
+from regraft.generation.decoders import decoder
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampler import Until
 from regraft.generation.sampling import SampleRequest, SamplingParams

@@ -18,7 +18,7 @@ from regraft.engine.layout import Indices, pack
 from regraft.engine.passes import Trunk
 from regraft.engine.patching import replace_layer, using_layout
 from regraft.engine.unpadding import TokenMap, UnpaddedBatch
-from regraft.generation.cohorts import Cohort
+from regraft.generation.decoders.cohorts import Cohort
 
 
 class CachedModel:

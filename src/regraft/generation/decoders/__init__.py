@@ -1,0 +1,1 @@
+"""The running batch of the sampler in this process, and its caches."""
