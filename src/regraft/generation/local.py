@@ -3,12 +3,13 @@
 from collections import deque
 from contextlib import nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.generation.decoders.cohort_decoder import CohortDecoder
-from regraft.generation.decoders.decoder import group_by_prompt
+from regraft.generation.decoders.decoder import Decoder, group_by_prompt
 from regraft.generation.decoders.packed_decoder import PackedDecoder
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest
@@ -19,10 +20,10 @@ TOKENS_PER_ROUND = 8  # Requests join between rounds, so that one pass prefills 
 class LocalSampler(Sampler):
     """One scheduling loop, over the decoder that suits the model's path."""
 
-    def __init__(self, head: LanguageHead) -> None:
+    def __init__(self, head: LanguageHead, decoder: Decoder[Any] | None = None) -> None:
         super().__init__()
         self.world = head.engine.world
-        self.decoder = PackedDecoder(head) if head.engine.verdict.path == "packed" else CohortDecoder(head)
+        self.decoder = decoder or (PackedDecoder(head) if head.engine.verdict.path == "packed" else CohortDecoder(head))
         self.queue: deque[SampleRequest] = deque()  # Waiting for room in the decoder's batch.
         self._assigned: Requests = {}  # The unfinished requests whose samples this process reports.
         self._is_assigned: dict[int, bool] = {}  # For each open conversation, whether it is in this process.

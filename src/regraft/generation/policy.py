@@ -19,6 +19,7 @@ from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import ends_in_prefill, read_dialogues
 from regraft.engine.logits.logprobs import LanguageHead, reads_by_example
+from regraft.generation.decoders.with_reference import ReferenceDecoder, pays_to_score_reference
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
@@ -190,10 +191,15 @@ class Policy(TextModel):
         seeds: Sequence[Seed],
         remote: Sampler | None = None,
         may_truncate: bool = False,
+        with_reference: bool = False,
     ) -> list[Completion]:
+        """With `with_reference`, samples also get their logprobs without the adapter, where that costs little."""
         encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_truncate))
+        requests, sampler = self.requests(encoded, decoding, seeds), remote or self.new_sampler()
         with self.inference():
-            samples = (remote or self.new_sampler()).sample(self.requests(encoded, decoding, seeds))
+            if with_reference and not remote and pays_to_score_reference(self.head, requests):
+                sampler = LocalSampler(self.head, ReferenceDecoder(self.head))
+            samples = sampler.sample(requests)
         completions = [self.completion(*row, decoding.stop) for row in zip(prompts, encoded, samples, strict=True)]
         if completions and not remote:
             self.count_padded_tokens(completions)

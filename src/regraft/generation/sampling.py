@@ -30,6 +30,7 @@ class Sample:
     ids: list[int] = field(default_factory=list)  # This includes the end token, if one was sampled.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
     full_logprobs: list[float] = field(default_factory=list)  # Before top-p, top-k and min-p, as training has them.
+    ref_logprobs: list[float] = field(default_factory=list)  # Without the adapter, if the sampler computed those.
     entropies: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # (token, logprob), for each position.
     ended: bool = False  # Whether an end token or a stop text ended it.

@@ -91,13 +91,17 @@ class Agent:
             label += ", before `reset`"
         return [(label, prompt, self.policy.backbone.tokenizer)]
 
-    def sample(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> list[Trajectory]:
+    def sample(
+        self, prompts: Sequence[Prompt], seeds: Sequence[Seed], with_reference: bool = False
+    ) -> list[Trajectory]:
         trajectories = [Trajectory(index + 1, row.columns, self.prompt_of(row)) for index, row in prompts]
         if self.is_multi_turn:
             AgentLoop(self, trajectories, seeds).run()
             return trajectories
         dialogues = [trajectory.prompt for trajectory in trajectories]
-        completions = self.policy.complete(dialogues, self.settings, seeds, self.remote, self.may_truncate)
+        completions = self.policy.complete(
+            dialogues, self.settings, seeds, self.remote, self.may_truncate, with_reference
+        )
         for trajectory, completion in zip(trajectories, completions, strict=True):
             self.add_turn(trajectory, completion, trajectory.prompt)
         return trajectories

@@ -88,7 +88,7 @@ class Decoder(ABC, Generic[SavedT]):
     def step(self) -> None:
         """Sample a token for each row, drop the rows that are done, and compute the others' next logits."""
         rows = self.rows
-        sample_tokens(rows, torch.cat(self._logits) if len(self._logits) > 1 else self._logits[0])
+        self._sample(torch.cat(self._logits) if len(self._logits) > 1 else self._logits[0])
         self._logits = []
         for slot in reversed(range(len(rows))):
             if (row := rows[slot]).is_done:
@@ -125,6 +125,9 @@ class Decoder(ABC, Generic[SavedT]):
     @abstractmethod
     def _save(self, slot: int, conversation: int) -> None:
         """Put a copy of a row's cache, which lacks its newest token, into `saved`."""
+
+    def _sample(self, logits: Tensor) -> None:
+        sample_tokens(self.rows, logits)
 
     def _remove(self, slot: int) -> SampleRequest:
         """Remove the row in `slot`, and move the last row into it."""

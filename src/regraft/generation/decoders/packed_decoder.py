@@ -1,6 +1,7 @@
 """The decoder of the packed path: the engine's attention and recurrent layers, over a cache of our own."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,9 +47,8 @@ class PackedDecoder(Decoder[SavedKV]):
             prefill = PrefillRow(batch, list(map(saved.get, batch)), self.cache, slots, self.trunk.min_fork_saving)
             self._announce_pass(len(prefill.layout.ids))
             ids, positions = to_device(np.stack([prefill.layout.ids, prefill.layout.positions]), self.trunk.device)
-            states = self._forward(ids, positions, prefill)
-            last_tokens = to_device([path[-1] for path in prefill.layout.paths], states.device)
-            logits |= zip(indices, self.head.logits(states[last_tokens]), strict=True)
+            last_tokens = to_device([path[-1] for path in prefill.layout.paths], self.trunk.device)
+            logits |= zip(indices, self._forward(ids, positions, prefill, last_tokens), strict=True)
         return logits
 
     def _next_logits(self) -> Tensor:
@@ -93,7 +93,11 @@ class PackedDecoder(Decoder[SavedKV]):
         return max(map(self._reserved_growth, self.rows))
 
     def _decode(self, ids: Tensor, positions: Tensor, width: int) -> Tensor:
-        return self.head.logits(self._forward(ids, positions, DecodeRow(self.cache, positions, width)))
+        return self._forward(ids, positions, DecodeRow(self.cache, positions, width), slice(None))
 
-    def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow) -> Tensor:
+    def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow, reads: Tensor | slice) -> Tensor:
+        """The logits of the tokens at `reads`."""
+        return self.head.logits(self._states(ids, positions, row)[reads])
+
+    def _states(self, ids: Tensor, positions: Tensor, row: Any) -> Tensor:
         return self.trunk.run(self.trunk.row_call(row, ids, torch.zeros_like(ids), positions, []))[:, 0]

@@ -122,7 +122,8 @@ class RlObjective(Objective):
 
     def sample_and_score(self, batch: Sequence[Prompt], step: int, offset: int = 0) -> list[ScoredTrajectory]:
         """A group of samples for each prompt. `offset` is how many prompts this step has sampled already."""
-        trajectories = self.agent.sample(*self._repeat_prompts(batch, step, offset))
+        reference_is_base = self.reference is not None and self.reference.backbone.peft_model is None
+        trajectories = self.agent.sample(*self._repeat_prompts(batch, step, offset), with_reference=reference_is_base)
         scores, notes = self.rewards.score(trajectories)
         return [
             ScoredTrajectory(trajectory, {key: scores[key][i] for key in scores}, {key: notes[key][i] for key in notes})

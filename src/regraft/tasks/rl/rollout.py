@@ -17,7 +17,6 @@ TokenModel = Callable[[list[Tokens]], Tensor]  # Gives [sequences, most trained 
 class Rollout:
     """A scored trajectory. Its tensors are [sampled tokens], on the CPU, without what tools and users said."""
 
-    ref_logprobs: Tensor
     advantages: Tensor
     old_values: Tensor
     returns: Tensor
@@ -29,6 +28,7 @@ class Rollout:
         self.is_masked = is_masked  # It counts towards its group's mean, and is not trained on.
         self.old_logprobs = torch.tensor(trajectory.sampled("full_logprobs"))  # Over the whole vocabulary.
         self.sampler_logprobs = torch.tensor(trajectory.sampled("logprobs"))  # After top_p, top_k and min_p.
+        self.ref_logprobs = torch.tensor(trajectory.sampled("ref_logprobs"))  # Empty unless the sampler computed them.
 
     def __len__(self) -> int:
         return len(self.old_logprobs)
@@ -56,6 +56,7 @@ def recompute_old_logprobs(policy: Policy, temperature: float, rollouts: Sequenc
 
 def compute_ref_logprobs(reference: Policy, temperature: float, rollouts: Sequence[Rollout]) -> list[float]:
     """Set each rollout's `ref_logprobs`, and return its KL: the k1 estimate, summed over its tokens."""
-    for rollout, logprobs in with_outputs(partial(reference, temperature=temperature), rollouts):
+    unscored = [rollout for rollout in rollouts if not len(rollout.ref_logprobs)]
+    for rollout, logprobs in with_outputs(partial(reference, temperature=temperature), unscored):
         rollout.ref_logprobs = logprobs
     return [float((rollout.old_logprobs - rollout.ref_logprobs).sum()) for rollout in rollouts]
