@@ -83,7 +83,11 @@ class LanguageHead:
     @property
     def chunk_size(self) -> int:
         """How many positions' logits fit in the budget at once."""
-        return (self.engine.budgets.logits if self.engine.budgets else LOGITS_AT_ONCE) // self.engine.trunk.vocab_size
+        engine = self.engine
+        if engine.budgets:
+            return engine.budgets.logits // engine.trunk.vocab_size
+        # Each chunk reads the whole output layer, so a large one gets chunks of up to a third of its own size.
+        return max(LOGITS_AT_ONCE // engine.trunk.vocab_size, engine.width // 3)
 
     def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> Tensor:
         """[sequences, most reads, 1]: each label's logprob. With `entropy`, the entropy is a second column."""

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 CHUNK = 64
+# A decay below e to this power is taken as zero. It would lead to subnormal numbers, which slow a matmul tenfold.
+MIN_LOG_DECAY = -25.0
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,13 +49,16 @@ def _scan(
     ):
         g, k = g.cumsum(3), k.contiguous()
         is_later = torch.ones(g.shape[3], g.shape[3], dtype=torch.bool).triu_(1)
-        decays, from_start = (g - g.mT).masked_fill_(is_later, -torch.inf).exp_(), g.exp()
+        log_decays = g - g.mT
+        is_unseen = is_later | (log_decays < MIN_LOG_DECAY)
+        decays = log_decays.masked_fill_(is_unseen, -torch.inf).exp_()
+        from_start = g.masked_fill(g < MIN_LOG_DECAY, -torch.inf).exp_()
         if betas is not None:
             # Each update depends on the earlier ones of its chunk, which makes a triangular system.
             errors = update if state is None else torch.addcmul(update, k @ state, from_start, value=-1)
             system = (k @ k.mT) * decays * betas[index]
             inverse = torch.linalg.solve_triangular(system, torch.eye(g.shape[3]), upper=False, unitriangular=True)
-            update = (inverse * betas[index].mT) @ errors
+            update = (inverse.masked_fill(is_unseen, 0) * betas[index].mT) @ errors
         q = q.contiguous()
         output = ((q @ k.mT) * decays) @ update
         outputs.append(output if state is None else torch.addcmul(output, q @ state, from_start))
