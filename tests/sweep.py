@@ -1,9 +1,11 @@
-"""A LoRA step, an export, and a comparison with transformers, for a tiny model of every text model type.
+"""Holds a tiny model of every text model type against transformers: its path, its samples, a LoRA step and an export.
 
 python tests/sweep.py [TYPE ...]
+python tests/sweep.py families      # the manual's table
 """
 
 import contextlib
+import copy
 import sys
 import tempfile
 import traceback
@@ -19,10 +21,16 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import regraft
+from regraft.engine.engine import Engine
+from regraft.generation.policy import Decoding
 from regraft.models.adapters.experts import expert_weights
+from regraft.models.loading.network import trunk_of
 
 import every_type
+import families
+import plain_engine
 import tiny
+from gradients import gradients_of
 
 PAIRS = [
     {"prompt": f"where is the {a}", "completion": f" in the {p}"}
@@ -49,6 +57,36 @@ def vectors(network, tokenizer):
     return torch.nn.functional.normalize(torch.stack([hidden.mean(0) for hidden in states]), dim=-1).numpy()
 
 
+def check_path(kind):
+    """The engine's states and gradients, on long sequences with shared prefixes. Returns its verdict."""
+    plain = trunk_of(every_type.build(kind))
+    engine = Engine(network := copy.deepcopy(plain))
+    if engine.verdict.path == "padded":
+        return engine.verdict
+    # The highest ids stand for pictures or sounds.
+    batch = [sequence.with_ids(token % 280 + 4 for token in sequence.ids) for sequence in plain_engine.sequences()]
+    found, expected = engine.map(batch, plain_engine.every_state), plain_engine.one_at_a_time(plain, batch)
+    torch.testing.assert_close(found, expected, atol=1e-4 * float(expected.abs().max()), rtol=0)
+    weights = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    for states in (found, expected):
+        (states * weights).mean().backward()
+    ours, theirs = gradients_of(network), gradients_of(plain)
+    noise = 1e-6 * max(gradient.norm() for gradient in theirs.values())  # Some true gradients are zero.
+    for name in ours.keys() | theirs.keys():
+        gradient = theirs.get(name, torch.zeros(()))
+        assert (ours.get(name, 0) - gradient).norm() <= 1e-3 * gradient.norm() + noise, f"the gradient of {name}"
+    return engine.verdict
+
+
+def check_samples(policy, network):
+    """Greedy samples of one batch, against `generate` for each prompt alone."""
+    prompts = [*TEXTS, TEXTS[0]]
+    for prompt, sample, _ in policy.complete(prompts, Decoding(max_new_tokens=6), [(0,)] * len(prompts)):
+        ids, options = torch.tensor([prompt.ids]), {"do_sample": False, "forced_eos_token_id": None}
+        expected = network.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, **options)
+        assert sample.ids == expected[0, len(prompt) :].tolist(), "greedy samples"
+
+
 def check(kind):
     """Raises RegraftError for a refusal, and anything else for a fault."""
     base, is_causal = every_type.build(kind), every_type.TYPES.get(kind, "causal") == "causal"
@@ -72,9 +110,10 @@ def check(kind):
     def ours(model):
         return regraft.evaluate(model, PAIRS)["loss"] if is_causal else model.embed(TEXTS)
 
-    before = ours(
-        regraft.load("base", task=job["task"], **({} if is_causal else {"pooling": "mean", "add_eos": False}))
-    )
+    loaded = regraft.load("base", task=job["task"], **({} if is_causal else {"pooling": "mean", "add_eos": False}))
+    before = ours(loaded)
+    if is_causal:
+        check_samples(loaded, base)
     np.testing.assert_allclose(before, reference(base, tokenizer), atol=1e-4, rtol=0, err_msg="the base")
     model = regraft.train(**job, **SETTINGS)
     regraft.export("run", "merged")
@@ -94,13 +133,15 @@ def check(kind):
 
 
 def verdict(kind):
+    """The outcome, which for a type that agrees is its path, and the reason."""
     offline = mock.patch.object(constants, "HF_HUB_OFFLINE", True)  # Some models look for kernels on the hub.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), offline:
         if reason := every_type.runs(kind):
             return "not run by transformers", reason
         try:
-            idle = check(kind)
-            return "agrees", f"no gradient reached {', '.join(idle)}" if idle else ""
+            idle, path = check(kind), check_path(kind)
+            reason = "" if path.path == "packed" else f"{path.reason}. "
+            return path.path, reason + (f"No gradient reached {', '.join(idle)}" if idle else "")
         except regraft.RegraftError as error:
             return "refused", str(error).replace(f"{Path.cwd()}/", "")
         except Exception as error:
@@ -112,6 +153,8 @@ def main(kinds):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if kinds == ["families"]:
+        return print(families.table())
     counts = Counter()
     for kind in kinds or [*every_type.TYPES, *every_type.VISION_LANGUAGE]:
         outcome, reason = verdict(kind)

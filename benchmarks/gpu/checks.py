@@ -50,11 +50,15 @@ def task_follows_the_cpu(task: str, device: str) -> dict[str, Any]:
 
 
 def packed_equals_padded(kind: str, precision: str, device: str) -> dict[str, Any]:
-    """In bf16 that is the variable-length kernel, with shared prefixes and any window, against SDPA."""
+    """In bf16 that is the variable-length kernel, with shared prefixes and any window, against SDPA.
+
+    A hybrid's states fork through whichever fused kernels are installed.
+    """
     results = []
     for engine in ("auto", "padded"):
         options = {"device": device, "precision": precision, "engine": engine, "training": True}
         model = regraft.load(backbone(kind, **SIZES), task="embed", pooling="mean", **options)
+        model.engine.trunk.min_fork_saving = 1  # These texts are too short for a fork to pay.
         vectors = model(model.tokenize(TEXTS, None))[:, 0]
         (vectors * torch.linspace(-1, 1, vectors.numel(), device=device).view_as(vectors)).sum().backward()
         gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
@@ -90,8 +94,8 @@ def sampler_equals_trainer(kind: str, precision: str, device: str) -> dict[str, 
 def checks(device: str) -> dict[str, Callable[[], dict[str, Any]]]:
     by_name = {f"task {task}": partial(task_follows_the_cpu, task, device) for task in TASKS}
     for precision in ("fp32", "bf16"):
-        for kind in ("bert", "qwen3", "mistral"):
+        for kind in ("bert", "qwen3", "mistral", "qwen3_5_text", "falcon_h1", "gpt_oss"):
             by_name[f"attention {kind} {precision}"] = partial(packed_equals_padded, kind, precision, device)
-        for kind in ("qwen3", "gemma2"):
+        for kind in ("qwen3", "gemma2", "qwen3_5_text", "gemma4_text", "bloom"):
             by_name[f"sampler {kind} {precision}"] = partial(sampler_equals_trainer, kind, precision, device)
     return by_name

@@ -9,6 +9,7 @@ from regraft.engine.engine import Engine
 
 import tiny
 from gradients import assert_same_gradients
+from plain_engine import assert_equals_plain
 
 
 def test_dropout_keeps_nothing_of_a_long_texts_square_for_the_backward_pass():
@@ -52,3 +53,14 @@ def test_the_backward_pass_uses_the_dropout_mask_of_the_forward_pass(monkeypatch
     weights.sum().backward()
     assert (weights == 0).any()
     torch.testing.assert_close(value.grad[..., 0], weights.sum(2))
+
+
+def test_sinks_get_the_plain_gradient_through_pieces(monkeypatch):
+    monkeypatch.setattr(eager_attention, "LONG_SPAN", 4)
+    monkeypatch.setattr(eager_attention, "CPU_SCORES", 2000)
+    assert_equals_plain(tiny.network("gpt_oss"), "packed")
+
+
+def test_a_gpu_gets_few_large_pieces():
+    query = torch.empty(4, 16, 4096, 1, device="meta")
+    assert len(eager_attention._query_chunks(query, query)) == 16

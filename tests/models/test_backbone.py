@@ -17,6 +17,7 @@ import regraft
 from regraft.core.errors import ModelError, RunError, SettingsError
 
 import every_type
+import families
 import sweep
 import tiny
 from gradients import assert_same_gradients, gradients_of
@@ -49,8 +50,22 @@ def test_every_type_agrees_with_transformers_unless_the_manual_lists_it_as_refus
     verdicts = {kind: sweep.verdict(kind) for kind in every_type.TYPES}
     assert not {kind: reason for kind, (outcome, reason) in verdicts.items() if outcome == "FAULT"}
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert f"{sum(outcome == 'agrees' for outcome, _ in verdicts.values())} agree" in manual
-    assert all(f"`{kind}`" in manual for kind, (outcome, _) in verdicts.items() if outcome == "refused")
+    for path in ("packed", "unpadded", "padded"):
+        assert f"| {path.capitalize()} | {sum(outcome == path for outcome, _ in verdicts.values())} |" in manual
+    assert all(f"`{kind}`" in manual for kind, (outcome, _) in verdicts.items() if outcome in ("refused", "padded"))
+
+
+@pytest.mark.thorough
+def test_the_manuals_table_of_families_is_the_sweeps():
+    assert families.table() in (Path(__file__).parents[2] / "docs/models.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "uses"),
+    [("deberta-v2", "unpadded", "Embedder, reranker, reward model"), ("bart", "unpadded", "policy")],
+)
+def test_doctor_says_what_a_model_trains_as(kind, path, uses):
+    assert families.describe(kind) == (path, uses)
 
 
 def test_adapted_experts_give_pefts_outputs_and_gradients_and_keep_no_copy_of_their_weights(backbone):

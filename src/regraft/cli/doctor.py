@@ -7,10 +7,15 @@ import numpy as np
 
 from regraft.core.files import nonfinite_to_none
 from regraft.inference.loading import ModelRequest
+from regraft.models.loading.network import language_class, lends_encoder, load_config
+from regraft.models.model import Model
+from regraft.models.text_model import TextModel
+
+LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # How their classes' names end.
 
 
 def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
-    request = ModelRequest(name, assignments)
+    request = ModelRequest(name, assignments, fallback_kind="embed")
     model = request.open(inspecting=True)
     batched = model.check_outputs(model.check_inputs)
     alone = np.concatenate([model.check_outputs([example]) for example in model.check_inputs])
@@ -23,9 +28,27 @@ def examine(name: str, assignments: Sequence[str]) -> dict[str, Any]:
     return {
         "model": request.source.name,
         "task": model.kind,
+        "trains_as": trainable_tasks(model),
         **model.describe(),
         **({"ledger.damaged": request.source.damaged} if request.source.damaged else {}),
         "device": str(model.device),
         **nonfinite_to_none(errors),
         "healthy": all(error <= allowed for error in errors.values()) and not any(faults),
     }
+
+
+def trainable_tasks(model: Model) -> list[str]:
+    """The tasks that can start from this model."""
+    if not isinstance(model, TextModel):
+        return [model.kind]
+    config, tasks = load_config(model.source, model.settings), []
+    if not config.is_encoder_decoder or lends_encoder(config):
+        tasks += ["embed", "rerank", "reward", "tabular"]
+    elif model.kind != "policy":  # An encoder-decoder with a classifier's head.
+        tasks += ["rerank", "reward"]
+    has_output_layer = any(name.endswith(LANGUAGE_MODELS) for name in config.architectures or ())
+    if not config.is_encoder_decoder:
+        has_output_layer = model.engine.causal and (has_output_layer or getattr(config, "tie_word_embeddings", False))
+    if model.kind == "policy" or (has_output_layer and language_class(config, text_only=False)):
+        tasks += ["sft", "dpo", "kto", "distill", "ppo", "grpo"]
+    return tasks

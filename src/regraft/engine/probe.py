@@ -1,7 +1,7 @@
 """Short trial runs that find out how a backbone behaves, where its config cannot be trusted."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
@@ -136,7 +136,7 @@ class PathTrial:
                 ids[other.arguments[name.replace("input_ids", "attention_mask")] == 0] = first.ids[0]
         states = _states_by_sequence(trunk, call)
         leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
-        return not leaks and self._is_rounding_error(_relative_error(states, self.alone[:2]))
+        return not leaks and self._differ_by_rounding(states)
 
     def _check(self, call: ForwardCall, path: str) -> float:
         """Refuse a call of the trial's sequences unless its states and its gradient are the plain ones."""
@@ -146,7 +146,7 @@ class PathTrial:
         else:
             states, gradient = _states_and_gradient(self.trunk, call)
         error = _relative_error(states, self.alone)
-        if not self._is_rounding_error(error):
+        if not self._differ_by_rounding(states):
             raise _Refusal(f"{path} states differ from one-at-a-time ones by {error:.0e}")
         if expected is not None:
             gradient_error, is_half = _relative_error([gradient], [expected]), _epsilon(self.trunk) > 1e-4
@@ -168,18 +168,24 @@ class PathTrial:
             return None
         return gradient if gradient.isfinite().all() else None
 
-    def _is_rounding_error(self, error: float) -> bool:
-        """Whether rounding explains `error` between calls of different shapes, which sum in different orders.
+    def _differ_by_rounding(self, states: Sequence[Tensor]) -> bool:
+        """Whether rounding explains how the first sequences' `states` differ from theirs alone.
 
-        In half precision that depends on the model, so the bound is twice the error of its own eager attention.
+        In half precision that depends on the model. So the bound is twice what one rounding of its embeddings does.
+        It is on a sequence's mean, since a router may choose another expert for a token, which moves that one far.
         """
-        trunk, epsilon = self.trunk, _epsilon(self.trunk)
-        if error <= max(1e-3, 2 * epsilon):
+        trunk, epsilon, alone = self.trunk, _epsilon(self.trunk), self.alone[: len(states)]
+        if _relative_error(states, alone) <= max(1e-3, 2 * epsilon):
             return True
-        if not error <= 16 * epsilon:  # This catches NaN too.
+        if not (error := _mean_error(states, alone)) <= 16 * epsilon:  # This catches NaN too.
             return False
-        with trunk.plain_attention("eager"):
-            return error <= 2 * _relative_error(_states_by_sequence(trunk, trunk.padded(self.sequences)), self.alone)
+
+        def nudge(embeddings: Tensor) -> Tensor:
+            return 1 + epsilon / 2 * torch.arange(embeddings.shape[-1], device=embeddings.device).sin()
+
+        with trunk.plain_attention(), _scaled_embeddings(trunk, nudge):
+            nudged = [trunk.run(trunk.padded([sequence])) for sequence in self.sequences]
+        return error <= 2 * _mean_error(nudged, self.alone)
 
 
 def _attempt(trial: Callable[[], T], batch: str) -> T | str:
@@ -206,27 +212,46 @@ def _states_and_gradient(trunk: Trunk, call: ForwardCall) -> tuple[list[Tensor],
 
     That gradient comes through every layer, needs no weight's gradient, and has one shape for any call.
     """
-    table = trunk.network.get_input_embeddings()
-    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as hooks:
-        scales: list[Tensor] = []
+    scales: list[Tensor] = []
 
-        def scale(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
-            scales.append(torch.ones(embeddings.shape[-1], device=embeddings.device, requires_grad=True))
-            return (embeddings * scales[-1]).to(embeddings.dtype)
+    def new_scale(embeddings: Tensor) -> Tensor:
+        scales.append(torch.ones(embeddings.shape[-1], device=embeddings.device, requires_grad=True))
+        return scales[-1]
 
-        for module in trunk.network.modules():
-            if module is table or (isinstance(module, nn.Embedding) and module.weight is table.weight):
-                hooks.enter_context(module.register_forward_hook(scale))
+    with torch.inference_mode(False), torch.enable_grad(), _scaled_embeddings(trunk, new_scale):
         states = _states_by_sequence(trunk, call)
         loss = sum((s.flatten() * torch.arange(s.numel(), device=s.device).sin()).mean() for s in states)
         gradient = torch.stack(torch.autograd.grad(torch.as_tensor(loss), scales)).sum(0, keepdim=True)
     return [state.detach() for state in states], gradient
 
 
+@contextmanager
+def _scaled_embeddings(trunk: Trunk, scale_for: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Multiply the tokens' embeddings by `scale_for` them, [width]."""
+
+    def scale(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
+        return (embeddings * scale_for(embeddings)).to(embeddings.dtype)
+
+    table = trunk.network.get_input_embeddings()
+    with ExitStack() as hooks:
+        for module in trunk.network.modules():
+            if module is table or (isinstance(module, nn.Embedding) and module.weight is table.weight):
+                hooks.enter_context(module.register_forward_hook(scale))
+        yield
+
+
+def _mean_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest of the sequences' mean errors."""
+    return float(torch.stack([_errors(*pair).mean() for pair in zip(actual, expected, strict=True)]).max())
+
+
 def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest distance between two states of one token, relative to the state's length."""
-    left, right = torch.cat(list(actual)), torch.cat(list(expected))
-    return float(((left - right).norm(dim=-1) / right.norm(dim=-1).clamp(min=1e-12)).max())
+    return float(_errors(torch.cat(list(actual)), torch.cat(list(expected))).max())
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """The distance between the two states of each token, relative to the state's length."""
+    return torch.as_tensor((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12))
 
 
 def _epsilon(trunk: Trunk) -> float:

@@ -45,7 +45,9 @@ class ModelRequest:
         default_kind: str | None = None,
         allow_bm25: bool = False,
         defaults: Mapping[str, Any] | None = None,
+        fallback_kind: str = "",
     ) -> None:
+        """If the files do not say the kind, it is `default_kind`, or else `fallback_kind`. See `detect_kind`."""
         values, assignments = (overrides, ()) if isinstance(overrides, Mapping) else ({}, overrides)
         values = merge({}, {**(defaults or {}), **values})
         explicit = flatten(values) | dict(split_assignments(assignments))
@@ -62,7 +64,7 @@ class ModelRequest:
             self.source, kind = BM25_SOURCE, "embed"
         elif isinstance(model, str | Path):
             self.source, task = locate(model, explicit.get("model.revision")), explicit.get("task")
-            kind = find_task(task).model_type.kind if task else detect_kind(self.source, default_kind) or ""
+            kind = find_task(task).model_type.kind if task else detect_kind(self.source, default_kind) or fallback_kind
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
         if not kind:

@@ -62,6 +62,16 @@ def test_every_task_follows_the_cpus_curve_and_runs_in_bf16(backbone, strictly, 
     assert len(calls) > 4 and np.isfinite(curve(half)).all() and half[0]["grad_norm"] > 0
 
 
+@pytest.mark.parametrize(("task", "kind"), [("grpo", "qwen3_5_text"), ("dpo", "falcon_h1"), ("dpo", "gpt_oss")])
+def test_a_hybrid_follows_the_cpus_curve_and_runs_in_bf16(backbone, monkeypatch, task, kind):
+    monkeypatch.setattr("regraft.engine.recurrent.forks.ACCELERATOR_CALL", 1)  # So that states fork.
+    settings = recipe(task, backbone, kind) | {"train.max_steps": 2}
+    regraft.train(output="cpu", **settings)
+    assert_same_curve(run_on_cuda(settings | {"train.precision": "fp32"}), tiny.read_metrics(Path("cpu"))[0])
+    half = run_on_cuda(settings | {"adapter.rank": 2, "train.max_steps": 1}, "half")
+    assert np.isfinite(curve(half)).all() and half[0]["grad_norm"] > 0
+
+
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.thorough
 def test_every_task_runs_in_fp16_on_a_t4(backbone, strictly, caplog, task):
@@ -112,7 +122,7 @@ def adapted(folder, **options):
     return model
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "qwen3_5_text", "falcon_h1"])
 def test_a_decoding_step_is_captured_once_for_each_shape_and_waits_once_for_a_token(backbone, strictly, kind):
     folder, decoding = (
         backbone(kind, **LM, eos_token_id=list(range(0, 320, 24))),

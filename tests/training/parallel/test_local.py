@@ -100,6 +100,7 @@ def test_so_do_two_columns_on_one_sharded_backbone(backbone):
     ("task", "kind", "layout"),
     [
         ("dpo", "gemma2", "sequence4"),  # With a window, a cap, shared prompts, and fewer heads of keys than processes.
+        pytest.param("sft", "gpt_oss", "sequence", marks=pytest.mark.thorough),  # Each process has its heads' sinks.
         pytest.param("embed", "llama", "sequence", marks=pytest.mark.thorough),
         pytest.param("grpo", "gpt2", "sequence-fsdp", marks=pytest.mark.thorough),
     ],
@@ -111,6 +112,11 @@ def test_so_does_a_row_that_is_split_between_processes(backbone, task, kind, lay
 
 def test_so_does_qlora_with_fsdp(backbone):
     assert_same_run(recipe("sft", backbone) | LORA | {"model.quantize": "nf4", "train.max_steps": 2}, "fsdp")
+
+
+def test_so_does_a_hybrid_with_fsdp(backbone):
+    settings = {"train.max_steps": 2, "train.recompute": True}
+    assert_same_run(recipe("grpo", backbone, "qwen3_5_text") | settings, "fsdp")
 
 
 def test_so_do_the_unpadded_path_and_its_sampling(backbone):
@@ -259,6 +265,7 @@ def test_eval_predict_and_mine_give_every_row_once(backbone, cli, layout):
         ("llama", {"parallel": LAYOUTS["fsdp"], "model.quantize": "int8", **LORA}, "Quantized"),
         ("llama", {"parallel": {"workers": 3, "sequence": 3}}, "must divide"),
         ("bloom", {"parallel": LAYOUTS["sequence"]}, "cannot split this model's rows"),
+        ("lfm2", {"parallel": LAYOUTS["sequence"]}, "it has recurrent layers"),
         ("llama", {"parallel": LAYOUTS["tensor"], "adapter.kind": "dora", **LORA}, "DoRA"),
     ],
 )
