@@ -38,7 +38,8 @@ def save(network, folder="base"):
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen3_moe", "deepseek_v3", "gpt_oss", "falcon_h1", "nemotron_h", "jamba", "gemma3", "mistral3"]
+    "kind",
+    ["gemma4_unified", "qwen3_moe", "deepseek_v3", "gpt_oss", "falcon_h1", "nemotron_h", "jamba", "gemma3", "mistral3"],
 )
 @pytest.mark.thinned(2)
 def test_it_trains_exports_and_agrees_with_transformers(kind):

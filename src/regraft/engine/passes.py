@@ -98,8 +98,9 @@ class Trunk:
     def row_call(
         self, row: Any, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, paths: list[Indices]
     ) -> ForwardCall:
-        """`row` is anything with the `attend` and `recur` of a PackedRow."""
-        mask = mask_carrying(row, len(ids))
+        """`row` is anything with the `attend`, `recur` and `longest` of a PackedRow."""
+        # It covers cached tokens too, since a model's masking rule may look positions up in a table of this length.
+        mask = mask_carrying(row, max(len(ids), row.longest))
         if self.recurrent_layers:
             mask = mask[None]  # Hybrids search a 2-D mask for padding, which waits for a GPU.
         positions = to_device(positions[None], self.device) + self.first_position

@@ -96,19 +96,21 @@ class DecodeRow:
 
     def __init__(self, cache: KVCache, positions: Tensor, width: int) -> None:
         """`positions` are the new tokens', [rows], and are all below `width`."""
-        self.cache, self.device, self.positions, self.width = cache, cache.device, positions, width
+        self.cache, self.device, self.positions, self.longest = cache, cache.device, positions, width
         self._slots = torch.arange(len(positions), device=cache.device)
         self._attention_layers, self._recurrent_layers = count(), count()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
         """Cache the new tokens and attend over the cache. query, key, value and the result: [rows, heads, size]."""
         layer, shared = next(self._attention_layers), self.cache.shared_layers
-        keys, values = (buffer[: len(query), :, : self.width] for buffer in self.cache.layers[shared.get(layer, layer)])
+        keys, values = (
+            buffer[: len(query), :, : self.longest] for buffer in self.cache.layers[shared.get(layer, layer)]
+        )
         if layer not in shared:
             keys[self._slots, :, self.positions], values[self._slots, :, self.positions] = key, value
         if mask.step_bias is None:
             query_positions = self.positions.view(-1, 1, 1, 1)
-            key_positions = torch.arange(self.width, device=self.device).view(1, 1, 1, -1)
+            key_positions = torch.arange(self.longest, device=self.device).view(1, 1, 1, -1)
             allowed = mask.allows(query_positions, key_positions) & (key_positions <= query_positions)
             mask.step_bias = torch.where(allowed, 0.0, -torch.inf)
         # The heads that share a KV head are treated as its queries, so the cache need not be repeated for them.
