@@ -60,6 +60,7 @@ def vectors(network, tokenizer):
 def check_path(kind):
     """The engine's states and gradients, on long sequences with shared prefixes. Returns its verdict."""
     plain = trunk_of(every_type.build(kind))
+    plain.config.use_cache = False  # RWKV updates its cache in place, and then has no backward pass.
     engine = Engine(network := copy.deepcopy(plain))
     if engine.verdict.path == "padded":
         return engine.verdict
