@@ -177,6 +177,37 @@ def test_a_target_that_the_tokenizer_cannot_write_is_refused_before_the_first_st
     assert caplog.text.count("reads a line break as a space") == 1
 
 
+def test_one_message_names_the_unwritable_characters_of_all_rows():
+    rows = [{"prompt": "a", "completion": text} for text in ("b", "c<", "{d", "e{")]
+    with pytest.raises(DataError, match=r"Row 2: .* for \['\{', '<'\].* in 3 of 4 rows"):
+        train(flan(), rows, task="sft")
+
+
+def test_a_pair_of_transcripts_is_split_after_the_last_header_that_they_share(load):
+    dialogues, prompt = load().dialogues, "Human: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
+    assert dialogues.answers("", prompt + " I do", prompt + " I go") == dialogues.answers(prompt, " I do", " I go")
+
+
+def test_new_rows_of_large_embeddings_start_as_far_apart_as_the_old_ones():
+    model = regraft.load(flan(), training=True, new_tokens=["{", "}"])
+    table = model.backbone.network.get_input_embeddings().weight
+    assert table.std() > 0.5 and (table[-1] - table[-2]).norm() > 0.5 * (table[10] - table[11]).norm()
+
+
+def test_a_special_token_may_lack_its_row(backbone):
+    folder = tiny.encoder_decoder(backbone, "bart")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"mask_token": tokenizer.convert_ids_to_tokens(tiny.VOCABULARY - 1)})
+    network = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    network.resize_token_embeddings(tiny.VOCABULARY - 1)
+    for part in (tokenizer, network):
+        part.save_pretrained("short")
+    model = regraft.load("short")
+    assert tokenizer.vocab_size == tiny.VOCABULARY and model.generate(["a"], max_new_tokens=2)
+    with pytest.raises(DataError, match="not of the model"):
+        model.generate([f"a {tokenizer.mask_token}"])
+
+
 def test_what_it_cannot_read_in_a_prompt_is_named_once(caplog):
     regraft.load(flan()).dialogues.prompts(["a {b", "c {d"])
     assert caplog.text.count("no token for ['{'], so the model cannot read") == 1
@@ -198,5 +229,6 @@ def test_new_tokens_let_it_write_them_and_leave_its_output_layer_alone(rank):
     close(plain_loss("merged", *row.values()), loss(model, *row.values()))
     before, after = map(AutoModelForSeq2SeqLM.from_pretrained, (folder, "merged"))
     torch.testing.assert_close(after.lm_head.weight[:-3], before.lm_head.weight, atol=1e-3, rtol=0)
-    for table in (after.lm_head, after.decoder.embed_tokens):  # They began equal, at the mean.
-        assert not torch.equal(table.weight[-1], table.weight[-2])
+    start = regraft.load(folder, training=True, new_tokens=settings["model__new_tokens"]).backbone.network
+    for name in ("lm_head.weight", "decoder.embed_tokens.weight"):
+        assert 0 < (after.get_parameter(name)[-2] - start.get_parameter(name)[-2]).abs().max() < 1e-3

@@ -326,7 +326,9 @@ class Policy(TextModel):
         arguments = encoder, self.backbone.template_options, eos_ids, truncates
         if self.target_format is None:
             return PolicyEncoder(*arguments)
-        return TargetEncoder(*arguments, self.target_format, self.engine.trunk.max_positions)
+        return TargetEncoder(
+            *arguments, self.target_format, self.engine.trunk.max_positions, self.engine.trunk.vocab_size
+        )
 
     def _length_limits(self, max_length: int | None) -> tuple[int, int | None]:
         """An encoder-decoder's context is its encoder's. With relative positions, training may have widened that."""

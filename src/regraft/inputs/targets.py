@@ -14,14 +14,35 @@ from regraft.inputs.control_tokens import ControlTokens
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tokenizer import Ids, plain_ids
 
+NO_SHARED_PROMPT = (
+    "An encoder-decoder needs to know where a pair's prompt ends, and this row has no prompt. "
+    "Give it in a `prompt` column, or make `chosen` and `rejected` chats."
+)
+REPLY_HEADER = "\nAssistant:"  # In transcripts such as HH-RLHF's.
+CHARACTERS_SHOWN = 30
 NO_PROMPT = (
     "An encoder-decoder learns to write a completion for a prompt, and this row has no prompt. "
     "Give `prompt` and `completion` columns, or make them with data.template and data.target."
 )
 LOST_NEWLINES = (
-    "The tokenizer reads a line break as a space, so the model learns to write each completion as one line. "
+    "The tokenizer reads a line break as a space, so each completion is taken as one line. "
     r"""To keep them, set model.new_tokens='["\n"]'."""
 )
+
+
+class UnwritableError(DataError):
+    """A target has characters for which the tokenizer has no token."""
+
+    def __init__(self, characters: list[str], unknown_token: str) -> None:
+        self.characters, self.unknown_token = characters, unknown_token
+        more = f" and {len(characters) - CHARACTERS_SHOWN} more" if len(characters) > CHARACTERS_SHOWN else ""
+        super().__init__(
+            f"The tokenizer has no token for {characters[:CHARACTERS_SHOWN]}{more}, so a target would have "
+            f"{unknown_token} there. Add them with model.new_tokens."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnwritableError, (self.characters, self.unknown_token)  # Errors are sent between processes.
 
 
 class TargetFormat(NamedTuple):
@@ -45,9 +66,11 @@ class TargetEncoder(PolicyEncoder):
         truncates: bool,
         target_format: TargetFormat,
         decoder_positions: int | None,
+        vocab_size: int,
     ) -> None:
         super().__init__(encoder, options, eos_ids, truncates)
         self.decoder_prompt, self._before, self._after = target_format
+        self._vocab_size = vocab_size
         self._decoder_positions, self._warned_of_unknown, self._checked_newlines = decoder_positions, False, False
 
     @property
@@ -87,6 +110,14 @@ class TargetEncoder(PolicyEncoder):
         return [self._reply(chat[:index], chat[index], prefilled if index == indices[0] else None) for index in indices]
 
     def answers(self, prompt: Dialogue, *completions: Dialogue) -> list[list[Tokens]]:
+        """Two transcripts without a prompt are split after the last reply header that they share."""
+        if not prompt and len(completions) == 2:
+            chosen, rejected = map(str, completions)
+            before, header, _ = chosen[: common_prefix(chosen, rejected)].rpartition(REPLY_HEADER)
+            if not header:
+                raise DataError(NO_SHARED_PROMPT)
+            prompt = before + header
+            completions = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
         return [self.answer(prompt, completion) for completion in completions]
 
     def _prompt(self, prompt: Dialogue, may_truncate: bool) -> Tokens:
@@ -106,13 +137,16 @@ class TargetEncoder(PolicyEncoder):
             source = Tokens(self._context_ids(prompt))
             if len(source) > self.max_length:
                 source = Tokens(self._context_ids(self._truncate_context(prompt)), truncated=True)
+        self._check_have_rows(source.ids)
         if source.truncated and not (self.truncates and may_truncate):
             raise self._too_long("The prompt", prompt, may_truncate)
         if not self._warned_of_unknown and self.tokenizer.unk_token_id in source.ids:
             text = prompt if isinstance(prompt, str) else self.turns.generation_prompt(prompt)
             if unknown := self._unknown_characters(text, as_target=False):
                 self._warned_of_unknown = True
-                log.warning("The tokenizer has no token for %s, so the model cannot read them in a prompt.", unknown)
+                log.warning(
+                    "The tokenizer has no token for %s, so the model cannot read them in a prompt.", unknown[:8]
+                )
         return source
 
     def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True, limit: int = 0) -> DataError:
@@ -147,6 +181,7 @@ class TargetEncoder(PolicyEncoder):
     def _sequence(self, source: Tokens, text: str, text_ids: Ids, after: Ids, given: int = 0) -> Tokens:
         """The sequence that scores a target, apart from its first `given` labels. A truncated one gets no EOS."""
         self.check_writable(text, text_ids)
+        self._check_have_rows(text_ids)
         if not self._checked_newlines and "\n" in text.strip():
             self._checked_newlines = True
             with_newline, with_space = plain_ids(self.tokenizer, ["a\nb", "a b"], as_target=True)
@@ -161,16 +196,18 @@ class TargetEncoder(PolicyEncoder):
     def check_writable(self, text: str, ids: Ids | None = None) -> None:
         ids = tuple(plain_ids(self.tokenizer, [text], as_target=True)[0]) if ids is None else ids
         if self.tokenizer.unk_token_id in ids and (unknown := self._unknown_characters(text, as_target=True)):
-            raise DataError(
-                f"The tokenizer has no token for {unknown}, so the model would learn to write "
-                f"{self.tokenizer.unk_token} there. Add them with model.new_tokens."
-            )
+            raise UnwritableError(unknown, self.tokenizer.unk_token)
+
+    def _check_have_rows(self, ids: Ids) -> None:
+        if (highest := max(ids, default=0)) >= self._vocab_size:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            raise DataError(f"The text has {token}, which is a token of the tokenizer but not of the model.")
 
     def _unknown_characters(self, text: str, as_target: bool) -> list[str]:
-        """The first few that become the unknown token. Where the text spells that token, it is meant."""
+        """Those that become the unknown token. Where the text spells that token, it is meant."""
         characters = sorted(set(text.replace(self.tokenizer.unk_token, "")))
         tokenized = zip(characters, plain_ids(self.tokenizer, characters, as_target), strict=True)
-        return [character for character, ids in tokenized if self.tokenizer.unk_token_id in ids][:8]
+        return [character for character, ids in tokenized if self.tokenizer.unk_token_id in ids]
 
     @cached_property
     def _reply_tokens(self) -> ControlTokens:

@@ -40,7 +40,7 @@ def _scan(
 
     def by_chunk(tensor: Tensor) -> tuple[Tensor, ...]:
         """Each [batch, groups, heads in a group, chunk, size]."""
-        return tensor.float().unflatten(2, (groups, -1)).movedim(1, 3).chunk(chunks, 3)
+        return torch.chunk(tensor.float().unflatten(2, (groups, -1)).movedim(1, 3), chunks, 3)
 
     state = None if state is None else state.float().unflatten(1, (groups, -1))
     betas = None if beta is None else by_chunk(beta[..., None])
@@ -93,7 +93,7 @@ def _delta_rule(
         if not use_qk_l2norm_in_kernel:
             return tensor.float() * scale
         norms = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True, dtype=torch.float32)
-        return tensor * ((norms.square() + 1e-6).rsqrt() * scale)
+        return tensor * (torch.rsqrt(norms.square() + 1e-6) * scale)
 
     query, key = scaled(query, query.shape[-1] ** -0.5), scaled(key, 1.0)
     if initial_state is not None and query.shape[1] == 1 and not torch.is_grad_enabled():

@@ -77,7 +77,7 @@ class ReferenceDecoder(PackedDecoder):
     def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow, reads: Tensor | slice) -> Tensor:
         self.engine.tokens += len(ids)
         states = self._states(ids.repeat(2), positions.repeat(2), _Twice(row)).unflatten(0, (2, -1))[:, reads]
-        return self.head.logits(states.flatten(0, 1)).unflatten(0, (2, -1)).transpose(0, 1)
+        return torch.unflatten(self.head.logits(states.flatten(0, 1)), 0, (2, -1)).transpose(0, 1)
 
 
 class _Twice:

@@ -10,11 +10,15 @@ from regraft.engine.parallel.world import is_sharded
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
 
+LARGE_WEIGHTS = 0.5  # A standard deviation. A whole run moves a weight by a few hundredths.
+
 
 def fit_embeddings(network: Any, tokenizer: Any, tokenizer_name: str, adapters: list[Source]) -> None:
     """Check that the tokenizer fits the base, and resize the embeddings to what the saved `adapters` expect."""
     table = network.get_input_embeddings().weight
-    if tokenizer.vocab_size > len(table):
+    # The <mask> of BART's summarizers has no row. `TargetEncoder` refuses a text that spells such a token.
+    may_lack_rows = tokenizer.added_tokens_decoder if _writes_targets(network) else ()
+    if set(range(len(table), tokenizer.vocab_size)).difference(may_lack_rows):
         raise ModelError(
             f"The tokenizer of {tokenizer_name} has {len(tokenizer)} tokens and the model only "
             f"{len(table)}, so they do not belong together. Name the right one with model.tokenizer=NAME."
@@ -44,7 +48,10 @@ def add_tokens(network: Any, tokenizer: Any, tokens: list[str], trainable: bool)
 
 @torch.no_grad()
 def grow_embeddings(network: Any, token_ids: list[int], size: int) -> None:
-    """Grow the embeddings to `size` rows. New rows, and those of `token_ids`, start at the mean of the earlier ones."""
+    """Grow the embeddings to `size` rows. New rows, and those of `token_ids`, start at the mean of the earlier ones.
+
+    T5's are so large that training would never move two such rows apart, so there they also get the others' spread.
+    """
     old_size = len(network.get_input_embeddings().weight)
     if size > old_size:
         with torch.random.fork_rng([]):
@@ -52,6 +59,9 @@ def grow_embeddings(network: Any, token_ids: list[int], size: int) -> None:
     if rows := sorted({*token_ids, *range(old_size, size)}):
         for layer in embedding_layers(network).values():
             layer.weight[rows] = layer.weight[: rows[0]].mean(0)
+            if _writes_targets(network) and (spread := layer.weight[: rows[0]].std(0)).mean() > LARGE_WEIGHTS:
+                noise = torch.randn(len(rows), len(spread), generator=torch.Generator().manual_seed(rows[0]))
+                layer.weight[rows] += noise.to(spread) * spread
 
 
 @torch.no_grad()
@@ -78,3 +88,7 @@ def embedding_layers(network: Any) -> dict[str, Any]:
 
 def _may_have_added_tokens(adapter: Source) -> bool:
     return bool(adapter.adapter.get("trainable_token_indices")) if adapter.manifest else has_tokenizer(adapter)
+
+
+def _writes_targets(network: Any) -> bool:
+    return bool(network.config.is_encoder_decoder and network.can_generate())
