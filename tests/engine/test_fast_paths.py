@@ -304,7 +304,7 @@ def test_a_torch_that_does_not_name_the_processor_keeps_its_own_matmuls(monkeypa
 def test_kept_logits_equal_chunked_ones(backbone, monkeypatch):
     model = regraft.load(backbone("llama", auto=AutoModelForCausalLM))
     kept = outputs_and_gradients(model)
-    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
+    monkeypatch.setattr(logprobs.LanguageHead, "chunk_size", 3)
     assert_same(kept, outputs_and_gradients(model))
 
 

@@ -32,9 +32,9 @@ def characters(monkeypatch):
     counted, kind = [], type(tiny.tokenizer())
     call = kind.__call__
 
-    def counting(self, texts, *more, **options):
-        counted.extend(map(len, [texts] if isinstance(texts, str) else texts))
-        return call(self, texts, *more, **options)
+    def counting(self, text, *more, **options):
+        counted.extend(map(len, [text] if isinstance(text, str) else text))
+        return call(self, text, *more, **options)
 
     monkeypatch.setattr(kind, "__call__", counting)
     return counted

@@ -13,7 +13,7 @@ from regraft.core.errors import ModelError, summarize
 from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
 from regraft.engine.engine import CPU_PASS
-from regraft.engine.logits.logprobs import LOGITS_AT_ONCE
+from regraft.engine.logits.logprobs import default_logits
 from regraft.engine.parallel.sharding import can_shard_embeddings
 from regraft.generation.decoders.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
@@ -191,7 +191,10 @@ def _token_memory(
     if device.is_gpu:
         budget, _, cached_tokens, logits = budgets_within(int(free), costs)
     else:
-        budget, logits = default_max_tokens(depth * config.hidden_size), LOGITS_AT_ONCE
+        budget, logits = (
+            default_max_tokens(depth * config.hidden_size),
+            default_logits(config.vocab_size, config.hidden_size),
+        )
         cached_tokens = (train.max_tokens or budget) * CACHED_PER_TRAINED
     samples = getattr(rollout, "samples", 1) or 1
     rows = math.ceil(train.batch_size * samples * parallel.tp_size / (parallel.workers or 1))

@@ -21,7 +21,7 @@ from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
 from regraft.engine.encoder_decoder import EncoderDecoder, EncoderDecoderTrunk
-from regraft.engine.layout import Indices, group_by_branch, group_by_size, micro_batches, partition
+from regraft.engine.layout import Indices, distinct_tokens, group_by_branch, group_by_size, micro_batches, partition
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall, Trunk
@@ -225,7 +225,9 @@ class Engine:
         budget = self.max_tokens if training else self.inference_max_tokens
         examples = [[sequence] for sequence in sequences]
         auto_on_cpu = self.auto_budget and self.trunk.device.type == "cpu"
-        split = partial(micro_batches, prefix_tree=shares, cost=self.sequence_cost)
+        # Without CUDA's budgets, a pass with no gradient has the room of all layers for one layer's copies of keys.
+        has_room = not (training or self.budgets) and self.verdict.path == "packed"
+        split = partial(micro_batches, prefix_tree=shares, cost=distinct_tokens if has_room else self.sequence_cost)
         batches = split(examples, budget, shortest_first=training)
         if auto_on_cpu and shares and len(batches) > 1:
             budget = max(budget, int(MAX_TREE_RATIO * self.sequence_cost(max(s.size for s in sequences), 0)))

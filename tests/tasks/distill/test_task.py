@@ -37,7 +37,7 @@ def test_the_loss_and_its_gradient_are_trls_from_a_few_logits_at_a_time(
     stepper = prepare(make_recipe(None, values | {"adapter.rank": rank}), World(torch.device("cpu"))).stepper
     (data, objective, _), student, rows = stepper.streams[""], stepper.model, []
     nudge(student)
-    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
+    monkeypatch.setattr(logprobs.LanguageHead, "chunk_size", 3)
     for model in (student, objective.teacher):
         model.backbone.network.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[-2]))
     figures = stepper.optimizer.accumulate(objective.updates([data[i] for i in range(4)], 1)[0])

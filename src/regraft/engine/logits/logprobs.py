@@ -23,6 +23,11 @@ FEW_CHUNKS = 1.5  # Logits of up to this many chunks are kept for the backward p
 Compute = Callable[[Tensor, Tensor], Tensor]  # From hidden states or logits, and their targets, to values.
 
 
+def default_logits(vocab_size: int, width: int) -> int:
+    """The logits in a chunk, without CUDA. Each reads the whole output layer, so a large layer gets larger chunks."""
+    return max(LOGITS_AT_ONCE, vocab_size * (width // 3))
+
+
 def map_reads(
     engine: Engine, sequences: Sequence[Tokens], compute: Compute, targets: Mapping[Tokens, Tensor] | None = None
 ) -> Tensor:
@@ -83,11 +88,8 @@ class LanguageHead:
     @property
     def chunk_size(self) -> int:
         """How many positions' logits fit in the budget at once."""
-        engine = self.engine
-        if engine.budgets:
-            return engine.budgets.logits // engine.trunk.vocab_size
-        # Each chunk reads the whole output layer, so a large one gets chunks of up to a third of its own size.
-        return max(LOGITS_AT_ONCE // engine.trunk.vocab_size, engine.width // 3)
+        budgets, vocab_size = self.engine.budgets, self.engine.trunk.vocab_size
+        return (budgets.logits if budgets else default_logits(vocab_size, self.engine.width)) // vocab_size
 
     def logprobs(self, sequences: Sequence[Tokens], temperature: float = 1.0, entropy: bool = False) -> Tensor:
         """[sequences, most reads, 1]: each label's logprob. With `entropy`, the entropy is a second column."""
