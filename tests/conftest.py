@@ -2,6 +2,7 @@
 import os
 import sys
 from collections import Counter
+from functools import cache
 
 # Tiny models gain nothing from threads, and the test processes would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,8 +31,10 @@ from hypothesis import settings
 
 from regraft.cli.main import main
 from regraft.core.progress import log
+from regraft.engine.media import feature_cache
 
 import tiny
+import tiny_media
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -51,6 +54,7 @@ def pytest_collection_modifyitems(items):
 def scratch_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REGRAFT_CACHE", str(tmp_path / "cache"))
+    feature_cache.IN_MEMORY.clear()
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +69,12 @@ def backbone(tmp_path_factory):
         return made[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def multimodal(tmp_path_factory):
+    """`multimodal(kind)` gives the folder of a tiny model that sees or hears. Tests must not change it."""
+    return cache(lambda kind, seed=0: tiny_media.save(tmp_path_factory.mktemp(kind), kind, seed))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from regraft.engine.devices import choose_device, default_max_tokens, default_pr
 from regraft.engine.engine import CPU_PASS
 from regraft.engine.logits.logprobs import default_logits
 from regraft.engine.parallel.sharding import can_shard_embeddings
+from regraft.engine.passes import text_part
 from regraft.generation.decoders.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
 from regraft.models.adapters.quantize import quantizable_weights
@@ -25,7 +26,6 @@ from regraft.models.loading.network import (
     lends_encoder,
     load_config,
     quiet_transformers,
-    text_part,
     trunk_class,
     trunk_of,
 )

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from regraft.core.media import Media, MediaToken, media_runs
+
 Chat = list[dict[str, Any]]  # Messages, in the form that `regraft.data.chats` gives them.
 Dialogue = str | Chat  # A chat goes through the chat template, and a string does not.
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """Token ids at their true length. There is never any padding in them."""
+    """Token ids at their true length, with no padding. A picture or a sound is a run of its `MediaToken`."""
 
     ids: tuple[int, ...]
     segments: tuple[int, ...] | None = None  # Token type ids, for an encoder that reads a pair.
@@ -75,15 +77,21 @@ def merge_turns(turns: Iterable[tuple[tuple[int, ...], tuple[int, ...], bool]]) 
     return [sequence_for_targets(*sequence) for sequence in sequences]
 
 
-def as_record(tokens: Tokens) -> tuple[Any, ...]:
+def as_record(tokens: Tokens, inline_media: bool = False) -> tuple[Any, ...]:
     """Convert the tokens to JSON values for storage. Segments are dropped."""
-    record = tokens.ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
-    return record if tokens.source is None else (*record, as_record(tokens.source))
+    ids: list[Any] = list(tokens.ids)
+    for start, token in reversed(list(media_runs(tokens.ids))):
+        ids[start : start + len(token.ids)] = [[token.media.as_record(inline_media), token.ids]]
+    record = ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
+    return record if tokens.source is None else (*record, as_record(tokens.source, inline_media))
 
 
 def from_record(
-    ids: list[int], start: int, reads: list[int], labels: list[int], truncated: bool, source: Sequence[Any] = ()
+    entries: list[Any], start: int, reads: list[int], labels: list[int], truncated: bool, source: Sequence[Any] = ()
 ) -> Tokens:
+    ids: list[int] = []
+    for entry in entries:
+        ids += [entry] if isinstance(entry, int) else MediaToken(Media.from_record(entry[0]), entry[1]).run
     source_tokens = from_record(*source) if source else None
     return Tokens(tuple(ids), None, start, tuple(reads), tuple(labels), truncated, source=source_tokens)
 

@@ -2,17 +2,31 @@
 
 A chat is a list of messages as transformers takes them: `role`, a text as `content`, and optionally
 `reasoning_content`, `tool_calls`, and `weight: 0` for a reply that is not trained. Its tools and its chat template's
-options are stored in its first message, under `TEMPLATE_INPUTS`, so that they go wherever the chat goes.
+options are stored in its first message, under `TEMPLATE_INPUTS`, so that they go wherever the chat goes. A message
+with pictures or sounds lists them under `MEDIA`, and its text has a `MARK` for each.
 """
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import DataError, summarize
+from regraft.core.media import MARK, MEDIA, Media
 from regraft.core.tokens import Chat, Dialogue
-from regraft.data.cells import ensure_list
+from regraft.data.cells import BadRow, ensure_list
+from regraft.data.media.cells import read_media_list
+from regraft.data.media.chats import (
+    MEDIA_COLUMNS,
+    MEDIA_NAME,
+    MEDIA_ROLES,
+    MediaPart,
+    content_parts,
+    read_part,
+    with_content,
+    with_media,
+)
 
 TEMPLATE_INPUTS = "template_inputs"
 ROLES = {
@@ -26,7 +40,6 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "train", "training", "loss")
 KEY_ALIASES = {"from": "role", "value": "content", **dict.fromkeys(REASONING_KEYS, "reasoning_content")}
 KNOWN_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", *KEY_ALIASES, *WEIGHT_KEYS}
-MEDIA = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")  # Matches a content part's type, or a key.
 CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -34,7 +47,16 @@ class BadChat(DataError):
     """A chat, a tool or a tool call is malformed."""
 
 
-def read_chat(messages: Any, tools: Any = None, options: Any = None) -> Chat:
+def read_chat(messages: Any, tools: Any = None, options: Any = None, folder: Path | None = None) -> Chat:
+    """Read a chat that holds its own pictures and sounds. Their paths are from `folder`, or without one are refused."""
+    try:
+        return with_media(read_messages(messages, tools, options), folder)
+    except BadRow as error:
+        raise BadChat(str(error)) from None
+
+
+def read_messages(messages: Any, tools: Any = None, options: Any = None) -> Chat:
+    """`read_chat`, without reading the media parts yet. A row's columns may fill some of them."""
     if not (isinstance(messages, list | tuple) and messages):
         raise BadChat(f"a chat must be a list of messages, not {messages!r:.60}")
     chat: Chat = []
@@ -68,11 +90,21 @@ def template_inputs_of(chat: Chat) -> dict[str, Any]:
     return {key: value for message in chat for key, value in message.get(TEMPLATE_INPUTS, {}).items()}
 
 
-def without_template_inputs(dialogue: Dialogue) -> Dialogue:
-    """The dialogue without its template inputs: ordinary messages, as users' code expects them."""
+def as_messages(dialogue: Dialogue, convert: Callable[[Media], Any] = str) -> Dialogue:
+    """Ordinary messages, as users' code expects them: with no template inputs, and with media as content parts."""
     if isinstance(dialogue, str):
         return dialogue
-    return [{key: value for key, value in message.items() if key != TEMPLATE_INPUTS} for message in dialogue]
+
+    def as_part(part: str | Media) -> dict[str, Any]:
+        return (
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind, part.kind: convert(part)}
+        )
+
+    return [
+        {key: value for key, value in message.items() if key not in (TEMPLATE_INPUTS, MEDIA)}
+        | ({"content": list(map(as_part, content_parts(message)))} if MEDIA in message else {})
+        for message in dialogue
+    ]
 
 
 def ends_in_prefill(chat: Chat) -> bool:
@@ -106,7 +138,7 @@ def _read_message(raw: Any) -> dict[str, Any]:
         for key, value in fields.items()
         if value is not None and (value != "" or key not in REASONING_KEYS)  # Tables fill in other rows' keys.
     }
-    _refuse_media(message)
+    _refuse_stray_media(message)
     if refusal := message.pop("refusal", None):  # OpenAI's name for a reply that declines.
         message["content"] = message.get("content") or refusal
     if not isinstance(message.get(TEMPLATE_INPUTS, {}), Mapping):
@@ -116,6 +148,8 @@ def _read_message(raw: Any) -> dict[str, Any]:
         raise BadChat(f"each message needs a role and a content, unlike {raw!r:.60}")
     role = ROLES.get(message["role"].strip().lower(), message["role"])
     message |= {"role": role, **_read_content(message.get("content", ""), role)}
+    if MEDIA in message and role in ("assistant", "call"):
+        raise BadChat("a reply holds a picture or a sound, and a model writes only text")
     if role == "call":  # The content holds the calls: in <tool_call> tags, or as JSON after any reasoning.
         tagged_calls = CALL_TAGS.findall(message["content"])
         reasoning, end_tag, rest = message["content"].rpartition("</think>")
@@ -138,44 +172,50 @@ def _read_message(raw: Any) -> dict[str, Any]:
     return message
 
 
-def _refuse_media(message: Mapping[str, Any]) -> None:
-    """Raise on images, audio and video, which would be dropped or written as JSON text."""
-    content = message.get("content")
-    # A tool's result is arbitrary data, so only a typed content part counts as media there.
-    is_tool_result = ROLES.get(str(message.get("role")).strip().lower()) == "tool"
-    parts = [part for part in ensure_list(content) if isinstance(part, Mapping)]
-    if isinstance(content, list | tuple) or not is_tool_result:
-        for kind in filter(MEDIA.fullmatch, (str(part.get("type")) for part in parts)):
-            raise BadChat(f"a message's content must be text or parts that are text, and not a part of type {kind!r}")
-    for mapping in [message] if is_tool_result else [message, *parts]:
+def _refuse_stray_media(message: Mapping[str, Any]) -> None:
+    """Raise on media that are not in a content part of their own, since they would be dropped."""
+    content, media = message.get("content"), message.get(MEDIA)
+    is_ours = isinstance(media, list) and all(isinstance(item, Media) for item in media) and isinstance(content, str)
+    if media is not None and not (is_ours and str(content).count(MARK) == len(media) > 0):
+        raise BadChat(f"a message cannot have the key {MEDIA}")
+    text_parts = [part for part in ensure_list(content) if isinstance(part, Mapping) and part.get("type") == "text"]
+    for mapping in (message, *text_parts):
         for key, value in mapping.items():
             is_empty = value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
-            if not is_empty and MEDIA.fullmatch(str(key)):
-                raise BadChat(f"only text is read, and a message has {key!r}")
+            if not is_empty and MEDIA_NAME.fullmatch(str(key)):
+                raise BadChat(f"a message has {key!r}. Give each as a content part of its own, or in the row's column")
 
 
-def _read_content(content: Any, role: str) -> dict[str, str]:
-    """Join a message's content parts into `content` and, if any are reasoning, `reasoning_content`."""
+def _read_content(content: Any, role: str) -> dict[str, Any]:
+    """Join a message's content parts into `content` and, if any are reasoning or media, the keys for those."""
     if isinstance(content, str):
         return {"content": content}
     parts = ensure_list(content)
-    are_text = bool(parts) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts)
-    if role in ("tool", "call") and not are_text:
-        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
-    fields = {"content": ""}
+    if role in ("tool", "call"):  # A result is arbitrary data, unless all of it is typed content parts.
+        kinds = [str(part.get("type")) if isinstance(part, Mapping) else "" for part in parts]
+        has_media = isinstance(content, list | tuple) and any(map(MEDIA_NAME.fullmatch, kinds))
+        if not (has_media or set(kinds) == {"text"}):
+            return {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    fields: dict[str, Any] = {}
+    pieces: list[str | MediaPart] = []
     for part in parts:
         part = part if isinstance(part, Mapping) else {"text": part}
         kind, text = part.get("type"), part.get("text")
+        if media := read_part(part):
+            pieces += [media, text] if text and isinstance(text, str) and not kind else [media]
+            continue
         if kind in REASONING_KEYS and part.get(kind):
             text = part[kind]
         if text is None and kind in ("text", *REASONING_KEYS):
             text = part.get("value")
         if not isinstance(text, str):
             description = f"a part of type {kind!r}" if kind else f"{content!r:.60}"
-            raise BadChat(f"a message's content must be text or parts that are text, and not {description}")
-        key = "reasoning_content" if kind in REASONING_KEYS else "content"
-        fields[key] = fields.get(key, "") + text
-    return fields
+            raise BadChat(f"a message's content must be text, pictures and sounds, and not {description}")
+        if kind in REASONING_KEYS:
+            fields["reasoning_content"] = fields.get("reasoning_content", "") + text
+        else:
+            pieces.append(text)
+    return with_content({"content": ""} | fields, pieces)
 
 
 def _read_tool_call(call: Any) -> dict[str, Any]:
@@ -230,25 +270,43 @@ def arguments_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_dialogues(inputs: Any, tools: Any = None, options: Any = None) -> list[Dialogue]:
-    """Read the inputs of a Python call: texts, chats, or `{messages, tools, chat_template_kwargs}`."""
+    """Read the inputs of a Python call: texts, chats, or `{messages, tools, chat_template_kwargs}`.
+
+    Such a row may have `image`, `images`, `audio` or `audios`, and then a `prompt`, or nothing, in place of `messages`.
+    """
     dialogues: list[Dialogue] = []
     for index, entry in enumerate(inputs):
-        row = entry if isinstance(entry, Mapping) and "messages" in entry else {"messages": entry}
-        row_tools, row_options = row.get("tools") or tools, row.get("chat_template_kwargs") or options
         try:
             if isinstance(entry, str) and (tools or options):
                 raise BadChat("tools and template options are for chats, and this is a text")
-            dialogues.append(entry if isinstance(entry, str) else read_chat(row["messages"], row_tools, row_options))
+            dialogues.append(entry if isinstance(entry, str) else _read_row(entry, tools, options))
         except BadChat as error:
             expected = "neither a string nor a list of {role, content} messages"
             raise DataError(f"Item {index} is {expected}: {error}.") from None
+        except BadRow as error:
+            raise DataError(f"Item {index}: {error}.") from None
     return dialogues
+
+
+def _read_row(entry: Any, tools: Any, options: Any) -> Chat:
+    row, folder = entry if isinstance(entry, Mapping) else {}, Path()
+    columns = {
+        kind: [media for name in MEDIA_COLUMNS[role] for media in read_media_list(row.get(name), kind, name, folder)]
+        for role, kind in MEDIA_ROLES.items()
+    }
+    messages = row.get("messages", entry)
+    if "messages" not in row and any(columns.values()):
+        prompt = row.get("prompt", "")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    chat = read_messages(messages, row.get("tools") or tools, row.get("chat_template_kwargs") or options)
+    return with_media(chat, folder, columns)
 
 
 def format_message(message: Mapping[str, Any]) -> str:
     """A message's reasoning, text and tool calls, for people to read."""
     lines = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
-    lines.append(str(message.get("content") or ""))
+    parts = content_parts(message) if MEDIA in message else [str(message.get("content") or "")]
+    lines.append("".join(part if isinstance(part, str) else f"<{part.kind}>" for part in parts))
     for call in message.get("tool_calls", ()):
         lines.append(f"{call['function']['name']}({json.dumps(arguments_of(call), ensure_ascii=False, default=str)})")
     return "\n".join(filter(None, lines))

@@ -6,6 +6,7 @@ from typing import Any
 from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells, chats
 from regraft.data.cells import BadRow, Cell
+from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_media
 from regraft.data.whole_numbers import mark_whole_floats, with_typed_calls
 
 PROMPT_AND_COMPLETION = {"prompt": ("prompt",), "completion": ("completion", "response")}
@@ -16,6 +17,7 @@ CONTEXT_NAMES = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     **{name: (name,) for name in ("chat_template_kwargs", "enable_thinking")},
+    **MEDIA_COLUMNS,
 }
 PROMPT_LIKE = r"prompt|question|query|instruction|input|context|problem|passage|choices"
 PROMPT_HINT = "If it is the prompt, set data.columns.prompt={}. If it is part of that, join the two columns."
@@ -49,14 +51,14 @@ def read_dialogue(cell: Any, role: str, may_be_empty: bool = False) -> Dialogue:
         if not (isinstance(cell, Cell) and (is_message or chats.looks_like_chat(value.get("messages")))):
             return cells.text(cell, role)
     if isinstance(value, dict) and "messages" in value:  # The `input` of OpenAI's preference files.
-        return chats.read_chat(value["messages"], value.get("tools"))
+        return chats.read_messages(value["messages"], value.get("tools"))
     value = [value] if chats.looks_like_chat([value]) else value
     if not (chats.looks_like_chat(value) or isinstance(cell, list)):
         return cells.text(cell, role, may_be_empty)
     if not value:
         raise BadRow(f"{role} is an empty chat")
     try:
-        return chats.read_chat(value)
+        return chats.read_messages(value)
     except chats.BadChat as error:
         raise BadRow(f"in {role}, {error}") from None
 
@@ -75,13 +77,16 @@ def read_instruction(row: Mapping[str, Any]) -> Chat:
 
 
 def with_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
-    """Add the row's system prompt, history, tools and template options. With any of them, the result is a chat."""
-    context = {role: _parse_cell(row[role]) for role in CONTEXT_NAMES if not cells.is_blank(row.get(role))}
+    """Add the row's system prompt, history, tools, template options and media. With any of them it is a chat."""
+    cells_given = {role: row.get(role) for role in CONTEXT_NAMES if role not in MEDIA_ROLES}
+    context = {role: _parse_cell(cell) for role, cell in cells_given.items() if not cells.is_blank(cell)}
     context = {role: value for role, value in context.items() if value not in ([], {})}
-    if not context:
+    media = {kind: row.get(role) or [] for role, kind in MEDIA_ROLES.items()}
+    if prompt == "" and (needs_prompt := [*context, *(role for role in MEDIA_ROLES if row.get(role))]):
+        raise BadRow(f"{min(needs_prompt)} needs a prompt to go with; name it with data.columns.prompt=COLUMN")
+    # A text-only row goes through the chat template as the rows with media around it do.
+    if isinstance(prompt, str) and not (context or any(media.values()) or (prompt and row.get(HAS_MEDIA))):
         return prompt
-    if prompt == "":
-        raise BadRow(f"{min(context)} needs a prompt to go with; name it with data.columns.prompt=COLUMN")
     chat, system = as_chat(prompt, "user"), list[dict[str, Any]]()
     if chat and chat[0]["role"] in ("system", "developer"):
         system, chat = [{"role": "system", **chat[0]}], chat[1:]
@@ -93,12 +98,18 @@ def with_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     if "enable_thinking" in context:
         enable_thinking = bool(cells.number(row["enable_thinking"], "enable_thinking"))
         chat = chats.with_template_inputs(chat, options={"enable_thinking": enable_thinking})
-    return chat
+    return with_media(chat, row.get(FOLDER), media)
+
+
+def read_answer(cell: Any, role: str, row: Mapping[str, Any], may_be_empty: bool = False) -> Dialogue:
+    """Read a completion. The user's turns within it may hold media, though none from the row's columns."""
+    answer = read_dialogue(cell, role, may_be_empty)
+    return answer if isinstance(answer, str) else with_media(answer, row.get(FOLDER))
 
 
 def _read_history(turns: Any) -> Chat:
     if chats.looks_like_chat(turns):
-        return chats.read_chat(turns)
+        return chats.read_messages(turns)
     if not (isinstance(turns, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns)):
         raise BadRow("history must be a list of [question, answer] pairs, or be named in data.unused")
     messages = (message for pair in turns for message in zip(("user", "assistant"), pair, strict=True))

@@ -23,6 +23,12 @@ class Table(NamedTuple):
     name: str
     records: Iterator[Record]
 
+    @property
+    def folder(self) -> Path:
+        """The folder that the paths in its cells are from: its file's, or else the working folder."""
+        path = Path(self.name).expanduser() if is_path(self.name) else Path()
+        return path.parent if path.is_file() else path
+
     def take(self, count: int | None) -> list[Record]:
         """The next `count` records, or all. At least one of them must have a column."""
         records = list(islice(self.records, count))

@@ -14,12 +14,13 @@ from typing import Any, Generic, TypeVar
 import xxhash
 
 from regraft.core.errors import RunError
+from regraft.core.media import Media
 from regraft.core.progress import track
 
 T = TypeVar("T")
 TAG = "\0regraft"  # The key of a JSON object that stands for a value which JSON cannot hold.
 ENCODED_TAG = json.dumps(TAG).encode()
-DECODERS: dict[str, Callable[[str], Any]] = {"bytes": base64.b64decode, "Decimal": Decimal}
+DECODERS: dict[str, Callable[[Any], Any]] = {"bytes": base64.b64decode, "Decimal": Decimal, "Media": Media.from_record}
 DECODERS |= {"datetime": datetime.fromisoformat, "date": date.fromisoformat, "time": time.fromisoformat}
 
 
@@ -64,6 +65,8 @@ class Store(Generic[T]):
         return json.loads(line, object_hook=self._decode if ENCODED_TAG in line else None)
 
     def _encode(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, Media):
+            return {TAG: ["Media", value.as_record()]}
         kind = next((kind for kind in (bytes, datetime, date, time, Decimal) if isinstance(value, kind)), None)
         if kind is None:
             self._objects.append(value)
@@ -79,6 +82,8 @@ class Store(Generic[T]):
 
 def _content_key(value: Any) -> str:
     """What to fingerprint a value by. An image's `str` holds its memory address, which differs after a restart."""
+    if isinstance(value, Media):
+        return value.digest
     return xxhash.xxh3_128_hexdigest(value.tobytes()) if hasattr(value, "tobytes") else str(value)
 
 

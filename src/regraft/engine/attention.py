@@ -46,6 +46,7 @@ class NotPackable(Exception):
 class SpanGroup(NamedTuple):
     """Spans of similar size, padded to one shape by repeating their last token."""
 
+    spans: Tensor  # [spans]: their indices in the row.
     query_positions: Tensor  # [spans, queries]
     lengths: Tensor  # [spans]: how many keys each span may see.
     keys: int  # The padded number of keys.
@@ -61,13 +62,16 @@ class PackedRow:
         self.is_eager = False  # Whether any layer has asked for what SDPA lacks.
         self.longest = max(len(span.path) for span in layout.spans)
         self.has_masked_tail = any(span.masked_tail for span in layout.spans)
+        # A picture's tokens may attend both ways. The model's rule then has a table with a row for each span.
+        self.has_media = bool((layout.ids < 0).any())
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: AttentionOptions
     ) -> Tensor:
         """Attend over the row. query, key, value and the result: [tokens, heads, size]."""
         self.is_eager |= options.needs_eager
-        banded = not (mask.custom or self.has_masked_tail) and (options.windowed or not mask.local)
+        has_blocks = self.has_media and mask.rule is not causal_mask_function
+        banded = not (mask.custom or has_blocks or self.has_masked_tail) and (options.windowed or not mask.local)
         ragged = banded and not (options.dropout or options.needs_eager) and varlen.fits(query, value)
         attend = ragged_attention if ragged else grouped_attention
         return attend(query, key, value, mask, options)
@@ -112,7 +116,16 @@ class PackedRow:
             visible, longest = lengths[:, 0] - [spans[i].masked_tail for i in members], int(lengths.max())
             unshared = bool((new_tokens[:, 0] == visible).all()) and not self.has_masked_tail
             no_padding = bool(visible.min() == longest)
-            groups.append(SpanGroup(self._put(positions), self._put(visible), longest, unshared, no_padding))
+            groups.append(
+                SpanGroup(
+                    self._put(np.array(members)),
+                    self._put(positions),
+                    self._put(visible),
+                    longest,
+                    unshared,
+                    no_padding,
+                )
+            )
         gathers = np.concatenate(queries), np.concatenate(keys), outputs
         in_order = all(np.array_equal(indices, np.arange(len(outputs))) for indices in gathers)
         return groups, [None if in_order else self._put(indices) for indices in gathers]
@@ -146,9 +159,9 @@ class PackedMask:
             raise NotPackable("the model takes a part of its attention mask")
         return self
 
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+    def allows(self, queries: Tensor, keys: Tensor, spans: Tensor | None = None) -> Tensor:
         zero = keys.new_zeros(1, 1, 1, 1)
-        allowed = self.rule(zero, zero, queries, keys)
+        allowed = self.rule(zero if spans is None else spans.view(-1, 1, 1, 1), zero, queries, keys)
         return allowed.expand(torch.broadcast_shapes(allowed.shape, queries.shape, keys.shape))
 
     @cached_property
@@ -162,7 +175,9 @@ class PackedMask:
         if group.no_padding and self.rule is bidirectional_mask_function:
             return torch.zeros((), device=self.row.device)
         keys = torch.arange(group.keys, device=self.row.device).view(1, 1, 1, -1)
-        allowed = self.allows(group.query_positions[:, None, :, None], keys)
+        allowed = self.allows(
+            group.query_positions[:, None, :, None], keys, group.spans if self.row.has_media else None
+        )
         if not group.no_padding:
             allowed = allowed & (keys < group.lengths.view(-1, 1, 1, 1))
         return torch.where(allowed, 0.0, -torch.inf)

@@ -1,7 +1,7 @@
 """Runs any number of sequences through a backbone, with results that do not depend on how they are batched."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.errors import ModelError, SettingsError
+from regraft.core.media import media_runs
 from regraft.core.tokens import Tokens
 from regraft.engine import probe
 from regraft.engine.budgets import Budgets, SequenceCost, TokenCosts, budgets_within, token_costs
@@ -22,10 +23,10 @@ from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
 from regraft.engine.encoder_decoder import EncoderDecoder, EncoderDecoderTrunk
 from regraft.engine.layout import Indices, distinct_tokens, group_by_branch, group_by_size, micro_batches, partition
+from regraft.engine.media.trial import check_media
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall, Trunk
-from regraft.engine.patching import using_layout
 from regraft.engine.replay import run_with_replay
 
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048  # The overhead of one more padded call, in tokens.
@@ -115,6 +116,8 @@ class Engine:
         """Set the engine up for training. Call it after attaching adapters, which may bring their own dropout."""
         network, self.is_trained = self.trunk.network, True
         use_quick_dropout(network)
+        if self.trunk.towers:
+            self.trunk.towers.may_be_trained = True
         self.trunk.hook_tokenwise_layers()
         if self.trunk.device.type == "cpu" and not self.world.sharded:
             # Off under gradient checkpointing, where they would keep activations that it frees.
@@ -166,6 +169,7 @@ class Engine:
         are replayed in the backward pass, with the RNG state that they first had.
         Every rank must ask for the same sequences. Each computes its share, and gets the whole result.
         """
+        self.check_media(sequences)
         if self._trained_sequences is not None and torch.is_grad_enabled():
             self._trained_sequences += sequences
         self.padded_tokens += len(sequences) * sum(_padded_lengths(sequences))
@@ -200,6 +204,14 @@ class Engine:
         gathered = self.world.gather(torch.cat(results) if results else None, order, len(sequences))
         return gathered.index_select(0, to_device(result_rows, gathered.device))
 
+    def check_media(self, sequences: Iterable[Tokens]) -> None:
+        """Probe the model's first picture, and its first sound. Not at load, since a tower may take seconds."""
+        if towers := self.trunk.towers:
+            for _, token in (run for sequence in sequences for run in media_runs(sequence.ids)):
+                if token.media.kind not in towers.checked_kinds:
+                    check_media(self.trunk, towers, token, self.verdict, self.causal)
+                    towers.checked_kinds.add(token.media.kind)
+
     def forward_call(self, sequences: Sequence[Tokens]) -> ForwardCall:
         """One call for all these sequences, on the model's path."""
         if self.verdict.path == "padded":
@@ -216,8 +228,9 @@ class Engine:
     def run_with_head(self, network: Any, sequence: Tokens) -> Any:
         """The output of `network`, which is this trunk with a head on it, for one sequence."""
         [(_, call)] = self._plan_calls([sequence], [0])
-        with self.trunk.autocasting(), using_layout(call.layout):
-            return network(**call.arguments)
+        self.check_media([sequence])
+        with self.trunk.running(call) as arguments:
+            return network(**arguments)
 
     def _micro_batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
         """Indices of sequences in micro-batches, and the budget. A full one goes last, where it may skip its replay."""

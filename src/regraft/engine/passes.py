@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from regraft.core.tokens import Tokens
 from regraft.engine.attention import PackedRow, mask_carrying
 from regraft.engine.devices import to_device
 from regraft.engine.layout import Indices, pack
+from regraft.engine.media.splicing import MediaLayout, media_layout, splicing
+from regraft.engine.media.towers import Towers
 from regraft.engine.patching import capture_input, using_layout
 from regraft.engine.recurrent.layers import LayerSpec
 from regraft.engine.unpadding import TokenAxes, TokenMap, UnpaddedBatch, unpad_layers
@@ -24,6 +26,7 @@ class ForwardCall:
     arguments: dict[str, Any]
     paths: list[Indices]  # For each sequence, where its tokens are in the flattened output.
     layout: Any = None  # The packed row or unpadded batch, for the layers that we have replaced.
+    media: MediaLayout | None = None
 
     @property
     def size(self) -> int:
@@ -33,8 +36,15 @@ class ForwardCall:
         return sum(ids.numel() for name, ids in self.arguments.items() if name.endswith("input_ids"))
 
 
+def text_part(trunk: Any) -> Any:
+    """The trunk without its vision and audio towers."""
+    if trunk.config.get_text_config() is trunk.config:
+        return trunk
+    return next((getattr(trunk, name) for name in ("language_model", "text_model") if hasattr(trunk, name)), trunk)
+
+
 def transformer_layers(network: nn.Module, depth: int) -> nn.ModuleList | None:
-    return next((m for m in network.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
+    return next((m for m in text_part(network).modules() if isinstance(m, nn.ModuleList) and len(m) == depth), None)
 
 
 class Trunk:
@@ -62,6 +72,7 @@ class Trunk:
         ]
         self.default_attention = self.attention
         self.int8 = False
+        self.towers: Towers | None = None  # Set for a model that takes pictures or sounds.
         # The probe sets these: the first two for the packed path, and the third for the unpadded one.
         self.recurrent_layers: list[LayerSpec] = []
         self.min_fork_saving: float = np.inf  # See `plan_segments`.
@@ -93,7 +104,8 @@ class Trunk:
     def packed(self, sequences: Sequence[Tokens], share_prefixes: bool) -> ForwardCall:
         layout = pack(sequences, share_prefixes)
         row = PackedRow(layout, self.device, self.min_fork_saving)
-        return self.row_call(row, layout.ids, layout.segments, torch.from_numpy(layout.positions), layout.paths)
+        call = self.row_call(row, layout.ids, layout.segments, torch.from_numpy(layout.positions), layout.paths)
+        return replace(call, media=packed_media(row, sequences))
 
     def row_call(
         self, row: Any, ids: Indices | Tensor, segments: Indices | Tensor, positions: Tensor, paths: list[Indices]
@@ -124,22 +136,30 @@ class Trunk:
         visible_lengths = lengths - [sequence.masked_tail for sequence in sequences]
         is_visible = np.arange(lengths.max()) < visible_lengths[:, None]
         arguments = self._arguments(ids, segments, to_device(is_visible.astype(np.int64), self.device))
-        return ForwardCall(arguments, np.split(np.flatnonzero(is_token), lengths.cumsum()[:-1]))
+        paths = np.split(np.flatnonzero(is_token), lengths.cumsum()[:-1])
+        return ForwardCall(arguments, paths, media=media_layout(sequences, paths))
+
+    @contextmanager
+    def running(self, call: ForwardCall) -> Iterator[dict[str, Any]]:
+        """Yield the arguments for the network's forward, in a block where its layers find the call's layout."""
+        with_media = splicing(self.towers, call.media, call.arguments) if call.media else nullcontext(call.arguments)
+        with with_media as arguments, self.autocasting(), using_layout(call.layout):
+            yield arguments
 
     def run(self, call: ForwardCall, layers: Sequence[int] | None = None) -> Tensor:
         """[tokens, layers, width] after each of `layers`, counted from 1; by default after the last alone."""
         layers = layers or [self.depth]
-        with self.autocasting(), using_layout(call.layout):
+        with self.running(call) as arguments:
             if list(layers) == [self.depth]:
-                return _flat(self.network(**call.arguments).last_hidden_state)
-            output = self.network(**call.arguments, output_hidden_states=True)
+                return _flat(self.network(**arguments).last_hidden_state)
+            output = self.network(**arguments, output_hidden_states=True)
         states = [output.last_hidden_state if i == self.depth else output.hidden_states[i] for i in layers]
         return torch.cat([_flat(state) for state in states], 1)
 
     def router_logits(self, call: ForwardCall) -> Tensor:
         """The MoE routers' logits, [tokens, routers, experts]."""
-        with self.autocasting(), using_layout(call.layout):
-            output = self.network(**call.arguments, output_router_logits=True)
+        with self.running(call) as arguments:
+            output = self.network(**arguments, output_router_logits=True)
         positions, routers = call.arguments["input_ids"].numel(), [r.flatten(0, -2) for r in output.router_logits]
         routers = [router if len(router) == positions else call.layout.maps[0].scatter(router) for router in routers]
         logits = torch.stack(routers, 1).float()
@@ -181,6 +201,10 @@ class Trunk:
         if "use_cache" in self.argument_names:
             arguments["use_cache"] = False
         return arguments
+
+
+def packed_media(row: PackedRow, sequences: Sequence[Tokens]) -> MediaLayout | None:
+    return media_layout(sequences, row.layout.paths, [span.path for span in row.layout.spans])
 
 
 def _flat(states: Tensor) -> Tensor:

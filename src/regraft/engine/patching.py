@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -60,20 +60,35 @@ def using_layout(layout: Any) -> Iterator[None]:
         _LAYOUT.reset(token)
 
 
+class LayerCall(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class _StopForward(Exception):
-    """Carries a layer's input out of a forward pass."""
+    """Carries a layer's arguments out of a forward pass."""
+
+
+def capture_call(layer: nn.Module, forward: Callable[[], Any]) -> LayerCall | None:
+    """Run `forward` until it calls `layer`, and return that call's arguments. None if it never does."""
+    caller = threading.get_ident()
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() == caller:
+            raise _StopForward(LayerCall(args, kwargs))
+
+    with layer.register_forward_pre_hook(stop, prepend=True, with_kwargs=True):
+        try:
+            forward()
+        except _StopForward as stopped:
+            return cast(LayerCall, stopped.args[0])
+    return None
 
 
 def capture_input(layer: nn.Module, forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:
     """Run `forward` until it calls `layer`, and return that layer's input and True. Else its own result and False."""
-    caller = threading.get_ident()
-
-    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if inputs and threading.get_ident() == caller:
-            raise _StopForward(inputs[0])
-
-    with layer.register_forward_pre_hook(stop, prepend=True):
-        try:
-            return forward(), False
-        except _StopForward as stopped:
-            return stopped.args[0], True
+    results: list[Tensor] = []
+    call = capture_call(layer, lambda: results.append(forward()))
+    if call and call.args:
+        return call.args[0], True
+    return results[0] if results else forward(), False

@@ -21,6 +21,8 @@ from regraft.engine.unpadding import find_tokenwise_layers
 # Rounding moves a gradient further than a state. In half precision, only one that is plainly wrong is caught.
 GRADIENT_TOLERANCE, HALF_GRADIENT_TOLERANCE = 1e-2, 0.5
 
+INT8_EPSILON = 1 / 32  # An activation that rounds the other way can move a state by a twentieth.
+
 T = TypeVar("T")
 
 
@@ -61,6 +63,17 @@ def can_stop_early(trunk: Trunk) -> bool:
     call = _make_call(trunk, trunk.trial_sequences()[:2])
     early, full = trunk.run_until(call, 1), trunk.run(call, [1])
     return early.shape == full.shape and _relative_error([early], [full]) <= _tolerance(trunk)
+
+
+def agree(trunk: Trunk, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Whether rounding can explain how each sequence's states differ, in calls of other shapes."""
+    return _mean_error(actual, expected) <= max(1e-4, 8 * rounding_step(trunk))
+
+
+def rounding_step(trunk: Trunk) -> float:
+    """The size of one rounding, relative to a state. Unlike the path's trial, later ones may meet int8 layers."""
+    is_int8 = trunk.int8 or getattr(trunk.network, "is_loaded_in_8bit", False)
+    return INT8_EPSILON if is_int8 else _epsilon(trunk)
 
 
 class PathTrial:
@@ -107,7 +120,7 @@ class PathTrial:
         trunk.recurrent_layers, trunk.min_fork_saving = layers, 1 if can_fork else np.inf
         # Same shapes, so rounding is the same too, and even a faint leak from the neighbour shows.
         with_neighbours = [
-            _states_by_sequence(trunk, trunk.packed([Tokens(ids), second], False))[1]
+            states_by_sequence(trunk, trunk.packed([Tokens(ids), second], False))[1]
             for ids in (first.ids, first.ids[::-1])
         ]
         if _relative_error(with_neighbours[:1], with_neighbours[1:]) > _tolerance(trunk):
@@ -134,15 +147,15 @@ class PathTrial:
         for name, ids in other.arguments.items():
             if name.endswith("input_ids"):
                 ids[other.arguments[name.replace("input_ids", "attention_mask")] == 0] = first.ids[0]
-        states = _states_by_sequence(trunk, call)
-        leaks = _relative_error(states, _states_by_sequence(trunk, other)) > _tolerance(trunk)
+        states = states_by_sequence(trunk, call)
+        leaks = _relative_error(states, states_by_sequence(trunk, other)) > _tolerance(trunk)
         return not leaks and self._differ_by_rounding(states)
 
     def _check(self, call: ForwardCall, path: str) -> float:
         """Refuse a call of the trial's sequences unless its states and its gradient are the plain ones."""
         expected = self._plain_gradient if self.with_gradients else None
         if expected is None:
-            states = _states_by_sequence(self.trunk, call)
+            states = states_by_sequence(self.trunk, call)
         else:
             states, gradient = _states_and_gradient(self.trunk, call)
         error = _relative_error(states, self.alone)
@@ -202,7 +215,7 @@ def _make_call(trunk: Trunk, sequences: Sequence[Tokens]) -> ForwardCall:
     return trunk.packed(sequences, False) if trunk.attention == attention.NAME else trunk.padded(sequences)
 
 
-def _states_by_sequence(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
+def states_by_sequence(trunk: Trunk, call: ForwardCall) -> list[Tensor]:
     states = trunk.run(call)
     return [states[torch.from_numpy(path)] for path in call.paths]
 
@@ -219,7 +232,7 @@ def _states_and_gradient(trunk: Trunk, call: ForwardCall) -> tuple[list[Tensor],
         return scales[-1]
 
     with torch.inference_mode(False), torch.enable_grad(), _scaled_embeddings(trunk, new_scale):
-        states = _states_by_sequence(trunk, call)
+        states = states_by_sequence(trunk, call)
         loss = sum((s.flatten() * torch.arange(s.numel(), device=s.device).sin()).mean() for s in states)
         gradient = torch.stack(torch.autograd.grad(torch.as_tensor(loss), scales)).sum(0, keepdim=True)
     return [state.detach() for state in states], gradient

@@ -45,6 +45,7 @@ class LocalSampler(Sampler):
 
     @torch.no_grad()
     def _advance(self, submitted: Requests, until: Until) -> dict[int, Sample]:
+        self.decoder.engine.check_media(request.prompt for request in submitted.values())
         # Inference mode makes small operations cheaper, but sharded weights fetched in it could not be trained later.
         with nullcontext() if self.world.sharded else torch.inference_mode():
             self._enqueue(self._assign(submitted), until)

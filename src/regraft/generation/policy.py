@@ -118,7 +118,7 @@ class Policy(TextModel):
             self.target_format = resolve_target_format(self.backbone.network, self.backbone.tokenizer)
             self.card = "An encoder-decoder language model", "text2text-generation", self.card[2]
         self.context, self.saved_max_length = self._length_limits(settings.max_length)
-        self.encoder = TextEncoder(self.backbone.tokenizer, self.context, add_eos=False)
+        self.encoder = TextEncoder(self.backbone.tokenizer, self.context, False, self.backbone.processor)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
         config_eos = self.backbone.network.generation_config.eos_token_id
         eos_ids = [self.encoder.eos_id, *(config_eos if isinstance(config_eos, list) else [config_eos])]
@@ -195,11 +195,12 @@ class Policy(TextModel):
     ) -> list[Completion]:
         """With `with_reference`, samples also get their logprobs without the adapter, where that costs little."""
         encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_truncate))
-        requests, sampler = self.requests(encoded, decoding, seeds), remote or self.new_sampler()
+        requests = self.requests(encoded, decoding, seeds)
         with self.inference():
             if with_reference and not remote and pays_to_score_reference(self.head, requests):
-                sampler = LocalSampler(self.head, ReferenceDecoder(self.head))
-            samples = sampler.sample(requests)
+                samples = LocalSampler(self.head, ReferenceDecoder(self.head)).sample(requests)
+            else:
+                samples = (remote or self.new_sampler()).sample(requests)
         completions = [self.completion(*row, decoding.stop) for row in zip(prompts, encoded, samples, strict=True)]
         if completions and not remote:
             self.count_padded_tokens(completions)
@@ -227,7 +228,9 @@ class Policy(TextModel):
             return sample.ids[-1] in end_tokens or any(stop in decode(sample.ids[-tail:]) for stop in decoding.stop)
 
         temperature = decoding.temperature if decoding.temperature > 1e-10 else 0.0  # Or the logits would overflow.
-        params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p)
+        params = SamplingParams(
+            temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p, self.suppressed_tokens
+        )
         context = self.dialogues.max_decoder_length
         limit = decoding.max_new_tokens or context
         return [
@@ -249,7 +252,8 @@ class Policy(TextModel):
         skipped = tokenizer.pad_token_id, tokenizer.bos_token_id
         ids = [token for token in ids if token not in skipped]
         # Decode after the prompt's last token, or SentencePiece would drop a leading space.
-        anchor, anchored = tokenizer.decode(prompt[-1:]), str(tokenizer.decode([*prompt[-1:], *ids]))
+        last = [token for token in prompt[-1:] if token >= 0]
+        anchor, anchored = tokenizer.decode(last), str(tokenizer.decode([*last, *ids]))
         text = anchored.removeprefix(anchor) if anchored.startswith(anchor) else str(tokenizer.decode(ids))
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         if is_reply:  # Some templates put a space before a reply.
@@ -295,6 +299,12 @@ class Policy(TextModel):
     def end_tokens(self) -> set[int]:
         """The end tokens of the tokenizer and the configs, and those that end a turn in the chat template."""
         return self.dialogues.end_tokens
+
+    @property
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        """The tokens that are never sampled: those that stand for pictures and sounds."""
+        reserved = self.backbone.processor.reserved_ids if self.backbone.processor else set()
+        return tuple(sorted(token for token in reserved - self.end_tokens if token < self.engine.trunk.vocab_size))
 
     def find_untrained_tokens(self, calls: bool) -> None:
         """Mark for training the template's tokens that the base never trained. An adapter could not learn them."""

@@ -14,6 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
 from regraft.core.files import draft_path, file_hash, remove
+from regraft.core.media import has_media
 from regraft.core.settings import Names, Settings
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
@@ -105,6 +106,8 @@ class RemoteSampler(Sampler):
         return spawn_thread(partial(self._pool.complete, body, self._adapters[-1], preferred))
 
     def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
+        if has_media(request.prompt.ids):
+            raise SettingsError("rollout.server is sent token ids, so it cannot sample for pictures or sounds.")
         return NEUTRAL | {
             "prompt": list(request.prompt.ids),
             "max_tokens": request.max_new_tokens,

@@ -23,13 +23,14 @@ class SamplingParams(NamedTuple):
     top_k: int | None = None
     top_logprobs: int = 0  # How many of the likeliest tokens to record at each position.
     min_p: float = 0.0
+    suppressed: tuple[int, ...] = ()  # Tokens that are never sampled, such as a picture's placeholder.
 
 
 @dataclass
 class Sample:
     ids: list[int] = field(default_factory=list)  # This includes the end token, if one was sampled.
     logprobs: list[float] = field(default_factory=list)  # Under the distribution that was sampled from.
-    full_logprobs: list[float] = field(default_factory=list)  # Before top-p, top-k and min-p, as training has them.
+    full_logprobs: list[float] = field(default_factory=list)  # Over the whole vocabulary, as training has them.
     ref_logprobs: list[float] = field(default_factory=list)  # Without the adapter, if the sampler computed those.
     entropies: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # (token, logprob), for each position.
@@ -108,10 +109,16 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
     logprobs = vocab_logprobs(logits, params.temperature or 1)
     probabilities = logprobs.exp()
     kept_mass = torch.ones_like(logits[:, :1])
+    allowed_logprobs = logprobs
+    if params.suppressed:
+        logits = logits.index_fill(1, to_device(params.suppressed, logits.device), -torch.inf)
+        allowed_logprobs = vocab_logprobs(logits, params.temperature or 1)
     if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        weights = _top_k_top_p(probabilities, params.top_k, params.top_p)
+        weights = _top_k_top_p(
+            allowed_logprobs.exp() if params.suppressed else probabilities, params.top_k, params.top_p
+        )
         if params.min_p:
             weights = weights * (weights >= params.min_p * weights.amax(-1, keepdim=True))
         cumulative = weights.cumsum(-1)
@@ -121,8 +128,9 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
         if params.top_p < 1 or params.top_k or params.min_p:
             kept_mass = cumulative[:, -1:]
     chosen, entropies = logprobs.gather(1, tokens), token_entropy(logprobs, probabilities)[:, None]
+    as_sampled = allowed_logprobs.gather(1, tokens) - kept_mass.log()
     # One transfer for all four, since each waits for the GPU. fp32 holds token ids up to 16 million exactly.
-    results = torch.cat([tokens.float(), chosen - kept_mass.log(), chosen, entropies], 1).tolist()
+    results = torch.cat([tokens.float(), as_sampled, chosen, entropies], 1).tolist()
     if any(math.isnan(full_logprob) for _, _, full_logprob, _ in results):
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use fp32.")
     if params.top_logprobs:

@@ -3,17 +3,21 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import resources
+from itertools import chain
 from typing import Any
 
 from regraft.core.errors import DataError, summarize
+from regraft.core.media import MARK, MEDIA, NOUNS, Media, MediaKind, media_of, no_media_error
 from regraft.core.progress import log
 from regraft.core.tokens import Chat
 from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, roles_of, template_inputs_of
+from regraft.data.media.chats import content_parts, text_of
 from regraft.inputs.control_tokens import ESCAPE, ControlTokens, escape, pattern_of
-from regraft.inputs.tokenizer import find_special_tokens
+from regraft.inputs.media import MediaProcessor
+from regraft.inputs.tokenizer import Ids, find_special_tokens
 
 TEMPLATE_HINT = "Give another with model.chat_template=FILE or MODEL, or ours, which writes everything, as `plain`."
 THOUGHT_TAG = re.compile(r"[<\[]/?(think|THINK)\w*[>\]]")
@@ -44,11 +48,18 @@ def reserved_options(tokenizer: Any) -> set[str]:
 
 
 class ChatTemplate:
-    """Control tokens in the messages' texts are escaped, so tokenize what it renders with `tokens.encode`."""
+    """Control tokens in the messages' texts are escaped, so tokenize what it renders with `encode`."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], processor: MediaProcessor | None = None) -> None:
         self.tokenizer, self.options, self.source = tokenizer, options, template_source(tokenizer)
-        self.tokens = ControlTokens(tokenizer, self.source)
+        self.processor, self._media_template = processor, processor.chat_template if processor else None
+        media_tokens = tokenizer.convert_ids_to_tokens(sorted(processor.reserved_ids)) if processor else []
+        media_tokens = list(filter(None, media_tokens))
+        self.tokens = ControlTokens(tokenizer, "\n".join([self.source, self._media_template or "", *media_tokens]))
+        # A processor adds the BOS where its template writes none, which a tokenizer does not do.
+        bos_ids = find_special_tokens(tokenizer, False).before if processor else ()
+        self._bos = "".join(tokenizer.convert_ids_to_tokens(list(bos_ids)))
+        self._takes_parts: dict[str, bool] = {}  # For each kind of media, whether the template writes such a part.
         self.turn_delimiters = pattern_of(())  # They are escaped even in the assistant's text.
         self._reserved = reserved_options(tokenizer) - {"tools"}
         self._checked_outlines: set[Any] = set()
@@ -65,7 +76,7 @@ class ChatTemplate:
         self._arguments_as_json &= json.dumps({"key": SENTINEL_2}) in self.try_render(tool_chat)
         text = self.try_render([DUMMY_QUESTION, DUMMY_REPLY, DUMMY_QUESTION], add_generation_prompt=True)
         written = {*self.tokens.pattern.findall(text), *self.tokens.pattern.findall(str(tokenizer.eos_token))}
-        self.turn_delimiters = pattern_of(token for token in written if not THOUGHT_TAG.fullmatch(token))
+        self.turn_delimiters = pattern_of([*(t for t in written if not THOUGHT_TAG.fullmatch(t)), *media_tokens])
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         inputs = template_inputs_of(chat)
@@ -77,6 +88,8 @@ class ChatTemplate:
             log.warning("The chat template does not read the option %.60s.", min(unread))
         options = {**self.options, **escape(inputs, self.tokens.pattern)}
         messages = list(map(self._prepare_message, chat))
+        if self._media_template and media_of(chat):
+            options["chat_template"] = self._media_template
         try:
             text = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
@@ -84,7 +97,23 @@ class ChatTemplate:
         except Exception as error:  # A template can raise any exception.
             reason = f"{summarize(error).rstrip('.')}. {TEMPLATE_HINT}"
             raise DataError(f"The chat template refuses a chat of {roles_of(chat)}: {reason}") from error
-        return str(text).replace(json.dumps(ESCAPE)[1:-1], ESCAPE)
+        return self._bos + str(text).removeprefix(self._bos).replace(json.dumps(ESCAPE)[1:-1], ESCAPE)
+
+    def encode(self, text: str, chat: Chat) -> Ids:
+        """Tokenize a text that was rendered from `chat`, with the chat's pictures and sounds in their places."""
+        if not (media := media_of(chat)):
+            return self.tokens.encode(text)
+        processor, runs = self._processor_for(media[0].kind), dict[int, Iterator[Ids]]()
+        for kind in dict.fromkeys(item.kind for item in media):
+            token, items = processor.template_token(kind), [item for item in media if item.kind == kind]
+            first, *rest = text.split(token)
+            if len(rest) != len(items):
+                problem = f"writes {len(rest)} of the {len(items)} {NOUNS[kind]}s in a chat of {roles_of(chat)}"
+                raise DataError(f"The chat template {problem}. {TEMPLATE_HINT}")
+            pieces = zip(map(processor.expansion, items), rest, strict=True)
+            text = first + "".join(e.text_before + token + e.text_after + following for e, following in pieces)
+            runs[self.tokenizer.convert_tokens_to_ids(token)] = iter([processor.token(item).run for item in items])
+        return tuple(chain.from_iterable(next(runs[i]) if i in runs else (i,) for i in self.tokens.encode(text)))
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         """Render the chat, or return the empty string if the template refuses it."""
@@ -119,8 +148,8 @@ class ChatTemplate:
                 for call in message["tool_calls"]:
                     function = {"name": new_sentinel(f"a tool call of {where}"), "arguments": arguments_of(call)}
                     dummy["tool_calls"].append(call | {"function": function})
-            elif message["content"].strip():
-                dummy["content"] = new_sentinel(where)
+            elif text_of(message).strip():
+                dummy["content"] = MARK * len(message.get(MEDIA, ())) + new_sentinel(where)
             dummy_chat.append(dummy)
         written = set(re.findall(r"Qzx\d{6}", self.render(dummy_chat, add_generation_prompt)))
         if lost := [description for sentinel, description in descriptions.items() if sentinel not in written]:
@@ -139,11 +168,34 @@ class ChatTemplate:
         # Tags such as <think> and <answer> stay tokens in a reply, and in a system prompt that asks for them.
         is_trusted = message["role"] in ("assistant", "system", "developer")
         message = dict(escape(message, self.turn_delimiters if is_trusted else self.tokens.pattern))
-        if self._content_as_list:
+        if MEDIA in message:
+            message["content"] = self._prepare_parts(content_parts(message))
+            del message[MEDIA]
+        elif self._content_as_list:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if calls:
             message["tool_calls"] = escape(list(map(self._prepare_call, calls)), self.tokens.pattern)
         return message
+
+    def _prepare_parts(self, parts: list[str | Media]) -> str | list[dict[str, str]]:
+        """Content parts, or for a template that knows no such media, a text with the processor's tokens."""
+        kinds = {part.kind for part in parts if isinstance(part, Media)}
+        tokens = {kind: self._processor_for(kind).template_token(kind) for kind in kinds}
+        for kind in kinds - self._takes_parts.keys():
+            question = {"role": "user", "content": [{"type": kind}, {"type": "text", "text": SENTINEL}]}
+            self._takes_parts[kind] = False
+            with suppress(Exception):  # A template can raise any exception.
+                options = {**self.options, "chat_template": self._media_template, "tokenize": False}
+                self._takes_parts[kind] = tokens[kind] in self.tokenizer.apply_chat_template([question], **options)
+        if all(self._takes_parts[kind] for kind in kinds):
+            return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
+        text = "".join(part if isinstance(part, str) else tokens[part.kind] for part in parts)
+        return [{"type": "text", "text": text}] if self._content_as_list else text
+
+    def _processor_for(self, kind: MediaKind) -> MediaProcessor:
+        if self.processor is None:
+            raise no_media_error("This model", kind)
+        return self.processor
 
     def _prepare_call(self, call: dict[str, Any]) -> dict[str, Any]:
         original, arguments = call["function"]["arguments"], arguments_of(call)
@@ -155,8 +207,8 @@ def outline_of(chat: Chat) -> tuple[Any, ...]:
     """Everything in a chat that a template is likely to branch on, as a hashable key."""
     inputs = template_inputs_of(chat)
     options = repr({key: value for key, value in inputs.items() if key != "tools"})
-    turns = ((m["role"], *m, bool(m["content"].strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat)
-    return options, bool(inputs.get("tools")), *turns
+    turns = ((m["role"], *m, bool(text_of(m).strip()), len(m.get("tool_calls", ())), m.get("weight")) for m in chat)
+    return options, bool(inputs.get("tools")), *turns, *(media.kind for media in media_of(chat))
 
 
 def plain_template(tokenizer: Any) -> str:

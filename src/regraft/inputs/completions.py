@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from regraft.core.errors import DataError
+from regraft.core.media import media_of
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix, merge_turns, sequence_for_targets
 from regraft.data.chats import append_answer, is_trained, template_inputs_of
 from regraft.inputs.dialogues import DialogueEncoder, system_prompt_end
@@ -102,22 +103,25 @@ class PolicyEncoder(DialogueEncoder):
         with suppress(DataError):
             last_prompt = self.turns.generation_prompt(context)
             last_turn = last_prompt + self.turns.reply(context, chat[index], last_prompt)
-            if prompt.startswith(last_turn):
+            if prompt.startswith(last_turn) and not media_of(chat[index:]):
                 # The new text is tokenized after the turn's end token, as it would be within the whole prompt.
                 end_id = self.tokenizer.convert_tokens_to_ids(self.turns.end_of(chat[index]))
                 new_text = self.tokenizer.convert_ids_to_tokens(end_id) + prompt.removeprefix(last_turn)
                 new = tokens.encode_continuation(new_text)
                 return sampled + (new[1:] if sampled[-1] == end_id else new)
-        return tokens.encode(prompt)
+        return self.template.encode(prompt, chat)
 
     def answer(self, prompt: Dialogue, completion: Dialogue) -> list[Tokens]:
         """The sequences that train the completion's text or replies, and the token that ends each.
 
         That is one sequence, unless it takes several windows, or the template rewrites earlier turns.
+        A chat with media gets no windows, since the later ones would learn to write of what they do not hold.
         """
         prompt = self._abridge(prompt)
         if isinstance(prompt, str):
             return self._text_windows(prompt, str(completion))
+        if media_of(prompt) or media_of(completion):
+            return self.answers(prompt, completion)[0]
         return self._chat_windows(prompt, cast(Chat, completion))
 
     def answers(self, prompt: Dialogue, *completions: Dialogue) -> list[list[Tokens]]:
@@ -231,9 +235,12 @@ class PolicyEncoder(DialogueEncoder):
         return windows
 
     def _truncate_prompt(self, turn: EncodedTurn, reply_length: int) -> Ids:
-        encode = self.template.tokens.encode
         render = self.turns.prompt if turn.is_prefilled else self.turns.generation_prompt
-        return encode(render(self._truncate_chat(turn.context, lambda chat: len(encode(render(chat))), reply_length)))
+
+        def encode(chat: Chat) -> Ids:
+            return self.template.encode(render(chat), chat)
+
+        return encode(self._truncate_chat(turn.context, lambda chat: len(encode(chat)), reply_length))
 
     def _prompt_budget(self, max_new_tokens: int | None) -> int:
         """The length that a prompt is truncated to. The reply gets up to half the context."""
@@ -242,7 +249,7 @@ class PolicyEncoder(DialogueEncoder):
     def _prompt_ids(self, prompt: Dialogue) -> Ids:
         if isinstance(prompt, str):
             return self._encode_with_bos(prompt) or self._eos
-        return self.template.tokens.encode(self.turns.prompt(prompt))
+        return self.template.encode(self.turns.prompt(prompt), prompt)
 
     def _text_ids(self, prompt: str, completion: str) -> tuple[Ids, int]:
         """The ids of the prompt, the completion and the EOS; and the index of the first one that is trained."""

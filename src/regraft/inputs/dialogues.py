@@ -8,9 +8,11 @@ from itertools import pairwise
 from typing import Any
 
 from regraft.core.errors import DataError
+from regraft.core.media import MARK, MEDIA, Media, has_media, media_of, truncate_around_media
 from regraft.core.progress import log
 from regraft.core.tokens import Chat, Dialogue, Tokens, common_prefix
 from regraft.data.chats import template_inputs_of, with_template_inputs
+from regraft.data.media.chats import content_parts, text_of, with_content
 from regraft.inputs.chat_template import ChatTemplate, plain_template
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tokenizer import Ids, plain_ids
@@ -19,6 +21,15 @@ from regraft.inputs.tokenizer import Ids, plain_ids
 def system_prompt_end(chat: Chat) -> int:
     """The index of the first message that is not part of the system prompt."""
     return next((i for i, message in enumerate(chat) if message["role"] not in ("system", "developer")), len(chat))
+
+
+def _without_start(message: dict[str, Any], characters: int) -> dict[str, Any]:
+    """The message without the first characters of its text. Its media stay."""
+    parts: list[str | Media] = []
+    for part in content_parts(message):
+        parts.append(part[max(characters, 0) :] if isinstance(part, str) else part)
+        characters -= len(part) if isinstance(part, str) else 0
+    return with_content(message, parts)
 
 
 class DialogueEncoder:
@@ -36,7 +47,7 @@ class DialogueEncoder:
         if not self.tokenizer.chat_template:
             log.warning("The tokenizer has no chat template, so chats are written as 'User: ...' and 'Assistant: ...'.")
             self.tokenizer.chat_template = plain_template(self.tokenizer)
-        return ChatTemplate(self.tokenizer, self._options)
+        return ChatTemplate(self.tokenizer, self._options, self.encoder.processor)
 
     def encode(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
         """Tokenize the dialogues, truncating on the left, since the answer is at the end."""
@@ -65,6 +76,8 @@ class DialogueEncoder:
         [ids] = self._untruncated_ids([dialogue])
         if len(ids) <= self.max_length:
             return [Tokens(ids)]
+        if has_media(ids):  # The later windows would be scored without them.
+            raise self._too_long("The chat", dialogue, may_truncate=False)
         bos, ending = self._bos_of(ids), self._ending(dialogue)
         body = ids[len(bos) : len(ids) - len(ending)]
         count = math.ceil(len(body) / (self.max_length - len(bos) - len(ending)))
@@ -72,19 +85,29 @@ class DialogueEncoder:
         return [Tokens(bos + body[start:end] + ending) for start, end in pairwise(bounds)]
 
     def _too_long(self, what: str, dialogue: Dialogue, may_truncate: bool = True, limit: int = 0) -> DataError:
-        text = dialogue if isinstance(dialogue, str) else dialogue[-1]["content"]
+        text = dialogue if isinstance(dialogue, str) else text_of(dialogue[-1])
         start = text[:40] + "..." if len(text) > 40 else text
         limit = limit or self.max_length
         fix = f", or give model.max_length={self.max_length} to have it cut" if may_truncate else ""
-        return DataError(f"{what} ({start!r}) does not fit the context of {limit:,} tokens. Shorten it{fix}.")
+        problem = f"{what} ({start!r}) does not fit the context of {limit:,} tokens. Shorten it{fix}."
+        return DataError(problem + self._media_hint(dialogue))
+
+    def _media_hint(self, dialogue: Dialogue) -> str:
+        if not (self.encoder.processor and (media := media_of(dialogue))):
+            return ""
+        tokens = sum(len(self.encoder.processor.expansion(item).ids) for item in media)
+        return (
+            f" Its pictures and sounds take {tokens:,} tokens, and are never cut. model.processor may make that fewer."
+        )
 
     def _abridge(self, dialogue: Dialogue) -> Dialogue:
         """`TextEncoder.abridge`, for a text or each text of a chat. A dialogue that can fit is not changed."""
         if isinstance(dialogue, str):
             return self.encoder.abridge(dialogue)
 
-        def abridge(text: str) -> str:  # Templates look for </think>, so it must survive.
-            return "".join(map(self.encoder.abridge, text.partition("</think>")))
+        def abridge(text: str) -> str:  # Templates look for </think>, so it must survive, as the media's marks must.
+            parts = text.partition("</think>")
+            return "".join(MARK.join(map(self.encoder.abridge, part.split(MARK))) for part in parts)
 
         text_keys = {"content", "reasoning_content"}
         return [message | {key: abridge(message[key]) for key in message.keys() & text_keys} for message in dialogue]
@@ -102,13 +125,16 @@ class DialogueEncoder:
 
         Old exchanges go first, then old calls with their results, then old thoughts. Then the longest messages lose
         their starts, down to a quarter of the limit for all of them; past that, the caller must truncate the answer.
-        The system prompt is truncated last, and the template's markup never.
+        The system prompt is truncated last. The template's markup never is, and no picture or sound is dropped.
         """
         budget, inputs, system_end = self.max_length - answer_length, template_inputs_of(chat), system_prompt_end(chat)
 
         def drop_oldest(messages: Chat, keep: int, role: str) -> Chat:
             """The first `keep` messages, and the rest from the earliest message of `role` with which they fit."""
             starts = [keep] + [i for i in range(keep + 1, len(messages)) if messages[i]["role"] == role]
+            if with_media := [i for i in range(keep, len(messages)) if MEDIA in messages[i]]:
+                starts = [start for start in starts if start > with_media[-1]] or [len(messages)]
+                keep = starts[0]
 
             def from_start(start: int) -> Chat:
                 return with_template_inputs(messages[:keep] + messages[start:], None, inputs)
@@ -118,7 +144,7 @@ class DialogueEncoder:
 
         def markup_length(keep: int) -> int:
             """The chat's length if each message after the first `keep` had only one character."""
-            stubs = [message | {"content": message["content"][-1:]} for message in chat[keep:]]
+            stubs = [_without_start(message, len(text_of(message)) - 1) for message in chat[keep:]]
             return count_tokens(chat[:keep] + stubs)
 
         chat = drop_oldest(chat, system_end, "user")
@@ -131,13 +157,14 @@ class DialogueEncoder:
         if system_end and markup >= self.max_length - self.max_length // 8:  # The system prompt is too long to keep.
             first_truncatable, markup = 0, markup_length(0)
         if markup >= self.max_length:
-            raise DataError(f"A chat's markup, tools and calls take {markup} tokens. Raise model.max_length above it.")
+            problem = f"A chat's markup, tools and calls take {markup} tokens. Raise model.max_length above it."
+            raise DataError(problem + self._media_hint(chat))
         budget = max(budget, markup + min(self.max_length // 4, (self.max_length - markup) // 2))
         while (excess := count_tokens(chat) - budget) > 0:
-            longest = max(range(first_truncatable, len(chat)), key=lambda i: len(chat[i]["content"]))
-            text = chat[longest]["content"]
+            longest = max(range(first_truncatable, len(chat)), key=lambda i: len(text_of(chat[i])))
+            text = text_of(chat[longest])
             excess_characters = math.ceil(excess * len(text) / len(plain_ids(self.tokenizer, [text])[0]))
-            chat[longest] = chat[longest] | {"content": text[min(excess_characters, len(text) // 2) :]}
+            chat[longest] = _without_start(chat[longest], min(excess_characters, len(text) // 2))
         return chat
 
     def _untruncated_ids(self, dialogues: Sequence[Dialogue]) -> list[Ids]:
@@ -152,7 +179,7 @@ class DialogueEncoder:
             self._warned_of_reasoning = True
             log.warning("The chat template leaves out a last reply's reasoning, so that is not scored.")
         # A template writes the special tokens itself, so only an EOS that was asked for is added.
-        ids, eos_id = self.template.tokens.encode(text), self.encoder.eos_id
+        ids, eos_id = self.template.encode(text, chat), self.encoder.eos_id
         return (*ids, eos_id) if self.encoder.add_eos and eos_id is not None and ids[-1:] != (eos_id,) else ids
 
     def _fit_pair(self, pair: tuple[Dialogue, Dialogue], chosen_ids: Ids, rejected_ids: Ids) -> tuple[Tokens, Tokens]:
@@ -175,7 +202,11 @@ class DialogueEncoder:
         start = prompt_length - len(chosen_ids) + len(sides[0])
 
         def truncate_answer(ids: Ids, untruncated: Ids) -> Tokens:
-            ids = ids if len(ids) <= self.max_length else ids[: self.max_length - len(ending)] + ending
+            ids = (
+                ids
+                if len(ids) <= self.max_length
+                else truncate_around_media(ids, self.max_length - len(ending)) + ending
+            )
             return Tokens(ids, start=start, truncated=len(ids) < len(untruncated))
 
         return truncate_answer(sides[0], chosen_ids), truncate_answer(sides[1], rejected_ids)

@@ -156,7 +156,7 @@ class TargetEncoder(PolicyEncoder):
         return DataError(f"{error} This model's positions are relative, so model.max_length may also be higher.")
 
     def _context_ids(self, chat: Chat) -> Ids:
-        return self.encoder.add_special_tokens(self.template.tokens.encode(self.turns.generation_prompt(chat)))
+        return self.encoder.add_special_tokens(self.template.encode(self.turns.generation_prompt(chat), chat))
 
     def _truncate_context(self, chat: Chat) -> Chat:
         if len(self._context_ids(chat)) <= self.max_length:

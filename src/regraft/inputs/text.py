@@ -5,6 +5,7 @@ from typing import Any
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Tokens, common_prefix
+from regraft.inputs.media import MediaProcessor
 from regraft.inputs.tokenizer import Ids, end_token, find_special_tokens, plain_ids
 
 PLACEHOLDER = "{text}"
@@ -19,8 +20,9 @@ def split_prompt(prompt: str) -> tuple[str, str]:
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, max_length: int, add_eos: bool) -> None:
-        self.tokenizer, self.max_length, self.add_eos = tokenizer, max_length, add_eos
+    def __init__(self, tokenizer: Any, max_length: int, add_eos: bool, processor: MediaProcessor | None = None) -> None:
+        """`processor` is for a model that also takes pictures or sounds."""
+        self.tokenizer, self.max_length, self.add_eos, self.processor = tokenizer, max_length, add_eos, processor
         self.special_tokens = find_special_tokens(tokenizer, add_eos)
         self.eos_id = end_token(tokenizer)
 

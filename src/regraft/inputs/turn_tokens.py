@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
+from regraft.core.media import media_of
 from regraft.core.tokens import Chat, common_prefix
 from regraft.data.chats import template_inputs_of, with_template_inputs
 from regraft.inputs.dialogues import system_prompt_end
@@ -62,7 +63,7 @@ def encode_turns(
                 break
         return turns
 
-    return encode(splices=True)
+    return encode(splices=not media_of(chat))
 
 
 def slice_chat(chat: Chat, start: int, end: int, inputs: Mapping[str, Any]) -> Chat:
@@ -77,7 +78,7 @@ def _encode_turn(renderer: TurnRenderer, context: Chat, message: Message, prefil
     text = prompt + renderer.reply(context, message, prompt)
     if prefilled:
         prompt = renderer.prompt(prefilled)
-    prompt_ids, ids = tokens.encode(prompt), tokens.encode(text)
+    prompt_ids, ids = (renderer.template.encode(rendered, context) for rendered in (prompt, text))
     if ids[: len(prompt_ids)] == prompt_ids:
         reply_ids = ids[len(prompt_ids) :]
     else:  # A token merged across the prompt's end. Sampling will see the prompt tokenized alone, so keep that.

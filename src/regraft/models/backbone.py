@@ -17,7 +17,9 @@ from regraft.engine.cpu.matmul import use_onednn_matmuls
 from regraft.engine.cpu.norms import use_quick_norms
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
+from regraft.engine.media.towers import Towers
 from regraft.engine.parallel import sharding
+from regraft.engine.passes import text_part
 from regraft.engine.replay import checkpointing_options
 from regraft.inputs.text import LENGTH_CAP
 from regraft.models.adapters import experts, lora, quantize, saved
@@ -26,9 +28,10 @@ from regraft.models.loading import network as networks
 from regraft.models.loading import published, recurrent_kernels
 from regraft.models.loading.chat_templates import named_template, use_template
 from regraft.models.loading.load_report import LoadReport, damage_message, group_by_layer
-from regraft.models.loading.network import head_names, quiet_transformers, text_part, trunk_of
+from regraft.models.loading.network import head_names, quiet_transformers, trunk_of
 from regraft.models.loading.offline import check_cache_complete
 from regraft.models.loading.overflow import overflows_fp16
+from regraft.models.loading.processor import media_processor, processor_options, save_processor
 from regraft.models.loading.source import Source
 from regraft.models.loading.streaming import WeightStream
 from regraft.models.loading.tokenizer import find_tokenizer
@@ -101,6 +104,12 @@ class Backbone(nn.Module):
         self.new_token_ids = add_tokens(self.network, self.tokenizer, settings.new_tokens + tokens, placement.training)
         new_rows = len(self.network.get_input_embeddings().weight) - old_rows
         self.has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
+        self.processor, self.processor_options = None, processor_options(source, settings)
+        self.train_towers = bool(settings.train_towers)
+        if networks.tower_weights(self.network):
+            self.processor = media_processor(source, settings, self.network.config, self.tokenizer)
+        elif key := next((key for key in ("processor", "train_towers") if getattr(settings, key)), None):
+            raise SettingsError(f"model.{key} has no effect: {source.name} is opened with no vision or audio tower.")
         self.template_options: dict[str, Any] = {}
         if isinstance(settings, ChatSettings):
             recorded = source.manifest.get("settings", {}).get("chat_template_kwargs") if template is None else None
@@ -147,7 +156,7 @@ class Backbone(nn.Module):
             if requested.dropout is not None:
                 lora.set_dropout(self.peft_model, requested.dropout)
         elif settings.rank:
-            config = lora.new_config(self.network, settings, *token_ids, self.experts)
+            config = lora.new_config(self.network, settings, *token_ids, self.experts, self.train_towers)
             self._peft_model = [lora.attach_new(self.network, config)]
             self.adapter_targets = list(settings.targets) if settings.targets else None
         if self.peft_model is not previous:
@@ -156,8 +165,7 @@ class Backbone(nn.Module):
             sharding.shard_adapters(self.engine.trunk.network, world)
         if self.network.config.model_type == "reformer":  # Reversible layers get gradients only if their input does.
             self.network.enable_input_require_grads()
-        for parameter in networks.tower_weights(self.network):
-            parameter.requires_grad_(False)
+        self._freeze_towers()
         for parameter in self.network.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = parameter.data.float()
@@ -194,6 +202,8 @@ class Backbone(nn.Module):
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
         """Write the weights into `folder`, which will be renamed `final`. Returns their manifest entries."""
         copy_licences(self.source, folder)
+        if self.processor:
+            save_processor(self.source, folder, self.processor.processor if self.processor_options else None)
         if self.peft_model is not None:
             base, config = self.base.reference(final), self.peft_model.peft_config["default"]
             config.base_model_name_or_path, config.revision = base.get("copy", base["name"]), base["revision"]
@@ -204,6 +214,17 @@ class Backbone(nn.Module):
         save_full_model(self.network, self.source, folder, self.stored_dtype)
         base = {"name": without_paths(self.base.name), "revision": self.base.revision}
         return {"base": base, "published_dtype": self.source.published_dtype}
+
+    def _freeze_towers(self) -> None:
+        weights = networks.tower_weights(self.network)
+        if not self.train_towers:
+            for weight in weights:
+                weight.requires_grad_(False)
+        elif not any(weight.requires_grad for weight in weights):
+            raise SettingsError(
+                "model.train_towers has no effect, since the adapter covers no layer of theirs. Name some in "
+                "adapter.targets, or for a saved adapter, export it first."
+            )
 
     def _load_root(self, spec: NetworkSpec, settings: ModelSettings, dtype: torch.dtype) -> dict[Tensor, nn.Module]:
         """Load the full model under any adapters. Returns the quantized forms of the weights that have one already."""
@@ -295,6 +316,9 @@ class Backbone(nn.Module):
                 f"{self.source.name} is a {type(self.network).__name__}, which gives no states for token ids alone "
                 f"({type(error).__name__}: {summarize(error)})."
             ) from error
+        if self.processor:
+            trunk = engine.trunk
+            trunk.towers = Towers(trunk.network, text_part(trunk.network), self.processor, trunk.autocast)
         if self.precision == "int8":  # After the probe, whose tolerances are for exact matmuls.
             use_int8(engine.trunk)
         return engine

@@ -70,7 +70,9 @@ class Scorer(TextModel):
         self.settings = self._resolve_settings(
             settings, pooling=self.pooling, max_length=max_length, add_eos=add_eos, label=label
         )
-        self.encoder = TextEncoder(self.backbone.tokenizer, max_length, bool(self.settings.add_eos))
+        self.encoder = TextEncoder(
+            self.backbone.tokenizer, max_length, bool(self.settings.add_eos), self.backbone.processor
+        )
         self.encoder.measure_template("", "")  # Refuses a limit that leaves no room for text.
         # A decoder that transformers trained scores the last token that is not its pad id, even if that id is the EOS.
         self.skipped_end: int | None = None

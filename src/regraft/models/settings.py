@@ -50,6 +50,14 @@ class ModelSettings(OpeningSettings):
     hub_kernels: bool = Field(
         False, description="Let transformers fetch and run the hub's kernels on a GPU. No probe of ours checks them."
     )
+    processor: dict[str, Any] = Field(
+        {}, description="Options for pictures and sounds, such as `{do_image_splitting: false}`. Saved with the model."
+    )
+    train_towers: bool | None = Field(
+        None,
+        description="Train or adapt the vision and audio towers, with their connectors. "
+        "Default: false where a language model reads their features.",
+    )
     unused: Names = Field([], description="Tensors and config keys of the checkpoint to go on without.")
 
 

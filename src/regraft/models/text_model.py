@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from regraft.core.errors import ModelError, RegraftError, os_error_message, summarize
-from regraft.core.files import scratch_folder
+from regraft.core.files import scratch_folder, write_json
 from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
 from regraft.engine.parallel import sharding
@@ -17,6 +17,7 @@ from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone
 from regraft.models.loading.chat_templates import with_defaults
 from regraft.models.loading.network import quiet_transformers
+from regraft.models.loading.processor import TEMPLATE_FILE
 from regraft.models.loading.source import Source
 from regraft.models.model import FilesWriter, Floats, Model, recorded_settings
 from regraft.models.saving.source_files import copy_licences
@@ -27,7 +28,7 @@ from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
 NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_tokens", "trust_remote_code"}
 # These show in the saved files themselves.
 NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
-NOT_SAVED |= {"source_language", "target_language"}
+NOT_SAVED |= {"source_language", "target_language", "train_towers"}
 
 
 class TextModel(Model):
@@ -63,7 +64,7 @@ class TextModel(Model):
         return self.backbone.base.lineage if self.backbone.peft_model is not None else []
 
     def saved_settings(self) -> dict[str, Any]:
-        return self.settings.model_dump(exclude=NOT_SAVED)
+        return self.settings.model_dump(exclude=NOT_SAVED if self.settings.processor else {*NOT_SAVED, "processor"})
 
     def compatibility_warnings(self) -> list[str]:
         """Warnings about what other libraries cannot learn from a saved adapter."""
@@ -116,6 +117,9 @@ class TextModel(Model):
             limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
         save_tokenizer(tokenizer, folder, self.encoder.special_tokens, limit, template, self.backbone.tokenizer_source)
+        if (processor := self.backbone.processor) and processor.chat_template:
+            template = with_defaults(processor.chat_template, self.backbone.template_options)
+            write_json(folder / TEMPLATE_FILE, {"chat_template": template})
 
     def check_finite(self, outputs: Floats) -> Floats:
         """Raise on NaN or infinite outputs, except in training and `doctor`, which report them themselves."""
@@ -151,6 +155,7 @@ class TextModel(Model):
         """The last step of loading: `settings`, with the values that the subclass and the backbone chose."""
         self.backbone.refuse_damage()
         resolved = {"revision": self.source.revision, "quantize": self.backbone.quantize, **resolved}
+        resolved["processor"] = self.backbone.processor_options
         if isinstance(settings, PooledSettings):
             resolved["bidirectional"] = self.engine.decoder and not self.engine.causal
         if isinstance(settings, ChatSettings):

@@ -18,7 +18,7 @@ from regraft.core.errors import CodeError, SettingsError, summarize
 from regraft.core.progress import log
 from regraft.core.redaction import hide
 from regraft.core.user_code import load, wrap_user_errors
-from regraft.data.chats import without_template_inputs
+from regraft.data.chats import as_messages
 from regraft.data.dialogues import PROMPT_LIKE, as_chat
 from regraft.rollouts.trajectories import Trajectory
 
@@ -143,7 +143,7 @@ def _trl_kwargs(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
     return {
         **{plural: [extra[name] for extra in extras] for name, plural in PLURALS.items() if name in extras[0]},
         **{name: [trajectory.columns.get(name) for trajectory in trajectories] for name in columns},
-        "prompts": [without_template_inputs(trajectory.prompt) for trajectory in trajectories],
+        "prompts": [as_messages(trajectory.prompt) for trajectory in trajectories],
         "completions": [
             t.completion if isinstance(t.prompt, str) else list(as_chat(t.completion, "assistant"))
             for t in trajectories
@@ -166,7 +166,7 @@ def _verl_kwargs(trajectory: Trajectory) -> dict[str, Any]:
 
 def _extra_kwargs(trajectory: Trajectory) -> dict[str, Any]:
     """Optional arguments for either style. A TRL-style function gets a list of each, named as in `PLURALS`."""
-    chat = as_chat(without_template_inputs(trajectory.prompt), "user") + as_chat(trajectory.completion, "assistant")
+    chat = as_chat(as_messages(trajectory.prompt), "user") + as_chat(trajectory.completion, "assistant")
     kwargs = {"trajectory": chat, "stop_text": trajectory.stop_text}
     return kwargs if trajectory.environment is None else kwargs | {"environment": trajectory.environment}
 

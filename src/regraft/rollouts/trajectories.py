@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import Chat, Dialogue, Tokens, merge_turns
-from regraft.data.chats import without_template_inputs
+from regraft.data.chats import as_messages
 from regraft.generation.policy import Completion
 
 SAMPLES_LOGGED = 4  # How many samples of each step are logged.
@@ -44,7 +45,7 @@ class Trajectory:
     def ids(self) -> list[int]:
         """The ids after the first prompt, or only the sampled ones if the template rewrote earlier turns."""
         first, last = self.turns[0], self.turns[-1]
-        ids = [*last.prompt.ids[len(first.prompt) :], *last.sample.ids]
+        ids = [*vocabulary_ids(last.prompt.ids)[len(first.prompt) :], *last.sample.ids]
         return ids if len(self.turns) == 1 or len(self.sequences) == 1 else self.sampled("ids")
 
     def sampled(self, name: str) -> list[Any]:
@@ -52,7 +53,7 @@ class Trajectory:
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def as_record(self) -> dict[str, Any]:
-        prompt = without_template_inputs(self.prompt)
+        prompt = as_messages(self.prompt)
         return {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}
 
 

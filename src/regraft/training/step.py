@@ -54,6 +54,8 @@ class Stepper:
         rates = {prefix: rate for s in streams.values() for prefix, rate in s.objective.learning_rates.items()}
         groups = parameter_groups(self.modules, {"": settings.learning_rate or 0, **rates})
         self.optimizer = Optimizer(groups, settings, self.world, embedding_weights(self.modules))
+        for towers in filter(None, (engine.trunk.towers for engine in self.engines)):
+            towers.in_training = True
         for engine in self.engines:  # Every model is loaded now. Gradients and two moments will take 12 bytes a weight.
             engine.size_budgets(12 * sum(local_shard(weight).numel() for weight in self.optimizer.parameters.values()))
 

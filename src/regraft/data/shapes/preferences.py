@@ -5,11 +5,21 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from regraft.core.media import MEDIA
 from regraft.core.tokens import Chat, Dialogue, common_prefix
 from regraft.data import cells, dialogues
 from regraft.data.cells import BadRow
 from regraft.data.chats import ends_in_prefill, is_trained, template_inputs_of, with_template_inputs
-from regraft.data.dialogues import CHAT_NAMES, CONTEXT_NAMES, PROMPT_HINTS, as_chat, read_dialogue, with_context
+from regraft.data.dialogues import (
+    CHAT_NAMES,
+    CONTEXT_NAMES,
+    PROMPT_HINTS,
+    as_chat,
+    read_answer,
+    read_dialogue,
+    with_context,
+)
+from regraft.data.media.chats import FOLDER, with_media
 from regraft.data.shapes.reader import Shape
 
 SIDES = ("chosen", "rejected")
@@ -67,7 +77,8 @@ def _parse_preference(chat: bool, row: Mapping[str, Any]) -> Preference:
     prompt = sides[0][:shared] if isinstance(chosen, str) else with_context(sides[0][:shared], row)
     if not all(any(map(is_trained, side[shared:])) for side in sides):
         raise BadRow("chosen and rejected each need a reply of the assistant that is to be trained")
-    chosen, rejected = (dialogues.with_declared_numbers(side[shared:], prompt) for side in sides)
+    answers = [with_media(side[shared:], row.get(FOLDER)) for side in sides]
+    chosen, rejected = (dialogues.with_declared_numbers(answer, prompt) for answer in answers)
     return Preference(dialogues.with_declared_numbers(prompt, prompt), chosen, rejected, margin)
 
 
@@ -104,8 +115,8 @@ def _prepend_prompt(prompt: Chat, sides: list[Chat]) -> list[Chat]:
     return [with_template_inputs(prefix + side, options=template_inputs_of(prompt)) for side in sides]
 
 
-def _roles_and_texts(chat: Chat) -> list[tuple[str, str]]:
-    return [(message["role"], message["content"].strip()) for message in chat]
+def _roles_and_texts(chat: Chat) -> list[tuple[Any, ...]]:
+    return [(message["role"], message["content"].strip(), message.get(MEDIA)) for message in chat]
 
 
 @cache
@@ -115,11 +126,11 @@ def dialogue_shapes(chat: bool) -> tuple[Shape, ...]:
     def parse(row: Mapping[str, Any]) -> DialogueRow:
         if "completion" in row:
             prompt = with_context(dialogues.read_prompt(row["prompt"], chat), row)
-            dialogue = dialogues.join(prompt, read_dialogue(row["completion"], "completion", may_be_empty=True))
+            dialogue = dialogues.join(prompt, read_answer(row["completion"], "completion", row, may_be_empty=True))
         elif "messages" in row:
             dialogue = with_context(read_dialogue(row["messages"], "messages"), row)
         else:
-            dialogue = read_dialogue(row["text"], "text", may_be_empty=True)
+            dialogue = read_answer(row["text"], "text", row, may_be_empty=True)
         return DialogueRow(dialogues.with_declared_numbers(dialogue, dialogue))
 
     answer_hint = "To score it as the answer, set data.columns.completion={} and data.columns.prompt=COLUMN."

@@ -14,8 +14,17 @@ from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells, dialogues
 from regraft.data.cells import BadRow, ExcludedRow
 from regraft.data.chats import is_trained
-from regraft.data.dialogues import CHAT_NAMES, CONTEXT_NAMES, PROMPT_HINTS, as_chat, read_dialogue, with_context
+from regraft.data.dialogues import (
+    CHAT_NAMES,
+    CONTEXT_NAMES,
+    PROMPT_HINTS,
+    as_chat,
+    read_answer,
+    read_dialogue,
+    with_context,
+)
 from regraft.data.formats.documents import WholeDocuments
+from regraft.data.media.chats import HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_media
 from regraft.data.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Reader, Shape
@@ -24,6 +33,13 @@ Cells = Mapping[str, Any]
 TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 TARGET = "{target}"  # The role of the target column. No field of a template can have this name.
 BETWEEN_SHOTS = "\n\n"
+WRITTEN_NAMES = (
+    "text",
+    "caption",
+    "transcript",
+    "transcription",
+    "sentence",
+)  # What is written of a picture or a sound.
 GRADES = ("score", "rating", "reward", "is_correct", "correct", "correctness", "passed")  # Columns that rate an answer.
 VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 SUPERVISED_HINTS = PROMPT_HINTS | {
@@ -104,7 +120,7 @@ def policy_shapes(
         return split_chat(as_chat(with_context(read_dialogue(row["messages"], "messages"), row), "user"), row)
 
     def parse_prompt(row: Cells) -> PromptRow:
-        completion = read_dialogue(row["completion"], "completion") if "completion" in row else None
+        completion = read_answer(row["completion"], "completion", row) if "completion" in row else None
         return prompt_row(with_context(dialogues.read_prompt(row["prompt"], settings.chat), row), completion, row)
 
     def parse_instruction(row: Cells) -> PromptRow:
@@ -112,7 +128,7 @@ def policy_shapes(
         if "output" not in row:
             return prompt_row(prompt, None, row)
         # As in LLaMA-Factory, the replies in a history are trained too.
-        return split_chat(prompt + as_chat(read_dialogue(row["output"], "output"), "assistant"), row)
+        return split_chat(prompt + as_chat(read_answer(row["output"], "output", row), "assistant"), row)
 
     def parse_chosen(row: Cells) -> PromptRow:
         preference = preferences.parse({**row, "margin": None})
@@ -149,7 +165,33 @@ def policy_shapes(
             replace(chosen, superseded_by=preferences.superseded_by, last_resort=True),
             PLAIN_TEXTS,
         ]
+    shapes += _media_shapes(answers, hints, "Passed through" if reward_columns is None else "For the rewards alone")
     return [*shapes, ENVIRONMENT_ROWS] if has_environment else shapes
+
+
+def _media_shapes(answers: bool | None, hints: Mapping[str, str], unused_title: str) -> list[Shape]:
+    """Pictures or sounds that need no prompt: alone, or with the text that a captioner or a transcriber writes."""
+
+    def parse(row: Cells) -> PromptRow:
+        has_prompt, has_media = not cells.is_blank(row["prompt"]), any(row[role] for role in MEDIA_ROLES)
+        if not (has_prompt or has_media) and (row[HAS_MEDIA] or "text" not in row):
+            raise BadRow("the picture or sound is missing")
+        if not (has_prompt or has_media):  # No row has any, so these are plain texts.
+            return prompt_row("", cells.text(row["text"], "text"), row)
+        prompt = read_dialogue(row["prompt"], "prompt") if has_prompt else ""
+        text = cells.text(row["text"], "text", may_be_empty=bool(row["audios"])) if "text" in row else None
+        return prompt_row(with_context(as_chat(prompt, "user"), row), text, row)
+
+    shapes = []
+    for role, (alone, with_text) in {"images": ("pictures", "captions"), "audios": ("sounds", "transcripts")}.items():
+        media, optional = {role: MEDIA_COLUMNS[role]}, {"prompt": ("prompt",), **CONTEXT_NAMES}
+        del optional[role]
+        shape = Shape(alone, PromptRow, parse, media, optional, unused_column_hints=hints, last_resort=True)
+        if answers is not False:
+            shapes.append(replace(shape, name=with_text, required=media | {"text": WRITTEN_NAMES}))
+        if not answers:
+            shapes.append(replace(shape, unused_title=unused_title))
+    return shapes
 
 
 PLAIN_TEXTS = Shape(
@@ -216,19 +258,23 @@ def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> l
         raise SettingsError("data.template needs data.target, the column that holds the answer.")
     if settings.shots and settings.examples is None:
         raise SettingsError("data.shots has no effect without data.examples.")
-    space = "" if settings.chat or template[-1].isspace() else " "
+    space, named = "" if template[-1].isspace() else " ", {*columns, settings.target}
+    media_columns = {role: names for role, names in MEDIA_COLUMNS.items() if named.isdisjoint(names)}
     shots: list[PromptRow] = []
 
     def parse(row: Cells) -> PromptRow:
         text = TEMPLATE_FIELD.sub(lambda match: _cell_text(row[match[1]]) if match[1] else match[0][0], template)
-        answer = space + cells.text(_cell_text(row[TARGET]), str(settings.target)) if TARGET in row else None
-        if not settings.chat:
+        answer = cells.text(_cell_text(row[TARGET]), str(settings.target)) if TARGET in row else None
+        if not (settings.chat or row[HAS_MEDIA] or any(row[role] for role in media_columns)):
+            if not all(isinstance(shot.prompt, str) for shot in shots):
+                raise DataError("data.examples has pictures or sounds, which need a chat. Set data.chat=true.")
             prefix = "".join(f"{shot.prompt}{shot.completion}{BETWEEN_SHOTS}" for shot in shots)
-            return prompt_row(prefix + text, answer, row)
+            return prompt_row(prefix + text, answer and space + answer, row)
         history = [message for shot in shots for side in shot[:2] for message in as_chat(side or "", "user")]
-        return prompt_row(history + as_chat(text, "user"), answer, row)
+        media = {kind: row[role] for role, kind in MEDIA_ROLES.items() if role in media_columns}
+        return prompt_row(history + with_media(as_chat(text, "user"), None, media), answer, row)
 
-    without_target = Shape("the template's columns", PromptRow, parse, columns, last_resort=True)
+    without_target = Shape("the template's columns", PromptRow, parse, columns, media_columns, last_resort=True)
     with_target = replace(without_target, required=columns | {TARGET: (str(settings.target),)}, last_resort=False)
     if settings.examples is not None:
         reader = Reader([with_target], ReadingSettings(**settings.model_dump(include={*FileSettings.model_fields})))

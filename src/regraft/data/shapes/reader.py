@@ -5,14 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
+from regraft.core.media import Media, MediaKind
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, ensure_list, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
 from regraft.data.column_use import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, ColumnUsage
+from regraft.data.media.cells import media_entries, read_media_list
+from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES
 from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
 from regraft.data.sources import Table, open_tables
@@ -28,7 +33,7 @@ class Shape:
     """A set of columns that a task accepts. Each column fills a role, such as `prompt`.
 
     `parse` makes an example from a dict of role to cell. That dict also holds the whole row under "*", the roles'
-    spellings under SPELLING and the table's name under TABLE.
+    spellings under SPELLING, the table's name under TABLE, and FOLDER and HAS_MEDIA.
     """
 
     name: str
@@ -49,6 +54,14 @@ class Shape:
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
         return {**self.required, **self.optional}
+
+    @cached_property
+    def media_roles(self) -> list[str]:
+        """The roles whose cells are read as lists of `Media` before `parse` sees them. They are numbered too."""
+        return [role for role, names in self.roles.items() if names == MEDIA_COLUMNS.get(role)]
+
+    def is_numbered(self, role: str) -> bool:
+        return role in self.numbered or role in self.media_roles
 
 
 class ParsedRow(NamedTuple):
@@ -84,6 +97,10 @@ class Reader:
         usage.record_message_keys(sample_rows)
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
+        media_columns = [name for role in shape.media_roles for name in self._match_columns(shape, all_columns)[role]]
+        has_media = any(media_entries(row.get(name)) for row in sample_rows for name in media_columns)
+        folder = table.folder
+        of_table = {TABLE: table.name, FOLDER: folder, HAS_MEDIA: has_media}
         columns: tuple[str, ...] | None = None
         for record in chain(sample, table.records):
             if tuple(record.cells) != columns:
@@ -97,7 +114,10 @@ class Reader:
             example = None
             try:
                 cells = self._cells_by_role(shape, record, columns_by_role, spelling)
-                example = shape.parse(cells | {"*": record.cells, SPELLING: spelling, TABLE: table.name})
+                row = dict(record.cells)
+                for role in shape.media_roles:
+                    cells[role] = _read_media_columns(row, columns_by_role[role], MEDIA_ROLES[role], folder)
+                example = shape.parse(cells | {"*": row, SPELLING: spelling} | of_table)
             except ExcludedRow as reason:
                 self.excluded[str(reason)] += 1
             except (BadRow, BadChat) as problem:
@@ -124,7 +144,7 @@ class Reader:
         cells: dict[str, Any] = {}
         for role, names in columns_by_role.items():
             values = [record.cells[name] for name in names]
-            cells[role] = values if role in shape.numbered else next(iter(values), None)
+            cells[role] = values if shape.is_numbered(role) else next(iter(values), None)
         if self._label_scores:
             if label_of(cells["score"]) not in self._label_scores:
                 raise BadRow(f"the label {cells['score']!r:.40} is not among those of data.labels")
@@ -165,11 +185,11 @@ class Reader:
             elif shape.roles_are_columns:
                 matches = columns_named(role, columns)
             else:
-                suffix = r"s?(_?\d+)?" if role in shape.numbered else ""
+                suffix = r"s?(_?\d+)?" if shape.is_numbered(role) else ""
                 pattern = f"({'|'.join(re.escape(normal_name(name)) for name in names)}){suffix}"
                 matches = [column for column in free_columns if re.fullmatch(pattern, normal_name(column))]
                 matches.sort(key=lambda column: (len(column), column))  # negative_2 comes before negative_10.
-            if table and len(matches) > 1 and role not in shape.numbered:
+            if table and len(matches) > 1 and not shape.is_numbered(role):
                 raise DataError(
                     f"{table}: the columns {' and '.join(map(repr, matches))} could each be the {role}. "
                     f"Pick one with data.columns.{role}=COLUMN."
@@ -241,6 +261,16 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
 
     store = Store(examples(), first.shape.example)
     return Examples(first.shape, store, reader.skipped + reader.excluded.total(), reader.column_usage)
+
+
+def _read_media_columns(row: dict[str, Any], names: list[str], kind: MediaKind, folder: Path) -> list[Media]:
+    """The media of these columns. They replace the cells in `row`, so that it holds no pixels and no relative path."""
+    found: list[Media] = []
+    for name in names:
+        if media := read_media_list(row[name], kind, name, folder):
+            row[name] = media if media_entries(row[name])[0] is not row[name] else media[0]
+            found += media
+    return found
 
 
 def _user_columns_by_role(shapes: Sequence[Shape], columns: Mapping[str, str | list[str]]) -> dict[str, list[str]]:

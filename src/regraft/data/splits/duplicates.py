@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.core.media import Media, media_of
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import looks_like_chat
 from regraft.data.store import text_hash
@@ -89,6 +90,7 @@ def _linking_texts(row: Any) -> list[tuple[int, int]]:
     _, texts = _prompt_and_answers(row)
     if looks_like_chat(row[0]):  # Prefixes of one conversation share its first user message.
         texts += [_text([message]) for message in row[0] if message["role"] == "user"][:1]
+        texts += _digests(row[0])  # So do the questions about one picture.
     # A prompt may be made of several columns, such as a question and the passage that it is about.
     cells = [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
     texts += [normalize_text(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
@@ -118,11 +120,16 @@ def _copy_key(row: Any) -> int:
     return text_hash(" \0 ".join(content))
 
 
+def _digests(chat: list[dict[str, Any]]) -> list[str]:
+    return [media.digest for media in media_of(chat) if isinstance(media, Media)]
+
+
 def _text(value: Any) -> str:
     """Normalized text. A chat gives only its contents, so that it equals the same prompt given as a string."""
     if looks_like_chat(value):
         turns = [message for message in value if message.get("role") not in ("system", "developer")] or value
-        value = " ".join(str(message.get("content") or message.get("tool_calls") or message) for message in turns)
+        texts = [str(message.get("content") or message.get("tool_calls") or message) for message in turns]
+        value = " ".join([*texts, *_digests(turns)])
     elif isinstance(value, list):
         value = " ".join(map(str, value))
     return normalize_text(value) if isinstance(value, str) else ""

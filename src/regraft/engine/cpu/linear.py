@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.core.errors import SettingsError
 from regraft.engine.cpu.matmul import QuickConv1D, QuickLinear, onednn_linear, with_bucketed_rows
 from regraft.engine.fast_paths import works
-from regraft.engine.passes import Trunk
+from regraft.engine.passes import Trunk, text_part
 from regraft.engine.patching import replace_layer
 
 # 7-bit weights times 8-bit inputs cannot overflow the 16-bit accumulators of processors without VNNI.
@@ -73,7 +73,7 @@ def use_int8(trunk: Trunk) -> None:
         raise SettingsError("model.precision=int8 runs on the CPU. On a GPU, use bf16 or model.quantize.")
     trunk.int8 = True
     make_matmul = _onednn_int8 if torch.backends.mkldnn.is_available() and works(_try_int8) else _plain_int8
-    for name, layer in trunk.network.named_modules():
+    for name, layer in text_part(trunk.network).named_modules():
         weight = plain_weight(layer)
         if weight is not None and "lora_" not in name and "pooler" not in name:
             scales = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LEVELS

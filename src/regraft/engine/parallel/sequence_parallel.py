@@ -5,6 +5,7 @@ for some of the heads.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ def run_sequence_parallel(run: Callable[[ForwardCall], Tensor], call: ForwardCal
         name: value[:, columns] if isinstance(value, Tensor) else value for name, value in call.arguments.items()
     }
     arguments["attention_mask"] = mask_carrying(_ShardedRow(call.layout.layout, world.device, group), slice_size)
-    states = run(ForwardCall(arguments, []))
+    media = call.media and replace(call.media, computed=columns.cpu().numpy())
+    states = run(ForwardCall(arguments, [], media=media))
     shards = [torch.empty_like(states) for _ in range(ranks)]
     distributed.all_gather(shards, states.detach().contiguous(), group)
     # Same values, gradient times `ranks`: every rank computes the same loss, and gradients are later averaged.

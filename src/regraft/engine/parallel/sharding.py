@@ -21,7 +21,7 @@ from regraft.core.errors import SettingsError
 from regraft.engine.cpu.allocator import tune_for_sharding
 from regraft.engine.devices import free_memory
 from regraft.engine.parallel.world import World, is_sharded, sharded_axes
-from regraft.engine.passes import transformer_layers
+from regraft.engine.passes import text_part, transformer_layers
 
 REPLICATED = "replicated_with_grad_allreduce"  # Replicated, though each rank sees only its own heads.
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", REPLICATED)
@@ -193,7 +193,7 @@ def _tp_styles(trunk: Any, world: World) -> dict[Any, str]:
     """Each module's style in transformers' tensor-parallel plan. Empty without tensor parallelism."""
     plan = trunk.config.get_text_config().base_model_tp_plan if world.tensor_parallel else {}
     patterns = {r"(.*\.)?" + re.escape(key).replace(r"\*", r"\d+"): style for key, style in plan.items() if "*" in key}
-    modules = trunk.named_modules()
+    modules = text_part(trunk).named_modules()  # Towers stay whole, so that a rank can run them alone.
     return {module: style for name, module in modules for key, style in patterns.items() if re.fullmatch(key, name)}
 
 

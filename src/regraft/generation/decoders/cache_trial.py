@@ -9,12 +9,12 @@ import torch
 
 from regraft.core.progress import log
 from regraft.engine.engine import Engine
+from regraft.engine.probe import rounding_step
 from regraft.generation.decoders.cached_model import CachedModel
 from regraft.generation.decoders.cohorts import gather
 
 # The lengths of the trial's prompts. A leak from padding shows most in a short one.
 ONE, EQUAL, UNEQUAL = (6,), (6, 6, 6), (11, 9, 2)
-INT8_EPSILON = 1 / 32  # An activation that rounds the other way can move a state by a twentieth.
 
 
 class CacheSupport(NamedTuple):
@@ -30,8 +30,7 @@ class CacheSupport(NamedTuple):
 def try_cache(engine: Engine) -> CacheSupport:
     trunk = engine.trunk
     model = CachedModel(trunk, unpads=engine.verdict.path == "unpadded")
-    is_int8 = trunk.int8 or getattr(trunk.network, "is_loaded_in_8bit", False)
-    epsilon = INT8_EPSILON if is_int8 else torch.finfo(trunk.autocast or trunk.network.dtype).eps
+    epsilon = rounding_step(trunk)
     with _ignoring_failure():
         model.find_state()
     trial = _Trial(model)

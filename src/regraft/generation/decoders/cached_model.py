@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.layout import Indices, pack
-from regraft.engine.passes import Trunk
-from regraft.engine.patching import replace_layer, using_layout
+from regraft.engine.media.splicing import media_layout
+from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.patching import replace_layer
 from regraft.engine.unpadding import TokenMap, UnpaddedBatch
 from regraft.generation.decoders.cohorts import Cohort
 
@@ -55,19 +57,24 @@ class CachedModel:
         cache = None if self._returns_cache else DynamicCache(config=self._decoder.config)
         lengths, source_lengths = list(map(len, prompts)), [prompt.source_length for prompt in prompts]
         cohort = Cohort(cache, [None] * len(self._state_attributes), lengths, source_lengths)
-        arguments = self._arguments(_pad_left([prompt.ids for prompt in prompts]), lengths)
+        arguments = self._arguments(_pad_left([vocabulary_ids(prompt.ids) for prompt in prompts]), lengths)
         if count:
             count(call.size)
-        with trunk.autocasting(), using_layout(layout):
+        paths = [(row + 1) * lengths[0] + np.arange(-length, 0) for row, length in enumerate(lengths)]
+        media = media_layout(prompts, paths)
+        with trunk.running(ForwardCall(arguments, paths, layout, media)) as arguments:
+            cohort.position_shifts = media.position_shifts if media else []
             if isinstance(trunk.network, EncoderDecoder):
                 arguments |= trunk.network.encode(call.arguments)
                 self._blank_source = torch.zeros_like(arguments["encoder_hidden_states"][0, 0])
             return self._run(arguments, cohort), cohort
 
-    def extend(self, cohort: Cohort, ids: Sequence[Sequence[int]]) -> Tensor:
+    def extend(self, cohort: Cohort, ids: Sequence[Sequence[int]], position_shifts: Sequence[int] = ()) -> Tensor:
         """Add as many tokens to each row of the cohort, in place, and return each row's last state."""
         cohort.lengths = [length + len(ids[0]) for length in cohort.lengths]
         arguments = self._arguments(np.array(ids), cohort.lengths)
+        if any(position_shifts):
+            arguments["position_ids"] += to_device(position_shifts, self.trunk.device)[:, None]
         if all(getattr(cohort.cache, "is_linear", None) or [False]):  # With no keys, there is no past to mask.
             del arguments["attention_mask"]
         if source_width := max(cohort.source_lengths):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.core.media import has_media
 from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine
@@ -60,6 +61,7 @@ class CohortDecoder(Decoder[SavedRow]):
         for indices, states, rows in (*self._resume(model, prompts, saved), *self._begin(model, prompts, fresh)):
             logits |= zip(indices, self.head.logits(states), strict=True)
             self.cached |= {request: row for i, row in zip(indices, rows, strict=True) for request in groups[i]}
+            self._note_position_shifts((groups[i] for i in indices), rows[0].cohort.position_shifts)
         return logits
 
     def _next_logits(self) -> Tensor:
@@ -71,7 +73,7 @@ class CohortDecoder(Decoder[SavedRow]):
         groups, states = _split(self.rows, lambda row: self._cohort_key(row.length, self.support.merges)), []
         for group, cohort in zip(groups, self._regroup(groups), strict=True):
             self._announce_pass(len(group))
-            states.append(model.extend(cohort, [request.sample.ids[-1:] for request in group]))
+            states.append(model.extend(cohort, [request.sample.ids[-1:] for request in group], self._shifts_of(group)))
         self.rows[:] = [request for group in groups for request in group]
         return self.head.logits(torch.cat(states))
 
@@ -90,7 +92,7 @@ class CohortDecoder(Decoder[SavedRow]):
 
     def _take_saved(self, request: SampleRequest) -> SavedRow | None:
         saved = super()._take_saved(request)
-        return saved if saved and request.continues(saved.ids) else None
+        return saved if saved and request.continues(saved.ids) and not has_media(request.prompt.ids) else None
 
     def _regroup(self, groups: list[list[SampleRequest]]) -> list[Cohort]:
         """Give each group a cohort of just its rows, which no other request reads."""

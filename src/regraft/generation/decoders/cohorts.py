@@ -27,6 +27,7 @@ class Cohort:
     layer_states: list[Tensor | None]  # What a model keeps in its layers, and not in its cache.
     lengths: list[int]
     source_lengths: list[int]  # Zeros in a causal model.
+    position_shifts: Sequence[int] = ()  # What a prefill with media found. See `MediaLayout`.
 
     @property
     def rows(self) -> list["CachedRow"]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -58,6 +58,7 @@ class Decoder(ABC, Generic[SavedT]):
         self.rows: list[SampleRequest] = []
         self.preempted: deque[SampleRequest] = deque()  # They left the batch unfinished, and must be prefilled again.
         self.saved: dict[int, SavedT] = {}  # For the conversations that are between turns.
+        self._position_shifts: dict[SampleRequest, int] = {}  # After a picture, M-RoPE's are not a row's length.
         self._logits: list[Tensor] = []  # Concatenated, [rows, vocabulary]: for each row's next token.
 
     @property
@@ -131,8 +132,16 @@ class Decoder(ABC, Generic[SavedT]):
 
     def _remove(self, slot: int) -> SampleRequest:
         """Remove the row in `slot`, and move the last row into it."""
+        self._position_shifts.pop(self.rows[slot], None)
         self.rows[slot], self.rows[-1] = self.rows[-1], self.rows[slot]
         return self.rows.pop()
+
+    def _note_position_shifts(self, groups: Iterable[list[SampleRequest]], shifts: Sequence[int]) -> None:
+        """`shifts` has one for each group's prompt, or none if no prompt has media."""
+        self._position_shifts |= {row: shift for group, shift in zip(groups, shifts, strict=False) for row in group}
+
+    def _shifts_of(self, rows: Iterable[SampleRequest]) -> list[int]:
+        return [self._position_shifts.get(row, 0) for row in rows]
 
     def _take_saved(self, request: SampleRequest) -> SavedT | None:
         """What the last turn left, if it may be of use."""
@@ -154,7 +163,7 @@ class Decoder(ABC, Generic[SavedT]):
         """Put the linear layers into their quickest form for decoding, where that is possible."""
         self._has_tried_fusing = True
         device, half_dtype = self.trunk.device, self.trunk.autocast
-        if self.engine.world.sharded or is_plain() or not (layers := fusable_layers(self.head.network)):
+        if self.engine.world.sharded or is_plain() or not (layers := fusable_layers(self.head)):
             return
         if half_dtype:
             if 2 * count_weights(layers) < FOLDED_SHARE * free_memory(device):

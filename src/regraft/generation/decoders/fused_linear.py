@@ -13,19 +13,27 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.cpu.linear import plain_weight
+from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.patching import replace_layer
 
 MakeLinear = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # From a weight and a bias to a layer.
 
 
-def fusable_layers(module: nn.Module) -> list[Any]:
+def fusable_layers(head: LanguageHead) -> list[Any]:
+    """The layers that decoding may fuse. Not those of towers, whose cached features must not depend on it."""
+    towers = head.engine.trunk.towers
+    in_towers = set(towers.modules) if towers else set()
+    return [layer for layer in _plain_layers(head.network) if layer not in in_towers]
+
+
+def _plain_layers(module: nn.Module) -> list[Any]:
     """The ordinary linear layers, under vanilla LoRA or alone in fp32. Those inside any other adapter are left out."""
     if _base(module) is not module:
         is_fusable = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
         return [module] if is_fusable else []
     if plain_weight(module) is not None:
         return [module]
-    return list(dict.fromkeys(layer for child in module.children() for layer in fusable_layers(child)))
+    return list(dict.fromkeys(layer for child in module.children() for layer in _plain_layers(child)))
 
 
 def count_weights(layers: Sequence[Any]) -> int:

@@ -163,6 +163,7 @@ class PrefillRow(PackedRow):
         spans, paths = [span for span in spans if span.new_tokens], [renumbered[path] for path in tree.paths]
         row = RowLayout(tree.ids[computed], tree.positions[computed], tree.segments[computed], paths, spans)
         super().__init__(row, cache.device, min_fork_saving)
+        self.has_media = bool((tree.ids < 0).any())  # Among the saved tokens too.
         self._cache, self._slots, self._paths = cache, slots, list(map(self._put, paths))
         self._attention_layers, self._recurrent_layers = count(), count()
         self._keys_by_values: dict[int, tuple[int, Tensor, Tensor]] = {}  # Each layer's, by the values' address.

@@ -1,6 +1,7 @@
 """The decoder of the packed path: the engine's attention and recurrent layers, over a cache of our own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from regraft.engine.devices import to_device
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import micro_batches
 from regraft.engine.logits.logprobs import LanguageHead
+from regraft.engine.media.splicing import MediaLayout
+from regraft.engine.passes import packed_media
 from regraft.generation.decoders.cuda_graphs import UNCAPTURABLE, CudaGraphs
 from regraft.generation.decoders.decoder import Decoder
 from regraft.generation.decoders.kv_cache import DecodeRow, KVCache, PrefillRow, SavedKV
@@ -48,7 +51,9 @@ class PackedDecoder(Decoder[SavedKV]):
             self._announce_pass(len(prefill.layout.ids))
             ids, positions = to_device(np.stack([prefill.layout.ids, prefill.layout.positions]), self.trunk.device)
             last_tokens = to_device([path[-1] for path in prefill.layout.paths], self.trunk.device)
-            logits |= zip(indices, self._forward(ids, positions, prefill, last_tokens), strict=True)
+            media = packed_media(prefill, batch)
+            logits |= zip(indices, self._forward(ids, positions, prefill, last_tokens, media), strict=True)
+            self._note_position_shifts((groups[i] for i in indices), media.position_shifts if media else [])
         return logits
 
     def _next_logits(self) -> Tensor:
@@ -57,10 +62,10 @@ class PackedDecoder(Decoder[SavedKV]):
         ids, positions = [row.sample.ids[-1] for row in self.rows], cache.lengths
         cache.lengths = [length + 1 for length in positions]
         self._announce_pass(len(ids))
+        inputs = np.array([ids, positions, self._shifts_of(self.rows)])
         if self._graphs and self.head.network not in UNCAPTURABLE:
-            return self._graphs(ids, positions)
-        inputs = to_device([ids, positions], cache.device)
-        return self._decode(inputs[0], inputs[1], max(cache.lengths))
+            return self._graphs(inputs)
+        return self._decode(to_device(inputs, cache.device), max(cache.lengths))
 
     def _is_full(self) -> bool:
         return max(self.cache.lengths) >= self.cache.width
@@ -92,12 +97,22 @@ class PackedDecoder(Decoder[SavedKV]):
     def _growth(self) -> int:
         return max(map(self._reserved_growth, self.rows))
 
-    def _decode(self, ids: Tensor, positions: Tensor, width: int) -> Tensor:
-        return self._forward(ids, positions, DecodeRow(self.cache, positions, width), slice(None))
+    def _decode(self, inputs: Tensor, width: int) -> Tensor:
+        """`inputs` is [3, rows]: each new token's id, its place in the cache, and its position less that place."""
+        ids, places, shifts = inputs
+        return self._forward(ids, places + shifts, DecodeRow(self.cache, places, width), slice(None))
 
-    def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow, reads: Tensor | slice) -> Tensor:
+    def _forward(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        row: DecodeRow | PrefillRow,
+        reads: Tensor | slice,
+        media: MediaLayout | None = None,
+    ) -> Tensor:
         """The logits of the tokens at `reads`."""
-        return self.head.logits(self._states(ids, positions, row)[reads])
+        return self.head.logits(self._states(ids, positions, row, media)[reads])
 
-    def _states(self, ids: Tensor, positions: Tensor, row: Any) -> Tensor:
-        return self.trunk.run(self.trunk.row_call(row, ids, torch.zeros_like(ids), positions, []))[:, 0]
+    def _states(self, ids: Tensor, positions: Tensor, row: Any, media: MediaLayout | None) -> Tensor:
+        call = self.trunk.row_call(row, ids, torch.zeros_like(ids), positions, [])
+        return self.trunk.run(replace(call, media=media))[:, 0]

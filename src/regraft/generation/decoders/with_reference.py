@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regraft.core.media import has_media
 from regraft.core.tokens import Tokens
 from regraft.engine.cpu.linear import ROWS_TO_STREAM, can_prepack, streaming_weights
 from regraft.engine.logits.logprobs import LanguageHead, vocab_logprobs
+from regraft.engine.media.splicing import MediaLayout
 from regraft.engine.patching import replace_layer
 from regraft.engine.recurrent.forks import Recurrence
 from regraft.generation.decoders.fused_linear import count_weights, fusable_layers
@@ -30,7 +32,9 @@ def pays_to_score_reference(head: LanguageHead, requests: Sequence[SampleRequest
     engine, trunk, world = head.engine, head.engine.trunk, head.engine.world
     if engine.verdict.path != "packed" or trunk.autocast or world.sharded or not can_prepack(trunk.device):
         return False
-    layers, rows = fusable_layers(head.network), -(-len(requests) // world.dp_size)
+    if any(has_media(request.prompt.ids) for request in requests):
+        return False
+    layers, rows = fusable_layers(head), -(-len(requests) // world.dp_size)
     weights = count_weights(layers)
     state_bytes = sum(layer.state_bytes for layer in trunk.recurrent_layers)
     longest = max((request.size + request.max_new_tokens for request in requests), default=0)
@@ -60,7 +64,7 @@ class ReferenceDecoder(PackedDecoder):
 
     def open(self) -> None:
         super().open()
-        layers = fusable_layers(self.head.network)
+        layers = fusable_layers(self.head)
         self._resources.enter_context(streaming_weights([getattr(layer, "base_layer", layer) for layer in layers]))
         for layer in layers:
             if hasattr(layer, "base_layer"):
@@ -74,9 +78,16 @@ class ReferenceDecoder(PackedDecoder):
         for row, logprob in zip(self.rows, logprobs.tolist(), strict=True):
             row.sample.ref_logprobs.append(logprob)
 
-    def _forward(self, ids: Tensor, positions: Tensor, row: DecodeRow | PrefillRow, reads: Tensor | slice) -> Tensor:
+    def _forward(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        row: DecodeRow | PrefillRow,
+        reads: Tensor | slice,
+        media: MediaLayout | None = None,
+    ) -> Tensor:
         self.engine.tokens += len(ids)
-        states = self._states(ids.repeat(2), positions.repeat(2), _Twice(row)).unflatten(0, (2, -1))[:, reads]
+        states = self._states(ids.repeat(2), positions.repeat(2), _Twice(row), None).unflatten(0, (2, -1))[:, reads]
         return torch.unflatten(self.head.logits(states.flatten(0, 1)), 0, (2, -1)).transpose(0, 1)
 
 

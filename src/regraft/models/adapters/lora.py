@@ -15,9 +15,10 @@ from regraft.core.errors import SettingsError, summarize
 from regraft.core.progress import log
 from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.parallel.world import is_sharded
+from regraft.engine.passes import text_part
 from regraft.models.adapters.experts import FUSED, expert_weights
 from regraft.models.adapters.quantize import linear_layers
-from regraft.models.loading.network import head_names, text_part, trunk_of
+from regraft.models.loading.network import head_names, tower_weights, trunk_of
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import embedding_layers
 from regraft.models.settings import AdapterSettings
@@ -61,10 +62,13 @@ def _expert_targets(network: Any, trunk: Any, settings: AdapterSettings) -> dict
     return targets
 
 
-def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str]) -> list[str]:
-    """The paths of `adapter.modules_to_save`, without a classifier's heads."""
+def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str], frozen: set[Any]) -> list[str]:
+    """The paths of `adapter.modules_to_save`, without a classifier's heads. `frozen` are the towers' weights."""
     with_weights = [name for name, module in network.named_modules() if name and list(module.parameters())]
     paths = _matching_paths(settings.modules_to_save or (), with_weights, "modules_to_save")
+    for name in settings.modules_to_save or ():
+        if all(frozen.issuperset(network.get_submodule(path).parameters()) for path in paths if _ends_with(path, name)):
+            raise SettingsError(f"adapter.modules_to_save: {name} is part of a tower, so set model.train_towers=true.")
     paths = [path for path in paths if path not in heads]
     for path in paths:
         weights = network.get_submodule(path).parameters()
@@ -74,15 +78,15 @@ def _modules_to_save(network: Any, settings: AdapterSettings, heads: list[str]) 
 
 
 def new_config(
-    network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool
+    network: Any, settings: AdapterSettings, new_ids: list[int], untrained_ids: list[int], experts: bool, towers: bool
 ) -> Any:
-    """A LoRA config for all but the head and towers. A classifier's head and these tokens' rows train in full."""
-    trunk, embeddings = text_part(trunk_of(network)), embedding_layers(network)
+    """A LoRA config for the trunk, with or without `towers`. A classifier's head and these tokens' rows train whole."""
+    trunk, embeddings = trunk_of(network) if towers else text_part(trunk_of(network)), embedding_layers(network)
     expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
     linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
     heads = head_names(network) if peft_task(network) == "SEQ_CLS" else []
-    to_save = _modules_to_save(network, settings, heads)
+    to_save = _modules_to_save(network, settings, heads, set() if towers else tower_weights(network))
 
     targets = settings.targets or [ALL_LINEAR]
     expert_only = {name for name in expert_targets if not any(path.endswith(f".{name}") for path in linear)}

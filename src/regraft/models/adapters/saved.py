@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.errors import ModelError, summarize
+from regraft.engine.passes import text_part
 from regraft.models.adapters.experts import expert_weights
 from regraft.models.adapters.lora import peft_task
-from regraft.models.loading.network import refuse_missing, text_part, trunk_of
+from regraft.models.loading.network import refuse_missing, trunk_of
 from regraft.models.loading.source import PEFT_PREFIX, Source
 
 TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")

@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose
 from regraft.engine.encoder_decoder import EncoderDecoder
+from regraft.engine.passes import text_part
 from regraft.engine.patching import replace_layer
 from regraft.models.loading.published import ACTIVATION_SCALES, HUB_KERNEL_METHODS, quantization_config
 from regraft.models.loading.source import Source
@@ -100,7 +101,7 @@ def trunk_class(config: Any) -> Any:
 
 
 def language_class(config: Any, text_only: bool) -> Any | None:
-    """The class that gives a language model's logits. A vision-language checkpoint keeps its towers by default."""
+    """The class that gives a language model's logits. One that sees or hears keeps its towers by default."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder:
         writes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -109,6 +110,10 @@ def language_class(config: Any, text_only: bool) -> Any | None:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
+    if hasattr(config, "audio_token_id"):  # transformers lists those that take sound under one of these.
+        for auto in (transformers.AutoModelForMultimodalLM, transformers.AutoModelForSeq2SeqLM):
+            if type(config) in auto._model_mapping:
+                return auto
     return transformers.AutoModelForCausalLM if causal else None
 
 
@@ -176,13 +181,6 @@ def trunk_of(network: Any) -> Any:
     if base is network and network.can_generate():  # Llama 4's classes do not name their trunk.
         return getattr(getattr(network, "language_model", network), "model", network)
     return base.get_encoder() if base is not network and network.config.is_encoder_decoder else base
-
-
-def text_part(trunk: Any) -> Any:
-    """The trunk without its vision and audio towers."""
-    if trunk.config.get_text_config() is trunk.config:
-        return trunk
-    return next((getattr(trunk, name) for name in ("language_model", "text_model") if hasattr(trunk, name)), trunk)
 
 
 def tower_weights(network: Any) -> set[torch.nn.Parameter]:

@@ -15,9 +15,10 @@ from transformers import PreTrainedModel
 
 from regraft.engine.devices import free_memory
 from regraft.engine.parallel.world import World
+from regraft.engine.passes import text_part
 from regraft.models.adapters import quantize
 from regraft.models.load_plan import LoadPlan
-from regraft.models.loading.network import text_part, trunk_of
+from regraft.models.loading.network import trunk_of
 
 NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"  # Without it, transformers' threads read and cast the whole checkpoint.
 HOST_RESERVE = 6 << 30  # Bytes that are kept free for merging and quantizing the largest weight.

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from regraft.core.tokens import Dialogue, Tokens
-from regraft.data.chats import without_template_inputs
+from regraft.data.chats import as_messages
 from regraft.data.shapes.prompts import sampling_prompt
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks, tracked_chunks
@@ -123,7 +123,7 @@ def evaluate_samples(
     return Evaluation(
         len(data),
         means(columns | by_source(reward_columns, [row.columns.get("data_source") for row in data])),
-        lambda i: {"prompt": without_template_inputs(prompts[i])},
+        lambda i: {"prompt": as_messages(prompts[i])},
         lambda i: records[i] | {name: values[i] for name, values in columns.items()},
         [None if reward is None else -reward for reward in columns["reward"]],
         [histogram("Held-out rewards", "reward", columns["reward"])],

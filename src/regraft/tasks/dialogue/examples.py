@@ -1,12 +1,15 @@
 """Turns rows into a policy's examples. Most are tokenized only at their step; those that may fail, before step 1."""
 
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import count, groupby
 from typing import Any
 
 from regraft.core.errors import DataError
+from regraft.core.media import Media, media_of
 from regraft.core.tokens import Chat, Tokens, as_record, from_record
 from regraft.data.chats import is_trained, template_inputs_of
 from regraft.data.shapes.reader import Examples
@@ -47,6 +50,8 @@ def usable_rows(
             text_budget = dialogues.max_length - MAX_ADDED_TOKENS  # With tools, a text is sent as a chat.
             return not dialogues.truncates and size >= (chat_budget() if added_bytes else text_budget)
         chat = row.prompt + (row.completion or [])
+        if media := media_of(chat):  # They are never truncated, and their chat gets no windows.
+            return _bytes(chat) + _media_tokens(dialogues, media) >= chat_budget()
         if dialogues.truncates:  # Tools and calls are never truncated.
             calls = [message["tool_calls"] for message in chat if "tool_calls" in message]
             inputs = template_inputs_of(chat)
@@ -104,6 +109,15 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, indices: Sequence[
         return dialogues.answer(row.prompt, row.completion or "")
 
     return LazyDataset(len(entries), example)
+
+
+def _media_tokens(dialogues: PolicyEncoder, media: list[Media]) -> float:
+    """Infinite if the model does not take them, so that their row is encoded and gets its error."""
+    if processor := dialogues.encoder.processor:
+        with suppress(DataError):
+            expansions = list(map(processor.expansion, media))
+            return sum(len(ids) + _bytes(before + after) for before, ids, after in expansions)
+    return math.inf
 
 
 def _longest_prompt_bytes(chat: Chat) -> int:

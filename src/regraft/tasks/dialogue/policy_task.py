@@ -130,14 +130,13 @@ def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent |
 
 def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
-    trust = policy.placement.trust_remote_code
-    if (
-        load_config(source, ModelSettings(name=source.name, trust_remote_code=trust)).is_encoder_decoder
-        != policy.dialogues.has_sources
-    ):
+    config = load_config(source, ModelSettings(name=source.name, trust_remote_code=policy.placement.trust_remote_code))
+    if config.is_encoder_decoder != policy.dialogues.has_sources:
         kind = "an encoder-decoder" if policy.dialogues.has_sources else "a causal model"
         raise SettingsError(f"{key} must be {kind}, as the policy is, and {source.name} is not.")
-    model = open_frozen(Policy, source, policy.placement, key, **policy.languages)
+    has_towers = bool(config.sub_configs.keys() - {"text_config"})
+    processor = policy.settings.processor if has_towers else {}  # A picture must take as many tokens in both.
+    model = open_frozen(Policy, source, policy.placement, key, processor=processor, **policy.languages)
     if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
     if model.dialogues.decoder_prompt[:1] != policy.dialogues.decoder_prompt[:1]:

@@ -209,7 +209,7 @@ class RlObjective(Objective):
         if self._drift_baseline is None and rollouts:
             sequences = [rollout.sequences[0] for rollout in rollouts[:: math.ceil(len(rollouts) / DRIFT_SAMPLES)]]
             logprobs = self.model.label_logprobs(sequences, self.temperature)
-            self._drift_baseline = [list(map(as_record, sequences)), logprobs.tolist()]
+            self._drift_baseline = [[as_record(s, inline_media=True) for s in sequences], logprobs.tolist()]
         elif self._drift_baseline and (step % DRIFT_EVERY == 0 or step == self.rewards.state.max_steps):
             records, first_logprobs = self._drift_baseline
             logprobs = self.model.label_logprobs([from_record(*record) for record in records], self.temperature)

@@ -1,0 +1,112 @@
+"""Puts pictures and sounds into a chat: from its content parts, or from the row's columns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from regraft.core.media import KINDS, MARK, MEDIA, NOUNS, Media, MediaKind
+from regraft.core.tokens import Chat
+from regraft.data.cells import BadRow
+from regraft.data.media.cells import SOURCE_KEYS, MediaSource, read_media, source_of
+
+MEDIA_NAME = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")  # Matches a content part's type, or a key.
+MEDIA_ROLES: dict[str, MediaKind] = {"images": "image", "audios": "audio"}
+MEDIA_COLUMNS = {role: (kind, role) for role, kind in MEDIA_ROLES.items()}
+# Among a row's cells: the folder that its paths are from, and whether any of its table's first rows has media.
+FOLDER, HAS_MEDIA = "*folder", "*has_media"
+
+
+class MediaPart(NamedTuple):
+    """A content part that `with_media` has yet to read. One with no source is filled from the row's column."""
+
+    kind: MediaKind
+    source: MediaSource | None
+
+
+def read_part(part: Mapping[str, Any]) -> MediaPart | None:
+    """The picture or sound of a content part. None if the part is of another kind."""
+    names = [str(part["type"])] if part.get("type") else [str(key) for key in part if part[key] is not None]
+    name = next(filter(None, map(MEDIA_NAME.fullmatch, names)), None)
+    if name is None:
+        return None
+    if name[2] == "video":
+        raise BadRow("a message has a video, and only text, pictures and sound are read. Give its frames as pictures")
+    kind: MediaKind = "image" if name[2] == "image" else "audio"
+    return MediaPart(kind, source_of({key: part.get(key) for key in SOURCE_KEYS}, kind, f"a message's {kind}"))
+
+
+def with_media(chat: Chat, folder: Path | None, columns: Mapping[MediaKind, Sequence[Media]] | None = None) -> Chat:
+    """Read the chat's media parts. Paths are from `folder`, and without one they are refused.
+
+    The media of the row's `columns` fill the parts that have no source. With no such part they replace the marks
+    `<image>` and `<audio>`, and with no mark they lead the first user turn.
+    """
+    columns = columns or {}
+    for kind in reversed(KINDS):
+        if columns.get(kind):
+            chat = _with_parts_for(chat, kind, len(columns[kind]))
+        empty_parts, given = _count_parts(chat, kind, is_empty=True), len(columns.get(kind, ()))
+        if empty_parts != given:
+            raise BadRow(f"the chat has places for {empty_parts} {NOUNS[kind]}s, and the row gives {given}")
+    unplaced = {kind: iter(media) for kind, media in columns.items()}
+
+    def read(part: MediaPart | Media) -> Media | None:
+        if isinstance(part, Media):
+            return part
+        if part.source is None:
+            return next(unplaced[part.kind])
+        return read_media(part.source, part.kind, f"a message's {part.kind}", folder)
+
+    return [message | {MEDIA: list(map(read, message[MEDIA]))} if MEDIA in message else message for message in chat]
+
+
+def content_parts(message: Mapping[str, Any]) -> list[str | Media]:
+    """A message's texts and media, in order."""
+    if MEDIA not in message:
+        return [message["content"]]
+    first, *texts = message["content"].split(MARK)
+    parts = [first, *(part for pair in zip(message[MEDIA], texts, strict=True) for part in pair)]
+    return [part for part in parts if part]
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's content without the marks of its media."""
+    return str(message["content"].replace(MARK, "") if MEDIA in message else message["content"])
+
+
+def with_content(message: Mapping[str, Any], parts: Sequence[str | Media | MediaPart]) -> dict[str, Any]:
+    """The inverse of `content_parts`."""
+    media = [part for part in parts if not isinstance(part, str)]
+    if not media:
+        return {**message, "content": "".join(map(str, parts))}
+    content = "".join(part.replace(MARK, "") if isinstance(part, str) else MARK for part in parts)
+    return {**message, "content": content, MEDIA: media}
+
+
+def _with_parts_for(chat: Chat, kind: MediaKind, count: int) -> Chat:
+    """The chat with parts for the `count` media of a column, if it has none."""
+    if _count_parts(chat, kind, is_empty=True):
+        return chat
+    if _count_parts(chat, kind, is_empty=False):
+        raise BadRow(f"the row has {NOUNS[kind]}s both in its chat and in a column; name the column in data.unused")
+    empty, mark = MediaPart(kind, None), f"<{kind}>"
+
+    def replace_marks(message: dict[str, Any]) -> dict[str, Any]:
+        parts: list[str | Media | MediaPart] = []
+        for part in content_parts(message):
+            pieces = re.split(f"({mark})", part) if isinstance(part, str) else [part]
+            parts += [empty if piece == mark else piece for piece in pieces]
+        return with_content(message, parts)
+
+    if any(mark in message["content"] for message in chat if message["role"] != "assistant"):
+        return [message if message["role"] == "assistant" else replace_marks(message) for message in chat]
+    first = next((index for index, message in enumerate(chat) if message["role"] == "user"), None)
+    if first is None:
+        raise BadRow(f"the chat has no turn of the user for the row's {NOUNS[kind]}s to go in")
+    return [*chat[:first], with_content(chat[first], [empty] * count + content_parts(chat[first])), *chat[first + 1 :]]
+
+
+def _count_parts(chat: Chat, kind: MediaKind, is_empty: bool) -> int:
+    parts = (part for message in chat for part in message.get(MEDIA, ()) if part.kind == kind)
+    return sum((part.source is None) == is_empty for part in parts)

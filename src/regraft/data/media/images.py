@@ -1,0 +1,88 @@
+"""Checks, decodes and encodes pictures, through Pillow."""
+
+import io
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from regraft.core.errors import summarize
+from regraft.core.media import Media
+from regraft.data.cells import BadRow
+
+MAX_PIXELS, MAX_BYTES = 64_000_000, 64 << 20
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's other formats start programs.
+
+
+def open_image(media: Media) -> Image.Image:
+    """Decode a picture: upright, in RGB, and on white where it is transparent."""
+    image = _to_8_bits(ImageOps.exif_transpose(_open(media.read_bytes())))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def checked_shape(content: bytes, title: str) -> tuple[int, int]:
+    """The width and height of a picture once it is upright. A damaged or oversized one is a bad row."""
+    try:
+        image = _open(content)
+        width, height = image.size
+        if image.format == "JPEG":  # A thumbnail is enough to find damage, and is far quicker.
+            image.draft(None, (1, 1))
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            image.load()
+            return (height, width) if is_turned else (width, height)
+        return ImageOps.exif_transpose(image).size
+    except Image.DecompressionBombError:
+        raise BadRow(f"{title} is over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise BadRow(f"{title} is not a picture in one of the formats {', '.join(FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders each raise different errors.
+        raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
+
+
+def as_png(picture: object, title: str) -> bytes:
+    """Encode a Pillow image, or an array of pixels with any channels first or last, without loss."""
+    try:
+        image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
+        image = _to_8_bits(ImageOps.exif_transpose(image))
+        image.convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    except Exception as error:  # Pillow reads a file only now, and each decoder raises different errors.
+        raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
+    return buffer.getvalue()
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[2] > 4:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype.kind not in "buif" or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
+        raise ValueError(f"an array of {pixels.dtype} with the shape {pixels.shape} holds no pixels")
+    pixels = _rescale(pixels, is_float=pixels.dtype.kind in "bf")
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _open(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Rescale a picture of more than 8 bits, which Pillow would clip."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    return Image.fromarray(_rescale(np.asarray(image), is_float=image.mode == "F"))
+
+
+def _rescale(pixels: np.ndarray, is_float: bool) -> np.ndarray:
+    """Convert to bytes. Files and arrays seldom give their range, so white is the next power of 4."""
+    pixels = np.nan_to_num(pixels.astype(float), nan=0, posinf=0, neginf=0)
+    pixels = pixels - min(pixels.min(), 0)
+    brightest = pixels.max()
+    if is_float and (brightest == 0 or 1 / 16 < brightest <= 1):
+        white = 1.0
+    else:
+        white = 4.0 ** np.ceil(np.log2(brightest if is_float else max(brightest + 1, 256)) / 2)
+    return np.asarray((pixels * (256 / white)).clip(0, 255), np.uint8)

@@ -1,0 +1,1 @@
+"""Pictures and sounds in a forward pass: their towers, the cache of their features, and where those go."""

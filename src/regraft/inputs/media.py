@@ -1,0 +1,120 @@
+"""Prepares pictures and sounds with the checkpoint's own processor: their tokens, and a tower's inputs."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from regraft.core.errors import DataError, ModelError, summarize
+from regraft.core.media import KINDS, NOUNS, Media, MediaKind, MediaToken, no_media_error
+from regraft.data.media.audio import open_audio, resampled_length
+from regraft.data.media.images import open_image
+from regraft.inputs.tokenizer import Ids
+
+SHORTEST_WINDOW = 5  # In seconds. No processor cuts a sound that is shorter.
+
+
+class Expansion(NamedTuple):
+    """What the processor writes in place of a chat template's token for a picture or a sound."""
+
+    text_before: str  # This may merge with the text around it, as Gemma's line breaks do.
+    ids: Ids  # From its first special token to its last.
+    text_after: str
+
+
+def reserved_ids(config: Any) -> set[int]:
+    """The ids that stand for media, or open them. A reply never has one, since a model would then look for media."""
+    names = ("image", "audio", "video", "boi", "boa", "vision_start", "image_start")
+    return {token_id for name in names if isinstance(token_id := getattr(config, f"{name}_token_id", None), int)}
+
+
+class MediaProcessor:
+    """The processor is loaded at its first use, so text alone needs none."""
+
+    def __init__(self, name: str, config: Any, load: Callable[[], Any], chat_template: str | None) -> None:
+        """`chat_template` is for chats with media, where the processor has another than the tokenizer."""
+        self.name, self._load, self.chat_template = name, load, chat_template
+        self.placeholder_ids = {
+            kind: i for kind in KINDS if (i := getattr(config, f"{kind}_token_id", None)) is not None
+        }
+        self.reserved_ids = reserved_ids(config)
+        # It follows from the size alone, so most media need not be decoded until a tower reads them.
+        self._expand_shape = lru_cache(1 << 14)(self._expand)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._load()
+
+    @cached_property
+    def identity(self) -> str:
+        """All that decides a tower's inputs, besides the media."""
+        parts = [type(getattr(self.processor, name)).__name__ for name in self.processor.get_attributes()]
+        return json.dumps([parts, self.processor.to_dict()], sort_keys=True, default=lambda part: type(part).__name__)
+
+    def template_token(self, kind: MediaKind) -> str:
+        """The one token that a chat template writes for a picture, or for a sound."""
+        if kind not in self.placeholder_ids:
+            raise no_media_error(self.name, kind)
+        if not (token := getattr(self.processor, f"{kind}_token", None)):
+            raise ModelError(f"The processor of {self.name} names no token that stands for a {NOUNS[kind]} in a text.")
+        return str(token)
+
+    def expansion(self, media: Media) -> Expansion:
+        try:
+            return self._expand_shape(media.kind, self._size_of(media))
+        except DataError as error:
+            raise DataError(f"{media}: {error}") from error
+
+    def token(self, media: Media) -> MediaToken:
+        return MediaToken(media, self.expansion(media).ids)
+
+    def model_inputs(self, media: Media) -> dict[str, Any]:
+        """The tensors of the model's own forward, for a short text around one picture or sound."""
+        content = open_image(media) if media.kind == "image" else open_audio(media, self._sample_rate)
+        return self._process(media.kind, content, f"Here is one: {self.template_token(media.kind)} What is it?")
+
+    @property
+    def _sample_rate(self) -> int:
+        extractor = getattr(self.processor, "audio_processor", None) or self.processor.feature_extractor
+        return int(extractor.sampling_rate)
+
+    def _size_of(self, media: Media) -> tuple[int, ...]:
+        self.template_token(media.kind)
+        return media.shape if media.kind == "image" else (resampled_length(media, self._sample_rate),)
+
+    def _expand(self, kind: MediaKind, size: tuple[int, ...]) -> Expansion:
+        token, tokenizer = self.template_token(kind), self.processor.tokenizer
+        blank = Image.new("RGB", (size[0], size[1])) if kind == "image" else np.zeros(size, np.float32)
+        inputs = self._process(kind, blank, token)
+        if isinstance(blank, np.ndarray) and len(blank) > SHORTEST_WINDOW * self._sample_rate:
+            self._check_hears_end(blank, inputs)
+        ids = inputs["input_ids"][0].tolist()
+        if self.placeholder_ids[kind] not in ids:
+            raise DataError(f"The processor gives this {NOUNS[kind]} no tokens. It may be too small or too short.")
+        special_ids = {i for i, added in tokenizer.added_tokens_decoder.items() if added.special}
+        special = np.flatnonzero(np.isin(ids, [*special_ids, self.placeholder_ids[kind]]))
+        start, end = special[0], special[-1] + 1
+        return Expansion(tokenizer.decode(ids[:start]), tuple(ids[start:end]), tokenizer.decode(ids[end:]))
+
+    def _check_hears_end(self, silence: np.ndarray, inputs: Mapping[str, Any]) -> None:
+        """Processors cut a long sound without a word. Then noise at its end changes nothing that the model gets."""
+        noisy, rate = silence.copy(), self._sample_rate
+        noisy[-rate // 10 :] = np.sin(np.arange(-rate // 10, 0))
+        changed = self._process("audio", noisy, self.template_token("audio"))
+        if all(np.array_equal(inputs[name], changed[name]) for name in inputs):
+            raise DataError(
+                f"The model would hear only the start of these {len(noisy) / rate:.0f} seconds. Split them."
+            )
+
+    def _process(self, kind: MediaKind, content: Any, text: str) -> dict[str, Any]:
+        media = {"images": [content]} if kind == "image" else {"audio": [content], "sampling_rate": self._sample_rate}
+        try:
+            return dict(self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt"))
+        except Exception as error:  # Each processor has its own limits, and its own errors.
+            raise DataError(f"The model's processor refuses this {NOUNS[kind]}: {summarize(error)}") from error

@@ -1,0 +1,107 @@
+"""Finds, loads and saves the processor that prepares a model's pictures and sounds."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.processing_auto import processor_class_from_name
+
+from regraft.core.errors import ModelError, SettingsError, summarize
+from regraft.core.files import read_json, write_json
+from regraft.inputs.media import MediaProcessor
+from regraft.models.loading.network import quiet_transformers
+from regraft.models.loading.source import PROCESSOR_FILES, Source
+from regraft.models.saving.source_files import ancestors, copy_code, copy_files
+from regraft.models.settings import ModelSettings
+
+WHOLE_CONFIG, PART_CONFIG, TEMPLATE_FILE = "processor_config.json", "preprocessor_config.json", "chat_template.json"
+MEDIA_PARTS = ("image_processor", "feature_extractor", "audio_processor")
+
+
+def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:
+    """`model.processor`, over the options that the model was saved with."""
+    return dict(source.manifest.get("settings", {}).get("processor") or {}) | settings.processor
+
+
+def media_processor(source: Source, settings: ModelSettings, config: Any, tokenizer: Any) -> MediaProcessor:
+    """The processor of a model with towers. A tokenizer with no chat template is given the processor's."""
+    template = None
+    if not getattr(settings, "chat_template", None):
+        stored: dict[str, str] = next(filter(None, (model.json(TEMPLATE_FILE) for model in source.lineage)), {})
+        template = stored.get("chat_template")
+        tokenizer.chat_template = tokenizer.chat_template or template
+    options = processor_options(source, settings)
+    load = partial(load_processor, source, config, tokenizer, options, settings.trust_remote_code)
+    processor = MediaProcessor(source.name, config, load, None if template == tokenizer.chat_template else template)
+    if settings.processor:
+        _ = processor.processor  # A mistaken option shows now.
+    return processor
+
+
+@quiet_transformers()
+def load_processor(source: Source, config: Any, tokenizer: Any, options: Mapping[str, Any], trust: bool) -> Any:
+    """transformers' processor, with a copy of our tokenizer and without its part for videos."""
+    origin = next((model for model in ancestors(source) if model.file(WHOLE_CONFIG) or model.file(PART_CONFIG)), None)
+    if origin is None:
+        raise ModelError(f"{source.name} has no {PART_CONFIG}, which says how to prepare its pictures and sounds.")
+    stored = (origin.json(PART_CONFIG) or {}) | (origin.json(WHOLE_CONFIG) or {})
+    parts = {"tokenizer": copy.deepcopy(tokenizer)}  # Processors add tokens to theirs.
+    try:
+        if trust and "AutoProcessor" in stored.get("auto_map", {}):
+            processor_class = transformers.AutoProcessor
+        else:
+            named = processor_class_from_name(stored.get("processor_class") or "")
+            processor_class = named or transformers.PROCESSOR_MAPPING[type(config)]
+            if "video_processor" in processor_class.get_attributes():
+                processor_class, parts["video_processor"] = _without_videos(processor_class), NoVideos()
+        processor = processor_class.from_pretrained(
+            origin.name, revision=origin.revision or "main", trust_remote_code=trust, **parts, **options
+        )
+    except Exception as error:  # The hub's client and each processor raise different errors.
+        raise ModelError(f"Cannot load the processor of {origin.name}: {summarize(error)}") from error
+    _check_options(processor, options)
+    for name in ("images_kwargs", "audio_kwargs"):  # A processor's defaults for each call would override the options.
+        setattr(processor, name, {k: v for k, v in getattr(processor, name, {}).items() if k not in options})
+    return processor
+
+
+def save_processor(source: Source, folder: Path, processor: Any | None) -> None:
+    """Copy the source's files. Given the `processor` that options have changed, write its settings into them."""
+    copy_files(ancestors(source), PROCESSOR_FILES, folder)
+    copy_code(source, folder)
+    if processor is None:
+        return
+    settings = processor.to_dict()
+    parts = {name: settings.pop(name) for name in MEDIA_PARTS if name in settings}
+    whole = read_json(folder / WHOLE_CONFIG) if (folder / WHOLE_CONFIG).exists() else {}
+    for name, part_settings in parts.items():
+        # The class's name stays, since that of the one that was loaded may be a back end's.
+        changes = {key: value for key, value in part_settings.items() if not key.endswith("_type")}
+        if name in whole:
+            whole[name] |= changes
+        elif (folder / PART_CONFIG).exists():
+            write_json(folder / PART_CONFIG, read_json(folder / PART_CONFIG) | changes)
+    write_json(folder / WHOLE_CONFIG, whole | {k: v for k, v in settings.items() if k != "video_processor"})
+
+
+class NoVideos(dict[str, Any]):
+    """Stands in for a video processor, which needs torchvision. A dict, since a processor writes itself as JSON."""
+
+
+def _without_videos(processor_class: Any) -> Any:
+    def check_class(self: Any, name: str, part: Any) -> Any:
+        return None if isinstance(part, NoVideos) else processor_class.check_argument_for_proper_class(self, name, part)
+
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": check_class})
+
+
+def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
+    parts = [part for name in MEDIA_PARTS if (part := getattr(processor, name, None))]
+    known = {*processor.to_dict(), *(key for part in parts for key in part.to_dict())} - {*processor.get_attributes()}
+    known |= {key for part in parts for key in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
+    if unknown := options.keys() - known:
+        choices = ", ".join(sorted(key for key in known if not key.endswith(("_type", "_class"))))
+        raise SettingsError(f"model.processor.{min(unknown)} has no effect on this model. Its options are: {choices}.")
