@@ -1,4 +1,4 @@
-from works import agents, architectures, embedding, inference, preferences, rollouts, table, token_models
+from works import agents, architectures, embedding, inference, pictures, preferences, rollouts, table, token_models
 
 WORKS = (
     embedding.WORKS
@@ -7,6 +7,7 @@ WORKS = (
     | rollouts.WORKS
     | agents.WORKS
     | architectures.WORKS
+    | pictures.WORKS
     | table.WORKS
     | inference.WORKS
 )

@@ -138,7 +138,8 @@ def two_updates(task: str, data: Path, scratch: Path, rewards: list[Any], **reci
         (scratch / "rollout.json").write_text(json.dumps(completion_ids))
         return arbitrary(completion_ids) if task == "grpo" else [0.0] * len(completion_ids)
 
-    recipe |= {"data.train": unfinished(data), "loss.kl": KL, "rewards": [*rewards, recorded]}
+    recipe = {"data.train": unfinished(data)} | recipe
+    recipe |= {"loss.kl": KL, "rewards": [*rewards, recorded]}
     recipe |= {
         "train": {"batch_size": FIXED_PROMPTS, "passes": 2, "learning_rate": RATE, "warmup": 0, "max_grad_norm": 0}
     }
@@ -148,11 +149,14 @@ def two_updates(task: str, data: Path, scratch: Path, rewards: list[Any], **reci
 
 
 def our_grpo_losses(policy: Policy, with_lora: bool, data: Path, scratch: Path, steps: int) -> Result:
+    return our_fixed_grpo(data, scratch, model=policy.our_model(scratch), adapter={"rank": RANK} if with_lora else {})
+
+
+def our_fixed_grpo(data: Path, scratch: Path, **recipe: Any) -> Result:
     """LoRA's A starts at random, so it is left for the peer too. The updates move it by less than RATE."""
     from safetensors.torch import save_file
 
-    adapter = {"rank": RANK} if with_lora else {}
-    model, line = two_updates("grpo", data, scratch, [], model=policy.our_model(scratch), adapter=adapter)
+    model, line = two_updates("grpo", data, scratch, [], **recipe)
     save_file(lora_inputs(model.backbone.network), scratch / "lora_A.safetensors")
     return Result([], [line["loss"], line["grad_norm"]])
 
@@ -179,13 +183,16 @@ def with_our_rollout(prompt_ids: Any, scratch: Path) -> Any:
 
 
 def peer_grpo_losses(policy: Policy, with_lora: bool, data: Path, scratch: Path, steps: int) -> Result:
-    from safetensors.torch import load_file
-
     table, adapter = unfinished(data), policy.peer_adapter() if with_lora else None
     arguments = trainer_arguments(scratch, 1, FIXED_PROMPTS * SAMPLES) | FIXED | {"num_iterations": 2}
-    trainer = grpo_trainer(policy, scratch, table, arbitrary, FIXED_TOKENS, adapter, arguments)
-    if with_lora:
-        ours, theirs = load_file(scratch / "lora_A.safetensors"), lora_inputs(trainer.model.get_base_model())
+    return peer_fixed_grpo(grpo_trainer(policy, scratch, table, arbitrary, FIXED_TOKENS, adapter, arguments), scratch)
+
+
+def peer_fixed_grpo(trainer: Any, scratch: Path) -> Result:
+    from safetensors.torch import load_file
+
+    if ours := load_file(scratch / "lora_A.safetensors"):
+        theirs = lora_inputs(trainer.model.get_base_model())
         for name in ours | theirs:  # A KeyError, unless both adapt the same layers.
             theirs[name].copy_(ours[name])
     trainer.model.generate = lambda input_ids, **options: with_our_rollout(input_ids, scratch)
