@@ -50,7 +50,7 @@ def test_text_that_spells_a_placeholder_stays_text(multimodal):
     assert dialogues.tokenizer.decode(sequence.labels) == "<image></s>"
 
 
-@pytest.mark.parametrize("max_length", [90, 120, 160])
+@pytest.mark.parametrize("max_length", [115, 130, 200])
 def test_a_limit_cuts_text_and_keeps_every_picture_whole(multimodal, max_length):
     turns = [question("image", LONG, 1, LONG), reply(LONG), question("image", LONG), reply("good")]
     [chat] = read_dialogues([[*turns, question("image", 2, LONG), reply(LONG)]])

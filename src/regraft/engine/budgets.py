@@ -63,9 +63,8 @@ def token_costs(config: Any, is_half: bool, recompute: bool = False, lean: bool 
     )
     mlp_width = size_in_config("d_ff", "encoder_ffn_dim", default=mlp_width)
     mlp_width *= size_in_config("num_experts_per_tok", default=1)
-    is_gated = getattr(
-        config, "is_gated_act", hasattr(config, "rms_norm_eps")
-    )  # Most models with RMSNorm have gated MLPs.
+    # Most models with RMSNorm have gated MLPs.
+    is_gated = getattr(config, "is_gated_act", hasattr(config, "rms_norm_eps"))
     item_size = 2 if is_half else 4
     # Two norms keep their input in fp32, and RMSNorm its unscaled result too. Then come the matmuls' inputs.
     layer_bytes = 4 * width * (4 if is_gated else 2)

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from peft.tuners.lora import LoraLayer
-from torch import nn
 
 from regraft.models.adapters.quantize import QuantizedWeight
 from regraft.models.model import Model
@@ -25,15 +24,19 @@ def describe_parameters(model: Model) -> Iterator[str]:
 
     line = f"Of {total:,} weights, {trained:,} are trained, {adapted:,} adapted and {quantized:,} quantized."
     yield line + name_large("neither trained nor adapted") + (name_large("not quantized") if quantized else "")
+    if in_towers := sizes["frozen towers"].total():
+        yield f"The towers ({in_towers / total:.0%}) are frozen. To train them too, set model.train_towers=true."
     reports = [backbone.load_report for backbone in model.backbones]
     if left_out := [name for report in reports for name in (*report.other_heads, *report.left_out)]:
         yield f"Left out of the checkpoint: {', '.join(left_out):.300}."
 
 
-def _sizes_by_group(model: nn.Module) -> dict[str, Counter[str]]:
+def _sizes_by_group(model: Model) -> dict[str, Counter[str]]:
     """For each group of weights, their sizes by name, summed over the layers."""
     layers = (module for module in model.modules() if isinstance(module, LoraLayer))
     adapted = {getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")) for layer in layers}
+    all_towers = filter(None, (engine.trunk.towers for engine in model.engines))
+    frozen_towers = {weight for towers in all_towers if not towers.are_trained for weight in towers.weights}
     sizes = defaultdict[str, Counter[str]](Counter)
     for path, weight in model.named_parameters():
         parent, _, name = path.rpartition(".")
@@ -45,7 +48,10 @@ def _sizes_by_group(model: nn.Module) -> dict[str, Counter[str]]:
         short_name = re.sub(r".*\.(network|\d+)\.|\.base_layer|\.token_adapter|\.weight$", "", path)
         quantized = packed or name in getattr(module, "quantized", ())
         groups = {"all": True, "trained": weight.requires_grad, "adapted": weight in adapted, "quantized": quantized}
-        groups["neither trained nor adapted"] = not (weight.requires_grad or weight in adapted)
+        groups["frozen towers"] = weight in frozen_towers
+        groups["neither trained nor adapted"] = not (
+            weight.requires_grad or weight in adapted or weight in frozen_towers
+        )
         groups["not quantized"] = not (weight.requires_grad or quantized)
         for group, is_member in groups.items():
             if is_member:

@@ -15,6 +15,7 @@ from transformers import TrainerState
 from regraft.core.calling import Dispatcher
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint
+from regraft.core.media import vocabulary_ids
 from regraft.core.progress import log
 from regraft.core.settings import IMPORT_PATH, Settings
 from regraft.core.tokens import Dialogue
@@ -143,7 +144,7 @@ class Rewards:
         if isinstance(trajectory.prompt, str) or ends_in_prefill(trajectory.prompt):
             return trajectory
         first, *later = trajectory.turns
-        if not (opening := REASONING_OPENER.search(self._tokenizer.decode(first.prompt.ids[-32:]))):
+        if not (opening := REASONING_OPENER.search(self._tokenizer.decode(vocabulary_ids(first.prompt.ids)[-32:]))):
             return trajectory
         turns = [first._replace(text=opening[0] + first.text), *later]
         return replace(trajectory, turns=turns, text=opening[0] + trajectory.text)

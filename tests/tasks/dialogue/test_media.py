@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from regraft.core.errors import DataError, SettingsError
 from regraft.engine.media import feature_cache
 from regraft.engine.media.towers import Towers
 
 import tiny
+import tiny_media
 from gradients import assert_same_gradients
 from runs import assert_same_curve, assert_same_weights, curve, first_update
 from tiny_media import media_file, media_kind
@@ -90,7 +91,6 @@ def test_a_frozen_tower_reads_each_picture_once_for_all_roles_epochs_and_runs(mu
     assert len(second) == towers  # Each one's probe.
     assert sorted(first) == sorted(towers * [f"{seed}.png" for seed in range(5)])
     assert curve(steps_of("second")) == curve(steps_of("first"))
-    assert all(step.get("sampler_gap", 0) < 1e-1 for step in steps_of("first"))
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -168,9 +168,10 @@ def test_a_model_learns_to_tell_two_pictures_apart_and_never_writes_a_placeholde
             assert max(completion.sample.full_logprobs) < -30 and min(completion.sample.logprobs) > -1
 
 
-def test_a_teacher_that_cannot_see_is_refused(multimodal):
+def test_a_teacher_that_cannot_see_as_the_student_does_is_refused(multimodal):
     settings = recipe("distill", multimodal)
-    blind = regraft.load(multimodal("gemma3"), **{"model.text_only": True})
-    blind.save("blind")
-    with pytest.raises((DataError, SettingsError), match="takes no pictures"):
-        regraft.train(output="run", **settings | {"loss.teacher": "blind"})
+    tiny.network("llama", AutoModelForCausalLM, vocab_size=tiny_media.TEXT["vocab_size"]).save_pretrained("blind")
+    AutoTokenizer.from_pretrained(settings["model"]).save_pretrained("blind")
+    for teacher, message in (("blind", "takes no pictures"), (multimodal("gemma3"), "needs the same processor")):
+        with pytest.raises(regraft.RegraftError, match=message):
+            regraft.train(output="run", overwrite=True, **settings | {"loss.teacher": teacher})

@@ -131,7 +131,8 @@ class Towers:
         ids, name = inputs["input_ids"][0].tolist(), self.processor.name
         start = find_run(ids, token)
         if start is None:
-            raise ModelError(f"The processor of {name} gives {token.media} other tokens than the sequence has for it.")
+            problem = f"{name} gives {token.media} other tokens than the model that is trained does"
+            raise ModelError(f"{problem}. A teacher, a reference or a critic needs the same processor.")
         embeddings, run = arguments.get("inputs_embeds"), slice(start, start + len(token.ids))
         if embeddings is None or embeddings.shape[1] != len(ids):
             raise ModelError(
