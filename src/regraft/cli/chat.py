@@ -1,8 +1,12 @@
 """`chat`: a conversation in the terminal."""
 
 import json
+import mimetypes
+import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +14,14 @@ from pydantic import Field
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.files import read_json
+from regraft.core.media import KINDS, NOUNS, Media, MediaKind
 from regraft.core.progress import log, printable, to_stdout
 from regraft.core.tokens import Chat
+from regraft.data.cells import BadRow
 from regraft.data.chats import read_chat
+from regraft.data.media.cells import read_media
+from regraft.data.media.chats import with_content
+from regraft.data.sources import is_path
 from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
 from regraft.inference.loading import ModelRequest
 from regraft.models.options import LoadOptions
@@ -32,17 +41,28 @@ def chat(name: str, assignments: Sequence[str]) -> None:
     tools = read_json(Path(options.tools).expanduser()) if options.tools else None
     model, calls = request.open(), list[dict[str, Any]]()
     opening: Chat = [{"role": "system", "content": options.system}] if options.system else []
-    messages = list(opening)
-    log.info("Type a message. /new begins again, and Ctrl-D ends.")
+    messages, attached = list(opening), list[Media]()
+    attaching = " /attach FILE adds to the next message." if model.backbone.media_kinds else ""
+    log.info("Type a message.%s /new begins again, and Ctrl-D ends.", attaching)
     while (line := _ask(f"{calls[0]['function']['name']} gives> " if calls else "> ")) is not None:
+        command, _, argument = line.strip().partition(" ")
+        if command == "/attach":
+            try:
+                attached.append(_read_attachment(argument.strip(), model.backbone.media_kinds))
+            except BadRow as problem:
+                if not sys.stdin.isatty():
+                    raise DataError(f"{problem}.") from None
+                log.warning("%s.", problem)
+            continue
         if line.strip() == "/new":
             messages, calls = list(opening), []
         elif calls:
             call = calls.pop(0)
-            tool_name = call["function"]["name"]
-            messages.append({"role": "tool", "name": tool_name, "tool_call_id": call["id"], "content": line})
-        elif line.strip():
-            messages.append({"role": "user", "content": line})
+            result = {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"]}
+            messages.append(with_content(result, [*attached, line]))
+        elif line.strip() or attached:
+            messages.append(with_content({"role": "user"}, [*attached, line]))
+        attached = []
         if messages and messages[-1]["role"] in ("user", "tool") and not calls:
             try:
                 messages.append(_reply(model, read_chat(messages, tools), options.rollout))
@@ -52,6 +72,21 @@ def chat(name: str, assignments: Sequence[str]) -> None:
                     raise
                 log.warning("%s /new begins again.", error)
                 messages.pop()
+    if attached:
+        log.warning("No message followed /attach, so nothing was sent.")
+
+
+def _read_attachment(name: str, kinds: Sequence[MediaKind]) -> Media:
+    if not is_path(name):
+        with suppress(ValueError):  # A terminal quotes the name of a file that is dropped on it.
+            [name] = shlex.split(name)
+    guessed = (mimetypes.guess_type(name)[0] or "").partition("/")[0]
+    kind = next((kind for kind in KINDS if kind == guessed), kinds[0] if kinds else "image")
+    if kind not in kinds:
+        raise BadRow(f"This model takes no {NOUNS[kind]}s")
+    if (media := read_media(name, kind, "/attach", Path())) is None:
+        raise BadRow("/attach needs the name of a file")
+    return replace(media, source=media.read_bytes())  # Later turns need it too, whatever becomes of the file.
 
 
 def _ask(prompt: str) -> str | None:

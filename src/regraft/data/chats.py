@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from regraft.core.errors import DataError, summarize
 from regraft.core.media import MARK, MEDIA, Media
 from regraft.core.tokens import Chat, Dialogue
@@ -269,17 +271,18 @@ def arguments_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
     return _parse_json(call["function"]["arguments"], "arguments") or {}
 
 
-def read_dialogues(inputs: Any, tools: Any = None, options: Any = None) -> list[Dialogue]:
+def read_dialogues(inputs: Any, tools: Any = None, options: Any = None, answered: bool = False) -> list[Dialogue]:
     """Read the inputs of a Python call: texts, chats, or `{messages, tools, chat_template_kwargs}`.
 
     Such a row may have `image`, `images`, `audio` or `audios`, and then a `prompt`, or nothing, in place of `messages`.
+    With `answered`, a row's `completion` follows its prompt.
     """
     dialogues: list[Dialogue] = []
     for index, entry in enumerate(inputs):
         try:
             if isinstance(entry, str) and (tools or options):
                 raise BadChat("tools and template options are for chats, and this is a text")
-            dialogues.append(entry if isinstance(entry, str) else _read_row(entry, tools, options))
+            dialogues.append(entry if isinstance(entry, str) else _read_row(entry, tools, options, answered))
         except BadChat as error:
             expected = "neither a string nor a list of {role, content} messages"
             raise DataError(f"Item {index} is {expected}: {error}.") from None
@@ -288,17 +291,22 @@ def read_dialogues(inputs: Any, tools: Any = None, options: Any = None) -> list[
     return dialogues
 
 
-def _read_row(entry: Any, tools: Any, options: Any) -> Chat:
+def _read_row(entry: Any, tools: Any, options: Any, answered: bool) -> Chat:
+    entry = {"image": entry} if isinstance(entry, Image.Image) else entry
     row, folder = entry if isinstance(entry, Mapping) else {}, Path()
     columns = {
         kind: [media for name in MEDIA_COLUMNS[role] for media in read_media_list(row.get(name), kind, name, folder)]
         for role, kind in MEDIA_ROLES.items()
     }
     messages = row.get("messages", entry)
-    if "messages" not in row and any(columns.values()):
+    has_media_column = any(name in row for names in MEDIA_COLUMNS.values() for name in names)
+    if "messages" not in row and (any(columns.values()) or (has_media_column and row.get("prompt"))):
         prompt = row.get("prompt", "")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     chat = read_messages(messages, row.get("tools") or tools, row.get("chat_template_kwargs") or options)
+    if answered and (answer := row.get("completion")) is not None:
+        answer = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        chat = append_answer(chat, read_messages(answer))
     return with_media(chat, folder, columns)
 
 

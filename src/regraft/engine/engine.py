@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.core.errors import ModelError, SettingsError
+from regraft.core.errors import DataError, ModelError, RegraftError, SettingsError, summarize
 from regraft.core.media import media_runs
 from regraft.core.tokens import Tokens
 from regraft.engine import probe
@@ -211,6 +211,20 @@ class Engine:
                 if token.media.kind not in towers.checked_kinds:
                     check_media(self.trunk, towers, token, self.verdict, self.causal)
                     towers.checked_kinds.add(token.media.kind)
+
+    def prepare_media(self, sequences: Sequence[Tokens]) -> None:
+        """Run and cache the frozen towers for these sequences now, so that a failure spoils no later batch."""
+        if towers := self.trunk.towers:
+            for token in dict.fromkeys(token for s in sequences for _, token in media_runs(s.ids)):
+                try:
+                    [features] = towers.features([token])
+                except RegraftError:
+                    raise
+                except Exception as error:  # A tower is the model's own code, and may run out of memory.
+                    raise ModelError(f"The model failed on {token.media}: {summarize(error)}") from error
+                if not all(tensor.isfinite().all() for tensor in features.values()):
+                    raise DataError(f"The model's features for {token.media} are not finite.")
+            self.check_media(sequences)
 
     def forward_call(self, sequences: Sequence[Tokens]) -> ForwardCall:
         """One call for all these sequences, on the model's path."""

@@ -152,8 +152,12 @@ class Policy(TextModel):
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.saved_max_length}
 
-    def generate(self, prompts: Iterable[Dialogue], **settings: Any) -> list[str]:
+    def generate(self, prompts: Iterable[Any], **settings: Any) -> list[str]:
         """A completion for each string or chat.
+
+        A picture is a Pillow image, a path or bytes. It is a part of a message, `{"type": "image", "image": picture}`,
+        or is in a row, `{"prompt": "What is this?", "image": picture}`, which may have `messages` and `images` instead.
+        Likewise `audio`, which is a path, bytes or `{array, sampling_rate}`.
 
         `settings` are `max_new_tokens`, `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
         `seed`. For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
@@ -161,10 +165,10 @@ class Policy(TextModel):
         """
         return [completion.text for _, completion in self.completions(prompts, **settings)]
 
-    def chat(self, chats: Iterable[Chat], **settings: Any) -> list[dict[str, Any]]:
+    def chat(self, chats: Iterable[Any], **settings: Any) -> list[dict[str, Any]]:
         """As `generate`, but each reply is a message, with any `reasoning_content` and `tool_calls` apart."""
         chats = as_list(chats, "chat")
-        if any(isinstance(chat, str) or (isinstance(chat, Mapping) and "messages" not in chat) for chat in chats):
+        if any(isinstance(chat, str) or (isinstance(chat, Mapping) and "role" in chat) for chat in chats):
             raise DataError("chat takes a list of chats, each a list of {role, content} messages.")
         pairs = self.completions(chats, **settings)
         return [self.reader.message(cast(Chat, chat), completion.text) for chat, completion in pairs]

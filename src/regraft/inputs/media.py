@@ -15,6 +15,7 @@ from regraft.data.media.images import open_image
 from regraft.inputs.tokenizer import Ids
 
 SHORTEST_WINDOW = 5  # In seconds. No processor cuts a sound that is shorter.
+MAX_ASPECT_RATIO = 200  # Many processors scale up the shorter side, which for a thin line would take gigabytes.
 
 
 class Expansion(NamedTuple):
@@ -86,6 +87,8 @@ class MediaProcessor:
 
     def _size_of(self, media: Media) -> tuple[int, ...]:
         self.template_token(media.kind)
+        if media.kind == "image" and max(media.shape) > MAX_ASPECT_RATIO * min(media.shape):
+            raise DataError(f"One side of this picture is over {MAX_ASPECT_RATIO} times as long as the other.")
         return media.shape if media.kind == "image" else (resampled_length(media, self._sample_rate),)
 
     def _expand(self, kind: MediaKind, size: tuple[int, ...]) -> Expansion:

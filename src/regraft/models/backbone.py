@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from regraft.core.errors import ModelError, RegraftError, SettingsError, summarize
+from regraft.core.media import MediaKind
 from regraft.core.progress import log
 from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
@@ -128,6 +129,11 @@ class Backbone(nn.Module):
     def peft_model(self) -> Any | None:
         """PEFT's wrapper around the network, if it has an adapter."""
         return self._peft_model[0] if self._peft_model else None
+
+    @property
+    def media_kinds(self) -> list[MediaKind]:
+        """What it takes besides text."""
+        return list(self.processor.placeholder_ids) if self.processor else []
 
     def refuse_damage(self) -> None:
         """Refuse damaged weight files. Call this after checking for missing weights, whose error says more."""

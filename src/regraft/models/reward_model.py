@@ -24,7 +24,11 @@ class RewardModelSettings(ScorerSettings, ChatSettings):
 
 
 class RewardModel(Scorer):
-    """Scores strings and chats. Get one from `regraft.load` or `regraft.train`."""
+    """Scores strings and chats. Get one from `regraft.load` or `regraft.train`.
+
+    For a model that sees or hears, `score` takes chats with media as `Policy.generate` does, and rows such as
+    `{"prompt": "What is this?", "completion": "A cat.", "image": picture}`.
+    """
 
     kind = "reward"
     card = "A reward model", "text-classification", 'model.score(["a prompt and its answer"])'
@@ -67,7 +71,7 @@ class RewardModel(Scorer):
         """Like `score`, but a sample that exceeds the context gets the mean over its windows instead of an error."""
         if self.dialogues.truncates:
             return self.score(items)
-        windows = list(map(self.dialogues.windows, read_dialogues(items)))
+        windows = list(map(self.dialogues.windows, read_dialogues(items, answered=True)))
         counts = np.array(list(map(len, windows)))
         if counts.max() > 1 and not self._warned_of_windows:
             self._warned_of_windows = True
@@ -85,4 +89,4 @@ class RewardModel(Scorer):
                     f"A reward model scores strings and lists of {{role, content}} messages, not {chat!r:.60}. "
                     "For (query, document) pairs, load the model with task=rerank."
                 )
-        return self.count_truncated(self.dialogues.encode(read_dialogues(items)))
+        return self.count_truncated(self.dialogues.encode(read_dialogues(items, answered=True)))

@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from regraft.core.errors import DataError, RegraftError, SettingsError, summarize
 from regraft.generation.http_client import KEY_VARIABLE
 from regraft.serve.batcher import Batcher
+from regraft.serve.media import MediaReader
 from regraft.serve.routes.base import BatchedRoutes, Body, Refusal
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
@@ -49,6 +50,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
     )
     started = int(time.time())
     queue = Scheduler(routes) if isinstance(routes, Completions) else Batcher(routes.compute, limits.max_inputs)
+    reader = MediaReader(routes.media_kinds, limits)
 
     def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -57,7 +59,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "waiting": queue.waiting}
+        return {"status": "ok", "waiting": reader.waiting + queue.waiting}
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
@@ -66,13 +68,15 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         return {"object": "list", "data": [{"id": name, **fields} for name in list(routes.models)]}
 
     async def submit(body: Body) -> Response:
-        if queue.waiting >= limits.max_queue:
+        if reader.waiting + queue.waiting >= limits.max_queue:
             raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.")
+        await reader.read(body)
         return await (_generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body))
 
     async def respond(request: Request) -> Response:
         authorize(request)
-        body = _parse(body_types[request.url.path], await _read_body(request, limits.max_body_bytes))
+        body_type = body_types[request.url.path]
+        body = _parse(body_type, await _read_body(request, routes.max_body_bytes(body_type)))
         field = body.inputs_field
         if (count := body.count_inputs()) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)

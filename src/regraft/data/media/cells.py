@@ -2,8 +2,9 @@
 
 import base64
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +22,18 @@ BASE64 = re.compile(r"(?:data:[\w/+.;=-]*;base64,)?([A-Za-z0-9+/=\r\n]{40,})")
 SOURCE_KEYS = ("bytes", "path", "url", "base64", "data", "image", "image_url", "audio", "audio_url", "input_audio")
 
 MediaSource = str | bytes | Media  # A string is a path, or a URL that will be refused.
+Screen = Callable[[str | bytes, MediaKind, str], None]  # It gets a source, its kind and its title, and may raise.
+_screen = ContextVar[Screen | None]("_screen", default=None)
+
+
+@contextmanager
+def screening(screen: Screen) -> Iterator[None]:
+    """In this block, `screen` sees each picture and sound before it is opened, however deep in a row it lies."""
+    token = _screen.set(screen)
+    try:
+        yield
+    finally:
+        _screen.reset(token)
 
 
 def read_media(cell: Any, kind: MediaKind, title: str, folder: Path | None) -> Media | None:
@@ -31,6 +44,8 @@ def read_media(cell: Any, kind: MediaKind, title: str, folder: Path | None) -> M
     source = source_of(cell, kind, title)
     if source is None or isinstance(source, Media):
         return source
+    if screen := _screen.get():
+        screen(source, kind, title)
     if isinstance(source, bytes):
         _check_size(len(source), kind, title)
         return Media(kind, digest_of(source), CODECS[kind].checked_shape(source, title), source)

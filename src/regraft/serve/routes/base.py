@@ -6,8 +6,12 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from regraft.core.media import MediaKind
 from regraft.core.tokens import Tokens
+from regraft.data.chats import read_dialogues
 from regraft.models.scorer import Scorer
+
+TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 8 << 20, 32 << 20
 
 
 class Refusal(Exception):
@@ -33,6 +37,7 @@ class Body(BaseModel):
     routes: ClassVar[tuple[str, ...]]  # The routes that take this body.
     inputs_field: ClassVar[str]
     neutral_values: ClassVar[Mapping[str, Any]] = {}  # For each unsupported field, the values that pass, or `Any`.
+    may_hold_media: ClassVar[bool] = False  # Then it may be larger, if the model takes some.
 
     model: str | None = None  # Ignored unless adapters can be loaded, since there is only one.
     user: str | None = None
@@ -49,13 +54,19 @@ class Body(BaseModel):
     def count_inputs(self) -> int:
         return len(as_list(getattr(self, self.inputs_field)))
 
+    def read_media(self) -> None:
+        """Check its pictures and sounds, and put a `Media` in place of each. This may run in any thread."""
+
 
 class ScoreBody(Body):
-    routes, inputs_field = ("/score",), "input"
+    routes, inputs_field, may_hold_media = ("/score",), "input", True
 
     input: Annotated[list[Any], BeforeValidator(as_list)] = Field(
         min_length=1, validation_alias=AliasChoices("input", "inputs")
     )
+
+    def read_media(self) -> None:
+        self.input = read_dialogues(self.input, answered=True)
 
 
 class ModelOutput(NamedTuple):
@@ -72,6 +83,15 @@ class Routes:
     def __init__(self, model: Any, name: str, options: Any) -> None:
         self.model, self.name, self.options = model, name, options
         self.models = {name: model}  # Adapters that clients load are added here.
+
+    @property
+    def media_kinds(self) -> set[MediaKind]:
+        """The kinds that the model takes."""
+        return {kind for backbone in self.model.backbones for kind in backbone.media_kinds}
+
+    def max_body_bytes(self, body_type: type[Body]) -> int:
+        default = MEDIA_BODY_BYTES if body_type.may_hold_media and self.media_kinds else TEXT_BODY_BYTES
+        return int(self.options.serve.max_body_bytes or default)
 
 
 class BatchedRoutes(Routes, ABC):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, StrictInt
 
+from regraft.data.chats import read_chat
 from regraft.serve.routes.base import Body, as_list
 
 StopText = Annotated[str, Field(max_length=256)]
@@ -41,7 +42,7 @@ class SamplingBody(Body):
 
 
 class ChatBody(SamplingBody):
-    routes, inputs_field = ("/v1/chat/completions",), "messages"
+    routes, inputs_field, may_hold_media = ("/v1/chat/completions",), "messages", True
     neutral_values = NEUTRAL_VALUES | {"modalities": (["text"],)}
 
     messages: list[dict[str, Any]] = Field(min_length=1)
@@ -58,6 +59,9 @@ class ChatBody(SamplingBody):
 
     def count_inputs(self) -> int:
         return max(self.n, len(self.messages))
+
+    def read_media(self) -> None:
+        self.messages = read_chat(self.messages)
 
 
 class UnloadBody(Body):

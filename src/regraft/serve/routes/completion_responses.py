@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
+from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
@@ -51,6 +52,7 @@ class CompletionResponse(ABC):
     def __init__(self, ticket: Ticket, model_name: str, prompts: Sequence[Any], stops: Sequence[str]) -> None:
         self.ticket, self.model, self.body, self.rows = ticket, ticket.model, ticket.body, ticket.rows
         self.prompts, self.stops = prompts, stops
+        self._anchor = vocabulary_ids(self.rows[0].prompt.ids)[0]
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._finished_choices: dict[int, dict[str, Any]] = {}
         self._sent_texts: list[dict[str, str]] = [{} for _ in self.rows]
@@ -71,7 +73,7 @@ class CompletionResponse(ABC):
 
     def token_text(self, token: int) -> str:
         """A token's text, decoded after another token so that a leading space is kept."""
-        decode, anchor = self.model.backbone.tokenizer.decode, self.rows[0].prompt.ids[0]
+        decode, anchor = self.model.backbone.tokenizer.decode, self._anchor
         return str(decode([anchor, token])).removeprefix(decode([anchor]))
 
     def _on_token(self, index: int) -> None:
@@ -100,10 +102,10 @@ class CompletionResponse(ABC):
         if len(self._finished_choices) == len(self.rows):
             self._finish()
 
-    def _prompt_ids(self, row: SampleRequest) -> tuple[int, ...]:
+    def _prompt_ids(self, row: SampleRequest) -> list[int]:
         """For an encoder-decoder, its source and any start of the reply that the client gave."""
         source = () if row.prompt.source is None else row.prompt.source.ids
-        return source + row.prompt.ids[len(self.model.dialogues.decoder_prompt) :]
+        return vocabulary_ids(source + row.prompt.ids[len(self.model.dialogues.decoder_prompt) :])
 
     def _finish(self) -> None:
         n_prompt = sum(len(self._prompt_ids(row)) for row in self.rows[:: self.body.n])

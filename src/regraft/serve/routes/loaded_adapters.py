@@ -32,6 +32,9 @@ class LoadedAdapters:
         try:
             if source.adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
                 raise ModelError("Its kind of initialisation would change the base.")
+            options = source.manifest.get("settings", {}).get("processor") or {}
+            if not options.items() <= self._idle_copy.backbone.processor_options.items():
+                raise ModelError(f"It was trained with model.processor={options}, so the server needs that too.")
             model = shared_weight_copy(self._idle_copy, self._idle_copy.backbone)
             model.backbone.attach(source)
         except ModelError as error:

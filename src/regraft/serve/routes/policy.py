@@ -5,7 +5,7 @@ from typing import Any
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
-from regraft.data.chats import ends_in_prefill, read_chat
+from regraft.data.chats import ends_in_prefill, with_template_inputs
 from regraft.generation.policy import Decoding, Policy, prompt_seeds
 from regraft.serve.routes.base import Body, Refusal, Routes
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
@@ -43,6 +43,7 @@ class Completions(Routes):
         decoding = Decoding.parse(dict(self.options.rollout) | settings)
         prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
         encoded = [tokens for tokens in map(self._encode, prompts) for _ in range(body.n)]
+        ticket.model.engine.prepare_media(encoded)  # If a tower fails here, no other request is in its batch.
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
         seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
@@ -60,7 +61,7 @@ class Completions(Routes):
         options = body.chat_template_kwargs | body.model_dump(include={"reasoning_effort"}, exclude_none=True)
         if body.reasoning_effort and "reasoning_effort" not in self.model.dialogues.template.source:
             raise SettingsError("reasoning_effort has no effect with this model's chat template.")
-        chat = read_chat(body.messages, body.tools if body.tool_choice == "auto" else None, options)
+        chat = with_template_inputs(body.messages, body.tools if body.tool_choice == "auto" else None, options)
         continues = ends_in_prefill(chat)
         if body.continue_final_message not in (None, continues) or body.add_generation_prompt == continues:
             raise DataError("A last message of the assistant is always continued, and any other is always answered.")
@@ -73,4 +74,6 @@ class Completions(Routes):
         vocab_size = self.model.engine.trunk.vocab_size
         if not all(0 <= token < vocab_size for token in prompt):
             raise DataError(f"Token ids must be from 0 to {vocab_size - 1}.")
+        if (processor := self.model.backbone.processor) and (ids := {*processor.placeholder_ids.values()} & {*prompt}):
+            raise DataError(f"Token {min(ids)} stands for a picture or a sound. Give that to {ChatBody.routes[0]}.")
         return self.model.dialogues.prompt_from_ids(tuple(prompt))

@@ -68,7 +68,7 @@ class Reranking(Scores):
     bodies = (RerankBody,)
 
     def read(self, body: RerankBody) -> tuple[Hashable, list[Any]]:
-        if len(body.query) * len(body.documents) > 8 * self.options.serve.max_body_bytes:
+        if len(body.query) * len(body.documents) > 8 * self.max_body_bytes(RerankBody):
             raise SettingsError("query is too long to be read once for each of so many documents.")
         return None, [(body.query, document) for document in body.documents]
 

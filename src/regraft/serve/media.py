@@ -1,0 +1,69 @@
+"""Reads the pictures and sounds of requests: only from their bytes, within limits, and off the event loop."""
+
+import asyncio
+import io
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import soundfile
+from PIL import Image
+
+from regraft.core.media import NOUNS, MediaKind
+from regraft.data.cells import BadRow
+from regraft.data.media.cells import screening
+from regraft.data.media.images import FORMATS
+from regraft.serve.routes.base import Body, Refusal
+from regraft.serve.settings import ServeSettings
+
+SAMPLES_PER_SECOND = 2 * 48_000  # A sound with more channels or a higher rate takes longer to decode, and counts so.
+
+
+class MediaReader:
+    def __init__(self, kinds: Collection[MediaKind], limits: ServeSettings) -> None:
+        """`kinds` are those that the model takes."""
+        self._kinds, self._limits = kinds, limits
+        self._threads = ThreadPoolExecutor(2)  # They touch no model. Each may hold a whole picture's pixels.
+        self.waiting = 0
+
+    async def read(self, body: Body) -> None:
+        if not (self._kinds and body.may_hold_media):  # Nothing will be decoded.
+            return self._read(body)
+        self.waiting += 1
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._read, body)
+        finally:
+            self.waiting -= 1
+
+    def _read(self, body: Body) -> None:
+        with screening(_Allowance(self._kinds, self._limits, body.inputs_field).spend):
+            body.read_media()
+
+
+class _Allowance:
+    """What one request may have decoded. A few bytes can unpack to gigabytes, so each header is read first."""
+
+    def __init__(self, kinds: Collection[MediaKind], limits: ServeSettings, field: str) -> None:
+        self._kinds, self._limits, self._field = kinds, limits, field
+        self._count, self._pixels, self._seconds = 0, 0, 0.0
+
+    def spend(self, source: str | bytes, kind: MediaKind, title: str) -> None:
+        if kind not in self._kinds:
+            raise BadRow(f"this model takes no {NOUNS[kind]}s")
+        if isinstance(source, str):
+            raise BadRow(f"{title} must be given in base64. This server fetches no URL and reads no file")
+        self._count += 1
+        with suppress(Exception):  # Decoding names the damage.
+            if kind == "image":
+                width, height = Image.open(io.BytesIO(source), formats=FORMATS).size
+                self._pixels += width * height
+            else:
+                sound = soundfile.info(io.BytesIO(source))
+                self._seconds += max(sound.duration, sound.frames * sound.channels / SAMPLES_PER_SECOND)
+        for spent, limit, unit in (
+            (self._count, self._limits.max_media, "pictures and sounds"),
+            (self._pixels / 1e6, self._limits.max_megapixels, "megapixels"),
+            (self._seconds, self._limits.max_seconds, "seconds of sound"),
+        ):
+            if spent > limit:
+                raise Refusal(413, f"The request is over the limit of {limit:,} {unit}.", self._field)
