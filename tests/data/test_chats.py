@@ -23,17 +23,19 @@ def test_a_function_call_message_without_a_call_is_refused(value):
 
 
 @pytest.mark.parametrize(
-    "message",
+    ("message", "cause"),
     [
-        user([{"type": "image", "text": ""}, {"type": "text", "text": "What?"}]),
-        user([{"type": "input_audio", "input_audio": {"data": "x"}, "text": "a clip"}]),
-        user([{"type": "text", "text": "What?", "image": "cat.png"}]),
-        user("What?") | {"images": ["cat.png"]},
-        result([{"type": "image_url", "image_url": {"url": "cat.png"}}]),
+        (user([{"type": "image", "text": ""}, {"type": "text", "text": "What?"}]), "1 picture, and the row gives 0"),
+        (user([{"type": "input_audio", "input_audio": {"data": "x"}}]), "must be a sound's bytes in base64"),
+        (user([{"type": "text", "text": "What?", "image": "cat.png"}]), "a content part of its own"),
+        (user("What?") | {"images": ["cat.png"]}, "a content part of its own"),
+        (result([{"type": "image_url", "image_url": {"url": "cat.png"}}]), "A path or a URL is not taken here"),
+        (user([{"type": "video", "video": "cat.mp4"}]), "has a video"),
+        ({"role": "assistant", "content": [{"type": "image", "image": "cat.png"}]}, "a model writes only text"),
     ],
 )
-def test_an_image_or_audio_in_a_message_is_refused(message):
-    with pytest.raises(BadChat, match=r"image|audio"):
+def test_media_that_would_not_reach_the_model_are_refused(message, cause):
+    with pytest.raises(BadChat, match=cause):
         read_chat([message])
 
 

@@ -16,6 +16,7 @@ from regraft.tasks.registry import find_task
 
 import tiny
 from recipes import TASKS, assignments, recipe
+from tiny_media import media_file
 
 PAIR = {"query": "a", "positive": "b"}
 
@@ -51,7 +52,10 @@ def test_the_shape_the_loss_and_the_columns_are_told_before_step_1_in_a_dry_run_
         ("sft", {"prompt": "q", "context": "long", "completion": "a"}, "context", "join the two"),
         ("sft", {"messages": tiny.chat("q", "a", "again"), "response": "last"}, "response", "the last reply"),
         ("sft", {"prompt": "q", "completion": "a", "reasoning": "so"}, "reasoning", "reasoning_content"),
-        ("sft", {"prompt": "<image>", "completion": "a", "images": ["x.png"]}, "images", "only text"),
+        ("sft", {"prompt": "<image>", "completion": "a", "photo": ["x.png"]}, "photo", "data.columns.images=photo"),
+        ("sft", {"text": "a", "audio_url": "x.wav"}, "audio_url", "data.columns.audios=audio_url"),
+        ("sft", {"prompt": "<video>", "completion": "a", "videos": ["x.mp4"]}, "videos", "No task reads a video"),
+        ("dpo", {"chosen": "a", "rejected": "b", "rejected_images": [b"x"]}, "rejected_images", "in its messages"),
         ("embed", PAIR | {"contradiction": "no"}, "contradiction", "data.columns.negative=contradiction"),
         ("sft", {"text": "good film", "label": "positive"}, "label", "data.target=label"),
     ],
@@ -75,10 +79,7 @@ def test_an_unused_column_that_is_blank_in_the_first_rows_is_refused():
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "tabular"])
-@pytest.mark.parametrize(
-    "media", [{"images": ["x.png"]}, {"image": {"bytes": b"PNG", "path": None}}, {"audio_path": "x.wav"}], ids=str
-)
-def test_images_and_audio_that_a_task_cannot_read_are_refused(backbone, task, media):
+def test_a_column_of_media_that_no_role_takes_is_refused_unless_it_is_empty(backbone, task):
     settings = recipe(task, backbone) | {"data.eval": None}
     rows = pd.read_json(settings["data.train"], lines=True).to_dict("records")
 
@@ -86,18 +87,39 @@ def test_images_and_audio_that_a_task_cannot_read_are_refused(backbone, task, me
         parsed_recipe = make_recipe(None, settings | {"data.train": [row | columns for row in rows]})
         return find_task(task).read_data(parsed_recipe, Splits()).train[""].data
 
-    with pytest.raises(DataError, match=f"'{min(media)}' unused.*only text"):
-        read_with(media)
+    for media in ({"videos": ["x.mp4"]}, {"cover_image": {"bytes": b"PNG", "path": None}}, {"audio_url": "x.wav"}):
+        with pytest.raises(DataError, match=f"'{min(media)}' unused.*data.unused={min(media)}"):
+            read_with(media)
     assert len(read_with({"images": [], "num_images": 0})) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [*((task, "llama") for task in ("sft", "dpo", "grpo", "reward", "kto", "distill", "ppo")), ("sft", "t5")],
+)
+@pytest.mark.thinned(2)
+def test_a_picture_is_refused_for_a_model_that_cannot_see_and_its_row_is_never_skipped(backbone, task, kind):
+    settings = recipe(task, backbone, kind) | {"data.eval": None, "data.bad_rows": "skip"}
+    rows = pd.read_json(settings["data.train"], lines=True).to_dict("records")
+    settings["data.train"] = [*rows[:-1], rows[-1] | {"image": media_file("image", 0)}]
+    with pytest.raises(DataError, match=r"takes no pictures.*data\.unused=COLUMN"):
+        regraft.train(**settings, dry_run=True)
+    assert "image" in regraft.train(**settings | {"data.unused": "image"}, dry_run=True)
+
+
+def test_predict_does_not_skip_the_rows_with_pictures_for_a_model_that_cannot_see(backbone, cli):
+    rows = tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "a"}, {"prompt": "b", "image": media_file("image", 0)}])
+    code, out, err = cli("predict", backbone("llama", auto=AutoModelForCausalLM), rows, "data.bad_rows=skip")
+    assert (code, out) == (2, "") and "takes no pictures" in err
 
 
 def test_eval_predict_and_mine_refuse_what_training_does(backbone, cli):
     pairs = tiny.write_jsonl(Path("pairs.jsonl"), [row | {"mined_negatives": "c"} for row in tiny.triplets(4)])
-    prompts = tiny.write_jsonl(Path("prompts.jsonl"), [{"prompt": "What is this?", "image": "cat.png"}])
+    prompts = tiny.write_jsonl(Path("prompts.jsonl"), [{"prompt": "What is this?", "photo": "cat.png"}])
     for words, column in [
         (["eval", backbone("bert"), pairs, "task=embed"], "mined_negatives"),
         (["mine", backbone("bert"), pairs, "-o", "mined.jsonl"], "mined_negatives"),
-        (["predict", backbone("llama", auto=AutoModelForCausalLM), prompts], "image"),
+        (["predict", backbone("llama", auto=AutoModelForCausalLM), prompts], "photo"),
     ]:
         code, out, err = cli(*words)
         assert (code, out) == (2, "") and f"data.unused={column}" in err

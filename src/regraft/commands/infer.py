@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field, create_model
 
 from regraft.core.errors import DataError
+from regraft.core.media import NoMediaError
 from regraft.core.outputs import Output
 from regraft.core.progress import log, track
 from regraft.data.shapes.reader import ParsedRow
@@ -104,6 +105,8 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
         try:
             if check and row.example:
                 check(model, row.example)
+        except NoMediaError:
+            raise
         except DataError as error:
             reader.reject(row.record.location, str(error).rstrip("."))
             return row._replace(example=None)

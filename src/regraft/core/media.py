@@ -63,8 +63,23 @@ def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
+class NoMediaError(DataError):
+    """A model takes no pictures, or no sounds. That is no fault of one row, so `data.bad_rows` does not skip it."""
+
+
 def no_media_error(model: str, kind: MediaKind) -> DataError:
-    return DataError(f"{model} takes no {NOUNS[kind]}s. To go on without a column of them, name it in data.unused.")
+    hint = "Give a model that does, or to go on without a column of them, set data.unused=COLUMN."
+    return NoMediaError(f"{model} takes no {NOUNS[kind]}s. {hint}")
+
+
+def media_in(value: Any) -> Iterator[Media]:
+    """The pictures and sounds anywhere within a cell, a row or an example."""
+    if isinstance(value, Media):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for child in value.values() if isinstance(value, dict) else value:
+            if not isinstance(child, str | int | float):
+                yield from media_in(child)
 
 
 def media_of(dialogue: str | Sequence[dict[str, Any]]) -> list[Media]:

@@ -142,16 +142,30 @@ def _parse_repr(source: str) -> Any:
     return ast.literal_eval("".join(literal))
 
 
-def to_python(value: Any, from_arrow: bool = False) -> Any:
-    """Replace NumPy's types with Python's, and mark the objects that came from Arrow as `Struct`."""
+def to_python(value: Any, from_arrow: bool = False, name: str = "") -> Any:
+    """Replace NumPy's types with Python's, and mark the objects that came from Arrow as `Struct`.
+
+    Pixels and samples stay arrays. `name` is the column or the key that the value is under.
+    """
     if hasattr(value, "tolist"):
+        if _is_pixels_or_samples(value, name):
+            return value
         value, from_arrow = value.tolist(), True  # pandas holds Arrow's lists as arrays.
     if isinstance(value, dict):
         dict_type = Struct if from_arrow or type(value) is Struct else dict
-        return dict_type((key, to_python(child, from_arrow)) for key, child in value.items())
+        return dict_type((key, to_python(child, from_arrow, str(key))) for key, child in value.items())
     if isinstance(value, list) and value and not isinstance(value[0], str | int | float):
-        return [to_python(child, from_arrow) for child in value]
+        return [to_python(child, from_arrow, name) for child in value]
     return value
+
+
+def _is_pixels_or_samples(array: Any, name: str) -> bool:
+    axes, dtype = getattr(array, "ndim", 0), str(getattr(array, "dtype", ""))
+    if not (axes and re.search("int|float|bool", dtype)):
+        return False
+    if axes == 1:  # Under any other name, this may be a table's vector.
+        return name == "array"
+    return bool(re.fullmatch(r"array|(image|audio)s?(_?\d+)?", normal_name(name))) or (axes > 2 and "uint8" in dtype)
 
 
 def without_arrow_nulls(value: Any) -> Any:
@@ -165,7 +179,8 @@ def dataframe_rows(dataframe: Any) -> Iterable[dict[str, Any]]:
     """The rows of a pandas DataFrame, with None for each of its kinds of missing value."""
     names = list(map(str, dataframe.columns))
     filled = dataframe.astype(object).where(dataframe.notna(), None)
-    return (dict(zip(names, map(to_python, row), strict=True)) for row in filled.itertuples(False, None))
+    rows = (zip(names, row, strict=True) for row in filled.itertuples(False, None))
+    return ({name: to_python(cell, name=name) for name, cell in row} for row in rows)
 
 
 def normal_name(name: str) -> str:

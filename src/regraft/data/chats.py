@@ -204,7 +204,7 @@ def _read_content(content: Any, role: str) -> dict[str, Any]:
         part = part if isinstance(part, Mapping) else {"text": part}
         kind, text = part.get("type"), part.get("text")
         if media := read_part(part):
-            pieces += [media, text] if text and isinstance(text, str) and not kind else [media]
+            pieces += [media, text] if text and isinstance(text, str) else [media]
             continue
         if kind in REASONING_KEYS and part.get(kind):
             text = part[kind]
@@ -307,7 +307,7 @@ def _read_row(entry: Any, tools: Any, options: Any, answered: bool) -> Chat:
     if answered and (answer := row.get("completion")) is not None:
         answer = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         chat = append_answer(chat, read_messages(answer))
-    return with_media(chat, folder, columns)
+    return with_media(chat, folder, {kind: media for kind, media in columns.items() if media})
 
 
 def format_message(message: Mapping[str, Any]) -> str:

@@ -1,18 +1,22 @@
 """Records which of a table's columns are used, and refuses to ignore one that the task seems to need."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from regraft.core.errors import DataError
+from regraft.core.media import NOUNS
 from regraft.data.cells import is_blank, normal_name, parse_collection
 from regraft.data.chats import KNOWN_KEYS, looks_like_chat
+from regraft.data.media.cells import is_number, media_entries
+from regraft.data.media.chats import MEDIA_ROLES
 
 MAX_INSPECTED_ROWS = 200
 ALL_OTHERS = "*"  # In `data.unused`, this stands for every column that has no role.
-MEDIA_COLUMN = r"(.*_)?(image|img|picture|photo|video|audio)s?(_?(path|url|file|bytes|\d+)s?)?"
-NO_MEDIA = "This task reads only text."
+MEDIA_COLUMN = r"(.*_)?({})s?(_?(path|url|file|file_?path|file_?name|bytes|\d+)s?)?"
+MEDIA_WORDS = {"images": "image|img|picture|photo", "audios": "audio", "videos": "video"}
+ANY_MEDIA_COLUMN = re.compile(MEDIA_COLUMN.format("|".join(MEDIA_WORDS.values())))
 
 
 @dataclass
@@ -38,9 +42,9 @@ class ColumnUsage:
         """Raise if a column in `hints` is neither blank nor a repeat of the used columns."""
         for name, hint in hints.items():
             cell = parse_collection(row[name])
-            if hint == NO_MEDIA:
-                is_harmless = is_blank(cell) or _is_number(cell) or (isinstance(cell, list | dict) and not cell)
-            elif _is_number(cell):  # A label of 1 adds nothing: every row is taken as a good one anyway.
+            if ANY_MEDIA_COLUMN.fullmatch(normal_name(name)):
+                is_harmless = not media_entries(cell)
+            elif is_number(cell):  # A label of 1 adds nothing: every row is taken as a good one anyway.
                 is_harmless = is_blank(cell) or str(cell).lower() in ("1", "1.0", "true")
             else:
                 used_text = "\n".join(_nested_texts(self._used_cells(row)))
@@ -64,10 +68,17 @@ class ColumnUsage:
         return " ".join(f"{title}: {', '.join(names):.500}." for title, names in sections.items() if any(names))
 
 
-def _is_number(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(re.fullmatch(r"[-\d.]+|true|false", cell.lower()))
-    return isinstance(cell, int | float)
+def media_hints(roles: Collection[str]) -> dict[str, str]:
+    """What to do with an unused column of pictures, sounds or videos, by a regex of its name. `roles` can take some."""
+    hints = {
+        MEDIA_COLUMN.format(words): "If it has a role, name that with data.columns." for words in MEDIA_WORDS.values()
+    }
+    for role, kind in MEDIA_ROLES.items():
+        if role in roles:
+            hint = f"If it holds the rows' {NOUNS[kind]}s, set data.columns.{role}={{}}."
+            hints[MEDIA_COLUMN.format(MEDIA_WORDS[role])] = hint
+            hints[f"(chosen|rejected)_{kind}s?"] = f"To give each side other {NOUNS[kind]}s, put them in its messages."
+    return hints | {MEDIA_COLUMN.format(MEDIA_WORDS["videos"]): "No task reads a video. Give its frames as pictures."}
 
 
 def _nested_texts(value: Any) -> Iterator[str]:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from regraft.core.media import Media, MediaKind
 from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells, chats
 from regraft.data.cells import BadRow, Cell
-from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_media
+from regraft.data.media.chats import HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_media
 from regraft.data.whole_numbers import mark_whole_floats, with_typed_calls
 
 PROMPT_AND_COMPLETION = {"prompt": ("prompt",), "completion": ("completion", "response")}
@@ -81,7 +82,7 @@ def with_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     cells_given = {role: row.get(role) for role in CONTEXT_NAMES if role not in MEDIA_ROLES}
     context = {role: _parse_cell(cell) for role, cell in cells_given.items() if not cells.is_blank(cell)}
     context = {role: value for role, value in context.items() if value not in ([], {})}
-    media = {kind: row.get(role) or [] for role, kind in MEDIA_ROLES.items()}
+    media = media_columns(row)
     if prompt == "" and (needs_prompt := [*context, *(role for role in MEDIA_ROLES if row.get(role))]):
         raise BadRow(f"{min(needs_prompt)} needs a prompt to go with; name it with data.columns.prompt=COLUMN")
     # A text-only row goes through the chat template as the rows with media around it do.
@@ -98,13 +99,26 @@ def with_context(prompt: Dialogue, row: Mapping[str, Any]) -> Dialogue:
     if "enable_thinking" in context:
         enable_thinking = bool(cells.number(row["enable_thinking"], "enable_thinking"))
         chat = chats.with_template_inputs(chat, options={"enable_thinking": enable_thinking})
-    return with_media(chat, row.get(FOLDER), media)
+    return with_media(chat, None, media)
+
+
+def media_columns(row: Mapping[str, Any]) -> dict[MediaKind, list[Media]]:
+    """The row's pictures and sounds. Where only other rows have some, its list is empty, so that a mark is an error."""
+    columns = {kind: row.get(role) or [] for role, kind in MEDIA_ROLES.items()}
+    return {kind: media for kind, media in columns.items() if media or kind in row.get(HAS_MEDIA, ())}
 
 
 def read_answer(cell: Any, role: str, row: Mapping[str, Any], may_be_empty: bool = False) -> Dialogue:
-    """Read a completion. The user's turns within it may hold media, though none from the row's columns."""
     answer = read_dialogue(cell, role, may_be_empty)
-    return answer if isinstance(answer, str) else with_media(answer, row.get(FOLDER))
+    return answer if isinstance(answer, str) else with_inline_media(answer, row)
+
+
+def with_inline_media(answer: Chat, row: Mapping[str, Any]) -> Chat:
+    """The user's turns within a completion may hold media, though the row's columns are for its prompt alone."""
+    try:
+        return with_media(answer, None, dict.fromkeys(media_columns(row), ()))
+    except BadRow as error:
+        raise BadRow(f"after the prompt, which gets all of a column's pictures and sounds, {error}") from None
 
 
 def _read_history(turns: Any) -> Chat:

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from regraft.core.errors import DataError
 from regraft.data.settings import FileSettings
 
-MAX_ROW_CHARACTERS = 1 << 24
+MAX_ROW_CHARACTERS, MAX_ROW_BYTES = 1 << 24, 1 << 30
 
 
 class Record(NamedTuple):
@@ -50,7 +50,8 @@ def read_lines(path: Path, settings: FileSettings) -> Iterator[str]:
 
 
 def check_size(record: Record) -> Record:
-    if _size(record.cells) > MAX_ROW_CHARACTERS:
+    """Refuse a row with too much text. Bytes are files, which have limits of their own."""
+    if size_of(record.cells, with_files=False) > MAX_ROW_CHARACTERS:
         raise row_too_large(record.location)
     return record
 
@@ -59,7 +60,14 @@ def row_too_large(location: str) -> DataError:
     return DataError(f"{location}: over the limit of {MAX_ROW_CHARACTERS:,} characters.")
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str | bytes) else 1
+def size_of(value: Any, with_files: bool = True) -> int:
+    """Roughly its characters and, `with_files`, the bytes of the files, pixels and samples that it holds."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(size_of(child, with_files) for child in (value.values() if isinstance(value, dict) else value))
+    if not with_files:
+        return 1
+    if hasattr(value, "getbands"):  # A Pillow image.
+        return int(4 * value.width * value.height)
+    return len(value) if isinstance(value, bytes) else int(getattr(value, "nbytes", 8))

@@ -1,9 +1,9 @@
 """Opens whatever users give as data (files, folders, hub names, Python objects) as streams of rows."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from regraft.data.cells import dataframe_rows, ensure_list, to_python
 from regraft.data.formats import nemo
 from regraft.data.formats.by_suffix import READERS, read_file
 from regraft.data.formats.documents import is_documents, read_documents
-from regraft.data.records import Record, check_size, format_of
+from regraft.data.records import Record, check_size, format_of, size_of
 from regraft.data.settings import FileSettings
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -29,9 +29,13 @@ class Table(NamedTuple):
         path = Path(self.name).expanduser() if is_path(self.name) else Path()
         return path.parent if path.is_file() else path
 
-    def take(self, count: int | None) -> list[Record]:
-        """The next `count` records, or all. At least one of them must have a column."""
-        records = list(islice(self.records, count))
+    def take(self, count: int | None, max_bytes: int | None = None) -> list[Record]:
+        """The next `count` records, or all, until they hold `max_bytes`. At least one of them must have a column."""
+        records, size = [], 0
+        for record in islice(self.records, count):
+            records.append(record)
+            if max_bytes and (size := size + size_of(record.cells)) >= max_bytes:
+                break
         if not any(record.cells for record in records):
             broken = next((record for record in records if record.problem), None)
             raise DataError(f"{broken.location}: {broken.problem}." if broken else f"{self.name} has no rows.")
@@ -146,15 +150,34 @@ def _read_object(source: Any, name: str, split: str) -> Iterator[Record]:
     elif hasattr(source, "itertuples"):
         rows = dataframe_rows(source)
     elif is_dataset:
-        rows = source.with_format(None)
-        for column, feature in (getattr(source, "features", None) or {}).items():
-            if getattr(feature, "decode", False):  # Keep images and audio as bytes.
-                rows = rows.cast_column(column, replace(feature, decode=False))
+        rows = _without_decoding(source)
     elif not isinstance(source, Iterable):
         raise DataError(f"Data must be a path, rows or columns, a data frame or a Dataset, not {source!r:.60}.")
     for number, row in enumerate(rows, 1):
         location = f"{name}, row {number}"
         if isinstance(row, Mapping):
-            yield Record(location, {str(key): to_python(value, is_dataset) for key, value in row.items()})
+            yield Record(location, {str(key): to_python(value, is_dataset, str(key)) for key, value in row.items()})
         else:
             yield Record(location, {}, "a row must be a dict of columns")
+
+
+def _without_decoding(dataset: Any) -> Any:
+    """The data set, with its pictures and sounds as paths or bytes, also within lists and chats."""
+
+    def stop_decoding(feature: Any) -> None:
+        if isinstance(feature, dict):
+            for child in feature.values():
+                stop_decoding(child)
+        elif hasattr(feature, "feature"):
+            stop_decoding(feature.feature)
+        elif hasattr(feature, "embed_storage"):
+            feature.decode = False
+
+    rows = dataset.with_format(None)  # A copy.
+    stop_decoding(features := copy.deepcopy(rows.features))
+    if features == rows.features:
+        return rows
+    if not hasattr(rows, "num_rows"):  # It is streamed.
+        return rows.cast(features)
+    rows.info.features = features  # Its `cast` would write all the rows again.
+    return rows

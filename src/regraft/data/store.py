@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import xxhash
 
 from regraft.core.errors import RunError
-from regraft.core.media import Media
+from regraft.core.media import Media, MediaKind
 from regraft.core.progress import track
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ class Store(Generic[T]):
         self._build = build
         self._offsets = array("q", [0])
         self._objects: list[Any] = []  # Values that cannot be serialized, such as images, stay in memory.
+        self.media_kinds: set[MediaKind] = set()  # Whether any record has a picture, and whether any has a sound.
         digest = xxhash.xxh3_128()
         try:
             with tempfile.TemporaryFile() as file:
@@ -66,6 +67,7 @@ class Store(Generic[T]):
 
     def _encode(self, value: Any) -> dict[str, Any]:
         if isinstance(value, Media):
+            self.media_kinds.add(value.kind)
             return {TAG: ["Media", value.as_record()]}
         kind = next((kind for kind in (bytes, datetime, date, time, Decimal) if isinstance(value, kind)), None)
         if kind is None:

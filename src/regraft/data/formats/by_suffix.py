@@ -13,7 +13,15 @@ from regraft.data.cells import to_python
 from regraft.data.formats.grids import read_csv
 from regraft.data.formats.json_files import read_json_file
 from regraft.data.formats.workbooks import read_sheet
-from regraft.data.records import MAX_ROW_CHARACTERS, Record, check_size, format_of, open_file, row_too_large
+from regraft.data.records import (
+    MAX_ROW_BYTES,
+    MAX_ROW_CHARACTERS,
+    Record,
+    check_size,
+    format_of,
+    open_file,
+    row_too_large,
+)
 from regraft.data.settings import FileSettings
 
 DEFAULT_SETTINGS = FileSettings()
@@ -42,11 +50,17 @@ def wrap_read_errors(path: Path, settings: FileSettings) -> Iterator[None]:
 
 def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
     with open_file(path, "rb") as file:
-        table, number = pq.ParquetFile(file), 0
+        # Without a buffer, a group's whole column of pictures would be read at once.
+        table, number = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 0
+        is_file = [(c.physical_type, c.logical_type.type) == ("BYTE_ARRAY", "NONE") for c in table.schema]
         for group in range(table.num_row_groups):
             metadata = table.metadata.row_group(group)
-            if metadata.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(metadata.num_rows, 1):
-                raise row_too_large(f"{path}, row {number + 1} or one soon after it")
+            file_bytes = sum(metadata.column(i).total_uncompressed_size for i, flag in enumerate(is_file) if flag)
+            location, count = f"{path}, row {number + 1} or one soon after it", max(metadata.num_rows, 1)
+            if metadata.total_byte_size - file_bytes > 4 * MAX_ROW_CHARACTERS * count:
+                raise row_too_large(location)
+            if file_bytes > MAX_ROW_BYTES * count:
+                raise DataError(f"{location}: over the limit of {MAX_ROW_BYTES:,} bytes.")
             # With dictionary encoding, every row may unpack to the size of its whole group.
             batch_size = min(1024, max(4, (1 << 28) // max(metadata.total_byte_size, 1)))
             for batch in table.iter_batches(batch_size, [group]):

@@ -1,9 +1,13 @@
 """Checks, decodes and encodes pictures, through Pillow."""
 
 import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from regraft.core.errors import summarize
 from regraft.core.media import Media
@@ -11,28 +15,77 @@ from regraft.data.cells import BadRow
 
 MAX_PIXELS, MAX_BYTES = 64_000_000, 64 << 20
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's other formats start programs.
+SIGNATURE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM....\0\0|II[*+]\0|MM\0[*+]")
+
+
+class LazyImage(Image.Image):
+    """What `open_image` gives, for users' code. As with `Image.open`, it is decoded when its pixels are first used."""
+
+    media: Media | None = None  # None once it is decoded, since it may then be changed.
+
+    @classmethod
+    def of(cls, media: Media) -> Image.Image:
+        image = cls()
+        image.media, image._mode, image._size = media, "RGB", media.shape
+        return image
+
+    def load(self) -> Any:
+        if self.media:
+            self.im, self.media = open_image(self.media).im, None
+        return super().load()
 
 
 def open_image(media: Media) -> Image.Image:
     """Decode a picture: upright, in RGB, and on white where it is transparent."""
-    image = _to_8_bits(ImageOps.exif_transpose(_open(media.read_bytes())))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return _to_rgb(ImageOps.exif_transpose(_open(media.read_bytes())))
 
 
 def checked_shape(content: bytes, title: str) -> tuple[int, int]:
     """The width and height of a picture once it is upright. A damaged or oversized one is a bad row."""
-    try:
+    with _naming_errors(title):
         image = _open(content)
         width, height = image.size
-        if image.format == "JPEG":  # A thumbnail is enough to find damage, and is far quicker.
-            image.draft(None, (1, 1))
+        if image.format in ("JPEG", "MPO"):  # A camera's further frames are previews and depth maps.
+            image.draft(None, (1, 1))  # A thumbnail is enough to find damage, and is far quicker.
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             image.load()
             return (height, width) if is_turned else (width, height)
-        return ImageOps.exif_transpose(image).size
-    except Image.DecompressionBombError:
+        if getattr(image, "is_animated", False):
+            raise BadRow(f"{title} has several frames or pages. Give each that the model is to see as a picture")
+        ImageOps.exif_transpose(image, in_place=True)
+        _to_rgb(image.crop((0, 0, 1, 1)))
+        return image.size
+
+
+def encode_picture(picture: object, title: str) -> bytes:
+    """Encode a Pillow image, or an array of pixels with any channels first or last, without loss."""
+    with _naming_errors(title):
+        if isinstance(picture, ImageFile.ImageFile) and (content := _unread_file(picture)):
+            return content
+        image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image = _to_8_bits(ImageOps.exif_transpose(image))
+        image.convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        return buffer.getvalue()
+
+
+def _unread_file(image: ImageFile.ImageFile) -> bytes | None:
+    """The file of an image that was only opened. If that were decoded, whoever holds it would hold its pixels."""
+    is_as_opened = image.tile and not image.decoderconfig and not getattr(image, "is_animated", False)
+    if not (is_as_opened and image.fp and image.format in FORMATS):
+        return None
+    image.fp.seek(0)
+    return image.fp.read(MAX_BYTES + 1)
+
+
+@contextmanager
+def _naming_errors(title: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadRow(f"{title} is over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise BadRow(f"{title} is not a picture in one of the formats {', '.join(FORMATS)}") from None
@@ -40,25 +93,13 @@ def checked_shape(content: bytes, title: str) -> tuple[int, int]:
         raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
 
 
-def as_png(picture: object, title: str) -> bytes:
-    """Encode a Pillow image, or an array of pixels with any channels first or last, without loss."""
-    try:
-        image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-        image = _to_8_bits(ImageOps.exif_transpose(image))
-        image.convert("RGBA").save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    except Exception as error:  # Pillow reads a file only now, and each decoder raises different errors.
-        raise BadRow(f"{title} cannot be read as a picture: {summarize(error)}") from None
-    return buffer.getvalue()
-
-
 def _from_array(pixels: np.ndarray) -> Image.Image:
     if pixels.ndim == 3 and pixels.shape[2] > 4:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.dtype.kind not in "buif" or pixels.ndim not in (2, 3) or pixels.shape[2:] > (4,):
         raise ValueError(f"an array of {pixels.dtype} with the shape {pixels.shape} holds no pixels")
-    pixels = _rescale(pixels, is_float=pixels.dtype.kind in "bf")
+    if pixels.dtype != np.uint8:
+        pixels = _rescale(pixels, is_float=pixels.dtype.kind in "bf")
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
@@ -67,6 +108,13 @@ def _open(content: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    image = _to_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

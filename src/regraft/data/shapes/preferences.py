@@ -19,7 +19,7 @@ from regraft.data.dialogues import (
     read_dialogue,
     with_context,
 )
-from regraft.data.media.chats import FOLDER, with_media
+from regraft.data.media.chats import MEDIA_COLUMNS
 from regraft.data.shapes.reader import Shape
 
 SIDES = ("chosen", "rejected")
@@ -77,7 +77,7 @@ def _parse_preference(chat: bool, row: Mapping[str, Any]) -> Preference:
     prompt = sides[0][:shared] if isinstance(chosen, str) else with_context(sides[0][:shared], row)
     if not all(any(map(is_trained, side[shared:])) for side in sides):
         raise BadRow("chosen and rejected each need a reply of the assistant that is to be trained")
-    answers = [with_media(side[shared:], row.get(FOLDER)) for side in sides]
+    answers = [dialogues.with_inline_media(side[shared:], row) for side in sides]
     chosen, rejected = (dialogues.with_declared_numbers(answer, prompt) for answer in answers)
     return Preference(dialogues.with_declared_numbers(prompt, prompt), chosen, rejected, margin)
 
@@ -130,7 +130,7 @@ def dialogue_shapes(chat: bool) -> tuple[Shape, ...]:
         elif "messages" in row:
             dialogue = with_context(read_dialogue(row["messages"], "messages"), row)
         else:
-            dialogue = read_answer(row["text"], "text", row, may_be_empty=True)
+            dialogue = with_context(read_dialogue(row["text"], "text", may_be_empty=True), row)
         return DialogueRow(dialogues.with_declared_numbers(dialogue, dialogue))
 
     answer_hint = "To score it as the answer, set data.columns.completion={} and data.columns.prompt=COLUMN."
@@ -140,5 +140,5 @@ def dialogue_shapes(chat: bool) -> tuple[Shape, ...]:
     return (
         chats,
         replace(chats, name="answered prompts", required=answered, unused_column_hints=PROMPT_HINTS),
-        Shape("texts", DialogueRow, parse, {"text": ("text",)}, unused_column_hints=hints, last_resort=True),
+        replace(chats, name="texts", required={"text": ("text",)}, optional=MEDIA_COLUMNS, last_resort=True),
     )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import Field, PositiveInt
 
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import Media
 from regraft.core.tokens import Chat, Dialogue
 from regraft.data import cells, dialogues
 from regraft.data.cells import BadRow, ExcludedRow
@@ -24,7 +25,7 @@ from regraft.data.dialogues import (
     with_context,
 )
 from regraft.data.formats.documents import WholeDocuments
-from regraft.data.media.chats import HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_media
+from regraft.data.media.chats import HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with_content, with_media
 from regraft.data.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Reader, Shape
@@ -33,13 +34,8 @@ Cells = Mapping[str, Any]
 TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
 TARGET = "{target}"  # The role of the target column. No field of a template can have this name.
 BETWEEN_SHOTS = "\n\n"
-WRITTEN_NAMES = (
-    "text",
-    "caption",
-    "transcript",
-    "transcription",
-    "sentence",
-)  # What is written of a picture or a sound.
+# The names for what is written of a picture or a sound.
+WRITTEN_NAMES = ("text", "caption", "transcript", "transcription", "sentence")
 GRADES = ("score", "rating", "reward", "is_correct", "correct", "correctness", "passed")  # Columns that rate an answer.
 VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 SUPERVISED_HINTS = PROMPT_HINTS | {
@@ -258,21 +254,25 @@ def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> l
         raise SettingsError("data.template needs data.target, the column that holds the answer.")
     if settings.shots and settings.examples is None:
         raise SettingsError("data.shots has no effect without data.examples.")
-    space, named = "" if template[-1].isspace() else " ", {*columns, settings.target}
-    media_columns = {role: names for role, names in MEDIA_COLUMNS.items() if named.isdisjoint(names)}
+    space = "" if template[-1].isspace() else " "
+    media_columns = {role: names for role, names in MEDIA_COLUMNS.items() if settings.target not in names}
     shots: list[PromptRow] = []
 
     def parse(row: Cells) -> PromptRow:
-        text = TEMPLATE_FIELD.sub(lambda match: _cell_text(row[match[1]]) if match[1] else match[0][0], template)
+        parts, media = _fill_template(template, row), dialogues.media_columns(row)
         answer = cells.text(_cell_text(row[TARGET]), str(settings.target)) if TARGET in row else None
-        if not (settings.chat or row[HAS_MEDIA] or any(row[role] for role in media_columns)):
-            if not all(isinstance(shot.prompt, str) for shot in shots):
-                raise DataError("data.examples has pictures or sounds, which need a chat. Set data.chat=true.")
+        if not (settings.chat or media or any(isinstance(shot.prompt, list) for shot in shots)):
             prefix = "".join(f"{shot.prompt}{shot.completion}{BETWEEN_SHOTS}" for shot in shots)
-            return prompt_row(prefix + text, answer and space + answer, row)
-        history = [message for shot in shots for side in shot[:2] for message in as_chat(side or "", "user")]
-        media = {kind: row[role] for role, kind in MEDIA_ROLES.items() if role in media_columns}
-        return prompt_row(history + with_media(as_chat(text, "user"), None, media), answer, row)
+            return prompt_row(prefix + "".join(map(str, parts)), answer and space + answer, row)
+        history: Chat = []
+        for shot in shots:
+            reply = shot.completion.removeprefix(space) if isinstance(shot.completion, str) else shot.completion
+            history += as_chat(shot.prompt, "user") + as_chat(reply or "", "assistant")
+        # The media that no field shows fill any marks, or else go first.
+        shown = [part for part in parts if isinstance(part, Media)]
+        rest = {kind: [item for item in items if item not in shown] for kind, items in media.items()}
+        question = with_media([with_content({"role": "user"}, parts)], None, rest)
+        return prompt_row(history + question, answer, row)
 
     without_target = Shape("the template's columns", PromptRow, parse, columns, media_columns, last_resort=True)
     with_target = replace(without_target, required=columns | {TARGET: (str(settings.target),)}, last_resort=False)
@@ -283,6 +283,33 @@ def _template_shapes(settings: PromptReadingSettings, answers: bool | None) -> l
     if answers:
         return [with_target]
     return [without_target] if answers is False or settings.target is None else [with_target, without_target]
+
+
+def _fill_template(template: str, row: Cells) -> list[str | Media]:
+    """The template's texts, with each field's text, or its pictures or sounds, between them."""
+    parts: list[str | Media] = []
+    position = 0
+    for match in TEMPLATE_FIELD.finditer(template):
+        cell = row[match[1]] if match[1] else match[0][0]
+        parts.append(template[position : match.start()])
+        position = match.end()
+        is_media = all(isinstance(item, Media) for item in cells.ensure_list(cell))
+        if is_media and (cell or row[HAS_MEDIA]):  # Among rows with media, an empty list is a row with none.
+            parts += cells.ensure_list(cell)
+        elif _holds_a_file(cell):
+            hint = (
+                f"If it holds pictures or sounds, set data.columns.images={match[1]} or data.columns.audios={match[1]}"
+            )
+            raise BadRow(f"{match[1]} is no text for the template. {hint}")
+        else:
+            parts.append(_cell_text(cell))
+    return [*parts, template[position:]]
+
+
+def _holds_a_file(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return any(map(_holds_a_file, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, bytes | Media) or hasattr(cell, "tobytes")  # Such as a Pillow image, or an array.
 
 
 def _cell_text(cell: Any) -> str:

@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
-from regraft.core.media import Media, MediaKind
+from regraft.core.media import media_in
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, ensure_list, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
-from regraft.data.column_use import ALL_OTHERS, MEDIA_COLUMN, NO_MEDIA, ColumnUsage
-from regraft.data.media.cells import media_entries, read_media_list
-from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES
+from regraft.data.column_use import ALL_OTHERS, ColumnUsage, media_hints
+from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS
+from regraft.data.media.columns import MediaColumns, segment_roles
 from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
 from regraft.data.sources import Table, open_tables
@@ -25,6 +24,7 @@ from regraft.data.spelling import Spelling, Spellings
 from regraft.data.store import Store
 
 SAMPLE_SIZE = 1000  # A table's shape and spelling are judged from this many rows, since JSON rows may differ.
+SAMPLE_BYTES = 64 << 20  # Or from fewer, if they are as large as pictures are.
 SPELLING, TABLE = "*spelling", "*table"
 
 
@@ -73,10 +73,11 @@ class ParsedRow(NamedTuple):
 class Reader:
     """Makes one pass over a source, and counts the rows that it skips."""
 
-    def __init__(self, shapes: Sequence[Shape], settings: ReadingSettings, sample_size: int = SAMPLE_SIZE) -> None:
+    def __init__(self, shapes: Sequence[Shape], settings: ReadingSettings, sample_size: int | None = None) -> None:
         self.shapes, self.settings, self.sample_size = shapes, settings, sample_size
         self.skipped, self.excluded, self.column_usage = 0, Counter[str](), ColumnUsage()
         self._first_skipped = ""
+        self._media: MediaColumns  # Of the table that is being read.
         self._user_columns = _user_columns_by_role(shapes, settings.columns)
         self._label_scores = {label_of(label): score for label, score in settings.labels.items()}
 
@@ -87,8 +88,9 @@ class Reader:
             self.report()
 
     def parse(self, table: Table) -> Iterator[ParsedRow]:
-        sample = table.take(self.sample_size)
+        sample = table.take(self.sample_size) if self.sample_size else table.take(SAMPLE_SIZE, SAMPLE_BYTES)
         sample_rows = [record.cells for record in sample]
+        self._media = media = MediaColumns(table, sample_rows)
         all_columns = list(dict.fromkeys(chain.from_iterable(sample_rows)))
         shape, usage = self._choose_shape(table.name, all_columns), self.column_usage
         spellings = Spellings(sample_rows, Spelling(self.settings.decimal, self.settings.dates))
@@ -97,10 +99,8 @@ class Reader:
         usage.record_message_keys(sample_rows)
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
-        media_columns = [name for role in shape.media_roles for name in self._match_columns(shape, all_columns)[role]]
-        has_media = any(media_entries(row.get(name)) for row in sample_rows for name in media_columns)
-        folder = table.folder
-        of_table = {TABLE: table.name, FOLDER: folder, HAS_MEDIA: has_media}
+        has_media = media.kinds(self._match_columns(shape, all_columns)) if shape.media_roles else set()
+        of_table = {TABLE: table.name, FOLDER: media.folder, HAS_MEDIA: has_media}
         columns: tuple[str, ...] | None = None
         for record in chain(sample, table.records):
             if tuple(record.cells) != columns:
@@ -113,10 +113,9 @@ class Reader:
             usage.check_unused(record.cells, hints)
             example = None
             try:
-                cells = self._cells_by_role(shape, record, columns_by_role, spelling)
-                row = dict(record.cells)
-                for role in shape.media_roles:
-                    cells[role] = _read_media_columns(row, columns_by_role[role], MEDIA_ROLES[role], folder)
+                row = media.read(record.cells, columns_by_role) if shape.media_roles else dict(record.cells)
+                cells = self._cells_by_role(shape, record._replace(cells=row), columns_by_role, spelling)
+                cells |= {role: list(media_in(cells[role])) for role in shape.media_roles}
                 example = shape.parse(cells | {"*": row, SPELLING: spelling} | of_table)
             except ExcludedRow as reason:
                 self.excluded[str(reason)] += 1
@@ -162,7 +161,7 @@ class Reader:
             return {}
         hints = dict(shape.unused_column_hints)
         if not (shape.passes_media or shape.roles_are_columns):
-            hints[MEDIA_COLUMN] = NO_MEDIA
+            hints |= media_hints({role for other in self.shapes for role in other.media_roles})
         accounted = set(chain(*columns_by_role.values(), *(columns_named(n, columns) for n in self.settings.unused)))
         return {
             column: hint
@@ -176,6 +175,7 @@ class Reader:
         reserved = {normal_name(name) for role in shape.roles for name in self._user_columns.get(role, ())}
         columns = [name for name in columns if normal_name(name) not in map(normal_name, self.settings.unused)]
         free_columns = [name for name in columns if normal_name(name) not in reserved]
+        users_media = {normal_name(name) for role in shape.media_roles for name in self._user_columns.get(role, ())}
         columns_by_role: dict[str, list[str]] = {}
         for role, names in shape.roles.items():
             if role in self._user_columns:
@@ -183,6 +183,10 @@ class Reader:
             elif any(columns_by_role[other] for other in shape.superseded_by.get(role, ())):
                 matches = []
             elif shape.roles_are_columns:
+                matches = columns_named(role, columns)
+            elif role in shape.media_roles:
+                matches = self._media.find(role, free_columns, set(chain(*columns_by_role.values())))
+            elif role in shape.required and normal_name(role) in users_media:  # A template's field shows a picture.
                 matches = columns_named(role, columns)
             else:
                 suffix = r"s?(_?\d+)?" if shape.is_numbered(role) else ""
@@ -195,7 +199,7 @@ class Reader:
                     f"Pick one with data.columns.{role}=COLUMN."
                 )
             columns_by_role[role] = matches
-        return columns_by_role
+        return columns_by_role | segment_roles(columns_by_role, columns)
 
     def _choose_shape(self, table: str, columns: list[str]) -> Shape:
         """Prefer a shape that fits, then one whose roles the user named, then the one with the most roles filled."""
@@ -261,16 +265,6 @@ def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSetting
 
     store = Store(examples(), first.shape.example)
     return Examples(first.shape, store, reader.skipped + reader.excluded.total(), reader.column_usage)
-
-
-def _read_media_columns(row: dict[str, Any], names: list[str], kind: MediaKind, folder: Path) -> list[Media]:
-    """The media of these columns. They replace the cells in `row`, so that it holds no pixels and no relative path."""
-    found: list[Media] = []
-    for name in names:
-        if media := read_media_list(row[name], kind, name, folder):
-            row[name] = media if media_entries(row[name])[0] is not row[name] else media[0]
-            found += media
-    return found
 
 
 def _user_columns_by_role(shapes: Sequence[Shape], columns: Mapping[str, str | list[str]]) -> dict[str, list[str]]:

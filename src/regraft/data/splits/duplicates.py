@@ -8,12 +8,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.core.media import Media, media_of
+from regraft.core.media import media_in
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import looks_like_chat
 from regraft.data.store import text_hash
@@ -22,7 +23,7 @@ PROMPT_COLUMNS = ("prompt", "query", "question", "instruction", "messages", "tex
 ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)", re.IGNORECASE)
 # A text that is shared by more prompts than this is a label or a stock reply, and does not make rows duplicates.
 MAX_PROMPTS_PER_PHRASE, MAX_PROMPTS_PER_PASSAGE = 4, 32
-PASSAGE_CHARACTERS = 60
+PASSAGE_CHARACTERS, STOCK_SHARE = 60, 0.9
 PUNCTUATION = ".,;:!?\"'\u2018\u2019\u201c\u201d\u3002"
 
 Groups = NDArray[np.int64]  # For each row, a number that it shares with its duplicates.
@@ -38,15 +39,26 @@ def prompt_keys(row: Any) -> list[int]:
 
 
 def groupings(rows: Callable[[], Iterable[Any]]) -> Iterator[Groups]:
-    """Yield three groupings, from the strictest to the loosest: by any shared text, by prompt, and by exact copy."""
-    keys = [prompt_keys(row) for row in rows()]
-    links = [_linking_texts(row) for row in rows()]
+    """Yield groupings, from the strictest to the loosest.
+
+    They are by any shared text, picture or sound; by the last two and the prompt; by the prompt; and by exact copy.
+    """
+    keys, links, media = [], [], []
+    for row in rows():
+        keys.append(prompt_keys(row))
+        media.append(tuple({text_hash(item.digest) for item in media_in(row)}))
+        links.append(_linking_texts(row, has_media=bool(media[-1])))
     uses = {(row_keys[0], text) for row_keys, row_links in zip(keys, links, strict=True) for text, _ in row_links}
     prompt_counts = Counter(text for _, text in uses)
+    # A picture in nearly every row is a stock one, such as a worked example's. It links no rows.
+    stock = {key for key, count in Counter(chain(*media)).items() if count > STOCK_SHARE * len(media)}
+    with_media = [[*row_keys, *set(row_media) - stock] for row_keys, row_media in zip(keys, media, strict=True)]
     yield connected_components(
         [*row_keys, *(text for text, max_prompts in row_links if prompt_counts[text] <= max_prompts)]
-        for row_keys, row_links in zip(keys, links, strict=True)
+        for row_keys, row_links in zip(with_media, links, strict=True)
     )
+    if any(media):
+        yield connected_components(with_media)
     yield connected_components(keys)
     yield connected_components([_copy_key(row)] for row in rows())
 
@@ -83,17 +95,17 @@ def _prompt_and_answers(row: Any) -> tuple[str, list[str]]:
     return prompt, [text for text in map(_text, answers) if text]
 
 
-def _linking_texts(row: Any) -> list[tuple[int, int]]:
+def _linking_texts(row: Any, has_media: bool) -> list[tuple[int, int]]:
     """The hash of each text that may link this row to another, with the most prompts that may share it."""
     if not (isinstance(row, tuple) and row):
         return []
     _, texts = _prompt_and_answers(row)
     if looks_like_chat(row[0]):  # Prefixes of one conversation share its first user message.
         texts += [_text([message]) for message in row[0] if message["role"] == "user"][:1]
-        texts += _digests(row[0])  # So do the questions about one picture.
     # A prompt may be made of several columns, such as a question and the passage that it is about.
-    cells = [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
-    texts += [normalize_text(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
+    if not has_media:  # Beside a picture, a long text is a stock question.
+        cells = [cell for field in row if isinstance(field, Mapping) for cell in field.values()]
+        texts += [normalize_text(cell) for cell in cells if isinstance(cell, str) and len(cell) >= PASSAGE_CHARACTERS]
     return [
         (text_hash(text), MAX_PROMPTS_PER_PASSAGE if len(text) >= PASSAGE_CHARACTERS else MAX_PROMPTS_PER_PHRASE)
         for text in texts
@@ -120,16 +132,12 @@ def _copy_key(row: Any) -> int:
     return text_hash(" \0 ".join(content))
 
 
-def _digests(chat: list[dict[str, Any]]) -> list[str]:
-    return [media.digest for media in media_of(chat) if isinstance(media, Media)]
-
-
 def _text(value: Any) -> str:
     """Normalized text. A chat gives only its contents, so that it equals the same prompt given as a string."""
     if looks_like_chat(value):
         turns = [message for message in value if message.get("role") not in ("system", "developer")] or value
         texts = [str(message.get("content") or message.get("tool_calls") or message) for message in turns]
-        value = " ".join([*texts, *_digests(turns)])
+        value = " ".join([*texts, *(media.digest for media in media_in(value))])
     elif isinstance(value, list):
         value = " ".join(map(str, value))
     return normalize_text(value) if isinstance(value, str) else ""

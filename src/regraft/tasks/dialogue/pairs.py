@@ -48,7 +48,7 @@ def encode_preferences(
         return [pair for row in rows for pair in encode_or_refuse([row])]
 
     def records() -> Iterator[Any]:
-        for rows in chunks(enumerate(data)):
+        for rows in chunks(enumerate(data), 16 if data.rows.media_kinds else 1024):  # A row may hold a file's bytes.
             for index, (chosen, rejected) in encode_or_refuse(rows):
                 if chosen != rejected and chosen and rejected:
                     yield [list(map(as_record, side)) for side in (chosen, rejected)], data[index].margin, index

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from regraft.core.errors import DataError
+from regraft.core.media import NoMediaError
 from regraft.core.progress import log
 from regraft.inputs.targets import UnwritableError
 
@@ -19,6 +20,8 @@ class Refusals:
 
     def add(self, index: int, error: DataError) -> None:
         message = f"Row {index + 1}: {error}"
+        if isinstance(error, NoMediaError):
+            raise NoMediaError(message) from None
         if self._stops and isinstance(error, UnwritableError):
             self._unwritable.append((index, error.with_traceback(None)))
         elif self._stops:
