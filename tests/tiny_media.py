@@ -111,9 +111,7 @@ def save(folder, kind, seed=0):
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings)), **placeholder)
     torch.manual_seed(seed)
     network = transformers.AutoModelForMultimodalLM.from_config(config)
-    for weight in network.parameters():
-        if weight.ndim > 1 and (not weight.any() or weight.std() < 0.05):  # Or a picture would hardly matter.
-            torch.nn.init.normal_(weight, std=0.2)
+    enliven(network)
     network.save_pretrained(folder)
     named = {"image_token": "<image>", "video_token": "<video>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
     tokenizer = tiny.tokenizer("bos" if kind == "llava" else "bare", pad_token="<pad>")
@@ -129,6 +127,13 @@ def save(folder, kind, seed=0):
     for name, content in files.items():
         Path(folder, name).write_text(json.dumps(content))
     return str(folder)
+
+
+def enliven(network):
+    """Widen the weights that start small or at zero, or a picture would hardly matter."""
+    for weight in network.parameters():
+        if weight.ndim > 1 and (not weight.any() or weight.std() < 0.05):
+            torch.nn.init.normal_(weight, std=0.2)
 
 
 def in_transformers(folder):

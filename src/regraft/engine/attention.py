@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ AttentionInputs = tuple[Tensor, Tensor, Tensor, Tensor | None]  # Queries, keys,
 
 # Arguments that say nothing beyond what the mask's rule and the rotated keys already do.
 REDUNDANT_ARGUMENTS = {"position_ids", "cache_position"}
+REDUNDANT_ARGUMENTS |= {"logits_to_keep"}  # LLaVA-OneVision hands its head's argument down.
 
 
 class NotPackable(Exception):
@@ -152,6 +153,12 @@ class PackedMask:
     local: bool  # The rule has a window or chunks.
     custom: bool  # The model added a rule of its own to transformers' standard ones.
     step_bias: Tensor | None = None  # Cached by the sampler, for the one token that each row decodes.
+    ndim: ClassVar[int] = 4
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """transformers reads this and `ndim` of a finished mask, where a model hands one to its language model."""
+        return 1, 1, self.row.longest, self.row.longest
 
     def __getitem__(self, index: tuple[Any, ...]) -> "PackedMask":
         """Models with shared KV layers slice their masks to the queries that they keep, which for us is all."""
@@ -203,8 +210,10 @@ def row_carried_by(mask: Tensor | None) -> Any:
 
 
 def packed_mask(
-    *, mask_function: Callable[..., Tensor], attention_mask: Tensor | None = None, **kwargs: Any
+    *, mask_function: Callable[..., Tensor], attention_mask: Tensor | PackedMask | None = None, **kwargs: Any
 ) -> PackedMask:
+    if isinstance(attention_mask, PackedMask):
+        return attention_mask
     if (row := row_carried_by(attention_mask)) is None:
         raise NotPackable("the model rebuilds its attention mask")
     return PackedMask(row, mask_function, kwargs.get("local_size") is not None, kwargs.get("use_vmap", False))

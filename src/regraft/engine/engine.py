@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.errors import DataError, ModelError, RegraftError, SettingsError, summarize
-from regraft.core.media import media_runs
+from regraft.core.media import has_media, media_runs
 from regraft.core.tokens import Tokens
 from regraft.engine import probe
 from regraft.engine.budgets import Budgets, SequenceCost, TokenCosts, budgets_within, token_costs
@@ -26,7 +26,7 @@ from regraft.engine.layout import Indices, distinct_tokens, group_by_branch, gro
 from regraft.engine.media.trial import check_media
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
-from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.passes import ForwardCall, Trunk, text_part
 from regraft.engine.replay import run_with_replay
 
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048  # The overhead of one more padded call, in tokens.
@@ -66,10 +66,14 @@ class Engine:
         max_tokens: int | None = None,
         world: World | None = None,
         check_gradients: bool = True,
+        generates: bool = False,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
         self.trunk = (EncoderDecoderTrunk if isinstance(network, EncoderDecoder) else Trunk)(network, autocast)
         self.world = world or World(self.trunk.device)
+        self.is_prefix_lm = probe.is_prefix_lm(self.trunk)
+        if self.is_prefix_lm and generates:  # With no token types, SDPA would take a whole text for the prefix.
+            _set_causal(text_part(network), True)
         self.decoder = self.causal = probe.is_causal(self.trunk)  # A decoder made bidirectional is not causal.
         if bidirectional and self.decoder:
             self._make_bidirectional()
@@ -209,7 +213,7 @@ class Engine:
         if towers := self.trunk.towers:
             for _, token in (run for sequence in sequences for run in media_runs(sequence.ids)):
                 if token.media.kind not in towers.checked_kinds:
-                    check_media(self.trunk, towers, token, self.verdict, self.causal)
+                    check_media(self.trunk, towers, token, self.verdict)
                     towers.checked_kinds.add(token.media.kind)
 
     def prepare_media(self, sequences: Sequence[Tokens]) -> None:
@@ -330,16 +334,16 @@ class Engine:
 
     def _call_key(self, sequence: Tokens) -> tuple[int, ...]:
         """A key that sequences must share to be in one forward call."""
+        # Token types change a model's masks. For a text that is attended both ways, no type gives its own mask.
+        has_token_types = not self.causal and has_media(sequence.ids)
         if not self.verdict.pads:
-            return sequence.source_length, len(sequence)
-        return tuple(len(sequence) > length for length in self.trunk.rotary_switches)
+            return has_token_types, sequence.source_length, len(sequence)
+        return has_token_types, *(len(sequence) > length for length in self.trunk.rotary_switches)
 
     def _make_bidirectional(self) -> None:
         network = self.trunk.network
         network.config.is_causal = self.trunk.config.is_causal = False
-        for module in network.modules():
-            if hasattr(module, "is_causal"):
-                module.is_causal = False
+        _set_causal(text_part(network), False)
         self.causal = probe.is_causal(self.trunk)
         if self.causal:
             model_type = self.trunk.config.model_type
@@ -356,6 +360,12 @@ class Engine:
     @cached_property
     def _can_stop_early(self) -> bool:
         return not self.world.fsdp and probe.can_stop_early(self.trunk)  # FSDP needs each forward pass to finish.
+
+
+def _set_causal(network: Any, is_causal: bool) -> None:
+    for module in network.modules():
+        if hasattr(module, "is_causal"):
+            module.is_causal = is_causal
 
 
 def _padded_lengths(sequences: Sequence[Tokens]) -> tuple[int, int]:

@@ -80,7 +80,8 @@ class Trunk:
 
     @property
     def attention(self) -> Any:
-        return self.network.config._attn_implementation
+        """The text model's. PaliGemma 2's and Granite Speech's differ from that of the whole."""
+        return text_part(self.network).config._attn_implementation
 
     @property
     def device(self) -> torch.device:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from regraft.core.errors import summarize
 from regraft.core.tokens import Tokens
 from regraft.engine import attention
-from regraft.engine.passes import ForwardCall, Trunk
+from regraft.engine.passes import ForwardCall, Trunk, text_part
 from regraft.engine.recurrent.forks import call_overhead
 from regraft.engine.recurrent.layers import pack_recurrent_layers
 from regraft.engine.unpadding import find_tokenwise_layers
@@ -41,18 +41,30 @@ class _Refusal(Exception):
 
 
 @torch.no_grad()
-def is_causal(trunk: Trunk) -> bool:
+def is_causal(trunk: Trunk, token_type: int | None = None) -> bool:
     """Whether a token's state is untouched by the tokens after it."""
     first, second, _ = trunk.trial_sequences()
     changed = first.with_ids(first.ids[:2] + (second.ids * 2)[: len(first) - 2])
-    before, after = (trunk.run(trunk.padded([sequence]))[:2] for sequence in (first, changed))
+    calls = [trunk.padded([sequence]) for sequence in (first, changed)]
+    if token_type is not None:
+        for call in calls:
+            call.arguments["token_type_ids"] = torch.full_like(call.arguments["input_ids"], token_type)
+    before, after = (trunk.run(call)[:2] for call in calls)
     return _relative_error([before], [after]) <= _tolerance(trunk)
+
+
+def is_prefix_lm(trunk: Trunk) -> bool:
+    """Whether, as in PaliGemma, the tokens of type 0 attend both ways, and those of type 1 causally."""
+    if text_part(trunk.network) is trunk.network or "token_type_ids" not in trunk.argument_names:
+        return False
+    return not is_causal(trunk, token_type=0) and is_causal(trunk, token_type=1)
 
 
 @torch.no_grad()
 def is_random(trunk: Trunk) -> bool:
     """Whether training mode adds noise, so that equal tokens must not share one computation."""
-    if any(isinstance(module, nn.Dropout) and module.p for module in trunk.network.modules()):
+    # A tower's does not count, since all of a call's sequences share a picture's features anyway.
+    if any(isinstance(module, nn.Dropout) and module.p for module in text_part(trunk.network).modules()):
         return True
     call = _make_call(trunk, trunk.trial_sequences())
     return not torch.equal(trunk.run(call), trunk.run(call))

@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from importlib import resources
 from itertools import chain
 from typing import Any
 
-from regraft.core.errors import DataError, summarize
-from regraft.core.media import MARK, MEDIA, NOUNS, Media, MediaKind, media_of, no_media_error
+from regraft.core.errors import DataError, ModelError, summarize
+from regraft.core.media import MARK, MEDIA, NOUNS, Media, MediaKind, MediaToken, media_of, no_media_error
 from regraft.core.progress import log
 from regraft.core.tokens import Chat
 from regraft.data.chats import TEMPLATE_INPUTS, WEIGHT_KEYS, arguments_of, roles_of, template_inputs_of
@@ -67,8 +68,8 @@ class ChatTemplate:
         # Each flag is tried if the default fails, and stays on only if the template then works.
         self._content_as_list = self._arguments_as_json = False
         # Templates of vision-language models write a content only if it is a list of parts.
-        self._content_as_list = DUMMY_QUESTION["content"] not in self.try_render([DUMMY_QUESTION])
-        self._content_as_list &= DUMMY_QUESTION["content"] in self.try_render([DUMMY_QUESTION])
+        written_as_text, self._content_as_list = self._count_written(), True
+        self._content_as_list = self._count_written() > written_as_text
         # Most templates want a call's arguments as a dict. Others fail on a dict, or write its Python repr.
         tool_chat = [DUMMY_QUESTION, DUMMY_CALL_TURN, DUMMY_RESULT]
         text = self.try_render(tool_chat)
@@ -79,6 +80,8 @@ class ChatTemplate:
         self.turn_delimiters = pattern_of([*(t for t in written if not THOUGHT_TAG.fullmatch(t)), *media_tokens])
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        if self._has_prefix(chat):
+            return "".join(self._prefix_and_answer(chat))
         inputs = template_inputs_of(chat)
         if reserved := inputs.keys() & self._reserved:
             raise DataError(f"chat_template_kwargs cannot hold {min(reserved)!r}.")
@@ -103,6 +106,8 @@ class ChatTemplate:
         """Tokenize a text that was rendered from `chat`, with the chat's pictures and sounds in their places."""
         if not (media := media_of(chat)):
             return self.tokens.encode(text)
+        if self._has_prefix(chat):
+            return self._encode_prefix(text, chat)
         processor, runs = self._processor_for(media[0].kind), dict[int, Iterator[Ids]]()
         for kind in dict.fromkeys(item.kind for item in media):
             token, items = processor.template_token(kind), [item for item in media if item.kind == kind]
@@ -110,9 +115,16 @@ class ChatTemplate:
             if len(rest) != len(items):
                 problem = f"writes {len(rest)} of the {len(items)} {NOUNS[kind]}s in a chat of {roles_of(chat)}"
                 raise DataError(f"The chat template {problem}. {TEMPLATE_HINT}")
+            processor.check_several(items)
+            # The placeholder stands for each while the text is tokenized, since `token` may be several tokens.
+            placeholder = self.tokenizer.convert_ids_to_tokens(processor.placeholder_ids[kind])
+            if placeholder not in self.tokens.ids:
+                raise ModelError(f"The tokenizer of {processor.name} lacks its model's token for a {NOUNS[kind]}.")
             pieces = zip(map(processor.expansion, items), rest, strict=True)
-            text = first + "".join(e.text_before + token + e.text_after + following for e, following in pieces)
-            runs[self.tokenizer.convert_tokens_to_ids(token)] = iter([processor.token(item).run for item in items])
+            text = first + "".join(e.text_before + placeholder + e.text_after + following for e, following in pieces)
+            if text.count(placeholder) != len(items):
+                raise DataError(f"The chat template writes {placeholder} where there is no {NOUNS[kind]}.")
+            runs[processor.placeholder_ids[kind]] = iter([processor.token(item).run for item in items])
         return tuple(chain.from_iterable(next(runs[i]) if i in runs else (i,) for i in self.tokens.encode(text)))
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
@@ -156,6 +168,11 @@ class ChatTemplate:
             raise DataError(f"The chat template leaves out {lost[0]}, in a chat of {roles_of(chat)}. {TEMPLATE_HINT}")
         self._checked_outlines = self._checked_outlines | {outline} if len(self._checked_outlines) < 4096 else {outline}
 
+    def _count_written(self) -> int:
+        """How many of a question and a reply the template writes. A transcriber's may write no question."""
+        chats = [DUMMY_QUESTION], [DUMMY_QUESTION, DUMMY_REPLY]
+        return sum(chat[-1]["content"] in self.try_render(chat) for chat in chats)
+
     def _prepare_message(self, message: dict[str, Any]) -> dict[str, Any]:
         """The message in the form that this template wants, with control tokens escaped."""
         message = {key: value for key, value in message.items() if key != TEMPLATE_INPUTS and key not in WEIGHT_KEYS}
@@ -191,6 +208,33 @@ class ChatTemplate:
             return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
         text = "".join(part if isinstance(part, str) else tokens[part.kind] for part in parts)
         return [{"type": "text", "text": text}] if self._content_as_list else text
+
+    def _has_prefix(self, chat: Chat) -> bool:
+        """Whether the chat is a picture's prompt to a model such as PaliGemma, which no template writes."""
+        return bool(self.processor and self.processor.is_prefix_lm and media_of(chat))
+
+    def _prefix_and_answer(self, chat: Chat) -> tuple[str, str]:
+        """The text between the picture and the answer, and any answer."""
+        picture, *others = media_of(chat)
+        processor, roles = self._processor_for(picture.kind), [message["role"] for message in chat]
+        if others or MEDIA not in chat[0] or roles not in (["user"], ["user", "assistant"]):
+            raise DataError(
+                f"{processor.name} takes one picture with one prompt, and writes one answer. This is a chat of "
+                f"{roles_of(chat)}, with {1 + len(others)} in all."
+            )
+        prompt, *answer = escape(list(map(text_of, chat)), self.tokens.pattern)
+        return prompt + processor.expansion(picture).text_after, "".join(answer)
+
+    def _encode_prefix(self, text: str, chat: Chat) -> Ids:
+        """The whole prompt is one run, so no other prompt shares the picture's states, and no cut goes through it."""
+        [picture], (prefix, _) = media_of(chat), self._prefix_and_answer(chat)
+        ids = self._processor_for(picture.kind).expansion(picture).ids + self._processor_tokens.encode(prefix)
+        return MediaToken(picture, ids).run + self._processor_tokens.encode(text.removeprefix(prefix))
+
+    @cached_property
+    def _processor_tokens(self) -> ControlTokens:
+        """PaliGemma's tokens for boxes and masks are whole only in its processor's tokenizer."""
+        return ControlTokens(self._processor_for("image").processor.tokenizer, "\n".join(self.tokens.ids))
 
     def _processor_for(self, kind: MediaKind) -> MediaProcessor:
         if self.processor is None:

@@ -45,7 +45,11 @@ class DialogueEncoder:
     @cached_property
     def template(self) -> ChatTemplate:
         if not self.tokenizer.chat_template:
-            log.warning("The tokenizer has no chat template, so chats are written as 'User: ...' and 'Assistant: ...'.")
+            is_prefix_lm = self.encoder.processor and self.encoder.processor.is_prefix_lm
+            chats = "chats with no picture" if is_prefix_lm else "chats"
+            log.warning(
+                "The tokenizer has no chat template, so %s are written as 'User: ...' and 'Assistant: ...'.", chats
+            )
             self.tokenizer.chat_template = plain_template(self.tokenizer)
         return ChatTemplate(self.tokenizer, self._options, self.encoder.processor)
 

@@ -1,7 +1,9 @@
 """Prepares pictures and sounds with the checkpoint's own processor: their tokens, and a tower's inputs."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -9,13 +11,15 @@ import numpy as np
 from PIL import Image
 
 from regraft.core.errors import DataError, ModelError, summarize
-from regraft.core.media import KINDS, NOUNS, Media, MediaKind, MediaToken, no_media_error
+from regraft.core.media import KINDS, MARK, NOUNS, Media, MediaKind, MediaToken, no_media_error
 from regraft.data.media.audio import open_audio, resampled_length
 from regraft.data.media.images import open_image
 from regraft.inputs.tokenizer import Ids
 
 SHORTEST_WINDOW = 5  # In seconds. No processor cuts a sound that is shorter.
 MAX_ASPECT_RATIO = 200  # Many processors scale up the shorter side, which for a thin line would take gigabytes.
+# Matches the config's keys for the tokens of media and their markers, and the spellings of such special tokens.
+MEDIA_WORD = re.compile(r"(?<![a-z])(image|img|audio|sound|video|vision|tile|[be]o[ia]|row_\d+_col)(?![a-z])", re.I)
 
 
 class Expansion(NamedTuple):
@@ -26,22 +30,29 @@ class Expansion(NamedTuple):
     text_after: str
 
 
-def reserved_ids(config: Any) -> set[int]:
-    """The ids that stand for media, or open them. A reply never has one, since a model would then look for media."""
-    names = ("image", "audio", "video", "boi", "boa", "vision_start", "image_start")
-    return {token_id for name in names if isinstance(token_id := getattr(config, f"{name}_token_id", None), int)}
+def reserved_ids(config: Any, tokenizer: Any) -> set[int]:
+    """The ids that stand for media, or mark their parts. A reply never has one, since it would announce media."""
+    keys = (key for key in config.to_dict() if key.endswith(("_token_id", "_token_index")) and MEDIA_WORD.search(key))
+    ids = {token_id for key in keys if isinstance(token_id := getattr(config, key), int) and token_id >= 0}
+    # Only its processor knows Idefics' markers, and text alone must not need that.
+    added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
+    return ids | {token_id for token_id, token in added.items() if token.special and MEDIA_WORD.search(token.content)}
 
 
 class MediaProcessor:
     """The processor is loaded at its first use, so text alone needs none."""
 
-    def __init__(self, name: str, config: Any, load: Callable[[], Any], chat_template: str | None) -> None:
+    def __init__(
+        self, name: str, config: Any, load: Callable[[], Any], chat_template: str | None, tokenizer: Any = None
+    ) -> None:
         """`chat_template` is for chats with media, where the processor has another than the tokenizer."""
         self.name, self._load, self.chat_template = name, load, chat_template
         self.placeholder_ids = {
             kind: i for kind in KINDS if (i := getattr(config, f"{kind}_token_id", None)) is not None
         }
-        self.reserved_ids = reserved_ids(config)
+        self.reserved_ids = reserved_ids(config, tokenizer) | {*self.placeholder_ids.values()}
+        self.is_prefix_lm = False  # Whether the model attends both ways over a prompt. The engine's probe tells.
+        self._kinds_in_company: set[MediaKind] = set()  # Those that have passed `check_several`.
         # It follows from the size alone, so most media need not be decoded until a tower reads them.
         self._expand_shape = lru_cache(1 << 14)(self._expand)
 
@@ -56,10 +67,11 @@ class MediaProcessor:
     def identity(self) -> str:
         """All that decides a tower's inputs, besides the media."""
         parts = [type(getattr(self.processor, name)).__name__ for name in self.processor.get_attributes()]
-        return json.dumps([parts, self.processor.to_dict()], sort_keys=True, default=lambda part: type(part).__name__)
+        facts = [parts, self.processor.to_dict(), self._with_markers]
+        return json.dumps(facts, sort_keys=True, default=lambda part: type(part).__name__)
 
     def template_token(self, kind: MediaKind) -> str:
-        """The one token that a chat template writes for a picture, or for a sound."""
+        """What a chat template writes for a picture, or for a sound. It need not be a token of the vocabulary."""
         if kind not in self.placeholder_ids:
             raise no_media_error(self.name, kind)
         if not (token := getattr(self.processor, f"{kind}_token", None)):
@@ -78,7 +90,38 @@ class MediaProcessor:
     def model_inputs(self, media: Media) -> dict[str, Any]:
         """The tensors of the model's own forward, for a short text around one picture or sound."""
         content = open_image(media) if media.kind == "image" else open_audio(media, self._sample_rate)
-        return self._process(media.kind, content, f"Here is one: {self.template_token(media.kind)} What is it?")
+        written = self._with_markers.get(media.kind) or self.template_token(media.kind)
+        return self._process(media.kind, [content], f"Here is one: {written} What is it?")
+
+    def check_several(self, media: Sequence[Media]) -> None:
+        """Refuse a chat's several pictures, or sounds, unless the processor prepares each as it does a lone one."""
+        kind = media[0].kind
+        if len(media) < 2 or kind in self._kinds_in_company:
+            return
+        lone, blank = self.expansion(media[0]).ids, _blank(kind, self._size_of(media[0]))
+        ids = []
+        with suppress(DataError):
+            ids = self._process(kind, [blank, blank], self.template_token(kind) * 2)["input_ids"][0].tolist()
+        is_each_as_lone = sum(tuple(ids[start : start + len(lone)]) == lone for start in range(len(ids))) >= 2
+        if not is_each_as_lone or ids.count(self.placeholder_ids[kind]) != 2 * lone.count(self.placeholder_ids[kind]):
+            raise DataError(
+                f"A chat has {len(media)} {NOUNS[kind]}s, and {self.name} can be given only one: its processor "
+                "refuses several, or prepares them in another way."
+            )
+        self._kinds_in_company.add(kind)
+
+    @cached_property
+    def _with_markers(self) -> dict[MediaKind, str]:
+        """What the checkpoint's template writes amid a text. Qwen-Omni gives M-RoPE positions only after a marker."""
+        written: dict[MediaKind, str] = {}
+        for kind in self.placeholder_ids:
+            text = {"type": "text", "text": MARK}
+            chat, template = [{"role": "user", "content": [text, {"type": kind}, text]}], self.processor.chat_template
+            with suppress(Exception):  # A template can raise any exception.
+                rendered = self.processor.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+                if (between := rendered.split(MARK)[1]).count(self.template_token(kind)) == 1:
+                    written[kind] = between
+        return written
 
     @property
     def _sample_rate(self) -> int:
@@ -93,8 +136,8 @@ class MediaProcessor:
 
     def _expand(self, kind: MediaKind, size: tuple[int, ...]) -> Expansion:
         token, tokenizer = self.template_token(kind), self.processor.tokenizer
-        blank = Image.new("RGB", (size[0], size[1])) if kind == "image" else np.zeros(size, np.float32)
-        inputs = self._process(kind, blank, token)
+        blank = _blank(kind, size)
+        inputs = self._process(kind, [blank], token)
         if isinstance(blank, np.ndarray) and len(blank) > SHORTEST_WINDOW * self._sample_rate:
             self._check_hears_end(blank, inputs)
         ids = inputs["input_ids"][0].tolist()
@@ -109,15 +152,19 @@ class MediaProcessor:
         """Processors cut a long sound without a word. Then noise at its end changes nothing that the model gets."""
         noisy, rate = silence.copy(), self._sample_rate
         noisy[-rate // 10 :] = np.sin(np.arange(-rate // 10, 0))
-        changed = self._process("audio", noisy, self.template_token("audio"))
+        changed = self._process("audio", [noisy], self.template_token("audio"))
         if all(np.array_equal(inputs[name], changed[name]) for name in inputs):
             raise DataError(
                 f"The model would hear only the start of these {len(noisy) / rate:.0f} seconds. Split them."
             )
 
-    def _process(self, kind: MediaKind, content: Any, text: str) -> dict[str, Any]:
-        media = {"images": [content]} if kind == "image" else {"audio": [content], "sampling_rate": self._sample_rate}
+    def _process(self, kind: MediaKind, contents: list[Any], text: str) -> dict[str, Any]:
+        media = {"images": [contents]} if kind == "image" else {"audio": contents, "sampling_rate": self._sample_rate}
         try:
             return dict(self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt"))
         except Exception as error:  # Each processor has its own limits, and its own errors.
             raise DataError(f"The model's processor refuses this {NOUNS[kind]}: {summarize(error)}") from error
+
+
+def _blank(kind: MediaKind, size: tuple[int, ...]) -> Any:
+    return Image.new("RGB", (size[0], size[1])) if kind == "image" else np.zeros(size, np.float32)

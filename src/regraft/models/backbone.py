@@ -72,6 +72,7 @@ class Backbone(nn.Module):
 
     def _load(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         self.source, self.placement, self.auto = source, placement, spec.auto
+        self.generates = spec.kind == "policy"
         self.precision = placement.precision or default_precision(placement.device)
         check_cache_complete(source, spec.kind, not settings.tokenizer)
         self.tokenizer, self.tokenizer_source = find_tokenizer(source, settings)
@@ -312,6 +313,7 @@ class Backbone(nn.Module):
                 max_tokens=self.placement.max_tokens,
                 world=self.placement.world,
                 check_gradients=self.placement.training or self.placement.inspecting,
+                generates=self.generates,
             )
         except (RegraftError, torch.OutOfMemoryError):
             raise
@@ -323,8 +325,10 @@ class Backbone(nn.Module):
                 f"({type(error).__name__}: {summarize(error)})."
             ) from error
         if self.processor:
-            trunk = engine.trunk
-            trunk.towers = Towers(trunk.network, text_part(trunk.network), self.processor, trunk.autocast)
+            trunk, self.processor.is_prefix_lm = engine.trunk, engine.is_prefix_lm
+            language_model = text_part(trunk.network)
+            whole = self.network if language_model is trunk.network else trunk.network  # Llama 4's trunk has no tower.
+            trunk.towers = Towers(whole, language_model, self.processor, trunk.autocast, engine.causal)
         if self.precision == "int8":  # After the probe, whose tolerances are for exact matmuls.
             use_int8(engine.trunk)
         return engine

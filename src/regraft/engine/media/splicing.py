@@ -26,6 +26,7 @@ class MediaLayout:
     # The numbers of the tokens in each row that the model's masking rule looks up. By default, `input_ids`' rows.
     mask_rows: Sequence[Indices] | None = None
     computed: Indices | None = None  # The numbers of the tokens in `input_ids`. By default they count from 0.
+    features: dict[MediaToken, Features] | None = None  # By default the towers give them.
     # Set by a run: for each sequence, how far M-RoPE puts the position of its next token from its length.
     position_shifts: list[int] = field(default_factory=list)
 
@@ -45,7 +46,7 @@ def splicing(towers: Towers | None, layout: MediaLayout, arguments: dict[str, An
         if towers is None or token.media.kind not in towers.processor.placeholder_ids:
             raise no_media_error("Another model of this run", token.media.kind)
     assert towers is not None
-    features = dict(zip(tokens, towers.features(tokens), strict=True))
+    features = layout.features or dict(zip(tokens, towers.features(tokens), strict=True))
     shape, device = arguments["input_ids"].shape, arguments["input_ids"].device
     computed = np.arange(shape.numel()) if layout.computed is None else layout.computed
     size = 1 + max(computed.max(), *(path.max() for path in layout.paths))
@@ -71,7 +72,10 @@ def splicing(towers: Towers | None, layout: MediaLayout, arguments: dict[str, An
     }
     for name in TOKEN_TYPES:
         if types := {token: features[token][name].cpu().numpy() for token in tokens if name in features[token]}:
-            arguments[name] = to_device(_mask_table(by_token(types, 0), layout, computed.reshape(shape)), device)
+            # A prefix language model's prompt is a run, of type 0. What follows it must be causal, of type 1.
+            is_prefix_lm = towers.processor.is_prefix_lm
+            table = by_token(dict.fromkeys(types, 0), int(towers.causal)) if is_prefix_lm else by_token(types, 0)
+            arguments[name] = to_device(_mask_table(table, layout, computed.reshape(shape)), device)
     layout.position_shifts = [0] * len(runs)
     if axes := max(len(token_features.get("positions", ())) for token_features in features.values()):
         positions = [
@@ -85,8 +89,10 @@ def splicing(towers: Towers | None, layout: MediaLayout, arguments: dict[str, An
     cells = to_device(np.flatnonzero(row_at >= 0), device)
     embeddings = to_device(embeddings, device).index_select(0, to_device(row_at[row_at >= 0], device))
 
-    def splice(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        text = kwargs["inputs_embeds"]
+    def splice(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        text = kwargs.get("inputs_embeds")
+        if text is None:  # The engine runs Llama 4's language model alone.
+            text = module.get_input_embeddings()(kwargs.pop("input_ids"))
         first, *later = embeddings.to(text.dtype).unbind(1)
         kwargs["inputs_embeds"] = text.flatten(0, 1).index_copy(0, cells, first).view_as(text)
         if later:  # Qwen3-VL's DeepStack.

@@ -4,18 +4,19 @@ A tower is whatever the model's own forward does before it calls its language mo
 language model's inputs at the placeholders. So no code of ours knows a tower's layers, or how its tiles are merged.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from regraft.core.errors import ModelError
+from regraft.core.errors import DataError, ModelError, summarize
 from regraft.core.media import NOUNS, Media, MediaKind, MediaToken
 from regraft.engine.attention import mask_carrying
 from regraft.engine.media.feature_cache import Features, cached_features, weights_hash
@@ -28,11 +29,19 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # By these a model finds 
 class Processor(Protocol):
     name: str
     placeholder_ids: dict[MediaKind, int]
+    is_prefix_lm: bool
 
     @property
     def identity(self) -> str: ...
 
+    def token(self, media: Media) -> MediaToken: ...
+
     def model_inputs(self, media: Media) -> dict[str, Any]: ...
+
+
+class LanguageModelCall(NamedTuple):
+    arguments: dict[str, Any]
+    states: Tensor  # [rows, tokens, width]
 
 
 class SharedSet(set[Any]):
@@ -47,50 +56,92 @@ class Towers:
 
     - `embeddings`: [placeholders, 1, width], with more than 1 in a model that adds them to several layers;
     - `positions`: [axes, n], counted from its start, in a model with M-RoPE;
-    - any of TOKEN_TYPES that the processor gives: [n].
+    - any of TOKEN_TYPES that the processor gives and the model takes: [n].
     """
 
     def __init__(
-        self, network: Any, language_model: nn.Module, processor: Processor, autocast: torch.dtype | None
+        self, network: Any, language_model: nn.Module, processor: Processor, autocast: torch.dtype | None, causal: bool
     ) -> None:
         self.network, self.language_model, self.processor, self.autocast = network, language_model, processor, autocast
+        self.causal = causal
         self.in_training = False  # Then media that came as bytes are cached on disk too, as files always are.
         self.may_be_trained = False  # Until then, `requires_grad` is only torch's default.
         self.checked_kinds = SharedSet()  # Those that have passed `check_media`.
+        self._added_kinds = SharedSet()  # Those whose features are added to the placeholder's embedding, as Molmo's.
         self._identity: tuple[list[Any], str] = [], ""
 
     @property
     def modules(self) -> list[Any]:
-        others = {self.network, *self.language_model.modules()}
+        others = {self.network, *self._text_model.modules()}
         return [module for module in self.network.modules() if module not in others]
 
     @property
     def weights(self) -> list[nn.Parameter]:
-        in_language_model = set(self.language_model.parameters())
-        return [weight for weight in self.network.parameters() if weight not in in_language_model]
+        """All that the features depend on."""
+        others = set(self._text_model.parameters())
+        if self._added_kinds:
+            others.difference_update(self.network.get_input_embeddings().parameters())
+        return [weight for weight in self.network.parameters() if weight not in others]
 
     @property
     def are_trained(self) -> bool:
         return self.may_be_trained and any(weight.requires_grad for weight in self.weights)
 
     def features(self, tokens: list[MediaToken]) -> list[Features]:
-        if not self.are_trained:
+        tokens = list(map(self.without_prompt, tokens))
+        distinct = list(dict.fromkeys(tokens))
+        if self.are_trained:
+            # A tower's activations far outweigh its few tokens', so all but the last are replayed in the backward pass.
+            replayed = distinct[:-1] if torch.is_grad_enabled() else []
+            features = [*map(self._run_with_replay, replayed), *map(self._run, distinct[len(replayed) :])]
+        else:
             identity = self._frozen_identity()
-            return [self._cached(identity, token, partial(self._run_frozen, token)) for token in tokens]
-        # A tower's activations far outweigh its few tokens', so all but the last are replayed in the backward pass.
-        replayed = tokens[:-1] if torch.is_grad_enabled() else []
-        return [*map(self._run_with_replay, replayed), *map(self._run, tokens[len(replayed) :])]
+            features = [self._cached(identity, token, partial(self._run_frozen, token)) for token in distinct]
+        return list(map(dict(zip(distinct, features, strict=True)).__getitem__, tokens))
 
-    def run_whole_model(self, token: MediaToken) -> tuple[list[int], Tensor]:
-        """The ids of a short text with this media, and their states from the model's own forward."""
-        inputs, calls = self._inputs(token), list[dict[str, Any]]()
-        hook = self.language_model.register_forward_pre_hook(lambda *call: calls.append(call[2]), with_kwargs=True)
-        with hook, self._autocasting():
-            states = self.network(**inputs, use_cache=False).last_hidden_state[0]
-        features = self._take_features(token, inputs, calls[0] if calls else {})
+    def without_prompt(self, token: MediaToken) -> MediaToken:
+        """In a prefix language model a token stands for a whole prompt, of which the tower reads only the picture."""
+        return self.processor.token(token.media) if self.processor.is_prefix_lm else token
+
+    def run_whole_model(self, token: MediaToken) -> tuple[list[int], Features, LanguageModelCall]:
+        """The model's own forward on a short text with this media: its ids, the features, and where those went."""
+        inputs, kind = self._inputs(token), token.media.kind
+        is_placeholder = (inputs["input_ids"] == self.processor.placeholder_ids[kind])[..., None]
+
+        def spoil_placeholders(module: nn.Module, args: object, embeddings: Tensor) -> Tensor:
+            is_of_ids = embeddings.shape[:-1] == is_placeholder.shape[:-1]
+            return embeddings.masked_fill(is_placeholder, torch.nan) if is_of_ids else embeddings
+
+        def run() -> tuple[Features, LanguageModelCall]:
+            with self._autocasting():
+                call = self.watch_language_model(lambda: self.network(**inputs, use_cache=False))
+            return self._take_features(token, inputs, call.arguments), call
+
+        with self.network.get_input_embeddings().register_forward_hook(spoil_placeholders):
+            features, call = run()
+        if not call.states.isfinite().all():
+            features, call = run()
+            if call.states.isfinite().all():
+                self._added_kinds.add(kind)
         if not self.are_trained:
             self._cached(self._frozen_identity(), token, lambda: features)
-        return inputs["input_ids"][0].tolist(), states.float()
+        return inputs["input_ids"][0].tolist(), features, call
+
+    def watch_language_model(self, forward: Callable[[], Any]) -> LanguageModelCall:
+        """Run `forward`, and return its first call of the language model."""
+        calls: list[LanguageModelCall] = []
+
+        def note(module: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> None:
+            calls.append(LanguageModelCall(kwargs, output[0].float()))
+
+        with self.language_model.register_forward_hook(note, with_kwargs=True):
+            forward()
+        return calls[0]
+
+    @property
+    def _text_model(self) -> Any:
+        """The language model, with its output layer if that lies within `network`."""
+        return getattr(self.network, "language_model", self.language_model)
 
     def _cached(self, identity: str, token: MediaToken, compute: Callable[[], Features]) -> Features:
         on_disk = self.in_training or isinstance(token.media.source, Path)
@@ -114,8 +165,13 @@ class Towers:
         inputs = self._inputs(token)
         # Gemma makes its language model's masks before it calls that. On the packed path they need some row.
         inputs["attention_mask"] = mask_carrying(self.network, inputs["input_ids"].shape[1])
-        with self._autocasting():  # Not through `__call__`: FSDP's hooks on that expect the pass to finish.
-            arguments = capture_call(self.language_model, lambda: self.network.forward(**inputs, use_cache=False))
+        try:
+            with self._autocasting():  # Not through `__call__`: FSDP's hooks on that expect the pass to finish.
+                arguments = capture_call(self.language_model, lambda: self.network.forward(**inputs, use_cache=False))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:  # A clip may be shorter than a kernel, for one.
+            raise DataError(f"{token.media}: the tower of {self.processor.name} fails: {summarize(error)}") from error
         return self._take_features(token, inputs, arguments.kwargs if arguments else {})
 
     def _inputs(self, token: MediaToken) -> dict[str, Any]:
@@ -129,25 +185,26 @@ class Towers:
     def _take_features(self, token: MediaToken, inputs: Mapping[str, Any], arguments: Mapping[str, Any]) -> Features:
         """`inputs` are the whole model's, and `arguments` are what it gave its language model."""
         ids, name = inputs["input_ids"][0].tolist(), self.processor.name
-        start = find_run(ids, token)
-        if start is None:
-            problem = f"{name} gives {token.media} other tokens than the model that is trained does"
-            raise ModelError(f"{problem}. A teacher, a reference or a critic needs the same processor.")
-        embeddings, run = arguments.get("inputs_embeds"), slice(start, start + len(token.ids))
-        if embeddings is None or embeddings.shape[1] != len(ids):
+        if (embeddings := arguments.get("inputs_embeds")) is None or embeddings.shape[1] != len(ids):
             raise ModelError(
-                f"{name} does not put a {NOUNS[token.media.kind]} in place of tokens, which regraft needs."
+                f"regraft needs a {NOUNS[token.media.kind]} to take the place of tokens, and {name} reads it in "
+                "another way, such as by cross-attention. It can still be used on text."
             )
-        is_placeholder = inputs["input_ids"][0] == self.processor.placeholder_ids[token.media.kind]
+        start, placeholder = find_run(ids, token), self.processor.placeholder_ids[token.media.kind]
+        if start is None or ids.count(placeholder) != token.ids.count(placeholder):
+            raise ModelError(f"The processor of {name} gives {token.media} other tokens than the sequence has for it.")
+        run = slice(start, start + len(token.ids))
+        is_placeholder = inputs["input_ids"][0] == placeholder
         layers = [embeddings[0, is_placeholder], *(arguments.get("deepstack_visual_embeds") or ())]
         features = {"embeddings": torch.stack(layers, 1)}
         if (positions := arguments.get("position_ids")) is not None and positions.ndim == 3:
             features["positions"] = positions[:, 0, run] - start
-        return features | {name: inputs[name][0, run] for name in TOKEN_TYPES if name in inputs}
+        token_types = inputs.keys() & TOKEN_TYPES & inspect.signature(self.network.forward).parameters.keys()
+        return features | {name: inputs[name][0, run] for name in token_types}
 
     def _frozen_identity(self) -> str:
         """A hash of all that the features depend on, besides the media. It is made again if a weight has changed."""
-        in_language_model = set(self.language_model.buffers())
+        in_language_model = set(self._text_model.buffers())
         tensors = [*self.weights, *(buffer for buffer in self.network.buffers() if buffer not in in_language_model)]
         state = [(tensor.data_ptr(), tensor._version) for tensor in tensors]
         if state != self._identity[0] or not self._identity[1]:

@@ -1,7 +1,9 @@
 """Finds, loads and saves the processor that prepares a model's pictures and sounds."""
 
 import copy
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +37,8 @@ def media_processor(source: Source, settings: ModelSettings, config: Any, tokeni
         tokenizer.chat_template = tokenizer.chat_template or template
     options = processor_options(source, settings)
     load = partial(load_processor, source, config, tokenizer, options, settings.trust_remote_code)
-    processor = MediaProcessor(source.name, config, load, None if template == tokenizer.chat_template else template)
+    template = None if template == tokenizer.chat_template else template
+    processor = MediaProcessor(source.name, config, load, template, tokenizer)
     if settings.processor:
         _ = processor.processor  # A mistaken option shows now.
     return processor
@@ -57,9 +60,10 @@ def load_processor(source: Source, config: Any, tokenizer: Any, options: Mapping
             processor_class = named or transformers.PROCESSOR_MAPPING[type(config)]
             if "video_processor" in processor_class.get_attributes():
                 processor_class, parts["video_processor"] = _without_videos(processor_class), NoVideos()
-        processor = processor_class.from_pretrained(
-            origin.name, revision=origin.revision or "main", trust_remote_code=trust, **parts, **options
-        )
+        with _without_num2words(processor_class):
+            processor = processor_class.from_pretrained(
+                origin.name, revision=origin.revision or "main", trust_remote_code=trust, **parts, **options
+            )
     except Exception as error:  # The hub's client and each processor raise different errors.
         raise ModelError(f"Cannot load the processor of {origin.name}: {summarize(error)}") from error
     _check_options(processor, options)
@@ -96,6 +100,17 @@ def _without_videos(processor_class: Any) -> Any:
         return None if isinstance(part, NoVideos) else processor_class.check_argument_for_proper_class(self, name, part)
 
     return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": check_class})
+
+
+@contextmanager
+def _without_num2words(processor_class: Any) -> Iterator[None]:
+    """SmolVLM's processor refuses to be made without that package, which it needs only to count a video's frames."""
+    with ExitStack() as undo:
+        for module in {sys.modules[base.__module__] for base in processor_class.__mro__}:
+            if vars(module).get("num2words", True) is None:
+                undo.callback(vars(module).update, num2words=None)
+                vars(module).update(num2words=str)
+        yield
 
 
 def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
