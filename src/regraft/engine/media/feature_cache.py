@@ -3,7 +3,7 @@
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -39,18 +39,34 @@ IN_MEMORY, _memory_lock = LRUCache[str, Features](MEMORY_BYTES, _size_of), threa
 
 def cached_features(identity: str, media: Media, compute: Callable[[], Features], on_disk: bool) -> Features:
     """The features of `media`, on the CPU. Callers must not change them."""
-    key, disk = xxhash.xxh3_128_hexdigest(f"{identity} {media.digest}".encode()), _disk() if on_disk else None
+    return cached_batch(identity, [media], lambda _: [compute()], lambda _: on_disk)[0]
+
+
+def cached_batch(
+    identity: str,
+    batch: Sequence[Media],
+    compute: Callable[[list[Media]], Sequence[Features]],
+    on_disk: Callable[[Media], bool],
+) -> list[Features]:
+    """`cached_features` for each of a batch. One call of `compute` gets all that are missing."""
+    keys = {media: xxhash.xxh3_128_hexdigest(f"{identity} {media.digest}".encode()) for media in batch}
+    disks = {media: _disk() if on_disk(media) else None for media in keys}
+    found = {media: features for media, key in keys.items() if (features := _find(key, disks[media])) is not None}
+    if missing := [media for media in keys if media not in found]:
+        for media, features in zip(missing, compute(missing), strict=True):
+            found[media] = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in features.items()}
+    for media, key in keys.items():
+        if disk := disks[media]:
+            disk.keep(key, found[media])
+        with _memory_lock, suppress(ValueError):  # They may be larger than the whole cache.
+            IN_MEMORY[key] = found[media]
+    return [found[media] for media in batch]
+
+
+def _find(key: str, disk: "DiskFeatures | None") -> Features | None:
     with _memory_lock:
         features = IN_MEMORY.get(key)
-    if features is None and disk:
-        features = disk.read(key)
-    if features is None:
-        features = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in compute().items()}
-    if disk:
-        disk.keep(key, features)
-    with _memory_lock, suppress(ValueError):  # They may be larger than the whole cache.
-        IN_MEMORY[key] = features
-    return features
+    return disk.read(key) if features is None and disk else features
 
 
 def weights_hash(tensors: Iterable[Tensor]) -> str:
