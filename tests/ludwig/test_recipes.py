@@ -102,7 +102,8 @@ def missing(strategy, **more):
     ("changes", "reason"),
     [
         ({"size": missing("ffill")}, "would depend on its neighbours"),
-        ({"size": {"type": "audio"}}, "Ludwig's type audio"),
+        ({"size": {"type": "timeseries"}}, "Ludwig's type timeseries"),
+        ({"output_features": [{"name": "voice", "type": "audio"}]}, "type audio, which a table model cannot predict"),
         ({"output_features": [{"name": "home", "type": "category", "loss": {"type": "corn"}}]}, "not built in"),
         ({"defaults": {"number": {"preprocesing": {"fill_value": 1}}}}, "defaults.number.preprocesing"),
         ({"trainer": {"made_up": 1}}, "trainer.made_up=1: it is not known here"),
@@ -118,6 +119,21 @@ def test_a_dates_format_and_a_pictures_adapter_carry_over():
     photo = {"type": "image", "encoder": {"type": "vit", "adapter": {"type": "lora"}}}
     recipe = make_recipe(None, table_recipe(day, photo) | {"data.train": "t.csv"})
     assert (recipe.data.dates, recipe.input_features[1].encoder.adapter.dropout) == ("day_first", None)
+
+
+def test_a_sounds_backbone_carries_over_and_its_preprocessing_gives_way(caplog):
+    voice = {"type": "audio", "encoder": {"type": "whisper", "reduce_output": "mean", "adapter": {"type": "lora"}}}
+    noise = {"type": "audio", "encoder": "parallel_cnn"}
+    noise["preprocessing"] = {"type": "stft", "window_length_in_s": 0.02, "audio_file_length_limit_in_s": 2}
+    voice, noise = make_recipe(None, table_recipe(voice, noise) | {"data.train": "t.csv"}).input_features
+    assert (voice.type, voice.encoder.model, noise.type, noise.encoder) == (
+        "audio",
+        "openai/whisper-base",
+        "audio",
+        None,
+    )
+    assert (voice.encoder.adapter.rank, voice.encoder.adapter.dropout, voice.encoder.pooling) == (8, None, None)
+    assert "audio_file_length_limit_in_s=2: the whole of each sound" in caplog.text
 
 
 def test_missing_value_strategies_take_effect():

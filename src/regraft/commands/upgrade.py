@@ -4,6 +4,7 @@ Such a run stored no splits, so they are made again here by the rules of that ti
 fingerprints. Nothing is written: the upgraded record replaces the stored one when training begins.
 """
 
+import io
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 from regraft.commands.plan import MODEL_FILES, data_fingerprints
 from regraft.core.files import file_hash
@@ -24,6 +26,8 @@ from regraft.core.settings import flatten
 from regraft.data import dialogues
 from regraft.data.column_use import ALL_OTHERS
 from regraft.data.formats.documents import is_documents
+from regraft.data.media import images
+from regraft.data.media.images import encode_picture
 from regraft.data.sets import eval_fraction, named_sets
 from regraft.data.shapes.prompts import GRADES
 from regraft.data.sources import is_named
@@ -271,6 +275,7 @@ def _read_data(splits: _Format1Splits) -> dict[str, str]:
         patch.object(dialogues, "mark_whole_floats", lambda value: value),  # Numbers in tool calls stay as stored.
         patch.object(dialogues, "with_typed_calls", lambda chat, tools: chat),
         patch.object(reading, "zone_of", lambda cell: None),  # Times lose their zones.
+        patch.object(images, "encode_picture", _as_png),
         patch.object(log, "disabled", new=True),  # The next reading does the logging.
     ):
         data = find_task(recipe.task).read_data(recipe, splits)
@@ -278,6 +283,13 @@ def _read_data(splits: _Format1Splits) -> dict[str, str]:
         for row in data.held_out[""].values:
             row.pop(TIME, None)  # The time was not read from a held-out table.
     return data_fingerprints(data)
+
+
+def _as_png(picture: object, title: str) -> bytes:
+    """Format 1 hashed a Pillow image's pixels, even if it was only opened. A copy is decoded, so it stays unread."""
+    reopened = Image.open(io.BytesIO(encode_picture(picture, title)))
+    reopened.load()
+    return encode_picture(reopened, title)
 
 
 def _hold_out_rows(rows: Any, share: float, seed: int) -> NDArray[np.bool_]:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import KINDS
 from regraft.core.settings import merge
 from regraft.ludwig.recognition import COMBINERS, UNSUPPORTED_TYPES
 from regraft.ludwig.sections import Section, Translation
 from regraft.ludwig.trainer import translate_adapter, translate_quantization
-from regraft.tasks.tables.columns.types import TYPES
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES, TYPES
 from regraft.tasks.tables.settings import CombinerSettings, InputFeature, OutputFeature
 
 # Ludwig's sum is the mean times the length, and a text's vector is normalized here anyway.
@@ -30,10 +31,15 @@ BACKBONES = {
     "clip": "openai/clip-vit-base-patch32",
     "siglip": "google/siglip-base-patch16-224",
     "resnet": "microsoft/resnet-50",
+    "wav2vec2": "facebook/wav2vec2-base",
+    "hubert": "facebook/hubert-base-ls960",
+    "whisper": "openai/whisper-base",
 }
 LAYERS = ("*fc_layers", "output_size", "dropout", "activation", "norm*", "use_bias", "*_initializer", "reduce_input")
 IMAGE_SHAPE = ("height", "width", "num_channels")
 IMAGE_KEYS = (*IMAGE_SHAPE, "resize_method", "standardize_image", "infer_*", "in_memory", "num_processes")
+AUDIO_KEYS = ("type", "audio_feature.*", "window_*", "num_fft_points", "num_filter_bands", "norm", "padding_value")
+AUDIO_LOADING = ("in_memory", "mode", "prefetch_size", "lazy_cache_dir")
 ENCODER_SHAPE = ("reduce_output", "*_size", "num_*", "img_*", "in_channels", "*dropout*", "model_variant")
 DENSE_KEYS = {"num_fc_layers": "layers", "output_size": "width"}
 TRANSFORMER_KEYS = {"num_layers": "layers", "hidden_size": "width", "num_heads": "heads"}
@@ -46,7 +52,7 @@ def translate_feature(
     is_input, kind, name = key == "input_features", config.get("type"), config.get("column", config.get("name"))
     if kind in UNSUPPORTED_TYPES:
         raise SettingsError(f"{name!r} is of Ludwig's type {kind}, and the types here are {', '.join(TYPES)}.")
-    if not is_input and kind in ("text", "image"):
+    if not is_input and kind in BACKBONE_TYPES:
         hint = " To write text, use model_type: llm with a base_model." if kind == "text" else ""
         raise SettingsError(f"The target {name!r} is of type {kind}, which a table model cannot predict.{hint}")
     if isinstance(config.get("encoder"), str):
@@ -54,7 +60,7 @@ def translate_feature(
     groups = ("preprocessing", "encoder") if is_input else ("decoder", "loss")
     type_defaults = defaults.get(str(kind)) or {}
     config = merge({group: type_defaults[group] for group in groups if group in type_defaults}, config)
-    if kind not in (None, "text", "image") and "embedding_size" in (config.get("encoder") or ()):
+    if kind not in (None, *BACKBONE_TYPES) and "embedding_size" in (config.get("encoder") or ()):
         config["encoder"] = {"type": "dense"} | config["encoder"]
     # Our features have an `encoder` and a `loss` too, in other forms.
     is_ludwigs = {"encoder": "type" in (config.get("encoder") or ()), "loss": isinstance(config.get("loss"), dict)}
@@ -123,6 +129,10 @@ def _translate_preprocessing(section: Section, kind: Any, is_input: bool) -> dic
         section.approximate("the backbone's own tokenizer", "preprocessing.tokenizer", "preprocessing.padding*")
     if kind == "image":
         section.approximate("the backbone's own image processor", *(f"preprocessing.{key}" for key in IMAGE_KEYS))
+    if kind == "audio":
+        section.approximate("the backbone's own feature extractor", *(f"preprocessing.{key}" for key in AUDIO_KEYS))
+        section.approximate("decoding as needed", *(f"preprocessing.{key}" for key in AUDIO_LOADING))
+        section.approximate("the whole of each sound", "preprocessing.audio_file_length_limit_in_s")
     return settings
 
 
@@ -131,7 +141,7 @@ def _translate_encoder(
 ) -> dict[str, Any]:
     adapter, quantization = config.pop("adapter", None), config.pop("quantization", None)
     section, name = translation.section(config, path), config["type"]
-    if kind not in ("text", "image") and (kind or name in ("passthrough", "dense", "embed")):
+    if kind not in BACKBONE_TYPES and (kind or name in ("passthrough", "dense", "embed")):
         section.accept("type", "passthrough", "dense", "embed")
         settings = section.take({"embedding_size": "width"})
         section.approximate("our own encoder of that type", "*")
@@ -146,13 +156,13 @@ def _translate_encoder(
     del section.values["type"]
     section.accept("use_pretrained", True)
     encoder = {"model": BACKBONES.get(name)} | encoder | section.take({"trainable": "trainable"})
-    if kind != "image":
+    if kind not in KINDS:
         encoder |= {"ngrams": 0, "pooling": section.take_choice("reduce_output", POOLINGS)}
         encoder |= section.take({"max_sequence_length": "max_length"})
     section.approximate("the checkpoint's own shape and pooling", *ENCODER_SHAPE)
     if adapter:
         encoder |= {"adapter": translate_adapter(adapter, f"{path}.adapter", translation), "trainable": True}
-        if kind == "image":  # An image encoder refuses adapter dropout.
+        if kind in KINDS:  # Their encoders refuse adapter dropout.
             del encoder["adapter"]["dropout"]
     if quantization:
         encoder["quantize"] = translate_quantization(quantization, f"{path}.quantization", translation)

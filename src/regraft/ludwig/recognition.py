@@ -10,7 +10,7 @@ FEATURE_LISTS = ("input_features", "output_features")
 LUDWIG_SECTIONS = ("model_type", "backend", "preprocessing", "hyperopt", "defaults", "trainer", "ludwig_version")
 LLM_SECTIONS = ("base_model", "prompt", "adapter", "quantization", "trust_remote_code", "generation", "is_multimodal")
 LLM_TASKS = {"finetune": "sft", "dpo": "dpo", "orpo": "dpo", "kto": "kto", "grpo": "grpo"}
-UNSUPPORTED_TYPES = ("audio", "timeseries", "sequence", "bag", "h3", "anomaly", "category_distribution")
+UNSUPPORTED_TYPES = ("timeseries", "sequence", "bag", "h3", "anomaly", "category_distribution")
 COMBINERS = ("concat", "transformer", "comparator")
 # Keys that mark a config as Ludwig's: our table recipes have features and a combiner too, but not these keys.
 LAYER_KEYS = ("*fc_layers", "*_size", "activation", "norm*", "use_bias", "*_initializer", "reduce_*")

@@ -50,7 +50,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
     )
     started = int(time.time())
     queue = Scheduler(routes) if isinstance(routes, Completions) else Batcher(routes.compute, limits.max_inputs)
-    reader = MediaReader(routes.media_kinds, limits)
+    reader = MediaReader(routes)
 
     def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")

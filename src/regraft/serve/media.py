@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -13,16 +12,14 @@ from regraft.core.media import NOUNS, MediaKind
 from regraft.data.cells import BadRow
 from regraft.data.media.cells import screening
 from regraft.data.media.images import FORMATS
-from regraft.serve.routes.base import Body, Refusal
-from regraft.serve.settings import ServeSettings
+from regraft.serve.routes.base import Body, Refusal, Routes
 
 SAMPLES_PER_SECOND = 2 * 48_000  # A sound with more channels or a higher rate takes longer to decode, and counts so.
 
 
 class MediaReader:
-    def __init__(self, kinds: Collection[MediaKind], limits: ServeSettings) -> None:
-        """`kinds` are those that the model takes."""
-        self._kinds, self._limits = kinds, limits
+    def __init__(self, routes: Routes) -> None:
+        self._routes, self._kinds = routes, routes.media_kinds
         self._threads = ThreadPoolExecutor(2)  # They touch no model. Each may hold a whole picture's pixels.
         self.waiting = 0
 
@@ -36,19 +33,19 @@ class MediaReader:
             self.waiting -= 1
 
     def _read(self, body: Body) -> None:
-        with screening(_Allowance(self._kinds, self._limits, body.inputs_field).spend):
-            body.read_media()
+        with screening(_Allowance(self._routes, body.inputs_field).spend):
+            self._routes.read_media(body)
 
 
 class _Allowance:
     """What one request may have decoded. A few bytes can unpack to gigabytes, so each header is read first."""
 
-    def __init__(self, kinds: Collection[MediaKind], limits: ServeSettings, field: str) -> None:
-        self._kinds, self._limits, self._field = kinds, limits, field
+    def __init__(self, routes: Routes, field: str) -> None:
+        self._routes, self._limits, self._field = routes, routes.options.serve, field
         self._count, self._pixels, self._seconds = 0, 0, 0.0
 
     def spend(self, source: str | bytes, kind: MediaKind, title: str) -> None:
-        if kind not in self._kinds:
+        if kind not in self._routes.media_kinds:
             raise BadRow(f"this model takes no {NOUNS[kind]}s")
         if isinstance(source, str):
             raise BadRow(f"{title} must be given in base64. This server fetches no URL and reads no file")
@@ -61,7 +58,7 @@ class _Allowance:
                 sound = soundfile.info(io.BytesIO(source))
                 self._seconds += max(sound.duration, sound.frames * sound.channels / SAMPLES_PER_SECOND)
         for spent, limit, unit in (
-            (self._count, self._limits.max_media, "pictures and sounds"),
+            (self._count, self._routes.max_media, "pictures and sounds"),
             (self._pixels / 1e6, self._limits.max_megapixels, "megapixels"),
             (self._seconds, self._limits.max_seconds, "seconds of sound"),
         ):

@@ -14,7 +14,10 @@ class ServeSettings(Settings):
     max_body_bytes: PositiveInt | None = Field(
         None, description="A larger request gets 413. Default: 8 MB, or 32 MB with pictures or sounds."
     )
-    max_media: PositiveInt = Field(32, description="A request with more pictures and sounds gets 413.")
+    max_media: PositiveInt | None = Field(
+        None,
+        description="A request with more pictures and sounds gets 413. Default: 32, or one in each cell of a table.",
+    )
     max_megapixels: PositiveInt = Field(128, description="So does one whose pictures together have more.")
     max_seconds: PositiveInt = Field(1800, description="So does one whose sounds together last longer.")
     max_inputs: PositiveInt = Field(2048, description="A request with more gets 413. No batch has more.")

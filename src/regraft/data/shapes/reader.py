@@ -25,7 +25,7 @@ from regraft.data.store import Store
 
 SAMPLE_SIZE = 1000  # A table's shape and spelling are judged from this many rows, since JSON rows may differ.
 SAMPLE_BYTES = 64 << 20  # Or from fewer, if they are as large as pictures are.
-SPELLING, TABLE = "*spelling", "*table"
+SPELLING = "*spelling"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Shape:
     """A set of columns that a task accepts. Each column fills a role, such as `prompt`.
 
     `parse` makes an example from a dict of role to cell. That dict also holds the whole row under "*", the roles'
-    spellings under SPELLING, the table's name under TABLE, and FOLDER and HAS_MEDIA.
+    spellings under SPELLING, and FOLDER and HAS_MEDIA.
     """
 
     name: str
@@ -100,7 +100,7 @@ class Reader:
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
         has_media = media.kinds(self._match_columns(shape, all_columns)) if shape.media_roles else set()
-        of_table = {TABLE: table.name, FOLDER: media.folder, HAS_MEDIA: has_media}
+        of_table = {FOLDER: media.folder, HAS_MEDIA: has_media}
         columns: tuple[str, ...] | None = None
         for record in chain(sample, table.records):
             if tuple(record.cells) != columns:

@@ -12,6 +12,7 @@ from regraft.data.chats import read_dialogues
 from regraft.models.scorer import Scorer
 
 TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 8 << 20, 32 << 20
+MAX_MEDIA = 32
 
 
 class Refusal(Exception):
@@ -88,6 +89,14 @@ class Routes:
     def media_kinds(self) -> set[MediaKind]:
         """The kinds that the model takes."""
         return {kind for backbone in self.model.backbones for kind in backbone.media_kinds}
+
+    @property
+    def max_media(self) -> int:
+        return int(self.options.serve.max_media or MAX_MEDIA)
+
+    def read_media(self, body: Any) -> None:
+        """Check a body's pictures and sounds. This may run in any thread."""
+        body.read_media()
 
     def max_body_bytes(self, body_type: type[Body]) -> int:
         default = MEDIA_BODY_BYTES if body_type.may_hold_media and self.media_kinds else TEXT_BODY_BYTES

@@ -1,4 +1,4 @@
-"""Finds a table's duplicates: rows that are equal or nearly so, or that share a free text or an image.
+"""Finds a table's duplicates: rows that are equal or nearly so, or that share a free text, a picture or a sound.
 
 Duplicates must stay on one side of a split, or a model is scored on what it has memorised. But where rows repeat by
 nature, as with three binary inputs or the title "Great!", new rows will repeat them too, so they are no duplicates.
@@ -12,11 +12,11 @@ import numpy as np
 
 from regraft.data.splits.duplicates import normalize_text
 from regraft.tasks.tables.columns.inference import count_words
-from regraft.tasks.tables.columns.types import Column, Row
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES, Column, Row
 
 EXACT_WORDS = 3  # Rows with equal inputs are duplicates if one input is a text of this many words.
 SHARED_WORDS = 6  # A text of this many words links rows that differ in all else.
-BOILERPLATE_FRACTION, RARE_ROWS = 0.1, 5  # A text or image in more rows than both is boilerplate: "No comment".
+BOILERPLATE_FRACTION, RARE_ROWS = 0.1, 5  # A value in more rows than both is boilerplate: "No comment".
 MEASURED_TYPES = ("number", "vector")
 MEASURED_VALUES = 10  # A column of numbers with this many values is a measurement, and not a few levels.
 MAX_FILLED = 0.5  # A share of all possible rows. In a table that holds more, rows repeat by nature.
@@ -28,7 +28,7 @@ class DuplicateFinder:
 
     def __init__(self, inputs: Sequence[Column], targets: Sequence[Column], rows: Sequence[Row]) -> None:
         self.inputs = [column for column in inputs if not _is_row_counter(column, rows)] or list(inputs)
-        self.media = [column for column in inputs if column.type in ("text", "image")]
+        self.media = [column for column in inputs if column.type in BACKBONE_TYPES]
         max_count = max(RARE_ROWS, BOILERPLATE_FRACTION * len(rows))
         counts = Counter(value for row in rows for value in {_value(column, row) for column in self.media})
         self.boilerplate = {value for value, count in counts.items() if count > max_count} | {None}

@@ -16,9 +16,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from regraft.core.errors import DataError, ModelError, SettingsError, summarize
+from regraft.core.media import KINDS, Media, MediaKind
 from regraft.core.progress import log
 from regraft.core.tokens import Tokens
 from regraft.data.cells import BadRow, columns_named, dataframe_rows
+from regraft.data.media.audio import encode_samples
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling, Spellings
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
@@ -30,9 +32,9 @@ from regraft.models.model import FilesWriter, Floats, Model, without_truncation_
 from regraft.models.settings import AdapterSettings, OpeningSettings
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import Extras, Target
-from regraft.tasks.tables.columns.types import Category, Features, Row
+from regraft.tasks.tables.columns.types import Category, Features, MediaColumn, Row
 from regraft.tasks.tables.ensemble.blend import Ensemble
-from regraft.tasks.tables.image_encoders import ImageEncoders
+from regraft.tasks.tables.media_encoders import SAVED_KEYS, MediaEncoders
 from regraft.tasks.tables.network.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
 from regraft.tasks.tables.text_encoders import TextEncoders, read_encoders
@@ -50,7 +52,7 @@ CHECK_TEXTS = ("A short text.", "It arrived late, and it did not fit at all.")
 class Blueprint(NamedTuple):
     schema: Schema
     encoders: TextEncoders
-    images: ImageEncoders
+    media: dict[MediaKind, MediaEncoders]
     combiner: CombinerSettings | None  # None for an ensemble.
     widths: dict[str, int]  # The width of each column's embeddings.
 
@@ -60,7 +62,7 @@ class PreparedRows(NamedTuple):
 
     features: dict[str, Features]
     texts: dict[str, list[str | None]]  # For the columns whose backbone is trained.
-    images: dict[str, list[Any]]  # For the image columns whose backbone is trained.
+    media: dict[str, list[Media | None]]  # Likewise.
     size: int
 
 
@@ -73,8 +75,11 @@ class TabularModel(Model):
     def __init__(self, source: Source, settings: Any, placement: Placement, new: Blueprint | None = None) -> None:
         super().__init__(source, settings, placement)
         blueprint = new or _read_blueprint(source, settings, placement)
-        self.schema, self.encoders, self.images, self.combiner_settings, self.widths = blueprint
-        self.column_encoders: dict[str, Any] = {**self.encoders.by_column, **self.images.by_column}
+        self.schema, self.encoders, self.media, self.combiner_settings, self.widths = blueprint
+        self.column_encoders: dict[str, Any] = dict(self.encoders.by_column)
+        for kind, encoders in self.media.items():
+            self.add_module(SAVED_KEYS[kind], encoders)
+            self.column_encoders |= encoders.by_column
         self._warned_columns: set[str] = set()
         self._out_of_range = Counter[str]()
         self.calibrate: Callable[[TabularModel], object] | None = None  # Set by a run that has held-out rows.
@@ -89,7 +94,8 @@ class TabularModel(Model):
             self.ensemble.read(source)
         self.card = "A table model", None, f"model.predict([{dict.fromkeys(c.name for c in self.schema.inputs)!r}])"
         self.check_inputs = [
-            dict.fromkeys(self.encoders.by_column, text) | dict.fromkeys(self.images.by_column, _check_image(text))
+            dict.fromkeys(self.encoders.by_column, text)
+            | {column.name: _check_media(column.type, text) for column in self.media_columns}
             for text in (*CHECK_TEXTS, None)
         ]
         self.eval()
@@ -113,6 +119,10 @@ class TabularModel(Model):
             except RuntimeError as error:
                 raise ModelError(f"The weights in {saved.name} do not fit its columns: {summarize(error)}") from None
         self._head_layers().to(self.device)
+
+    @property
+    def media_columns(self) -> list[MediaColumn]:
+        return [column for column in self.schema.inputs if isinstance(column, MediaColumn)]
 
     @property
     def leaderboard(self) -> list[dict[str, Any]]:
@@ -145,7 +155,7 @@ class TabularModel(Model):
         return dataframe.assign(**{name: pandas.Series(values).array for name, values in columns.items()})
 
     def read(self, records: Sequence[Mapping[str, Any]], spelling: Spelling, folder: Path | None = None) -> list[Row]:
-        """Parse records into rows. Image paths are relative to `folder`; without it, no file is opened."""
+        """Parse records into rows. Paths are relative to `folder`; without it, no file is opened."""
         present, spellings = {name for record in records for name in record}, Spellings(records, spelling)
         rows: list[dict[str, Any]] = [{} for _ in records]
         for column in self.schema.inputs if records else ():
@@ -166,8 +176,8 @@ class TabularModel(Model):
     def prepare(
         self, rows: Sequence[Row], cached: bool = False, fit: bool = False, deadline: float = math.inf
     ) -> PreparedRows:
-        """Compute the rows' features. `cached` uses the vector cache; `fit` centres frozen vectors on these rows."""
-        features, texts, images, truncated_before = {}, {}, {}, self.num_truncated
+        """Compute the rows' features. `cached` uses the disk's caches; `fit` centres frozen vectors on these rows."""
+        features, texts, media, truncated_before = {}, {}, {}, self.num_truncated
         for column in self.schema.inputs:
             name, values, vectors = column.name, [row.get(column.name) for row in rows], None
             features[name] = column.features(values)
@@ -177,10 +187,10 @@ class TabularModel(Model):
                     self._warn_of_unknown(column, values)
             if name in self.encoders.trained:
                 texts[name] = values
-            elif name in self.images.trained:
-                images[name] = values
-            elif name in self.images.by_column:
-                vectors = self.images.frozen_vectors(name, values, cached, fit)
+            elif isinstance(column, MediaColumn) and self.column_encoders[name].trained:
+                media[name] = values
+            elif isinstance(column, MediaColumn):
+                vectors = self.media[column.type].frozen_vectors(name, values, cached, fit)
             elif name in self.encoders.by_column and (not self.ensemble or self.ensemble.reads_text_vectors):
                 vectors = self.encoders.frozen_vectors(name, values, cached, fit, deadline)
             if vectors is not None:
@@ -188,7 +198,7 @@ class TabularModel(Model):
         self.num_truncated += self.encoders.pop_num_truncated()
         if fit:
             self.warn_of_truncation(truncated_before)
-        return PreparedRows(features, texts, images, len(rows))
+        return PreparedRows(features, texts, media, len(rows))
 
     def tokenize(self, prepared: PreparedRows, rows: Sequence[int]) -> list[dict[str, Tokens | None]]:
         """For each row, its sequence in each column whose backbone is trained."""
@@ -197,12 +207,18 @@ class TabularModel(Model):
         self.num_truncated += self.encoders.pop_num_truncated()
         return [{name: sequences[index] for name, sequences in columns.items()} for index in range(len(rows))]
 
+    def embed_media(self, prepared: PreparedRows, rows: Sequence[int]) -> Vectors:
+        """The vectors of the image and audio columns whose backbone is trained."""
+        columns = {name: [cells[row] for row in rows] for name, cells in prepared.media.items()}
+        by_kind = (encoders(columns) for encoders in self.media.values())
+        return {name: TRAINED_NORM * vectors for by_column in by_kind for name, vectors in by_column.items()}
+
     def encode(
-        self, prepared: PreparedRows, rows: Sequence[int], tokens: Sequence[Mapping[str, Tokens | None]]
+        self, prepared: PreparedRows, rows: Sequence[int], tokens: Sequence[Mapping[str, Tokens | None]], media: Vectors
     ) -> Vectors:
-        texts = {name: [row[name] for row in tokens] for name in prepared.texts}
-        images = {name: [cells[row] for row in rows] for name, cells in prepared.images.items()}
-        embeddings, vectors = {name: self._embed(name, cells) for name, cells in (texts | images).items()}, {}
+        """`tokens` and `media` are what `tokenize` and `embed_media` give for these rows."""
+        embeddings = {name: self._embed_texts(name, [row[name] for row in tokens]) for name in prepared.texts} | media
+        vectors = {}
         for layer, (name, features) in zip(self.columns, prepared.features.items(), strict=True):
             vectors[name] = layer(features.take(rows), self.device)
             if name in embeddings:
@@ -216,7 +232,7 @@ class TabularModel(Model):
 
     def encode_all(self, prepared: PreparedRows) -> Iterator[Vectors]:
         for rows in chunks(range(prepared.size), ROWS_PER_BATCH):
-            yield self.encode(prepared, rows, self.tokenize(prepared, rows))
+            yield self.encode(prepared, rows, self.tokenize(prepared, rows), self.embed_media(prepared, rows))
 
     def outputs(self, prepared: PreparedRows) -> list[Any]:
         """Each target's outputs, [rows, its width], on the CPU: a tensor, or a `LazyDataset` if that is too large."""
@@ -249,7 +265,7 @@ class TabularModel(Model):
         return adapter or AdapterSettings()
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        columns = [column for column in self.schema.inputs if column.type == "image"]
+        columns = self.media_columns
         rows = [{**row, **{column.name: column.read(row.get(column.name)) for column in columns}} for row in inputs]
         outputs: Floats = torch.cat([output[:] for output in self.outputs(self.prepare(rows))], 1).numpy()
         return outputs
@@ -261,17 +277,17 @@ class TabularModel(Model):
     def describe(self) -> dict[str, Any]:
         encoders = {name: encoder.describe() for name, encoder in self.encoders.by_column.items()}
         combiner = self.combiner_settings
-        images = {name: {"model": encoder.plan.source.name} for name, encoder in self.images.by_column.items()}
+        media = {c.name: {"model": self.column_encoders[c.name].source.name} for c in self.media_columns}
         first = next(iter(encoders.values()), {"path": "packed", "reason": "it has no backbone, so nothing is padded"})
         return {
             **{key: first.get(key) for key in ("path", "reason", "pooling", "tokenizer")},
             "columns": {column.name: f"{column.type} ({column.reason})" for column in self.schema.columns},
             **({"combiner": combiner.type} if combiner else {"leaderboard": self.leaderboard}),
-            "encoders": encoders | images,
+            "encoders": encoders | media,
         }
 
     def bases(self) -> list[Source]:
-        return [*super().bases(), *self.images.bases()]
+        return [*super().bases(), *(base for encoders in self.media.values() for base in encoders.bases())]
 
     def resume(self, checkpoint: Path) -> None:
         if self.ensemble:
@@ -299,7 +315,9 @@ class TabularModel(Model):
         write_encoders = self.encoders.writer()
 
         def write(draft: Path, final: Path) -> dict[str, Any]:
-            saved = {**write_encoders(draft, final), **self.images.write(draft, final), "schema": self.schema.as_json()}
+            saved = write_encoders(draft, final) | {"schema": self.schema.as_json()}
+            for encoders in self.media.values():
+                saved |= encoders.write(draft, final)
             if self.ensemble:
                 return saved | {"ensemble": self.ensemble.write(draft)}
             save_file(self._head_layers().state_dict(), draft / WEIGHTS_FILE)
@@ -307,15 +325,13 @@ class TabularModel(Model):
 
         return write
 
-    def _embed(self, name: str, cells: Sequence[Any]) -> Tensor:
-        """[rows, width] from the column's trained backbone, with zeros where the text or the image is missing."""
+    def _embed_texts(self, name: str, cells: Sequence[Tokens | None]) -> Tensor:
+        """[rows, width] from the column's trained backbone, with zeros where the text is missing."""
         encoder, rows = self.column_encoders[name], [row for row, cell in enumerate(cells) if cell]
         zeros = torch.zeros(len(cells), encoder.width, device=self.device)
         if not rows:
             return zeros
-        embeddings = encoder([cells[row] for row in rows])
-        if name in self.encoders.by_column:  # An image's embedding is a unit vector already.
-            embeddings = nn.functional.normalize(embeddings[:, 0], dim=-1)
+        embeddings = nn.functional.normalize(encoder([cells[row] for row in rows])[:, 0], dim=-1)
         return zeros.index_copy(0, to_device(rows, self.device), TRAINED_NORM * embeddings)
 
     def _warn_of_unknown(self, column: Category, values: Sequence[Any]) -> None:
@@ -362,15 +378,22 @@ def read_schema(source: Source) -> Schema:
 def _read_blueprint(source: Source, settings: OpeningSettings, placement: Placement) -> Blueprint:
     schema, saved = read_schema(source), source.manifest["settings"]
     encoders = TextEncoders(*read_encoders(source, source.manifest, settings), placement)
-    images = ImageEncoders(*read_encoders(source, source.manifest.get("images", {}), settings), placement)
-    images.load_adapters(source)
+    media = {}
+    for kind in KINDS:
+        plans, readings = read_encoders(source, source.manifest.get(SAVED_KEYS[kind], {}), settings)
+        media[kind] = MediaEncoders(kind, plans, readings, placement)
+        media[kind].load_adapters(source)
     combiner = CombinerSettings(**saved["combiner"]) if saved["combiner"] else None
-    return Blueprint(schema, encoders, images, combiner, saved["widths"])
+    return Blueprint(schema, encoders, media, combiner, saved["widths"])
 
 
-def _check_image(text: str | None) -> str | None:
-    """A small image made of the text's bytes, in base64."""
+def _check_media(kind: MediaKind, text: str | None) -> str | None:
+    """A small picture or sound made of the text's bytes, in base64."""
     if text is None:
         return None
-    Image.frombytes("RGB", (4, 4), text.encode().ljust(48)[:48]).save(file := io.BytesIO(), "PNG")
+    content, file = text.encode().ljust(48)[:48], io.BytesIO()
+    if kind == "image":
+        Image.frombytes("RGB", (4, 4), content).save(file, "PNG")
+    else:
+        file.write(encode_samples(np.frombuffer(content, np.int8), 1000, "The check's sound"))
     return base64.b64encode(file.getvalue()).decode()

@@ -4,22 +4,21 @@ import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cache
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import xxhash
 
 from regraft.core.errors import DataError
+from regraft.core.media import Media
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, label_of, number, timestamp
 from regraft.data.column_use import ColumnUsage
+from regraft.data.media.chats import FOLDER
 from regraft.data.settings import ReadingSettings
-from regraft.data.shapes.reader import SPELLING, TABLE, Reader, Shape
+from regraft.data.shapes.reader import SPELLING, Reader, Shape
 from regraft.data.sources import Table, open_tables
 from regraft.data.spelling import Spelling, dates_in, zone_of
-from regraft.tasks.tables.columns.images import ImageRef
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.types import Column, label
 
@@ -50,7 +49,7 @@ class Rows:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for row in self.values:
-            digest.update(json.dumps(row, default=lambda image: image.digest).encode())
+            digest.update(json.dumps(row, default=lambda media: media.digest).encode())
         return digest.hexdigest()
 
 
@@ -67,6 +66,7 @@ class RawTable:
             if rows_left:
                 rows_left -= len(records)
         self.name = self.files[0][0]
+        self.folder = Table(self.name, iter(())).folder
         self.records = [record for _, records in self.files for record in records]
         self.columns = list(dict.fromkeys(name for record in self.files[0][1] for name in record.cells))
         self.split_column = self._find_split_column()
@@ -124,11 +124,11 @@ def table_shape(
     columns: Sequence[Column], roles: Mapping[str, str] | None = None, required: Sequence[str] = ()
 ) -> Shape:
     """A table's shape. `roles` maps GROUP and the like to columns. Rows lacking a `required` column are left out."""
-    roles, folder = roles or {}, cache(table_folder)
+    roles = roles or {}
 
     def parse(row: Mapping[str, Any]) -> dict[str, Any]:
-        spellings, base = row[SPELLING], folder(row[TABLE])
-        values = {column.name: column.read(row[column.name], spellings.get(column.name), base) for column in columns}
+        spellings, folder = row[SPELLING], row[FOLDER]
+        values = {column.name: column.read(row[column.name], spellings.get(column.name), folder) for column in columns}
         for key, name in roles.items():
             values[key] = _parse_role(key, row[name], repr(name), spellings.get(name, Spelling()))
             if key == TIME and isinstance(offset := zone_of(row[name]), timedelta):
@@ -141,15 +141,9 @@ def table_shape(
     return Shape("the model's columns", dict, parse, {name: (name,) for name in names}, roles_are_columns=True)
 
 
-def table_folder(table: str) -> Path:
-    """The folder that a table's paths are relative to: its file's, or else the working folder."""
-    path = Path(table).expanduser()
-    return path.parent if path.is_file() else path if path.is_dir() else Path()
-
-
 def display_row(row: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in row.items() if name not in (GROUP, TIME, STRATUM, WEIGHT)}
-    return {name: str(value) if isinstance(value, ImageRef) else value for name, value in values.items()}
+    return {name: str(value) if isinstance(value, Media) else value for name, value in values.items()}
 
 
 def _parse_role(key: str, cell: Any, name: str, spelling: Spelling) -> Any:

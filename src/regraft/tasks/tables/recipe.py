@@ -8,15 +8,16 @@ import torch
 from pydantic import Field, PositiveFloat, field_validator
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import KINDS, NOUNS
 from regraft.core.progress import log
 from regraft.core.settings import flatten, merge, one_or_several
 from regraft.data.cells import columns_named
 from regraft.models.settings import AdapterSettings
-from regraft.tasks.tables.columns.types import Column, TypeName
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES, Column, TypeName
 from regraft.tasks.tables.ensemble.blend import FITTED_MEMBERS
 from regraft.tasks.tables.settings import (
     DEFAULT_ENCODER,
-    DEFAULT_IMAGE_ENCODER,
+    DEFAULT_MEDIA_ENCODERS,
     CombinerSettings,
     EncoderSettings,
     InputFeature,
@@ -30,7 +31,7 @@ from regraft.training.task import ResolvedSettings
 MAX_EPOCHS = 200
 MIN_STEPS_BETWEEN_EVALUATIONS = 25
 EMBEDDED, EMBEDDING_WIDTH = ("category", "set", "text"), 8
-IMAGE_ENCODER_SETTINGS = {"model", "trainable", "adapter", "learning_rate"}
+MEDIA_ENCODER_SETTINGS = {"model", "trainable", "adapter", "learning_rate"}
 MAX_RAMPS = 6
 # The time scale of a regularized network's weight decay, in epochs. So the decay weakens as rows are added.
 DECAY_EPOCHS, MAX_DECAY = 50, 1.0
@@ -85,8 +86,14 @@ class TabularRecipe(Recipe):
     def with_encoders(self, inputs: list[InputFeature]) -> list[InputFeature]:
         inputs = [f.updated({"encoder": self._text_encoder(f)}) if f.type == "text" else f for f in inputs]
         no_texts = not any(f.type == "text" and f.encoder and f.encoder.backbone for f in inputs)
-        inputs = [f.updated({"encoder": self._image_encoder(f, no_texts)}) if f.type == "image" else f for f in inputs]
-        for_texts = self.encoder.model_dump(exclude_none=True).keys() - IMAGE_ENCODER_SETTINGS
+        first_kind = next((kind for kind in KINDS if no_texts and any(f.type == kind for f in inputs)), None)
+        inputs = [
+            f.updated({"encoder": self._media_encoder(f, f.type == first_kind)}) if f.type in KINDS else f
+            for f in inputs
+        ]
+        if no_texts and (key := next((key for key in ("processor", "train_towers") if getattr(self.model, key)), None)):
+            raise SettingsError(f"model.{key} has no effect on a table's pictures or sounds. See `encoder`.")
+        for_texts = self.encoder.model_dump(exclude_none=True).keys() - MEDIA_ENCODER_SETTINGS
         if for_texts and backbone_features(inputs) and not any(f.type == "text" for f in inputs):
             raise SettingsError(f"No input is a text, so encoder.{min(for_texts)} has no effect.")
         trains = self.adapter.rank or self.encoder.adapter or self.encoder.trainable
@@ -116,8 +123,8 @@ class TabularRecipe(Recipe):
 
     def _combiner_defaults(self, inputs: list[InputFeature], rows: int, regularized: bool) -> ResolvedSettings:
         inputs = [f.updated({"width": f.width or EMBEDDING_WIDTH}) if f.type in EMBEDDED else f for f in inputs]
-        # A text or an image brings hundreds of features, and so overfits sooner.
-        layers, dropout = (1, 0.4) if any(feature.type in ("text", "image") for feature in inputs) else (2, 0.2)
+        # A backbone brings hundreds of features, and so overfits sooner.
+        layers, dropout = (1, 0.4) if any(feature.type in BACKBONE_TYPES for feature in inputs) else (2, 0.2)
         combiner = {"layers": layers, "dropout": dropout if self.model.dropout is None else self.model.dropout}
         numbers = sum(feature.type == "number" for feature in inputs)
         if self.combiner.ramps and not numbers:
@@ -168,13 +175,13 @@ class TabularRecipe(Recipe):
         }
         yield from (name for name, is_set in others.items() if is_set)
 
-    def _image_encoder(self, feature: InputFeature, no_texts: bool) -> EncoderSettings:
-        """An image column's encoder settings. If no text has a backbone, `model` names the images' backbone."""
-        overrides = feature.encoder.model_dump(exclude_none=True) if feature.encoder else {}
-        if unusable := overrides.keys() - IMAGE_ENCODER_SETTINGS:
-            raise SettingsError(f"{feature.name!r} is an image, so encoder.{min(unusable)} has no effect.")
+    def _media_encoder(self, feature: InputFeature, takes_model: bool) -> EncoderSettings:
+        """An image or audio column's. `model` names the texts' backbone, or else the pictures', or else the sounds'."""
+        kind, overrides = str(feature.type), feature.encoder.model_dump(exclude_none=True) if feature.encoder else {}
+        if unusable := overrides.keys() - MEDIA_ENCODER_SETTINGS:
+            raise SettingsError(f"{feature.name!r} is a {NOUNS[kind]}, so encoder.{min(unusable)} has no effect.")
         named = self.encoder.model or (self.model.name if self.model.name != DEFAULT_ENCODER else None)
-        defaults = {"model": named if no_texts and named else DEFAULT_IMAGE_ENCODER}
+        defaults = {"model": named if takes_model and named else DEFAULT_MEDIA_ENCODERS[kind]}
         shared = self.encoder.model_dump(include={"trainable", "adapter", "learning_rate"}, exclude_none=True)
         return self._with_training(feature, defaults, merge(shared, overrides), overrides)
 

@@ -8,6 +8,7 @@ from statistics import fmean, mode
 from typing import Any, TypeVar
 
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import KINDS
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, columns_named
 from regraft.data.spelling import Spelling, Spellings
@@ -16,6 +17,7 @@ from regraft.tasks.tables.columns.leakage import missingness_leak, predicts_targ
 from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.targets import TARGETS, Target, TargetFit
 from regraft.tasks.tables.columns.types import (
+    BACKBONE_TYPES,
     MAX_VALUES,
     TYPES,
     Binary,
@@ -27,7 +29,7 @@ from regraft.tasks.tables.columns.types import (
     label,
     labels_in,
 )
-from regraft.tasks.tables.reading import RawTable, table_folder
+from regraft.tasks.tables.reading import RawTable
 from regraft.tasks.tables.settings import Feature, InputFeature, OutputFeature
 
 F = TypeVar("F", bound=Feature)
@@ -35,7 +37,7 @@ TARGET_GAP = 1000.0  # A target may have a few large values, so only a far wider
 TYPES_BY_SETTING = {
     "true_label": ("binary",),
     "separator": ("set",),
-    "encoder": ("text", "image"),
+    "encoder": BACKBONE_TYPES,
     "threshold": ("binary",),
     "fill": ("number", "binary", "category", "set", "date", "vector", "text"),
     "width": ("category", "set", "text"),
@@ -163,8 +165,8 @@ def _guess(feature: Feature, table: RawTable, is_listed: bool) -> TypeGuess:
     if feature.true_label or feature.separator:
         return TypeGuess("binary" if feature.true_label else "set", implied)
     is_target = isinstance(feature, OutputFeature)
-    guess = guess_type(feature.name, table.cells(feature.name), is_target, table_folder(table.name), is_listed)
-    return TypeGuess("text", implied) if getattr(feature, "encoder", None) and guess.type != "image" else guess
+    guess = guess_type(feature.name, table.cells(feature.name), is_target, table.folder, is_listed)
+    return TypeGuess("text", implied) if getattr(feature, "encoder", None) and guess.type not in KINDS else guess
 
 
 def _check_outliers(feature: OutputFeature, column: Standardised, values: list[Any]) -> None:

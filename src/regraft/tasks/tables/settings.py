@@ -1,4 +1,4 @@
-"""The settings of a table model: its columns, their text encoders, and the combiner."""
+"""The settings of a table model: its columns, their encoders, and the combiner."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +12,7 @@ from regraft.tasks.tables.columns.targets import ThresholdMetric
 from regraft.tasks.tables.columns.types import TypeName
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_IMAGE_ENCODER = "facebook/dinov2-small"
+DEFAULT_MEDIA_ENCODERS = {"image": "facebook/dinov2-small", "audio": "openai/whisper-tiny"}
 Share = Annotated[float, Field(gt=0, lt=1)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads a column called 2024 as a number.
 
@@ -34,7 +34,7 @@ class TableDataSettings(TableReadingSettings, DataSettings):
 
 
 class EncoderSettings(Settings):
-    """The encoder settings of one text or image column, or as `encoder.*` of all of them."""
+    """The encoder settings of one text, image or audio column, or as `encoder.*` of all of them."""
 
     model: str | None = Field(None, description="Its backbone. Default: `model.name`.")
     backbone: bool | None = Field(None, description="False leaves only the n-grams. Default: true.")

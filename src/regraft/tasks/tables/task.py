@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import KINDS
 from regraft.data.splits.stored import Splits
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.models.adapters import lora as adapters
@@ -17,9 +18,10 @@ from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.targets import STRONG_PRIOR, WEAK_PRIOR
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES
 from regraft.tasks.tables.ensemble.objective import EnsembleObjective
 from regraft.tasks.tables.evaluation import GroundTruth
-from regraft.tasks.tables.image_encoders import ImageEncoders
+from regraft.tasks.tables.media_encoders import SAVED_KEYS, MediaEncoders
 from regraft.tasks.tables.model import Blueprint, PreparedRows, TabularModel
 from regraft.tasks.tables.network.objective import NetworkObjective
 from regraft.tasks.tables.reading import RawTable, Rows
@@ -52,8 +54,8 @@ class TabularTask(Task):
     @classmethod
     def open_model(cls, recipe: TabularRecipe, data: RunData, placement: Placement) -> OpenedModel:
         inputs, sources, rates = data.resolved["input_features"], {}, dict[Any, Any]()
-        plans: dict[Any, list[EncoderPlan]] = {"text": [], "image": []}
-        readings: dict[Any, dict[str, EncoderUse]] = {"text": {}, "image": {}}
+        plans: dict[Any, list[EncoderPlan]] = {kind: [] for kind in BACKBONE_TYPES}
+        readings: dict[Any, dict[str, EncoderUse]] = {kind: {} for kind in BACKBONE_TYPES}
         for feature, encoder in backbone_features(inputs):
             name, type_plans = feature.name, plans[feature.type]
             is_main, adapter = encoder.model == recipe.model.name, encoder.adapter or AdapterSettings()
@@ -72,9 +74,9 @@ class TabularTask(Task):
                 raise SettingsError(f"{name!r} shares its backbone, so its columns need one learning_rate.")
         widths = {feature.name: feature.width or 0 for feature in inputs}
         encoders = TextEncoders(plans["text"], readings["text"], placement)
-        images = ImageEncoders(plans["image"], readings["image"], placement)
+        media = {kind: MediaEncoders(kind, plans[kind], readings[kind], placement) for kind in KINDS}
         torch.manual_seed(recipe.train.seed)
-        blueprint = Blueprint(data.train[""].data.schema, encoders, images, data.resolved.get("combiner"), widths)
+        blueprint = Blueprint(data.train[""].data.schema, encoders, media, data.resolved.get("combiner"), widths)
         destination = Source(str(Path(str(recipe.output), "model").resolve()))
         model = TabularModel(destination, recipe.model, placement, blueprint)
         model.prepare_for_training(recompute=recipe.train.recompute)
@@ -88,7 +90,7 @@ class TabularTask(Task):
         rates = {}
         for feature, encoder in backbone_features(self.recipe.input_features):
             if encoder.trainable:
-                module = "encoders" if feature.type == "text" else "images"
+                module = SAVED_KEYS.get(str(feature.type), "encoders")
                 index = getattr(self.model, module).readings[feature.name].encoder
                 rates[f"{module}.{index}."] = encoder.learning_rate or 0
         function = self.user_loss(loss, ("outputs", "targets"), ("name",))

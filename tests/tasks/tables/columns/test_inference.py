@@ -101,7 +101,12 @@ def test_case_is_kept_where_nothing_else_differs_and_a_fill_is_no_spelling():
 
 
 @pytest.mark.parametrize(
-    ("ending", "message"), [("png", "names pictures, such as 'p/0.png'"), ("wav", "holds files that a table model")]
+    ("ending", "message"),
+    [
+        ("png", "names pictures, such as 'p/0.png'"),
+        ("wav", "names sounds, such as 'p/0.wav'"),
+        ("m4a", "holds files that a table model"),
+    ],
 )
 def test_a_column_of_files_that_cannot_be_read_is_refused(ending, message):
     with pytest.raises(DataError, match=f"'file' {message}"):

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.core.errors import DataError
+from regraft.core.media import NOUNS
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, is_blank, is_serial_date, parse_collection
 from regraft.data.spelling import currency_of, dates_in, numbers_in
-from regraft.tasks.tables.columns.images import are_image_paths, are_images
+from regraft.tasks.tables.columns.media_kinds import media_kind, named_kind
 from regraft.tasks.tables.columns.types import (
     BOOLEAN_WORDS,
     SEPARATORS,
@@ -31,6 +32,7 @@ from regraft.tasks.tables.columns.types import (
 )
 
 SAMPLE = 2000
+EMPTY_FEATURE = {"bytes": None, "path": None}  # How `datasets` may store a missing picture or sound.
 NEARLY_ALL = 0.8  # The rest are then mistakes to point out, not a reason to take numbers for categories.
 FEW_CLASSES, FEW_CODES = 12, 50
 # Only programs write these, for a missing value. NA, N/A, None and null may all be classes.
@@ -58,13 +60,14 @@ def guess_type(
     name: str, column: Sequence[Any], target: bool, folder: Path | None = None, is_listed: bool = False
 ) -> TypeGuess:
     """Infer a column's type. One that `is_listed` among the inputs is never taken for an id."""
-    present = [cell for cell in column if not is_blank(cell)]
+    present = [cell for cell in column if not (is_blank(cell) or (isinstance(cell, dict) and cell == EMPTY_FEATURE))]
     if not present:
         return TypeGuess(None, "every cell is empty")
     if not target:
-        if are_images(present[:: max(1, len(present) // 20)], folder):
-            return TypeGuess("image", "pictures")
-        _refuse_files(name, present[:SAMPLE], folder)
+        files = [cell for cell in present if not is_missing_word(cell)] or present
+        if kind := media_kind(files[:: max(1, len(files) // 20)], folder):
+            return TypeGuess(kind, f"{NOUNS[kind]}s")
+        _refuse_files(name, files[:SAMPLE], folder)
     sample = [parse_collection(cell) for cell in present[:: max(1, len(present) // SAMPLE)]]
     values = [cell for cell in sample if not is_missing_word(cell)]
     names = {label(cell) for cell in present}
@@ -136,10 +139,11 @@ def count_words(text: str) -> int:
 
 def _refuse_files(name: str, sample: Sequence[Any], folder: Path | None) -> None:
     hint = f"Leave it out with data.unused={name}, or read the names themselves with types.{name}=text."
-    if folder and are_image_paths(sample):
+    if folder and (kind := named_kind(sample)):
         where = f"but they are not under {folder.resolve()}"
-        raise DataError(f"{name!r} names pictures, such as {sample[0]!r:.80}, {where}. {hint}")
-    files = [cell for cell in sample if isinstance(cell, bytes) or FILE_NAME.fullmatch(str(cell))]
+        raise DataError(f"{name!r} names {NOUNS[kind]}s, such as {sample[0]!r:.80}, {where}. {hint}")
+    contents = (cell.get("path") or cell.get("bytes") if isinstance(cell, dict) else cell for cell in sample)
+    files = [cell for cell in contents if isinstance(cell, bytes) or FILE_NAME.fullmatch(str(cell))]
     if len(files) >= NEARLY_ALL * len(sample):
         raise DataError(f"{name!r} holds files that a table model cannot read, such as {files[0]!r:.80}. {hint}")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from regraft.tasks.tables.columns.types import Binary, Column, Row
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES, Binary, Column, Row
 
 MAX_ROWS, MIN_ROWS = 4000, 20
 MIN_AUC, MIN_R2 = 0.97, 0.97
@@ -30,7 +30,7 @@ def predicts_target(column: Column, target: Column, rows: Sequence[Row]) -> str 
     from sklearn import metrics, tree
 
     known = [row for row in rows if row[target.name] is not None]
-    if column.type in ("text", "vector", "image") or target.type in ("set", "vector") or len(known) < MIN_ROWS:
+    if column.type in ("vector", *BACKBONE_TYPES) or target.type in ("set", "vector") or len(known) < MIN_ROWS:
         return None
     sample = [known[i] for i in np.random.default_rng(0).permutation(len(known))[:MAX_ROWS]]
     dense, counts = column.features([row[column.name] for row in sample])

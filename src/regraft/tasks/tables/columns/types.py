@@ -14,15 +14,17 @@ from pydantic import BaseModel, Field
 from scipy import sparse
 
 from regraft.core.errors import DataError
+from regraft.core.media import KINDS, Media, MediaKind
 from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.cells import BadRow
+from regraft.data.media.cells import read_media
 from regraft.data.spelling import Spelling, currency_of, zone_of
-from regraft.tasks.tables.columns.images import ImageRef, read_image
 from regraft.tasks.tables.columns.ngrams import Ngrams, count_matrix
 from regraft.tasks.tables.columns.ramps import ramp_edges, ramps
 
-TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image"]
+TypeName = Literal["number", "binary", "category", "set", "date", "vector", "text", "image", "audio"]
+BACKBONE_TYPES = ("text", *KINDS)  # The types that a backbone reads.
 Floats = NDArray[np.float32]
 Row = Mapping[str, Any]  # Column name to the value that `Column.read` gave.
 
@@ -334,18 +336,26 @@ class Text(Column):
         return Features(super().features(values).dense, self.ngrams.weights([value or "" for value in values]))
 
 
-class Image(Column):
-    """An image column. Its only feature is a flag for missing; the model adds a backbone's vector."""
+class MediaColumn(Column):
+    """A column of pictures or sounds. Its only feature is a flag for missing; the model adds a backbone's vector."""
 
+    type: MediaKind
+
+    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Media | None:
+        return None if is_missing_word(cell) else read_media(cell, self.type, repr(self.name), folder)
+
+
+class Image(MediaColumn):
     type: Literal["image"] = "image"
 
-    def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> ImageRef | None:
-        return None if is_missing_word(cell) else read_image(cell, repr(self.name), folder)
+
+class Audio(MediaColumn):
+    type: Literal["audio"] = "audio"
 
 
 TYPES: dict[TypeName, type[Column]] = {
     column_type.model_fields["type"].default: column_type
-    for column_type in (Number, Binary, Category, Set, Date, Vector, Text, Image)
+    for column_type in (Number, Binary, Category, Set, Date, Vector, Text, Image, Audio)
 }
 
 

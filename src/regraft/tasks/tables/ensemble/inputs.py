@@ -9,7 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from regraft.tasks.tables.columns.ramps import ramp_edges, ramps
-from regraft.tasks.tables.columns.types import Column, Features
+from regraft.tasks.tables.columns.types import BACKBONE_TYPES, Column, Features
 from regraft.tasks.tables.text_encoders import FROZEN_NORM
 
 Tensors = dict[str, Tensor]
@@ -42,7 +42,7 @@ def member_inputs(columns: Sequence[Column], features: Mapping[str, Features], s
     for index, column in enumerate(columns):
         dense, counts = torch.from_numpy(features[column.name].dense), features[column.name].counts
         vector = dense[:, :0]
-        if column.type in ("text", "image"):
+        if column.type in BACKBONE_TYPES:
             dense, vector = dense[:, :1], dense[:, 1:] / FROZEN_NORM
         elif column.type == "vector" and dense.shape[1] > 2 * NUM_COMPONENTS:
             dense, vector = dense[:, -1:], dense[:, :-1] / (dense.shape[1] - 1) ** 0.5

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from regraft.core.tokens import Tokens
-from regraft.data.store import chunks
 from regraft.engine.devices import to_device
 from regraft.tasks.tables.columns.types import Row
 from regraft.tasks.tables.evaluation import GroundTruth
-from regraft.tasks.tables.image_encoders import IMAGE_BATCH_SIZE
 from regraft.tasks.tables.model import PreparedRows, TabularModel
+from regraft.tasks.tables.network.layers import Vectors
 from regraft.tasks.tables.reading import Rows, display_row
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
-TokenizedRow = tuple[int, dict[str, Tokens | None]]  # A row's index, and its tokens by column.
+
+class StepRow(NamedTuple):
+    row: int  # Its index in the table.
+    position: int  # Its index in the step's batch.
+    tokens: dict[str, Tokens | None]  # By column.
 
 
 class NetworkObjective(Objective):
@@ -39,28 +43,30 @@ class NetworkObjective(Objective):
 
     def updates(self, batch: list[int], step: int) -> list[Update]:
         self.model.calibrated = False
-        rows = list(zip(batch, self.model.tokenize(self.prepared, batch), strict=True))
+        rows = list(map(StepRow, batch, range(len(batch)), self.model.tokenize(self.prepared, batch)))
         # Each target's loss is a mean over those of the step's rows that have a label for it.
         counts = [int(known[batch].sum()) or 1 for _, known in self.truth.encoded]
         weights = [t.fit.weight * len(rows) / count for t, count in zip(self.truth.targets, counts, strict=True)]
-        loss_sums = partial(self._loss_sums, weights)
 
-        def losses(chunk: list[TokenizedRow]) -> Iterator[Mapping[str, Tensor]]:
-            sequences = [[sequence for sequence in tokens.values() if sequence] for _, tokens in chunk]
+        def losses() -> Iterator[Mapping[str, Tensor]]:
+            # Pictures and sounds are encoded once for the step. Their vectors collect each micro-batch's gradient.
+            media = self.model.embed_media(self.prepared, batch)
+            detached = {name: vectors.detach().requires_grad_(vectors.requires_grad) for name, vectors in media.items()}
+            loss_sums = partial(self._loss_sums, weights, detached)
+            sequences = [[sequence for sequence in row.tokens.values() if sequence] for row in rows]
             if any(sequences):
-                yield from micro_batch_losses(self.model.backbones[0].engine, chunk, sequences, loss_sums)
+                yield from micro_batch_losses(self.model.backbones[0].engine, rows, sequences, loss_sums)
             else:
-                yield LastPart(loss_sums(chunk), *self.model.engines)
+                yield LastPart(loss_sums(rows), *self.model.engines)
+            if used := [name for name in media if detached[name].grad is not None]:
+                torch.autograd.backward([media[name] for name in used], [detached[name].grad for name in used])
 
-        def losses_with_images() -> Iterator[Mapping[str, Tensor]]:
-            for chunk in chunks(rows, IMAGE_BATCH_SIZE):
-                yield from map(dict, losses(chunk))  # A plain dict, so that no chunk is taken for the last.
+        return [Update(len(rows), losses)]
 
-        return [Update(len(rows), losses_with_images if self.prepared.images else partial(losses, rows))]
-
-    def _loss_sums(self, weights: list[float], batch: list[TokenizedRow]) -> dict[str, Tensor]:
-        rows, sums = [row for row, _ in batch], {}
-        all_outputs = self.model(self.model.encode(self.prepared, rows, [tokens for _, tokens in batch]))
+    def _loss_sums(self, weights: list[float], step_media: Vectors, batch: list[StepRow]) -> dict[str, Tensor]:
+        rows, positions, sums = [entry.row for entry in batch], [entry.position for entry in batch], {}
+        media = {name: vectors[to_device(positions, vectors.device)] for name, vectors in step_media.items()}
+        all_outputs = self.model(self.model.encode(self.prepared, rows, [entry.tokens for entry in batch], media))
         for index, (target, outputs) in enumerate(zip(self.truth.targets, all_outputs, strict=True)):
             tensors = (*self.truth.encoded[index], self.truth.weights)
             labels, known, row_weights = (to_device(tensor[rows], outputs.device) for tensor in tensors)
