@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from regraft.commands.media_costs import describe_costs, describe_media
 from regraft.commands.memory_plan import describe_plan, download_size, target_device
 from regraft.commands.train import prepare
 from regraft.commands.upgrade import upgrade_run
 from regraft.core.errors import ModelError
+from regraft.core.media import NOUNS, MediaToken, media_runs, vocabulary_ids
 from regraft.core.progress import printable
 from regraft.core.tokens import Tokens
 from regraft.engine.parallel.world import World
@@ -65,30 +67,42 @@ def _check(recipe: Recipe, overwrite: bool, world: World) -> Iterator[str]:
     examples = sum(len(stream.data) for stream in streams.values())
     yield f"The recipe and the data are in order: {examples:,} examples, {loop.plan.steps:,} steps."
     yield from loop.plan.summary
+    processor = next((backbone.processor for backbone in loop.model.backbones if backbone.processor), None)
     for name, (data, objective, _) in streams.items():
         which = f"the first of the {len(data):,} examples of {name}" if name else "the first example"
         yield f"This is {which}. The loss is taken on what is in {OPEN}{CLOSE}, or else on the whole."
+        marks: dict[MediaToken, str] = {}
         for label, example, tokenizer in objective.preview(data[0]):
             if isinstance(example, Tokens):
                 if example.source is not None:
-                    yield _show("what the encoder reads", example.source, tokenizer)
-                yield _show(label, example, tokenizer)
+                    yield _show("what the encoder reads", example.source, tokenizer, marks)
+                yield _show(label, example, tokenizer, marks)
             else:
                 yield f"{label}: {example!r}"
+        lines = [f"{mark} {describe_media(token, processor)}" for token, mark in marks.items()]
+        if lines := lines + list(describe_costs(data, processor) if processor else ()):
+            yield from ("", *lines)
 
 
-def _show(label: str, sequence: Tokens, tokenizer: Any) -> str:
+def _show(label: str, sequence: Tokens, tokenizer: Any, marks: dict[MediaToken, str]) -> str:
+    """`marks` has what stands for each picture and sound of the example so far, and gets this sequence's."""
+    for _, token in media_runs(sequence.ids):
+        marks.setdefault(token, f"[{NOUNS[token.media.kind]} {len(marks) + 1}]")
     length = len(sequence) + 1 if sequence.labels else len(sequence)  # The last label is no input.
     count = f"{length} tokens, cut" if sequence.truncated else f"{length} tokens"
-    return f"\n{label} ({count}):\n{_mark_trained(sequence, tokenizer)}"
+    return f"\n{label} ({count}):\n{_mark_trained(sequence, tokenizer, marks)}"
 
 
-def _mark_trained(sequence: Tokens, tokenizer: Any) -> str:
-    ids = (*sequence.ids, *sequence.labels[-1:])
+def _mark_trained(sequence: Tokens, tokenizer: Any, marks: dict[MediaToken, str]) -> str:
+    ids = vocabulary_ids((*sequence.ids, *sequence.labels[-1:]))
     trained = {position + 1 for position in sequence.reads} or set(range(sequence.start or len(ids), len(ids)))
+    runs = {
+        start + i: (start, marks[token]) for start, token in media_runs(sequence.ids) for i in range(len(token.ids))
+    }
     text, done = "", 0
-    for is_trained, positions in groupby(range(len(ids)), trained.__contains__):
+    for (is_trained, run), positions in groupby(range(len(ids)), lambda i: (i in trained, runs.get(i))):
         decoded = tokenizer.decode(ids[: max(positions) + 1], clean_up_tokenization_spaces=False)
-        text += f"{OPEN}{decoded[done:]}{CLOSE}" if is_trained else decoded[done:]
+        shown = run[1] if run else decoded[done:]
+        text += f"{OPEN}{shown}{CLOSE}" if is_trained else shown
         done = len(decoded)
     return text

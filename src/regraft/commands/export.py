@@ -15,7 +15,7 @@ from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.models.saving.folders import check_replaceable, replacing
 from regraft.models.saving.onnx import export_onnx
-from regraft.models.saving.verify import require_close, transformers_check
+from regraft.models.saving.verify import processor_check, require_close, transformers_check
 from regraft.models.text_model import TextModel
 
 FORMATS = ("hf", "onnx")
@@ -77,8 +77,10 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
         if not merged.onnx_output:
             raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
         log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))
+        if merged.backbone.media_kinds:
+            log.warning("The graph takes text alone. For pictures or sounds, use the format hf.")
         return
-    inputs, kind = merged.check_inputs, merged.kind
+    inputs, kind = merged.inputs_to_check(), merged.kind
     if dtype != "fp32":
         before = merged.check_outputs(inputs)
         for backbone in merged.backbones:
@@ -86,7 +88,11 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
         difference = require_close(merged.check_outputs(inputs), before, f"In {dtype}", dtype)
         log.info("In %s, the outputs move by up to %.1e.", dtype, difference)
     expected, warnings = merged.check_outputs(inputs), merged.compatibility_warnings()
-    checks = [transformers_check(merged), *merged.export_checks()] if isinstance(merged, TextModel) else []
+    checks = (
+        [transformers_check(merged), processor_check(merged), *merged.export_checks()]
+        if isinstance(merged, TextModel)
+        else []
+    )
     with replacing(target) as draft:
         merged.writer()(draft, target)
         del merged
@@ -104,13 +110,13 @@ def _open_merged(request: ModelRequest) -> Any:
     if not (request.source.adapter or request.kind.model_type.kind == "tabular"):
         return request.open(merged=True)
     adapted = request.open()
-    expected = adapted.check_outputs(adapted.check_inputs)
+    expected = adapted.check_outputs(inputs := adapted.inputs_to_check())
     # int8 rounds activations too, which merged weights cannot.
     precision = "int8" if any(backbone.quantize == "int8" for backbone in adapted.backbones) else "fp32"
     del adapted
     gc.collect()
     merged = request.open(merged=True)
-    difference = require_close(merged.check_outputs(merged.check_inputs), expected, "Merged", precision)
+    difference = require_close(merged.check_outputs(inputs), expected, "Merged", precision)
     report = log.warning if precision == "int8" else log.info
     report("Merged, the outputs differ from the adapter's by up to %.1e.", difference)
     return merged

@@ -14,8 +14,9 @@ from regraft.core.errors import DataError
 from regraft.core.media import NoMediaError
 from regraft.core.outputs import Output
 from regraft.core.progress import log, track
+from regraft.data.records import size_of
 from regraft.data.shapes.reader import ParsedRow
-from regraft.data.store import chunks
+from regraft.data.store import bounded_chunks
 from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
@@ -95,7 +96,8 @@ def predict(name: str, source: str, path: Path | None, assignments: Sequence[str
 
 def _predict(request: ModelRequest, source: str, output: Output | None, world: World) -> None:
     reader, added, predict, check = request.kind.predictor(request.options, request.source)
-    batches = chunks(reader.rows(source, "test", report=False), BATCH_ROWS * world.dp_size)
+    parsed = reader.rows(source, "test", report=False)
+    batches = bounded_chunks(parsed, lambda row: size_of(row.record.cells), BATCH_ROWS * world.dp_size)
     first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
     if reader.column_usage.unused:
         log.info("%s", reader.column_usage)

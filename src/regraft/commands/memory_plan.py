@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import nn
 
+from regraft.commands.media_costs import tower_positions
 from regraft.core.errors import ModelError, summarize
 from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
@@ -26,6 +27,7 @@ from regraft.models.loading.network import (
     lends_encoder,
     load_config,
     quiet_transformers,
+    tower_weights,
     trunk_class,
     trunk_of,
 )
@@ -37,6 +39,7 @@ DEFAULT_LENGTH = 1024  # Tokens in an example, if `model.max_length` is not set.
 CPU_LIBRARIES, GPU_LIBRARIES = 0.5 * GB, 1 * GB
 MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4}
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1}
+RECOMPUTED_SHARE = 0.1  # Of a tower's activations: each layer's input, and all of one layer's.
 ONE_SEQUENCE = ("sft", "distill", "ppo", "grpo")  # In other tasks, an example has two or more.
 # Ways to save memory, those that change the result least first.
 FIXES: list[dict[str, Any]] = [
@@ -67,6 +70,8 @@ class ParameterCounts(NamedTuple):
     matrices: list[Matrix]  # Those in the layers.
     others: int  # Parameters of embeddings, heads and norms, which are not quantized.
     shardable: int  # The input embeddings' parameters, if FSDP can shard them.
+    towers: int  # Those of `others` that are in vision and audio towers.
+    tower_matrices: list[Matrix]  # Their linear layers.
 
     def size_of(self, kind: str) -> int:
         return sum(matrix.size for matrix in self.matrices if matrix.kind == kind)
@@ -142,19 +147,24 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
         # FSDP leaves quantized experts whole.
         return plain * itemsize + (linear / shards + experts) * QUANTIZED_BYTES[quantization]
 
+    def frozen_towers(counts: ParameterCounts) -> int:
+        return 0 if model.train_towers else counts.towers
+
     def trained_count(counts: ParameterCounts) -> float:
         if not rank:
-            return counts.in_layers / shards + outside_layers(counts)
+            return counts.in_layers / shards + outside_layers(counts) - frozen_towers(counts)
         names = recipe.adapter.targets or [ALL_LINEAR]
         target = ".*" if ALL_LINEAR in names else rf"(.*\.)?({'|'.join(map(re.escape, names))})(\.weight)?"
         kinds = ("linear", "experts") if with_experts else ("linear",)
-        adapted = (matrix for matrix in counts.matrices if matrix.kind in kinds and re.fullmatch(target, matrix.name))
+        matrices = counts.matrices + (counts.tower_matrices if model.train_towers else [])
+        adapted = (matrix for matrix in matrices if matrix.kind in kinds and re.fullmatch(target, matrix.name))
         return int(rank) * sum(matrix.lora_size for matrix in adapted)
 
     trained = trained_count(counts)
     usage = {"libraries": GPU_LIBRARIES if device.is_gpu else CPU_LIBRARIES, "weights": 4 * trained}
     if rank:
-        usage["weights"] += frozen_bytes(counts, quantization)
+        usage["weights"] += frozen_bytes(counts, quantization) - frozen_towers(counts) * itemsize
+    usage["weights of the frozen towers"] = frozen_towers(counts) * (itemsize if rank else 4)
     for role, (name, is_trained, has_lm_head) in task.companions(recipe).items():
         revision = None if name else model.revision
         other = _count_parameters(name or model.name, revision, has_lm_head, model.trust_remote_code)
@@ -164,15 +174,20 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
             size = frozen_bytes(other, default_quantization(locate(name or model.name, revision), other.config))
         else:
             size = 0 if is_trained else 4 * trained_count(other)
+            size += 4 * frozen_towers(other) if name else 0  # A copy of the model shares them.
         if is_trained:
             size += 4 * trained_count(other)
             trained += trained_count(other)
         usage[f"weights of the {role}"] = size
     # The optimizer's state is sharded even for the parameters that are not.
-    with_moments = trained - (counts.others - counts.shardable) * elsewhere
+    with_moments = trained - (counts.others - frozen_towers(counts) - counts.shardable) * elsewhere
     usage |= {"optimizer": MOMENT_BYTES[train.optimizer] * with_moments, "gradients": 4 * trained}
     free = max(_capacity(recipe, device) - sum(usage.values()), 0)
     usage |= _token_memory(recipe, device, counts, itemsize, shards, free, bool(rank))
+    if model.train_towers and counts.towers:
+        # One picture's are held at a time. A linear layer keeps about its input and its output, for each patch.
+        kept = sum(matrix.lora_size for matrix in counts.tower_matrices) * (RECOMPUTED_SHARE if train.recompute else 1)
+        usage["activations"] += tower_positions(source, model, counts.config) * kept * itemsize
     if quantization != "none":  # A quantized base is sampled from as it is.
         usage["weights for sampling"] = 0
     return usage
@@ -279,4 +294,10 @@ def _count_parameters(name: str, revision: str | None, has_lm_head: bool, trust:
     ]
     others = sum(weight.numel() for weight in network.parameters()) - sum(matrix.size for matrix in matrices)
     shardable = network.get_input_embeddings().weight.numel() if can_shard_embeddings(network) else 0
-    return ParameterCounts(config, matrices, others, shardable)
+    towers = tower_weights(network) - {*trunk.parameters()}
+    tower_matrices = [
+        Matrix(f"{path}.weight", layer.weight.numel(), sum(layer.weight.shape), "linear")
+        for path, layer in network.named_modules()
+        if isinstance(layer, nn.Linear) and layer.weight in towers
+    ]
+    return ParameterCounts(config, matrices, others, shardable, sum(map(torch.numel, towers)), tower_matrices)

@@ -22,6 +22,7 @@ from regraft.training.task import RunData, Task
 REPEATED = "repeat a training row, or its prompt or text, so the held-out scores are too good"
 MODEL_FILES = {
     "tokenizer": ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
+    "processor": ("*processor_config.json",),
     "config": (
         "config*.json",
         "generation_config.json",

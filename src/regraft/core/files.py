@@ -169,6 +169,13 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
 
 
+def update_json(path: Path, values: dict[str, Any]) -> None:
+    """Set these keys in a JSON file, which may be new. One that has them already keeps its bytes."""
+    stored = read_json(path) if path.exists() else {}
+    if stored | values != stored:
+        write_json(path, stored | values)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -313,11 +313,17 @@ def _read_row(entry: Any, tools: Any, options: Any, answered: bool) -> Chat:
 def format_message(message: Mapping[str, Any]) -> str:
     """A message's reasoning, text and tool calls, for people to read."""
     lines = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
-    parts = content_parts(message) if MEDIA in message else [str(message.get("content") or "")]
-    lines.append("".join(part if isinstance(part, str) else f"<{part.kind}>" for part in parts))
+    content = content_parts(message) if MEDIA in message else ensure_list(message.get("content") or "")
+    lines.append("".join(map(_format_part, content)))
     for call in message.get("tool_calls", ()):
         lines.append(f"{call['function']['name']}({json.dumps(arguments_of(call), ensure_ascii=False, default=str)})")
     return "\n".join(filter(None, lines))
+
+
+def _format_part(part: Any) -> str:
+    if isinstance(part, Mapping) and "type" in part:
+        return str(part.get("text") if part["type"] == "text" else f"<{part['type']}>")
+    return f"<{part.kind}>" if isinstance(part, Media) else str(part)
 
 
 def transcript(chat: Sequence[Mapping[str, Any]]) -> str:

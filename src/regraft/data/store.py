@@ -18,6 +18,7 @@ from regraft.core.media import Media, MediaKind
 from regraft.core.progress import track
 
 T = TypeVar("T")
+CHUNK_BYTES = 64 << 20
 TAG = "\0regraft"  # The key of a JSON object that stands for a value which JSON cannot hold.
 ENCODED_TAG = json.dumps(TAG).encode()
 DECODERS: dict[str, Callable[[Any], Any]] = {"bytes": base64.b64decode, "Decimal": Decimal, "Media": Media.from_record}
@@ -92,6 +93,19 @@ def _content_key(value: Any) -> str:
 def chunks(values: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
     iterator = iter(values)
     while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def bounded_chunks(values: Iterable[T], size_of: Callable[[T], int], count: int = 1024) -> Iterator[list[T]]:
+    """`chunks` of up to `count`, and of fewer where the values are large, as rows that hold pictures are."""
+    chunk, size = list[T](), 0
+    for value in values:
+        chunk.append(value)
+        size += size_of(value)
+        if len(chunk) == count or size >= CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
         yield chunk
 
 

@@ -23,16 +23,18 @@ from regraft.core.files import nonfinite_to_none, scratch_folder
 from regraft.core.outputs import Output
 from regraft.core.progress import CONTROL, to_stdout
 from regraft.data.cells import Cell, ContinentalCell, ensure_list
-from regraft.data.records import format_of, open_file
+from regraft.data.media.output import as_cell, convert_media
+from regraft.data.records import format_of, open_file, size_of
 from regraft.data.sources import is_named, split_name
 from regraft.data.spelling import is_ambiguous, numbers_in
-from regraft.data.store import Store, chunks
+from regraft.data.store import Store, bounded_chunks
 
 Rows = Iterable[dict[str, Any]]
 Writer = Callable[[Rows, IO[bytes]], None]
 
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,13})(\.[0-9]{0,16}[1-9]|\.0)?")
 MAX_SHEET_ROWS, MAX_CELL_CHARACTERS = 1 << 20, 32_767
+ENCODED_FILE = re.compile(r"data:[\w/+.;=-]*;base64,([A-Za-z0-9+/]*)=*")
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -50,6 +52,7 @@ def open_output(
 
 
 def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
+    rows = (convert_media(row, as_cell) for row in rows)
     if not writes:  # Another rank writes, but this one must still take part in computing the rows.
         deque(rows, maxlen=0)
     elif output is None:
@@ -113,6 +116,17 @@ def _number_in(cell: Cell) -> float | None:
     return float(cell) if PLAIN_NUMBER.fullmatch(cell) else None
 
 
+def _without_files(value: Any) -> Any:
+    """Put a note in place of the bytes of each picture or sound, which a spreadsheet's cell has no room for."""
+    if isinstance(value, dict):
+        return {key: _without_files(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_files, value))
+    if isinstance(value, str) and (encoded := ENCODED_FILE.fullmatch(value)):
+        return f"<{len(encoded[1]) * 3 // 4:,} bytes>"
+    return f"<{len(value):,} bytes>" if isinstance(value, bytes) else value
+
+
 def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
     import openpyxl
 
@@ -120,6 +134,8 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
     sheet = book.create_sheet("Sheet1")
 
     def cell(value: Any) -> Any:
+        if 2 * size_of(value) > MAX_CELL_CHARACTERS:
+            value = _without_files(value)
         value = _json(value).decode() if isinstance(value, list | dict) else nonfinite_to_none(value)
         if isinstance(value, Cell) and (number := _number_in(value)) is not None:
             return number
@@ -134,13 +150,14 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
         text.data_type = "s"  # Or a text that begins with = would become a formula.
         return text
 
-    columns: list[str] = []
+    columns, count = list[str](), 0
     with closing(sheet):
-        for number, chunk in enumerate(chunks(rows), 1):
+        for chunk in bounded_chunks(rows, size_of):
+            count += len(chunk)
             names = list(dict.fromkeys([*columns, *(name for row in chunk for name in row)]))
             if not columns:
                 sheet.append(list(map(cell, columns := names)))
-            if names != columns or number * len(chunk) >= MAX_SHEET_ROWS:
+            if names != columns or count >= MAX_SHEET_ROWS:
                 raise DataError("These rows are too many for xlsx, or differ in their columns. Write .csv or .parquet.")
             for row in chunk:
                 sheet.append([cell(row.get(name)) for name in columns])
@@ -154,14 +171,46 @@ def _unify_types(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield row | {name: str(row[name]) for name in text_columns if isinstance(row.get(name), int | float | date)}
 
 
+def _as_table(rows: list[dict[str, Any]]) -> pa.Table:
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [row.get(name) for row in rows]
+        try:
+            columns[name] = pa.array(cells)
+        except pa.ArrowException:
+            if not any(isinstance(cell, list | dict) for cell in cells):
+                raise
+            columns[name] = _as_json_texts(cells)
+    return pa.table(columns)
+
+
+def _as_json_texts(cells: list[Any]) -> pa.Array:
+    """For lists and objects that have no one type, such as chats whose contents are texts and lists of parts."""
+    return pa.array([cell if isinstance(cell, str | None) else _json(cell).decode() for cell in cells], pa.string())
+
+
+def _unify_nested_types(shards: list[Path]) -> None:
+    """Rewrite as JSON each column of lists or objects whose type differs between the shards."""
+    fields = [field for shard in shards for field in pq.read_schema(shard)]
+    for name in {field.name for field in fields if pa.types.is_nested(field.type)}:
+        try:
+            pa.unify_schemas([pa.schema([f]) for f in fields if f.name == name], promote_options="permissive")
+        except pa.ArrowException:
+            for shard in shards:
+                if name in (table := pq.read_table(shard)).column_names:
+                    texts = _as_json_texts(table[name].to_pylist())
+                    pq.write_table(table.set_column(table.column_names.index(name), name, texts), shard)
+
+
 def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
     # A column's type is known only once all rows are seen, so each chunk is first written to its own file.
     with scratch_folder() as folder:
         try:
             shards = []
-            for number, chunk in enumerate(chunks(rows)):
+            for number, chunk in enumerate(bounded_chunks(rows, size_of)):
                 shards.append(Path(folder, f"{number}.parquet"))
-                pq.write_table(pa.Table.from_struct_array(pa.array(list(_unify_types(chunk)))), shards[-1])
+                pq.write_table(_as_table(list(_unify_types(chunk))), shards[-1])
+            _unify_nested_types(shards)
             schema = pa.unify_schemas(list(map(pq.read_schema, shards)), promote_options="permissive")
             with pq.ParquetWriter(file, schema) as writer:
                 for shard in shards:

@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from regraft.core.media import media_in
 from regraft.data.chats import looks_like_chat, transcript
+from regraft.data.media.output import convert_media, summary_of
 
 MAX_POINTS, MAX_CLASSES, MAX_TEXT_LENGTH = 1000, 12, 400
+MAX_MEDIA = 6  # In one cell.
 Plot = dict[str, Any]
 
 
@@ -32,9 +35,15 @@ def subsample(values: list[Any]) -> list[Any]:
 
 
 def for_display(value: Any) -> Any:
+    """A number or a short text. With pictures or sounds, `{text, media}`."""
+    media, shown = list(media_in(value)), _short_value(convert_media(value, lambda item: f"<{item.kind}>"))
+    return {"text": shown, "media": list(map(summary_of, media[:MAX_MEDIA]))} if media else shown
+
+
+def _short_value(value: Any) -> Any:
     if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, list):
-        value = transcript(value) if looks_like_chat(value) else "\n".join(str(for_display(entry)) for entry in value)
+        value = transcript(value) if looks_like_chat(value) else "\n".join(str(_short_value(entry)) for entry in value)
     text, half = str(value).encode(errors="replace").decode(), MAX_TEXT_LENGTH // 2
     return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:half]} … {text[-half:]}"

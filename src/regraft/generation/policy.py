@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import xxhash
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
@@ -41,6 +42,19 @@ from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
 
 UNSTATED_LENGTH = 1024  # An encoder-decoder's limit, if it has no table of positions and its tokenizer states none.
+
+CHAT_CARDS = {
+    "image": (
+        "A vision-language model",
+        "image-text-to-text",
+        'model.generate([{"prompt": "What is this?", "image": "picture.jpg"}], max_new_tokens=32)',
+    ),
+    "audio": (
+        "An audio-language model",
+        "audio-text-to-text",
+        'model.generate([{"prompt": "What is this?", "audio": "clip.wav"}], max_new_tokens=32)',
+    ),
+}
 
 
 class Decoding(Settings):
@@ -117,6 +131,8 @@ class Policy(TextModel):
         if config.is_encoder_decoder:
             self.target_format = resolve_target_format(self.backbone.network, self.backbone.tokenizer)
             self.card = "An encoder-decoder language model", "text2text-generation", self.card[2]
+        elif kinds := self.backbone.media_kinds:
+            self.card = CHAT_CARDS[kinds[0]]
         self.context, self.saved_max_length = self._length_limits(settings.max_length)
         self.encoder = TextEncoder(self.backbone.tokenizer, self.context, False, self.backbone.processor)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
@@ -327,9 +343,9 @@ class Policy(TextModel):
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         with self.inference():
-            sequences = self.check_sequences(inputs)
+            sequences = self.check_sequences([pair for pair in inputs if not isinstance(pair, Mapping)])
             means: Floats = (self(sequences).sum(1).cpu() / torch.tensor([len(s.labels) for s in sequences])).numpy()
-        return means
+        return np.concatenate([means, self._tower_outputs(inputs)])
 
     def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""

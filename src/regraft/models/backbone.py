@@ -210,7 +210,7 @@ class Backbone(nn.Module):
         """Write the weights into `folder`, which will be renamed `final`. Returns their manifest entries."""
         copy_licences(self.source, folder)
         if self.processor:
-            save_processor(self.source, folder, self.processor.processor if self.processor_options else None)
+            save_processor(self.source, folder, self.processor, self.processor_options)
         if self.peft_model is not None:
             base, config = self.base.reference(final), self.peft_model.peft_config["default"]
             config.base_model_name_or_path, config.revision = base.get("copy", base["name"]), base["revision"]

@@ -82,6 +82,10 @@ class Model(nn.Module, ABC):
     def _files_writer(self) -> FilesWriter:
         """Like `writer`, for all files but the manifest and the card. The function returns its manifest entries."""
 
+    def inputs_to_check(self) -> Sequence[Any]:
+        """`check_inputs`, and any more that are needed to reach what training has changed."""
+        return self.check_inputs
+
     def bases(self) -> list[Source]:
         """The other checkpoints that this model needs once it is saved."""
         frozen = (b for b in self.backbones if b.peft_model is not None or not b.placement.training)
@@ -120,10 +124,10 @@ class Model(nn.Module, ABC):
 
         Every worker must call this, since it gathers sharded weights. Only one then calls the function.
         """
-        outputs = self._uncounted_outputs(self.check_inputs)
+        outputs = self._uncounted_outputs(inputs := self.inputs_to_check())
         if not np.isfinite(outputs).all():
             raise Diverged("The model's outputs are not finite, so it is not saved. Lower train.learning_rate.")
-        check = {"inputs": self.check_inputs, "outputs": outputs[:, :16].tolist(), "precision": self.precision}
+        check = {"inputs": inputs, "outputs": outputs[:, :16].tolist(), "precision": self.precision}
         write_files = self._files_writer()
 
         def write(draft: Path, final: Path) -> None:

@@ -18,6 +18,8 @@ from regraft.models.model import Floats
 from regraft.models.scorer import Scorer
 from regraft.models.settings import ChatSettings, ScorerSettings
 
+EXAMPLE_FILES = {"image": "picture.jpg", "audio": "clip.wav"}
+
 
 class RewardModelSettings(ScorerSettings, ChatSettings):
     pass
@@ -49,12 +51,16 @@ class RewardModel(Scorer):
         self.dialogues = DialogueEncoder(self.encoder, self.backbone.template_options, truncates=truncates)
         # Whether it was trained on chats, so that RL gives it completions in that form. None if that is unknown.
         self.reads_chats: bool | None = placement.chats if placement.training else source.manifest.get("reads_chats")
+        if kinds := self.backbone.media_kinds:
+            row = f'"prompt": "What is this?", "completion": "A cat.", "{kinds[0]}": "{EXAMPLE_FILES[kinds[0]]}"'
+            self.card = *self.card[:2], f"model.score([{{{row}}}])"
 
     def saved_settings(self) -> dict[str, Any]:
         return super().saved_settings() | {"max_length": self.saved_max_length}
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
-        return self.score_tokens(self._check_sequences(inputs))
+        scores = self.score_tokens(self._check_sequences([text for text in inputs if isinstance(text, str)]))
+        return np.concatenate([scores, self._tower_outputs(inputs)])
 
     def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         return list(map(self._scored_tokens, self._check_sequences(inputs)))

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from regraft.core.errors import ModelError, RegraftError, os_error_message, summarize
-from regraft.core.files import scratch_folder, write_json
+from regraft.core.files import scratch_folder, update_json
+from regraft.core.media import MediaKind
 from regraft.core.tokens import Tokens
 from regraft.engine.engine import Engine
 from regraft.engine.parallel import sharding
@@ -17,11 +18,12 @@ from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone
 from regraft.models.loading.chat_templates import with_defaults
 from regraft.models.loading.network import quiet_transformers
-from regraft.models.loading.processor import TEMPLATE_FILE
+from regraft.models.loading.processor import TEMPLATE_FILE, overridden_options
 from regraft.models.loading.source import Source
 from regraft.models.model import FilesWriter, Floats, Model, recorded_settings
+from regraft.models.saving.check_media import check_row, kinds_in, media_among
 from regraft.models.saving.source_files import copy_licences
-from regraft.models.saving.tokenizer import save_tokenizer
+from regraft.models.saving.tokenizer import CONFIG, save_tokenizer
 from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings, PooledSettings
 
 # Settings that say where a model came from or how it is run. The others are part of what it computes.
@@ -29,6 +31,7 @@ NOT_SAVED = {"name", "revision", "tokenizer", "dropout", "precision", "new_token
 # These show in the saved files themselves.
 NOT_SAVED |= {"chat_template", "train_chat_tokens", "experts", "unused", "text_only", "hub_kernels"}
 NOT_SAVED |= {"source_language", "target_language", "train_towers"}
+CHECKED_FEATURES = 32
 
 
 class TextModel(Model):
@@ -63,6 +66,26 @@ class TextModel(Model):
     def bases(self) -> list[Source]:
         return self.backbone.base.lineage if self.backbone.peft_model is not None else []
 
+    @property
+    def tuned_media(self) -> list[MediaKind]:
+        """The kinds of media in chats whose towers were tuned, now or before. Only those are worth a tower's time."""
+        backbone, towers = self.backbone, self.engine.trunk.towers
+        if not (towers and isinstance(self.settings, ChatSettings)) or backbone.network.config.is_encoder_decoder:
+            return []
+        tuned = kinds_in(self.source.manifest.get("check", {}).get("inputs", ()))
+        if backbone.train_towers:
+            tuned.update(towers.checked_kinds or backbone.media_kinds)
+        return [kind for kind in backbone.media_kinds if kind in tuned]
+
+    def inputs_to_check(self) -> Sequence[Any]:
+        return [*self.check_inputs, *map(check_row, self.tuned_media)]
+
+    def runs_as_saved(self) -> bool:
+        manifest = self.source.manifest
+        kinds = kinds_in(manifest["check"]["inputs"]) if isinstance(self.settings, ChatSettings) else set()
+        has_same_processor = manifest["settings"].get("processor", {}) == self.backbone.processor_options
+        return super().runs_as_saved() and (not kinds or (has_same_processor and kinds <= {*self.backbone.media_kinds}))
+
     def saved_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude=NOT_SAVED if self.settings.processor else {*NOT_SAVED, "processor"})
 
@@ -85,6 +108,7 @@ class TextModel(Model):
             "reason": engine.verdict.reason,
             "shares_prefixes": engine.causal and engine.verdict.path != "padded",
             "tokenizer": backbone.tokenizer_source.name,
+            "media": backbone.media_kinds,
             "pooling": None,
             **self.saved_settings(),
             "max_length": self.max_length,
@@ -117,9 +141,12 @@ class TextModel(Model):
             limit = self.max_length
         template = with_defaults(tokenizer.chat_template, self.backbone.template_options)
         save_tokenizer(tokenizer, folder, self.encoder.special_tokens, limit, template, self.backbone.tokenizer_source)
-        if (processor := self.backbone.processor) and processor.chat_template:
-            template = with_defaults(processor.chat_template, self.backbone.template_options)
-            write_json(folder / TEMPLATE_FILE, {"chat_template": template})
+        if processor := self.backbone.processor:
+            template = with_defaults(processor.chat_template, self.backbone.template_options) or template
+            if processor.chat_template or (isinstance(template, str) and (folder / TEMPLATE_FILE).exists()):
+                update_json(folder / TEMPLATE_FILE, {"chat_template": template})
+            if options := self.backbone.processor_options:
+                update_json(folder / CONFIG, overridden_options(processor.processor, options))
 
     def check_finite(self, outputs: Floats) -> Floats:
         """Raise on NaN or infinite outputs, except in training and `doctor`, which report them themselves."""
@@ -143,6 +170,17 @@ class TextModel(Model):
             return entries
 
         return write
+
+    def _tower_outputs(self, inputs: Sequence[Any]) -> Floats:
+        """Some features of the check inputs' media. They show a small change in a tower, which a loss would not."""
+        numbers, towers, processor = [np.empty(0, np.float32)], self.engine.trunk.towers, self.backbone.processor
+        for media in media_among(inputs):
+            assert towers and processor
+            with self.inference():
+                features = towers.features([processor.token(media)])[0]["embeddings"].float().flatten().cpu().numpy()
+            places = np.arange(CHECKED_FEATURES) * len(features) // CHECKED_FEATURES + np.arange(CHECKED_FEATURES)
+            numbers.append(features.take(places, mode="wrap") / (np.sqrt(np.mean(features**2)) or 1))
+        return np.concatenate(numbers)
 
     def _length_limits(self, max_length: int | None) -> tuple[int, int | None]:
         """A policy's or a reward model's context, and its `max_length` in training, which narrows no later use."""

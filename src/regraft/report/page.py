@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jinja2
 
+from regraft.core.media import NOUNS
 from regraft.core.outputs import Output
 from regraft.core.settings import flatten
 from regraft.data.chats import format_message, looks_like_chat
-from regraft.evaluation.plots import subsample
+from regraft.data.media.output import summaries_in, thumbnail_of
+from regraft.evaluation.plots import MAX_MEDIA, subsample
 from regraft.evaluation.result import metric_key
 from regraft.report import charts
 from regraft.report.concerns import concerns
@@ -28,7 +31,7 @@ def write_report(folders: Sequence[Path], target: Path, overwrite: bool = False,
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"formatted": _format_value, "readable": format_message}
+    environment.filters |= {"formatted": _format_value, "readable": format_message, "media": _media_in}
     environment.tests["chat"] = looks_like_chat
     settings = [flatten(run.recipe) for run in runs]
     keys = dict.fromkeys(key for recipe in settings for key, value in recipe.items() if value not in (None, [], {}))
@@ -92,6 +95,15 @@ def _figures(run: History) -> list[charts.Chart]:
     if points := [(s["kl"], s["reward"]) for s in run.steps if None not in (s.get("kl"), s.get("reward"))]:
         figures.append(charts.scatter("Reward against KL, a dot for each step", subsample(points), "KL", "reward"))
     return figures
+
+
+def _media_in(value: Any) -> list[tuple[str, str | None]]:
+    """The caption and any thumbnail of a cell's first pictures and sounds."""
+    shown = []
+    for summary in islice(summaries_in(value), MAX_MEDIA):
+        name = PureWindowsPath(str(summary.get("path", ""))).name or f"a {NOUNS[summary['kind']]}"
+        shown.append((f"{name}, {summary['size']}", thumbnail_of(summary)))
+    return shown
 
 
 def _format_value(value: Any) -> str:

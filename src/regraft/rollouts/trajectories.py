@@ -53,7 +53,7 @@ class Trajectory:
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
     def as_record(self) -> dict[str, Any]:
-        prompt = as_messages(self.prompt)
+        prompt = as_messages(self.prompt, lambda media: media)
         return {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}
 
 

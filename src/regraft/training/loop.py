@@ -12,6 +12,7 @@ from regraft.core.progress import log, track
 from regraft.core.redaction import hide_all
 from regraft.core.run_files import RESAMPLED
 from regraft.core.signals import StopRequest, handle_stop_signals
+from regraft.data.media.output import convert_media, summary_of
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, bootstrap_candidate, without_optimism
@@ -117,7 +118,7 @@ class Loop:
         progress.failed_steps = progress.failed_steps + 1 if counts["skipped_updates"] else 0
         progress.totals = {name: progress.totals.get(name, 0) + count for name, count in counts.items()}
         for sample in samples:
-            self._log({"step": progress.step, **sample}, "samples.jsonl")
+            self._log(convert_media({"step": progress.step, **sample}, summary_of), "samples.jsonl")
         self._report(line)
         if failure:
             raise failure

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.auto.processing_auto import processor_class_from_name
 
 from regraft.core.errors import ModelError, SettingsError, summarize
-from regraft.core.files import read_json, write_json
+from regraft.core.files import read_json, update_json
 from regraft.inputs.media import MediaProcessor
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import PROCESSOR_FILES, Source
@@ -21,18 +21,22 @@ from regraft.models.settings import ModelSettings
 
 WHOLE_CONFIG, PART_CONFIG, TEMPLATE_FILE = "processor_config.json", "preprocessor_config.json", "chat_template.json"
 MEDIA_PARTS = ("image_processor", "feature_extractor", "audio_processor")
+PIXEL_LIMITS = ("min_pixels", "max_pixels")  # Qwen-VL's older names for the two sides of `size`, which they override.
 
 
 def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:
     """`model.processor`, over the options that the model was saved with."""
-    return dict(source.manifest.get("settings", {}).get("processor") or {}) | settings.processor
+    saved = source.manifest.get("settings", {}).get("processor") or {}
+    replaced = PIXEL_LIMITS if "size" in settings.processor else ()
+    return {key: value for key, value in saved.items() if key not in replaced} | settings.processor
 
 
 def media_processor(source: Source, settings: ModelSettings, config: Any, tokenizer: Any) -> MediaProcessor:
     """The processor of a model with towers. A tokenizer with no chat template is given the processor's."""
     template = None
     if not getattr(settings, "chat_template", None):
-        stored: dict[str, str] = next(filter(None, (model.json(TEMPLATE_FILE) for model in source.lineage)), {})
+        holders = [*source.lineage, *filter(None, [_origin_of(source)])]
+        stored: dict[str, str] = next(filter(None, (model.json(TEMPLATE_FILE) for model in holders)), {})
         template = stored.get("chat_template")
         tokenizer.chat_template = tokenizer.chat_template or template
     options = processor_options(source, settings)
@@ -47,11 +51,11 @@ def media_processor(source: Source, settings: ModelSettings, config: Any, tokeni
 @quiet_transformers()
 def load_processor(source: Source, config: Any, tokenizer: Any, options: Mapping[str, Any], trust: bool) -> Any:
     """transformers' processor, with a copy of our tokenizer and without its part for videos."""
-    origin = next((model for model in ancestors(source) if model.file(WHOLE_CONFIG) or model.file(PART_CONFIG)), None)
-    if origin is None:
+    if (origin := _origin_of(source)) is None:
         raise ModelError(f"{source.name} has no {PART_CONFIG}, which says how to prepare its pictures and sounds.")
     stored = (origin.json(PART_CONFIG) or {}) | (origin.json(WHOLE_CONFIG) or {})
     parts = {"tokenizer": copy.deepcopy(tokenizer)}  # Processors add tokens to theirs.
+    options = _without_pixel_limits(stored.get("image_processor") or stored, options) | copy.deepcopy(dict(options))
     try:
         if trust and "AutoProcessor" in stored.get("auto_map", {}):
             processor_class = transformers.AutoProcessor
@@ -67,28 +71,50 @@ def load_processor(source: Source, config: Any, tokenizer: Any, options: Mapping
     except Exception as error:  # The hub's client and each processor raise different errors.
         raise ModelError(f"Cannot load the processor of {origin.name}: {summarize(error)}") from error
     _check_options(processor, options)
-    for name in ("images_kwargs", "audio_kwargs"):  # A processor's defaults for each call would override the options.
-        setattr(processor, name, {k: v for k, v in getattr(processor, name, {}).items() if k not in options})
+    processor.tokenizer.init_kwargs |= overridden_options(processor, options)
     return processor
 
 
-def save_processor(source: Source, folder: Path, processor: Any | None) -> None:
-    """Copy the source's files. Given the `processor` that options have changed, write its settings into them."""
+def overridden_options(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for which a processor has a default of its own in each call, as Gemma 3's has for pan and scan.
+
+    That beats its files. Of all that can be saved, only its tokenizer's config beats that.
+    """
+    declared = getattr(getattr(processor, "valid_processor_kwargs", None), "_defaults", {})
+    names = ("images_kwargs", "audio_kwargs")
+    defaults = {key for name in names for key in (*getattr(processor, name, ()), *declared.get(name, ()))}
+    return {key: value for key, value in options.items() if key in defaults}
+
+
+def save_processor(source: Source, folder: Path, processor: MediaProcessor, options: Mapping[str, Any]) -> None:
+    """Copy the source's files, and write each option where transformers reads it."""
     copy_files(ancestors(source), PROCESSOR_FILES, folder)
     copy_code(source, folder)
-    if processor is None:
+    if not options:
         return
-    settings = processor.to_dict()
-    parts = {name: settings.pop(name) for name in MEDIA_PARTS if name in settings}
-    whole = read_json(folder / WHOLE_CONFIG) if (folder / WHOLE_CONFIG).exists() else {}
-    for name, part_settings in parts.items():
-        # The class's name stays, since that of the one that was loaded may be a back end's.
-        changes = {key: value for key, value in part_settings.items() if not key.endswith("_type")}
-        if name in whole:
-            whole[name] |= changes
-        elif (folder / PART_CONFIG).exists():
-            write_json(folder / PART_CONFIG, read_json(folder / PART_CONFIG) | changes)
-    write_json(folder / WHOLE_CONFIG, whole | {k: v for k, v in settings.items() if k != "video_processor"})
+    loaded, files = processor.processor, [folder / WHOLE_CONFIG, folder / PART_CONFIG]
+    whole, lone_part = (read_json(path) if path.exists() else dict[str, Any]() for path in files)
+    whole |= {key: value for key, value in options.items() if key in loaded.to_dict()}
+    for name in (name for name in MEDIA_PARTS if getattr(loaded, name, None)):
+        changes = {key: value for key, value in options.items() if key in _option_names(getattr(loaded, name))}
+        for stored in filter(None, (whole.get(name), lone_part)):  # transformers 5 nests a part's settings.
+            stored |= _without_pixel_limits(stored, changes) | changes
+    for path, settings in zip(files, (whole, lone_part), strict=True):
+        if settings:
+            update_json(path, settings)
+
+
+def _origin_of(source: Source) -> Source | None:
+    return next((model for model in ancestors(source) if model.file(WHOLE_CONFIG) or model.file(PART_CONFIG)), None)
+
+
+def _without_pixel_limits(stored: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that keep a checkpoint's limits from overriding a new `size`."""
+    return {key: None for key in PIXEL_LIMITS if "size" in options and stored.get(key)}
+
+
+def _option_names(part: Any) -> set[str]:
+    return {*part.to_dict(), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
 
 
 class NoVideos(dict[str, Any]):
@@ -115,8 +141,9 @@ def _without_num2words(processor_class: Any) -> Iterator[None]:
 
 def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
     parts = [part for name in MEDIA_PARTS if (part := getattr(processor, name, None))]
-    known = {*processor.to_dict(), *(key for part in parts for key in part.to_dict())} - {*processor.get_attributes()}
-    known |= {key for part in parts for key in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
+    known = {*processor.to_dict(), *(key for part in parts for key in _option_names(part))} - {
+        *processor.get_attributes()
+    }
     if unknown := options.keys() - known:
         choices = ", ".join(sorted(key for key in known if not key.endswith(("_type", "_class"))))
         raise SettingsError(f"model.processor.{min(unknown)} has no effect on this model. Its options are: {choices}.")

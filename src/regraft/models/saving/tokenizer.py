@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-from regraft.core.files import read_json, write_json
+from regraft.core.files import read_json, update_json, write_json
 from regraft.core.progress import log
 from regraft.inputs.tokenizer import SpecialTokens, find_special_tokens
 from regraft.models.loading.source import SLOW_TOKENIZER_FILES, Source
@@ -116,4 +116,4 @@ def _write_chat_template(folder: Path, config: dict[str, Any], template: Any, do
     elif template:
         config["chat_template"] = template
         if template != original and (folder / "chat_template.json").exists():
-            write_json(folder / "chat_template.json", {"chat_template": template})
+            update_json(folder / "chat_template.json", {"chat_template": template})

@@ -1,6 +1,8 @@
 """Checks an exported folder: plain transformers must give the outputs and the tokens of the model that wrote it."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,16 @@ import numpy as np
 import torch
 import transformers
 
-from regraft.core.errors import ModelError, summarize
+from regraft.core.errors import DataError, ModelError, summarize
+from regraft.core.media import NOUNS, MediaKind
 from regraft.inputs.chat_template import DUMMY_QUESTION
+from regraft.inputs.media import MediaProcessor
 from regraft.inputs.tokenizer import plain_ids
 from regraft.models.loading.network import quiet_transformers, trunk_class
+from regraft.models.loading.processor import load_processor
+from regraft.models.loading.source import Source
 from regraft.models.model import TOLERANCES
+from regraft.models.saving.check_media import check_media
 from regraft.models.text_model import TextModel
 
 TEXT = "a short text, with 3 words and 1 naïve café."
@@ -34,6 +41,8 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
     sequences = model.check_sequences(model.check_inputs)
     batches = [model.engine.trunk.padded([sequence]).arguments for sequence in sequences]
     with model.inference(), model.engine.trunk.plain_attention():
+        if processor := model.backbone.processor:
+            batches += [processor.model_inputs(check_media(kind)) for kind in model.tuned_media]
         expected_outputs = [network(**batch)[0].numpy() for batch in batches]
     expected_ids = _sample_ids(tokenizer, model.backbone.template_options)
 
@@ -52,6 +61,33 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
             require_close(actual, expected, "In transformers")
 
     return check
+
+
+def processor_check(model: TextModel) -> Callable[[Path], None]:
+    """A check that the exported files alone, with no `model.processor`, prepare media as the model does."""
+    backbone, trust = model.backbone, model.trusts_code
+    config, expected = backbone.network.config, {}
+    if backbone.processor and backbone.processor_options and not config.is_encoder_decoder:
+        expected = {kind: _prepared(backbone.processor, kind) for kind in backbone.processor.placeholder_ids}
+
+    @quiet_transformers()
+    def check(folder: Path) -> None:
+        for kind, arrays in expected.items():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+            load = partial(load_processor, Source(str(folder)), config, tokenizer, {}, trust)
+            found = _prepared(MediaProcessor(folder.name, config, load, None), kind)
+            if len(found) != len(arrays) or not all(map(np.array_equal, found, arrays)):
+                raise ModelError(f"The exported processor prepares a {NOUNS[kind]} in another way. Nothing is written.")
+
+    return check
+
+
+def _prepared(processor: MediaProcessor, kind: MediaKind) -> list[Any]:
+    """The check's tokens, and its pixels or its spectrogram. Nothing, if the processor refuses it."""
+    with suppress(DataError):
+        inputs = processor.model_inputs(media := check_media(kind)).values()
+        return [processor.expansion(media).ids, *(x for x in inputs if torch.is_tensor(x) and x.is_floating_point())]
+    return []
 
 
 def _sample_ids(tokenizer: Any, options: dict[str, Any]) -> list[Any]:

@@ -99,7 +99,12 @@ def evaluate_samples(
 
     If `samples` is given, a prompt's metrics are the means over that many, and it also gets pass rates.
     """
-    group_size, prompts, records, columns = samples or 1, list[Dialogue](), list[dict[str, Any]](), dict[str, Scores]()
+    group_size, prompts, records, columns = (
+        samples or 1,
+        dict[int, Dialogue](),
+        list[dict[str, Any]](),
+        dict[str, Scores](),
+    )
     seeds = prompt_seeds((prompt for prompt in map(sampling_prompt, data) for _ in range(group_size)), seed)
     for rows in tracked_chunks("Sampling", enumerate(data), len(data), max(SAMPLES_AT_ONCE // group_size, 1)):
         start, end = rows[0][0], rows[-1][0] + 1
@@ -118,12 +123,17 @@ def evaluate_samples(
             completions = [trajectory.completion for trajectory in trajectories[first : first + group_size]]
             record = {"sample": completions[0], **{name: values[first] for name, values in notes.items()}}
             records.append(record | {"samples": completions} if group_size > 1 else record)
-            prompts.append(trajectories[first].prompt)
+            # Only a prompt that an environment or tools have changed is kept, since it may hold a picture's bytes.
+            index, row = repeated[first]
+            if trajectories[first].prompt != sampling_prompt(row):
+                prompts[index] = trajectories[first].prompt
     reward_columns = {name: values for name, values in columns.items() if name.startswith(("reward", "pass@"))}
     return Evaluation(
         len(data),
         means(columns | by_source(reward_columns, [row.columns.get("data_source") for row in data])),
-        lambda i: {"prompt": as_messages(prompts[i])},
+        lambda i: {
+            "prompt": as_messages(prompts[i] if i in prompts else sampling_prompt(data[i]), lambda media: media)
+        },
         lambda i: records[i] | {name: values[i] for name, values in columns.items()},
         [None if reward is None else -reward for reward in columns["reward"]],
         [histogram("Held-out rewards", "reward", columns["reward"])],
