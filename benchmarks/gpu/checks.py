@@ -14,6 +14,7 @@ from regraft.core.tokens import merge_turns
 from regraft.generation.policy import Decoding
 
 import tiny
+import tiny_media
 from recipes import TASKS, recipe
 
 EXACT, HALF = 1e-3, 5e-2  # Relative errors.
@@ -91,6 +92,18 @@ def sampler_equals_trainer(kind: str, precision: str, device: str) -> dict[str, 
     return {"ok": gap < (EXACT if precision == "fp32" else HALF), "largest gap": gap}
 
 
+def pictures_follow_the_cpu(kind: str, precision: str, device: str) -> dict[str, Any]:
+    """Samples for prompts with pictures, against the CPU's scores of them. Qwen has M-RoPE, and Gemma has blocks."""
+    folder = tiny_media.save(Path(f"{kind}-{precision}").resolve(), kind)
+    prompts = [[tiny_media.question("image", *seeds, "where")] for seeds in ([3], [1, 2], [], [0])]
+    model = regraft.load(folder, device=device, precision=precision)
+    completions = [completion for _, completion in model.completions(prompts, max_new_tokens=12)]
+    sequences = [merge_turns([(done.prompt.ids, tuple(done.sample.ids), False)])[0] for done in completions]
+    expected = regraft.load(folder, device="cpu").label_logprobs(sequences, 1.0)
+    error = error_of([logprob for done in completions for logprob in done.sample.full_logprobs], expected)
+    return {"ok": error < (EXACT if precision == "fp32" else HALF), "error": error}
+
+
 def checks(device: str) -> dict[str, Callable[[], dict[str, Any]]]:
     by_name = {f"task {task}": partial(task_follows_the_cpu, task, device) for task in TASKS}
     for precision in ("fp32", "bf16"):
@@ -98,4 +111,6 @@ def checks(device: str) -> dict[str, Callable[[], dict[str, Any]]]:
             by_name[f"attention {kind} {precision}"] = partial(packed_equals_padded, kind, precision, device)
         for kind in ("qwen3", "gemma2", "qwen3_5_text", "gemma4_text", "bloom"):
             by_name[f"sampler {kind} {precision}"] = partial(sampler_equals_trainer, kind, precision, device)
+        for kind in ("qwen3_vl", "gemma3"):
+            by_name[f"pictures {kind} {precision}"] = partial(pictures_follow_the_cpu, kind, precision, device)
     return by_name

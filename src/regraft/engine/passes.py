@@ -54,6 +54,8 @@ class Trunk:
         self.network, self.autocast = network, autocast
         self.config = network.config.get_text_config()
         self.argument_names = set(inspect.signature(network.forward).parameters)
+        # Qwen3-VL only hands this down. Without it, each pass would fill a cache.
+        self.argument_names |= {"use_cache"} & inspect.signature(text_part(network).forward).parameters.keys()
         self.depth: int = getattr(self.config, "num_hidden_layers", 1)
         self.pad_id: int | None = getattr(self.config, "pad_token_id", None)
         # RoBERTa and its relatives count positions from just after the pad id.

@@ -56,7 +56,7 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
     endings: tuple[str, ...] = ("ForCausalLM", "LMHeadModel")
     if "text_config" in config:  # A vision-language model.
         endings += ("ForConditionalGeneration",)
-    if any(name.endswith(endings) for name in classes):
+    if any(name.endswith(endings) for name in classes) or "thinker_config" in config:
         return "policy"
     is_encoder_decoder = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type")) in classes
     return default or ("policy" if is_encoder_decoder else None)

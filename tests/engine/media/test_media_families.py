@@ -1,10 +1,14 @@
 """Further families that see or hear, against transformers' own processor and forward. And those that are refused."""
 
+import json
+import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import soundfile
 import torch
+from safetensors.torch import load_file, save_file
 
 import regraft
 from regraft.core.errors import DataError, ModelError, RegraftError
@@ -135,6 +139,31 @@ def test_a_processor_that_needs_a_package_names_it(family_folder, name):
     model = regraft.load(family_folder(name))
     with pytest.raises(ModelError, match=f"(?i)Cannot load the processor.*{NEEDS[name]}"):
         model.generate([[question(FAMILIES[name].media[0], 0, "where")]], max_new_tokens=1)
+
+
+@pytest.mark.thorough
+def test_of_a_whole_qwen_omni_the_thinker_is_tuned_and_exported(family, caplog):
+    thinker = family("qwen2_5_omni_thinker")
+    whole = Path(shutil.copytree(thinker, "whole"))
+    config = {"model_type": "qwen2_5_omni", "architectures": ["Qwen2_5OmniModel"]}
+    config["thinker_config"] = json.loads((whole / "config.json").read_text())
+    (whole / "config.json").write_text(json.dumps(config))
+    weights = {
+        f"thinker.{name.removeprefix('thinker.')}": w for name, w in load_file(whole / "model.safetensors").items()
+    }
+    weights |= {"talker.codec_head.weight": torch.ones(2, 2), "token2wav.code2wav_dit_model.weight": torch.ones(2, 2)}
+    save_file(weights, whole / "model.safetensors")
+    chats = chats_for("qwen2_5_omni_thinker")
+
+    def logprobs(model):
+        return model.completions([chats[3][:1]], max_new_tokens=3)[0][1].sample.full_logprobs
+
+    assert logprobs(regraft.load("whole")) == logprobs(regraft.load(thinker))
+    assert "Only the thinker" in caplog.text
+    settings = {"data.train": [{"messages": chat} for chat in chats], "adapter.rank": 2, "train.max_steps": 1}
+    tuned = regraft.train(task="sft", model="whole", output="run", **settings)
+    regraft.export("run", "export")
+    assert logprobs(regraft.load("export")) == pytest.approx(logprobs(tuned), abs=1e-4)
 
 
 def clip(samples):

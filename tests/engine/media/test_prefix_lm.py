@@ -100,3 +100,17 @@ def test_an_embedder_of_texts_attends_as_transformers_does_with_no_token_types(f
         expected = torch.cat([network(torch.tensor([s.ids])).last_hidden_state.mean(1) for s in sequences])
 
     assert torch.cosine_similarity(torch.as_tensor(model.embed(texts)), expected).min() > 1 - 1e-5
+
+
+@pytest.mark.thorough
+def test_a_tuned_captioner_writes_the_same_in_transformers_once_exported(family):
+    rows = [{"image": media_file("image", seed), "text": text} for seed, text in ((0, "a cat"), (4, "an owl"))]
+    settings = {"data.train": rows, "adapter.rank": 8, "train.epochs": 40, "train.learning_rate": 2e-2}
+    tuned = regraft.train(task="sft", model=family("paligemma"), output="run", **settings)
+    regraft.export("run", "export")
+    network, processor = in_transformers("export", "paligemma")
+
+    assert tuned.generate([{"image": row["image"]} for row in rows], max_new_tokens=8) == ["a cat", "an owl"]
+    inputs, _ = inputs_for(processor, 4, "")
+    ids = network.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    assert processor.decode(ids) == "an owl<eos>"

@@ -12,7 +12,7 @@ from transformers.integrations import hub_kernels
 from transformers.utils import logging as transformers_logging
 
 from regraft.core.errors import ModelError, summarize
-from regraft.core.progress import is_verbose
+from regraft.core.progress import is_verbose, log
 from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.passes import text_part
 from regraft.engine.patching import replace_layer
@@ -70,6 +70,9 @@ def load_config(source: Source, settings: ModelSettings) -> Any:
         config = transformers.AutoConfig.from_pretrained(root.name, revision=root.revision, trust_remote_code=trust)
     except Exception as error:  # A config is validated by the model's own class.
         raise ModelError(f"Cannot load the config of {root.name}: {summarize(error)}") from error
+    if "thinker_config" in config.sub_configs:  # Qwen-Omni. Its other parts only turn the thinker's text into speech.
+        log.warning("Only the thinker of %s is loaded, so what is saved of it writes text and no speech.", root.name)
+        config = config.thinker_config
     if settings.dropout is not None:
         _set_dropout(config if config.is_encoder_decoder else config.get_text_config(), settings.dropout)
     return config
