@@ -35,6 +35,7 @@ from regraft.engine.media import feature_cache
 
 import tiny
 import tiny_media
+import tiny_speech
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -75,6 +76,12 @@ def backbone(tmp_path_factory):
 def multimodal(tmp_path_factory):
     """`multimodal(kind)` gives the folder of a tiny model that sees or hears. Tests must not change it."""
     return cache(lambda kind, seed=0: tiny_media.save(tmp_path_factory.mktemp(kind), kind, seed))
+
+
+@pytest.fixture(scope="session")
+def transcriber(tmp_path_factory):
+    """`transcriber(kind, ...)` gives the folder of a tiny encoder-decoder that hears or sees. Do not change it."""
+    return cache(lambda kind="whisper", **changes: tiny_speech.save(tmp_path_factory.mktemp(kind), kind, **changes))
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ import regraft
 from regraft.training.order import Mixture
 
 import tiny
+import tiny_speech
 from servers import serving
 
 ROOT = Path(__file__).parents[1]
@@ -86,7 +87,14 @@ def run_block(language, text, cli):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
-def test_a_page_runs(page, workplace, cli):
+def test_a_page_runs(page, workplace, cli, transcriber):
+    if page.stem == "speech":
+        shutil.copytree(transcriber(), "openai/whisper-tiny")
+        Path("fsdd/audio").mkdir(parents=True)
+        rows = [row | {"audio": f"../{row['audio']}"} for row in tiny_speech.digits()]
+        tiny.write_jsonl(Path("fsdd/train.jsonl"), rows)
+        tiny.write_jsonl(Path("fsdd/test.jsonl"), rows[:2])
+        shutil.copy("0.wav", "fsdd/audio/8_george_35.wav")
     if page.stem in ("serving", "training"):  # These go on from the README's run.
         run_block(*BLOCK.findall(PAGES[0].read_text())[0], cli)
     for language, text in BLOCK.findall(page.read_text()):

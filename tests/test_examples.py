@@ -11,6 +11,7 @@ from regraft.core.settings import flatten, read_recipe
 from regraft.core.user_code import load
 
 import tiny
+import tiny_speech
 from runs import train
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +32,7 @@ DATA = {
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_an_example_recipe_trains(backbone, path):
+def test_an_example_recipe_trains(backbone, transcriber, path):
     roomy = {"max_position_embeddings": 1024}
     stand_ins = {
         "sentence-transformers": backbone("bert", **roomy),
@@ -40,6 +41,8 @@ def test_an_example_recipe_trains(backbone, path):
         "EleutherAI": backbone("gpt_neox", auto=AutoModelForCausalLM, **roomy),
         "distilbert": backbone("gpt2", auto=AutoModelForCausalLM, **roomy),
         "runs": backbone("llama", auto=AutoModelForCausalLM, **roomy),
+        "openai": transcriber(),
+        "fsdd": tiny_speech.digits(),
         **DATA,
     }
     recipe = {"model.name": "sentence-transformers"} | flatten(read_recipe(path))

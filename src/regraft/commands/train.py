@@ -102,7 +102,7 @@ def _open_model(
     precision = default_precision(world.device) if asked.train.precision == "auto" else asked.train.precision
     resolved = {"train.keep": asked.train.step_to_keep(bool(data.held_out)), **data.resolved}
     resolved["train.precision"] = precision
-    if data.held_out and not asked.train.best_metric:
+    if data.held_out and not (asked.train.best_metric or "train.best_metric" in resolved):
         name, rows = next(iter(data.held_out.items()))
         if metric := task_type.main_metric(rows):
             resolved["train.best_metric"] = metric_key(name, metric)

@@ -23,6 +23,7 @@ class EncoderDecoder(nn.Module):
         self.encoder = getattr(network.get_encoder(), "text_model", network.get_encoder())  # Without a vision tower.
         self.decoder = network.get_decoder()
         self.config = getattr(self.decoder, "config", network.config)
+        self.masks_sources = True  # Whether the decoder takes a mask for the sources' padding.
 
     @property
     def training(self) -> bool:
@@ -54,15 +55,21 @@ class EncoderDecoder(nn.Module):
     def forward(self, **arguments: Any) -> Any:
         """The arguments have the whole model's names. `source_rows` has each target's index among the sources."""
         targets = {name: arguments[f"decoder_{name}"] for name in ("input_ids", "attention_mask")}
-        return self.decoder(**targets, **self.encode(arguments), use_cache=False)
+        return self.decoder(**self.with_sources(targets, arguments), use_cache=False)
 
-    def encode(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
-        """From `forward`'s arguments, those that give the decoder each target's source."""
-        mask = arguments["attention_mask"]
-        states = self.encoder(input_ids=arguments["input_ids"], attention_mask=mask).last_hidden_state
+    def with_sources(self, targets: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+        """The decoder's arguments: `targets`, and each one's source from among `forward`'s arguments."""
+        states, mask = self.source_states(arguments), arguments["attention_mask"]
         if (rows := arguments.get("source_rows")) is not None:
             states, mask = states.index_select(0, rows), mask.index_select(0, rows)
-        return {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        return targets | self.cross_attention_arguments(states, mask)
+
+    def source_states(self, arguments: dict[str, Any]) -> Tensor:
+        output = self.encoder(input_ids=arguments["input_ids"], attention_mask=arguments["attention_mask"])
+        return torch.as_tensor(output.last_hidden_state)
+
+    def cross_attention_arguments(self, states: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        return {"encoder_hidden_states": states} | ({"encoder_attention_mask": mask} if self.masks_sources else {})
 
 
 class EncoderDecoderTrunk(Trunk):
@@ -120,4 +127,7 @@ def _sources_of(sequences: Sequence[Tokens]) -> list[Tokens]:
 
 def _table_size(config: Any, stack: str) -> int | None:
     """How many positions the encoder or the decoder has. None if they are relative, and so have no limit."""
-    return getattr(config, f"max_{stack}_position_embeddings", None) or getattr(config, "max_position_embeddings", None)
+    names = [f"max_{stack}_position_embeddings", "max_position_embeddings"]
+    if stack == "decoder":
+        names.append("max_target_positions")
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)

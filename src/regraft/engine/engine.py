@@ -23,6 +23,7 @@ from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
 from regraft.engine.encoder_decoder import EncoderDecoder, EncoderDecoderTrunk
 from regraft.engine.layout import Indices, distinct_tokens, group_by_branch, group_by_size, micro_batches, partition
+from regraft.engine.media.encoders import MediaEncoderDecoder, MediaTrunk
 from regraft.engine.media.trial import check_media
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
@@ -37,6 +38,7 @@ FEW_BUDGETS = 3
 CPU_PASS = 1024  # Enough tokens for a CPU's matmuls to run at full speed.
 MAX_TREE_RATIO = 1.5  # A prefix tree may take this many times its longest path in one call, even over budget.
 RANK_FILL = 0.85  # Fill the ranks' budgets only so far: shares are never quite even, and one over budget is replayed.
+TRUNKS: dict[type, type[Trunk]] = {EncoderDecoder: EncoderDecoderTrunk, MediaEncoderDecoder: MediaTrunk}
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Engine:
         generates: bool = False,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
-        self.trunk = (EncoderDecoderTrunk if isinstance(network, EncoderDecoder) else Trunk)(network, autocast)
+        self.trunk: Trunk = TRUNKS.get(type(network), Trunk)(network, autocast)
         self.world = world or World(self.trunk.device)
         self.is_prefix_lm = probe.is_prefix_lm(self.trunk)
         if self.is_prefix_lm and generates:  # With no token types, SDPA would take a whole text for the prefix.
@@ -248,7 +250,7 @@ class Engine:
         [(_, call)] = self._plan_calls([sequence], [0])
         self.check_media([sequence])
         with self.trunk.running(call) as arguments:
-            return network(**arguments)
+            return self.trunk.run_with_head(network, arguments)
 
     def _micro_batches(self, sequences: Sequence[Tokens]) -> tuple[list[list[int]], int]:
         """Indices of sequences in micro-batches, and the budget. A full one goes last, where it may skip its replay."""

@@ -159,6 +159,14 @@ class Trunk:
         states = [output.last_hidden_state if i == self.depth else output.hidden_states[i] for i in layers]
         return torch.cat([_flat(state) for state in states], 1)
 
+    def run_with_head(self, network: Any, arguments: dict[str, Any]) -> Any:
+        """The output of `network`, which is this trunk with a head on it, from the arguments that `running` yields."""
+        return network(**arguments)
+
+    def plain_arguments(self, sequence: Tokens) -> dict[str, Any]:
+        """The arguments with which transformers alone runs the whole model on one sequence."""
+        return self.padded([sequence]).arguments
+
     def router_logits(self, call: ForwardCall) -> Tensor:
         """The MoE routers' logits, [tokens, routers, experts]."""
         with self.running(call) as arguments:

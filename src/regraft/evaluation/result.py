@@ -1,6 +1,7 @@
 """The result of evaluating a model: metrics as functions of the examples' counts, and each example's outcome."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,7 @@ from regraft.evaluation.plots import Plot, for_display
 from regraft.evaluation.statistics import Counts, Values, means
 
 LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")
+ERROR_RATES = re.compile(r"(?!(.*/)?reward/)(.*/)?[wc]er")  # Not just any name that ends so, such as `answer`.
 WORST_SHOWN = 8
 
 Metrics = dict[str, float | None]
@@ -68,7 +70,11 @@ def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) 
     value = (metrics or {}).get(name or "")
     if value is None:
         return -math.inf
-    return -value if str(name).endswith(LOWER_IS_BETTER) else value
+    return -value if is_lower_better(str(name)) else value
+
+
+def is_lower_better(metric: str) -> bool:
+    return metric.endswith(LOWER_IS_BETTER) or bool(ERROR_RATES.fullmatch(metric))
 
 
 def evaluation_of_means(

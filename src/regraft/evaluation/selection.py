@@ -11,7 +11,7 @@ import numpy as np
 
 from regraft.core.files import nonfinite_to_none
 from regraft.evaluation.comparison import bootstrap_counts
-from regraft.evaluation.result import LOWER_IS_BETTER, Evaluation, Metrics, metric_key
+from regraft.evaluation.result import Evaluation, Metrics, is_lower_better, metric_key
 from regraft.evaluation.statistics import Values
 
 MAX_RESAMPLES, MIN_RESAMPLES, MAX_COUNTS = 100, 10, 1 << 20
@@ -43,7 +43,7 @@ def bootstrap_candidate(evaluations: Mapping[str, Evaluation], selection_metric:
             has_out_of_bag = (counts == 0).any(1)
             measured = evaluation.measure(np.where(has_out_of_bag[:, None], counts == 0, 1.0))
             out_of_bag = {key: np.where(has_out_of_bag, measured[metric], np.nan) for key, metric in metrics.items()}
-            sign = -1 if selection_metric.endswith(LOWER_IS_BETTER) else 1
+            sign = -1 if is_lower_better(selection_metric) else 1
             return Candidate(sign * evaluation.measure(counts)[metrics[selection_metric]], out_of_bag)
     return None
 

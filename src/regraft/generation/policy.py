@@ -19,17 +19,25 @@ from regraft.core.progress import log
 from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import ends_in_prefill, read_dialogues
+from regraft.data.media.pieces import join_texts
+from regraft.data.store import chunks
 from regraft.engine.logits.logprobs import LanguageHead, reads_by_example
+from regraft.engine.media.encoders import SOURCE_KINDS, head_owner, reads_media
+from regraft.generation.cards import policy_card
 from regraft.generation.decoders.with_reference import ReferenceDecoder, pays_to_score_reference
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
+from regraft.generation.transcripts import join_samples, long_sound, pieces_of, transcript_limit
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.replies import ReplyReader
-from regraft.inputs.targets import TargetEncoder
+from regraft.inputs.targets import TargetEncoder, TargetFormat
 from regraft.inputs.text import TextEncoder
+from regraft.inputs.tokenizer import is_translator
 from regraft.inputs.tool_calls import strip_partial_marker
+from regraft.inputs.transcription.targets import MediaTargetEncoder
+from regraft.inputs.transcription.whisper import WhisperOpening, is_whisper
 from regraft.models.adapters.sharing import share_equal_weights, shared_weight_copy
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.load_plan import Placement
@@ -42,19 +50,7 @@ from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
 
 UNSTATED_LENGTH = 1024  # An encoder-decoder's limit, if it has no table of positions and its tokenizer states none.
-
-CHAT_CARDS = {
-    "image": (
-        "A vision-language model",
-        "image-text-to-text",
-        'model.generate([{"prompt": "What is this?", "image": "picture.jpg"}], max_new_tokens=32)',
-    ),
-    "audio": (
-        "An audio-language model",
-        "audio-text-to-text",
-        'model.generate([{"prompt": "What is this?", "audio": "clip.wav"}], max_new_tokens=32)',
-    ),
-}
+PIECES_AT_ONCE = 64  # Of a long sound.
 
 
 class Decoding(Settings):
@@ -100,7 +96,6 @@ class Policy(TextModel):
     """A causal language model or an encoder-decoder. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "policy"
-    card = "A language model", "text-generation", 'model.generate(["a prompt"], max_new_tokens=32)'
     settings_type = PolicySettings
     limits_its_tokenizer = False
     check_inputs: Sequence[Any] = (
@@ -116,7 +111,7 @@ class Policy(TextModel):
         config = load_config(source, settings)
         problem = (
             f"A policy must be a causal language model or an encoder-decoder of text, and {source.name} "
-            f"({config.model_type}) is not."
+            f"({config.model_type}) is not. Encoder-decoders that hear or see may be: {', '.join(SOURCE_KINDS)}."
         )
         if (auto := language_class(config, settings.text_only)) is None:
             raise ModelError(problem)
@@ -127,12 +122,11 @@ class Policy(TextModel):
         refuse_missing(source, self.backbone.untrained_head)
         self.settings = self._resolve_settings(settings)
         set_languages(self.backbone.tokenizer, settings.source_language, settings.target_language)
-        self.target_format = None
+        self.target_format: TargetFormat | None = None
+        self.whisper: WhisperOpening | None = None
         if config.is_encoder_decoder:
-            self.target_format = resolve_target_format(self.backbone.network, self.backbone.tokenizer)
-            self.card = "An encoder-decoder language model", "text2text-generation", self.card[2]
-        elif kinds := self.backbone.media_kinds:
-            self.card = CHAT_CARDS[kinds[0]]
+            self._set_up_targets()
+        self.card = policy_card(self.backbone)
         self.context, self.saved_max_length = self._length_limits(settings.max_length)
         self.encoder = TextEncoder(self.backbone.tokenizer, self.context, False, self.backbone.processor)
         self.encoder.measure_template("", "aa")  # Refuses a limit that leaves no room for a prompt and a completion.
@@ -141,7 +135,7 @@ class Policy(TextModel):
         ends = {token for token in eos_ids if token is not None}
         self.dialogues = self._new_dialogues(self.encoder, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
-        self.head = LanguageHead(self.backbone.network, self.engine)
+        self.head = LanguageHead(head_owner(self.backbone.network), self.engine)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
@@ -154,13 +148,15 @@ class Policy(TextModel):
     def languages(self) -> dict[str, str]:
         """A translator's language settings, for a model that must read the same tokens."""
         tokenizer = self.backbone.tokenizer
-        if not hasattr(tokenizer, "tgt_lang"):
+        if not is_translator(tokenizer):
             return {}
         return {"source_language": tokenizer.src_lang, "target_language": tokenizer.tgt_lang}
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe() | self.languages
         if self.dialogues.has_sources:
+            if self.whisper:
+                facts["language"] = self.whisper.language or "detected in each sound"
             facts["max_target_length"] = self.dialogues.max_decoder_length
             facts["decoder_prompt"] = self.backbone.tokenizer.decode(self.dialogues.decoder_prompt)
         return facts
@@ -213,7 +209,17 @@ class Policy(TextModel):
         may_truncate: bool = False,
         with_reference: bool = False,
     ) -> list[Completion]:
-        """With `with_reference`, samples also get their logprobs without the adapter, where that costs little."""
+        """With `with_reference`, samples also get their logprobs without the adapter, where that costs little.
+
+        A long sound is transcribed in pieces, except for training (`may_truncate`), where it is refused.
+        """
+        long = [] if may_truncate else [i for i, prompt in enumerate(prompts) if long_sound(self.dialogues, prompt)]
+        if long:
+            by_index = {i: self._complete_in_pieces(prompts[i], decoding, seeds[i]) for i in long}
+            short = [i for i in range(len(prompts)) if i not in by_index]
+            others = self.complete([prompts[i] for i in short], decoding, [seeds[i] for i in short], remote)
+            by_index |= zip(short, others, strict=True)
+            return [by_index[i] for i in range(len(prompts))]
         encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_truncate))
         requests = self.requests(encoded, decoding, seeds)
         with self.inference():
@@ -225,6 +231,16 @@ class Policy(TextModel):
         if completions and not remote:
             self.count_padded_tokens(completions)
         return completions
+
+    def _complete_in_pieces(self, prompt: Dialogue, decoding: Decoding, seed: Seed) -> Completion:
+        """Its prompt's tokens are left out, since they would hold the whole decoded sound."""
+        samples, texts = list[Sample](), list[str]()
+        for pieces in chunks(pieces_of(self.dialogues, prompt), PIECES_AT_ONCE):
+            seeds = [(*seed, len(samples) + number) for number in range(len(pieces))]
+            for completion in self.complete(pieces, decoding, seeds):
+                samples.append(completion.sample)
+                texts.append(completion.text)
+        return Completion(Tokens(()), join_samples(samples, self.end_tokens), join_texts(texts))
 
     def count_padded_tokens(self, completions: Sequence[Completion]) -> None:
         """Add to the metric the tokens that one padded `generate` would have computed for these."""
@@ -240,7 +256,9 @@ class Policy(TextModel):
         seeds: Sequence[Seed],
         top_logprobs: int = 0,
         stop_tokens: Sequence[int] = (),
+        is_transcribed: bool = False,
     ) -> list[SampleRequest]:
+        """A transcript is by default limited by its sound's length. All that a speech encoder-decoder writes is one."""
         decode, end_tokens = self.backbone.tokenizer.decode, {*self.end_tokens, *stop_tokens}
         tail = 1 + max((len(stop.encode()) for stop in decoding.stop), default=0)  # Tokens that a stop text may span.
 
@@ -248,13 +266,16 @@ class Policy(TextModel):
             return sample.ids[-1] in end_tokens or any(stop in decode(sample.ids[-tail:]) for stop in decoding.stop)
 
         temperature = decoding.temperature if decoding.temperature > 1e-10 else 0.0  # Or the logits would overflow.
-        params = SamplingParams(
-            temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p, self.suppressed_tokens
-        )
+        suppressed = self.suppressed_tokens, self.dialogues.suppressed_first_tokens
+        params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p, *suppressed)
         context = self.dialogues.max_decoder_length
-        limit = decoding.max_new_tokens or context
+
+        def limit(prompt: Tokens) -> int:
+            by_sound = transcript_limit(prompt) if is_transcribed or prompt.source else None
+            return min(decoding.max_new_tokens or by_sound or context, context - len(prompt))
+
         return [
-            SampleRequest(prompt, min(limit, context - len(prompt)), seed, params, should_stop)
+            SampleRequest(prompt, limit(prompt), seed, params, should_stop)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 
@@ -266,15 +287,8 @@ class Policy(TextModel):
         self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool, is_done: bool = True
     ) -> str:
         """The text before its end token or stop text. Until it `is_done`, an ending that may yet change is left out."""
-        tokenizer, prompt = self.backbone.tokenizer, prompt[len(self.dialogues.decoder_prompt) :]
         ids = ids[:-1] if ids[-1] in self.end_tokens else ids
-        # Other special tokens stay, since they may mark reasoning or tool calls.
-        skipped = tokenizer.pad_token_id, tokenizer.bos_token_id
-        ids = [token for token in ids if token not in skipped]
-        # Decode after the prompt's last token, or SentencePiece would drop a leading space.
-        last = [token for token in prompt[-1:] if token >= 0]
-        anchor, anchored = tokenizer.decode(last), str(tokenizer.decode([*last, *ids]))
-        text = anchored.removeprefix(anchor) if anchored.startswith(anchor) else str(tokenizer.decode(ids))
+        text = self.dialogues.decode(prompt, ids)
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         if is_reply:  # Some templates put a space before a reply.
             text = text.removeprefix(" ")
@@ -322,8 +336,9 @@ class Policy(TextModel):
 
     @property
     def suppressed_tokens(self) -> tuple[int, ...]:
-        """The tokens that are never sampled: those that stand for pictures and sounds."""
+        """The tokens that are never sampled: those that stand for media, and a speech model's own list."""
         reserved = self.backbone.processor.reserved_ids if self.backbone.processor else set()
+        reserved = reserved.union(self.dialogues.suppressed_tokens)
         return tuple(sorted(token for token in reserved - self.end_tokens if token < self.engine.trunk.vocab_size))
 
     def find_untrained_tokens(self, calls: bool) -> None:
@@ -349,20 +364,33 @@ class Policy(TextModel):
 
     def check_sequences(self, inputs: Sequence[Any]) -> list[Tokens]:
         """Tokenize check inputs, truncated to the saved limit so that a reloaded model reads the same tokens."""
-        encoder = TextEncoder(self.backbone.tokenizer, self.saved_max_length or self.context, add_eos=False)
-        return [self._new_dialogues(encoder, (), truncates=True).answers(*pair)[0][0] for pair in inputs]
+        processor = None if self.dialogues.has_template else self.backbone.processor
+        encoder = TextEncoder(self.backbone.tokenizer, self.saved_max_length or self.context, False, processor)
+        return [self._new_dialogues(encoder, (), truncates=True).check_sequence(*pair) for pair in inputs]
+
+    def _set_up_targets(self) -> None:
+        network, tokenizer = self.backbone.network, self.backbone.tokenizer
+        if reads_media(network):
+            # Or transformers would stop after 20 tokens.
+            network.generation_config.max_length = self.engine.trunk.max_positions or UNSTATED_LENGTH
+            if is_whisper(tokenizer):
+                self.whisper = WhisperOpening(network, tokenizer, self.backbone.processor_options)
+                self.engine.trunk.network.language_ids = list(self.whisper.language_ids.values())
+        self.target_format = resolve_target_format(network, tokenizer)
 
     def _new_dialogues(self, encoder: TextEncoder, eos_ids: Collection[int], truncates: bool) -> PolicyEncoder:
         arguments = encoder, self.backbone.template_options, eos_ids, truncates
         if self.target_format is None:
             return PolicyEncoder(*arguments)
-        return TargetEncoder(
-            *arguments, self.target_format, self.engine.trunk.max_positions, self.engine.trunk.vocab_size
-        )
+        network, limits = self.backbone.network, (self.engine.trunk.max_positions, self.engine.trunk.vocab_size)
+        if not reads_media(network):
+            return TargetEncoder(*arguments, self.target_format, *limits)
+        generation = network.generation_config
+        return MediaTargetEncoder(*arguments, self.target_format, *limits, generation=generation, whisper=self.whisper)
 
     def _length_limits(self, max_length: int | None) -> tuple[int, int | None]:
         """An encoder-decoder's context is its encoder's. With relative positions, training may have widened that."""
-        if self.target_format is None:
+        if self.target_format is None or reads_media(self.backbone.network):
             return super()._length_limits(max_length)
         table, stated = self.engine.trunk.max_source_positions, self.backbone.tokenizer.model_max_length
         if max_length and table and max_length > table:
@@ -375,6 +403,8 @@ class Policy(TextModel):
         # Save our end tokens, so that other libraries stop where we do.
         generation = copy.deepcopy(self.backbone.network.generation_config)
         generation.eos_token_id = sorted(self.end_tokens)
+        if self.whisper:  # Its `generate` takes only one.
+            generation.eos_token_id = self.encoder.eos_id
         generation.to_json_file(folder / "generation_config.json")
         return {"prompting": self.prompting}
 

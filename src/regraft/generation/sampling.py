@@ -24,6 +24,7 @@ class SamplingParams(NamedTuple):
     top_logprobs: int = 0  # How many of the likeliest tokens to record at each position.
     min_p: float = 0.0
     suppressed: tuple[int, ...] = ()  # Tokens that are never sampled, such as a picture's placeholder.
+    suppressed_first: tuple[int, ...] = ()  # Further ones that no sample begins with.
 
 
 @dataclass
@@ -81,6 +82,12 @@ class SampleRequest:
     def is_done(self) -> bool:
         return self.sample.ended or self.cancelled or self.tokens_left <= 0
 
+    @property
+    def next_params(self) -> SamplingParams:
+        if self.sample.ids or not self.params.suppressed_first:
+            return self.params
+        return self.params._replace(suppressed=self.params.suppressed + self.params.suppressed_first)
+
     def continues(self, ids: tuple[int, ...]) -> bool:
         """Whether its tokens are these and at least one more."""
         return self.tokens.ids[:-1][: len(ids)] == ids
@@ -98,9 +105,10 @@ class SampleRequest:
 
 def sample_tokens(requests: Sequence[SampleRequest], logits: Tensor) -> list[int]:
     """Add a token to each request's sample, and return those tokens. logits: [requests, vocabulary]."""
-    distinct_params = dict.fromkeys(request.params for request in requests)
+    row_params = [request.next_params for request in requests]
+    distinct_params = dict.fromkeys(row_params)
     for params in distinct_params:
-        rows = [row for row, request in enumerate(requests) if request.params == params]
+        rows = [row for row in range(len(requests)) if row_params[row] == params]
         _sample_with(params, [requests[row] for row in rows], logits if len(distinct_params) == 1 else logits[rows])
     return [request.sample.ids[-1] for request in requests]
 

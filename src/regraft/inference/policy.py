@@ -17,6 +17,7 @@ from regraft.data.shapes.prompts import BETWEEN_SHOTS, PromptReadingSettings, Pr
 from regraft.data.shapes.reader import Examples, Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Decoding, Policy, SeededDecoding
+from regraft.generation.transcripts import check_prompt
 from regraft.inference.kind import Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
@@ -27,6 +28,7 @@ from regraft.rollouts.rewards import Rewards, WithRewards
 from regraft.rollouts.tools import WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
 from regraft.tasks.dialogue.policy_task import open_companion, usable_held_out
+from regraft.tasks.dialogue.reply_metrics import WithMetrics, evaluate_replies
 from regraft.tasks.distill.evaluation import evaluate_divergence
 from regraft.tasks.preference.dpo import DpoObjective, policy_pairs
 from regraft.tasks.preference.losses import DpoLoss
@@ -52,7 +54,7 @@ class EvalRollout(AgentSettings, SeededDecoding):
     )
 
 
-class PolicyEvalOptions(WithTools, WithRewards, PolicyOptions):
+class PolicyEvalOptions(WithMetrics, WithTools, WithRewards, PolicyOptions):
     rollout: EvalRollout = EvalRollout()
     teacher: str | None = Field(None, description="Adds `kl` and `reverse_kl` from this model, as `task=distill` does.")
 
@@ -77,9 +79,13 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
     is_sampled = is_scored or (options.teacher and not all(answered))
     if not (is_sampled or any(answered)):
         raise SettingsError("These rows have no completions to give a loss. To score samples, add rewards=[...].")
-    if (not is_sampled and (rollout.model_fields_set or options.tools)) or (rollout.samples and not is_scored):
+    metrics = options.metrics_for(data)
+    if metrics and not any(answered):
+        raise SettingsError("These rows have no completions for `metrics` to compare with.")
+    for_rewards = rollout.model_fields_set - (SeededDecoding.model_fields.keys() if metrics else set())
+    if (not is_sampled and (for_rewards or options.tools)) or (rollout.samples and not is_scored):
         raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
-    if is_sampled and not (options.environment or all(map(sampling_prompt, data))):
+    if (is_sampled or metrics) and not (options.environment or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
     if (rollout.samples or 1) > 1 and not rollout.temperature:
         if rollout.is_given("temperature"):
@@ -93,8 +99,11 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
         nonlocal rows
         agent, evaluations = Agent(model, options, rollout), []
         agent.check(data if is_sampled else (), settings.unused)
-        rows = rows or usable_held_out(model, data, settings.bad_rows, agent if is_sampled else None, answers=True)
-        if any(answered):
+        sampler = agent if is_sampled else None
+        rows = rows or usable_held_out(model, data, settings.bad_rows, sampler, answers=True, replies=bool(metrics))
+        if metrics:
+            evaluations.append(evaluate_replies(model, rows, metrics, rollout, rollout.seed))
+        elif any(answered):
             evaluations.append(evaluate_loss(model, rows))
         if is_scored:
             rewards = Rewards(options.rewards, model, agent.reward_names)
@@ -163,7 +172,7 @@ def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
         return [texts, [completion.sample.finish_reason for completion in completions]]
 
     def check(model: Policy, example: PromptRow) -> None:
-        model.dialogues.prompts([sampling_prompt(example)])
+        check_prompt(model.dialogues, sampling_prompt(example))
 
     reader = Reader(policy_shapes(settings, answers=False), settings)
     return Predictor(reader, ["completion", "finish_reason"], predict, check=check)

@@ -20,7 +20,7 @@ from regraft.inputs.turns import TurnRenderer
 class PolicyEncoder(DialogueEncoder):
     """For a causal language model. `TargetEncoder` is for an encoder-decoder."""
 
-    has_sources = False
+    has_sources, has_template = False, True
     decoder_prompt: Ids = ()  # What an encoder-decoder's completions are sampled after. It is no text.
 
     def __init__(
@@ -50,6 +50,30 @@ class PolicyEncoder(DialogueEncoder):
             with suppress(DataError):  # A template that takes no ordinary chat says so when it is given one.
                 return {*self._eos_ids, *self.tokenizer.convert_tokens_to_ids(self.turns.ends)}
         return set(self._eos_ids)
+
+    @property
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        """Those that the checkpoint asks never to sample."""
+        return ()
+
+    @property
+    def suppressed_first_tokens(self) -> tuple[int, ...]:
+        return ()
+
+    def decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The text of the `ids` that were sampled after `prompt`."""
+        tokenizer, prompt = self.tokenizer, prompt[len(self.decoder_prompt) :]
+        # Other special tokens stay, since they may mark reasoning or tool calls.
+        skipped = tokenizer.pad_token_id, tokenizer.bos_token_id
+        ids = [token for token in ids if token not in skipped]
+        # Decode after the prompt's last token, or SentencePiece would drop a leading space.
+        last = [token for token in prompt[-1:] if token >= 0]
+        anchor, anchored = tokenizer.decode(last), str(tokenizer.decode([*last, *ids]))
+        return anchored.removeprefix(anchor) if anchored.startswith(anchor) else str(tokenizer.decode(ids))
+
+    def check_sequence(self, prompt: str, completion: str) -> Tokens:
+        """The sequence for one of a policy's `check_inputs`."""
+        return self.answers(prompt, completion)[0][0]
 
     def prompts(
         self, prompts: Sequence[Dialogue], max_new_tokens: int | None = None, may_truncate: bool = False

@@ -39,6 +39,12 @@ def reserved_ids(config: Any, tokenizer: Any) -> set[int]:
     return ids | {token_id for token_id, token in added.items() if token.special and MEDIA_WORD.search(token.content)}
 
 
+def checked_size(picture: Media) -> tuple[int, int]:
+    if max(picture.shape) > MAX_ASPECT_RATIO * min(picture.shape):
+        raise DataError(f"One side of this picture is over {MAX_ASPECT_RATIO} times as long as the other.")
+    return picture.shape
+
+
 class MediaProcessor:
     """The processor is loaded at its first use, so text alone needs none."""
 
@@ -70,6 +76,11 @@ class MediaProcessor:
         facts = [parts, self.processor.to_dict(), self._with_markers]
         return json.dumps(facts, sort_keys=True, default=lambda part: type(part).__name__)
 
+    @property
+    def window(self) -> float | None:
+        """The seconds to which the processor pads or cuts a sound, if it does."""
+        return getattr(self._extractor, "chunk_length", None)
+
     def template_token(self, kind: MediaKind) -> str:
         """What a chat template writes for a picture, or for a sound. It need not be a token of the vocabulary."""
         if kind not in self.placeholder_ids:
@@ -89,7 +100,7 @@ class MediaProcessor:
 
     def model_inputs(self, media: Media) -> dict[str, Any]:
         """The tensors of the model's own forward, for a short text around one picture or sound."""
-        content = open_image(media) if media.kind == "image" else open_audio(media, self._sample_rate)
+        content = open_image(media) if media.kind == "image" else open_audio(media, self.sample_rate)
         written = self._with_markers.get(media.kind) or self.template_token(media.kind)
         return self._process(media.kind, [content], f"Here is one: {written} What is it?")
 
@@ -124,21 +135,24 @@ class MediaProcessor:
         return written
 
     @property
-    def _sample_rate(self) -> int:
-        extractor = getattr(self.processor, "audio_processor", None) or self.processor.feature_extractor
-        return int(extractor.sampling_rate)
+    def sample_rate(self) -> int:
+        return int(self._extractor.sampling_rate)
+
+    @property
+    def _extractor(self) -> Any:
+        return getattr(self.processor, "audio_processor", None) or self.processor.feature_extractor
 
     def _size_of(self, media: Media) -> tuple[int, ...]:
         self.template_token(media.kind)
-        if media.kind == "image" and max(media.shape) > MAX_ASPECT_RATIO * min(media.shape):
-            raise DataError(f"One side of this picture is over {MAX_ASPECT_RATIO} times as long as the other.")
-        return media.shape if media.kind == "image" else (resampled_length(media, self._sample_rate),)
+        if media.kind == "image":
+            return checked_size(media)
+        return (resampled_length(media, self.sample_rate),)
 
     def _expand(self, kind: MediaKind, size: tuple[int, ...]) -> Expansion:
         token, tokenizer = self.template_token(kind), self.processor.tokenizer
         blank = _blank(kind, size)
         inputs = self._process(kind, [blank], token)
-        if isinstance(blank, np.ndarray) and len(blank) > SHORTEST_WINDOW * self._sample_rate:
+        if isinstance(blank, np.ndarray) and len(blank) > SHORTEST_WINDOW * self.sample_rate:
             self._check_hears_end(blank, inputs)
         ids = inputs["input_ids"][0].tolist()
         if self.placeholder_ids[kind] not in ids:
@@ -150,7 +164,7 @@ class MediaProcessor:
 
     def _check_hears_end(self, silence: np.ndarray, inputs: Mapping[str, Any]) -> None:
         """Processors cut a long sound without a word. Then noise at its end changes nothing that the model gets."""
-        noisy, rate = silence.copy(), self._sample_rate
+        noisy, rate = silence.copy(), self.sample_rate
         noisy[-rate // 10 :] = np.sin(np.arange(-rate // 10, 0))
         changed = self._process("audio", [noisy], self.template_token("audio"))
         if all(np.array_equal(inputs[name], changed[name]) for name in inputs):
@@ -159,7 +173,7 @@ class MediaProcessor:
             )
 
     def _process(self, kind: MediaKind, contents: list[Any], text: str) -> dict[str, Any]:
-        media = {"images": [contents]} if kind == "image" else {"audio": contents, "sampling_rate": self._sample_rate}
+        media = {"images": [contents]} if kind == "image" else {"audio": contents, "sampling_rate": self.sample_rate}
         try:
             return dict(self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt"))
         except Exception as error:  # Each processor has its own limits, and its own errors.

@@ -31,6 +31,8 @@ class ReplyReader:
 
         Tool calls that do not parse stay in the content. Unless the model `may_call`, all of them do.
         """
+        if not self._dialogues.has_template:
+            return _message(text)
         inputs, tokenizer, renderer = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
         tools, context = inputs.pop("tools", []), chat[:-1] if ends_in_prefill(chat) else chat
         after_result = context[-1]["role"] == "tool"

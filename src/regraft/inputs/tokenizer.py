@@ -28,6 +28,11 @@ def end_token(tokenizer: Any) -> int | None:
     return token_id
 
 
+def is_translator(tokenizer: Any) -> bool:
+    """Whether it marks each source and each target with its language's token."""
+    return hasattr(tokenizer, "src_lang") and hasattr(tokenizer, "tgt_lang")
+
+
 def find_special_tokens(tokenizer: Any, add_eos: bool, as_target: bool = False) -> SpecialTokens:
     text_ids = plain_ids(tokenizer, ["a"], as_target)[0]
     ids = (tokenizer(text_target="a") if as_target else tokenizer("a"))["input_ids"]

@@ -18,11 +18,13 @@ from regraft.engine.cpu.matmul import use_onednn_matmuls
 from regraft.engine.cpu.norms import use_quick_norms
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
+from regraft.engine.media.encoders import EncoderTower, reads_media
 from regraft.engine.media.towers import Towers
 from regraft.engine.parallel import sharding
 from regraft.engine.passes import text_part
 from regraft.engine.replay import checkpointing_options
 from regraft.inputs.text import LENGTH_CAP
+from regraft.inputs.transcription.processor import SourceProcessor
 from regraft.models.adapters import experts, lora, quantize, saved
 from regraft.models.load_plan import LoadPlan, Placement, adapts_experts, check_sharding, quantization_of
 from regraft.models.loading import network as networks
@@ -107,7 +109,8 @@ class Backbone(nn.Module):
         new_rows = len(self.network.get_input_embeddings().weight) - old_rows
         self.has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
         self.processor, self.processor_options = None, processor_options(source, settings)
-        self.train_towers = bool(settings.train_towers)
+        self._train_towers_is_given = settings.train_towers is not None
+        self.train_towers = bool(settings.train_towers) if self._train_towers_is_given else reads_media(self.network)
         if networks.tower_weights(self.network):
             self.processor = media_processor(source, settings, self.network.config, self.tokenizer)
         elif key := next((key for key in ("processor", "train_towers") if getattr(settings, key)), None):
@@ -227,7 +230,7 @@ class Backbone(nn.Module):
         if not self.train_towers:
             for weight in weights:
                 weight.requires_grad_(False)
-        elif not any(weight.requires_grad for weight in weights):
+        elif self._train_towers_is_given and not any(weight.requires_grad for weight in weights):
             raise SettingsError(
                 "model.train_towers has no effect, since the adapter covers no layer of theirs. Name some in "
                 "adapter.targets, or for a saved adapter, export it first."
@@ -324,8 +327,13 @@ class Backbone(nn.Module):
                 f"{self.source.name} is a {type(self.network).__name__}, which gives no states for token ids alone "
                 f"({type(error).__name__}: {summarize(error)})."
             ) from error
-        if self.processor:
-            trunk, self.processor.is_prefix_lm = engine.trunk, engine.is_prefix_lm
+        trunk = engine.trunk
+        if isinstance(self.processor, SourceProcessor):
+            tower = EncoderTower(self.network, trunk.network.decoder, self.processor, trunk.autocast, engine.causal)
+            trunk.towers = trunk.network.tower = tower
+            self.processor.count_states = tower.count_states
+        elif self.processor:
+            self.processor.is_prefix_lm = engine.is_prefix_lm
             language_model = text_part(trunk.network)
             whole = self.network if language_model is trunk.network else trunk.network  # Llama 4's trunk has no tower.
             trunk.towers = Towers(whole, language_model, self.processor, trunk.autocast, engine.causal)

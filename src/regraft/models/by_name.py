@@ -10,6 +10,7 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import read_versioned
 from regraft.core.progress import log
 from regraft.core.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
+from regraft.engine.media.encoders import SOURCE_KINDS
 from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder
 from regraft.models.embedders.token_formats import is_original_colbert
 from regraft.models.load_plan import Placement
@@ -48,6 +49,8 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
         return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
     if any(model.file("modules.json") or angle_config(model) or is_original_colbert(model) for model in source.lineage):
         return "embed"
+    if (source.root.json("config.json") or {}).get("model_type") in SOURCE_KINDS:
+        return default or "policy"
     if source.adapter:
         kinds = {"CAUSAL_LM": "policy", "SEQ_2_SEQ_LM": default or "policy", "FEATURE_EXTRACTION": "embed"}
         return kinds.get(str(source.adapter.get("task_type")), default)

@@ -21,6 +21,7 @@ from regraft.serve.media import MediaReader
 from regraft.serve.routes.base import BatchedRoutes, Body, Refusal
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
+from regraft.serve.routes.transcriptions import TranscriptionBody, read_form
 from regraft.serve.scheduler import Scheduler
 from regraft.serve.settings import ServeSettings
 
@@ -76,7 +77,9 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
     async def respond(request: Request) -> Response:
         authorize(request)
         body_type = body_types[request.url.path]
-        body = _parse(body_type, await _read_body(request, routes.max_body_bytes(body_type)))
+        content = await _read_body(request, routes.max_body_bytes(body_type))
+        is_form = body_type is TranscriptionBody
+        body = _parse(body_type, await read_form(request.headers, bytes(content)) if is_form else content)
         field = body.inputs_field
         if (count := body.count_inputs()) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)
@@ -105,6 +108,8 @@ async def _generate(scheduler: Scheduler, body: Any) -> Response:
     ticket = scheduler.submit(body)
     try:
         first_event = await ticket.receive()  # Raises if the request is refused, so a stream has not begun.
+        if isinstance(first_event, Response):
+            return first_event
         return _EventStream(ticket) if body.stream else JSONResponse(first_event)
     except BaseException:
         ticket.is_cancelled = True
@@ -159,9 +164,9 @@ async def _read_body(request: Request, limit: int) -> bytearray:
     return body
 
 
-def _parse(body_type: type[Body], body: bytearray) -> Any:
+def _parse(body_type: type[Body], body: bytearray | dict[str, Any]) -> Any:
     try:
-        return body_type.model_validate_json(body)
+        return body_type.model_validate(body) if isinstance(body, dict) else body_type.model_validate_json(body)
     except ValidationError as error:
         deepest = max(error.errors(include_input=False)[:8], key=lambda problem: len(problem["loc"]))
         # pydantic's locations also name the members of a union, which mean nothing to a client.

@@ -65,7 +65,7 @@ class CachedModel:
         with trunk.running(ForwardCall(arguments, paths, layout, media)) as arguments:
             cohort.position_shifts = media.position_shifts if media else []
             if isinstance(trunk.network, EncoderDecoder):
-                arguments |= trunk.network.encode(call.arguments)
+                arguments = trunk.network.with_sources(arguments, call.arguments)
                 self._blank_source = torch.zeros_like(arguments["encoder_hidden_states"][0, 0])
             return self._run(arguments, cohort), cohort
 
@@ -80,8 +80,8 @@ class CachedModel:
         if source_width := max(cohort.source_lengths):
             # Cross-attention has its keys and values in the cache, and reads only the shape of the encoder's states.
             mask = (np.arange(source_width) < np.array(cohort.source_lengths)[:, None]).astype(np.int64)
-            arguments["encoder_hidden_states"] = self._blank_source.expand(*mask.shape, -1)
-            arguments["encoder_attention_mask"] = to_device(mask, self.trunk.device)
+            states = self._blank_source.expand(*mask.shape, -1)
+            arguments |= self.trunk.network.cross_attention_arguments(states, to_device(mask, self.trunk.device))
         padding = (max(cohort.lengths) - np.array(cohort.lengths)).tolist()
         with self.trunk.autocasting(), ExitStack() as undo:
             for layer in self._counting_layers if any(padding) else ():

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.core.errors import SettingsError, summarize
 from regraft.core.progress import log
 from regraft.engine.encoder_decoder import EncoderDecoder
+from regraft.engine.media.encoders import reads_media
 from regraft.engine.parallel.world import is_sharded
 from regraft.engine.passes import text_part
 from regraft.models.adapters.experts import FUSED, expert_weights
@@ -29,7 +30,7 @@ ALL_LINEAR = "all-linear"
 def peft_task(network: Any) -> str | None:
     if type(network).__name__.endswith("ForSequenceClassification"):
         return "SEQ_CLS"
-    if not network.can_generate():
+    if not network.can_generate() or reads_media(network):  # PEFT's class would give its encoder token ids.
         return None
     return "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
 
@@ -84,9 +85,10 @@ def new_config(
     trunk, embeddings = trunk_of(network) if towers else text_part(trunk_of(network)), embedding_layers(network)
     expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
-    linear = {paths[layer]: layer for _, layer in linear_layers(trunk)}
+    frozen = set() if towers else tower_weights(network)
+    linear = {paths[layer]: layer for _, layer in linear_layers(trunk) if layer.weight not in frozen}
     heads = head_names(network) if peft_task(network) == "SEQ_CLS" else []
-    to_save = _modules_to_save(network, settings, heads, set() if towers else tower_weights(network))
+    to_save = _modules_to_save(network, settings, heads, frozen)
 
     targets = settings.targets or [ALL_LINEAR]
     expert_only = {name for name in expert_targets if not any(path.endswith(f".{name}") for path in linear)}

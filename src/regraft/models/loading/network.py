@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose, log
 from regraft.engine.encoder_decoder import EncoderDecoder
+from regraft.engine.media.encoders import SOURCE_KINDS, MediaEncoderDecoder, encoder_weights, reads_media
 from regraft.engine.passes import text_part
 from regraft.engine.patching import replace_layer
 from regraft.models.loading.published import ACTIVATION_SCALES, HUB_KERNEL_METHODS, quantization_config
@@ -106,6 +107,8 @@ def trunk_class(config: Any) -> Any:
 def language_class(config: Any, text_only: bool) -> Any | None:
     """The class that gives a language model's logits. One that sees or hears keeps its towers by default."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if config.is_encoder_decoder and (kind := SOURCE_KINDS.get(config.model_type)):
+        return transformers.AutoModelForSpeechSeq2Seq if kind == "audio" else transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         writes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         return transformers.AutoModelForSeq2SeqLM if writes_text else None
@@ -158,7 +161,10 @@ def load_network(
         unexpected = {name for name in unexpected if not name.endswith(ACTIVATION_SCALES)}
     if network.config.is_encoder_decoder and network.can_generate():
         _forget_broken_ties(network)
-    return network.eval(), set(report["missing_keys"]), unexpected
+    missing = set(report["missing_keys"])
+    if reads_media(network) and (pooler := {name for name in missing if name.startswith("encoder.pooler.")}):
+        network.encoder.pooler, missing = None, missing - pooler  # TrOCR is published without it, and never reads it.
+    return network.eval(), missing, unexpected
 
 
 def _forget_broken_ties(network: Any) -> None:
@@ -179,7 +185,7 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
 def trunk_of(network: Any) -> Any:
     """The network without its head, which is what the engine runs. Of BART's classifier, its encoder."""
     if network.config.is_encoder_decoder and network.can_generate():
-        return EncoderDecoder(network)
+        return MediaEncoderDecoder(network) if reads_media(network) else EncoderDecoder(network)
     base = network.base_model
     if base is network and network.can_generate():  # Llama 4's classes do not name their trunk.
         return getattr(getattr(network, "language_model", network), "model", network)
@@ -188,6 +194,8 @@ def trunk_of(network: Any) -> Any:
 
 def tower_weights(network: Any) -> set[torch.nn.Parameter]:
     """The parameters of the vision and audio towers, which text never reaches."""
+    if reads_media(network):
+        return {*encoder_weights(network)}
     trunk = trunk_of(network)
     if text_part(trunk) is not trunk:
         return {*trunk.parameters()} - {*text_part(trunk).parameters()}

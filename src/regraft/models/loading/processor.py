@@ -13,7 +13,10 @@ from transformers.models.auto.processing_auto import processor_class_from_name
 
 from regraft.core.errors import ModelError, SettingsError, summarize
 from regraft.core.files import read_json, update_json
+from regraft.engine.media.encoders import SOURCE_KINDS
 from regraft.inputs.media import MediaProcessor
+from regraft.inputs.transcription.processor import SourceProcessor
+from regraft.inputs.transcription.whisper import WHISPER_OPTIONS, is_whisper
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import PROCESSOR_FILES, Source
 from regraft.models.saving.source_files import ancestors, copy_code, copy_files
@@ -22,6 +25,8 @@ from regraft.models.settings import ModelSettings
 WHOLE_CONFIG, PART_CONFIG, TEMPLATE_FILE = "processor_config.json", "preprocessor_config.json", "chat_template.json"
 MEDIA_PARTS = ("image_processor", "feature_extractor", "audio_processor")
 PIXEL_LIMITS = ("min_pixels", "max_pixels")  # Qwen-VL's older names for the two sides of `size`, which they override.
+# A model that joins any encoder to any decoder has no processor of its own. These hold any part, with any tokenizer.
+GENERIC_PROCESSORS = {"vision-encoder-decoder": "TrOCRProcessor", "speech-encoder-decoder": "Speech2TextProcessor"}
 
 
 def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:
@@ -40,9 +45,13 @@ def media_processor(source: Source, settings: ModelSettings, config: Any, tokeni
         template = stored.get("chat_template")
         tokenizer.chat_template = tokenizer.chat_template or template
     options = processor_options(source, settings)
+    if is_whisper(tokenizer) and config.is_encoder_decoder:  # These say how its targets begin.
+        options = {key: value for key, value in options.items() if key not in WHISPER_OPTIONS}
     load = partial(load_processor, source, config, tokenizer, options, settings.trust_remote_code)
     template = None if template == tokenizer.chat_template else template
     processor = MediaProcessor(source.name, config, load, template, tokenizer)
+    if kind := SOURCE_KINDS.get(config.model_type):
+        processor = SourceProcessor(source.name, config, load, kind, tokenizer)
     if settings.processor:
         _ = processor.processor  # A mistaken option shows now.
     return processor
@@ -61,6 +70,7 @@ def load_processor(source: Source, config: Any, tokenizer: Any, options: Mapping
             processor_class = transformers.AutoProcessor
         else:
             named = processor_class_from_name(stored.get("processor_class") or "")
+            named = named or processor_class_from_name(GENERIC_PROCESSORS.get(config.model_type, ""))
             processor_class = named or transformers.PROCESSOR_MAPPING[type(config)]
             if "video_processor" in processor_class.get_attributes():
                 processor_class, parts["video_processor"] = _without_videos(processor_class), NoVideos()

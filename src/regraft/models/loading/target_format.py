@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from regraft.core.errors import ModelError, SettingsError
+from regraft.engine.media.encoders import reads_media
 from regraft.inputs.targets import TargetFormat
-from regraft.inputs.tokenizer import end_token, find_special_tokens
+from regraft.inputs.tokenizer import end_token, find_special_tokens, is_translator
 
 
 def set_languages(tokenizer: Any, source_language: str | None, target_language: str | None) -> None:
     """Set the languages of a tokenizer that marks each text with its language's token."""
-    if not hasattr(tokenizer, "tgt_lang"):
+    if not is_translator(tokenizer):
         if source_language or target_language:
             raise SettingsError("model.source_language and model.target_language have no effect with this tokenizer.")
         return
@@ -33,7 +34,10 @@ def set_languages(tokenizer: Any, source_language: str | None, target_language: 
 
 def resolve_target_format(network: Any, tokenizer: Any) -> TargetFormat:
     """The labels are those of `tokenizer(text_target=...)`. The generation config is set to begin as they do."""
-    generation, eos_id = network.generation_config, end_token(tokenizer)
+    generation = network.generation_config
+    if end_token(tokenizer) is None and reads_media(network) and isinstance(generation.eos_token_id, int):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(generation.eos_token_id)  # Moonshine's names none.
+    eos_id = end_token(tokenizer)
     before, after = find_special_tokens(tokenizer, False, as_target=True)
     if eos_id is None:
         raise ModelError("The tokenizer has no EOS token, so a policy could not learn to stop.")
@@ -44,11 +48,13 @@ def resolve_target_format(network: Any, tokenizer: Any) -> TargetFormat:
     if before[: len(forced)] != forced:
         before = forced + before
     starts = [generation.decoder_start_token_id, getattr(network.config, "decoder_start_token_id", None)]
-    if hasattr(tokenizer, "tgt_lang") and hasattr(network, "prepare_decoder_input_ids_from_labels"):
+    if is_translator(tokenizer) and hasattr(network, "prepare_decoder_input_ids_from_labels"):
         # mBART begins with the labels' last token, which may be the language's.
         starts.insert(0, int(network.prepare_decoder_input_ids_from_labels(torch.tensor([before + after]))[0, 0]))
     start = next((token for token in (*starts, generation.bos_token_id) if token is not None), None)
     if start is None:
         raise ModelError(f"The config of {network.name_or_path} has no decoder_start_token_id to begin a target with.")
     generation.decoder_start_token_id = start
+    if reads_media(network) and before[:1] == (start,):  # Their tokenizers write the start token too.
+        before = before[1:]
     return TargetFormat((start, *forced), before, after)

@@ -6,6 +6,7 @@ import torch
 from transformers import AddedToken
 
 from regraft.core.errors import ModelError, SettingsError
+from regraft.engine.media.encoders import head_owner
 from regraft.engine.parallel.world import is_sharded
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
@@ -27,7 +28,7 @@ def fit_embeddings(network: Any, tokenizer: Any, tokenizer_name: str, adapters: 
     saved = (tensor for source in adapters for name, tensor in source.adapter_tensors.items() if "lora_" not in name)
     sizes = [len(tensor) for tensor in saved if tensor.shape[1:] == table.shape[1:] and len(tensor) >= len(tokenizer)]
     if sizes and max(sizes) < len(table):
-        network.resize_token_embeddings(max(sizes))
+        head_owner(network).resize_token_embeddings(max(sizes))
     elif sizes or any(map(_may_have_added_tokens, adapters)):
         # Never otherwise: a base's tokenizer may outnumber its embeddings, and a new row would change every softmax.
         grow_embeddings(network, [], max(sizes, default=len(tokenizer)))
@@ -55,7 +56,7 @@ def grow_embeddings(network: Any, token_ids: list[int], size: int) -> None:
     old_size = len(network.get_input_embeddings().weight)
     if size > old_size:
         with torch.random.fork_rng([]):
-            network.resize_token_embeddings(size, mean_resizing=False)
+            head_owner(network).resize_token_embeddings(size, mean_resizing=False)
     if rows := sorted({*token_ids, *range(old_size, size)}):
         for layer in embedding_layers(network).values():
             layer.weight[rows] = layer.weight[: rows[0]].mean(0)

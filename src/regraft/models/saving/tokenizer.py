@@ -10,7 +10,8 @@ from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from regraft.core.files import read_json, update_json, write_json
 from regraft.core.progress import log
-from regraft.inputs.tokenizer import SpecialTokens, find_special_tokens
+from regraft.inputs.tokenizer import SpecialTokens, find_special_tokens, is_translator
+from regraft.inputs.transcription.whisper import WHISPER_OPTIONS, is_whisper
 from regraft.models.loading.source import SLOW_TOKENIZER_FILES, Source
 from regraft.models.loading.tokenizer import load_tokenizer
 from regraft.models.saving.source_files import ancestors, copy_code, copy_files, lacks_source_files
@@ -58,8 +59,10 @@ def _restore_files(folder: Path, tokenizer: Any, source: Source, is_generic: boo
     config = {key: value for key, value in original.items() if not LOCAL_KEYS.fullmatch(key)}
     config |= _changed_special_tokens(config, tokenizer)
     config |= {key: getattr(tokenizer, key) for key in ("model_max_length", "padding_side", "truncation_side")}
-    if getattr(tokenizer, "tgt_lang", None):
+    if is_translator(tokenizer) and tokenizer.tgt_lang:
         config |= {"src_lang": tokenizer.src_lang, "tgt_lang": tokenizer.tgt_lang}
+    if is_whisper(tokenizer):
+        config |= {key: getattr(tokenizer, key) for key in (*WHISPER_OPTIONS, "predict_timestamps")}
     if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping under this name.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
 

@@ -39,10 +39,10 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
     has_head = network.base_model is not network or network.can_generate()
     auto = model.backbone.auto if has_head else trunk_class(network.config)
     sequences = model.check_sequences(model.check_inputs)
-    batches = [model.engine.trunk.padded([sequence]).arguments for sequence in sequences]
-    if model.engine.is_prefix_lm and model.engine.causal:  # transformers takes a text with no types for a prefix.
-        batches = [batch | {"token_type_ids": torch.ones_like(batch["input_ids"])} for batch in batches]
     with model.inference(), model.engine.trunk.plain_attention():
+        batches = list(map(model.engine.trunk.plain_arguments, sequences))
+        if model.engine.is_prefix_lm and model.engine.causal:  # transformers takes a text with no types for a prefix.
+            batches = [batch | {"token_type_ids": torch.ones_like(batch["input_ids"])} for batch in batches]
         if processor := model.backbone.processor:
             batches += [processor.model_inputs(check_media(kind)) for kind in model.tuned_media]
         expected_outputs = [network(**batch)[0].numpy() for batch in batches]

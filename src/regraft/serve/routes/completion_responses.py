@@ -10,6 +10,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
+from starlette.responses import Response
+
 from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import ends_in_prefill
@@ -30,7 +32,7 @@ class Ticket:
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
-    def send(self, event: dict[str, Any] | str | Exception | None) -> None:
+    def send(self, event: dict[str, Any] | Response | str | Exception | None) -> None:
         """Send a whole response, or an error. A stream is "" to begin, server-sent events, and None to end."""
         self.is_answered = not isinstance(event, str)
         if not self.is_cancelled:

@@ -11,6 +11,7 @@ from regraft.serve.routes.base import Body, Refusal, Routes
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
 from regraft.serve.routes.completion_responses import ChatResponse, TextResponse, Ticket
 from regraft.serve.routes.loaded_adapters import LoadedAdapters
+from regraft.serve.routes.transcriptions import Transcription, TranscriptionBody
 
 
 class Completions(Routes):
@@ -19,6 +20,10 @@ class Completions(Routes):
 
     def __init__(self, model: Policy, name: str, options: Any) -> None:
         super().__init__(model, name, options)
+        if not model.dialogues.has_template:  # It takes one sound, or one picture, and no text.
+            self.bodies = () if "audio" in self.media_kinds else (ChatBody,)
+        if "audio" in self.media_kinds:
+            self.bodies += (TranscriptionBody,)
         if options.serve.adapters:
             self._adapters = LoadedAdapters(self.models, name, options.serve.adapters)
             self.bodies += (LoadBody, UnloadBody)
@@ -37,6 +42,9 @@ class Completions(Routes):
         if name not in self.models:  # Or a client would get the base in silence once its adapter is gone.
             raise Refusal(404, f"model {name!r:.80} is not loaded.", "model")
         ticket.model = self.models[name]
+        if isinstance(body, TranscriptionBody):
+            Transcription(ticket, self.options.rollout)  # It attaches itself to the rows that it makes.
+            return
         settings = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"}, exclude_none=True)
         if max_tokens := getattr(body, "max_completion_tokens", None) or body.max_tokens:
             settings["max_new_tokens"] = max_tokens

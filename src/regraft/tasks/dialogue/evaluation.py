@@ -18,6 +18,7 @@ from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
 from regraft.generation.policy import Policy, prompt_seeds
+from regraft.generation.transcripts import long_sound
 from regraft.rollouts.agent import Agent, Prompt
 from regraft.rollouts.rewards import Rewards, Scores, by_source
 from regraft.rollouts.trajectories import Trajectory, trajectory_metrics
@@ -28,7 +29,8 @@ LONE_FUNCTION_PASSES_AT = 0.5  # A lone reward function may give a little for th
 
 
 def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]:
-    """The sequences of each row's completion, by row index. Rows without a completion are left out."""
+    """The sequences of each row's completion, by row index. Rows without one, or with a long sound, are left out."""
+    rows = [(index, row) for index, row in rows if not long_sound(model.dialogues, row.prompt)]
     answers = {i: model.dialogues.answer(row.prompt, row.completion) for i, row in rows if row.completion is not None}
     return {index: model.count_truncated(sequences) for index, sequences in answers.items()}
 

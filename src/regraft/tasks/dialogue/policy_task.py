@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import SettingsError
-from regraft.data.shapes.prompts import PromptRow, policy_shapes
+from regraft.data.media.chats import text_of
+from regraft.data.shapes.prompts import PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.generation.policy import Policy, PolicySettings
 from regraft.generation.remote import RemoteSampler, ServerSettings
+from regraft.generation.transcripts import check_prompt, long_sound
+from regraft.inputs.transcription.targets import MediaTargetEncoder
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.network import load_config
@@ -42,6 +45,10 @@ class PolicyTask(Task):
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
         datasets = [dataset.data for dataset in data.train.values()]
+        if isinstance(model.dialogues, MediaTargetEncoder):
+            answers = (row[1] for rows in datasets for row in rows if isinstance(row[1], list))  # Or the chosen ones.
+            model.dialogues.allow_texts(text_of(answer[-1]) for answer in answers)
+            return
         sample = [rows[i] for rows in datasets for i in range(0, len(rows), len(rows) // 200 + 1)]  # Up to 200 of each.
         chats = [field for row in sample for field in row[:3] if isinstance(field, list)]  # The prompt and the answers.
         if chats and model.settings.train_chat_tokens and not model.backbone.plan.fixed_tokens:
@@ -110,21 +117,34 @@ class AgentTask(PolicyTask):
         return LazyDataset(len(usable), lambda i: (usable[i], data[usable[i]]))
 
 
-def _usable_indices(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Sequence[int]:
-    """The rows that `agent`, if given, can sample from; and with `answers`, whose completions can be encoded."""
+def _usable_indices(
+    model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool, replies: bool = False
+) -> Sequence[int]:
+    """The rows that `agent`, if given, can sample from; and with `answers`, whose completions can be encoded.
+
+    With `replies`, a reply will be written to each, which for a long sound is all that is needed.
+    """
 
     def encode(row: PromptRow) -> None:
+        if replies:
+            check_prompt(model.dialogues, sampling_prompt(row))
+            if long_sound(model.dialogues, row.prompt):
+                return
         if agent:
             agent.encode([agent.prompt_of(row)])
         # For a causal model, a text with no prompt always fits, in windows.
         if answers and (row.prompt or model.dialogues.has_sources) and row.completion is not None:
             model.dialogues.answer(row.prompt, row.completion)
 
-    return usable_rows(model.dialogues, data, encode, bad_rows, not agent, agent.tool_bytes if agent else 0)
+    return usable_rows(
+        model.dialogues, data, encode, bad_rows, not (agent or replies), agent.tool_bytes if agent else 0
+    )
 
 
-def usable_held_out(model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool) -> Examples:
-    indices = _usable_indices(model, data, bad_rows, agent, answers)
+def usable_held_out(
+    model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool, replies: bool = False
+) -> Examples:
+    indices = _usable_indices(model, data, bad_rows, agent, answers, replies)
     return data if len(indices) == len(data) else replace(data, rows=data.rows.take(indices))
 
 
@@ -134,7 +154,7 @@ def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     if config.is_encoder_decoder != policy.dialogues.has_sources:
         kind = "an encoder-decoder" if policy.dialogues.has_sources else "a causal model"
         raise SettingsError(f"{key} must be {kind}, as the policy is, and {source.name} is not.")
-    has_towers = bool(config.sub_configs.keys() - {"text_config"})
+    has_towers = bool(config.sub_configs.keys() - {"text_config"}) or not policy.dialogues.has_template
     processor = policy.settings.processor if has_towers else {}  # A picture must take as many tokens in both.
     model = open_frozen(Policy, source, policy.placement, key, processor=processor, **policy.languages)
     if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
