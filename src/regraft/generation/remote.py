@@ -28,6 +28,7 @@ SECONDS_PER_ROUND = 0.05
 MAX_LOGPROB_GAP = 0.25
 # Sent every time, or the server would take them from the checkpoint's generation config.
 NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "skip_special_tokens": False}
+NO_MEDIA = "rollout.server is sent token ids, so it cannot sample for pictures or sounds. Leave it out to sample here."
 
 
 class ServerSettings(Settings):
@@ -107,7 +108,7 @@ class RemoteSampler(Sampler):
 
     def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
         if has_media(request.prompt.ids):
-            raise SettingsError("rollout.server is sent token ids, so it cannot sample for pictures or sounds.")
+            raise SettingsError(NO_MEDIA)
         return NEUTRAL | {
             "prompt": list(request.prompt.ids),
             "max_tokens": request.max_new_tokens,

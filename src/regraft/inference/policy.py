@@ -107,6 +107,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
             evaluations.append(evaluate_loss(model, rows))
         if is_scored:
             rewards = Rewards(options.rewards, model, agent.reward_names)
+            rewards.check_media(rows.rows.media_kinds)
             evaluations.append(evaluate_samples(model, rows, agent, rewards, rollout.seed, rollout.samples))
         if teacher:
             teacher_model = open_companion(model, teacher, "teacher")

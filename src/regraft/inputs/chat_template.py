@@ -102,10 +102,14 @@ class ChatTemplate:
             raise DataError(f"The chat template refuses a chat of {roles_of(chat)}: {reason}") from error
         return self._bos + str(text).removeprefix(self._bos).replace(json.dumps(ESCAPE)[1:-1], ESCAPE)
 
-    def encode(self, text: str, chat: Chat) -> Ids:
-        """Tokenize a text that was rendered from `chat`, with the chat's pictures and sounds in their places."""
+    def encode(self, text: str, chat: Chat, continues: bool = False) -> Ids:
+        """Tokenize a text that was rendered from `chat`, with the chat's pictures and sounds in their places.
+
+        With `continues`, the text follows other text.
+        """
+        encode = self.tokens.encode_continuation if continues else self.tokens.encode
         if not (media := media_of(chat)):
-            return self.tokens.encode(text)
+            return encode(text)
         if self._has_prefix(chat):
             return self._encode_prefix(text, chat)
         processor, runs = self._processor_for(media[0].kind), dict[int, Iterator[Ids]]()
@@ -125,7 +129,7 @@ class ChatTemplate:
             if text.count(placeholder) != len(items):
                 raise DataError(f"The chat template writes {placeholder} where there is no {NOUNS[kind]}.")
             runs[processor.placeholder_ids[kind]] = iter([processor.token(item).run for item in items])
-        return tuple(chain.from_iterable(next(runs[i]) if i in runs else (i,) for i in self.tokens.encode(text)))
+        return tuple(chain.from_iterable(next(runs[i]) if i in runs else (i,) for i in encode(text)))
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         """Render the chat, or return the empty string if the template refuses it."""

@@ -123,15 +123,15 @@ class PolicyEncoder(DialogueEncoder):
 
     def _continue_ids(self, chat: Chat, index: int, sampled: Ids) -> Ids:
         """The sampled ids are kept as they are, unless the template rewrites earlier turns. Then all is tokenized."""
-        tokens, prompt, context = self.template.tokens, self.turns.generation_prompt(chat), chat[:index]
+        prompt, context = self.turns.generation_prompt(chat), chat[:index]
         with suppress(DataError):
             last_prompt = self.turns.generation_prompt(context)
             last_turn = last_prompt + self.turns.reply(context, chat[index], last_prompt)
-            if prompt.startswith(last_turn) and not media_of(chat[index:]):
+            if prompt.startswith(last_turn):
                 # The new text is tokenized after the turn's end token, as it would be within the whole prompt.
                 end_id = self.tokenizer.convert_tokens_to_ids(self.turns.end_of(chat[index]))
                 new_text = self.tokenizer.convert_ids_to_tokens(end_id) + prompt.removeprefix(last_turn)
-                new = tokens.encode_continuation(new_text)
+                new = self.template.encode(new_text, chat[index:], continues=True)
                 return sampled + (new[1:] if sampled[-1] == end_id else new)
         return self.template.encode(prompt, chat)
 

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from regraft.core.errors import DataError, SettingsError
+from regraft.core.errors import CodeError, DataError, SettingsError
+from regraft.core.media import MEDIA, NOUNS, NoMediaError, media_of
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import append_answer, ends_in_prefill, template_inputs_of, with_template_inputs
 from regraft.data.dialogues import as_chat
+from regraft.data.media.chats import content_parts, text_of, with_content
 from regraft.data.shapes.prompts import PromptRow, sampling_prompt
 from regraft.generation.policy import Completion, Decoding, Policy
-from regraft.generation.remote import RemoteSampler
+from regraft.generation.remote import NO_MEDIA, RemoteSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest
 from regraft.generation.sampling import Seed as Seed
@@ -63,8 +65,10 @@ class Agent:
         return self._specs[self.toolbox.environment_name(columns)]
 
     def check(self, rows: Iterable[PromptRow], unused: Sequence[str]) -> None:
-        """Refuse data that asks for tools which this run lacks."""
+        """Refuse data that asks for tools which this run lacks, or has media that its servers cannot be sent."""
         for number, row in enumerate(rows, 1):
+            if self.remote and media_of(sampling_prompt(row)):
+                raise SettingsError(f"Row {number}: {NO_MEDIA}")
             try:
                 self.spec_for(row.columns).check_extra_info(row.columns, unused)
                 self.prompt_of(row)
@@ -155,7 +159,9 @@ class AgentLoop:
             observations = policy.world.on_main(partial(self._reset_episodes, cleanup))
             for trajectory, observation in zip(trajectories, observations, strict=True):
                 *earlier, last = as_chat(trajectory.prompt, "user")
-                chat = [*earlier, last | {"content": last["content"] + observation}]
+                chat = [*earlier, with_content(last, content_parts(last) + content_parts(observation))]
+                if MEDIA in observation and last["role"] == "assistant":
+                    raise DataError(f"Row {trajectory.row} ends in a reply, to which `reset` can add only text.")
                 if not (earlier or chat[0]["content"]):
                     raise DataError(f"Row {trajectory.row} has no prompt, and the environment's `reset` returned none.")
                 trajectory.prompt, trajectory.messages = chat, []
@@ -196,7 +202,7 @@ class AgentLoop:
         request.conversation = index
         return request
 
-    def _reset_episodes(self, cleanup: ExitStack) -> list[str]:
+    def _reset_episodes(self, cleanup: ExitStack) -> list[dict[str, Any]]:
         resets = []
         cleanup.callback(random.setstate, random.getstate())
         cleanup.callback(np.random.set_state, np.random.get_state())
@@ -265,11 +271,16 @@ class AgentLoop:
         for number, message in enumerate(observation.messages):
             content = message["content"]
             text = content[: limit * MAX_CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
-            if are_results and (len(ids := plain_ids(tokenizer, [text])[0]) > limit or len(text) < len(content)):
-                error = f"{len(content):,} characters are too many"
-                text, failed[number] = tokenizer.decode(ids[:limit]) + "\n" + str({"error": error}), True
-                self.agent.toolbox.warn_once(message["name"], OverflowError(f"{error}. See rollout.max_tool_tokens."))
-            messages.append(message | {"content": text})
+            message, is_cut = message | {"content": text}, len(text) < len(content)
+            if is_cut or (are_results and len(plain_ids(tokenizer, [text_of(message)])[0]) > limit):
+                text = text_of(message)
+                if are_results:
+                    error, failed[number] = f"{len(content):,} characters are too many", True
+                    text = tokenizer.decode(plain_ids(tokenizer, [text])[0][:limit]) + "\n" + str({"error": error})
+                    warning = OverflowError(f"{error}. See rollout.max_tool_tokens.")
+                    self.agent.toolbox.warn_once(message["name"], warning)
+                message = with_content(message, [*message.get(MEDIA, ()), text])  # No picture or sound is cut off.
+            messages.append(message)
         return Observation(messages, failed)
 
     def _results_fit(self, index: int, observation: Observation) -> bool:
@@ -292,6 +303,10 @@ class AgentLoop:
         sampled = (*turn.prompt.ids, *turn.sample.ids)
         try:
             prompt = self.policy.dialogues.next_turn_prompt(next_chat, reply_index, sampled)
+        except NoMediaError as error:
+            noun = NOUNS[media_of(observation.messages)[0].kind]
+            problem = f"a tool or the environment returned a {noun}, which the model does not take"
+            raise CodeError(f"On row {trajectory.row}, {problem}.") from error
         except DataError as error:  # Some templates refuse two calls in one reply.
             self.agent.toolbox.warn_once("the chat template", error)
             trajectory.tool_errors += 1

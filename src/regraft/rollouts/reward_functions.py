@@ -15,11 +15,12 @@ import torch
 
 from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Worker, accepted_kwargs, is_async
 from regraft.core.errors import CodeError, SettingsError, summarize
+from regraft.core.media import media_of
 from regraft.core.progress import log
 from regraft.core.redaction import hide
 from regraft.core.user_code import load, wrap_user_errors
-from regraft.data.chats import as_messages
 from regraft.data.dialogues import PROMPT_LIKE, as_chat
+from regraft.rollouts.media import opened, opened_chat
 from regraft.rollouts.trajectories import Trajectory
 
 RewardOutput = dict[str, Any]  # For one trajectory: its `score`, and whatever else is to be logged.
@@ -82,7 +83,7 @@ class RewardFunction:
         }
         if self._is_verl_style:
             [trajectory] = trajectories
-            optional = hooks | _extra_kwargs(trajectory) | dict(trajectory.columns)
+            optional = hooks | _extra_kwargs(trajectory) | opened(dict(trajectory.columns))
             kwargs = {name: value for name, value in optional.items() if name in self._parameters}
             kwargs |= _verl_kwargs(trajectory)
         else:
@@ -140,12 +141,13 @@ def _is_factory(code: Any, options: Mapping[str, Any]) -> bool:
 def _trl_kwargs(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
     columns = dict.fromkeys(name for trajectory in trajectories for name in trajectory.columns)
     extras = list(map(_extra_kwargs, trajectories))
+    has_media = any(media_of(trajectory.prompt) for trajectory in trajectories)  # Then TRL makes parts of every text.
     return {
         **{plural: [extra[name] for extra in extras] for name, plural in PLURALS.items() if name in extras[0]},
-        **{name: [trajectory.columns.get(name) for trajectory in trajectories] for name in columns},
-        "prompts": [as_messages(trajectory.prompt) for trajectory in trajectories],
+        **{name: [opened(trajectory.columns.get(name)) for trajectory in trajectories] for name in columns},
+        "prompts": [opened_chat(trajectory.prompt, has_media) for trajectory in trajectories],
         "completions": [
-            t.completion if isinstance(t.prompt, str) else list(as_chat(t.completion, "assistant"))
+            opened_chat(t.completion if isinstance(t.prompt, str) else as_chat(t.completion, "assistant"))
             for t in trajectories
         ],
         "completion_ids": [trajectory.ids for trajectory in trajectories],
@@ -166,7 +168,7 @@ def _verl_kwargs(trajectory: Trajectory) -> dict[str, Any]:
 
 def _extra_kwargs(trajectory: Trajectory) -> dict[str, Any]:
     """Optional arguments for either style. A TRL-style function gets a list of each, named as in `PLURALS`."""
-    chat = as_chat(as_messages(trajectory.prompt), "user") + as_chat(trajectory.completion, "assistant")
+    chat = opened_chat(as_chat(trajectory.prompt, "user") + as_chat(trajectory.completion, "assistant"))
     kwargs = {"trajectory": chat, "stop_text": trajectory.stop_text}
     return kwargs if trajectory.environment is None else kwargs | {"environment": trajectory.environment}
 

@@ -1,9 +1,9 @@
-"""A weighted mix of reward models, classifiers and Python functions. All of them are given text."""
+"""A weighted mix of reward models, classifiers and Python functions. All are given text, with any media."""
 
 import re
 import threading
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from transformers import TrainerState
 from regraft.core.calling import Dispatcher
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint
-from regraft.core.media import vocabulary_ids
+from regraft.core.media import NOUNS, MediaKind, media_of, vocabulary_ids
 from regraft.core.progress import log
 from regraft.core.settings import IMPORT_PATH, Settings
 from regraft.core.tokens import Dialogue
@@ -114,6 +114,16 @@ class Rewards:
         if not self.weights:
             raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
+    def check_media(self, kinds: Collection[MediaKind]) -> None:
+        """Refuse a reward model that would have to judge answers without the pictures or sounds of their prompts."""
+        for name, model in self.models.items():
+            taken = model.encoder.processor.placeholder_ids if model.encoder.processor else {}
+            if missing := [NOUNS[kind] for kind in sorted(kinds) if kind not in taken]:
+                raise SettingsError(
+                    f"The reward model {name} takes no {missing[0]}s, and the prompts have some. "
+                    "Give one that does, or call it on the text alone from a reward function."
+                )
+
     def score(self, trajectories: Sequence[Trajectory]) -> tuple[dict[str, Scores], dict[str, list[Any]]]:
         """The numbers, and the texts that functions logged: by the metric's name, a value for each trajectory.
 
@@ -197,7 +207,7 @@ def _environment_scores(name: str, trajectories: Sequence[Trajectory]) -> list[A
 
 def _model_scores(model: RewardModel, trajectories: Sequence[Trajectory]) -> Any:
     def as_trained(prompt: Dialogue, completion: Dialogue) -> Dialogue:
-        if model.reads_chats:
+        if model.reads_chats or media_of(prompt) or media_of(completion):
             return join(as_chat(prompt, "user"), completion)
         if isinstance(prompt, str) or (model.reads_chats is None and model.backbone.tokenizer.chat_template):
             return join(prompt, completion)

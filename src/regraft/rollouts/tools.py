@@ -17,7 +17,9 @@ from regraft.core.redaction import hide
 from regraft.core.settings import Settings
 from regraft.core.tokens import Chat
 from regraft.core.user_code import Code, code_list, load, name_of, recipe_value, wrap_user_errors
-from regraft.data.chats import BadChat, arguments_of, read_chat, tool_schema
+from regraft.data.cells import ensure_list
+from regraft.data.chats import BadChat, arguments_of, tool_schema
+from regraft.rollouts.media import as_content, has_media_part, opened, read_returned
 
 VERL_CLASSES = {"tool": ("create", "execute", "release"), "interaction": ("start_interaction", "generate_response")}
 VERL_HINT = "Give an `environment`: its `reset(**row)` gets the row's extra_info, and its methods are the tools."
@@ -176,16 +178,16 @@ class Episode:
                 self.environment = self.worker.call(factory)
         return is_async(getattr(self.environment, "reset", None))
 
-    def reset(self) -> str:
-        """Reset the environment, and return what it adds to the prompt's last message."""
+    def reset(self) -> dict[str, Any]:
+        """Reset the environment, and return a message of what it adds to the prompt's last one."""
         if self.environment is None:
-            return ""
-        row = {name: copy.deepcopy(cell) for name, cell in self._row.items()}
+            return _user_message("")
+        row = {name: opened(copy.deepcopy(cell)) for name, cell in self._row.items()}
         if None not in self.toolbox.factories:
             row.pop("environment", None)  # That column only picks the environment.
         with self._calling(f"{name_of(self.environment)}.reset"):
-            text = self.worker.call(self.environment.reset, **accepted_kwargs(self.environment.reset, row))
-            return "" if text is None else str(read_chat([{"role": "user", "content": text}])[0]["content"])
+            content = self.worker.call(self.environment.reset, **accepted_kwargs(self.environment.reset, row))
+            return _user_message("" if content is None else content)
 
     def step(self, message: Mapping[str, Any]) -> Observation:
         if calls := message.get("tool_calls"):  # In order, since one may depend on what another did.
@@ -198,8 +200,9 @@ class Episode:
         with self._calling(f"{name_of(self.environment)}.step"):
             if (response := self.worker.call(self.environment.step, reply)) is None:
                 return Observation([])
-            response = {"role": "user", "content": response} if isinstance(response, str) else response
-            return Observation(read_chat([response] if isinstance(response, Mapping) else response))
+            entries = ensure_list(as_content(response))
+            is_content = isinstance(response, str) or any(map(_is_part, entries))
+            return Observation([_user_message(entries)] if is_content else read_returned(entries))
 
     def reward(self) -> Any:
         if not hasattr(self.environment, "get_reward"):
@@ -209,19 +212,20 @@ class Episode:
 
     def _call_tool(self, call: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         """Call the tool. Returns the result's message, and whether the call failed."""
-        name, failed = call["function"]["name"], False
+        name, failed, message = call["function"]["name"], False, dict[str, Any]()
         try:
             if name not in self._tool_names:
                 raise LookupError(f"Tool {name} not found.")
             with self.toolbox.concurrency:
-                text = _as_text(self.worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call)))
-            text = hide(text, known_only=True)
+                result = self.worker.call(self.toolbox.tools_of(self.environment)[name], **arguments_of(call))
+                message = _read_result(result)
+            text = hide(message["content"], known_only=True)
         except (Exception, SystemExit) as error:
             self.toolbox.warn_once(name if name in self._tool_names else "an unknown tool", error)
             text, failed = str({"error": hide(str(error)) or type(error).__name__}), True  # As TRL words it.
         if WRONG_THREAD.search(text[:1000]) and self.toolbox.settings.tool_threads:  # The tool caught that error.
             raise CodeError(f"The tool {name} says: {text:.300}. {MAIN_THREAD_HINT}")
-        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}, failed
+        return message | {"role": "tool", "name": name, "tool_call_id": call["id"], "content": text}, failed
 
     @contextmanager
     def _calling(self, callee: str) -> Iterator[None]:
@@ -249,12 +253,16 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         raise SettingsError(f"{name_of(tool)}: {str(error).rstrip('.')}.{hint}") from None
 
 
-def _as_text(result: Any) -> str:
-    """Convert a tool's result, which may be a list of content parts, to text."""
-    if isinstance(result, list) and result and all(isinstance(part, Mapping) for part in result):
-        types = {str(part.get("type")) for part in result}
-        if types & {"image", "audio", "video"}:
-            raise TypeError("only text can be given to the model")
-        if types == {"text"}:
-            return "".join(part["text"] for part in result)
-    return str(result)
+def _is_part(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "type" in entry and "role" not in entry
+
+
+def _user_message(content: Any) -> dict[str, Any]:
+    return read_returned([{"role": "user", "content": as_content(content)}])[0]
+
+
+def _read_result(result: Any) -> dict[str, Any]:
+    """A message of a tool's result: its content parts, if that is what it returned, or else its text."""
+    content = as_content(result)
+    is_texts = isinstance(content, list) and content and all(_is_part(p) and p["type"] == "text" for p in content)
+    return _user_message(content if is_texts or has_media_part(content) else str(result))

@@ -43,6 +43,7 @@ class RlTask(AgentTask):
 
     def stream(self, data: Examples, loss: RlLoss) -> Stream:
         prompts, optional = self.prompts(data), ("reference_logprobs", "entropies")
+        self.rewards.check_media(data.rows.media_kinds)
         function = self.user_loss(loss, ("logprobs", "old_logprobs", "advantages", "mask"), optional)
         needs_reference = loss.kl or (function and "reference_logprobs" in function.parameters)
         reference = self.reference if needs_reference else None
@@ -54,6 +55,7 @@ class RlTask(AgentTask):
         settings, seed = self.recipe.rollout, self.recipe.train.seed
         self.agent.check(data, self.recipe.data.unused)
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
+        self.rewards.check_media(data.rows.media_kinds)
 
         def kl(trajectories: list[Trajectory]) -> list[float]:
             rollouts = list(map(Rollout, trajectories))
