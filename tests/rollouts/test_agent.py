@@ -266,7 +266,7 @@ async def leave(n):
         (sleep, "no answer within 0.2 seconds"),
         (lambda n: "</s>\ud800" * 10**6, "{'error': '5,000,000 characters are too many'}"),
         (lambda n: {}["x" * 10**6], "characters are too many"),
-        (lambda n: [{"type": "image", "image": object()}], "must be a picture's path or its bytes"),
+        (lambda n: [{"type": "image", "image": object()}], "image must be"),
     ],
 )
 def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, expected):

@@ -17,6 +17,7 @@ from regraft.core.errors import CodeError, SettingsError
 from regraft.core.media import MARK, media_of, media_runs, vocabulary_ids
 from regraft.data.media import images
 from regraft.data.shapes.prompts import PromptReadingSettings, PromptRow
+from regraft.generation.policy import Policy
 from regraft.rollouts.agent import Agent, AgentLoop, AgentSettings
 from regraft.rollouts.media import opened_chat
 from regraft.rollouts.rewards import Rewards, RewardSettings
@@ -130,6 +131,7 @@ def test_turns_with_pictures_go_on_from_the_cache_and_give_transformers_logprobs
     folder, network, processor = with_turn_ends(multimodal, kind)
     policy, rows = regraft.load(folder), [(i, PromptRow("", None, {"seed": i})) for i in range(2)]
 
+    tokens_before = policy.engine.tokens
     trajectories = sample(policy, rows, {"environment": Gallery}, max_turns=4, max_new_tokens=30)
 
     for seed, trajectory in enumerate(trajectories):
@@ -145,11 +147,15 @@ def test_turns_with_pictures_go_on_from_the_cache_and_give_transformers_logprobs
             inputs["mm_token_type_ids"] = (ids == network.config.image_token_id).long()
         logprobs = network(**inputs).logits[0].log_softmax(1)[list(sequence.reads), list(sequence.labels)]
         assert trajectory.sampled("full_logprobs") == pytest.approx(logprobs.tolist(), abs=1e-4)
-    assert policy.engine.tokens <= sum(len(trajectory.sequences[0]) + 1 for trajectory in trajectories)
+    assert policy.engine.tokens - tokens_before <= sum(len(trajectory.sequences[0]) for trajectory in trajectories)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "idefics3"])
-def test_grpo_trains_on_turns_with_pictures_at_the_samplers_logprobs(multimodal, kind):
+@pytest.mark.thinned(2)
+def test_grpo_trains_on_turns_with_pictures_at_the_samplers_logprobs(multimodal, kind, monkeypatch):
+    # A random model gives the placeholders 3% of its probability, and never sampling those would count as a gap.
+    monkeypatch.setattr(Policy, "suppressed_tokens", ())
+
     def reward(completions):
         assert all(isinstance(messages[1]["content"][-1]["image"], Image.Image) for messages in completions)
         return [len(messages[0]["content"]) + index for index, messages in enumerate(completions)]

@@ -12,7 +12,8 @@ from regraft.core.errors import DataError, summarize
 from regraft.data.cells import dataframe_rows, ensure_list, to_python
 from regraft.data.formats import nemo
 from regraft.data.formats.by_suffix import READERS, read_file
-from regraft.data.formats.documents import is_documents, read_documents
+from regraft.data.formats.documents import SPLIT_PREFIX, is_documents, read_documents
+from regraft.data.media.cells import FILE_NAME, looks_like
 from regraft.data.records import Record, check_size, format_of, size_of
 from regraft.data.settings import FileSettings
 
@@ -86,6 +87,8 @@ def open_tables(source: Any, default_split: str, settings: FileSettings, documen
             records = read_documents(entry, settings, is_only_source=len(sources) == 1)
         elif Path(entry).expanduser().is_file():
             records = _read_rows(path, settings)
+        elif metadata := _metadata_of_sounds(path, split, settings):
+            entry, records = metadata, read_file(metadata, settings)
         else:
             records = map(check_size, _read_object(_load_dataset(str(entry), path, split), str(entry), split))
         yield Table(str(entry), records)
@@ -116,6 +119,19 @@ def _is_row_or_source(value: object) -> bool:
 def _read_rows(path: Path, settings: FileSettings) -> Iterator[Record]:
     for record in read_file(path, settings):
         yield from nemo.resolve_rows(path, record) if nemo.is_by_id(record) else [record]
+
+
+def _metadata_of_sounds(folder: Path, split: str, settings: FileSettings) -> Path | None:
+    """The table that lists a folder's sounds. `datasets` reads such a folder only if torchcodec is installed."""
+    if (folder / split).is_dir():
+        folder /= split
+    elif split != "train" or any(SPLIT_PREFIX.match(f"{child.name}.") for child in folder.glob("*/")):
+        return None
+    for path in (folder / f"metadata.{suffix}" for suffix in ("jsonl", "csv", "parquet")):
+        first = next(read_file(path, settings), None) if path.is_file() else None
+        if first and looks_like(first.cells.get(FILE_NAME), "audio"):
+            return path
+    return None
 
 
 def _load_dataset(name: str, path: Path, split: str) -> Any:

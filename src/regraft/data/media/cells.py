@@ -22,6 +22,8 @@ CODECS = {"image": images, "audio": audio}
 DATA_URL = re.compile(r"data:[\w/+.;= -]*;base64,")
 BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{40,}")
 LONGEST_PATH = 1024
+FILE_NAME = "file_name"  # The column of a `metadata` file in a folder of pictures or sounds, as `datasets` has it.
+SUFFIXES = {"image": "jpe?g|png|webp|gif|bmp|tiff?|heic|avif|svg", "audio": "wav|flac|og[ga]|opus|mp3|m4a|aac"}
 # The keys under which datasets, OpenAI, Anthropic, transformers and verl put the thing itself.
 TYPE_KEYS = ("image", "image_url", "audio", "audio_url", "input_audio")
 SOURCE_KEYS = ("bytes", "path", "url", "base64", "data", "source", "value", *TYPE_KEYS)
@@ -96,6 +98,16 @@ def is_number(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(re.fullmatch(r"[-\d.]+|true|false", cell, re.IGNORECASE))
     return isinstance(cell, int | float)
+
+
+def looks_like(cell: Any, kind: MediaKind) -> bool:
+    """Whether a cell holds media of this kind rather than a text, without opening any file."""
+    entry = next(iter(media_entries(cell)), None)
+    if not isinstance(entry, str):
+        return entry is not None and getattr(entry, "kind", kind) == kind
+    return bool(
+        re.search(rf"\.({SUFFIXES[kind]})\s*\Z|\Adata:{kind}/", entry, re.IGNORECASE) or BASE64.fullmatch(entry)
+    )
 
 
 def source_of(cell: Any, kind: MediaKind, title: str) -> MediaSource | None:

@@ -10,9 +10,10 @@ from regraft.core.media import MediaKind, media_in
 from regraft.data.cells import Cell, is_blank, normal_name, number, parse_collection
 from regraft.data.chats import ROLES, looks_like_chat
 from regraft.data.media.cells import (
-    BASE64,
+    FILE_NAME,
     is_list,
     is_number,
+    looks_like,
     media_entries,
     read_media,
     read_media_list,
@@ -22,10 +23,8 @@ from regraft.data.media.chats import MEDIA_ROLES, read_part
 from regraft.data.sources import Table
 
 PATH_SUFFIX = "_?(path|file|file_?path|file_?name)s?"
-FILE_NAME = "file_name"  # The column of a `metadata` file in a folder of pictures or sounds, as `datasets` has it.
 MANIFEST_COLUMN, SEGMENT_COLUMNS = "audio_filepath", ("offset", "duration")  # NeMo's. They name a part of the file.
 MEDIA_WORD = re.compile("image|audio|video")
-SUFFIXES = {"image": "jpe?g|png|webp|gif|bmp|tiff?|heic|avif|svg", "audio": "wav|flac|og[ga]|opus|mp3|m4a|aac"}
 
 
 class MediaColumns:
@@ -44,7 +43,7 @@ class MediaColumns:
         def named(pattern: str) -> list[str]:
             matches = (name for name in columns if re.fullmatch(pattern, normal_name(name)))
             matches = (name for name in matches if not is_number(self._first_cells.get(name)))  # A count, or an id.
-            return [name for name in matches if name not in taken or _looks_like(self._first_cells.get(name), kind)]
+            return [name for name in matches if name not in taken or looks_like(self._first_cells.get(name), kind)]
 
         if matches := named(rf"{kind}s?(_?\d+)?"):
             return sorted(matches, key=lambda name: (len(name), name))  # image_2 comes before image_10.
@@ -52,7 +51,7 @@ class MediaColumns:
         if len(matches := named(kind + PATH_SUFFIX)) == 1:
             return matches
         cell = self._first_cells.get(FILE_NAME)
-        is_listed = FILE_NAME in columns and (self._is_metadata or any(media_in(cell))) and _looks_like(cell, kind)
+        is_listed = FILE_NAME in columns and (self._is_metadata or any(media_in(cell))) and looks_like(cell, kind)
         return [FILE_NAME] if is_listed else []
 
     def kinds(self, columns_by_role: Mapping[str, Sequence[str]]) -> set[MediaKind]:
@@ -133,13 +132,3 @@ def _updated(mapping: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
 
 def _is_empty(cell: Any) -> bool:
     return is_blank(cell) or (isinstance(cell, list) and not cell)
-
-
-def _looks_like(cell: Any, kind: MediaKind) -> bool:
-    """Whether a cell holds media of this kind rather than a text, without opening any file."""
-    entry = next(iter(media_entries(cell)), None)
-    if not isinstance(entry, str):
-        return entry is not None and getattr(entry, "kind", kind) == kind
-    return bool(
-        re.search(rf"\.({SUFFIXES[kind]})\s*\Z|\Adata:{kind}/", entry, re.IGNORECASE) or BASE64.fullmatch(entry)
-    )
