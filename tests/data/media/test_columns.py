@@ -220,6 +220,13 @@ def test_a_mark_in_a_completion_is_not_left_as_text():
         read(in_file({"prompt": "a", "completion": [reply("b"), user("<image>"), reply("c")], "image": "1.png"}))
 
 
+def test_a_question_under_text_is_not_trained_as_the_caption():
+    source = in_file({"image": "1.png", "text": "a", "answer": "b"})
+    with pytest.raises(DataError, match=r"'answer' unused.*data\.columns\.text=answer"):
+        read(source)
+    assert shown(read(source, columns={"text": "answer", "prompt": "text"})) == ["u:<1>a a:b"]
+
+
 def test_a_column_of_counts_is_named_as_unused():
     assert "Not used: image." in str(read([{"prompt": "a", "completion": "b", "image": 17}]).column_usage)
 

@@ -43,6 +43,10 @@ SUPERVISED_HINTS = PROMPT_HINTS | {
     "reasoning|reasoning_content|thinking": "Put it into the reply, as its `reasoning_content` or in <think> tags.",
     "weight|loss_weight": "Rows have no weights. Leave rows out with a `label` of false, or weigh whole sets.",
 }
+WRITTEN_HINTS = {
+    "answers?|output|completion|response|target|translation": "If it is what the model is to write, set "
+    "data.columns.text={}, and name any question with data.columns.prompt=COLUMN."
+}
 TEXT_HINTS = PROMPT_HINTS | {
     "label|answer|output|completion|response|target|summary|translation": "To learn it from the text, set "
     "data.template='{{text}}' and data.target={}."
@@ -161,11 +165,11 @@ def policy_shapes(
             replace(chosen, superseded_by=preferences.superseded_by, last_resort=True),
             PLAIN_TEXTS,
         ]
-    shapes += _media_shapes(answers, hints, "Passed through" if reward_columns is None else "For the rewards alone")
+    shapes += _media_shapes(answers, hints, is_scored=reward_columns is not None)
     return [*shapes, ENVIRONMENT_ROWS] if has_environment else shapes
 
 
-def _media_shapes(answers: bool | None, hints: Mapping[str, str], unused_title: str) -> list[Shape]:
+def _media_shapes(answers: bool | None, hints: dict[str, str], is_scored: bool) -> list[Shape]:
     """Pictures or sounds that need no prompt: alone, or with the text that a captioner or a transcriber writes."""
 
     def parse(row: Cells) -> PromptRow:
@@ -178,13 +182,18 @@ def _media_shapes(answers: bool | None, hints: Mapping[str, str], unused_title: 
         text = cells.text(row["text"], "text", may_be_empty=bool(row["audios"])) if "text" in row else None
         return prompt_row(with_context(as_chat(prompt, "user"), row), text, row)
 
-    shapes = []
+    unused_title = "For the rewards alone" if is_scored else "Passed through"
+    shapes, written_hints = [], hints if is_scored else hints | WRITTEN_HINTS
     for role, (alone, with_text) in {"images": ("pictures", "captions"), "audios": ("sounds", "transcripts")}.items():
         media, optional = {role: MEDIA_COLUMNS[role]}, {"prompt": ("prompt",), **CONTEXT_NAMES}
         del optional[role]
         shape = Shape(alone, PromptRow, parse, media, optional, unused_column_hints=hints, last_resort=True)
         if answers is not False:
-            shapes.append(replace(shape, name=with_text, required=media | {"text": WRITTEN_NAMES}))
+            shapes.append(
+                replace(
+                    shape, name=with_text, required=media | {"text": WRITTEN_NAMES}, unused_column_hints=written_hints
+                )
+            )
         if not answers:
             shapes.append(replace(shape, unused_title=unused_title))
     return shapes
