@@ -82,7 +82,7 @@ def as_record(tokens: Tokens, inline_media: bool = False) -> tuple[Any, ...]:
     ids: list[Any] = list(tokens.ids)
     for start, token in reversed(list(media_runs(tokens.ids))):
         ids[start : start + len(token.ids)] = [[token.media.as_record(inline_media), token.ids]]
-    record = ids, tokens.start, tokens.reads, tokens.labels, tokens.truncated
+    record = tuple(ids), tokens.start, tokens.reads, tokens.labels, tokens.truncated
     return record if tokens.source is None else (*record, as_record(tokens.source, inline_media))
 
 

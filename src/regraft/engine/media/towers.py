@@ -192,7 +192,8 @@ class Towers:
             )
         start, placeholder = find_run(ids, token), self.processor.placeholder_ids[token.media.kind]
         if start is None or ids.count(placeholder) != token.ids.count(placeholder):
-            raise ModelError(f"The processor of {name} gives {token.media} other tokens than the sequence has for it.")
+            problem = f"{name} gives {token.media} other tokens than the model that is trained does"
+            raise ModelError(f"{problem}. A teacher, a reference or a critic needs the same processor.")
         run = slice(start, start + len(token.ids))
         is_placeholder = inputs["input_ids"][0] == placeholder
         layers = [embeddings[0, is_placeholder], *(arguments.get("deepstack_visual_embeds") or ())]
