@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -198,7 +199,7 @@ def test_a_picture_of_over_8_bits_keeps_its_contrast_as_a_file_and_as_an_object(
         assert np.array_equal(np.asarray(picture_in(cell))[..., 0], GREYS)
 
 
-def test_the_ensemble_hears_sounds_beside_pictures_and_some_are_missing():
+def test_the_ensemble_hears_sounds_beside_pictures_and_some_are_missing(cli):
     rows = clips(40).assign(photo=album()["photo"].sample(frac=1, random_state=0).to_numpy())
     rows.loc[[3, 4], "audio"] = None, "NA"
     inputs = ["photo", {"name": "audio", "encoder": {"model": audio()}}]
@@ -212,7 +213,11 @@ def test_the_ensemble_hears_sounds_beside_pictures_and_some_are_missing():
     new = clips(10, "new", 1).assign(photo=rows["photo"][0])
     metrics = regraft.evaluate("run", new, importance=True)
     assert metrics["red/accuracy"] == 1 and metrics["importance/audio"] > 0.1
-    assert Path("run/report.html").exists()
+    report = Path("run/report.html").read_text()
+    assert "data:image/jpeg;base64," in report and re.search(r"\d\.wav, 0\.\d s", report)
+    new.to_csv("new.csv", index=False)
+    assert cli("eval", "run", "new.csv", "-o", "scored.csv")[0] == 0
+    assert pd.read_csv("scored.csv")["audio"][0] == str(Path("new/0.wav").resolve())
 
 
 @pytest.mark.parametrize("encoder", [{"trainable": True}, {"adapter": {"rank": 2}}, {}], ids=str)
@@ -292,8 +297,10 @@ def test_a_sounds_forms_are_alike_and_the_server_takes_only_bytes_and_writes_non
     assert sorted(Path("cache").rglob("*")) == cached
 
 
-def test_a_damaged_sound_is_a_bad_row_and_what_has_no_effect_is_refused():
+def test_a_dry_run_shows_a_sound_and_what_is_damaged_or_has_no_effect_is_refused(cli):
     clips()
+    words = "task=tabular", f"model={audio()}", "data.train=clips/table.csv", "output_features=red", "--dry-run"
+    assert re.search(r"audio as audio: .*0\.wav, 0\.\d s", cli("train", *words)[1])
     with pytest.raises(ModelError, match="no feature extractor"):
         fit(vision(), rows="clips/table.csv")
     for key, value in {"encoder.pooling": "cls", "model.processor": {"do_normalize": False}}.items():

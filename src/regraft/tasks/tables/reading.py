@@ -10,7 +10,6 @@ from typing import Any
 import xxhash
 
 from regraft.core.errors import DataError
-from regraft.core.media import Media
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, is_blank, label_of, number, timestamp
 from regraft.data.column_use import ColumnUsage
@@ -142,8 +141,7 @@ def table_shape(
 
 
 def display_row(row: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: value for name, value in row.items() if name not in (GROUP, TIME, STRATUM, WEIGHT)}
-    return {name: str(value) if isinstance(value, Media) else value for name, value in values.items()}
+    return {name: value for name, value in row.items() if name not in (GROUP, TIME, STRATUM, WEIGHT)}
 
 
 def _parse_role(key: str, cell: Any, name: str, spelling: Spelling) -> Any:

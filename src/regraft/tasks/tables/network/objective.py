@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from regraft.core.media import Media
 from regraft.core.tokens import Tokens
+from regraft.data.media.output import format_size
 from regraft.engine.devices import to_device
 from regraft.tasks.tables.columns.types import Row
 from regraft.tasks.tables.evaluation import GroundTruth
 from regraft.tasks.tables.model import PreparedRows, TabularModel
 from regraft.tasks.tables.network.layers import Vectors
-from regraft.tasks.tables.reading import Rows, display_row
+from regraft.tasks.tables.reading import Rows
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
 
@@ -83,8 +85,10 @@ class NetworkObjective(Objective):
 def preview(model: TabularModel, row: Row) -> list[PreviewItem]:
     items: list[PreviewItem] = []
     for column in model.schema.columns:
-        value, encoder = display_row(row)[column.name], model.encoders.by_column.get(column.name)
+        value, encoder = row[column.name], model.encoders.by_column.get(column.name)
         if encoder and value:
             value = encoder.tokenize([value], "document")[0]
+        elif isinstance(value, Media):
+            value = f"{value}, {format_size(value)}"
         items.append((f"{column.name} as {column.type}", value, encoder.backbone.tokenizer if encoder else None))
     return items
