@@ -34,6 +34,7 @@ from regraft.core.progress import log
 from regraft.engine.media import feature_cache
 
 import tiny
+import tiny_duals
 import tiny_media
 import tiny_speech
 
@@ -82,6 +83,12 @@ def multimodal(tmp_path_factory):
 def transcriber(tmp_path_factory):
     """`transcriber(kind, ...)` gives the folder of a tiny encoder-decoder that hears or sees. Do not change it."""
     return cache(lambda kind="whisper", **changes: tiny_speech.save(tmp_path_factory.mktemp(kind), kind, **changes))
+
+
+@pytest.fixture(scope="session")
+def dual(tmp_path_factory):
+    """`dual(kind)` gives the folder of a tiny CLIP or one of its kin. Tests must not change it."""
+    return cache(lambda kind="clip", **text: tiny_duals.save(tmp_path_factory.mktemp(kind), kind, **text))
 
 
 @pytest.fixture

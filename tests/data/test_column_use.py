@@ -21,8 +21,8 @@ from tiny_media import media_file
 PAIR = {"query": "a", "positive": "b"}
 
 
-def read(task, rows, **data):
-    parsed_recipe = make_recipe(None, {"task": task, "model": "none", "data": {"train": rows, **data}})
+def read(task, rows, model="none", **data):
+    parsed_recipe = make_recipe(None, {"task": task, "model": model, "data": {"train": rows, **data}})
     return list(find_task(task).read_data(parsed_recipe, Splits()).train[""].data)
 
 
@@ -184,8 +184,8 @@ def test_python_calls_refuse_a_frame_and_warn_of_truncation(backbone, caplog):
         assert caplog.messages == ["1 inputs were cut to model.max_length=16 tokens."]
 
 
-def test_a_beir_folder_in_a_list_is_read_or_refused_for_what_it_is():
+def test_a_beir_folder_in_a_list_is_read_or_refused_for_what_it_is(backbone):
     folder = tiny.write_beir(Path("beir"))
-    assert read("embed", [folder]) == read("embed", folder)
+    assert read("embed", [folder], backbone("bert")) == read("embed", folder, backbone("bert"))
     with pytest.raises(DataError, match="BEIR folder cannot be joined"):
         read("embed", [folder, folder])

@@ -11,6 +11,7 @@ from regraft.core.errors import ModelError, SettingsError
 from regraft.core.files import scratch_folder
 from regraft.core.progress import log
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides
+from regraft.models.loading.network import is_dual
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.models.saving.folders import check_replaceable, replacing
@@ -74,6 +75,8 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
     if options.layers:
         merged.keep_layers(options.layers)
     if format == "onnx":
+        if is_dual(merged.backbone.network) or merged.history.get("media"):
+            raise SettingsError("This model takes pictures or sounds, and an ONNX graph would not. Use the format hf.")
         if not merged.onnx_output:
             raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
         log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))

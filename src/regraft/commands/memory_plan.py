@@ -21,6 +21,7 @@ from regraft.generation.decoders.decoder import CACHED_PER_TRAINED, FOLDED_SHARE
 from regraft.models.adapters.lora import ALL_LINEAR
 from regraft.models.adapters.quantize import quantizable_weights
 from regraft.models.by_name import locate
+from regraft.models.embedders.sentence_format import is_dual_encoder
 from regraft.models.load_plan import adapts_experts, default_quantization
 from regraft.models.loading.network import (
     language_class,
@@ -131,6 +132,7 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
     fsdp_size: int = workers // parallel.tp_size if parallel.strategy == "fsdp" else 1
     counts = _count_parameters(model.name, model.revision, task.model_type.kind == "policy", model.trust_remote_code)
     source = locate(model.name, model.revision)
+    model = model.with_defaults({"train_towers": is_dual_encoder(source)})
     rank = recipe.adapter.rank or source.adapter.get("r")
     quantization = model.quantize or default_quantization(source, counts.config, task.model_type.kind)
     with_experts = (not source.adapter or adapts_experts(source)) if model.experts is None else model.experts

@@ -11,10 +11,13 @@ import numpy as np
 
 from regraft.commands.infer import warn_if_truncated
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import Content
 from regraft.core.outputs import Output
 from regraft.core.progress import log
 from regraft.data.formats.documents import is_documents
-from regraft.data.shapes.reader import Examples, read_examples
+from regraft.data.media.contents import Takes, as_object, is_empty, needs_object
+from regraft.data.settings import ReadingSettings
+from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS
 from regraft.data.sources import attached_corpus
 from regraft.data.store import Store, text_hash
@@ -23,10 +26,10 @@ from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval import mining
 from regraft.retrieval.bm25 import is_bm25_name
-from regraft.retrieval.collection import Collection, make_collection, read_beir, resolve_document_ids
-from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings
+from regraft.retrieval.collection import Collection, make_collection, read_beir, read_rows, resolve_document_ids
+from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings, with_corpus_ids
 from regraft.retrieval.mining import SPANS, MineOptions
-from regraft.retrieval.pipeline import make_retriever, open_reranker
+from regraft.retrieval.pipeline import make_retriever, open_reranker, reading_for_model
 from regraft.retrieval.query_generation import QueryGenerator
 from regraft.retrieval.search import HybridRetriever, HybridTeacher
 from regraft.retrieval.spans import spans
@@ -62,7 +65,8 @@ def _mine(
     request: ModelRequest, source: Any, output: Output | None, held_out: Output | None, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    labelled = None if options.queries else _read_labelled(source, options)
+    settings = reading_for_model(request.source, options.data)
+    labelled = None if options.queries else _read_labelled(source, options.corpus, settings)
     corpus = labelled[1].corpus if labelled else _read_documents(source, options)
     model = request.open(world)
     reranker = open_reranker(options.reranker, model)
@@ -84,6 +88,7 @@ def _mine(
         cached_reranker = None if reranker is None else ScoreCache(reranker)
         if labelled:
             rows = mining.mine(retriever, cached_reranker, *labelled, options)
+            rows = _with_readable_cells(rows, labelled[1], settings.media.takes)
         else:
             synthesizer = RowSynthesizer(retriever, cached_reranker, options)
             problems = synthesizer.dropped
@@ -106,28 +111,40 @@ def _mine(
     return result
 
 
-def _read_labelled(source: Any, options: MineOptions) -> tuple[Examples, Collection]:
-    extra_texts: Iterator[str] = (str(record.cells["text"] or "") for record in attached_corpus(source, options.data))
-    row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
+def _read_labelled(source: Any, corpus_source: Any, settings: ReadingSettings) -> tuple[Examples, Collection]:
+    extra_texts: Iterator[Content] = (str(record.cells["text"] or "") for record in attached_corpus(source, settings))
+    row_settings, corpus_settings = split_settings(settings, corpus_source is not None)
+    corpus = Store(() if corpus_source is None else read_corpus(corpus_source, corpus_settings), Entry)
     if is_beir(source):
         beir = read_beir(source, row_settings, "train")
         rows, extra_texts = beir.as_rows(), (document.text for document in beir.corpus)
     else:
-        rows = read_examples(source, [QUERY_ROWS], row_settings, "train")
-    if options.corpus is not None:
-        corpus = Store(read_corpus(options.corpus, corpus_settings), Entry)
+        rows = read_rows(source, [QUERY_ROWS], with_corpus_ids(row_settings, corpus), "train")
+    if corpus_source is not None:
         rows, extra_texts = resolve_document_ids(rows, corpus), chain(extra_texts, (entry.text for entry in corpus))
-    return rows, make_collection(rows, filter(str.strip, extra_texts))
+    return rows, make_collection(rows, (text for text in extra_texts if not is_empty(text)))
+
+
+def _with_readable_cells(rows: Rows, collection: Collection, takes: Takes) -> Rows:
+    """Write media as `{image}` or `{audio}`. The texts beside them become `{text}`, since Parquet needs one type."""
+    has_query_objects = any(needs_object(query.text, takes) for query in collection.queries)
+    has_document_objects = any(needs_object(document.text, takes) for document in collection.corpus)
+    for row in rows:
+        if has_query_objects:
+            row["query"] = as_object(row["query"])
+        if has_document_objects:
+            row |= {role: list(map(as_object, row[role])) for role in ("positive", "negative")}
+        yield row
 
 
 def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
-    """Read each distinct text once, since a duplicate would be its own negative."""
+    """Read each distinct text once, since a duplicate would be its own negative. No query is made of a picture."""
     sources = [source] if options.corpus is None else [source, options.corpus]
     seen = set[int]()
 
     def distinct() -> Iterator[Entry]:
         for entry in chain.from_iterable(read_corpus(name, options.data) for name in sources):
-            if entry.text.strip() and text_hash(entry.text) not in seen:
+            if not is_empty(entry.text) and text_hash(entry.text) not in seen:
                 seen.add(text_hash(entry.text))
                 yield entry
 

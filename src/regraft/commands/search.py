@@ -9,14 +9,23 @@ from pydantic import Field, PositiveInt
 
 from regraft.commands.infer import warn_if_truncated
 from regraft.core.errors import SettingsError
+from regraft.core.media import Content
 from regraft.core.outputs import Output
+from regraft.data.media.contents import as_object
 from regraft.data.records import format_of
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.corpus import input_paths, read_queries, split_settings, stored_corpus
-from regraft.retrieval.pipeline import RetrieverOptions, best_first, make_retriever, open_reranker, rerank_scores
+from regraft.retrieval.pipeline import (
+    RetrieverOptions,
+    best_first,
+    make_retriever,
+    open_reranker,
+    reading_for_model,
+    rerank_scores,
+)
 
 DEFAULT_CANDIDATES = 50
 
@@ -46,11 +55,17 @@ def search(
     return request.launch(partial(_search, request, corpus, queries, output, prints), prints and output is None)
 
 
+def _query_columns(query: Content) -> dict[str, Any]:
+    """`query`, which is its text, and any `query_image` or `query_audio`."""
+    parts = as_object(query)
+    return {"query": parts.pop("text", "")} | {f"query_{kind}": source for kind, source in parts.items()}
+
+
 def _search(
     request: ModelRequest, corpus_source: Any, query_source: Any, output: Output | None, prints: bool, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    query_settings, corpus_settings = split_settings(options.data)
+    query_settings, corpus_settings = split_settings(reading_for_model(request.source, options.data))
     queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
     model = request.open(world)
     reranker = open_reranker(options.reranker, model)
@@ -64,7 +79,8 @@ def _search(
             query_id = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
             for rank, hit in enumerate(best_first(scores)[: options.top_k], 1):
                 document, score = corpus[indices[hit]], float(scores[hit])
-                row = {"query": query.text, "rank": rank, "id": document.id, "score": score, "text": document.text}
+                row = _query_columns(query.text) | {"rank": rank, "id": document.id, "score": score, "text": ""}
+                row |= as_object(document.text)
                 yield row | ({"query_id": query_id} if query_id else {})
 
     with warn_if_truncated(model, reranker):

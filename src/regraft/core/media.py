@@ -59,6 +59,33 @@ class Media:
         return cls(kind, digest, tuple(shape), Path(path) if path else base64.b64decode(content))
 
 
+@dataclass(frozen=True, slots=True)
+class Mixed:
+    """One query or document of several parts: pictures or sounds, and then any text."""
+
+    media: tuple[Media, ...]
+    text: str
+
+    def __str__(self) -> str:
+        return " ".join([*map(str, self.media), self.text]).strip()
+
+
+Content = str | Media | Mixed  # A query or a document.
+
+
+def split_content(content: Content) -> tuple[tuple[Media, ...], str]:
+    """Its pictures and sounds, and its text."""
+    if isinstance(content, Mixed):
+        return content.media, content.text
+    return ((), content) if isinstance(content, str) else ((content,), "")
+
+
+def content_key(content: Content) -> str:
+    """A text that two contents share only if they are equal."""
+    media, text = split_content(content)
+    return "".join(f"{MARK}{item.digest} " for item in media) + text
+
+
 def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
@@ -76,6 +103,8 @@ def media_in(value: Any) -> Iterator[Media]:
     """The pictures and sounds anywhere within a cell, a row or an example."""
     if isinstance(value, Media):
         yield value
+    elif isinstance(value, Mixed):
+        yield from value.media
     elif isinstance(value, dict | list | tuple):
         for child in value.values() if isinstance(value, dict) else value:
             if not isinstance(child, str | int | float):

@@ -65,9 +65,14 @@ def text(value: Any, role: str, may_be_empty: bool = False) -> str:
 
 def texts(value: Any, role: str) -> list[str]:
     """The non-blank texts in a cell that holds one text, a list of them, or `{text}` objects."""
+    return [text(entry, role) for entry in entries(value, role)]
+
+
+def entries(value: Any, role: str) -> list[Any]:
+    """The non-blank entries of a cell that holds one value or a list."""
     if isinstance(value, Cell) and value.startswith(("['", '["')) and "..." in REPR_TOKEN.findall(value):
         raise BadRow(f"{role} is a list that was cut short, with `...`, when the file was written")
-    return [text(entry, role) for entry in ensure_list(parse_collection(value)) if not is_blank(entry)]
+    return [entry for entry in ensure_list(parse_collection(value)) if not is_blank(entry)]
 
 
 def label_of(value: Any) -> str:

@@ -1,11 +1,21 @@
 """The `data.*` settings."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Container
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, PrivateAttr, field_validator
 
+from regraft.core.media import MediaKind
 from regraft.core.settings import Names, Settings
 from regraft.data.spelling import DateOrder, DecimalMark
+
+
+class MediaUse(NamedTuple):
+    """What decides whether a query or a document is read as a picture or a sound."""
+
+    # Whether the model takes this kind. It is asked only about cells that look so, since that means finding the model.
+    takes: Callable[[MediaKind], bool] = lambda kind: False
+    ids: Container[str] = ()  # Strings that name documents of a corpus, and so are not paths.
 
 
 class FileSettings(Settings):
@@ -16,6 +26,18 @@ class FileSettings(Settings):
     passage_length: PositiveInt | None = Field(
         None, description="The bytes of UTF-8 in a passage of a folder's documents. Default: 1,000."
     )
+
+    _media: MediaUse = PrivateAttr(default_factory=MediaUse)
+
+    @property
+    def media(self) -> MediaUse:
+        return self._media
+
+    def with_media(self, **changes: Any) -> Self:
+        """A copy with these fields of its `MediaUse`, which follow from the command and are no settings."""
+        changed = self.model_copy()
+        changed._media = self._media._replace(**changes)
+        return changed
 
     @field_validator("encoding")
     @classmethod

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import xxhash
 
 from regraft.core.errors import RunError
-from regraft.core.media import Media, MediaKind
+from regraft.core.media import Content, Media, MediaKind, Mixed, content_key
 from regraft.core.progress import track
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ TAG = "\0regraft"  # The key of a JSON object that stands for a value which JSON
 ENCODED_TAG = json.dumps(TAG).encode()
 DECODERS: dict[str, Callable[[Any], Any]] = {"bytes": base64.b64decode, "Decimal": Decimal, "Media": Media.from_record}
 DECODERS |= {"datetime": datetime.fromisoformat, "date": date.fromisoformat, "time": time.fromisoformat}
+DECODERS["Mixed"] = lambda parts: Mixed(tuple(parts[0]), parts[1])
 
 
 class Store(Generic[T]):
@@ -70,6 +71,8 @@ class Store(Generic[T]):
         if isinstance(value, Media):
             self.media_kinds.add(value.kind)
             return {TAG: ["Media", value.as_record()]}
+        if isinstance(value, Mixed):
+            return {TAG: ["Mixed", [value.media, value.text]]}
         kind = next((kind for kind in (bytes, datetime, date, time, Decimal) if isinstance(value, kind)), None)
         if kind is None:
             self._objects.append(value)
@@ -87,6 +90,8 @@ def _content_key(value: Any) -> str:
     """What to fingerprint a value by. An image's `str` holds its memory address, which differs after a restart."""
     if isinstance(value, Media):
         return value.digest
+    if isinstance(value, Mixed):
+        return content_key(value)
     return xxhash.xxh3_128_hexdigest(value.tobytes()) if hasattr(value, "tobytes") else str(value)
 
 
@@ -125,5 +130,6 @@ def indices_by_key(keys: Iterable[T]) -> dict[T, list[int]]:
     return indices
 
 
-def text_hash(text: str) -> int:
+def text_hash(text: Content) -> int:
+    text = text if isinstance(text, str) else content_key(text)
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, field_validator
 from regraft.core.errors import SettingsError
 from regraft.core.settings import comma_separated
 from regraft.data.shapes.reader import Examples, Reader, Shape
-from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow
+from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow, with_media_columns
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
@@ -19,8 +19,8 @@ from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
-from regraft.retrieval.corpus import split_settings
-from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
+from regraft.retrieval.corpus import split_settings, stored_corpus, with_corpus_ids
+from regraft.retrieval.pipeline import RetrieverOptions, make_retriever, reading_for_model
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
 from regraft.tasks.embed.task import EVAL_SHAPES
 from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
@@ -54,11 +54,18 @@ class RerankEvalOptions(RankingOptions):
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
-def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions) -> Examples | Collection:
+def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions, model: Source) -> Examples | Collection:
     """Read the evaluation data, and add the documents of `options.corpus` if it is set."""
-    row_settings, corpus_settings = split_settings(options.data, options.corpus is not None)
-    data = read_shapes(source, shapes, row_settings, "test")
-    return data if options.corpus is None else with_corpus(data, options.corpus, corpus_settings)
+    row_settings, corpus_settings = split_settings(reading_for_model(model, options.data), options.corpus is not None)
+    if options.corpus is None:
+        return read_shapes(source, shapes, row_settings, "test")
+    corpus = stored_corpus(options.corpus, corpus_settings)
+    return with_corpus(read_shapes(source, shapes, with_corpus_ids(row_settings, corpus), "test"), corpus)
+
+
+def _reader(shape: Shape, role: str, options: DataOptions, model: Source) -> Reader:
+    settings = reading_for_model(model, options.data)
+    return Reader(with_media_columns(shape, role, settings), settings)
 
 
 def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
@@ -66,7 +73,7 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Sourc
     options.check_retriever(is_bm25, is_bm25_name(getattr(options, "baseline", None)))
     if is_bm25 and any(embed_options.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
-    data = _read_data(source, EVAL_SHAPES, options)
+    data = _read_data(source, EVAL_SHAPES, options, model_source)
 
     def evaluate(model: Embedder | Bm25Model) -> Evaluation:
         if is_scored(data):
@@ -85,11 +92,11 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
         texts = [example.text for example in examples]
         return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
 
-    return Predictor(Reader([TEXTS], options.data), ["embedding"], predict)
+    return Predictor(_reader(TEXTS, "text", options, model_source), ["embedding"], predict)
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
-    data = _read_data(source, SHAPES, options)
+    data = _read_data(source, SHAPES, options, model_source)
     if not isinstance(data, Collection):
         if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
             raise SettingsError("retriever and top_k are for a BEIR folder or a corpus. These rows list candidates.")
@@ -111,7 +118,8 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
 
 
 def _rerank_predictor(options: DataOptions, model_source: Source) -> Predictor:
-    return Predictor(Reader([PAIRS], options.data), ["score"], lambda model, pairs: [model.score(pairs).tolist()])
+    reader = _reader(PAIRS, "document", options, model_source)
+    return Predictor(reader, ["score"], lambda model, pairs: [model.score(pairs).tolist()])
 
 
 EMBEDDER = Kind(Embedder, _embed_evaluator, _embed_predictor, EmbedEvalOptions, EmbedPredictOptions)

@@ -101,8 +101,30 @@ class MediaProcessor:
     def model_inputs(self, media: Media) -> dict[str, Any]:
         """The tensors of the model's own forward, for a short text around one picture or sound."""
         content = open_image(media) if media.kind == "image" else open_audio(media, self.sample_rate)
-        written = self._with_markers.get(media.kind) or self.template_token(media.kind)
-        return self._process(media.kind, [content], f"Here is one: {written} What is it?")
+        return self._process(media.kind, [content], f"Here is one: {self.written(media.kind)} What is it?")
+
+    def written(self, kind: MediaKind) -> str:
+        """`template_token`, with any markers that the checkpoint's template puts around it."""
+        return self._with_markers.get(kind) or self.template_token(kind)
+
+    def text_ids(self, text: str, picture: Media) -> list[int]:
+        """The ids that the processor itself gives for a text with one picture in it."""
+        return list(self._process("image", [open_image(picture)], text)["input_ids"][0].tolist())
+
+    def pixel_inputs(self, pictures: Sequence[Media]) -> dict[str, Any]:
+        """The tensors for the picture tower of a dual encoder."""
+        for picture in pictures:
+            try:
+                checked_size(picture)
+            except DataError as error:
+                raise DataError(f"{picture}: {error}") from error
+        processor, images = self.processor, list(map(open_image, pictures))
+        try:
+            return dict(processor(images=images, return_tensors="pt"))
+        except Exception as error:  # Each processor has its own limits, and its own errors.
+            raise DataError(
+                f"The model's processor refuses {pictures[0]} or one near it: {summarize(error)}"
+            ) from error
 
     def check_several(self, media: Sequence[Media]) -> None:
         """Refuse a chat's several pictures, or sounds, unless the processor prepares each as it does a lone one."""

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain
 
+from regraft.core.media import Content
 from regraft.core.tokens import Tokens
+from regraft.inputs.contents import fill_template
 from regraft.inputs.text import TextEncoder
 from regraft.inputs.tokenizer import find_ids, plain_ids
 
@@ -26,8 +28,21 @@ def _ids_by_text(encoder: TextEncoder, texts: Iterable[str]) -> dict[str, list[i
     return dict(zip(distinct, plain_ids(encoder.tokenizer, list(map(encoder.abridge, distinct))), strict=True))
 
 
-def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
-    """Tokenize pairs by the template, or else as the tokenizer does. The longer side is truncated first."""
+def encode_pairs(encoder: TextEncoder, pairs: Sequence[tuple[Content, Content]], template: str) -> list[Tokens]:
+    """Tokenize pairs by the template, or else as the tokenizer does. The longer text is truncated first."""
+    text_pairs = [
+        (query, document) for query, document in pairs if isinstance(query, str) and isinstance(document, str)
+    ]
+    texts, parts = iter(_encode_texts(encoder, text_pairs, template)), split_template(template or "{query}{document}")
+    return [
+        next(texts)
+        if all(isinstance(side, str) for side in pair)
+        else fill_template(encoder, parts, pair, encoder.max_length)
+        for pair in pairs
+    ]
+
+
+def _encode_texts(encoder: TextEncoder, pairs: Sequence[tuple[str, str]], template: str) -> list[Tokens]:
     if template:
         return _encode_with_template(encoder, pairs, template)
     tokenizer, ids_of = encoder.tokenizer, _ids_by_text(encoder, chain(("a", "b"), *pairs))

@@ -19,6 +19,7 @@ from regraft.engine.cpu.norms import use_quick_norms
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
 from regraft.engine.media.encoders import EncoderTower, reads_media
+from regraft.engine.media.picture_tower import PictureTower
 from regraft.engine.media.towers import Towers
 from regraft.engine.parallel import sharding
 from regraft.engine.passes import text_part
@@ -110,7 +111,8 @@ class Backbone(nn.Module):
         self.has_added_tokens = bool(self.new_token_ids) or old_rows > base_rows  # Now, or by a saved adapter.
         self.processor, self.processor_options = None, processor_options(source, settings)
         self._train_towers_is_given = settings.train_towers is not None
-        self.train_towers = bool(settings.train_towers) if self._train_towers_is_given else reads_media(self.network)
+        by_default = reads_media(self.network) or networks.is_dual(self.network)
+        self.train_towers = bool(settings.train_towers) if self._train_towers_is_given else by_default
         if networks.tower_weights(self.network):
             self.processor = media_processor(source, settings, self.network.config, self.tokenizer)
         elif key := next((key for key in ("processor", "train_towers") if getattr(settings, key)), None):
@@ -137,6 +139,8 @@ class Backbone(nn.Module):
     @property
     def media_kinds(self) -> list[MediaKind]:
         """What it takes besides text."""
+        if networks.is_dual(self.network):
+            return ["image"]
         return list(self.processor.placeholder_ids) if self.processor else []
 
     def refuse_damage(self) -> None:
@@ -332,6 +336,8 @@ class Backbone(nn.Module):
             tower = EncoderTower(self.network, trunk.network.decoder, self.processor, trunk.autocast, engine.causal)
             trunk.towers = trunk.network.tower = tower
             self.processor.count_states = tower.count_states
+        elif self.processor and networks.is_dual(self.network):
+            trunk.towers = PictureTower(self.network, trunk.network, self.processor, trunk.autocast, engine.causal)
         elif self.processor:
             self.processor.is_prefix_lm = engine.is_prefix_lm
             language_model = text_part(trunk.network)

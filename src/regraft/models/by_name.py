@@ -11,7 +11,7 @@ from regraft.core.files import read_versioned
 from regraft.core.progress import log
 from regraft.core.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
 from regraft.engine.media.encoders import SOURCE_KINDS
-from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder
+from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder, is_dual_encoder
 from regraft.models.embedders.token_formats import is_original_colbert
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
@@ -51,6 +51,8 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
         return "embed"
     if (source.root.json("config.json") or {}).get("model_type") in SOURCE_KINDS:
         return default or "policy"
+    if is_dual_encoder(source):
+        return "embed"
     if source.adapter:
         kinds = {"CAUSAL_LM": "policy", "SEQ_2_SEQ_LM": default or "policy", "FEATURE_EXTRACTION": "embed"}
         return kinds.get(str(source.adapter.get("task_type")), default)

@@ -1,15 +1,18 @@
 """A cross-encoder: a query and a document in, a score out."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from regraft.core.errors import DataError
+from regraft.core.media import NOUNS, Content
 from regraft.core.tokens import Tokens
 from regraft.inputs.pairs import DECODER_TEMPLATE, encode_pairs
 from regraft.models.embedders.sentence_format import pair_template
 from regraft.models.embedders.settings import RerankerSettings
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
+from regraft.models.saving.check_media import check_row
 from regraft.models.scorer import Scorer
 
 
@@ -38,10 +41,22 @@ class Reranker(Scorer):
         self.tokenize([])  # Refuses a template that leaves no room for text.
 
     def tokenize(self, pairs: Sequence[Any]) -> list[Tokens]:
-        for pair in pairs:
-            if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
-                raise DataError(f"A reranker scores (query, document) pairs of strings, not {pair!r:.60}.")
-        return self.count_truncated(encode_pairs(self.encoder, pairs, self.template))
+        return self.count_truncated(encode_pairs(self.encoder, list(map(self._read_pair, pairs)), self.template))
+
+    def inputs_to_check(self) -> Sequence[Any]:
+        pairs = list(self.check_inputs)
+        for kind in self.tuned_media:
+            with suppress(DataError):  # `model.max_length` may have no room for it.
+                encode_pairs(self.encoder, [self._read_pair(pair := ["What", check_row(kind)])], self.template)
+                pairs.append(pair)
+        return pairs
+
+    def _read_pair(self, pair: Any) -> tuple[Content, Content]:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not is_pair or any(isinstance(side, int | float | list | None) for side in pair):
+            others = "".join(f" or {NOUNS[kind]}s" for kind in self.backbone.media_kinds)
+            raise DataError(f"A reranker scores (query, document) pairs of strings{others}, not {pair!r:.60}.")
+        return self.read_input(pair[0], "A query"), self.read_input(pair[1], "A document")
 
     def compatibility_warnings(self) -> list[str]:
         warnings = super().compatibility_warnings()

@@ -21,7 +21,7 @@ from regraft.engine.engine import Engine
 from regraft.engine.logits.head_only import head_logits
 from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone, NetworkSpec
-from regraft.models.embedders.sentence_format import is_cross_encoder, length_limit, logit_score
+from regraft.models.embedders.sentence_format import is_cross_encoder, is_dual_encoder, length_limit, logit_score
 from regraft.models.load_plan import Placement
 from regraft.models.loading.network import head_names, load_config, refuse_missing, trunk_class
 from regraft.models.loading.source import Source
@@ -56,6 +56,8 @@ class Scorer(TextModel):
                 f"{source.name} has no trained scoring head, so its scores would be random. "
                 f"Give it one with `regraft train task={self.kind}`."
             )
+        if is_dual_encoder(source):
+            raise ModelError(f"{source.name} reads a text and a picture apart, so it can be only an embedder.")
         auto = transformers.AutoModelForCausalLM if yes_no_ids else self._choose_class(source, config, saved)
         spec = NetworkSpec(self.kind, config, auto, self.chosen.get("bidirectional"))
         self.backbone = Backbone(source, settings, self.placement, spec)

@@ -56,7 +56,7 @@ class ModelSettings(OpeningSettings):
     train_towers: bool | None = Field(
         None,
         description="Train or adapt the vision and audio towers, with their connectors. "
-        "Default: false where a language model reads their features, and true for an encoder such as Whisper's.",
+        "Default: false where a language model reads their features, and true for Whisper, CLIP and their kin.",
     )
     unused: Names = Field([], description="Tensors and config keys of the checkpoint to go on without.")
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from regraft.core.errors import ModelError, RegraftError, os_error_message, summarize
 from regraft.core.files import scratch_folder, update_json
-from regraft.core.media import MediaKind
+from regraft.core.media import Content, MediaKind
 from regraft.core.tokens import Tokens
+from regraft.data.media.contents import read_input
 from regraft.engine.engine import Engine
 from regraft.engine.parallel import sharding
 from regraft.inputs.text import TextEncoder
@@ -68,9 +69,9 @@ class TextModel(Model):
 
     @property
     def tuned_media(self) -> list[MediaKind]:
-        """The kinds of media in chats whose towers were tuned, now or before. Only those are worth a tower's time."""
+        """The kinds of media whose towers were tuned, now or before. Only those are worth a tower's time."""
         backbone, towers = self.backbone, self.engine.trunk.towers
-        if not (towers and isinstance(self.settings, ChatSettings)) or backbone.network.config.is_encoder_decoder:
+        if not towers or backbone.network.config.is_encoder_decoder:
             return []
         tuned = kinds_in(self.source.manifest.get("check", {}).get("inputs", ()))
         if backbone.train_towers:
@@ -82,7 +83,7 @@ class TextModel(Model):
 
     def runs_as_saved(self) -> bool:
         manifest = self.source.manifest
-        kinds = kinds_in(manifest["check"]["inputs"]) if isinstance(self.settings, ChatSettings) else set()
+        kinds = kinds_in(manifest["check"]["inputs"])
         has_same_processor = manifest["settings"].get("processor", {}) == self.backbone.processor_options
         return super().runs_as_saved() and (not kinds or (has_same_processor and kinds <= {*self.backbone.media_kinds}))
 
@@ -155,6 +156,10 @@ class TextModel(Model):
                 f"The outputs of {self.source.name} are not finite. It is damaged, or needs model.precision=fp32."
             )
         return outputs
+
+    def read_input(self, value: Any, title: str) -> Content:
+        """A query or a document from a program: a string, or a picture or a sound that the model takes."""
+        return read_input(value, title, lambda kind: kind in self.backbone.media_kinds, Path())
 
     def count_truncated(self, sequences: list[Tokens]) -> list[Tokens]:
         self.num_truncated += sum(sequence.truncated for sequence in sequences)

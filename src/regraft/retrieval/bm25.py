@@ -11,7 +11,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from regraft.core.errors import SettingsError, import_cleanly
+from regraft.core.errors import DataError, SettingsError, import_cleanly
+from regraft.core.media import Content
 from regraft.core.progress import log
 from regraft.core.run_files import is_run
 from regraft.data.store import Store
@@ -26,7 +27,12 @@ IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 # `\w` does not match combining marks, such as the vowels of Indian scripts.
 MARKS = "".join(char for char in map(chr, range(0x3000)) if unicodedata.category(char).startswith("M"))
 WORD = rf"[{IDEOGRAPHS}]|(?:[^\W{IDEOGRAPHS}]|[{MARKS}]){{2,}}"
-nfc = partial(unicodedata.normalize, "NFC")
+
+
+def _words_of(content: Content) -> str:
+    if not isinstance(content, str):
+        raise DataError(f"BM25 reads only text, and would never find {content!s:.200}. Search without bm25 or hybrid.")
+    return unicodedata.normalize("NFC", content)
 
 
 class Bm25Retriever(Retriever):
@@ -44,7 +50,7 @@ class Bm25Retriever(Retriever):
             stemmer=None if language == "none" else stemming.Stemmer(language),
             show_progress=False,
         )
-        tokenized = self._tokenize(nfc(document.text) for document in corpus)
+        tokenized = self._tokenize(_words_of(document.text) for document in corpus)
         # Sorted, because bm25s numbers the terms differently in each process, which would change how sums round.
         self._term_ids = {term: index for index, term in enumerate(sorted(tokenized.vocab))}
         self._weights = sparse.csr_array((len(corpus), len(self._term_ids)), dtype=np.float32)  # [documents, terms]
@@ -56,9 +62,9 @@ class Bm25Retriever(Retriever):
             weights = sparse.csc_array((data, indices, indptr), (len(corpus), len(indptr) - 1))
             self._weights = weights[:, columns].tocsr()
 
-    def scores(self, queries: Sequence[str]) -> Scores:
+    def scores(self, queries: Sequence[Content]) -> Scores:
         counts = sparse.lil_array((len(self._term_ids), len(queries)), dtype=np.float32)
-        for column, terms in enumerate(self._tokenize(list(map(nfc, queries)), return_ids=False)):
+        for column, terms in enumerate(self._tokenize(list(map(_words_of, queries)), return_ids=False)):
             for term in terms:
                 if term and term in self._term_ids:
                     counts[self._term_ids[term], column] += 1

@@ -7,20 +7,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
+from regraft.core.media import Content
 from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.column_use import ColumnUsage
 from regraft.data.formats.by_suffix import read_file
+from regraft.data.media.contents import is_empty
 from regraft.data.settings import FileSettings, ReadingSettings
 from regraft.data.shapes.reader import Examples, Reader, Shape, read_examples
-from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, QueryRow, TextRow
+from regraft.data.shapes.retrieval import (
+    QUERY_ROWS,
+    SCORED_PAIRS,
+    QueryRow,
+    TextRow,
+    caption_shapes,
+    captions_as_queries,
+    with_media_columns,
+)
 from regraft.data.sources import Table, split_name
 from regraft.data.store import Store, text_hash
-from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir, stored_corpus
+from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir
 
 
 class JudgedQuery(NamedTuple):
-    text: str
+    text: Content
     gains: dict[int, float]  # Relevance by corpus index. A document that was judged irrelevant has 0.
 
 
@@ -43,11 +53,11 @@ class Collection:
     def as_rows(self) -> Examples:
         """Training rows: each query with the texts of its relevant and its irrelevant documents."""
 
-        def records() -> Iterator[tuple[str, list[str], list[str]]]:
+        def records() -> Iterator[tuple[Content, list[Content], list[Content]]]:
             for query in self.queries:
                 judged = [(self.corpus[index].text, gain) for index, gain in query.gains.items()]
-                if positives := [text for text, gain in judged if gain > 0 and text.strip()]:
-                    yield query.text, positives, [text for text, gain in judged if gain <= 0 and text.strip()]
+                if positives := [text for text, gain in judged if gain > 0 and not is_empty(text)]:
+                    yield query.text, positives, [text for text, gain in judged if gain <= 0 and not is_empty(text)]
 
         rows = Store(records(), QueryRow)
         if not rows:
@@ -57,16 +67,16 @@ class Collection:
         return Examples(QUERY_ROWS, rows, self.skipped + dropped, ColumnUsage("a BEIR folder"))
 
 
-def make_collection(rows: Examples, distractors: Iterable[str] = (), distractors_first: bool = False) -> Collection:
+def make_collection(rows: Examples, distractors: Iterable[Content] = (), distractors_first: bool = False) -> Collection:
     """The rows' queries, against the distinct texts among all their documents and the `distractors`.
 
     Rows with the same query share their positives. The earlier document wins a tie, so `distractors_first` keeps
     ties from favouring the positives.
     """
     indices: dict[int, int] = {}  # By the text's hash.
-    gains: dict[str, dict[int, float]] = {}
+    gains: dict[Content, dict[int, float]] = {}
 
-    def new_documents(texts: Iterable[str]) -> Iterator[TextRow]:
+    def new_documents(texts: Iterable[Content]) -> Iterator[TextRow]:
         for text in texts:
             if text_hash(text) not in indices:
                 indices[text_hash(text)] = len(indices)
@@ -87,7 +97,7 @@ def _parse_qrel(row: Mapping[str, Any]) -> tuple[str, str, float]:
     return query_id.strip(), document_id.strip(), cells.number(row["score"], "score")
 
 
-def _parse_entry(row: Mapping[str, Any]) -> tuple[str, str]:
+def _parse_entry(row: Mapping[str, Any]) -> tuple[str, Content]:
     return cells.text(row["id"], "_id").strip(), document_text(row)
 
 
@@ -104,13 +114,14 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
     if (qrels_path := find_table(folder, f"qrels/{split}")) is None:
         names = ", ".join(sorted(path.name for path in folder.glob("qrels/*"))) or "nothing"
         raise DataError(f"{folder} has no qrels/{split}.tsv; qrels holds {names}. Pick a split with {folder}:SPLIT.")
-    reader = Reader([ENTRIES, QRELS], ReadingSettings(bad_rows=settings.bad_rows, decimal=settings.decimal))
+    settings_in_use = ReadingSettings(bad_rows=settings.bad_rows, decimal=settings.decimal, unused=settings.unused)
+    reader = Reader([ENTRIES, QRELS], settings_in_use.with_media(takes=settings.media.takes))
 
     def read(name: str, shape: Shape) -> Iterator[tuple[str, Any]]:
         """Each good row's location in the file, and its content."""
         if (path := find_table(folder, name)) is None:
             raise DataError(f"The BEIR folder {folder} has no {name}.jsonl.")
-        reader.shapes = [shape]
+        reader.shapes = [shape] if shape is QRELS else with_media_columns(shape, "text", settings)
         rows = reader.parse(Table(str(path), read_file(path, FileSettings(encoding=settings.encoding))))
         return ((row.record.location, row.example) for row in rows if row.example is not None)
 
@@ -148,11 +159,16 @@ def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings,
             raise DataError("A BEIR folder cannot be joined with other data in a list. Give each as a set, by name.")
         source = source[0]
     if not is_beir(source):
-        data = read_examples(source, shapes, settings, split)
+        data = read_rows(source, shapes, settings, split)
         _refuse_nli_labels(data, settings)
         return data
     collection = read_beir(source, settings, split)
     return collection.as_rows() if split == "train" else collection
+
+
+def read_rows(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples:
+    """Rows of one of `shapes`, which include `QUERY_ROWS`. Pictures or sounds with their texts are read as those."""
+    return captions_as_queries(read_examples(source, [*caption_shapes(settings), *shapes], settings, split))
 
 
 def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
@@ -167,9 +183,8 @@ def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
         )
 
 
-def with_corpus(data: Examples | Collection, source: Any, settings: ReadingSettings) -> Collection:
+def with_corpus(data: Examples | Collection, corpus: Store[Entry]) -> Collection:
     """The data's queries, against both its documents and a corpus. A row may name a positive by its corpus id."""
-    corpus = stored_corpus(source, settings)
     if isinstance(data, Collection):
         hashes = {text_hash(document.text) for document in data.corpus}
         added = (TextRow(entry.text) for entry in corpus if text_hash(entry.text) not in hashes)
@@ -185,13 +200,13 @@ def resolve_document_ids(rows: Examples, corpus: Store[Entry], warn_if_missing: 
     hashes = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
     in_corpus = {text_hash(entry.text) for entry in corpus} & hashes
     maybe_ids = hashes - in_corpus
-    by_id = {entry.id: entry.text for entry in corpus if text_hash(str(entry.id)) in maybe_ids}
+    by_id: dict[Any, Content] = {entry.id: entry.text for entry in corpus if text_hash(str(entry.id)) in maybe_ids}
     missing = [text for row in rows for text in row.positives if text not in by_id and text_hash(text) in maybe_ids]
     if missing and warn_if_missing:
         message = "%d positives are neither a text nor an id of the corpus, so are added to it: %.60r. An id is %.60r."
-        log.warning(message, len(missing), missing[0], corpus[0].id)
+        log.warning(message, len(missing), str(missing[0]), corpus[0].id)
 
-    def resolve(documents: list[str]) -> list[str]:
+    def resolve(documents: list[Content]) -> list[Content]:
         return [by_id.get(document, document) for document in documents]
 
     records = ((row.query, resolve(row.positives), resolve(row.negatives)) for row in rows)

@@ -5,31 +5,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from PIL import Image
+
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import Content, Media, Mixed, split_content
 from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.formats.by_suffix import READERS, wrap_read_errors
 from regraft.data.formats.documents import DOCUMENT_READERS, is_documents
+from regraft.data.media.contents import is_empty, join_content, kind_of_file
 from regraft.data.records import format_of, read_lines
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import Reader, Shape
+from regraft.data.shapes.retrieval import content_with_columns, with_media_columns
 from regraft.data.sources import is_columns, is_path, split_name
 from regraft.data.store import Store
 
 S = TypeVar("S", bound=ReadingSettings)
-CORPUS_ROLES = ("document", "title", "id")
+CORPUS_ROLES = ("document", "title", "id", "image", "images", "audio", "audios")
 
 
 class Entry(NamedTuple):
     """A document or a query."""
 
     id: str | None
-    text: str
+    text: Content
 
 
-def document_text(row: Mapping[str, Any]) -> str:
-    title = None if cells.is_blank(row["title"]) else row["title"]
-    return cells.text({"title": title, "text": row.get("document", row.get("text"))}, "text", may_be_empty=True)
+def document_text(row: Mapping[str, Any]) -> Content:
+    media, text = split_content(content_with_columns(row, "document" if "document" in row else "text", True))
+    return join_content(media, text if cells.is_blank(row["title"]) else f"{row['title']} {text}".strip())
 
 
 def _id(row: Mapping[str, Any]) -> str | None:
@@ -49,7 +54,7 @@ DOCUMENTS = Shape(
 QUERIES = replace(
     DOCUMENTS,
     name="queries",
-    parse=lambda row: Entry(_id(row), cells.text(row["query"], "query")),
+    parse=lambda row: Entry(_id(row), content_with_columns(row, "query")),
     required={"query": ("query", "question", "text")},
     optional={"id": ("id",), "_id": ("_id", "query_id", "qid")},
     takes_documents=False,
@@ -95,7 +100,8 @@ def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
         raise SettingsError("data.passage_length is for a folder of documents. A table's rows are not cut up.")
     if isinstance(source, list | tuple) and is_columns({"text": source}):
         source = [{"text": text} for text in source]
-    for number, row in enumerate(Reader([DOCUMENTS], settings).rows(source, "train"), 1):
+    reader = Reader(with_media_columns(DOCUMENTS, "document", settings), settings)
+    for number, row in enumerate(reader.rows(source, "train"), 1):
         if row.example:
             yield Entry(row.example.id or str(number), row.example.text)
 
@@ -106,7 +112,7 @@ def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:
     def non_empty() -> Iterator[Entry]:
         empty = 0
         for entry in read_corpus(source, settings):
-            if entry.text.strip():
+            if not is_empty(entry.text):
                 yield entry
             else:
                 empty += 1
@@ -118,9 +124,22 @@ def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:
     return corpus
 
 
+def with_corpus_ids(settings: S, corpus: Store[Entry]) -> S:
+    """The settings for rows that may name a document by an id which looks like a path, as a folder's ids do."""
+    return settings.with_media(ids={entry.id for entry in corpus if kind_of_file(entry.id)})
+
+
+def _is_query(value: object) -> bool:
+    is_file = isinstance(value, Path) and kind_of_file(value)
+    return bool(is_file) or isinstance(value, str | bytes | Image.Image | Media | Mixed)
+
+
 def read_queries(source: Any, settings: ReadingSettings) -> list[Entry]:
-    """Read one text, a list of texts, a table, or a text file with a query on each line."""
-    if isinstance(source, str | Path):
+    """Read one text or picture, a list of them, a table, or a text file with a query on each line."""
+    is_file = (kind := kind_of_file(source)) and settings.media.takes(kind)
+    if is_file or (_is_query(source) and not isinstance(source, str)):
+        source = [{"query": source}]
+    elif isinstance(source, str | Path):
         path = Path(source).expanduser() if is_path(source) else Path(source)
         has_known_suffix = format_of(path) in (*READERS, *DOCUMENT_READERS)
         if isinstance(source, str) and not (has_known_suffix and is_path(source)):
@@ -132,6 +151,7 @@ def read_queries(source: Any, settings: ReadingSettings) -> list[Entry]:
                 source = [line.strip() for line in read_lines(path, settings) if line.strip()]
             if not source:
                 raise DataError(f"{path} has no queries.")
-    if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
-        source = [{"query": text} for text in source]
-    return [row.example for row in Reader([QUERIES], settings).rows(source, "test") if row.example]
+    if isinstance(source, list | tuple) and all(map(_is_query, source)):
+        source = [{"query": {"text": query} if isinstance(query, str) else query} for query in source]
+    reader = Reader(with_media_columns(QUERIES, "query", settings), settings)
+    return [row.example for row in reader.rows(source, "test") if row.example]

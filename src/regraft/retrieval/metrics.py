@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
+from regraft.core.media import Content
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, evaluation_of_means
 from regraft.retrieval.collection import Collection
@@ -55,7 +56,10 @@ def ranking_metrics(
 
 
 def evaluate_rankings(
-    rows: list[dict[str, float]], judged: Rankings, inputs: Callable[[int], dict[str, str]], best: Callable[[int], str]
+    rows: list[dict[str, float]],
+    judged: Rankings,
+    inputs: Callable[[int], dict[str, Content]],
+    best: Callable[[int], Content],
 ) -> Evaluation:
     """Build an evaluation from each query's metrics. `inputs` and `best` give its inputs and top-ranked text."""
     ranks = [min(_relevant_ranks(ranked, gains), default=len(ranked) + 1) for ranked, gains in judged]
@@ -74,7 +78,7 @@ def evaluate_searches(
         metrics = ranking_metrics(ranking, query.gains, cutoffs=cutoffs)
         row |= {f"retriever/{name}": value for name, value in metrics.items()}
 
-    def inputs(i: int) -> dict[str, str]:
+    def inputs(i: int) -> dict[str, Content]:
         text, gains = data.queries[i]
         return {"query": text, "relevant": data.corpus[max(gains, key=gains.__getitem__)].text}
 

@@ -1,6 +1,7 @@
 """What `search`, `eval` and `mine` share: the choice of a retriever, and a reranker after it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -8,13 +9,17 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import Content, MediaKind
+from regraft.data.settings import ReadingSettings
 from regraft.data.store import Store, tracked_chunks
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.loading.processor import takes_media
+from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
-from regraft.retrieval.bm25 import Bm25Model, Bm25Retriever
+from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, Bm25Retriever
 from regraft.retrieval.search import EmbeddingRetriever, HybridRetriever, Retriever
 
 
@@ -30,6 +35,21 @@ class RetrieverOptions(DataOptions):
             raise SettingsError("bm25_weight has no effect without hybrid=true.")
         if self.language and not (self.hybrid or is_bm25 or baseline_is_bm25):
             raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
+
+
+def reading_for_model(source: Source, settings: ReadingSettings) -> ReadingSettings:
+    """`settings`, for reading the queries and documents of this model."""
+    return settings if source == BM25_SOURCE else settings.with_media(takes=cache(partial(takes_media, source)))
+
+
+def reader_for_recipe(read: Callable[[Any, Any, str], Any], recipe: Any) -> Callable[[Any, Any, str], Any]:
+    """A task's `read`, for the recipe's model. That is looked for only if some cell may be a picture or a sound."""
+
+    @cache
+    def takes(kind: MediaKind) -> bool:
+        return takes_media(locate(recipe.model.name, recipe.model.revision), kind)
+
+    return lambda source, settings, split: read(source, settings.with_media(takes=takes), split)
 
 
 def make_retriever(
@@ -52,7 +72,9 @@ def open_reranker(name: Any, retriever: Embedder | Bm25Model) -> Reranker | None
     return open_frozen(Reranker, locate(name), retriever.placement, "reranker")
 
 
-def rerank_scores(model: Reranker, queries: Iterable[tuple[str, Sequence[str]]], count: int) -> Iterator[Floats]:
+def rerank_scores(
+    model: Reranker, queries: Iterable[tuple[Content, Sequence[Content]]], count: int
+) -> Iterator[Floats]:
     """For each query, the scores of its documents."""
     for chunk in tracked_chunks("Reranking", queries, count, 16):
         scores = model.score([(query, document) for query, documents in chunk for document in documents])

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from regraft.core.media import Content
 from regraft.data.store import Store, chunks, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import COSINE_SCALE, Embedder
@@ -33,9 +34,9 @@ class Retriever(ABC):
     logit_scale: float  # Turns its scores into logits, when it is a teacher.
 
     @abstractmethod
-    def scores(self, queries: Sequence[str]) -> Scores: ...
+    def scores(self, queries: Sequence[Content]) -> Scores: ...
 
-    def search(self, queries: Sequence[str], k: int) -> Hits:
+    def search(self, queries: Sequence[Content], k: int) -> Hits:
         hits = [top_hits(self.scores(batch), k) for batch in chunks(queries, QUERIES_AT_ONCE)]
         return Hits(*map(np.concatenate, zip(*hits, strict=True)))
 
@@ -49,11 +50,11 @@ class EmbeddingRetriever(Retriever):
         self._cache = VectorCache(model, **embed_options) if cached else None
         self._chunk_keys: list[bytes] = []  # With these, later passes need not tokenize the corpus.
 
-    def scores(self, queries: Sequence[str]) -> Scores:
+    def scores(self, queries: Sequence[Content]) -> Scores:
         query_vectors = self._embed(queries, "query")
         return lambda: (self.model.scores(query_vectors, vectors) for vectors in self._document_vectors())
 
-    def search(self, queries: Sequence[str], k: int) -> Hits:
+    def search(self, queries: Sequence[Content], k: int) -> Hits:
         """Find the top `k` documents. Without a cache all queries share one pass, so the corpus is embedded once."""
         return super().search(queries, k) if self._cache else top_hits(self.scores(queries), k)
 
@@ -80,7 +81,7 @@ class HybridRetriever(Retriever):
     def __init__(self, embedding: Retriever, bm25: Retriever, weight: float) -> None:
         self.retrievers, self.weight, self.corpus = (embedding, bm25), weight, embedding.corpus
 
-    def scores(self, queries: Sequence[str]) -> Scores:
+    def scores(self, queries: Sequence[Content]) -> Scores:
         embedding_scores, bm25_scores = (_min_max_scale(retriever.scores(queries)) for retriever in self.retrievers)
         return lambda: _add(embedding_scores(), (self.weight * chunk for chunk in bm25_scores()))
 
@@ -96,7 +97,7 @@ class HybridTeacher(HybridRetriever):
         super().__init__(embedding, bm25, weight)
         self.logit_scale = embedding.logit_scale
 
-    def scores(self, queries: Sequence[str]) -> Scores:
+    def scores(self, queries: Sequence[Content]) -> Scores:
         embedding_scores, bm25_scores = (retriever.scores(queries) for retriever in self.retrievers)
         second_best = torch.from_numpy(top_hits(bm25_scores, 2).scores[:, -1:]).clamp(min=1e-6)
         bonus: Any = self.weight * BM25_BONUS

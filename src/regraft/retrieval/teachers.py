@@ -6,6 +6,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from regraft.core.errors import RunError, SettingsError
+from regraft.core.media import Content
 from regraft.core.progress import log
 from regraft.engine.devices import to_device
 from regraft.models.by_name import detect_kind, locate, open_frozen
@@ -45,12 +46,12 @@ class Teacher(nn.Module):
     def train(self, mode: bool = True) -> "Teacher":
         return self  # It stays in eval mode.
 
-    def embed(self, texts: Sequence[str], role: str) -> Any:
+    def embed(self, texts: Sequence[Content], role: str) -> Any:
         if isinstance(self._cache, VectorCache):
             return self._cache.embed(texts, role)[1]
         return cast(Embedder, self.model).embed(texts, role)
 
-    def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+    def logits(self, pairs: Sequence[tuple[Content, Content]]) -> Tensor:
         """The teacher's logit for each pair."""
         if isinstance(self.model, Reranker):
             scores = (self._cache if isinstance(self._cache, ScoreCache) else self.model).score(pairs)

@@ -13,9 +13,11 @@ import xxhash
 
 from regraft.core.errors import RunError
 from regraft.core.files import cache_home
+from regraft.core.media import Content, has_media
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.parallel.world import World, local_shard
+from regraft.models.embedders.dual import DualEncoder
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.model import Floats
 from regraft.models.reranker import Reranker
@@ -78,10 +80,10 @@ class VectorCache(DiskCache):
         self.model = model
         self._compute = lambda sequences: model.to_bytes(model.embed_tokens(sequences, dimensions, layers))
 
-    def embed(self, texts: Sequence[str], role: str) -> tuple[bytes, Any]:
+    def embed(self, texts: Sequence[Content], role: str) -> tuple[bytes, Any]:
         """The texts' keys, concatenated, and their vectors."""
         sequences = self.model.tokenize(texts, role)
-        keys = list(map(_sequence_key, sequences))
+        keys = [_sequence_key(self.model, sequence) for sequence in sequences]
         return b"".join(keys), self.model.from_bytes(self.get_or_compute(keys, sequences, self._compute))
 
     def load(self, all_keys: bytes) -> Any:
@@ -100,29 +102,34 @@ class ScoreCache(DiskCache):
         self.model = model
         self._compute = lambda sequences: [score.tobytes() for score in model.score_tokens(sequences)]
 
-    def score(self, pairs: Sequence[tuple[str, str]]) -> Floats:
+    def score(self, pairs: Sequence[tuple[Content, Content]]) -> Floats:
         sequences = self.model.tokenize(pairs)
-        scores = self.get_or_compute(list(map(_sequence_key, sequences)), sequences, self._compute)
+        keys = [_sequence_key(self.model, sequence) for sequence in sequences]
+        scores = self.get_or_compute(keys, sequences, self._compute)
         return np.frombuffer(bytearray().join(scores), np.float32)
 
 
-def _sequence_key(sequence: Tokens) -> bytes:
+def _sequence_key(model: TextModel, sequence: Tokens) -> bytes:
     """Hash the tokens rather than the text, which accounts for the tokenizer, the prompt and the length limit."""
     numbers = [sequence.start, *sequence.ids]
     if sequence.reads:
         numbers += [-1, sequence.masked_tail, *sequence.reads]
     if sequence.segments:
         numbers += [-2, *sequence.segments]
-    return xxhash.xxh3_128_digest(np.array(numbers).tobytes())
+    # A picture's ids tell its content, and not how it is resized or normalized.
+    processor = model.backbone.processor
+    preparation = processor.identity.encode() if processor and has_media(sequence.ids) else b""
+    return xxhash.xxh3_128_digest(np.array(numbers).tobytes() + preparation)
 
 
 def _model_key(model: TextModel, settings: list[Any]) -> str:
     config = {key: value for key, value in model.backbone.network.config.to_dict().items() if not key.startswith("_")}
     scalings = [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
     digest = xxhash.xxh3_128(json.dumps([config, scalings, *settings], sort_keys=True, default=str).encode())
+    # Most embedders use no pooler, which is random where the checkpoint has none.
+    skips_pooler = model.kind == "embed" and not isinstance(model, DualEncoder)
     for name, tensor in model.state_dict().items():
-        # An embedder never uses a pooler, which is random where the checkpoint has none.
-        if isinstance(tensor, torch.Tensor) and not (".pooler." in name and model.kind == "embed"):
+        if isinstance(tensor, torch.Tensor) and not (".pooler." in name and skips_pooler):
             digest.update(local_shard(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     digests = model.world.all_gather(digest.digest()) if model.world.sharded else [digest.digest()]
     return xxhash.xxh3_128_hexdigest(b"".join(digests))

@@ -11,6 +11,7 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError, require_extra, summarize
 from regraft.core.progress import log
 from regraft.data.formats.by_suffix import READERS
+from regraft.data.media.contents import kind_of_file
 from regraft.data.records import Record, format_of, is_larger_than, open_file, open_text
 from regraft.data.settings import FileSettings
 
@@ -39,7 +40,7 @@ def is_documents(source: object) -> bool:
         return False
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path raises on long texts.
     if not os.path.isdir(path):  # noqa: PTH112
-        return format_of(path) in DOCUMENT_READERS and os.path.isfile(path)  # noqa: PTH113
+        return bool(format_of(path) in DOCUMENT_READERS or kind_of_file(path)) and os.path.isfile(path)  # noqa: PTH113
     documents = tables = 0
     for file in _walk_files(path, Counter()):
         if format_of(file) in (*READERS, "arrow"):
@@ -60,6 +61,10 @@ def read_documents(source: str | Path, settings: FileSettings, is_only_source: b
     for path in _walk_files(root, skipped) if root.is_dir() else [root]:
         id_path = path.relative_to(root if root.is_dir() else root.parent) if is_only_source else path
         name, kind = os.fsencode(id_path.as_posix()).decode(errors="backslashreplace"), format_of(path)
+        if (media_kind := kind_of_file(path)) and settings.media.takes(media_kind):
+            yield Record(str(path), {"id": name, media_kind: str(path.absolute())})
+            files, passages = files + 1, passages + 1
+            continue
         if kind not in DOCUMENT_READERS:
             skipped[f".{kind}" if kind else "with no ending"] += 1
             continue

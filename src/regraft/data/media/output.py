@@ -12,7 +12,7 @@ import soundfile
 from PIL import Image
 
 from regraft.core.errors import DataError
-from regraft.core.media import KINDS, MEDIA, Media
+from regraft.core.media import KINDS, MEDIA, Media, Mixed
 from regraft.data.media.chats import content_parts
 from regraft.data.media.images import FORMATS, open_image
 
@@ -24,6 +24,8 @@ def convert_media(value: Any, convert: Callable[[Media], Any]) -> Any:
     """Convert each `Media` in nested lists and dicts. A message that has some gets content parts in place of marks."""
     if isinstance(value, Media):
         return convert(value)
+    if isinstance(value, Mixed):
+        return [*map(convert, value.media), *filter(None, [value.text])]
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):  # A vector would take long.
         return [convert_media(entry, convert) for entry in value]
     if not isinstance(value, dict):

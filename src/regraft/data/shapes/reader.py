@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
-from regraft.core.media import media_in
+from regraft.core.media import MediaKind, media_in
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, ensure_list, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
@@ -25,6 +25,7 @@ from regraft.data.store import Store
 
 SAMPLE_SIZE = 1000  # A table's shape and spelling are judged from this many rows, since JSON rows may differ.
 SAMPLE_BYTES = 64 << 20  # Or from fewer, if they are as large as pictures are.
+MEDIA_USE = "*media_use"  # Among a row's cells: the settings' `MediaUse`.
 SPELLING = "*spelling"
 
 
@@ -50,6 +51,7 @@ class Shape:
     last_resort: bool = False  # Chosen only if no other shape fits, since its columns often appear beside theirs.
     takes_documents: bool = False  # A folder of documents is read as rows of `id` and `text`.
     passes_media: bool = False  # Image and audio columns are passed through rather than refused.
+    only_for: MediaKind | None = None  # If the model does not take this kind, any other shape that fits is chosen.
 
     @property
     def roles(self) -> dict[str, tuple[str, ...]]:
@@ -116,7 +118,7 @@ class Reader:
                 row = media.read(record.cells, columns_by_role) if shape.media_roles else dict(record.cells)
                 cells = self._cells_by_role(shape, record._replace(cells=row), columns_by_role, spelling)
                 cells |= {role: list(media_in(cells[role])) for role in shape.media_roles}
-                example = shape.parse(cells | {"*": row, SPELLING: spelling} | of_table)
+                example = shape.parse(cells | {"*": row, SPELLING: spelling, MEDIA_USE: self.settings.media} | of_table)
             except ExcludedRow as reason:
                 self.excluded[str(reason)] += 1
             except (BadRow, BadChat) as problem:
@@ -209,7 +211,8 @@ class Reader:
             missing[shape] = [role for role in shape.required if not columns_by_role[role]]
             named_by_user = len(self._user_columns.keys() & shape.roles.keys())
             filled = len(shape.required) - len(missing[shape])
-            rank[shape] = (bool(missing[shape]), -named_by_user, shape.last_resort, -filled)
+            is_unfit = missing[shape] or (shape.only_for and not self.settings.media.takes(shape.only_for))
+            rank[shape] = (bool(missing[shape]) + bool(is_unfit), -named_by_user, shape.last_resort, -filled)
         best, *others = sorted(self.shapes, key=rank.__getitem__)
         column_list = f"Its columns are: {', '.join(map(repr, columns)):.300}."
         for role in best.roles:

@@ -1,46 +1,93 @@
-"""The shapes that hold texts to compare: scored pairs, and queries with their documents."""
+"""The shapes that hold texts to compare: scored pairs, and queries with their documents. Any text may be a picture."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from regraft.core.errors import DataError
+from regraft.core.media import KINDS, NOUNS, Content, no_media_error, split_content
 from regraft.data import cells
-from regraft.data.shapes.reader import Examples, Shape
-from regraft.data.store import indices_by_key, text_hash
+from regraft.data.media.chats import FOLDER, MEDIA_COLUMNS, MEDIA_ROLES
+from regraft.data.media.contents import join_content, read_content, read_contents
+from regraft.data.settings import ReadingSettings
+from regraft.data.shapes.reader import MEDIA_USE, Examples, Shape
+from regraft.data.store import Store, indices_by_key, text_hash
 
 Names = dict[str, tuple[str, ...]]
 QUERY_NAMES = ("query", "question", "anchor", "text")
 
 
 class ScoredPair(NamedTuple):
-    text1: str
-    text2: str
+    text1: Content
+    text2: Content
     score: float
 
 
 class QueryRow(NamedTuple):
-    query: str
-    positives: list[str]
-    negatives: list[str]
+    query: Content
+    positives: list[Content]
+    negatives: list[Content]
     teacher_scores: Sequence[float] = ()  # The positives' scores, and then the negatives'.
     neighborhood: str | None = None  # Rows with the same one share many documents, and are batched together.
 
 
 class TextRow(NamedTuple):
-    text: str
+    text: Content
+
+
+class CaptionRow(NamedTuple):
+    """Several `QueryRow`s with the same documents."""
+
+    captions: list[str]
+    positives: list[Content]
+    negatives: list[Content]
+
+
+def content_of(row: Mapping[str, Any], role: str, may_be_empty: bool = False) -> Content:
+    return read_content(row[role], role, row[MEDIA_USE], row[FOLDER], may_be_empty)
+
+
+def content_with_columns(row: Mapping[str, Any], role: str, may_be_empty: bool = False) -> Content:
+    """A role's content, after the media of the columns that `with_media_columns` adds."""
+    if not (columns := [media for media_role in MEDIA_ROLES for media in row.get(media_role, ())]):
+        return content_of(row, role, may_be_empty)
+    media, text = split_content("" if cells.is_blank(row[role]) else content_of(row, role, may_be_empty=True))
+    return join_content([*columns, *(item for item in media if item not in columns)], text)
+
+
+def with_media_columns(shape: Shape, role: str, settings: ReadingSettings) -> list[Shape]:
+    """Shapes in which a column of media that the model takes may join the text of `role`, or replace it."""
+    media = {name: MEDIA_COLUMNS[name] for name, kind in MEDIA_ROLES.items() if settings.media.takes(kind)}
+    shapes, others = [replace(shape, optional={**shape.optional, **media})], dict(shape.required)
+    optional = {**shape.optional, **media, role: others.pop(role)}
+    for name in media:
+        shapes.append(replace(shape, required=others | {name: media[name]}, optional=optional, last_resort=True))
+    return shapes
+
+
+def _contents(row: Mapping[str, Any], role_cells: list[Any], title: str) -> list[Content]:
+    return [content for cell in role_cells for content in read_contents(cell, title, row[MEDIA_USE], row[FOLDER])]
 
 
 def _scored_pair(row: Mapping[str, Any]) -> ScoredPair:
-    first, second = cells.text(row["text1"], "text1"), cells.text(row["text2"], "text2")
-    return ScoredPair(first, second, cells.number(row["score"], "score"))
+    return ScoredPair(content_of(row, "text1"), content_of(row, "text2"), cells.number(row["score"], "score"))
 
 
-def _pair(row: Mapping[str, Any]) -> tuple[str, str]:
-    return cells.text(row["query"], "query"), cells.text(row["document"], "document", may_be_empty=True)
+def _pair(row: Mapping[str, Any]) -> tuple[Content, Content]:
+    return content_of(row, "query"), content_with_columns(row, "document", may_be_empty=True)
+
+
+def _caption_row(text_role: str, media_role: str, row: Mapping[str, Any]) -> CaptionRow:
+    if not row[MEDIA_USE].takes(kind := MEDIA_ROLES[media_role]):
+        raise no_media_error("The model", kind)
+    captions = cells.texts(row[text_role], "text")
+    if not (captions and row[media_role]):
+        raise cells.BadRow(f"{kind if captions else 'text'} is missing or empty")
+    return CaptionRow(captions, row[media_role], _contents(row, row["negative"], "negative"))
 
 
 def _labelled_pair(row: Mapping[str, Any]) -> ScoredPair:
@@ -55,10 +102,10 @@ def _split_scores(cell: Any) -> list[Any]:
 
 
 def _query_row(row: Mapping[str, Any]) -> tuple[Any, ...]:
-    query, positives = cells.text(row["query"], "query"), cells.texts(row["positive"], "positive")
+    query, positives = content_of(row, "query"), _contents(row, [row["positive"]], "positive")
     if not positives:
         raise cells.BadRow("positive is missing or empty")
-    negatives = [text for cell in row["negative"] for text in cells.texts(cell, "negative")]
+    negatives = _contents(row, row["negative"], "negative")
     score_lists = (_split_scores(cell) for cell in row["teacher_scores"] if not cells.is_blank(cell))
     scores = [cells.number(score, "a teacher's score") for cell in score_lists for score in cell]
     if not scores:
@@ -86,6 +133,10 @@ QUERY_HINTS = {
     "prompt|instruction": "Join it to each query, or give one for all as model.prompts.query.",
 }
 
+BESIDE_POSITIVE = {
+    "pos(itives?|_doc)?": "If a picture is part of the query, write the query as an object of `text` and `image`."
+}
+
 SCORED_PAIRS = Shape(
     "scored pairs", ScoredPair, _scored_pair, SCORED_NAMES | SCORE, numbers=("score",), unused_column_hints=PAIR_HINTS
 )
@@ -103,12 +154,39 @@ PAIRS = Shape("pairs", tuple, _pair, PAIR_NAMES, passes_media=True)
 TEXTS = Shape(
     "texts",
     TextRow,
-    lambda row: TextRow(cells.text(row["text"], "text", may_be_empty=True)),
+    lambda row: TextRow(content_with_columns(row, "text", may_be_empty=True)),
     {"text": ("text",)},
     last_resort=True,
     takes_documents=True,
     passes_media=True,
 )
+
+
+def caption_shapes(settings: ReadingSettings) -> list[Shape]:
+    """Pictures or sounds with their texts. A text is a query, whose positives are its row's media."""
+    role = "text" if "text" in settings.columns and any(map(settings.media.takes, KINDS)) else "query"
+    return [
+        Shape(
+            f"{NOUNS[kind]}s with texts",
+            CaptionRow,
+            partial(_caption_row, role, media_role),
+            {role: (*QUERY_NAMES, "caption", "captions"), media_role: MEDIA_COLUMNS[media_role]},
+            NEGATIVE,
+            numbered=("negative",),
+            unused_column_hints=QUERY_HINTS | BESIDE_POSITIVE,
+            last_resort=True,
+            only_for=kind,
+        )
+        for media_role, kind in MEDIA_ROLES.items()
+    ]
+
+
+def captions_as_queries(data: Examples) -> Examples:
+    """Rows of a caption shape as `QUERY_ROWS`, one for each text. Other rows stay as they are."""
+    if data.shape.example is not CaptionRow:
+        return data
+    rows = ((caption, row.positives, row.negatives) for row in data for caption in row.captions)
+    return replace(data, shape=QUERY_ROWS, rows=Store(rows, QueryRow))
 
 
 def has_teacher_scores(data: Examples) -> bool:
@@ -137,7 +215,7 @@ class PositiveIndex:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def known(self, queries: list[str], candidates: list[str]) -> NDArray[np.bool_]:
+    def known(self, queries: list[Content], candidates: list[Content]) -> NDArray[np.bool_]:
         """[queries, candidates]: whether the data set gives the candidate as a positive of the query."""
         columns = indices_by_key(map(text_hash, candidates))
         hashes = np.array([text_hash(query) for query in queries], np.uint64)

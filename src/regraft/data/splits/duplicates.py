@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.core.media import media_in
+from regraft.core.media import Media, Mixed, content_key, media_in
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import looks_like_chat
 from regraft.data.store import text_hash
@@ -46,7 +46,8 @@ def groupings(rows: Callable[[], Iterable[Any]]) -> Iterator[Groups]:
     keys, links, media = [], [], []
     for row in rows():
         keys.append(prompt_keys(row))
-        media.append(tuple({text_hash(item.digest) for item in media_in(row)}))
+        linking = row[:2] if hasattr(row, "negatives") else row  # Mined negatives would chain all rows together.
+        media.append(tuple({text_hash(item.digest) for item in media_in(linking)}))
         links.append(_linking_texts(row, has_media=bool(media[-1])))
     uses = {(row_keys[0], text) for row_keys, row_links in zip(keys, links, strict=True) for text, _ in row_links}
     prompt_counts = Counter(text for _, text in uses)
@@ -139,5 +140,7 @@ def _text(value: Any) -> str:
         texts = [str(message.get("content") or message.get("tool_calls") or message) for message in turns]
         value = " ".join([*texts, *(media.digest for media in media_in(value))])
     elif isinstance(value, list):
-        value = " ".join(map(str, value))
+        value = " ".join(content_key(entry) if isinstance(entry, Media | Mixed) else str(entry) for entry in value)
+    elif isinstance(value, Media | Mixed):
+        value = content_key(value)
     return normalize_text(value) if isinstance(value, str) else ""

@@ -183,8 +183,8 @@ def using_weights(weights: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[N
 
 def can_shard_embeddings(network: Any) -> bool:
     """Whether the input embeddings are read by their own forward alone. Some models with towers read them directly."""
-    table, config = network.get_input_embeddings(), network.config
-    if not isinstance(table, nn.Embedding) or config.get_text_config() is not config:
+    config = network.config
+    if config.get_text_config() is not config or not isinstance(table := network.get_input_embeddings(), nn.Embedding):
         return False
     return sum(weight is table.weight for _, weight in network.named_parameters(remove_duplicate=False)) == 1
 

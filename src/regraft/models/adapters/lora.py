@@ -19,7 +19,7 @@ from regraft.engine.parallel.world import is_sharded
 from regraft.engine.passes import text_part
 from regraft.models.adapters.experts import FUSED, expert_weights
 from regraft.models.adapters.quantize import linear_layers
-from regraft.models.loading.network import head_names, tower_weights, trunk_of
+from regraft.models.loading.network import head_names, is_dual, tower_weights, trunk_of
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import embedding_layers
 from regraft.models.settings import AdapterSettings
@@ -83,6 +83,7 @@ def new_config(
 ) -> Any:
     """A LoRA config for the trunk, with or without `towers`. A classifier's head and these tokens' rows train whole."""
     trunk, embeddings = trunk_of(network) if towers else text_part(trunk_of(network)), embedding_layers(network)
+    trunk = network if towers and is_dual(network) else trunk
     expert_targets = _expert_targets(network, trunk, settings) if experts else {}
     paths = {module: name for name, module in network.named_modules()}
     frozen = set() if towers else tower_weights(network)

@@ -24,6 +24,7 @@ def linear_layers(trunk: Any) -> Iterator[tuple[str, Any]]:
         parent, _, leaf = name.rpartition(".")
         in_mamba_mixer = leaf in ("out_proj", "dt_proj") and hasattr(trunk.get_submodule(parent), "A_log")
         never_called = in_mamba_mixer and (leaf == "dt_proj" or trunk.config.model_type in MAMBA_TYPES)
+        never_called |= isinstance(trunk.get_submodule(parent), nn.MultiheadAttention)  # It reads the weight itself.
         if _is_plain_linear(module) and "pooler" not in name and not never_called:
             yield name, module
 

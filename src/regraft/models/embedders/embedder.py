@@ -2,39 +2,57 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from regraft.core.errors import DataError, ModelError, SettingsError, import_cleanly, summarize
+from regraft.core.errors import DataError, ModelError, SettingsError
+from regraft.core.media import NOUNS, Content, Media, MediaKind, Mixed
 from regraft.core.progress import log
 from regraft.core.settings import merge
 from regraft.core.tokens import Tokens
+from regraft.data.media.contents import kind_of_file
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
+from regraft.inputs.contents import encode_contents
 from regraft.inputs.text import TextEncoder, split_prompt
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.embedders import sentence_writing
-from regraft.models.embedders.sentence_format import SIMILARITIES, Description, describe, family_of, load_stage
+from regraft.models.embedders.sentence_check import (
+    picture_input,
+    sentence_transformers_check,
+    written_picture,
+)
+from regraft.models.embedders.sentence_format import (
+    SIMILARITIES,
+    Description,
+    describe,
+    family_of,
+    is_dual_encoder,
+    load_stage,
+)
 from regraft.models.embedders.settings import EmbedderSettings, Prompts
 from regraft.models.embedders.similarity import all_pairs, paired
 from regraft.models.embedders.stages import Stage
 from regraft.models.embedders.token_formats import COLBERT_PROJECTION, MODEL_TYPES, is_original_colbert
 from regraft.models.load_plan import Placement
-from regraft.models.loading.network import load_config, quiet_transformers, remove_layers, trunk_class
+from regraft.models.loading.network import load_config, remove_layers, trunk_class
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import make_lowercase
 from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.pooling import choose_pooling, pool
-from regraft.models.saving.verify import require_close
+from regraft.models.saving.check_media import check_media, check_row
 from regraft.models.text_model import TextModel
 
 TEXTS_AT_ONCE = 4096
@@ -44,15 +62,17 @@ FAMILIES = {
     "tokens": "regraft.models.embedders.multi_vector:MultiVectorEmbedder",
     "splade": "regraft.models.embedders.sparse:SparseEmbedder",
 }
+DUAL_ENCODER = "regraft.models.embedders.dual:DualEncoder"
 
 
 class Embedder(TextModel):
-    """Embeds texts as vectors. Get one from `regraft.load` or `regraft.train`."""
+    """Embeds texts, and any pictures or sounds that it takes. Get one from `regraft.load` or `regraft.train`."""
 
     kind = "embed"
     card = "An embedder", "sentence-similarity", 'model.embed(["a text"], role="query")'
     onnx_output: ClassVar[str | None] = "sentence_embedding"
     family = "dense"
+    adds_eos = True  # By default, with `last` pooling.
     settings_type = EmbedderSettings
     check_inputs: Sequence[Any] = (
         "A short text.",
@@ -61,12 +81,14 @@ class Embedder(TextModel):
     )
 
     settings: EmbedderSettings
+    logit_bias: float | None = None  # A model that was trained by a sigmoid loss adds this to its logits.
 
     def __new__(cls, source: Source | None = None, settings: Any = None, placement: Any = None) -> "Embedder":
         """Pick the subclass for the model's family. `copy.copy` calls this with no arguments."""
         if source is None or cls is not Embedder:
             return super().__new__(cls)
-        family: type[Embedder] = resolve_name(FAMILIES[embedder_family(source, settings)])
+        name = DUAL_ENCODER if is_dual_encoder(source) else FAMILIES[embedder_family(source, settings)]
+        family: type[Embedder] = resolve_name(name)
         return super().__new__(family)
 
     def __init__(self, source: Source, settings: EmbedderSettings, placement: Placement) -> None:
@@ -87,13 +109,13 @@ class Embedder(TextModel):
         side = chosen.get("truncation_side", "right" if source.manifest else tokenizer.truncation_side)
         if side != tokenizer.truncation_side:
             tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = side
-        self.pooling = choose_pooling(chosen.get("pooling"), engine)
+        self.pooling = self._choose_pooling(chosen.get("pooling"))
         max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
         self.settings = self._resolve_settings(
             settings,
             pooling=self.pooling,
             max_length=max_length,
-            add_eos=chosen.get("add_eos", self.pooling == "last"),
+            add_eos=chosen.get("add_eos", self.pooling == "last" and self.adds_eos),
             prompts=Prompts(**{"query": "", "document": ""} | chosen["prompts"]),
             truncation_side=side,
             similarity=similarity,
@@ -107,7 +129,7 @@ class Embedder(TextModel):
         self.search_similarity: str = "dot" if similarity == "cosine" else similarity
         if self.description.lowercase:
             make_lowercase(tokenizer)
-        self.encoder = TextEncoder(tokenizer, max_length, bool(self.settings.add_eos))
+        self.encoder = TextEncoder(tokenizer, max_length, bool(self.settings.add_eos), self.backbone.processor)
         self.stages = nn.Sequential(*self._open_stages(origin)).to(placement.device)
         for role in (None, "query", "document"):
             self.tokenize([], role)  # Refuses a prompt that leaves no room for text.
@@ -121,32 +143,31 @@ class Embedder(TextModel):
 
     def embed(
         self,
-        texts: str | Iterable[str],
+        texts: Any,
         role: str | None = None,
         *,
         dimensions: int | None = None,
         layers: int | None = None,
         normalize: bool | None = None,
     ) -> Any:
-        """A float32 array [texts, width], or [width] for a lone string.
+        """A float32 array [texts, width], or [width] for a lone string or picture.
 
+        A picture is a Pillow image, a `Path`, bytes, or `{"image": ...}` with any `"text"`. A string is never a path.
         A multi-vector model gives a list of arrays [tokens, width], and a sparse one a SciPy CSR array.
 
         `role` picks the prompt: `query`, `document`, or another that the checkpoint names. `dimensions` keeps the first
         so many numbers, and `layers` runs only the first so many layers. Vectors that are compared by cosine have unit
         length; `normalize=False` gives them as the checkpoint makes them.
         """
-        if isinstance(texts, str):
+        if isinstance(texts, str | Image.Image | Path | bytes | Media | Mixed):
             return self.embed([texts], role, dimensions=dimensions, layers=layers, normalize=normalize)[0]
         if normalize is not None and self.family != "dense":
             raise SettingsError(f"normalize has no effect with model.pooling={self.pooling}.")
         self.check_size(dimensions, layers)
-        texts = as_list(texts, "embed")
-        for number, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise DataError(f"Item {number} must be a string, not {text!r:.60}.")
+        contents = [self.read_input(text, f"Item {number}") for number, text in enumerate(as_list(texts, "embed"))]
+        self._warn_of_paths(contents)
         with self.truncation_warning():
-            batches = (self.tokenize(batch, role) for batch in chunks(texts, TEXTS_AT_ONCE))
+            batches = (self.tokenize(batch, role) for batch in chunks(contents, TEXTS_AT_ONCE))
             vectors = [self.embed_tokens(sequences, dimensions, layers, normalize) for sequences in batches]
         return self.concatenate(vectors, dimensions or self.width)
 
@@ -188,7 +209,7 @@ class Embedder(TextModel):
     def to_json(self, vectors: Any) -> list[Any]:
         return [vector.tolist() for vector in vectors]
 
-    def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
+    def tokenize(self, texts: Sequence[Content], role: str | None) -> list[Tokens]:
         description = self.description
         prompts: dict[Any, str] = dict(self.settings.prompts) | description.named_prompts
         prompts[None] = description.default_prompt
@@ -196,7 +217,7 @@ class Embedder(TextModel):
             raise SettingsError(f"role must be {' or '.join(repr(name) for name in prompts if name)}, not {role!r}.")
         longest = (self.engine.trunk.max_positions or math.inf) if self.family == "tokens" else self.max_length
         limit = int(min(description.lengths.get(str(role), self.max_length), longest))
-        return self.count_truncated(self.encoder.encode(texts, prompts[role], description.pool_prompt, limit))
+        return self.count_truncated(encode_contents(self.encoder, texts, prompts[role], description.pool_prompt, limit))
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], pooled after each of `layers`, or by default after the last layer."""
@@ -221,11 +242,11 @@ class Embedder(TextModel):
         if family_of(pooling) != "dense":
             raise SettingsError(f"A column's text becomes one short vector, so its pooling cannot be {pooling}.")
         other = copy.copy(self)
-        other.pooling = choose_pooling(pooling or self.pooling, self.engine)
+        other.pooling = self._choose_pooling(pooling or self.pooling)
         other.width = other._full_width()
         limit = self.backbone.max_length(max_length, self.max_length)
         other.settings = self.settings.model_copy(update={"pooling": other.pooling, "max_length": limit})
-        other.encoder = TextEncoder(self.backbone.tokenizer, limit, self.encoder.add_eos)
+        other.encoder = TextEncoder(self.backbone.tokenizer, limit, self.encoder.add_eos, self.backbone.processor)
         return other
 
     def check_size(self, dimensions: int | None = None, layers: int | None = None, prefix: str = "") -> None:
@@ -235,6 +256,9 @@ class Embedder(TextModel):
                 raise SettingsError(f"{prefix}{key} is for dense vectors, and not for model.pooling={self.pooling}.")
             if value is not None and not (isinstance(value, int) and 1 <= value <= limit):
                 raise SettingsError(f"{prefix}{key} must be from 1 to {limit} for this model, not {value!r}.")
+
+    def inputs_to_check(self) -> Sequence[Any]:
+        return [*self.check_inputs, *(check_row(kind) for kind in self.tuned_media if self._has_room_for(kind))]
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return np.stack([self.embed(inputs, "query"), self.embed(inputs, "document")], -1)
@@ -253,41 +277,67 @@ class Embedder(TextModel):
             for role, prompt in self.settings.prompts
             if split_prompt(prompt)[1]
         ]
+        if self.history.get("media") and (kinds := set(self.backbone.media_kinds) - set(self._sentence_kinds)):
+            warnings.append(f"sentence-transformers will take only texts for this model, and no {NOUNS[min(kinds)]}s.")
         return warnings + super().compatibility_warnings()
 
     def export_checks(self) -> list[Callable[[Path], None]]:
-        texts, trust = list(self.check_inputs), self.trusts_code
-        suffixes = {}  # sentence-transformers has only prefixes, so the rest of a prompt is appended to the text.
+        texts, cases = list(self.check_inputs), list[tuple[str, list[Any], Any]]()
         for role, prompt in self.settings.prompts:
-            suffix = split_prompt(prompt)[1]
-            if not (suffix and any(sequence.truncated for sequence in self.tokenize(texts, role))):
-                suffixes[role] = suffix
-        expected = {role: _flatten(self.embed(texts, role)) for role in suffixes}
-        class_name = MODEL_TYPES.get(self.family, "SentenceTransformer")
+            suffix = split_prompt(prompt)[1]  # sentence-transformers has only prefixes, so it is appended to the text.
+            if not self._cuts_otherwise(suffix) or not any(s.truncated for s in self.tokenize(texts, role)):
+                cases.append((role, [text + suffix for text in texts], self.embed(texts, role)))
+        if self._sentence_kinds and self._has_room_for("image"):
+            cases.append(("document", [self._picture_input()], self.embed([check_media("image")], "document")))
+        return [
+            sentence_transformers_check(MODEL_TYPES.get(self.family, "SentenceTransformer"), cases, self.trusts_code)
+        ]
 
-        @quiet_transformers()
-        def in_sentence_transformers(folder: Path) -> None:
-            try:
-                model = getattr(import_cleanly("sentence_transformers"), class_name)(
-                    str(folder), device="cpu", trust_remote_code=trust, model_kwargs={"dtype": torch.float32}
-                )
-                actual = {
-                    role: getattr(model, f"encode_{role}")([text + suffix for text in texts], batch_size=1)
-                    for role, suffix in suffixes.items()
-                }
-            except Exception as error:  # It may not be installed, and does not support every backbone.
-                log.warning("The vectors were not checked in sentence-transformers: %s", summarize(error))
+    def _has_room_for(self, kind: MediaKind) -> bool:
+        """Whether the checks' picture or sound fits `model.max_length`."""
+        with suppress(DataError):
+            return all(self.tokenize([check_media(kind)], role) for role in ("query", "document"))
+        return False
+
+    def _cuts_otherwise(self, suffix: str) -> bool:
+        """Whether sentence-transformers would keep other tokens of a long text, under a prompt that ends so."""
+        return bool(suffix)
+
+    def _picture_input(self) -> Any:
+        return picture_input(split_prompt(self.settings.prompts.document or "")[1])
+
+    @cached_property
+    def _sentence_inputs(self) -> dict[str, Any]:
+        """The keys by which sentence-transformers gives the model pictures. Empty if it cannot do that as we do."""
+        description = self.description
+        has_plain_texts = (
+            self.family != "splade" and description.pool_prompt and not description.reading.get("expansion")
+        )
+        written = written_picture(self.encoder) if has_plain_texts else None
+        return sentence_writing.language_model_inputs(written) if written else {}
+
+    @property
+    def _sentence_kinds(self) -> list[MediaKind]:
+        return ["image"] if self._sentence_inputs else []
+
+    def _warn_of_paths(self, contents: list[Content]) -> None:
+        kinds = self.backbone.media_kinds
+        for text in contents if kinds else ():
+            if isinstance(text, str) and kind_of_file(text) in kinds and os.path.isfile(text):  # noqa: PTH113
+                log.warning("%.200r is embedded as a text. To embed that file, give it as a Path.", text)
                 return
-            for role in actual:
-                require_close(_flatten(actual[role]), expected[role], "In sentence-transformers")
 
-        return [in_sentence_transformers]
+    def _choose_pooling(self, name: str | None) -> str:
+        return choose_pooling(name, self.engine)
 
     def _write_parts(self, folder: Path) -> dict[str, Any]:
         full_width = self._full_width()
         settings = self.settings.model_dump() | {"dimensions": self.width if self.width < full_width else 0}
         description = replace(self.description, settings=settings)
-        stages = sentence_writing.write(folder, description, list(self.stages), self.engine.width, full_width)  # type: ignore[arg-type]
+        layers: Any = list(self.stages)
+        stages = sentence_writing.write(
+            folder, description, layers, self.engine.width, full_width, self._sentence_inputs
+        )
         entry = asdict(replace(description, stages=stages))
         return {"embedder": {key: value for key, value in entry.items() if key != "settings"}}
 
@@ -329,13 +379,6 @@ def _backbone_only(description: Description, source: Source) -> Description:
     family_keys = ("pooling", "similarity", "dimensions")
     settings = {key: value for key, value in description.settings.items() if key not in family_keys}
     return replace(description, settings=settings, stages=[], pool_prompt=True)
-
-
-def _flatten(vectors: Any) -> Floats:
-    """All the numbers in any family's vectors, whether regraft or sentence-transformers made them."""
-    if isinstance(vectors, Tensor) or hasattr(vectors, "toarray"):
-        vectors = vectors.to_dense() if isinstance(vectors, Tensor) else vectors.toarray()
-    return np.concatenate([np.ravel(np.asarray(vector)) for vector in vectors])
 
 
 def _find_description(source: Source) -> tuple[Description, Source]:

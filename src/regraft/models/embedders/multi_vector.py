@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.errors import ModelError
+from regraft.core.media import Content
 from regraft.core.tokens import Tokens
 from regraft.data.store import chunks
 from regraft.engine.devices import to_device
@@ -32,7 +33,7 @@ class MultiVectorEmbedder(Embedder):
     onnx_output = None
     family = "tokens"
 
-    def tokenize(self, texts: Sequence[str], role: str | None) -> list[Tokens]:
+    def tokenize(self, texts: Sequence[Content], role: str | None) -> list[Tokens]:
         """Tokenize the texts. Each sequence's `reads` are the positions that get a vector."""
         rules, sequences = self.description.reading, []
         skipped_ids = self._skipped_ids if (role or "document") in rules["skipping_roles"] else ()

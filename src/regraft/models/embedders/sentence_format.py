@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
+import transformers
+
 from regraft.core.errors import ModelError, summarize
 from regraft.core.settings import flatten
+from regraft.engine.media.picture_tower import has_two_towers
 from regraft.inputs.chat_template import ChatTemplate
 from regraft.inputs.text import PLACEHOLDER
 from regraft.models.embedders import token_formats
@@ -69,6 +72,8 @@ def describe(source: Source) -> Description:
     if pooling := token_formats.token_pooling(source):
         return _describe_token_model(source, pooling)
     modules = source.json("modules.json")
+    if is_dual_encoder(source):
+        return _describe_dual_encoder(source, modules) if modules else Description()
     if not modules or is_cross_encoder(source):
         return _describe_angle(source)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
@@ -83,6 +88,28 @@ def describe(source: Source) -> Description:
     description = _describe_common(source, pooling, _model_config(source), _transformer_config(source))
     stages = [{"type": kind, "path": module["path"]} for kind, module in zip(kinds[2:], modules[2:], strict=True)]
     return replace(description, stages=stages, pool_prompt=config.get("include_prompt", True))
+
+
+def is_dual_encoder(source: Source) -> bool:
+    """Whether it has a tower for texts and one for pictures, as CLIP has."""
+    config = source.root.json("config.json") or {}
+    if "vision_config" not in config or config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return False
+    return has_two_towers(transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[config["model_type"]], None))
+
+
+def _describe_dual_encoder(source: Source, modules: list[dict[str, Any]]) -> Description:
+    """Its first module pools and projects, so there is no Pooling."""
+    classes = [module["type"] for module in modules]
+    first, *stages = ({"type": module["type"].rpartition(".")[2], "path": module["path"]} for module in modules)
+    is_supported = first["type"] in ("Transformer", "CLIPModel") and all(stage["type"] in STAGES for stage in stages)
+    if not is_supported or first["path"] or not all(name.startswith("sentence_transformers.") for name in classes):
+        raise ModelError(f"{source.name} is made of {', '.join(classes)}, which is not supported.")
+    transformer = _transformer_config(source)
+    methods = {modality["method"] for modality in transformer.pop("modality_config", {}).values()}
+    if others := methods - {"get_text_features", "get_image_features"}:
+        raise ModelError(f"{source.name} makes its vectors by {min(others)}, which is not supported.")
+    return replace(_describe_common(source, None, _model_config(source), transformer), stages=stages)
 
 
 def _describe_token_model(source: Source, pooling: str) -> Description:
@@ -125,7 +152,9 @@ def _describe_token_model(source: Source, pooling: str) -> Description:
     return replace(description, stages=[stage for stage in stages if stage["type"] in STAGES], reading=rules, form=form)
 
 
-def _describe_common(source: Source, pooling: str, config: dict[str, Any], transformer: dict[str, Any]) -> Description:
+def _describe_common(
+    source: Source, pooling: str | None, config: dict[str, Any], transformer: dict[str, Any]
+) -> Description:
     """The part of the description that every family writes in the same way."""
     if "message" in transformer.get("modality_config", {}):
         raise ModelError(f"{source.name} puts each text through a chat template, which embedders here do not.")

@@ -1,5 +1,6 @@
 """Writes the files by which sentence-transformers describes an embedder."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from regraft.models.embedders.sentence_format import POOLING_FLAGS, POOLING_MODE
 from regraft.models.embedders.stages import Dense, Normalize, Stage, projection
 from regraft.models.embedders.token_formats import MLM_MODULES, MODEL_TYPES, MODULES, PYLATE_MODULES, SPLADE_POOLING
 
+MODALITIES = ("text", "image")
+
 
 class Module(NamedTuple):
     kind: str
@@ -23,26 +26,60 @@ class Module(NamedTuple):
 
 
 def write(
-    folder: Path, description: Description, stages: Sequence[Stage], width: int, full_width: int
+    folder: Path, description: Description, stages: Sequence[Stage], width: int, full_width: int, inputs: dict[str, Any]
 ) -> list[dict[str, str]]:
-    """Write the files for a backbone of `width`, and stages that give `full_width`. Returns where `stages` went."""
+    """Write the files for a backbone of `width`, and stages that give `full_width`. Returns where `stages` went.
+
+    `inputs` are the Transformer module's keys for a model that takes pictures.
+    """
     settings = description.settings
     if settings["pooling"] in MODEL_TYPES:
-        return _write_token_model(folder, description, stages)
+        return _write_token_model(folder, description, stages, inputs)
     parts = settings["pooling"].replace("cls_", "cls+").split("+")
     before = [_averaging(settings["pooling"], width)] if "cls_" in settings["pooling"] else []
     after: list[Stage] = [projection(torch.eye(settings["dimensions"], full_width))] if settings["dimensions"] else []
     # For a cosine `embed` normalizes its vectors, so sentence-transformers must do so too.
     if settings["similarity"] == "cosine" and (after or not (stages and isinstance(stages[-1], Normalize))):
         after.append(Normalize({}))
-    pooling = Module("Pooling", _pooling_config(parts, width, description.pool_prompt), {})
-    modules = [pooling, *(_module(stage) for stage in (*before, *stages, *after))]
+    modules = [_module(stage) for stage in (*before, *stages, *after)]
+    if inputs.get("module_output_name") != "sentence_embedding":  # A dual encoder pools by itself.
+        modules.insert(0, Module("Pooling", _pooling_config(parts, width, description.pool_prompt), {}))
     written = _write_modules(folder, modules, "sentence_transformers.models.{}".format)
-    _write_configs(folder, description, {}, {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {})
-    return written[1 + len(before) :][: len(stages)]
+    _write_configs(
+        folder, description, inputs, {"truncate_dim": settings["dimensions"]} if settings["dimensions"] else {}
+    )
+    return written[len(modules) - len(after) - len(stages) :][: len(stages)]
 
 
-def _write_token_model(folder: Path, description: Description, stages: Sequence[Stage]) -> list[dict[str, str]]:
+def dual_encoder_inputs(padded_length: int | None) -> dict[str, Any]:
+    methods = {name: {"method": f"get_{name}_features", "method_output_name": "pooler_output"} for name in MODALITIES}
+    inputs: dict[str, Any] = {"modality_config": methods, "module_output_name": "sentence_embedding"}
+    if padded_length:
+        inputs["processing_kwargs"] = {"text": {"padding": "max_length", "max_length": padded_length}}
+    return inputs
+
+
+def language_model_inputs(written_picture: str) -> dict[str, Any]:
+    """It gives such a model a picture only in a chat, so this template writes one as `fill_template` would."""
+    template = (
+        "{% for message in messages %}"
+        "{% for part in message.content if part.type != 'text' %}"
+        "{{ " + json.dumps(written_picture) + " if part.type == 'image' else raise_exception('Not a picture.') }}"
+        "{% endfor %}"
+        "{% for part in message.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+        "{% endfor %}"
+    )
+    states = {"method": "forward", "method_output_name": "last_hidden_state"}
+    return {
+        "modality_config": dict.fromkeys(MODALITIES, states) | {"message": states | {"format": "structured"}},
+        "module_output_name": "token_embeddings",
+        "processing_kwargs": {"chat_template": {"chat_template": template}},
+    }
+
+
+def _write_token_model(
+    folder: Path, description: Description, stages: Sequence[Stage], inputs: dict[str, Any]
+) -> list[dict[str, str]]:
     pooling, rules = description.settings["pooling"], description.reading
     if pooling == "tokens" and description.form == "pylate" and description.settings["similarity"] == "maxsim":
         return _write_for_pylate(folder, description, stages)
@@ -55,7 +92,7 @@ def _write_token_model(folder: Path, description: Description, stages: Sequence[
         names = dict.fromkeys(("module_input_name", "module_output_name"), "token_embeddings")
         mask = {"skiplist_words": rules["skipped"], "skiplist_tasks": rules["skipping_roles"]}
         modules = [*(_module(stage, **names) for stage in stages), Module("MultiVectorMask", mask, {})]
-        transformer = {"query_expansion": rules["expansion"]}
+        transformer = {"query_expansion": rules["expansion"]} | inputs
     written = _write_modules(folder, modules, (MLM_MODULES if is_mlm else MODULES).__getitem__)
     _write_configs(folder, description, transformer, {"model_type": MODEL_TYPES[pooling]})
     return written[: len(stages)]

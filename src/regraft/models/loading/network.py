@@ -15,6 +15,7 @@ from regraft.core.errors import ModelError, summarize
 from regraft.core.progress import is_verbose, log
 from regraft.engine.encoder_decoder import EncoderDecoder
 from regraft.engine.media.encoders import SOURCE_KINDS, MediaEncoderDecoder, encoder_weights, reads_media
+from regraft.engine.media.picture_tower import has_two_towers, picture_weights
 from regraft.engine.passes import text_part
 from regraft.engine.patching import replace_layer
 from regraft.models.loading.published import ACTIVATION_SCALES, HUB_KERNEL_METHODS, quantization_config
@@ -156,6 +157,9 @@ def load_network(
     for name, module in list(network.named_modules()):
         if type(module) is NewGELUActivation:  # GPT-2's formula, in one pass over memory and not eight.
             replace_layer(network, torch.nn.GELU("tanh"), name)
+    if is_dual(network):  # CLIP's class does not say where its embeddings are.
+        network.get_input_embeddings = network.text_model.get_input_embeddings
+        network.set_input_embeddings = network.text_model.set_input_embeddings
     unexpected = set(report["unexpected_keys"])
     if quantization.get("dequantize"):
         unexpected = {name for name in unexpected if not name.endswith(ACTIVATION_SCALES)}
@@ -182,10 +186,17 @@ def refuse_missing(source: Source, missing: set[str]) -> None:
         raise ModelError(f"{source.name} lacks the weights {names}. They would be random, so it is not loaded.")
 
 
+def is_dual(network: Any) -> bool:
+    """Whether it is a dual encoder, such as CLIP."""
+    return has_two_towers(network) and hasattr(network, "text_model")
+
+
 def trunk_of(network: Any) -> Any:
     """The network without its head, which is what the engine runs. Of BART's classifier, its encoder."""
     if network.config.is_encoder_decoder and network.can_generate():
         return MediaEncoderDecoder(network) if reads_media(network) else EncoderDecoder(network)
+    if is_dual(network):
+        return network.text_model
     base = network.base_model
     if base is network and network.can_generate():  # Llama 4's classes do not name their trunk.
         return getattr(getattr(network, "language_model", network), "model", network)
@@ -196,6 +207,8 @@ def tower_weights(network: Any) -> set[torch.nn.Parameter]:
     """The parameters of the vision and audio towers, which text never reaches."""
     if reads_media(network):
         return {*encoder_weights(network)}
+    if is_dual(network):
+        return {*picture_weights(network)}
     trunk = trunk_of(network)
     if text_part(trunk) is not trunk:
         return {*trunk.parameters()} - {*text_part(trunk).parameters()}

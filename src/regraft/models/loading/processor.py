@@ -13,6 +13,7 @@ from transformers.models.auto.processing_auto import processor_class_from_name
 
 from regraft.core.errors import ModelError, SettingsError, summarize
 from regraft.core.files import read_json, update_json
+from regraft.core.media import MediaKind
 from regraft.engine.media.encoders import SOURCE_KINDS
 from regraft.inputs.media import MediaProcessor
 from regraft.inputs.transcription.processor import SourceProcessor
@@ -27,6 +28,14 @@ MEDIA_PARTS = ("image_processor", "feature_extractor", "audio_processor")
 PIXEL_LIMITS = ("min_pixels", "max_pixels")  # Qwen-VL's older names for the two sides of `size`, which they override.
 # A model that joins any encoder to any decoder has no processor of its own. These hold any part, with any tokenizer.
 GENERIC_PROCESSORS = {"vision-encoder-decoder": "TrOCRProcessor", "speech-encoder-decoder": "Speech2TextProcessor"}
+
+
+def takes_media(source: Source, kind: MediaKind) -> bool:
+    """Whether the checkpoint has a tower for this kind, from its config alone."""
+    config = source.root.json("config.json") or {}
+    config = config.get("thinker_config") or config
+    keys = ("vision_config", "image_token_id") if kind == "image" else ("audio_config", "audio_token_id")
+    return any(config.get(key) is not None for key in keys)
 
 
 def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from regraft.models.saving import digests
 from regraft.models.saving.copies import KEPT, base_locations, home_of, is_copy, make_copy
 from regraft.models.saving.folders import FORMAT, MANIFEST, damaged_weights
 
-PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX, CLIP_FOLDER = "base_model.model.", "0_CLIPModel"
 WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json"]
 WEIGHT_FILES += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
@@ -57,13 +57,27 @@ class Source:
         else:
             source = cls(name, revision)
             config = next(filter(None, map(source.file, ("config.json", "adapter_config.json", MANIFEST))), None)
+            config = config or (source.file("modules.json") if not source.not_cached else None)
             if config is None:
                 where = "in the hub's cache, and HF_HUB_OFFLINE is set" if source.not_cached else "that the hub gives"
                 raise ModelError(f"{name} is neither a folder nor a model {where}.")
             source = cls(name, config.parent.name)
         if not (source.file("config.json") or source.adapter or source.manifest.get("kind") == "tabular"):
+            if nested := source._only_module():
+                return nested
             raise ModelError(f"{name} is not a model: it has neither config.json nor adapter_config.json.")
         return source
+
+    def _only_module(self) -> "Source | None":
+        """The model in `0_CLIPModel`, where sentence-transformers used to put a CLIP."""
+        modules = self.json("modules.json") or []
+        if [module.get("path") for module in modules] != [CLIP_FOLDER]:
+            return None
+        for name in (hub.list_files(self.name, self.revision) if self.revision else None) or ():
+            if name.startswith(f"{CLIP_FOLDER}/") and name.endswith((".json", ".txt")):
+                self.file(name)
+        weights = next(filter(None, (self.file(f"{CLIP_FOLDER}/{name}") for name in WEIGHT_FILES)), None)
+        return Source.find(str(weights.parent)) if weights else None
 
     def file(self, path: str) -> Path | None:
         if Path(self.name).is_absolute():

@@ -33,7 +33,8 @@ def check_row(kind: MediaKind) -> dict[str, str]:
 
 def kinds_in(inputs: Sequence[Any]) -> set[MediaKind]:
     """The kinds of media among a model's check inputs."""
-    return {kind for row in inputs if isinstance(row, Mapping) for kind in KINDS if kind in row}
+    rows = (row[-1] if isinstance(row, list) and row else row for row in inputs)  # A reranker's are pairs.
+    return {kind for row in rows if isinstance(row, Mapping) for kind in KINDS if kind in row}
 
 
 def media_among(inputs: Sequence[Any]) -> list[Media]:

@@ -15,7 +15,7 @@ from regraft.core.media import NOUNS, MediaKind
 from regraft.inputs.chat_template import DUMMY_QUESTION
 from regraft.inputs.media import MediaProcessor
 from regraft.inputs.tokenizer import plain_ids
-from regraft.models.loading.network import quiet_transformers, trunk_class
+from regraft.models.loading.network import is_dual, quiet_transformers, trunk_class
 from regraft.models.loading.processor import load_processor
 from regraft.models.loading.source import Source
 from regraft.models.model import TOLERANCES
@@ -44,8 +44,9 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
         if model.engine.is_prefix_lm and model.engine.causal:  # transformers takes a text with no types for a prefix.
             batches = [batch | {"token_type_ids": torch.ones_like(batch["input_ids"])} for batch in batches]
         if processor := model.backbone.processor:
-            batches += [processor.model_inputs(check_media(kind)) for kind in model.tuned_media]
-        expected_outputs = [network(**batch)[0].numpy() for batch in batches]
+            for media in map(check_media, model.tuned_media):
+                batches.append(processor.pixel_inputs([media]) if is_dual(network) else processor.model_inputs(media))
+        expected_outputs = [_output(network, batch) for batch in batches]
     expected_ids = _sample_ids(tokenizer, model.backbone.template_options)
 
     @quiet_transformers()
@@ -54,7 +55,7 @@ def transformers_check(model: TextModel) -> Callable[[Path], None]:
             plain = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust, use_kernels=False)
             ids = _sample_ids(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust), {})
             with torch.no_grad():
-                outputs = [plain(**batch)[0].numpy() for batch in batches]
+                outputs = [_output(plain, batch) for batch in batches]
         except Exception as error:  # The model's own code may raise anything.
             raise ModelError(f"transformers cannot run what was exported: {summarize(error)}") from error
         if ids != expected_ids:
@@ -90,6 +91,13 @@ def _prepared(processor: MediaProcessor, kind: MediaKind) -> list[Any]:
         inputs = processor.model_inputs(media := check_media(kind)).values()
         return [processor.expansion(media).ids, *(x for x in inputs if torch.is_tensor(x) and x.is_floating_point())]
     return []
+
+
+def _output(network: Any, batch: dict[str, Any]) -> Any:
+    if not is_dual(network):
+        return network(**batch)[0].numpy()
+    tower = network.get_text_features if "input_ids" in batch else network.get_image_features
+    return tower(**batch).pooler_output.numpy()
 
 
 def _sample_ids(tokenizer: Any, options: dict[str, Any]) -> list[Any]:

@@ -2,38 +2,56 @@
 
 import base64
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from scipy.special import expit
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import Content, MediaKind, split_content
+from regraft.data.cells import ensure_list
+from regraft.data.media.contents import as_object, join_content, read_input
 from regraft.models.embedders.embedder import Embedder
-from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, Scores, as_list, usage, with_token_counts
+from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, Scores, usage, with_token_counts
 
 
-def _as_text(document: Any) -> Any:
-    """A document may be a string, `{text}`, or a list of `{text}`."""
-    if isinstance(document, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in document):
-        return "".join(part["text"] for part in document)
-    return document["text"] if isinstance(document, dict) and "text" in document else document
+def _as_parts(document: Any) -> Any:
+    """A document may be a string, `{text, image}`, a list of content parts, or `{content}` with such a list."""
+    if isinstance(document, dict) and document.keys() == {"content"}:
+        document = document["content"]
+    if isinstance(document, list) and not all(isinstance(part, dict) for part in document):
+        return None  # Token ids, which are refused as not being a string.
+    return [document] if isinstance(document, dict) else document
+
+
+Input = Annotated[str | list[dict[str, Any]], BeforeValidator(_as_parts)]  # `read_media` makes it a `Content`.
+
+
+def _read(value: Input, title: str, kinds: Collection[MediaKind]) -> Content:
+    """It gives no folder, so no file is read."""
+    parts = [split_content(read_input(part, title, kinds.__contains__, None)) for part in ensure_list(value)]
+    return join_content([item for media, _ in parts for item in media], "".join(text for _, text in parts))
+
+
+def _as_inputs(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
 
 
 class EmbeddingsBody(Body):
-    routes, inputs_field = ("/v1/embeddings",), "input"
+    routes, inputs_field, may_hold_media = ("/v1/embeddings",), "input", True
 
-    input: Annotated[list[str], BeforeValidator(as_list)] = Field(min_length=1)
+    input: Annotated[list[Input], BeforeValidator(_as_inputs)] = Field(min_length=1)
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = None
     role: Literal["query", "document"] | None = Field(None, validation_alias=AliasChoices("role", "input_type"))
 
 
 class RerankBody(Body):
-    routes, inputs_field = ("/v1/rerank", "/v2/rerank"), "documents"
+    routes, inputs_field, may_hold_media = ("/v1/rerank", "/v2/rerank"), "documents", True
 
-    query: str
-    documents: list[Annotated[str, BeforeValidator(_as_text)]] = Field(min_length=1)
+    query: Input
+    documents: list[Input] = Field(min_length=1)
     top_n: PositiveInt | None = None
     return_documents: bool = False
 
@@ -41,6 +59,9 @@ class RerankBody(Body):
 class Embeddings(BatchedRoutes):
     bodies = (EmbeddingsBody,)
     model: Embedder
+
+    def read_media(self, body: Any) -> None:
+        body.input = [_read(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.input)]
 
     def read(self, body: EmbeddingsBody) -> tuple[Hashable, list[Any]]:
         self.model.check_size(body.dimensions)
@@ -67,15 +88,20 @@ class Embeddings(BatchedRoutes):
 class Reranking(Scores):
     bodies = (RerankBody,)
 
-    def read(self, body: RerankBody) -> tuple[Hashable, list[Any]]:
-        if len(body.query) * len(body.documents) > 8 * self.max_body_bytes(RerankBody):
+    def read_media(self, body: Any) -> None:
+        body.query = _read(body.query, "The query", self.media_kinds)
+        body.documents = [_read(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.documents)]
+
+    def read(self, body: Any) -> tuple[Hashable, list[Any]]:
+        _, query_text = split_content(body.query)
+        if len(query_text) * len(body.documents) > 8 * self.max_body_bytes(RerankBody):
             raise SettingsError("query is too long to be read once for each of so many documents.")
         return None, [(body.query, document) for document in body.documents]
 
-    def response(self, body: RerankBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
+    def response(self, body: Any, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
         ranked = []
         for index, output in sorted(enumerate(outputs), key=lambda pair: -pair[1].value)[: body.top_n]:
             ranked.append({"index": index, "relevance_score": float(expit(output.value)), "score": output.value})
             if body.return_documents:
-                ranked[-1]["document"] = {"text": body.documents[index]}
+                ranked[-1]["document"] = as_object(body.documents[index])
         return {"id": uuid.uuid4().hex, "model": self.name, "results": ranked, "usage": usage(outputs)}

@@ -50,12 +50,16 @@ def evaluate_retriever(
 
 
 def evaluator_with_bm25(data: Examples | Collection) -> Evaluator:
-    """A run's evaluator, with BM25 as a baseline. No vectors are cached, since the weights keep changing."""
+    """A run's evaluator, with BM25 as a baseline for texts. No vectors are cached, since the weights keep changing."""
     bm25_metrics = cache(lambda: evaluate_retriever(Bm25Retriever, data).metrics)
+    if isinstance(data, Collection):
+        has_media = data.corpus.media_kinds or not all(isinstance(query.text, str) for query in data.queries)
+    else:
+        has_media = data.rows.media_kinds
 
     def evaluate(model: Embedder) -> Evaluation:
         evaluation = evaluate_retriever(partial(EmbeddingRetriever, model, cached=False), data)
-        return replace(evaluation, baselines={"BM25": bm25_metrics()})
+        return evaluation if has_media else replace(evaluation, baselines={"BM25": bm25_metrics()})
 
     return evaluate
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy, logsigmoid, normalize
 
 from regraft.models.embedders.similarity import all_pairs, paired
 from regraft.retrieval.candidate_losses import DISTILLATION_LOSSES, pad_by_query
@@ -35,6 +35,13 @@ def infonce(
     targets = torch.arange(len(queries), device=logits.device)
     loss = cross_entropy(logits, targets)
     return (loss + cross_entropy(logits[:, : len(queries)].T, targets)) / 2 if symmetric else loss
+
+
+def sigmoid(queries: Tensor, candidates: Tensor, excluded: Tensor, scale: float, bias: float) -> Tensor:
+    """SigLIP's loss (Zhai et al., 2023): each query and candidate are a pair or not. Shapes are as in `infonce`."""
+    logits = scale * all_pairs(queries, candidates, "cosine") + bias
+    signs = 2 * torch.eye(*logits.shape, device=logits.device) - 1
+    return -logsigmoid(signs * logits).masked_fill(excluded, 0).sum() / len(queries)
 
 
 def gist(queries: Tensor, candidates: Tensor, excluded: Tensor, scale: float, similarity: str) -> Tensor:
@@ -123,7 +130,12 @@ def teacher_loss(settings: EmbedLoss, queries: Tensor, documents: Tensor, scores
 
 
 def query_loss(
-    settings: EmbedLoss, owners: Tensor, known: Tensor, similarity: str = "cosine", guide_scores: Tensor | None = None
+    settings: EmbedLoss,
+    owners: Tensor,
+    known: Tensor,
+    similarity: str = "cosine",
+    guide_scores: Tensor | None = None,
+    bias: float = 0.0,
 ) -> Loss:
     """The loss for vectors that are the queries, then their positives, then the negatives.
 
@@ -140,6 +152,8 @@ def query_loss(
         queries, candidates = vectors[:count], vectors[count:]
         if settings.name == "infonce":
             return infonce(queries, candidates, excluded, scale, bool(settings.symmetric), similarity)
+        if settings.name == "sigmoid":
+            return sigmoid(queries, candidates, excluded, scale, bias)
         if guide_scores is not None:
             return gist(queries, candidates, false_negatives(guide_scores, excluded, margin), scale, similarity)
         first, second = queries.index_select(0, owners[valid]), candidates.index_select(0, valid)

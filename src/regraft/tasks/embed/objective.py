@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import Content
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, PositiveIndex, QueryRow
 from regraft.data.store import indices_by_key
 from regraft.engine.devices import to_device
+from regraft.models.embedders.dual import DualEncoder
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.similarity import paired
 from regraft.retrieval.teachers import Teacher
@@ -27,12 +29,14 @@ PAIR_ARGUMENTS = ("first", "second", "labels"), ()
 QUERY_ARGUMENTS = ("queries", "positives", "negatives"), ("owners", "known")
 FLOPS_WARMUP = 1 / 3
 EXAMPLES_TO_FIT, RIDGE = 512, 1e-2  # They set up the projection of `VectorDistillation`.
-Texts = list[tuple[str, str]]  # Each text with its role.
+Texts = list[tuple[Content, str]]  # Each text with its role.
 
 
 class TextBatch(NamedTuple):
-    queries: list[str]  # For scored pairs, all first texts and then all second ones.
-    documents: list[str]  # Each query's positive, then the negatives. With the rows' scores, each distinct text once.
+    queries: list[Content]  # For scored pairs, all first texts and then all second ones.
+    documents: list[
+        Content
+    ]  # Each query's positive, then the negatives. With the rows' scores, each distinct text once.
     owners: list[int]  # For each candidate, the index of the query whose row it came from.
     scores: list[float]  # Each pair's label, or the teacher's score of each candidate.
     document_indices: list[int] | None = None  # For each candidate. None where the candidates are the documents.
@@ -91,8 +95,13 @@ class EmbedObjective(Objective):
     def preview(self, example: Any) -> list[PreviewItem]:
         batch = self._collate([example[:1] if self.loss.uses_row_scores else example])
         tokenizer = self.model.backbone.tokenizer
-        texts = ((role, self.model.tokenize([text], role)[0], tokenizer) for text, role in batch.texts)
-        return [*texts, *(("score", score, None) for score in batch.scores)]
+
+        def show(content: Content, role: str) -> PreviewItem:
+            [sequence] = self.model.tokenize([content], role)
+            has_no_tokens = isinstance(self.model, DualEncoder) and not isinstance(content, str)
+            return (f"{role}, a picture", str(content), None) if has_no_tokens else (role, sequence, tokenizer)
+
+        return [*(show(*text) for text in batch.texts), *(("score", score, None) for score in batch.scores)]
 
     def note_progress(self, done: int, steps: int, epoch: float) -> None:
         self._flops_ramp = min(done / max(int(FLOPS_WARMUP * steps), 1), 1) ** 2
@@ -150,7 +159,9 @@ class EmbedObjective(Objective):
             return teacher_loss(self.loss, owners, documents + len(batch.queries), scores, similarity)
         if self.shape is QUERY_ROWS:
             known = to_device(self.positives.known(batch.queries, batch.documents), device)
-            return query_loss(self.loss, owners, known, similarity, self._guide_scores(batch))
+            return query_loss(
+                self.loss, owners, known, similarity, self._guide_scores(batch), self.model.logit_bias or 0
+            )
         # The labels are the scores' ranks, since two close scores could be equal in fp32.
         ranks = {score: rank for rank, score in enumerate(sorted({*batch.scores, self.top_score}))}
         labels = to_device([ranks[score] for score in batch.scores], device)
@@ -188,7 +199,7 @@ def _unit_vectors(model: Embedder | Teacher, texts: Texts) -> Tensor:
 
 
 def _collate_with_scores(rows: list[QueryRow], max_negatives: int | None) -> TextBatch:
-    index_of: dict[str, int] = {}
+    index_of: dict[Content, int] = {}
     candidates = [
         (owner, score, index_of.setdefault(text, len(index_of)))
         for owner, row in enumerate(rows)

@@ -5,8 +5,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import KINDS, no_media_error
 from regraft.core.progress import log
 from regraft.core.settings import comma_separated
+from regraft.data.cells import normal_name
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, has_teacher_scores
 from regraft.models.by_name import locate
@@ -20,15 +22,20 @@ COMMON_KEYS = {"name", "scale", "teacher", "guide", "dimensions", "layers", *FLO
 
 
 class EmbedLoss(LossSettings):
-    name: Literal["infonce", "cosent", "angle", "triplet", "gist", "distill", "margin_mse"] | None = Field(
+    name: Literal["infonce", "sigmoid", "cosent", "angle", "triplet", "gist", "distill", "margin_mse"] | None = Field(
         None,
         description="Default: `distill` with a teacher or its scores, `gist` with a guide, `cosent` for scored pairs, "
-        "else `infonce`.",
+        "`sigmoid` for SigLIP on pictures with texts, else `infonce`.",
     )
     scale: PositiveFloat = Field(
-        20.0, description="Multiplies a similarity: 20 is a temperature of 0.05. Without a cosine, the default is 1."
+        20.0,
+        description="Multiplies a similarity: 20 is a temperature of 0.05. Without a cosine, the default is 1. "
+        "For CLIP and its kin on pictures with texts, it is the checkpoint's.",
     )
-    symmetric: bool | None = Field(None, description="`infonce`: each positive must also find its query.")
+    symmetric: bool | None = Field(
+        None,
+        description="`infonce`: each positive must also find its query. Default: only for CLIP on pictures with texts.",
+    )
     in_batch: bool | None = Field(None, description="`infonce`: false sets a query against its own row only.")
     negatives: NonNegativeInt | None = Field(None, description="The most used from a row. Default: all.")
     cosine_weight: NonNegativeFloat | None = Field(None, description="`angle`. Default: 1 on scored pairs, else 0.")
@@ -70,6 +77,9 @@ class EmbedLoss(LossSettings):
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if data.shape is TEXTS and not self.teacher:
+            for kind in KINDS:
+                if {kind, f"{kind}s"} & set(map(normal_name, data.column_usage.unused)) - {*recipe.data.unused}:
+                    raise no_media_error(recipe.model.name, kind)
             raise DataError(
                 "data.train has no column for a positive or a score, and texts alone can only be distilled. "
                 "Name the column with data.columns.positive=COLUMN, or give a loss.teacher."
@@ -125,7 +135,7 @@ class EmbedLoss(LossSettings):
             if defaults["target"] == "scores":
                 defaults["teacher_scale"] = None
         data = "scored pairs" if scored else "rows with negatives" if has_negatives else "rows without negatives"
-        unfit = ("infonce", "gist", "triplet") if scored else ("cosent", "triplet")
+        unfit = ("infonce", "sigmoid", "gist", "triplet") if scored else ("cosent", "triplet")
         if name in unfit and (scored or not has_negatives):
             raise SettingsError(f"loss.name={name} cannot learn from {data}. Leave it unset, or use `angle`.")
         explicit = self.model_dump(exclude=COMMON_KEYS, exclude_none=True)
@@ -154,6 +164,20 @@ class EmbedLoss(LossSettings):
             log.warning("loss.name=%s trains only the vectors' directions. Try model.similarity=cosine.", self.name)
             return self
         return self.with_defaults({"scale": 1.0})
+
+    def for_two_towers(self, asked: "EmbedLoss", scale: float, has_bias: bool) -> Self:
+        """These settings, with a dual encoder's own loss and temperature. `asked` are the user's."""
+        changes: dict[str, Any] = {}
+        if self.name == "infonce" and asked.symmetric is None and asked.in_batch is not False:
+            is_open = asked.name is None and asked.in_batch is None
+            changes = (
+                {"name": "sigmoid", "symmetric": None, "in_batch": None}
+                if has_bias and is_open
+                else {"symmetric": True}
+            )
+        if not asked.is_given("scale") and (self.name in ("infonce", "sigmoid") or self.target == "scores"):
+            changes["scale"] = scale
+        return self.updated(changes)
 
     def for_family(self, family: str) -> Self:
         """These settings, with the FLOPS penalties if the model is sparse."""

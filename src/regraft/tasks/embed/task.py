@@ -1,17 +1,21 @@
 """`task=embed`: texts that belong together get vectors that lie together."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from regraft.core.errors import DataError
+from regraft.core.errors import DataError, SettingsError
 from regraft.core.settings import with_groups
+from regraft.data.sets import named_sets
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS
 from regraft.evaluation.result import Evaluator
+from regraft.models.embedders.dual import DualEncoder
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
+from regraft.retrieval.pipeline import reader_for_recipe
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import evaluate_scored_pairs, evaluator_with_bm25, is_scored
 from regraft.tasks.embed.objective import PAIR_ARGUMENTS, QUERY_ARGUMENTS, EmbedObjective
@@ -24,6 +28,7 @@ EVAL_SHAPES = SCORED_PAIRS, QUERY_ROWS
 # A neighborhood is one example, and has enough queries for a step.
 NEIGHBORHOOD_DEFAULTS = {"train.batch_size": 1, "model.dropout": 0.0}
 NEIGHBORHOOD_TEMPERATURE = 2  # At 1, a synthetic query's source document would take nearly all the probability.
+DUAL_ENCODER_RATE = 1e-5  # Its temperature is five times as sharp as a text embedder's.
 
 
 class EmbedTask(Task):
@@ -34,6 +39,14 @@ class EmbedTask(Task):
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
         return read_shapes(source, (*EVAL_SHAPES, TEXTS) if split == "train" else EVAL_SHAPES, settings, split)
+
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        return reader_for_recipe(cls.read, recipe)
+
+    @classmethod
+    def default_learning_rate(cls, model: Any, adapted: bool) -> float:
+        return DUAL_ENCODER_RATE if isinstance(model, DualEncoder) and not adapted else cls.learning_rates[adapted]
 
     @classmethod
     def main_metric(cls, data: Examples | Collection) -> str:
@@ -52,6 +65,11 @@ class EmbedTask(Task):
         model = cast(Embedder, opened.model)
         for name, dataset in data.train.items():
             loss = cast(EmbedLoss, dataset.loss).for_similarity(model.trained_similarity).for_family(model.family)
+            if loss.name == "sigmoid" and (model.logit_bias is None or model.trained_similarity != "cosine"):
+                raise SettingsError("loss.name=sigmoid is for a model that was trained by it, as SigLIP was.")
+            if isinstance(model, DualEncoder) and model.trained_similarity == "cosine" and _spans_towers(dataset, loss):
+                asked = recipe.loss.overlaid(named_sets(recipe.data.train, "train")[name].loss)
+                loss = loss.for_two_towers(asked, model.logit_scale, model.logit_bias is not None)
             has_scale = dataset.loss.is_given("teacher_scale") or dataset.loss.is_given("scale")
             if _has_neighborhoods(dataset) and not has_scale:
                 scale = 1 / NEIGHBORHOOD_TEMPERATURE
@@ -64,6 +82,8 @@ class EmbedTask(Task):
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
         function = self.user_loss(loss, *(PAIR_ARGUMENTS if is_scored(data) else QUERY_ARGUMENTS))
+        if data.rows.media_kinds:
+            self.card["media"] = True
         teacher = open_teacher(self, loss.guide, "loss.guide") if loss.guide else open_teacher(self, loss.teacher)
         objective = EmbedObjective(self.model, data, loss, teacher, function)
         return Stream(objective.examples, objective)
@@ -76,3 +96,11 @@ class EmbedTask(Task):
 
 def _has_neighborhoods(dataset: TrainingSet) -> bool:
     return cast(EmbedLoss, dataset.loss).uses_row_scores and dataset.data[0].neighborhood is not None
+
+
+def _spans_towers(dataset: TrainingSet, loss: EmbedLoss) -> bool:
+    """Whether it compares texts with pictures, which is what a dual encoder's temperature and bias are for."""
+    if dataset.data.shape is not QUERY_ROWS or loss.function:
+        return False
+    pairs = ((row.query, positive) for row in dataset.data for positive in row.positives)
+    return loss.name == "sigmoid" or any(isinstance(query, str) != isinstance(other, str) for query, other in pairs)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from regraft.core.errors import DataError
+from regraft.core.media import Content
 from regraft.core.progress import log
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS
@@ -19,12 +20,12 @@ from regraft.retrieval.search import Retriever
 class Slate(NamedTuple):
     """A query with its candidates, and the relevance of each."""
 
-    query: str
-    documents: list[str]
+    query: Content
+    documents: list[Content]
     gains: list[float]
 
     @property
-    def pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> list[tuple[Content, Content]]:
         return [(self.query, document) for document in self.documents]
 
 
