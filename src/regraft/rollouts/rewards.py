@@ -117,8 +117,7 @@ class Rewards:
     def check_media(self, kinds: Collection[MediaKind]) -> None:
         """Refuse a reward model that would have to judge answers without the pictures or sounds of their prompts."""
         for name, model in self.models.items():
-            taken = model.encoder.processor.placeholder_ids if model.encoder.processor else {}
-            if missing := [NOUNS[kind] for kind in sorted(kinds) if kind not in taken]:
+            if missing := [NOUNS[kind] for kind in sorted(kinds) if kind not in model.backbone.media_kinds]:
                 raise SettingsError(
                     f"The reward model {name} takes no {missing[0]}s, and the prompts have some. "
                     "Give one that does, or call it on the text alone from a reward function."
