@@ -19,6 +19,7 @@ import regraft
 from regraft.training.order import Mixture
 
 import tiny
+import tiny_media
 import tiny_speech
 from servers import serving
 
@@ -87,7 +88,14 @@ def run_block(language, text, cli):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
-def test_a_page_runs(page, workplace, cli, transcriber):
+def test_a_page_runs(page, workplace, cli, transcriber, multimodal):
+    if page.stem == "pictures":
+        shutil.copytree(multimodal("idefics3"), "HuggingFaceTB/SmolVLM-256M-Instruct")
+        rows = tiny_media.receipts()
+        shutil.copytree("receipts", "sroie_receipts/images")
+        shutil.copy("receipts/0.png", "sroie_receipts/images/497.jpg")
+        for split in ("train", "test"):
+            tiny.write_jsonl(Path(f"sroie_receipts/{split}.jsonl"), [r | {"images": "images/0.png"} for r in rows])
     if page.stem == "speech":
         shutil.copytree(transcriber(), "openai/whisper-tiny")
         Path("fsdd/audio").mkdir(parents=True)

@@ -11,6 +11,7 @@ from regraft.core.settings import flatten, read_recipe
 from regraft.core.user_code import load
 
 import tiny
+import tiny_media
 import tiny_speech
 from runs import train
 
@@ -32,7 +33,7 @@ DATA = {
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_an_example_recipe_trains(backbone, transcriber, path):
+def test_an_example_recipe_trains(backbone, transcriber, multimodal, path):
     roomy = {"max_position_embeddings": 1024}
     stand_ins = {
         "sentence-transformers": backbone("bert", **roomy),
@@ -48,6 +49,8 @@ def test_an_example_recipe_trains(backbone, transcriber, path):
     recipe = {"model.name": "sentence-transformers"} | flatten(read_recipe(path))
     keys = ("model.name", "loss.teacher", "data.train", "data.eval")
     named = [key for key, value in recipe.items() if key.startswith(keys) and isinstance(value, str)]
+    if path.stem == "receipts":
+        stand_ins |= {"HuggingFaceTB": multimodal("idefics3"), "sroie_receipts": tiny_media.receipts()}
     settings = {key: stand_ins[recipe[key].partition("/")[0]] for key in named}
     if "rewards" in recipe:
         [reward] = recipe["rewards"]
@@ -71,6 +74,13 @@ def test_the_gsm8k_checker_reads_the_final_number():
     texts = ["3 x 400 = 1,200.", "#### 1200.0 as 7 said", "1200 or 12", "none"]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     assert check(completions=completions, answer=["So #### 1200"] * 4) == [1, 1, 0, 0]
+
+
+def test_the_receipt_checker_reads_its_own_field():
+    check, chat = load(f"{ROOT}/examples/receipts.py:total"), tiny_media.receipts()[0]["messages"]
+    texts = ['{"total": "1.50"}', '{"total": 1.50, "a": 1}', "It is 1.50.", '{"cash": "1.50", "total": "11.50"}', ""]
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    assert check(completions=completions, messages=[chat] * 5) == [1, 1, 1, 0, 0]
 
 
 def test_the_calculator_does_arithmetic_and_runs_nothing():

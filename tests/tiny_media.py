@@ -185,3 +185,10 @@ def processor_inputs(processor, chat, add_generation_prompt=False):
     sounds = [soundfile.read(part["audio"], dtype="float32")[0] for part in parts if "audio" in part]
     media = {"images": [images]} if images else {"audio": sounds, "sampling_rate": SAMPLE_RATE} if sounds else {}
     return processor(text=[text], **media, return_tensors="pt")
+
+
+def receipts():
+    """Rows as those of the example recipe."""
+    replies = [json.dumps({"date": f"0{day}/01/2025", "total": f"{day}.50"}) for day in (1, 2)]
+    chats = [tiny.chat("read it", [{"type": "text", "text": reply}]) for reply in replies]
+    return [{"images": [media_file("image", seed, "receipts")], "messages": chat} for seed, chat in enumerate(chats)]

@@ -309,3 +309,10 @@ def test_a_dry_run_shows_a_sound_and_what_is_damaged_or_has_no_effect_is_refused
     Path("clips/3.wav").write_text("<html>Not found</html>")
     with pytest.raises(DataError, match=r"line 5: .*3.wav.*is not a sound"):
         fit("vit", rows="clips/table.csv")
+
+
+def test_an_animation_in_a_table_is_its_first_frame():
+    red, blue = (Image.new("RGB", (6, 4), color) for color in ("red", "blue"))
+    red.save("moving.gif", save_all=True, append_images=[blue])
+    media = read_media("moving.gif", "image", "photo", Path(), first_frame=True)
+    assert media.shape == (6, 4) and open_image(media).tobytes() == red.tobytes()

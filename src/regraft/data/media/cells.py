@@ -46,24 +46,31 @@ def screening(screen: Screen) -> Iterator[None]:
         _screen.reset(token)
 
 
-def read_media(cell: Any, kind: MediaKind, title: str, folder: Path | None) -> Media | None:
+def read_media(cell: Any, kind: MediaKind, title: str, folder: Path | None, first_frame: bool = False) -> Media | None:
     """Check a picture or a sound, and return a reference to it. None for a blank cell.
 
     Paths are from `folder`. Without one no file is read, as a server needs. `title` names the cell in errors.
+    A picture of several frames is a bad row, unless it is to stand for its `first_frame`.
     """
     source = source_of(cell, kind, title)
     if source is None or isinstance(source, Media):
         return source
     if screen := _screen.get():
         screen(source, kind, title)
-    if isinstance(source, bytes):
-        _check_size(len(source), kind, title)
-        return Media(kind, digest_of(source), CODECS[kind].checked_shape(source, title), source)
-    path = path_of(source, kind, title, folder)
-    with _open_file(path, title) as file:
-        _check_size(os.fstat(file.fileno()).st_size, kind, f"{title}, {path},")
-        digest = digest_of(content := file.read())
-    return Media(kind, digest, _shape_of_file(kind, digest, content, f"{title}, {path},"), path)
+    origin = source if isinstance(source, bytes) else path_of(source, kind, title, folder)
+    if isinstance(origin, bytes):
+        _check_size(len(content := origin), kind, title)
+    else:
+        with _open_file(origin, title) as file:
+            _check_size(os.fstat(file.fileno()).st_size, kind, title := f"{title}, {origin},")
+            content = file.read()
+    digest = digest_of(content)
+    try:
+        return Media(kind, digest, _checked_shape(kind, digest, content, title), origin)
+    except images.SeveralFrames as animation:
+        if not first_frame:
+            raise
+        return Media(kind, digest, animation.size, origin)
 
 
 def read_segment(name: str, offset: float, seconds: float | None, title: str, folder: Path) -> Media | None:
@@ -194,7 +201,7 @@ def _open_file(path: Path, title: str) -> Iterator[IO[bytes]]:
 
 
 @cached(LRUCache(1 << 16), key=lambda kind, digest, *_: (kind, digest), lock=threading.Lock())
-def _shape_of_file(kind: MediaKind, digest: str, content: bytes, title: str) -> tuple[int, int]:
+def _checked_shape(kind: MediaKind, digest: str, content: bytes, title: str) -> tuple[int, int]:
     """Cached, since many rows may ask about one picture."""
     shape: tuple[int, int] = CODECS[kind].checked_shape(content, title)
     return shape

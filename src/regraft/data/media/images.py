@@ -18,6 +18,12 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's othe
 SIGNATURE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM....\0\0|II[*+]\0|MM\0[*+]")
 
 
+class SeveralFrames(BadRow):
+    def __init__(self, title: str, size: tuple[int, int]) -> None:
+        super().__init__(f"{title} has several frames or pages. Give each that the model is to see as a picture")
+        self.size = size
+
+
 class LazyImage(Image.Image):
     """What `open_image` gives, for users' code. As with `Image.open`, it is decoded when its pixels are first used."""
 
@@ -50,10 +56,11 @@ def checked_shape(content: bytes, title: str) -> tuple[int, int]:
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             image.load()
             return (height, width) if is_turned else (width, height)
-        if getattr(image, "is_animated", False):
-            raise BadRow(f"{title} has several frames or pages. Give each that the model is to see as a picture")
+        is_animated = getattr(image, "is_animated", False)
         ImageOps.exif_transpose(image, in_place=True)
         _to_rgb(image.crop((0, 0, 1, 1)))
+        if is_animated:
+            raise SeveralFrames(title, image.size)
         return image.size
 
 

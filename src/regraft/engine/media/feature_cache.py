@@ -24,6 +24,7 @@ FORMAT = 1
 MEMORY_BYTES = 256 << 20
 SIZE_VARIABLE, DEFAULT_GIGABYTES = "REGRAFT_FEATURE_CACHE_GB", 10.0
 SPARE_BYTES = 2 << 30  # The cache leaves this much of the disk free, for checkpoints.
+BLOCK_BYTES = 4096  # A file takes whole blocks, which matters for a table's small vectors.
 EVICTED_SHARE = 0.1  # Of the limit, at a time, since each eviction lists the whole folder.
 
 Features = dict[str, Tensor]
@@ -102,7 +103,7 @@ class DiskFeatures:
             return os.utime(path)
         content = save(features)
         try:
-            if self._make_room(len(content) + 8):
+            if self._make_room(_in_blocks(len(content) + 8)):
                 with atomic_write(path) as draft:
                     draft.write_bytes(xxhash.xxh3_64_digest(content) + content)
         except (OSError, RunError) as error:
@@ -116,7 +117,7 @@ class DiskFeatures:
             entries = []
             for path in self.folder.glob("[0-9a-f]*"):
                 with suppress(OSError):  # Another process may have deleted it.
-                    entries.append(((stat := path.stat()).st_mtime_ns, stat.st_size, path))
+                    entries.append(((stat := path.stat()).st_mtime_ns, _in_blocks(stat.st_size), path))
             used = sum(size for _, size, _ in entries)
             limit = min(self.limit, used + shutil.disk_usage(self.folder).free - SPARE_BYTES)
             wanted = max(size, EVICTED_SHARE * limit)
@@ -129,6 +130,10 @@ class DiskFeatures:
             return False
         self._room -= size
         return True
+
+
+def _in_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES) * BLOCK_BYTES
 
 
 def _disk() -> DiskFeatures | None:

@@ -342,7 +342,7 @@ class MediaColumn(Column):
     type: MediaKind
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Media | None:
-        return None if is_missing_word(cell) else read_media(cell, self.type, repr(self.name), folder)
+        return None if is_missing_word(cell) else read_media(cell, self.type, repr(self.name), folder, first_frame=True)
 
 
 class Image(MediaColumn):
