@@ -43,7 +43,7 @@ from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.load_plan import Placement
 from regraft.models.loading.network import language_class, load_config, refuse_missing
 from regraft.models.loading.source import Source
-from regraft.models.loading.target_format import resolve_target_format, set_languages
+from regraft.models.loading.target_format import as_model_writes, resolve_target_format, set_languages
 from regraft.models.loading.vocabulary import untrained_tokens
 from regraft.models.model import Floats, as_list, recorded_settings
 from regraft.models.settings import ChatSettings
@@ -122,6 +122,7 @@ class Policy(TextModel):
         refuse_missing(source, self.backbone.untrained_head)
         self.settings = self._resolve_settings(settings)
         set_languages(self.backbone.tokenizer, settings.source_language, settings.target_language)
+        self.head = LanguageHead(head_owner(self.backbone.network), self.engine)
         self.target_format: TargetFormat | None = None
         self.whisper: WhisperOpening | None = None
         if config.is_encoder_decoder:
@@ -135,7 +136,6 @@ class Policy(TextModel):
         ends = {token for token in eos_ids if token is not None}
         self.dialogues = self._new_dialogues(self.encoder, ends, bool(settings.max_length))
         self.reader = ReplyReader(self.dialogues, settings.chat_template is None)
-        self.head = LanguageHead(head_owner(self.backbone.network), self.engine)
         self.prompting: dict[str, Any] = source.manifest.get("prompting", {})  # The `data.*` keys of its template.
         self.eval()
 
@@ -377,6 +377,8 @@ class Policy(TextModel):
                 self.whisper = WhisperOpening(network, tokenizer, self.backbone.processor_options)
                 self.engine.trunk.network.language_ids = list(self.whisper.language_ids.values())
         self.target_format = resolve_target_format(network, tokenizer)
+        if reads_media(network) and not self.whisper:
+            self.target_format = as_model_writes(self.target_format, self.head)
 
     def _new_dialogues(self, encoder: TextEncoder, eos_ids: Collection[int], truncates: bool) -> PolicyEncoder:
         arguments = encoder, self.backbone.template_options, eos_ids, truncates

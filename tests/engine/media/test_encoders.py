@@ -32,14 +32,16 @@ def encoded_clips(monkeypatch):
 
 
 def plain_loss(network, folder, examples):
-    """With the labels of transformers' own recipes: the tokenizer's, without a start token, and with an EOS."""
+    """Whisper's labels are those of transformers' own recipe: the tokenizer's, without the start token."""
     tokenizer, losses = transformers.AutoTokenizer.from_pretrained(folder), []
     is_whisper, start = network.config.model_type == "whisper", network.generation_config.decoder_start_token_id
     if getattr(network.generation_config, "is_multilingual", False):
         tokenizer.set_prefix_tokens("german", "transcribe")
     for row in examples:
-        ids = tokenizer(f" {row['text']}" if is_whisper else row["text"]).input_ids
-        ids = ([] if ids[0] == start else [start]) + ids + ([] if ids[-1] == tokenizer.eos_token_id else [0])
+        if is_whisper:
+            ids = tokenizer(f" {row['text']}").input_ids
+        else:
+            ids = [start, *tokenizer.encode(row["text"], add_special_tokens=False), tokenizer.eos_token_id]
         logits = network(**plain_inputs(folder, row), decoder_input_ids=torch.tensor([ids[:-1]])).logits[0]
         losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none"))
     return torch.cat(losses).mean()
@@ -111,6 +113,16 @@ def test_with_no_language_each_clip_is_trained_under_the_one_that_transformers_d
     )
     texts = regraft.load(folder).generate(examples, max_new_tokens=6)
     assert texts == plain_texts(folder, "whisper", examples, max_new_tokens=6)
+
+
+def test_a_bos_is_trained_only_in_a_model_that_writes_one(transcriber):
+    shutil.copytree(transcriber("wav2vec2_bert"), "with_bos")
+    network = auto_class("wav2vec2_bert").from_pretrained("with_bos")
+    network.get_output_embeddings().bias.data[2] = 30
+    network.save_pretrained("with_bos")
+    models = map(regraft.load, (transcriber("wav2vec2_bert"), "with_bos"))
+    plain, with_bos = (model.check_sequences([["", "good"]])[0].labels for model in models)
+    assert with_bos == (2, *plain)
 
 
 def test_detection_under_autocast_costs_the_decoder_no_gradient(transcriber):

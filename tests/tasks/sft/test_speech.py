@@ -10,6 +10,7 @@ import soundfile
 import transformers
 
 import regraft
+from regraft.cli.doctor import examine
 from regraft.core.errors import DataError, SettingsError
 from regraft.engine.media.encoders import DETECTED_LANGUAGE
 
@@ -166,6 +167,17 @@ def test_a_row_may_have_its_language_and_a_context_as_in_transformers(transcribe
     [(chat, completion)] = model.completions(given[:1], max_new_tokens=1)
     [sequence] = model.dialogues.answer(chat, [{"role": "assistant", "content": "good"}])
     assert sequence.ids[: len(completion.prompt)] == completion.prompt.ids and sequence.labels[0] == IDS["zh"]
+
+
+def test_the_dry_run_shows_the_source_and_the_doctor_knows_the_model(transcriber, cli):
+    file = tiny.write_jsonl(Path("rows.jsonl"), rows(count=1))
+    words = "task=sft", f"model={transcriber()}", f"data.train={file}", "model.processor={language: en}"
+    code, out, message = cli("train", *words, "--dry-run")
+    assert code == 0, message
+    assert "(100 tokens):\n[sound 1]" in out
+    assert "<|startoftranscript|>⟦<|en|><|transcribe|><|notimestamps|> the cat<|endoftext|>⟧" in out
+    facts = examine(transcriber(), [])
+    assert (facts["task"], facts["healthy"], facts["language"]) == ("policy", True, "detected in each sound")
 
 
 def test_a_model_that_never_stops_is_stopped_by_the_clips_length(transcriber):

@@ -113,7 +113,7 @@ class MediaTargetEncoder(TargetEncoder):
 
     def decode(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """A reader's special tokens stay, since they may mark a document's fields. Those around a text do not."""
-        around = {*self._before, self.tokenizer.pad_token_id, self.tokenizer.bos_token_id}
+        around = {*self.encoder.special_tokens.before, self.tokenizer.pad_token_id, self.tokenizer.bos_token_id}
         ids = [token for token in ids if token not in around]
         options = {"skip_special_tokens": self.processor.kind == "audio"}
         if self.tokenizer.is_fast and isinstance(self.tokenizer.backend_tokenizer.model, BPE):

@@ -1,10 +1,12 @@
 """Finds how an encoder-decoder's targets begin and end, so that training, sampling and `generate` agree."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from regraft.core.errors import ModelError, SettingsError
+from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.media.encoders import reads_media
 from regraft.inputs.targets import TargetFormat
 from regraft.inputs.tokenizer import end_token, find_special_tokens, is_translator
@@ -55,6 +57,17 @@ def resolve_target_format(network: Any, tokenizer: Any) -> TargetFormat:
     if start is None:
         raise ModelError(f"The config of {network.name_or_path} has no decoder_start_token_id to begin a target with.")
     generation.decoder_start_token_id = start
-    if reads_media(network) and before[:1] == (start,):  # Their tokenizers write the start token too.
-        before = before[1:]
     return TargetFormat((start, *forced), before, after)
+
+
+@torch.no_grad()
+def as_model_writes(target_format: TargetFormat, head: LanguageHead) -> TargetFormat:
+    """The format without the tokenizer's BOS, unless the model writes that after its start token, whatever its source.
+
+    TrOCR's tokenizer adds one that the model never wrote, and Moonshine's is the start token again.
+    """
+    decoder_prompt, before, _ = target_format
+    if len(decoder_prompt) > 1 or not before:
+        return target_format
+    trial = replace(head.engine.trunk.trial_sequences()[0], ids=decoder_prompt, reads=(0,), labels=before[:1])
+    return target_format if head.logprobs([trial]).exp() > 0.5 else target_format._replace(before=())
