@@ -11,6 +11,7 @@ import torch
 import regraft
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.parallel.world import World
+from regraft.models.settings import AdapterSettings
 
 import tiny
 from gradients import gradients_of
@@ -46,6 +47,15 @@ def nudge(model):
     for weight in model.parameters():
         if weight.requires_grad:
             weight += 0.05 * torch.randn_like(weight)
+
+
+def adapted(folder, **options):
+    """A model with an adapter that has been trained."""
+    torch.manual_seed(0)
+    model = regraft.load(folder, **options)
+    model.prepare_for_training(AdapterSettings(rank=2))
+    nudge(model)
+    return model
 
 
 def curve(steps):

@@ -66,7 +66,7 @@ def test_an_example_recipe_trains(backbone, transcriber, multimodal, path):
     regraft.train(path, **settings)
     steps, evaluations = tiny.read_metrics(Path(recipe["output"]))
     assert steps[0]["tokens"] > 0 or path.stem == "table"  # Its backbone is frozen.
-    assert evaluations[-1]["step"] == steps[-1]["step"]
+    assert path.stem == "receipts" or evaluations[-1]["step"] == steps[-1]["step"]  # It holds nothing out.
 
 
 def test_the_gsm8k_checker_reads_the_final_number():

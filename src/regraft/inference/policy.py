@@ -27,7 +27,7 @@ from regraft.rollouts.reward_functions import requested_columns
 from regraft.rollouts.rewards import Rewards, WithRewards
 from regraft.rollouts.tools import WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
-from regraft.tasks.dialogue.policy_task import open_companion, usable_held_out
+from regraft.tasks.dialogue.policy_task import open_companion, same_inputs, usable_held_out
 from regraft.tasks.dialogue.reply_metrics import WithMetrics, evaluate_replies
 from regraft.tasks.distill.evaluation import evaluate_divergence
 from regraft.tasks.preference.dpo import DpoObjective, policy_pairs
@@ -155,7 +155,8 @@ def _dpo_evaluator(
         like_policy = {"quantize": backbone.quantize, "experts": backbone.experts, "unused": "*"}
         options, reference = {} if dpo_loss.reference else like_policy, None
         if dpo_loss.has_reference:
-            reference = open_frozen(Policy, origin, model.placement, "The reference", **options, **model.languages)
+            options |= same_inputs(model, origin)
+            reference = open_frozen(Policy, origin, model.placement, "The reference", **options)
         pairs = policy_pairs(model, rows, settings.bad_rows)
         return DpoObjective(model, reference, pairs, dpo_loss, None).evaluate(rows, model)
 

@@ -20,13 +20,12 @@ from regraft.engine.budgets import budgets_within, token_costs
 from regraft.engine.cuda import varlen
 from regraft.generation.decoders import cuda_graphs, decoder
 from regraft.generation.policy import Decoding
-from regraft.models.settings import AdapterSettings
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
 from pretend_cuda import T4, Graph, pretend_cuda
 from recipes import TASKS, assignments, recipe
-from runs import assert_same_curve, close, curve, nudge
+from runs import adapted, assert_same_curve, close, curve
 
 LM = {"auto": AutoModelForCausalLM}
 TEXTS = [row["positive"] for row in tiny.triplets(6)]
@@ -112,14 +111,6 @@ def test_no_hub_kernel_is_used_unless_asked_for(backbone):
     folder = backbone("llama", **LM)
     assert not regraft.load(folder).backbone.network.use_kernels
     assert regraft.load(folder, hub_kernels=True).backbone.network.use_kernels
-
-
-def adapted(folder, **options):
-    torch.manual_seed(0)
-    model = regraft.load(folder, **options)
-    model.prepare_for_training(AdapterSettings(rank=2))
-    nudge(model)
-    return model
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "qwen3_5_text", "falcon_h1"])

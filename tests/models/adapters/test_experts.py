@@ -13,14 +13,13 @@ import regraft
 from regraft.generation.policy import Decoding
 from regraft.models.adapters import experts
 from regraft.models.adapters.quantize import QuantizedWeight
-from regraft.models.settings import AdapterSettings
 
 import kills
 import tiny
 from gradients import assert_same_gradients, gradients_of
 from pretend_cuda import H100, T4, Graph, pretend_cuda
 from recipes import recipe
-from runs import close, nudge
+from runs import adapted, close, nudge
 
 TEXTS, SEEDS = [row["positive"] for row in tiny.triplets(6)], [(i,) for i in range(6)]
 # Their experts: gated; transposed, with biases and a gate of their own; ungated, with a norm; outside the interface.
@@ -104,14 +103,6 @@ def test_experts_of_any_width_are_dequantized_closely_and_one_as_it_is_among_all
     quantized = QuantizedWeight(weight, kind)
     assert (quantized() - weight).norm() < 0.12 * weight.norm()
     assert torch.equal(torch.stack([quantized(expert) for expert in range(3)]), quantized())
-
-
-def adapted(folder, **options):
-    torch.manual_seed(0)
-    model = regraft.load(folder, **options)
-    model.prepare_for_training(AdapterSettings(rank=2))
-    nudge(model)
-    return model
 
 
 def test_quantized_experts_have_the_plain_gradients_and_are_never_all_dequantized(backbone, monkeypatch):

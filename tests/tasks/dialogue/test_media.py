@@ -172,6 +172,20 @@ def test_a_teacher_that_cannot_see_as_the_student_does_is_refused(multimodal):
     settings = recipe("distill", multimodal)
     tiny.network("llama", AutoModelForCausalLM, vocab_size=tiny_media.TEXT["vocab_size"]).save_pretrained("blind")
     AutoTokenizer.from_pretrained(settings["model"]).save_pretrained("blind")
-    for teacher, message in (("blind", "takes no pictures"), (multimodal("gemma3"), "needs the same processor")):
+    for teacher, message in (
+        ("blind", "loss.teacher takes no pictures"),
+        (multimodal("gemma3"), "needs the same processor"),
+    ):
         with pytest.raises(regraft.RegraftError, match=message):
             regraft.train(output="run", overwrite=True, **settings | {"loss.teacher": teacher})
+
+
+def test_a_critic_and_a_runs_reference_get_the_policys_processor_options(multimodal):
+    one_tile = {"model.processor.do_image_splitting": False, "train.max_steps": 1}
+    ppo = recipe("ppo", multimodal) | one_tile
+    regraft.train(output="ppo", **ppo | {"critic.name": multimodal("idefics3", 1)})
+    assert steps_of("ppo")[0]["value_loss"] > 0
+    dpo = recipe("dpo", multimodal) | one_tile
+    regraft.train(output="dpo", **dpo | {"data.eval": dpo["data.train"]})
+    in_training = tiny.read_metrics(Path("dpo"))[1][-1]["eval"]["margin"]
+    assert regraft.evaluate("dpo", dpo["data.train"])["margin"] == pytest.approx(in_training, abs=1e-5)

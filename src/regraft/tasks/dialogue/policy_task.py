@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import NOUNS
 from regraft.data.media.chats import text_of
 from regraft.data.shapes.prompts import PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
@@ -15,6 +16,7 @@ from regraft.generation.remote import RemoteSampler, ServerSettings
 from regraft.generation.transcripts import check_prompt, long_sound
 from regraft.inputs.transcription.targets import MediaTargetEncoder
 from regraft.models.adapters.sharing import share_equal_weights
+from regraft.models.backbone import Backbone
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.network import load_config
 from regraft.models.loading.source import Source
@@ -65,7 +67,7 @@ class PolicyTask(Task):
         """A frozen copy of the initial policy. It must first be accessed before step 1."""
         return self.model.reference()
 
-    def reference_of(self, name: str | None, key: str = "loss.reference") -> Policy:
+    def reference_of(self, name: str | None, data: Examples, key: str = "loss.reference") -> Policy:
         """The model that the setting `key` names, or else the policy as it starts."""
         if name is None:
             return self.reference
@@ -74,6 +76,7 @@ class PolicyTask(Task):
             source = self.sources[label] = locate(name)
             self._references[name] = open_companion(self.model, source, key)
             self.model.share_context(self._references[name].max_length)
+        check_takes_media(self._references[name].backbone, data, key)
         return self._references[name]
 
     def answers(self, data: Examples) -> LazyDataset:
@@ -150,16 +153,29 @@ def usable_held_out(
 
 def open_companion(policy: Policy, source: Source, key: str) -> Policy:
     """A frozen model that reads the policy's token ids. `key` is the setting that names it."""
-    config = load_config(source, ModelSettings(name=source.name, trust_remote_code=policy.placement.trust_remote_code))
-    if config.is_encoder_decoder != policy.dialogues.has_sources:
+    if _config_of(source, policy).is_encoder_decoder != policy.dialogues.has_sources:
         kind = "an encoder-decoder" if policy.dialogues.has_sources else "a causal model"
         raise SettingsError(f"{key} must be {kind}, as the policy is, and {source.name} is not.")
-    has_towers = bool(config.sub_configs.keys() - {"text_config"}) or not policy.dialogues.has_template
-    processor = policy.settings.processor if has_towers else {}  # A picture must take as many tokens in both.
-    model = open_frozen(Policy, source, policy.placement, key, processor=processor, **policy.languages)
+    model = open_frozen(Policy, source, policy.placement, key, **same_inputs(policy, source))
     if not policy.backbone.tokenizer.get_vocab().items() <= model.backbone.tokenizer.get_vocab().items():
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another tokenizer.")
     if model.dialogues.decoder_prompt[:1] != policy.dialogues.decoder_prompt[:1]:
         raise SettingsError(f"{key} must read the policy's tokens, and {source.name} has another start token.")
     share_equal_weights(model, policy)
     return model
+
+
+def same_inputs(policy: Policy, source: Source) -> dict[str, Any]:
+    """The settings with which the model in `source` makes the same tokens of a text or a picture as the policy."""
+    has_towers = _config_of(source, policy).sub_configs.keys() - {"text_config"} or not policy.dialogues.has_template
+    return policy.languages | ({"processor": policy.settings.processor} if has_towers else {})
+
+
+def check_takes_media(backbone: Backbone, data: Examples, key: str) -> None:
+    """Refuse before step 1 a model that would have to read the policy's prompts without their pictures or sounds."""
+    if missing := sorted(data.rows.media_kinds.difference(backbone.media_kinds)):
+        raise SettingsError(f"{key} takes no {NOUNS[missing[0]]}s, and the data has some. Give a model that does.")
+
+
+def _config_of(source: Source, policy: Policy) -> Any:
+    return load_config(source, ModelSettings(name=source.name, trust_remote_code=policy.placement.trust_remote_code))

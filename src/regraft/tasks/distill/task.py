@@ -51,14 +51,14 @@ class DistillTask(AgentTask):
     def stream(self, data: Examples, loss: DistillLoss) -> Stream:
         if not loss.on_policy and (self.agent.is_multi_turn or self.recipe.rollout != DistillRollout()):
             raise SettingsError("rollout.*, tools and environment have no effect with loss.on_policy=0.")
-        teacher = self.reference_of(loss.teacher, "loss.teacher")
+        teacher = self.reference_of(loss.teacher, data, "loss.teacher")
         function = self.user_loss(loss, ("student", "teacher"))
         objective = DistillObjective(self.agent, teacher, loss, function, self.recipe)
         return Stream(self.prompts(data, loss.on_policy < 1) if loss.on_policy else self.answers(data), objective)
 
     def evaluator(self, data: Examples, loss: DistillLoss) -> Evaluator:
         self.agent.check(data, self.recipe.data.unused)
-        teacher, seed = self.reference_of(loss.teacher, "loss.teacher"), self.recipe.train.seed
+        teacher, seed = self.reference_of(loss.teacher, data, "loss.teacher"), self.recipe.train.seed
         sampling_agent = self.agent if any(row.completion is None for row in data) else None
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, sampling_agent, answers=True)
         divergence = partial(loss.token_losses, self.user_loss(loss, ("student", "teacher")))

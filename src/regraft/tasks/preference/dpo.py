@@ -39,7 +39,7 @@ class DpoTask(PolicyTask):
 
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
         # The model card records the reference and the loss, so that `eval` can compute the run's metrics later.
-        source = self.reference_of(loss.reference).source if loss.reference else self.model.source
+        source = self.reference_of(loss.reference, data).source if loss.reference else self.model.source
         origin = {"name": source.name, "revision": source.revision, "fingerprint": source.fingerprint}
         self.card = self.card or {"reference": origin, "loss": loss.model_dump(exclude={*LossSettings.model_fields})}
         objective = self._objective(data, loss)
@@ -51,7 +51,7 @@ class DpoTask(PolicyTask):
 
     def _objective(self, data: Examples, loss: DpoLoss) -> "DpoObjective":
         pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)
-        reference = self.reference_of(loss.reference) if loss.has_reference else None
+        reference = self.reference_of(loss.reference, data) if loss.has_reference else None
         return DpoObjective(self.model, reference, pairs, loss, self.user_loss(loss, ARGUMENTS, LENGTHS))
 
 

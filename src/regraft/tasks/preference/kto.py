@@ -48,7 +48,7 @@ class KtoTask(PolicyTask):
         function = self.user_loss(loss, ("logprobs", "reference", "labels"), ("kl",))
         rows = Store(kto_rows(data), KtoRow)
         usable = usable_rows(self.model.dialogues, rows, partial(_encode, self.model), self.recipe.data.bad_rows)
-        return KtoObjective(self.model, self.reference_of(loss.reference), rows.take(usable), loss, function)
+        return KtoObjective(self.model, self.reference_of(loss.reference, data), rows.take(usable), loss, function)
 
 
 class KtoObjective(Objective):

@@ -21,13 +21,14 @@ from regraft.models.loading.source import Source
 from regraft.models.reward_model import RewardModel, RewardModelSettings
 from regraft.models.settings import AdapterSettings
 from regraft.rollouts.rewards import borrowed_tokenizer
+from regraft.tasks.dialogue.policy_task import check_takes_media, same_inputs
 from regraft.tasks.rl.critic import Critic
 from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_std
 from regraft.tasks.rl.objective import RlObjective
 from regraft.tasks.rl.rollout import Rollout, forward_rollouts, with_outputs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.tasks.rl.task import RlTask
-from regraft.training.objective import micro_batch_losses
+from regraft.training.objective import Stream, micro_batch_losses
 from regraft.training.task import NO_DROPOUT, Companion, OpenedModel, RunData
 
 DEFAULT_KL = 0.05
@@ -117,6 +118,11 @@ class PpoTask(RlTask):
         self.critic = Critic(model, self._open_scorer(recipe.critic.name) if recipe.critic.name else None)
         self.make_objective = partial(PpoObjective, self.critic, recipe.critic)
 
+    def stream(self, data: Examples, loss: RlLoss) -> Stream:
+        if self.critic.scorer is not None:
+            check_takes_media(self.critic.scorer.backbone, data, "critic.name")
+        return super().stream(data, loss)
+
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
         resolved = recipe.updated({"loss": recipe.loss.with_kl_defaults(DEFAULT_KL, "k1")})
@@ -141,7 +147,9 @@ class PpoTask(RlTask):
         adapter = recipe.adapter.updated({"targets": None, "modules_to_save": None})
         if _is_reward_adapter(source):
             adapter = AdapterSettings(dropout=0)
-        like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"})
+        like_policy = recipe.model.model_dump(include={"dropout", "trust_remote_code"}) | same_inputs(
+            self.model, source
+        )
         settings = RewardModelSettings(name=name, tokenizer=tokenizer, **like_policy)
         placement = replace(placement, new_adapter=adapter.rank is not None, adapter=adapter)
         scorer = RewardModel(source, settings, placement)
