@@ -232,3 +232,30 @@ def test_the_server_reranks_pictures(multimodal):
     expected = model.score([("the cat", d) for d in (first, second, {"image": second, "text": "the barn"}, "the barn")])
     assert status == 200 and len(set(expected)) == 4
     close([result["score"] for result in sorted(body["results"], key=lambda result: result["index"])], expected)
+
+
+@pytest.mark.thorough
+def test_sounds_are_learned_and_searched_as_pictures_are(multimodal):
+    rows = [{"audio": media_file("audio", 4 * i, "clips"), "text": f"the {tiny.ANIMALS[i]}"} for i in range(3)]
+    model, _ = train(
+        multimodal("qwen2_audio"), rows, model__pooling="mean", train__epochs=40, train__learning_rate=3e-3
+    )
+    hits = regraft.search(model, "clips", [row["text"] for row in rows], top_k=1)
+    assert [hit["id"] for hit in hits] == ["0.wav", "4.wav", "8.wav"]
+
+
+@pytest.mark.thorough
+def test_a_reranker_predicts_on_a_column_of_pictures_and_its_tuned_tower_is_exported(multimodal, cli):
+    first, second = photos(2)
+    rows = [{"query": "the cat", "image": first, "negative": second}]
+    settings = {"adapter__rank": 2, "model__train_towers": True, "train__epochs": 3}
+    model, _ = train(multimodal("llava"), rows, task="rerank", **settings)
+    regraft.export("run", "export")
+    write("pairs.jsonl", [{"query": "the cat", "image": str(path)} for path in (first, second)])
+
+    code, out, error = cli("predict", "export", "pairs.jsonl")
+
+    assert not code, error
+    expected = model.score([("the cat", first), ("the cat", second)])
+    close([json.loads(line)["score"] for line in out.splitlines()], expected)
+    assert "image" in json.loads(Path("export/regraft.json").read_text())["check"]["inputs"][-1][1]

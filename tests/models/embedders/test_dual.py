@@ -76,11 +76,12 @@ def test_a_picture_with_two_captions_is_no_negative_of_either(dual):
 )
 @pytest.mark.thinned(4)
 def test_a_run_learns_its_pairs_and_resumes_exactly(dual, kind, settings):
-    settings = settings | {"train__learning_rate": 5e-3, "train__schedule": "constant"}
+    rate, steps = (5e-3, 24) if settings else (1e-3, 60)
+    settings = settings | {"train__learning_rate": rate, "train__schedule": "constant"}
     settings |= {"train__max_tokens": 64, "train__warmup": 0}
-    whole, _ = train(dual(kind), captioned(5), "whole", train__max_steps=24, **settings)
-    train(dual(kind), captioned(5), train__max_steps=12, **settings)
-    resumed, _ = train(dual(kind), captioned(5), train__max_steps=24, **settings)
+    whole, _ = train(dual(kind), captioned(5), "whole", train__max_steps=steps, **settings)
+    train(dual(kind), captioned(5), train__max_steps=steps // 2, **settings)
+    resumed, _ = train(dual(kind), captioned(5), train__max_steps=steps, **settings)
 
     assert_same_weights(resumed, whole)
     assert regraft.evaluate(dual(kind), captioned(5))["mrr@10"] < 0.7
@@ -166,6 +167,32 @@ def test_what_two_towers_cannot_do_is_refused(dual, backbone):
         train(dual(), captioned(), loss__name="sigmoid")
     with pytest.raises(DataError, match="takes no pictures"):
         train(backbone("bert"), captioned())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model__quantize": "nf4", "adapter__rank": 2},
+        {"model__new_tokens": ["<owl>"], "adapter__rank": 2},
+        {"model__processor": {"rescale_factor": 0.002}, "loss__dimensions": [4, 12]},
+        {"train__precision": "bf16"},
+    ],
+    ids=str,
+)
+@pytest.mark.thorough
+def test_other_settings_train_and_export(dual, settings, caplog):
+    model, _ = train(dual(), captioned(), train__epochs=2, **settings)
+    regraft.export("run", "export")
+    assert "not checked" not in caplog.text
+    np.testing.assert_allclose(regraft.load("export").embed(TEXTS + PICTURES), model.embed(TEXTS + PICTURES), atol=1e-4)
+
+
+def test_a_text_tower_that_was_saved_alone_is_an_ordinary_backbone(dual):
+    network, processor = tiny_duals.in_transformers(dual())
+    network.text_model.save_pretrained("text")
+    processor.tokenizer.save_pretrained("text")
+    expected = network.text_model(**tiny_duals.text_inputs(processor, TEXTS[:3])).pooler_output.detach()
+    close(regraft.load("text", task="embed").embed(TEXTS[:3], normalize=False), expected)
 
 
 def test_a_dry_run_shows_the_text_and_the_picture(dual):
