@@ -274,7 +274,7 @@ def arguments_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
 def read_dialogues(inputs: Any, tools: Any = None, options: Any = None, answered: bool = False) -> list[Dialogue]:
     """Read the inputs of a Python call: texts, chats, or `{messages, tools, chat_template_kwargs}`.
 
-    Such a row may have `image`, `images`, `audio` or `audios`, and then a `prompt`, or nothing, in place of `messages`.
+    Such a row may have a user's `prompt` in place of `messages`, and `image`, `images`, `audio` or `audios`.
     With `answered`, a row's `completion` follows its prompt.
     """
     dialogues: list[Dialogue] = []
@@ -299,8 +299,7 @@ def _read_row(entry: Any, tools: Any, options: Any, answered: bool) -> Chat:
         for role, kind in MEDIA_ROLES.items()
     }
     messages = row.get("messages", entry)
-    has_media_column = any(name in row for names in MEDIA_COLUMNS.values() for name in names)
-    if "messages" not in row and (any(columns.values()) or (has_media_column and row.get("prompt"))):
+    if "messages" not in row and (any(columns.values()) or row.get("prompt")):
         prompt = row.get("prompt", "")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     chat = read_messages(messages, row.get("tools") or tools, row.get("chat_template_kwargs") or options)

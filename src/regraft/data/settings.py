@@ -11,7 +11,7 @@ from regraft.data.spelling import DateOrder, DecimalMark
 
 
 class MediaUse(NamedTuple):
-    """What decides whether a query or a document is read as a picture or a sound."""
+    """What decides whether a cell that could be a text is read as a picture or a sound."""
 
     # Whether the model takes this kind. It is asked only about cells that look so, since that means finding the model.
     takes: Callable[[MediaKind], bool] = lambda kind: False
@@ -70,7 +70,11 @@ class DataSettings(ReadingSettings):
 
 
 class ChatReadingSettings(ReadingSettings):
-    chat: bool = Field(False, description="Make plain prompts user turns, so that they go through the chat template.")
+    chat: bool = Field(
+        False,
+        description="Make plain prompts user turns, so that they go through the chat template. "
+        "Training data with any picture or sound sets it.",
+    )
 
 
 class ChatDataSettings(DataSettings, ChatReadingSettings):

@@ -15,6 +15,7 @@ from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
 from regraft.models.by_name import detect_kind, locate
 from regraft.models.load_plan import Placement
+from regraft.models.loading.processor import inherited_options
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
@@ -84,6 +85,9 @@ class ModelRequest:
             trust = self._loaded.trusts_code if self._loaded else self.options.model.trust_remote_code
             values = self.options.model_dump(include={"device", "engine", "max_tokens"})
             values |= {"task": TASK_OF_KIND.get(kind, kind), "model.trust_remote_code": trust}
+            if isinstance(model, str | Path) and self.source != BM25_SOURCE:
+                options = inherited_options(locate(model), self.source)
+                values |= {"model.processor": options} if options else {}
         request = ModelRequest(model, values)
         actual = model.kind if isinstance(model, Model) else request.source.manifest.get("kind", kind)
         if actual != kind:

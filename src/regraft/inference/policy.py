@@ -20,6 +20,7 @@ from regraft.generation.policy import Decoding, Policy, SeededDecoding
 from regraft.generation.transcripts import check_prompt
 from regraft.inference.kind import Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
+from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions, LoadOptions
 from regraft.rollouts.agent import Agent, AgentSettings
@@ -43,7 +44,8 @@ class PolicyOptions(DataOptions):
         trained = saved.manifest.get("prompting", {})
         if self.data.template is not None and trained.get("template"):
             trained = {}
-        return self.data.updated({key: trained[key] for key in trained.keys() - self.data.model_fields_set})
+        unset = trained.keys() - self.data.model_fields_set
+        return with_media_of(saved, self.data.updated({key: trained[key] for key in unset}))
 
 
 class EvalRollout(AgentSettings, SeededDecoding):

@@ -7,6 +7,7 @@ from regraft.data.shapes.preferences import dialogue_shapes, preference_shape
 from regraft.data.shapes.reader import Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
+from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.models.reward_model import RewardModel
@@ -22,7 +23,9 @@ class RewardOptions(DataOptions):
 
 
 def _evaluator(source: Any, options: RewardOptions, saved: Source) -> tuple[Evaluator, int]:
-    data = read_examples(source, [preference_shape(options.reads_chats(saved))], options.data, "test")
+    data = read_examples(
+        source, [preference_shape(options.reads_chats(saved))], with_media_of(saved, options.data), "test"
+    )
 
     def evaluate(model: RewardModel) -> Evaluation:
         return evaluate_reward_model(model, data, reward_pairs(model, data, options.data.bad_rows))
@@ -34,7 +37,7 @@ def _predictor(options: RewardOptions, saved: Source) -> Predictor:
     def predict(model: RewardModel, rows: list[Any]) -> list[list[Any]]:
         return [model.score([row.dialogue for row in rows]).tolist()]
 
-    reader = Reader(dialogue_shapes(options.reads_chats(saved)), options.data)
+    reader = Reader(dialogue_shapes(options.reads_chats(saved)), with_media_of(saved, options.data))
     return Predictor(reader, ["score"], predict, check=lambda model, row: model.dialogues.encode([row.dialogue]))
 
 

@@ -126,7 +126,8 @@ class Scorer(TextModel):
         if self.head is not None:
             warnings.append(
                 f"No transformers class has this head ({self.pooling} pooling on {config.model_type}), so plain "
-                f"transformers loads only the backbone. The head is in {HEAD_FILE}; an ONNX export holds it all."
+                f"transformers loads only the backbone. The head is in {HEAD_FILE}. "
+                "An ONNX export holds both, and takes text alone."
             )
         elif config.num_labels > 1:
             warnings.append(

@@ -1,7 +1,6 @@
 """What `search`, `eval` and `mine` share: the choice of a retriever, and a reranker after it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,12 +8,12 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from regraft.core.errors import SettingsError
-from regraft.core.media import Content, MediaKind
+from regraft.core.media import Content
 from regraft.data.settings import ReadingSettings
 from regraft.data.store import Store, tracked_chunks
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
-from regraft.models.loading.processor import takes_media
+from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions
@@ -39,17 +38,7 @@ class RetrieverOptions(DataOptions):
 
 def reading_for_model(source: Source, settings: ReadingSettings) -> ReadingSettings:
     """`settings`, for reading the queries and documents of this model."""
-    return settings if source == BM25_SOURCE else settings.with_media(takes=cache(partial(takes_media, source)))
-
-
-def reader_for_recipe(read: Callable[[Any, Any, str], Any], recipe: Any) -> Callable[[Any, Any, str], Any]:
-    """A task's `read`, for the recipe's model. That is looked for only if some cell may be a picture or a sound."""
-
-    @cache
-    def takes(kind: MediaKind) -> bool:
-        return takes_media(locate(recipe.model.name, recipe.model.revision), kind)
-
-    return lambda source, settings, split: read(source, settings.with_media(takes=takes), split)
+    return settings if source == BM25_SOURCE else with_media_of(source, settings)
 
 
 def make_retriever(

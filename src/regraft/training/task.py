@@ -1,13 +1,15 @@
 """A task turns a recipe into what the loop takes: a model, streams and evaluators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import MediaKind
 from regraft.core.settings import with_groups
 from regraft.data.sets import SetSpec, eval_fraction, name_set_in_errors, named_sets
-from regraft.data.shapes.reader import Shape, read_examples
+from regraft.data.shapes.reader import Examples, Shape, read_examples
 from regraft.data.splits.duplicates import prompt_keys
 from regraft.data.splits.holdout import hold_out
 from regraft.data.splits.stored import Splits
@@ -15,6 +17,7 @@ from regraft.evaluation.result import AnyEvaluator
 from regraft.models.adapters import lora as adapters
 from regraft.models.by_name import locate
 from regraft.models.load_plan import Placement
+from regraft.models.loading.processor import takes_media
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
 from regraft.training.loss import LossSettings, UserLoss
@@ -121,13 +124,29 @@ class Task(ABC):
     def read_data(cls, recipe: Any, splits: Splits) -> RunData:
         training, held_out = (named_sets(getattr(recipe.data, key), key) for key in ("train", "eval"))
 
+        resolved: ResolvedSettings = {}
+
+        @cache
+        def takes(kind: MediaKind) -> bool:  # The model is looked for only if some cell may be a picture or a sound.
+            return takes_media(locate(recipe.model.name, recipe.model.revision), kind)
+
         def read(key: str, name: str, spec: SetSpec) -> Any:
             overrides = (training[name].reading if name in training else {}) | spec.reading
             with name_set_in_errors(key, name):
                 settings = recipe.data.parse(dict(recipe.data) | overrides, "data.") if overrides else recipe.data
-                return cls.reader(recipe)(spec.source, settings, "train" if key == "train" else "test")
+                split = "train" if key == "train" else "test"
+                return cls.reader(recipe)(spec.source, settings.with_media(takes=takes), split)
 
         rows, eval_sets = {name: read("train", name, spec) for name, spec in training.items()}, {}
+        # A row with media is a chat. So then are the rows without, in every file, and whenever the model is used.
+        if getattr(recipe.data, "chat", None) is False and any(map(_has_media, rows.values())):
+            resolved["data.chat"] = True
+            recipe = recipe.updated(resolved)
+            for name, spec in training.items():
+                if _has_plain_prompts(rows[name]):
+                    if isinstance(spec.source, Iterator):
+                        raise SettingsError("Set data.chat=true: the data has both plain prompts and media.")
+                    rows[name] = read("train", name, spec)
         for name, spec in held_out.items():
             if (fraction := eval_fraction(spec.source)) is None:
                 eval_sets[name] = read("eval", name, spec)
@@ -142,7 +161,7 @@ class Task(ABC):
             with name_set_in_errors("train", name):
                 loss = recipe.loss.overlaid(spec.loss).for_function().resolve(rows[name], recipe)
             sets[name] = TrainingSet(rows[name], loss, spec.weight)
-        return RunData(sets, eval_sets, {"loss": sets[""].loss} if "" in sets else {})
+        return RunData(sets, eval_sets, resolved | ({"loss": sets[""].loss} if "" in sets else {}))
 
     @classmethod
     def inspect_model(cls, model: Any, data: RunData) -> None:
@@ -175,6 +194,14 @@ class Task(ABC):
             rate = cls.default_learning_rate(model, adapter.rank is not None)
         resolved["train.learning_rate"] = rate
         return OpenedModel(model, {"model": source}, resolved)
+
+
+def _has_media(data: Any) -> bool:
+    return isinstance(data, Examples) and bool(data.rows.media_kinds)
+
+
+def _has_plain_prompts(data: Examples) -> bool:
+    return any(isinstance(prompt := getattr(row, "prompt", None), str) and prompt for row in data)
 
 
 # For tasks that compare two passes over the same tokens. Dropout would differ between them, and stop prefix sharing.

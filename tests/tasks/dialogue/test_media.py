@@ -1,5 +1,6 @@
 """Every task on prompts and completions, with a model that sees or hears."""
 
+import json
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -189,3 +190,46 @@ def test_a_critic_and_a_runs_reference_get_the_policys_processor_options(multimo
     regraft.train(output="dpo", **dpo | {"data.eval": dpo["data.train"]})
     in_training = tiny.read_metrics(Path("dpo"))[1][-1]["eval"]["margin"]
     assert regraft.evaluate("dpo", dpo["data.train"])["margin"] == pytest.approx(in_training, abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_rows_without_pictures_are_chats_in_every_file_of_a_run_and_afterwards(multimodal, task):
+    settings = recipe(task, multimodal) | {"train.max_steps": 2}
+    rows = [json.loads(line) for line in Path("data/rows.jsonl").read_text().splitlines()]
+    texts = [{key: row[key] for key in row.keys() - {"images"}} for row in rows if not row["images"]]
+    apart = [tiny.write_jsonl(Path("data/texts.jsonl"), texts)]
+    apart.append(tiny.write_jsonl(Path("data/pictures.jsonl"), [row for row in rows if row["images"]]))
+    settings |= {"data.train": apart, "data.eval": apart[0]}
+    regraft.train(**settings, output="default")
+    regraft.train(**settings, output="chats", **{"data.chat": True})
+    assert tiny.read_metrics(Path("default"))[1][-1]["eval"] == tiny.read_metrics(Path("chats"))[1][-1]["eval"]
+    assert_same_weights(regraft.load("default"), regraft.load("chats"))
+    assert regraft.evaluate("default", apart[0]) == regraft.evaluate("default", apart[0], **{"data.chat": True})
+    assert regraft.evaluate("default", apart[0]) != regraft.evaluate("default", apart[0], **{"data.chat": False})
+
+
+def test_a_baseline_sees_the_pictures_as_the_run_did(multimodal):
+    settings = recipe("sft", multimodal) | {"train.max_steps": 1, "train.learning_rate": 1e-12}
+    regraft.train(**settings, output="run", **{"model.processor": {"do_normalize": False}})
+    data, base = settings["data.train"], multimodal("idefics3")
+    metrics = regraft.evaluate("run", data, baseline=base)
+    assert metrics["difference/loss"] == pytest.approx(0, abs=1e-6)
+    assert regraft.evaluate(base, data, task="sft")["loss"] != pytest.approx(metrics["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("column", ["path", "File Name"])
+def test_a_column_of_paths_to_pictures_is_not_passed_over(multimodal, column):
+    row = {"prompt": "where", "completion": "good", column: media_file("image", 0, "data")}
+    with pytest.raises(regraft.DataError, match=f"set data.columns.images={column}. If not"):
+        regraft.evaluate(multimodal("idefics3"), [row], task="sft")
+    with pytest.raises(regraft.DataError, match="names pictures"):
+        regraft.train(**recipe("sft", multimodal) | {"data.train": [row]}, output="run")
+    answers = {"data.columns.images": column}, {"data.unused": column}
+    seen, unseen = (regraft.evaluate(multimodal("idefics3"), [row], task="sft", **answer) for answer in answers)
+    assert seen["loss"] != unseen["loss"]
+
+
+def test_a_column_with_no_readable_cell_is_not_skipped_row_by_row(multimodal):
+    rows = [{"prompt": "where", "completion": "good", "image": url} for url in ("https://a/b", None, "https://a/c")]
+    with pytest.raises(regraft.DataError, match=r"No cell of 'image' could be read.*set data.unused=image"):
+        regraft.train(**recipe("sft", multimodal) | {"data.train": rows, "data.bad_rows": "skip"}, output="run")

@@ -2,12 +2,13 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from regraft.core.media import MediaKind, media_in
-from regraft.data.cells import Cell, is_blank, normal_name, number, parse_collection
+from regraft.core.media import Media, MediaKind, media_in
+from regraft.data.cells import BadRow, Cell, is_blank, normal_name, number, parse_collection
 from regraft.data.chats import ROLES, looks_like_chat
 from regraft.data.media.cells import (
     FILE_NAME,
@@ -24,6 +25,7 @@ from regraft.data.sources import Table
 
 PATH_SUFFIX = "_?(path|file|file_?path|file_?name)s?"
 MANIFEST_COLUMN, SEGMENT_COLUMNS = "audio_filepath", ("offset", "duration")  # NeMo's. They name a part of the file.
+ANY_PATH = ("path", "file", "filename", "file_name", "filepath", "file_path")
 MEDIA_WORD = re.compile("image|audio|video")
 
 
@@ -33,6 +35,8 @@ class MediaColumns:
         self.folder, self._sample = table.folder, sample
         self._is_metadata = Path(table.name).name.startswith("metadata.")
         self._first_cells: dict[str, Any] = {}  # Of each column, the first that is not blank.
+        self._readable: set[str] = set()  # The columns in which some picture or sound could be read.
+        self._failures = Counter[str]()
         for row in sample:
             self._first_cells = {name: cell for name, cell in row.items() if not _is_empty(cell)} | self._first_cells
 
@@ -54,6 +58,15 @@ class MediaColumns:
         is_listed = FILE_NAME in columns and (self._is_metadata or any(media_in(cell))) and looks_like(cell, kind)
         return [FILE_NAME] if is_listed else []
 
+    def unnamed_paths(self, kind: MediaKind, columns: Sequence[str]) -> str | None:
+        """A column whose name says only that it holds paths, and whose cells name files of this kind."""
+        paths = (name for name in columns if normal_name(name) in map(normal_name, ANY_PATH))
+        return next((name for name in paths if looks_like(self._first_cells.get(name), kind)), None)
+
+    def unreadable_columns(self) -> list[str]:
+        """The columns in which several cells failed and none was read, so that the fault is not a row's."""
+        return [name for name, count in self._failures.items() if count > 1 and name not in self._readable]
+
     def kinds(self, columns_by_role: Mapping[str, Sequence[str]]) -> set[MediaKind]:
         """The kinds of media that these roles' columns hold in the first rows."""
         columns = ((kind, name) for role, kind in MEDIA_ROLES.items() for name in columns_by_role.get(role, ()))
@@ -71,9 +84,20 @@ class MediaColumns:
             for name in names:
                 if role not in MEDIA_ROLES:
                     row[name] = self._read_chat_cell(row[name], name)
-                elif media := read_media_list(row[name], MEDIA_ROLES[role], name, self.folder):
+                elif media := self._read_cell(row[name], MEDIA_ROLES[role], name):
                     row[name] = media if is_list(row[name]) else media[0]
         return row
+
+    def _read_cell(self, cell: Any, kind: MediaKind, column: str) -> list[Media]:
+        try:
+            media = read_media_list(cell, kind, column, self.folder)
+        except BadRow as problem:
+            self._failures[column] += 1
+            if column in self._readable:
+                raise
+            raise BadRow(f"{problem} (if this column is no input, set data.unused={column})") from None
+        self._readable |= {column} if media else set()
+        return media
 
     def _read_segment(self, row: Mapping[str, Any], has_duration: bool) -> Any:
         if not isinstance(name := row[MANIFEST_COLUMN], str) or is_blank(name):

@@ -67,6 +67,8 @@ def checked_shape(content: bytes, title: str) -> tuple[int, int]:
 def encode_picture(picture: object, title: str) -> bytes:
     """Encode a Pillow image, or an array of pixels with any channels first or last, without loss."""
     with _naming_errors(title):
+        if isinstance(picture, ImageFile.ImageFile) and picture.tile and picture.fp is None:
+            raise BadRow(f"{title} was closed before its pixels were read")
         if isinstance(picture, ImageFile.ImageFile) and (content := _unread_file(picture)):
             return content
         image = picture if isinstance(picture, Image.Image) else _from_array(np.asarray(picture))

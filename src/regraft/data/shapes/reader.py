@@ -10,12 +10,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from regraft.core.errors import DataError
-from regraft.core.media import MediaKind, media_in
+from regraft.core.media import NOUNS, MediaKind, media_in
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, ExcludedRow, columns_named, ensure_list, is_blank, label_of, normal_name, number
 from regraft.data.chats import BadChat
 from regraft.data.column_use import ALL_OTHERS, ColumnUsage, media_hints
-from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS
+from regraft.data.media.chats import FOLDER, HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES
 from regraft.data.media.columns import MediaColumns, segment_roles
 from regraft.data.records import Record
 from regraft.data.settings import ReadingSettings
@@ -94,6 +94,7 @@ class Reader:
         sample_rows = [record.cells for record in sample]
         self._media = media = MediaColumns(table, sample_rows)
         all_columns = list(dict.fromkeys(chain.from_iterable(sample_rows)))
+        self._check_unnamed_paths(table.name, all_columns)
         shape, usage = self._choose_shape(table.name, all_columns), self.column_usage
         spellings = Spellings(sample_rows, Spelling(self.settings.decimal, self.settings.dates))
         usage.shape, usage.unused_title = shape.name, shape.unused_title
@@ -124,6 +125,8 @@ class Reader:
             except (BadRow, BadChat) as problem:
                 self.reject(record.location, str(problem))
             yield ParsedRow(shape, record, example)
+        if unreadable := media.unreadable_columns():
+            raise DataError(f"No cell of {unreadable[0]!r} could be read. The first bad row is {self._first_skipped}.")
 
     def reject(self, location: str, problem: str) -> None:
         if self.settings.bad_rows == "stop":
@@ -155,6 +158,20 @@ class Reader:
                 cells[role] = number(cells[role], role, spelling[role])
         return cells
 
+    def _check_unnamed_paths(self, table: str, columns: Sequence[str]) -> None:
+        """A column such as `path` may hold the inputs of a model that sees or hears, or only where a text came from."""
+        named = set(map(normal_name, chain(self.settings.unused, *self._user_columns.values())))
+        free_columns = [name for name in columns if normal_name(name) not in named]
+        for role, kind in MEDIA_ROLES.items():
+            is_open = role not in self._user_columns and any(role in shape.optional for shape in self.shapes)
+            if not is_open or ALL_OTHERS in self.settings.unused or self._media.find(role, columns, ()):
+                continue
+            if (name := self._media.unnamed_paths(kind, free_columns)) and self.settings.media.takes(kind):
+                raise DataError(
+                    f"{table}: the column {name!r} names {NOUNS[kind]}s. If they are inputs, set "
+                    f"data.columns.{role}={name}. If not, set data.unused={name}."
+                )
+
     def _unused_column_hints(
         self, shape: Shape, columns: Sequence[str], columns_by_role: dict[str, list[str]]
     ) -> dict[str, str]:
@@ -163,7 +180,7 @@ class Reader:
             return {}
         hints = dict(shape.unused_column_hints)
         if not (shape.passes_media or shape.roles_are_columns):
-            hints |= media_hints({role for other in self.shapes for role in other.media_roles})
+            hints |= media_hints({role for other in self.shapes if not other.only_for for role in other.media_roles})
         accounted = set(chain(*columns_by_role.values(), *(columns_named(n, columns) for n in self.settings.unused)))
         return {
             column: hint

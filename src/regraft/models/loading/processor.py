@@ -4,9 +4,9 @@ import copy
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers
 from transformers.models.auto.processing_auto import processor_class_from_name
@@ -14,6 +14,7 @@ from transformers.models.auto.processing_auto import processor_class_from_name
 from regraft.core.errors import ModelError, SettingsError, summarize
 from regraft.core.files import read_json, update_json
 from regraft.core.media import MediaKind
+from regraft.data.settings import FileSettings
 from regraft.engine.media.encoders import SOURCE_KINDS
 from regraft.inputs.media import MediaProcessor
 from regraft.inputs.transcription.processor import SourceProcessor
@@ -22,6 +23,8 @@ from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import PROCESSOR_FILES, Source
 from regraft.models.saving.source_files import ancestors, copy_code, copy_files
 from regraft.models.settings import ModelSettings
+
+Reading = TypeVar("Reading", bound=FileSettings)
 
 WHOLE_CONFIG, PART_CONFIG, TEMPLATE_FILE = "processor_config.json", "preprocessor_config.json", "chat_template.json"
 MEDIA_PARTS = ("image_processor", "feature_extractor", "audio_processor")
@@ -35,12 +38,27 @@ def takes_media(source: Source, kind: MediaKind) -> bool:
     config = source.root.json("config.json") or {}
     config = config.get("thinker_config") or config
     keys = ("vision_config", "image_token_id") if kind == "image" else ("audio_config", "audio_token_id")
-    return any(config.get(key) is not None for key in keys)
+    return SOURCE_KINDS.get(config.get("model_type", "")) == kind or any(config.get(key) is not None for key in keys)
+
+
+def with_media_of(source: Source, settings: Reading) -> Reading:
+    """`settings`, told which kinds of media this model takes."""
+    return settings.with_media(takes=cache(partial(takes_media, source)))
+
+
+def inherited_options(baseline: Source, model: Source) -> dict[str, Any]:
+    """The processor options of a trained model, for an untrained baseline of its type to get the same inputs."""
+    types = {(source.root.json("config.json") or {}).get("model_type") for source in (baseline, model)}
+    return _saved_options(model) if len(types) == 1 and not baseline.manifest else {}
+
+
+def _saved_options(source: Source) -> dict[str, Any]:
+    return source.manifest.get("settings", {}).get("processor") or {}
 
 
 def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:
     """`model.processor`, over the options that the model was saved with."""
-    saved = source.manifest.get("settings", {}).get("processor") or {}
+    saved = _saved_options(source)
     replaced = PIXEL_LIMITS if "size" in settings.processor else ()
     return {key: value for key, value in saved.items() if key not in replaced} | settings.processor
 

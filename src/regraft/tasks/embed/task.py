@@ -1,6 +1,5 @@
 """`task=embed`: texts that belong together get vectors that lie together."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +14,6 @@ from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
-from regraft.retrieval.pipeline import reader_for_recipe
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import evaluate_scored_pairs, evaluator_with_bm25, is_scored
 from regraft.tasks.embed.objective import PAIR_ARGUMENTS, QUERY_ARGUMENTS, EmbedObjective
@@ -39,10 +37,6 @@ class EmbedTask(Task):
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
         return read_shapes(source, (*EVAL_SHAPES, TEXTS) if split == "train" else EVAL_SHAPES, settings, split)
-
-    @classmethod
-    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
-        return reader_for_recipe(cls.read, recipe)
 
     @classmethod
     def default_learning_rate(cls, model: Any, adapted: bool) -> float:

@@ -1,6 +1,6 @@
 """`task=rerank`: a cross-encoder scores a query's better documents above its worse ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -23,7 +23,6 @@ from regraft.models.embedders.settings import RerankerSettings
 from regraft.models.reranker import Reranker
 from regraft.retrieval.candidate_losses import DISTILLATION_LOSSES, listwise, pad_by_query
 from regraft.retrieval.collection import Collection, read_shapes
-from regraft.retrieval.pipeline import reader_for_recipe
 from regraft.retrieval.teachers import Teacher, check_teacher, open_teacher
 from regraft.tasks.rerank.evaluation import Slate, evaluate_slates, make_slates
 from regraft.training.loss import LossSettings, UserLoss
@@ -74,10 +73,6 @@ class RerankTask(Task):
         if split != "train":
             make_slates(data, quiet=True)  # Refuses rows with nothing to rank.
         return data
-
-    @classmethod
-    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
-        return reader_for_recipe(cls.read, recipe)
 
     def stream(self, data: Examples, loss: RerankLoss) -> Stream:
         if data.rows.media_kinds:
