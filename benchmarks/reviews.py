@@ -12,7 +12,8 @@ from pathlib import Path
 import regraft
 from regraft.core.settings import read_recipe
 from regraft.core.tokens import sequence_for_targets
-from regraft.generation.policy import Decoding, prompt_seeds
+from regraft.generation.policy import prompt_seeds
+from regraft.generation.settings import Decoding
 
 WORDS, DEV_PROMPTS, TEST_PROMPTS = 3, 64, 256
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from transformers import AutoTokenizer, BertConfig, BertModel
 
-from regraft.commands.memory_plan import estimate_memory, peak, target_device
+from regraft.commands.dry_run.memory_plan import estimate_memory, peak, target_device
 from regraft.commands.train import make_recipe
 
 from harness import MINILM, SMOL, peak_memory

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 
 import regraft
 from regraft.engine.engine import Engine
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 from regraft.models.adapters.experts import expert_weights
 from regraft.models.loading.network import trunk_of
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.tokens import merge_turns
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 
 import tiny
 import tiny_media

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import regraft
-from regraft.commands.memory_plan import Device, estimate_memory
+from regraft.commands.dry_run.memory_plan import Device, estimate_memory
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.parallel.world import World
 

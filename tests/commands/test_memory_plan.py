@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import regraft
-from regraft.commands.memory_plan import Device, estimate_memory, target_device
+from regraft.commands.dry_run.memory_plan import Device, estimate_memory, target_device
 from regraft.commands.train import make_recipe, prepare
 from regraft.engine.parallel.world import World
 

@@ -20,7 +20,7 @@ from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.logits import logprobs
 from regraft.generation.decoders import decoder
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 from regraft.models.settings import AdapterSettings
 
 import tiny

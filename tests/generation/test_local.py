@@ -8,8 +8,8 @@ import regraft
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.generation.decoders import decoder
 from regraft.generation.local import TOKENS_PER_ROUND
-from regraft.generation.policy import Decoding
 from regraft.generation.sampler import Until
+from regraft.generation.settings import Decoding
 
 from runs import close
 from servers import watched_samplers

@@ -12,8 +12,8 @@ import regraft
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.engine import Engine
 from regraft.engine.logits.logprobs import LOGITS_AT_ONCE, LanguageHead
-from regraft.generation.policy import Decoding
 from regraft.generation.sampling import SampleRequest, SamplingParams, sample_tokens
+from regraft.generation.settings import Decoding
 
 import tiny
 from gradients import assert_same_gradients, gradients_of
@@ -42,6 +42,9 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(kind, frozen_h
     network, plain = tiny.network(kind, LM), tiny.network(kind, LM)
     for model in (network, plain):
         model.get_output_embeddings().requires_grad_(not frozen_head)
+        # Gemma 4 leaves attention's scale to these weights. At 1, transformers' fp32 is itself 1.4e-5 from fp64.
+        for layer in model.model.layers if kind == "gemma4_text" else ():
+            torch.nn.init.constant_(layer.self_attn.q_norm.weight, layer.self_attn.head_dim**-0.5)
     head = LanguageHead(network, Engine(network.base_model, max_tokens=16))
     rows = [(list(range(10, 24)), [5, 6, 9, 13]), ([*range(10, 16), 7, 8], [6, 7]), (list(range(50, 62)), [1])]
     logprobs = head.logprobs([sequence_for_targets(ids, targets) for ids, targets in rows], 0.5)[..., 0]

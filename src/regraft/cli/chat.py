@@ -22,7 +22,8 @@ from regraft.data.chats import read_chat
 from regraft.data.media.cells import read_media
 from regraft.data.media.chats import with_content
 from regraft.data.sources import is_path
-from regraft.generation.policy import Policy, SeededDecoding, prompt_seeds
+from regraft.generation.policy import Policy, prompt_seeds
+from regraft.generation.settings import SeededDecoding
 from regraft.inference.loading import ModelRequest
 from regraft.models.options import LoadOptions
 

@@ -73,7 +73,7 @@ def train(
 
     resolved = command.make_recipe(recipe, {}, assignments)
     if dry_run:
-        from regraft.commands.dry_run import dry_run as check
+        from regraft.commands.dry_run.preview import dry_run as check
 
         for text in check(resolved, overwrite, gpu_memory, download):
             _print(text)

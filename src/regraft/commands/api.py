@@ -9,7 +9,7 @@ from regraft.commands import infer
 from regraft.commands import mine as mining
 from regraft.commands import search as searching
 from regraft.commands import train as training
-from regraft.commands.dry_run import dry_run as check
+from regraft.commands.dry_run.preview import dry_run as check
 from regraft.commands.fit import fit as fit
 from regraft.commands.fit import open_for_training
 from regraft.commands.objects import starting_from, without_objects

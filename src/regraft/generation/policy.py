@@ -10,13 +10,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 import xxhash
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.core.errors import DataError, ModelError, SettingsError
 from regraft.core.progress import log
-from regraft.core.settings import Settings
 from regraft.core.tokens import Chat, Dialogue, Tokens
 from regraft.data.chats import ends_in_prefill, read_dialogues
 from regraft.data.media.pieces import join_texts
@@ -28,6 +26,7 @@ from regraft.generation.decoders.with_reference import ReferenceDecoder, pays_to
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
+from regraft.generation.settings import Decoding, PolicySettings, SeededDecoding
 from regraft.generation.transcripts import join_samples, long_sound, pieces_of, transcript_limit
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL
 from regraft.inputs.completions import PolicyEncoder
@@ -46,44 +45,10 @@ from regraft.models.loading.source import Source
 from regraft.models.loading.target_format import as_model_writes, resolve_target_format, set_languages
 from regraft.models.loading.vocabulary import untrained_tokens
 from regraft.models.model import Floats, as_list, recorded_settings
-from regraft.models.settings import ChatSettings
 from regraft.models.text_model import TextModel
 
 UNSTATED_LENGTH = 1024  # An encoder-decoder's limit, if it has no table of positions and its tokenizer states none.
 PIECES_AT_ONCE = 64  # Of a long sound.
-
-
-class Decoding(Settings):
-    max_new_tokens: PositiveInt | None = Field(
-        None, description="The longest completion. Default: until the model stops, or its context is full."
-    )
-    temperature: NonNegativeFloat = Field(0.0, description="0 is greedy.")
-    top_p: float = Field(1.0, gt=0, le=1, description="Sample among the likeliest tokens that hold this share.")
-    top_k: PositiveInt | None = Field(None, description="Sample among so many of the likeliest tokens.")
-    min_p: float = Field(0.0, ge=0, le=1, description="Sample among the tokens at least this likely, beside the best.")
-    stop: list[str] | str = Field([], description="Texts that end a completion, besides the model's end tokens.")
-
-    @field_validator("stop")
-    @classmethod
-    def _as_list(cls, stop: list[str] | str) -> list[str]:
-        return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-
-
-class SeededDecoding(Decoding):
-    seed: NonNegativeInt | None = Field(None, description="For sampling. Default: a new one at each call.")
-
-
-class PolicySettings(ChatSettings):
-    train_chat_tokens: bool = Field(
-        True, description="An adapter also trains the rows of the template's tokens that the base never trained."
-    )
-    text_only: bool = Field(
-        False, description="Leave out a vision-language checkpoint's towers, where its class allows."
-    )
-    source_language: str | None = Field(
-        None, description="For a translator such as NLLB, the prompts' language code. Default: the tokenizer's."
-    )
-    target_language: str | None = Field(None, description="The completions' language code. Default: the tokenizer's.")
 
 
 class Completion(NamedTuple):

@@ -18,10 +18,11 @@ from regraft.core.media import has_media
 from regraft.core.settings import Names, Settings
 from regraft.core.tokens import Tokens, sequence_for_targets
 from regraft.engine.parallel import sharding
-from regraft.generation.policy import Decoding, Policy
+from regraft.generation.policy import Policy
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, Seed
 from regraft.generation.server_pool import ServerPool
+from regraft.generation.settings import Decoding
 
 SECONDS_PER_ROUND = 0.05
 # Half precision moves a sampled token's logprob by hundredths. Even a closely related model moves it by more than this.

@@ -16,7 +16,8 @@ from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.prompts import BETWEEN_SHOTS, PromptReadingSettings, PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
-from regraft.generation.policy import Decoding, Policy, SeededDecoding
+from regraft.generation.policy import Policy
+from regraft.generation.settings import Decoding, SeededDecoding
 from regraft.generation.transcripts import check_prompt
 from regraft.inference.kind import Kind, Predictor
 from regraft.models.by_name import locate, open_frozen

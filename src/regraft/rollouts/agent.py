@@ -18,11 +18,12 @@ from regraft.data.chats import append_answer, ends_in_prefill, template_inputs_o
 from regraft.data.dialogues import as_chat
 from regraft.data.media.chats import content_parts, text_of, with_content
 from regraft.data.shapes.prompts import PromptRow, sampling_prompt
-from regraft.generation.policy import Completion, Decoding, Policy
+from regraft.generation.policy import Completion, Policy
 from regraft.generation.remote import NO_MEDIA, RemoteSampler
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest
 from regraft.generation.sampling import Seed as Seed
+from regraft.generation.settings import Decoding
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, TEMPLATE_HINT
 from regraft.inputs.tokenizer import plain_ids
 from regraft.rollouts.tools import EnvironmentSpec, Episode, Observation, Toolbox, TurnSettings, WithTools

@@ -19,7 +19,7 @@ from regraft.engine import attention, probe
 from regraft.engine.budgets import budgets_within, token_costs
 from regraft.engine.cuda import varlen
 from regraft.generation.decoders import cuda_graphs, decoder
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 
 import tiny
 from gradients import assert_same_gradients, gradients_of

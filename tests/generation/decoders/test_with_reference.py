@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.core.tokens import sequence_for_targets
 from regraft.generation.decoders import with_reference
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 from regraft.models.settings import AdapterSettings
 
 import tiny

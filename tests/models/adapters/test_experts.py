@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM as LM
 
 import regraft
-from regraft.generation.policy import Decoding
+from regraft.generation.settings import Decoding
 from regraft.models.adapters import experts
 from regraft.models.adapters.quantize import QuantizedWeight
 

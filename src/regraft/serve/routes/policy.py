@@ -6,7 +6,8 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import ends_in_prefill, with_template_inputs
-from regraft.generation.policy import Decoding, Policy, prompt_seeds
+from regraft.generation.policy import Policy, prompt_seeds
+from regraft.generation.settings import Decoding
 from regraft.serve.routes.base import Body, Refusal, Routes
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
 from regraft.serve.routes.completion_responses import ChatResponse, TextResponse, Ticket

@@ -22,7 +22,8 @@ from regraft.data.media.cells import read_media
 from regraft.data.media.chats import with_content
 from regraft.data.media.pieces import join_texts
 from regraft.engine.media.encoders import DETECTED_LANGUAGE, MediaTrunk
-from regraft.generation.policy import Decoding, prompt_seeds
+from regraft.generation.policy import prompt_seeds
+from regraft.generation.settings import Decoding
 from regraft.generation.transcripts import pieces_of
 from regraft.serve.routes.base import Body, Refusal
 from regraft.serve.routes.completion_responses import Ticket

@@ -11,8 +11,9 @@ from regraft.core.media import NOUNS
 from regraft.data.media.chats import text_of
 from regraft.data.shapes.prompts import PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.generation.policy import Policy, PolicySettings
+from regraft.generation.policy import Policy
 from regraft.generation.remote import RemoteSampler, ServerSettings
+from regraft.generation.settings import PolicySettings
 from regraft.generation.transcripts import check_prompt, long_sound
 from regraft.inputs.transcription.targets import MediaTargetEncoder
 from regraft.models.adapters.sharing import share_equal_weights

@@ -17,7 +17,8 @@ from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, is_lower_better
 from regraft.evaluation.statistics import Counts, Values, divide
 from regraft.evaluation.text_metrics import MetricNames, score_text
-from regraft.generation.policy import Decoding, Policy, prompt_seeds
+from regraft.generation.policy import Policy, prompt_seeds
+from regraft.generation.settings import Decoding
 from regraft.inputs.tokenizer import plain_ids
 from regraft.tasks.dialogue.evaluation import SAMPLES_AT_ONCE, evaluate_loss
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from regraft.commands.media_costs import describe_costs, describe_media
-from regraft.commands.memory_plan import describe_plan, download_size, target_device
+from regraft.commands.dry_run.media_costs import describe_costs, describe_media
+from regraft.commands.dry_run.memory_plan import describe_plan, download_size, target_device
 from regraft.commands.train import prepare
 from regraft.commands.upgrade import upgrade_run
 from regraft.core.errors import ModelError

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import nn
 
-from regraft.commands.media_costs import tower_positions
+from regraft.commands.dry_run.media_costs import tower_positions
 from regraft.core.errors import ModelError, summarize
 from regraft.engine.budgets import LOGIT_BYTES, budgets_within, token_costs
 from regraft.engine.devices import choose_device, default_max_tokens, default_precision
