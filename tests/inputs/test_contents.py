@@ -163,3 +163,12 @@ def test_two_processes_follow_the_curve_of_one(multimodal, task, settings):
     settings = settings | {"task": task, "train__epochs": 2, "model__train_towers": True}
     _, several = train(multimodal("qwen2_vl"), pages(), "several", parallel={"workers": 2}, **settings)
     assert_same_curve(several, train(multimodal("qwen2_vl"), pages(), "alone", **settings)[1])
+
+
+@pytest.mark.parametrize(("task", "limit"), [("embed", 8), ("rerank", 34)])
+def test_a_picture_that_does_not_fit_is_refused_before_any_step(multimodal, task, limit):
+    rows = [{"query": f"owl {index}", "positive": "an owl", "negative": "a cat"} for index in range(3)]
+    rows[-1]["positive"] = media_file("image", 0, "data")
+    settings = {"model.max_length": limit, "data.train": rows, "train.batch_size": 2, "train.shuffle": False}
+    with pytest.raises(DataError, match=f"over the limit of {limit}"):
+        regraft.train(task=task, model=multimodal("llava"), output="run", **settings, **{"train.max_steps": 1})

@@ -1,7 +1,7 @@
 """A reference to a picture or a sound, and how it stands in a chat and in a sequence of token ids."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -109,6 +109,11 @@ def media_in(value: Any) -> Iterator[Media]:
         for child in value.values() if isinstance(value, dict) else value:
             if not isinstance(child, str | int | float):
                 yield from media_in(child)
+
+
+def one_of_each_size(rows: Iterable[Any]) -> list[Media]:
+    """Enough of the rows' pictures and sounds to learn how many tokens each of them takes."""
+    return list({(media.kind, media.shape): media for row in rows for media in media_in(row)}.values())
 
 
 def media_of(dialogue: str | Sequence[dict[str, Any]]) -> list[Media]:

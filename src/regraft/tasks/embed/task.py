@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, cast
 
 from regraft.core.errors import DataError, SettingsError
+from regraft.core.media import one_of_each_size
 from regraft.core.settings import with_groups
 from regraft.data.sets import named_sets
 from regraft.data.shapes.reader import Examples
@@ -78,6 +79,7 @@ class EmbedTask(Task):
         function = self.user_loss(loss, *(PAIR_ARGUMENTS if is_scored(data) else QUERY_ARGUMENTS))
         if data.rows.media_kinds:
             self.card["media"] = True
+            self.model.tokenize(one_of_each_size(data), "document")  # One that does not fit is refused before step 1.
         teacher = open_teacher(self, loss.guide, "loss.guide") if loss.guide else open_teacher(self, loss.teacher)
         objective = EmbedObjective(self.model, data, loss, teacher, function)
         return Stream(objective.examples, objective)

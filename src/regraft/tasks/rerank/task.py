@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from regraft.core.errors import SettingsError
+from regraft.core.media import one_of_each_size
 from regraft.core.progress import log
 from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
@@ -77,6 +78,8 @@ class RerankTask(Task):
     def stream(self, data: Examples, loss: RerankLoss) -> Stream:
         if data.rows.media_kinds:
             self.card["media"] = True
+            for media in one_of_each_size(data):  # One that does not fit is refused before step 1.
+                self.model.tokenize([("?", media)])
         examples, is_pairs = Store(_training_slates(data, loss), Slate), data.shape is not QUERY_ROWS
         if not is_pairs:
             self.dropped += len(data) - len(make_slates(data, loss.negatives, quiet=True))
