@@ -111,8 +111,10 @@ def peer_grpo(parts: int, data: Path, scratch: Path, steps: int) -> Result:
 
 
 def our_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:
+    """The timed steps also train the end token's rows, as is our default for this model. TRL does not."""
     with_empty_cache(scratch)
-    return rollouts.our_fixed_grpo(data, scratch, **OURS, **{"data.train": prompts(data, 1)})
+    recipe = OURS | {"model.train_chat_tokens": False, "data.train": prompts(data, 1)}
+    return rollouts.our_fixed_grpo(data, scratch, **recipe)
 
 
 def peer_grpo_losses(data: Path, scratch: Path, steps: int) -> Result:

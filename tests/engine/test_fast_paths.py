@@ -18,6 +18,7 @@ from regraft.engine import attention, eager_attention, fast_paths
 from regraft.engine.cpu import dropout, linear, matmul, mlp, norms
 from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
+from regraft.engine.cpu.token_rows import QuickTokenRows
 from regraft.engine.logits import logprobs
 from regraft.generation.decoders import decoder
 from regraft.generation.settings import Decoding
@@ -58,6 +59,21 @@ def test_quick_lora_equals_pefts(backbone, kind, adapter):
     for layer in layers:
         layer.__class__ = peft.tuners.lora.Linear
     assert_same(found, outputs_and_gradients(model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "phi"])  # Untied, tied, scaled, and with a bias.
+def test_quick_token_rows_equal_pefts(backbone, kind):
+    model = regraft.load(backbone(kind, auto=AutoModelForCausalLM))
+    model.backbone.untrained_token_ids = sorted(set(model.backbone.tokenizer(" and the").input_ids))
+    model.prepare_for_training(AdapterSettings(rank=2))
+    nudge(model)
+    found, replies = outputs_and_gradients(model), model.generate(TEXTS, max_new_tokens=6)
+    layers = [layer for layer in model.modules() if isinstance(layer, QuickTokenRows)]
+    assert len(layers) == 2 and any("trainable_tokens" in name and grad.any() for name, grad in found[1].items())
+    for layer in layers:
+        layer.__class__ = peft.tuners.trainable_tokens.TrainableTokensLayer
+    assert_same(found, outputs_and_gradients(model))
+    assert replies == model.generate(TEXTS, max_new_tokens=6)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from regraft.engine.cpu.linear import use_int8
 from regraft.engine.cpu.lora import use_quick_lora
 from regraft.engine.cpu.matmul import use_onednn_matmuls
 from regraft.engine.cpu.norms import use_quick_norms
+from regraft.engine.cpu.token_rows import use_quick_token_rows
 from regraft.engine.devices import DTYPES, default_precision
 from regraft.engine.engine import Engine
 from regraft.engine.media.encoders import EncoderTower, reads_media
@@ -351,5 +352,6 @@ class Backbone(nn.Module):
         experts.patch_experts(self.network)
         if not self.placement.world.sharded:
             use_quick_lora(self.network)
+            use_quick_token_rows(self.network)
             use_onednn_matmuls(self.network)
             use_quick_norms(self.network)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.engine.cpu.linear import plain_weight
+from regraft.engine.cpu.token_rows import QuickTokenRows
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.patching import replace_layer
 
@@ -28,6 +29,8 @@ def fusable_layers(head: LanguageHead) -> list[Any]:
 
 def _plain_layers(module: nn.Module) -> list[Any]:
     """The ordinary linear layers, under vanilla LoRA or alone in fp32. Those inside any other adapter are left out."""
+    if isinstance(module, QuickTokenRows):  # It calls its base layer, and then writes over a few outputs.
+        return _plain_layers(module.base_layer)
     if _base(module) is not module:
         is_fusable = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
         return [module] if is_fusable else []
