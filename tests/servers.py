@@ -10,11 +10,11 @@ from http.client import HTTPConnection
 import openai
 import uvicorn
 
+from regraft.commands.serve import ROUTES
 from regraft.generation.local import LocalSampler
+from regraft.inference.kind import serve_options
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
-from regraft.serve.server import ROUTES
-from regraft.serve.settings import serve_options
 
 
 @contextmanager

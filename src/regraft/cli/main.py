@@ -203,7 +203,7 @@ def serve(
 ) -> None:
     """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
     require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
-    from regraft.serve.server import serve as run_server
+    from regraft.commands.serve import serve as run_server
 
     run_server(model, host, port, assignments or [])
 

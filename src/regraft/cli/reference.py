@@ -14,10 +14,10 @@ from regraft.commands.infer import eval_options
 from regraft.commands.search import SearchOptions
 from regraft.commands.tune import TuneOptions
 from regraft.core.settings import union_members, with_groups
+from regraft.inference.kind import serve_options
 from regraft.inference.loading import find_kind
 from regraft.models.options import LoadOptions
 from regraft.retrieval.mining import MineOptions
-from regraft.serve.settings import serve_options
 from regraft.tasks.registry import TASKS, find_task
 
 COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")

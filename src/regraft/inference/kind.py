@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from regraft.core.settings import with_groups
 from regraft.data.shapes.reader import Reader
 from regraft.evaluation.result import Evaluator
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
 from regraft.models.options import DataOptions, LoadOptions
+from regraft.serve.settings import ServeSettings
 
 
 class Predictor(NamedTuple):
@@ -26,3 +28,8 @@ class Kind(NamedTuple):
     eval_options: type[DataOptions] = DataOptions
     predict_options: type[DataOptions] = DataOptions
     serve_options: type[LoadOptions] = LoadOptions
+
+
+def serve_options(kind: Kind) -> type[LoadOptions]:
+    options: type[LoadOptions] = with_groups(kind.serve_options, serve=ServeSettings)
+    return options

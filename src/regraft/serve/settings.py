@@ -2,9 +2,7 @@
 
 from pydantic import Field, PositiveInt
 
-from regraft.core.settings import Settings, with_groups
-from regraft.inference.kind import Kind
-from regraft.models.options import LoadOptions
+from regraft.core.settings import Settings
 
 
 class ServeSettings(Settings):
@@ -22,8 +20,3 @@ class ServeSettings(Settings):
     max_seconds: PositiveInt = Field(1800, description="So does one whose sounds together last longer.")
     max_inputs: PositiveInt = Field(2048, description="A request with more gets 413. No batch has more.")
     max_queue: PositiveInt = Field(256, description="With so many requests waiting, the next gets 429.")
-
-
-def serve_options(kind: Kind) -> type[LoadOptions]:
-    options: type[LoadOptions] = with_groups(kind.serve_options, serve=ServeSettings)
-    return options

@@ -1,4 +1,4 @@
-"""Opens the port, loads the model, and serves until it is told to stop."""
+"""`serve`: opens the port, loads the model, and serves until it is told to stop."""
 
 import ipaddress
 import os
@@ -10,13 +10,13 @@ from regraft.core.errors import RunError, SettingsError, require_extra
 from regraft.core.progress import is_verbose, log
 from regraft.core.signals import handle_stop_signals
 from regraft.generation.http_client import KEY_VARIABLE
+from regraft.inference.kind import serve_options
 from regraft.inference.loading import ModelRequest
+from regraft.inference.table_routes import Predictions
 from regraft.serve.app import make_app
 from regraft.serve.routes.base import BatchedRoutes, Scores
 from regraft.serve.routes.policy import Completions
 from regraft.serve.routes.retrieval import Embeddings, Reranking
-from regraft.serve.routes.tables import Predictions
-from regraft.serve.settings import serve_options
 
 ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
     "embed": Embeddings,
