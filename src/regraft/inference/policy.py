@@ -1,4 +1,4 @@
-"""`eval` and `predict` for policies, whichever task made them."""
+"""`eval` for policies, whichever task made them."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
@@ -13,17 +13,17 @@ from regraft.core.files import read_json
 from regraft.core.progress import log
 from regraft.core.run_files import RECORD
 from regraft.data.shapes.preferences import preference_shape
-from regraft.data.shapes.prompts import BETWEEN_SHOTS, PromptReadingSettings, PromptRow, policy_shapes, sampling_prompt
-from regraft.data.shapes.reader import Examples, Reader, read_examples
+from regraft.data.shapes.prompts import PromptReadingSettings, policy_shapes, sampling_prompt
+from regraft.data.shapes.reader import Examples, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Policy
 from regraft.generation.settings import Decoding, SeededDecoding
-from regraft.generation.transcripts import check_prompt
-from regraft.inference.kind import Kind, Predictor
+from regraft.inference.kind import Kind
+from regraft.inference.policy_options import PolicyOptions
+from regraft.inference.policy_predict import policy_predictor
 from regraft.models.by_name import locate, open_frozen
-from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
-from regraft.models.options import DataOptions, LoadOptions
+from regraft.models.options import LoadOptions
 from regraft.rollouts.agent import Agent, AgentSettings
 from regraft.rollouts.reward_functions import requested_columns
 from regraft.rollouts.rewards import Rewards, WithRewards
@@ -34,19 +34,6 @@ from regraft.tasks.dialogue.reply_metrics import WithMetrics, evaluate_replies
 from regraft.tasks.distill.evaluation import evaluate_divergence
 from regraft.tasks.preference.dpo import DpoObjective, policy_pairs
 from regraft.tasks.preference.losses import DpoLoss
-
-
-class PolicyOptions(DataOptions):
-    data: PromptReadingSettings = PromptReadingSettings()
-    rollout: SeededDecoding = SeededDecoding()
-
-    def reading(self, saved: Source) -> PromptReadingSettings:
-        """The `data.*` settings, with `template` and `chat` defaulting to those that the model was trained with."""
-        trained = saved.manifest.get("prompting", {})
-        if self.data.template is not None and trained.get("template"):
-            trained = {}
-        unset = trained.keys() - self.data.model_fields_set
-        return with_media_of(saved, self.data.updated({key: trained[key] for key in unset}))
 
 
 class EvalRollout(AgentSettings, SeededDecoding):
@@ -166,21 +153,4 @@ def _dpo_evaluator(
     return evaluate
 
 
-def _predictor(options: PolicyOptions, saved: Source) -> Predictor:
-    settings, decoding = options.reading(saved), options.rollout.model_dump()
-    if settings.examples is not None and not settings.chat:
-        decoding["stop"] = decoding["stop"] or [BETWEEN_SHOTS]  # Otherwise the model would go on to invent another row.
-
-    def predict(model: Policy, examples: list[PromptRow]) -> list[list[Any]]:
-        completions = [completion for _, completion in model.completions(map(sampling_prompt, examples), **decoding)]
-        texts = [completion.text.strip() if settings.template else completion.text for completion in completions]
-        return [texts, [completion.sample.finish_reason for completion in completions]]
-
-    def check(model: Policy, example: PromptRow) -> None:
-        check_prompt(model.dialogues, sampling_prompt(example))
-
-    reader = Reader(policy_shapes(settings, answers=False), settings)
-    return Predictor(reader, ["completion", "finish_reason"], predict, check=check)
-
-
-POLICY = Kind(Policy, _evaluator, _predictor, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)
+POLICY = Kind(Policy, _evaluator, policy_predictor, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)
