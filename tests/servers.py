@@ -6,12 +6,15 @@ import threading
 import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from unittest import mock
 
 import openai
 import uvicorn
 
 from regraft.commands.serve import ROUTES
+from regraft.generation.decoders import decoder
 from regraft.generation.local import LocalSampler
+from regraft.generation.sampling import sample_tokens
 from regraft.inference.kind import serve_options
 from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
@@ -76,3 +79,18 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextmanager
+def scripted(policy, text):
+    """Makes the model write `text` in each reply, as far as a request's grammar allows that."""
+    ids = policy.backbone.tokenizer.encode(text, add_special_tokens=False)
+
+    def sample(rows, logits):
+        logits = logits.clone()
+        for row_logits, row in zip(logits, rows, strict=True):
+            row_logits[ids[min(len(row.sample.ids), len(ids) - 1)]] += 100
+        return sample_tokens(rows, logits)
+
+    with mock.patch.object(decoder, "sample_tokens", sample):
+        yield

@@ -4,8 +4,9 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -42,6 +43,16 @@ def tokenizer(template, controls=None):
 
 def bundled(name):
     return tokenizer((FOLDER / f"{name}.jinja").read_text(encoding="utf-8"))
+
+
+def model_folder(name, folder):
+    """A tiny random model with a bundled template. Its vocabulary is padded, as real ones are."""
+    (made := bundled(name)).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ends = {"bos_token_id": made.bos_token_id, "eos_token_id": made.eos_token_id}
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(made) + 11, **sizes, **ends)).save_pretrained(folder)
+    return str(folder)
 
 
 def call(city, number=1, **more):

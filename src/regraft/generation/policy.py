@@ -222,6 +222,7 @@ class Policy(TextModel):
         top_logprobs: int = 0,
         stop_tokens: Sequence[int] = (),
         is_transcribed: bool = False,
+        grammars: Sequence[str | None] | None = None,
     ) -> list[SampleRequest]:
         """A transcript is by default limited by its sound's length. All that a speech encoder-decoder writes is one."""
         decode, end_tokens = self.backbone.tokenizer.decode, {*self.end_tokens, *stop_tokens}
@@ -240,8 +241,8 @@ class Policy(TextModel):
             return min(decoding.max_new_tokens or by_sound or context, context - len(prompt))
 
         return [
-            SampleRequest(prompt, limit(prompt), seed, params, should_stop)
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            SampleRequest(prompt, limit(prompt), seed, params, should_stop, grammar=grammar)
+            for prompt, seed, grammar in zip(prompts, seeds, grammars or [None] * len(prompts), strict=True)
         ]
 
     def completion(self, prompt: Dialogue, tokens: Tokens, sample: Sample, stops: Sequence[str]) -> Completion:

@@ -56,6 +56,7 @@ class SampleRequest:
     conversation: int | None = None  # Its turns go to one process or server, which keeps their KV cache.
     cancelled: bool = False  # Set it to have the local sampler drop the request.
     sample: Sample = field(default_factory=Sample)
+    grammar: str | None = None  # What the sample obeys, in llguidance's Lark syntax.
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.seed)

@@ -62,11 +62,20 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
     async def health() -> dict[str, Any]:
         return {"status": "ok", "waiting": reader.waiting + queue.waiting}
 
+    def describe(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "regraft"}
+
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         authorize(request)
-        fields = {"object": "model", "created": started, "owned_by": "regraft"}
-        return {"object": "list", "data": [{"id": name, **fields} for name in list(routes.models)]}
+        return {"object": "list", "data": list(map(describe, list(routes.models)))}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> dict[str, Any]:
+        authorize(request)
+        if limits.adapters and name not in routes.models:  # Otherwise any name means the one model, as in a request.
+            raise Refusal(404, f"model {name!r:.80} is not loaded.", "model")
+        return describe(name if name in routes.models else routes.name)
 
     async def submit(body: Body) -> Response:
         if reader.waiting + queue.waiting >= limits.max_queue:

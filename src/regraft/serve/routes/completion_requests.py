@@ -15,6 +15,7 @@ NEUTRAL_VALUES = {  # Unsupported fields, with the no-op values that are accepte
     **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
     **dict.fromkeys(("echo", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"), Any),
+    **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options"), Any),
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "top_k": (0, -1),
@@ -29,7 +30,7 @@ class StreamOptions(BaseModel):
 class SamplingBody(Body):
     max_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: PositiveInt | None = None
     min_p: float | None = Field(None, ge=0, le=1)
     stop: Annotated[list[StopText], BeforeValidator(as_list), Field(max_length=16)] | None = None

@@ -24,11 +24,12 @@ MIN_LOGPROB = -9999.0  # JSON has no infinity.
 class Ticket:
     """One HTTP request. The model's thread sends events through it to the event loop."""
 
-    model: Policy  # The route sets this and `rows` when it starts the request.
+    model: Policy  # The route sets this, `rows` and `prompts` when it starts the request.
 
     def __init__(self, body: Any) -> None:
         self.body, self.is_cancelled, self.is_answered = body, False, False
         self.rows: list[SampleRequest] = []  # One for each choice.
+        self.prompts: list[Any] = []  # As they were read: one chat, or texts and lists of token ids.
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
@@ -51,11 +52,11 @@ class CompletionResponse(ABC):
     object_type: ClassVar[str]
     chunk_type: ClassVar[str]
 
-    def __init__(self, ticket: Ticket, model_name: str, prompts: Sequence[Any], stops: Sequence[str]) -> None:
+    def __init__(self, ticket: Ticket, model_name: str, stops: Sequence[str]) -> None:
         self.ticket, self.model, self.body, self.rows = ticket, ticket.model, ticket.body, ticket.rows
-        self.prompts, self.stops = prompts, stops
+        self.prompts, self.stops = ticket.prompts, stops
         self._anchor = vocabulary_ids(self.rows[0].prompt.ids)[0]
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self.header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._finished_choices: dict[int, dict[str, Any]] = {}
         self._sent_texts: list[dict[str, str]] = [{} for _ in self.rows]
         for index, row in enumerate(self.rows):
@@ -98,20 +99,23 @@ class CompletionResponse(ABC):
                 "prompt_token_ids": None if start else self._prompt_ids(row),
             }
         if self.body.stream:
-            self._send_chunk({"choices": [choice]})
+            self.send_delta(choice)
         if row.is_done:
             self._finished_choices[index] = choice
         if len(self._finished_choices) == len(self.rows):
-            self._finish()
+            n_prompt = sum(len(self._prompt_ids(row)) for row in self.rows[:: self.body.n])
+            choices = [self._finished_choices[index] for index in range(len(self.rows))]
+            self.finish(choices, n_prompt, sum(len(row.sample.ids) for row in self.rows))
 
     def _prompt_ids(self, row: SampleRequest) -> list[int]:
         """For an encoder-decoder, its source and any start of the reply that the client gave."""
         source = () if row.prompt.source is None else row.prompt.source.ids
         return vocabulary_ids(source + row.prompt.ids[len(self.model.dialogues.decoder_prompt) :])
 
-    def _finish(self) -> None:
-        n_prompt = sum(len(self._prompt_ids(row)) for row in self.rows[:: self.body.n])
-        n_sampled = sum(len(row.sample.ids) for row in self.rows)
+    def send_delta(self, choice: dict[str, Any]) -> None:
+        self._send_chunk({"choices": [choice]})
+
+    def finish(self, choices: list[dict[str, Any]], n_prompt: int, n_sampled: int) -> None:
         usage = {"prompt_tokens": n_prompt, "completion_tokens": n_sampled, "total_tokens": n_prompt + n_sampled}
         if self.body.stream:
             if self.body.stream_options.include_usage:
@@ -119,11 +123,10 @@ class CompletionResponse(ABC):
             self.ticket.send("data: [DONE]\n\n")
             self.ticket.send(None)
         else:
-            choices = [self._finished_choices[index] for index in range(len(self.rows))]
-            self.ticket.send(self._header | {"object": self.object_type, "choices": choices, "usage": usage})
+            self.ticket.send(self.header | {"object": self.object_type, "choices": choices, "usage": usage})
 
     def _send_chunk(self, chunk: dict[str, Any]) -> None:
-        self.ticket.send(f"data: {json.dumps(self._header | {'object': self.chunk_type} | chunk)}\n\n")
+        self.ticket.send(f"data: {json.dumps(self.header | {'object': self.chunk_type} | chunk)}\n\n")
 
 
 class ChatResponse(CompletionResponse):

@@ -8,21 +8,29 @@ from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import ends_in_prefill, with_template_inputs
 from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.settings import Decoding
+from regraft.inputs.chat_template import THOUGHT_TAG
 from regraft.serve.routes.base import Body, Refusal, Routes
-from regraft.serve.routes.completion_requests import ChatBody, LoadBody, TextBody, UnloadBody
-from regraft.serve.routes.completion_responses import ChatResponse, TextResponse, Ticket
+from regraft.serve.routes.completion_requests import ChatBody, LoadBody, SamplingBody, TextBody, UnloadBody
+from regraft.serve.routes.completion_responses import ChatResponse, CompletionResponse, TextResponse, Ticket
 from regraft.serve.routes.loaded_adapters import LoadedAdapters
+from regraft.serve.routes.responses import ItemsResponse, ResponsesBody
 from regraft.serve.routes.transcriptions import Transcription, TranscriptionBody
+
+RESPONSES: dict[type[Body], type[CompletionResponse]] = {
+    ChatBody: ChatResponse,
+    TextBody: TextResponse,
+    ResponsesBody: ItemsResponse,
+}
 
 
 class Completions(Routes):
-    bodies: tuple[type[Body], ...] = (ChatBody, TextBody)
+    bodies: tuple[type[Body], ...] = (ChatBody, TextBody, ResponsesBody)
     model: Policy
 
     def __init__(self, model: Policy, name: str, options: Any) -> None:
         super().__init__(model, name, options)
         if not model.dialogues.has_template:  # It takes one sound, or one picture, and no text.
-            self.bodies = () if "audio" in self.media_kinds else (ChatBody,)
+            self.bodies = () if "audio" in self.media_kinds else (ChatBody, ResponsesBody)
         if "audio" in self.media_kinds:
             self.bodies += (TranscriptionBody,)
         if options.serve.adapters:
@@ -46,35 +54,49 @@ class Completions(Routes):
         if isinstance(body, TranscriptionBody):
             Transcription(ticket, self.options.rollout)  # It attaches itself to the rows that it makes.
             return
-        settings = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"}, exclude_none=True)
-        if max_tokens := getattr(body, "max_completion_tokens", None) or body.max_tokens:
-            settings["max_new_tokens"] = max_tokens
-        decoding = Decoding.parse(dict(self.options.rollout) | settings)
-        prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
+        decoding = self.decoding(body)
+        prompts = ticket.prompts = [self._chat(body)] if isinstance(body, ChatBody) else body.prompt
         encoded = [tokens for tokens in map(self._encode, prompts) for _ in range(body.n)]
         ticket.model.engine.prepare_media(encoded)  # If a tower fails here, no other request is in its batch.
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
         seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
         ticket.rows = self.model.requests(encoded, decoding, seeds, top_logprobs, body.stop_token_ids)
-        response_type = ChatResponse if isinstance(body, ChatBody) else TextResponse
-        response_type(ticket, name, prompts, decoding.stop)  # It attaches itself to the rows.
+        RESPONSES[type(body)](ticket, name, decoding.stop)  # It attaches itself to the rows.
         if body.stream:
             ticket.send("")
+
+    def decoding(self, body: SamplingBody) -> Decoding:
+        """How a request is sampled: as it asks, and otherwise by the server's `rollout.*`."""
+        settings = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"}, exclude_none=True)
+        if max_tokens := getattr(body, "max_completion_tokens", None) or body.max_tokens:
+            settings["max_new_tokens"] = max_tokens
+        if body.top_p == 0:  # Only the likeliest token is left.
+            settings |= {"top_p": 1.0, "top_k": 1}
+        return Decoding.parse(dict(self.options.rollout) | settings)
 
     def _chat(self, body: ChatBody) -> Chat:
         if body.top_logprobs and not body.logprobs:
             raise SettingsError("top_logprobs needs logprobs to be true.")
         if body.tools and body.tool_choice == "auto" and not body.parallel_tool_calls:
             raise SettingsError("parallel_tool_calls=false is not supported: the model decides how many it makes.")
-        options = body.chat_template_kwargs | body.model_dump(include={"reasoning_effort"}, exclude_none=True)
-        if body.reasoning_effort and "reasoning_effort" not in self.model.dialogues.template.source:
-            raise SettingsError("reasoning_effort has no effect with this model's chat template.")
+        options = body.chat_template_kwargs | self._reasoning_options(body.reasoning_effort)
         chat = with_template_inputs(body.messages, body.tools if body.tool_choice == "auto" else None, options)
         continues = ends_in_prefill(chat)
         if body.continue_final_message not in (None, continues) or body.add_generation_prompt == continues:
             raise DataError("A last message of the assistant is always continued, and any other is always answered.")
         return chat
+
+    def _reasoning_options(self, effort: str | None) -> dict[str, Any]:
+        """The chat template's options for an effort. `none` turns off a thought that the template can turn off."""
+        source = self.model.dialogues.template.source
+        if effort == "none" and "enable_thinking" in source:
+            return {"enable_thinking": False}
+        if effort and "reasoning_effort" in source:
+            return {"reasoning_effort": effort}
+        if effort and (effort != "none" or THOUGHT_TAG.search(source)):
+            raise SettingsError("reasoning_effort has no effect with this model's chat template.")
+        return {}
 
     def _encode(self, prompt: Any) -> Tokens:
         """A prompt is a text, a chat, or token ids."""

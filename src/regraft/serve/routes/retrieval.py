@@ -13,7 +13,7 @@ from regraft.core.media import Content, MediaKind, split_content
 from regraft.data.cells import ensure_list
 from regraft.data.media.contents import as_object, join_content, read_input
 from regraft.models.embedders.embedder import Embedder
-from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, Scores, usage, with_token_counts
+from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, Refusal, Scores, usage, with_token_counts
 
 
 def _as_parts(document: Any) -> Any:
@@ -35,6 +35,10 @@ def _read(value: Input, title: str, kinds: Collection[MediaKind]) -> Content:
 
 
 def _as_inputs(value: Any) -> Any:
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first[0] if isinstance(first, list) and first else first, int):
+        problem = "input: Send texts. Token ids may be another tokenizer's."
+        raise Refusal(400, f"{problem} Give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False.", "input")
     return [value] if isinstance(value, str | dict) else value
 
 
