@@ -100,7 +100,8 @@ def _ask(prompt: str) -> str | None:
 def _reply(model: Policy, chat: Chat, decoding: SeededDecoding) -> dict[str, Any]:
     """Sample the next message, and print it as its tokens come."""
     [prompt], shown = model.dialogues.prompts([chat]), ""
-    [request] = model.requests([prompt], decoding, prompt_seeds([chat], model.seed_or_new(decoding.seed)))
+    seeds = prompt_seeds([chat], model.seed_or_new(decoding.seed))
+    [request] = model.requests([prompt], decoding, seeds, grammars=model.grammars([chat], decoding))
 
     def show(is_done: bool) -> dict[str, Any]:
         nonlocal shown

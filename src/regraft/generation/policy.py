@@ -24,6 +24,8 @@ from regraft.engine.media.encoders import SOURCE_KINDS, head_owner, reads_media
 from regraft.generation.cards import policy_card
 from regraft.generation.decoders.with_reference import ReferenceDecoder, pays_to_score_reference
 from regraft.generation.local import LocalSampler
+from regraft.generation.matcher import Matcher, load_vocabulary
+from regraft.generation.penalties import Penalties
 from regraft.generation.sampler import Sampler
 from regraft.generation.sampling import Sample, SampleRequest, SamplingParams, Seed
 from regraft.generation.settings import Decoding, PolicySettings, SeededDecoding
@@ -136,8 +138,9 @@ class Policy(TextModel):
         or is in a row, `{"prompt": "What is this?", "image": picture}`, which may have `messages` and `images` instead.
         Likewise `audio`, which is a path, bytes or `{array, sampling_rate}`.
 
-        `settings` are `max_new_tokens`, `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop` and
-        `seed`. For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
+        `settings` are `max_new_tokens`, `temperature` (0, which is greedy), `top_p`, `top_k`, `min_p`, `stop`,
+        `seed`, the penalties, and `schema`: a JSON Schema, its file or a pydantic class, which a finished reply obeys.
+        For chats, also `tools`, as schemas or as documented functions, and `chat_template_kwargs`.
         Unless told otherwise, it writes until the model stops or its context is full, and draws afresh at each call.
         """
         return [completion.text for _, completion in self.completions(prompts, **settings)]
@@ -186,7 +189,7 @@ class Policy(TextModel):
             by_index |= zip(short, others, strict=True)
             return [by_index[i] for i in range(len(prompts))]
         encoded = self.count_truncated(self.dialogues.prompts(prompts, decoding.max_new_tokens, may_truncate))
-        requests = self.requests(encoded, decoding, seeds)
+        requests = self.requests(encoded, decoding, seeds, grammars=self.grammars(prompts, decoding))
         with self.inference():
             if with_reference and not remote and pays_to_score_reference(self.head, requests):
                 samples = LocalSampler(self.head, ReferenceDecoder(self.head)).sample(requests)
@@ -214,6 +217,10 @@ class Policy(TextModel):
         steps = max(len(completion.sample.ids) - 1 for completion in completions)
         self.engine.padded_tokens += len(completions) * (longest_prompt + steps)
 
+    def grammars(self, prompts: Sequence[Dialogue], decoding: Decoding) -> list[str | None]:
+        """For each prompt, the grammar that holds its reply to the decoding's schema, if there is one."""
+        return [self.reader.grammar(prompt, decoding.json_schema) for prompt in prompts]
+
     def requests(
         self,
         prompts: Sequence[Tokens],
@@ -224,7 +231,13 @@ class Policy(TextModel):
         is_transcribed: bool = False,
         grammars: Sequence[str | None] | None = None,
     ) -> list[SampleRequest]:
-        """A transcript is by default limited by its sound's length. All that a speech encoder-decoder writes is one."""
+        """A transcript is by default limited by its sound's length. All that a speech encoder-decoder writes is one.
+
+        `grammars` has one for each prompt. A `decoding` with a schema needs them, from `Policy.grammars`.
+        """
+        assert grammars is not None or not decoding.json_schema, "The schema would be ignored."
+        if max(decoding.logit_bias, default=0) >= (vocab_size := self.engine.trunk.vocab_size):
+            raise SettingsError(f"logit_bias takes token ids from 0 to {vocab_size - 1}.")
         decode, end_tokens = self.backbone.tokenizer.decode, {*self.end_tokens, *stop_tokens}
         tail = 1 + max((len(stop.encode()) for stop in decoding.stop), default=0)  # Tokens that a stop text may span.
 
@@ -234,14 +247,22 @@ class Policy(TextModel):
         temperature = decoding.temperature if decoding.temperature > 1e-10 else 0.0  # Or the logits would overflow.
         suppressed = self.suppressed_tokens, self.dialogues.suppressed_first_tokens
         params = SamplingParams(temperature, decoding.top_p, decoding.top_k, top_logprobs, decoding.min_p, *suppressed)
+        penalties = decoding.presence_penalty, decoding.frequency_penalty, decoding.repetition_penalty
+        params = params._replace(penalties=Penalties(*penalties, tuple(decoding.logit_bias.items())))
         context = self.dialogues.max_decoder_length
 
         def limit(prompt: Tokens) -> int:
             by_sound = transcript_limit(prompt) if is_transcribed or prompt.source else None
             return min(decoding.max_new_tokens or by_sound or context, context - len(prompt))
 
+        def matcher(grammar: str | None) -> Matcher | None:
+            if grammar is None:
+                return None
+            return load_vocabulary(self.backbone.tokenizer, vocab_size, ends, params.suppressed).matcher(grammar)
+
+        ends = tuple(sorted(token for token in self.end_tokens if token < vocab_size))
         return [
-            SampleRequest(prompt, limit(prompt), seed, params, should_stop, grammar=grammar)
+            SampleRequest(prompt, limit(prompt), seed, params, should_stop, grammar=grammar, matcher=matcher(grammar))
             for prompt, seed, grammar in zip(prompts, seeds, grammars or [None] * len(prompts), strict=True)
         ]
 
@@ -253,7 +274,7 @@ class Policy(TextModel):
         self, prompt: Sequence[int], ids: list[int], stops: Sequence[str], is_reply: bool, is_done: bool = True
     ) -> str:
         """The text before its end token or stop text. Until it `is_done`, an ending that may yet change is left out."""
-        ids = ids[:-1] if ids[-1] in self.end_tokens else ids
+        ids = ids[:-1] if ids and ids[-1] in self.end_tokens else ids
         text = self.dialogues.decode(prompt, ids)
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         if is_reply:  # Some templates put a space before a reply.

@@ -13,6 +13,8 @@ from regraft.core.errors import RunError
 from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.logits.logprobs import token_entropy, vocab_logprobs
+from regraft.generation.matcher import Matcher
+from regraft.generation.penalties import Penalties
 
 Seed = tuple[int, ...]
 
@@ -25,6 +27,7 @@ class SamplingParams(NamedTuple):
     min_p: float = 0.0
     suppressed: tuple[int, ...] = ()  # Tokens that are never sampled, such as a picture's placeholder.
     suppressed_first: tuple[int, ...] = ()  # Further ones that no sample begins with.
+    penalties: Penalties = Penalties()
 
 
 @dataclass
@@ -57,6 +60,7 @@ class SampleRequest:
     cancelled: bool = False  # Set it to have the local sampler drop the request.
     sample: Sample = field(default_factory=Sample)
     grammar: str | None = None  # What the sample obeys, in llguidance's Lark syntax.
+    matcher: Matcher | None = None  # Its place in that grammar.
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.seed)
@@ -100,6 +104,8 @@ class SampleRequest:
         sample.full_logprobs.append(full_logprob)
         sample.entropies.append(entropy)
         sample.ended = self.should_stop(sample)
+        if self.matcher and not self.matcher.consume(token, sample.ended):  # It ends here, as if at its limit.
+            sample.ended, self.max_new_tokens = False, len(sample.ids)
         if self.on_token:
             self.on_token()
 
@@ -118,16 +124,13 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
     logprobs = vocab_logprobs(logits, params.temperature or 1)
     probabilities = logprobs.exp()
     kept_mass = torch.ones_like(logits[:, :1])
-    allowed_logprobs = logprobs
-    if params.suppressed:
-        logits = logits.index_fill(1, to_device(params.suppressed, logits.device), -torch.inf)
-        allowed_logprobs = vocab_logprobs(logits, params.temperature or 1)
+    adjusted = _adjust(params, requests, logits)
+    allowed_logprobs = logprobs if adjusted is logits else vocab_logprobs(adjusted, params.temperature or 1)
     if params.temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True)
+        tokens = adjusted.argmax(-1, keepdim=True)
     else:
-        weights = _top_k_top_p(
-            allowed_logprobs.exp() if params.suppressed else probabilities, params.top_k, params.top_p
-        )
+        weights = probabilities if adjusted is logits else allowed_logprobs.exp()
+        weights = _top_k_top_p(weights, params.top_k, params.top_p)
         if params.min_p:
             weights = weights * (weights >= params.min_p * weights.amax(-1, keepdim=True))
         cumulative = weights.cumsum(-1)
@@ -148,6 +151,21 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
             request.sample.top_logprobs.append(list(zip(top_ids, top_values, strict=True)))
     for request, (token, logprob, full_logprob, entropy) in zip(requests, results, strict=True):
         request.add_token(int(token), logprob, full_logprob, entropy)
+
+
+def _adjust(params: SamplingParams, requests: Sequence[SampleRequest], logits: Tensor) -> Tensor:
+    """A copy of the logits with the penalties, and without the tokens that are not allowed. Or `logits` itself."""
+    if params.penalties != Penalties():
+        logits = logits.clone()
+        for request, row in zip(requests, logits, strict=True):
+            params.penalties.apply(row, request.prompt.ids, request.sample.ids)
+    if params.suppressed:
+        logits = logits.index_fill(1, to_device(params.suppressed, logits.device), -torch.inf)
+    if any(request.matcher for request in requests):
+        everything = np.ones(logits.shape[1], np.bool_)
+        allowed = np.stack([request.matcher.allowed() if request.matcher else everything for request in requests])
+        logits = logits.where(to_device(allowed, logits.device), -torch.inf)
+    return logits
 
 
 def _top_k_top_p(probabilities: Tensor, top_k: int | None, top_p: float) -> Tensor:

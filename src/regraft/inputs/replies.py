@@ -1,23 +1,38 @@
 """Parses generated text into a message: its reasoning, its content and its tool calls.
 
 The tokenizer's `response_template` does that if there is one. Otherwise the format is learned from how the chat
-template writes a few dummy turns, so that whatever can be trained can be parsed.
+template writes a few dummy turns, so that whatever can be trained can be parsed. The same format gives the grammar
+that holds a reply to a JSON schema, or to calls.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from regraft.core.errors import DataError
-from regraft.core.tokens import Chat, common_prefix
+from regraft.core.errors import DataError, SettingsError
+from regraft.core.tokens import Chat, Dialogue, common_prefix
 from regraft.data.chats import ends_in_prefill, template_inputs_of, with_template_inputs
+from regraft.inputs.call_grammars import CallGrammar, first_tag
 from regraft.inputs.chat_template import DUMMY_CALL_TURN, DUMMY_QUESTION, DUMMY_RESULT, SENTINEL, SENTINEL_2
 from regraft.inputs.completions import PolicyEncoder
 from regraft.inputs.control_tokens import ESCAPE
+from regraft.inputs.lark import ANY_TEXT, Lark, SpecialTokens
 from regraft.inputs.tool_calls import CallFormat, ToolCall, loose_pattern, strip_partial_marker
 from regraft.inputs.turns import TurnRenderer
+
+GAP = r"/[ \n]{1,2}/?"  # Around a thought, and before a reply.
+
+
+class ToolChoice(NamedTuple):
+    """What a request asks of a reply's calls."""
+
+    required: bool = False
+    name: str | None = None  # The only tool that may be called.
+    parallel: bool = True
 
 
 class ReplyReader:
@@ -35,11 +50,7 @@ class ReplyReader:
             return _message(text)
         inputs, tokenizer, renderer = template_inputs_of(chat), self._dialogues.tokenizer, self._dialogues.turns
         tools, context = inputs.pop("tools", []), chat[:-1] if ends_in_prefill(chat) else chat
-        after_result = context[-1]["role"] == "tool"
-        key = repr((inputs, after_result))
-        if key not in self._formats:  # The latest 64 are cached.
-            self._formats = dict(list(self._formats.items())[-63:]) | {key: ReplyFormat(renderer, inputs, after_result)}
-        reply_format = self._formats[key]
+        reply_format = self._format(inputs, context)
         parse = reply_format.parse if is_done else reply_format.parse_partial
         if ends_in_prefill(chat):  # Parse the prefill and the text together, and then remove the prefill.
             prefill = renderer.prompt(chat).removeprefix(renderer.generation_prompt(context)).replace(ESCAPE, "")
@@ -56,6 +67,40 @@ class ReplyReader:
                 thought = parsed.get("reasoning_content") or parsed.get("thinking")
                 return _message(parsed.get("content") or "", thought, tool_calls)
         return parse(text, tools if may_call else None)
+
+    def grammar(self, prompt: Dialogue, schema: str | None, choice: ToolChoice | None = None) -> str | None:
+        """The grammar of a reply to `prompt`, or None if anything goes. `schema` is the text of a JSON schema.
+
+        The reply may think first, and may call the chat's tools instead. With a `choice`, strict tools count too.
+        """
+        if not (schema or choice):
+            return None
+        lark = Lark(self._special_tokens)
+        if isinstance(prompt, str) or not self._dialogues.has_template:
+            return schema and lark.source(rf"/[ \n]/? {lark.json(json.loads(schema))}")
+        inputs, choice = template_inputs_of(prompt), choice or ToolChoice()
+        functions = [tool["function"] for tool in inputs.pop("tools", [])]
+        functions = [function for function in functions if choice.name in (None, function["name"])]
+        if choice.required and not functions:
+            raise SettingsError("tool_choice asks for a call to a tool that is not among `tools`.")
+        is_strict = any(function.get("strict") for function in functions)
+        if not (schema or is_strict or (functions and choice != ToolChoice())):
+            return None
+        if ends_in_prefill(prompt):
+            raise DataError("The chat ends in the start of a reply, and a schema can be enforced only on a whole one.")
+        return lark.source(self._format(inputs, prompt).grammar(lark, schema, functions, choice))
+
+    @cached_property
+    def _special_tokens(self) -> SpecialTokens:
+        return SpecialTokens(self._dialogues.tokenizer)
+
+    def _format(self, options: Mapping[str, Any], context: Chat) -> "ReplyFormat":
+        after_result = context[-1]["role"] == "tool"
+        key = repr((options, after_result))
+        if key not in self._formats:  # The latest 64 are cached.
+            reply_format = ReplyFormat(self._dialogues.turns, options, after_result)
+            self._formats = dict(list(self._formats.items())[-63:]) | {key: reply_format}
+        return self._formats[key]
 
 
 class ReplyFormat:
@@ -106,6 +151,28 @@ class ReplyFormat:
             content = self._calls.text_before_calls(content) if content.startswith(self._prefix) else ""
         content = strip_partial_marker(self._strip_markup(content), [self._suffix.strip()]).rstrip()
         return _message(content) if thought is None else _message(content.lstrip(), thought.strip())
+
+    def grammar(self, lark: Lark, schema: str | None, functions: Sequence[Any], choice: ToolChoice) -> str:
+        """Any thought, and then calls or an answer: JSON if there is a `schema`, or else any text."""
+        calls = CallGrammar(lark, self._calls, functions, choice.parallel) if self._calls and functions else None
+        prefix, suffix = lark.literal(self._prefix.lstrip()), lark.literal(self._suffix)
+        if choice.required:
+            if calls is None:
+                raise SettingsError("tool_choice cannot be enforced: the chat template writes no calls that parse.")
+            reply = calls.calls()
+        elif calls and not (schema or prefix):
+            reply = calls.text_or_calls()
+        else:
+            is_one_line = bool(calls and calls.is_bare_json)  # The lexer must read a call and an answer alike.
+            answer = lark.json(json.loads(schema), is_one_line=is_one_line) if schema else ANY_TEXT
+            reply = lark.rule(f"{prefix} {answer} {suffix}", *([calls.calls()] if calls else []))
+        if not self._thought_tags:
+            return f"{GAP} {reply}"
+        opening, closing = (tag.strip() for tag in self._thought_tags)
+        thought = f"{lark.until(first_tag(closing))} {lark.literal(closing.removeprefix(first_tag(closing)))}"
+        if not opening:  # The prompt has opened it.
+            return f"{thought} {GAP} {reply}"
+        return f"{GAP} ({lark.literal(opening)} {thought} {GAP})? {reply}"
 
     def _split_thought(self, text: str) -> tuple[str | None, str]:
         if self._thought_tags:

@@ -27,18 +27,19 @@ class CallFormat:
         numeric_call = dummy_call(**{KEY: NUMBER, NEXT_KEY: NUMBER})
         with_strings = render([dummy_call(**{KEY: SENTINEL_2, NEXT_KEY: SENTINEL_3})])
         two_calls = render([numeric_call, numeric_call])
-        self._escapes_backslash = "\\\\" in render([dummy_call(**{KEY: "a\\b"})])
-        self._opening, _, after_name = render([numeric_call]).partition(SENTINEL)
+        self.escapes_backslash = "\\\\" in render([dummy_call(**{KEY: "a\\b"})])
+        self.opening, _, after_name = render([numeric_call]).partition(SENTINEL)
         head, after_key = after_name.split(KEY, 1)
-        self._raw_separator, after_value, closing = after_key.split(str(NUMBER))
+        self.raw_separator, after_value, closing = after_key.split(str(NUMBER))
         delimiter = after_value.partition(NEXT_KEY)[0]
         joint = two_calls.partition(NEXT_KEY)[2].partition(str(NUMBER))[2].partition(SENTINEL)[0]
-        self._string_separator, _, after_string = with_strings.partition(KEY)[2].partition(SENTINEL_2)
-        self._quote = after_string.partition(NEXT_KEY)[0].removesuffix(delimiter)
-        self._is_json = bool(re.search(r'\{\s*"\Z', head)) and self._quote == '"'
-        if self._is_json:  # The JSON decoder reads the braces.
+        self.string_separator, _, after_string = with_strings.partition(KEY)[2].partition(SENTINEL_2)
+        self.quote = after_string.partition(NEXT_KEY)[0].removesuffix(delimiter)
+        self.is_json = bool(re.search(r'\{\s*"\Z', head)) and self.quote == '"'
+        if self.is_json:  # The JSON decoder reads the braces.
             head, closing, joint = head[: head.rindex("{")], closing.partition("}")[2], joint.partition("}")[2]
-        self._first_name = re.compile(loose_pattern(self._opening) + NAME)
+        self.head, self.delimiter, self.closing, self.joint = head, delimiter, closing, joint
+        self._first_name = re.compile(loose_pattern(self.opening) + NAME)
         self._head, self._delimiter = re.compile(loose_pattern(head)), loose_pattern(delimiter)
         self._space_before_delimiter = delimiter.removesuffix(delimiter.lstrip())
         # After a closing tag the model may write more text. Any other closing must end the reply.
@@ -47,12 +48,13 @@ class CallFormat:
         # A call without arguments may also lack the brackets around them, which `closing` begins with.
         no_arguments = render([dummy_call()]).partition(SENTINEL)[2]
         shared_suffix = common_prefix(closing[::-1], no_arguments[::-1])
-        self._no_arguments = re.compile(loose_pattern(no_arguments[: len(no_arguments) - shared_suffix]))
-        self._closing_bracket = closing[: len(closing) - shared_suffix]
+        self.empty_head = no_arguments[: len(no_arguments) - shared_suffix]
+        self._no_arguments = re.compile(loose_pattern(self.empty_head))
+        self.closing_bracket = closing[: len(closing) - shared_suffix]
 
     def text_before_calls(self, text: str) -> str:
-        opening = re.search(loose_pattern(self._opening), text)
-        return text[: opening.start()] if opening else strip_partial_marker(text, [self._opening.strip()])
+        opening = re.search(loose_pattern(self.opening), text)
+        return text[: opening.start()] if opening else strip_partial_marker(text, [self.opening.strip()])
 
     def split(self, text: str, schemas: Mapping[str, Schema]) -> tuple[str, list[ToolCall]]:
         """The text around the calls, and the calls. If they do not parse, all of it is text."""
@@ -70,7 +72,7 @@ class CallFormat:
     def _parse_arguments(self, text: str, schema: Schema) -> tuple[dict[str, Any], str]:
         """The arguments, and the text after them. `text` is what follows the tool's name."""
         head, arguments = self._head.match(text), {}
-        if head and self._is_json:
+        if head and self.is_json:
             value, end = json.JSONDecoder().raw_decode(text, head.end())
             if not isinstance(value, dict):
                 raise ValueError
@@ -82,21 +84,21 @@ class CallFormat:
                 return arguments, text[match.end() :]
         if arguments or not (empty := self._no_arguments.match(text)):
             raise ValueError
-        return {}, self._closing_bracket + text[empty.end() :]
+        return {}, self.closing_bracket + text[empty.end() :]
 
     def _parse_argument(self, text: str, position: int, schema: Schema) -> tuple[str, Any, re.Match[str]] | None:
         """The key and the value at `position`, and the match that ends them. Its group `more` is a delimiter."""
         any_key = "(?:" + "|".join([r"[^\W\d][\w.-]*", *map(re.escape, schema)]) + ")"
-        string_separator, raw_separator = re.escape(self._string_separator), re.escape(self._raw_separator)
+        string_separator, raw_separator = re.escape(self.string_separator), re.escape(self.raw_separator)
         more = rf"{self._delimiter}(?={any_key}(?:{string_separator}|{raw_separator}))"
         ending = rf"(?:(?P<more>{more})|(?={self._next_name_or_end.pattern.replace('?P<name>', '?:')}))"
-        for quoted, separator, quote in ((True, string_separator, re.escape(self._quote)), (False, raw_separator, "")):
+        for quoted, separator, quote in ((True, string_separator, re.escape(self.quote)), (False, raw_separator, "")):
             if not (key := re.compile(f"({any_key}){separator}").match(text, position)):
                 continue
             # A value may contain what looks like its end, so the first end at which it parses is taken.
             for end in re.compile(quote + ending).finditer(text, key.end()):
                 value = text[key.end() : end.start()]
-                if not self._quote:  # Trailing whitespace is part of an unquoted string.
+                if not self.quote:  # Trailing whitespace is part of an unquoted string.
                     rest = text[end.start() :]
                     value += rest.removesuffix(rest.lstrip()).removesuffix(self._space_before_delimiter)
                 with suppress(ValueError, SyntaxError):
@@ -104,12 +106,12 @@ class CallFormat:
         return None
 
     def _parse_value(self, text: str, quoted: bool, schema: Any) -> Any:
-        marks_strings = self._string_separator != self._raw_separator
-        if quoted and self._quote in ("'", '"') and self._escapes_backslash:
-            return ast.literal_eval(self._quote + text.replace("\n", r"\n") + self._quote)
+        marks_strings = self.string_separator != self.raw_separator
+        if quoted and self.quote in ("'", '"') and self.escapes_backslash:
+            return ast.literal_eval(self.quote + text.replace("\n", r"\n") + self.quote)
         if quoted and (marks_strings or _is_string(text, schema)):
             return text
-        as_json = re.sub(r"([{,])(\w+):", r'\1"\2":', text.replace(self._quote, '"')) if self._quote else text
+        as_json = re.sub(r"([{,])(\w+):", r'\1"\2":', text.replace(self.quote, '"')) if self.quote else text
         for parse, source in ((json.loads, text), (ast.literal_eval, text), (json.loads, as_json)):
             with suppress(ValueError, SyntaxError, TypeError):
                 return parse(source)

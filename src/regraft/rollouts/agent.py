@@ -114,8 +114,9 @@ class Agent:
     def start_early(self, prompts: Sequence[Prompt], seeds: Sequence[Seed]) -> None:
         """Have the servers begin the first turns for these prompts, which a later `sample` will ask for."""
         assert self.remote is not None
-        encoded = self.encode([self.prompt_of(row) for _, row in prompts])
-        self.remote.prefetch(self.policy.requests(encoded, self.settings, seeds))
+        dialogues = [self.prompt_of(row) for _, row in prompts]
+        grammars = self.policy.grammars(dialogues, self.settings)
+        self.remote.prefetch(self.policy.requests(self.encode(dialogues), self.settings, seeds, grammars=grammars))
 
     def close(self) -> None:
         if self.remote:
@@ -199,7 +200,8 @@ class AgentLoop:
 
     def _request(self, index: int) -> SampleRequest:
         seed, turns = self.seeds[index], len(self.trajectories[index].turns)
-        [request] = self.policy.requests([self._prompts[index]], self.settings, [(*seed, turns) if turns else seed])
+        seed, grammars = (*seed, turns) if turns else seed, self.policy.grammars([self._chats[index]], self.settings)
+        [request] = self.policy.requests([self._prompts[index]], self.settings, [seed], grammars=grammars)
         request.conversation = index
         return request
 

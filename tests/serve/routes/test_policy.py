@@ -172,8 +172,9 @@ def test_fields_that_are_null_or_change_nothing_are_taken_and_others_are_refused
     with serving(folder(), "rollout.max_new_tokens=2") as (port, _, _):
         assert call(port, ROUTE, {"messages": [CHAT[0] | {"name": None}], **neutral})[0] == 200
         for field, value in [
-            ("frequency_penalty", 1),
-            ("response_format", {"type": "json_object"}),
+            ("frequency_penalty", 3),
+            ("min_tokens", 1),
+            ("response_format", {"type": "json_schema"}),
             ("tool_choice", "required"),
             ("reasoning_effort", "low"),
             ("top_logprobs", 2),

@@ -111,7 +111,9 @@ class LanguageHead:
 
         return self._map_in_chunks(sequences, compute, None if entropy else value_and_grad)
 
-    def map_logits(self, sequences: Sequence[Tokens], compute: Compute, targets: Mapping[Tokens, Tensor]) -> Tensor:
+    def map_logits(
+        self, sequences: Sequence[Tokens], compute: Compute, targets: Mapping[Tokens, Tensor] | None = None
+    ) -> Tensor:
         """As `map_reads`, but `compute` is given a chunk's logits. With a gradient it must return [reads, 1]."""
 
         def value_and_grad(states: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from regraft.core.tokens import common_prefix
 from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
 from regraft.generation.sampling import Sample, SampleRequest
+from regraft.serve.routes.echo import score_prompts
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -90,7 +91,7 @@ class CompletionResponse(ABC):
 
     def _send_choice(self, index: int) -> None:
         row = self.rows[index]
-        start = len(row.sample.ids) - 1 if self.body.stream else 0
+        start = max(len(row.sample.ids) - 1, 0) if self.body.stream else 0
         finish_reason = row.sample.finish_reason if row.is_done else None
         choice = {"index": index, "finish_reason": finish_reason, **self.choice(index, start)}
         if self.body.return_token_ids:
@@ -164,18 +165,40 @@ class ChatResponse(CompletionResponse):
 class TextResponse(CompletionResponse):
     id_prefix, object_type, chunk_type = "cmpl", "text_completion", "text_completion"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.body.echo and self.body.logprobs is not None:
+            self._prompt_scores = score_prompts(self.model, [row.prompt for row in self.rows], self.body.logprobs)
+
     def choice(self, index: int, start: int) -> dict[str, Any]:
-        row, logprobs = self.rows[index], None
+        row, echoed, logprobs = self.rows[index], self._echoed(index) if self.body.echo else "", None
         if self.body.logprobs is not None:
-            sample, sent_text = row.sample, self._sent_texts[index].get("text", "")
-            tokens = list(map(self.token_text, sample.ids[start:]))
-            top = [
-                {self.token_text(token): max(logprob, MIN_LOGPROB) for token, logprob in pairs}
-                for pairs in sample.top_logprobs[start:]
-            ]
-            logprobs = {"tokens": tokens, "token_logprobs": sample.full_logprobs[start:], "top_logprobs": top or None}
-            logprobs["text_offset"] = list(accumulate(map(len, tokens[:-1]), initial=len(sent_text)))
-        return {"text": self.take_delta(index, "text", self.text(row, is_reply=False)), "logprobs": logprobs}
+            logprobs = self._logprobs(row.sample, start, len(self._sent_texts[index].get("text", echoed)))
+            if self.body.echo and not start:  # The first token has no logprob.
+                first = self.model.backbone.tokenizer.decode(row.prompt.ids[:1])
+                scores = self._logprobs(self._prompt_scores[row.prompt], 0, len(first))
+                heads = {"tokens": first, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+                logprobs = {key: [head, *scores[key], *logprobs[key]] for key, head in heads.items()}
+            if not self.body.logprobs:
+                logprobs["top_logprobs"] = None
+        return {"text": self.take_delta(index, "text", echoed + self.text(row, is_reply=False)), "logprobs": logprobs}
+
+    def _echoed(self, index: int) -> str:
+        prompt = self.prompts[index // self.body.n]
+        return prompt if isinstance(prompt, str) else str(self.model.backbone.tokenizer.decode(prompt))
+
+    def _logprobs(self, sample: Sample, start: int, offset: int) -> dict[str, Any]:
+        tokens = list(map(self.token_text, sample.ids[start:]))
+        top = [
+            {self.token_text(token): max(logprob, MIN_LOGPROB) for token, logprob in pairs}
+            for pairs in sample.top_logprobs[start:]
+        ]
+        return {
+            "tokens": tokens,
+            "token_logprobs": [max(logprob, MIN_LOGPROB) for logprob in sample.full_logprobs[start:]],
+            "top_logprobs": top,
+            "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+        }
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

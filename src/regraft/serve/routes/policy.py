@@ -6,6 +6,7 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import ends_in_prefill, with_template_inputs
+from regraft.generation.matcher import SchemaError
 from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.settings import Decoding
 from regraft.inputs.chat_template import THOUGHT_TAG
@@ -61,27 +62,46 @@ class Completions(Routes):
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
         seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
-        ticket.rows = self.model.requests(encoded, decoding, seeds, top_logprobs, body.stop_token_ids)
+        grammars = [self._grammar(body, prompts[0], decoding)] * len(encoded)
+        try:
+            rows = self.model.requests(encoded, decoding, seeds, top_logprobs, body.stop_token_ids, grammars=grammars)
+        except SchemaError as error:
+            field = body.constraining_field
+            raise Refusal(400, f"{field}: {error}", field) from None
+        ticket.rows = rows
         RESPONSES[type(body)](ticket, name, decoding.stop)  # It attaches itself to the rows.
         if body.stream:
             ticket.send("")
+        if body.max_tokens == 0:  # Nothing is sampled, so the rows answer at once.
+            for row in ticket.rows:
+                row.max_new_tokens = 0
+                assert row.on_token
+                row.on_token()
+            ticket.rows = []
 
     def decoding(self, body: SamplingBody) -> Decoding:
         """How a request is sampled: as it asks, and otherwise by the server's `rollout.*`."""
-        settings = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "stop"}, exclude_none=True)
+        settings = body.model_dump(include=set(Decoding.model_fields), exclude_none=True)
         if max_tokens := getattr(body, "max_completion_tokens", None) or body.max_tokens:
             settings["max_new_tokens"] = max_tokens
         if body.top_p == 0:  # Only the likeliest token is left.
             settings |= {"top_p": 1.0, "top_k": 1}
         return Decoding.parse(dict(self.options.rollout) | settings)
 
+    def _grammar(self, body: ChatBody | TextBody, prompt: Any, decoding: Decoding) -> str | None:
+        """A request's own format goes before the server's `rollout.schema`."""
+        schema = body.response_format.schema_text or decoding.json_schema
+        if isinstance(body, ChatBody):
+            return self.model.reader.grammar(prompt, schema, body.calls)
+        if body.structured_outputs and body.response_format.schema_text:
+            raise SettingsError("structured_outputs and response_format cannot both be given.")
+        return body.structured_outputs.grammar if body.structured_outputs else self.model.reader.grammar("", schema)
+
     def _chat(self, body: ChatBody) -> Chat:
         if body.top_logprobs and not body.logprobs:
             raise SettingsError("top_logprobs needs logprobs to be true.")
-        if body.tools and body.tool_choice == "auto" and not body.parallel_tool_calls:
-            raise SettingsError("parallel_tool_calls=false is not supported: the model decides how many it makes.")
         options = body.chat_template_kwargs | self._reasoning_options(body.reasoning_effort)
-        chat = with_template_inputs(body.messages, body.tools if body.tool_choice == "auto" else None, options)
+        chat = with_template_inputs(body.messages, None if body.tool_choice == "none" else body.tools, options)
         continues = ends_in_prefill(chat)
         if body.continue_final_message not in (None, continues) or body.add_generation_prompt == continues:
             raise DataError("A last message of the assistant is always continued, and any other is always answered.")

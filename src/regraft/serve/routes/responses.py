@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 from regraft.core.errors import DataError
 from regraft.data.cells import ensure_list
 from regraft.serve.routes.base import Refusal
-from regraft.serve.routes.completion_requests import ChatBody
+from regraft.serve.routes.completion_requests import ChatBody, ResponseFormat
 from regraft.serve.routes.completion_responses import ChatResponse
 
 STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background", "context_management")
@@ -23,7 +23,7 @@ PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}  # By the
 class TextOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: dict[Literal["type"], Literal["text"]] | None = None
+    format: ResponseFormat | None = None
     verbosity: Literal["medium"] | None = None
 
 
@@ -60,6 +60,7 @@ class ResponsesBody(ChatBody):
 
     @model_validator(mode="after")
     def _as_chat_fields(self) -> Self:
+        self.response_format = self.text.format or self.response_format
         self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
         self.logprobs = self.logprobs or LOGPROBS in self.include or self.top_logprobs > 0
         if other := next((tool for tool in self.tools if tool.get("type") != "function"), None):
@@ -162,7 +163,8 @@ class ItemsResponse(ChatResponse):
     def _response(self, status: str) -> dict[str, Any]:
         echoed = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "max_tokens"}
         params = self.rows[0].params
-        return self.body.model_dump(include=echoed, by_alias=True, exclude_none=True) | {
+        return {
+            **self.body.model_dump(include=echoed, by_alias=True, exclude_none=True),
             "id": self.header["id"],
             "object": "response",
             "created_at": self.header["created"],
@@ -188,7 +190,8 @@ class ItemsResponse(ChatResponse):
     def _add_text(self, kind: str, text: str) -> None:
         is_message = kind == "message"
         if not self._items or self._items[-1]["type"] != kind:
-            item = self._open_item(kind, content=[], **({"role": "assistant"} if is_message else {"summary": []}))
+            fields: dict[str, Any] = {"role": "assistant"} if is_message else {"summary": []}
+            item = self._open_item(kind, content=[], **fields)
             part: dict[str, Any] = {"type": PART_TYPES[kind], "text": ""}
             item["content"].append(part | {"annotations": [], "logprobs": []} if is_message else part)
             self._send_of_item("content_part.added", content_index=0, part=item["content"][0])

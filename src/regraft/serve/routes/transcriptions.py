@@ -91,7 +91,7 @@ class Transcription:
 
     def __init__(self, ticket: Ticket, defaults: Decoding) -> None:
         self.ticket, self.model, self.body = ticket, ticket.model, ticket.body
-        self.decoding = Decoding.parse(dict(defaults) | {"temperature": self.body.temperature})
+        self.decoding = Decoding.parse(dict(defaults) | {"temperature": self.body.temperature, "json_schema": None})
         pieces = list(pieces_of(self.model.dialogues, self._prompt(), is_transcribed=True))
         prompts, seeds = self.model.dialogues.prompts(pieces), prompt_seeds(pieces, secrets.randbits(63))
         self.pieces, self._unfinished = pieces, len(pieces)
