@@ -34,6 +34,7 @@ from regraft.core.progress import log
 from regraft.engine.media import feature_cache
 
 import tiny
+import tiny_agents
 import tiny_duals
 import tiny_media
 import tiny_speech
@@ -89,6 +90,12 @@ def transcriber(tmp_path_factory):
 def dual(tmp_path_factory):
     """`dual(kind)` gives the folder of a tiny CLIP or one of its kin. Tests must not change it."""
     return cache(lambda kind="clip", **text: tiny_duals.save(tmp_path_factory.mktemp(kind), kind, **text))
+
+
+@pytest.fixture(scope="session")
+def caller(backbone, tmp_path_factory):
+    """The folder of a tiny policy that calls one tool. Tests must not change it."""
+    return tiny_agents.caller(backbone, tmp_path_factory.mktemp("caller"))
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.core import redaction
 from regraft.core.redaction import hide, with_references
-from regraft.rollouts.tools import Episode, Toolbox, TurnSettings, WithTools
+from regraft.rollouts.episodes import Episode, Toolbox
+from regraft.rollouts.settings import TurnSettings, WithTools
 
 import tiny
 from recipes import assignments, recipe
@@ -110,7 +111,10 @@ def test_a_key_in_a_tools_error_reaches_neither_the_model_nor_the_log(monkeypatc
     code = f'import os\nSERVICE_PASSWORD = "{NEW_KEY}"\ndef ask():\n    "Asks."\n    {action}("401 for " + {source})\n'
     Path("tools.py").write_text(code)
     toolbox = Toolbox(WithTools(tools="tools.py:ask"), TurnSettings())
-    episode, request = Episode(toolbox, {}, 1, ["ask"]), {"id": "1", "function": {"name": "ask", "arguments": {}}}
+    episode, request = (
+        Episode(toolbox, toolbox.worker(None, 0), 1, ["ask"]),
+        {"id": "1", "function": {"name": "ask", "arguments": {}}},
+    )
     told = episode.step({"tool_calls": [request]}).messages[0]["content"]
     is_data = action == "return" and "sk-" in source  # A result that only looks like a key may be the task's own.
     assert ("401 for <secret>" in told) != is_data

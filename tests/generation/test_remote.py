@@ -19,9 +19,9 @@ from regraft.core.errors import ServerError
 from regraft.generation import http_client
 
 import tiny
-from agents import samples
 from runs import COMMAND, close, train
 from servers import call, serving
+from tiny_agents import samples
 
 ROWS = [{"prompt": f"the {animal} is"} for animal in tiny.ANIMALS]
 LM = {"auto": AutoModelForCausalLM, "initializer_range": 0.3}

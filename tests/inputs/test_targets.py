@@ -11,8 +11,8 @@ import regraft
 from regraft.core.errors import DataError, SettingsError
 
 import tiny
-from agents import add
 from runs import close, train
+from tiny_agents import add
 
 PROMPT, COMPLETION = "where is the cat", "the cat is in the barn"
 PIECES = ["▁", *string.ascii_letters, *":.?!"]

@@ -1,12 +1,8 @@
 """Trajectories: what is trained of them, and the tools and environments that make them."""
 
-import asyncio
 import json
 import random
 import signal
-import sqlite3
-import sys
-import threading
 import time
 from pathlib import Path
 from statistics import fmean
@@ -19,47 +15,13 @@ from transformers import AutoModelForCausalLM
 import regraft
 from regraft.commands.train import make_recipe, prepare
 from regraft.core.errors import CodeError, Interrupted
-from regraft.data.shapes.prompts import PromptRow
 from regraft.engine.parallel.world import World
-from regraft.rollouts.agent import Agent, AgentSettings
-from regraft.rollouts.tools import WithTools
 
-import agents
 import tiny
-from agents import ROWS, Counter, add, like_add, samples
+import tiny_agents
 from gradients import assert_same_gradients, gradients_of
-from runs import assert_same_curve, assert_same_weights, train
-
-SHORT = {"rollout__max_new_tokens": 80, "rollout__max_turns": 4, "rollout__samples": 4, "train__batch_size": 2}
-
-
-@pytest.fixture(scope="module")
-def caller(backbone, tmp_path_factory):
-    return agents.caller(backbone, tmp_path_factory.mktemp("caller"))
-
-
-def good(completions):
-    return [float(messages[-1]["content"] == "good") for messages in completions]
-
-
-def run(folder, output="run", task="grpo", rows=ROWS, **settings):
-    defaults = {"train__max_steps": 2} | ({} if "environment" in settings else {"tools": [add], "rewards": [good]})
-    return train(folder, rows, output, task, **SHORT | defaults | settings)
-
-
-def sample(policy, count=8, rollout=None, **code):
-    settings = AgentSettings(**{"temperature": 1, "max_new_tokens": 80, "max_turns": 4} | (rollout or {}))
-    prompts = [(i, PromptRow(ROWS[i % 2]["prompt"], None, ROWS[i % 2])) for i in range(count)]
-    return Agent(policy, WithTools(**code), settings).sample(prompts, [(i,) for i in range(count)])
-
-
-def results_of(trajectories):
-    return [
-        message["content"]
-        for trajectory in trajectories
-        for message in trajectory.messages
-        if message["role"] == "tool"
-    ]
+from runs import assert_same_curve, assert_same_weights
+from tiny_agents import ROWS, Counter, add, good, like_add, run, sample, samples
 
 
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
@@ -160,40 +122,6 @@ def test_a_policy_learns_from_an_environments_reward(caller):
     assert "add({&#34;n&#34;: 2})" in page and page.count("<b>tool</b>") == len(results) > 0
 
 
-def test_no_sample_waits_for_anothers_slow_tool(caller):
-    released, calls = threading.Event(), []
-
-    @like_add
-    def slow_at_first(n):
-        calls.append(n)
-        if len(calls) == 10:  # More than one for each sample, so some have gone on.
-            released.set()
-        return n + 1 if len(calls) > 1 or released.wait(60) else "waited in vain"
-
-    policy = regraft.load(caller)
-    rollouts = sample(policy, rollout={"patience": 0.01}, tools=[slow_at_first])
-    assert [trajectory.ids for trajectory in rollouts] == [trajectory.ids for trajectory in sample(policy, tools=[add])]
-
-
-@pytest.mark.parametrize("limit", [1, 3])
-def test_as_many_tools_run_at_once_as_tool_concurrency_allows(caller, limit):
-    running, counts, is_full = [], [], threading.Event()
-
-    @like_add
-    def crowded(n):
-        running.append(n)
-        counts.append(len(running))
-        if len(running) >= limit:
-            is_full.set()
-        is_full.wait(30)
-        time.sleep(0.02)  # So that any call beyond the limit would overlap.
-        running.pop()
-        return n + 1
-
-    sample(regraft.load(caller), 8, {"tool_concurrency": limit, "max_turns": 2, "patience": 0}, tools=[crowded])
-    assert max(counts) == limit < len(counts)
-
-
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
 def test_a_run_resumes_exactly_however_long_its_tools_take(caller, task):
     jitter, steps = random.SystemRandom(), []
@@ -226,106 +154,12 @@ def test_a_run_resumes_exactly_however_long_its_tools_take(caller, task):
 )
 def test_the_layout_does_not_change_a_trajectory(caller, layout):
     Path("game.py").write_text(
-        f"import sys\nsys.path.append({str(Path(agents.__file__).parent)!r})\nfrom agents import Counter\n"
+        f"import sys\nsys.path.append({str(Path(tiny_agents.__file__).parent)!r})\nfrom tiny_agents import Counter\n"
         "def total(environments):\n    return [game.total for game in environments]\n"
     )
     settings = {"environment": "game.py:Counter", "rewards": ["game.py:total"], "rollout__max_turns": 3}
     assert_same_curve(run(caller, **settings, parallel=layout)[1], run(caller, "alone", **settings)[1])
     assert samples() == samples("alone")
-
-
-def spin(n):
-    while True:
-        n += 1
-
-
-async def sleep(n):
-    await asyncio.sleep(1000)
-
-
-class Late(BaseException):
-    pass
-
-
-def late(n):
-    raise Late("by far")
-
-
-async def leave(n):
-    sys.exit(3)
-
-
-@pytest.mark.parametrize(
-    ("tool", "expected"),
-    [
-        (lambda n: 1 / 0, "{'error': 'division by zero'}"),
-        (lambda n: sys.exit("enough"), "{'error': 'enough'}"),
-        (leave, "SystemExit: 3"),
-        (late, "Late: by far"),
-        (spin, "no answer within 0.2 seconds"),
-        (sleep, "no answer within 0.2 seconds"),
-        (lambda n: "</s>\ud800" * 10**6, "{'error': '5,000,000 characters are too many'}"),
-        (lambda n: {}["x" * 10**6], "characters are too many"),
-        (lambda n: [{"type": "image", "image": object()}], "image must be"),
-    ],
-)
-def test_a_tool_that_fails_gives_the_model_a_bounded_error_and_is_counted(caller, caplog, tool, expected):
-    policy, threads = regraft.load(caller), threading.active_count()
-    timeout = 0.2 if tool in (spin, sleep) else 60  # Searching a megabyte of error for secrets takes time too.
-    rollouts = sample(
-        policy, 4, {"tool_timeout": timeout, "max_tool_tokens": 40, "max_turns": 2}, tools=[like_add(tool)]
-    )
-    results = results_of(rollouts)
-    assert len(results) >= 3 and all(expected in text and len(text) < 200 for text in results)
-    assert (
-        sum(trajectory.tool_errors for trajectory in rollouts)
-        == sum(trajectory.tool_calls for trajectory in rollouts)
-        == len(results)
-    )
-    assert all(
-        trajectory.turns[-1].prompt.ids.count(0) == len(trajectory.turns) - 1 for trajectory in rollouts
-    )  # Text stays text.
-    assert 1 <= caplog.text.count("A call of add failed") <= 2
-    deadline = time.monotonic() + 10
-    while threading.active_count() > threads + 1:  # The event loop stays.
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def test_a_coroutine_that_blocks_the_loop_costs_only_its_own_call(caller):
-    calls = []
-
-    @like_add
-    async def blocking(n):
-        calls.append(n)
-        time.sleep(3 if len(calls) == 1 else 0.1)
-        return n + 1
-
-    rollouts = sample(regraft.load(caller), 6, {"tool_timeout": 0.4, "max_turns": 2}, tools=[blocking])
-    assert sum(trajectory.tool_errors for trajectory in rollouts) == 1 and len(calls) >= 5
-
-
-def test_code_that_hides_its_need_of_the_main_thread_is_told_the_setting(caller):
-    database = sqlite3.connect(":memory:")
-
-    @like_add
-    def careful(n):
-        try:
-            return database.execute("select ? + 1", [n]).fetchone()[0]
-        except sqlite3.Error as error:
-            return {"error": str(error)}
-
-    class Stored:
-        def reset(self):
-            self.database = sqlite3.connect(":memory:")
-
-    def stored(environments):
-        return [game.database.execute("select 1").fetchone()[0] for game in environments]
-
-    for output, code in (("tool", {"tools": [careful]}), ("game", {"environment": Stored, "rewards": [stored]})):
-        with pytest.raises(CodeError, match=r"set rollout.tool_threads=false"):
-            run(caller, output, **code)
-        assert run(caller, output, **code, rollout__tool_threads=False, train__max_steps=1)[1][0]["tool_errors"] < 0.5
 
 
 def test_an_environment_draws_the_same_in_every_evaluation_and_a_limit_cuts_it(caller):
@@ -342,28 +176,6 @@ def test_an_environment_draws_the_same_in_every_evaluation_and_a_limit_cuts_it(c
     rollout = {"max_turns": 1, "max_new_tokens": 80}
     first, second = (regraft.evaluate(caller, ROWS, environment=Lucky, rollout=rollout) for _ in range(2))
     assert first == second and first["ended"] == 0
-
-
-def test_code_that_is_tied_to_a_thread_runs_as_it_does_in_trl(caller):
-    database = sqlite3.connect(":memory:")
-
-    @like_add
-    def with_an_alarm(n):
-        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
-        return n + 1
-
-    class Stored:
-        def reset(self, **row):
-            self.database = sqlite3.connect(":memory:")
-
-        @like_add
-        def add(self, n):
-            return self.database.execute("select ? + 1", [n]).fetchone()[0]
-
-    policy, shared = regraft.load(caller), like_add(lambda n: database.execute("select ? + 1", [n]).fetchone()[0])
-    expected = results_of(sample(policy, 4, tools=[add]))
-    for code in ({"tools": [with_an_alarm]}, {"tools": [shared]}, {"environment": Stored}):
-        assert results_of(sample(policy, 4, **code)) == expected != []
 
 
 def test_rows_choose_among_environments_and_need_no_prompt(caller):
@@ -413,7 +225,7 @@ class VerlTool:
 
 class Undocumented:
     def reset(self): ...
-    def close(self): ...
+    def jump(self): ...
 
 
 @pytest.mark.parametrize(
@@ -422,7 +234,7 @@ class Undocumented:
         ({"tools": [VerlTool]}, "VerlTool is a verl tool"),
         ({"environment": VerlTool}, "VerlTool is a verl tool"),
         ({"tools": [lambda n: n]}, "<lambda>: a tool needs type hints and a docstring"),
-        ({"environment": Undocumented}, "close: .* must begin with `_`"),
+        ({"environment": Undocumented}, "jump: .* must begin with `_`"),
         ({"environment": dict}, "needs a method `reset"),
         ({"environment": Counter, "tools": [add]}, "Two tools are called add"),
         ({"tools": []}, "rollout.max_turns has no effect"),

@@ -18,15 +18,17 @@ from regraft.core.media import MARK, media_of, media_runs, vocabulary_ids
 from regraft.data.media import images
 from regraft.data.shapes.prompts import PromptReadingSettings, PromptRow
 from regraft.generation.policy import Policy
-from regraft.rollouts.agent import Agent, AgentLoop, AgentSettings
+from regraft.rollouts.agent import Agent
+from regraft.rollouts.episodes import Episode, Toolbox
 from regraft.rollouts.media import opened_chat
 from regraft.rollouts.rewards import Rewards, RewardSettings
-from regraft.rollouts.tools import Episode, Toolbox, TurnSettings, WithTools
+from regraft.rollouts.settings import AgentSettings, TurnSettings, WithTools
+from regraft.rollouts.tool_loop import ToolLoop
 from regraft.tasks.dialogue.policy_task import AgentTask
 
 import tiny
-from agents import like_add, samples
 from runs import train
+from tiny_agents import like_add, samples
 from tiny_media import SAMPLE_RATE, in_transformers, media_file, picture, sound
 
 
@@ -182,15 +184,9 @@ def test_an_environment_gets_the_rows_picture_and_may_give_it_back_as_it_is():
 
     [(_, row)] = rows_of({"prompt": "cat", "image": media_file("image", 1)})
     toolbox = Toolbox(WithTools(environment=Mirror), TurnSettings())
-    episode = Episode(toolbox, row.columns, 1, [])
-
-    def converse():
-        episode.create_environment(), episode.reset()
-        return [episode.step({"content": text}).messages for text in ("stay", "turn")]
-
-    toolbox.dispatcher.wait([future := toolbox.dispatcher.spawn(converse)])
-    episode.worker.close()
-    same, turned = future.result()
+    episode = Episode(toolbox, toolbox.worker(None, 0), 1, [])
+    episode.reset(row.columns, (0,))
+    same, turned = (episode.step({"content": text}).messages for text in ("stay", "turn"))
     assert media_of(same) == media_of(row.prompt) and same[0]["content"] == f"{MARK}again"
     assert np.array_equal(images.open_image(media_of(turned)[0]), picture(1).rotate(180))
 
@@ -198,15 +194,12 @@ def test_an_environment_gets_the_rows_picture_and_may_give_it_back_as_it_is():
 @pytest.mark.parametrize("words", [1, 5000])
 def test_a_tools_pictures_reach_the_model_even_if_its_text_is_cut(seeing, words):
     result = [{"type": "text", "text": "cat " * words}, {"type": "image", "image": picture(0)}, picture(1)]
-    agent = Agent(seeing, WithTools(environment=Gallery), AgentSettings(max_tool_tokens=10))
-    episode = Episode(Toolbox(WithTools(tools=[like_add(lambda n: result)]), TurnSettings()), {}, 1, ["add"])
+    settings = AgentSettings(max_tool_tokens=10)
+    toolbox = Toolbox(WithTools(tools=[like_add(lambda n: result)]), settings)
     call = {"id": "1", "function": {"name": "add", "arguments": {"n": 1}}}
 
-    episode.toolbox.dispatcher.wait(
-        [future := episode.toolbox.dispatcher.spawn(lambda: episode.step({"tool_calls": [call]}))]
-    )
-    episode.worker.close()
-    [message], failed = AgentLoop(agent, [], [])._truncate_results(0, future.result())
+    observation = Episode(toolbox, toolbox.worker(None, 0), 1, ["add"]).step({"tool_calls": [call]})
+    [message], failed = ToolLoop(seeing, toolbox, settings, [], [])._truncate_results(0, observation)
 
     assert (message["role"], list(failed), "too many" in message["content"]) == ("tool", [words > 1], words > 1)
     assert all(same_pixels(images.open_image(media), seed) for seed, media in enumerate(media_of([message])))

@@ -1,8 +1,8 @@
 """Reward functions as people write them, DAPO's choice of samples, and pass@k."""
 
 import asyncio
-import itertools
 import json
+import os
 import signal
 import threading
 import time
@@ -17,8 +17,8 @@ import regraft
 from regraft.core.errors import CodeError
 
 import tiny
-from agents import samples
 from runs import assert_same_curve, curve, train
+from tiny_agents import note, notes, samples
 
 ROWS = [{"prompt": f"the {name}", "index": i, "data_source": "ab"[i % 2]} for i, name in enumerate(tiny.ANIMALS)]
 
@@ -101,23 +101,25 @@ def test_calls_run_side_by_side_up_to_their_limit_and_give_the_plain_result(fold
     assert_same_curve(run(folder, [{"function": meets, "weight": 0.5}] * 2, train__epochs=2), expected)
 
 
-def test_a_plain_function_runs_in_the_main_thread(folder):
+@pytest.mark.parametrize("options", [{}, {"timeout": 30}, {"concurrency": 2}])
+def test_a_sync_function_runs_once_and_in_a_main_thread(folder, options):
     def with_an_alarm(solution_str):
+        note(os.getpid())
         try:
             signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         except ValueError:
             return 0
         return 1
 
-    assert run(folder, [with_an_alarm])[0]["reward"] == 1
+    assert run(folder, [{"function": with_an_alarm, **options}])[0]["reward"] == 1
+    assert len(notes()) == 16 and (str(os.getpid()) in notes()) == (not options)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_call_that_fails_or_hangs_is_tried_again_and_then_stops_the_run(folder, is_async):
-    calls = itertools.count(1)
-
     def flaky(prompts):
-        if (call := next(calls)) in (2, 4, 5, 6):
+        note(1)
+        if (call := len(notes())) in (2, 4, 5, 6):
             time.sleep(2)
         return [1 / (call != 1)] * len(prompts)
 

@@ -22,7 +22,7 @@ from regraft.core.files import file_hash
 from regraft.core.progress import log
 from regraft.core.redaction import with_references
 from regraft.core.run_files import BASE, FORMAT, SPLITS
-from regraft.core.settings import flatten
+from regraft.core.settings import flatten, upgrade_recipe
 from regraft.data import dialogues
 from regraft.data.column_use import ALL_OTHERS
 from regraft.data.formats.documents import is_documents
@@ -117,7 +117,7 @@ def upgrade_run(run: Run, recipe: Any = None, overwrite: bool = False) -> Stored
 def _upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a record to today's format. An incomparable fingerprint becomes None, so the run takes today's."""
     recipe = with_references(record["recipe"])
-    recipe.get("data", {}).pop("verbatim", None)
+    upgrade_recipe(recipe)
     fingerprints: dict[str, str | None] = {}
     for key, fingerprint in record["fingerprints"].items():
         fingerprints[key] = fingerprint

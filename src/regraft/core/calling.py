@@ -1,143 +1,58 @@
-"""Calls users' functions, sync or async, concurrently and with a timeout."""
+"""Calls a user's function in this process, whether it is sync or async, within a time limit."""
 
 import asyncio
-import ctypes
 import inspect
-import re
+import math
+import os
+import signal
 import threading
 import time
-from collections.abc import Callable, Collection
-from concurrent import futures
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import cache, partial
-from queue import Empty, SimpleQueue
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
-from regraft.core.progress import log
-from regraft.core.user_code import name_of
-
 T = TypeVar("T")
-Job = Callable[[], None]
-# The errors that `signal`, `sqlite3` and `asyncio` raise in code that was written for a single-threaded trainer.
-WRONG_THREAD = re.compile(r"only works in main thread|can only be used in that same thread|no current event loop")
-MAIN_THREAD_HINT = "For code that is tied to the main thread, set rollout.tool_threads=false."
-SECONDS_TO_CANCEL = 1
+SECONDS_TO_CANCEL = 5
 _LOOP_LOCK = threading.Lock()
+
+
+class CallTimeout(TimeoutError):
+    def __str__(self) -> str:
+        return f"no answer within {self.args[0]:g} seconds"
+
+
+class _TimeIsUp(BaseException):
+    """It is no `Exception`, so that the interrupted code does not catch it."""
+
+
+def call(function: Callable[[], Any], timeout: float | None) -> Any:
+    """Return the function's result, awaited if need be. Raises what it raises, or `CallTimeout`."""
+    if timeout is None:
+        result = function()
+    elif threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
+        with _time_limit(timeout):
+            result = function()
+    else:  # Only the main thread can be interrupted, so a call that is late is left to itself.
+        if wait([future := spawn_thread(function)], timeout).not_done:
+            raise CallTimeout(timeout)
+        result = future.result()
+    return _await(result, timeout) if inspect.isawaitable(result) else result
 
 
 def spawn_thread(work: Callable[[], T]) -> Future[T]:
     """Run `work` in a new daemon thread. Unlike an executor's, it never keeps the process alive."""
     future: Future[T] = Future()
-    threading.Thread(target=_run_into, args=(future, work), daemon=True).start()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
     return future
-
-
-class Dispatcher:
-    """Lets the main thread wait for spawned threads, and meanwhile run the calls that only it can run."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[Job] = SimpleQueue()
-        self.needs_main_thread: set[Any] = set()  # The functions that have failed in other threads.
-
-    def spawn(self, work: Callable[[], T]) -> Future[T]:
-        future = spawn_thread(work)
-        future.add_done_callback(lambda _: self._jobs.put(lambda: None))  # Wakes `wait`.
-        return future
-
-    def call_in_main_thread(self, work: Callable[[], T]) -> T:
-        future: Future[T] = Future()
-        self._jobs.put(partial(_run_into, future, work))
-        return future.result()
-
-    def wait(self, spawned: Collection[Future[Any]], seconds: float | None = None, count: int | None = None) -> None:
-        """Wait until `count` of the spawned threads are done, by default all, or until the time is up."""
-        deadline = None if seconds is None else time.monotonic() + seconds
-        with suppress(Empty):
-            while sum(future.done() for future in spawned) < min(count or len(spawned), len(spawned)):
-                job = self._jobs.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
-                job()
-
-
-class Worker:
-    """Makes the calls of a spawned thread. All its sync calls share one thread, since an object may be tied to it."""
-
-    def __init__(self, dispatcher: Dispatcher, timeout: float | None, in_main_thread: bool = False) -> None:
-        self._dispatcher, self._timeout, self._in_main_thread = dispatcher, timeout, in_main_thread
-        self._jobs: SimpleQueue[Job | None] | None = None
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function. Raises what it raises, or TimeoutError."""
-        work, key = partial(function, *args, **kwargs), getattr(function, "__func__", id(function))
-        if is_async(function):
-            result = work()
-        elif self._in_main_thread or key in self._dispatcher.needs_main_thread:
-            result = self._dispatcher.call_in_main_thread(work)
-        else:
-            try:
-                result = self._call_in_thread(work)
-            except Exception as error:
-                if not WRONG_THREAD.search(str(error)):
-                    raise
-                if key not in self._dispatcher.needs_main_thread:
-                    self._dispatcher.needs_main_thread.add(key)
-                    log.warning("%s needs the main thread, so it has no time limit and runs alone.", name_of(function))
-                result = self._dispatcher.call_in_main_thread(work)
-        return self._await_on_loop(result) if inspect.isawaitable(result) else result
-
-    def close(self) -> None:
-        if self._jobs:
-            self._jobs.put(None)
-        self._jobs = None
-
-    def _await_on_loop(self, awaitable: Any) -> Any:
-        """Await on the shared loop, timing from the start. If it blocks the loop, other calls move to a new one."""
-        # The task's future is resolved by the loop, behind calls that may block it, so `outcome` is set directly.
-        unclaimed, started, outcome = [awaitable], threading.Event(), Future[Any]()
-
-        async def run() -> None:
-            claimed = unclaimed.pop()  # Only one loop may await it.
-            started.set()
-            try:
-                outcome.set_result(await claimed)
-            except Exception as error:
-                outcome.set_exception(error)
-            except BaseException as error:  # It would stop the loop, and every other call with it.
-                outcome.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
-
-        def cancel() -> None:
-            task.cancel()
-            with _LOOP_LOCK:
-                if _current_loop() is loop and futures.wait([outcome], SECONDS_TO_CANCEL).not_done:
-                    _current_loop.cache_clear()
-
-        task = asyncio.run_coroutine_threadsafe(run(), loop := _event_loop())
-        while not started.wait(0.1):
-            if _event_loop() is not loop:
-                with suppress(IndexError):
-                    return self._await_on_loop(unclaimed.pop())
-        return self._result(outcome, cancel)
-
-    def _call_in_thread(self, work: Callable[[], Any]) -> Any:
-        if self._jobs is None:
-            self._jobs = SimpleQueue()
-            self._thread = threading.Thread(target=_run_jobs, args=(self._jobs,), daemon=True)
-            self._thread.start()
-        future: Future[Any] = Future()
-        self._jobs.put(partial(_run_into, future, work))
-        return self._result(future, self._kill_thread)
-
-    def _result(self, future: Future[T], on_timeout: Callable[[], Any]) -> T:
-        if futures.wait([future], self._timeout).not_done:
-            on_timeout()
-            raise TimeoutError(f"no answer within {self._timeout:g} seconds")
-        return future.result()
-
-    def _kill_thread(self) -> None:
-        """Raise SystemExit in the thread. An endless loop would otherwise compete with torch for the GIL."""
-        thread_id = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
-        self.close()
 
 
 def is_async(function: Any) -> bool:
@@ -150,30 +65,67 @@ def accepted_kwargs(function: Callable[..., Any], kwargs: dict[str, Any]) -> dic
     return {name: value for name, value in kwargs.items() if takes_all or name in parameters}
 
 
-def _run_into(future: Future[T], work: Callable[[], T]) -> None:
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Interrupt the main thread by SIGVTALRM, since users' code often has its own use for SIGALRM."""
+    deadline = time.monotonic() + seconds
+
+    def interrupt(*_: object) -> None:
+        if time.monotonic() >= deadline:
+            raise _TimeIsUp
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    # The thread ends a call that waits. The CPU timer ends one that holds the GIL, as a regular expression does.
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
     try:
-        future.set_result(work())
-    except (Exception, SystemExit) as error:
-        future.set_exception(error)
-    except BaseException as error:  # Some libraries raise their timeouts as a BaseException.
-        future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
-        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-            raise
+        try:
+            timer.start()
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
+            yield
+        finally:
+            deadline = math.inf
+    except _TimeIsUp:
+        raise CallTimeout(seconds) from None
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
 
 
-def _run_jobs(jobs: SimpleQueue[Job | None]) -> None:
-    for job in iter(jobs.get, None):
-        job()
+def _await(awaitable: Awaitable[T], timeout: float | None) -> T:
+    outcome: Future[T] = Future()
 
+    async def run() -> None:
+        try:
+            outcome.set_result(await awaitable)
+        except Exception as error:
+            outcome.set_exception(error)
+        except BaseException as error:  # It would stop the loop, and every other call with it.
+            outcome.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
 
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The process's one event loop. A client or a semaphore is tied to the loop that first used it."""
     with _LOOP_LOCK:
-        return _current_loop()
+        task = asyncio.run_coroutine_threadsafe(run(), _event_loop())
+    if wait([outcome], timeout).done:
+        return outcome.result()
+    task.cancel()
+    if wait([outcome], SECONDS_TO_CANCEL).not_done:  # It blocks the loop, so later calls get another.
+        _event_loop.cache_clear()
+    raise CallTimeout(timeout)
 
 
 @cache
-def _current_loop() -> asyncio.AbstractEventLoop:
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """The process's one event loop. A client or a semaphore is tied to the loop that first used it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _forget_loop() -> None:
+    _event_loop.cache_clear()
+    _LOOP_LOCK.release()
+
+
+if hasattr(os, "fork"):
+    os.register_at_fork(before=_LOOP_LOCK.acquire, after_in_parent=_LOOP_LOCK.release, after_in_child=_forget_loop)

@@ -149,7 +149,7 @@ def _compiled(code: Any) -> Any:
 def _function_constants(function: Any) -> dict[str, Any]:
     """A function's defaults, closure and the globals that it reads. An imported function or class counts by name."""
     code, variables = function.__code__, dict[Any, Any]()
-    for name in _names([code], "LOAD_GLOBAL"):
+    for name in names_in([code], "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
         is_imported = (inspect.isroutine(value) or inspect.isclass(value)) and value.__module__ != function.__module__
         variables[name] = name_of(value) if is_imported else value
@@ -157,7 +157,7 @@ def _function_constants(function: Any) -> dict[str, Any]:
         with suppress(ValueError):  # The variable is not assigned yet.
             variables[name] = cell.cell_contents
     variables |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-    return _without_state(variables, _names([code], "STORE_GLOBAL", "STORE_DEREF"), [code])
+    return _without_state(variables, names_in([code], "STORE_GLOBAL", "STORE_DEREF"), [code])
 
 
 def _members(value: Any) -> dict[str, Any]:
@@ -175,12 +175,12 @@ def _members(value: Any) -> dict[str, Any]:
         members = {name: members[name] for name in members.keys() - bookkeeping} | dict(value.named_children())
         if _is_library(cls) and cls.__name__.endswith("Loss"):  # It keeps its class weights in buffers.
             members |= dict(value.named_buffers())
-    return _without_state(members, {"training", *_names(methods, "STORE_ATTR")}, methods)
+    return _without_state(members, {"training", *names_in(methods, "STORE_ATTR")}, methods)
 
 
 def _without_state(variables: Mapping[str, Any], assigned: set[str], codes: list[CodeType]) -> dict[str, Any]:
     """Drop variables that hold state: those assigned to and, if the code mutates anything, all mutable ones."""
-    mutates = _names(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(_calls_in_place, codes))
+    mutates = names_in(codes, "STORE_SUBSCR", "STORE_ATTR") or any(map(_calls_in_place, codes))
     return {
         name: value
         for name, value in variables.items()
@@ -199,12 +199,12 @@ def _calls_in_place(code: CodeType) -> bool:
     ) or any(map(_calls_in_place, filter(inspect.iscode, code.co_consts)))
 
 
-def _names(codes: list[CodeType], *operations: str) -> set[str]:
+def names_in(codes: list[CodeType], *operations: str) -> set[str]:
     """The names that these operations take, in nested functions too."""
     names = set()
     for code in codes:
         names |= {step.argval for step in dis.get_instructions(code) if step.opname in operations}
-        names |= _names(list(filter(inspect.iscode, code.co_consts)), *operations)
+        names |= names_in(list(filter(inspect.iscode, code.co_consts)), *operations)
     return names
 
 

@@ -229,9 +229,20 @@ def read_recipe(path: str | Path) -> dict[str, Any]:
     values = read_yaml(text, str(path))
     if not isinstance(values, dict):
         raise SettingsError(f"The recipe {path} must hold settings, as in `task: embed`.")
-    if text.startswith("# regraft recipe, format 1\n") and isinstance(values.get("data"), dict):
-        values["data"].pop("verbatim", None)  # A stored recipe of that format may have this setting, which is gone.
+    if text.startswith("# regraft recipe, format 1\n"):
+        upgrade_recipe(values)
     return merge({}, values)
+
+
+def upgrade_recipe(values: dict[str, Any]) -> None:
+    """Replace the settings that a stored recipe of format 1 may have, and that are gone."""
+    if isinstance(data := values.get("data"), dict):
+        data.pop("verbatim", None)
+    if isinstance(rollout := values.get("rollout"), dict):
+        if not rollout.pop("tool_threads", True):
+            rollout["tool_concurrency"] = 1
+        elif rollout.get("tool_concurrency") == 64:  # It was the default.
+            del rollout["tool_concurrency"]
 
 
 class _StrictLoader(yaml.SafeLoader):

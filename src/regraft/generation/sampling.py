@@ -97,6 +97,12 @@ class SampleRequest:
         """Whether its tokens are these and at least one more."""
         return self.tokens.ids[:-1][: len(ids)] == ids
 
+    def replay(self, sample: Sample) -> None:
+        """Take the tokens of an equal request's sample, one by one."""
+        for position, token in enumerate(sample.ids):
+            self.sample.top_logprobs += sample.top_logprobs[position : position + 1]
+            self.add_token(token, sample.logprobs[position], sample.full_logprobs[position], sample.entropies[position])
+
     def add_token(self, token: int, logprob: float, full_logprob: float, entropy: float) -> None:
         sample = self.sample
         sample.ids.append(token)

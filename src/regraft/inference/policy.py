@@ -1,6 +1,7 @@
 """`eval` for policies, whichever task made them."""
 
 from collections.abc import Callable, Container, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -24,10 +25,10 @@ from regraft.inference.policy_predict import policy_predictor
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.options import LoadOptions
-from regraft.rollouts.agent import Agent, AgentSettings
+from regraft.rollouts.agent import Agent
 from regraft.rollouts.reward_functions import requested_columns
 from regraft.rollouts.rewards import Rewards, WithRewards
-from regraft.rollouts.tools import WithTools
+from regraft.rollouts.settings import AgentSettings, WithTools
 from regraft.tasks.dialogue.evaluation import evaluate_loss, evaluate_samples
 from regraft.tasks.dialogue.policy_task import open_companion, same_inputs, usable_held_out
 from regraft.tasks.dialogue.reply_metrics import WithMetrics, evaluate_replies
@@ -61,9 +62,9 @@ class PolicyServeOptions(LoadOptions):
 
 def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[Evaluator, int]:
     settings, rollout = options.reading(saved), options.rollout
-    is_scored = bool(options.rewards or options.environment)
-    taken = requested_columns(options.rewards, options.environment) if is_scored else None
-    shapes = policy_shapes(settings, None, bool(options.environment), taken, graded=not (is_scored or options.teacher))
+    is_scored = bool(options.rewards or options.runs_episodes)
+    taken = requested_columns(options.rewards, options) if is_scored else None
+    shapes = policy_shapes(settings, None, options.runs_episodes, taken, graded=not (is_scored or options.teacher))
     data = read_examples(source, shapes, settings, "test")
     answered = [row.completion is not None for row in data]
     is_sampled = is_scored or (options.teacher and not all(answered))
@@ -75,7 +76,7 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
     for_rewards = rollout.model_fields_set - (SeededDecoding.model_fields.keys() if metrics else set())
     if (not is_sampled and (for_rewards or options.tools)) or (rollout.samples and not is_scored):
         raise SettingsError("rollout.* and tools have no effect on the loss. To score samples, add rewards=[...].")
-    if (is_sampled or metrics) and not (options.environment or all(map(sampling_prompt, data))):
+    if (is_sampled or metrics) and not (options.runs_episodes or all(map(sampling_prompt, data))):
         raise SettingsError("To score samples, each row needs a prompt. Name it with data.columns.prompt=COLUMN.")
     if (rollout.samples or 1) > 1 and not rollout.temperature:
         if rollout.is_given("temperature"):
@@ -86,8 +87,12 @@ def _evaluator(source: Any, options: PolicyEvalOptions, saved: Source) -> tuple[
     rows: Examples | None = None  # The rows that the first model can take. A baseline gets the same.
 
     def evaluate(model: Policy) -> Evaluation:
+        with closing(Agent(model, options, rollout)) as agent:
+            return evaluate_with(model, agent)
+
+    def evaluate_with(model: Policy, agent: Agent) -> Evaluation:
         nonlocal rows
-        agent, evaluations = Agent(model, options, rollout), []
+        evaluations = []
         agent.check(data if is_sampled else (), settings.unused)
         sampler = agent if is_sampled else None
         rows = rows or usable_held_out(model, data, settings.bad_rows, sampler, answers=True, replies=bool(metrics))

@@ -2,25 +2,29 @@
 
 import inspect
 import math
+import operator
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import closing, suppress
+from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from regraft.core.calling import MAIN_THREAD_HINT, WRONG_THREAD, Dispatcher, Worker, accepted_kwargs, is_async
+from regraft.core.calling import accepted_kwargs, call, is_async, spawn_thread
 from regraft.core.errors import CodeError, SettingsError, summarize
 from regraft.core.media import media_of
 from regraft.core.progress import log
 from regraft.core.redaction import hide
+from regraft.core.shared_state import find_shared_state
 from regraft.core.user_code import load, wrap_user_errors
+from regraft.core.workers import Worker
 from regraft.data.dialogues import PROMPT_LIKE, as_chat
 from regraft.rollouts.media import opened, opened_chat
+from regraft.rollouts.settings import WithTools
 from regraft.rollouts.trajectories import Trajectory
 
 RewardOutput = dict[str, Any]  # For one trajectory: its `score`, and whatever else is to be logged.
@@ -30,8 +34,8 @@ PLURALS = {"trajectory": "trajectories", "stop_text": "stop_texts", "environment
 
 
 class RewardFunction:
-    def __init__(self, name: str, code: Any, settings: Any, dispatcher: Dispatcher) -> None:
-        self.name, self.settings, self.dispatcher = name, settings, dispatcher
+    def __init__(self, name: str, code: Any, settings: Any) -> None:
+        self.name, self.settings = name, settings
         self.function, self.options = code, dict(settings.options or {})
         if inspect.isclass(code) or _is_factory(code, self.options):
             with wrap_user_errors(f"Making the reward {name}"):
@@ -39,42 +43,50 @@ class RewardFunction:
         self._parameters = inspect.signature(self.function).parameters
         if unknown := self.options.keys() - accepted_kwargs(self.function, self.options):
             raise SettingsError(f"The reward {name} has no argument {min(unknown)!r}, which its options give.")
-        self._is_verl_style = "solution_str" in self._parameters
-        # By default it runs in the main thread, since it may use signals or the seeded generators.
-        self.in_main_thread = not (is_async(self.function) or settings.timeout or settings.concurrency)
+        self._is_verl_style, awaits = "solution_str" in self._parameters, is_async(self.function)
+        wants_workers = not awaits and (settings.timeout or settings.concurrency)
+        self._in_workers = bool(wants_workers and not find_shared_state([self.function]))
+        self.in_background = bool(awaits or self._in_workers or settings.concurrency)
 
-    def start(self, trajectories: Sequence[Trajectory], state: Any, failed: threading.Event) -> list[Future[Any]]:
-        """Start the calls, which may cost money, unless `failed` is set. Futures give {trajectory index: output}."""
+    def score(self, trajectories: Sequence[Trajectory], state: Any, failed: threading.Event) -> list[RewardOutput]:
+        """Calls may cost money, so none is begun once `failed` is set."""
         per_sample, all_indices = self._is_verl_style or self.settings.concurrency, range(len(trajectories))
         calls = iter([[index] for index in all_indices] if per_sample else [all_indices])
+        outputs: dict[int, RewardOutput] = {}
 
-        def work() -> dict[int, RewardOutput]:
-            outputs: dict[int, RewardOutput] = {}
-            with closing(Worker(self.dispatcher, self.settings.timeout, self.in_main_thread)) as worker:
-                scorer = partial(self._call_with_retries, worker, state)
-                while not failed.is_set() and (indices := next(calls, None)):
-                    batch = [trajectories[index] for index in indices]
-                    try:
-                        outputs |= zip(indices, run_reward(scorer, self.name, batch), strict=True)
-                    except BaseException:
-                        failed.set()
-                        raise
-            return outputs
-
-        threads = self.settings.concurrency or (ASYNC_CONCURRENCY if per_sample and is_async(self.function) else 1)
-        return [self.dispatcher.spawn(work) for _ in range(min(threads, len(trajectories)))]
-
-    def _call_with_retries(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
-        for attempt in range(self.settings.retries or 0):
+        def work() -> None:
+            # A new worker has the trajectories already, so only their indices are sent.
+            worker = Worker(lambda indices: self._call(state, [trajectories[i] for i in indices]), self._in_workers)
             try:
-                return self._call(worker, state, trajectories)
+                while not failed.is_set() and (indices := next(calls, None)):
+                    scorer, batch = partial(self._with_retries, worker, indices), [trajectories[i] for i in indices]
+                    outputs.update(zip(indices, run_reward(scorer, self.name, batch), strict=True))
+            except BaseException:
+                failed.set()
+                raise
+            finally:
+                worker.kill()
+
+        if self.in_background:
+            threads = self.settings.concurrency or (ASYNC_CONCURRENCY if per_sample and is_async(self.function) else 1)
+            for future in wait([spawn_thread(work) for _ in range(min(threads, len(trajectories)))]).done:
+                future.result()
+        else:
+            work()
+        return [outputs[index] for index in sorted(outputs)]
+
+    def _with_retries(self, worker: Worker, indices: Sequence[int], _: Sequence[Trajectory]) -> Any:
+        attempt = partial(worker.run, operator.call, indices, timeout=self.settings.timeout)
+        for retry in range(self.settings.retries or 0):
+            try:
+                return attempt()
             except Exception as error:
                 reason = f"{type(error).__name__}: {summarize(error)}"
                 log.warning("The reward %s is tried again after %s", self.name, reason)
-                time.sleep(min(FIRST_RETRY_DELAY * 2**attempt, 30))
-        return self._call(worker, state, trajectories)
+                time.sleep(min(FIRST_RETRY_DELAY * 2**retry, 30))
+        return attempt()
 
-    def _call(self, worker: Worker, state: Any, trajectories: Sequence[Trajectory]) -> Any:
+    def _call(self, state: Any, trajectories: Sequence[Trajectory]) -> Any:
         columns, metrics = defaultdict[str, list[Any]](list), defaultdict[str, list[float]](list)
         hooks = {
             "trainer_state": state,
@@ -88,7 +100,8 @@ class RewardFunction:
             kwargs |= _verl_kwargs(trajectory)
         else:
             kwargs = _trl_kwargs(trajectories) | hooks
-        results = worker.call(self.function, **accepted_kwargs(self.function, kwargs) | self.options)
+        kwargs = accepted_kwargs(self.function, kwargs) | self.options
+        results = call(partial(self.function, **kwargs), self.settings.timeout)
         results = list(results) if hasattr(results, "__iter__") and not self._is_verl_style else [results]
         if wrong := [column for column, values in columns.items() if len(values) != len(trajectories)]:
             raise ValueError(f"log_extra({wrong[0]!r}) needs a value for each of the {len(trajectories)} completions")
@@ -98,6 +111,20 @@ class RewardFunction:
             for output, value in zip(outputs, values, strict=False):
                 output[HOOK_PREFIX + name] = value
         return outputs
+
+
+def run_functions(
+    functions: Mapping[str, RewardFunction], trajectories: Sequence[Trajectory], state: Any
+) -> dict[str, list[RewardOutput]]:
+    """Those of the main thread run one after the other, while the rest go on in the background."""
+    failed = threading.Event()
+    scorers = {name: partial(function.score, trajectories, state, failed) for name, function in functions.items()}
+    futures = {name: spawn_thread(scorers[name]) for name in functions if functions[name].in_background}
+    try:
+        outputs = {name: scorers[name]() for name in functions if name not in futures}
+        return outputs | {name: future.result() for name, future in futures.items()}
+    finally:
+        failed.set()
 
 
 def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: Sequence[Trajectory]) -> list[Any]:
@@ -111,22 +138,21 @@ def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: 
         raise
     except (Exception, SystemExit) as error:  # Not retried row by row to find the cause: calls may cost money.
         reason = f"{type(error).__name__}: {summarize(error)}"
-        hint = f" {MAIN_THREAD_HINT}" if WRONG_THREAD.search(str(error)) else ""
-        raise CodeError(f"The reward {name} failed on {rows}: {reason}{hint}") from error
+        raise CodeError(f"The reward {name} failed on {rows}: {reason}") from error
     if len(results) != len(batch):
         raise CodeError(f"The reward {name} gave {len(results)} scores for {len(batch)} completions, on {rows}.")
     return [_validate(name, t.row, _as_output(result)) for t, result in zip(batch, results, strict=True)]
 
 
-def requested_columns(rewards: Iterable[Any], environment: Any) -> list[str]:
-    """The columns that rewards name as arguments, and the prompt's columns that an environment's `reset` accepts."""
+def requested_columns(rewards: Iterable[Any], code: WithTools) -> list[str]:
+    """The columns that rewards name as arguments, and the prompt's columns that a `reset` or an agent accepts."""
     names: list[str] = []
-    for code in (load(reward.function) for reward in rewards if reward.function):
-        names += inspect.signature(code.__call__ if inspect.isclass(code) else code).parameters
+    for function in (load(reward.function) for reward in rewards if reward.function):
+        names += inspect.signature(function.__call__ if inspect.isclass(function) else function).parameters
     prompt_columns = dict.fromkeys(PROMPT_LIKE.split("|"))
-    for factory in environment.values() if isinstance(environment, dict) else filter(None, [environment]):
-        reset = getattr(load(factory), "reset", None)  # A factory function has no `reset` to inspect.
-        names += accepted_kwargs(reset, prompt_columns) if callable(reset) else prompt_columns
+    takers = [getattr(load(factory), "reset", None) for factory in code.environments.values()]
+    for taker in [load(code.agent)] if code.agent else takers:  # A factory function has no `reset` to inspect.
+        names += accepted_kwargs(taker, prompt_columns) if callable(taker) else prompt_columns
     return names
 
 

@@ -1,8 +1,7 @@
 """A weighted mix of reward models, classifiers and Python functions. All are given text, with any media."""
 
 import re
-import threading
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,6 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 from transformers import TrainerState
 
-from regraft.core.calling import Dispatcher
 from regraft.core.errors import ModelError, SettingsError
 from regraft.core.fingerprints import code_fingerprint
 from regraft.core.media import NOUNS, MediaKind, media_of, vocabulary_ids
@@ -29,7 +27,7 @@ from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
-from regraft.rollouts.reward_functions import HOOK_PREFIX, RewardFunction, RewardOutput, run_reward
+from regraft.rollouts.reward_functions import HOOK_PREFIX, RewardFunction, run_functions, run_reward
 from regraft.rollouts.trajectories import Trajectory
 
 Scores = list[float | None]
@@ -39,7 +37,7 @@ REQUIRED = "rewards is required, as in rewards='[{model: NAME}]' or '[{function:
 # The names of our metrics, which a function's `log_metric` or `log_extra` must not overwrite.
 RESERVED_METRICS = re.compile(
     r"explained_variance|value_loss|loss|clip_fraction|grad_norm|learning_rate|(padded_)?tokens|seconds|step|count|"
-    r"reward(/.*)?|pass@\d+(/.*)?|kl(_coefficient)?|entropy|length|ended|unscored|turns|tool_(calls|errors)|"
+    r"reward(/.*)?|pass@\d+(/.*)?|kl(_coefficient)?|entropy|length|ended|failed|unscored|turns|tool_(calls|errors)|"
     r"drift|sampler_gap|equal_groups|prompts?|row|completion|samples?"
 )
 
@@ -86,8 +84,8 @@ class WithRewards(Settings):
 
 class Rewards:
     def __init__(self, settings: Sequence[RewardSettings], policy: Policy, environments: Sequence[str] = ()) -> None:
-        """`environments` are the names of those that have a `get_reward`."""
-        placement, self._dispatcher, self._world = policy.placement, Dispatcher(), policy.world
+        """`environments` are the names of the rewards that rollouts bring: from a `get_reward`, or from the agent."""
+        placement, self._world = policy.placement, policy.world
         self._tokenizer = policy.backbone.tokenizer
         self.state = TrainerState(is_world_process_zero=True)  # TRL's reward functions read a run's progress here.
         self.sources: dict[str, Source] = {}
@@ -101,7 +99,7 @@ class Rewards:
             self.weights[name] = reward.weight
             if reward.model is None:
                 self.code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
-                self._functions[name] = RewardFunction(name, load(reward.function), reward, self._dispatcher)
+                self._functions[name] = RewardFunction(name, load(reward.function), reward)
                 continue
             source = self.sources[f"rewards[{number}]"] = locate(reward.model)
             tokenizer = reward.tokenizer or borrowed_tokenizer(source, policy, "its `tokenizer` in rewards")
@@ -128,9 +126,20 @@ class Rewards:
 
         `reward` is the weighted sum, or None where nothing scored. `reward/NAME` is one term.
         """
+        finished = [trajectory for trajectory in trajectories if not trajectory.failed]
+
+        def with_failed(columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+            values = {name: iter(column) for name, column in columns.items()}
+            return {name: [None if t.failed else next(values[name]) for t in trajectories] for name in values}
+
+        names = ["reward", *(f"reward/{name}" for name in self.weights)]
+        numbers, texts = self._score_finished(finished) if finished else ({name: [] for name in names}, {})
+        return with_failed(numbers), with_failed(texts)
+
+    def _score_finished(self, trajectories: Sequence[Trajectory]) -> tuple[dict[str, Scores], dict[str, list[Any]]]:
         trajectories = list(map(self._with_reasoning_opener, trajectories))
         # A function sees the whole step, as it would in one process, since it may compare completions.
-        outputs = self._world.on_main(partial(self._run_functions, trajectories))
+        outputs = self._world.on_main(partial(run_functions, self._functions, trajectories, self.state))
         for name, model in self.models.items():
             outputs[name] = run_reward(partial(_model_scores, model), name, trajectories)
         for name in self._environments:
@@ -157,16 +166,6 @@ class Rewards:
             return trajectory
         turns = [first._replace(text=opening[0] + first.text), *later]
         return replace(trajectory, turns=turns, text=opening[0] + trajectory.text)
-
-    def _run_functions(self, trajectories: Sequence[Trajectory]) -> dict[str, list[RewardOutput]]:
-        futures, failed = {}, threading.Event()
-        for name, function in sorted(self._functions.items(), key=lambda pair: pair[1].in_main_thread):
-            futures[name] = function.start(trajectories, self.state, failed)
-            if function.in_main_thread:  # These run one after the other, while the rest go on in the background.
-                self._dispatcher.wait(futures[name])
-        self._dispatcher.wait([future for name in futures for future in futures[name]])
-        by_index = {name: ChainMap(*(future.result() for future in futures[name])) for name in futures}
-        return {name: [outputs[index] for index in range(len(trajectories))] for name, outputs in by_index.items()}
 
 
 def by_source(columns: Mapping[str, Scores], sources: Sequence[Any]) -> dict[str, Scores]:

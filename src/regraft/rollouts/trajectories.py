@@ -8,7 +8,8 @@ from typing import Any
 from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import Chat, Dialogue, Tokens, merge_turns
 from regraft.data.chats import as_messages
-from regraft.generation.policy import Completion
+from regraft.generation.policy import Completion, Policy
+from regraft.rollouts.settings import AgentSettings
 
 SAMPLES_LOGGED = 4  # How many samples of each step are logged.
 
@@ -23,10 +24,11 @@ class Trajectory:
     text: str = ""  # Those messages as one text, with the calls as they were written.
     ended: bool = False  # Whether it ended by itself rather than at a limit.
     stop_text: str | None = None  # The stop text that ended its last turn.
+    failed: str | None = None  # Why its agent or environment did not finish. It then has no reward, and maybe no turn.
     tool_calls: int = 0
     tool_errors: int = 0
     environment: Any = None  # It is set only in the main process.
-    environment_rewards: dict[str, Any] = field(default_factory=dict)  # By the environment's name.
+    environment_rewards: dict[str, Any] = field(default_factory=dict)  # By the environment's name, or as `agent`.
 
     @property
     def completion(self) -> Dialogue:
@@ -44,6 +46,8 @@ class Trajectory:
     @property
     def ids(self) -> list[int]:
         """The ids after the first prompt, or only the sampled ones if the template rewrote earlier turns."""
+        if not self.turns:
+            return []
         first, last = self.turns[0], self.turns[-1]
         ids = [*vocabulary_ids(last.prompt.ids)[len(first.prompt) :], *last.sample.ids]
         return ids if len(self.turns) == 1 or len(self.sequences) == 1 else self.sampled("ids")
@@ -54,7 +58,20 @@ class Trajectory:
 
     def as_record(self) -> dict[str, Any]:
         prompt = as_messages(self.prompt, lambda media: media)
-        return {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}
+        record = {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}
+        return record | {"error": self.failed} if self.failed else record
+
+
+def add_turn(
+    policy: Policy, settings: AgentSettings, trajectory: Trajectory, turn: Completion, context: Dialogue
+) -> None:
+    trajectory.ended, trajectory.stop_text = turn.sample.ended, None
+    if settings.stop:
+        tail = policy.completion(context, turn.prompt, turn.sample, ()).text.removeprefix(turn.text)
+        trajectory.stop_text = next((stop for stop in settings.stop if tail.startswith(stop)), None)
+    if trajectory.stop_text and settings.keep_stop:
+        turn = turn._replace(text=turn.text + trajectory.stop_text)
+    trajectory.turns.append(turn)
 
 
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, list[float | None]]:
@@ -65,6 +82,7 @@ def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, list[flo
     }
     if trajectories[0].messages is not None:
         metrics["turns"] = [len(trajectory.turns) for trajectory in trajectories]
+        metrics["failed"] = [bool(trajectory.failed) for trajectory in trajectories]
         metrics["tool_calls"] = [trajectory.tool_calls for trajectory in trajectories]
         metrics["tool_errors"] = [trajectory.tool_errors for trajectory in trajectories]
     return metrics

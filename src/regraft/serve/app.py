@@ -29,7 +29,8 @@ SECONDS_FOR_A_BODY = 30  # Or a stalled upload would hold up the shutdown for ev
 LOOPBACK_HOST = re.compile(r"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: str | None) -> FastAPI:
+def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: str | None, queue: Any = None) -> FastAPI:
+    """A `queue` takes the requests in place of the server's own scheduler."""
     body_types = {route: body_type for body_type in routes.bodies for route in body_type.routes}
 
     async def refuse_web_pages(request: Request) -> None:
@@ -50,7 +51,8 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         dependencies=[] if key else [Depends(refuse_web_pages)],
     )
     started = int(time.time())
-    queue = Scheduler(routes) if isinstance(routes, Completions) else Batcher(routes.compute, limits.max_inputs)
+    if queue is None:
+        queue = Scheduler(routes) if isinstance(routes, Completions) else Batcher(routes.compute, limits.max_inputs)
     reader = MediaReader(routes)
 
     def authorize(request: Request) -> None:
@@ -81,7 +83,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         if reader.waiting + queue.waiting >= limits.max_queue:
             raise Refusal(429, f"{limits.max_queue} requests are waiting already. Try again shortly.")
         await reader.read(body)
-        return await (_generate(queue, body) if isinstance(queue, Scheduler) else _compute(queue, routes, body))
+        return await (_generate(queue, body) if isinstance(routes, Completions) else _compute(queue, routes, body))
 
     async def respond(request: Request) -> Response:
         authorize(request)

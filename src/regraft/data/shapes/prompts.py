@@ -209,7 +209,12 @@ PLAIN_TEXTS = Shape(
     takes_documents=True,
 )
 ENVIRONMENT_ROWS = Shape(
-    "rows", PromptRow, partial(prompt_row, "", None), {}, unused_title="For the environment", last_resort=True
+    "rows",
+    PromptRow,
+    partial(prompt_row, "", None),
+    {},
+    unused_title="For the environment or the agent",
+    last_resort=True,
 )
 
 

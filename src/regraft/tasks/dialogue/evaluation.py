@@ -108,11 +108,12 @@ def evaluate_samples(
         dict[str, Scores](),
     )
     seeds = prompt_seeds((prompt for prompt in map(sampling_prompt, data) for _ in range(group_size)), seed)
-    for rows in tracked_chunks("Sampling", enumerate(data), len(data), max(SAMPLES_AT_ONCE // group_size, 1)):
+    for rows in tracked_chunks("Sampling", enumerate(data), len(data), max(agent.samples_at_once // group_size, 1)):
         start, end = rows[0][0], rows[-1][0] + 1
         repeated = [row for row in rows for _ in range(group_size)]
         trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
         scores, notes = rewards.score(trajectories)
+        agent.release()
         metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
         if kl:
             metrics["kl"] = kl(trajectories)

@@ -19,15 +19,17 @@ from regraft.inputs.transcription.targets import MediaTargetEncoder
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.backbone import Backbone
 from regraft.models.by_name import locate, open_frozen
+from regraft.models.load_plan import Placement
 from regraft.models.loading.network import load_config
 from regraft.models.loading.source import Source
 from regraft.models.settings import ModelSettings
 from regraft.rollouts.agent import Agent
 from regraft.rollouts.reward_functions import requested_columns
+from regraft.rollouts.settings import AGENT_TURNS
 from regraft.tasks.dialogue.examples import answer_examples, usable_rows
 from regraft.training.objective import LazyDataset
 from regraft.training.recipe import Recipe
-from regraft.training.task import Companion, RunData, Task
+from regraft.training.task import Companion, OpenedModel, RunData, Task
 
 
 class PolicyRecipe(Recipe):
@@ -93,10 +95,12 @@ class AgentTask(PolicyTask):
     def __init__(self, model: Policy, recipe: Any) -> None:
         super().__init__(model, recipe)
         self.agent = Agent(model, recipe, recipe.rollout, may_truncate=True)
-        self.code |= self.agent.toolbox.code
+        self.code |= self.agent.code
         rollout = recipe.rollout
-        if rollout.ahead and recipe.environment:
-            raise SettingsError("rollout.ahead cannot know a prompt before its environment's `reset` has run.")
+        if recipe.environment:  # An evaluation needs no more sessions than a step.
+            self.agent.samples_at_once = recipe.train.batch_size * rollout.samples
+        if rollout.ahead and recipe.runs_episodes:
+            raise SettingsError("rollout.ahead cannot know a prompt before the agent or its `reset` has run.")
         if rollout.server and model.dialogues.has_sources:
             raise SettingsError("rollout.server is for causal models: its requests have no place for a source.")
         if rollout.server:
@@ -105,13 +109,20 @@ class AgentTask(PolicyTask):
             raise SettingsError(f"rollout.{changed[0]} has no effect without rollout.server.")
 
     @classmethod
+    def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
+        opened = super().open_model(recipe, data, placement)
+        if recipe.agent and not recipe.is_given("rollout.max_turns"):  # So that the stored recipe has it.
+            opened.resolved["rollout.max_turns"] = AGENT_TURNS
+        return opened
+
+    @classmethod
     def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
         return read_examples(source, policy_shapes(settings, False, bare, taken), settings, split)
 
     @classmethod
     def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
-        taken = requested_columns(getattr(recipe, "rewards", ()), recipe.environment)
-        return partial(cls.read, bare=bool(recipe.environment), taken=taken)
+        taken = requested_columns(getattr(recipe, "rewards", ()), recipe)
+        return partial(cls.read, bare=recipe.runs_episodes, taken=taken)
 
     def prompts(self, data: Examples, answers: bool = False) -> LazyDataset:
         """The usable rows, each with its index. With `answers`, their completions must be usable too."""
@@ -135,7 +146,7 @@ def _usable_indices(
             if long_sound(model.dialogues, row.prompt):
                 return
         if agent:
-            agent.encode([agent.prompt_of(row)])
+            agent.check_fits(row)
         # For a causal model, a text with no prompt always fits, in windows.
         if answers and (row.prompt or model.dialogues.has_sources) and row.completion is not None:
             model.dialogues.answer(row.prompt, row.completion)

@@ -31,7 +31,7 @@ class DistillLoss(LossSettings):
     def resolve(self, data: Examples, recipe: Any) -> Self:
         if self.teacher is None:
             raise SettingsError("loss.teacher is required: the model whose distribution is learned.")
-        if self.on_policy and not (recipe.environment or all(map(sampling_prompt, data))):
+        if self.on_policy and not (recipe.runs_episodes or all(map(sampling_prompt, data))):
             raise SettingsError(
                 "These rows have no prompt to sample from. To learn on their text, set loss.on_policy=0."
             )

@@ -16,8 +16,8 @@ from regraft.data.shapes.reader import Examples, read_examples
 from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
 from regraft.generation.remote import ServerSettings
-from regraft.rollouts.agent import Agent, AgentSettings, Prompt, Seed
-from regraft.rollouts.tools import WithTools
+from regraft.rollouts.agent import Agent, Prompt, Seed
+from regraft.rollouts.settings import AgentSettings, WithTools
 from regraft.rollouts.trajectories import SAMPLES_LOGGED, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.dialogue.policy_task import AgentTask, PolicyRecipe, usable_held_out

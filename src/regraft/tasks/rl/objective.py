@@ -52,6 +52,7 @@ class RlObjective(Objective):
         self.looks_ahead = recipe.rollout.ahead
         self._single_update = self.passes == self.train.minibatches == 1
         self._drift_baseline: list[Any] | None = None  # A few first samples and their logprobs, as JSON values.
+        self._agent_sets_limits = recipe.agent is not None
         self._warned_all_masked = False
         self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
 
@@ -125,6 +126,7 @@ class RlObjective(Objective):
         reference_is_base = self.reference is not None and self.reference.backbone.peft_model is None
         trajectories = self.agent.sample(*self._repeat_prompts(batch, step, offset), with_reference=reference_is_base)
         scores, notes = self.rewards.score(trajectories)
+        self.agent.release()
         return [
             ScoredTrajectory(trajectory, {key: scores[key][i] for key in scores}, {key: notes[key][i] for key in notes})
             for i, trajectory in enumerate(trajectories)
@@ -200,7 +202,7 @@ class RlObjective(Objective):
         """
         if self.loss.mask_unfinished:
             return not trajectory.ended
-        has_limit = self.max_new_tokens or self.model.settings.max_length
+        has_limit = self.max_new_tokens or self.model.settings.max_length or self._agent_sets_limits
         has_penalty = self.loss.unfinished_penalty or self.loss.overlong_buffer
         return not (trajectory.turns[-1].sample.ended or has_limit or has_penalty)
 

@@ -7,9 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.prompts import PromptDataSettings
 from regraft.generation.remote import ServerSettings
-from regraft.rollouts.agent import AgentSettings
 from regraft.rollouts.rewards import REQUIRED, WithRewards
-from regraft.rollouts.tools import WithTools
+from regraft.rollouts.settings import AgentSettings, WithTools
 from regraft.tasks.dialogue.policy_task import PolicyRecipe
 from regraft.training.loss import LossSettings
 from regraft.training.settings import TrainSettings
@@ -66,7 +65,7 @@ class RlLoss(LossSettings):
         return self.updated({"kl": kl, "kl_estimator": estimator if kl else None, "kl_horizon": horizon})
 
     def resolve(self, data: Any, recipe: Any) -> Self:
-        if not (recipe.rewards or recipe.environment):
+        if not (recipe.rewards or recipe.runs_episodes):
             raise SettingsError(REQUIRED)
         cap = self.importance_cap or (2.0 if recipe.rollout.server else None)
         if not cap and (self.importance_mask or self.importance_level != "token"):

@@ -15,7 +15,7 @@ MAY_DIFFER = re.compile(
     r"rollout\.(tool_timeout|tool_concurrency|patience|server(_timeout|_retries)?)"
 )
 REWARD_KEYS_THAT_MAY_DIFFER = ("timeout", "retries", "concurrency")
-USER_CODE = re.compile(r"callbacks|tools|environment(\..*)?|(.*\.)?function(\.options)?")
+USER_CODE = re.compile(r"callbacks|tools|agent|environment(\..*)?|(.*\.)?function(\.options)?")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,19 @@
 
 import asyncio
 import json
+from contextlib import closing
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.data.chats import tool_schema
+from regraft.data.shapes.prompts import PromptRow
+from regraft.rollouts.agent import Agent
+from regraft.rollouts.settings import AgentSettings, WithTools
 
 import tiny
+from runs import train
 
 ROWS = [{"prompt": tiny.chat(animal), "goal": 2 + i % 3} for i, animal in enumerate(tiny.ANIMALS)]
 
@@ -70,3 +75,41 @@ def caller(backbone, folder):
 
 def samples(run="run"):
     return [json.loads(line) for line in Path(run, "samples.jsonl").read_text().splitlines()]
+
+
+SHORT = {"rollout__max_new_tokens": 80, "rollout__max_turns": 4, "rollout__samples": 4, "train__batch_size": 2}
+
+
+def good(completions):
+    return [float(messages[-1]["content"] == "good") for messages in completions]
+
+
+def run(folder, output="run", task="grpo", rows=ROWS, **settings):
+    defaults = {"train__max_steps": 2} | ({} if "environment" in settings else {"tools": [add], "rewards": [good]})
+    return train(folder, rows, output, task, **SHORT | defaults | settings)
+
+
+def sample(policy, count=8, rollout=None, **code):
+    settings = AgentSettings(**{"temperature": 1, "max_new_tokens": 80, "max_turns": 4} | (rollout or {}))
+    prompts = [(i, PromptRow(ROWS[i % 2]["prompt"], None, ROWS[i % 2])) for i in range(count)]
+    with closing(Agent(policy, WithTools(**code), settings)) as agent:
+        return agent.sample(prompts, [(i,) for i in range(count)])
+
+
+def results_of(trajectories):
+    return [
+        message["content"]
+        for trajectory in trajectories
+        for message in trajectory.messages
+        if message["role"] == "tool"
+    ]
+
+
+def note(value, file="notes"):
+    """Leaves a line that any process can read."""
+    with Path(file).open("a") as opened:
+        opened.write(f"{value}\n")
+
+
+def notes(file="notes"):
+    return Path(file).read_text().splitlines() if Path(file).exists() else []
