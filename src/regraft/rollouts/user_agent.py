@@ -17,6 +17,7 @@ from regraft.core.errors import CodeError, DataError, summarize
 from regraft.core.tokens import Dialogue, Tokens
 from regraft.core.user_code import name_of, wrap_user_errors
 from regraft.core.workers import Worker
+from regraft.data.chats import template_inputs_of
 from regraft.data.dialogues import as_chat
 from regraft.generation.policy import Completion, Policy
 from regraft.generation.sampler import SampleFuture, Sampler
@@ -241,7 +242,9 @@ class Sessions:
             trajectory.prompt = chat
         add_turn(self.policy, self.settings, trajectory, turn, prompt)
         is_text, start = isinstance(prompt, str), len(trajectory.prompt)
-        reply = {"role": "assistant", "content": turn.text} if is_text else self.policy.reader.message(chat, turn.text)
+        reply: dict[str, Any] = {"role": "assistant", "content": turn.text}
+        if not is_text:
+            reply = self.policy.reader.message(chat, turn.text, bool(template_inputs_of(chat).get("tools")))
         for number, tool_call in enumerate(reply.get("tool_calls", ())):
             tool_call["id"] = f"{len(trajectory.turns):05}{number:04}"
             trajectory.tool_calls += 1
