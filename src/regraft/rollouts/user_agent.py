@@ -207,15 +207,14 @@ class Sessions:
         if not ticket.rows:  # It needed no sample.
             return None
         # A seed comes from the prompt, so that it does not depend on the order in which branches arrive.
-        seeds: list[Seed] = []
         for row in ticket.rows:
             digest = xxhash.xxh3_64_intdigest(repr(row.prompt.key).encode())
-            seeds.append((*session.seed, digest, session.prompts_seen[digest]))
+            row.seed = (*session.seed, digest, session.prompts_seen[digest])
             session.prompts_seen[digest] += 1
         number, rows, body = next(self._numbers), ticket.rows, ticket.body
         self._tickets[number], session.open_calls = (session, ticket), session.open_calls + 1
-        prompts, grammars = [row.prompt for row in rows], [row.grammar for row in rows]
-        options = rows[0].params.top_logprobs, body.stop_token_ids, grammars
+        prompts, seeds = [row.prompt for row in rows], [row.seed for row in rows]
+        options = rows[0].params.top_logprobs, body.stop_token_ids, [row.grammar for row in rows]
         self._new_calls.append(
             Call(number, session.index, prompts, self.recorder.routes.decoding(body), seeds, *options)
         )

@@ -10,13 +10,14 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
+import xxhash
 from starlette.responses import Response
 
 from regraft.core.media import vocabulary_ids
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import ends_in_prefill
 from regraft.generation.policy import Policy
-from regraft.generation.sampling import Sample, SampleRequest
+from regraft.generation.sampling import Sample, SampleRequest, Seed
 from regraft.serve.routes.echo import score_prompts
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity.
@@ -143,7 +144,7 @@ class ChatResponse(CompletionResponse):
                 message[key] = self.take_delta(index, key, parsed[key])
         choice: dict[str, Any] = {"delta" if body.stream else "message": message}
         choice["logprobs"] = self._logprobs(row.sample, start) if body.logprobs else None
-        if calls := list(map(_with_json_arguments, parsed.get("tool_calls", ()))):
+        if calls := [_as_sent(call, (*row.seed, i)) for i, call in enumerate(parsed.get("tool_calls", ()))]:
             message["content"] = message["content"] or ("" if body.stream else None)
             message["tool_calls"] = [call | {"index": i} for i, call in enumerate(calls)] if body.stream else calls
             choice["finish_reason"] = "tool_calls"
@@ -201,6 +202,8 @@ class TextResponse(CompletionResponse):
         }
 
 
-def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _as_sent(call: dict[str, Any], seed: Seed) -> dict[str, Any]:
+    """Its id comes from the seed, since some templates write it into the next prompt."""
+    call_id = xxhash.xxh3_64_hexdigest(repr(seed).encode())[:9]
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return call | {"id": call_id, "function": call["function"] | {"arguments": arguments}}
