@@ -44,7 +44,7 @@ class CodeError(RunError):
 
 
 class ServerError(CodeError):
-    """A rollout server failed. As for a user's function, the run is checkpointed and may go on."""
+    """A rollout server or a judge's failed. As for a user's function, the run is checkpointed and may go on."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -2,21 +2,23 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.core.errors import SettingsError
 from regraft.core.files import nonfinite_to_none
 from regraft.evaluation.plots import Plot, for_display
 from regraft.evaluation.statistics import Counts, Values, means
 
-LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl")
+LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl", "unscored")
+ONE_REWARD = re.compile(r"(?:.*/)?(?:reward|pass@\d+)/([^/]+)")
 ERROR_RATES = re.compile(r"(?!(.*/)?reward/)(.*/)?[wc]er")  # Not just any name that ends so, such as `answer`.
-WORST_SHOWN = 8
+WORST_SHOWN, REPLIES_SHOWN = 8, 4
 
 Metrics = dict[str, float | None]
 ByIndex = Callable[[int], Mapping[str, Any]]
@@ -33,6 +35,7 @@ class Evaluation:
     extra_metrics: Mapping[str, float] = field(default_factory=dict)  # Reported, but never bootstrapped.
     baselines: Mapping[str, Metrics] = field(default_factory=dict)  # Other methods' metrics on the same examples.
     groups: Sequence[int] | NDArray[Any] | None = None  # Duplicates share a number. By default, grouped by prompt.
+    written: Sequence[int] = ()  # The examples for which the model wrote a reply. The report shows the first.
 
     @cached_property
     def group_ids(self) -> NDArray[np.int64]:
@@ -55,9 +58,39 @@ class Evaluation:
 
     def worst(self) -> list[dict[str, Any]]:
         errors = {index: error for index, error in enumerate(self.errors) if error is not None}
-        indices = sorted(errors, key=lambda index: -errors[index])[:WORST_SHOWN]
+        return self.displayed(sorted(errors, key=lambda index: -errors[index])[:WORST_SHOWN])
+
+    def displayed(self, indices: Iterable[int]) -> list[dict[str, Any]]:
         rows = ({**self.inputs(index), **self.results(index)} for index in indices)
         return [{name: for_display(cell) for name, cell in row.items()} for row in rows]
+
+    def among(self, whole: "Evaluation", rows: Sequence[int]) -> "Evaluation":
+        """This evaluation as one of all the examples of `whole`, of which its own are those at `rows`."""
+        positions = {row: position for position, row in enumerate(rows)}
+        return replace(
+            whole,
+            measure=lambda counts: self.measure(counts[:, rows]),
+            results=lambda i: self.results(positions[i]) if i in positions else dict.fromkeys(self.results(0)),
+            errors=[self.errors[positions[i]] if i in positions else None for i in range(whole.size)],
+            plots=self.plots,
+            written=[rows[position] for position in self.written],
+        )
+
+
+def combine(first: Evaluation, second: Evaluation, only: Container[str] | None = None) -> Evaluation:
+    """Two evaluations of the same examples as one. The first picks the worst. `only` limits what the second adds."""
+
+    def select(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if only is None or name in only}
+
+    if shared := first.estimates.keys() & select(second.estimates):
+        raise SettingsError(f"A reward logs a metric named {min(shared)}, and so does this evaluation. Rename it.")
+    return replace(
+        first,
+        measure=lambda counts: first.measure(counts) | select(second.measure(counts)),
+        results=lambda i: {**first.results(i), **select(second.results(i))},
+        plots=[*first.plots, *second.plots],
+    )
 
 
 def _factorize(keys: Iterable[Hashable]) -> NDArray[np.int64]:
@@ -74,6 +107,8 @@ def signed_metric(name: str | None, metrics: Mapping[str, float | None] | None) 
 
 
 def is_lower_better(metric: str) -> bool:
+    if reward := ONE_REWARD.fullmatch(metric):  # Such as `reward/low_perplexity`. A table's target may be `reward`.
+        return reward[1].removeprefix("baseline_") in LOWER_IS_BETTER
     return metric.endswith(LOWER_IS_BETTER) or bool(ERROR_RATES.fullmatch(metric))
 
 
@@ -109,7 +144,9 @@ class EvalResults:
             worst[name] = evaluation.worst()
             for method, metrics in evaluation.baselines.items():
                 baselines.setdefault(method, {}).update({metric_key(name, key): metrics[key] for key in metrics})
-        return {"pictures": plots, "worst": worst.pop("", []), "worst_by_set": worst, "rivals": baselines}
+        details = {"pictures": plots, "worst": worst.pop("", []), "worst_by_set": worst, "rivals": baselines}
+        replies = {name: e.displayed(e.written[:REPLIES_SHOWN]) for name, e in self.evaluations.items() if e.written}
+        return details | {"replies": replies} if replies else details
 
 
 def metric_key(name: str, metric: str) -> str:

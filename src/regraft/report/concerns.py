@@ -29,6 +29,9 @@ def _held_out_concerns(run: History) -> Iterator[str]:
     elif (interval := run.interval(metric)) and interval[0] <= 0 <= interval[1]:
         low, high = interval
         yield f"The change in held-out {metric} may be chance: its 95% interval is {low:.3g} to {high:.3g}."
+    for name, share in run.after.items():
+        if name.endswith("/unscored") and share:
+            yield f"{name} is {share:.3g}: the judge's mean leaves out that share of the held-out replies."
     loss = metric if metric.endswith("/loss") else "loss"
     if losses := run.series(loss, held_out=True)[1:]:
         step, lowest = min(losses, key=lambda point: point[1])
@@ -55,7 +58,7 @@ def _training_concerns(run: History) -> Iterator[str]:
         yield "Every gradient was zero, so nothing was learned. In GRPO, a prompt's samples must score differently."
     for loss in (metric_key(name, "loss") for name in run.sets):
         first, last = _first_and_last(run.series(loss))
-        if "rewards" not in run.recipe and last > 1.25 * first > 0:
+        if run.recipe["task"] not in ("ppo", "grpo") and last > 1.25 * first > 0:
             yield f"The training {loss} rose, from {first:.3g} to {last:.3g}. Lower train.learning_rate."
     if len(norms := run.series("grad_norm")) >= 20:
         step, highest = max(norms[len(norms) // 10 :], key=lambda point: point[1])

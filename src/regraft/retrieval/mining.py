@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
+from regraft.generation.openai_api import is_url
 from regraft.retrieval.collection import Collection
 from regraft.retrieval.pipeline import RetrieverOptions
 from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, top_hits
@@ -76,10 +77,6 @@ class MineOptions(RetrieverOptions):
             return np.inf  # The teacher's scores already say how relevant each negative is.
         share = RELATIVE_MARGIN if self.relative_margin is None else self.relative_margin
         return lowest_positive - share * np.abs(lowest_positive)
-
-
-def is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
 
 
 def mine(

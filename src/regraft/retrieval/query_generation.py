@@ -2,28 +2,26 @@
 
 import json
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import xxhash
 
-from regraft.core.errors import DataError, ServerError, SettingsError, summarize
+from regraft.core.errors import DataError
 from regraft.core.progress import track
 from regraft.core.tokens import Dialogue
 from regraft.data.store import chunks
-from regraft.generation.http_client import RequestFailed, request, with_retries
+from regraft.generation.openai_api import api_url, ask, is_url, only_model
 from regraft.generation.policy import Policy
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.load_plan import Placement
-from regraft.retrieval.mining import MineOptions, is_url
+from regraft.retrieval.mining import MineOptions
 from regraft.retrieval.vector_cache import DiskCache
 
 KEY_VARIABLE = "REGRAFT_QUERIES_API_KEY"  # REGRAFT_API_KEY is for the user's own servers, and this may be anyone's.
 DOCUMENT_CHARACTERS, TOKENS, TEMPERATURE = 2000, 48, 0.7
 SERVER_TOKENS = 1024  # A server's model may reason first.
-BATCH_SIZE, TIMEOUT, RETRIES = 16, 120, 4
+BATCH_SIZE = 16
 DECORATION = re.compile(r"^([\s*\"'#>•]|- |\d{1,2}[.)] |(search )?(query|question)\**:)*|[\s*\"']*$", re.IGNORECASE)
 PREAMBLE = re.compile(r".*:|(sure|certainly|of course|okay)[!,.].*|", re.IGNORECASE)
 
@@ -36,8 +34,9 @@ class QueryGenerator:
         self.prompt, self.seed = str(options.queries_prompt), options.seed or 0
         self._world, self._policy = world, None
         if is_url(name):
-            self._url = name.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
-            self._server_model = options.queries_model or world.on_main(partial(_only_model, self._url))
+            self._url = api_url(name)
+            find_name = partial(only_model, self._url, KEY_VARIABLE, "queries_model=NAME")
+            self._server_model = options.queries_model or world.on_main(find_name)
             identity = f"{self._url} {self._server_model}"
         else:
             source = locate(name)
@@ -84,7 +83,7 @@ class QueryGenerator:
     def _ask_server(self, seed: int, chat: list[dict[str, str]]) -> str:
         settings = {"model": self._server_model, "temperature": TEMPERATURE, "seed": seed, "max_tokens": SERVER_TOKENS}
         url, body = f"{self._url}/chat/completions", settings | {"messages": chat}
-        return str(_ask(url, body, lambda response: response["choices"][0]["message"]["content"] or ""))
+        return str(ask(url, body, KEY_VARIABLE, lambda response: response["choices"][0]["message"]["content"] or ""))
 
 
 def _as_input(policy: Policy, prompt: str) -> Dialogue:
@@ -97,21 +96,3 @@ def _query_in(reply: str) -> str:
     """The first line after any reasoning or preamble, without bullets, quotes or a label."""
     lines = (DECORATION.sub("", line) for line in re.sub(r"(?s)<think>.*?(</think>|$)", "", reply).splitlines())
     return next((line for line in lines if not PREAMBLE.fullmatch(line)), "")
-
-
-def _only_model(url: str) -> str:
-    names = _ask(f"{url}/models", None, lambda response: [str(model["id"]) for model in response["data"]])
-    if len(names) != 1:
-        raise SettingsError(f"{url} has {len(names)} models. Pick one with queries_model=NAME: {', '.join(names):.300}")
-    return str(names[0])
-
-
-def _ask(url: str, body: dict[str, Any] | None, extract: Callable[[Any], Any]) -> Any:
-    try:
-        content = with_retries(partial(request, url, body, TIMEOUT, KEY_VARIABLE), RETRIES)
-    except RequestFailed as error:
-        raise ServerError(f"{url} gives no answer ({summarize(error)}).") from None
-    try:
-        return extract(json.loads(content))
-    except (KeyError, IndexError, TypeError, ValueError):
-        raise ServerError(f"{url} does not answer as OpenAI's API does: {content!r:.200}") from None

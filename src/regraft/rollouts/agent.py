@@ -12,6 +12,7 @@ from regraft.core.user_code import load
 from regraft.data.chats import with_template_inputs
 from regraft.data.dialogues import as_chat
 from regraft.data.shapes.prompts import PromptRow, sampling_prompt
+from regraft.data.shapes.references import REFERENCES
 from regraft.generation.policy import Policy
 from regraft.generation.remote import NO_MEDIA, RemoteSampler
 from regraft.generation.sampling import Seed as Seed
@@ -117,7 +118,7 @@ class Agent:
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Seed], with_reference: bool = False
     ) -> list[Trajectory]:
-        trajectories = [Trajectory(index + 1, row.columns, self.prompt_of(row)) for index, row in prompts]
+        trajectories = [self._new_trajectory(index, row) for index, row in prompts]
         if self.is_multi_turn:
             self._converse(trajectories, seeds)
             return trajectories
@@ -149,6 +150,11 @@ class Agent:
             self._user_agent.close()
         if self.remote:
             self.remote.close()
+
+    def _new_trajectory(self, index: int, row: PromptRow) -> Trajectory:
+        columns = dict(row.columns)
+        references = columns.pop(REFERENCES, ())  # Users' code gets only the row's own columns.
+        return Trajectory(index + 1, columns, self.prompt_of(row), references=references)
 
     def _converse(self, trajectories: list[Trajectory], seeds: Sequence[Seed]) -> None:
         self.release()

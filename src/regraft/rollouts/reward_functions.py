@@ -23,6 +23,7 @@ from regraft.core.shared_state import find_shared_state
 from regraft.core.user_code import load, wrap_user_errors
 from regraft.core.workers import Worker
 from regraft.data.dialogues import PROMPT_LIKE, as_chat
+from regraft.data.shapes.references import REFERENCES
 from regraft.rollouts.media import opened, opened_chat
 from regraft.rollouts.settings import WithTools
 from regraft.rollouts.trajectories import Trajectory
@@ -146,7 +147,7 @@ def run_reward(scorer: Callable[[Sequence[Trajectory]], Any], name: str, batch: 
 
 def requested_columns(rewards: Iterable[Any], code: WithTools) -> list[str]:
     """The columns that rewards name as arguments, and the prompt's columns that a `reset` or an agent accepts."""
-    names: list[str] = []
+    names = [REFERENCES for reward in rewards if reward.judge]
     for function in (load(reward.function) for reward in rewards if reward.function):
         names += inspect.signature(function.__call__ if inspect.isclass(function) else function).parameters
     prompt_columns = dict.fromkeys(PROMPT_LIKE.split("|"))

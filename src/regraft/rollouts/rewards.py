@@ -1,4 +1,4 @@
-"""A weighted mix of reward models, classifiers and Python functions. All are given text, with any media."""
+"""A weighted mix of reward models, classifiers, judges and Python functions. All are given text, with any media."""
 
 import re
 from collections import Counter
@@ -21,14 +21,20 @@ from regraft.core.user_code import Code, CodeOptions, load, name_of
 from regraft.data.cells import ensure_list
 from regraft.data.chats import ends_in_prefill, transcript
 from regraft.data.dialogues import as_chat, join
+from regraft.evaluation.result import ONE_REWARD, is_lower_better
+from regraft.generation.openai_api import is_url
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import share_equal_weights
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import has_tokenizer
 from regraft.models.reward_model import RewardModel
+from regraft.models.text_model import TextModel
+from regraft.rollouts.judges.judge import Judge
+from regraft.rollouts.judges.local import LocalJudge
 from regraft.rollouts.reward_functions import HOOK_PREFIX, RewardFunction, run_functions, run_reward
 from regraft.rollouts.trajectories import Trajectory
+from regraft.training.task import Companion
 
 Scores = list[float | None]
 MAX_SOURCES = 32
@@ -43,7 +49,9 @@ RESERVED_METRICS = re.compile(
 
 
 class RewardSettings(Settings):
-    model: str | None = Field(None, description="A reward model or a classifier.")
+    model: str | None = Field(None, description="A reward model or a classifier; or the name of a server's judge.")
+    judge: str | None = Field(None, min_length=1, description="A language model, or an OpenAI-compatible URL.")
+    rubric: str | None = Field(None, pattern=r"\S", description="What the judge grades a reply by.")
     tokenizer: str | None = None
     label: str | int | None = None
     function: Code = Field(None, description="`file.py:name`, `package.module:name`, or a callable.")
@@ -66,9 +74,16 @@ class RewardSettings(Settings):
     def _model_or_function(self) -> Self:
         for_models = self.tokenizer, self.label
         for_functions = self.options, self.concurrency, self.timeout, self.retries
-        if (self.model is None) == (self.function is None) or any(for_models if self.function else for_functions):
+        if self.judge or self.rubric:
+            unwanted = self.function, *for_models, *(() if is_url(self.judge or "") else (self.model, *for_functions))
+            if not (self.judge and self.rubric) or any(value is not None for value in unwanted):
+                raise ValueError(
+                    "a judge is {judge: MODEL or URL, rubric: TEXT}, with any weight and name. "
+                    "Only a URL may also have model, options, concurrency, timeout and retries."
+                )
+        elif (self.model is None) == (self.function is None) or any(for_models if self.function else for_functions):
             raise ValueError(
-                "each is {model, tokenizer, label, weight} or {function, weight}. "
+                "each is {model, tokenizer, label, weight}, {judge, rubric, weight} or {function, weight}. "
                 "A function may also have options, concurrency, timeout and retries."
             )
         return self
@@ -76,7 +91,9 @@ class RewardSettings(Settings):
 
 class WithRewards(Settings):
     rewards: list[RewardSettings] = Field(
-        [], description="A list of `{model, tokenizer, label, weight}` or `{function, weight, options, ...}`."
+        [],
+        description="A list of `{model, tokenizer, label, weight}`, `{judge, rubric, weight, ...}` or "
+        "`{function, weight, options, ...}`.",
     )
 
     _rewards_as_list = field_validator("rewards", mode="before")(ensure_list)
@@ -91,12 +108,20 @@ class Rewards:
         self.sources: dict[str, Source] = {}
         self.code: dict[str, str] = {}
         self.models: dict[str, RewardModel] = {}
+        self.judges: dict[str, Judge] = {}
         self._functions: dict[str, RewardFunction] = {}
         self._environments, self.weights = list(environments), dict.fromkeys(environments, 1.0)
         for number, reward in enumerate(settings):
-            name = reward.name or (name_of(load(reward.function)) if reward.model is None else Path(reward.model).name)
+            name = reward.name or _default_name(reward)
             name = f"{name}#{number + 1}" if name in self.weights else name
             self.weights[name] = reward.weight
+            if reward.judge:
+                judge = self.judges[name] = Judge(name, reward, policy)
+                if isinstance(judge.grader, LocalJudge):
+                    self.sources[f"rewards[{number}]"] = judge.grader.model.source
+                else:
+                    self.code[f"rewards[{number}]'s model"] = judge.grader.name
+                continue
             if reward.model is None:
                 self.code[f"rewards[{number}].function"] = code_fingerprint(reward.function)
                 self._functions[name] = RewardFunction(name, load(reward.function), reward)
@@ -112,19 +137,34 @@ class Rewards:
         if not self.weights:
             raise SettingsError(f"{REQUIRED} Or give the environment a `get_reward`.")
 
+    @property
+    def loaded_models(self) -> dict[str, TextModel]:
+        """The reward models, and the judges that run in this process."""
+        graders = {name: judge.grader for name, judge in self.judges.items()}
+        return {**self.models, **{name: g.model for name, g in graders.items() if isinstance(g, LocalJudge)}}
+
     def check_media(self, kinds: Collection[MediaKind]) -> None:
         """Refuse a reward model that would have to judge answers without the pictures or sounds of their prompts."""
-        for name, model in self.models.items():
+        for name, model in self.loaded_models.items():
             if missing := [NOUNS[kind] for kind in sorted(kinds) if kind not in model.backbone.media_kinds]:
                 raise SettingsError(
                     f"The reward model {name} takes no {missing[0]}s, and the prompts have some. "
                     "Give one that does, or call it on the text alone from a reward function."
                 )
 
+    def check_best_metric(self, metric: str | None) -> None:
+        """Refuse to choose the best step by one reward's score if that would choose the worst."""
+        name = match[1] if (match := ONE_REWARD.fullmatch(metric or "")) else ""
+        if self.weights.get(name) and (self.weights[name] < 0) != is_lower_better(str(metric)):
+            raise SettingsError(
+                f"train.best_metric={metric} would choose the step that this reward's weight makes the worst. "
+                "Choose by `reward`, which is the weighted sum."
+            )
+
     def score(self, trajectories: Sequence[Trajectory]) -> tuple[dict[str, Scores], dict[str, list[Any]]]:
         """The numbers, and the texts that functions logged: by the metric's name, a value for each trajectory.
 
-        `reward` is the weighted sum, or None where nothing scored. `reward/NAME` is one term.
+        `reward` is the weighted sum, or None where nothing scored or a judge could not. `reward/NAME` is one term.
         """
         finished = [trajectory for trajectory in trajectories if not trajectory.failed]
 
@@ -137,9 +177,10 @@ class Rewards:
         return with_failed(numbers), with_failed(texts)
 
     def _score_finished(self, trajectories: Sequence[Trajectory]) -> tuple[dict[str, Scores], dict[str, list[Any]]]:
+        verdicts = {name: judge(trajectories) for name, judge in self.judges.items()}
         trajectories = list(map(self._with_reasoning_opener, trajectories))
         # A function sees the whole step, as it would in one process, since it may compare completions.
-        outputs = self._world.on_main(partial(run_functions, self._functions, trajectories, self.state))
+        outputs = self._world.on_main(partial(run_functions, self._functions, trajectories, self.state)) | verdicts
         for name, model in self.models.items():
             outputs[name] = run_reward(partial(_model_scores, model), name, trajectories)
         for name in self._environments:
@@ -148,7 +189,8 @@ class Rewards:
         for index in range(len(trajectories)):
             scores = {name: outputs[name][index]["score"] for name in self.weights}
             terms = [self.weights[name] * score for name, score in scores.items() if score is not None]
-            totals.append(sum(terms) if terms else None)
+            # A sum without a judge's term would be that of its lowest grade.
+            totals.append(sum(terms) if terms and all(scores[name] is not None for name in self.judges) else None)
         numbers, texts = {"reward": totals}, dict[str, list[Any]]()
         for name in self.weights:
             for key in dict.fromkeys(key for output in outputs[name] for key in output):
@@ -191,6 +233,26 @@ def borrowed_tokenizer(source: Source, policy: Policy, hint: str) -> str | None:
         )
     log.warning("%s has no tokenizer. Using the policy's, whose vocabulary is of the same size.", source.name)
     return backbone.tokenizer_source.name
+
+
+def reward_companions(recipe: Any) -> dict[str, Companion]:
+    """The models that a recipe's rewards load, for the memory plan."""
+    companions = {}
+    for number, reward in enumerate(recipe.rewards, 1):
+        if reward.judge and not is_url(reward.judge):
+            is_base = (
+                reward.judge == recipe.model.name and recipe.adapter.rank and recipe.model.quantize in (None, "none")
+            )
+            companions[f"judge {number}"] = Companion(None if is_base else reward.judge, has_lm_head=True)
+        elif reward.model and not reward.judge:
+            companions[f"reward {number}"] = Companion(reward.model)
+    return companions
+
+
+def _default_name(reward: RewardSettings) -> str:
+    if reward.judge:
+        return "judge"
+    return name_of(load(reward.function)) if reward.model is None else Path(reward.model).name
 
 
 def _metric_name(reward: str, key: str) -> str:

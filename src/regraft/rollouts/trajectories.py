@@ -27,6 +27,7 @@ class Trajectory:
     failed: str | None = None  # Why its agent or environment did not finish. It then has no reward, and maybe no turn.
     tool_calls: int = 0
     tool_errors: int = 0
+    references: Sequence[str] = ()  # The row's, for a judge.
     environment: Any = None  # It is set only in the main process.
     environment_rewards: dict[str, Any] = field(default_factory=dict)  # By the environment's name, or as `agent`.
 

@@ -33,6 +33,8 @@ from regraft.models.loading.network import (
     trunk_of,
 )
 from regraft.models.settings import ModelSettings
+from regraft.rollouts.agent import SAMPLES_AT_ONCE
+from regraft.tasks.dialogue.sample_evaluation import HeldOutRollout
 from regraft.tasks.registry import find_task
 
 GB = 1e9
@@ -201,6 +203,7 @@ def _token_memory(
     """The bytes that grow with the tokens in a micro-batch, and those for sampling."""
     train, parallel, config = recipe.train, recipe.parallel, counts.config.get_text_config()
     rollout, is_half = getattr(recipe, "rollout", None), itemsize == 2
+    only_evaluates = isinstance(rollout, HeldOutRollout)  # No sample is trained on.
     costs = token_costs(config, is_half, train.recompute, not device.is_gpu and shards == 1)
     depth, length = getattr(config, "num_hidden_layers", 1), _length(recipe, config)
     if _is_encoder_decoder(recipe):  # A source and a target, each of that length.
@@ -213,7 +216,7 @@ def _token_memory(
             default_logits(config.vocab_size, config.hidden_size),
         )
         cached_tokens = (train.max_tokens or budget) * CACHED_PER_TRAINED
-    samples = getattr(rollout, "samples", 1) or 1
+    samples = 1 if only_evaluates else getattr(rollout, "samples", 1) or 1
     rows = math.ceil(train.batch_size * samples * parallel.tp_size / (parallel.workers or 1))
     # One sequence is never split, and an example may be several.
     tokens = max(min(train.max_tokens or budget, rows * length * (1 if recipe.task in ONE_SEQUENCE else 2)), length)
@@ -227,12 +230,14 @@ def _token_memory(
         activations += 3 * counts.in_layers / depth * itemsize
     if is_half and shards == 1 and not (has_adapter or train.recompute):
         activations += 2 * counts.in_layers  # Autocast keeps a half-precision copy of each trained matrix.
-    if rollout is None or rollout.server:
+    if rollout is None or (not (recipe.metrics or recipe.rewards) if only_evaluates else rollout.server):
         return {"activations": activations, "cache": 0, "weights for sampling": 0}
     copy = counts.total * itemsize if shards == 1 else 0
     return {
         "activations": activations,
-        "cache": min(cached_tokens, rows * length) * costs.kv_cache / parallel.tensor,
+        "cache": min(cached_tokens, (SAMPLES_AT_ONCE if only_evaluates else rows) * length)
+        * costs.kv_cache
+        / parallel.tensor,
         "weights for sampling": copy if not is_half or copy < FOLDED_SHARE * free else 0,
     }
 

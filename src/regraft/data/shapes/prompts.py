@@ -29,6 +29,7 @@ from regraft.data.media.chats import HAS_MEDIA, MEDIA_COLUMNS, MEDIA_ROLES, with
 from regraft.data.settings import ChatReadingSettings, DataSettings, FileSettings, ReadingSettings
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Reader, Shape
+from regraft.data.shapes.references import REFERENCES, with_references
 
 Cells = Mapping[str, Any]
 TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
@@ -94,12 +95,25 @@ def policy_shapes(
     has_environment: bool = False,
     reward_columns: Collection[str] | None = None,
     graded: bool = False,
+    references: bool = False,
 ) -> list[Shape]:
     """The shapes with completions (`answers=True`), those with only prompts (False), or both (None).
 
     With an environment, a row needs no prompt. `reward_columns` are those that users' rewards and environments read,
     or None if nothing is scored. With `graded`, an answer is left out if a column in `GRADES` says that it is bad.
+    With `references`, or with REFERENCES among `reward_columns`, the shapes are `with_references`.
     """
+    shapes = _policy_shapes(settings, answers, has_environment, reward_columns, graded)
+    return with_references(shapes, answers) if references or REFERENCES in (reward_columns or ()) else shapes
+
+
+def _policy_shapes(
+    settings: PromptReadingSettings,
+    answers: bool | None,
+    has_environment: bool,
+    reward_columns: Collection[str] | None,
+    graded: bool,
+) -> list[Shape]:
     if settings.template:
         return _template_shapes(settings, answers)
     for key in ("target", "examples", "shots"):

@@ -3,11 +3,11 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from regraft.core.errors import DataError
 from regraft.core.media import NOUNS, MediaKind, media_in
@@ -27,6 +27,11 @@ SAMPLE_SIZE = 1000  # A table's shape and spelling are judged from this many row
 SAMPLE_BYTES = 64 << 20  # Or from fewer, if they are as large as pictures are.
 MEDIA_USE = "*media_use"  # Among a row's cells: the settings' `MediaUse`.
 SPELLING = "*spelling"
+# What other data sets call a role. They are too vague to be taken unasked, and so are only suggested.
+LIKELY_NAMES = {
+    "prompt": ("question", "problem", "query", "instruction", "input", "source", "article", "document"),
+    "completion": ("answer", "solution", "output", "target", "summary", "translation"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,14 +243,27 @@ class Reader:
                     raise DataError(f"{table} has no column {name!r}, which data.columns.{role} names. {column_list}")
         if missing[best]:
             expected = "; ".join(f"{shape.name} ({', '.join(shape.required)})" for shape in self.shapes)
+            guesses = [self._guess_columns(shape, missing[shape], columns) for shape in (best, *others)]
+            guess = max(guesses, key=len)
+            best = min((s for s in (best, *others) if missing[s]), key=lambda s: rank[s][1::2])  # Even a last resort.
+            advice = f"Name the column with data.columns.{missing[best][0]}=COLUMN."
+            if guess:
+                advice = f"You may mean {' '.join(f'data.columns.{role}={name}' for role, name in guess.items())}"
             raise DataError(
-                f"{table} has no column for {' or '.join(missing[best])}. {column_list} Expected: {expected}. "
-                f"Name the column with data.columns.{missing[best][0]}=COLUMN."
+                f"{table} has no column for {' or '.join(guess or missing[best])}. {column_list} "
+                f"Expected: {expected}. {advice}"
             )
         tied = next((shape for shape in others if rank[shape][:2] == rank[best][:2]), None)
         if tied and not (tied.required.keys() <= best.required.keys() or tied.last_resort):
             raise DataError(f"{table} could be {best.name} or {tied.name}. Say which with data.columns.")
         return best
+
+    def _guess_columns(self, shape: Shape, roles: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
+        """A free column for each of these roles, by its name. Empty unless they all have one."""
+        taken = {*chain(*self._match_columns(shape, columns).values(), *self._user_columns.values())}
+        free = {normal_name(name): name for name in columns if name not in {*taken, *self.settings.unused}}
+        guess = {role: next((free[name] for name in LIKELY_NAMES.get(role, ()) if name in free), "") for role in roles}
+        return guess if all(guess.values()) else {}
 
 
 @dataclass(frozen=True)
@@ -267,6 +285,9 @@ class Examples:
     @property
     def fingerprint(self) -> str:
         return self.rows.fingerprint
+
+    def take(self, indices: Iterable[int]) -> Self:
+        return replace(self, rows=self.rows.take(indices))
 
 
 def read_examples(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples:

@@ -81,5 +81,5 @@ def _draw_groups(groups: Groups, set_of_row: NDArray[np.int64], wanted: NDArray[
 def _take(data: Any, mask: Mask, **changes: Any) -> Any:
     indices = np.flatnonzero(mask).tolist()
     if isinstance(data, Examples):
-        return replace(data, rows=data.rows.take(indices), **changes)
+        return replace(data.take(indices), **changes)
     return [data[index] for index in indices]

@@ -19,13 +19,13 @@ from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values, divide, means
 from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.transcripts import long_sound
-from regraft.rollouts.agent import Agent, Prompt
+from regraft.rollouts.agent import Agent, Prompt, Seed
 from regraft.rollouts.rewards import Rewards, Scores, by_source
 from regraft.rollouts.trajectories import Trajectory, trajectory_metrics
 
 T = TypeVar("T")
-SAMPLES_AT_ONCE = 256
 LONE_FUNCTION_PASSES_AT = 0.5  # A lone reward function may give a little for the format of a wrong answer.
+JUDGE_PASSES_OVER = 0.5  # The middle grade.
 
 
 def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]:
@@ -89,16 +89,17 @@ def evaluate_loss(model: Policy, data: Examples) -> Evaluation:
 
 
 def evaluate_samples(
-    model: Policy,
     data: Examples,
     agent: Agent,
-    rewards: Rewards,
+    sample: Callable[[Sequence[Prompt], Sequence[Seed]], list[Trajectory]],
+    rewards: Rewards | None,
     seed: int,
-    samples: int | None = None,
-    kl: Callable[[list[Trajectory]], Sequence[float]] | None = None,
+    samples: int | None,
+    kl: Callable[[list[Trajectory]], Sequence[float]] | None,
 ) -> Evaluation:
     """Evaluate by the rewards of samples, from the same seeds each time so that only the model differs.
 
+    `sample` stands in for the agent's own.
     If `samples` is given, a prompt's metrics are the means over that many, and it also gets pass rates.
     """
     group_size, prompts, records, columns = (
@@ -111,20 +112,21 @@ def evaluate_samples(
     for rows in tracked_chunks("Sampling", enumerate(data), len(data), max(agent.samples_at_once // group_size, 1)):
         start, end = rows[0][0], rows[-1][0] + 1
         repeated = [row for row in rows for _ in range(group_size)]
-        trajectories = agent.sample(repeated, seeds[start * group_size : end * group_size])
-        scores, notes = rewards.score(trajectories)
+        trajectories = sample(repeated, seeds[start * group_size : end * group_size])
+        scores, notes = rewards.score(trajectories) if rewards else ({}, {})
         agent.release()
         metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
         if kl:
             metrics["kl"] = kl(trajectories)
         if samples is not None:
             metrics = {name: [mean_of(group, None) for group in chunks(metrics[name], samples)] for name in metrics}
-            metrics |= _pass_rates(scores, rewards, samples)
+            metrics |= _pass_rates(scores, rewards, samples) if rewards else {}
         for name, values in metrics.items():
             columns.setdefault(name, [None] * len(data))[start:end] = values
         for first in range(0, len(trajectories), group_size):
             completions = [trajectory.completion for trajectory in trajectories[first : first + group_size]]
-            record = {"sample": completions[0], **{name: values[first] for name, values in notes.items()}}
+            record = {"sample": completions[0]} if rewards else {}
+            record |= {name: values[first] for name, values in notes.items()}
             records.append(record | {"samples": completions} if group_size > 1 else record)
             # Only a prompt that an environment or tools have changed is kept, since it may hold a picture's bytes.
             index, row = repeated[first]
@@ -138,8 +140,9 @@ def evaluate_samples(
             "prompt": as_messages(prompts[i] if i in prompts else sampling_prompt(data[i]), lambda media: media)
         },
         lambda i: records[i] | {name: values[i] for name, values in columns.items()},
-        [None if reward is None else -reward for reward in columns["reward"]],
-        [histogram("Held-out rewards", "reward", columns["reward"])],
+        [None if reward is None else -reward for reward in columns.get("reward", ())],
+        [histogram("Held-out rewards", "reward", columns["reward"])] if rewards else [],
+        written=range(len(data)),
     )
 
 
@@ -153,7 +156,10 @@ def _pass_rates(scores: dict[str, Scores], rewards: Rewards, samples: int) -> di
             passed = [score is not None and score > 0 and score >= threshold for score in group]
             # Among several rewards, one that scores none of a prompt's samples does not apply to that prompt.
             applies = is_alone or any(score is not None for score in group)
-            for k, rate in {samples: float(any(passed)), 1: fmean(passed)}.items():
+            if name in rewards.judges:  # A sample that it could not grade has neither passed nor failed.
+                passed = [score > JUDGE_PASSES_OVER for score in group if score is not None]
+                applies = bool(passed)
+            for k, rate in {samples: float(any(passed)), 1: fmean(passed or [0])}.items():
                 for key in (f"pass@{k}", f"pass@{k}/{name}") if is_alone else (f"pass@{k}/{name}",):
                     rates.setdefault(key, []).append(rate if applies else None)
     return rates

@@ -1,7 +1,6 @@
 """What the tasks that train a policy have in common."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from regraft.core.media import NOUNS
 from regraft.data.media.chats import text_of
 from regraft.data.shapes.prompts import PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import Examples, read_examples
+from regraft.data.shapes.references import REFERENCES
 from regraft.generation.policy import Policy
 from regraft.generation.remote import RemoteSampler, ServerSettings
 from regraft.generation.settings import PolicySettings
@@ -84,7 +84,7 @@ class PolicyTask(Task):
 
     def answers(self, data: Examples) -> LazyDataset:
         """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
-        usable = _usable_indices(self.model, data, self.recipe.data.bad_rows, None, answers=True)
+        usable = usable_indices(self.model, data, self.recipe.data.bad_rows, None, answers=True)
         self.dropped += len(data) - len(usable)
         return answer_examples(self.model.dialogues, data, usable)
 
@@ -122,17 +122,18 @@ class AgentTask(PolicyTask):
     @classmethod
     def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
         taken = requested_columns(getattr(recipe, "rewards", ()), recipe)
+        taken += [REFERENCES] if getattr(recipe, "metrics", None) else []
         return partial(cls.read, bare=recipe.runs_episodes, taken=taken)
 
     def prompts(self, data: Examples, answers: bool = False) -> LazyDataset:
         """The usable rows, each with its index. With `answers`, their completions must be usable too."""
         self.agent.check(data, self.recipe.data.unused)
-        usable = _usable_indices(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
+        usable = usable_indices(self.model, data, self.recipe.data.bad_rows, self.agent, answers)
         self.dropped += len(data) - len(usable)
         return LazyDataset(len(usable), lambda i: (usable[i], data[usable[i]]))
 
 
-def _usable_indices(
+def usable_indices(
     model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool, replies: bool = False
 ) -> Sequence[int]:
     """The rows that `agent`, if given, can sample from; and with `answers`, whose completions can be encoded.
@@ -141,10 +142,9 @@ def _usable_indices(
     """
 
     def encode(row: PromptRow) -> None:
-        if replies:
+        if replies and long_sound(model.dialogues, row.prompt):
             check_prompt(model.dialogues, sampling_prompt(row))
-            if long_sound(model.dialogues, row.prompt):
-                return
+            return
         if agent:
             agent.check_fits(row)
         # For a causal model, a text with no prompt always fits, in windows.
@@ -159,8 +159,8 @@ def _usable_indices(
 def usable_held_out(
     model: Policy, data: Examples, bad_rows: str, agent: Agent | None, answers: bool, replies: bool = False
 ) -> Examples:
-    indices = _usable_indices(model, data, bad_rows, agent, answers, replies)
-    return data if len(indices) == len(data) else replace(data, rows=data.rows.take(indices))
+    indices = usable_indices(model, data, bad_rows, agent, answers, replies)
+    return data if len(indices) == len(data) else data.take(indices)
 
 
 def open_companion(policy: Policy, source: Source, key: str) -> Policy:

@@ -1,9 +1,9 @@
 """`task=distill`: the policy learns a teacher's whole distribution, on its own samples or on the data's replies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -13,14 +13,18 @@ from regraft.core.errors import SettingsError
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes
 from regraft.data.shapes.reader import Examples, read_examples
+from regraft.data.shapes.references import REFERENCES
 from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
 from regraft.generation.remote import ServerSettings
 from regraft.rollouts.agent import Agent, Prompt, Seed
+from regraft.rollouts.rewards import WithRewards
 from regraft.rollouts.settings import AgentSettings, WithTools
 from regraft.rollouts.trajectories import SAMPLES_LOGGED, trajectory_metrics
 from regraft.tasks.dialogue.evaluation import mean_of
 from regraft.tasks.dialogue.policy_task import AgentTask, PolicyRecipe, usable_held_out
+from regraft.tasks.dialogue.reply_metrics import WithMetrics
+from regraft.tasks.dialogue.sample_evaluation import SampleEvaluationTask
 from regraft.tasks.distill.evaluation import evaluate_divergence
 from regraft.tasks.distill.losses import DistillLoss, divergences
 from regraft.training.loss import UserLoss
@@ -33,23 +37,31 @@ class DistillRollout(ServerSettings, AgentSettings):
     temperature: PositiveFloat = Field(1.0, description="The sampling temperature.")
 
 
-class DistillRecipe(WithTools, PolicyRecipe):
+class DistillRecipe(WithMetrics, WithRewards, WithTools, PolicyRecipe):
     data: PromptDataSettings
     loss: DistillLoss = DistillLoss()
     rollout: DistillRollout = DistillRollout()
 
 
-class DistillTask(AgentTask):
+class DistillTask(SampleEvaluationTask, AgentTask):
     recipe_type = DistillRecipe
     loss_name = "the divergence from the teacher"
     defaults = NO_DROPOUT
+    held_out_decoding: ClassVar[Mapping[str, Any]] = {"temperature": 0.0}
 
     @classmethod
     def read(cls, source: Any, settings: Any, split: str, bare: bool = False, taken: Sequence[str] = ()) -> Examples:
-        return read_examples(source, policy_shapes(settings, None, bare, taken if bare else None), settings, split)
+        shapes = policy_shapes(settings, None, bare, taken if bare else None, references=REFERENCES in taken)
+        return read_examples(source, shapes, settings, split)
+
+    def held_out_agent(self, data: Examples) -> Agent:
+        return self.agent
 
     def stream(self, data: Examples, loss: DistillLoss) -> Stream:
-        if not loss.on_policy and (self.agent.is_multi_turn or self.recipe.rollout != DistillRollout()):
+        rollout = self.recipe.rollout
+        if self.recipe.metrics or self.recipe.rewards:  # Their replies are greedy, and take these two.
+            rollout = rollout.updated({"max_new_tokens": None, "stop": []})
+        if not loss.on_policy and (self.agent.is_multi_turn or rollout != DistillRollout()):
             raise SettingsError("rollout.*, tools and environment have no effect with loss.on_policy=0.")
         teacher = self.reference_of(loss.teacher, data, "loss.teacher")
         function = self.user_loss(loss, ("student", "teacher"))
@@ -62,7 +74,8 @@ class DistillTask(AgentTask):
         sampling_agent = self.agent if any(row.completion is None for row in data) else None
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, sampling_agent, answers=True)
         divergence = partial(loss.token_losses, self.user_loss(loss, ("student", "teacher")))
-        return partial(evaluate_divergence, data=data, agent=self.agent, teacher=teacher, seed=seed, loss=divergence)
+        arguments: dict[str, Any] = {"agent": self.agent, "teacher": teacher, "seed": seed, "loss": divergence}
+        return self.with_samples(partial(evaluate_divergence, data=data, **arguments), data)
 
 
 class DistillObjective(Objective):

@@ -10,32 +10,26 @@ from torch import Tensor
 from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
-from regraft.data.shapes.preferences import Preference, preference_shape
-from regraft.data.shapes.reader import Examples, read_examples
+from regraft.data.shapes.preferences import Preference
+from regraft.data.shapes.reader import Examples
 from regraft.data.store import Store, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.pairs import Pair, encode_preferences, evaluate_pairs, preview_pair
-from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask
+from regraft.tasks.dialogue.sample_evaluation import SampleEvaluationRecipe
 from regraft.tasks.preference.losses import DpoLoss
+from regraft.tasks.preference.task import PreferenceTask
 from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
-from regraft.training.task import NO_DROPOUT
 
 # What a user's loss is given, and what else it may ask for.
 ARGUMENTS = ("chosen", "rejected", "reference_chosen", "reference_rejected")
 LENGTHS = ("chosen_lengths", "rejected_lengths")
 
 
-class DpoTask(PolicyTask):
-    recipe_type = with_groups(PolicyRecipe, data=ChatDataSettings, loss=DpoLoss)
-    learning_rates = (1e-6, 2e-5)
-    defaults = NO_DROPOUT
-
-    @classmethod
-    def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, [preference_shape(settings.chat)], settings, split)
+class DpoTask(PreferenceTask):
+    recipe_type = with_groups(SampleEvaluationRecipe, data=ChatDataSettings, loss=DpoLoss)
 
     def stream(self, data: Examples, loss: DpoLoss) -> Stream:
         # The model card records the reference and the loss, so that `eval` can compute the run's metrics later.
@@ -47,7 +41,7 @@ class DpoTask(PolicyTask):
         return Stream(objective.pairs, objective)
 
     def evaluator(self, data: Examples, loss: DpoLoss) -> Evaluator:
-        return partial(self._objective(data, loss).evaluate, data)
+        return self.with_samples(partial(self._objective(data, loss).evaluate, data), self.prompts_of(data))
 
     def _objective(self, data: Examples, loss: DpoLoss) -> "DpoObjective":
         pairs = policy_pairs(self.model, data, self.recipe.data.bad_rows)

@@ -1,7 +1,8 @@
 """`task=kto`: the policy learns from single answers that are labelled good or bad (Ethayarajh et al., 2024)."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,45 +11,61 @@ from torch import Tensor
 from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.settings import ChatDataSettings
-from regraft.data.shapes.prompts import prompt_row
-from regraft.data.shapes.reader import Examples, read_examples
-from regraft.data.store import Store, text_hash, tracked_chunks
+from regraft.data.shapes.prompts import PromptRow, prompt_row, sampling_prompt
+from regraft.data.shapes.reader import Examples, Shape
+from regraft.data.shapes.references import REFERENCES
+from regraft.data.store import Store, indices_by_key, text_hash, tracked_chunks
 from regraft.engine.devices import to_device
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, Evaluator, evaluation_of_means
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.examples import usable_rows
-from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask
+from regraft.tasks.dialogue.sample_evaluation import SampleEvaluationRecipe
 from regraft.tasks.preference.kto_rows import KtoRow, kto_rows, kto_shapes
 from regraft.tasks.preference.losses import KtoLoss
+from regraft.tasks.preference.task import PreferenceTask, WithPrompts
 from regraft.training.loss import UserLoss
 from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
-from regraft.training.task import NO_DROPOUT
 
 
-class KtoTask(PolicyTask):
-    recipe_type = with_groups(PolicyRecipe, data=ChatDataSettings, loss=KtoLoss)
-    learning_rates = (1e-6, 2e-5)
+class KtoTask(PreferenceTask):
+    recipe_type = with_groups(SampleEvaluationRecipe, data=ChatDataSettings, loss=KtoLoss)
     loss_name = "kto"
-    defaults = NO_DROPOUT
 
     @classmethod
-    def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, kto_shapes(settings.chat), settings, split)
+    def shapes(cls, chat: bool) -> list[Shape]:
+        return kto_shapes(chat)
 
     def stream(self, data: Examples, loss: KtoLoss) -> Stream:
-        objective = self._objective(data, loss)
+        objective, _ = self._objective(data, loss)
         self.dropped += sum(1 for _ in kto_rows(data)) - len(objective.rows)
         return Stream(objective.rows, objective)
 
     def evaluator(self, data: Examples, loss: KtoLoss) -> Evaluator:
-        return self._objective(data, loss).evaluate
+        objective, usable = self._objective(data, loss)
+        if not isinstance(data, WithPrompts):
+            return objective.evaluate
+        # Each prompt is answered once, and all of its good answers are its references.
+        origins = [index for index, row in enumerate(data) for _ in kto_rows([row])]
+        prompts = data.prompts.take(origins[index] for index in usable)
+        groups = list(indices_by_key(text_hash(repr(sampling_prompt(row))) for row in prompts).values())
 
-    def _objective(self, data: Examples, loss: KtoLoss) -> "KtoObjective":
+        def merged(group: list[int]) -> PromptRow:
+            rows = [prompts[index] for index in group]
+            row = next((row for row in rows if row.columns[REFERENCES]), rows[0])
+            references = dict.fromkeys(text for row in rows for text in row.columns[REFERENCES])
+            return row._replace(columns=row.columns | {REFERENCES: list(references)})
+
+        distinct = replace(self.prompts_of(data), rows=Store(map(merged, groups), PromptRow))
+        return self.with_samples(objective.evaluate, distinct, [group[0] for group in groups])
+
+    def _objective(self, data: Examples, loss: KtoLoss) -> tuple["KtoObjective", Sequence[int]]:
+        """Also returns which of the data's answers it has."""
         function = self.user_loss(loss, ("logprobs", "reference", "labels"), ("kl",))
         rows = Store(kto_rows(data), KtoRow)
         usable = usable_rows(self.model.dialogues, rows, partial(_encode, self.model), self.recipe.data.bad_rows)
-        return KtoObjective(self.model, self.reference_of(loss.reference, data), rows.take(usable), loss, function)
+        reference = self.reference_of(loss.reference, data)
+        return KtoObjective(self.model, reference, rows.take(usable), loss, function), usable
 
 
 class KtoObjective(Objective):

@@ -1,7 +1,7 @@
 """KTO's data: single answers that are labelled good or bad, read from labelled rows or from preference pairs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from regraft.data.cells import BadRow, label_of
 from regraft.data.chats import is_trained
 from regraft.data.shapes.preferences import Preference, preference_shape
 from regraft.data.shapes.prompts import PromptReadingSettings, policy_shapes, sampling_prompt
-from regraft.data.shapes.reader import Examples, Shape
+from regraft.data.shapes.reader import Shape
 
 LABELS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -26,7 +26,7 @@ def kto_shapes(chat: bool) -> list[Shape]:
     return [*(_require_label(s) for s in supervised if "label" in s.optional and s.name != pairs.name), pairs]
 
 
-def kto_rows(data: Examples) -> Iterator[KtoRow]:
+def kto_rows(data: Iterable[Any]) -> Iterator[KtoRow]:
     """Convert the data to labelled answers. A preference pair gives a good answer and a bad one."""
     for row in data:
         if not isinstance(row, Preference):

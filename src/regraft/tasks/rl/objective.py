@@ -44,7 +44,7 @@ class RlObjective(Objective):
         self, agent: Agent, reference: Policy | None, rewards: Rewards, recipe: RlRecipe, loss: RlLoss
     ) -> None:
         self.model, self.agent, self.reference, self.rewards = agent.policy, agent, reference, rewards
-        self.reward_models = list(rewards.models.values())
+        self.reward_models = list(rewards.loaded_models.values())
         self.loss, self.train = loss, recipe.train
         self.temperature, self.max_new_tokens = recipe.rollout.temperature, recipe.rollout.max_new_tokens
         self.group_size, self.passes = recipe.rollout.samples or 1, recipe.train.passes or 1

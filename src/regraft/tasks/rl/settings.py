@@ -10,6 +10,7 @@ from regraft.generation.remote import ServerSettings
 from regraft.rollouts.rewards import REQUIRED, WithRewards
 from regraft.rollouts.settings import AgentSettings, WithTools
 from regraft.tasks.dialogue.policy_task import PolicyRecipe
+from regraft.tasks.dialogue.reply_metrics import WithMetrics
 from regraft.training.loss import LossSettings
 from regraft.training.settings import TrainSettings
 
@@ -74,12 +75,14 @@ class RlLoss(LossSettings):
             raise SettingsError("loss.overlong_buffer is part of rollout.max_new_tokens, so it cannot be more.")
         if recipe.rollout.eval_samples and recipe.data.eval is None:
             raise SettingsError("rollout.eval_samples needs held-out data. Give it as data.eval.")
+        if recipe.metrics and recipe.data.eval is None:
+            raise SettingsError("metrics needs held-out data. Give it as data.eval.")
         if recipe.train.minibatches > recipe.train.batch_size * recipe.rollout.samples:
             raise SettingsError("train.minibatches is more than a step has samples.")
         return self.updated({"importance_cap": cap})
 
 
-class RlRecipe(WithTools, WithRewards, PolicyRecipe):
+class RlRecipe(WithMetrics, WithTools, WithRewards, PolicyRecipe):
     data: PromptDataSettings
     loss: RlLoss = RlLoss()
     train: RlTrainSettings = RlTrainSettings()

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
-from regraft.rollouts.rewards import Rewards
+from regraft.rollouts.rewards import Rewards, reward_companions
 from regraft.rollouts.trajectories import Trajectory
-from regraft.tasks.dialogue.evaluation import evaluate_samples
 from regraft.tasks.dialogue.policy_task import AgentTask, usable_held_out
+from regraft.tasks.dialogue.reply_metrics import NO_REFERENCES, evaluate_replies, references_of
 from regraft.tasks.rl.objective import RlObjective
 from regraft.tasks.rl.rollout import Rollout, compute_ref_logprobs, recompute_old_logprobs
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
@@ -27,13 +28,13 @@ class RlTask(AgentTask):
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
         super().__init__(model, recipe)
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
+        self.rewards.check_best_metric(recipe.train.best_metric)
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
 
     @classmethod
     def companions(cls, recipe: RlRecipe) -> dict[str, Companion]:
-        models = {f"reward {i}": Companion(reward.model) for i, reward in enumerate(recipe.rewards, 1) if reward.model}
-        return models | ({"reference": Companion(None, has_lm_head=True)} if recipe.loss.kl else {})
+        return reward_companions(recipe) | ({"reference": Companion(None, has_lm_head=True)} if recipe.loss.kl else {})
 
     @classmethod
     def default_learning_rate(cls, model: Policy, adapted: bool) -> float:
@@ -56,6 +57,8 @@ class RlTask(AgentTask):
         self.agent.check(data, self.recipe.data.unused)
         data = usable_held_out(self.model, data, self.recipe.data.bad_rows, self.agent, answers=False)
         self.rewards.check_media(data.rows.media_kinds)
+        if (metrics := self.recipe.metrics or []) and not any(map(references_of, data)):
+            raise SettingsError(NO_REFERENCES)
 
         def kl(trajectories: list[Trajectory]) -> list[float]:
             rollouts = list(map(Rollout, trajectories))
@@ -64,4 +67,4 @@ class RlTask(AgentTask):
             return compute_ref_logprobs(self.reference, settings.temperature, rollouts)
 
         arguments = {"agent": self.agent, "rewards": self.rewards, "seed": seed, "samples": settings.eval_samples}
-        return partial(evaluate_samples, data=data, **arguments, kl=kl if loss.kl else None)
+        return partial(evaluate_replies, data=data, metrics=metrics, **arguments, kl=kl if loss.kl else None)

@@ -1,5 +1,6 @@
 """`task=sft`: the policy learns to write the given completions."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -7,54 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.core.errors import SettingsError
 from regraft.core.settings import with_groups
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.prompts import PromptDataSettings, policy_shapes
 from regraft.data.shapes.reader import Examples, read_examples
-from regraft.data.splits.stored import Splits
 from regraft.engine.devices import to_device
-from regraft.evaluation.result import Evaluator, metric_key
+from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
 from regraft.tasks.dialogue.evaluation import evaluate_loss
-from regraft.tasks.dialogue.policy_task import PolicyRecipe, PolicyTask, usable_held_out
-from regraft.tasks.dialogue.reply_metrics import WithMetrics, evaluate_replies
+from regraft.tasks.dialogue.policy_task import usable_held_out
+from regraft.tasks.dialogue.sample_evaluation import SampleEvaluationRecipe, SampleEvaluationTask
 from regraft.training.loss import LossSettings, UserLoss
 from regraft.training.objective import Objective, PreviewItem, Stream, Update, summed_update
-from regraft.training.task import RunData
 
 
-class SftRecipe(WithMetrics, PolicyRecipe):
-    pass
-
-
-class SftTask(PolicyTask):
-    recipe_type = with_groups(SftRecipe, data=PromptDataSettings)
+class SftTask(SampleEvaluationTask):
+    recipe_type = with_groups(SampleEvaluationRecipe, data=PromptDataSettings)
     loss_name = "cross-entropy"
 
     @classmethod
-    def read(cls, source: Any, settings: Any, split: str) -> Examples:
-        return read_examples(source, policy_shapes(settings, answers=True, graded=True), settings, split)
+    def read(cls, source: Any, settings: Any, split: str, references: bool = False) -> Examples:
+        shapes = policy_shapes(settings, answers=True, graded=True, references=references)
+        return read_examples(source, shapes, settings, split)
 
     @classmethod
-    def read_data(cls, recipe: Any, splits: Splits) -> RunData:
-        data = super().read_data(recipe, splits)
-        if recipe.metrics and not data.held_out:
-            raise SettingsError("metrics needs held-out data. Give it as data.eval.")
-        if data.held_out and not recipe.train.best_metric:
-            name, rows = next(iter(data.held_out.items()))
-            if metrics := recipe.metrics_for(rows):
-                data.resolved["train.best_metric"] = metric_key(name, metrics[0])
-        return data
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Any]:
+        return partial(cls.read, references=True) if recipe.metrics or recipe.rewards else cls.read
+
+    @classmethod
+    def metrics_of(cls, recipe: Any, data: Examples) -> list[str]:
+        return list(recipe.metrics_for(data))
 
     def stream(self, data: Examples, loss: LossSettings) -> Stream:
         objective = SftObjective(self.model, self.user_loss(loss, ("logprobs", "mask"), ("entropies",)))
         return Stream(self.answers(data), objective)
 
     def evaluator(self, data: Examples, loss: LossSettings) -> Evaluator:
-        metrics, bad_rows = self.recipe.metrics_for(data), self.recipe.data.bad_rows
-        data = usable_held_out(self.model, data, bad_rows, agent=None, answers=True, replies=bool(metrics))
-        return partial(evaluate_replies, data=data, metrics=metrics) if metrics else partial(evaluate_loss, data=data)
+        replies = bool(self.metrics_of(self.recipe, data) or self.recipe.rewards)
+        data = usable_held_out(self.model, data, self.recipe.data.bad_rows, agent=None, answers=True, replies=replies)
+        return self.with_samples(partial(evaluate_loss, data=data), data)
 
 
 class SftObjective(Objective):

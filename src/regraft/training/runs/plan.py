@@ -61,5 +61,7 @@ def _comparable(value: Any) -> Any:
     """Normalize a value for comparison: groups in a list lose keys that may differ or are unset (maybe new)."""
     if isinstance(value, dict):
         keys = value.keys() - REWARD_KEYS_THAT_MAY_DIFFER
+        if "://" in str(value.get("judge")) and "rubric" in value:  # A server may move: its model's name is compared.
+            value = value | {"judge": "a server"}
         return {key: _comparable(value[key]) for key in keys if value[key] is not None}
     return list(map(_comparable, value)) if isinstance(value, list | tuple) else value
