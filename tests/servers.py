@@ -5,7 +5,9 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
+from types import MethodType
 from unittest import mock
 
 import openai
@@ -33,7 +35,8 @@ def serving(folder, *settings, gate=None):
             gate.acquire(timeout=30) if isinstance(gate, threading.Semaphore) else gate.wait(30)
 
     if model.kind == "policy":  # A policy's batch is its rows at one token.
-        model.new_sampler = watched_samplers(model, lambda decoder: record(len(decoder.rows)))
+        watch = partial(watched_samplers, before_step=lambda decoder: record(len(decoder.rows)))
+        model.new_sampler = MethodType(lambda policy: watch(policy)(), model)  # An adapter's copy gets its own.
     else:
         compute = routes.compute
         routes.compute = lambda options, inputs: record(len(inputs)) or compute(options, inputs)

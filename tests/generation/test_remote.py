@@ -1,30 +1,23 @@
 """Rollouts on `regraft serve`, as a real process or in a thread, and on a mock that misbehaves."""
 
-import json
 import re
 import shutil
 import subprocess
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.errors import ServerError
 from regraft.generation import http_client
 
-import tiny
-from runs import COMMAND, close, train
+from mock_servers import Proxy, listening
+from remote_runs import LM, ROWS, run
+from runs import COMMAND, close
 from servers import call, serving
 from tiny_agents import samples
-
-ROWS = [{"prompt": f"the {animal} is"} for animal in tiny.ANIMALS]
-LM = {"auto": AutoModelForCausalLM, "initializer_range": 0.3}
 
 
 @pytest.fixture
@@ -33,27 +26,15 @@ def folder(backbone, monkeypatch):
     return backbone("llama", **LM)
 
 
-def high_tokens(completion_ids):
-    return [fmean(token >= 200 for token in ids) for ids in completion_ids]
-
-
-def run(folder, port, output="run", task="grpo", **settings):
-    defaults = {"rollout__max_new_tokens": 5, "rollout__samples": 4, "train__batch_size": 4, "train__max_steps": 3}
-    defaults |= {"adapter__rank": 8, "train__learning_rate": 1e-2} | (
-        {} if task == "distill" else {"rewards": [high_tokens]}
-    )
-    defaults |= {"rollout__server": f"http://127.0.0.1:{port}"} if port else {}
-    return train(folder, ROWS, output, task, **defaults | settings)[1]
-
-
 def start_server(folder, port):
-    words = "serve", folder, "serve.adapters=run", "--port", str(port)
+    words = "serve", folder, "serve.adapters=run", "serve.weights=run", "--port", str(port)
     return subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True)
 
 
-def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog):
+@pytest.mark.parametrize("rank", [8, pytest.param(None, marks=pytest.mark.thorough)])
+def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog, rank):
     # A server batches by arrival, so its runs drift apart by rounding. This task is learned on any such path.
-    settings = {"train__max_steps": 40, "train__learning_rate": 3e-2}
+    settings = {"train__max_steps": 40, "train__learning_rate": 3e-2 if rank else 1e-2, "adapter__rank": rank}
     settings |= {"train__batch_size": len(ROWS), "rollout__max_new_tokens": 2}
     processes = [start_server(folder, 0)]
     try:
@@ -75,7 +56,7 @@ def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder
     first, last, expected = (fmean(step["reward"] for step in window) for window in (steps[:3], steps[-8:], local[-8:]))
     assert first < 0.5 and last > 0.75 and last == pytest.approx(expected, abs=0.15)
     assert max(step["sampler_gap"] or 0 for step in steps) < 1e-4 and "Trying again" in caplog.text
-    assert not list(Path("run").glob(".adapters*"))
+    assert not list(Path("run").glob(".weights*"))
 
 
 @pytest.mark.parametrize("task", ["grpo", "ppo"])
@@ -114,56 +95,34 @@ def test_turns_stop_texts_and_several_servers_of_which_one_dies(backbone, monkey
         "rollout__temperature": 0.7,
     }
     with serving(folder, "serve.adapters=.") as (port, _, _):
-        with mock(port, lambda route, body, count: count > 20 and (503, {})) as (other, routes):
+        dying = Proxy(port, lambda route, body: len(dying.requests) > 20 and (503, {}))
+        with listening(dying) as other:
             urls = [f"http://127.0.0.1:{number}/v1" for number in (port, other)]
             steps = run(folder, None, rollout__server=urls, **settings | {"rollout__max_new_tokens": 30})
-    assert len(routes) > 20 and all(step["turns"] > 2 and step["sampler_gap"] < 1e-4 for step in steps)
-
-
-@contextmanager
-def mock(port, meddle):
-    """Passes requests on to a real server, unless `meddle` has an answer of its own."""
-    routes = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            routes.append(self.path)
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            status, answer = meddle(self.path, body, len(routes)) or call(port, self.path, body)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-        def log_message(self, *arguments): ...
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64
-
-        def handle_error(self, *arguments): ...
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server.server_port, routes
-        finally:
-            server.shutdown()
+    assert len(dying.requests) > 20 and all(step["turns"] > 2 and step["sampler_gap"] < 1e-4 for step in steps)
 
 
 def test_a_server_that_stalls_costs_retries_and_then_a_checkpoint(folder):
     settings = {"rollout__server_timeout": 1, "rollout__server_retries": 1}
+    done = []
     with serving(folder, "serve.adapters=.") as (port, _, _):
         with (
-            mock(port, lambda route, body, count: count > 21 and time.sleep(1.5)) as (stalling, _),
+            listening(Proxy(port, lambda route, body: done and time.sleep(1.5))) as stalling,
             pytest.raises(ServerError, match=r"does not answer \(timed out\). It was tried 2 times"),
         ):
-            run(folder, stalling, **settings)
+            run(folder, stalling, callbacks=[done.append], **settings)
         assert Path("run/checkpoints/step-000001").is_dir()
         assert [step["step"] for step in run(folder, port)] == [1, 2, 3]
 
 
 def test_a_server_that_is_not_fit_is_refused_at_the_start(folder, backbone):
-    def cold(route, body, count):
-        body.update({"temperature": 1} if "temperature" in body else {})
+    def cold(route, body):
+        if route == "/v1/completions" and body["temperature"]:
+            body["temperature"] = 1
+
+    def old(route, body):
+        if route == "/v1/completions":
+            body["return_token_ids"] = None
 
     with serving(backbone("llama", **LM, seed=1), "serve.adapters=.") as (port, _, _):
         with pytest.raises(ServerError, match=r"does not hold .*: its log-probabilities are"):
@@ -174,19 +133,19 @@ def test_a_server_that_is_not_fit_is_refused_at_the_start(folder, backbone):
     ):
         run(folder, port)
     with serving(folder, "serve.adapters=.") as (port, _, _):
-        with mock(port, cold) as (raw, _), pytest.raises(ServerError, match="processed_logprobs"):
+        with listening(Proxy(port, cold)) as raw, pytest.raises(ServerError, match="processed_logprobs"):
             run(folder, raw, rollout__temperature=0.5)
-        with mock(port, lambda route, body, count: body.update(return_token_ids=None)) as (old, _):
-            with pytest.raises(ServerError, match="gives no token ids"):
-                run(folder, old)
+        with listening(Proxy(port, old)) as other, pytest.raises(ServerError, match="gives no token ids"):
+            run(folder, other)
+        with pytest.raises(ServerError, match=r"cannot load our weights: 404.*serve.weights"):
+            run(folder, port, adapter__rank=None)
     assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(
     ("port", "settings", "message"),
     [
-        (9, {"adapter__rank": None}, "needs adapter.rank"),
-        (9, {"adapter__kind": "dora"}, "has DoRA"),
+        (9, {"adapter__kind": "dora", "model__quantize": "nf4"}, "DoRA, and this cannot be merged: its base is quant"),
         (None, {"rollout__ahead": True}, "no effect without rollout.server"),
         (None, {"rollout__server": "localhost:8000"}, "give a URL"),
     ],

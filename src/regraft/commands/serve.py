@@ -32,8 +32,8 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     request = ModelRequest(name, assignments, serve_options)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     kind = request.kind.model_type.kind
-    if limits.adapters and kind != "policy":
-        raise SettingsError("serve.adapters is for policies.")
+    if (limits.adapters or limits.weights) and kind != "policy":
+        raise SettingsError(f"serve.{'adapters' if limits.adapters else 'weights'} is for policies.")
     if key and limits.public:
         raise SettingsError(f"serve.public has no effect while {KEY_VARIABLE} is set.")
     with _listen(host, port, allow_remote=bool(key or limits.public)) as listener:

@@ -1,39 +1,38 @@
-"""The sampler on inference servers, which are given the policy's adapter whenever it has changed."""
+"""The sampler on inference servers, which are given the policy's weights whenever they have changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from regraft.core.calling import spawn_thread
 from regraft.core.errors import ServerError, SettingsError
-from regraft.core.files import draft_path, file_hash, remove
 from regraft.core.media import has_media
 from regraft.core.settings import Names, Settings
 from regraft.core.tokens import Tokens, sequence_for_targets
-from regraft.engine.parallel import sharding
 from regraft.generation.policy import Policy
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, Seed
-from regraft.generation.server_pool import ServerPool
+from regraft.generation.servers.api import Weights
+from regraft.generation.servers.check import MAX_GAP, WeightCheck, altered
+from regraft.generation.servers.pool import ServerPool
+from regraft.generation.servers.publisher import Publisher
+from regraft.generation.servers.server import NEUTRAL, RolloutServer
 from regraft.generation.settings import Decoding
 
+T = TypeVar("T")
 SECONDS_PER_ROUND = 0.05
-# Half precision moves a sampled token's logprob by hundredths. Even a closely related model moves it by more than this.
-MAX_LOGPROB_GAP = 0.25
-# Sent every time, or the server would take them from the checkpoint's generation config.
-NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "skip_special_tokens": False}
+MAX_STOPS = 4  # vLLM takes no more. `_replay` cuts a sample at the others.
+CONTEXT_MARGIN = 2  # SGLang may stop this many tokens before the end of the context.
 NO_MEDIA = "rollout.server is sent token ids, so it cannot sample for pictures or sounds. Leave it out to sample here."
 
 
 class ServerSettings(Settings):
-    server: Names = Field([], description="The URL of vLLM or `regraft serve` to sample on, or several.")
+    server: Names = Field([], description="The URL of vLLM, SGLang or `regraft serve` to sample on, or several.")
     server_timeout: PositiveFloat = Field(600.0, description="Seconds for one completion there.")
     server_retries: NonNegativeInt = Field(12, description="With growing pauses, about four minutes in all.")
     ahead: bool = Field(False, description="The server samples the next step's first turns while this one trains.")
@@ -47,50 +46,62 @@ class ServerSettings(Settings):
 
 
 class RemoteSampler(Sampler):
-    """Samples on servers, which only the main process talks to. It lasts a run, and is entered for each batch."""
+    """Samples on servers, which only the main process talks to. It lasts a run, and is entered for each batch.
 
-    def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path) -> None:
+    The weights change only while no request is running, so a server needs room for one version alone. With no
+    `output` folder, a server must hold the model already or take its adapter, and its logprobs are not trained on.
+    """
+
+    def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path | None) -> None:
         super().__init__()
-        _check_adapter_is_servable(policy)
-        self.policy, self.world, self.decoding, self._output = policy, policy.world, decoding, output.resolve()
-        self._pool = ServerPool(settings.server, settings.server_timeout, settings.server_retries)
-        self._adapters: list[Path] = []  # The newest last. An older one may still serve `prefetch`.
+        self.policy, self.world, self.decoding, self._is_training = policy, policy.world, decoding, output is not None
+        self._publisher, self._check = Publisher(policy, output), WeightCheck(policy)
+        servers = [RolloutServer(url, settings.server_timeout, self._check) for url in settings.server]
+        self._pool = ServerPool(servers, settings.server_retries)
+        self._weights: Weights | None = None
+        self._checksums: list[list[int]] | None = None  # Those of `_weights`.
         self._prefetched: dict[tuple[Tokens, Seed], Future[Sample]] = {}  # By prompt and seed.
         self._in_flight: dict[int, Future[Sample]] = {}  # By the requests' numbers. Only in the main process.
         self._preferred_servers: dict[int, int] = {}  # By conversation.
-        self._folder: Path | None = None
-        self._resources, self._servers_checked = ExitStack(), False
 
     def __exit__(self, *error: object) -> None:
+        for future in self._futures.values():
+            future.request.cancelled = True
         super().__exit__(*error)
         self._in_flight, self._preferred_servers = {}, {}
+        if not any(error):
+            self._on_each_server(RolloutServer.check_again)
 
     def update_weights(self) -> None:
-        weights = sharding.gather_full_weights(self.policy, self.world, frozen_too=False)
-        self.world.on_main(partial(self._publish, weights))
-        if not self._servers_checked:
-            for index in range(len(self._pool.servers)):
-                self._check_server(index)
-            self._servers_checked = True
+        if (checksums := self._publisher.checksums()) == self._checksums:
+            return
+        is_first = self._checksums is None
+        if is_first:
+            self._try_altered_weights()
+        else:
+            self._wait_for(self._pool.running.copy())
+            self._on_each_server(RolloutServer.check_again)
+        self._check.update()
+        self._weights, self._checksums = self._publisher.publish(), checksums
+        if is_first and self._is_training:
+            self._check_samples()
 
     def end_conversation(self, conversation: int) -> None:
         self._preferred_servers.pop(conversation, None)
 
     def prefetch(self, requests: Sequence[SampleRequest]) -> None:
         """Start the requests on the latest weights. A later `submit` of the same prompt and seed gets the result."""
-        if self.world.is_main and self._adapters:
+        if self.world.is_main and self._weights:
             self._prefetched = {(r.prompt, r.seed): self._send(r, hash(r.prompt.ids)) for r in requests}
 
     def close(self) -> None:
-        self._pool.closed.set()
-        while self._adapters:
-            self._pool.unload(self._adapters.pop())
-        self._resources.close()
+        self._pool.close()
+        self._publisher.close()
 
     def _advance(self, submitted: Requests, until: Until) -> dict[int, Sample]:
         # The other processes wait in a collective, which must not last long, so even ALL_DONE returns each second.
         ended = self.world.on_main(partial(self._poll, submitted, 1 if until is Until.ALL_DONE else SECONDS_PER_ROUND))
-        return {number: _replay(self._futures[number].request, sample) for number, sample in ended.items()}
+        return {number: self._replay(self._futures[number].request, sample) for number, sample in ended.items()}
 
     def _poll(self, submitted: Requests, seconds: float) -> dict[int, Sample]:
         for number, request in submitted.items():
@@ -104,8 +115,9 @@ class RemoteSampler(Sampler):
         return {number: self._in_flight.pop(number).result() for number in ended}
 
     def _send(self, request: SampleRequest, preferred: int) -> Future[Sample]:
-        body = self._body(request, self.decoding.stop)
-        return spawn_thread(partial(self._pool.complete, body, self._adapters[-1], preferred))
+        weights, body = self._weights, self._body(request, self.decoding.stop)
+        assert weights is not None
+        return self._pool.submit(lambda s: Sample() if request.cancelled else s.complete(weights, body), preferred)
 
     def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
         if has_media(request.prompt.ids):
@@ -116,75 +128,73 @@ class RemoteSampler(Sampler):
             "seed": xxhash.xxh3_64_intdigest(repr(request.seed).encode()) >> 1,
             "temperature": request.params.temperature,
             "top_p": request.params.top_p,
-            "top_k": request.params.top_k or 0,
+            "top_k": request.params.top_k or -1,
             "min_p": request.params.min_p,
-            "stop": list(stops),
+            "stop": list(stops)[:MAX_STOPS],
             "stop_token_ids": sorted(self.policy.end_tokens),
             "logprobs": 0,
             "return_token_ids": True,
         }
 
-    def _publish(self, weights: sharding.Weights) -> None:
-        """Write the adapter where the servers can load it, and remove older ones."""
-        self._folder = self._folder or self._resources.enter_context(draft_path(self._output / "adapters"))
-        with draft_path(self._folder / "next") as draft, sharding.using_weights(weights):
-            peft_model: Any = self.policy.backbone.peft_model
-            peft_model.save_pretrained(draft, selected_adapters=["default"], save_embedding_layers=False)
-            identity = f"{self._output} {file_hash(draft / 'adapter_model.safetensors')}"
-            # Named by a hash of its weights, so that a server never has other weights under this name.
-            adapter = self._folder / f"regraft-{xxhash.xxh3_64_hexdigest(identity.encode())}"
-            if adapter in self._adapters:
-                self._adapters.remove(adapter)
-            else:
-                draft.rename(adapter)
-        self._adapters.append(adapter)
-        # Prefetched samples still need their adapter, and an evaluation may have published another one since.
-        adapters_to_keep = 1 if all(future.done() for future in self._prefetched.values()) else 3
-        while len(self._adapters) > adapters_to_keep:
-            self._pool.unload(oldest := self._adapters.pop(0))
-            remove(oldest)
+    def _replay(self, request: SampleRequest, server_sample: Sample) -> Sample:
+        """Add the server's tokens up to where the local sampler would have stopped. -logprob estimates the entropy."""
+        for token, logprob in zip(server_sample.ids, server_sample.logprobs, strict=True):
+            if not request.is_done:
+                request.add_token(token, logprob, logprob, -logprob)
+        request.sample.ended |= server_sample.ended
+        if not request.is_done and request.length + CONTEXT_MARGIN < self.policy.dialogues.max_decoder_length:
+            raise ServerError(
+                f"A rollout server cut a reply at {len(server_sample.ids)} of {request.max_new_tokens} tokens, after a "
+                f"prompt of {len(request.prompt)}. Lower rollout.max_new_tokens, or give the server a longer context. "
+                "vLLM also takes a limit from the model's generation config, unless it has --generation-config vllm."
+            )
+        return request.sample
 
-    def _check_server(self, index: int) -> None:
-        """Check that our model gives a few of the server's samples the same logprobs as the server does."""
-        policy, url = self.policy, self._pool.servers[index].url
+    def _wait_for(self, futures: Iterable[Future[Any]]) -> None:
+        """The futures are the main process's. The others wait a second at a time."""
+        while self.world.on_main(lambda: bool(wait(futures, 1).not_done)):
+            pass
+
+    def _on_each_server(self, action: Callable[[RolloutServer], T]) -> list[T]:
+        """If a server is down, the next takes its turn. It is checked when it comes back, as it is given weights."""
+        futures = [self._pool.submit(action, index) for index in range(len(self._pool.servers)) if self.world.is_main]
+        self._wait_for(futures)
+        return self.world.on_main(lambda: [future.result() for future in futures])
+
+    def _try_altered_weights(self) -> None:
+        """Have the servers load weights that clearly differ from the policy's, so that one which ignores it shows."""
+        as_adapter = self._publisher.adapter_config is not None
+        if not self._is_training:  # Only the check needs them, to tell an adapter from its base.
+            if self.policy.backbone.peft_model is not None:
+                with altered(self.policy, as_adapter=True):
+                    self._check.update()
+            return
+        self._check.update()
+        with altered(self.policy, as_adapter):
+            self._check.update()
+            weights = self._publisher.publish()
+        self._on_each_server(lambda server: server.load(weights).model)
+
+    def _check_samples(self) -> None:
+        """Check that our model gives a few of each server's samples the same logprobs as the server does."""
+        policy, weights = self.policy, self._weights
+        assert weights is not None
         decoding = Decoding(max_new_tokens=12, temperature=self.decoding.temperature)
         prompts = policy.dialogues.prompts([text for text, _ in policy.check_inputs], decoding.max_new_tokens, True)
         bodies = [self._body(r, ()) for r in policy.requests(prompts, decoding, [(i,) for i in range(len(prompts))])]
-        samples = self.world.on_main(lambda: [self._pool.complete(body, self._adapters[-1], index) for body in bodies])
-        wrong_model = f"The rollout server {url} does not hold {policy.backbone.base.name}"
-        if max(max(sample.ids) for sample in samples) >= policy.engine.trunk.vocab_size:
-            raise ServerError(f"{wrong_model}: it writes tokens that this model lacks.")
-        sequences = [
-            sequence_for_targets((*prompt.ids, *sample.ids), range(len(prompt), len(prompt) + len(sample.ids)))
-            for prompt, sample in zip(prompts, samples, strict=True)
-        ]
-        logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        limit = min(MAX_LOGPROB_GAP, float(logprobs.std()) / 3 + 0.01)
-        gap = (policy.label_logprobs(sequences, decoding.temperature) - logprobs).abs().mean()
-        if gap > limit:
-            if (policy.label_logprobs(sequences, 1) - logprobs).abs().mean() <= limit:
-                hint = "Start vLLM with --logprobs-mode processed_logprobs."
-                raise ServerError(f"The log-probabilities of the rollout server {url} ignore the temperature. {hint}")
-            raise ServerError(f"{wrong_model}: its log-probabilities are {gap:.2g} from ours, on average.")
-
-
-def _replay(request: SampleRequest, server_sample: Sample) -> Sample:
-    """Add the server's tokens up to where the local sampler would have stopped. -logprob estimates the entropy."""
-    for token, logprob in zip(server_sample.ids, server_sample.logprobs, strict=True):
-        if not request.is_done:
-            request.add_token(token, logprob, logprob, -logprob)
-    request.sample.ended |= server_sample.ended
-    return request.sample
-
-
-def _check_adapter_is_servable(policy: Policy) -> None:
-    if policy.backbone.peft_model is None:
-        raise SettingsError("rollout.server is given the policy as an adapter, so it needs adapter.rank.")
-    config = policy.backbone.peft_model.peft_config["default"]
-    for feature, is_used in (
-        ("DoRA", config.use_dora),
-        ("adapter.modules_to_save", config.modules_to_save),
-        ("trained rows of new or untrained tokens (see model.train_chat_tokens)", config.trainable_token_indices),
-    ):
-        if is_used:
-            raise SettingsError(f"rollout.server takes plain LoRA only, and this adapter has {feature}.")
+        for url, samples in self._on_each_server(lambda s: (s.url, [s.complete(weights, body) for body in bodies])):
+            wrong_model = f"The rollout server {url} does not hold {self._check.name}"
+            if max(max(sample.ids) for sample in samples) >= policy.engine.trunk.vocab_size:
+                raise ServerError(f"{wrong_model}: it writes tokens that this model lacks.")
+            sequences = [
+                sequence_for_targets((*prompt.ids, *sample.ids), range(len(prompt), len(prompt) + len(sample.ids)))
+                for prompt, sample in zip(prompts, samples, strict=True)
+            ]
+            logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+            limit = min(MAX_GAP, float(logprobs.std()) / 3 + 0.01)
+            gap = (policy.label_logprobs(sequences, decoding.temperature) - logprobs).abs().mean()
+            if gap > limit:
+                if (policy.label_logprobs(sequences, 1) - logprobs).abs().mean() <= limit:
+                    hint = "Start vLLM with --logprobs-mode processed_logprobs."
+                    raise ServerError(f"The rollout server {url} leaves the temperature out of its logprobs. {hint}")
+                raise ServerError(f"{wrong_model}: its log-probabilities are {gap:.2g} from ours, on average.")

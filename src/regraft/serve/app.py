@@ -65,7 +65,8 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         return {"status": "ok", "waiting": reader.waiting + queue.waiting}
 
     def describe(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "regraft"}
+        precision = {"precision": routes.model.precision} if isinstance(routes, Completions) else {}
+        return {"id": name, "object": "model", "created": started, "owned_by": "regraft", **precision}
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
@@ -90,7 +91,7 @@ def make_app(routes: BatchedRoutes | Completions, limits: ServeSettings, key: st
         body_type = body_types[request.url.path]
         content = await _read_body(request, routes.max_body_bytes(body_type))
         is_form = body_type is TranscriptionBody
-        body = _parse(body_type, await read_form(request.headers, bytes(content)) if is_form else content)
+        body = _parse(body_type, await read_form(request.headers, bytes(content)) if is_form else content or {})
         field = body.inputs_field
         if (count := body.count_inputs()) > limits.max_inputs:
             raise Refusal(413, f"{count} inputs are over the limit of {limits.max_inputs}.", field)

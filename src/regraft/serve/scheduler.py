@@ -11,6 +11,7 @@ from regraft.generation.sampler import Until
 from regraft.generation.sampling import SampleRequest
 from regraft.serve.routes.completion_responses import Ticket
 from regraft.serve.routes.policy import Completions
+from regraft.serve.routes.weights import ControlBody
 
 MAX_QUEUED_ROWS = 256  # With this many rows in the sampler's queue, further requests wait before they are tokenized.
 
@@ -73,6 +74,8 @@ class Scheduler:
         """The first request that has rows to sample. It stays in line, and those before it are answered or dropped."""
         while self._arrived:
             ticket = self._arrived[0]
+            if isinstance(ticket.body, ControlBody) and self._sampler:  # It waits for the running batch to end.
+                return None
             try:
                 if not (ticket.rows or ticket.is_cancelled):
                     self._routes.start(ticket)

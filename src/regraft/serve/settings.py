@@ -9,6 +9,7 @@ class ServeSettings(Settings):
     name: str | None = Field(None, description="The model's name in answers. Default: MODEL, or its path's last part.")
     public: bool = Field(False, description="With no key, let anyone who can reach `--host` use the model.")
     adapters: str | None = Field(None, description="A policy's clients may load adapters from within this folder.")
+    weights: str | None = Field(None, description="They may replace its whole weights with those of a folder in this.")
     max_body_bytes: PositiveInt | None = Field(
         None, description="A larger request gets 413. Default: 8 MB, or 32 MB with pictures or sounds."
     )

@@ -105,6 +105,7 @@ class SamplingBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_weight_versions: bool = False
 
     @property
     def constraining_field(self) -> str:

@@ -27,6 +27,7 @@ class Ticket:
     """One HTTP request. The model's thread sends events through it to the event loop."""
 
     model: Policy  # The route sets this, `rows` and `prompts` when it starts the request.
+    weight_version: str
 
     def __init__(self, body: Any) -> None:
         self.body, self.is_cancelled, self.is_answered = body, False, False
@@ -100,6 +101,10 @@ class CompletionResponse(ABC):
                 "token_ids": row.sample.ids[start:],
                 "prompt_token_ids": None if start else self._prompt_ids(row),
             }
+        if self.body.return_weight_versions and row.is_done:
+            choice["weight_versions"] = [
+                {"version": self.ticket.weight_version, "start": 0, "end": len(row.sample.ids)}
+            ]
         if self.body.stream:
             self.send_delta(choice)
         if row.is_done:

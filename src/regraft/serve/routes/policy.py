@@ -16,6 +16,7 @@ from regraft.serve.routes.completion_responses import ChatResponse, CompletionRe
 from regraft.serve.routes.loaded_adapters import LoadedAdapters
 from regraft.serve.routes.responses import ItemsResponse, ResponsesBody
 from regraft.serve.routes.transcriptions import Transcription, TranscriptionBody
+from regraft.serve.routes.weights import FIRST_VERSION, ControlBody, ReloadBody, VersionBody, WholeWeights
 
 RESPONSES: dict[type[Body], type[CompletionResponse]] = {
     ChatBody: ChatResponse,
@@ -27,6 +28,7 @@ RESPONSES: dict[type[Body], type[CompletionResponse]] = {
 class Completions(Routes):
     bodies: tuple[type[Body], ...] = (ChatBody, TextBody, ResponsesBody)
     model: Policy
+    weight_version = FIRST_VERSION  # The label of the whole weights.
 
     def __init__(self, model: Policy, name: str, options: Any) -> None:
         super().__init__(model, name, options)
@@ -37,10 +39,17 @@ class Completions(Routes):
         if options.serve.adapters:
             self._adapters = LoadedAdapters(self.models, name, options.serve.adapters)
             self.bodies += (LoadBody, UnloadBody)
+        if options.serve.weights:
+            self._weights = WholeWeights(model, options.serve.weights)
+            self.bodies += (ControlBody, ReloadBody, VersionBody)
 
     def start(self, ticket: Ticket) -> None:
         """In the model's thread: give the ticket its model and its rows, which answer it as they are sampled."""
         body = ticket.body
+        if isinstance(body, ControlBody):
+            self._control(body)
+            ticket.send({"success": True})
+            return
         if isinstance(body, UnloadBody):
             if isinstance(body, LoadBody):
                 self._adapters.load(body.lora_name, body.lora_path, body.load_inplace)
@@ -51,7 +60,7 @@ class Completions(Routes):
         name = body.model if body.model and self.options.serve.adapters else self.name
         if name not in self.models:  # Or a client would get the base in silence once its adapter is gone.
             raise Refusal(404, f"model {name!r:.80} is not loaded.", "model")
-        ticket.model = self.models[name]
+        ticket.model, ticket.weight_version = self.models[name], self.weight_version
         if isinstance(body, TranscriptionBody):
             Transcription(ticket, self.options.rollout)  # It attaches itself to the rows that it makes.
             return
@@ -96,6 +105,15 @@ class Completions(Routes):
         if body.structured_outputs and body.response_format.schema_text:
             raise SettingsError("structured_outputs and response_format cannot both be given.")
         return body.structured_outputs.grammar if body.structured_outputs else self.model.reader.grammar("", schema)
+
+    def _control(self, body: ControlBody) -> None:
+        if isinstance(body, VersionBody):
+            self.weight_version = body.new_version
+        elif isinstance(body, ReloadBody):
+            self.weight_version = self._weights.reload(body.kwargs.weights_path)
+            if self.options.serve.adapters:  # Those that are loaded were for the old weights.
+                self.models = {self.name: self.model}
+                self._adapters = LoadedAdapters(self.models, self.name, self.options.serve.adapters)
 
     def _chat(self, body: ChatBody) -> Chat:
         if body.top_logprobs and not body.logprobs:
