@@ -1,10 +1,12 @@
 """An agent of the OpenAI Agents SDK that uses a calculator. Nothing in it knows that it may be trained."""
 
+import logging
 import re
 
 from agents import Agent, MaxTurnsExceeded, ModelBehaviorError, OpenAIProvider, RunConfig, Runner, function_tool
 from calculator import calculate
 
+logging.getLogger("openai.agents").setLevel(logging.CRITICAL)  # It would log each reply that hits its limit.
 AGENT = Agent(name="Calculator", tools=[function_tool(calculate)])
 WORKED_EXAMPLE = [
     {"role": "user", "content": "What is 12 times 34?"},

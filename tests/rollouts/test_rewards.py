@@ -127,7 +127,7 @@ def test_a_call_that_fails_or_hangs_is_tried_again_and_then_stops_the_run(folder
         return await asyncio.to_thread(flaky, prompts)
 
     reward = {"function": in_a_loop if is_async else flaky, "timeout": 0.2, "retries": 2}
-    with pytest.raises(CodeError, match=r"failed on row 1 .*TimeoutError: no answer within 0.2 seconds"):
+    with pytest.raises(CodeError, match=r"failed on row 1 .*CallTimeout: no answer within 0.2 seconds"):
         run(folder, [reward], train__epochs=2)
     assert [step["reward"] for step in run(folder, [reward | {"timeout": 60}], train__epochs=2)] == [1, 1]
 
