@@ -1,5 +1,6 @@
 """A server samples from the trainer's weights, or is found out. The mocks have a real server behind them."""
 
+import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from regraft.core.errors import ServerError
 from regraft.generation import http_client
 from regraft.generation.remote import RemoteSampler, ServerSettings
 from regraft.generation.settings import Decoding
+from regraft.serve.routes.weights import WholeWeights
 
 from mock_servers import Proxy, Sglang, Vllm, listening
 from remote_runs import LM, ROWS, run
@@ -192,7 +194,13 @@ def test_one_step_ahead_and_with_evaluations_a_server_needs_room_for_one_version
         ),
     ],
 )
-def test_two_servers_follow_whole_sharded_and_merged_weights(backbone, kind, settings):
+def test_two_servers_follow_whole_sharded_and_merged_weights(backbone, monkeypatch, kind, settings):
+    def read_alone(*arguments):  # These servers share a process, and transformers patches itself while it loads.
+        with lock:
+            return read(*arguments)
+
+    lock, read = threading.Lock(), WholeWeights._read
+    monkeypatch.setattr(WholeWeights, "_read", read_alone)
     folder = backbone(kind, **LM)
     flags = "serve.adapters=.", "serve.weights=."
     with serving(folder, *flags) as (first, _, sizes), serving(folder, *flags) as (second, _, other_sizes):
