@@ -231,6 +231,22 @@ def test_tools_that_keep_state_share_it_with_the_rewards_and_can_still_be_interr
     assert step["reward"] == 8 * step["tool_calls"] > 8 * step["tool_errors"] == 1
 
 
+def test_async_tools_that_keep_state_share_the_event_loop(caller):
+    limit, changes = asyncio.Semaphore(2), []
+
+    @like_add
+    async def limited(n):
+        async with limit:
+            changes.append(1)
+            while changes.count(1) < 2:
+                await asyncio.sleep(0.01)
+            changes.append(-1)
+        return n
+
+    rollouts = sample(regraft.load(caller), 6, {"max_turns": 2, "tool_timeout": 10}, tools=[limited])
+    assert max(accumulate(changes)) == 2 and not any(trajectory.tool_errors for trajectory in rollouts)
+
+
 @pytest.mark.parametrize("concurrency", [None, 2])
 def test_rewards_use_the_instances_in_their_workers(caller, concurrency):
     class Stored:

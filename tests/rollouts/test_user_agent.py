@@ -100,6 +100,7 @@ def test_every_call_is_trained_as_a_row_of_its_own_would_be_and_shared_tokens_ar
     assert stepper.model.engine.tokens - before == len({ids[:end] for ids in rows for end in range(1, len(ids))})
 
 
+@pytest.mark.thorough
 def test_a_policy_learns_from_what_its_agent_returns(caller):
     settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 10, "train__learning_rate": 2e-3}
     _, steps = run(caller, adding, **settings)

@@ -1,5 +1,6 @@
 """Finds the state that users' code keeps outside its arguments. Worker processes would each change a copy of it."""
 
+import asyncio
 import inspect
 import io
 import socket
@@ -18,10 +19,11 @@ from regraft.core.fingerprints import names_in
 
 CONTAINERS = (list, dict, set, deque)
 RESOURCES = (io.IOBase, socket.socket, sqlite3.Connection, threading.Thread, Executor)  # A fork cannot share them.
+LOCKS = (asyncio.Lock, asyncio.Semaphore, threading.Semaphore, type(threading.Lock()), type(threading.RLock()))
 
 
 def find_shared_state(functions: Iterable[Any]) -> str | None:
-    """The name of a variable that this code assigns or fills, of a cache, a connection or something on a GPU.
+    """The name of a variable that this code assigns or fills, of a cache, lock or connection, or of a GPU's model.
 
     It follows functions, classes and objects within their own modules.
     """
@@ -70,4 +72,4 @@ def _is_state(value: Any) -> bool:
             return True
         if isinstance(value.device, torch.device):
             return value.device.type != "cpu"
-    return hasattr(type(value), "cache_info")
+    return isinstance(value, LOCKS) or hasattr(type(value), "cache_info")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from regraft.core.calling import CallTimeout
+from regraft.core.calling import CallTimeout, is_async
 from regraft.core.errors import CodeError, DataError
 from regraft.core.progress import log
 from regraft.core.shared_state import find_shared_state
@@ -41,11 +41,14 @@ class Toolbox:
         self.functions, self.timeout = list(map(load, code.tools)), settings.tool_timeout
         self.factories = {name: load(spec) for name, spec in code.environments.items()}
         self.concurrency = settings.tool_concurrency or DEFAULT_CONCURRENCY
+        self._in_workers = self.concurrency > 1
         if not settings.tool_concurrency and (state := find_shared_state([*self.functions, *self.factories.values()])):
             log.info("The tools keep state in `%s`, so they run in this process. See rollout.tool_concurrency.", state)
-            self.concurrency = 1
+            self._in_workers = False
+            if self.factories or not all(map(is_async, self.functions)):  # Coroutines can share the event loop.
+                self.concurrency = 1
         self._workers: dict[tuple[str | None, int], Worker] = {}  # By the environment's name and a number.
-        self._threads = ThreadPoolExecutor(self.concurrency)  # Each waits for a worker.
+        self._threads = ThreadPoolExecutor(self.concurrency)  # Each waits for a worker, or for the event loop.
         self._warned: set[tuple[str, str]] = set()
         weakref.finalize(self, _close_workers, self._workers, os.getpid())
 
@@ -71,7 +74,7 @@ class Toolbox:
         key = environment, number if self.factories else number % self.concurrency
         if key not in self._workers:
             host = ToolHost(self.functions, self.factories.get(environment), self.timeout)
-            self._workers[key] = Worker(host, forked=self.concurrency > 1)
+            self._workers[key] = Worker(host, self._in_workers)
         return self._workers[key]
 
     def submit(self, work: Callable[..., T], *args: Any) -> Future[T]:

@@ -89,7 +89,7 @@ class TurnSettings(Settings):
     tool_concurrency: PositiveInt | None = Field(
         None,
         description="Calls or agents that run at once, in worker processes. At 1, tools run in the trainer's own. "
-        f"Default: {DEFAULT_CONCURRENCY}, or 1 for tools that keep state in variables.",
+        f"Default: {DEFAULT_CONCURRENCY}, but tools that keep state in variables stay in the trainer's.",
     )
     patience: NonNegativeFloat = Field(
         0.5, description="Seconds in a step that sampling waits for tools in all, before it goes on without them."

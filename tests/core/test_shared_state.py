@@ -1,0 +1,33 @@
+"""Which of users' code must stay in the trainer's process."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from regraft.core.shared_state import find_shared_state
+from regraft.core.user_code import load
+
+HEADER = "import collections, functools, logging, re, sqlite3, threading\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("LOG = []\ndef tool(): LOG.append(1)", "LOG"),
+        ("COUNTS = {'calls': 0}\ndef count(): COUNTS['calls'] += 1\ndef tool(): count()", "COUNTS"),
+        ("calls = 0\ndef tool():\n global calls\n calls += 1", "calls"),
+        ("def make(n=0):\n def tool():\n  nonlocal n\n  n += 1\n return tool\ntool = make()", "n"),
+        ("@functools.cache\ndef model(): ...\ndef tool(): model()", "model"),
+        ("DB = sqlite3.connect(':memory:')\ndef tool(): DB.execute('')", "DB"),
+        ("LOCK = threading.Lock()\ndef tool(): LOCK.acquire()", "LOCK"),
+        ("class tool:\n made = collections.deque()", "made"),
+        ("MADE = set()\nclass Base:\n def __init__(self): MADE.add(1)\nclass tool(Base): ...", "MADE"),
+        ("class Store:\n def __init__(self): self.notes = {}\n def put(self): ...\ntool = Store().put", "notes"),
+        ("PRICES = {'egg': 1}\nLOG = logging.getLogger()\ndef tool(): LOG.info(re.sub('', '', PRICES['egg']))", None),
+        ("OTHER = []\nclass tool:\n def reset(self): self.said = []", None),
+    ],
+)
+def test_state_is_found_where_code_keeps_it(code, name):
+    Path("mine.py").write_text(HEADER + code)
+    assert find_shared_state([load("mine.py:tool")]) == find_shared_state([partial(load("mine.py:tool"))]) == name
