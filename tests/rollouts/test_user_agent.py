@@ -32,7 +32,9 @@ def post(base_url, api_key, route="chat/completions", **body):
 
 
 def ask(base_url, api_key, messages, **options):
-    return post(base_url, api_key, messages=messages, **options).raise_for_status().json()["choices"][0]["message"]
+    response = post(base_url, api_key, messages=messages, **options)
+    assert response.is_success, response.text
+    return response.json()["choices"][0]["message"]
 
 
 def adding(base_url, api_key, prompt):
@@ -111,10 +113,12 @@ def test_a_policy_learns_from_what_its_agent_returns(caller):
     assert [message["role"] for message in samples()[0]["completion"]][:3] == ["assistant", "tool", "assistant"]
 
 
-def test_the_openai_clients_routes_and_streams_give_the_agent_what_is_recorded(untrained):
+def test_the_openai_clients_routes_and_streams_give_the_agent_what_is_recorded(untrained, monkeypatch):
+    for name, value in {"http_proxy": "http://127.0.0.1:9", "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+
     async def agent(base_url, api_key):
-        http_client = openai.DefaultAsyncHttpxClient(trust_env=False)
-        client, chat = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http_client), tiny.chat("cat")
+        client, chat = openai.AsyncOpenAI(base_url=base_url, api_key=api_key), tiny.chat("cat")
         stream = await client.chat.completions.create(model="gpt", messages=chat, stream=True)
         texts = ["".join([chunk.choices[0].delta.content or "" async for chunk in stream])]
         texts.append((await client.responses.create(model="gpt", input="cat")).output_text)
@@ -152,6 +156,25 @@ def test_an_agent_that_raises_hangs_or_dies_costs_one_rollout(untrained, caplog)
         assert re.search(cause, error)
     assert caplog.text.count("Such rollouts get no reward") == 1
     assert not any(psutil.pid_exists(int(pid)) for pid in notes("pids"))
+
+
+@pytest.mark.parametrize("task", ["grpo", "ppo", "distill"])
+@pytest.mark.thinned(3)
+def test_failed_rollouts_are_left_out_of_training_and_evaluation(untrained, task):
+    def picky(base_url, api_key, goal):
+        assert goal != 2
+        text = ask(base_url, api_key, tiny.chat(f"cat {goal}"), response_format={"type": "json_object"})["content"]
+        note(text.lstrip()[:1])
+        assert goal != 3
+        return len(text)
+
+    loss = {"teacher": untrained} if task == "distill" else {"kl": 0.1}
+    rows, settings = [{"goal": goal} for goal in (4, 2, 3, 5)], {"rollout": {"samples": 2, "max_new_tokens": 4}}
+    _, [step] = train(untrained, rows, "run", task, agent=picky, loss=loss, data__eval=rows, **settings)
+    held_out = tiny.read_metrics(Path("run"))[1][-1]["eval"]
+    assert step["failed"] == held_out.get("failed", 0.5) == 0.5 and held_out["kl"] is not None
+    assert {"{"} <= set(notes()) <= {"{", "<", ""}  # JSON, or the thought before it.
+    assert "AssertionError" in Path("run/report.html").read_text()
 
 
 def test_an_agent_that_never_finishes_stops_the_run_with_its_error(untrained):

@@ -71,6 +71,7 @@ class Worker:
             return
         with _FORK_LOCK:
             self._pipe, their_end = multiprocessing.Pipe()
+            _allow_more_files(their_end.fileno())
             parent = os.getpid()
             _flush_output()
             if pid := os.fork():
@@ -89,6 +90,16 @@ class Worker:
                 os.killpg(pid, signal.SIGKILL)
             with suppress(OSError):
                 os.waitpid(pid, 0)
+
+
+def _allow_more_files(in_use: int) -> None:
+    """Each worker takes a file descriptor, and the usual soft limit is 1,024."""
+    import resource  # Windows has none.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * in_use:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard) if hard > 0 else 2 * soft, hard))
 
 
 def _serve(target: Any, pipe: Connection, parent: int) -> NoReturn:

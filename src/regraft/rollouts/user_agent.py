@@ -1,6 +1,7 @@
 """Runs a user's agent once for each rollout, and samples the calls that it makes. Each call is a turn."""
 
 import copy
+import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -265,5 +266,8 @@ class Sessions:
 
 def _run_agent(function: Callable[..., Any], row: Mapping[str, Any], seed: Seed) -> Any:
     seed_generators(seed)
+    bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if bypassed != "*" and "127.0.0.1" not in bypassed:  # Or its client would send the calls to any HTTP_PROXY.
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{bypassed},127.0.0.1".lstrip(",")
     with wrap_user_errors(f"the agent {name_of(function)}"):
         return call(partial(function, **opened(accepted_kwargs(function, dict(row)))), None)

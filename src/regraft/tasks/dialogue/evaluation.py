@@ -117,7 +117,8 @@ def evaluate_samples(
         agent.release()
         metrics: dict[str, Any] = scores | trajectory_metrics(trajectories)
         if kl:
-            metrics["kl"] = kl(trajectories)
+            kls = iter(kl([trajectory for trajectory in trajectories if not trajectory.failed]))
+            metrics["kl"] = [None if trajectory.failed else next(kls) for trajectory in trajectories]
         if samples is not None:
             metrics = {name: [mean_of(group, None) for group in chunks(metrics[name], samples)] for name in metrics}
             metrics |= _pass_rates(scores, rewards, samples) if rewards else {}
