@@ -31,6 +31,7 @@ __all__ = [
     "fit",
     "load",
     "mine",
+    "predict",
     "search",
     "train",
     "tune",

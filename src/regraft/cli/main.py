@@ -118,7 +118,7 @@ def predict(
     """Write each row of a data set with the model's output added."""
     from regraft.commands import infer
 
-    infer.predict(model, data, output, assignments or [], overwrite)
+    infer.predict(model, data, output, assignments or [], overwrite, prints=True)
     if output:
         log.info("Wrote %s.", output)
 

@@ -72,6 +72,16 @@ def evaluate(
     return infer.evaluate(model, data, output or None, settings, overwrite)
 
 
+def predict(
+    model: ModelLike, data: Any, /, output: str | Path | None = None, *, overwrite: bool = False, **settings: Any
+) -> Any:
+    """Each row with the model's output added; or for a policy with `rollout.samples`, a row for each sample.
+
+    Writes the rows to `output`, and goes on from where such a call was stopped; or else returns them as a list.
+    """
+    return infer.predict(model, data, output or None, settings, overwrite)
+
+
 def mine(
     model: ModelLike, data: Any, /, output: str | Path | None = None, *, overwrite: bool = False, **settings: Any
 ) -> Any:

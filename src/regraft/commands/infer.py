@@ -1,7 +1,7 @@
 """`eval` and `predict`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,10 +21,9 @@ from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
 from regraft.evaluation.result import Evaluation, Metrics
-from regraft.inference.kind import Kind
+from regraft.inference.kind import BATCH_ROWS, Kind
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides
-
-BATCH_ROWS = 1024
+from regraft.inference.saved_batches import SavedBatches, saving_batches
 
 
 def evaluate(name: ModelLike, source: Any, path: str | Path | None, overrides: Overrides, overwrite: bool) -> Metrics:
@@ -87,26 +86,33 @@ def warn_if_truncated(*models: Any) -> Iterator[None]:
         model.warn_of_truncation(count)
 
 
-def predict(name: str, source: str, path: Path | None, assignments: Sequence[str], overwrite: bool) -> None:
-    """Stream each row to the output with its prediction. A skipped row is written too, with a null result."""
-    request = ModelRequest(name, assignments, lambda kind: kind.predict_options)
+def predict(
+    name: ModelLike, source: Any, path: str | Path | None, overrides: Overrides, overwrite: bool, prints: bool = False
+) -> list[dict[str, Any]] | None:
+    """Stream each row to the output with its prediction. With no output, print the rows or else return them."""
+    request = ModelRequest(name, overrides, lambda kind: kind.predict_options)
     output = open_output(path, request.inputs(source), overwrite)
-    request.launch(partial(_predict, request, source, output), to_stdout=output is None)
+    return request.launch(partial(_predict, request, source, output, prints), to_stdout=prints and output is None)
 
 
-def _predict(request: ModelRequest, source: str, output: Output | None, world: World) -> None:
-    reader, added, predict, check = request.kind.predictor(request.options, request.source)
-    parsed = reader.rows(source, "test", report=False)
-    batches = bounded_chunks(parsed, lambda row: size_of(row.record.cells), BATCH_ROWS * world.dp_size)
-    first = next(batches)  # Most mistakes in a file show in its first rows, before the weights are loaded.
+def _predict(
+    request: ModelRequest, source: Any, output: Output | None, prints: bool, world: World
+) -> list[dict[str, Any]] | None:
+    predictor = request.kind.predictor(request.options, request.source)
+    reader, parsed = predictor.reader, predictor.reader.rows(source, "test", report=False)
+
+    def batches(rows: Iterable[ParsedRow], count: int) -> Iterator[list[ParsedRow]]:
+        return bounded_chunks(rows, lambda row: size_of(row.record.cells), count)
+
+    first = next(batches(parsed, BATCH_ROWS))  # Most mistakes in a file show here, before the weights are loaded.
     if reader.column_usage.unused:
         log.info("%s", reader.column_usage)
     model = request.open(world)
 
     def check_row(row: ParsedRow) -> ParsedRow:
         try:
-            if check and row.example:
-                check(model, row.example)
+            if row.example:
+                predictor.check_example(model, row.example)
         except NoMediaError:
             raise
         except DataError as error:
@@ -114,25 +120,24 @@ def _predict(request: ModelRequest, source: str, output: Output | None, world: W
             return row._replace(example=None)
         return row
 
-    def rows() -> Iterator[dict[str, Any]]:
-        with track("Rows", None, show_bar=output is not None) as advance:
-            for batch in chain([first], batches):
-                batch = list(map(check_row, batch))
-                results = zip(*predict(model, [row.example for row in batch if row.example]), strict=True)
-                for row in batch:
-                    values = next(results) if row.example else [None] * len(added)
-                    yield _rename_clashes(row.record.cells, added) | dict(zip(added, values, strict=True))
+    def rows(saved: SavedBatches, batch_rows: int) -> Generator[dict[str, Any]]:
+        with track("Rows", None, show_bar=output is not None or not prints) as advance:
+            for batch in batches(chain(list(map(check_row, first)), map(check_row, parsed)), batch_rows):
+                yield from predictor.output_rows(model, batch, saved)
                 advance(len(batch), "")
 
-    write_rows(rows(), output, world.is_main)
+    results = None
+    identity = partial(request.identity, predictor.inert_settings)
+    with (
+        saving_batches(output, world, identity) as saved,
+        predictor.running(model, saved) as batch_rows,
+        closing(rows(saved, batch_rows)) as stream,
+    ):
+        if output or prints:
+            write_rows(stream, output, world.is_main, predictor.json_columns)
+        else:
+            results = list(stream)
     reader.report()
     model.warn_of_truncation()
-
-
-def _rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
-    """Rename input columns that clash with `added` ones: a gold `score` becomes `given_score`."""
-
-    def unused_name(name: str) -> str:
-        return unused_name(f"given_{name}") if name in cells or name in added else name
-
-    return {unused_name(name) if name in added else name: cell for name, cell in cells.items()}
+    predictor.report()
+    return results

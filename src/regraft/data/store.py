@@ -86,6 +86,11 @@ class Store(Generic[T]):
         return self._objects[payload] if kind == "object" else DECODERS[kind](payload)
 
 
+def content_hash(value: Any) -> str:
+    """A hash of anything that a record may hold, which is the same in every process."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=_content_key).encode())
+
+
 def _content_key(value: Any) -> str:
     """What to fingerprint a value by. An image's `str` holds its memory address, which differs after a restart."""
     if isinstance(value, Media):

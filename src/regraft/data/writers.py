@@ -51,8 +51,11 @@ def open_output(
     return Output(name, paths, overwrite)
 
 
-def write_rows(rows: Rows, output: Output | None, writes: bool = True) -> None:
+def write_rows(rows: Rows, output: Output | None, writes: bool = True, json_columns: Collection[str] = ()) -> None:
+    """In Parquet, `json_columns` are JSON text, since Arrow would give each object the keys of all, in one order."""
     rows = (convert_media(row, as_cell) for row in rows)
+    if output and format_of(output.name) == "parquet":
+        rows = (row | {name: _nested_as_json(row[name]) for name in json_columns if name in row} for row in rows)
     if not writes:  # Another rank writes, but this one must still take part in computing the rows.
         deque(rows, maxlen=0)
     elif output is None:
@@ -70,6 +73,10 @@ def _json(value: Any) -> bytes:
         text = json.dumps(nonfinite_to_none(value), ensure_ascii=False, default=_as_text)
     # `json` does not escape the control characters from 0x7f to 0x9f, which terminals obey.
     return CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode(errors="backslashreplace")
+
+
+def _nested_as_json(value: Any) -> Any:
+    return _json(value).decode() if isinstance(value, list | dict) else value
 
 
 def _as_text(value: Any) -> str:
@@ -136,7 +143,7 @@ def _write_sheet(rows: Rows, file: IO[bytes]) -> None:
     def cell(value: Any) -> Any:
         if 2 * size_of(value) > MAX_CELL_CHARACTERS:
             value = _without_files(value)
-        value = _json(value).decode() if isinstance(value, list | dict) else nonfinite_to_none(value)
+        value = nonfinite_to_none(_nested_as_json(value))
         if isinstance(value, Cell) and (number := _number_in(value)) is not None:
             return number
         if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 1e15):
@@ -211,7 +218,7 @@ def _write_parquet(rows: Rows, file: IO[bytes]) -> None:
                 shards.append(Path(folder, f"{number}.parquet"))
                 pq.write_table(_as_table(list(_unify_types(chunk))), shards[-1])
             _unify_nested_types(shards)
-            schema = pa.unify_schemas(list(map(pq.read_schema, shards)), promote_options="permissive")
+            schema = pa.unify_schemas([pa.schema([]), *map(pq.read_schema, shards)], promote_options="permissive")
             with pq.ParquetWriter(file, schema) as writer:
                 for shard in shards:
                     writer.write_table(pq.read_table(shard, schema=schema))

@@ -398,9 +398,12 @@ class Policy(TextModel):
         return {"prompting": self.prompting}
 
 
-def prompt_seeds(prompts: Iterable[Any], seed: int) -> list[Seed]:
-    """A seed for each prompt from its content, so that its sample does not depend on the others. Duplicates differ."""
-    seen: Counter[int] = Counter()
+def prompt_seeds(prompts: Iterable[Any], seed: int, seen: Counter[int] | None = None) -> list[Seed]:
+    """A seed for each prompt from its content, so that its sample does not depend on the others. Duplicates differ.
+
+    `seen` carries the prompts' counts from one batch to the next.
+    """
+    seen = Counter() if seen is None else seen
     seeds: list[Seed] = []
     for key in (xxhash.xxh3_64_intdigest(ascii(prompt).encode()) for prompt in prompts):
         seeds.append((seed, key, seen[key]))

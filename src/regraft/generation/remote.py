@@ -54,6 +54,8 @@ class RemoteSampler(Sampler):
 
     def __init__(self, policy: Policy, settings: ServerSettings, decoding: Decoding, output: Path | None) -> None:
         super().__init__()
+        if policy.dialogues.has_sources:
+            raise SettingsError("rollout.server is for causal models: its requests have no place for a source.")
         self.policy, self.world, self.decoding, self._is_training = policy, policy.world, decoding, output is not None
         self._publisher, self._check = Publisher(policy, output), WeightCheck(policy)
         servers = [RolloutServer(url, settings.server_timeout, self._check) for url in settings.server]

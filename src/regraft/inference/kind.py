@@ -1,22 +1,77 @@
 """What each kind of model supplies to `eval`, `predict` and `serve`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from regraft.core.settings import with_groups
-from regraft.data.shapes.reader import Reader
+from regraft.data.shapes.reader import ParsedRow, Reader
 from regraft.evaluation.result import Evaluator
+from regraft.inference.saved_batches import SavedBatches
 from regraft.models.loading.source import Source
 from regraft.models.model import Model
 from regraft.models.options import DataOptions, LoadOptions
 from regraft.serve.settings import ServeSettings
 
+BATCH_ROWS = 1024
 
-class Predictor(NamedTuple):
+
+class Predictor(ABC):
+    """Turns each batch of the rows that `reader` reads into the rows to write."""
+
     reader: Reader
-    columns: list[str]  # The columns that it adds to each row.
+    json_columns: Collection[str] = ()  # Those whose objects must stay exactly as they are, in Parquet too.
+    # A stopped command may go on with other values of these. They change results only by rounding, or through the
+    # examples, by which each batch is saved.
+    inert_settings: ClassVar[dict[str, Any]] = {"parallel": True, "max_tokens": True, "data": True}
+
+    @contextmanager
+    def running(self, model: Any, saved: SavedBatches) -> Iterator[int]:
+        """Hold whatever the batches share, and yield how many rows each may have."""
+        yield saved.first_choice(BATCH_ROWS * model.world.dp_size)
+
+    @abstractmethod
+    def check_example(self, model: Any, example: Any) -> None:
+        """Raise DataError if the model cannot take it."""
+
+    @abstractmethod
+    def output_rows(self, model: Any, batch: Sequence[ParsedRow], saved: SavedBatches) -> Iterator[dict[str, Any]]: ...
+
+    def report(self) -> None:
+        """Log what there is to say once the rows are written."""
+
+
+@dataclass
+class ColumnPredictor(Predictor):
+    """Adds `columns` to each row. A skipped row is written too, with nulls."""
+
+    reader: Reader
+    columns: list[str]
     predict: Callable[[Any, list[Any]], list[list[Any]]]  # From a model and examples, to each column's JSON values.
-    check: Callable[[Any, Any], object] | None = None  # Raises DataError for an example that the model cannot take.
+    check: Callable[[Any, Any], object] | None = None
+
+    def check_example(self, model: Any, example: Any) -> None:
+        if self.check:
+            self.check(model, example)
+
+    def output_rows(self, model: Any, batch: Sequence[ParsedRow], saved: SavedBatches) -> Iterator[dict[str, Any]]:
+        examples = [row.example for row in batch if row.example]
+        results = zip(*saved.get(examples, partial(self.predict, model, examples)), strict=True)
+        for row in batch:
+            values = next(results) if row.example else [None] * len(self.columns)
+            yield rename_clashes(row.record.cells, self.columns) | dict(zip(self.columns, values, strict=True))
+
+
+def rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
+    """Rename input columns that clash with `added` ones: a gold `score` becomes `given_score`."""
+
+    def unused_name(name: str) -> str:
+        return unused_name(f"given_{name}") if name in cells or name in added else name
+
+    return {unused_name(name) if name in added else name: cell for name, cell in cells.items()}
 
 
 class Kind(NamedTuple):

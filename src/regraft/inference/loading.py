@@ -3,16 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, cast
 
 from regraft.core.errors import ModelError, SettingsError
+from regraft.core.fingerprints import weights_fingerprint
 from regraft.core.settings import flatten, merge, split_assignments, with_groups, with_secrets
 from regraft.engine.devices import choose_device
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
+from regraft.inference.saved_batches import files_identity
 from regraft.models.by_name import detect_kind, locate
 from regraft.models.load_plan import Placement
 from regraft.models.loading.processor import inherited_options
@@ -99,6 +102,16 @@ class ModelRequest:
         others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
         models = [] if self.source == BM25_SOURCE else [source.name for source in self.source.lineage]
         return [data, *models, getattr(self.options.data, "examples", None), *others]
+
+    def identity(self, inert_settings: Mapping[str, Any]) -> list[Any]:
+        """The release, the weights and the settings. A model that is loaded may have been trained since."""
+        loaded = self._loaded and [weights_fingerprint(self._loaded), self._loaded.saved_settings()]
+        return [
+            version("regraft"),
+            files_identity(self.source),
+            loaded,
+            self.options.model_dump(exclude=inert_settings),
+        ]
 
     def launch(self, work: Work[T], to_stdout: bool = False) -> T:
         """Run `work` in the processes that the options ask for. A model that is loaded stays where it is."""

@@ -20,7 +20,7 @@ from regraft.generation.policy import Policy
 from regraft.generation.settings import Decoding, SeededDecoding
 from regraft.inference.kind import Kind
 from regraft.inference.policy_options import PolicyOptions
-from regraft.inference.policy_predict import policy_predictor
+from regraft.inference.policy_predict import PolicyPredictOptions, PolicyPredictor
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.loading.source import Source
 from regraft.models.options import LoadOptions
@@ -151,4 +151,4 @@ def _dpo_evaluator(
     return evaluate
 
 
-POLICY = Kind(Policy, _evaluator, policy_predictor, PolicyEvalOptions, PolicyOptions, PolicyServeOptions)
+POLICY = Kind(Policy, _evaluator, PolicyPredictor, PolicyEvalOptions, PolicyPredictOptions, PolicyServeOptions)

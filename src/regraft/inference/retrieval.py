@@ -11,7 +11,7 @@ from regraft.core.settings import comma_separated
 from regraft.data.shapes.reader import Examples, Reader, Shape
 from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow, with_media_columns
 from regraft.evaluation.result import Evaluation, Evaluator
-from regraft.inference.kind import Kind, Predictor
+from regraft.inference.kind import ColumnPredictor, Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.loading.source import Source
@@ -92,7 +92,7 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
         texts = [example.text for example in examples]
         return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
 
-    return Predictor(_reader(TEXTS, "text", options, model_source), ["embedding"], predict)
+    return ColumnPredictor(_reader(TEXTS, "text", options, model_source), ["embedding"], predict)
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
@@ -119,7 +119,7 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
 
 def _rerank_predictor(options: DataOptions, model_source: Source) -> Predictor:
     reader = _reader(PAIRS, "document", options, model_source)
-    return Predictor(reader, ["score"], lambda model, pairs: [model.score(pairs).tolist()])
+    return ColumnPredictor(reader, ["score"], lambda model, pairs: [model.score(pairs).tolist()])
 
 
 EMBEDDER = Kind(Embedder, _embed_evaluator, _embed_predictor, EmbedEvalOptions, EmbedPredictOptions)

@@ -6,7 +6,7 @@ from regraft.data.settings import ChatReadingSettings
 from regraft.data.shapes.preferences import dialogue_shapes, preference_shape
 from regraft.data.shapes.reader import Reader, read_examples
 from regraft.evaluation.result import Evaluation, Evaluator
-from regraft.inference.kind import Kind, Predictor
+from regraft.inference.kind import ColumnPredictor, Kind, Predictor
 from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
@@ -38,7 +38,7 @@ def _predictor(options: RewardOptions, saved: Source) -> Predictor:
         return [model.score([row.dialogue for row in rows]).tolist()]
 
     reader = Reader(dialogue_shapes(options.reads_chats(saved)), with_media_of(saved, options.data))
-    return Predictor(reader, ["score"], predict, check=lambda model, row: model.dialogues.encode([row.dialogue]))
+    return ColumnPredictor(reader, ["score"], predict, check=lambda model, row: model.dialogues.encode([row.dialogue]))
 
 
 REWARD_MODEL = Kind(RewardModel, _evaluator, _predictor, RewardOptions, RewardOptions)

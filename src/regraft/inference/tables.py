@@ -8,7 +8,7 @@ from pydantic import Field
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Reader
 from regraft.evaluation.result import Evaluation, Evaluator
-from regraft.inference.kind import Kind, Predictor
+from regraft.inference.kind import ColumnPredictor, Kind, Predictor
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.tasks.tables.columns.schema import Schema
@@ -67,7 +67,7 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
 def _predictor(options: TablePredictOptions, saved: Source) -> Predictor:
     schema, extras = read_schema(saved), Extras(options.probabilities, options.interval)
     reader, columns = Reader([table_shape(schema.inputs)], options.data), added_columns(schema, extras)
-    return Predictor(reader, columns, lambda model, rows: list(model.predict_rows(rows, extras).values()))
+    return ColumnPredictor(reader, columns, lambda model, rows: list(model.predict_rows(rows, extras).values()))
 
 
 TABLE_MODEL = Kind(TabularModel, _evaluator, _predictor, TableEvalOptions, TablePredictOptions)

@@ -118,7 +118,7 @@ class Agent:
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[Seed], with_reference: bool = False
     ) -> list[Trajectory]:
-        trajectories = [self._new_trajectory(index, row) for index, row in prompts]
+        trajectories = [self.new_trajectory(index, row) for index, row in prompts]
         if self.is_multi_turn:
             self._converse(trajectories, seeds)
             return trajectories
@@ -151,7 +151,7 @@ class Agent:
         if self.remote:
             self.remote.close()
 
-    def _new_trajectory(self, index: int, row: PromptRow) -> Trajectory:
+    def new_trajectory(self, index: int, row: PromptRow) -> Trajectory:
         columns = dict(row.columns)
         references = columns.pop(REFERENCES, ())  # Users' code gets only the row's own columns.
         return Trajectory(index + 1, columns, self.prompt_of(row), references=references)

@@ -30,6 +30,7 @@ from regraft.data.settings import ChatReadingSettings, DataSettings, FileSetting
 from regraft.data.shapes.preferences import preference_shape
 from regraft.data.shapes.reader import Reader, Shape
 from regraft.data.shapes.references import REFERENCES, with_references
+from regraft.data.shapes.samples import ACCEPTED, ENDED, FULL_COMPLETION, FULL_PROMPT, MARKS, read_sample
 
 Cells = Mapping[str, Any]
 TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}")
@@ -38,6 +39,7 @@ BETWEEN_SHOTS = "\n\n"
 # The names for what is written of a picture or a sound.
 WRITTEN_NAMES = ("text", "caption", "transcript", "transcription", "sentence")
 GRADES = ("score", "rating", "reward", "is_correct", "correct", "correctness", "passed")  # Columns that rate an answer.
+GRADES_HINT = "Keep the rows that are, or mark them in a column `label` of true and false"
 VERDICTS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 SUPERVISED_HINTS = PROMPT_HINTS | {
     "completion|response|output": "Make it the last reply, or name it with data.columns.completion={}.",
@@ -115,7 +117,8 @@ def _policy_shapes(
     graded: bool,
 ) -> list[Shape]:
     if settings.template:
-        return _template_shapes(settings, answers)
+        samples = [_samples_shape(settings, graded)] if answers and settings.target == "completion" else []
+        return _template_shapes(settings, answers) + samples
     for key in ("target", "examples", "shots"):
         if getattr(settings, key) is not None:
             raise SettingsError(f"data.{key} has no effect without data.template.")
@@ -179,8 +182,34 @@ def _policy_shapes(
             replace(chosen, superseded_by=preferences.superseded_by, last_resort=True),
             PLAIN_TEXTS,
         ]
+        # To be scored, a file of samples is read for its prompts. And `data.columns` may name a gold answer in it.
+        if reward_columns is None and not settings.columns.keys() & {"output", "text", *WRITTEN_NAMES, "chosen"}:
+            shapes.append(_samples_shape(settings, graded))
     shapes += _media_shapes(answers, hints, is_scored=reward_columns is not None)
     return [*shapes, ENVIRONMENT_ROWS] if has_environment else shapes
+
+
+def _samples_shape(settings: PromptReadingSettings, graded: bool) -> Shape:
+    """What `predict` sampled. Only SFT, which is `graded`, trains on a sample that was cut."""
+    first_grades: dict[str, Any] = {}
+
+    def parse(row: Cells) -> PromptRow:
+        prompt, completion = read_sample(row)
+        ended, is_judged = row["finish_reason"] != "length", not cells.is_blank(row["label"])
+        if not (ended or graded):
+            raise ExcludedRow("whose sample was cut")
+        if is_judged and not cells.number(row["label"], ACCEPTED):
+            raise ExcludedRow("whose sample is not accepted")
+        if graded and not is_judged and "reward" in row["*"] and "reward" not in settings.unused:
+            if cells.is_blank(row["reward"]):
+                raise ExcludedRow("whose sample has no reward")
+            _check_grade("reward", row["reward"], first_grades, "Sample with keep=best or min_reward=X")
+        prompt = as_chat(prompt, "user") if settings.chat else prompt
+        return prompt_row(prompt, completion, {"*": row["*"] | {ENDED: ended}})
+
+    required = {name: (name,) for name in MARKS}
+    optional = {name: (name,) for name in ("prompt", FULL_PROMPT, FULL_COMPLETION, "reward")} | {"label": (ACCEPTED,)}
+    return Shape("samples", PromptRow, parse, required, optional, passes_media=True, marks=MARKS)
 
 
 def _media_shapes(answers: bool | None, hints: dict[str, str], is_scored: bool) -> list[Shape]:
@@ -256,7 +285,7 @@ def _parse_unless_excluded(
     return example
 
 
-def _check_grade(name: str, cell: Any, first_grades: dict[str, Any]) -> None:
+def _check_grade(name: str, cell: Any, first_grades: dict[str, Any], hint: str = GRADES_HINT) -> None:
     """Exclude an answer graded 0 or false. Other grades must all be equal: only the user knows which are good."""
     try:
         grade = VERDICTS[text] if (text := cells.label_of(cell)) in VERDICTS else cells.number(cell, name)
@@ -268,8 +297,8 @@ def _check_grade(name: str, cell: Any, first_grades: dict[str, Any]) -> None:
     if grade is None or grade < 0 or grade != first_grade:
         seen = f"{cell!r:.40}" if grade == first_grade else f"{first_cell!r:.40} and {cell!r:.40}"
         raise DataError(
-            f"The column `{name}` holds {seen}, and every answer would be taken as a good one. Keep the rows that are, "
-            f"or mark them in a column `label` of true and false. To take them all, set data.unused={name}."
+            f"The column `{name}` holds {seen}, and every answer would be taken as a good one. {hint}. "
+            f"To take them all, set data.unused={name}."
         )
 
 

@@ -56,6 +56,7 @@ class Shape:
     last_resort: bool = False  # Chosen only if no other shape fits, since its columns often appear beside theirs.
     takes_documents: bool = False  # A folder of documents is read as rows of `id` and `text`.
     passes_media: bool = False  # Image and audio columns are passed through rather than refused.
+    marks: tuple[str, ...] = ()  # If all these roles are filled, it is the table's shape, whatever else that holds.
     only_for: MediaKind | None = None  # If the model does not take this kind, any other shape that fits is chosen.
 
     @property
@@ -99,8 +100,11 @@ class Reader:
         sample_rows = [record.cells for record in sample]
         self._media = media = MediaColumns(table, sample_rows)
         all_columns = list(dict.fromkeys(chain.from_iterable(sample_rows)))
-        self._check_unnamed_paths(table.name, all_columns)
-        shape, usage = self._choose_shape(table.name, all_columns), self.column_usage
+        marked = [shape for shape in self.shapes if shape.marks and self._has_marks(shape, all_columns)]
+        if not marked:
+            self._check_unnamed_paths(table.name, all_columns)
+        unmarked = [shape for shape in self.shapes if not shape.marks]
+        shape, usage = self._choose_shape(table.name, all_columns, marked or unmarked), self.column_usage
         spellings = Spellings(sample_rows, Spelling(self.settings.decimal, self.settings.dates))
         usage.shape, usage.unused_title = shape.name, shape.unused_title
         usage.record(all_columns, self._match_columns(shape, all_columns))
@@ -225,24 +229,28 @@ class Reader:
             columns_by_role[role] = matches
         return columns_by_role | segment_roles(columns_by_role, columns)
 
-    def _choose_shape(self, table: str, columns: list[str]) -> Shape:
+    def _has_marks(self, shape: Shape, columns: Sequence[str]) -> bool:
+        columns_by_role = self._match_columns(shape, columns)
+        return all(columns_by_role[role] == [role] for role in shape.marks)
+
+    def _choose_shape(self, table: str, columns: list[str], shapes: Sequence[Shape]) -> Shape:
         """Prefer a shape that fits, then one whose roles the user named, then the one with the most roles filled."""
         missing, rank = {}, {}
-        for shape in self.shapes:
+        for shape in shapes:
             columns_by_role = self._match_columns(shape, columns)
             missing[shape] = [role for role in shape.required if not columns_by_role[role]]
             named_by_user = len(self._user_columns.keys() & shape.roles.keys())
             filled = len(shape.required) - len(missing[shape])
             is_unfit = missing[shape] or (shape.only_for and not self.settings.media.takes(shape.only_for))
             rank[shape] = (bool(missing[shape]) + bool(is_unfit), -named_by_user, shape.last_resort, -filled)
-        best, *others = sorted(self.shapes, key=rank.__getitem__)
+        best, *others = sorted(shapes, key=rank.__getitem__)
         column_list = f"Its columns are: {', '.join(map(repr, columns)):.300}."
         for role in best.roles:
             for name in self._user_columns.get(role, ()):
                 if not columns_named(name, columns):
                     raise DataError(f"{table} has no column {name!r}, which data.columns.{role} names. {column_list}")
         if missing[best]:
-            expected = "; ".join(f"{shape.name} ({', '.join(shape.required)})" for shape in self.shapes)
+            expected = "; ".join(f"{shape.name} ({', '.join(shape.required)})" for shape in shapes)
             guesses = [self._guess_columns(shape, missing[shape], columns) for shape in (best, *others)]
             guess = max(guesses, key=len)
             best = min((s for s in (best, *others) if missing[s]), key=lambda s: rank[s][1::2])  # Even a last resort.

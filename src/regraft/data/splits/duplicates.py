@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from regraft.core.media import Media, Mixed, content_key, media_in
 from regraft.core.tokens import common_prefix
 from regraft.data.chats import looks_like_chat
+from regraft.data.shapes.samples import ENDED
 from regraft.data.store import text_hash
 
 PROMPT_COLUMNS = ("prompt", "query", "question", "instruction", "messages", "text", "text1")  # In a custom task's rows.
@@ -87,6 +88,8 @@ def _prompt_and_answers(row: Any) -> tuple[str, list[str]]:
     if not (isinstance(row, tuple) and row):
         return "", []
     second: Any = row[1] if len(row) > 1 else None
+    if isinstance(row[-1], Mapping) and ENDED in row[-1]:  # One prompt's samples may differ in every turn.
+        return _text(row[0]), [text for text in [_text(second)] if text]
     if looks_like_chat(row[0]) and looks_like_chat(second):  # Its first turn may be a stock greeting, so use them all.
         return _text(row[0] + second[:-1]), [_text(second[-1:])]
     answers = second if isinstance(second, list) and not looks_like_chat(second) else [second]

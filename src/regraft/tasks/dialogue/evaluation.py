@@ -22,6 +22,7 @@ from regraft.generation.transcripts import long_sound
 from regraft.rollouts.agent import Agent, Prompt, Seed
 from regraft.rollouts.rewards import Rewards, Scores, by_source
 from regraft.rollouts.trajectories import Trajectory, trajectory_metrics
+from regraft.tasks.dialogue.examples import encode_answer
 
 T = TypeVar("T")
 LONE_FUNCTION_PASSES_AT = 0.5  # A lone reward function may give a little for the format of a wrong answer.
@@ -31,7 +32,7 @@ JUDGE_PASSES_OVER = 0.5  # The middle grade.
 def encode_answers(model: Policy, rows: list[Prompt]) -> dict[int, list[Tokens]]:
     """The sequences of each row's completion, by row index. Rows without one, or with a long sound, are left out."""
     rows = [(index, row) for index, row in rows if not long_sound(model.dialogues, row.prompt)]
-    answers = {i: model.dialogues.answer(row.prompt, row.completion) for i, row in rows if row.completion is not None}
+    answers = {i: encode_answer(model.dialogues, row) for i, row in rows if row.completion is not None}
     return {index: model.count_truncated(sequences) for index, sequences in answers.items()}
 
 

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import count, groupby
 from typing import Any
@@ -12,7 +13,9 @@ from regraft.core.errors import DataError
 from regraft.core.media import Media, media_of
 from regraft.core.tokens import Chat, Tokens, as_record, from_record
 from regraft.data.chats import is_trained, template_inputs_of
+from regraft.data.shapes.prompts import PromptRow
 from regraft.data.shapes.reader import Examples
+from regraft.data.shapes.samples import ENDED
 from regraft.data.store import Store
 from regraft.inputs.chat_template import DUMMY_QUESTION, THOUGHT_TAG, outline_of
 from regraft.inputs.completions import PolicyEncoder
@@ -105,10 +108,19 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, indices: Sequence[
     def example(number: int) -> list[Tokens]:
         if entries[number] < 0:
             return [windows[-entries[number] - 1]]
-        row = data[entries[number]]
-        return dialogues.answer(row.prompt, row.completion or "")
+        return encode_answer(dialogues, data[entries[number]])
 
     return LazyDataset(len(entries), example)
+
+
+def encode_answer(dialogues: PolicyEncoder, row: PromptRow) -> list[Tokens]:
+    """A sample that was cut gets no end token, or the model would learn to stop in mid-sentence."""
+    sequences = dialogues.answer(row.prompt, row.completion or "")
+    if row.columns.get(ENDED, True) or not sequences or sequences[-1].labels[-1] not in dialogues.end_tokens:
+        return sequences
+    *earlier, last = sequences
+    cut = replace(last, ids=last.ids[:-1], reads=last.reads[:-1], labels=last.labels[:-1])
+    return [*earlier, cut] if cut.labels else earlier
 
 
 def _media_tokens(dialogues: PolicyEncoder, media: list[Media]) -> float:

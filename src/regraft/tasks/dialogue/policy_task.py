@@ -86,6 +86,8 @@ class PolicyTask(Task):
         """The sequences of each usable row's answer. A long text gives an example for each of its windows."""
         usable = usable_indices(self.model, data, self.recipe.data.bad_rows, None, answers=True)
         self.dropped += len(data) - len(usable)
+        if data.shape.name == "samples" and not self.model.prompting:  # They hold their prompts as those were made.
+            self.model.prompting = self.model.source.manifest.get("prompting", {})
         return answer_examples(self.model.dialogues, data, usable)
 
 
@@ -101,8 +103,6 @@ class AgentTask(PolicyTask):
             self.agent.samples_at_once = recipe.train.batch_size * rollout.samples
         if rollout.ahead and recipe.runs_episodes:
             raise SettingsError("rollout.ahead cannot know a prompt before the agent or its `reset` has run.")
-        if rollout.server and model.dialogues.has_sources:
-            raise SettingsError("rollout.server is for causal models: its requests have no place for a source.")
         if rollout.server:
             self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
         elif changed := [key for key, default in ServerSettings() if getattr(rollout, key) != default]:
