@@ -19,11 +19,14 @@ from regraft.inference.selection import WithSelection, select_pair, select_sampl
 from regraft.rollouts.agent import Agent
 from regraft.tasks.dialogue.examples import encode_answer
 from regraft.tasks.preference.dpo import DpoTask
+from regraft.tasks.preference.kto import KtoTask
+from regraft.tasks.reward.task import RewardTask
 from regraft.tasks.sft.task import SftTask
 
 import templates
 import tiny
 import tiny_agents
+import tiny_speech
 from servers import serving
 from tiny_media import media_file
 
@@ -90,6 +93,7 @@ def test_filters_choose_among_the_same_samples_and_their_files_train(policy, fol
         sample(policy, ROWS, f"{keep}.jsonl", keep=keep)
         regraft.train(task=task, model=folder, data={"train": f"{keep}.jsonl"}, output=task)
         assert tiny.read_metrics(Path(task))[0][0]["tokens"] > 0
+    assert len(KtoTask.read("pairs.jsonl", SETTINGS, "")) == len(RewardTask.read("pairs.jsonl", SETTINGS, "")) > 0
     for name in ("none.jsonl", "none.csv", "none.parquet", "none.xlsx"):
         sample(policy, ROWS[:1], name, min_reward=1e9)
         assert Path(name).exists()
@@ -190,6 +194,14 @@ def test_pictures_are_found_from_a_file_that_is_written_elsewhere(multimodal, as
         assert [example.prompt for example in examples] == [asked[0], asked[4]]
 
 
+@pytest.mark.thorough
+def test_transcripts_train(transcriber):
+    settings = {"rollout": {"samples": 2, "max_new_tokens": 3, "seed": 0}, "rewards": length, "keep": "best"}
+    regraft.predict(transcriber(), tiny_speech.digits()[:4], "out/heard.jsonl", **settings)
+    regraft.train(task="sft", model=transcriber(), data={"train": "out/heard.jsonl"}, output="run")
+    assert tiny.read_metrics(Path("run"))[0][0]["tokens"] > 0
+
+
 def test_sft_judges_an_unfiltered_file_and_ends_no_sample_that_was_cut(policy):
     rows = scored(1, 0, None, 1, 1, finish_reason=["stop"] * 4 + ["length"], completion=[*"abc", "", "e f"])
     finished, cut = examples = SftTask.read(rows, SETTINGS, "train")
@@ -202,6 +214,15 @@ def test_sft_judges_an_unfiltered_file_and_ends_no_sample_that_was_cut(policy):
     with_gold = [row | {"prompt": "the", "answer": "gold"} for row in scored(1)]
     [gold] = SftTask.read(with_gold, SETTINGS.updated({"columns": {"completion": "answer"}, "unused": ["*"]}), "train")
     assert gold.completion == "gold"
+
+
+def test_a_sample_that_was_cut_gets_none_of_the_tokens_that_close_a_turn(backbone):
+    folder = tiny.save(Path("model"), "llama", AutoModelForCausalLM, max_position_embeddings=4096)
+    templates.bundled("cohere2").save_pretrained(folder)
+    [row] = SftTask.read(scored(1, finish_reason=["length"], completion=["e f"]), SETTINGS.updated({"chat": True}), "")
+    for policy in map(regraft.load, (folder, tiny.encoder_decoder(backbone, "bart"))):
+        [sequence] = encode_answer(policy.dialogues, row)
+        assert policy.backbone.tokenizer.decode(sequence.labels).endswith("e f") and policy([sequence]).isfinite().all()
 
 
 def test_a_prompts_trajectories_are_held_out_together():

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from regraft.core.files import atomic_write, folder_lock, remove_dead_drafts
 from regraft.core.outputs import Output
 from regraft.core.progress import log
@@ -100,5 +102,9 @@ def _read(path: Path) -> Any:
 
 
 def _write(path: Path, result: Any) -> None:
+    try:
+        content = to_json(result)  # For vectors, several times as fast as `json`.
+    except PydanticSerializationError:  # A text has a lone surrogate.
+        content = json.dumps(result).encode()
     with atomic_write(path) as draft:
-        draft.write_text(json.dumps(result))
+        draft.write_bytes(content)

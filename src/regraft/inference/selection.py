@@ -30,7 +30,7 @@ class WithSelection(Settings):
 def select_samples(samples: Sequence[Cells], settings: WithSelection, dialogues: PolicyEncoder) -> list[Cells]:
     """The samples to write. `accepted` tells SFT that a filter has judged them, or that one cannot be trained on."""
     if not settings.filters:
-        return [sample if _is_trainable(sample, dialogues) else sample | {ACCEPTED: False} for sample in samples]
+        return [s if _is_trainable(s, dialogues, if_empty=True) else s | {ACCEPTED: False} for s in samples]
     kept, is_good = _best_first(samples, settings.min_reward), True
     if settings.keep == "best" and kept:
         # Where all tie at 0 or less, the best is as wrong as the rest.
@@ -69,12 +69,14 @@ def _side(sample: Cells) -> Any:
     return completion if isinstance(sample[FULL_PROMPT], str) else as_chat(completion, "assistant")
 
 
-def _is_trainable(sample: Cells, dialogues: PolicyEncoder) -> bool:
-    """It is not if it is empty, or if the chat template refuses it, as some do two calls in one reply."""
+def _is_trainable(sample: Cells, dialogues: PolicyEncoder, if_empty: bool = False) -> bool:
+    """It is not if the chat template refuses it, as some do two calls in one reply. SFT itself skips an empty one."""
     try:
         prompt, completion, _ = prompt_row(*read_sample(sample), {"*": {}})
         return bool(sample.get(ACCEPTED, True) and dialogues.answer(prompt, completion or ""))
-    except (DataError, BadRow, ExcludedRow):
+    except ExcludedRow:
+        return if_empty
+    except (DataError, BadRow):
         return False
 
 

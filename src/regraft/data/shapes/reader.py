@@ -231,7 +231,7 @@ class Reader:
 
     def _has_marks(self, shape: Shape, columns: Sequence[str]) -> bool:
         columns_by_role = self._match_columns(shape, columns)
-        return all(columns_by_role[role] == [role] for role in shape.marks)
+        return all(role in map(normal_name, columns_by_role[role]) for role in shape.marks)
 
     def _choose_shape(self, table: str, columns: list[str], shapes: Sequence[Shape]) -> Shape:
         """Prefer a shape that fits, then one whose roles the user named, then the one with the most roles filled."""

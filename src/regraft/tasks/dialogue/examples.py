@@ -116,11 +116,15 @@ def answer_examples(dialogues: PolicyEncoder, data: Examples, indices: Sequence[
 def encode_answer(dialogues: PolicyEncoder, row: PromptRow) -> list[Tokens]:
     """A sample that was cut gets no end token, or the model would learn to stop in mid-sentence."""
     sequences = dialogues.answer(row.prompt, row.completion or "")
-    if row.columns.get(ENDED, True) or not sequences or sequences[-1].labels[-1] not in dialogues.end_tokens:
+    if row.columns.get(ENDED, True) or not sequences:
         return sequences
     *earlier, last = sequences
-    cut = replace(last, ids=last.ids[:-1], reads=last.reads[:-1], labels=last.labels[:-1])
-    return [*earlier, cut] if cut.labels else earlier
+    ends = dialogues.end_tokens
+    if dialogues.has_template and not isinstance(row.prompt, str):  # Cohere's closes the text, and then the turn.
+        ends = ends.union(dialogues.template.tokens.ids.values())
+    while last.labels and last.labels[-1] in ends:
+        last = replace(last, ids=last.ids[:-1], reads=last.reads[:-1], labels=last.labels[:-1])
+    return [*earlier, last] if last.labels else earlier
 
 
 def _media_tokens(dialogues: PolicyEncoder, media: list[Media]) -> float:
