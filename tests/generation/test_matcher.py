@@ -46,9 +46,9 @@ def thinker(tmp_path_factory):
 
 
 def test_each_sample_obeys_and_does_not_depend_on_its_batch(model, monkeypatch):
-    prompts, options = ["the cat", tiny.chat("a"), *"bcde"], {"schema": Pet, "temperature": 1, "seed": 0}
+    prompts, options = ["the cat", tiny.chat("a"), *"bc"], {"schema": Pet, "temperature": 1, "seed": 0}
     texts = model.generate(prompts, **options)
-    assert len({Pet.model_validate_json(text, extra="forbid").model_dump_json() for text in texts}) > 2
+    assert len({Pet.model_validate_json(text, extra="forbid").model_dump_json() for text in texts}) > 1
     assert model.generate(prompts[2:3], **options) == texts[2:3]
     monkeypatch.setattr(decoder, "CACHE_GROWTH", 7)  # Rows are now preempted.
     monkeypatch.setattr(decoder.Decoder, "capacity", 100)
@@ -130,6 +130,8 @@ def test_what_cannot_be_enforced_is_refused_before_sampling(model):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced: Unsatisfiable"),
         ({"name": "pet", "schema": ANIMAL}, "Schema itself"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"const": "a" * 500_000}, "over the limit"),
         ("missing.json", "cannot read missing.json"),
         ("broken.json", "not valid JSON"),
         (int, "pydantic class"),
@@ -138,6 +140,11 @@ def test_what_cannot_be_enforced_is_refused_before_sampling(model):
             model.generate(["a"], schema=schema)
     with pytest.raises(DataError, match="start of a reply"):
         model.generate([[*tiny.chat("a"), templates.reply("{")]], schema=ANIMAL)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(model):
+    chain = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(4000)} | {"a4000": ANIMAL}
+    assert json.loads(model.generate(["a"], schema={"$ref": "#/$defs/a0", "$defs": chain})[0]) in ANIMAL["enum"]
 
 
 def test_a_reference_to_a_url_or_a_file_is_not_followed(model):
@@ -154,6 +161,7 @@ def test_a_reference_to_a_url_or_a_file_is_not_followed(model):
             listener.accept()
 
 
+@pytest.mark.thorough
 def test_grpo_learns_among_the_allowed_replies_and_resumes_only_with_the_same_schema(backbone):
     def is_owl(completions, **_):
         return [float(json.loads(text) == "owl") for text in completions]

@@ -10,15 +10,17 @@ from regraft.core.errors import SettingsError
 from regraft.data.chats import with_template_inputs
 from regraft.generation.matcher import Vocabulary
 from regraft.inputs.completions import PolicyEncoder
+from regraft.inputs.lark import check_foreign
 from regraft.inputs.replies import ReplyReader, ToolChoice
 from regraft.inputs.text import TextEncoder
 
 import templates
 from templates import call, reply, user
 
-USUAL = ["qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma4_v5", "lfm2_2_5_v4", "glm4moe", "mistral_medium_3_5"]
+USUAL = ["qwen3", "qwen3_5_think", "llama3_1", "gptoss", "lfm2_2_5_v4"]
 OTHERS = ["deepseekv4_1_flash", "glm5", "inkling", "laguna", "lfm2_2_5", "qwen2_5"]
 OTHERS += ["lfm2_2_5_vl_v2", "muse_spark", "nemotron_3_nano", "olmo3_instruct", "qwen3_coder", "qwen3_thinking_2507"]
+OTHERS += ["gemma4_v5", "glm4moe", "mistral_medium_3_5"]
 FORMATS = [*USUAL, *(pytest.param(name, marks=pytest.mark.thorough) for name in OTHERS)]
 ANSWER = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 BOOK = {
@@ -51,7 +53,7 @@ class Replies:
         self.chat = with_template_inputs([user("Wet?")], tools)
 
     def takes(self, grammar, message):
-        turns, matcher = self.dialogues.turns, self.vocabulary.matcher(grammar)
+        turns, matcher = self.dialogues.turns, self.vocabulary.matcher(check_foreign(grammar))
         text = turns.reply(self.chat, message, turns.generation_prompt(self.chat))
         return all(matcher.consume(token, False) for token in self.dialogues.template.tokens.encode(text))
 

@@ -67,6 +67,7 @@ def test_a_bad_request_names_its_field(backbone):
             code, answer = call(port, "/v1/embeddings", body)
             assert (code, answer["error"]["param"]) == (status, field)
             assert status == 413 or (field or "body") in answer["error"]["message"]
+        assert "check_embedding_ctx_length=False" in str(call(port, "/v1/embeddings", {"input": [[1, 2]]}))
         status, answer = call(port, "/score", {"input": "a"})
         assert status == 404 and "/v1/embeddings" in answer["error"]["message"]
 

@@ -1,6 +1,8 @@
 """Which tokens a grammar allows next, by llguidance."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -8,16 +10,12 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from regraft.core.errors import SettingsError
 from regraft.core.progress import log
+from regraft.inputs.lark import CANNOT, SchemaError, check_size
 
 LIMITS = LLParserLimits(verbose_errors=False)
-CANNOT = "The schema cannot be enforced"
+STACK_BYTES_PER_CHARACTER = 4096
 PROBE = 'a": {\n  "B c'
-
-
-class SchemaError(SettingsError):
-    """A grammar cannot be compiled, or not for this model."""
 
 
 class Vocabulary:
@@ -43,7 +41,15 @@ class Vocabulary:
         return Matcher(self, self._compile(grammar))
 
     def _compile_anew(self, grammar: str) -> LLMatcher:
-        compiled = LLMatcher(self.tokenizer, grammar + self._options, log_level=0, limits=LIMITS)
+        check_size(len(grammar))
+        # llguidance follows each reference by recursion. On an ordinary stack, a long chain would end the process.
+        usual_stack = threading.stack_size((8 << 20) + STACK_BYTES_PER_CHARACTER * len(grammar))
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                future = thread.submit(LLMatcher, self.tokenizer, grammar + self._options, log_level=0, limits=LIMITS)
+            finally:
+                threading.stack_size(usual_stack)
+        compiled = future.result()
         trial = Matcher(self, compiled)
         firsts = np.flatnonzero(trial.allowed()).tolist()
         if problem := trial.error:
@@ -95,4 +101,5 @@ class Matcher:
 def _summary(error: str) -> str:
     """llguidance's message, without its place in a grammar that the user never saw."""
     lines = error.partition("): ")[2 if error.startswith("at ") else 0].splitlines()
-    return f"{lines[0].removeprefix('failed to compile JSON schema: ').rstrip('.'):.300}." if lines else ""
+    reasons = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")] + lines  # Of a pattern.
+    return f"{reasons[0].removeprefix('failed to compile JSON schema: ').rstrip('.'):.300}." if lines else ""

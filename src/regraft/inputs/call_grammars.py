@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from regraft.core.errors import SettingsError
+from regraft.data.cells import ensure_list
 from regraft.inputs.chat_template import CALL_ID, SENTINEL, TEMPLATE_HINT
 from regraft.inputs.lark import ANY_TEXT, Lark
 from regraft.inputs.tool_calls import CallFormat
@@ -107,15 +108,18 @@ class CallGrammar:
     def _string(self, schema: Mapping[str, Any], end: str) -> str:
         lark, escapes = self._lark, self._form.escapes_backslash and end in ("'", '"')
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-            texts = [str(value) for value in values if value is not None]
+            texts = [value for value in ensure_list(values) if isinstance(value, str)]
             texts = [text.replace("\\", "\\\\").replace(end, "\\" + end) if escapes else text for text in texts]
             return lark.rule(*(lark.literal(text + end) for text in texts))
         limits = []
         if schema.keys() & {"minLength", "maxLength"}:
             limits.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
         if pattern := str(schema.get("pattern") or ""):
-            before, inner, after = re.fullmatch(r"(?s)(\^?)(.*?)((?<!\\)\$|)", pattern).groups()  # type: ignore[union-attr]
-            limits.append(f"({'' if before else ANY_TEXT} /{regex_to_lark(inner, 'dw')}/ {'' if after else ANY_TEXT})")
+            inner = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)  # With no anchor, it may match anywhere.
+            before, after = (
+                "" if is_anchored else ANY_TEXT for is_anchored in (pattern[0] == "^", not pattern.endswith(inner))
+            )
+            limits.append(f"({before} /{regex_to_lark(inner, 'dw')}/ {after})")
         if escapes and not limits:
             return lark.terminal(rf"""/([^{end}\\\x00-\x1f]|\\[\\'"nt])*{end}/""")
         return lark.until(end, " & ".join([r"/[^\\\x00-\x1f]*/" if escapes else ANY_TEXT, *limits]))
@@ -141,15 +145,15 @@ def _properties(root: Mapping[str, Any]) -> dict[str, Any]:
     return named | {str(key): {} for key in root.get("required") or () if str(key) not in named}
 
 
-def _options(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+def _options(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The schemas of which a value must obey one, so that strings stand apart."""
     schema = {key: value for key, value in schema.items() if key not in ANNOTATIONS} if isinstance(schema, dict) else {}
     match schema:
-        case {"$ref": str(reference), **rest} if not rest and depth < 8 and isinstance(root.get("$defs"), dict):
+        case {"$ref": str(reference), **rest} if not rest and isinstance(root.get("$defs"), dict):
             target = root["$defs"].get(reference.removeprefix("#/$defs/"))
-            return [schema] if target is None else _options(target, root, depth + 1)
+            return [target if isinstance(target, dict) and target.get("type") == "string" else schema]
         case {"anyOf": [_, *_] as options, **rest} if not rest:
-            return [option for child in options for option in _options(child, root, depth + 1)]
+            return [option for child in options for option in _options(child, root)]
         case {"type": [_, *_] as types} if "enum" not in schema:
             return [schema | {"type": name} for name in types]
     return [schema]

@@ -5,13 +5,36 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from regraft.core.errors import SettingsError
 from regraft.inputs.control_tokens import pattern_of
 
+CANNOT, MAX_CHARACTERS = "The schema cannot be enforced", 500_000
 ANY_TEXT = "/(?s:.*)/"
 # Between JSON's tokens: a space, or a line break with its indent. With no bound, a model may write whitespace for ever.
 JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema", "$id"}
+
+
+class SchemaError(SettingsError):
+    """A grammar cannot be compiled, or not for this model."""
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise SchemaError(f"{CANNOT}: its grammar is over the limit of {MAX_CHARACTERS:,} characters.")
+
+
+def check_foreign(grammar: str) -> str:
+    """Take a client's grammar only in the form that `Lark` writes. Terminals that nest deeply can crash llguidance."""
+    lines = [
+        re.fullmatch(r"(start|call|rule_\d+(?:\[lazy\])?|TEXT_\d+): ([^\r]*)", line) for line in grammar.split("\n")
+    ]
+    uses = [(line[1], re.findall(r"TEXT_\d+", line[2])) for line in lines if line and line[1].startswith("TEXT")]
+    compound = {name for name, parts in uses if parts}
+    if not all(lines) or any(compound.intersection(parts) for _, parts in uses):
+        raise SchemaError("A grammar is taken only as regraft writes it for a rollout. Give response_format instead.")
+    return grammar
 
 
 class SpecialTokens:
@@ -27,19 +50,17 @@ class Lark:
     """Each method gives an expression to use in later rules. The lexer takes the longest match, and never goes back."""
 
     def __init__(self, special: SpecialTokens) -> None:
-        self._special, self._lines = special, list[str]()
+        self._special, self._lines, self._size = special, list[str](), 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
     def rule(self, *alternatives: str, name: str = "", options: str = "") -> str:
         name = name or f"rule_{len(self._lines)}"
-        self._lines.append(f"{name}{options}: " + " | ".join(alternative or '""' for alternative in alternatives))
-        return name
+        return self._define(name, options, " | ".join(alternative or '""' for alternative in alternatives))
 
     def terminal(self, expression: str) -> str:
-        self._lines.append(f"TEXT_{len(self._lines)}: {expression}")
-        return f"TEXT_{len(self._lines) - 1}"
+        return self._define(f"TEXT_{len(self._lines)}", "", expression)
 
     def literal(self, text: str) -> str:
         pieces, ids = filter(None, self._special.pattern.split(text)), self._special.ids
@@ -63,6 +84,12 @@ class Lark:
             schema = _without_unnamed_keys(schema)
         options = {"lenient": not is_strict, **(ONE_LINE if is_one_line else {"whitespace_pattern": JSON_WHITESPACE})}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def _define(self, name: str, options: str, expression: str) -> str:
+        self._lines.append(f"{name}{options}: {expression}")
+        self._size += len(self._lines[-1])
+        check_size(self._size)
+        return name
 
 
 def _quote(text: str) -> str:

@@ -112,6 +112,18 @@ def test_a_request_that_cannot_be_kept_gets_400(server, fields, param):
     assert (status, answer["error"]["param"]) == (400, param)
 
 
+def test_a_text_takes_a_format_or_a_trainers_grammar(server):
+    def complete(**fields):
+        return call(server[0], "/v1/completions", {"prompt": "a", **fields})
+
+    grammar = server[1].reader.grammar("", '{"const": 7}')
+    as_format = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    for fields in ({"structured_outputs": {"grammar": grammar}}, {"response_format": as_format}):
+        assert complete(**fields)[1]["choices"][0]["text"].strip() == "7"
+    for foreign in ('start: A\nA: "a"', 'start: TEXT_0\nTEXT_0: TEXT_1*\nTEXT_1: TEXT_2*\nTEXT_2: "a"', "start: ("):
+        assert complete(structured_outputs={"grammar": foreign})[1]["error"]["param"] == "structured_outputs"
+
+
 @pytest.mark.parametrize("max_tokens", [0, 2])
 def test_echo_gives_the_prompts_logprobs(server, folder, max_tokens):
     body = {"prompt": [[70, 71, 72, 73], [70, 71, 80], [75]], "echo": True, "logprobs": 1, "max_tokens": max_tokens}

@@ -6,10 +6,10 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.tokens import Chat, Tokens
 from regraft.data.chats import ends_in_prefill, with_template_inputs
-from regraft.generation.matcher import SchemaError
 from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.settings import Decoding
 from regraft.inputs.chat_template import THOUGHT_TAG
+from regraft.inputs.lark import SchemaError, check_foreign
 from regraft.serve.routes.base import Body, Refusal, Routes
 from regraft.serve.routes.completion_requests import ChatBody, LoadBody, SamplingBody, TextBody, UnloadBody
 from regraft.serve.routes.completion_responses import ChatResponse, CompletionResponse, TextResponse, Ticket
@@ -71,8 +71,8 @@ class Completions(Routes):
         seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
         seeds = prompt_seeds((prompt for prompt in prompts for _ in range(body.n)), seed)
         top_logprobs = body.top_logprobs if isinstance(body, ChatBody) else body.logprobs or 0
-        grammars = [self._grammar(body, prompts[0], decoding)] * len(encoded)
         try:
+            grammars = [self._grammar(body, prompts[0], decoding)] * len(encoded)
             rows = self.model.requests(encoded, decoding, seeds, top_logprobs, body.stop_token_ids, grammars=grammars)
         except SchemaError as error:
             field = body.constraining_field
@@ -102,9 +102,11 @@ class Completions(Routes):
         schema = body.response_format.schema_text or decoding.json_schema
         if isinstance(body, ChatBody):
             return self.model.reader.grammar(prompt, schema, body.calls)
-        if body.structured_outputs and body.response_format.schema_text:
+        if not body.structured_outputs:
+            return self.model.reader.grammar("", schema)
+        if body.response_format.schema_text:
             raise SettingsError("structured_outputs and response_format cannot both be given.")
-        return body.structured_outputs.grammar if body.structured_outputs else self.model.reader.grammar("", schema)
+        return check_foreign(body.structured_outputs.grammar)
 
     def _control(self, body: ControlBody) -> None:
         if isinstance(body, VersionBody):
