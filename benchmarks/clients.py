@@ -14,13 +14,13 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
 
+import agents
 import lm_eval
 import openai
 from langchain_openai import ChatOpenAI
 from lm_eval.tasks import TaskManager
 from pydantic import BaseModel, Field
 
-import agents
 from harness import read_rows
 
 MODEL, TEMPLATE = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "examples/chatml_tools.jinja"
@@ -48,17 +48,20 @@ def try_openai() -> None:
 
 
 def try_agents() -> None:
-    @agents.function_tool
+    asked: list[str] = []
+
+    @agents.function_tool(is_enabled=lambda *_: not asked)  # Once it has made a call, this model only repeats it.
     def capital_of(country: ShortText) -> str:
         """Look up a country's capital."""
+        asked.append(country)
         return "Paris, in Europe"
 
     agents.set_tracing_disabled(True)
-    for settings in ({}, {"model_settings": agents.ModelSettings(tool_choice="required", parallel_tool_calls=False)}):
+    for settings in ({}, {"model_settings": agents.ModelSettings(tool_choice="required")}):
+        asked.clear()
         agent = agents.Agent(name="Atlas", model="smol", tools=[capital_of], output_type=Capital, **settings)
-        result = agents.Runner.run_sync(agent, QUESTION)
-        items = [item.type for item in result.new_items]
-        print(f"Agents SDK{', with a call required' if settings else ''}:", repr(result.final_output), items)
+        answer = agents.Runner.run_sync(agent, QUESTION).final_output
+        print(f"Agents SDK{', with a call required' if settings else ''}: {answer!r}, after calls for {asked}")
 
 
 def try_langchain() -> None:

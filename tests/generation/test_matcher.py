@@ -179,3 +179,15 @@ def test_grpo_learns_among_the_allowed_replies_and_resumes_only_with_the_same_sc
     Path("animal.json").write_text(json.dumps({"enum": ["dog", "owl"]}))
     with pytest.raises(RunError, match=r"rollout\.schema was"):
         regraft.train(**recipe, train={"max_steps": 14, "batch_size": 2, "learning_rate": 3e-3})
+
+
+def test_predict_and_eval_take_a_schemas_file_and_penalties(model, cli):
+    Path("animal.json").write_text(json.dumps(ANIMAL))
+    Path("reward.py").write_text("def owl(completions, **_):\n    return [float('owl' in c) for c in completions]\n")
+    tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": animal} for animal in tiny.ANIMALS])
+    bias = {token: -100 for text in ("c", "ca", "cat") for token in model.backbone.tokenizer.encode(text)[:1]}
+    arguments = model.source.name, "rows.jsonl", "task=sft", "rollout.schema=animal.json", f"rollout.logit_bias={bias}"
+    code, out, _ = cli("predict", *arguments, "rollout.presence_penalty=0.5")
+    assert (code, {json.loads(json.loads(line)["completion"]) for line in out.splitlines()}) == (0, {"owl"})
+    code, out, _ = cli("eval", *arguments, "rewards=[reward.py:owl]")
+    assert (code, json.loads(out)["reward"]) == (0, 1)
