@@ -92,6 +92,9 @@ class Sglang(Proxy):
             return 400, {"message": "top_k must be -1 (disable) or at least 1, got 0."}
         if len(body["prompt"]) + body["max_tokens"] > self.context:
             return 400, {"message": "Requested token count exceeds the model's maximum context length."}
+        body = {key: value for key, value in body.items() if key != "structured_outputs"}  # It ignores unknown fields.
+        if "ebnf" in body:
+            body["structured_outputs"] = {"grammar": body.pop("ebnf")}
         adapter = body["model"].partition(":")[2]  # Any other name runs the base.
         status, answer = call(self.port, "/v1/completions", body | {"model": adapter or "tiny"})
         if status == 404:

@@ -13,7 +13,7 @@ import regraft
 from regraft.core.errors import ServerError
 from regraft.generation import http_client
 
-from mock_servers import Proxy, listening
+from mock_servers import Proxy, Sglang, listening
 from remote_runs import LM, ROWS, run
 from runs import COMMAND, close
 from servers import call, serving
@@ -100,6 +100,25 @@ def test_turns_stop_texts_and_several_servers_of_which_one_dies(backbone, monkey
             urls = [f"http://127.0.0.1:{number}/v1" for number in (port, other)]
             steps = run(folder, None, rollout__server=urls, **settings | {"rollout__max_new_tokens": 30})
     assert len(dying.requests) > 20 and all(step["turns"] > 2 and step["sampler_gap"] < 1e-4 for step in steps)
+
+
+@pytest.mark.parametrize("proxy_type", [Sglang, pytest.param(Proxy, marks=pytest.mark.thorough)])
+def test_a_schema_and_penalties_are_sent_and_a_server_that_ignores_the_schema_is_found(folder, proxy_type):
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5, "logit_bias": {"9": 1}}
+    settings = {f"rollout__{key}": value for key, value in penalties.items()}
+    settings |= {"rollout__schema": {"enum": [1, 2]}, "train__max_steps": 1}
+
+    def forget(route, body):
+        for key in ("ebnf", "structured_outputs"):
+            (body or {}).pop(key, None)
+
+    with serving(folder, "serve.adapters=.") as (port, _, _), listening(proxy := proxy_type(port)) as front:
+        [step] = run(folder, front, **settings)
+        assert step["ended"] == 1 and {record["completion"].strip() for record in samples()} <= {"1", "2"}
+        assert any(body.items() >= penalties.items() for body in proxy.bodies("/v1/completions"))
+        proxy.meddle = forget
+        with pytest.raises(ServerError, match="does not obey its schema"):
+            run(folder, front, "other", **settings)
 
 
 def test_a_server_that_stalls_costs_retries_and_then_a_checkpoint(folder):

@@ -73,6 +73,10 @@ class Matcher:
     def _state(self) -> LLMatcher:
         return self._compiled.deep_copy()
 
+    @property
+    def is_complete(self) -> bool:
+        return self._state.is_accepting()
+
     def allowed(self) -> NDArray[np.bool_]:
         """[vocabulary]. At a dead end, only the end tokens are."""
         bits, vocabulary = np.frombuffer(self._state.compute_bitmask(), np.uint8), self._vocabulary

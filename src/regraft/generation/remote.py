@@ -21,7 +21,7 @@ from regraft.generation.servers.api import Weights
 from regraft.generation.servers.check import MAX_GAP, WeightCheck, altered
 from regraft.generation.servers.pool import ServerPool
 from regraft.generation.servers.publisher import Publisher
-from regraft.generation.servers.server import NEUTRAL, RolloutServer
+from regraft.generation.servers.server import GRAMMAR_HINT, NEUTRAL, RolloutServer
 from regraft.generation.settings import Decoding
 
 T = TypeVar("T")
@@ -124,7 +124,8 @@ class RemoteSampler(Sampler):
     def _body(self, request: SampleRequest, stops: Sequence[str]) -> dict[str, Any]:
         if has_media(request.prompt.ids):
             raise SettingsError(NO_MEDIA)
-        return NEUTRAL | {
+        penalties = request.params.penalties
+        body = NEUTRAL | {
             "prompt": list(request.prompt.ids),
             "max_tokens": request.max_new_tokens,
             "seed": xxhash.xxh3_64_intdigest(repr(request.seed).encode()) >> 1,
@@ -132,18 +133,31 @@ class RemoteSampler(Sampler):
             "top_p": request.params.top_p,
             "top_k": request.params.top_k or -1,
             "min_p": request.params.min_p,
+            "presence_penalty": penalties.presence,
+            "frequency_penalty": penalties.frequency,
+            "repetition_penalty": penalties.repetition,
             "stop": list(stops)[:MAX_STOPS],
             "stop_token_ids": sorted(self.policy.end_tokens),
             "logprobs": 0,
             "return_token_ids": True,
         }
+        if penalties.logit_bias:
+            body["logit_bias"] = {str(token): bias for token, bias in penalties.logit_bias}
+        if request.grammar:
+            body["structured_outputs"] = {"grammar": request.grammar}
+        return body
 
     def _replay(self, request: SampleRequest, server_sample: Sample) -> Sample:
         """Add the server's tokens up to where the local sampler would have stopped. -logprob estimates the entropy."""
         for token, logprob in zip(server_sample.ids, server_sample.logprobs, strict=True):
             if not request.is_done:
                 request.add_token(token, logprob, logprob, -logprob)
-        request.sample.ended |= server_sample.ended
+        if (matcher := request.matcher) is None:
+            request.sample.ended |= server_sample.ended
+        elif matcher.error and request.sample.ids[-1] not in self.policy.end_tokens:
+            raise ServerError(f"A rollout server wrote a reply that does not obey its schema. {GRAMMAR_HINT}")
+        elif server_sample.ended and not request.is_done:  # SGLang may end a complete reply with no end token.
+            request.sample.ended = matcher.is_complete
         if not request.is_done and request.length + CONTEXT_MARGIN < self.policy.dialogues.max_decoder_length:
             raise ServerError(
                 f"A rollout server cut a reply at {len(server_sample.ids)} of {request.max_new_tokens} tokens, after a "

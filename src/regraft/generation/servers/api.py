@@ -109,6 +109,9 @@ class SglangApi(VllmApi):
         return f"{base}:{adapter}" if adapter else base
 
     def complete(self, body: dict[str, Any]) -> Any:
+        if "structured_outputs" in body:
+            body = dict(body)
+            body["ebnf"] = body.pop("structured_outputs")["grammar"]
         return self._post("/v1/completions", body)
 
     def versions(self, response: Any) -> set[str]:

@@ -18,6 +18,9 @@ NAME_PREFIX = "regraft-"  # Weights are named with this, the run's id, a dash an
 # Sent every time, or the server would take them from the checkpoint's generation config.
 NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "skip_special_tokens": False}
 GREEDY_TOKEN = NEUTRAL | {"max_tokens": 1, "temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, "logprobs": 0}
+GRAMMAR_HINT = (
+    "Start vLLM with --structured-outputs-config.backend guidance, or SGLang with --grammar-backend llguidance."
+)
 ALREADY_LOADED = ("already been loaded", "already loaded", "already exists")  # By a request whose answer was lost.
 
 
@@ -181,7 +184,8 @@ class RolloutServer:
         except RequestFailed as error:
             if self._api.lacks_model(error) or (error.status == 503 and self._api.may_be_paused):
                 raise WeightsLost(str(error)) from None
-            raise error if error.can_retry else self._error(f"refuses a request: {error}") from None
+            hint = f" {GRAMMAR_HINT}" if "structured_outputs" in body else ""
+            raise error if error.can_retry else self._error(f"refuses a request: {error}{hint}") from None
         with self._reading(response):
             # Only under an adapter does the name matter. A server may know its base by several.
             if self._adapter and body["model"].endswith(self._adapter) and response["model"] != body["model"]:
