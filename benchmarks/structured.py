@@ -28,11 +28,11 @@ class Pet(BaseModel):
 
 
 class Person(BaseModel):
-    name: str
+    name: str = Field(max_length=40)
     age: int = Field(ge=18, le=99)
     address: Address
     pets: list[Pet] = Field(max_length=2)
-    email: str | None
+    is_married: bool | None
 
 
 def obeys(text: str) -> bool:
@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--samples", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=25)
+    parser.add_argument("--batch", type=int, default=50)
     arguments = parser.parse_args()
     regraft.tune_process()
     model = regraft.load(arguments.model, task="sft")
@@ -73,6 +73,7 @@ def main() -> None:
         counts["tokens"] += sum(len(completion.sample.ids) for completion in completions)
         counts["finished"] += sum(completion.sample.ended for completion in completions)
         counts["obey"] += sum(completion.sample.ended and obeys(completion.text) for completion in completions)
+        print(f"{start + len(batch)} samples: {dict(counts)}, seconds: {seconds}", flush=True)
     print(f"Of {len(chats)} samples, {counts['finished']} finished, and {counts['obey']} of those obey the schema.")
     speeds = {name: counts["tokens"] / spent for name, spent in seconds.items()}
     print(f"{counts['tokens']:,} tokens. A second of CPU time gives {speeds['held']:.1f} with the schema,", end=" ")

@@ -130,13 +130,13 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
     logprobs = vocab_logprobs(logits, params.temperature or 1)
     probabilities = logprobs.exp()
     kept_mass = torch.ones_like(logits[:, :1])
-    adjusted = _adjust(params, requests, logits)
-    allowed_logprobs = logprobs if adjusted is logits else vocab_logprobs(adjusted, params.temperature or 1)
+    adjusted, allowed = _adjust(params, requests, logits), probabilities
+    if adjusted is not logits:
+        allowed = (adjusted if params.temperature in (0, 1) else adjusted / params.temperature).softmax(-1)
     if params.temperature == 0:
         tokens = adjusted.argmax(-1, keepdim=True)
     else:
-        weights = probabilities if adjusted is logits else allowed_logprobs.exp()
-        weights = _top_k_top_p(weights, params.top_k, params.top_p)
+        weights = _top_k_top_p(allowed, params.top_k, params.top_p)
         if params.min_p:
             weights = weights * (weights >= params.min_p * weights.amax(-1, keepdim=True))
         cumulative = weights.cumsum(-1)
@@ -146,7 +146,7 @@ def _sample_with(params: SamplingParams, requests: Sequence[SampleRequest], logi
         if params.top_p < 1 or params.top_k or params.min_p:
             kept_mass = cumulative[:, -1:]
     chosen, entropies = logprobs.gather(1, tokens), token_entropy(logprobs, probabilities)[:, None]
-    as_sampled = allowed_logprobs.gather(1, tokens) - kept_mass.log()
+    as_sampled = (chosen if adjusted is logits else allowed.gather(1, tokens).log()) - kept_mass.log()
     # One transfer for all four, since each waits for the GPU. fp32 holds token ids up to 16 million exactly.
     results = torch.cat([tokens.float(), as_sampled, chosen, entropies], 1).tolist()
     if any(math.isnan(full_logprob) for _, _, full_logprob, _ in results):
