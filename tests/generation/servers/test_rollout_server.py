@@ -21,6 +21,7 @@ from tiny_agents import samples
 
 WHOLE = {"adapter__rank": None, "train__learning_rate": 1e-3}
 SMALL = {"rollout__samples": 2, "rollout__max_new_tokens": 8}
+FSDP = {"parallel__workers": 2, "parallel__strategy": "fsdp"}
 thorough = pytest.mark.thorough
 
 
@@ -176,22 +177,19 @@ def test_one_step_ahead_and_with_evaluations_a_server_needs_room_for_one_version
     assert completions("ahead", 2) == completions("unmoved", 2) and steps[1]["sampler_gap"] > 1e-3
 
 
+@thorough
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("llama", {"adapter__kind": "dora", "adapter__modules_to_save": ["lm_head"]}),
-        pytest.param("gpt2", {"adapter__kind": "dora"}, marks=thorough),
-        pytest.param("gpt2", WHOLE, marks=thorough),
-        pytest.param("qwen3_moe", WHOLE, marks=thorough),
-        pytest.param("qwen3_moe", {"adapter__modules_to_save": ["norm"]}, marks=thorough),
-        pytest.param("llama", WHOLE | {"parallel__workers": 2, "parallel__strategy": "fsdp"}, marks=thorough),
-        pytest.param("llama", WHOLE | {"parallel__workers": 2, "parallel__tensor": 2}, marks=thorough),
-        pytest.param("llama", {"parallel__workers": 2, "parallel__strategy": "fsdp"}, marks=thorough),
-        pytest.param(
-            "llama",
-            {"adapter__modules_to_save": ["lm_head"], "parallel__workers": 2, "parallel__strategy": "fsdp"},
-            marks=thorough,
-        ),
+        ("gpt2", {"adapter__kind": "dora"}),
+        ("gpt2", WHOLE),
+        ("qwen3_moe", WHOLE),
+        ("qwen3_moe", {"adapter__modules_to_save": ["norm"]}),
+        ("llama", WHOLE | FSDP),
+        ("llama", WHOLE | {"parallel__workers": 2, "parallel__tensor": 2}),
+        ("llama", FSDP),
+        ("llama", FSDP | {"adapter__modules_to_save": ["lm_head"]}),
     ],
 )
 def test_two_servers_follow_whole_sharded_and_merged_weights(backbone, monkeypatch, kind, settings):
