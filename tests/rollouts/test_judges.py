@@ -276,6 +276,29 @@ def test_a_run_keeps_its_keys_apart_and_resumes_after_its_server_fails(folder, m
     assert not any(key.encode() in content for _, content in snapshot("run").values())
 
 
+def test_predict_shows_the_judge_a_rows_answer_but_no_earlier_sample(folder):
+    earlier = {"sample": 0, "completion": "old", "finish_reason": "stop"}
+    rows = [{"prompt": "a", "answer": "barn", **earlier}, {"prompt": "b", "answer": None, **earlier}]
+    with mock_server(lambda body: answer("Grade: 4")) as (url, requests):
+        rewards = [{"judge": url, "rubric": RUBRIC, "concurrency": 1}]
+        written = regraft.predict(folder, rows, rewards=rewards, **SHORT)
+    assert [(row["reward"], row["reward/judge"]) for row in written] == [(0.75, 0.75)] * 2
+    texts = [body["messages"][0]["content"] for _, body in requests]
+    assert [re.findall(r"\[Reference answer\]\n(.*)", text) for text in texts] == [["barn"], []]
+
+
+@pytest.mark.thorough
+def test_two_processes_judge_as_one_does(folder):
+    with mock_server(lambda body: answer(f"Grade: {1 + len(str(body)) % 5}")) as (url, requests):
+        settings = {
+            "rewards": [{"judge": name, "rubric": RUBRIC} for name in (folder, url)],
+            "metrics": "chrf",
+            **SHORT,
+        }
+        alone, together = (regraft.evaluate(folder, ROWS, **settings, parallel={"workers": n}) for n in (1, 2))
+    assert together == pytest.approx(alone, abs=1e-5) and len(requests) == 2 * len(ROWS)
+
+
 def test_our_own_server_judges_and_its_unreadable_answers_are_counted(folder):
     rows = [*ROWS[:1], {"prompt": "where " * 150, "answer": "barn " * 300}]
     with serving(folder) as (port, _, _):

@@ -20,6 +20,7 @@ from regraft.evaluation.statistics import Values, divide
 Ratio = tuple[float, float]  # What one row adds to the numerator, and to the denominator.
 # Punctuation that is part of a word or a number: don't, 3.5, 10:30, -4, 50%.
 MEANINGFUL = re.compile(r"(?<=\w)'(?=\w)|(?<=\d)[.,:/](?=\d)|(?<!\w)-(?=\d)|[%&@#]")
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def _ratios(sums: Values) -> Values:
@@ -57,12 +58,10 @@ def character_errors(reference: str, text: str) -> Ratio:
 
 
 def token_f1(reference: str, text: str) -> float:
-    """SQuAD's. Beyond English, all of Unicode's punctuation is dropped, as in MLQA."""
-    is_english = all(c.isascii() for c in reference + text if c.isalpha())
-    sides = [
-        "".join(c for c in side.lower() if c not in string.punctuation and (is_english or not _is_punctuation(c)))
-        for side in (reference, text)
-    ]
+    """SQuAD's. Beyond English, the rest of Unicode's punctuation parts words."""
+    sides = [side.lower().translate(NO_PUNCTUATION) for side in (reference, text)]
+    if not all(c.isascii() for c in reference + text if c.isalpha()):
+        sides = ["".join(" " if _is_punctuation(c) else c for c in side.replace("\u2019", "")) for side in sides]
     expected, written = (Counter(split_words(re.sub(r"\b(a|an|the)\b", " ", side))) for side in sides)
     if not (expected and written):  # SQuAD's script would let an empty reply match the choice "A".
         return float(sides[0].split() == sides[1].split() if sides[0].strip() else reference == text)

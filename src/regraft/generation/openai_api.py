@@ -17,9 +17,9 @@ def is_url(name: str) -> bool:
 
 
 def api_url(url: str) -> str:
-    """The URL that the routes follow. It gets `/v1` unless its path has a version, as Gemini's `/v1beta/openai` has."""
+    """The URL that the routes follow. It gets `/v1` unless it ends in a version, or as Gemini's `/v1beta/openai`."""
     url = url.rstrip("/").removesuffix("/chat/completions")
-    return url if re.search(r"//[^/]+(/.*)?/v\d\w*(/|$)", url) else f"{url}/v1"
+    return url if re.search(r"[^/]/v\d\w*(/openai)?$", url) else f"{url}/v1"
 
 
 def only_model(url: str, key_variable: str, setting: str, retries: int = RETRIES) -> str:

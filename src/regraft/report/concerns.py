@@ -31,7 +31,7 @@ def _held_out_concerns(run: History) -> Iterator[str]:
         yield f"The change in held-out {metric} may be chance: its 95% interval is {low:.3g} to {high:.3g}."
     for name, share in run.after.items():
         if name.endswith("/unscored") and share:
-            yield f"{name} is {share:.3g}: the judge's mean leaves out that share of the held-out replies."
+            yield f"Held-out {name} is {share:.3g}: the rewards' means leave out that share of the replies."
     loss = metric if metric.endswith("/loss") else "loss"
     if losses := run.series(loss, held_out=True)[1:]:
         step, lowest = min(losses, key=lambda point: point[1])
@@ -58,7 +58,7 @@ def _training_concerns(run: History) -> Iterator[str]:
         yield "Every gradient was zero, so nothing was learned. In GRPO, a prompt's samples must score differently."
     for loss in (metric_key(name, "loss") for name in run.sets):
         first, last = _first_and_last(run.series(loss))
-        if run.recipe["task"] not in ("ppo", "grpo") and last > 1.25 * first > 0:
+        if run.recipe.get("task") not in ("ppo", "grpo") and last > 1.25 * first > 0:
             yield f"The training {loss} rose, from {first:.3g} to {last:.3g}. Lower train.learning_rate."
     if len(norms := run.series("grad_norm")) >= 20:
         step, highest = max(norms[len(norms) // 10 :], key=lambda point: point[1])
@@ -80,6 +80,8 @@ def _rollouts_concerns(run: History) -> Iterator[str]:
     if drift < MIN_DRIFT and run.result and run.total("grad_norm"):
         moved = f"a token's log-probability changed by {drift:.2g} on average"
         yield f"The policy has hardly moved: {moved}. Raise train.learning_rate, or train for longer."
+    if (unscored := _first_and_last(run.series("unscored"))[1]) > 0.5:
+        yield f"{unscored:.0%} of the samples get no reward, and are not trained on."
     if _first_and_last(run.series("equal_groups"))[1] > 0.8:
         yield "Most prompts' samples now score alike, and teach nothing. Use other prompts, or loss.dynamic_sampling."
     if _first_and_last(run.series("tool_errors"))[1] > _first_and_last(run.series("tool_calls"))[1] / 2:

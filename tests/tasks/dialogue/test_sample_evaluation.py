@@ -64,6 +64,7 @@ def test_eval_scores_the_greedy_replies_against_all_references_with_intervals(fo
         ({"answers": {"text": ["a", "b"], "answer_start": [1, 2]}}, {}, ["a", "b"]),
         ({"answers": {"text": [], "answer_start": []}}, {}, [""]),
         ({"answer": 12}, {}, ["12"]),
+        ({"gold": "a"}, {"data.columns.answer": "gold"}, ["a"]),
         ({"reward_model": {"ground_truth": "7"}}, {}, ["7"]),
         ({"gold": ["a", "b"]}, {"data.columns.references": "gold"}, ["a", "b"]),
         ({"completion": "<think>hm</think>a", "references": ["b"]}, {"data.unused": "references"}, ["a"]),
@@ -106,9 +107,8 @@ def test_the_default_limit_cuts_a_reply_but_not_a_thought(backbone, monkeypatch)
     assert written[0]["length"] == 4 < written[1]["length"] and written[1]["f1"] == 1
 
 
-@pytest.mark.parametrize(
-    "task", ["sft", "dpo", "kto", "distill", "grpo", pytest.param("ppo", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("task", ["dpo", "sft", "kto", "distill", "ppo", "grpo"])
+@pytest.mark.thinned(5)
 def test_evaluating_by_samples_changes_no_training_and_resumes_exactly(task, backbone):
     plain = recipe(task, backbone) | {"train.max_steps": 2, "train.eval_every": 1, "data.eval": 0.3}
     rows = [json.loads(line) for line in Path(plain["data.train"]).read_text().splitlines()]
@@ -141,6 +141,7 @@ def test_evaluating_by_samples_changes_no_training_and_resumes_exactly(task, bac
     assert "The first held-out replies" in page and page.count("<th>prediction</th>") == 2
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(("metric", "best"), [("cer", min), ("chrf", max), ("reward", max), ("reward/low_loss", max)])
 def test_the_best_step_is_chosen_in_the_metrics_direction(folder, metric, best):
     rows = [row | {"completion": " the cat is in the barn"} for row in QUESTIONS]

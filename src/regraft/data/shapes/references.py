@@ -69,7 +69,9 @@ def with_references(shapes: Sequence[Shape], answers: bool | None) -> list[Shape
     def extend(shape: Shape) -> Shape:
         roles: dict[str, tuple[str, ...]] = {"references": ("references",)}
         if not (answers or shape.required.keys() & COMPLETION_NAMES):
-            roles["answer"] = ANSWER_NAMES + (COMPLETION_NAMES if answers is False else ())
+            roles["answer"] = ANSWER_NAMES
+        if answers is False:
+            roles["reply"] = COMPLETION_NAMES
         roles = {role: names for role, names in roles.items() if role not in shape.roles}
         return replace(shape, optional={**shape.optional, **roles}, parse=partial(_parse, shape, roles))
 
@@ -86,5 +88,7 @@ def _parse(shape: Shape, roles: Mapping[str, Any], row: Mapping[str, Any]) -> An
     else:
         verl = columns.get("reward_model")
         own = given.get("answer") or (references_in(verl.get("ground_truth")) if isinstance(verl, dict) else [])
+        if not own and "finish_reason" not in columns:  # With that column, its completion is an earlier sample.
+            own = given.get("reply", [])
     references = list(dict.fromkeys([*own, *given.get("references", ())]))
     return example._replace(columns=columns | {REFERENCES: references})

@@ -21,13 +21,14 @@ def shared_weight_copy(module: M, backbone: Backbone) -> M:
     return copy.deepcopy(module, {id(value): value for value in shared})
 
 
-def share_equal_weights(module: nn.Module, donor: nn.Module) -> None:
-    """Free each frozen weight of `module` that equals a frozen one of `donor`."""
+def share_equal_weights(module: nn.Module, donor: nn.Module, is_trained: bool = True) -> None:
+    """Free each frozen weight of `module` that equals a frozen one of `donor`, or any unless that `is_trained`."""
 
     def key(weight: torch.Tensor) -> tuple[object, ...]:
         return weight.shape, weight.dtype, *weight.data.flatten()[:8].tolist()
 
-    donated = {key(weight): weight for weight in donor.parameters() if not (weight.requires_grad or is_sharded(weight))}
+    frozen = (weight for weight in donor.parameters() if not (is_trained and weight.requires_grad))
+    donated = {key(weight): weight for weight in frozen if not is_sharded(weight)}
     for weight in module.parameters():
         same = None if weight.requires_grad or is_sharded(weight) else donated.get(key(weight))
         if same is not None and torch.equal(weight.data, same.data):

@@ -32,10 +32,7 @@ class Judge:
                 self._warned_of.add(kind)
                 message = "The reward %s leaves a sample of row %d unscored, since %s. reward/%s/unscored counts such."
                 log.warning(message, self.name, trajectory.row, hide(reason), self.name)
-        return [
-            {"score": score, "unscored": float(score is None)} | ({"verdict": hide(text)} if text else {})
-            for score, text in verdicts
-        ]
+        return [{"score": score, "unscored": float(score is None), "verdict": hide(text)} for score, text in verdicts]
 
     def _question(self, trajectory: Trajectory) -> Question:
         prompt, reply = trajectory.prompt, trajectory.completion

@@ -29,7 +29,7 @@ class LocalJudge:
     def __init__(self, source: Source, rubric: str, policy: Policy) -> None:
         """It is loaded anew even if it is the policy's own checkpoint, and shares only weights that are frozen."""
         self.model = open_frozen(Policy, source, policy.placement, "A judge")
-        share_equal_weights(self.model, policy)
+        share_equal_weights(self.model, policy, policy.placement.training)
         self._tokenizer = self.model.backbone.tokenizer
         self._has_template = bool(self._tokenizer.chat_template or self.model.backbone.processor)
         self._control = ControlTokens(self._tokenizer, "")

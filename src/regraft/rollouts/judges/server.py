@@ -74,7 +74,7 @@ class ServerJudge:
         try:
             content = self._post(list(map(_as_part, parts)) if has_media else parts[0], cancelled)
         except RequestFailed as error:
-            if error.status == 413 or (error.status and TOO_LONG.search(str(error)) and error.status != 429):
+            if error.status == 413 or (error.status in (400, 422, 500) and TOO_LONG.search(str(error))):
                 return Verdict(None, "the texts do not fit its context")
             if error.status == 400 and FILTERED.search(str(error)):
                 return Verdict(None, "its server's content filter refused the texts")
