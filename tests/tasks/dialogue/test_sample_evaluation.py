@@ -9,6 +9,8 @@ import sacrebleu
 from transformers import AutoModelForCausalLM
 
 import regraft
+from regraft.commands.dry_run.memory_plan import Device, estimate_memory
+from regraft.commands.train import make_recipe
 from regraft.core.errors import DataError, Interrupted, SettingsError
 from regraft.tasks.dialogue import reply_metrics
 
@@ -198,3 +200,12 @@ def test_questions_and_answers_get_advice_that_works(multimodal, with_picture):
     with pytest.raises(DataError, match=r"mean data.columns.prompt=question data.columns.completion=answer$"):
         train(multimodal("llava"), [row], task="sft")
     assert train(multimodal("llava"), [row], task="sft", data__columns={"prompt": "question", "completion": "answer"})
+
+
+def test_the_memory_plan_has_the_judge_and_a_cache_only_where_they_are_used(folder):
+    values = {"task": "dpo", "model": folder, "data.train": tiny.preferences(4), "data.eval": 0.5}
+    plain, judged = (
+        estimate_memory(make_recipe(None, values | more), Device(False, 1e10, "fp32"))
+        for more in ({}, {"rewards": [{"judge": folder, "rubric": "Good."}]})
+    )
+    assert plain["cache"] == 0 < judged["cache"] and judged["weights of the judge 1"] > 0
