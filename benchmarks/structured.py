@@ -17,22 +17,14 @@ JOBS = ["baker", "pilot", "nurse", "farmer", "teacher", "sailor", "judge", "pain
 CITIES = ["Oslo", "Lima", "Cairo", "Delhi", "Paris", "Tokyo", "Accra", "Perth", "Quito", "Rome"]
 
 
-class Address(BaseModel):
-    city: str = Field(max_length=40)
-    postcode: str = Field(pattern=r"^[0-9]{4,5}$")
-
-
-class Pet(BaseModel):
-    name: str = Field(max_length=40)
-    kind: Literal["cat", "dog", "bird"]
+class Home(BaseModel):
+    city: str = Field(max_length=12)
 
 
 class Person(BaseModel):
-    name: str = Field(max_length=40)
     age: int = Field(ge=18, le=99)
-    address: Address
-    pets: list[Pet] = Field(max_length=2)
-    is_married: bool | None
+    home: Home
+    pets: list[Literal["cat", "dog", "bird"]] = Field(max_length=2)
 
 
 def obeys(text: str) -> bool:

@@ -60,6 +60,17 @@ def alone(model, chat):
     return pytest.approx(completion.sample.full_logprobs[: 6 - completion.sample.ended], abs=1e-4)
 
 
+def test_a_picture_is_an_item_of_the_responses_api_and_goes_with_a_schema_and_penalties(multimodal):
+    shown, asked = about(1)[0]["content"]
+    parts = [{"type": "input_image", "image_url": shown["image_url"]["url"], "detail": "auto", "file_id": None}]
+    items = [{"role": "user", "content": [*parts, asked | {"type": "input_text"}]}]
+    with serving(multimodal("qwen2_vl"), *GREEDY, "rollout.repetition_penalty=2") as (port, model, _):
+        text = {"format": {"type": "json_schema", "name": "digit", "schema": {"enum": [1, 2]}}}
+        response = client(port).responses.create(model="m", input=items, text=text)
+        [(_, expected)] = model.completions([about(1)], schema={"enum": [1, 2]}, repetition_penalty=2)
+    assert (response.output_text, response.usage.input_tokens) == (expected.text, len(expected.prompt))
+
+
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_audio"])
 def test_an_answer_equals_generate_and_counts_the_processors_tokens(multimodal, kind):
     media, (_, processor) = media_kind(kind), in_transformers(multimodal(kind))
