@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from regraft.core.errors import SettingsError
+from regraft.core.run_files import is_run
 from regraft.data.shapes.reader import Examples
 from regraft.evaluation.result import Evaluator
 from regraft.generation.policy import Policy
@@ -28,7 +30,8 @@ class RlTask(AgentTask):
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
         super().__init__(model, recipe)
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
-        self.rewards.check_best_metric(recipe.train.best_metric)
+        if not is_run(Path(recipe.output).expanduser()):  # A stored run goes on with the choice that it made.
+            self.rewards.check_best_metric(recipe.train.best_metric)
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
 
