@@ -30,7 +30,7 @@ class RlTask(AgentTask):
     def __init__(self, model: Policy, recipe: RlRecipe) -> None:
         super().__init__(model, recipe)
         self.rewards = Rewards(recipe.rewards, model, self.agent.reward_names)
-        if not is_run(Path(recipe.output).expanduser()):  # A stored run goes on with the choice that it made.
+        if not is_run(Path(str(recipe.output)).expanduser()):  # A stored run goes on with the choice that it made.
             self.rewards.check_best_metric(recipe.train.best_metric)
         self.sources |= self.rewards.sources
         self.code |= self.rewards.code
