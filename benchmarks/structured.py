@@ -57,7 +57,8 @@ def main() -> None:
         middle = time.process_time()
         twins = model.requests(model.dialogues.prompts(batch), free, seeds)
         for twin, completion in zip(twins, completions, strict=True):
-            twin.max_new_tokens, twin.should_stop = len(completion.sample.ids), lambda sample: False
+            # Its limit stays as it is, since that decides how many rows the KV cache admits.
+            twin.should_stop = lambda sample, length=len(completion.sample.ids): len(sample.ids) == length  # noqa: B008
         with model.inference():
             model.new_sampler().sample(twins)
         seconds["held"] += middle - began
