@@ -1,5 +1,7 @@
 import linecache
 import runpy
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from regraft.core.fingerprints import code_fingerprint, main_sources
+from regraft.core.user_code import load
 
 FUNCTION = "MARGIN = 1\ndef helper(x):\n    return x + MARGIN\ndef loss(x):\n    return 2 * helper(x)\n"
 
@@ -112,3 +115,15 @@ def test_a_notebooks_function_has_the_same_fingerprint_in_a_worker(monkeypatch):
     assert code_fingerprint(loss) != fingerprint, "the source counts, where there is one"
     linecache.cache[cell] = sources[cell]
     assert code_fingerprint(loss) == fingerprint
+
+
+def test_a_function_may_use_a_pydantic_class():
+    Path("forms.py").write_text(
+        "import enum, pydantic\nclass Unit(enum.Enum): A = 1\nclass Form(pydantic.BaseModel):\n unit: Unit\n"
+        "def check(text): return Form.model_validate_json(text).unit is Unit.A\n"
+    )
+    script = (
+        "import forms\nfrom regraft.core.fingerprints import code_fingerprint\nprint(code_fingerprint(forms.check))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == code_fingerprint(load("forms:check"))

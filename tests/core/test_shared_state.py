@@ -8,7 +8,7 @@ import pytest
 from regraft.core.shared_state import find_shared_state
 from regraft.core.user_code import load
 
-HEADER = "import collections, functools, logging, re, sqlite3, threading\n"
+HEADER = "import collections, enum, functools, logging, pydantic, re, sqlite3, threading\n"
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,7 @@ HEADER = "import collections, functools, logging, re, sqlite3, threading\n"
         ("MADE = set()\nclass Base:\n def __init__(self): MADE.add(1)\nclass tool(Base): ...", "MADE"),
         ("class Store:\n def __init__(self): self.notes = {}\n def put(self): ...\ntool = Store().put", "notes"),
         ("PRICES = {'egg': 1}\nLOG = logging.getLogger()\ndef tool(): LOG.info(re.sub('', '', PRICES['egg']))", None),
+        ("class Form(pydantic.BaseModel): ...\nclass Unit(enum.Enum): A = 1\ndef tool(): Form(), Unit.A", None),
         ("OTHER = []\nclass tool:\n def reset(self): self.said = []", None),
     ],
 )

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -199,6 +200,18 @@ def test_a_key_works_only_for_its_own_rollout_while_that_runs(untrained):
     rollouts = sample(regraft.load(untrained), 2, {"tool_concurrency": 1, "max_new_tokens": 2}, agent=agent)
     assert [(trajectory.failed, len(trajectory.turns)) for trajectory in rollouts] == [(None, 1)] * 2
     assert all(line.startswith("http://127.0.0.1:") for line in notes())
+
+
+def test_an_agent_may_keep_its_client_in_a_variable(untrained):
+    client = None
+
+    def agent(base_url, api_key, prompt):
+        nonlocal client
+        client = client or partial(ask, base_url, api_key)
+        return len(client(prompt))
+
+    rollouts = sample(regraft.load(untrained), 2, {"tool_concurrency": 1, "max_new_tokens": 2}, agent=agent)
+    assert [(trajectory.failed, len(trajectory.turns)) for trajectory in rollouts] == [(None, 1)] * 2
 
 
 @pytest.mark.parametrize("task", ["grpo", pytest.param("ppo", marks=pytest.mark.thorough)])

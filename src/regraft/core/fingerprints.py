@@ -151,7 +151,8 @@ def _function_constants(function: Any) -> dict[str, Any]:
     code, variables = function.__code__, dict[Any, Any]()
     for name in names_in([code], "LOAD_GLOBAL"):
         value = function.__globals__.get(name)
-        is_imported = (inspect.isroutine(value) or inspect.isclass(value)) and value.__module__ != function.__module__
+        is_code = inspect.isroutine(value) or inspect.isclass(value)
+        is_imported = is_code and getattr(value, "__module__", None) != function.__module__
         variables[name] = name_of(value) if is_imported else value
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not assigned yet.

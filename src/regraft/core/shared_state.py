@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from regraft.core.fingerprints import names_in
 
@@ -38,7 +40,10 @@ def find_shared_state(functions: Iterable[Any]) -> str | None:
             if _is_state(value):
                 return name
             is_own = isinstance(value, partial) or getattr(value, "__module__", None) in modules - {None}
-            if is_own and not any(value is seen for seen in pending):
+            is_record = inspect.isclass(value) and issubclass(
+                value, BaseModel | Enum | tuple
+            )  # With empty bookkeeping.
+            if is_own and not is_record and not any(value is seen for seen in pending):
                 pending.append(value)
     return None
 

@@ -15,6 +15,7 @@ import xxhash
 
 from regraft.core.calling import accepted_kwargs, call, spawn_thread
 from regraft.core.errors import CodeError, DataError, summarize
+from regraft.core.shared_state import find_shared_state
 from regraft.core.tokens import Dialogue, Tokens
 from regraft.core.user_code import name_of, wrap_user_errors
 from regraft.core.workers import Worker
@@ -67,6 +68,7 @@ class UserAgent:
         self.policy, self.function, self.settings = policy, function, settings.with_defaults({"max_turns": AGENT_TURNS})
         self._recorder: Recorder | None = None
         self._idle_workers: list[Worker] = []
+        self._keeps_state = bool(find_shared_state([function]))  # Such as a client with its rollout's key.
 
     def run(self, sampler: Sampler, trajectories: list[Trajectory], seeds: Sequence[Seed]) -> list[Trajectory]:
         policy, world = self.policy, self.policy.world
@@ -94,7 +96,10 @@ class UserAgent:
         return self._idle_workers.pop() if self._idle_workers else Worker(self.function)
 
     def return_worker(self, worker: Worker) -> None:
-        self._idle_workers.append(worker)
+        if self._keeps_state:
+            worker.kill()
+        else:
+            self._idle_workers.append(worker)
 
     def close(self) -> None:
         while self._idle_workers:
