@@ -26,6 +26,7 @@ os.environ |= {
     "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9",
 }
 
+import absl.logging
 import pytest
 from hypothesis import settings
 
@@ -38,6 +39,9 @@ import tiny_agents
 import tiny_duals
 import tiny_media
 import tiny_speech
+
+# rouge-score imports absl, whose handler would close pytest's stream whenever a server sets up logging.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -1,11 +1,13 @@
 """Users' tools and environments in their workers: each call runs once, and a stuck one costs only itself."""
 
 import asyncio
+import atexit
 import os
 import re
 import signal
 import sqlite3
 import sys
+import tempfile
 import time
 from itertools import accumulate
 from pathlib import Path
@@ -298,6 +300,17 @@ def test_an_environment_is_closed_after_its_rewards_or_else_reused(caller, envir
     assert [step["reward"] for step in steps] == [1, 1] and max(sessions) == 8
     assert (sessions[-1], notes().count("1")) == ((0, 16 + 2 * 16) if environment is ClosedSession else (8, 8))
     assert concurrency or workers_are_gone()
+
+
+def test_a_worker_cleans_up_at_the_end(caller):
+    class Scratch:
+        def reset(self):
+            self.folder = tempfile.TemporaryDirectory(dir=Path.cwd())
+            note(self.folder.name)
+            atexit.register(note, os.getpid(), "pids")
+
+    sample(regraft.load(caller), 2, {"max_new_tokens": 1}, environment=Scratch)
+    assert len(notes()) == len(notes("pids")) == 2 and not any(Path(folder).exists() for folder in notes())
 
 
 def test_which_methods_are_tools():

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import httpx
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -202,16 +203,20 @@ def test_a_key_works_only_for_its_own_rollout_while_that_runs(untrained):
     assert all(line.startswith("http://127.0.0.1:") for line in notes())
 
 
-def test_an_agent_may_keep_its_client_in_a_variable(untrained):
+GENERATOR = np.random.default_rng(0)
+
+
+def test_an_agent_may_keep_a_client_or_a_generator_in_a_variable(untrained):
     client = None
 
     def agent(base_url, api_key, prompt):
         nonlocal client
         client = client or partial(ask, base_url, api_key)
-        return len(client(prompt))
+        return len(client(prompt)) * GENERATOR.random()
 
     rollouts = sample(regraft.load(untrained), 2, {"tool_concurrency": 1, "max_new_tokens": 2}, agent=agent)
     assert [(trajectory.failed, len(trajectory.turns)) for trajectory in rollouts] == [(None, 1)] * 2
+    assert rollouts[0].environment_rewards != rollouts[1].environment_rewards
 
 
 @pytest.mark.parametrize("task", ["grpo", pytest.param("ppo", marks=pytest.mark.thorough)])

@@ -1,6 +1,7 @@
 """Worker processes for users' code, which may hang or crash. They are forked, as a DataLoader's are."""
 
 import asyncio
+import atexit
 import gc
 import multiprocessing
 import operator
@@ -24,6 +25,7 @@ from regraft.core.calling import CallTimeout, call, is_async
 
 T = TypeVar("T")
 SECONDS_TO_STOP = 3  # How long a call may overrun its time limit before its process is killed.
+SECONDS_TO_CLEAN_UP = 30
 _FORK_LOCK = threading.Lock()  # Or a worker could inherit another's end of a pipe, and hide that one's death.
 
 
@@ -82,6 +84,13 @@ class Worker:
                 return
         _serve(self.target, their_end, parent)
 
+    def stop(self) -> None:
+        """Let an idle process clean up as Python would at its exit, and end it."""
+        if self.pid:
+            with suppress(CallTimeout, WorkerDied):
+                self.run(_clean_up, timeout=SECONDS_TO_CLEAN_UP)
+        self.kill()
+
     def kill(self) -> None:
         """End the process, and those that it has started. Any thread may call this."""
         pid, self.pid = self.pid, None
@@ -104,6 +113,7 @@ def _allow_more_files(in_use: int) -> None:
 
 def _serve(target: Any, pipe: Connection, parent: int) -> NoReturn:
     try:
+        atexit._clear()  # Those are the parent's.
         gc.freeze()  # A collection would copy every page that holds an object.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
@@ -123,6 +133,12 @@ def _serve(target: Any, pipe: Connection, parent: int) -> NoReturn:
             pipe.send_bytes(reply)
     finally:
         os._exit(1)
+
+
+def _clean_up(target: Any) -> None:
+    atexit._run_exitfuncs()
+    getattr(target, "shared", []).clear()
+    gc.collect()
 
 
 def _exit_with_parent(parent: int) -> None:

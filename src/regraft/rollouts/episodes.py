@@ -184,4 +184,4 @@ def _close_workers(workers: dict[Any, Worker], owner: int) -> None:
         _, worker = workers.popitem()
         if worker.target.factory:
             _release(worker)
-        worker.kill()
+        worker.stop()

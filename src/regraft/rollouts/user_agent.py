@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from regraft.core.calling import accepted_kwargs, call, spawn_thread
 from regraft.core.errors import CodeError, DataError, summarize
+from regraft.core.progress import log
 from regraft.core.shared_state import find_shared_state
 from regraft.core.tokens import Dialogue, Tokens
 from regraft.core.user_code import name_of, wrap_user_errors
@@ -68,7 +71,11 @@ class UserAgent:
         self.policy, self.function, self.settings = policy, function, settings.with_defaults({"max_turns": AGENT_TURNS})
         self._recorder: Recorder | None = None
         self._idle_workers: list[Worker] = []
-        self._keeps_state = bool(find_shared_state([function]))  # Such as a client with its rollout's key.
+        self._state = find_shared_state([function])  # Such as a client with its rollout's key.
+        if self._state:
+            log.warning(
+                "Each rollout of the agent starts from its own copy of `%s`, and shares no change.", self._state
+            )
 
     def run(self, sampler: Sampler, trajectories: list[Trajectory], seeds: Sequence[Seed]) -> list[Trajectory]:
         policy, world = self.policy, self.policy.world
@@ -96,14 +103,14 @@ class UserAgent:
         return self._idle_workers.pop() if self._idle_workers else Worker(self.function)
 
     def return_worker(self, worker: Worker) -> None:
-        if self._keeps_state:
-            worker.kill()
+        if self._state:
+            worker.stop()
         else:
             self._idle_workers.append(worker)
 
     def close(self) -> None:
         while self._idle_workers:
-            self._idle_workers.pop().kill()
+            self._idle_workers.pop().stop()
         if self._recorder:
             self._recorder.close()
         self._recorder = None
@@ -271,6 +278,11 @@ class Sessions:
 
 def _run_agent(function: Callable[..., Any], row: Mapping[str, Any], seed: Seed) -> Any:
     seed_generators(seed)
+    for value in getattr(getattr(function, "func", function), "__globals__", {}).values():
+        if isinstance(value, random.Random | np.random.RandomState):  # Or every worker's copy would draw the same.
+            value.seed(random.getrandbits(32))
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(random.getrandbits(32)).state
     bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if bypassed != "*" and "127.0.0.1" not in bypassed:  # Or its client would send the calls to any HTTP_PROXY.
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{bypassed},127.0.0.1".lstrip(",")

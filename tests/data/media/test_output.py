@@ -152,15 +152,14 @@ def test_samples_and_the_report_show_pictures_from_files_and_from_bytes(multimod
         assert len(sources) == page.count("<img")
         return sorted(Image.open(io.BytesIO(base64.b64decode(source))).size for source in sources)
 
-    assert (
-        thumbnails(Path("run/report.html").read_text()) == [(16, 24)] * 2 + [(192, 96)] * 2
-    )  # Samples, and the worst.
+    # The first replies, the worst, and the samples.
+    assert thumbnails(Path("run/report.html").read_text()) == [(16, 24)] * 3 + [(192, 96)] * 3
     samples = pd.read_json("run/samples.jsonl", lines=True).prompt
     assert {chat[0]["content"][0]["image"].get("path") for chat in samples} == {str(hostile.resolve()), None}
     for change in (lambda: picture(3).save(hostile), hostile.unlink):
         change()
         write_report([Path("run")], Path("later.html"))
-        assert thumbnails(Path("later.html").read_text()) == [(16, 24)] * 2
+        assert thumbnails(Path("later.html").read_text()) == [(16, 24)] * 3
 
 
 @pytest.mark.thorough

@@ -257,6 +257,8 @@ class Reader:
             advice = f"Name the column with data.columns.{missing[best][0]}=COLUMN."
             if guess:
                 advice = f"You may mean {' '.join(f'data.columns.{role}={name}' for role, name in guess.items())}"
+                if "prompt" in guess and not getattr(self.settings, "chat", True):
+                    advice += " (and data.chat=true for a chat model)"
             raise DataError(
                 f"{table} has no column for {' or '.join(guess or missing[best])}. {column_list} "
                 f"Expected: {expected}. {advice}"
