@@ -55,6 +55,20 @@ def test_each_sample_obeys_and_does_not_depend_on_its_batch(model, monkeypatch):
     assert model.generate(prompts, **options) == texts
 
 
+def test_a_discriminated_union_gets_its_tag(model):
+    class Cat(BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(BaseModel):
+        kind: Literal["dog"] = "dog"
+
+    class Home(BaseModel):
+        pet: Cat | Dog = Field(discriminator="kind")
+
+    texts = model.generate(["a"] * 12, schema=Home, temperature=100, seed=0, max_new_tokens=200)
+    assert {Home.model_validate_json(text).pet.kind for text in texts} == {"cat", "dog"}
+
+
 def test_logprobs_are_of_the_allowed_tokens_and_full_ones_of_all(model):
     [(_, completion)] = model.completions(["the"], schema=ANIMAL, temperature=0.7, seed=1)
     sample, prompt = completion.sample, completion.prompt.ids

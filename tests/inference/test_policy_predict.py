@@ -291,12 +291,17 @@ def agent(base_url, api_key, id):
 
 @pytest.mark.thorough
 def test_an_agents_rollout_is_trained_on_only_if_it_is_one_chat(policy):
-    rollout = {"max_new_tokens": 3, "logit_bias": {policy.backbone.tokenizer.convert_tokens_to_ids("a"): 100}}
+    tokenizer = policy.backbone.tokenizer
+    bias = {tokenizer.convert_tokens_to_ids("a"): 100, tokenizer.eos_token_id: 50}
+    rollout = {"logit_bias": bias, "frequency_penalty": 2}  # So it writes about 25 of one token, and ends.
     regraft.predict(policy, [{"id": number} for number in range(3)], "out.jsonl", agent=agent, rollout=rollout)
     rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
-    assert [(row["finish_reason"], row["reward"]) for row in rows] == [("error", None), ("length", 1), ("length", 1)]
+    assert [(row["finish_reason"], row["reward"]) for row in rows] == [("error", None), ("stop", 1), ("stop", 1)]
     [example] = SftTask.read("out.jsonl", SETTINGS, "train")
-    assert example.prompt + example.completion == tiny.chat("where", "aaa", "why", "aaa")
+    assert (
+        example.prompt + example.completion == tiny.chat("where") + rows[1]["completion"]
+        and len(example.completion) == 3
+    )
 
 
 def test_a_next_round_keeps_how_prompts_are_made_and_nothing_of_the_last(folder, policy):

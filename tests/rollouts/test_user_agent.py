@@ -257,3 +257,18 @@ def test_the_layout_does_not_change_what_an_agent_is_told(caller):
 def test_what_could_not_work_is_refused(untrained, settings, message):
     with pytest.raises(regraft.SettingsError, match=message):
         run(untrained, **{"agent": adding} | settings)
+
+
+def test_only_a_rollout_that_is_one_chat_as_sampled_is_accepted_as_data(caller):
+    def agent(base_url, api_key, prompt, way):
+        call = partial(ask, base_url, api_key, tools=[tool_schema(add)])
+        reply = call(prompt, n=2 if way == "choices" else 1)
+        if way == "changed":
+            reply["tool_calls"][0]["function"]["arguments"] = '{"n": 9}'
+        if way != "choices":
+            call(prompt if way == "again" else [*prompt, reply, {"role": "tool", "content": "2"}])
+        return 1
+
+    rows = [{"prompt": tiny.chat("cat"), "way": way} for way in ("kept", "again", "choices", "changed")]
+    written = regraft.predict(caller, rows, agent=agent, min_reward=1, rollout={"max_new_tokens": 80})
+    assert [row["accepted"] for row in written] == [True, False, False, False]

@@ -37,8 +37,8 @@ RESERVED = (*MARKS, FULL_PROMPT, FULL_COMPLETION, ACCEPTED, "reward")  # SFT rea
 NOTICES = {
     "cut": "%d samples were cut at a limit.",
     "unscored": "%d samples got no reward.",
-    "refused": "%d rows have `accepted` false, and SFT will leave them out: such a sample is empty, is no chat that "
-    "the template takes, or is the best of several that tie at 0 or less.",
+    "refused": "%d rows have `accepted` false, and SFT will leave them out: such a sample is empty, is not one chat "
+    "that the template takes, or is the best of several that tie at 0 or less.",
 }
 
 

@@ -9,7 +9,7 @@ from regraft.core.errors import DataError
 from regraft.core.fingerprints import code_fingerprint
 from regraft.core.media import media_in
 from regraft.core.tokens import Tokens
-from regraft.data.chats import as_messages
+from regraft.data.chats import arguments_of, as_messages
 from regraft.data.dialogues import as_chat
 from regraft.data.media.output import as_cell
 from regraft.data.shapes.samples import ACCEPTED, FULL_COMPLETION, FULL_PROMPT, as_chat_cell, prompt_cell
@@ -92,12 +92,22 @@ class ScoredSampler:
         return trajectories
 
     def _is_one_chat(self, trajectory: Trajectory) -> bool:
-        """A user's agent may start other chats, or rewrite its history. Its replies then answered other prompts."""
-        if not (trajectory.turns and trajectory.messages):
+        """Whether the messages hold every reply as it was sampled, after its own prompt, and no other.
+
+        A user's agent may branch, start other chats, or rewrite its history.
+        """
+        messages, prompt = trajectory.messages or [], as_chat(trajectory.prompt, "user")
+        places = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if not places or len(places) != len(trajectory.turns):
             return False
         with suppress(DataError):
-            [prompt] = self.agent.encode([as_chat(trajectory.prompt, "user") + trajectory.messages[:-1]])
-            return prompt == trajectory.turns[-1].prompt
+            for index, turn in zip(places, trajectory.turns, strict=True):
+                chat, is_last = prompt + messages[:index], index == places[-1]
+                sampled = self.policy.reader.message(chat, turn.text, "tool_calls" in messages[index])
+                is_as_sampled = is_last or (turn.sample.ended and _said(sampled) == _said(messages[index]))
+                if not is_as_sampled or self.agent.encode([chat]) != [turn.prompt]:
+                    return False
+            return True
         return False
 
     def _parsed_reply(self, trajectory: Trajectory) -> Cells:
@@ -109,3 +119,8 @@ class ScoredSampler:
             call["id"] = f"{number:09}"  # The parser's is random.
         is_text = message["content"].strip() == text.strip() and as_chat_cell(text) is None
         return {} if is_text else {FULL_COMPLETION: [message]}
+
+
+def _said(message: dict[str, Any]) -> Any:
+    calls = [(call["function"]["name"], arguments_of(call)) for call in message.get("tool_calls", ())]
+    return message["content"].strip(), calls

@@ -82,6 +82,7 @@ class Lark:
         """Unless it `is_strict`, keywords that llguidance lacks are passed over."""
         if not _merges_objects(schema):
             schema = _without_unnamed_keys(schema)
+        schema = _with_required_tags(schema)
         options = {"lenient": not is_strict, **(ONE_LINE if is_one_line else {"whitespace_pattern": JSON_WHITESPACE})}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
@@ -120,3 +121,14 @@ def _without_unnamed_keys(schema: Any) -> Any:
     if is_plain and named and all(str(name) in named for name in required):
         closed["additionalProperties"] = False
     return closed
+
+
+def _with_required_tags(schema: Any) -> Any:
+    """pydantic needs the tag of a discriminated union, though its schema leaves out one that has a default."""
+    if not isinstance(schema, dict):
+        return list(map(_with_required_tags, schema)) if isinstance(schema, list) else schema
+    schema = {key: _with_required_tags(value) for key, value in schema.items()}
+    tag = schema["discriminator"].get("propertyName") if isinstance(schema.get("discriminator"), dict) else None
+    if isinstance(tag, str) and "oneOf" in schema and not schema.keys() & {"anyOf", "required"}:
+        schema |= {"anyOf": schema.pop("oneOf"), "required": [tag]}
+    return schema
