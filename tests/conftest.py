@@ -1,4 +1,5 @@
 # ruff: noqa: E402 - The environment is set before anything can read it.
+import gc
 import os
 import sys
 from collections import Counter
@@ -32,6 +33,7 @@ from hypothesis import settings
 
 from regraft.cli.main import main
 from regraft.core.progress import log
+from regraft.data.media import cells as media_cells
 from regraft.engine.media import feature_cache
 
 import tiny
@@ -57,11 +59,19 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Otherwise each of the collections that an export makes would scan every imported library, for a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def scratch_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REGRAFT_CACHE", str(tmp_path / "cache"))
     feature_cache.IN_MEMORY.clear()
+    media_cells._checked_shape.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def test_triplets_and_scored_pairs_train_together_each_by_its_own_loss(mixed, cl
     assert "finished already" in cli("train", "run/recipe.yaml", "data.train.sts.source=moved.jsonl")[2]
 
 
+@pytest.mark.thorough
 def test_a_mixtures_curve_is_the_same_after_a_kill_and_on_two_processes(mixed, backbone):
     assert kills.kill_and_resume(mixed, ["checkpoints/step-000005"]) == 1
     found, expected = (json.loads(Path(f"embed-{run}/run.json").read_text())["result"] for run in (0, "unbroken"))

@@ -32,6 +32,7 @@ def start_server(folder, port):
 
 
 @pytest.mark.parametrize("rank", [8, pytest.param(None, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_grpo_learns_on_a_server_as_it_does_here_and_outlasts_its_restart(folder, caplog, rank):
     # A server batches by arrival, so its runs drift apart by rounding. This task is learned on any such path.
     settings = {"train__max_steps": 40, "train__learning_rate": 3e-2 if rank else 1e-2, "adapter__rank": rank}

@@ -105,6 +105,7 @@ def test_where_the_template_rewrites_earlier_turns_each_has_its_own_sequence(bac
     assert step["turns"] == 4 and step["sampler_gap"] < 1e-4 < step["grad_norm"]
 
 
+@pytest.mark.thorough
 def test_a_policy_learns_from_an_environments_reward(caller):
     rows = [row | {"goal": 2} for row in ROWS]
     settings = {"rollout__samples": 8, "train__batch_size": 1, "train__max_steps": 16, "train__learning_rate": 1e-3}

@@ -233,6 +233,7 @@ def test_budgets_follow_the_free_memory(backbone):
         pytest.param("dpo", ["parallel.tensor=2"], marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.thorough
 def test_several_processes_follow_the_cpus_curve_there(backbone, task, layout):
     settings = recipe(task, backbone) | {"train.max_steps": 2, "train.precision": "fp32"}
     regraft.train(output="cpu", **settings)

@@ -214,7 +214,7 @@ def test_every_command_takes_them(checkpoint, backbone, cli, kind):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("tokens", {"strategy": "fsdp"}), ("splade", {})])
-@pytest.mark.thinned(2)
+@pytest.mark.thorough
 def test_they_follow_one_curve_on_several_processes_and_on_the_stand_in(checkpoint, kind, layout):
     folder, settings = checkpoint(kind), {"train__max_steps": 2, "train__max_tokens": 60, "train__precision": "fp32"}
     expected = train(folder, ROWS, **settings)[1]

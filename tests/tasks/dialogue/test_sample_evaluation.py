@@ -197,7 +197,9 @@ def test_questions_and_answers_get_advice_that_works(multimodal, with_picture):
     row = {"question": "where", "answer": "barn"} | (
         {"image": tiny_media.media_file("image", 0)} if with_picture else {}
     )
-    with pytest.raises(DataError, match=r"mean data.columns.prompt=question data.columns.completion=answer$"):
+    with pytest.raises(
+        DataError, match=r"mean data.columns.prompt=question data.columns.completion=answer \(and data.chat"
+    ):
         train(multimodal("llava"), [row], task="sft")
     assert train(multimodal("llava"), [row], task="sft", data__columns={"prompt": "question", "completion": "answer"})
 

@@ -41,6 +41,7 @@ def assert_same_steps(settings):
     assert_same_curve(tiny.read_metrics(Path("run"))[0], tiny.read_metrics(Path("alone"))[0])
 
 
+@pytest.mark.thorough
 def test_torchrun_across_two_hosts(backbone):
     settings = recipe("embed", backbone)
     torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr 10.77.0.1 --master-port 29500"

@@ -83,7 +83,7 @@ def test_amounts_in_several_currencies_are_refused():
 
 def test_an_amount_in_another_currency_than_the_training_tables_is_refused():
     model = fit({"paid": [f"${row}.50" for row in range(60)]})
-    assert len(set(model.predict({"paid": ["$5", "5"]})["y_prediction"])) == 1
+    assert model.predict({"paid": ["$5"]})["y_prediction"][0] == model.predict({"paid": ["5"]})["y_prediction"][0]
     with pytest.raises(DataError, match=r"trained on amounts in \$"):
         model.predict({"paid": ["5 €"]})
 
