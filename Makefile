@@ -32,7 +32,8 @@ docs: $(READY)
 # On a machine with a network, for one without: Python 3.12 on x86-64 Linux.
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --platform manylinux2014_x86_64 \
-		--platform manylinux_2_28_x86_64 --constraint constraints.txt --requirement benchmarks/gpu/wheels.txt --dest .whl
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
+		--constraint constraints.txt --requirement benchmarks/gpu/wheels.txt --dest .whl
 
 # With the machine's own torch, and no .venv.
 gpu-check:
