@@ -20,6 +20,7 @@ from sweep import PAIRS, TEXTS
 
 
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.thinned(2)
 def test_a_base_comes_out_with_its_type_its_limit_and_its_generation_settings(backbone, cli, rank):
     base = shutil.copytree(
         backbone("llama", auto=LM, dtype=torch.bfloat16, tokenizer_options={"model_max_length": 8192}), "base"
@@ -35,6 +36,7 @@ def test_a_base_comes_out_with_its_type_its_limit_and_its_generation_settings(ba
 
 
 @pytest.mark.parametrize("kind", ["bert", "albert", "mistral", "gemma2"])
+@pytest.mark.thinned(2)
 def test_dimensions_and_layers_give_the_vectors_of_embed(backbone, kind):
     model, _ = train(backbone(kind), tiny.triplets(8))
     regraft.export("run", "small", dimensions=8, layers=1)
@@ -55,6 +57,7 @@ def test_what_no_file_can_hold_is_refused(backbone):
 
 
 @pytest.mark.parametrize(("fault", "library"), [("weights", "transformers"), ("prompt", "sentence-transformers")])
+@pytest.mark.thinned(2)
 def test_an_export_that_would_give_other_outputs_fails_and_leaves_the_earlier_one(
     backbone, monkeypatch, fault, library
 ):

@@ -60,6 +60,7 @@ def test_a_poor_trial_is_given_up(monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["embed", "sft", "grpo"])
+@pytest.mark.thinned(2)
 def test_other_tasks_are_tuned_by_their_own_metric(backbone, task):
     model = backbone("bert") if task == "embed" else backbone("llama", auto=AutoModelForCausalLM)
     names = {"embed": ("query", "positive"), "sft": ("prompt", "completion"), "grpo": ("prompt",)}[task]

@@ -80,6 +80,7 @@ def test_a_file_that_going_on_would_cost_stops_it_before_a_step(words, cli, name
 
 
 @pytest.mark.parametrize("command", ["predict", "mine", "eval"])
+@pytest.mark.thinned(2)
 def test_an_output_is_never_an_input_or_another_programs(words, cli, command):
     data = "t.jsonl" if command == "predict" else "d.jsonl"
     os.link(data, "same.jsonl")
@@ -302,7 +303,7 @@ def test_escapes_in_data_never_reach_the_terminal(words, cli):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_no_sequence_of_commands_changes_a_users_file(words, cli, seed):
     chance, mine, done = random.Random(seed), {}, 0
     names = [

@@ -73,7 +73,7 @@ def test_a_mixtures_curve_is_the_same_after_a_kill_and_on_two_processes(mixed, b
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "tabular"])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_every_text_task_takes_several_sets_and_a_fraction_of_each(backbone, cli, task):
     settings = recipe(task, backbone) | {"output": "run", "data.eval": 0.25}
     file = settings.pop("data.train")

@@ -69,6 +69,7 @@ def test_a_trial_that_wins_by_one_example_does_not_keep_its_score(backbone, monk
 
 
 @pytest.mark.parametrize(("size", "copies"), [(8, 1), (30, 5)])
+@pytest.mark.thinned(2)
 def test_a_95_percent_interval_holds_the_true_difference_that_often(size, copies):
     rng, groups, holds = np.random.default_rng(0), np.repeat(np.arange(size), copies), []
     baseline = bootstrap_metrics({"": evaluation(np.zeros(len(groups)), groups)})

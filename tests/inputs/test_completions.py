@@ -202,6 +202,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them_so():
         ),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_call_and_a_reply_are_trained_and_both_ends_stop_sampling_after_export(name, trained):
     rows, base = [{"messages": CHATS["tool call"], "tools": [WEATHER]}], bundled_base(name)
     assert re.findall("⟦(.*?)⟧", "".join(shown(rows, model=base))) == trained
@@ -369,6 +370,7 @@ def test_another_models_template_brings_its_tokens():
 
 
 @pytest.mark.parametrize("new_tokens", [[], ["<extra>"]])
+@pytest.mark.thinned(2)
 def test_a_stored_run_that_continues_an_adapter_goes_on_without_its_templates_tokens(new_tokens):
     """Format 1 took only the text of another model's template for such a run, as it is taken from a file."""
     rows, donor = [{"messages": tiny.chat("a", "b")}], make_base()

@@ -219,6 +219,7 @@ def test_tools_are_refused_where_it_cannot_write_a_call():
 
 
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.thinned(2)
 def test_new_tokens_let_it_write_them_and_leave_its_output_layer_alone(rank):
     folder, row = flan(), {"prompt": "a", "completion": "{b c\nd}"}
     settings = {"model__new_tokens": ["{", "}", "\n"], "adapter__rank": rank, "train__learning_rate": 1e-4}

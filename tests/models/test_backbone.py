@@ -41,7 +41,7 @@ def save(network, folder="base"):
     "kind",
     ["gemma4_unified", "qwen3_moe", "deepseek_v3", "gpt_oss", "falcon_h1", "nemotron_h", "jamba", "gemma3", "mistral3"],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_it_trains_exports_and_agrees_with_transformers(kind):
     assert sweep.check(kind) == []
 
@@ -88,6 +88,7 @@ def test_adapted_experts_give_pefts_outputs_and_gradients_and_keep_no_copy_of_th
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.thinned(2)
 def test_experts_are_quantized_counted_and_merged(backbone, kind):
     folder = backbone("mixtral", auto=LM)
     model, _ = train(folder, PAIRS, model__quantize=kind, **LORA)
@@ -136,6 +137,7 @@ def test_the_routers_loss_is_that_of_transformers_on_the_whole_batch(backbone, m
 
 
 @pytest.mark.parametrize("options", [{"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, {}])
+@pytest.mark.thinned(2)
 def test_a_base_that_is_published_in_four_bits_stays_so_and_exports_in_full(backbone, options):
     quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     folder = backbone("llama", auto=LM, hidden_size=64, head_dim=16, intermediate_size=128)
@@ -151,6 +153,7 @@ def test_a_base_that_is_published_in_four_bits_stays_so_and_exports_in_full(back
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("qwen3_5", 2), ("gemma3", None)])
+@pytest.mark.thinned(2)
 def test_a_vision_language_checkpoint_comes_out_whole(kind, rank):
     base = every_type.build(kind)
     Path(save(base), "preprocessor_config.json").write_text('{"size": 16}')

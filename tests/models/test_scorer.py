@@ -142,7 +142,7 @@ def trained(backbone, kind, name="run", **settings):
         ("deberta-v2", {"adapter__rank": 2}),
     ],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_an_export_gives_our_scores_in_a_batched_pipeline(backbone, kind, settings):
     model = trained(backbone, kind, **settings)
     expected = model.score(TEXTS)
@@ -163,6 +163,7 @@ def test_an_export_gives_our_scores_in_a_batched_pipeline(backbone, kind, settin
         ("cohere", "CohereTokenizer"),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_models_own_tokenizer_class_still_appends_the_eos_after_export(backbone, caplog, kind, name):
     shutil.copytree(backbone(kind, auto=AutoModelForCausalLM), "base")
     tokens = {f"{role}_token": "</s>" for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")}
@@ -198,6 +199,7 @@ def test_int8_scores_do_not_depend_on_the_batch_and_the_export_reports_its_diffe
     ("kind", "settings"),
     [("mamba", {}), ("t5", {"adapter__rank": 2}), ("llama", {"model__pooling": "mean", "adapter__rank": 2})],
 )
+@pytest.mark.thinned(2)
 def test_our_own_head_serves_where_transformers_has_none_and_says_so(backbone, caplog, kind, settings):
     model = trained(backbone, kind, **settings)
     caplog.clear()

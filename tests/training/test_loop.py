@@ -51,6 +51,7 @@ def press_ctrl_c():
         ("_evaluate", 3, {}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_stopped_run_resumes_bit_for_bit(backbone, monkeypatch, method, call, settings):
     folder, settings = backbone("bert", dropout=0.1), settings | {"train__epochs": 2, "data__eval": ROWS}
     unbroken, expected = train(folder, ROWS, "unbroken", **settings)

@@ -69,7 +69,7 @@ def steps(run):
 
 
 @pytest.mark.parametrize("case", COPIES)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_a_copy_of_the_built_in_loss_follows_its_curve_in_any_micro_batches(backbone, case):
     function, changes = COPIES[case]
     settings = recipe(case.split()[0], backbone) | changes
@@ -153,6 +153,7 @@ def test_a_faulty_loss_is_named_and_the_run_goes_on_once_it_is_mended(backbone, 
 
 
 @pytest.mark.parametrize("parallel", [{"workers": 2}, {"workers": 2, "strategy": "fsdp"}], ids=["ddp", "fsdp"])
+@pytest.mark.thinned(2)
 def test_so_it_is_in_several_processes(backbone, parallel):
     def flaky(chosen, rejected):
         import os

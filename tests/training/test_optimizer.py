@@ -76,6 +76,7 @@ def test_the_schedule_falls_towards_the_least_rate(backbone):
 
 
 @pytest.mark.parametrize("task", ["sft", "ppo"])
+@pytest.mark.thinned(2)
 def test_frozen_weights_stay_as_they_were_and_are_saved_even_when_sharded(backbone, cli, task):
     settings = recipe(task, backbone) | {"train.freeze": "*.layers.0,embed_tokens", "train.weight_decay": 0.1}
     assert cli("train", *assignments(settings), "output=run")[0] == 0

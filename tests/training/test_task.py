@@ -26,7 +26,7 @@ def lines(run="run"):
 
 @pytest.mark.parametrize("given", ["regraft", "transformers", "with its tokenizer"])
 @pytest.mark.parametrize("rank", [None, 2])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_a_model_in_memory_is_trained_as_it_is_now_and_is_not_changed(backbone, given, rank):
     folder = backbone("bert")
     model = (

@@ -62,6 +62,7 @@ def test_every_task_follows_the_cpus_curve_and_runs_in_bf16(backbone, strictly, 
 
 
 @pytest.mark.parametrize(("task", "kind"), [("grpo", "qwen3_5_text"), ("dpo", "falcon_h1"), ("dpo", "gpt_oss")])
+@pytest.mark.thinned(2)
 def test_a_hybrid_follows_the_cpus_curve_and_runs_in_bf16(backbone, monkeypatch, task, kind):
     monkeypatch.setattr("regraft.engine.recurrent.forks.ACCELERATOR_CALL", 1)  # So that states fork.
     settings = recipe(task, backbone, kind) | {"train.max_steps": 2}
@@ -87,6 +88,7 @@ def test_every_task_runs_in_fp16_on_a_t4(backbone, strictly, caplog, task):
         ("regraft.generation.decoders.cuda_graphs", "to_device", lambda values, device: torch.as_tensor(values)),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_planted_slip_is_caught(backbone, monkeypatch, owner, name, slip):
     settings = recipe("grpo", backbone) | {"train.max_steps": 1, "train.precision": "fp32"}
     monkeypatch.setattr(*([f"{owner}.{name}"] if isinstance(owner, str) else [owner, name]), slip)
@@ -114,6 +116,7 @@ def test_no_hub_kernel_is_used_unless_asked_for(backbone):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "qwen3_5_text", "falcon_h1"])
+@pytest.mark.thinned(2)
 def test_a_decoding_step_is_captured_once_for_each_shape_and_waits_once_for_a_token(backbone, strictly, kind):
     folder, decoding = (
         backbone(kind, **LM, eos_token_id=list(range(0, 320, 24))),

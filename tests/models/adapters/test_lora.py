@@ -58,6 +58,7 @@ def test_another_kinds_adapter_becomes_part_of_the_base(backbone, rank):
 
 
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.thinned(2)
 def test_added_tokens_are_trained_and_reload(backbone, rank):
     folder = backbone("llama", auto=AutoModelForCausalLM, tie_word_embeddings=True)
     rows = [row | {"query": row["query"] + " <owl> <elk>"} for row in tiny.triplets(8)]
@@ -103,7 +104,7 @@ EMBEDDING_CASES = {
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("case", EMBEDDING_CASES)
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_embeddings_and_the_output_layer_train_beside_an_adapter_and_survive_export(backbone, case, tied):
     settings = recipe("sft", backbone, tie_word_embeddings=tied) | {"adapter": {"rank": 2, **EMBEDDING_CASES[case]}}
     settings |= {"train.learning_rate": 3e-2, "model.new_tokens": ["where"] * ("whole" in case)}

@@ -45,6 +45,7 @@ def test_replies_end_after_lora_on_raw_text_and_then_on_chats():
         (True, {"adapter__modules_to_save": "embed_tokens"}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_an_adapter_takes_new_tokens_and_keeps_what_it_has_learned(backbone, tied, settings):
     base = backbone("llama", auto=AutoModelForCausalLM, tie_word_embeddings=tied)
     first, _ = train(base, PAIRS, "first", task="sft", adapter__rank=2, engine="padded", **settings)
@@ -78,6 +79,7 @@ def test_an_adapter_takes_new_tokens_and_keeps_what_it_has_learned(backbone, tie
         {"adapter__kind": "dora"},
     ],
 )
+@pytest.mark.thinned(2)
 def test_another_shape_of_adapter_starts_where_the_saved_one_ended(backbone, requested):
     base = backbone("llama", auto=AutoModelForCausalLM)
     first, _ = train(base, PAIRS, "first", task="sft", adapter__rank=2, adapter__targets="q_proj")

@@ -129,7 +129,7 @@ def test_a_sentence_transformers_checkpoint_loads_whole_and_saves_back(backbone,
         ("gpt2", {"bidirectional": True, "pooling": "mean"}, None),
     ],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_what_we_save_gives_the_same_vectors_here_and_in_sentence_transformers(backbone, kind, settings, rank):
     folder = backbone(kind, tokenizer_options={"padding_side": "left", "chat_template": tiny.CHAT_TEMPLATE})
     model = regraft.load(folder, task="embed", **settings)

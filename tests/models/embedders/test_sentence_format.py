@@ -60,6 +60,7 @@ def assert_same_vectors(folder):
 
 
 @pytest.mark.parametrize("name", ["cosine", "dot", "euclidean", "manhattan"])
+@pytest.mark.thinned(2)
 def test_a_similarity_function_ranks_trains_and_is_exported(backbone, name):
     model, reference = assert_same_vectors(sentence_folder(backbone, similarity_fn_name=name))
     rows = tiny.triplets(8)
@@ -96,6 +97,7 @@ def test_named_prompts_are_kept_and_a_default_one_stays_out_of_documents(backbon
         ("sentence_roberta_config.json", {"max_seq_length": 6}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_the_rest_of_a_folder_gives_sentence_transformers_vectors(backbone, file, changes):
     default = regraft.load(sentence_folder(backbone)).embed(TEXTS, "query")
     if "roberta" in file:

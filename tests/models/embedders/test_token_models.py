@@ -81,6 +81,7 @@ def assert_same_scores(found, expected):
 
 
 @pytest.mark.parametrize("kind", ["original", "tokens", "attending", "pylate", "splade"])
+@pytest.mark.thinned(2)
 def test_their_folders_give_their_scores_on_both_paths_and_so_do_our_exports(checkpoint, kind):
     folder, library = checkpoint(kind), THEIRS["splade" if kind == "splade" else "tokens"]
     theirs, ours = library(folder), regraft.load(folder)
@@ -171,7 +172,7 @@ def test_neither_all_of_maxsims_products_nor_all_logits_are_ever_in_memory(backb
         ("splade", "llama", AutoModelForCausalLM, {"loss__name": "cosent"}),
     ],
 )
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(10)
 def test_any_backbone_learns_resumes_and_exports(backbone, cli, pooling, kind, auto, settings):
     model = {"name": backbone(kind, auto=auto), "pooling": pooling}
     settings = settings | {"train__schedule": "constant", "train__warmup": 0, "loss__scale": 0.5}

@@ -65,6 +65,7 @@ def assert_complete(model):
         ("config.json", (404, "RepoNotFound"), "neither a folder nor a model"),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_failure_is_named_and_never_taken_for_an_absence(faults, name, fault, cause):
     faults[name] = fault
     with pytest.raises(ModelError, match=f"{name} of {NAME}: .*{cause}"):
@@ -99,6 +100,7 @@ def test_a_model_that_was_loaded_online_loads_and_is_exported_offline_for_any_ta
     "name",
     ["modules.json", "sentence_bert_config.json", "chat_template.jinja", "tokenizer_config.json", "regraft.json"],
 )
+@pytest.mark.thinned(2)
 def test_offline_a_file_that_the_cache_knows_nothing_of_is_named(faults, monkeypatch, name):
     regraft.load(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

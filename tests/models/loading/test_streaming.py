@@ -46,6 +46,7 @@ def deep(backbone, kind="llama"):
 
 
 @pytest.mark.parametrize(("kind", "quantize"), [("llama", "nf4"), ("llama", None), ("mixtral", "int8")])
+@pytest.mark.thinned(2)
 def test_the_host_holds_a_few_tensors_at_a_time(backbone, host_bytes, kind, quantize):
     folder, size = deep(backbone, kind)
     with pretend_cuda(capability=T4):

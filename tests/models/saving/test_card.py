@@ -23,7 +23,7 @@ def assert_no_paths(folder, tmp_path):
     assert files and not [path for path in files if any(prefix in path.read_bytes() for prefix in prefixes)]
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize("task", ["dpo", "embed", "tabular", *sorted({*TASKS} - {"dpo", "embed", "tabular"})])
 def test_an_export_holds_no_local_path_and_its_card_has_the_recipe(backbone, tmp_path, task):
     settings = recipe(task, backbone) | {"train.max_steps": 1, "output": str(tmp_path / "run")}

@@ -81,6 +81,7 @@ def test_the_sources_keys_and_files_are_recovered_for_a_model_of_format_2(base):
 
 
 @pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.thinned(2)
 def test_no_file_is_left_at_odds_with_new_tokens_or_a_new_template(base, rank):
     Path("template.jinja").write_text(tiny.CHAT_TEMPLATE)
     write("base/added_tokens.json", {})

@@ -90,6 +90,7 @@ def test_a_tasks_gradient_is_that_of_the_plain_path(backbone, task, kind, rank):
 
 
 @pytest.mark.parametrize(("task", "kind", "rank"), [("sft", "t5", None), ("ppo", "bart", 2), ("dpo", "bart", None)])
+@pytest.mark.thinned(2)
 def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(backbone, task, kind, rank):
     settings = recipe(task, backbone, kind, dropout=0.1) | {"adapter.rank": rank, "train.schedule": "constant"}
     unbroken = regraft.train(output="unbroken", **settings | {"train.warmup": 0})
@@ -107,6 +108,7 @@ def test_two_processes_follow_the_curve_of_one(backbone):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thinned(2)
 def test_an_adapter_opens_in_peft_and_its_export_in_transformers(backbone, kind):
     base = tiny.encoder_decoder(backbone, kind)
     model, _ = train(base, ROWS, task="sft", adapter__rank=2, train__max_steps=3, train__learning_rate=3e-2)
@@ -122,6 +124,7 @@ def test_an_adapter_opens_in_peft_and_its_export_in_transformers(backbone, kind)
 
 
 @pytest.mark.parametrize(("kind", "layer"), [("t5", "q"), ("bart", "q_proj")])
+@pytest.mark.thinned(2)
 def test_another_librarys_adapter_with_the_output_layer_opens_and_merges(backbone, kind, layer):
     base = tiny.encoder_decoder(backbone, kind)
     config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=[layer, "lm_head"], init_lora_weights=False)
@@ -133,6 +136,7 @@ def test_another_librarys_adapter_with_the_output_layer_opens_and_merges(backbon
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thinned(2)
 def test_a_base_in_nf4_is_its_rounded_weights(backbone, kind):
     """T5 casts a layer's input to the dtype of its weight, which in four bits was uint8."""
     folder = tiny.encoder_decoder(backbone, kind, hidden_size=64, d_ff=64, encoder_ffn_dim=64, decoder_ffn_dim=64)

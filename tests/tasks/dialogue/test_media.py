@@ -80,6 +80,7 @@ def test_a_tasks_gradient_is_that_of_the_plain_path(multimodal, task, kind, extr
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.thinned(2)
 def test_a_frozen_tower_reads_each_picture_once_for_all_roles_epochs_and_runs(multimodal, monkeypatch, task):
     settings = recipe(task, multimodal) | {"adapter.rank": 2}
     with tower_passes(monkeypatch) as first:

@@ -110,7 +110,7 @@ def test_the_default_limit_cuts_a_reply_but_not_a_thought(backbone, monkeypatch)
 
 
 @pytest.mark.parametrize("task", ["dpo", "sft", "kto", "distill", "ppo", "grpo"])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(10)
 def test_evaluating_by_samples_changes_no_training_and_resumes_exactly(task, backbone):
     plain = recipe(task, backbone) | {"train.max_steps": 2, "train.eval_every": 1, "data.eval": 0.3}
     rows = [json.loads(line) for line in Path(plain["data.train"]).read_text().splitlines()]

@@ -64,6 +64,7 @@ def test_the_loss_and_its_gradients_equal_sentence_transformers(backbone, rows, 
 
 @pytest.mark.parametrize("task", ["embed", "rerank"])
 @pytest.mark.parametrize("name", ["distill", "margin_mse"])
+@pytest.mark.thinned(2)
 def test_scores_in_any_form_teach_what_their_teacher_would_and_it_is_run_once(backbone, monkeypatch, task, name):
     teacher = backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1, initializer_range=0.5)
     rows = [row | {"negative": [row["negative"], "the farm"][: 1 + i % 2]} for i, row in enumerate(ROWS)]

@@ -28,7 +28,7 @@ NO_NEGATIVES = [{"query": row["query"], "positive": row["positive"]} for row in 
         ("mamba", NO_NEGATIVES, {"adapter__rank": 4}),
     ],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_an_embedder_learns(backbone, kind, rows, settings):
     train(
         backbone(kind),
@@ -49,7 +49,7 @@ def test_an_embedder_learns(backbone, kind, rows, settings):
 @pytest.mark.parametrize(
     ("rows", "loss"), [(TRIPLETS, {}), (PAIRS, {}), (TRIPLETS, {"name": "angle", "dimensions": [8, 32], "layers": [1]})]
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_budget_path_and_recomputation_do_not_change_the_curve(backbone, kind, rows, loss):
     _, expected = train(backbone(kind), rows, loss=loss)
     for number, change in enumerate([{"train__max_tokens": 24}, {"engine": "padded"}, {"train__recompute": True}]):

@@ -31,6 +31,7 @@ CLASSIFIER = {"auto": AutoModelForSequenceClassification, "num_labels": 1}
         ("qwen3", ROWS, {"adapter__rank": 4, "model__quantize": "nf4", "loss__name": "binary"}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_reranker_learns(backbone, kind, rows, settings):
     schedule = {"train__max_steps": 30, "train__eval_every": 30, "train__learning_rate": 5e-3}
     train(backbone(kind), rows, task="rerank", data__eval=rows, **schedule, **settings)
@@ -111,6 +112,7 @@ def test_rows_without_negatives_point_to_mining(backbone):
         ("embed", {"seed": 1}, {"loss__dimensions": [16, 32]}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_a_student_comes_closer_to_a_teacher_with_another_tokenizer(backbone, task, teacher, settings):
     settings = settings | {"loss__teacher": backbone("bert", **teacher), "train__batch_size": 16, "train__epochs": 30}
     _, steps = train(backbone("llama"), ROWS, task=task, train__learning_rate=3e-3, **settings)

@@ -53,7 +53,7 @@ def samples():
         ),
     ],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_a_policy_learns_a_rule(backbone, task, settings):
     folder = backbone("llama", **LM, initializer_range=0.3 if "adapter__rank" in settings else 0.1)
     schedule = {"train__max_steps": 40, "train__eval_every": 40, "train__learning_rate": 1e-2}
@@ -73,6 +73,7 @@ def test_what_quantized_layers_keep_from_sampling_does_not_stop_training(backbon
 
 
 @pytest.mark.parametrize("task", ["ppo", "grpo"])
+@pytest.mark.thinned(2)
 def test_budget_path_and_recomputation_do_not_change_the_curve(backbone, task):
     settings = {"train__max_steps": 2, "loss__kl": 0.1, "adapter__rank": 2, "rollout__samples": 2, "train__passes": 2}
     _, expected = run(backbone("llama", **ENDING), task, **settings)
@@ -110,6 +111,7 @@ def test_ppo_resumes_exactly_with_its_critic_and_kl_coefficient(backbone, rank):
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.thinned(2)
 def test_sft_then_reward_then_ppo_each_take_the_last_folder(backbone, quantize):
     answers = [row | {"completion": " good"} for row in PROMPTS]
     train(

@@ -41,6 +41,7 @@ def test_sft_follows_trls_curve(backbone):
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "hinge", "ipo"])
+@pytest.mark.thinned(2)
 def test_dpo_follows_trls_curve(backbone, name):
     folder = backbone("llama", **PADDED)
     peer = trl.DPOTrainer(

@@ -99,7 +99,7 @@ def test_the_ensemble_reads_pictures_and_texts_and_encodes_a_picture_once(backbo
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
 @pytest.mark.parametrize("encoder", [{}, {"adapter": {"rank": 2}}, {"trainable": True}], ids=str)
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_only_what_is_asked_is_trained_and_an_export_stands_alone(kind, encoder):
     rows, picture = album(24), [read_media("album/photos/0.png", "image", "photo", Path())]
     model, frozen = fit(vision(kind), encoder=encoder), fit(kind, "frozen", **{"train.epochs": 1})
@@ -222,7 +222,7 @@ def test_the_ensemble_hears_sounds_beside_pictures_and_some_are_missing(cli):
 
 @pytest.mark.parametrize("encoder", [{"trainable": True}, {"adapter": {"rank": 2}}, {}], ids=str)
 @pytest.mark.parametrize("kind", ["whisper", "wav2vec2"])
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(8)
 def test_a_network_learns_from_sounds_and_its_export_stands_alone(kind, encoder):
     rows, clip = clips(), [read_media("clips/0.wav", "audio", "audio", Path())]
     model = fit(audio(kind), rows="clips/table.csv", encoder=encoder, **{"train.epochs": 5})

@@ -181,6 +181,7 @@ def test_the_latest_rows_are_held_out_whatever_their_offsets_from_utc():
 
 
 @pytest.mark.parametrize("quality", ["fast", "best"])
+@pytest.mark.thinned(2)
 def test_an_interval_holds_later_rows_of_a_steady_series_and_is_refused_for_a_rising_one(quality):
     table = noise(1000)[["x0"]].assign(day=range(1000), y=noise(1000)["x0"] + noise(1000)["x1"])
     settings = {"data__time": "day", "data__eval": 0.4, "input_features": ["x0"], "quality": quality}

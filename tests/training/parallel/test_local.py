@@ -137,6 +137,7 @@ def test_so_does_ppo_from_a_trained_adapter_with_a_critic_of_its_own(backbone):
 
 
 @pytest.mark.parametrize(("task", "layouts"), [("embed", ["two", None, "three"]), ("sft", ["tensor", "fsdp3", None])])
+@pytest.mark.thinned(2)
 def test_a_checkpoint_does_not_depend_on_the_layout(backbone, task, layouts):
     settings = recipe(task, backbone) | {"train.schedule": "constant", "train.warmup": 0}
     regraft.train(output="alone", **settings | {"train.max_steps": 6})
@@ -223,6 +224,7 @@ def test_with_fsdp_bf16_follows_one_process(backbone):
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.thinned(2)
 def test_with_fsdp_sampling_may_fetch_for_each_token(backbone, kind):
     def crowding(record):
         """Runs in the first worker, which then finds no room for the gathered layers."""

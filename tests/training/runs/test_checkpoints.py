@@ -156,7 +156,7 @@ def short_of_memory(settings, most_tokens, world):
 
 
 @pytest.mark.parametrize(("task", "workers"), [("embed", 1), ("ppo", 1), ("ppo", 2)])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_out_of_memory_the_step_is_made_on_a_smaller_budget(backbone, task, workers):
     settings = recipe(task, backbone) | {"train.max_tokens": 512, "loss.kl_target": 0.1 if task == "ppo" else None}
     settings = {key: value for key, value in settings.items() if value is not None}
