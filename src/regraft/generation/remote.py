@@ -14,6 +14,7 @@ from regraft.core.errors import ServerError, SettingsError
 from regraft.core.media import has_media
 from regraft.core.settings import Names, Settings
 from regraft.core.tokens import Tokens, sequence_for_targets
+from regraft.generation.openai_api import is_url
 from regraft.generation.policy import Policy
 from regraft.generation.sampler import Requests, Sampler, Until
 from regraft.generation.sampling import Sample, SampleRequest, Seed
@@ -40,9 +41,13 @@ class ServerSettings(Settings):
     @field_validator("server")
     @classmethod
     def _check_urls(cls, urls: list[str]) -> list[str]:
-        if invalid := [url for url in urls if not url.startswith(("http://", "https://"))]:
+        if invalid := [url for url in urls if not is_url(url)]:
             raise ValueError(f"give a URL such as http://127.0.0.1:8000, and not {invalid[0]!r}.")
         return urls
+
+    def check_server_is_given(self) -> None:
+        if not self.server and (changed := [key for key, value in ServerSettings() if getattr(self, key) != value]):
+            raise SettingsError(f"rollout.{changed[0]} has no effect without rollout.server.")
 
 
 class RemoteSampler(Sampler):

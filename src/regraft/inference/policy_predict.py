@@ -153,8 +153,7 @@ def _resolve_rollout(options: PolicyPredictOptions) -> PredictRollout:
     rollout = options.rollout
     if rollout.ahead:
         raise SettingsError("rollout.ahead has no effect on predict, which trains nothing.")
-    if not rollout.server and (changed := [key for key, value in ServerSettings() if getattr(rollout, key) != value]):
-        raise SettingsError(f"rollout.{changed[0]} has no effect without rollout.server.")
+    rollout.check_server_is_given()
     if options.keep != "all" and (rollout.samples or 1) == 1:
         raise SettingsError(f"keep={options.keep} chooses among a prompt's samples. Set rollout.samples=2 or more.")
     return warmed_for_samples(rollout)

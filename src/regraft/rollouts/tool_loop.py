@@ -127,8 +127,7 @@ class ToolLoop:
         message = parse(turn.text + (trajectory.stop_text or ""))  # The stop text may be what closes a call.
         if trajectory.stop_text and "tool_calls" not in message:
             message = parse(trajectory.turns[-1].text)
-        for number, call in enumerate(message.get("tool_calls", ())):
-            call["id"] = f"{len(trajectory.turns):05}{number:04}"  # Some templates write it, so it must not be random.
+        trajectory.number_calls(message)
         assert trajectory.messages is not None
         trajectory.messages.append(message)
         if "tool_calls" in message and len(trajectory.turns) >= self.settings.max_turns:

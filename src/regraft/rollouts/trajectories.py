@@ -57,6 +57,11 @@ class Trajectory:
         """The field `name` of each turn's sample, concatenated."""
         return [value for turn in self.turns for value in getattr(turn.sample, name)]
 
+    def number_calls(self, reply: dict[str, Any]) -> None:
+        """Give ids to the latest turn's calls. Some templates write them, so they must not be random."""
+        for number, call in enumerate(reply.get("tool_calls", ())):
+            call["id"] = f"{len(self.turns):05}{number:04}"
+
     def as_record(self) -> dict[str, Any]:
         prompt = as_messages(self.prompt, lambda media: media)
         record = {"row": self.row, "prompt": prompt, "completion": self.completion, "ended": self.ended}

@@ -257,9 +257,8 @@ class Sessions:
         reply: dict[str, Any] = {"role": "assistant", "content": turn.text}
         if not is_text:
             reply = self.policy.reader.message(chat, turn.text, bool(template_inputs_of(chat).get("tools")))
-        for number, tool_call in enumerate(reply.get("tool_calls", ())):
-            tool_call["id"] = f"{len(trajectory.turns):05}{number:04}"
-            trajectory.tool_calls += 1
+        trajectory.number_calls(reply)
+        trajectory.tool_calls += len(reply.get("tool_calls", ()))
         earlier = chat[start:] if chat[:start] == trajectory.prompt else trajectory.messages or []
         trajectory.messages = [*earlier, reply]
 

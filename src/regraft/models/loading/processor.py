@@ -49,16 +49,16 @@ def with_media_of(source: Source, settings: Reading) -> Reading:
 def inherited_options(baseline: Source, model: Source) -> dict[str, Any]:
     """The processor options of a trained model, for an untrained baseline of its type to get the same inputs."""
     types = {(source.root.json("config.json") or {}).get("model_type") for source in (baseline, model)}
-    return _saved_options(model) if len(types) == 1 and not baseline.manifest else {}
+    return saved_options(model) if len(types) == 1 and not baseline.manifest else {}
 
 
-def _saved_options(source: Source) -> dict[str, Any]:
+def saved_options(source: Source) -> dict[str, Any]:
     return source.manifest.get("settings", {}).get("processor") or {}
 
 
 def processor_options(source: Source, settings: ModelSettings) -> dict[str, Any]:
     """`model.processor`, over the options that the model was saved with."""
-    saved = _saved_options(source)
+    saved = saved_options(source)
     replaced = PIXEL_LIMITS if "size" in settings.processor else ()
     return {key: value for key, value in saved.items() if key not in replaced} | settings.processor
 

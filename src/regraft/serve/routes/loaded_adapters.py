@@ -6,6 +6,7 @@ from pathlib import Path
 from regraft.core.errors import ModelError, SettingsError
 from regraft.generation.policy import Policy
 from regraft.models.adapters.sharing import shared_weight_copy
+from regraft.models.loading.processor import saved_options
 from regraft.models.loading.source import Source
 from regraft.serve.routes.base import Refusal
 
@@ -32,7 +33,7 @@ class LoadedAdapters:
         try:
             if source.adapter.get("init_lora_weights", True) not in (True, False, "gaussian"):
                 raise ModelError("Its kind of initialisation would change the base.")
-            options = source.manifest.get("settings", {}).get("processor") or {}
+            options = saved_options(source)
             if not options.items() <= self._idle_copy.backbone.processor_options.items():
                 raise ModelError(f"It was trained with model.processor={options}, so the server needs that too.")
             model = shared_weight_copy(self._idle_copy, self._idle_copy.backbone)

@@ -12,7 +12,7 @@ from regraft.data.shapes.prompts import PromptRow, policy_shapes, sampling_promp
 from regraft.data.shapes.reader import Examples, read_examples
 from regraft.data.shapes.references import REFERENCES
 from regraft.generation.policy import Policy
-from regraft.generation.remote import RemoteSampler, ServerSettings
+from regraft.generation.remote import RemoteSampler
 from regraft.generation.settings import PolicySettings
 from regraft.generation.transcripts import check_prompt, long_sound
 from regraft.inputs.transcription.targets import MediaTargetEncoder
@@ -103,10 +103,9 @@ class AgentTask(PolicyTask):
             self.agent.samples_at_once = recipe.train.batch_size * rollout.samples
         if rollout.ahead and recipe.runs_episodes:
             raise SettingsError("rollout.ahead cannot know a prompt before the agent or its `reset` has run.")
+        rollout.check_server_is_given()
         if rollout.server:
             self.agent.remote = RemoteSampler(model, rollout, rollout, Path(recipe.output).expanduser())
-        elif changed := [key for key, default in ServerSettings() if getattr(rollout, key) != default]:
-            raise SettingsError(f"rollout.{changed[0]} has no effect without rollout.server.")
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
