@@ -6,12 +6,12 @@ import bm25s
 import numpy as np
 import pytest
 import pytrec_eval
-import Stemmer
 import torch
 from transformers import AutoModelForSequenceClassification
 
 import regraft
 from regraft.retrieval import search
+from regraft.retrieval.terms import document_terms, query_terms
 
 import tiny
 from runs import train
@@ -42,10 +42,10 @@ def matrix(model, corpus=CORPUS, queries=QUERIES, **settings):
 
 
 def test_dense_lexical_and_hybrid_scores_are_those_of_their_definitions(backbone):
-    model, options = regraft.load(backbone("bert"), task="embed"), {"stemmer": Stemmer.Stemmer("english")}
+    model = regraft.load(backbone("bert"), task="embed")
     dense, index = model.similarity(model.embed(QUERIES, "query"), model.embed(CORPUS, "document")), bm25s.BM25()
-    index.index(bm25s.tokenize(CORPUS, **options))
-    words = bm25s.tokenize(QUERIES, return_ids=False, **options)
+    index.index([document_terms(text, "english")[1] for text in CORPUS])
+    words = [query_terms(query, {"english": len(CORPUS)}) for query in QUERIES]
     lexical = np.array([index.get_scores(terms) if terms else np.zeros(len(CORPUS)) for terms in words])
     first, second = ((s - s.min(1)[:, None]) / np.ptp(s, 1).clip(1e-12)[:, None] for s in (dense, lexical))
     assert lexical[0].max() > 0

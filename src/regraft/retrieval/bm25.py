@@ -1,17 +1,19 @@
-"""The BM25 retriever, which is `bm25s` with Snowball stemming, and `bm25` as a model's name."""
+"""The BM25 retriever, and `bm25` as a model's name. The formula is Lucene's, with the constants of `bm25s`."""
 
-import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
-from regraft.core.errors import DataError, SettingsError, import_cleanly
+from regraft.core.errors import DataError
 from regraft.core.media import Content
 from regraft.core.progress import log
 from regraft.core.run_files import is_run
@@ -20,61 +22,84 @@ from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.retrieval import search
 from regraft.retrieval.search import Retriever, Scores
+from regraft.retrieval.terms import check_language, document_terms, query_terms
 
 BM25_SOURCE = Source("bm25")
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
-# `\w` does not match combining marks, such as the vowels of Indian scripts.
-MARKS = "".join(char for char in map(chr, range(0x3000)) if unicodedata.category(char).startswith("M"))
-WORD = rf"[{IDEOGRAPHS}]|(?:[^\W{IDEOGRAPHS}]|[{MARKS}]){{2,}}"
+K1, B = 1.5, 0.75
 
 
-def _words_of(content: Content) -> str:
+class TermCounts(NamedTuple):
+    vocabulary: list[str]
+    counts: sparse.csr_array  # [documents, vocabulary]
+
+    @classmethod
+    def of(cls, documents: pa.Array) -> "TermCounts":
+        """Count the terms of documents, each of which is its terms joined by spaces."""
+        lists = pc.split_pattern(documents.cast(pa.large_string()), " ")
+        is_term = pc.not_equal(lists.flatten(), "")  # A document with no terms splits into one empty string.
+        terms, rows = lists.flatten().filter(is_term).dictionary_encode(), lists.value_parent_indices().filter(is_term)
+        entries = np.ones(len(terms), np.float32), (rows.to_numpy(), terms.indices.to_numpy())
+        return cls(terms.dictionary.to_pylist(), sparse.csr_array(entries, (len(documents), len(terms.dictionary))))
+
+    @property
+    def document_frequencies(self) -> NDArray[np.intp]:
+        return np.bincount(self.counts.indices, minlength=len(self.vocabulary))
+
+
+class Bm25:
+    """The weight of each term in each of some documents."""
+
+    def __init__(self, terms: TermCounts, frequencies: NDArray[Any], corpus_size: int, mean_length: float) -> None:
+        """The last three describe the corpus, of which these documents may be a part."""
+        self._term_ids = {term: index for index, term in enumerate(terms.vocabulary)}
+        idf = np.log1p((corpus_size - frequencies + 0.5) / (frequencies + 0.5))
+        self.weights = counts = terms.counts.copy()  # [documents, terms]
+        lengths = np.repeat(counts.sum(1), np.diff(counts.indptr))  # For each entry, that of its document.
+        self.weights.data *= idf[counts.indices] / (counts.data + K1 * (1 - B + B * lengths / (mean_length or 1)))
+
+    @classmethod
+    def of_corpus(cls, documents: pa.Array) -> "Bm25":
+        terms = TermCounts.of(documents)
+        return cls(terms, terms.document_frequencies, len(documents), float(terms.counts.sum(1).mean()))
+
+    def query_counts(self, queries: Sequence[Sequence[str]]) -> sparse.csr_array:
+        """[terms, queries], from each query's terms. The scores are `weights @ query_counts`."""
+        known = [[self._term_ids[term] for term in terms if term in self._term_ids] for terms in queries]
+        rows = np.array([term_id for term_ids in known for term_id in term_ids], int)
+        columns = np.repeat(np.arange(len(queries)), list(map(len, known)))
+        return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), (len(self._term_ids), len(queries)))
+
+
+def text_for_bm25(content: Content) -> str:
     if not isinstance(content, str):
         raise DataError(f"BM25 reads only text, and would never find {content!s:.200}. Search without bm25 or hybrid.")
-    return unicodedata.normalize("NFC", content)
+    return content
 
 
 class Bm25Retriever(Retriever):
     logit_scale = 1.0
 
-    def __init__(self, corpus: Store[Any], language: str = "english") -> None:
-        bm25s, stemming = import_cleanly("bm25s"), import_cleanly("Stemmer")
-        if language not in (languages := ["none", *stemming.algorithms()]):
-            raise SettingsError(f"language must be one of: {', '.join(languages)}.")
-        self.corpus = corpus
-        self._tokenize = partial(
-            bm25s.tokenize,
-            token_pattern=WORD,
-            stopwords=getattr(bm25s.stopwords, f"STOPWORDS_{language.upper().replace('ENGLISH', 'EN')}", ()),
-            stemmer=None if language == "none" else stemming.Stemmer(language),
-            show_progress=False,
-        )
-        tokenized = self._tokenize(_words_of(document.text) for document in corpus)
-        # Sorted, because bm25s numbers the terms differently in each process, which would change how sums round.
-        self._term_ids = {term: index for index, term in enumerate(sorted(tokenized.vocab))}
-        self._weights = sparse.csr_array((len(corpus), len(self._term_ids)), dtype=np.float32)  # [documents, terms]
-        if any(tokenized.ids):
-            columns = [tokenized.vocab[term] for term in self._term_ids]
-            index = bm25s.BM25()
-            index.index(tokenized, show_progress=False)
-            data, indices, indptr = (index.scores[name] for name in ("data", "indices", "indptr"))
-            weights = sparse.csc_array((data, indices, indptr), (len(corpus), len(indptr) - 1))
-            self._weights = weights[:, columns].tocsr()
+    def __init__(self, corpus: Store[Any], language: str | None = None) -> None:
+        check_language(language)
+        self.corpus, self._languages = corpus, Counter[str]()
+
+        def joined_terms() -> Iterator[str]:
+            for document in corpus:
+                detected, terms = document_terms(text_for_bm25(document.text), language)
+                self._languages[detected] += 1
+                yield " ".join(terms)
+
+        self._bm25 = Bm25.of_corpus(pa.array(joined_terms(), pa.large_string(), size=len(corpus)))
 
     def scores(self, queries: Sequence[Content]) -> Scores:
-        counts = sparse.lil_array((len(self._term_ids), len(queries)), dtype=np.float32)
-        for column, terms in enumerate(self._tokenize(list(map(_words_of, queries)), return_ids=False)):
-            for term in terms:
-                if term and term in self._term_ids:
-                    counts[self._term_ids[term], column] += 1
-        counts = counts.tocsr()
+        counts = self._bm25.query_counts([query_terms(text_for_bm25(query), self._languages) for query in queries])
         if empty := int((counts.sum(0) == 0).sum()):
             log.warning("%d queries have no word that BM25 finds in the corpus, so it scores all documents 0.", empty)
 
         def score_chunks() -> Iterator[Tensor]:
             for start in range(0, len(self.corpus), search.DOCUMENTS_AT_ONCE):
-                yield torch.from_numpy((self._weights[start : start + search.DOCUMENTS_AT_ONCE] @ counts).toarray().T)
+                weights = self._bm25.weights[start : start + search.DOCUMENTS_AT_ONCE]
+                yield torch.from_numpy((weights @ counts).toarray().T)
 
         return score_chunks
 

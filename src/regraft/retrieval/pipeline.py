@@ -25,7 +25,9 @@ from regraft.retrieval.search import EmbeddingRetriever, HybridRetriever, Retrie
 class RetrieverOptions(DataOptions):
     hybrid: bool | None = Field(None, description="Add BM25's scores to the embedder's, each scaled from 0 to 1.")
     bm25_weight: PositiveFloat | None = Field(None, description="What BM25 counts for in a hybrid. Default: 1.")
-    language: str | None = Field(None, description="Of BM25's stems and stop words, or `none`. Default: `english`.")
+    language: str | None = Field(
+        None, description="Of BM25's stems and stop words, such as `german`, or `none`. Default: each passage's own."
+    )
 
     def check_retriever(self, is_bm25: bool, baseline_is_bm25: bool = False) -> None:
         if self.hybrid and is_bm25:
@@ -45,10 +47,10 @@ def make_retriever(
     model: Embedder | Bm25Model, corpus: Store[Any], options: RetrieverOptions, **embed_options: Any
 ) -> Retriever:
     if isinstance(model, Bm25Model):
-        return Bm25Retriever(corpus, options.language or "english")
+        return Bm25Retriever(corpus, options.language)
     if not options.hybrid:
         return EmbeddingRetriever(model, corpus, **embed_options)
-    bm25 = Bm25Retriever(corpus, options.language or "english")
+    bm25 = Bm25Retriever(corpus, options.language)
     return HybridRetriever(EmbeddingRetriever(model, corpus, **embed_options), bm25, options.bm25_weight or 1.0)
 
 

@@ -82,8 +82,8 @@ class HybridRetriever(Retriever):
         self.retrievers, self.weight, self.corpus = (embedding, bm25), weight, embedding.corpus
 
     def scores(self, queries: Sequence[Content]) -> Scores:
-        embedding_scores, bm25_scores = (_min_max_scale(retriever.scores(queries)) for retriever in self.retrievers)
-        return lambda: _add(embedding_scores(), (self.weight * chunk for chunk in bm25_scores()))
+        embedding_scores, bm25_scores = (retriever.scores(queries) for retriever in self.retrievers)
+        return hybrid_scores(embedding_scores, bm25_scores, self.weight)
 
 
 class HybridTeacher(HybridRetriever):
@@ -104,6 +104,11 @@ class HybridTeacher(HybridRetriever):
         if self.logit_scale != COSINE_SCALE:  # Other similarities have no fixed range, so go by the best score.
             bonus = bonus * torch.from_numpy(top_hits(embedding_scores, 1).scores).abs()
         return lambda: _add(embedding_scores(), (bonus * (chunk / second_best).clamp(max=1) for chunk in bm25_scores()))
+
+
+def hybrid_scores(embedding_scores: Scores, bm25_scores: Scores, bm25_weight: float) -> Scores:
+    embedding_scores, bm25_scores = _min_max_scale(embedding_scores), _min_max_scale(bm25_scores)
+    return lambda: _add(embedding_scores(), (bm25_weight * chunk for chunk in bm25_scores()))
 
 
 def _add(first: Iterator[Tensor], second: Iterator[Tensor]) -> Iterator[Tensor]:
