@@ -67,7 +67,8 @@ def test_a_string_is_a_path_only_if_it_looks_like_one_and_the_model_takes_pictur
     texts = ["how to open logo.png", "photos/0.png is a cat", "logo.wav", {"text": "photos/0.png"}]
     found = read([{"query": "q", "positive": texts}])[0].positives
     assert found == [*texts[:3], "photos/0.png"]
-    assert read([{"query": "q", "positive": "photos/0.png"}], kinds=())[0].positives == ["photos/0.png"]
+    with pytest.raises(DataError, match="names a picture or a sound, and the model takes only text"):
+        read([{"query": "q", "positive": "photos/0.png"}], kinds=())
     for missing, problem in (
         ("1.png", "no such file"),
         ("photos/a cat.png", "no such file"),

@@ -121,7 +121,7 @@ def test_eval_takes_bm25_and_a_corpus_with_positives_by_text_or_by_id(backbone, 
     assert regraft.evaluate(reranker, rows, task="rerank", corpus=table, retriever="bm25")["retriever/ndcg@10"] == 1
     assert "neither a text nor an id" not in caplog.text
     assert regraft.mine("bm25", rows, corpus=table)[0]["positive"] == [ROWS[8]["positive"]]
-    regraft.evaluate("bm25", [{"query": "cat", "positive": "d99"}], corpus=table)
+    regraft.evaluate("bm25", [{"query": "cat", "positive": "a text of its own"}], corpus=table)
     assert "1 positives are neither a text nor an id" in caplog.text
 
 

@@ -26,8 +26,9 @@ from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval import mining
 from regraft.retrieval.bm25 import is_bm25_name
-from regraft.retrieval.collection import Collection, make_collection, read_beir, read_rows, resolve_document_ids
+from regraft.retrieval.collection import Collection, make_collection, read_beir, read_rows
 from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings, with_corpus_ids
+from regraft.retrieval.labels import resolve_document_ids
 from regraft.retrieval.mining import SPANS, MineOptions
 from regraft.retrieval.pipeline import make_retriever, open_reranker, reading_for_model
 from regraft.retrieval.query_generation import QueryGenerator
@@ -119,9 +120,9 @@ def _read_labelled(source: Any, corpus_source: Any, settings: ReadingSettings) -
         beir = read_beir(source, row_settings, "train")
         rows, extra_texts = beir.as_rows(), (document.text for document in beir.corpus)
     else:
-        rows = read_rows(source, [QUERY_ROWS], with_corpus_ids(row_settings, corpus), "train")
-    if corpus_source is not None:
-        rows, extra_texts = resolve_document_ids(rows, corpus), chain(extra_texts, (entry.text for entry in corpus))
+        rows = read_rows(source, [QUERY_ROWS], with_corpus_ids(row_settings, corpus), "train", bool(corpus))
+        rows = resolve_document_ids(rows, corpus, row_settings, corpus_source) if corpus else rows
+    extra_texts = chain(extra_texts, (entry.text for entry in corpus))
     return rows, make_collection(rows, (text for text in extra_texts if not is_empty(text)))
 
 

@@ -60,7 +60,8 @@ def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions, mo
     if options.corpus is None:
         return read_shapes(source, shapes, row_settings, "test")
     corpus = stored_corpus(options.corpus, corpus_settings)
-    return with_corpus(read_shapes(source, shapes, with_corpus_ids(row_settings, corpus), "test"), corpus)
+    data = read_shapes(source, shapes, with_corpus_ids(row_settings, corpus), "test", has_corpus=True)
+    return with_corpus(data, corpus, row_settings, options.corpus)
 
 
 def _reader(shape: Shape, role: str, options: DataOptions, model: Source) -> Reader:

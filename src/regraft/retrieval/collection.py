@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from regraft.data.shapes.retrieval import (
 from regraft.data.sources import Table, split_name
 from regraft.data.store import Store, text_hash
 from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir
+from regraft.retrieval.labels import Label, LabelledRows, refuse_file_names, resolve_document_ids
 
 
 class JudgedQuery(NamedTuple):
@@ -39,6 +41,7 @@ class Collection:
     corpus: Store[TextRow]
     queries: list[JudgedQuery]
     skipped: int = 0
+    labels: Sequence[list[Label]] = ()  # For each query, its row's positives. A BEIR folder has only the gains.
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -49,6 +52,13 @@ class Collection:
     @property
     def fingerprint(self) -> str:
         return f"{self.corpus.fingerprint}{text_hash(repr(self.queries)):016x}"
+
+    def labels_by_query(self) -> list[list[Label]]:
+        """For each query, the distinct labels of all the rows that ask it."""
+        shared: dict[Content, dict[Label, None]] = {}
+        for query, labels in zip(self.queries, self.labels, strict=True):
+            shared.setdefault(query.text, {}).update(dict.fromkeys(labels))
+        return [list(shared[query.text]) for query in self.queries]
 
     def as_rows(self) -> Examples:
         """Training rows: each query with the texts of its relevant and its irrelevant documents."""
@@ -71,7 +81,7 @@ def make_collection(rows: Examples, distractors: Iterable[Content] = (), distrac
     """The rows' queries, against the distinct texts among all their documents and the `distractors`.
 
     Rows with the same query share their positives. The earlier document wins a tie, so `distractors_first` keeps
-    ties from favouring the positives.
+    ties from favouring the positives. For `LabelledRows`, the distractors must include their corpus.
     """
     indices: dict[int, int] = {}  # By the text's hash.
     gains: dict[Content, dict[int, float]] = {}
@@ -85,11 +95,25 @@ def make_collection(rows: Examples, distractors: Iterable[Content] = (), distrac
     row_texts = (text for row in rows for text in (*row.positives, *row.negatives))
     texts = chain(distractors, row_texts) if distractors_first else chain(row_texts, distractors)
     corpus = Store(new_documents(texts), TextRow)
-    queries = []
-    for row in rows:
-        gains.setdefault(row.query, {}).update({indices[text_hash(text)]: 1.0 for text in row.positives})
+    queries, labels = [], list(_labels_of_rows(rows, indices))
+    for row, row_labels in zip(rows, labels, strict=True):
+        gains.setdefault(row.query, {}).update({index: 1.0 for label in row_labels for index in label.passages})
         queries.append(JudgedQuery(row.query, gains[row.query]))
-    return Collection(corpus, queries, rows.skipped)
+    return Collection(corpus, queries, rows.skipped, labels)
+
+
+def _labels_of_rows(rows: Examples, indices: dict[int, int]) -> Iterator[list[Label]]:
+    """Each row's positives in a collection, whose documents have these `indices` by their texts' hashes."""
+    text_hashes = rows.text_hashes if isinstance(rows, LabelledRows) else []
+
+    @cache  # Many rows may name one long file.
+    def renumber(label: Label) -> Label:
+        return label._replace(passages=tuple(dict.fromkeys(indices[text_hashes[i]] for i in label.passages)))
+
+    for number, row in enumerate(rows):
+        labels = rows.labels[number] if isinstance(rows, LabelledRows) else [None] * len(row.positives)
+        pairs = zip(labels, row.positives, strict=True)
+        yield [renumber(label) if label else Label((indices[text_hash(text)],)) for label, text in pairs]
 
 
 def _parse_qrel(row: Mapping[str, Any]) -> tuple[str, str, float]:
@@ -152,23 +176,28 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
     return Collection(corpus, queries[: settings.limit], reader.skipped + len(gains) - len(queries))
 
 
-def read_shapes(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples | Collection:
+def read_shapes(
+    source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str, has_corpus: bool = False
+) -> Examples | Collection:
     """Rows of one of `shapes`, or a BEIR folder: as rows for training, and as a `Collection` otherwise."""
     if isinstance(source, list | tuple) and any(map(is_beir, source)):
         if len(source) > 1:
             raise DataError("A BEIR folder cannot be joined with other data in a list. Give each as a set, by name.")
         source = source[0]
     if not is_beir(source):
-        data = read_rows(source, shapes, settings, split)
+        data = read_rows(source, shapes, settings, split, has_corpus)
         _refuse_nli_labels(data, settings)
         return data
     collection = read_beir(source, settings, split)
     return collection.as_rows() if split == "train" else collection
 
 
-def read_rows(source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str) -> Examples:
+def read_rows(
+    source: Any, shapes: Sequence[Shape], settings: ReadingSettings, split: str, has_corpus: bool = False
+) -> Examples:
     """Rows of one of `shapes`, which include `QUERY_ROWS`. Pictures or sounds with their texts are read as those."""
-    return captions_as_queries(read_examples(source, [*caption_shapes(settings), *shapes], settings, split))
+    data = captions_as_queries(read_examples(source, [*caption_shapes(settings), *shapes], settings, split))
+    return refuse_file_names(data, settings) if data.shape is QUERY_ROWS and not has_corpus else data
 
 
 def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
@@ -183,31 +212,15 @@ def _refuse_nli_labels(data: Examples, settings: ReadingSettings) -> None:
         )
 
 
-def with_corpus(data: Examples | Collection, corpus: Store[Entry]) -> Collection:
-    """The data's queries, against both its documents and a corpus. A row may name a positive by its corpus id."""
+def with_corpus(
+    data: Examples | Collection, corpus: Store[Entry], settings: ReadingSettings, source: Any = None
+) -> Collection:
+    """The data's queries, against both its documents and a corpus, which was read from `source`."""
     if isinstance(data, Collection):
         hashes = {text_hash(document.text) for document in data.corpus}
         added = (TextRow(entry.text) for entry in corpus if text_hash(entry.text) not in hashes)
         return replace(data, corpus=Store(chain(data.corpus, added), TextRow))
     if data.shape is not QUERY_ROWS:
         raise DataError(f"corpus is for queries with positives, and the data is {data.shape.name}.")
-    rows = resolve_document_ids(data, corpus, warn_if_missing=True)
+    rows = resolve_document_ids(data, corpus, settings, source)
     return make_collection(rows, (entry.text for entry in corpus), distractors_first=True)
-
-
-def resolve_document_ids(rows: Examples, corpus: Store[Entry], warn_if_missing: bool = False) -> Examples:
-    """Replace each document that is a corpus id with its text, unless it is also a text of the corpus."""
-    hashes = {text_hash(text) for row in rows for text in (*row.positives, *row.negatives)}
-    in_corpus = {text_hash(entry.text) for entry in corpus} & hashes
-    maybe_ids = hashes - in_corpus
-    by_id: dict[Any, Content] = {entry.id: entry.text for entry in corpus if text_hash(str(entry.id)) in maybe_ids}
-    missing = [text for row in rows for text in row.positives if text not in by_id and text_hash(text) in maybe_ids]
-    if missing and warn_if_missing:
-        message = "%d positives are neither a text nor an id of the corpus, so are added to it: %.60r. An id is %.60r."
-        log.warning(message, len(missing), str(missing[0]), corpus[0].id)
-
-    def resolve(documents: list[Content]) -> list[Content]:
-        return [by_id.get(document, document) for document in documents]
-
-    records = ((row.query, resolve(row.positives), resolve(row.negatives)) for row in rows)
-    return replace(rows, rows=Store(records, QueryRow))

@@ -9,6 +9,8 @@ from regraft.core.media import Content
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, evaluation_of_means
 from regraft.retrieval.collection import Collection
+from regraft.retrieval.labels import Label
+from regraft.retrieval.search import Retriever
 
 DEPTH = 100
 Gains = Mapping[int, float]
@@ -68,14 +70,50 @@ def evaluate_rankings(
     return replace(evaluation, results=lambda i: {"rank": ranks[i], "first": best(i), **rows[i]})
 
 
+def rank_labels(ranked: Sequence[int], labels: Sequence[Label]) -> tuple[list[int], Gains]:
+    """A ranking and its gains, in which each label is one document, numbered from -1 down.
+
+    A label stands where its first passage does. Its later ones take no rank, or shorter passages would push the other
+    labels down. Labels that one passage holds take a rank each.
+    """
+    held_by: dict[int, list[int]] = {}
+    retrieved = set(ranked)
+    for number, label in enumerate(labels, 1):
+        for passage in retrieved.intersection(label.passages):
+            held_by.setdefault(passage, []).append(-number)
+    units = dict.fromkeys(unit for passage in ranked for unit in held_by.get(passage, [passage]))
+    return list(units), dict.fromkeys(range(-len(labels), 0), 1.0)
+
+
+def search_to_depth(retriever: Retriever, data: Collection, depth: int) -> list[list[int]]:
+    """Each query's ranking, which is `depth` long even without its labels' later passages, if that could find more."""
+    rankings: list[list[int]] = retriever.search([query.text for query in data.queries], depth).indices.tolist()
+    short = []
+    for i, labels in enumerate(data.labels_by_query() if data.labels else ()):
+        ranked, gains = rank_labels(rankings[i], labels)
+        if len(ranked) < len(rankings[i]) and gains.keys() - ranked:
+            short.append(i)
+    if short:
+        k = depth + max(len(data[i].gains) for i in short)
+        for i, ranking in zip(short, retriever.search([data[i].text for i in short], k).indices.tolist(), strict=True):
+            rankings[i] = ranking
+    return rankings
+
+
+def _judge(data: Collection, rankings: Sequence[list[int]]) -> Rankings:
+    if data.labels:
+        return list(map(rank_labels, rankings, data.labels_by_query()))
+    return [(ranking, query.gains) for ranking, query in zip(rankings, data.queries, strict=False)]
+
+
 def evaluate_searches(
     data: Collection, rankings: list[list[int]], cutoffs: Sequence[int], before_reranking: Sequence[list[int]] = ()
 ) -> Evaluation:
     """Evaluate the rankings, each of which is one query's corpus indices, best first."""
-    judged = [(ranking, query.gains) for ranking, query in zip(rankings, data.queries, strict=True)]
+    judged = _judge(data, rankings)
     rows = [ranking_metrics(ranking, gains, cutoffs=cutoffs) for ranking, gains in judged]
-    for row, ranking, query in zip(rows, before_reranking, data.queries, strict=False):
-        metrics = ranking_metrics(ranking, query.gains, cutoffs=cutoffs)
+    for row, (ranking, gains) in zip(rows, _judge(data, before_reranking), strict=False):
+        metrics = ranking_metrics(ranking, gains, cutoffs=cutoffs)
         row |= {f"retriever/{name}": value for name, value in metrics.items()}
 
     def inputs(i: int) -> dict[str, Content]:

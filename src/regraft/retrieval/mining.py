@@ -5,14 +5,19 @@ from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
+from scipy.sparse import csc_array
+from torch import Tensor
 
 from regraft.core.errors import SettingsError
 from regraft.data.shapes.reader import Examples
 from regraft.data.store import chunks
+from regraft.engine.devices import to_device
 from regraft.generation.openai_api import is_url
+from regraft.models.model import Floats
 from regraft.retrieval.collection import Collection
+from regraft.retrieval.labels import Label
 from regraft.retrieval.pipeline import RetrieverOptions
-from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, top_hits
+from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, Scores, top_hits
 from regraft.retrieval.vector_cache import ScoreCache
 
 SPANS, RELATIVE_MARGIN = "spans", 0.05
@@ -82,31 +87,59 @@ class MineOptions(RetrieverOptions):
 def mine(
     retriever: Retriever, reranker: ScoreCache | None, rows: Examples, collection: Collection, options: MineOptions
 ) -> Iterator[dict[str, Any]]:
-    """Each of `rows`, with up to `options.negatives` hard negatives. `collection` has the same queries, in order."""
+    """Each of `rows`, with up to `options.negatives` hard negatives. `collection` has the same queries, in order.
+
+    The positive for a label of several passages is the one that scores best, and none of the others is a negative.
+    """
     num_candidates = options.negatives * (RERANKER_OVERSAMPLING if reranker else 1)
-    for batch in chunks(zip(rows, collection.queries, strict=True), QUERIES_AT_ONCE):
-        scores = retriever.scores([query.text for _, query in batch])
-        recorder = ScoreRecorder(scores, [list(query.gains) for _, query in batch])
+    labelled = zip(rows, collection.queries, collection.labels, collection.labels_by_query(), strict=True)
+    for batch in chunks(labelled, QUERIES_AT_ONCE):
+        scores = retriever.scores([row.query for row, *_ in batch])
+        relevant = [list(query.gains) for _, query, *_ in batch]
+        recorder = ScoreRecorder(scores, relevant)
         for _ in recorder.scores():  # A first pass over the corpus, for the positives' scores.
             pass
-        positive_scores = recorder.recorded
-        ceilings = options.ceiling(np.array([values.min() for values in positive_scores])).astype(np.float32)
-        # A margin of zero or less lets positives through, so fetch enough to drop them afterwards.
-        k = num_candidates + max(map(len, positive_scores))
-        hits = top_hits(scores, k, None if reranker else ceilings)
-        for i, (row, query) in enumerate(batch):
-            candidates = np.flatnonzero((hits.scores[i] > -np.inf) & ~np.isin(hits.indices[i], list(query.gains)))
-            candidates = candidates[:num_candidates]
-            texts = [collection.corpus[index].text for index in (*query.gains, *hits.indices[i, candidates])]
+        best_passages = list(map(_best_passages, (labels for *_, labels in batch), relevant, recorder.recorded))
+        lowest_scores = np.array([min(score for _, score in best.values()) for best in best_passages])
+        ceilings = options.ceiling(lowest_scores).astype(np.float32)
+        hits = top_hits(
+            _without(scores, relevant, len(collection.corpus)), num_candidates, None if reranker else ceilings
+        )
+        for i, ((row, _, row_labels, _), best) in enumerate(zip(batch, best_passages, strict=True)):
+            candidates = np.flatnonzero(hits.scores[i] > -np.inf)
+            positive_indices, positive_scores = zip(*best.values(), strict=True)
+            texts = [collection.corpus[index].text for index in (*positive_indices, *hits.indices[i, candidates])]
             if reranker:
                 logits = reranker.score([(row.query, text) for text in texts])
-                ceiling = options.ceiling(logits[: len(query.gains)].min())
+                ceiling = options.ceiling(logits[: len(best)].min())
             else:
-                logits = retriever.logit_scale * np.concatenate([positive_scores[i], hits.scores[i, candidates]])
+                logits = retriever.logit_scale * np.concatenate([positive_scores, hits.scores[i, candidates]])
                 ceiling = np.inf  # `top_hits` has applied it.
-            logit_of = dict(zip(texts, logits, strict=True))
-            negatives = [text for text in texts[len(query.gains) :] if logit_of[text] <= ceiling][: options.negatives]
-            mined = {"query": row.query, "positive": row.positives, "negative": negatives}
+            logit_of, text_of = dict(zip(texts, logits, strict=True)), dict(zip(best, texts, strict=False))
+            positives = list(dict.fromkeys(text_of[label] for label in row_labels))
+            negatives = [text for text in texts[len(best) :] if logit_of[text] <= ceiling][: options.negatives]
+            mined = {"query": row.query, "positive": positives, "negative": negatives}
             if options.scores:
-                mined["teacher_scores"] = [float(logit_of[text]) for text in (*row.positives, *negatives)]
+                mined["teacher_scores"] = [float(logit_of[text]) for text in (*positives, *negatives)]
             yield mined
+
+
+def _best_passages(labels: list[Label], passages: list[int], scores: Floats) -> dict[Label, tuple[int, np.float32]]:
+    """Each label's best passage, with its score. `scores` are those of `passages`."""
+    score_of = dict(zip(passages, scores, strict=True))
+    best = {label: max(label.passages, key=score_of.__getitem__) for label in labels}
+    return {label: (passage, score_of[passage]) for label, passage in best.items()}
+
+
+def _without(scores: Scores, excluded: list[list[int]], corpus_size: int) -> Scores:
+    """The same scores, but -inf for each query's `excluded` documents."""
+    queries = np.repeat(np.arange(len(excluded)), list(map(len, excluded)))
+    mask = csc_array((np.ones(len(queries), bool), (queries, np.concatenate(excluded))), (len(excluded), corpus_size))
+
+    def masked() -> Iterator[Tensor]:
+        end = 0
+        for chunk in scores():
+            start, end = end, end + chunk.shape[1]
+            yield chunk.masked_fill(to_device(mask[:, start:end].toarray(), chunk.device), -np.inf)
+
+    return masked

@@ -16,7 +16,7 @@ from regraft.evaluation.statistics import Counts, Values, divide, pearson, spear
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.bm25 import Bm25Retriever
 from regraft.retrieval.collection import Collection, make_collection
-from regraft.retrieval.metrics import DEPTH, evaluate_searches
+from regraft.retrieval.metrics import DEPTH, evaluate_searches, search_to_depth
 from regraft.retrieval.search import EmbeddingRetriever, Retriever, ScoreRecorder, top_hits
 
 
@@ -30,9 +30,9 @@ def evaluate_retriever(
     """Evaluate by searching all the rows' documents. `accuracy` is how often a positive beats its row's negatives."""
     collection = data if isinstance(data, Collection) else make_collection(data)
     retriever, k = make_retriever(collection.corpus), max([DEPTH, *cutoffs])
-    queries = [query.text for query in collection.queries]
     if isinstance(data, Collection):
-        return evaluate_searches(data, retriever.search(queries, k).indices.tolist(), cutoffs)
+        return evaluate_searches(data, search_to_depth(retriever, data, k), cutoffs)
+    queries = [query.text for query in collection.queries]
     index_of = {text_hash(document.text): index for index, document in enumerate(collection.corpus)}
     row_documents = [[index_of[text_hash(text)] for text in (*row.positives, *row.negatives)] for row in data]
     recorder = ScoreRecorder(retriever.scores(queries), row_documents)  # It saves embedding documents twice.

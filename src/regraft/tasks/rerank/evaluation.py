@@ -12,7 +12,7 @@ from regraft.data.store import Store, indices_by_key
 from regraft.evaluation.result import Evaluation
 from regraft.models.reranker import Reranker
 from regraft.retrieval.collection import Collection
-from regraft.retrieval.metrics import DEPTH, evaluate_rankings, evaluate_searches, ranking_metrics
+from regraft.retrieval.metrics import DEPTH, evaluate_rankings, evaluate_searches, ranking_metrics, search_to_depth
 from regraft.retrieval.pipeline import best_first, rerank_scores
 from regraft.retrieval.search import Retriever
 
@@ -78,7 +78,7 @@ def evaluate_pipeline(
 ) -> Evaluation:
     """The retriever's metrics, and those after its first `top_k` documents are reranked."""
     queries = [query.text for query in data.queries]
-    rankings = retriever.search(queries, max(top_k, DEPTH, *cutoffs)).indices.tolist()
+    rankings = search_to_depth(retriever, data, max(top_k, DEPTH, *cutoffs))
     candidates = ([data.corpus[index].text for index in ranking[:top_k]] for ranking in rankings)
     orders = map(best_first, rerank_scores(model, zip(queries, candidates, strict=True), len(data)))
     reranked = [[ranking[i] for i in order] + ranking[top_k:] for order, ranking in zip(orders, rankings, strict=True)]
