@@ -176,8 +176,8 @@ class LabelFinder:
                     ids.append(label)
                 elif isinstance(label, str):
                     texts.append(label)
-            except BadRow as problem:
-                problems[label] = str(problem)
+            except BadRow as error:
+                problems[label] = str(error)
         if self._completed:
             message = "%d labels lack their file's folder, so %r is taken as %r, the only file of that name."
             log.warning(message, len(self._completed), *next(iter(self._completed.items())))
