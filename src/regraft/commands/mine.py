@@ -30,7 +30,8 @@ from regraft.retrieval.collection import Collection, make_collection, read_beir,
 from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings, with_corpus_ids
 from regraft.retrieval.labels import resolve_document_ids
 from regraft.retrieval.mining import SPANS, MineOptions
-from regraft.retrieval.pipeline import make_retriever, open_reranker, reading_for_model
+from regraft.retrieval.passages import passages_for, reading_for_model
+from regraft.retrieval.pipeline import make_retriever, open_reranker
 from regraft.retrieval.query_generation import QueryGenerator
 from regraft.retrieval.search import HybridRetriever, HybridTeacher
 from regraft.retrieval.spans import spans
@@ -66,9 +67,10 @@ def _mine(
     request: ModelRequest, source: Any, output: Output | None, held_out: Output | None, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    settings = reading_for_model(request.source, options.data)
+    settings = reading_for_model(request.source, options.data, options.model)
     labelled = None if options.queries else _read_labelled(source, options.corpus, settings)
-    corpus = labelled[1].corpus if labelled else _read_documents(source, options)
+    text_settings = passages_for(request.source, options.data, options.model)
+    corpus = labelled[1].corpus if labelled else _read_documents(source, options, text_settings)
     model = request.open(world)
     reranker = open_reranker(options.reranker, model)
     negatives_per_row: list[int] = []
@@ -138,13 +140,13 @@ def _with_readable_cells(rows: Rows, collection: Collection, takes: Takes) -> Ro
         yield row
 
 
-def _read_documents(source: Any, options: MineOptions) -> Store[Entry]:
+def _read_documents(source: Any, options: MineOptions, settings: ReadingSettings) -> Store[Entry]:
     """Read each distinct text once, since a duplicate would be its own negative. No query is made of a picture."""
     sources = [source] if options.corpus is None else [source, options.corpus]
     seen = set[int]()
 
     def distinct() -> Iterator[Entry]:
-        for entry in chain.from_iterable(read_corpus(name, options.data) for name in sources):
+        for entry in chain.from_iterable(read_corpus(name, settings) for name in sources):
             if not is_empty(entry.text) and text_hash(entry.text) not in seen:
                 seen.add(text_hash(entry.text))
                 yield entry

@@ -18,12 +18,12 @@ from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.corpus import input_paths, read_queries, split_settings, stored_corpus
+from regraft.retrieval.passages import reading_for_model
 from regraft.retrieval.pipeline import (
     RetrieverOptions,
     best_first,
     make_retriever,
     open_reranker,
-    reading_for_model,
     rerank_scores,
 )
 
@@ -65,7 +65,7 @@ def _search(
     request: ModelRequest, corpus_source: Any, query_source: Any, output: Output | None, prints: bool, world: World
 ) -> list[dict[str, Any]] | None:
     options = request.options
-    query_settings, corpus_settings = split_settings(reading_for_model(request.source, options.data))
+    query_settings, corpus_settings = split_settings(reading_for_model(request.source, options.data, options.model))
     queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
     model = request.open(world)
     reranker = open_reranker(options.reranker, model)

@@ -18,16 +18,27 @@ class MediaUse(NamedTuple):
     ids: Container[str] = ()  # Strings that name documents of a corpus, and so are not paths.
 
 
+class TokenLimit(NamedTuple):
+    """How long a passage may be for a model."""
+
+    count: Callable[[str], int]  # The tokens of a text, besides the prompt and the special tokens.
+    most: int
+    preferred: int | None  # If this model decides the passages' size.
+
+
 class FileSettings(Settings):
     encoding: str = Field("utf-8", description="The encoding of text files, such as `cp1252`.")
     separator: str | None = Field(None, min_length=1, max_length=1, description="A CSV's separator. Default: detected.")
     header: PositiveInt | None = Field(None, description="The header's line in a CSV or xlsx. Default: detected.")
     sheet: str | None = Field(None, description="The sheet to read, in an xlsx workbook that has several.")
     passage_length: PositiveInt | None = Field(
-        None, description="The bytes of UTF-8 in a passage of a folder's documents. Default: 1,000."
+        None,
+        description="The bytes of UTF-8 in a passage of a folder's documents, within the model's limit. "
+        "Default: up to 256 of the model's tokens, or 1,000 bytes for `bm25`.",
     )
 
     _media: MediaUse = PrivateAttr(default_factory=MediaUse)
+    _token_limits: tuple[Callable[[], TokenLimit], ...] = PrivateAttr(())
 
     @property
     def media(self) -> MediaUse:
@@ -37,6 +48,16 @@ class FileSettings(Settings):
         """A copy with these fields of its `MediaUse`, which follow from the command and are no settings."""
         changed = self.model_copy()
         changed._media = self._media._replace(**changes)
+        return changed
+
+    @property
+    def token_limits(self) -> tuple[Callable[[], TokenLimit], ...]:
+        """Each is called only if there is a document to cut, since it loads a tokenizer."""
+        return self._token_limits
+
+    def with_token_limit(self, load_limit: Callable[[], TokenLimit]) -> Self:
+        changed = self.model_copy()
+        changed._token_limits = (*self._token_limits, load_limit)
         return changed
 
     @field_validator("encoding")

@@ -17,6 +17,7 @@ from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
 from regraft.inference.saved_batches import files_identity
 from regraft.models.by_name import detect_kind, locate
+from regraft.models.embedders.embedder import Embedder
 from regraft.models.load_plan import Placement
 from regraft.models.loading.processor import inherited_options
 from regraft.models.model import Model, without_truncation_warnings
@@ -78,6 +79,8 @@ class ModelRequest:
         options_type = with_groups(options_for(self.kind), model=self.kind.model_type.settings_type)
         values = with_secrets(merge(values, options_type.read_assignments(assignments)))
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
+        if isinstance(model, Embedder):  # Its limit and prompts decide how documents are cut.
+            self.options = self.options.model_copy(update={"model": model.settings})
 
     def for_baseline(self, model: ModelLike) -> "ModelRequest":
         """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""

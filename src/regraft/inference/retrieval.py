@@ -8,19 +8,22 @@ from pydantic import Field, PositiveInt, field_validator
 
 from regraft.core.errors import SettingsError
 from regraft.core.settings import comma_separated
+from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import Examples, Reader, Shape
 from regraft.data.shapes.retrieval import PAIRS, TEXTS, TextRow, with_media_columns
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import ColumnPredictor, Kind, Predictor
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
+from regraft.models.loading.processor import with_media_of
 from regraft.models.loading.source import Source
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
 from regraft.retrieval.corpus import split_settings, stored_corpus, with_corpus_ids
-from regraft.retrieval.pipeline import RetrieverOptions, make_retriever, reading_for_model
+from regraft.retrieval.passages import passages_for, reading_for_model
+from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
 from regraft.tasks.embed.task import EVAL_SHAPES
 from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
@@ -54,9 +57,11 @@ class RerankEvalOptions(RankingOptions):
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
-def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions, model: Source) -> Examples | Collection:
+def _read_data(
+    source: Any, shapes: Sequence[Shape], options: RankingOptions, settings: ReadingSettings
+) -> Examples | Collection:
     """Read the evaluation data, and add the documents of `options.corpus` if it is set."""
-    row_settings, corpus_settings = split_settings(reading_for_model(model, options.data), options.corpus is not None)
+    row_settings, corpus_settings = split_settings(settings, options.corpus is not None)
     if options.corpus is None:
         return read_shapes(source, shapes, row_settings, "test")
     corpus = stored_corpus(options.corpus, corpus_settings)
@@ -64,8 +69,7 @@ def _read_data(source: Any, shapes: Sequence[Shape], options: RankingOptions, mo
     return with_corpus(data, corpus, row_settings, options.corpus)
 
 
-def _reader(shape: Shape, role: str, options: DataOptions, model: Source) -> Reader:
-    settings = reading_for_model(model, options.data)
+def _reader(shape: Shape, role: str, settings: ReadingSettings) -> Reader:
     return Reader(with_media_columns(shape, role, settings), settings)
 
 
@@ -74,7 +78,10 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Sourc
     options.check_retriever(is_bm25, is_bm25_name(getattr(options, "baseline", None)))
     if is_bm25 and any(embed_options.values()):
         raise SettingsError("dimensions and layers have no effect on bm25.")
-    data = _read_data(source, EVAL_SHAPES, options, model_source)
+    settings = reading_for_model(model_source, options.data, options.model)
+    baseline, trust = getattr(options, "baseline", None), options.model.trust_remote_code
+    settings = passages_for(baseline, settings, sets_size=False, trust_remote_code=trust)
+    data = _read_data(source, EVAL_SHAPES, options, settings)
 
     def evaluate(model: Embedder | Bm25Model) -> Evaluation:
         if is_scored(data):
@@ -93,11 +100,16 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
         texts = [example.text for example in examples]
         return [model.to_json(model.embed(texts, options.role, dimensions=options.dimensions, layers=options.layers))]
 
-    return ColumnPredictor(_reader(TEXTS, "text", options, model_source), ["embedding"], predict)
+    settings = reading_for_model(model_source, options.data, options.model)
+    if options.role != "document":
+        settings = passages_for(model_source, settings, options.model, role=options.role, sets_size=False)
+    return ColumnPredictor(_reader(TEXTS, "text", settings), ["embedding"], predict)
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
-    data = _read_data(source, SHAPES, options, model_source)
+    settings = with_media_of(model_source, options.data)
+    settings = passages_for(options.retriever, settings, trust_remote_code=options.model.trust_remote_code)
+    data = _read_data(source, SHAPES, options, settings)
     if not isinstance(data, Collection):
         if options.retriever or options.top_k or options.hybrid or options.bm25_weight or options.language:
             raise SettingsError("retriever and top_k are for a BEIR folder or a corpus. These rows list candidates.")
@@ -119,7 +131,7 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
 
 
 def _rerank_predictor(options: DataOptions, model_source: Source) -> Predictor:
-    reader = _reader(PAIRS, "document", options, model_source)
+    reader = _reader(PAIRS, "document", with_media_of(model_source, options.data))
     return ColumnPredictor(reader, ["score"], lambda model, pairs: [model.score(pairs).tolist()])
 
 

@@ -9,16 +9,13 @@ from pydantic import Field, PositiveFloat
 
 from regraft.core.errors import SettingsError
 from regraft.core.media import Content
-from regraft.data.settings import ReadingSettings
 from regraft.data.store import Store, tracked_chunks
 from regraft.models.by_name import locate, open_frozen
 from regraft.models.embedders.embedder import Embedder
-from regraft.models.loading.processor import with_media_of
-from regraft.models.loading.source import Source
 from regraft.models.model import Floats
 from regraft.models.options import DataOptions
 from regraft.models.reranker import Reranker
-from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, Bm25Retriever
+from regraft.retrieval.bm25 import Bm25Model, Bm25Retriever
 from regraft.retrieval.search import EmbeddingRetriever, HybridRetriever, Retriever
 
 
@@ -36,11 +33,6 @@ class RetrieverOptions(DataOptions):
             raise SettingsError("bm25_weight has no effect without hybrid=true.")
         if self.language and not (self.hybrid or is_bm25 or baseline_is_bm25):
             raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
-
-
-def reading_for_model(source: Source, settings: ReadingSettings) -> ReadingSettings:
-    """`settings`, for reading the queries and documents of this model."""
-    return settings if source == BM25_SOURCE else with_media_of(source, settings)
 
 
 def make_retriever(

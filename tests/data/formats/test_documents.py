@@ -12,7 +12,9 @@ from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
 from regraft.core.errors import DataError
 from regraft.data.formats import documents
-from regraft.data.settings import ReadingSettings
+from regraft.data.formats.cutting import cut_passages
+from regraft.data.formats.passage_ids import passage_digest
+from regraft.data.settings import ReadingSettings, TokenLimit
 from regraft.retrieval.corpus import read_corpus
 
 import tiny
@@ -72,16 +74,29 @@ def test_passages_end_at_natural_breaks_and_a_heading_stays_with_its_text():
     sentence = "The owl sleeps in the barn all day. "
     write({"a.md": f"# Guide\n\n## One\n\n{sentence * 9}\n\n## Two\n\n{sentence * 2}", "b.txt": "猫在屋里睡觉。" * 40})
     passages = read(passage_length=200)
-    assert [*passages][:3] == ["a.md#1", "a.md#2", "a.md#3"] and passages["a.md#1"].startswith(
-        "# Guide\n\n## One\n\nThe"
-    )
-    assert passages["a.md#3"].startswith("## Two") and all(text.endswith((".", "。")) for text in passages.values())
+    ids, texts = [*passages], [*passages.values()]
+    assert ids[:3] == [f"a.md#{number}-{passage_digest(texts[number - 1])}" for number in (1, 2, 3)]
+    assert texts[0].startswith("# Guide\n\n## One\n\nThe")
+    assert texts[2].startswith("## Two") and all(text.endswith((".", "。")) for text in passages.values())
     assert max(len(text.encode()) for text in passages.values()) <= 200 * 9 / 8
 
 
 @given(st.text(st.sampled_from("ab .\n#`-|猫é😀"), max_size=300), st.integers(1, 90), st.sampled_from(["md", "txt"]))
 def test_nothing_but_white_space_is_lost(text, size, kind):
-    assert "".join("".join(documents._split_passages(text, size, kind)).split()) == "".join(text.split())
+    limit = TokenLimit(lambda piece: len(piece.encode()), size + 3, size + 3)
+    by_tokens = cut_passages(text, kind == "md", ReadingSettings().with_token_limit(lambda: limit))
+    assert all(limit.count(passage) <= limit.most for passage in by_tokens)
+    for passages in (by_tokens, cut_passages(text, kind == "md", ReadingSettings(passage_length=size))):
+        assert "".join("".join(passages).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize("is_markdown", [False, True])
+def test_a_long_line_is_cut_a_window_at_a_time_and_no_word_is_split(is_markdown):
+    words, counted = [f"word{number}" for number in range(20_000)], []
+    limit = TokenLimit(lambda piece: counted.append(len(piece)) or len(piece.split()), 20, 20)
+    passages = cut_passages(" ".join(words), is_markdown, ReadingSettings().with_token_limit(lambda: limit))
+    assert [word for passage in passages for word in passage.split()] == words
+    assert {len(passage.split()) for passage in passages[:-1]} == {18} and max(counted) <= 240
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ from typing import Any
 from regraft.core.errors import DataError, SettingsError, require_extra, summarize
 from regraft.core.progress import log
 from regraft.data.formats.by_suffix import READERS
+from regraft.data.formats.cutting import cut_passages
+from regraft.data.formats.passage_ids import PassageId, passage_digest
 from regraft.data.media.contents import kind_of_file
 from regraft.data.records import Record, format_of, is_larger_than, open_file, open_text
 from regraft.data.settings import FileSettings
 
 MAX_DOCUMENT_BYTES = 1 << 26
-PASSAGE_BYTES = 1000  # About 220 tokens, in any script.
 MARKDOWN = ("md", "markdown", "mdx")
 HTML_BLOCKS = re.compile(
     "p|div|h[1-6r]|[uod]l|table|caption|pre|blockquote|section|article|header|footer|main|aside|title|details|summary"
@@ -27,7 +28,7 @@ HTML_HIDDEN = "script, style, template, noscript, svg, nav, [hidden], [style*='d
 NOT_CONTENT = re.compile("readme|licen[cs]e|notice|changelog", re.IGNORECASE)
 SPLIT_PREFIX = re.compile(r"(train|test|valid|validation|dev)[-.]")
 
-Sections = Iterator[tuple[str, str]]  # Each section's id prefix, such as "p3." for a page, and its text.
+Sections = Iterator[tuple[int | None, str]]  # Each page's number and text.
 
 
 class WholeDocuments(FileSettings):
@@ -100,15 +101,18 @@ def _check_whole_documents(root: Path, settings: FileSettings) -> None:
         raise DataError(f"{root} holds several splits: {', '.join(splits.values())}. Name the file or folder of one.")
 
 
-def _rows(name: str, sections: list[tuple[str, str]], settings: FileSettings, kind: str) -> list[dict[str, str]]:
+def _rows(name: str, sections: list[tuple[int | None, str]], settings: FileSettings, kind: str) -> list[dict[str, str]]:
     if isinstance(settings, WholeDocuments):
         text = "\n\n".join(text for _, text in sections)
         return [{"id": name, "text": text}] if text.strip() else []
-    return [
-        {"id": f"{name}#{prefix}{number}", "text": passage}
-        for prefix, text in sections
-        for number, passage in enumerate(_split_passages(text, settings.passage_length or PASSAGE_BYTES, kind), 1)
-    ]
+    rows = []
+    for page, text in sections:
+        text = re.sub(r"\r\n?", "\n", text).encode(errors="replace").decode()
+        passages = cut_passages(text, kind in MARKDOWN, settings)
+        for number, passage in enumerate(passages, 1):
+            digest = passage_digest(passage) if len(passages) > 1 else None
+            rows.append({"id": str(PassageId(name, page, number, digest)), "text": passage})
+    return rows
 
 
 def _walk_files(root: Path, skipped: Counter[str]) -> Iterator[Path]:
@@ -128,7 +132,7 @@ def _walk_files(root: Path, skipped: Counter[str]) -> Iterator[Path]:
         folders[:] = subfolders
 
 
-def _read(path: Path, settings: FileSettings) -> list[tuple[str, str]]:
+def _read(path: Path, settings: FileSettings) -> list[tuple[int | None, str]]:
     try:
         if is_larger_than(path, MAX_DOCUMENT_BYTES):
             raise DataError(f"it is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB")
@@ -144,25 +148,9 @@ def _read(path: Path, settings: FileSettings) -> list[tuple[str, str]]:
     return sections
 
 
-def _split_passages(text: str, size: int, kind: str) -> list[str]:
-    """Split into passages of about `size` bytes: at headings, or else at paragraphs, lines, sentences or words."""
-    from semantic_text_splitter import MarkdownSplitter, TextSplitter
-
-    encoded = re.sub(r"\r\n?", "\n", text).encode(errors="replace")
-    text = encoded.decode()
-    characters = max(size * len(text) // max(len(encoded), 1), 1)
-    splitter = (MarkdownSplitter if kind in MARKDOWN else TextSplitter)(characters)
-    passages: list[str] = []
-    for chunk in splitter.chunks(text):
-        if passages and len(passages[-1]) < characters // 8:  # Too short to stand alone, as a heading is.
-            chunk = f"{passages.pop()}\n\n{chunk}"
-        passages.append(chunk)
-    return passages
-
-
 def _read_text(path: Path, settings: FileSettings) -> Sections:
     with open_text(path, settings) as file:
-        yield "", file.read()
+        yield None, file.read()
 
 
 def _read_html(path: Path, settings: FileSettings) -> Sections:
@@ -184,14 +172,14 @@ def _read_html(path: Path, settings: FileSettings) -> Sections:
             pieces.append(node if id(node) in verbatim else re.sub(r"\s+", " ", node))
         else:
             pieces.append("\n" if node.name in HTML_LINES else " " if node.name in ("td", "th") else "")
-    yield "", re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m) +$|^ (?! )", "", "".join(pieces)))
+    yield None, re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m) +$|^ (?! )", "", "".join(pieces)))
 
 
 def _read_pdf(path: Path, settings: FileSettings) -> Sections:
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It warns of every flaw that it recovers from.
     reader = require_extra("pypdf", "pdf").PdfReader
     with open_file(path, "rb") as file:
-        yield from ((f"p{number}.", page.extract_text()) for number, page in enumerate(reader(file).pages, 1))
+        yield from ((number, page.extract_text()) for number, page in enumerate(reader(file).pages, 1))
 
 
 DOCUMENT_READERS: dict[str, Callable[[Path, FileSettings], Sections]] = {

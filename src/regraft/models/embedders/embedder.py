@@ -93,7 +93,7 @@ class Embedder(TextModel):
 
     def __init__(self, source: Source, settings: EmbedderSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
-        self.description, origin = _find_description(source)
+        self.description, origin = find_description(source)
         checkpoint_family = family_of(self.description.settings.get("pooling", settings.pooling))
         if checkpoint_family != self.family or _drops_colbert_projection(source, settings):
             self.description = _backbone_only(self.description, source)
@@ -211,13 +211,10 @@ class Embedder(TextModel):
 
     def tokenize(self, texts: Sequence[Content], role: str | None) -> list[Tokens]:
         description = self.description
-        prompts: dict[Any, str] = dict(self.settings.prompts) | description.named_prompts
-        prompts[None] = description.default_prompt
-        if not isinstance(role, str | None) or role not in prompts:
-            raise SettingsError(f"role must be {' or '.join(repr(name) for name in prompts if name)}, not {role!r}.")
+        prompt = prompt_of(role, description, dict(self.settings.prompts))
         longest = (self.engine.trunk.max_positions or math.inf) if self.family == "tokens" else self.max_length
         limit = int(min(description.lengths.get(str(role), self.max_length), longest))
-        return self.count_truncated(encode_contents(self.encoder, texts, prompts[role], description.pool_prompt, limit))
+        return self.count_truncated(encode_contents(self.encoder, texts, prompt, description.pool_prompt, limit))
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], pooled after each of `layers`, or by default after the last layer."""
@@ -361,7 +358,15 @@ def embedder_family(source: Source, settings: EmbedderSettings | None = None) ->
     """`dense`, `tokens` or `splade`, from the files alone."""
     if settings and (settings.pooling or _drops_colbert_projection(source, settings)):
         return family_of(settings.pooling)
-    return family_of(_find_description(source)[0].settings.get("pooling"))
+    return family_of(find_description(source)[0].settings.get("pooling"))
+
+
+def prompt_of(role: str | None, description: Description, role_prompts: dict[str, str]) -> str:
+    prompts: dict[Any, str] = role_prompts | description.named_prompts
+    prompts[None] = description.default_prompt
+    if not isinstance(role, str | None) or role not in prompts:
+        raise SettingsError(f"role must be {' or '.join(repr(name) for name in prompts if name)}, not {role!r}.")
+    return prompts[role]
 
 
 def _drops_colbert_projection(source: Source, settings: EmbedderSettings) -> bool:
@@ -381,7 +386,7 @@ def _backbone_only(description: Description, source: Source) -> Description:
     return replace(description, settings=settings, stages=[], pool_prompt=True)
 
 
-def _find_description(source: Source) -> tuple[Description, Source]:
+def find_description(source: Source) -> tuple[Description, Source]:
     """The description, and the checkpoint that has it. An adapter that has none was trained with its base's."""
     if settings := recorded_settings(source, Embedder.kind):
         return Description(settings, **source.manifest["embedder"]), source

@@ -96,10 +96,7 @@ class MultiVectorEmbedder(Embedder):
         tokenizer, rules = self.backbone.tokenizer, self.description.reading or DEFAULT_TOKEN_RULES
         self.description = replace(self.description, reading=rules)
         vocabulary = tokenizer.get_vocab()
-        for marker in rules["markers"]:
-            token = next((form for form in (marker, marker.strip()) if form in vocabulary), None)
-            if token and tokenizer.tokenize(token) != [token]:
-                tokenizer.add_tokens([AddedToken(token, normalized=False, special=True)], special_tokens=True)
+        add_markers(tokenizer, rules["markers"])
         self._skipped_ids = {vocabulary[token] for token in rules["skipped"] if token in vocabulary}
         filler = (rules["expansion"] or {}).get("token") or tokenizer.mask_token or tokenizer.eos_token
         self._expansion_id: int = vocabulary.get(filler)
@@ -110,3 +107,11 @@ class MultiVectorEmbedder(Embedder):
             # Orthogonal, so that at first it preserves the angles between hidden states as far as it can.
             return [projection(nn.init.orthogonal_(torch.empty(PROJECTION_WIDTH, self.engine.width))), Normalize({})]
         return stages or [Normalize({})]
+
+
+def add_markers(tokenizer: Any, markers: Sequence[str]) -> None:
+    """Keep the tokenizer from splitting those of the markers that are in its vocabulary."""
+    for marker in markers:
+        token = next((form for form in (marker, marker.strip()) if form in tokenizer.get_vocab()), None)
+        if token and tokenizer.tokenize(token) != [token]:
+            tokenizer.add_tokens([AddedToken(token, normalized=False, special=True)], special_tokens=True)

@@ -1,20 +1,26 @@
 """`task=embed`: texts that belong together get vectors that lie together."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.media import one_of_each_size
 from regraft.core.settings import with_groups
+from regraft.data.cells import ensure_list
+from regraft.data.formats.documents import is_documents
 from regraft.data.sets import named_sets
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS
+from regraft.data.sources import is_named
 from regraft.evaluation.result import Evaluator
+from regraft.models.by_name import locate
 from regraft.models.embedders.dual import DualEncoder
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
+from regraft.retrieval.passages import passages_for
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import evaluate_scored_pairs, evaluator_with_bm25, is_scored
 from regraft.tasks.embed.objective import PAIR_ARGUMENTS, QUERY_ARGUMENTS, EmbedObjective
@@ -38,6 +44,20 @@ class EmbedTask(Task):
     @classmethod
     def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
         return read_shapes(source, (*EVAL_SHAPES, TEXTS) if split == "train" else EVAL_SHAPES, settings, split)
+
+    @classmethod
+    def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Examples | Collection]:
+        """A folder's passages must fit the model and its teachers."""
+
+        def read(source: Any, settings: Any, split: str) -> Examples | Collection:
+            if is_named(source) and any(map(is_documents, ensure_list(source))):
+                settings = passages_for(locate(recipe.model.name, recipe.model.revision), settings, recipe.model)
+                for spec in named_sets(recipe.data.train, "train", quiet=True).values():
+                    teacher, trust = recipe.loss.overlaid(spec.loss).teacher, recipe.model.trust_remote_code
+                    settings = passages_for(teacher, settings, sets_size=False, trust_remote_code=trust)
+            return cls.read(source, settings, split)
+
+        return read
 
     @classmethod
     def default_learning_rate(cls, model: Any, adapted: bool) -> float:
