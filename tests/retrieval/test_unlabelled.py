@@ -103,7 +103,7 @@ def test_a_reranker_filters_and_scores(backbone, synthetic):
         assert (scores[1:] <= scores[0] - 0.009).all()
 
 
-def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backbone, monkeypatch, caplog):
+def test_a_language_model_writes_queries_here_or_on_a_server(backbone, monkeypatch, caplog):
     monkeypatch.setattr(generators, "TOKENS", 6)
     monkeypatch.setattr(generators, "SERVER_TOKENS", 6)
     monkeypatch.setattr("regraft.generation.http_client.FIRST_PAUSE", 0)
@@ -113,9 +113,9 @@ def test_a_language_model_writes_queries_here_or_on_a_server_and_only_once(backb
     with serving(writer) as (port, _, _):
         rows = regraft.mine("bm25", TEXTS[:6], queries=f"http://127.0.0.1:{port}/v1", **settings)
     settings |= {"queries": f"http://127.0.0.1:{port}", "queries_model": "tiny"}
-    assert rows and rows == regraft.mine("bm25", TEXTS[:6], **settings)  # The server is gone.
+    assert rows
     with pytest.raises(regraft.RegraftError, match="gives no answer"):
-        regraft.mine("bm25", TEXTS[6:], **settings)
+        regraft.mine("bm25", TEXTS[:6], **settings)  # The server is gone.
     monkeypatch.setattr(
         regraft.Policy, "generate", lambda model, chats, **_: ['Here is one:\n1. "owl near the lake"'] * len(chats)
     )

@@ -96,7 +96,7 @@ def _mine(
             synthesizer = RowSynthesizer(retriever, cached_reranker, options)
             problems = synthesizer.dropped
             held_out_size = options.held_out if held_out else 0
-            train_queries, eval_queries = synthesizer.queries(_query_maker(options, model), held_out_size)
+            train_queries, eval_queries = synthesizer.queries(maker := _query_maker(options, model), held_out_size)
             rows = synthesizer.rows(train_queries)
         result = None if output else list(counted(rows))
         if output:
@@ -104,6 +104,8 @@ def _mine(
         if held_out and not labelled:
             write_rows(synthesizer.rows(eval_queries, is_held_out=True), held_out, world.is_main)
             log.info("Held out a query for each of %d documents, in %s.", len(eval_queries), held_out.name)
+        if not labelled and isinstance(maker, QueryGenerator):
+            maker.finish()
     for problem, count in (+problems).items():
         log.warning("%d %s.", count, problem)
     total = sum(negatives_per_row)

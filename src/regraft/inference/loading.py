@@ -15,7 +15,6 @@ from regraft.engine.devices import choose_device
 from regraft.engine.parallel.settings import ParallelSettings
 from regraft.engine.parallel.world import World
 from regraft.inference.kind import Kind
-from regraft.inference.saved_batches import files_identity
 from regraft.models.by_name import detect_kind, locate
 from regraft.models.embedders.embedder import Embedder
 from regraft.models.load_plan import Placement
@@ -111,7 +110,7 @@ class ModelRequest:
         loaded = self._loaded and [weights_fingerprint(self._loaded), self._loaded.saved_settings()]
         return [
             version("regraft"),
-            files_identity(self.source),
+            self.source.files_identity,
             loaded,
             self.options.model_dump(exclude=inert_settings),
         ]

@@ -15,7 +15,6 @@ from regraft.core.outputs import Output
 from regraft.core.progress import log
 from regraft.data.store import content_hash
 from regraft.engine.parallel.world import World
-from regraft.models.loading.source import Source
 
 T = TypeVar("T")
 FORMAT = 1
@@ -55,11 +54,6 @@ class SavedBatches:
         else:
             self.reused += 1
         return result
-
-
-def files_identity(source: Source) -> list[Any]:
-    """All that a model's outputs depend on in its files, and in those of its bases."""
-    return [[model.identity, model.manifest, model.json("generation_config.json")] for model in source.lineage]
 
 
 @contextmanager

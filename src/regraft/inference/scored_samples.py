@@ -16,7 +16,7 @@ from regraft.data.shapes.samples import ACCEPTED, FULL_COMPLETION, FULL_PROMPT, 
 from regraft.generation.policy import Completion
 from regraft.generation.sampling import Sample, Seed
 from regraft.generation.transcripts import long_sound
-from regraft.inference.saved_batches import SavedBatches, files_identity
+from regraft.inference.saved_batches import SavedBatches
 from regraft.rollouts.agent import Agent, Prompt
 from regraft.rollouts.rewards import Rewards, RewardSettings
 from regraft.rollouts.trajectories import Trajectory
@@ -33,7 +33,7 @@ class ScoredSampler:
         self._sampling = [agent.code, self.policy.backbone.tokenizer.chat_template, bool(agent.remote)]
         self._scoring: list[Any] = []
         if self.rewards and saved.folder:
-            self._scoring += [self.rewards.code, *map(files_identity, self.rewards.sources.values())]
+            self._scoring += [self.rewards.code, *(source.files_identity for source in self.rewards.sources.values())]
             for reward in rewards:
                 settings = reward.model_dump(exclude={"options", "concurrency", "timeout", "retries"})
                 self._scoring += [settings, code_fingerprint(reward.options or {})]

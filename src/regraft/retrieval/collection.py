@@ -13,7 +13,9 @@ from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.column_use import ColumnUsage
 from regraft.data.formats.by_suffix import read_file
+from regraft.data.formats.qrels import TREC_SUFFIXES, read_qrels
 from regraft.data.media.contents import is_empty
+from regraft.data.records import Record
 from regraft.data.settings import FileSettings, ReadingSettings
 from regraft.data.shapes.reader import Examples, Reader, Shape, read_examples
 from regraft.data.shapes.retrieval import (
@@ -127,7 +129,11 @@ def _parse_entry(row: Mapping[str, Any]) -> tuple[str, Content]:
 
 ENTRY_COLUMNS = {"id": ("_id", "id"), "text": ("text",)}
 ENTRIES = Shape("texts with ids", tuple, _parse_entry, ENTRY_COLUMNS, {"title": ("title",)}, passes_media=True)
-QREL_COLUMNS = {"query": ("query_id",), "document": ("corpus_id",), "score": ("score",)}
+QREL_COLUMNS = {
+    "query": ("query_id", "qid"),
+    "document": ("corpus_id", "doc_id", "docid", "docno"),
+    "score": ("score", "relevance", "rel"),
+}
 QRELS = Shape("judgements", tuple, _parse_qrel, QREL_COLUMNS)
 
 
@@ -135,27 +141,38 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
     folder, split = split_name(source, default_split)
     if settings.columns and default_split == "train":  # With a BEIR `data.eval`, they are meant for `data.train`.
         raise DataError("data.columns has no effect on a BEIR folder, whose columns are fixed.")
-    if (qrels_path := find_table(folder, f"qrels/{split}")) is None:
+    if (qrels_path := find_table(folder, f"qrels/{split}", TREC_SUFFIXES)) is None:
         names = ", ".join(sorted(path.name for path in folder.glob("qrels/*"))) or "nothing"
         raise DataError(f"{folder} has no qrels/{split}.tsv; qrels holds {names}. Pick a split with {folder}:SPLIT.")
     settings_in_use = ReadingSettings(bad_rows=settings.bad_rows, decimal=settings.decimal, unused=settings.unused)
-    reader = Reader([ENTRIES, QRELS], settings_in_use.with_media(takes=settings.media.takes))
+    reader = Reader([QRELS], settings_in_use.with_media(takes=settings.media.takes))
+    file_settings = FileSettings(encoding=settings.encoding)
 
-    def read(name: str, shape: Shape) -> Iterator[tuple[str, Any]]:
-        """Each good row's location in the file, and its content."""
-        if (path := find_table(folder, name)) is None:
-            raise DataError(f"The BEIR folder {folder} has no {name}.jsonl.")
-        reader.shapes = [shape] if shape is QRELS else with_media_columns(shape, "text", settings)
-        rows = reader.parse(Table(str(path), read_file(path, FileSettings(encoding=settings.encoding))))
+    def good_rows(path: Path, records: Iterator[Record]) -> Iterator[tuple[str, Any]]:
+        """Each one's location in the file, and its content."""
+        rows = reader.parse(Table(str(path), records))
         return ((row.record.location, row.example) for row in rows if row.example is not None)
 
-    qrels = list(read(f"qrels/{split}", QRELS))
-    query_texts = dict(entry for _, entry in read("queries", ENTRIES))
+    def entries(name: str) -> Iterator[tuple[str, Content]]:
+        """Each id once, with its text."""
+        if (path := find_table(folder, name)) is None:
+            raise DataError(f"The BEIR folder {folder} has no {name}.jsonl.")
+        reader.shapes = with_media_columns(ENTRIES, "text", settings)
+        hashes: dict[str, int] = {}
+        for location, (entry_id, text) in good_rows(path, read_file(path, file_settings)):
+            if entry_id not in hashes:
+                hashes[entry_id] = text_hash(text)
+                yield entry_id, text
+            elif hashes[entry_id] != text_hash(text):
+                reader.reject(location, f"an earlier row gives the id {entry_id!r} another text")
+
+    qrels = list(good_rows(qrels_path, read_qrels(qrels_path, file_settings)))
+    query_texts = dict(entries("queries"))
     judged_ids = {document_id for _, (_, document_id, _) in qrels}
     indices: dict[str, int] = {}
 
     def documents() -> Iterator[TextRow]:
-        for index, (_, (document_id, text)) in enumerate(read("corpus", ENTRIES)):
+        for index, (document_id, text) in enumerate(entries("corpus")):
             if document_id in judged_ids:
                 indices[document_id] = index
             yield TextRow(text)
@@ -167,8 +184,8 @@ def read_beir(source: str | Path, settings: ReadingSettings, default_split: str)
             reader.reject(location, f"there is no query {query_id!r}")
         elif document_id not in indices:
             reader.reject(location, f"there is no document {document_id!r} in the corpus")
-        else:
-            gains.setdefault(query_id, {})[indices[document_id]] = max(score, 0)
+        elif gains.setdefault(query_id, {}).setdefault(indices[document_id], max(score, 0)) != max(score, 0):
+            reader.reject(location, f"an earlier row gives {query_id!r} and {document_id!r} another score")
     queries = [JudgedQuery(query_texts[key], judged) for key, judged in gains.items() if any(judged.values())]
     if not queries:
         raise DataError(f"No query in {qrels_path} has a relevant document.")

@@ -74,8 +74,8 @@ def input_paths(*sources: Any) -> list[Any]:
     return [path for path in entries if is_path(path) or (isinstance(path, str) and is_path(path.rpartition(":")[0]))]
 
 
-def find_table(folder: Path, name: str) -> Path | None:
-    candidates = (folder / f"{name}.{suffix}{gzip}" for suffix in READERS for gzip in ("", ".gz"))
+def find_table(folder: Path, name: str, other_suffixes: tuple[str, ...] = ()) -> Path | None:
+    candidates = (folder / f"{name}.{suffix}{gzip}" for suffix in (*READERS, *other_suffixes) for gzip in ("", ".gz"))
     return next((path for path in candidates if path.is_file()), None)
 
 

@@ -10,7 +10,7 @@ import xxhash
 from regraft.core.errors import DataError
 from regraft.core.progress import track
 from regraft.core.tokens import Dialogue
-from regraft.data.store import chunks
+from regraft.data.store import chunks, content_hash
 from regraft.generation.openai_api import api_url, ask, is_url, only_model
 from regraft.generation.policy import Policy
 from regraft.models.by_name import locate, open_frozen
@@ -22,12 +22,17 @@ KEY_VARIABLE = "REGRAFT_QUERIES_API_KEY"  # REGRAFT_API_KEY is for the user's ow
 DOCUMENT_CHARACTERS, TOKENS, TEMPERATURE = 2000, 48, 0.7
 SERVER_TOKENS = 1024  # A server's model may reason first.
 BATCH_SIZE = 16
+PROBE = "Write one short question about anything you like."
 DECORATION = re.compile(r"^([\s*\"'#>•]|- |\d{1,2}[.)] |(search )?(query|question)\**:)*|[\s*\"']*$", re.IGNORECASE)
 PREAMBLE = re.compile(r".*:|(sure|certainly|of course|okay)[!,.].*|", re.IGNORECASE)
 
 
 class QueryGenerator:
-    """Replies are cached on disk, so a command that fails or is stopped need not pay for them again."""
+    """Replies are cached on disk, so a command that fails or is stopped need not pay for them again.
+
+    A server does not say which weights it has. So its replies are kept only until the command has finished, and are
+    used again only if it still gives the same greedy reply to a probe.
+    """
 
     def __init__(self, options: MineOptions, placement: Placement) -> None:
         name, world = str(options.queries), placement.world
@@ -37,12 +42,13 @@ class QueryGenerator:
             self._url = api_url(name)
             find_name = partial(only_model, self._url, KEY_VARIABLE, "queries_model=NAME")
             self._server_model = options.queries_model or world.on_main(find_name)
-            identity = f"{self._url} {self._server_model}"
+            probe_reply = world.on_main(partial(self._ask_server, 0, [{"role": "user", "content": PROBE}], 0))
+            identity = [self._url, self._server_model, probe_reply]
         else:
             source = locate(name)
             self._policy = open_frozen(Policy, source, placement, "queries")
-            identity = f"{source.name} {source.fingerprint}"
-        self.cache = DiskCache(world, "queries-" + xxhash.xxh3_128_hexdigest(identity.encode(errors="replace")))
+            identity = [source.files_identity, self._policy.backbone.precision, TOKENS, TEMPERATURE]
+        self.cache = DiskCache(world, f"queries-{content_hash(identity)}")
 
     def __call__(self, documents: list[str], counts: list[int]) -> list[list[str]]:
         """For each document, up to its count of distinct queries."""
@@ -59,6 +65,11 @@ class QueryGenerator:
                             queries[index].append(query)
                     advance(len(indices), "")
         return queries
+
+    def finish(self) -> None:
+        """Call this once the rows are written."""
+        if self._policy is None and self._world.is_main:
+            self.cache.path.unlink(missing_ok=True)
 
     def _prompt_for(self, document: str) -> str:
         """The prompt with as much of the document's start as a local model has room for."""
@@ -80,8 +91,8 @@ class QueryGenerator:
                 replies = self._world.on_main(lambda: list(pool.map(partial(self._ask_server, seed), chats)))
         return [reply.encode(errors="replace") for reply in replies]
 
-    def _ask_server(self, seed: int, chat: list[dict[str, str]]) -> str:
-        settings = {"model": self._server_model, "temperature": TEMPERATURE, "seed": seed, "max_tokens": SERVER_TOKENS}
+    def _ask_server(self, seed: int, chat: list[dict[str, str]], temperature: float = TEMPERATURE) -> str:
+        settings = {"model": self._server_model, "temperature": temperature, "seed": seed, "max_tokens": SERVER_TOKENS}
         url, body = f"{self._url}/chat/completions", settings | {"messages": chat}
         return str(ask(url, body, KEY_VARIABLE, lambda response: response["choices"][0]["message"]["content"] or ""))
 

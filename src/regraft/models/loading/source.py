@@ -289,6 +289,13 @@ class Source:
         """The commit, or a digest of all that this model's outputs depend on, apart from its base."""
         return self.revision or digests.json_digest([self.network_digests, self.other_digests])
 
+    @property
+    def files_identity(self) -> list[Any]:
+        """All that its outputs depend on in its files, and in those of its bases. Chat templates are among them."""
+        templates = [] if self.revision else digests.file_digests(Path(self.name), digests.TEMPLATE_FILES)
+        configs = [self.manifest, self.json("generation_config.json"), self.json("tokenizer_config.json")]
+        return [self.identity, templates, *configs, *(self.base.files_identity if self.base else [])]
+
     @cached_property
     def fingerprint(self) -> str:
         """The commit, or a quick hash of the weights. Runs record this."""

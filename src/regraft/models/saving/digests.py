@@ -17,6 +17,7 @@ NETWORK_FILES = ["config.json", "adapter_config.json", "configuration_*.py", "mo
 OTHER_FILES = ["tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "tokenization_*.py"]
 OTHER_FILES += ["modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "[0-9]*_*/*"]
 OTHER_FILES += ["angle[._]config*", "artifact.metadata", "*processor_config.json"]
+TEMPLATE_FILES = ["chat_template.*", "additional_chat_templates/*"]
 # Config keys that change no output.
 INERT = re.compile(
     r"(transformers|peft)_version|__version__|(_|base_model_)?name_or_path|revision|inference_mode|chat_template"
