@@ -12,13 +12,13 @@ from regraft.data.shapes.retrieval import QUERY_ROWS
 from regraft.data.store import Store
 from regraft.retrieval.collection import read_rows, with_corpus
 from regraft.retrieval.corpus import Entry
-from regraft.retrieval.labels import Label
+from regraft.retrieval.label_finder import Label
 from regraft.retrieval.metrics import rank_labels, ranking_metrics
 
 import tiny
 
 OWLS = [
-    "# Owls\n\nOwls **don't** sleep at night.",
+    "# Owls\n\n```text\nOwls **don't** sleep at night.",
     "They hunt [small mice](https://example.org/mice) in\nthe dark, and weigh 1.5 kg.",
     "See gone.md for each category.",
 ]
@@ -65,6 +65,7 @@ def meanings(labels, corpus=PASSAGES, negative=(), **settings):
         ("at night. They hunt", OWLS[:2]),
         ("sleep at night", OWLS[:1]),
         ("They hunt", OWLS[1:2]),
+        ("Owls Owls", OWLS[:1]),
         ("cat", [PASSAGES["Café menu.txt#1"]]),
         ("1.5kg", OWLS[1:2]),
         ('"See gone.md"', OWLS[2:]),
@@ -99,6 +100,11 @@ def test_a_label_that_names_nothing_is_refused_or_skipped(label, reason, caplog)
     with pytest.raises(regraft.DataError, match=f"its negative .*{reason}"):
         meanings([IDS[0]], negative=[label])
     assert meanings([label, IDS[0]], bad_rows="skip") == [OWLS[:1]] and "Skipped 1 bad rows" in caplog.text
+
+
+def test_a_quote_is_found_where_a_passage_ends_inside_a_link():
+    corpus = {"a.md#1-000000": "See [the owls](guide/", "a.md#2-000000": "owls.md) for", "a.md#3-000000": "more."}
+    assert meanings(["the owls for"], corpus) == [list(corpus.values())[:2]]
 
 
 def test_a_table_takes_ids_and_quotes_and_adds_whole_texts():

@@ -30,7 +30,8 @@ from regraft.data.shapes.retrieval import (
 from regraft.data.sources import Table, split_name
 from regraft.data.store import Store, text_hash
 from regraft.retrieval.corpus import Entry, document_text, find_table, is_beir
-from regraft.retrieval.labels import Label, LabelledRows, refuse_file_names, resolve_document_ids
+from regraft.retrieval.label_finder import Label
+from regraft.retrieval.labels import LabelledRows, refuse_file_names, resolve_document_ids
 
 
 class JudgedQuery(NamedTuple):

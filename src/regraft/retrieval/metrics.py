@@ -9,7 +9,7 @@ from regraft.core.media import Content
 from regraft.evaluation.plots import histogram
 from regraft.evaluation.result import Evaluation, evaluation_of_means
 from regraft.retrieval.collection import Collection
-from regraft.retrieval.labels import Label
+from regraft.retrieval.label_finder import Label
 from regraft.retrieval.search import Retriever
 
 DEPTH = 100

@@ -15,7 +15,7 @@ from regraft.engine.devices import to_device
 from regraft.generation.openai_api import is_url
 from regraft.models.model import Floats
 from regraft.retrieval.collection import Collection
-from regraft.retrieval.labels import Label
+from regraft.retrieval.label_finder import Label
 from regraft.retrieval.pipeline import RetrieverOptions
 from regraft.retrieval.search import QUERIES_AT_ONCE, Retriever, ScoreRecorder, Scores, top_hits
 from regraft.retrieval.vector_cache import ScoreCache

@@ -43,7 +43,7 @@ class QueryGenerator:
             find_name = partial(only_model, self._url, KEY_VARIABLE, "queries_model=NAME")
             self._server_model = options.queries_model or world.on_main(find_name)
             probe_reply = world.on_main(partial(self._ask_server, 0, [{"role": "user", "content": PROBE}], 0))
-            identity = [self._url, self._server_model, probe_reply]
+            identity: list[object] = [self._url, self._server_model, probe_reply]
         else:
             source = locate(name)
             self._policy = open_frozen(Policy, source, placement, "queries")

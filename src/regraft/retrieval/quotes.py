@@ -4,14 +4,15 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from regraft.data.store import Store, chunks
 from regraft.retrieval.corpus import Entry
 
 QUOTES_AT_ONCE = 20_000  # It bounds the automaton's memory.
 LONG_QUOTE = 40  # One of this many letters is not found by chance, so it may start or end inside a word.
-LINK_TARGET = re.compile(r"\]\([^()\s]*(?: \"[^\"\n]*\")?\)")
+# What Markdown does not show: a link's target, and a code block's language.
+HIDDEN = re.compile(r'\]\0?\([^()\s]*(?: "[^"\n]*")?\)|```[a-z]+')
 DECIMAL_POINT = re.compile(r"[.,](?<=\d[.,])(?=\d)")
 
 
@@ -29,8 +30,15 @@ LETTERS = _Letters()
 
 def words(text: str) -> list[str]:
     """The words of `text`, without case, punctuation or Markdown's marks. 1.5 becomes `1p5`, and so is not 15."""
-    text = unicodedata.normalize("NFKC", LINK_TARGET.sub(" ", text)).casefold()
-    return DECIMAL_POINT.sub("p", text).translate(LETTERS).split()
+    return _words_of_passages([text])[0]
+
+
+def _words_of_passages(passages: Iterable[str]) -> list[list[str]]:
+    """They are read as one text, with NUL between them, since a link may be cut in two."""
+    text = "\0".join(passage.replace("\0", " ") for passage in passages)
+    text = HIDDEN.sub(lambda hidden: " " + "\0" * hidden[0].count("\0"), text)
+    folded = (unicodedata.normalize("NFKC", passage).casefold() for passage in text.split("\0"))
+    return [DECIMAL_POINT.sub("p", passage).translate(LETTERS).split() for passage in folded]
 
 
 def find_quotes(quotes: Iterable[str], corpus: Store[Entry], documents: list[list[int]]) -> dict[str, list[int]]:
@@ -46,7 +54,7 @@ def find_quotes(quotes: Iterable[str], corpus: Store[Entry], documents: list[lis
         automaton = AhoCorasick(patterns)
         for document in documents:
             texts = (corpus[index].text for index in document)
-            passages = [words(text) if isinstance(text, str) else [] for text in texts]
+            passages = _words_of_passages(text if isinstance(text, str) else "" for text in texts)
             letters = "".join(map("".join, passages))
             if matches := automaton.find_matches_as_indexes(letters, overlapping=True):
                 for pattern, first, last in _passages_of(matches, letters, passages):
@@ -59,7 +67,8 @@ def _passages_of(
 ) -> Iterator[tuple[int, int, int]]:
     """Each match's pattern, with its first and last passage. `cat` is no match in `category`."""
     passage_ends = list(accumulate(sum(map(len, passage)) for passage in passages))
-    word_ends = {0, *accumulate(len(word) for passage in passages for word in passage)}
+    has_short_quote = any(end - start < LONG_QUOTE for _, start, end in matches)
+    word_ends = {0, *accumulate(map(len, chain.from_iterable(passages)))} if has_short_quote else set()
 
     def cuts_word(place: int) -> bool:
         # Scripts that have no case often have no spaces either, or join their particles to a word.
