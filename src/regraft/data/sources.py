@@ -12,7 +12,7 @@ from regraft.core.errors import DataError, summarize
 from regraft.data.cells import dataframe_rows, ensure_list, to_python
 from regraft.data.formats import nemo
 from regraft.data.formats.by_suffix import READERS, read_file
-from regraft.data.formats.documents import SPLIT_PREFIX, is_documents, read_documents
+from regraft.data.formats.documents import SPLIT_PREFIX, is_documents, read_documents, warn_of_unread_documents
 from regraft.data.media.cells import FILE_NAME, looks_like
 from regraft.data.records import Record, check_size, format_of, size_of
 from regraft.data.settings import FileSettings
@@ -90,6 +90,8 @@ def open_tables(source: Any, default_split: str, settings: FileSettings, documen
         elif metadata := _metadata_of_sounds(path, split, settings):
             entry, records = metadata, read_file(metadata, settings)
         else:
+            if documents and is_path(entry):
+                warn_of_unread_documents(path)
             records = map(check_size, _read_object(_load_dataset(str(entry), path, split), str(entry), split))
         yield Table(str(entry), records)
 

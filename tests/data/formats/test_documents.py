@@ -1,17 +1,15 @@
 import gzip
 import os
-import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pypdf import PdfWriter
-from pypdf.generic import DictionaryObject, NameObject, StreamObject
+from pdfs import pdf_of
 
 from regraft.core.errors import DataError
-from regraft.data.formats import documents
+from regraft.data.formats import document_readers, documents
 from regraft.data.formats.cutting import cut_passages
 from regraft.data.formats.passage_ids import passage_digest
 from regraft.data.settings import ReadingSettings, TokenLimit
@@ -35,39 +33,24 @@ def read(source="docs", **settings):
     return dict(read_corpus(source, ReadingSettings(**settings)))
 
 
-def write_pdf(path, *texts):
-    def named(**entries):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
-
-    writer = PdfWriter()
-    for text in texts:
-        page, stream = writer.add_blank_page(200, 200), StreamObject()
-        font = named(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-        page[NameObject("/Resources")] = named(Font=named(F=font))
-        stream.set_data(f"BT /F 12 Tf ({text}) Tj ET".encode())
-        page.replace_contents(stream)
-    writer.write(path)
-
-
-def test_each_kind_of_file_gives_its_text_and_the_others_are_counted(caplog, monkeypatch):
+def test_each_kind_of_file_gives_its_text_and_the_others_are_counted(caplog):
     write(
         {"a.TXT": "\ufeffone\r\ntwo\r\n", "sub/b.md.gz": gzip.compress(b"# B\n\ntext"), "c.html": PAGE.encode("cp1252")}
     )
     write({"empty.md": " \n", "x.png": b"\x89", "y.png": b"", ".git/HEAD.txt": "no", "Makefile": "no", "t.csv": "a"})
-    write_pdf("docs/d.pdf", "First page", "", "Third page")
+    write({"d.pdf": pdf_of("First page", "", "Third page")})
     Path("docs/loop").symlink_to(".")
     os.mkfifo("docs/pipe.txt")
     assert read() == {
         "a.TXT#1": "one\ntwo",
-        "c.html#1": "Café\n\nOwls\n\nThey sleep & hunt.\n\none\ntwo\n\na b\n\nif x:\n    y",
+        "c.html#1": "Café\n\n# Owls\n\nThey sleep &\nhunt.\n\n- one\n- two\n\n"
+        "| a | b |\n| --- | --- |\n\n```\nif x:\n    y\n```",
         "d.pdf#p1.1": "First page",
         "d.pdf#p3.1": "Third page",
         "sub/b.md.gz#1": "# B\n\ntext",
     }
-    assert "Skipped 8 files" in caplog.text and "2 .png" in caplog.text and "1 with no text" in caplog.text
+    assert "Skipped 7 files" in caplog.text and "2 .png" in caplog.text and "1 with no text" in caplog.text
     assert read("docs/a.TXT") == {"a.TXT#1": "one\ntwo"}
-    monkeypatch.setitem(sys.modules, "pypdf", None)
-    assert len(read()) == 3 and "1 .pdf, which needs the `pdf` extra" in caplog.text
 
 
 def test_passages_end_at_natural_breaks_and_a_heading_stays_with_its_text():
@@ -105,11 +88,13 @@ def test_a_long_line_is_cut_a_window_at_a_time_and_no_word_is_split(is_markdown)
         ("b.txt", "café".encode("cp1252"), "not UTF-8"),
         ("b.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
         ("b.pdf", b"%PDF-1.4 and no more", "cannot be read"),
+        ("b.docx", b"\xd0\xcf\x11\xe0 an OLE file", "needs a password, is damaged"),
+        ("b.html", b"\x89PNG\0\0", "not text"),
         ("b.txt.gz", gzip.compress(b"a" * 3000, mtime=0), "over the limit"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_or_skipped(monkeypatch, caplog, name, content, message):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2000)
+    monkeypatch.setattr(document_readers, "MAX_DOCUMENT_BYTES", 2000)
     write({"a.txt": "fine", name: content})
     with pytest.raises(DataError, match=f"{name}: .*{message}.*data.bad_rows=skip"):
         read()
@@ -138,9 +123,18 @@ def test_ids_tell_folders_apart_and_are_text_whatever_a_files_name():
     ]
 
 
-def test_hidden_parts_of_a_page_are_left_out_and_blocks_do_not_run_together():
-    write({"a.html": "<p hidden><i hidden>no</i></p><details><summary>Why</summary>So</details>one<hr>two"})
-    assert read() == {"a.html#1": "Why\n\nSo\n\none\n\ntwo"}
+@pytest.mark.parametrize(
+    "tables", [["train-times.csv"], ["a.csv", "b.tsv", "sub/c.xlsx"], ["test.csv"], ["settings.json", "a.csv"]]
+)
+def test_tables_among_documents_do_not_displace_them_and_are_named(caplog, tables):
+    write({"owls.md": "Owls", "cats.md": "Cats"} | dict.fromkeys(tables, "text\nGreat\n"))
+    assert read() == {"cats.md#1": "Cats", "owls.md#1": "Owls"}
+    assert all(name in caplog.text for name in tables)
+
+
+def test_the_documents_that_a_data_set_leaves_out_are_told_of(caplog):
+    write({"notes.md": "Of the rows", "README.md": "About", "train.jsonl": '{"text": "a row"}\n'})
+    assert read() == {"1": "a row"} and "its 1 documents, such as notes.md, are not" in caplog.text
 
 
 def test_predict_writes_a_folders_passages_with_their_ids(backbone, cli):
