@@ -13,28 +13,27 @@ from unittest import mock
 import openai
 import uvicorn
 
-from regraft.commands.serve import ROUTES
+from regraft.commands.serve import open_routes, serve_request
 from regraft.generation.decoders import decoder
 from regraft.generation.local import LocalSampler
 from regraft.generation.sampling import sample_tokens
-from regraft.inference.kind import serve_options
-from regraft.inference.loading import ModelRequest
 from regraft.serve.app import make_app
+from regraft.serve.routes.policy import Completions
 
 
 @contextmanager
 def serving(folder, *settings, gate=None):
     """In a thread, which spares importing torch. Gives the port, the model, and the size of each batch."""
-    request, sizes = ModelRequest(folder, settings, serve_options), []
-    model = request.open()
-    routes = ROUTES[model.kind](model, "tiny", request.options)
+    request, sizes = serve_request(folder, settings), []
+    routes = open_routes(request, "tiny")
+    model = routes.model
 
     def record(size):
         sizes.append(size)
         if gate:
             gate.acquire(timeout=30) if isinstance(gate, threading.Semaphore) else gate.wait(30)
 
-    if model.kind == "policy":  # A policy's batch is its rows at one token.
+    if isinstance(routes, Completions):  # A policy's batch is its rows at one token.
         watch = partial(watched_samplers, before_step=lambda decoder: record(len(decoder.rows)))
         model.new_sampler = MethodType(lambda policy: watch(policy)(), model)  # An adapter's copy gets its own.
     else:

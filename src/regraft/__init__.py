@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DataError",
     "Embedder",
+    "Index",
     "ModelError",
     "Objective",
     "Policy",
@@ -29,6 +30,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "index",
     "load",
     "mine",
     "predict",

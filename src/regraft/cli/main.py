@@ -19,6 +19,7 @@ from regraft.cli.precheck import precheck, precheck_recipe
 from regraft.core.errors import Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
 from regraft.core.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
 from regraft.engine.cpu.allocator import tune_process
+from regraft.retrieval.index.manifest import is_index
 
 app = typer.Typer(
     help="Fine-tune any Hugging Face backbone on one engine. REGRAFT_VERBOSE=1 shows the libraries' logs.",
@@ -138,20 +139,38 @@ def mine(
 
 
 @app.command(cls=WithSettings)
-def search(
+def index(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An embedder, or bm25.")],
     corpus: Annotated[str, typer.Argument(metavar="CORPUS", help="A folder of documents, a table or a BEIR folder.")],
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="A text, or a file of them.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The index's folder.")],
     assignments: Assignments = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Build it anew, as for another model.")] = False,
+) -> None:
+    """Build a search index. The same command again brings it up to date."""
+    from regraft.commands import index as command
+
+    command.index(model, corpus, output, assignments or [], overwrite)
+
+
+@app.command(cls=WithSettings)
+def search(
+    words: Annotated[list[str], typer.Argument(metavar="{INDEX | MODEL CORPUS} QUERY [KEY=VALUE]...")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A table, or a .trec run. Default: JSON Lines on stdout.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Find a corpus's best documents for each query."""
+    """Find the best documents of an index, or of a corpus by an embedder or bm25. QUERY is a text or a file of them."""
+    count = 2 if is_index(words[0]) else 3
+    if len(words) < count:
+        raise SettingsError(
+            f"Give INDEX QUERY, or else MODEL CORPUS QUERY. {words[0]} is {'no' if count > 2 else 'an'} index."
+        )
+    precheck("search", words[count:])
     from regraft.commands import search as command
 
-    command.search(model, corpus, query, output, assignments or [], overwrite, prints=True)
+    corpus = words[1] if count > 2 else None
+    command.search(words[0], corpus, words[count - 1], output, words[count:], overwrite, prints=True)
     if output:
         log.info("Wrote %s.", output)
 
@@ -201,7 +220,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
 ) -> None:
-    """Answer HTTP requests with a model. REGRAFT_API_KEY sets a key."""
+    """Answer HTTP requests with a model or an index. REGRAFT_API_KEY sets a key."""
     require_extra("fastapi", "serve")  # Before torch is imported, which takes seconds.
     from regraft.commands.serve import serve as run_server
 

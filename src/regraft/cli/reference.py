@@ -14,13 +14,15 @@ from regraft.commands.infer import eval_options
 from regraft.commands.search import SearchOptions
 from regraft.commands.tune import TuneOptions
 from regraft.core.settings import union_members, with_groups
+from regraft.inference.index_routes import IndexServeOptions
 from regraft.inference.kind import serve_options
 from regraft.inference.loading import find_kind
 from regraft.models.options import LoadOptions
 from regraft.retrieval.mining import MineOptions
+from regraft.retrieval.pipeline import RetrieverOptions
 from regraft.tasks.registry import TASKS, find_task
 
-COMMANDS = ("train", "eval", "predict", "mine", "search", "serve", "chat", "export", "tune")
+COMMANDS = ("train", "eval", "predict", "mine", "index", "search", "serve", "chat", "export", "tune")
 PRECHECKED = COMMANDS[:-1]  # `tune` is left out: its recipe is checked as `train`'s.
 OPENING = """# Settings
 
@@ -33,7 +35,7 @@ that takes text is kept as typed; any other is YAML. The other commands also tak
 
 def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
     """Each task that the command is for, with each of its keys."""
-    for name in {"mine": ["embed"], "search": ["embed"], "chat": ["sft"]}.get(command, TASKS):
+    for name in {"mine": ["embed"], "index": ["embed"], "search": ["embed"], "chat": ["sft"]}.get(command, TASKS):
         task = find_task(name)
         kind = find_kind(task.model_type.kind)
         settings_type = {
@@ -41,8 +43,9 @@ def fields_of(command: str) -> Iterator[tuple[str, str, FieldInfo]]:
             "eval": eval_options(kind),
             "predict": kind.predict_options,
             "mine": MineOptions,
+            "index": RetrieverOptions,
             "search": SearchOptions,
-            "serve": serve_options(kind),
+            "serve": IndexServeOptions if name == "embed" else serve_options(kind),
             "chat": ChatOptions,
             "export": ExportOptions,
             "tune": TuneOptions,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from regraft.commands import export as exporting
+from regraft.commands import index as indexing
 from regraft.commands import infer
 from regraft.commands import mine as mining
 from regraft.commands import search as searching
@@ -13,14 +14,17 @@ from regraft.commands.dry_run.preview import dry_run as check
 from regraft.commands.fit import fit as fit
 from regraft.commands.fit import open_for_training
 from regraft.commands.objects import starting_from, without_objects
+from regraft.core.settings import flatten, merge
 from regraft.engine.cpu.allocator import tune_process as tune_process
 from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.generation.policy import Policy as Policy
-from regraft.inference.loading import ModelLike, ModelRequest
+from regraft.inference.loading import INDEX_MODEL_SETTINGS, ModelLike, ModelRequest
 from regraft.models.embedders.embedder import Embedder as Embedder
 from regraft.models.options import LoadOptions
 from regraft.models.reranker import Reranker as Reranker
 from regraft.models.reward_model import RewardModel as RewardModel
+from regraft.retrieval.index.index import Index as Index
+from regraft.retrieval.index.manifest import is_index
 from regraft.tasks.tables.model import TabularModel as TabularModel
 from regraft.training.objective import Objective as Objective
 from regraft.training.objective import Stream as Stream
@@ -53,13 +57,15 @@ def tune(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
 
 
 def load(name: str | Path, *, training: bool = False, adapter: Mapping[str, Any] | None = None, **settings: Any) -> Any:
-    """Open a run, a checkpoint, a model folder or a hub model.
+    """Open a run, a checkpoint, a model folder, a hub model or an index.
 
     `settings` are the `model.*` keys, and `task`, `device`, `engine` and `max_tokens`. With `training`, which is for
     `fit`, a head or tokens may be new; so may an `adapter`, given by the `adapter.*` keys.
     """
-    request = ModelRequest(name, _with_model_prefix(settings))
-    return open_for_training(request, adapter or {}) if training or adapter else request.open()
+    request = ModelRequest(name, _with_model_prefix(settings), allow_bm25=is_index(name) and not (training or adapter))
+    if training or adapter:
+        return open_for_training(request, adapter or {})
+    return request.open_index() if request.index else request.open()
 
 
 def evaluate(
@@ -92,10 +98,23 @@ def mine(
     return mining.mine(model, data, output or None, settings, overwrite)
 
 
+def index(model: ModelLike, corpus: Any, /, output: str | Path, *, overwrite: bool = False, **settings: Any) -> Index:
+    """Build a search index of a corpus in the folder `output`, or bring it up to date, and open it.
+
+    `model` is an embedder or `bm25`. `corpus` is a folder of documents, a table, a BEIR folder or a list of texts.
+    """
+    folder = indexing.index(model, corpus, output, settings, overwrite)
+    given = flatten(merge({}, settings))
+    kept = {key: given[key] for key in ("device", "engine", "max_tokens", *INDEX_MODEL_SETTINGS) if key in given}
+    if getattr(model, "trusts_code", False):
+        kept["model.trust_remote_code"] = True
+    return ModelRequest(folder, kept, allow_bm25=True).open_index()
+
+
 def search(
     model: ModelLike,
     corpus: Any,
-    queries: Any,
+    queries: Any = None,
     /,
     output: str | Path | None = None,
     *,
@@ -105,7 +124,9 @@ def search(
     """The best documents for a query or several, as rows. Writes them to `output`, or else returns them as a list.
 
     `model` may be `bm25`. `corpus` is a folder of documents, a table, a BEIR folder or a list of texts.
+    An index takes the place of both, as in `search(index, queries)`.
     """
+    corpus, queries = (None, corpus) if queries is None else (corpus, queries)
     return searching.search(model, corpus, queries, output or None, settings, overwrite)
 
 

@@ -20,7 +20,7 @@ from regraft.data.store import bounded_chunks
 from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
-from regraft.evaluation.result import Evaluation, Metrics
+from regraft.evaluation.result import Evaluation, Evaluator, Metrics
 from regraft.inference.kind import BATCH_ROWS, Kind
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides
 from regraft.inference.saved_batches import SavedBatches, saving_batches
@@ -44,7 +44,7 @@ def _evaluate(
     evaluator, skipped = request.kind.evaluator(source, request.options, request.source)
     vocabularies = []
 
-    def run(model_request: ModelRequest) -> Evaluation:
+    def run(model_request: ModelRequest, evaluator: Evaluator) -> Evaluation:
         model = model_request.open(world)
         with warn_if_truncated(model):
             evaluation = evaluator(model)
@@ -52,8 +52,13 @@ def _evaluate(
             vocabularies.append(model.backbone.tokenizer.get_vocab())
         return evaluation
 
-    evaluation = run(request)
-    baseline_evaluation = run(baseline) if baseline else None
+    baseline_evaluator = evaluator
+    if baseline and baseline.index:
+        baseline_evaluator, baseline_skipped = baseline.kind.evaluator(source, baseline.options, baseline.source)
+        if baseline_skipped != skipped or (skipped and request.options.data.bad_rows == "skip"):
+            raise DataError("An index can be the baseline only if both sides have the same queries. Skip no rows.")
+    evaluation = run(request, evaluator)
+    baseline_evaluation = run(baseline, baseline_evaluator) if baseline else None
     metrics = evaluation.metrics | ({"skipped": skipped} if skipped else {})
     if baseline_evaluation:
         scores = {key: value for key, value in baseline_evaluation.metrics.items() if not key.endswith("count")}

@@ -25,13 +25,14 @@ from regraft.data.writers import open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval import mining
-from regraft.retrieval.bm25 import is_bm25_name
+from regraft.retrieval.bm25 import BM25_SOURCE
 from regraft.retrieval.collection import Collection, make_collection, read_beir, read_rows
 from regraft.retrieval.corpus import Entry, input_paths, is_beir, read_corpus, split_settings, with_corpus_ids
+from regraft.retrieval.index.retriever import exact_retriever
 from regraft.retrieval.labels import resolve_document_ids
 from regraft.retrieval.mining import SPANS, MineOptions
 from regraft.retrieval.passages import passages_for, reading_for_model
-from regraft.retrieval.pipeline import make_retriever, open_reranker
+from regraft.retrieval.pipeline import open_reranker
 from regraft.retrieval.query_generation import QueryGenerator
 from regraft.retrieval.search import HybridRetriever, HybridTeacher
 from regraft.retrieval.spans import spans
@@ -48,8 +49,8 @@ def mine(
     request = retriever_request(name, overrides, MineOptions)
     if request.options.held_out and path is None:
         raise SettingsError("held_out rows go to a file beside the output, so it needs an output.")
-    options = request.options = request.options.resolve(is_bm25_name(name))
-    options.check_retriever(is_bm25_name(name))
+    options = request.options = request.options.resolve(request.source == BM25_SOURCE)
+    options.check_retriever(request.source == BM25_SOURCE)
     if not (options.queries or is_beir(source)) and is_documents(source):
         raise SettingsError(f"{source} has documents and no queries. To make some, add queries=spans.")
     inputs = request.inputs(input_paths(source))
@@ -85,7 +86,7 @@ def _mine(
             raise DataError(f"No rows were made: {reasons}.")
 
     with warn_if_truncated(model, reranker):
-        retriever = make_retriever(model, corpus, options)
+        retriever = exact_retriever(model, corpus, options)
         if isinstance(retriever, HybridRetriever) and not labelled:
             retriever = HybridTeacher(*retriever.retrievers, retriever.weight)
         cached_reranker = None if reranker is None else ScoreCache(reranker)

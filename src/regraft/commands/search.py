@@ -5,14 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveInt
-
 from regraft.commands.infer import warn_if_truncated
 from regraft.core.errors import SettingsError
 from regraft.core.media import Content
 from regraft.core.outputs import Output
 from regraft.data.media.contents import as_object
 from regraft.data.records import format_of
+from regraft.data.store import chunks
 from regraft.data.writers import RUN_WRITERS, open_output, write_rows
 from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
@@ -20,20 +19,19 @@ from regraft.retrieval.bm25 import is_bm25_name
 from regraft.retrieval.corpus import input_paths, read_queries, split_settings, stored_corpus
 from regraft.retrieval.passages import reading_for_model
 from regraft.retrieval.pipeline import (
+    Found,
     RetrieverOptions,
-    best_first,
+    SearchSettings,
     make_retriever,
     open_reranker,
-    rerank_scores,
+    ranked_results,
 )
 
-DEFAULT_CANDIDATES = 50
+USAGE = "A search takes INDEX QUERY, or else MODEL CORPUS QUERY."
 
 
-class SearchOptions(RetrieverOptions):
-    top_k: PositiveInt = Field(10, description="How many documents are given for each query.")
-    reranker: Any = Field(None, description="A reranker, which puts the best `candidates` in order.")
-    candidates: PositiveInt | None = Field(None, description="Default: 50, or `top_k` if that is more.")
+class SearchOptions(SearchSettings, RetrieverOptions):
+    pass
 
 
 def search(
@@ -45,12 +43,17 @@ def search(
     overwrite: bool,
     prints: bool = False,
 ) -> list[dict[str, Any]] | None:
-    """Search the corpus, and write the results to `path`. Without a path, print or return them."""
+    """Search the corpus, or with none the index, and write the results to `path`, or else print or return them."""
     request = retriever_request(name, overrides, SearchOptions)
     options = request.options
-    options.check_retriever(is_bm25_name(name))
-    if options.candidates and (options.reranker is None or options.candidates < options.top_k):
-        raise SettingsError("candidates is for a reranker, and must be at least top_k.")
+    if bool(request.index) != (corpus is None):
+        raise SettingsError(f"{USAGE} {name} is {'an' if request.index else 'no'} index.")
+    if request.index and options.language:
+        raise SettingsError("language has no effect on an index that is built. Give it to `regraft index`.")
+    if not request.index:
+        options.check_retriever(is_bm25_name(name))
+        if options.where is not None:
+            raise SettingsError("where is for an index. Make one with `regraft index MODEL CORPUS -o INDEX`.")
     output = open_output(path, request.inputs(input_paths(corpus, queries)), overwrite, formats=RUN_WRITERS)
     return request.launch(partial(_search, request, corpus, queries, output, prints), prints and output is None)
 
@@ -66,26 +69,31 @@ def _search(
 ) -> list[dict[str, Any]] | None:
     options = request.options
     query_settings, corpus_settings = split_settings(reading_for_model(request.source, options.data, options.model))
-    queries, corpus = read_queries(query_source, query_settings), stored_corpus(corpus_source, corpus_settings)
-    model = request.open(world)
+    queries = read_queries(query_source, query_settings)
+    texts = [query.text for query in queries]
+    corpus = None if request.index else stored_corpus(corpus_source, corpus_settings)
+    index = request.open_index(world) if corpus is None else None
+    model = index.snapshot.model if index else request.open(world)
     reranker = open_reranker(options.reranker, model)
-    depth = options.top_k if reranker is None else options.candidates or max(options.top_k, DEFAULT_CANDIDATES)
 
-    def rows(hits: Any) -> Iterator[dict[str, Any]]:
-        texts = ([corpus[index].text for index in indices] for indices in hits.indices)
-        pairs = zip((query.text for query in queries), texts, strict=True)
-        all_scores = hits.scores if reranker is None else rerank_scores(reranker, pairs, len(queries))
-        for number, (query, indices, scores) in enumerate(zip(queries, hits.indices, all_scores, strict=True), 1):
+    def found() -> Iterator[list[Found]]:
+        if corpus is not None:
+            hits = make_retriever(model, corpus, options).search(texts, options.depth)
+            for indices, scores in zip(hits.indices, hits.scores, strict=True):
+                yield [Found(*corpus[i], score) for i, score in zip(indices, scores.tolist(), strict=True)]
+        elif index:
+            for batch in chunks(texts):
+                yield from index.retrieve(batch, options.depth, options, options.where)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        ranked = ranked_results(texts, found(), options.top_k, reranker)
+        for number, (query, results) in enumerate(zip(queries, ranked, strict=True), 1):
             query_id = query.id or (str(number) if output and format_of(output.name) == "trec" else None)
-            for rank, hit in enumerate(best_first(scores)[: options.top_k], 1):
-                document, score = corpus[indices[hit]], float(scores[hit])
-                row = _query_columns(query.text) | {"rank": rank, "id": document.id, "score": score, "text": ""}
-                row |= as_object(document.text)
-                yield row | ({"query_id": query_id} if query_id else {})
+            for result in results:
+                yield _query_columns(query.text) | result | ({"query_id": query_id} if query_id else {})
 
     with warn_if_truncated(model, reranker):
-        hits = make_retriever(model, corpus, options).search([query.text for query in queries], depth)
         if not (output or prints):
-            return list(rows(hits))
-        write_rows(rows(hits), output, world.is_main)
+            return list(rows())
+        write_rows(rows(), output, world.is_main)
         return None

@@ -10,9 +10,11 @@ from regraft.core.errors import RunError, SettingsError, require_extra
 from regraft.core.progress import is_verbose, log
 from regraft.core.signals import handle_stop_signals
 from regraft.generation.http_client import KEY_VARIABLE
+from regraft.inference.index_routes import IndexServeOptions, Searches
 from regraft.inference.kind import serve_options
 from regraft.inference.loading import ModelRequest
 from regraft.inference.table_routes import Predictions
+from regraft.retrieval.index.manifest import is_index
 from regraft.serve.app import make_app
 from regraft.serve.routes.base import BatchedRoutes, Scores
 from regraft.serve.routes.policy import Completions
@@ -29,7 +31,7 @@ ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
 
 def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     uvicorn = require_extra("uvicorn", "serve")
-    request = ModelRequest(name, assignments, serve_options)
+    request = serve_request(name, assignments)
     key, limits = os.environ.get(KEY_VARIABLE, "").strip() or None, request.options.serve
     kind = request.kind.model_type.kind
     if (limits.adapters or limits.weights) and kind != "policy":
@@ -39,7 +41,7 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
     with _listen(host, port, allow_remote=bool(key or limits.public)) as listener:
         address, port = listener.getsockname()[:2]
         public_name = Path(name).name if Path(name).is_absolute() else name  # Clients must not see the user's folders.
-        routes = ROUTES[kind](request.open(), limits.name or public_name, request.options)
+        routes = open_routes(request, limits.name or public_name)
         app, level = make_app(routes, limits, key), "info" if is_verbose() else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", timeout_keep_alive=75))
         # uvicorn finishes what it has accepted and then raises the signal again, which would look like a failure.
@@ -47,6 +49,18 @@ def serve(name: str, host: str, port: int, assignments: Sequence[str]) -> None:
             url_host = f"[{address}]" if ":" in address else address
             log.info("Serving http://%s:%d%s", url_host, port, routes.bodies[0].routes[0])
             server.run([listener])
+
+
+def serve_request(name: str, assignments: Sequence[str]) -> ModelRequest:
+    if is_index(name):
+        return ModelRequest(name, assignments, lambda kind: IndexServeOptions, allow_bm25=True)
+    return ModelRequest(name, assignments, serve_options)
+
+
+def open_routes(request: ModelRequest, name: str) -> BatchedRoutes | Completions:
+    if request.index:
+        return Searches(request.open_index(), name, request.options)
+    return ROUTES[request.kind.model_type.kind](request.open(), name, request.options)
 
 
 def _listen(host: str, port: int, allow_remote: bool) -> socket.socket:

@@ -164,7 +164,8 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], group: str = ""
             value = {SHORT_FORMS[head]: value}
         if isinstance(value, dict):
             earlier = merged[head] if isinstance(merged.get(head), dict) else {}
-            has_user_keys = head in ("types", "options", "labels", "chat_template_kwargs", "schema")  # With dots.
+            # Their keys may have dots.
+            has_user_keys = head in ("types", "options", "labels", "chat_template_kwargs", "schema", "where")
             value = earlier | value if has_user_keys else merge(earlier, value, head)
         merged[head] = str(value) if isinstance(value, Path) else value
     return merged

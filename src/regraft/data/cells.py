@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from itertools import pairwise
@@ -195,3 +195,12 @@ def normal_name(name: str) -> str:
 def columns_named(name: str, columns: Iterable[str]) -> list[str]:
     """The column with exactly that name, or else those that differ from it only in case and spacing."""
     return [name] if name in columns else [column for column in columns if normal_name(column) == normal_name(name)]
+
+
+def rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
+    """Rename input columns that clash with `added` ones: a gold `score` becomes `given_score`."""
+
+    def unused_name(name: str) -> str:
+        return unused_name(f"given_{name}") if name in cells or name in added else name
+
+    return {unused_name(name) if name in added else name: cell for name, cell in cells.items()}

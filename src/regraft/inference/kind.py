@@ -1,13 +1,14 @@
 """What each kind of model supplies to `eval`, `predict` and `serve`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from regraft.core.settings import with_groups
+from regraft.data.cells import rename_clashes
 from regraft.data.shapes.reader import ParsedRow, Reader
 from regraft.evaluation.result import Evaluator
 from regraft.inference.saved_batches import SavedBatches
@@ -63,15 +64,6 @@ class ColumnPredictor(Predictor):
         for row in batch:
             values = next(results) if row.example else [None] * len(self.columns)
             yield rename_clashes(row.record.cells, self.columns) | dict(zip(self.columns, values, strict=True))
-
-
-def rename_clashes(cells: Mapping[str, Any], added: Sequence[str]) -> dict[str, Any]:
-    """Rename input columns that clash with `added` ones: a gold `score` becomes `given_score`."""
-
-    def unused_name(name: str) -> str:
-        return unused_name(f"given_{name}") if name in cells or name in added else name
-
-    return {unused_name(name) if name in added else name: cell for name, cell in cells.items()}
 
 
 class Kind(NamedTuple):

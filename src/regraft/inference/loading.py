@@ -22,12 +22,15 @@ from regraft.models.loading.processor import inherited_options
 from regraft.models.model import Model, without_truncation_warnings
 from regraft.models.options import LoadOptions
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
+from regraft.retrieval.index.index import Index
+from regraft.retrieval.index.manifest import Manifest, is_index
 from regraft.tasks.registry import TASKS, find_task
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.worker import T, Work
 
-ModelLike = Model | str | Path
+ModelLike = Model | Index | str | Path
 Overrides = Mapping[str, Any] | Sequence[str]  # Keyword arguments from Python, or a command's `key=value` words.
+INDEX_MODEL_SETTINGS = ("model.precision", "model.trust_remote_code")  # The others would change its vectors.
 TASK_OF_KIND = {"policy": "sft"}  # The other kinds are named as their tasks are.
 KINDS = {
     "embed": "regraft.inference.retrieval:EMBEDDER",
@@ -58,6 +61,14 @@ class ModelRequest:
         if "model" in explicit or "model.name" in explicit:
             raise SettingsError("The model is this command's first argument, not a setting.")
         self._loaded = model if isinstance(model, Model) else None
+        self.index = index_folder(model)
+        if self.index:
+            if changes := [key for key in explicit if key.startswith("model.") and key not in INDEX_MODEL_SETTINGS]:
+                raise SettingsError(f"{changes[0]} cannot change the model of an index. Give it to `regraft index`.")
+            manifest = Manifest.read(self.index)
+            model = manifest.model_in(self.index)
+            if is_bm25_name(model) and not allow_bm25:
+                raise SettingsError(f"The index {self.index} is of bm25 alone, and has no model.")
         if isinstance(model, Model):
             if late := [key for key in explicit if key.partition(".")[0] in (*LoadOptions.model_fields, "parallel")]:
                 raise SettingsError(f"{late[0]} cannot change a model that is loaded. Give it with the model's name.")
@@ -76,14 +87,23 @@ class ModelRequest:
             raise SettingsError(f"The files of {self.source.name} do not say what it is for. Add one of: {options}.")
         self.kind = find_kind(kind)
         options_type = with_groups(options_for(self.kind), model=self.kind.model_type.settings_type)
-        values = with_secrets(merge(values, options_type.read_assignments(assignments)))
+        self._values = values = with_secrets(merge(values, options_type.read_assignments(assignments)))
+        self._options_for = options_for
         self.options: Any = options_type.parse(merge(values, {"model.name": self.source.name}))
         if isinstance(model, Embedder):  # Its limit and prompts decide how documents are cut.
             self.options = self.options.model_copy(update={"model": model.settings})
+        if self.index and "corpus" in options_type.model_fields:
+            if self.options.corpus is not None:
+                raise SettingsError("corpus has no effect on an index, which has its own.")
+            self.options = self.options.for_index(manifest).updated({"corpus": str(self.index)})
 
     def for_baseline(self, model: ModelLike) -> "ModelRequest":
         """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""
         values, kind = {}, self.kind.model_type.kind
+        if index_folder(model) and kind == "embed":  # It has passages of its own, and so reads the data again.
+            shared = flatten({key: value for key, value in self._values.items() if key not in ("model", "corpus")})
+            shared.pop("data.passage_length", None)
+            return ModelRequest(model, shared, self._options_for, allow_bm25=True)
         if is_bm25_name(model) and kind == "embed":
             return ModelRequest(model, {}, allow_bm25=True)
         if not isinstance(model, Model):
@@ -103,7 +123,7 @@ class ModelRequest:
         """Everything that the command reads, which its output must not replace."""
         others = (getattr(self.options, key, None) for key in ("corpus", "retriever", "baseline", "reranker"))
         models = [] if self.source == BM25_SOURCE else [source.name for source in self.source.lineage]
-        return [data, *models, getattr(self.options.data, "examples", None), *others]
+        return [data, self.index, *models, getattr(self.options.data, "examples", None), *others]
 
     def identity(self, inert_settings: Mapping[str, Any]) -> list[Any]:
         """The release, the weights and the settings. A model that is loaded may have been trained since."""
@@ -123,6 +143,20 @@ class ModelRequest:
         work = partial(without_truncation_warnings, work)
         return work(self._loaded.world) if self._loaded else launch(work, parallel, self.options.device)
 
+    def open_index(self, world: World | None = None) -> Index:
+        assert self.index
+        settings = flatten(self.options.model_dump(include={"device", "engine", "max_tokens", "model"}))
+        settings = {
+            key: value for key, value in settings.items() if value and (key in INDEX_MODEL_SETTINGS or "." not in key)
+        }
+
+        def open_model(name: str) -> Any:
+            """An index that is built anew may come to have another model."""
+            is_same = name == self.source.name
+            return (self if is_same else ModelRequest(name, settings, allow_bm25=True)).open(world)
+
+        return Index(self.index, open_model)
+
     def open(self, world: World | None = None, **placement_fields: Any) -> Any:
         """Load the model. `placement_fields` go to `Placement`, such as `training=True`."""
         if self._loaded is not None:
@@ -134,6 +168,12 @@ class ModelRequest:
             return Bm25Model(replace(placement, trust_remote_code=options.model.trust_remote_code))
         model = self.kind.model_type(self.source, options.model, placement)
         return model if placement_fields else model.check_bases()
+
+
+def index_folder(name: Any) -> Path | None:
+    if isinstance(name, Index):
+        return name.folder
+    return Path(name).expanduser().resolve() if is_index(name) else None
 
 
 def retriever_request(model: ModelLike, overrides: Overrides, options_type: type[LoadOptions]) -> ModelRequest:

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from regraft.core.errors import SettingsError
 from regraft.core.progress import log
-from regraft.data.cells import normal_name
+from regraft.data.cells import normal_name, rename_clashes
 from regraft.data.shapes.prompts import BETWEEN_SHOTS, PromptRow, policy_shapes, sampling_prompt
 from regraft.data.shapes.reader import ParsedRow, Reader
 from regraft.data.shapes.samples import ACCEPTED, FULL_COMPLETION, FULL_PROMPT, MARKS, is_whole_prompt
@@ -19,7 +19,7 @@ from regraft.generation.policy import Policy, prompt_seeds
 from regraft.generation.remote import RemoteSampler, ServerSettings
 from regraft.generation.settings import SeededDecoding
 from regraft.generation.transcripts import check_prompt
-from regraft.inference.kind import Predictor, rename_clashes
+from regraft.inference.kind import Predictor
 from regraft.inference.policy_options import PolicyOptions
 from regraft.inference.saved_batches import SavedBatches
 from regraft.inference.scored_samples import Cells, ScoredSampler

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, PositiveInt, field_validator
@@ -22,8 +23,10 @@ from regraft.models.reranker import Reranker
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.retrieval.collection import Collection, read_shapes, with_corpus
 from regraft.retrieval.corpus import split_settings, stored_corpus, with_corpus_ids
+from regraft.retrieval.index.manifest import Manifest, is_index
+from regraft.retrieval.index.retriever import retriever_as_served
 from regraft.retrieval.passages import passages_for, reading_for_model
-from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
+from regraft.retrieval.pipeline import RetrieverOptions
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
 from regraft.tasks.embed.task import EVAL_SHAPES
 from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
@@ -53,7 +56,9 @@ class EmbedEvalOptions(RankingOptions, EmbedOptions):
 
 
 class RerankEvalOptions(RankingOptions):
-    retriever: str | None = Field(None, description="For a corpus: `bm25`, or the embedder whose results are reranked.")
+    retriever: str | None = Field(
+        None, description="An index, or for a corpus `bm25` or an embedder, whose results are reranked."
+    )
     top_k: PositiveInt | None = Field(None, description="How many of its results are reranked. Default: 100.")
 
 
@@ -89,7 +94,7 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Sourc
                 raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
             return evaluate_scored_pairs(model, data, **embed_options)
         cached = isinstance(data, Collection) or bool(options.hybrid)
-        retriever_for = partial(make_retriever, model, options=options, cached=cached, **embed_options)
+        retriever_for = partial(retriever_as_served, model, options=options, cached=cached, **embed_options)
         return evaluate_retriever(retriever_for, data, options.cutoffs)
 
     return evaluate, data.skipped
@@ -107,6 +112,11 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
 
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
+    if is_index(options.retriever):
+        if options.corpus is not None:
+            raise SettingsError("corpus has no effect on an index, which has its own.")
+        manifest = Manifest.read(folder := Path(str(options.retriever)).expanduser().resolve())
+        options = options.for_index(manifest).updated({"corpus": str(folder), "retriever": manifest.model_in(folder)})
     settings = with_media_of(model_source, options.data)
     settings = passages_for(options.retriever, settings, trust_remote_code=options.model.trust_remote_code)
     data = _read_data(source, SHAPES, options, settings)
@@ -122,7 +132,7 @@ def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Sou
     def evaluate(model: Reranker) -> Evaluation:
         placement = model.placement
         first_stage = open_frozen(Embedder, embedder, placement, "retriever") if embedder else Bm25Model(placement)
-        retriever = make_retriever(first_stage, data.corpus, options)
+        retriever = retriever_as_served(first_stage, data.corpus, options)
         evaluation = evaluate_pipeline(model, retriever, data, options.top_k or 100, options.cutoffs)
         first_stage.warn_of_truncation()
         return evaluation

@@ -112,12 +112,15 @@ class Model(nn.Module, ABC):
         """
         final = Path(folder).expanduser().resolve()
         check_replaceable(final)
-        write = self.writer()
+        self.save_with(self.writer(), final)
+        for warning in self.compatibility_warnings():
+            log.warning(warning)
+
+    def save_with(self, write: Callable[[Path, Path], None], final: Path) -> None:
+        """The part of `save` that only one process does. `write` is from `writer`."""
         self.keep_bases(final, self.history)
         with replacing(final) as draft:
             write(draft, final)
-        for warning in self.compatibility_warnings():
-            log.warning(warning)
 
     def writer(self) -> Callable[[Path, Path], None]:
         """A function that writes the current model into `draft`, a folder that will be renamed `final`.

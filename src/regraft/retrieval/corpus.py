@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,15 +12,18 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.media import Content, Media, Mixed, split_content
 from regraft.core.progress import log
 from regraft.data import cells
+from regraft.data.column_use import ColumnUsage
 from regraft.data.formats.by_suffix import READERS, wrap_read_errors
 from regraft.data.formats.documents import DOCUMENT_READERS, is_documents
 from regraft.data.media.contents import is_empty, join_content, kind_of_file
-from regraft.data.records import format_of, read_lines
+from regraft.data.records import Record, format_of, read_lines
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import Reader, Shape
 from regraft.data.shapes.retrieval import content_with_columns, with_media_columns
 from regraft.data.sources import is_columns, is_path, split_name
 from regraft.data.store import Store
+from regraft.retrieval.index.manifest import is_index
+from regraft.retrieval.index.table import read_contents
 
 S = TypeVar("S", bound=ReadingSettings)
 CORPUS_ROLES = ("document", "title", "id", "image", "images", "audio", "audios")
@@ -30,6 +34,12 @@ class Entry(NamedTuple):
 
     id: str | None
     text: Content
+
+
+class CorpusRow(NamedTuple):
+    entry: Entry
+    record: Record
+    usage: ColumnUsage
 
 
 def document_text(row: Mapping[str, Any]) -> Content:
@@ -88,7 +98,16 @@ def split_settings(settings: S, has_corpus: bool = True) -> tuple[S, S]:
 
 
 def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
-    """Read a table, a BEIR folder, a folder of documents or a list of texts. The default id is the row's number."""
+    """Read a table, a BEIR folder, a folder of documents, a list of texts, or the passages of an index."""
+    if not is_index(source):
+        return (row.entry for row in corpus_rows(source, settings))
+    if settings.passage_length:
+        raise SettingsError("data.passage_length has no effect on an index, whose passages are cut already.")
+    return starmap(Entry, read_contents(Path(source).expanduser()))
+
+
+def corpus_rows(source: Any, settings: ReadingSettings) -> Iterator[CorpusRow]:
+    """Each document with the row that it came from. The default id is the row's number."""
     has_documents = any(map(is_documents, cells.ensure_list(source)))
     beir_folder = split_name(source, "")[0] if is_beir(source) else None
     # A folder of documents may hold a file called `corpus`, so it counts as BEIR only if it also has queries.
@@ -103,7 +122,7 @@ def read_corpus(source: Any, settings: ReadingSettings) -> Iterator[Entry]:
     reader = Reader(with_media_columns(DOCUMENTS, "document", settings), settings)
     for number, row in enumerate(reader.rows(source, "train"), 1):
         if row.example:
-            yield Entry(row.example.id or str(number), row.example.text)
+            yield CorpusRow(Entry(row.example.id or str(number), row.example.text), row.record, reader.column_usage)
 
 
 def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:

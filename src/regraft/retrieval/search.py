@@ -44,10 +44,19 @@ class Retriever(ABC):
 class EmbeddingRetriever(Retriever):
     """Scores with an embedder of any family. Unless it is `cached`, each pass embeds the corpus again."""
 
-    def __init__(self, model: Embedder, corpus: Store[Any], cached: bool = True, **embed_options: Any) -> None:
+    def __init__(
+        self,
+        model: Embedder,
+        corpus: Store[Any],
+        cached: bool = True,
+        stored: Callable[[Sequence[Content]], Any] | None = None,
+        **embed_options: Any,
+    ) -> None:
+        """`stored` gives documents' vectors from an index, in place of the cache."""
         self.model, self.corpus, self.logit_scale = model, corpus, model.logit_scale
         self._embed: Callable[..., Any] = partial(model.embed, **embed_options)
-        self._cache = VectorCache(model, **embed_options) if cached else None
+        self._embed_documents = stored or partial(self._embed, role="document")
+        self._cache = VectorCache(model, **embed_options) if cached and not stored else None
         self._chunk_keys: list[bytes] = []  # With these, later passes need not tokenize the corpus.
 
     def scores(self, queries: Sequence[Content]) -> Scores:
@@ -69,7 +78,7 @@ class EmbeddingRetriever(Retriever):
                 keys, vectors = self._cache.embed(texts, "document")
                 self._chunk_keys.append(keys)
             else:
-                vectors = self._embed(texts, "document")
+                vectors = self._embed_documents(texts)
             yield vectors
 
 

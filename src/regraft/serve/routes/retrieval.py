@@ -28,7 +28,7 @@ def _as_parts(document: Any) -> Any:
 Input = Annotated[str | list[dict[str, Any]], BeforeValidator(_as_parts)]  # `read_media` makes it a `Content`.
 
 
-def _read(value: Input, title: str, kinds: Collection[MediaKind]) -> Content:
+def read_parts(value: Input, title: str, kinds: Collection[MediaKind]) -> Content:
     """It gives no folder, so no file is read."""
     parts = [split_content(read_input(part, title, kinds.__contains__, None)) for part in ensure_list(value)]
     return join_content([item for media, _ in parts for item in media], "".join(text for _, text in parts))
@@ -65,7 +65,7 @@ class Embeddings(BatchedRoutes):
     model: Embedder
 
     def read_media(self, body: Any) -> None:
-        body.input = [_read(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.input)]
+        body.input = [read_parts(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.input)]
 
     def read(self, body: EmbeddingsBody) -> tuple[Hashable, list[Any]]:
         self.model.check_size(body.dimensions)
@@ -93,8 +93,8 @@ class Reranking(Scores):
     bodies = (RerankBody,)
 
     def read_media(self, body: Any) -> None:
-        body.query = _read(body.query, "The query", self.media_kinds)
-        body.documents = [_read(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.documents)]
+        body.query = read_parts(body.query, "The query", self.media_kinds)
+        body.documents = [read_parts(value, f"Item {i}", self.media_kinds) for i, value in enumerate(body.documents)]
 
     def read(self, body: Any) -> tuple[Hashable, list[Any]]:
         _, query_text = split_content(body.query)

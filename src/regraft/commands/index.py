@@ -1,0 +1,50 @@
+"""`index`: builds a search index of a corpus, or brings it up to date."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from regraft.commands.infer import warn_if_truncated
+from regraft.core.errors import SettingsError
+from regraft.data.sources import split_name
+from regraft.engine.parallel.world import World
+from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
+from regraft.retrieval.bm25 import BM25_SOURCE
+from regraft.retrieval.corpus import input_paths
+from regraft.retrieval.index.manifest import Manifest, is_index
+from regraft.retrieval.index.passages import read_passages
+from regraft.retrieval.index.update import Corpus, check_output, update_index
+from regraft.retrieval.index.vectors import engine
+from regraft.retrieval.passages import reading_for_model
+from regraft.retrieval.pipeline import RetrieverOptions
+from regraft.retrieval.terms import check_language
+
+
+def index(name: ModelLike, source: Any, output: str | Path, overrides: Overrides, overwrite: bool) -> Path:
+    """Returns the index's folder."""
+    engine()
+    request, folder = retriever_request(name, overrides, RetrieverOptions), Path(output).expanduser().resolve()
+    options, is_bm25 = request.options, request.source == BM25_SOURCE
+    options.with_defaults({"hybrid": not is_bm25}).check_hybrid(is_bm25)
+    check_language(options.language)
+    paths = [split_name(path, "")[0].resolve() for path in input_paths(source)]
+    if any(map(is_index, paths)):
+        raise SettingsError("The corpus is an index itself. Give the documents or the table that it was built from.")
+    if inside := [path for path in paths if folder.is_relative_to(path) or path.is_relative_to(folder)]:
+        raise SettingsError(f"The index {output} and its corpus {inside[0]} must not lie in each other.")
+    check_output(folder)
+    model_name = Manifest.read(request.index).model_name if request.index else request.source.name
+    corpus_folder = next((path if path.is_dir() else path.parent for path in paths), Path.cwd())
+    request.launch(partial(_index, request, model_name, source, str(corpus_folder), folder, overwrite))
+    return folder
+
+
+def _index(
+    request: ModelRequest, model_name: str, source: Any, corpus_folder: str, folder: Path, overwrite: bool, world: World
+) -> None:
+    options, model = request.options, request.open(world)
+    passages, columns = read_passages(source, reading_for_model(model, options.data))
+    if passages.media_kinds and (options.hybrid or options.bm25_weight):
+        raise SettingsError("hybrid=true adds BM25, which would never find the pictures or sounds in this corpus.")
+    with warn_if_truncated(model):
+        update_index(folder, model, model_name, Corpus(passages, columns, corpus_folder), options, overwrite)

@@ -1,0 +1,87 @@
+"""Reads a corpus for an index: each passage with the row's other columns."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from regraft.core.errors import DataError
+from regraft.core.files import nonfinite_to_none
+from regraft.core.media import Content, split_content
+from regraft.core.progress import log
+from regraft.data import cells
+from regraft.data.column_use import ALL_OTHERS, ColumnUsage
+from regraft.data.formats.documents import is_documents
+from regraft.data.media.contents import is_empty, join_content
+from regraft.data.settings import ReadingSettings
+from regraft.data.shapes.reader import SAMPLE_SIZE
+from regraft.data.spelling import Spelling
+from regraft.data.store import Store, text_hash
+from regraft.retrieval.corpus import CorpusRow, corpus_rows
+from regraft.retrieval.index.filters import ColumnReader, facets, leaves
+
+RESULT_COLUMNS = ("query", "query_id", "rank", "id", "score", "text", "image", "audio")
+MAX_FACETS = 256  # A longer list in a cell is no list of tags, but such as a vector.
+
+
+class Passage(NamedTuple):
+    id: str
+    content: Content
+    columns: str  # As JSON.
+    facets: list[str]
+
+
+def read_passages(source: Any, settings: ReadingSettings) -> tuple[Store[Passage], ColumnReader]:
+    """All of the corpus, so that a bad row is found before the index is touched."""
+    has_files = all(map(is_documents, cells.ensure_list(source)))
+    rows = ((row, _other_columns(row, settings, has_files)) for row in corpus_rows(source, settings))
+    sample = list(islice(rows, SAMPLE_SIZE))
+    reader = ColumnReader([columns for _, columns in sample], Spelling(settings.decimal, settings.dates))
+
+    def passages() -> Iterator[Passage]:
+        empty, id_hashes = 0, set[int]()
+        for (entry, record, usage), columns in chain(sample, rows):
+            if is_empty(entry.text):
+                empty += 1
+                continue
+            # Several passages may share a `doc_id`.
+            if text_hash(str(entry.id)) in id_hashes and {"id", "_id"} & set(map(cells.normal_name, usage.used)):
+                raise DataError(f"{record.location}: the id {entry.id!r:.80} is that of an earlier row too.")
+            id_hashes.add(text_hash(str(entry.id)))
+            media, text = split_content(entry.text)
+            filterable = {"id": entry.id, "text": text, **columns}
+            reader.add(filterable | {"text": None}, record.location)
+            found_by = (facets(name, cell) for name, cell in leaves(filterable) if _count(cell) <= MAX_FACETS)
+            stored = json.dumps(nonfinite_to_none(columns), ensure_ascii=False, default=str)
+            content = join_content(media, _valid(text))
+            yield Passage(_valid(str(entry.id)), content, _valid(stored), list(chain.from_iterable(found_by)))
+        if empty:
+            log.warning("Left out %d empty documents.", empty)
+
+    if not (store := Store(passages(), Passage)):
+        raise DataError("The corpus has no document with any text.")
+    return store, reader
+
+
+def _other_columns(row: CorpusRow, settings: ReadingSettings, has_files: bool) -> dict[str, Any]:
+    if has_files:
+        file = str(row.entry.id)
+        return {"file": file if not isinstance(row.entry.text, str) else file.rpartition("#")[0]}
+    unused = set(map(cells.normal_name, settings.unused))
+
+    def is_kept(name: str) -> bool:
+        if role := row.usage.used.get(name):  # A `doc_id` beside an `id` says which document a passage is from.
+            return role == "title" or (role == "_id" and str(row.record.cells[name]).strip() != row.entry.id)
+        return not (ALL_OTHERS in unused or cells.normal_name(name) in unused)
+
+    kept = {name: cells.without_arrow_nulls(cell) for name, cell in row.record.cells.items() if is_kept(name)}
+    return cells.rename_clashes(kept, RESULT_COLUMNS)
+
+
+def _count(cell: Any) -> int:
+    return len(cell) if isinstance(cell, list | tuple) else 1
+
+
+def _valid(text: str) -> str:
+    """Arrow holds only valid UTF-8, and JSON may have half a surrogate pair."""
+    return text.encode(errors="replace").decode()
