@@ -139,7 +139,9 @@ def to_sql(where: Where, columns: Mapping[str, Column]) -> str | None:
         where = {} if where == "{}" else where
     if not isinstance(where, Mapping | None):
         raise SettingsError(f"{USAGE}.")
-    conditions = [f"({condition})" for name, wanted in (where or {}).items() for condition in _on(name, wanted, columns)]
+    conditions = [
+        f"({condition})" for name, wanted in (where or {}).items() for condition in _on(name, wanted, columns)
+    ]
     return " AND ".join(conditions) or None
 
 

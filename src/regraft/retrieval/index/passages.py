@@ -10,7 +10,7 @@ from regraft.core.files import nonfinite_to_none
 from regraft.core.media import Content, split_content
 from regraft.core.progress import log
 from regraft.data import cells
-from regraft.data.column_use import ALL_OTHERS, ColumnUsage
+from regraft.data.column_use import ALL_OTHERS
 from regraft.data.formats.documents import is_documents
 from regraft.data.media.contents import is_empty, join_content
 from regraft.data.settings import ReadingSettings

@@ -51,7 +51,7 @@ class Snapshot:
     def rank(self, queries: Sequence[Content], k: int, sql: str | None, bm25_weight: float) -> Iterator[Ranking]:
         """Each query's `k` best rows that meet `sql`. A filter removes rows, and changes no score."""
         for batch in chunks(queries, QUERIES_AT_ONCE):
-            vectors = self._format and self._format.model.embed(batch, "query")
+            vectors = self._format.model.embed(batch, "query") if self._format else None
             words: list[list[str]] | None = None
             if bm25_weight:  # A picture has no terms, so only its vector ranks.
                 texts = (query if isinstance(query, str) else "" for query in batch)
