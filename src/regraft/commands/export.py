@@ -44,7 +44,9 @@ def export(
         # Merging changes weights in place, so it is done on a copy.
         with scratch_folder() as scratch:
             model.writer()(copy := scratch / "model", copy)
-            export(copy, target, format, overrides, EXACT | {"model.trust_remote_code": model.trusts_code})
+            precision = "int8" if (format, model.precision) == ("onnx", "int8") else "fp32"
+            as_loaded = {"model.precision": precision, "model.trust_remote_code": model.trusts_code}
+            export(copy, target, format, overrides, EXACT | as_loaded)
         return
     request = ModelRequest(model, overrides, lambda kind: ExportOptions, defaults=defaults)
     options, model_type = request.options, request.kind.model_type
@@ -54,8 +56,12 @@ def export(
     dtype = _export_dtype(request)
     if format == "onnx" and not getattr(model_type, "onnx_output", None):
         raise SettingsError("ONNX export is for embedders, rerankers and reward models.")
-    if format == "onnx" and dtype != "fp32":
-        raise SettingsError("An ONNX graph is written in fp32. Leave dtype unset.")
+    if format == "onnx" and dtype not in ("fp32", "int8"):
+        raise SettingsError(f"An ONNX graph is written in fp32, or with model.precision=int8, and not in {dtype}.")
+    if format == "hf" and dtype == "int8":
+        raise SettingsError(
+            "model.precision=int8 needs --format onnx. A Hugging Face folder takes it when it is loaded."
+        )
     if (options.dimensions or options.layers) and model_type.kind != "embed":
         raise SettingsError("dimensions and layers are for embedders.")
     dimensions = {"model.dimensions": options.dimensions} if options.dimensions else {}
@@ -64,10 +70,10 @@ def export(
 
 
 def _export_dtype(request: ModelRequest) -> str:
-    asked = request.options.dtype or request.options.model.precision
-    if asked != "auto":
-        return asked if asked in HALF_DTYPES.values() else "fp32"
-    return HALF_DTYPES.get(request.source.published_dtype, "fp32")
+    dtype, precision = request.options.dtype, request.options.model.precision or "fp32"
+    if dtype and precision not in ("fp32", dtype):
+        raise SettingsError(f"dtype={dtype} and model.precision={precision} disagree. Give only one.")
+    return HALF_DTYPES.get(request.source.published_dtype, "fp32") if dtype == "auto" else str(dtype or precision)
 
 
 def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> None:
@@ -79,7 +85,7 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
             raise SettingsError("This model takes pictures or sounds, and an ONNX graph would not. Use the format hf.")
         if not merged.onnx_output:
             raise SettingsError(f"model.pooling={merged.pooling} has no ONNX export. Use the format hf.")
-        log.info("ONNX Runtime agrees with the model within %.1e.", export_onnx(merged, target))
+        export_onnx(merged, target, dtype)
         if merged.backbone.media_kinds:
             log.warning("The graph takes text alone. For pictures or sounds, use the format hf.")
         return
