@@ -23,7 +23,7 @@ from harness import MINILM
 
 MODELS = {"embedder": MINILM, "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 BATCH_SIZE, ROUNDS = 8, 3
-QUERIES, CANDIDATES = 60, 10  # The reranker orders BM25's best for SciFact's first training queries.
+QUERIES, CANDIDATES = 48, 10  # The reranker orders BM25's best for SciFact's first training queries.
 
 
 def load(folder: Path, threads: int) -> Callable[[list], np.ndarray]:
@@ -72,15 +72,14 @@ def compare_quality(graphs: dict, data: Path) -> None:
     labels = {tuple(line.split()[:2]) for line in (data / "scifact/qrels/train.tsv").read_text().splitlines()}
     labelled = {query_id for query_id, _ in labels}
     queries = [row for row in read_rows(data / "scifact/queries.jsonl") if row["_id"] in labelled][:QUERIES]
-    found = regraft.search("bm25", data / "scifact/corpus.jsonl.gz", [row["text"] for row in queries], top_k=CANDIDATES)
-    pairs = [(query["text"], hit["text"]) for query, hits in zip(queries, found, strict=True) for hit in hits]
-    relevant = [
-        [(query["_id"], hit["id"]) in labels for hit in hits] for query, hits in zip(queries, found, strict=True)
-    ]
+    query_ids = {row["text"]: row["_id"] for row in queries}
+    hits = regraft.search("bm25", data / "scifact/corpus.jsonl.gz", list(query_ids), top_k=CANDIDATES)
+    pairs = [(hit["query"], hit["text"]) for hit in hits]
+    relevant = np.reshape([(query_ids[hit["query"]], hit["id"]) in labels for hit in hits], (-1, CANDIDATES))
     for precision in ("fp32", "int8"):
         first, second = (graphs["embedder", precision]([row[key] for row in similar]) for key in ("text1", "text2"))
         spearman = spearmanr((first * second).sum(1), [row["score"] for row in similar]).statistic
-        ndcg = ndcg_score(relevant, graphs["reranker", precision](pairs).reshape(QUERIES, CANDIDATES))
+        ndcg = ndcg_score(relevant, graphs["reranker", precision](pairs).reshape(relevant.shape))
         print(f"{precision}: the embedder's Spearman is {spearman:.4f}, and the reranker's nDCG {ndcg:.4f}")
 
 

@@ -87,7 +87,14 @@ def run_block(language, text, cli):
             assert (words[0], code) == ("regraft", 0), message
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.thorough] if page.stem == "onnx" else [])
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
 def test_a_page_runs(page, workplace, cli, transcriber, multimodal):
     if page.stem == "pictures":
         shutil.copytree(multimodal("idefics3"), "HuggingFaceTB/SmolVLM-256M-Instruct")
