@@ -25,6 +25,8 @@ from regraft.core.run_files import BASE, FORMAT, SPLITS
 from regraft.core.settings import flatten, upgrade_recipe
 from regraft.data import dialogues
 from regraft.data.column_use import ALL_OTHERS
+from regraft.data.cells import ensure_list
+from regraft.data.formats.cutting import PASSAGE_BYTES
 from regraft.data.formats.documents import is_documents
 from regraft.data.media import images
 from regraft.data.media.images import encode_picture
@@ -163,6 +165,10 @@ def _choose_pins(record: Mapping[str, Any], recipe: Any, model: Source | None) -
             pins |= {"combiner.regularized": False, "combiner.ramps": 0}
     elif recorded.get("train.max_steps") is None:  # Long texts are now trained in windows, which lengthen an epoch.
         pins["train.max_steps"] = record["steps"]
+    sets = named_sets(recipe.data.train, "train", quiet=True).values()
+    sources = [name for spec in sets if is_named(spec.source) for name in ensure_list(spec.source)]
+    if recipe.task == "embed" and any(map(is_documents, sources)):  # Passages are now cut by tokens.
+        pins["data.passage_length"] = recorded.get("data.passage_length") or PASSAGE_BYTES
     first = {key: recorded.get(key, default) for key, default in FIRST_DEFAULTS.items()}
     pins = {key: value for key, value in (pins | record.get("pinned", first)).items() if key in type(recipe).fields()}
     return pins | {FIXED_TOKENS: model is not None}

@@ -1,6 +1,7 @@
 """Cuts a text into passages: at Markdown headings, or else at paragraphs, lines, sentences or words."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from regraft.data.settings import FileSettings
@@ -33,6 +34,7 @@ def _by_bytes(text: str, is_markdown: bool, size: int) -> list[str]:
 def _by_tokens(text: str, is_markdown: bool, count: Callable[[str], int], most: int) -> list[str]:
     longest = most * MAX_CHARACTERS_PER_TOKEN
 
+    @lru_cache
     def size(piece: str) -> int:
         return len(piece) if len(piece) > longest else count(piece)
 

@@ -50,8 +50,11 @@ def read_text(content: bytes, settings: FileSettings) -> list[Page]:
     is_empty = content in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # Alone, it is not known as a mark.
     decoded = UnicodeDammit(b"" if is_empty else content, user_encodings=encodings)
     text = decoded.unicode_markup or ""
-    if "\0" in text or (text and decoded.original_encoding not in (*encodings, decoded.detector.sniffed_encoding)):
-        raise DataError(f"it is not {settings.encoding.upper()} text (see data.encoding)")
+    problem = f"it is not {settings.encoding.upper()} text"
+    if text and decoded.original_encoding not in (*encodings, decoded.detector.sniffed_encoding):
+        raise DataError(f"{problem} (name its encoding, as in data.encoding=cp1252)")
+    if "\0" in text:
+        raise DataError(f"{problem}: it has NUL characters (if it is UTF-16, set data.encoding=utf-16-le)")
     return [Page(None, text)]
 
 

@@ -31,7 +31,8 @@ def mend_broken_words(pages: list[str]) -> list[str]:
     compounds = Counter(pair for word in words.elements() for pair in pairwise(word.split("-")))
     breaks = [(start.split("-")[-1], end.split("-")[0]) for start, end in BROKEN_WORD.findall(whole)]
     # Many programs never break a word, and end a line with a hyphen only within a compound.
-    breaks_words = any(start + end in parts for start, end in breaks) or not any(map(compounds.get, breaks))
+    joined, hyphenated = sum(start + end in parts for start, end in breaks), sum(pair in compounds for pair in breaks)
+    breaks_words = joined > hyphenated / 4 or not hyphenated
 
     def has_hyphen(before: str, after: str) -> bool:
         start, end = before.split("-")[-1], after.split("-")[0]
@@ -40,7 +41,8 @@ def mend_broken_words(pages: list[str]) -> list[str]:
             return compounds[pair] > words["".join(pair)]
         if not (breaks_words and len(start) > 1 and (start + end).isalpha()) or end[0].isupper() != start.isupper():
             return True
-        return "-" in before + after or (len(start) > 2 and parts.issuperset(pair))
+        is_word = [part in parts for part in pair]
+        return "-" in before + after or (len(start) > 2 and is_word[1] and (is_word[0] or len(end) > 4))
 
     def mend(match: re.Match[str]) -> str:
         return ("-" if has_hyphen(match[1], match[2]) else "").join(match.groups())
