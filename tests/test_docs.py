@@ -126,7 +126,7 @@ def test_a_page_runs(page, workplace, cli, transcriber, multimodal):
             run_block(language, text, cli)
 
 
-def test_the_readmes_three_commands_lead_from_a_folder_to_an_answer(workplace, cli):
+def test_the_readmes_commands_lead_from_a_folder_to_an_answer(workplace, cli):
     [block] = [text for _, text in BLOCK.findall(PAGES[0].read_text()) if "regraft search" in text]
     *_, (code, out, _) = [cli(*shlex.split(line)[1:]) for line in block.splitlines()]
     assert (code, json.loads(out.splitlines()[0])["id"]) == (0, "owl.md#1")

@@ -15,6 +15,7 @@ from regraft.data.formats.passage_ids import PassageId, parse_passage_id, passag
 from regraft.data.media.contents import SUFFIXES, is_empty
 from regraft.data.store import Store, text_hash
 from regraft.retrieval.corpus import Entry
+from regraft.retrieval.index.manifest import Manifest, is_index
 from regraft.retrieval.quotes import find_quotes, words
 
 # The kinds of file that are not read are here too, so that a label which names one is refused.
@@ -79,6 +80,7 @@ class LabelFinder:
             passages.sort(key=lambda passage: (passage[0].page or 0, passage[0].number))
             self._by_name.setdefault(posixpath.basename(_path_key(file)), []).append((_path_key(file), file))
         paths = [Path(name).expanduser() for name in ensure_list(source) if isinstance(name, str | Path)]
+        paths = [Path(Manifest.read(path).corpus_folder) if is_index(path) else path for path in paths]
         folders = [path.parent if FILE_NAME.fullmatch(path.name) else path for path in paths]
         self._folders = {_path_key(path.name) for folder in folders for path in (folder, folder.resolve())}
         self._digests: dict[str, dict[str, list[int]]] = {}
