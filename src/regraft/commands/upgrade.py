@@ -24,8 +24,8 @@ from regraft.core.redaction import with_references
 from regraft.core.run_files import BASE, FORMAT, SPLITS
 from regraft.core.settings import flatten, upgrade_recipe
 from regraft.data import dialogues
-from regraft.data.column_use import ALL_OTHERS
 from regraft.data.cells import ensure_list
+from regraft.data.column_use import ALL_OTHERS
 from regraft.data.formats.cutting import PASSAGE_BYTES
 from regraft.data.formats.documents import is_documents
 from regraft.data.media import images
