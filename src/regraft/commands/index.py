@@ -23,7 +23,9 @@ from regraft.retrieval.terms import check_language
 def index(name: ModelLike, source: Any, output: str | Path, overrides: Overrides, overwrite: bool) -> Path:
     """Returns the index's folder."""
     engine()
-    request, folder = retriever_request(name, overrides, RetrieverOptions), Path(output).expanduser().resolve()
+    folder = Path(output).expanduser().resolve()
+    earlier_settings = Manifest.read(folder).settings if is_index(folder) and not overwrite else {}
+    request = retriever_request(name, overrides, RetrieverOptions, earlier_settings)
     options, is_bm25 = request.options, request.source == BM25_SOURCE
     options.with_defaults({"hybrid": not is_bm25}).check_hybrid(is_bm25)
     check_language(options.language)

@@ -176,8 +176,10 @@ def index_folder(name: Any) -> Path | None:
     return Path(name).expanduser().resolve() if is_index(name) else None
 
 
-def retriever_request(model: ModelLike, overrides: Overrides, options_type: type[LoadOptions]) -> ModelRequest:
-    request = ModelRequest(model, overrides, lambda kind: options_type, default_kind="embed", allow_bm25=True)
+def retriever_request(
+    model: ModelLike, overrides: Overrides, options_type: type[LoadOptions], defaults: Mapping[str, Any] | None = None
+) -> ModelRequest:
+    request = ModelRequest(model, overrides, lambda kind: options_type, "embed", allow_bm25=True, defaults=defaults)
     if (kind := request.kind.model_type.kind) != "embed":
         raise SettingsError(f"This searches with an embedder or bm25, and the model is of task={kind}.")
     return request

@@ -75,11 +75,14 @@ def test_a_filter_that_cannot_be_met_as_it_was_meant_is_refused(indexes, where, 
 
 
 def test_columns_come_and_go_and_ambiguous_dates_take_no_range():
-    regraft.index("bm25", [{"text": "owl", "secret": "s"}], "index")
+    regraft.index("bm25", [{"text": "owl", "secret": "hush-hush"}], "index")
+    assert any(b"hush-hush" in path.read_bytes() for path in Path("index").rglob("*.lance") if path.is_file())
     Path("corpus.csv").write_text("text,day,secret\nowl,03/04/2025,s\n")
     index = regraft.index("bm25", "corpus.csv", "index", data={"unused": "secret"})
     assert [*index.search("owl")[0]] == ["rank", "id", "score", "text", "day"]
     with pytest.raises(regraft.SettingsError, match=r"line 2: day is 03/04/2025.*data\.dates"):
         index.search("owl", where={"day": {"min": "2025-04-01"}})
     regraft.index("bm25", "corpus.csv", "index", data={"dates": "day_first"})
-    assert index.search("owl", where={"day": {"min": "2025-04-01"}})
+    [row] = index.search("owl", where={"day": {"min": "2025-04-01"}})
+    assert "secret" not in row
+    assert not any(b"hush-hush" in path.read_bytes() for path in Path("index").rglob("*.lance") if path.is_file())

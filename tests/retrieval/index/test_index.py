@@ -11,7 +11,7 @@ import regraft
 from regraft.retrieval.index import snapshot, update
 
 import tiny
-from runs import nudge
+from runs import nudge, train
 from servers import call, serving
 
 ROWS = tiny.triplets(12)
@@ -197,3 +197,28 @@ def test_pictures_are_indexed_and_served_without_the_users_folders(dual):
     with serving("index") as (port, _, _):
         results = call(port, "/search", {"query": "cat"})[1]["results"]
     assert [row["image"] for row in results] == [row["id"] for row in expected]
+
+
+@pytest.mark.thorough
+def test_several_processes_build_the_same_index(backbone):
+    expected = regraft.index(backbone("bert"), CORPUS, "alone").search("owl barn", 99)
+    for rows in (CORPUS[:5], CORPUS):
+        index = regraft.index(backbone("bert"), rows, "index", parallel={"workers": 2})
+    assert {row["id"]: row["score"] for row in expected} == scores_by_id(index.search("owl barn", 99))
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("int8", marks=pytest.mark.thorough)])
+def test_an_index_is_updated_in_another_precision(backbone, precision):
+    for count, settings in enumerate(({"model.precision": precision}, {}, {"model.precision": precision}), 3):
+        assert len(regraft.index(backbone("bert"), CORPUS[:count], "index", **settings)) == count
+    assert len(regraft.index("index", CORPUS, "index")) == len(CORPUS)
+
+
+def test_an_index_of_an_adapter_outlives_its_run(backbone):
+    train(backbone("bert"), ROWS, adapter__rank=2)
+    expected = regraft.search("run", CORPUS, "owl barn", top_k=99, hybrid=True)
+    regraft.index("run", CORPUS[:5], "index")
+    regraft.index("run", CORPUS[:9], "index")
+    shutil.rmtree("run")
+    found = regraft.index("index", CORPUS, "index").search("owl barn", 99)
+    assert {row["id"]: row["score"] for row in expected} == scores_by_id(found)

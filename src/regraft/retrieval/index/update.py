@@ -25,6 +25,7 @@ from regraft.core.errors import ModelError, RunError
 from regraft.core.files import atomic_write, check_unused, folder_lock, fsync_files, remove, remove_dead_drafts
 from regraft.core.media import split_content
 from regraft.core.progress import log
+from regraft.core.settings import flatten
 from regraft.data.store import Store, chunks, content_hash, text_hash, tracked_chunks
 from regraft.engine.parallel.world import World, local_shard
 from regraft.models.embedders.embedder import Embedder
@@ -51,6 +52,7 @@ T = TypeVar("T")
 PASSAGES_AT_ONCE, ROWS_PER_FILE = 512, 1 << 16
 MAX_EXACT_PASSAGES, MAX_EXACT_BYTES = 50_000, 128 << 20  # Up to both, all vectors are searched in memory.
 MIN_TO_CLUSTER = 256
+KEPT_SETTINGS = {"data", "language", "hybrid", "bm25_weight"}
 
 
 class Corpus(NamedTuple):
@@ -213,6 +215,7 @@ class _Writer:
             version=self.table.version,
             model_name=model_name,
             corpus_folder=self.corpus.folder,
+            settings=flatten(options.model_dump(mode="json", include=KEPT_SETTINGS, exclude_unset=True)),
             passages=count,
             has_media=has_media,
             columns=self.corpus.columns.columns,
@@ -225,7 +228,9 @@ class _Writer:
         )
 
     def _optimize(self, **pruning: Any) -> None:
-        self.table.optimize(compaction_options={"target_rows_per_fragment": ROWS_PER_FILE}, **pruning)
+        """Join small files, and rewrite each that has a deleted row, so that its text leaves the disk."""
+        compaction = {"target_rows_per_fragment": ROWS_PER_FILE, "materialize_deletions_threshold": 0.0}
+        self.table.optimize(compaction_options=compaction, **pruning)
 
     def _has_large_vectors(self) -> bool:
         sizes = (batch["vector"].nbytes for batch in scan(self.table, ["vector"]).to_batches()) if self.format else ()
