@@ -11,6 +11,7 @@ from regraft.engine.parallel.world import World
 from regraft.inference.loading import ModelLike, ModelRequest, Overrides, retriever_request
 from regraft.retrieval.bm25 import BM25_SOURCE
 from regraft.retrieval.corpus import input_paths
+from regraft.retrieval.index.files import KnownFiles
 from regraft.retrieval.index.manifest import Manifest, is_index
 from regraft.retrieval.index.passages import read_passages
 from regraft.retrieval.index.update import Corpus, check_output, update_index
@@ -45,8 +46,12 @@ def _index(
     request: ModelRequest, model_name: str, source: Any, corpus_folder: str, folder: Path, overwrite: bool, world: World
 ) -> None:
     options, model = request.options, request.open(world)
-    passages, columns = read_passages(source, reading_for_model(model, options.data))
+    previous = Manifest.read(folder) if is_index(folder) and not overwrite else None
+    files = KnownFiles(folder, previous, options.data.model_dump(mode="json"))
+    settings = reading_for_model(model, options.data).with_known_passages(files.passages)
+    passages, columns = read_passages(source, settings)
     if passages.media_kinds and (options.hybrid or options.bm25_weight):
         raise SettingsError("hybrid=true adds BM25, which would never find the pictures or sounds in this corpus.")
     with warn_if_truncated(model):
-        update_index(folder, model, model_name, Corpus(passages, columns, corpus_folder), options, overwrite)
+        corpus = Corpus(passages, columns, corpus_folder, files.hashes)
+        update_index(folder, model, model_name, corpus, options, overwrite)

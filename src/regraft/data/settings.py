@@ -1,6 +1,7 @@
 """The `data.*` settings."""
 
 from collections.abc import Callable, Container
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator
@@ -26,6 +27,14 @@ class TokenLimit(NamedTuple):
     preferred: int | None  # If this model decides the passages' size.
 
 
+# From a document's name and path, to its rows if they were cut before and it has not changed.
+KnownPassages = Callable[[str, Path], list[dict[str, str]] | None]
+
+
+def _none_known(name: str, path: Path) -> None:
+    return None
+
+
 class FileSettings(Settings):
     encoding: str = Field("utf-8", description="The encoding of text files, such as `cp1252`.")
     separator: str | None = Field(None, min_length=1, max_length=1, description="A CSV's separator. Default: detected.")
@@ -39,6 +48,7 @@ class FileSettings(Settings):
 
     _media: MediaUse = PrivateAttr(default_factory=MediaUse)
     _token_limits: tuple[Callable[[], TokenLimit], ...] = PrivateAttr(())
+    _known_passages: KnownPassages = PrivateAttr(default_factory=lambda: _none_known)
 
     @property
     def media(self) -> MediaUse:
@@ -58,6 +68,15 @@ class FileSettings(Settings):
     def with_token_limit(self, load_limit: Callable[[], TokenLimit]) -> Self:
         changed = self.model_copy()
         changed._token_limits = (*self._token_limits, load_limit)
+        return changed
+
+    @property
+    def known_passages(self) -> KnownPassages:
+        return self._known_passages
+
+    def with_known_passages(self, known_passages: KnownPassages) -> Self:
+        changed = self.model_copy()
+        changed._known_passages = known_passages
         return changed
 
     @field_validator("encoding")

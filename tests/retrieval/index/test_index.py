@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 import regraft
+from regraft.data.formats import documents
 from regraft.retrieval.index import snapshot, update
 
 import tiny
@@ -222,3 +224,20 @@ def test_an_index_of_an_adapter_outlives_its_run(backbone):
     shutil.rmtree("run")
     found = regraft.index("index", CORPUS, "index").search("owl barn", 99)
     assert {row["id"]: row["score"] for row in expected} == scores_by_id(found)
+
+
+def test_an_update_cuts_only_the_files_that_changed_unless_the_length_does():
+    Path("docs").mkdir()
+    for name in ("a#1.txt", "b.txt"):
+        Path("docs", name).write_text("\n\n".join(TEXTS))
+
+    def update(**data):
+        with mock.patch.object(documents, "cut_passages", wraps=documents.cut_passages) as cut:
+            found = regraft.index("bm25", "docs", "index", data=data).search("owl", 999)
+        expected = regraft.search("bm25", "docs", "owl", top_k=999, data=data)
+        assert {row["id"]: row["text"] for row in found} == {row["id"]: row["text"] for row in expected}
+        return cut.call_count
+
+    assert (update(passage_length=99), update(passage_length=99)) == (2, 0)
+    Path("docs/b.txt").write_text("\n\n".join(TEXTS[::-1]))
+    assert (update(passage_length=99), update(passage_length=200)) == (1, 2)

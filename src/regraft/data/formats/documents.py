@@ -93,13 +93,14 @@ def read_documents(source: str | Path, settings: FileSettings, is_only_source: b
         if kind not in DOCUMENT_READERS:
             skipped[f".{kind}" if kind else "with no ending"] += 1
             continue
-        try:
-            pages = _read(path, settings)
-        except DataError as problem:
-            yield Record(str(path), {"id": name, "text": None}, str(problem))
-            bad_files += 1
-            continue
-        rows = _rows(name, pages, settings)
+        if (rows := settings.known_passages(name, path)) is None:
+            try:
+                pages = _read(path, settings)
+            except DataError as problem:
+                yield Record(str(path), {"id": name, "text": None}, str(problem))
+                bad_files += 1
+                continue
+            rows = _rows(name, pages, settings)
         yield from (Record(str(path), row) for row in rows)
         if rows:
             files, passages = files + 1, passages + len(rows)

@@ -3,6 +3,7 @@
     regraft-index.json                 the manifest, which is replaced last and atomically
     data-ID/model/                     a copy of the embedder
     data-ID/passages.lance/            the table, of which the manifest names one version
+    data-ID/files-VERSION.json         a hash of each document that the passages were cut from
     data-ID/terms-VERSION.parquet      each term's document frequency, if the index is approximate
 
 This module does not import torch, since the command asks it whether a name is an index.

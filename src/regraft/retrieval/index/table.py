@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from regraft.core.errors import RunError, os_error_message, summarize
 from regraft.core.media import Content, Media
@@ -58,12 +59,16 @@ def terms_path(data_folder: Path, version: int) -> Path:
     return data_folder / f"terms-{version}.parquet"
 
 
+def files_path(data_folder: Path, version: int) -> Path:
+    return data_folder / f"files-{version}.json"
+
+
 def scan(table: Any, fields: Sequence[str]) -> Any:
     """The query for these fields and the id of every row."""
     return table.search().select(list(fields)).with_row_id(True).limit(None)
 
 
-def take(table: Any, row_ids: Sequence[int], fields: Sequence[str]) -> pa.Table:
+def take(table: Any, row_ids: ArrayLike, fields: Sequence[str]) -> pa.Table:
     """These rows, in this order. There must be at least one."""
     distinct, places = np.unique(np.array(row_ids, np.uint64), return_inverse=True)
     rows = table.take_row_ids(distinct.tolist(), with_row_id=True).select(list(fields)).to_arrow()

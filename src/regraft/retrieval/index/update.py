@@ -22,7 +22,15 @@ import torch
 import xxhash
 
 from regraft.core.errors import ModelError, RunError
-from regraft.core.files import atomic_write, check_unused, folder_lock, fsync_files, remove, remove_dead_drafts
+from regraft.core.files import (
+    atomic_write,
+    check_unused,
+    folder_lock,
+    fsync_files,
+    remove,
+    remove_dead_drafts,
+    write_json,
+)
 from regraft.core.media import split_content
 from regraft.core.progress import log
 from regraft.core.settings import flatten
@@ -42,6 +50,7 @@ from regraft.retrieval.index.table import (
     StoredVectors,
     connect,
     engine_errors,
+    files_path,
     scan,
     terms_path,
 )
@@ -59,6 +68,7 @@ class Corpus(NamedTuple):
     passages: Store[Passage]
     columns: ColumnReader
     folder: str
+    file_hashes: dict[str, str]
 
 
 def check_output(folder: Path) -> None:
@@ -258,6 +268,8 @@ class _Writer:
     def publish(self, manifest: Manifest) -> None:
         if (tag := f"version-{manifest.version}") not in self.table.tags.list():
             self.table.tags.create(tag, manifest.version)  # LanceDB never prunes a version that has a tag.
+        if self.corpus.file_hashes:
+            write_json(files_path(self.folder, manifest.version), self.corpus.file_hashes)
         fsync_files(self.folder)
         manifest.write(self.folder.parent)
 
@@ -267,7 +279,8 @@ class _Writer:
             self.table.tags.delete(tag)
         with warnings.catch_warnings(action="ignore"):  # It warns that such readers fail.
             self._optimize(cleanup_older_than=timedelta(0), delete_unverified=True)
-        others = [path for path in self.folder.parent.iterdir() if DATA_FOLDER.fullmatch(path.name)]
-        for path in {*others, *self.folder.glob("terms-*")} - {self.folder, terms_path(self.folder, manifest.version)}:
+        data_folders = [path for path in self.folder.parent.iterdir() if DATA_FOLDER.fullmatch(path.name)]
+        in_use = {self.folder, terms_path(self.folder, manifest.version), files_path(self.folder, manifest.version)}
+        for path in {*data_folders, *self.folder.glob("terms-*"), *self.folder.glob("files-*")} - in_use:
             remove(path)
         remove_dead_drafts(self.folder)
