@@ -88,7 +88,7 @@ def _normalize(text: str) -> str:
     if text.isascii():
         return text
     text = unicodedata.normalize("NFKC", text.replace("™", " "))  # That sign would become two letters of its word.
-    return OTHER_DIGIT.sub(lambda digit: str(unicodedata.digit(digit[0], 0)), IGNORED.sub("", text))
+    return str(OTHER_DIGIT.sub(lambda digit: str(unicodedata.digit(digit[0], 0)), IGNORED.sub("", text)))
 
 
 def _detect(text: str) -> str:
