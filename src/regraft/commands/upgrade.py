@@ -36,6 +36,7 @@ from regraft.data.sources import is_named
 from regraft.data.splits.stored import Splits
 from regraft.data.store import indices_by_key, text_hash
 from regraft.models.loading.source import Source
+from regraft.tasks.embed.task import EmbedTask
 from regraft.tasks.registry import find_task
 from regraft.tasks.tables import reading, splitting
 from regraft.tasks.tables.columns.schema import saved_columns
@@ -103,6 +104,7 @@ def upgrade_run(run: Run, recipe: Any = None, overwrite: bool = False) -> Stored
             stored.pinned.pop("train.max_steps", None)
         stored.settings = _pins_in_force(stored.pinned, record, recipe) | _data_settings(recipe)
         stored.settings |= _object_settings(record, recipe)
+    stored.settings |= _embedder_rate(record, recipe)
     if stored.upgraded_record:
         _accept_same_object(run, stored.upgraded_record, recipe)
         fingerprints = stored.upgraded_record["fingerprints"]
@@ -184,6 +186,14 @@ def _pins_in_force(pins: Mapping[str, Any], record: Mapping[str, Any], recipe: A
         for key, value in pins.items()
         if key in type(recipe).fields() and (key not in given or (key not in recorded and given[key] == value))
     }
+
+
+def _embedder_rate(record: Mapping[str, Any], recipe: Any) -> dict[str, Any]:
+    """A run that began at the usual rate keeps it. As a given rate, it turns the defaults for few labels off."""
+    rate = EmbedTask.learning_rates[0]
+    began_so = recipe.task == "embed" and record["recipe"]["train"].get("learning_rate") == rate
+    is_plain = began_so and not record["recipe"]["train"].get("blend")
+    return {"train.learning_rate": rate} if is_plain and not recipe.is_given("train.learning_rate") else {}
 
 
 def _data_settings(recipe: Any) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Optimizer:
         # AdamW is elementwise, so it is given this rank's shard of each weight, as a plain tensor.
         self._shards = {name: local_shard(weight.detach()) for name, weight in self.parameters.items()}
         self._shards |= {name: world.local_rows(table) for name, table in self._row_sharded.items()}
+        self._initial = {name: shard.to("cpu", copy=True) for name, shard in self._shards.items() if settings.blend}
         self._optimizers: dict[str, torch.optim.Optimizer] = {}  # By the weight's name.
         matrices = {
             name
@@ -112,6 +113,12 @@ class Optimizer:
         if self.scaler.is_enabled():
             self._update_scale(finite)
         return finite, math.hypot(*norms)
+
+    def blend(self) -> None:
+        """Move the weights `train.blend` of the way back to their values before step 1 (Wortsman et al., 2022)."""
+        for name, initial in self._initial.items():
+            self._shards[name].lerp_(initial.to(self._shards[name].device), self.settings.blend)
+        self._broadcast_rows()
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights and all state, by names and in shapes that do not depend on how the run is sharded."""

@@ -21,7 +21,7 @@ class TrainSettings(Settings):
         None, description="The weight of a mixture's load-balancing loss. Default: its config's, if that asks for it."
     )
     recompute: bool = Field(False, description="Recompute each layer's activations in the backward pass.")
-    epochs: PositiveInt = Field(1, description="Passes over the data.")
+    epochs: PositiveInt = Field(1, description="Passes over the data. For an embedder with few labels, 2 to 4.")
     max_steps: PositiveInt | None = Field(None, description="Wins over `epochs`, and runs as many as it needs.")
     optimizer: Literal["adamw", "adamw8bit", "muon"] = Field(
         "adamw", description="The last two are for the layers' matrices, and leave embeddings and norms to AdamW."
@@ -35,6 +35,11 @@ class TrainSettings(Settings):
     max_grad_norm: NonNegativeFloat = Field(1.0, description="Clip gradients to this norm; 0 for never.")
     warmup: NonNegativeFloat = Field(0.1, description="Below 1 a fraction of the steps, otherwise a count.")
     schedule: Literal["linear", "cosine", "constant"] = Field("linear", description="The rate after warm-up.")
+    blend: Decay = Field(
+        0.0,
+        description="After the last step, the weights go this share of the way back to where they began (WiSE-FT). "
+        "For an embedder with few labels, 0.5.",
+    )
     seed: NonNegativeInt = Field(0, lt=1 << 63, description="For the order, dropout and fresh weights.")
     shuffle: bool = Field(True, description="Take the examples in a new order each epoch.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(

@@ -99,6 +99,8 @@ class Stepper:
                 objective.restore(state)
                 raise
             failure = error  # The weights have changed, so the step counts.
+        if self.settings.blend and step == self.mixture.steps:
+            self.optimizer.blend()
         counts = {counter: value - before[counter] for counter, value in self._counters().items()}
         counts["skipped_updates"] = outcomes.count(False)
         line = {

@@ -90,6 +90,11 @@ def test_so_do_replays_recomputation_and_weights_that_a_plan_leaves_whole(backbo
     assert_same_run(settings, "fsdp3", "tensor")
 
 
+@pytest.mark.thorough
+def test_so_does_a_blend_with_the_starting_weights(backbone):
+    assert_same_run(recipe("embed", backbone) | {"train.blend": 0.5}, "fsdp")
+
+
 def test_so_do_two_columns_on_one_sharded_backbone(backbone):
     rows = [{"review": r["review"], "title": r["animal"] + " of mine", "liked": r["liked"]} for r in tiny.table(17)]
     settings = {"data.train": rows, "data.eval": rows, "types.title": "text", "train.max_tokens": 60}

@@ -186,6 +186,8 @@ def estimate_memory(recipe: Any, device: Device) -> dict[str, float]:
     # The optimizer's state is sharded even for the parameters that are not.
     with_moments = trained - (counts.others - frozen_towers(counts) - counts.shardable) * elsewhere
     usage |= {"optimizer": MOMENT_BYTES[train.optimizer] * with_moments, "gradients": 4 * trained}
+    if train.blend and not device.is_gpu:  # The starting weights are kept on the host.
+        usage["optimizer"] += 4 * with_moments
     free = max(_capacity(recipe, device) - sum(usage.values()), 0)
     usage |= _token_memory(recipe, device, counts, itemsize, shards, free, bool(rank))
     if model.train_towers and counts.towers:

@@ -1,5 +1,6 @@
 """`task=embed`: texts that belong together get vectors that lie together."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -16,7 +17,8 @@ from regraft.data.sources import is_named
 from regraft.evaluation.result import Evaluator
 from regraft.models.by_name import locate
 from regraft.models.embedders.dual import DualEncoder
-from regraft.models.embedders.embedder import Embedder
+from regraft.models.embedders.embedder import Embedder, find_description
+from regraft.models.embedders.sentence_format import family_of, is_dual_encoder
 from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.retrieval.collection import Collection, read_shapes
@@ -33,6 +35,10 @@ EVAL_SHAPES = SCORED_PAIRS, QUERY_ROWS
 # A neighborhood is one example, and has enough queries for a step.
 NEIGHBORHOOD_DEFAULTS = {"train.batch_size": 1, "model.dropout": 0.0}
 NEIGHBORHOOD_TEMPERATURE = 2  # At 1, a synthetic query's source document would take nearly all the probability.
+# One pass over few labels is too few steps to learn them, and more passes lose what the model knew of other topics.
+# So it learns them well, and then goes half of the way back.
+FEW_LABELS_DEFAULTS = {"train.learning_rate": 1e-4, "train.blend": 0.5, "model.dropout": 0.0}
+FEW_LABELS, MAX_EPOCHS = 2000, 4  # Fewer examples than this are repeated until there are as many.
 DUAL_ENCODER_RATE = 1e-5  # Its temperature is five times as sharp as a text embedder's.
 
 
@@ -73,9 +79,9 @@ class EmbedTask(Task):
 
     @classmethod
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
-        defaults: dict[str, Any] = {}
-        if all(map(_has_neighborhoods, data.train.values())):
-            defaults = {key: value for key, value in NEIGHBORHOOD_DEFAULTS.items() if not recipe.is_given(key)}
+        has_neighborhoods = all(map(_has_neighborhoods, data.train.values()))
+        defaults = NEIGHBORHOOD_DEFAULTS if has_neighborhoods else _few_labels_defaults(recipe, data)
+        defaults = {key: value for key, value in defaults.items() if not recipe.is_given(key)}
         opened = super().open_model(recipe.updated(defaults), data, placement)
         model = cast(Embedder, opened.model)
         for name, dataset in data.train.items():
@@ -112,6 +118,25 @@ class EmbedTask(Task):
 
 def _has_neighborhoods(dataset: TrainingSet) -> bool:
     return cast(EmbedLoss, dataset.loss).uses_row_scores and dataset.data[0].neighborhood is not None
+
+
+def _few_labels_defaults(recipe: Any, data: RunData) -> dict[str, Any]:
+    """The defaults for tuning a whole dense embedder on few labelled texts. They go together with their rate."""
+    if recipe.is_given("train.learning_rate") or recipe.adapter.rank is not None:
+        return {}
+    examples = 0
+    for rows, loss, _ in data.train.values():
+        if cast(EmbedLoss, loss).name != "infonce" or rows.rows.media_kinds or len(rows) >= FEW_LABELS:
+            return {}
+        examples += sum(len(row.positives) for row in rows)
+    source = locate(recipe.model.name, recipe.model.revision)
+    if examples >= FEW_LABELS or source.adapter or is_dual_encoder(source):
+        return {}
+    pooling = find_description(source)[0].settings.get("pooling")  # A plain backbone has none, and nothing to keep.
+    if not pooling or family_of(pooling) != "dense" or recipe.model.pooling not in (None, pooling):
+        return {}
+    epochs = {} if recipe.train.max_steps else {"train.epochs": min(math.ceil(FEW_LABELS / examples), MAX_EPOCHS)}
+    return FEW_LABELS_DEFAULTS | epochs
 
 
 def _spans_towers(dataset: TrainingSet, loss: EmbedLoss) -> bool:
