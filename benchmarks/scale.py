@@ -118,7 +118,7 @@ def with_plan(scratch: Path) -> None:
         "train.batch_size=2",
     ]
     for name, words in {
-        "MiniLM, embed": ["task=embed", f"model={MINILM}", f"data.train={pairs}", "model.dropout=0"],
+        "MiniLM, embed": ["task=embed", f"model={MINILM}", f"data.train={pairs}", "train.blend=0"],
         "DistilBERT, embed": ["task=embed", f"model={DISTILBERT}", f"data.train={pairs}", "train.batch_size=12"],
         "SmolLM2-135M, SFT": ["task=sft", f"model={SMOL}", f"data.train={texts}", "train.batch_size=6"],
         "SmolLM2-135M, SFT with LoRA": ["task=sft", f"model={SMOL}", f"data.train={texts}", "train.batch_size=6", lora],

@@ -30,6 +30,7 @@ def rows(name: str, data: Path, steps: int) -> list[dict[str, str]]:
 
 def ours(name: str, data: Path, scratch: Path, steps: int) -> Result:
     recipe: dict[str, Any] = {"task": "embed", "model": MINILM, "data.train": rows(name, data, steps)}
+    recipe["train.learning_rate"] = 5e-5  # The defaults for few labels would spare us the peer's dropout.
     model, lines = run_regraft(scratch, WARMUP + steps, **recipe)
     flops = 6 * layer_weights(model) * sum(line["tokens"] for line in lines[WARMUP:])
     del model
