@@ -18,6 +18,7 @@ from typer.core import TyperCommand
 from regraft.cli.precheck import precheck, precheck_recipe
 from regraft.core.errors import Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
 from regraft.core.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
+from regraft.core.settings import read_yaml
 from regraft.engine.cpu.allocator import tune_process
 from regraft.retrieval.index.manifest import is_index
 
@@ -149,7 +150,8 @@ def index(
     """Build a search index. The same command again brings it up to date."""
     from regraft.commands import index as command
 
-    command.index(model, corpus, output, assignments or [], overwrite)
+    sources = read_yaml(corpus, "CORPUS") if corpus.startswith("[") and not Path(corpus).exists() else corpus
+    command.index(model, sources, output, assignments or [], overwrite)
 
 
 @app.command(cls=WithSettings)

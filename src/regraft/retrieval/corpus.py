@@ -1,6 +1,6 @@
 """Reads the documents to search and the queries to search for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
@@ -118,11 +118,27 @@ def corpus_rows(source: Any, settings: ReadingSettings) -> Iterator[CorpusRow]:
     if settings.passage_length and not has_documents:
         raise SettingsError("data.passage_length is for a folder of documents. A table's rows are not cut up.")
     if isinstance(source, list | tuple) and is_columns({"text": source}):
+        _refuse_mistyped_paths(source)
         source = [{"text": text} for text in source]
     reader = Reader(with_media_columns(DOCUMENTS, "document", settings), settings)
-    for number, row in enumerate(reader.rows(source, "train"), 1):
+    number = 0
+    for row in reader.rows(source, "train"):
+        number += not is_from_file(row.record)
         if row.example:
             yield CorpusRow(Entry(row.example.id or str(number), row.example.text), row.record, reader.column_usage)
+
+
+def is_from_file(record: Record) -> bool:
+    """Whether it is a passage of a document, or a picture of a folder, rather than a table's row."""
+    return format_of(Path(record.location)) in DOCUMENT_READERS or bool(kind_of_file(record.location))
+
+
+def _refuse_mistyped_paths(texts: Sequence[Any]) -> None:
+    """A list is taken as texts unless all its entries are paths that exist."""
+    names = [text for text in texts[:100] if isinstance(text, str) and not kind_of_file(text)]
+    paths = [name for name in names if is_path(name) or (" " not in name and format_of(Path(name)) in READERS)]
+    if 2 * len(paths) >= len(texts) and (missing := [name for name in names if not is_path(name)]):
+        raise DataError(f"There is no file or folder {missing[0]:.200}.")
 
 
 def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:

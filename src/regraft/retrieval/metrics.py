@@ -64,7 +64,10 @@ def evaluate_rankings(
     best: Callable[[int], Content],
 ) -> Evaluation:
     """Build an evaluation from each query's metrics. `inputs` and `best` give its inputs and top-ranked text."""
-    ranks = [min(_relevant_ranks(ranked, gains), default=len(ranked) + 1) for ranked, gains in judged]
+    ranks = [
+        min(_relevant_ranks(ranked, gains), default=len(ranked) + 1 if ranked else DEPTH + 1)
+        for ranked, gains in judged
+    ]
     plot = histogram("Where the first relevant document comes", "rank (20 for any later)", (min(r, 20) for r in ranks))
     evaluation = evaluation_of_means(rows, inputs, ranks, plot)
     return replace(evaluation, results=lambda i: {"rank": ranks[i], "first": best(i), **rows[i]})
@@ -87,7 +90,7 @@ def rank_labels(ranked: Sequence[int], labels: Sequence[Label]) -> tuple[list[in
 
 def search_to_depth(retriever: Retriever, data: Collection, depth: int) -> list[list[int]]:
     """Each query's ranking, which is `depth` long even without its labels' later passages, if that could find more."""
-    rankings: list[list[int]] = retriever.search([query.text for query in data.queries], depth).indices.tolist()
+    rankings = retriever.rankings([query.text for query in data.queries], depth)
     short = []
     for i, labels in enumerate(data.labels_by_query() if data.labels else ()):
         ranked, gains = rank_labels(rankings[i], labels)
@@ -95,7 +98,7 @@ def search_to_depth(retriever: Retriever, data: Collection, depth: int) -> list[
             short.append(i)
     if short:
         k = depth + max(len(data[i].gains) for i in short)
-        for i, ranking in zip(short, retriever.search([data[i].text for i in short], k).indices.tolist(), strict=True):
+        for i, ranking in zip(short, retriever.rankings([data[i].text for i in short], k), strict=True):
             rankings[i] = ranking
     return rankings
 
@@ -120,4 +123,4 @@ def evaluate_searches(
         text, gains = data.queries[i]
         return {"query": text, "relevant": data.corpus[max(gains, key=gains.__getitem__)].text}
 
-    return evaluate_rankings(rows, judged, inputs, lambda i: data.corpus[rankings[i][0]].text)
+    return evaluate_rankings(rows, judged, inputs, lambda i: data.corpus[rankings[i][0]].text if rankings[i] else "")

@@ -40,6 +40,10 @@ class Retriever(ABC):
         hits = [top_hits(self.scores(batch), k) for batch in chunks(queries, QUERIES_AT_ONCE)]
         return Hits(*map(np.concatenate, zip(*hits, strict=True)))
 
+    def rankings(self, queries: Sequence[Content], k: int) -> list[list[int]]:
+        """Each query's best documents, at most `k`."""
+        return list(self.search(queries, k).indices.tolist())
+
 
 class EmbeddingRetriever(Retriever):
     """Scores with an embedder of any family. Unless it is `cached`, each pass embeds the corpus again."""

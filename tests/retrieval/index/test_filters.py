@@ -12,7 +12,15 @@ c;owl cat;n/a;;SE;;15.01.2025;1.1;"['night']";3;z
 """
 TYPED = [
     {"id": "a", "text": "owl", "n": 2**60 + 1, "at": datetime(2024, 12, 31, 23), "ok": True, "meta": {"lang": "de"}},
-    {"id": "b", "text": "cat", "n": 2**60, "at": date(2025, 1, 1), "ok": False, "share": 0.5, "meta": {"lang": "en"}},
+    {
+        "id": "b",
+        "text": "owl cat",
+        "n": 2**60,
+        "at": date(2025, 1, 1),
+        "ok": False,
+        "share": 0.5,
+        "meta": {"lang": "en"},
+    },
 ]
 
 
@@ -38,6 +46,10 @@ def indexes(tmp_path_factory):
         ("csv", {"model": "X' OR 1=1 --"}, "a"),
         ("csv", {"model": "' OR ''='"}, ""),
         ("csv", {"price": {"min": 10, "max": 1200}}, "b"),
+        ("csv", {"price": 9.5}, "a"),
+        ("csv", "{price: [1200, 7]}", "b"),
+        ("csv", {"given_score": True}, "a"),
+        ("typed", {"ok": 0}, "b"),
         ("csv", "{day: 2024-12-31}", "a"),
         ("csv", "{day: {min: 2025-01, max: 2025-01}}", "bc"),
         ("csv", {"tags": "night", "id": ["b", "c"]}, "c"),
@@ -53,6 +65,7 @@ def indexes(tmp_path_factory):
 )
 def test_a_filter_keeps_the_rows_that_match_with_their_scores(indexes, corpus, where, ids):
     expected = [(row["id"], row["score"]) for row in indexes[corpus].search("owl") if row["id"] in ids]
+    assert len(expected) == len(ids)
     assert [(row["id"], row["score"]) for row in indexes[corpus].search("owl", where=where)] == expected
     assert [row["id"] for row in regraft.search(indexes[corpus], "owl", where=where)] == [key for key, _ in expected]
 
@@ -86,3 +99,15 @@ def test_columns_come_and_go_and_ambiguous_dates_take_no_range():
     [row] = index.search("owl", where={"day": {"min": "2025-04-01"}})
     assert "secret" not in row
     assert not any(b"hush-hush" in path.read_bytes() for path in Path("index").rglob("*.lance") if path.is_file())
+
+
+def test_a_column_that_is_left_out_stays_out_and_a_typo_is_refused(indexes):
+    rows = [{"text": "owl", "email": "e", "meta": {"ssn": "s", "lang": "en"}}]
+    regraft.index("bm25", rows, "index", data={"unused": ["email", "meta.ssn"]})
+    with pytest.raises(regraft.DataError, match="'emial', which is no column"):
+        regraft.index("bm25", rows, "index", data={"unused": "emial"})
+    [row] = regraft.index("bm25", rows, "index", overwrite=True).search("owl")
+    assert "email" not in row and row["meta"] == {"lang": "en"}
+    assert "email" in regraft.index("bm25", rows, "index", data={"unused": []}).search("owl")[0]
+    with pytest.raises(regraft.SettingsError, match="too many digits"):
+        indexes["typed"].search("owl", where={"n": {"min": 2**60 + 1}})

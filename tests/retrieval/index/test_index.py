@@ -56,8 +56,9 @@ def test_an_index_scores_as_a_hybrid_search_of_its_corpus(family, name):
     index, hybrid = regraft.index(model, CORPUS, "index"), {} if name == "bm25" else {"hybrid": True}
     for query, found in zip(QUERIES, index.search(QUERIES, top_k=99), strict=True):
         expected = regraft.search(model, CORPUS, query, top_k=99, **hybrid)
+        expected = [row for row in expected if row["score"] or name != "bm25"]
         assert {row["id"]: row["score"] for row in expected} == scores_by_id(found)
-        assert [row["rank"] for row in found] == [*range(1, len(CORPUS) + 1)]
+        assert [row["rank"] for row in found] == [*range(1, len(expected) + 1)]
     [best] = index.search(QUERIES[1], top_k=1)
     assert best == {"rank": 1, "score": best["score"]} | CORPUS[int(best["id"][1:])]
 
@@ -75,8 +76,7 @@ def test_an_approximate_index_finds_what_an_exact_one_does(family, monkeypatch, 
     assert exact.snapshot.manifest.is_exact and approximate.snapshot.manifest.trained_on == 301
     for where in (None, {"year": 2007}, {"year": {"min": 2040}}):
         expected, found = (index.search(QUERIES[1], 5, where, hybrid=False) for index in (exact, approximate))
-        assert [row["score"] for row in found] == pytest.approx([row["score"] for row in expected][: len(found)], 1e-4)
-        assert len(found) == 5 or (name == "bm25" and expected[len(found)]["score"] == 0)
+        assert found and [row["score"] for row in found] == pytest.approx([row["score"] for row in expected], 1e-4)
         expected, found = (index.search(QUERIES[1], 5, where) for index in (exact, approximate))
         assert len({row["id"] for row in expected} & {row["id"] for row in found}) >= min(4, len(found))
     assert approximate.search(QUERIES[1], where={"year": 1999}) == []
@@ -181,6 +181,7 @@ def test_eval_and_mine_take_an_index_and_embed_no_passage(backbone, family, monk
     reranker = backbone("bert", auto=AutoModelForSequenceClassification, num_labels=1)
     metrics = regraft.evaluate(reranker, asked, task="rerank", retriever="index")
     assert metrics["retriever/ndcg@10"] == pytest.approx(expected["ndcg@10"])
+    assert regraft.evaluate("lexical", [{"query": "zebra", "positive": "d0"}])["recall@100"] == 0
     with pytest.raises(regraft.DataError, match="not in the index"):
         regraft.evaluate("lexical", [{"query": "owl", "positive": "A text that was never indexed."}])
 
@@ -234,10 +235,27 @@ def test_an_update_cuts_only_the_files_that_changed_unless_the_length_does():
     def update(**data):
         with mock.patch.object(documents, "cut_passages", wraps=documents.cut_passages) as cut:
             found = regraft.index("bm25", "docs", "index", data=data).search("owl", 999)
-        expected = regraft.search("bm25", "docs", "owl", top_k=999, data=data)
+        expected = [row for row in regraft.search("bm25", "docs", "owl", top_k=999, data=data) if row["score"]]
         assert {row["id"]: row["text"] for row in found} == {row["id"]: row["text"] for row in expected}
         return cut.call_count
 
     assert (update(passage_length=99), update(passage_length=99)) == (2, 0)
     Path("docs/b.txt").write_text("\n\n".join(TEXTS[::-1]))
     assert (update(passage_length=99), update(passage_length=200)) == (1, 2)
+
+
+def test_an_update_does_not_drop_the_documents_for_a_typo_or_a_data_file(cli):
+    Path("docs").mkdir()
+    Path("docs/owl.txt").write_text("owl")
+    Path("faq.csv").write_text("text\nowl owl\n")
+    assert cli("index", "bm25", "[docs, faq.csv]", "-o", "index")[0] == 0
+    assert {row["id"]: row.get("file") for row in regraft.load("index").search("owl")} == {
+        "docs/owl.txt#1": "docs/owl.txt",
+        "1": None,
+    }
+    for corpus in (["docs", "faq.cvs"], ["fqa.csv"]):
+        with pytest.raises(regraft.DataError, match=f"no file or folder {corpus[-1]}"):
+            regraft.index("bm25", corpus, "index")
+    shutil.copy("faq.csv", "docs/train.csv")
+    with pytest.raises(regraft.DataError, match="would all be dropped"):
+        regraft.index("bm25", "docs", "index")

@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -24,7 +25,8 @@ from regraft.data.spelling import Spelling, Spellings, dates_in, numbers_in, zon
 from regraft.retrieval.index.manifest import Column
 
 Where = str | Mapping[str, Any] | None  # A text is YAML, as the command gets it.
-MAX_VALUES, DAY = 10_000, 86_400.0
+MAX_VALUES, MAX_SPELLINGS, MAX_EXACT, DAY = 10_000, 100_000, 2**53, 86_400.0
+MAX_DATES = 400  # Any further ones must be spelled as their cells are.
 EPOCH = datetime(1970, 1, 1)
 NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?")
 USAGE = "where maps a column to a value, a list of values or {min, max}, as in where='{year: {min: 2020}}'"
@@ -57,10 +59,11 @@ def _forms(value: Any, as_cell: bool) -> list[str]:
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         number = _plain_number(text)
         return [f"stored {number}", f"number {number}"] if as_cell else [f"number {number}"]
-    forms = [f"text {text.lower() if text.lower() in ('true', 'false') else text}"]
+    if text.lower() in ("true", "false"):
+        return _forms(int(text.lower() == "true"), as_cell)
     if NUMBER.fullmatch(text):  # pandas writes 2024.0 in a column with blanks.
-        forms = [f"text {text.removesuffix('.0')}", f"{'number' if as_cell else 'stored'} {_plain_number(text)}"]
-    return forms
+        return [f"text {text.removesuffix('.0')}", f"{'number' if as_cell else 'stored'} {_plain_number(text)}"]
+    return [f"text {text}"]
 
 
 def _plain_number(text: str) -> str:
@@ -89,6 +92,7 @@ class ColumnReader:
         self._rows = 0
         self._unordered: set[str] = set()
         self._values: dict[str, array[float]] = {}
+        self._spelled: dict[tuple[str, float], str] = {}
         self.columns: dict[str, Column] = {}
 
     def add(self, row: Mapping[str, Any], location: str) -> None:
@@ -106,6 +110,11 @@ class ColumnReader:
                 self._unordered.add(name)
                 self._values.pop(name, None)
             else:
+                if isinstance(cell, str) and len(self._spelled) < MAX_SPELLINGS:
+                    text = cell.strip().removesuffix(".0")
+                    column.is_code |= (
+                        text.replace(".", "").isdigit() and self._spelled.setdefault((name, value), text) != text
+                    )
                 values = self._values.setdefault(name, array("d"))
                 values.extend([math.nan] * (self._rows - len(values)) + [value])
         self._rows += 1
@@ -124,7 +133,9 @@ def _ordered(value: Any, role: str, column: Column, spelling: Spelling = cells.U
     if column.order is None:
         raise BadRow(f"{role} is neither a number nor a date")
     if column.order == "number":
-        return cells.number(value, role, spelling)
+        if abs(number := cells.number(value, role, spelling)) > MAX_EXACT and str(value).strip().lstrip("-").isdigit():
+            raise BadRow(f"{role} is {value}, which has too many digits to be compared exactly")
+        return number
     offset = zone if isinstance(zone := zone_of(value), timedelta) else timedelta()
     return (cells.timestamp(value, role, spelling) - offset - EPOCH).total_seconds()
 
@@ -165,17 +176,23 @@ def _one_of(name: str, values: list[Any], column: Column) -> str:
         if cells.is_blank(value) or not isinstance(value, str | int | float | Decimal | date):
             raise SettingsError(f"where has {value!r:.60} for {name}. A value is a text, a number or a date.")
     hashes = ", ".join(f"'{_facet(name, form)}'" for value in values for form in _forms(value, as_cell=False))
-    # A date finds its day however the corpus spells that.
-    dates = [value for value in values[:100] if column.order == "date" and len(set(dates_in(value).values())) == 1]
-    days = [f"({_range(name, {'min': value, 'max': value}, column)})" for value in dates]
-    return " OR ".join([f"array_has_any(facets, [{hashes}])", *days]) if values else "false"
+    conditions = [f"array_has_any(facets, [{hashes}])"] if values else ["false"]
+    # A number or a date also finds the cells that spell it in another way, such as $12.00 or 31.12.2024.
+    if column.order == "number" and not column.is_code:
+        readings = (set(numbers_in(str(value)).values()) for value in values)
+        if numbers := [repr(min(found)) for found in readings if len(found) == 1 and abs(min(found)) < MAX_EXACT]:
+            conditions.append(f"{order_field(name)} IN ({', '.join(numbers)})")
+    elif column.order == "date":
+        dates = (value for value in values if len(set(dates_in(value).values())) == 1)
+        conditions += (f"({_range(name, {'min': day, 'max': day}, column)})" for day in islice(dates, MAX_DATES))
+    return " OR ".join(conditions)
 
 
 def _range(name: str, bounds: Mapping[str, Any], column: Column) -> str:
     if not bounds or bounds.keys() - {"min", "max"}:
         raise SettingsError(f"{USAGE}.")
     if column.order is None:
-        reason = f"{column.problem}. Index it again" if column.problem else "it has no numbers or dates"
+        reason = column.problem if column.problem else "it has no numbers or dates"
         raise SettingsError(f"where cannot take a range of {name}: {reason}.")
     conditions = []
     for side, bound in bounds.items():

@@ -26,6 +26,7 @@ DATA_FOLDER = re.compile(r"data-(?P<weights>[0-9a-f]{16}|bm25)-[0-9a-f]{8}")
 
 class Column(BaseModel):
     order: Literal["number", "date"] | None = None  # What a range on it compares.
+    is_code: bool = False  # Whether it has two spellings of one number, such as the versions 1.1 and 1.10.
     problem: str | None = None  # Why it takes no range, though it seemed to hold numbers or dates.
 
 

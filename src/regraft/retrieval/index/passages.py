@@ -1,7 +1,7 @@
 """Reads a corpus for an index: each passage with the row's other columns."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -11,13 +11,12 @@ from regraft.core.media import Content, split_content
 from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.column_use import ALL_OTHERS
-from regraft.data.formats.documents import is_documents
 from regraft.data.media.contents import is_empty, join_content
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import SAMPLE_SIZE
 from regraft.data.spelling import Spelling
 from regraft.data.store import Store, text_hash
-from regraft.retrieval.corpus import CorpusRow, corpus_rows
+from regraft.retrieval.corpus import CorpusRow, corpus_rows, is_from_file
 from regraft.retrieval.index.filters import ColumnReader, facets, leaves
 
 RESULT_COLUMNS = ("query", "query_id", "rank", "id", "score", "text", "image", "audio")
@@ -31,10 +30,12 @@ class Passage(NamedTuple):
     facets: list[str]
 
 
-def read_passages(source: Any, settings: ReadingSettings) -> tuple[Store[Passage], ColumnReader]:
+def read_passages(
+    source: Any, settings: ReadingSettings, unused_before: Sequence[str] = ()
+) -> tuple[Store[Passage], ColumnReader]:
     """All of the corpus, so that a bad row is found before the index is touched."""
-    has_files = all(map(is_documents, cells.ensure_list(source)))
-    rows = ((row, _other_columns(row, settings, has_files)) for row in corpus_rows(source, settings))
+    unused, seen = set(map(cells.normal_name, settings.unused)), set[str]()
+    rows = ((row, _other_columns(row, unused, seen)) for row in corpus_rows(source, settings))
     sample = list(islice(rows, SAMPLE_SIZE))
     reader = ColumnReader([columns for _, columns in sample], Spelling(settings.decimal, settings.dates))
 
@@ -60,22 +61,39 @@ def read_passages(source: Any, settings: ReadingSettings) -> tuple[Store[Passage
 
     if not (store := Store(passages(), Passage)):
         raise DataError("The corpus has no document with any text.")
+    earlier = set(map(cells.normal_name, unused_before))  # Such a column may have left the corpus since.
+    if unknown := unused - seen - earlier - {ALL_OTHERS}:
+        raise DataError(
+            f"data.unused names {min(unknown)!r}, which is no column. There are: {', '.join(sorted(seen)):.500}."
+        )
+    if ALL_OTHERS not in unused and (returned := (earlier - unused) & seen):
+        log.warning("data.unused no longer names %s, so results now show that.", ", ".join(sorted(returned)))
     return store, reader
 
 
-def _other_columns(row: CorpusRow, settings: ReadingSettings, has_files: bool) -> dict[str, Any]:
-    if has_files:
-        file = str(row.entry.id)
-        return {"file": file if not isinstance(row.entry.text, str) else file.rpartition("#")[0]}
-    unused = set(map(cells.normal_name, settings.unused))
+def _other_columns(row: CorpusRow, unused: set[str], seen: set[str]) -> dict[str, Any]:
+    """The cells that results show. The names of all are added to `seen`, in the form that those of `unused` have."""
 
-    def is_kept(name: str) -> bool:
+    def without_unused(columns: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        kept = {}
+        for name, cell in columns.items():
+            seen.add(path := cells.normal_name(f"{prefix}{name}"))
+            if any(other.startswith(f"{path}.") for other in unused):
+                cell = cells.parse_collection(cell, nested=True)
+            if path not in unused:
+                kept[name] = without_unused(cell, f"{path}.") if isinstance(cell, dict) else cell
+        return kept
+
+    def is_other(name: str) -> bool:
         if role := row.usage.used.get(name):  # A `doc_id` beside an `id` says which document a passage is from.
             return role == "title" or (role == "_id" and str(row.record.cells[name]).strip() != row.entry.id)
-        return not (ALL_OTHERS in unused or cells.normal_name(name) in unused)
+        return ALL_OTHERS not in unused
 
-    kept = {name: cells.without_arrow_nulls(cell) for name, cell in row.record.cells.items() if is_kept(name)}
-    return cells.rename_clashes(kept, RESULT_COLUMNS)
+    if is_from_file(row.record):
+        file = str(row.entry.id)
+        return without_unused({"file": file.rpartition("#")[0] if isinstance(row.entry.text, str) else file})
+    kept = without_unused({name: cells.without_arrow_nulls(cell) for name, cell in row.record.cells.items()})
+    return cells.rename_clashes({name: cell for name, cell in kept.items() if is_other(name)}, RESULT_COLUMNS)
 
 
 def _count(cell: Any) -> int:

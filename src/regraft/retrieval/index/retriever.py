@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.media import Content
 from regraft.data.media.contents import is_empty
@@ -16,7 +14,7 @@ from regraft.retrieval.index.index import Index
 from regraft.retrieval.index.manifest import Manifest, is_index
 from regraft.retrieval.index.table import StoredVectors, read_contents
 from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
-from regraft.retrieval.search import Hits, Retriever, Scores
+from regraft.retrieval.search import Retriever, Scores
 
 
 def index_of(model: Embedder | Bm25Model, corpus: Any) -> Index | None:
@@ -59,12 +57,8 @@ class IndexRetriever(Retriever):
     def scores(self, queries: Sequence[Content]) -> Scores:
         return exact_retriever(self.index.snapshot.model, self.corpus, self.options).scores(queries)
 
-    def search(self, queries: Sequence[Content], k: int) -> Hits:
+    def rankings(self, queries: Sequence[Content], k: int) -> list[list[int]]:
         """A text that the index has several times counts once."""
-        rankings = []
-        for found in self.index.retrieve(queries, k + min(self._num_repeats, 4 * k), self.options):
-            hits = ((self._positions.get(text_hash(hit.content), ()), hit.score) for hit in found)
-            rankings.append({position: score for positions, score in hits for position in positions})
-        depth = min(k, *map(len, rankings))
-        scores = np.array([list(ranking.values())[:depth] for ranking in rankings], np.float32)
-        return Hits(scores, np.array([list(ranking)[:depth] for ranking in rankings]))
+        found = self.index.retrieve(queries, k + min(self._num_repeats, 4 * k), self.options)
+        positions = ((i for hit in hits for i in self._positions.get(text_hash(hit.content), ())) for hits in found)
+        return [list(dict.fromkeys(ranking))[:k] for ranking in positions]

@@ -79,7 +79,9 @@ class Snapshot:
         if allowed is not None:
             scores, row_ids = scores[:, to_device(np.flatnonzero(allowed), scores.device)], row_ids[allowed]
         hits = top_hits(partial(iter, [scores]), k)
-        return map(Ranking, row_ids[hits.indices].tolist(), hits.scores.tolist())
+        for indices, top_scores in zip(hits.indices, hits.scores, strict=True):
+            is_match = top_scores > (-np.inf if self._format else 0)  # BM25 alone finds only what has a query's term.
+            yield Ranking(row_ids[indices[is_match]].tolist(), top_scores[is_match].tolist())
 
     @cached_property
     def _all_vectors(self) -> tuple[RowIds, Any]:

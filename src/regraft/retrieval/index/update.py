@@ -33,7 +33,6 @@ from regraft.core.files import (
 )
 from regraft.core.media import split_content
 from regraft.core.progress import log
-from regraft.core.settings import flatten
 from regraft.data.store import Store, chunks, content_hash, text_hash, tracked_chunks
 from regraft.engine.parallel.world import World, local_shard
 from regraft.models.embedders.embedder import Embedder
@@ -218,6 +217,8 @@ class _Writer:
                 trained_on = count
                 self._create_indexes()
             mean_length = self._write_frequencies() / count
+        settings = options.model_dump(mode="json", include=KEPT_SETTINGS, exclude_unset=True)
+        settings |= {f"data.{key}": value for key, value in settings.pop("data", {}).items()}
         has_media = bool(self.corpus.passages.media_kinds)
         languages = scan(self.table, ["language"]).to_arrow()["language"].value_counts()
         return Manifest(
@@ -225,7 +226,7 @@ class _Writer:
             version=self.table.version,
             model_name=model_name,
             corpus_folder=self.corpus.folder,
-            settings=flatten(options.model_dump(mode="json", include=KEPT_SETTINGS, exclude_unset=True)),
+            settings=settings,
             passages=count,
             has_media=has_media,
             columns=self.corpus.columns.columns,
