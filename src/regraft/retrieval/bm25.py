@@ -31,15 +31,20 @@ K1, B = 1.5, 0.75
 class TermCounts(NamedTuple):
     vocabulary: list[str]
     counts: sparse.csr_array  # [documents, vocabulary]
+    lengths: NDArray[np.intp]  # [documents]
 
     @classmethod
-    def of(cls, documents: pa.Array) -> "TermCounts":
-        """Count the terms of documents, each of which is its terms joined by spaces."""
+    def of(cls, documents: pa.Array, only: Sequence[str] | None = None) -> "TermCounts":
+        """Count all the terms, or `only` these, in documents each of which is its terms joined by spaces."""
         lists = pc.split_pattern(documents.cast(pa.large_string()), " ")
-        is_term = pc.not_equal(lists.flatten(), "")  # A document with no terms splits into one empty string.
-        terms, rows = lists.flatten().filter(is_term).dictionary_encode(), lists.value_parent_indices().filter(is_term)
-        entries = np.ones(len(terms), np.float32), (rows.to_numpy(), terms.indices.to_numpy())
-        return cls(terms.dictionary.to_pylist(), sparse.csr_array(entries, (len(documents), len(terms.dictionary))))
+        terms, rows = lists.flatten(), lists.value_parent_indices()
+        is_term = pc.not_equal(terms, "")  # A document with no terms splits into one empty string.
+        lengths = np.bincount(rows.filter(is_term).to_numpy(), minlength=len(documents))
+        is_counted = is_term if only is None else pc.is_in(terms, pa.array(only, pa.large_string()))
+        encoded = terms.filter(is_counted).dictionary_encode()
+        entries = np.ones(len(encoded), np.float32), (rows.filter(is_counted).to_numpy(), encoded.indices.to_numpy())
+        counts = sparse.csr_array(entries, (len(documents), len(encoded.dictionary)))
+        return cls(encoded.dictionary.to_pylist(), counts, lengths)
 
     @property
     def document_frequencies(self) -> NDArray[np.intp]:
@@ -54,13 +59,13 @@ class Bm25:
         self._term_ids = {term: index for index, term in enumerate(terms.vocabulary)}
         idf = np.log1p((corpus_size - frequencies + 0.5) / (frequencies + 0.5))
         self.weights = counts = terms.counts.copy()  # [documents, terms]
-        lengths = np.repeat(counts.sum(1), np.diff(counts.indptr))  # For each entry, that of its document.
+        lengths = np.repeat(terms.lengths, np.diff(counts.indptr))  # For each entry, that of its document.
         self.weights.data *= idf[counts.indices] / (counts.data + K1 * (1 - B + B * lengths / (mean_length or 1)))
 
     @classmethod
     def of_corpus(cls, documents: pa.Array) -> "Bm25":
         terms = TermCounts.of(documents)
-        return cls(terms, terms.document_frequencies, len(documents), float(terms.counts.sum(1).mean()))
+        return cls(terms, terms.document_frequencies, len(documents), float(terms.lengths.mean()))
 
     def query_counts(self, queries: Sequence[Sequence[str]]) -> sparse.csr_array:
         """[terms, queries], from each query's terms. The scores are `weights @ query_counts`."""

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from regraft.core.media import Content
-from regraft.data.store import chunks
+from regraft.data.store import chunks, text_hash
 from regraft.engine.devices import to_device
 from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.bm25 import Bm25, Bm25Model, TermCounts
@@ -23,7 +23,8 @@ from regraft.retrieval.search import Scores, hybrid_scores, top_hits
 from regraft.retrieval.terms import query_terms
 
 QUERIES_AT_ONCE, MAX_QUERY_TERMS = 64, 256
-SHORTLIST, OVERSAMPLING = 100, 2  # From each of the vectors and the terms: this many, or so many for each result.
+SHORTLIST, OVERSAMPLING = 100, 2  # The nearest vectors: this many, or so many for each result.
+BM25_DEPTH = 5  # So many times as many by their terms, since BM25's scores fall slowly with the rank.
 EXTREMES, SAMPLE = 8, 16  # The rows that show how high and how low a query's scores go over the whole index.
 RowIds = NDArray[np.uint64]
 
@@ -105,11 +106,11 @@ class Snapshot:
         distinct_terms = list(dict.fromkeys(terms or ()))[:MAX_QUERY_TERMS]
 
         def found(count: int, condition: str | None) -> list[int]:
-            searches = [self._format.nearest(self.table, vector)] if self._format else []
+            row_ids = _row_ids(self._format.nearest(self.table, vector), count, condition) if self._format else []
             if distinct_terms:
-                match = engine().query.MatchQuery(" ".join(distinct_terms), "terms")
-                searches.append(self.table.search(match).select(["_score"]))
-            return [row_id for search in searches for row_id in _row_ids(search, count, condition)]
+                search = self.table.search(engine().query.MatchQuery(" ".join(distinct_terms), "terms"))
+                row_ids += _row_ids(search.select(["_score"]), BM25_DEPTH * count, condition)
+            return row_ids
 
         results, others = found(max(SHORTLIST, OVERSAMPLING * k), sql), list(self._sample)
         if self._format and terms is not None:  # A hybrid scales each side by its range.
@@ -125,13 +126,16 @@ class Snapshot:
         offsets = np.unique(np.linspace(0, self.manifest.passages - 1, SAMPLE, dtype=int)).tolist()
         return list(self.table.take_offsets(offsets, with_row_id=True).select(["key"]).to_arrow()[ROW_ID].to_pylist())
 
+    @cached_property
+    def _frequencies(self) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+        stored = pq.read_table(terms_path(self._folder, self.manifest.version))
+        return stored["term_hash"].to_numpy(), stored["passages"].to_numpy()
+
     def _bm25_of(self, documents: pa.Array, terms: list[str]) -> Bm25:
-        """BM25 for some passages, by the statistics of them all. It is right only for these terms."""
-        path, counted = terms_path(self._folder, self.manifest.version), TermCounts.of(documents)
-        stored = pq.read_table(path, filters=[[("term", "=", term)] for term in terms or [""]]).to_pydict()
-        frequency_of = dict(zip(stored["term"], stored["passages"], strict=True))
-        frequencies = np.array([frequency_of.get(term, 0) for term in counted.vocabulary])
-        return Bm25(counted, frequencies, self.manifest.passages, self.manifest.mean_length or 0)
+        """BM25 for these terms in some passages, by the statistics of all the passages."""
+        counted, (hashes, frequencies) = TermCounts.of(documents, terms), self._frequencies
+        places = hashes.searchsorted(np.array(list(map(text_hash, counted.vocabulary)), np.uint64))
+        return Bm25(counted, frequencies[places], self.manifest.passages, self.manifest.mean_length or 0)
 
 
 def _row_ids(search: Any, count: int, sql: str | None) -> list[int]:

@@ -31,7 +31,7 @@ FIELDS = {
     "language": pa.string(),
     "terms": pa.large_string(),  # BM25's, joined by spaces.
 }
-FREQUENCIES = pa.schema({"term": pa.string(), "passages": pa.int64()})
+FREQUENCIES = pa.schema({"term_hash": pa.uint64(), "passages": pa.uint32()})
 ROW_ID = "_rowid"  # LanceDB's own. It holds within one version.
 
 

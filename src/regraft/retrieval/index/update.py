@@ -213,9 +213,9 @@ class _Writer:
         count, trained_on, mean_length = self.table.count_rows(), 0, None
         if count > MAX_EXACT_PASSAGES or (count >= MIN_TO_CLUSTER and self._has_large_vectors()):
             trained_on = previous.trained_on if previous else 0
-            if not count / 2 < trained_on:  # Clusters that have doubled are slow to search.
-                trained_on = count
-                self._create_indexes()
+            retrains = count >= 2 * trained_on  # Clusters that have doubled are slow to search.
+            self._create_indexes(retrains)
+            trained_on = count if retrains else trained_on
             mean_length = self._write_frequencies() / count
         settings = options.model_dump(mode="json", include=KEPT_SETTINGS, exclude_unset=True)
         settings |= {f"data.{key}": value for key, value in settings.pop("data", {}).items()}
@@ -247,23 +247,27 @@ class _Writer:
         sizes = (batch["vector"].nbytes for batch in scan(self.table, ["vector"]).to_batches()) if self.format else ()
         return any(size > MAX_EXACT_BYTES for size in accumulate(sizes))
 
-    def _create_indexes(self) -> None:
+    def _create_indexes(self, replace: bool) -> None:
         configs = {"terms": full_text_config(), "facets": engine().index.LabelList()}
+        configs |= dict.fromkeys(self.corpus.columns.fields, engine().index.BTree())
         if self.format:
             configs[self.format.indexed_field] = self.format.index_config
+        indexed = {field for index in self.table.list_indices() for field in index.columns}
         for field, config in configs.items():
-            self.table.create_index(field, config=config)
+            if replace or field not in indexed:
+                self.table.create_index(field, config=config)
 
-    def _write_frequencies(self) -> float:
+    def _write_frequencies(self) -> int:
         """Write how many passages have each term, which LanceDB does not tell. Returns how many terms they have."""
-        frequencies, length = Counter[str](), 0.0
+        frequencies, length = Counter[int](), 0
         for batch in scan(self.table, ["terms"]).to_batches(ROWS_PER_FILE // 4):
             counted = TermCounts.of(batch["terms"])
-            frequencies.update(dict(zip(counted.vocabulary, counted.document_frequencies.tolist(), strict=True)))
-            length += float(counted.counts.sum(dtype=float))
+            hashes = map(text_hash, counted.vocabulary)
+            frequencies.update(dict(zip(hashes, counted.document_frequencies.tolist(), strict=True)))
+            length += int(counted.lengths.sum())
         rows = pa.table([list(frequencies), list(frequencies.values())], schema=FREQUENCIES)
         with atomic_write(terms_path(self.folder, self.table.version)) as draft:
-            pq.write_table(rows.sort_by("term"), draft, row_group_size=1 << 12)
+            pq.write_table(rows.sort_by("term_hash"), draft)
         return length
 
     def publish(self, manifest: Manifest) -> None:

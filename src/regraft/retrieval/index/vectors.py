@@ -11,7 +11,7 @@ from regraft.core.errors import require_extra
 from regraft.core.progress import is_verbose
 from regraft.models.embedders.embedder import Embedder
 
-SEARCH_EFFORT = 0.75  # From 0 to 1, at which all clusters are searched.
+SEARCH_EFFORT, FARTHEST_EFFORT = 0.75, 0.25  # From 0 to 1, at which all clusters are searched.
 SPARSE_QUERY_TERMS, REPEATS_PER_WEIGHT = 32, 2
 
 
@@ -57,7 +57,7 @@ class DenseVectors:
 
     def farthest(self, table: Any, query: Any) -> Any:
         """Its search for those that score lowest, if it can do that."""
-        return self.nearest(table, -query)
+        return self.nearest(table, -query).search_effort(FARTHEST_EFFORT)
 
 
 class TokenVectors(DenseVectors):
