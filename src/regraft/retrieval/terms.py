@@ -14,7 +14,7 @@ import regex
 
 from regraft.core.errors import SettingsError, import_cleanly
 
-VERSION = 2  # Indexes store terms. Raise this whenever a text's terms change.
+VERSION = 2  # Indexes store terms. Raise this whenever a text's terms change, and migrate those that are stored.
 
 # Snowball's stemmers, by the detector's codes.
 LANGUAGES = {

@@ -64,7 +64,7 @@ def test_an_index_scores_as_a_hybrid_search_of_its_corpus(family, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mean", "splade", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("tokens", "manhattan", "bm25"))]
+    "name", ["mean", *(pytest.param(n, marks=pytest.mark.thorough) for n in ("splade", "tokens", "manhattan", "bm25"))]
 )
 def test_an_approximate_index_finds_what_an_exact_one_does(family, monkeypatch, name):
     model, rows = family(name), many_rows(400)
@@ -210,7 +210,8 @@ def test_several_processes_build_the_same_index(backbone):
     assert {row["id"]: row["score"] for row in expected} == scores_by_id(index.search("owl barn", 99))
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("int8", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_an_index_is_updated_in_another_precision(backbone, precision):
     for count, settings in enumerate(({"model.precision": precision}, {}, {"model.precision": precision}), 3):
         assert len(regraft.index(backbone("bert"), CORPUS[:count], "index", **settings)) == count
