@@ -15,7 +15,7 @@ from regraft.core.files import nonfinite_to_none
 from regraft.evaluation.plots import Plot, for_display
 from regraft.evaluation.statistics import Counts, Values, means
 
-LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl", "unscored")
+LOWER_IS_BETTER = ("loss", "perplexity", "rmse", "mae", "kl", "unscored", "calibration_error")
 ONE_REWARD = re.compile(r"(?:.*/)?(?:reward|pass@\d+)/([^/]+)")
 ERROR_RATES = re.compile(r"(?!(.*/)?reward/)(.*/)?[wc]er")  # Not just any name that ends so, such as `answer`.
 WORST_SHOWN, REPLIES_SHOWN = 8, 4

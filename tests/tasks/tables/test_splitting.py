@@ -12,7 +12,8 @@ import regraft
 from regraft.commands.train import make_recipe
 from regraft.core.errors import DataError, SettingsError
 from regraft.data.splits.stored import Splits
-from regraft.tasks.tables.columns.targets import WEAK_PRIOR, ClassTarget, TargetFit
+from regraft.evaluation.calibration import WEAK_PRIOR
+from regraft.tasks.tables.columns.targets import ClassTarget, TargetFit
 from regraft.tasks.tables.columns.types import Binary, Category
 from regraft.tasks.tables.ensemble import mlp
 from regraft.tasks.tables.evaluation import GroundTruth

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from regraft.core.progress import log
 from regraft.evaluation import plots
+from regraft.evaluation.calibration import WEAK_PRIOR
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values
 from regraft.tasks.tables import metrics
-from regraft.tasks.tables.columns.targets import WEAK_PRIOR, ClassTarget, Extras, NumericTarget, SetTarget, Target
+from regraft.tasks.tables.columns.targets import ClassTarget, Extras, NumericTarget, SetTarget, Target
 from regraft.tasks.tables.columns.types import MAX_VALUES, Labelled, Row, labels_in
 from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, TabularModel, batch_slices
 from regraft.tasks.tables.reading import TIME, WEIGHT, display_row

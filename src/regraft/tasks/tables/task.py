@@ -10,6 +10,7 @@ import torch
 from regraft.core.errors import SettingsError
 from regraft.core.media import KINDS
 from regraft.data.splits.stored import Splits
+from regraft.evaluation.calibration import STRONG_PRIOR, WEAK_PRIOR
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.models.adapters import lora as adapters
 from regraft.models.by_name import locate
@@ -17,7 +18,6 @@ from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings
-from regraft.tasks.tables.columns.targets import STRONG_PRIOR, WEAK_PRIOR
 from regraft.tasks.tables.columns.types import BACKBONE_TYPES
 from regraft.tasks.tables.ensemble.objective import EnsembleObjective
 from regraft.tasks.tables.evaluation import GroundTruth

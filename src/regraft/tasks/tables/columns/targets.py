@@ -5,20 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-import numpy as np
 import torch
 from pydantic import BaseModel
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional
 
 from regraft.core.errors import ModelError, SettingsError
-from regraft.evaluation.statistics import binary_metrics
+from regraft.evaluation.calibration import WEAK_PRIOR, fit_temperature, fit_threshold
 from regraft.tasks.tables.columns.types import Binary, Category, Column, Set, Standardised, Vector
 from regraft.training.objective import LazyDataset
 
 MAX_RESIDUALS = 1000
-WEAK_PRIOR, STRONG_PRIOR = 2.0, 20.0  # The L2 penalty on the log temperature, beside the summed held-out loss.
 ThresholdMetric = Literal["f1", "accuracy", "balanced_accuracy", "mcc"]
 
 
@@ -84,12 +81,9 @@ class Target(ABC):
         return self.losses(outputs, labels)
 
     def calibrate(self, outputs: Tensor, labels: Tensor, weights: Tensor, prior: float = WEAK_PRIOR) -> None:
-        def penalized_loss(log_sharpness: float) -> float:
-            self.fit.sharpness = float(np.exp(log_sharpness))
-            # The second term keeps a few held-out rows, all of them right, from making the model certain.
-            return float(self.held_out_losses(outputs.double(), labels) @ weights.double()) + prior * log_sharpness**2
-
-        penalized_loss(minimize_scalar(penalized_loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-7}).x)
+        self.fit.sharpness = 1.0
+        logits = self._calibrated(outputs.double()).numpy()
+        self.fit.sharpness = 1 / fit_temperature(logits, labels.numpy(), weights.numpy(), prior)
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return functional.pad(outputs, (1, 0)) if isinstance(self.column, Binary) else outputs
@@ -180,7 +174,7 @@ class ClassTarget(Target):
         super().calibrate(outputs, labels, weights, prior)
         if self.fit.threshold_for and len(labels):
             scores, metric = self.probabilities(outputs)[:, 1].numpy(), self.fit.threshold_for
-            self.fit.threshold = _best_threshold(scores, labels.numpy(), weights.double().numpy(), metric)
+            self.fit.threshold = fit_threshold(scores, labels.numpy(), weights.double().numpy(), metric)
 
     def choices(self, outputs: Tensor) -> Tensor:
         """Each row's predicted class. Class weights shift this choice, but not the probabilities."""
@@ -238,16 +232,6 @@ TARGETS |= {"binary": ClassTarget, "category": ClassTarget, "set": SetTarget}
 
 def _by_class(names: Sequence[Any], probabilities: Tensor) -> dict[str, list[Any]]:
     return {f"probability_{name}": column for name, column in zip(names, probabilities.T.tolist(), strict=True)}
-
-
-def _best_threshold(scores: Any, labels: Any, weights: Any, metric: str) -> float:
-    """The best threshold, halfway between two scores that occur. A tie goes to the one nearest to 0.5."""
-    levels, indices = np.unique(scores, return_inverse=True)
-    positives, negatives = (np.bincount(indices, weights * (labels == side)) for side in (1, 0))
-    tp, fp = (np.append(counts[::-1].cumsum()[::-1], 0) for counts in (positives, negatives))
-    values = np.nan_to_num(binary_metrics(tp, fp, tp[0] - tp, fp[0] - fp)[metric])
-    thresholds = (np.append(0, levels) + np.append(levels, 1)) / 2
-    return float(min(thresholds[values >= values.max() - 1e-12], key=lambda threshold: abs(threshold - 0.5)))
 
 
 def _is_present(values: Sequence[Any]) -> Tensor:
