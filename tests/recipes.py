@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tiny
 
-TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "distill", "ppo", "grpo"]
+TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "distill", "ppo", "grpo", "tag"]
 ROWS = 17  # In batches of 8, the last is smaller than any world.
 
 
@@ -34,6 +34,8 @@ def recipe(task, backbone, kind="llama", **model):
         if task == "distill":
             teacher = language_model(initializer_range=0.3)
             settings |= {"loss.teacher": teacher, "loss.on_policy": 0.5, "rollout.max_new_tokens": 5}
+    elif task == "tag":
+        rows = tiny.entities(ROWS)
     elif task == "tabular":
         rows = [{name: row[name] for name in ("review", "size", "liked")} for row in tiny.table(ROWS)]
         settings |= {

@@ -186,6 +186,15 @@ def preferences(count):
     ]
 
 
+def entities(count):
+    rows = []
+    for i in range(count):
+        animal, place = ANIMALS[i % 8], PLACES[i // 8 % 8]
+        tokens = ["the", animal, "is", "in", "the", place] + ["."] * (i % 3)
+        rows.append({"tokens": tokens, "ner_tags": ["O", "B-animal", "O", "O", "B-place", "I-place"] + ["O"] * (i % 3)})
+    return rows
+
+
 def chat(*contents):
     return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
 

@@ -25,6 +25,7 @@ __all__ = [
     "SettingsError",
     "Stream",
     "TabularModel",
+    "Tagger",
     "Task",
     "Update",
     "evaluate",

@@ -43,7 +43,7 @@ def trainable_tasks(model: Model) -> list[str]:
         return [model.kind]
     config, tasks = load_config(model.source, model.settings), []
     if not config.is_encoder_decoder or lends_encoder(config):
-        tasks += ["embed", "rerank", "reward", "tabular"]
+        tasks += ["embed", "rerank", "reward", "tag", "tabular"]
     elif model.kind != "policy":  # An encoder-decoder with a classifier's head.
         tasks += ["rerank", "reward"]
     has_output_layer = any(name.endswith(LANGUAGE_MODELS) for name in config.architectures or ())

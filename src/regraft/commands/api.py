@@ -23,6 +23,7 @@ from regraft.models.embedders.embedder import Embedder as Embedder
 from regraft.models.options import LoadOptions
 from regraft.models.reranker import Reranker as Reranker
 from regraft.models.reward_model import RewardModel as RewardModel
+from regraft.models.tagger import Tagger as Tagger
 from regraft.retrieval.index.index import Index as Index
 from regraft.retrieval.index.manifest import is_index
 from regraft.tasks.tables.model import TabularModel as TabularModel

@@ -117,6 +117,7 @@ def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
         return []
     kind = find_task(recipe.task).model_type.kind
     is_scorer = kind in ("rerank", "reward") and type(network).__name__.endswith("ForSequenceClassification")
+    is_scorer |= kind == "tag" and type(network).__name__.endswith("ForTokenClassification")
     weights = dict((network if is_scorer or kind == "policy" else network.base_model).named_parameters())
     return [name for name, weight in weights.items() if not weight.requires_grad]
 

@@ -19,11 +19,13 @@ from regraft.serve.app import make_app
 from regraft.serve.routes.base import BatchedRoutes, Scores
 from regraft.serve.routes.policy import Completions
 from regraft.serve.routes.retrieval import Embeddings, Reranking
+from regraft.serve.routes.tag import Tagging
 
 ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
     "embed": Embeddings,
     "rerank": Reranking,
     "reward": Scores,
+    "tag": Tagging,
     "tabular": Predictions,
     "policy": Completions,
 }

@@ -31,6 +31,10 @@ class ModelError(RegraftError):
     """A model is missing, incomplete or unable to do what was asked."""
 
 
+class OneWayError(ModelError):
+    """A decoder cannot be made to attend both ways."""
+
+
 class RunError(RegraftError):
     """A run cannot start or go on, or its result cannot be written."""
 

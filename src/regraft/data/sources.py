@@ -1,20 +1,24 @@
 """Opens whatever users give as data (files, folders, hub names, Python objects) as streams of rows."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
 
 from regraft.core.errors import DataError, summarize
 from regraft.data.cells import dataframe_rows, ensure_list, to_python
 from regraft.data.formats import nemo
-from regraft.data.formats.by_suffix import READERS, read_file
+from regraft.data.formats.by_suffix import READERS, read_file, wrap_read_errors
 from regraft.data.formats.documents import SPLIT_PREFIX, is_documents, read_documents, warn_of_unread_documents
 from regraft.data.media.cells import FILE_NAME, looks_like
-from regraft.data.records import Record, check_size, format_of, size_of
+from regraft.data.records import Record, check_size, format_of, open_file, size_of
 from regraft.data.settings import FileSettings
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -23,6 +27,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Table(NamedTuple):
     name: str
     records: Iterator[Record]
+    class_names: Mapping[str, list[str]] = MappingProxyType({})  # By column, from `datasets`' `ClassLabel`.
 
     @property
     def folder(self) -> Path:
@@ -73,27 +78,31 @@ def split_name(source: str | Path, default_split: str) -> tuple[Path, str]:
     return path, default_split
 
 
-def open_tables(source: Any, default_split: str, settings: FileSettings, documents: bool = False) -> Iterator[Table]:
-    """One table for each source in a list of them. With `documents`, a folder may be read as documents."""
+def open_tables(
+    source: Any, default_split: str, settings: FileSettings, documents: bool = False, conll: bool = False
+) -> Iterator[Table]:
+    """One table for each source in a list. With `documents` a folder may be those, and with `conll` a file that."""
     is_list = isinstance(source, list | tuple) and (is_named(source) or any(map(_is_dataframe_or_dataset, source)))
     sources = source if is_list else [source]
     for number, entry in enumerate(sources, 1):
         if not is_named(entry):
             title = f"part {number} of the data given" if is_list else "the data given"
-            yield Table(title, _read_object(entry, title, default_split))
+            yield Table(title, _read_object(entry, title, default_split), _class_names(entry, default_split))
             continue
         path, split = split_name(entry, default_split)
+        names: dict[str, list[str]] = {}
         if documents and is_documents(entry):
             records = read_documents(entry, settings, is_only_source=len(sources) == 1)
         elif Path(entry).expanduser().is_file():
-            records = _read_rows(path, settings)
+            records, names = _read_rows(path, settings, conll), _parquet_class_names(path, settings)
         elif metadata := _metadata_of_sounds(path, split, settings):
             entry, records = metadata, read_file(metadata, settings)
         else:
             if documents and is_path(entry):
                 warn_of_unread_documents(path)
-            records = map(check_size, _read_object(_load_dataset(str(entry), path, split), str(entry), split))
-        yield Table(str(entry), records)
+            dataset = _load_dataset(str(entry), path, split)
+            records, names = map(check_size, _read_object(dataset, str(entry), split)), _class_names(dataset, split)
+        yield Table(str(entry), records, names)
 
 
 def attached_corpus(source: Any, settings: FileSettings) -> Iterator[Record]:
@@ -118,8 +127,28 @@ def _is_row_or_source(value: object) -> bool:
     return bool(looks_like_source) or is_path(name)
 
 
-def _read_rows(path: Path, settings: FileSettings) -> Iterator[Record]:
-    for record in read_file(path, settings):
+def _class_names(source: Any, split: str) -> dict[str, list[str]]:
+    features = getattr(source.get(split) if isinstance(source, Mapping) else source, "features", None)
+    return _names_in(features.to_dict()) if isinstance(features, dict) and hasattr(features, "to_dict") else {}
+
+
+def _parquet_class_names(path: Path, settings: FileSettings) -> dict[str, list[str]]:
+    if format_of(path) != "parquet":
+        return {}
+    with wrap_read_errors(path, settings), open_file(path, "rb") as file:
+        metadata = pq.read_schema(file).metadata or {}
+    return _names_in(json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {}))
+
+
+def _names_in(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names of each column that is a `ClassLabel` or a list of them, from the features as JSON values."""
+    entries = {column: ensure_list(feature)[0] for column, feature in features.items()}
+    entries = {column: entry.get("feature", entry) for column, entry in entries.items()}
+    return {c: e["names"] for c, e in entries.items() if isinstance(e, dict) and e.get("_type") == "ClassLabel"}
+
+
+def _read_rows(path: Path, settings: FileSettings, conll: bool) -> Iterator[Record]:
+    for record in read_file(path, settings, conll):
         yield from nemo.resolve_rows(path, record) if nemo.is_by_id(record) else [record]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from regraft.core.errors import DataError, ModelError, RegraftError, SettingsError, summarize
+from regraft.core.errors import DataError, ModelError, OneWayError, RegraftError, SettingsError, summarize
 from regraft.core.media import has_media, media_runs
 from regraft.core.tokens import Tokens
 from regraft.engine import probe
@@ -349,7 +349,7 @@ class Engine:
         self.causal = probe.is_causal(self.trunk)
         if self.causal:
             model_type = self.trunk.config.model_type
-            raise ModelError(f"A {model_type} model cannot attend both ways. Leave model.bidirectional unset.")
+            raise OneWayError(f"A {model_type} model cannot attend both ways. Leave model.bidirectional unset.")
 
     @property
     def _deterministic(self) -> bool:

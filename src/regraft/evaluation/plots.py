@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from regraft.core.media import media_in
@@ -28,6 +28,19 @@ def confusion(title: str, gold: Sequence[Any], predicted: Sequence[Any]) -> Plot
     labels = sorted(name for name, _ in Counter(map(str, (*gold, *predicted))).most_common(MAX_CLASSES))
     pairs = Counter(zip(map(str, gold), map(str, predicted), strict=True))
     return {"title": title, "labels": labels, "counts": [[pairs[true, guess] for guess in labels] for true in labels]}
+
+
+def marked_text(text: str, spans: Iterable[tuple[int, int, str]], wrong: Container[Any], start: int) -> dict[str, Any]:
+    """A cell with some of the text from `start` on, in pieces of [text, label or None, whether it is wrong]."""
+    stop, done = start + MAX_TEXT_LENGTH, start
+    pieces: list[tuple[str, str | None, bool]] = [("… " if start else "", None, False)]
+    for span in spans:
+        if span[1] > start and span[0] < stop:
+            first, last = max(span[0], start), min(span[1], stop)
+            pieces += [(text[done:first], None, False), (text[first:last], span[2], span in wrong)]
+            done = last
+    pieces.append((text[done:stop] + (" …" if stop < len(text) else ""), None, False))
+    return {"marked_text": [[piece.encode(errors="replace").decode(), *rest] for piece, *rest in pieces if piece]}
 
 
 def subsample(values: list[Any]) -> list[Any]:

@@ -36,6 +36,7 @@ class Evaluation:
     baselines: Mapping[str, Metrics] = field(default_factory=dict)  # Other methods' metrics on the same examples.
     groups: Sequence[int] | NDArray[Any] | None = None  # Duplicates share a number. By default, grouped by prompt.
     written: Sequence[int] = ()  # The examples for which the model wrote a reply. The report shows the first.
+    shown: ByIndex | None = None  # An example's cells in the report, where those are not its inputs and results.
 
     @cached_property
     def group_ids(self) -> NDArray[np.int64]:
@@ -61,6 +62,8 @@ class Evaluation:
         return self.displayed(sorted(errors, key=lambda index: -errors[index])[:WORST_SHOWN])
 
     def displayed(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+        if self.shown:
+            return [dict(self.shown(index)) for index in indices]
         rows = ({**self.inputs(index), **self.results(index)} for index in indices)
         return [{name: for_display(cell) for name, cell in row.items()} for row in rows]
 

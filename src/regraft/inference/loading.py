@@ -36,6 +36,7 @@ KINDS = {
     "embed": "regraft.inference.retrieval:EMBEDDER",
     "rerank": "regraft.inference.retrieval:RERANKER",
     "reward": "regraft.inference.reward:REWARD_MODEL",
+    "tag": "regraft.inference.tag:TAGGER",
     "tabular": "regraft.inference.tables:TABLE_MODEL",
     "policy": "regraft.inference.policy:POLICY",
 }

@@ -100,7 +100,7 @@ class Backbone(nn.Module):
 
         dtype = DTYPES[self.precision if plan.frozen else "fp32"]
         self._quantized_weights = self._load_root(spec, settings, dtype)
-        classifier = head_names(self.network) if lora.peft_task(self.network) == "SEQ_CLS" else []
+        classifier = head_names(self.network) if lora.peft_task(self.network) in lora.CLASSIFIER_TASKS else []
         heads = {weight for name in classifier for weight in self.network.get_submodule(name).float().parameters()}
         base_rows = len(self.network.get_input_embeddings().weight)
         fit_embeddings(self.network, self.tokenizer, self.tokenizer_source.name, source.lineage[:-1])

@@ -16,6 +16,7 @@ from regraft.models.embedders.token_formats import is_original_colbert
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
 from regraft.models.scorer import is_classifier
+from regraft.models.tagger import is_token_classifier
 from regraft.models.text_model import TextModel
 
 M = TypeVar("M", bound=TextModel)
@@ -45,6 +46,8 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
     """
     if source.manifest:
         return str(source.manifest["kind"])
+    if is_token_classifier(source):
+        return "tag"
     if is_classifier(source) or is_cross_encoder(source):
         return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
     if any(model.file("modules.json") or angle_config(model) or is_original_colbert(model) for model in source.lineage):

@@ -65,6 +65,7 @@ QUICK = {
     "distill": "fsdp",
     "ppo": "fsdp",
     "grpo": "two",
+    "tag": "two",
 }
 
 

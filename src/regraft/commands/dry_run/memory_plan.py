@@ -43,7 +43,7 @@ CPU_LIBRARIES, GPU_LIBRARIES = 0.5 * GB, 1 * GB
 MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "muon": 4}
 QUANTIZED_BYTES = {"nf4": 0.5 + 4 / 64, "int8": 1}
 RECOMPUTED_SHARE = 0.1  # Of a tower's activations: each layer's input, and all of one layer's.
-ONE_SEQUENCE = ("sft", "distill", "ppo", "grpo")  # In other tasks, an example has two or more.
+ONE_SEQUENCE = ("tag", "sft", "distill", "ppo", "grpo")  # In other tasks, an example has two or more.
 # Ways to save memory, those that change the result least first.
 FIXES: list[dict[str, Any]] = [
     {"train.recompute": True},

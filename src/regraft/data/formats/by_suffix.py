@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from regraft.core.errors import DataError, summarize
 from regraft.data.cells import to_python
+from regraft.data.formats.conll import is_conll_tsv, read_conll
 from regraft.data.formats.grids import read_csv
 from regraft.data.formats.json_files import read_json_file
 from regraft.data.formats.workbooks import read_sheet
@@ -27,12 +28,13 @@ from regraft.data.settings import FileSettings
 DEFAULT_SETTINGS = FileSettings()
 
 
-def read_file(path: Path, settings: FileSettings = DEFAULT_SETTINGS) -> Iterator[Record]:
-    reader = READERS.get(format_of(path))
+def read_file(path: Path, settings: FileSettings = DEFAULT_SETTINGS, conll: bool = False) -> Iterator[Record]:
+    """With `conll`, a file with any other suffix is taken as CoNLL, which has no usual one."""
+    reader = READERS.get(format_of(path), read_conll if conll else None)
     if reader is None:
         raise DataError(f"{path}: the name must end in one of .{', .'.join(READERS)}, with or without .gz.")
     with wrap_read_errors(path, settings):
-        yield from reader(path, settings)
+        yield from (read_conll if conll and is_conll_tsv(path, settings) else reader)(path, settings)
 
 
 @contextmanager
@@ -76,6 +78,7 @@ def _read_parquet(path: Path, settings: FileSettings) -> Iterator[Record]:
 READERS: dict[str, Callable[[Path, FileSettings], Iterator[Record]]] = {
     **dict.fromkeys(("jsonl", "json"), read_json_file),
     **dict.fromkeys(("csv", "tsv"), read_csv),
+    **dict.fromkeys(("conll", "conllu"), read_conll),
     "parquet": _read_parquet,
     "xlsx": read_sheet,
 }

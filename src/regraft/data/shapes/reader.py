@@ -27,6 +27,7 @@ SAMPLE_SIZE = 1000  # A table's shape and spelling are judged from this many row
 SAMPLE_BYTES = 64 << 20  # Or from fewer, if they are as large as pictures are.
 MEDIA_USE = "*media_use"  # Among a row's cells: the settings' `MediaUse`.
 SPELLING = "*spelling"
+CLASS_NAMES = "*class_names"  # By role: what its integers stand for, if the data set says.
 # What other data sets call a role. They are too vague to be taken unasked, and so are only suggested.
 LIKELY_NAMES = {
     "prompt": ("question", "problem", "query", "instruction", "input", "source", "article", "document"),
@@ -55,6 +56,7 @@ class Shape:
     unused_title: str = ColumnUsage.unused_title
     last_resort: bool = False  # Chosen only if no other shape fits, since its columns often appear beside theirs.
     takes_documents: bool = False  # A folder of documents is read as rows of `id` and `text`.
+    takes_conll: bool = False  # A file whose suffix names no other format is read as CoNLL.
     passes_media: bool = False  # Image and audio columns are passed through rather than refused.
     marks: tuple[str, ...] = ()  # If all these roles are filled, it is the table's shape, whatever else that holds.
     only_for: MediaKind | None = None  # If the model does not take this kind, any other shape that fits is chosen.
@@ -90,7 +92,8 @@ class Reader:
         self._label_scores = {label_of(label): score for label, score in settings.labels.items()}
 
     def rows(self, source: Any, split: str, report: bool = True) -> Iterator[ParsedRow]:
-        tables = open_tables(source, split, self.settings, any(shape.takes_documents for shape in self.shapes))
+        documents, conll = any(s.takes_documents for s in self.shapes), any(s.takes_conll for s in self.shapes)
+        tables = open_tables(source, split, self.settings, documents, conll)
         yield from islice(chain.from_iterable(map(self.parse, tables)), self.settings.limit)
         if report:
             self.report()
@@ -112,7 +115,9 @@ class Reader:
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
         has_media = media.kinds(self._match_columns(shape, all_columns)) if shape.media_roles else set()
-        of_table = {FOLDER: media.folder, HAS_MEDIA: has_media}
+        matches = self._match_columns(shape, all_columns)
+        class_names = {r: table.class_names[c] for r, names in matches.items() for c in names if c in table.class_names}
+        of_table = {FOLDER: media.folder, HAS_MEDIA: has_media, CLASS_NAMES: class_names}
         columns: tuple[str, ...] | None = None
         for record in chain(sample, table.records):
             if tuple(record.cells) != columns:

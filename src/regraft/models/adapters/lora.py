@@ -25,11 +25,14 @@ from regraft.models.loading.vocabulary import embedding_layers
 from regraft.models.settings import AdapterSettings
 
 ALL_LINEAR = "all-linear"
+CLASSIFIER_TASKS = ("SEQ_CLS", "TOKEN_CLS")  # Their heads are trained whole, and saved with the adapter.
 
 
 def peft_task(network: Any) -> str | None:
     if type(network).__name__.endswith("ForSequenceClassification"):
         return "SEQ_CLS"
+    if type(network).__name__.endswith("ForTokenClassification"):
+        return "TOKEN_CLS"
     if not network.can_generate() or reads_media(network):  # PEFT's class would give its encoder token ids.
         return None
     return "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
@@ -88,7 +91,7 @@ def new_config(
     paths = {module: name for name, module in network.named_modules()}
     frozen = set() if towers else tower_weights(network)
     linear = {paths[layer]: layer for _, layer in linear_layers(trunk) if layer.weight not in frozen}
-    heads = head_names(network) if peft_task(network) == "SEQ_CLS" else []
+    heads = head_names(network) if peft_task(network) in CLASSIFIER_TASKS else []
     to_save = _modules_to_save(network, settings, heads, frozen)
 
     targets = settings.targets or [ALL_LINEAR]
@@ -189,7 +192,8 @@ def differs(requested: AdapterSettings, saved: Source) -> bool:
         return True
     wanted, present = _leaf_names(requested.modules_to_save), _leaf_names(config.get("modules_to_save"))
     # A classifier's head is among the saved modules without being requested.
-    return bool(wanted) and not (wanted <= present if config.get("task_type") == "SEQ_CLS" else wanted == present)
+    has_head = config.get("task_type") in CLASSIFIER_TASKS
+    return bool(wanted) and not (wanted <= present if has_head else wanted == present)
 
 
 def _shape_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -235,7 +239,8 @@ def resolve(
             raise SettingsError(f"adapter.{next(iter(explicit))} has no effect without adapter.rank.")
         return requested
     config = peft_model.peft_config["default"]
-    heads = (*head_names(peft_model.get_base_model()), "classifier", "score") if config.task_type == "SEQ_CLS" else ()
+    has_head = config.task_type in CLASSIFIER_TASKS
+    heads = (*head_names(peft_model.get_base_model()), "classifier", "score") if has_head else ()
     present = AdapterSettings(
         **_shape_of(vars(config)),
         dropout=explicit.get("dropout", config.lora_dropout),  # It is not part of the weights, so it may change.

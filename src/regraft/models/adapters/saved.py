@@ -13,7 +13,7 @@ from regraft.core.errors import ModelError, summarize
 from regraft.engine.passes import text_part
 from regraft.models.adapters.experts import expert_weights
 from regraft.models.adapters.lora import peft_task
-from regraft.models.loading.network import refuse_missing, trunk_of
+from regraft.models.loading.network import label_layers, refuse_missing, resize_labels, trunk_of
 from regraft.models.loading.source import PEFT_PREFIX, Source
 
 TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")
@@ -27,6 +27,9 @@ def attach_saved(network: Any, source: Source, new_rows: int = 0) -> tuple[Any, 
     if source.adapter.get("peft_type") != "LORA":
         raise ModelError(f"{source.name} is a {source.adapter.get('peft_type')} adapter. Only LoRA's kinds are read.")
     config, tensors = _fit_to_network(network, source)
+    head = tensors.get("classifier.weight", tensors.get("score.weight"))
+    if config["task_type"] == "TOKEN_CLS" and head is not None:  # It may have other labels than its base.
+        resize_labels(label_layers(network), [None] * len(head))
     try:
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of missing weights, which are errors here.
             peft_model = peft.get_peft_model(network, peft.PeftConfig.from_peft_type(**config))

@@ -1,7 +1,7 @@
 """Builds the transformers model of a checkpoint, strictly: no weight that is used is left random."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -239,3 +239,22 @@ def head_names(network: Any) -> list[str]:
     base = network.base_model
     names = [name for name, child in network.named_children() if child is not base and list(child.parameters())]
     return names if getattr(base, "pooler", None) is None else [*names, f"{network.base_model_prefix}.pooler"]
+
+
+def label_layers(network: Any) -> list[torch.nn.Linear]:
+    """A token classifier's last layer, and any copy of it that an adapter holds."""
+    name = [name for name in head_names(network) if not name.endswith(".pooler")][-1]
+    return [layer for layer in network.get_submodule(name).modules() if isinstance(layer, torch.nn.Linear)]
+
+
+@torch.no_grad()
+def resize_labels(layers: Sequence[torch.nn.Linear], rows: Sequence[int | None]) -> None:
+    """Give the layers an output for each of `rows`: that earlier one, or for None a new one with small weights."""
+    for layer in layers:
+        for weight in layer.parameters():
+            resized = weight.new_empty(len(rows), *weight.shape[1:]).normal_(std=1 / layer.in_features)
+            for index, row in enumerate(rows):
+                if row is not None:
+                    resized[index] = weight[row]
+            weight.data = resized
+        layer.out_features = len(rows)

@@ -11,6 +11,7 @@ from regraft.core.errors import DataError, SettingsError
 from regraft.core.media import KINDS
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, columns_named
+from regraft.data.shapes.entities import holds_tags
 from regraft.data.spelling import Spelling, Spellings
 from regraft.tasks.tables.columns.inference import TypeGuess, fit_spelling, guess_type
 from regraft.tasks.tables.columns.leakage import missingness_leak, predicts_target
@@ -75,6 +76,12 @@ def choose_columns(
         if declared.get(find_column(name, table), "unused") not in (None, type_name):
             raise SettingsError(f"types.{name}={type_name} is for a column that is not used, or has another type.")
         declared[find_column(name, table)] = type_name
+    for name in (feature.name for feature in outputs if not (declared[feature.name] or saved_columns)):
+        if holds_tags([record.cells for record in table.records], name):
+            raise DataError(
+                f"{name!r} has a tag for each word, or spans, and a table model would lose their places. Use task=tag. "
+                f"To predict only which tags occur in a row, set types.{name}=set."
+            )
     spelling = Spelling(table.settings.decimal, table.settings.dates)
     spellings = Spellings([record.cells for record in table.records], spelling)
     columns, lines = {}, [("Column", "Use", "Type", "Why")]

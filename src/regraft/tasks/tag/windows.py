@@ -1,0 +1,64 @@
+"""Turns texts with spans into windows with a label for each token."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from regraft.core.progress import log
+from regraft.core.tokens import Tokens, as_record, from_record
+from regraft.data.shapes.entities import Span, TaggedText
+from regraft.data.store import Store, chunks
+from regraft.data.tags import OUTSIDE
+from regraft.inputs.words import TokenizedText, Word, overlapping
+from regraft.models.tagger import CHUNK_SIZE, Tagger
+
+
+def tokenized(model: Tagger, rows: Iterable[TaggedText]) -> Iterator[tuple[TaggedText, TokenizedText]]:
+    for chunk in chunks(rows, CHUNK_SIZE):
+        yield from zip(chunk, model.tokenize(chunk), strict=True)
+
+
+def fits_words(span: Span, words: Sequence[Word]) -> bool:
+    """Whether it begins and ends where words do."""
+    own = overlapping(words, span.start, span.end)
+    return bool(own) and words[own[0]].start >= span.start and words[own[-1]].end <= span.end
+
+
+def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[Tokens], int]:
+    """The windows, and how many rows have none."""
+    indices = {name: index for index, name in enumerate(model.labels)}
+    misfits: list[str] = []
+    empty_rows = 0
+
+    def windows() -> Iterator[Tokens]:
+        nonlocal empty_rows
+        for row, text in tokenized(model, rows):
+            misfits.extend(row.text[s.start : s.end] for s in row.spans if not fits_words(s, text.words))
+            names = iter(_token_labels(row.spans, text, model.scheme.is_plain))
+            has_labels = False
+            for window in model.encoder.windows(text.ids):
+                if pairs := [(p, indices[n]) for p, n in zip(window.reads, names, strict=False) if n in indices]:
+                    reads, labels = zip(*pairs, strict=True)
+                    has_labels = True
+                    yield replace(window, reads=reads, labels=labels)
+            empty_rows += not has_labels
+
+    store = Store(map(as_record, windows()), from_record)
+    if misfits:
+        unit = "token" if model.subwords else "word"
+        log.warning(
+            "%d spans do not begin and end with a %s, such as %.40r. Training takes in the whole of any %s they cut.",
+            *(len(misfits), unit, misfits[0], unit),
+        )
+    return store, empty_rows
+
+
+def _token_labels(spans: Sequence[Span], text: TokenizedText, is_plain: bool) -> list[str]:
+    """Every token gets one, so that the model also works where a text's words are found in another way."""
+    names, done = [OUTSIDE] * len(text.ids), 0
+    for start, end, label in spans:
+        if own := overlapping(text.words, start, end):
+            first, stop = max(done, text.words[own[0]].first), text.words[own[-1]].stop  # A shared word is the first's.
+            for index in range(first, stop):
+                names[index] = label if is_plain else f"{'B' if index == first else 'I'}-{label}"
+            done = stop
+    return names
