@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tiny
 
-TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "distill", "ppo", "grpo", "tag"]
+TASKS = ["embed", "rerank", "reward", "tabular", "sft", "dpo", "kto", "distill", "ppo", "grpo", "tag", "classify"]
 ROWS = 17  # In batches of 8, the last is smaller than any world.
 
 
@@ -23,6 +23,8 @@ def recipe(task, backbone, kind="llama", **model):
         rows = triplets
     elif task in ("reward", "dpo"):
         rows = tiny.preferences(ROWS)
+    elif task == "classify":
+        rows = [{"text": row["positive"], "label": tiny.ANIMALS[i % 3]} for i, row in enumerate(triplets)]
     elif task == "kto":
         pairs = enumerate(tiny.preferences(ROWS))
         rows = [

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # ruff: noqa: F405
 __all__ = [
+    "Classifier",
     "DataError",
     "Embedder",
     "Index",

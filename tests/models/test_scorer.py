@@ -44,7 +44,7 @@ def test_an_existing_classifier_scores_as_in_transformers(backbone, kind, option
     close(model.score(TEXTS), expected[:, 2])
     close(regraft.load(folder, label=1).score(TEXTS), expected[:, 1])
     with pytest.raises(regraft.SettingsError, match="one of: bad, fair, good"):
-        regraft.load(folder)
+        regraft.load(folder, task="reward")
 
 
 def test_a_decoder_classifier_whose_pad_is_its_eos_scores_the_token_that_transformers_does(backbone):

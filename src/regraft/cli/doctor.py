@@ -43,9 +43,9 @@ def trainable_tasks(model: Model) -> list[str]:
         return [model.kind]
     config, tasks = load_config(model.source, model.settings), []
     if not config.is_encoder_decoder or lends_encoder(config):
-        tasks += ["embed", "rerank", "reward", "tag", "tabular"]
+        tasks += ["embed", "rerank", "reward", "classify", "tag", "tabular"]
     elif model.kind != "policy":  # An encoder-decoder with a classifier's head.
-        tasks += ["rerank", "reward"]
+        tasks += ["rerank", "reward", "classify"]
     has_output_layer = any(name.endswith(LANGUAGE_MODELS) for name in config.architectures or ())
     if not config.is_encoder_decoder:
         has_output_layer = model.engine.causal and (has_output_layer or getattr(config, "tie_word_embeddings", False))

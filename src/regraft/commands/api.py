@@ -19,6 +19,7 @@ from regraft.engine.cpu.allocator import tune_process as tune_process
 from regraft.engine.cpu.allocator import tuned_for_training
 from regraft.generation.policy import Policy as Policy
 from regraft.inference.loading import INDEX_MODEL_SETTINGS, ModelLike, ModelRequest
+from regraft.models.classifiers.classifier import Classifier as Classifier
 from regraft.models.embedders.embedder import Embedder as Embedder
 from regraft.models.options import LoadOptions
 from regraft.models.reranker import Reranker as Reranker

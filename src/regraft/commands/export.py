@@ -90,6 +90,8 @@ def _export(request: ModelRequest, target: Path, format: str, dtype: str) -> Non
             log.warning("The graph takes text alone. For pictures or sounds, use the format hf.")
         return
     inputs, kind = merged.inputs_to_check(), merged.kind
+    if dtype != "fp32" and kind == "classify" and not merged.backbones:
+        raise SettingsError("A classifier of pictures or sounds is exported in fp32.")
     if dtype != "fp32":
         before = merged.check_outputs(inputs)
         for backbone in merged.backbones:

@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 from regraft.core.errors import ModelError, RegraftError, summarize
 from regraft.core.files import draft_path, provisional_folder, scratch_folder, write_json
 from regraft.core.settings import merge
+from regraft.models.classifiers.media import MediaClassifier
 from regraft.models.loading.network import quiet_transformers
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import load_tokenizer
 from regraft.models.model import Model
 from regraft.models.saving.folders import COPIED_FROM
+from regraft.models.scorer import CLASSIFIER_CLASSES
 from regraft.tasks.registry import find_task
 from regraft.training.recipe import Recipe
 from regraft.training.runs.ownership import digest_of_copy
@@ -116,7 +118,7 @@ def _frozen_names(model: Any, recipe: Recipe) -> list[str]:
     if network is None:
         return []
     kind = find_task(recipe.task).model_type.kind
-    is_scorer = kind in ("rerank", "reward") and type(network).__name__.endswith("ForSequenceClassification")
+    is_scorer = kind in ("rerank", "reward", "classify") and type(network).__name__.endswith(CLASSIFIER_CLASSES)
     is_scorer |= kind == "tag" and type(network).__name__.endswith("ForTokenClassification")
     weights = dict((network if is_scorer or kind == "policy" else network.base_model).named_parameters())
     return [name for name, weight in weights.items() if not weight.requires_grad]
@@ -142,7 +144,8 @@ def _save(model: Any, tokenizer: Any, folder: Path, recipe: Recipe) -> None:
         raise
     except Exception as error:  # Each library has errors of its own.
         raise ModelError(f"Cannot save the {type(model).__name__} that was given: {summarize(error)}") from error
-    if tokenizer is None and not (recipe.model.tokenizer or any(folder.glob("tokenizer*"))):
+    is_media_classifier = isinstance(model, MediaClassifier)
+    if tokenizer is None and not (recipe.model.tokenizer or any(folder.glob("tokenizer*")) or is_media_classifier):
         try:
             tokenizer = load_tokenizer(model.name_or_path or PLACEHOLDER, None, recipe.model.trust_remote_code)
         except ModelError:

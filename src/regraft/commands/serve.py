@@ -17,6 +17,7 @@ from regraft.inference.table_routes import Predictions
 from regraft.retrieval.index.manifest import is_index
 from regraft.serve.app import make_app
 from regraft.serve.routes.base import BatchedRoutes, Scores
+from regraft.serve.routes.classify import Classifications
 from regraft.serve.routes.policy import Completions
 from regraft.serve.routes.retrieval import Embeddings, Reranking
 from regraft.serve.routes.tag import Tagging
@@ -25,6 +26,7 @@ ROUTES: dict[str, type[BatchedRoutes | Completions]] = {
     "embed": Embeddings,
     "rerank": Reranking,
     "reward": Scores,
+    "classify": Classifications,
     "tag": Tagging,
     "tabular": Predictions,
     "policy": Completions,

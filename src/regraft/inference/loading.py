@@ -36,6 +36,7 @@ KINDS = {
     "embed": "regraft.inference.retrieval:EMBEDDER",
     "rerank": "regraft.inference.retrieval:RERANKER",
     "reward": "regraft.inference.reward:REWARD_MODEL",
+    "classify": "regraft.inference.classify:CLASSIFIER",
     "tag": "regraft.inference.tag:TAGGER",
     "tabular": "regraft.inference.tables:TABLE_MODEL",
     "policy": "regraft.inference.policy:POLICY",
@@ -81,6 +82,8 @@ class ModelRequest:
         elif isinstance(model, str | Path):
             self.source, task = locate(model, explicit.get("model.revision")), explicit.get("task")
             kind = find_task(task).model_type.kind if task else detect_kind(self.source, default_kind) or fallback_kind
+            if kind == "classify" and not task and explicit.get("model.label") is not None:
+                kind = "reward"  # That class's logit is the score.
         else:
             raise ModelError(f"Expected a regraft model or the name of one, not {type(model).__name__}.")
         if not kind:

@@ -28,6 +28,7 @@ from regraft.retrieval.index.retriever import retriever_as_served
 from regraft.retrieval.passages import passages_for, reading_for_model
 from regraft.retrieval.pipeline import RetrieverOptions
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
+from regraft.tasks.embed.labelled import evaluate_labelled, is_labelled, labelled_shape
 from regraft.tasks.embed.task import EVAL_SHAPES
 from regraft.tasks.rerank.evaluation import evaluate_pipeline, evaluate_slates, make_slates
 from regraft.tasks.rerank.task import SHAPES
@@ -86,13 +87,13 @@ def _embed_evaluator(source: Any, options: EmbedEvalOptions, model_source: Sourc
     settings = reading_for_model(model_source, options.data, options.model)
     baseline, trust = getattr(options, "baseline", None), options.model.trust_remote_code
     settings = passages_for(baseline, settings, sets_size=False, trust_remote_code=trust)
-    data = _read_data(source, EVAL_SHAPES, options, settings)
+    data = _read_data(source, [*EVAL_SHAPES, labelled_shape(settings)], options, settings)
 
     def evaluate(model: Embedder | Bm25Model) -> Evaluation:
-        if is_scored(data):
+        if is_scored(data) or is_labelled(data):
             if isinstance(model, Bm25Model) or options.hybrid or options.bm25_weight or options.cutoffs:
-                raise SettingsError("bm25, hybrid and cutoffs are for queries, and the data is scored pairs.")
-            return evaluate_scored_pairs(model, data, **embed_options)
+                raise SettingsError(f"bm25, hybrid and cutoffs are for queries, and the data is {data.shape.name}.")
+            return (evaluate_scored_pairs if is_scored(data) else evaluate_labelled)(model, data, **embed_options)
         cached = isinstance(data, Collection) or bool(options.hybrid)
         retriever_for = partial(retriever_as_served, model, options=options, cached=cached, **embed_options)
         return evaluate_retriever(retriever_for, data, options.cutoffs)

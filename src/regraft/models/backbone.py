@@ -29,8 +29,8 @@ from regraft.inputs.text import LENGTH_CAP
 from regraft.inputs.transcription.processor import SourceProcessor
 from regraft.models.adapters import experts, lora, quantize, saved
 from regraft.models.load_plan import LoadPlan, Placement, adapts_experts, check_sharding, quantization_of
+from regraft.models.loading import averaging, published, recurrent_kernels
 from regraft.models.loading import network as networks
-from regraft.models.loading import published, recurrent_kernels
 from regraft.models.loading.chat_templates import named_template, use_template
 from regraft.models.loading.load_report import LoadReport, damage_message, group_by_layer
 from regraft.models.loading.network import head_names, quiet_transformers, trunk_of
@@ -54,6 +54,7 @@ class NetworkSpec(NamedTuple):
     config: Any
     auto: Any  # One of transformers' Auto classes.
     bidirectional: bool | None = None
+    averages: bool = False  # Whether to add a layer that gives the first token the mean of all.
 
 
 class Backbone(nn.Module):
@@ -104,8 +105,11 @@ class Backbone(nn.Module):
         heads = {weight for name in classifier for weight in self.network.get_submodule(name).float().parameters()}
         base_rows = len(self.network.get_input_embeddings().weight)
         fit_embeddings(self.network, self.tokenizer, self.tokenizer_source.name, source.lineage[:-1])
+        self.averages = bool(source.root.manifest.get(averaging.MANIFEST_KEY))  # Whether its last layer is that one.
         for adapter in reversed(plan.adapters_to_merge):
             self._quantize_and_attach(adapter, quantization_of(adapter), adapts_experts(adapter), merge=True)
+        if spec.averages:
+            self._add_averaging_layer()
         old_rows = len(self.network.get_input_embeddings().weight)
         self.new_token_ids = add_tokens(self.network, self.tokenizer, settings.new_tokens + tokens, placement.training)
         new_rows = len(self.network.get_input_embeddings().weight) - old_rows
@@ -217,18 +221,24 @@ class Backbone(nn.Module):
     def write(self, folder: Path, final: Path) -> dict[str, Any]:
         """Write the weights into `folder`, which will be renamed `final`. Returns their manifest entries."""
         copy_licences(self.source, folder)
+        entries = {averaging.MANIFEST_KEY: True} if self.averages else {}
         if self.processor:
             save_processor(self.source, folder, self.processor, self.processor_options)
         if self.peft_model is not None:
             base, config = self.base.reference(final), self.peft_model.peft_config["default"]
             config.base_model_name_or_path, config.revision = base.get("copy", base["name"]), base["revision"]
             self.peft_model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
-            return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts}
+            return {"base": base, "adapter_targets": self.adapter_targets, "experts": self.experts, **entries}
         if self.quantize != "none":
             raise ModelError("A quantized model with no adapter has nothing of its own to save.")
         save_full_model(self.network, self.source, folder, self.stored_dtype)
         base = {"name": without_paths(self.base.name), "revision": self.base.revision}
-        return {"base": base, "published_dtype": self.source.published_dtype}
+        return {"base": base, "published_dtype": self.source.published_dtype, **entries}
+
+    def _add_averaging_layer(self) -> None:
+        if not self.averages:
+            averaging.append_averaging_layer(self.network)
+            self.averages = True
 
     def _freeze_towers(self) -> None:
         weights = networks.tower_weights(self.network)
@@ -287,6 +297,8 @@ class Backbone(nn.Module):
         self, adapter: Source | None, kind: str, with_experts: bool, merge: bool, new_rows: int = 0
     ) -> None:
         """Quantize the base as `kind`, or with `merge` only round its weights so. Then attach or merge `adapter`."""
+        if adapter and adapter.manifest.get(averaging.MANIFEST_KEY):
+            self._add_averaging_layer()
         layers, world = text_part(trunk_of(self.network)), self.placement.world
         if merge and kind not in ("none", self._rounded_as):
             quantize.round_weights(layers, kind, with_experts)

@@ -11,6 +11,8 @@ from regraft.core.files import read_versioned
 from regraft.core.progress import log
 from regraft.core.run_files import FORMAT, RECORD, checkpoint_path, checkpoint_steps, is_run
 from regraft.engine.media.encoders import SOURCE_KINDS
+from regraft.models.adapters.saved import HEAD_WEIGHTS
+from regraft.models.classifiers.classifier import media_kind_of
 from regraft.models.embedders.sentence_format import angle_config, is_cross_encoder, is_dual_encoder
 from regraft.models.embedders.token_formats import is_original_colbert
 from regraft.models.load_plan import Placement
@@ -40,7 +42,7 @@ def _model_of_run(folder: Path) -> Path:
 
 
 def detect_kind(source: Source, default: str | None = None) -> str | None:
-    """The kind of model that the files describe. A classifier that says no more is taken as a reward model.
+    """The kind of model that the files describe. A sequence classifier with one output is taken as a reward model.
 
     An encoder-decoder is a policy unless there is a `default`, since its encoder also serves the other kinds.
     """
@@ -49,7 +51,9 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
     if is_token_classifier(source):
         return "tag"
     if is_classifier(source) or is_cross_encoder(source):
-        return "rerank" if any(map(is_cross_encoder, source.lineage)) else "reward"
+        if any(map(is_cross_encoder, source.lineage)):
+            return "rerank"
+        return "classify" if media_kind_of(source) or _num_classes(source) > 1 else "reward"
     if any(model.file("modules.json") or angle_config(model) or is_original_colbert(model) for model in source.lineage):
         return "embed"
     if (source.root.json("config.json") or {}).get("model_type") in SOURCE_KINDS:
@@ -70,9 +74,17 @@ def detect_kind(source: Source, default: str | None = None) -> str | None:
     return default or ("policy" if is_encoder_decoder else None)
 
 
+def _num_classes(source: Source) -> int:
+    tensors = (pair for adapter in source.lineage[:-1] for pair in adapter.adapter_tensors.items())
+    config = source.root.json("config.json")
+    in_config = len(config.get("id2label") or ()) or config.get("num_labels", 2)  # transformers omits its default.
+    return int(next((len(tensor) for name, tensor in tensors if name in HEAD_WEIGHTS), in_config))
+
+
 def open_frozen(model_type: type[M], source: Source, beside: Placement, key: str, **settings: Any) -> M:
     """Open a frozen model on the device of the one that uses it. `key` is the setting that names it, for errors."""
-    if (kind := source.manifest.get("kind", model_type.kind)) != model_type.kind:
+    kind = source.manifest.get("kind", model_type.kind)
+    if kind != model_type.kind and (kind, model_type.kind) != ("classify", "reward"):
         raise SettingsError(f"{key} must be a model of task={model_type.kind}; {source.name} is of {kind}.")
     placement = replace(beside, training=False, new_adapter=False, chats=False)
     settings = {"name": source.name, "trust_remote_code": beside.trust_remote_code, **settings}

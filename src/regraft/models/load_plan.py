@@ -16,7 +16,7 @@ from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings, ModelSettings
 
 # The kinds of model that another library's adapter is for, by its `task_type`. Any other is an embedder's.
-ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward"), "CAUSAL_LM": ("policy",), "SEQ_2_SEQ_LM": ("policy",)}
+ADAPTER_KINDS = {"SEQ_CLS": ("rerank", "reward", "classify"), "CAUSAL_LM": ("policy",), "SEQ_2_SEQ_LM": ("policy",)}
 ADAPTER_KINDS["TOKEN_CLS"] = ("tag",)
 
 

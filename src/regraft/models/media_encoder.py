@@ -45,6 +45,8 @@ class MediaEncoder(nn.Module, ABC):
 
     kind: ClassVar[MediaKind]
     processor_name: ClassVar[str]
+    auto: ClassVar[Any] = transformers.AutoModel
+    normalizes: ClassVar[bool] = True
 
     @quiet_transformers()
     def __init__(
@@ -61,13 +63,13 @@ class MediaEncoder(nn.Module, ABC):
         except Exception as error:  # The hub's client and each processor raise different errors.
             raise ModelError(f"{source.name} has no {self.processor_name} that loads: {summarize(error)}") from error
         self.network, missing, _ = load_network(
-            source, transformers.AutoModel, config, torch.float32, trust, placement.device, False
+            source, self.auto, config, torch.float32, trust, placement.device, False
         )
         self.network.requires_grad_(trained and not adapter.rank)
         self._trim_network(missing)
         refuse_missing(source, missing & self.network.state_dict().keys())
         if adapter.rank:
-            self._adapt(lora.resolve(adapter))
+            self.adapt(lora.resolve(adapter))
         self.to(placement.device)
         try:
             with torch.no_grad():
@@ -135,7 +137,8 @@ class MediaEncoder(nn.Module, ABC):
         replayed = passes[:-1] if self.trained and torch.is_grad_enabled() else []
         pooled = [run_with_replay(work, self.world.device) for work in replayed]
         pooled += [work() for work in passes[len(replayed) :]]
-        return nn.functional.normalize(torch.stack([rows.mean(0) for rows in torch.cat(pooled).split(counts)]), dim=1)
+        vectors = torch.stack([rows.mean(0) for rows in torch.cat(pooled).split(counts)])
+        return nn.functional.normalize(vectors, dim=1) if self.normalizes else vectors
 
     def _encode_cached(self, batch: list[Media], keep_bytes: bool) -> Tensor:
         def compute(missing: list[Media]) -> list[Features]:
@@ -161,12 +164,12 @@ class MediaEncoder(nn.Module, ABC):
         with torch.autocast(device.type, torch.bfloat16, self.in_bf16):
             return self._trunk(**placed)
 
-    def _adapt(self, adapter: AdapterSettings) -> None:
+    def adapt(self, adapter: AdapterSettings, trained_whole: Sequence[nn.Module] = ()) -> None:
         """Add LoRA to the linear layers, or to the convolutions if there are no linear layers."""
         if adapter.dropout or adapter.modules_to_save:
             noun = NOUNS[self.kind]
             raise SettingsError(f"A {noun}'s backbone takes neither adapter.dropout nor adapter.modules_to_save.")
-        modules = list(self._trunk.named_modules())
+        modules = [(name, layer) for name, layer in self._trunk.named_modules() if layer not in trained_whole]
         linear = [name for name, layer in modules if type(layer) is nn.Linear]
         layers = linear or [name for name, layer in modules if isinstance(layer, nn.Conv2d) and layer.groups == 1]
         variants = {"use_dora": adapter.kind == "dora", "use_rslora": adapter.kind == "rslora"}
@@ -176,6 +179,8 @@ class MediaEncoder(nn.Module, ABC):
             peft.inject_adapter_in_model(config, self._trunk)
         except ValueError as error:
             raise SettingsError(f"adapter.targets: PEFT cannot adapt these layers: {summarize(error)}") from error
+        for layer in trained_whole:
+            layer.requires_grad_(True)
         self.network.eval()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from regraft.inputs.text import TextEncoder
 from regraft.models.backbone import Backbone, NetworkSpec
 from regraft.models.embedders.sentence_format import is_cross_encoder, is_dual_encoder, length_limit, logit_score
 from regraft.models.load_plan import Placement
-from regraft.models.loading.network import head_names, load_config, refuse_missing, trunk_class
+from regraft.models.loading import averaging
+from regraft.models.loading.network import head_names, load_config, refuse_missing, resize_labels, trunk_class
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import grow_embeddings
 from regraft.models.model import Floats, as_list
@@ -32,13 +33,14 @@ from regraft.models.settings import ScorerSettings
 from regraft.models.text_model import TextModel
 
 HEAD_FILE = "head.safetensors"
-HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+CLASSIFIER_CLASSES = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 NEW_PAD = "<|pad|>"
 CHUNK_SIZE = 2048  # Inputs that are tokenized at a time.
 
 
 class Scorer(TextModel):
-    onnx_output = "score"
+    onnx_output: ClassVar[str | None] = "score"
+    pools_by_layer: ClassVar[bool] = False  # Whether a new head gets mean pooling in a form that transformers runs.
 
     settings: ScorerSettings
 
@@ -59,7 +61,12 @@ class Scorer(TextModel):
         if is_dual_encoder(source):
             raise ModelError(f"{source.name} reads a text and a picture apart, so it can be only an embedder.")
         auto = transformers.AutoModelForCausalLM if yes_no_ids else self._choose_class(source, config, saved)
-        spec = NetworkSpec(self.kind, config, auto, self.chosen.get("bidirectional"))
+        needs_mean = self.pools_by_layer and not self.trained and settings.pooling == "mean"
+        had_mean = "classifier" in source.manifest and recorded["pooling"] == "mean"  # An adapter has no config.
+        if (needs_mean or had_mean) and hasattr(config, "classifier_pooling"):
+            config.classifier_pooling = "mean"
+        averages = needs_mean and averaging.can_average(config)
+        spec = NetworkSpec(self.kind, config, auto, self.chosen.get("bidirectional"), averages)
         self.backbone = Backbone(source, settings, self.placement, spec)
         if self.trained:
             refuse_missing(source, self.backbone.untrained_head)
@@ -69,9 +76,12 @@ class Scorer(TextModel):
         self.column = self._find_column(label)
         add_eos = self.chosen.get("add_eos", not self.trained and self.pooling == "last" and not placement.chats)
         max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
-        self.settings = self._resolve_settings(
-            settings, pooling=self.pooling, max_length=max_length, add_eos=add_eos, label=label
-        )
+        resolved = {
+            "pooling": "mean" if self._reads_mean else self.pooling,
+            "max_length": max_length,
+            "add_eos": add_eos,
+        }
+        self.settings = self._resolve_settings(settings, **resolved, **{} if self.column is None else {"label": label})
         self.encoder = TextEncoder(
             self.backbone.tokenizer, max_length, bool(self.settings.add_eos), self.backbone.processor
         )
@@ -84,6 +94,11 @@ class Scorer(TextModel):
             if self.skipped_end is None:
                 self._choose_pad(may_add=self.backbone.peft_model is None and not placement.new_adapter)
         self.eval()
+
+    @property
+    def _reads_mean(self) -> bool:
+        """Whether the native head reads the first token, which the last layer has made the mean."""
+        return self.backbone.averages and self.head is None and self.chosen.get("pooling") == "mean"
 
     @abstractmethod
     def tokenize(self, items: Sequence[Any]) -> list[Tokens]: ...
@@ -101,17 +116,23 @@ class Scorer(TextModel):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """The scores [sequences]."""
+        return self.all_logits(sequences)[:, self.column]
+
+    def all_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """[sequences, classes]."""
         engine = self.engine
         if self.pooling is None:
             logits = torch.cat([engine.run_with_head(self.backbone.network, sequence).logits for sequence in sequences])
-            return logits[:, self.column].float()
+            return logits.float()
         sequences = list(map(self._scored_tokens, sequences))
-        return self.finish(engine.map(sequences, partial(pool, name=self.pooling))[:, 0])
+        return self._head_logits(engine.map(sequences, partial(pool, name=self.pooling))[:, 0])
 
     def finish(self, pooled: Tensor) -> Tensor:
         """The scores [sequences] from pooled states [sequences, width]."""
-        logits = native_logits(self.backbone.network, pooled) if self.head is None else self.head(pooled)
-        return logits[:, self.column]
+        return self._head_logits(pooled)[:, self.column]
+
+    def _head_logits(self, pooled: Tensor) -> Tensor:
+        return native_logits(self.backbone.network, pooled) if self.head is None else self.head(pooled)
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return self.score(inputs)
@@ -126,10 +147,10 @@ class Scorer(TextModel):
         if self.head is not None:
             warnings.append(
                 f"No transformers class has this head ({self.pooling} pooling on {config.model_type}), so plain "
-                f"transformers loads only the backbone. The head is in {HEAD_FILE}. "
-                "An ONNX export holds both, and takes text alone."
+                f"transformers loads only the backbone. The head is in {HEAD_FILE}."
+                + (" An ONNX export holds both, and takes text alone." if self.onnx_output else "")
             )
-        elif config.num_labels > 1:
+        elif config.num_labels > 1 and self.column is not None:
             warnings.append(
                 f"In transformers this model gives {config.num_labels} logits. Ours is number {self.column}."
             )
@@ -140,12 +161,8 @@ class Scorer(TextModel):
         uses_classifier = self.trained or (has_classifier and trunk_class(config) is transformers.AutoModel)
         if saved.get("own_head") or not uses_classifier:
             return trunk_class(config)
-        # The config is the base's, which does not know how many classes an adapter's head has.
-        tensors = (pair for adapter in source.lineage[:-1] for pair in adapter.adapter_tensors.items())
-        head_sizes = (len(tensor) for name, tensor in tensors if name in HEAD_WEIGHTS)
-        classes = next(head_sizes, config.num_labels if self.trained else 1)
-        if classes != config.num_labels:
-            config.num_labels = classes
+        if not self.trained and not is_classifier(source.root):
+            config.num_labels = 1
         return transformers.AutoModelForSequenceClassification
 
     def _build_head(self, source: Source, recorded: str | None, yes_no_ids: list[int] | None) -> str | None:
@@ -156,6 +173,8 @@ class Scorer(TextModel):
         default = "last" if yes_no_ids else recorded
         if has_native:
             default = native_pooling(network, engine)
+            if self._reads_mean:  # After that layer all tokens are alike, so a trial cannot tell which is read.
+                requested = default = "cls"
         if self.trained and requested not in (None, default):
             raise SettingsError(f"This model's head was trained on {default or 'its own'} pooling, not on {requested}.")
         if has_native and (self.trained or (default and requested in (None, default))):
@@ -168,14 +187,19 @@ class Scorer(TextModel):
             yes, *no = network.get_output_embeddings().weight.detach()[yes_no_ids].float()
             self.head.weight.data = (yes - sum(no))[None]
         elif self.trained:
-            self.head.load_state_dict(source.tensors(HEAD_FILE))
+            tensors = source.tensors(HEAD_FILE)
+            resize_labels([self.head], [None] * len(tensors["weight"]))
+            self.head.load_state_dict(tensors)
         else:
             _init_small(self.head)
         backbone.network = engine.trunk.network if head_names(network) else network
         return pooling
 
-    def _find_column(self, label: str | int | None) -> int:
+    def _find_column(self, label: str | int | None) -> int | None:
+        """The logit that is the score. None where all are used."""
         names = {0: "score"} if self.head is not None else self.backbone.network.config.id2label
+        if saved := self.source.manifest.get("classifier"):  # An adapter has no config of its own.
+            names = dict(enumerate(map(str, saved["labels"]["classes"])))
         if label is None and len(names) == 1:
             return 0
         for column, name in names.items():
@@ -218,13 +242,13 @@ class Scorer(TextModel):
 
 
 def is_classifier(source: Source) -> bool:
-    """Whether the topmost weights were trained under a sequence-classification head."""
+    """Whether the topmost weights were trained under a classifier's head."""
     if source.base is not None:
         task = source.adapter.get("task_type")
         is_policy = task in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
         return task == "SEQ_CLS" or (not is_policy and not source.manifest and is_classifier(source.base))
     architectures = source.json("config.json").get("architectures") or ()
-    return any(name.endswith("ForSequenceClassification") for name in architectures)
+    return any(name.endswith(CLASSIFIER_CLASSES) for name in architectures)
 
 
 def _init_small(head: Any) -> None:

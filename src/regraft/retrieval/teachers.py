@@ -19,7 +19,7 @@ from regraft.training.task import Task
 
 
 def is_reranker(source: Source) -> bool:
-    return detect_kind(source) in ("rerank", "reward")
+    return detect_kind(source) in ("rerank", "reward", "classify")
 
 
 def check_teacher(loss: str, teacher: str | None, has_scores: bool) -> None:

@@ -14,6 +14,7 @@ TASKS = {
     "embed": "regraft.tasks.embed.task:EmbedTask",
     "rerank": "regraft.tasks.rerank.task:RerankTask",
     "reward": "regraft.tasks.reward.task:RewardTask",
+    "classify": "regraft.tasks.classify.task:ClassifyTask",
     "tag": "regraft.tasks.tag.task:TagTask",
     "tabular": "regraft.tasks.tables.task:TabularTask",
     "sft": "regraft.tasks.sft.task:SftTask",

@@ -14,6 +14,7 @@ from regraft.core.progress import printable
 from regraft.core.tokens import Tokens
 from regraft.engine.parallel.world import World
 from regraft.models.by_name import locate
+from regraft.models.classifiers.classifier import media_kind_of
 from regraft.models.model import without_truncation_warnings
 from regraft.tasks.registry import find_task
 from regraft.training.parallel.launch import launch
@@ -32,6 +33,8 @@ def dry_run(recipe: Recipe, overwrite: bool, gpu_memory: float | None = None, do
     try:
         if task.model_type.kind == "tabular":
             raise ModelError("A table's columns decide which backbones it has.")
+        if task.model_type.kind == "classify" and media_kind_of(locate(recipe.model.name, recipe.model.revision)):
+            raise ModelError("The plan counts tokens, and this model takes none.")
         yield "\n".join(describe_plan(recipe, target_device(recipe.device, gpu_memory)))
         reason = _reason_to_stop(recipe, gpu_memory, download)
     except ModelError as error:  # If that is the model's fault, loading it says so.

@@ -16,6 +16,12 @@ from regraft.models.adapters.lora import peft_task
 from regraft.models.loading.network import label_layers, refuse_missing, resize_labels, trunk_of
 from regraft.models.loading.source import PEFT_PREFIX, Source
 
+HEAD_WEIGHTS = (
+    "score.weight",
+    "classifier.weight",
+    "classifier.out_proj.weight",
+    "classification_head.out_proj.weight",
+)
 TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.)")
 
 
@@ -30,6 +36,9 @@ def attach_saved(network: Any, source: Source, new_rows: int = 0) -> tuple[Any, 
     head = tensors.get("classifier.weight", tensors.get("score.weight"))
     if config["task_type"] == "TOKEN_CLS" and head is not None:  # It may have other labels than its base.
         resize_labels(label_layers(network), [None] * len(head))
+    for name in tensors.keys() & HEAD_WEIGHTS if peft_task(network) == "SEQ_CLS" else ():
+        resize_labels([network.get_submodule(name.removesuffix(".weight"))], [None] * len(tensors[name]))
+        network.num_labels = network.config.num_labels = len(tensors[name])
     try:
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of missing weights, which are errors here.
             peft_model = peft.get_peft_model(network, peft.PeftConfig.from_peft_type(**config))

@@ -9,6 +9,7 @@ from regraft.core.media import KINDS, no_media_error
 from regraft.core.progress import log
 from regraft.core.settings import comma_separated
 from regraft.data.cells import normal_name
+from regraft.data.shapes.labels import LabelledRow
 from regraft.data.shapes.reader import Examples
 from regraft.data.shapes.retrieval import QUERY_ROWS, SCORED_PAIRS, TEXTS, has_teacher_scores
 from regraft.models.by_name import locate
@@ -76,6 +77,10 @@ class EmbedLoss(LossSettings):
         return self.target == "scores" and not self.teacher
 
     def resolve(self, data: Examples, recipe: Any) -> Self:
+        if data.shape.example is LabelledRow:
+            if others := self.model_dump(exclude={"scale", "dimensions"}, exclude_defaults=True):
+                raise SettingsError(f"loss.{min(others)} has no effect on labelled texts.")
+            return self
         if data.shape is TEXTS and not self.teacher:
             for kind in KINDS:
                 if {kind, f"{kind}s"} & set(map(normal_name, data.column_usage.unused)) - {*recipe.data.unused}:

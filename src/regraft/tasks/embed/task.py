@@ -25,6 +25,7 @@ from regraft.retrieval.collection import Collection, read_shapes
 from regraft.retrieval.passages import passages_for
 from regraft.retrieval.teachers import open_teacher
 from regraft.tasks.embed.evaluation import evaluate_scored_pairs, evaluator_with_bm25, is_scored
+from regraft.tasks.embed.labelled import LabelledObjective, evaluate_labelled, is_labelled, labelled_shape
 from regraft.tasks.embed.objective import PAIR_ARGUMENTS, QUERY_ARGUMENTS, EmbedObjective
 from regraft.tasks.embed.settings import EmbedLoss
 from regraft.training.objective import Stream
@@ -48,8 +49,10 @@ class EmbedTask(Task):
     learning_rates = (5e-5, 2e-4)
 
     @classmethod
-    def read(cls, source: Any, settings: Any, split: str) -> Examples | Collection:
-        return read_shapes(source, (*EVAL_SHAPES, TEXTS) if split == "train" else EVAL_SHAPES, settings, split)
+    def read(cls, source: Any, settings: Any, split: str, distills: bool = False) -> Examples | Collection:
+        """With `distills`, a training text's label is not used."""
+        labelled = [] if distills and split == "train" else [labelled_shape(settings)]
+        return read_shapes(source, [*EVAL_SHAPES, *labelled, *([TEXTS] if split == "train" else [])], settings, split)
 
     @classmethod
     def reader(cls, recipe: Any) -> Callable[[Any, Any, str], Examples | Collection]:
@@ -61,7 +64,9 @@ class EmbedTask(Task):
                 for spec in named_sets(recipe.data.train, "train", quiet=True).values():
                     teacher, trust = recipe.loss.overlaid(spec.loss).teacher, recipe.model.trust_remote_code
                     settings = passages_for(teacher, settings, sets_size=False, trust_remote_code=trust)
-            return cls.read(source, settings, split)
+            specs = named_sets(recipe.data.train, "train", quiet=True).values()
+            distills = any(spec.source is source and recipe.loss.overlaid(spec.loss).teacher for spec in specs)
+            return cls.read(source, settings, split, distills)
 
         return read
 
@@ -71,7 +76,7 @@ class EmbedTask(Task):
 
     @classmethod
     def main_metric(cls, data: Examples | Collection) -> str:
-        return "spearman" if is_scored(data) else "ndcg@10"
+        return "spearman" if is_scored(data) else "accuracy" if is_labelled(data) else "ndcg@10"
 
     @classmethod
     def companions(cls, recipe: Any) -> dict[str, Companion]:
@@ -102,6 +107,8 @@ class EmbedTask(Task):
         return opened._replace(resolved=resolved)
 
     def stream(self, data: Examples, loss: EmbedLoss) -> Stream:
+        if is_labelled(data):
+            return Stream(range(len(data)), LabelledObjective(self.model, data, loss))
         function = self.user_loss(loss, *(PAIR_ARGUMENTS if is_scored(data) else QUERY_ARGUMENTS))
         if data.rows.media_kinds:
             self.card["media"] = True
@@ -113,6 +120,8 @@ class EmbedTask(Task):
     def evaluator(self, data: Examples | Collection, loss: EmbedLoss) -> Evaluator:
         if isinstance(data, Examples) and data.shape is TEXTS:
             raise DataError("Texts alone cannot be evaluated on. Give data.eval as scored pairs or as queries.")
+        if is_labelled(data):
+            return partial(evaluate_labelled, data=data)
         return partial(evaluate_scored_pairs, data=data) if is_scored(data) else evaluator_with_bm25(data)
 
 

@@ -1,0 +1,1 @@
+"""Classifiers of texts, pairs, pictures and sounds."""

@@ -1,0 +1,42 @@
+"""The HTTP route of classifiers."""
+
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from regraft.core.media import MediaKind
+from regraft.models.classifiers.classifier import Classifier, media_kind_of
+from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, as_list
+
+
+class ClassifyBody(Body):
+    routes, inputs_field, may_hold_media = ("/classify",), "input", True
+
+    input: Annotated[list[Any], BeforeValidator(as_list)] = Field(
+        min_length=1, validation_alias=AliasChoices("input", "inputs")
+    )
+    probabilities: bool = False
+
+
+class Classifications(BatchedRoutes):
+    bodies = (ClassifyBody,)
+    model: Classifier
+
+    @property
+    def media_kinds(self) -> set[MediaKind]:
+        kind = media_kind_of(self.model.source)
+        return {kind} if kind else super().media_kinds
+
+    def read_media(self, body: ClassifyBody) -> None:
+        body.input = self.model.read_inputs(body.input, folder=None)
+
+    def read(self, body: ClassifyBody) -> tuple[Hashable, list[Any]]:
+        return body.probabilities, body.input
+
+    def compute(self, options: bool, inputs: list[Any]) -> list[ModelOutput]:
+        columns = self.model.to_columns(self.model.logits(inputs), options)
+        return [ModelOutput(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+    def response(self, body: ClassifyBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
+        return {"predictions": [output.value for output in outputs], "model": self.name}
