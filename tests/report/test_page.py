@@ -25,6 +25,7 @@ PICTURES = {
     "kto": "Margins",
     "ppo": "Reward against KL",
     "distill": "The first and the last samples",
+    "classify": "The classes that are most confused",
     "tag": "Entities by their true and predicted label",
     "grpo": "The first and the last samples",
 }

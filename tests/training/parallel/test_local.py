@@ -66,6 +66,7 @@ QUICK = {
     "ppo": "fsdp",
     "grpo": "two",
     "tag": "two",
+    "classify": "two",
 }
 
 

@@ -1,7 +1,7 @@
 """Evaluates a classifier on labelled rows."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from regraft.evaluation.statistics import Counts, Values, divide, mean, mean_of_
 from regraft.models.classifiers.classifier import Classifier
 from regraft.models.model import Floats
 
-# The metrics, each row's error, and a plot.
-Scored = tuple[Callable[[Counts], dict[str, Values]], Any, plots.Plot]
+# The metrics, each row's part in one of them, each row's error, and a plot.
+Scored = tuple[Callable[[Counts], dict[str, Values]], dict[str, Any], Any, plots.Plot]
 
 
 def check_labels(label_set: LabelSet, data: Examples) -> None:
@@ -40,8 +40,8 @@ def evaluate_classifier(model: Classifier, data: Examples) -> Evaluation:
     chunks = tracked_chunks("Evaluating", data, len(data), 256)
     logits = np.concatenate([model.logits([row.input for row in chunk]) for chunk in chunks])
     score = {REGRESSION: _score_numbers, MULTI_LABEL: _score_labels}.get(model.label_set.problem_type, _score_classes)
-    measure, errors, plot = score(model, data, logits)
-    columns = model.to_columns(logits)
+    measure, by_row, errors, plot = score(model, data, logits)
+    columns = model.to_columns(logits) | {name: values.tolist() for name, values in by_row.items()}
 
     def inputs(index: int) -> Mapping[str, Any]:
         return {**data[index].input_cells, "label": data[index].label}
@@ -61,7 +61,12 @@ def _score_numbers(model: Classifier, data: Examples, logits: Floats) -> Scored:
         return sizes | {"pearson": pearson(counts, predicted, gold), "spearman": spearman(counts, predicted, gold)}
 
     points = zip(gold, predicted, strict=True)
-    return measure, errors, plots.scatter("The prediction against the label", "label", "prediction", points)
+    return (
+        measure,
+        {"mae": errors},
+        errors,
+        plots.scatter("The prediction against the label", "label", "prediction", points),
+    )
 
 
 def _score_classes(model: Classifier, data: Examples, logits: Floats) -> Scored:
@@ -82,14 +87,15 @@ def _score_classes(model: Classifier, data: Examples, logits: Floats) -> Scored:
 
     names = model.label_set.names
     gold_names = [names[label] if label >= 0 else str(data[row].label) for row, label in enumerate(gold)]
-    plot = _most_confused(gold_names, [names[label] for label in predicted])
-    return measure, np.where(gold >= 0, losses, -logprobs.min(1)), plot
+    plot = _most_confused(zip(gold_names, (names[label] for label in predicted), strict=True))
+    return measure, {"accuracy": 1 * is_right}, np.where(gold >= 0, losses, -logprobs.min(1)), plot
 
 
 def _score_labels(model: Classifier, data: Examples, logits: Floats) -> Scored:
     is_gold, probabilities = model.label_set.targets(data), model.to_probabilities(logits)
     is_chosen, num_unknown = model.is_chosen(probabilities), [model.label_set.indices(row).count(-1) for row in data]
     hits, num_chosen, num_gold = (is_gold & is_chosen).sum(1), is_chosen.sum(1), is_gold.sum(1) + num_unknown
+    is_right = 2 * hits == num_chosen + num_gold
     losses = (np.logaddexp(0, logits) - logits * is_gold).sum(1)
     macro_f1, (rows, labels) = _macro_f1(is_gold, is_chosen), is_chosen.nonzero()
 
@@ -99,7 +105,7 @@ def _score_labels(model: Classifier, data: Examples, logits: Floats) -> Scored:
             "precision": divide(counts @ hits, counts @ num_chosen),
             "recall": divide(counts @ hits, counts @ num_gold),
             "macro_f1": macro_f1(counts),
-            "accuracy": mean(counts, 2 * hits == num_chosen + num_gold),
+            "accuracy": mean(counts, is_right),
             "loss": mean(counts, losses),
             "calibration_error": calibration_error(counts[:, rows], probabilities[rows, labels], is_gold[rows, labels]),
         }
@@ -110,7 +116,7 @@ def _score_labels(model: Classifier, data: Examples, logits: Floats) -> Scored:
         missed, extra = (names[mask].tolist() or ["(none)"] for mask in (gold & ~chosen, chosen & ~gold))
         pairs += [(name, name) for name in names[gold & chosen].tolist()]
         pairs += [(first, second) for first in missed for second in extra if first != second]
-    return measure, losses, _most_confused([first for first, _ in pairs], [second for _, second in pairs])
+    return measure, {"accuracy": 1 * is_right}, losses, _most_confused(pairs)
 
 
 def _macro_f1(is_gold: Any, is_chosen: Any) -> Callable[[Counts], Values]:
@@ -119,9 +125,9 @@ def _macro_f1(is_gold: Any, is_chosen: Any) -> Callable[[Counts], Values]:
     return lambda counts: mean_of_defined(divide(2 * (counts @ hits), counts @ (gold + chosen)).T)
 
 
-def _most_confused(gold: list[str], predicted: list[str]) -> plots.Plot:
+def _most_confused(gold_and_predicted: Iterable[tuple[str, str]]) -> plots.Plot:
     """The confusion matrix of the classes of the commonest mistakes."""
-    pairs = Counter(zip(gold, predicted, strict=True))
+    pairs = Counter(gold_and_predicted)
     ranked = sorted(pairs, key=lambda pair: (pair[0] == pair[1], -pairs[pair]))
     labels = list(dict.fromkeys(name for pair in ranked for name in pair))[: plots.MAX_CLASSES]
     counts = [[pairs[true, guess] for guess in labels] for true in labels]
