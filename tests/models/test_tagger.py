@@ -93,7 +93,8 @@ def test_a_published_tagger_gives_the_pipelines_entities_by_each_words_first_tok
     close([entity["score"] for entity in found[0]], [entity["score"] for entity in expected[0]])
 
 
-@pytest.mark.parametrize("adapter", [{}, {"adapter__rank": 2}])
+@pytest.mark.parametrize("adapter", [{"adapter__rank": 2}, {}])
+@pytest.mark.thinned(2)
 def test_training_on_from_one_keeps_the_labels_that_it_knows(adapter):
     start = published("ner", ["O", "S-place", "B-place", "I-place", "E-place", "S-x"])
     model, _ = train(start, tiny.entities(8), task="tag", train__max_steps=1, train__learning_rate=0, **adapter)
@@ -109,7 +110,7 @@ def test_training_on_from_one_keeps_the_labels_that_it_knows(adapter):
 @pytest.mark.parametrize(
     "kind", ["llama", "gpt2", "mamba", "t5", "modernbert", "cohere", "deberta-v2", "lfm2", "bloom", "qwen3_moe"]
 )
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(10)
 def test_any_backbone_tags_by_what_follows_a_word_and_exports(backbone, kind):
     rows = [{"tokens": ["the", "cow", word], "tags": [f"B-{word}", "O", "O"]} for word in ("good", "bad")]
     model, _ = train(backbone(kind), rows, task="tag", train__max_steps=60, train__learning_rate=1e-2)

@@ -36,11 +36,11 @@ def marked_text(text: str, spans: Iterable[tuple[int, int, str]], wrong: Contain
     pieces: list[tuple[str, str | None, bool]] = [("… " if start else "", None, False)]
     for span in spans:
         if span[1] > start and span[0] < stop:
-            first, last = max(span[0], start), min(span[1], stop)
+            first, last = max(span[0], done), max(min(span[1], stop), done)  # Of one within another, the label shows.
             pieces += [(text[done:first], None, False), (text[first:last], span[2], span in wrong)]
             done = last
     pieces.append((text[done:stop] + (" …" if stop < len(text) else ""), None, False))
-    return {"marked_text": [[piece.encode(errors="replace").decode(), *rest] for piece, *rest in pieces if piece]}
+    return {"marked_text": [[piece[0].encode(errors="replace").decode(), *piece[1:]] for piece in pieces]}
 
 
 def subsample(values: list[Any]) -> list[Any]:

@@ -45,6 +45,8 @@ class TagPredictor(Predictor):
             added: dict[str, Any] = {"spans": next(entities) if example else None}
             if "tokens" in shape.required:
                 added["tags"] = model.tags_of(example, added["spans"]) if example else None
+                if example and record.cells.get("text") not in (None, example.text):
+                    added["text"] = example.text  # The row's own is not made of its tokens, so offsets are into this.
             yield rename_clashes(record.cells, list(added)) | added
 
 

@@ -15,7 +15,7 @@ from regraft.core.errors import DataError, ModelError, OneWayError
 from regraft.core.progress import log
 from regraft.core.tokens import Tokens
 from regraft.data.shapes.entities import TaggedText, from_words
-from regraft.data.store import bounded_chunks
+from regraft.data.store import bounded_chunks, chunks
 from regraft.data.tags import OUTSIDE, entities_of
 from regraft.engine.devices import to_device
 from regraft.engine.engine import Hidden
@@ -34,6 +34,7 @@ from regraft.models.text_model import TextModel
 
 Entity = dict[str, Any]  # `start`, `end`, `label`, `text` and `score`.
 CHUNK_SIZE = 256  # Texts that are tokenized at a time, and windows whose logits are padded to one length.
+BYTES_PER_CHARACTER = 256  # About what a text takes with its tokens, offsets and words.
 
 
 class TaggerSettings(ModelSettings):
@@ -74,7 +75,7 @@ class Tagger(TextModel):
         engine, network = self.engine, self.backbone.network
         self.head: nn.Linear | None = None  # It is set only if transformers has no suitable head.
         if network.base_model is network:
-            self.head = nn.Linear(engine.width, len(saved.get("labels", OUTSIDE)), device=self.device)
+            self.head = nn.Linear(engine.width, len(saved["labels"]) if saved else 1, device=self.device)
             if saved:
                 self.head.load_state_dict(source.tensors(HEAD_FILE))
         elif self.trained:
@@ -93,9 +94,15 @@ class Tagger(TextModel):
         return self.scheme.names
 
     @property
+    def label_layers(self) -> list[nn.Linear]:
+        """The last layer, and any copy of it that an adapter holds."""
+        return label_layers(self.backbone.network) if self.head is None else [self.head]
+
+    @property
     def aggregation_strategy(self) -> str:
         """The one with which transformers' `pipeline` gives these entities. Only WordPiece tells it what a word is."""
-        return "first" if self.encoder.subword_prefix and not self.subwords else "simple"
+        trained_every_token = self.scheme.begins_with_b  # Only our own training sets that.
+        return "simple" if self.subwords or (trained_every_token and not self.encoder.subword_prefix) else "first"
 
     def tag(self, texts: Iterable[str | Sequence[str]]) -> list[list[Entity]]:
         """Each text's entities. A text may be a list of words, and offsets are then into those joined by spaces."""
@@ -110,7 +117,7 @@ class Tagger(TextModel):
 
     def find_entities(self, rows: Iterable[TaggedText]) -> list[list[Entity]]:
         entities: list[list[Entity]] = []
-        for chunk in bounded_chunks(rows, lambda row: 256 * len(row.text), CHUNK_SIZE):
+        for chunk in bounded_chunks(rows, lambda row: BYTES_PER_CHARACTER * len(row.text), CHUNK_SIZE):
             tokenized = self.tokenize(chunk)
             for row, text, logprobs in zip(chunk, tokenized, self._logprobs(tokenized), strict=True):
                 # Only a word's first token is read. Many checkpoints were trained on no other.
@@ -147,8 +154,7 @@ class Tagger(TextModel):
         """Give the head these outputs, in IOB2 or plain, before training. Those that it knows keep their weights."""
         old, new = self.scheme, Scheme(names, begins_with_b=True)
         rows = [old.nearest(tag) if self.trained else None for tag in new.tags]
-        layers = label_layers(self.backbone.network) if self.head is None else [self.head]
-        resize_labels(layers, rows)
+        resize_labels(self.label_layers, rows)
         self._name_labels(names, begins_with_b=True)
         if self.trained and (dropped := old.labels - new.labels):
             log.info("The data has no %s, so the model will no longer give that.", ", ".join(sorted(dropped)))
@@ -185,7 +191,7 @@ class Tagger(TextModel):
 
     def _published_labels(self) -> list[str]:
         """The names in the nearest config that has one for each output. An adapter's base may not."""
-        count = (self.head or label_layers(self.backbone.network)[-1]).out_features
+        count = self.label_layers[-1].out_features
         for model in self.source.lineage if self.trained else ():
             if len(names := (model.json("config.json") or {}).get("id2label", {})) == count:
                 return [str(names[key]) for key in sorted(names, key=int)]
@@ -202,7 +208,7 @@ class Tagger(TextModel):
         windows = chain.from_iterable(self.encoder.windows(text.ids) for text in texts)
         parts = [np.empty((0, len(self.labels)), np.float32)]
         with self.inference():
-            for chunk in bounded_chunks(windows, len, CHUNK_SIZE):
+            for chunk in chunks(windows, CHUNK_SIZE):
                 parts.append(self(chunk).float().log_softmax(1).cpu().numpy())
         return np.split(self.check_finite(np.concatenate(parts)), np.cumsum([len(text.ids) for text in texts])[:-1])
 

@@ -76,7 +76,6 @@ def test_spans_may_be_objects_triples_or_columns_and_lose_their_outer_spaces():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "Ada King", "spans": [[0, 8, "PER"], [4, 8, "TITLE"]]}, r"'Ada King' \(PER\) and 'King'.*overlap"),
         ({"text": "Ada", "spans": [[0, 4, "PER"]]}, "not within the text's 3 characters"),
         ({"text": "Ada", "spans": [[-1, 2, "PER"]]}, "not within"),
         ({"text": "Ada", "spans": [{"start": 0, "end": 2, "label": "PER", "text": "Ada"}]}, "is 'Ad', not 'Ada'"),

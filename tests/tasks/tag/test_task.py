@@ -62,6 +62,22 @@ def test_predict_the_server_and_the_pipeline_give_the_same_entities(run):
     ]
 
 
+def test_offsets_are_into_the_text_that_predict_writes(run):
+    words = ["the", "cow", "is", "in", "the", "barn", "."]
+    rows = [{"tokens": words, "text": text} for text in (" the  cow is in the barn.", "The cow's in the barn.")]
+    fitting, other = predicted = regraft.predict(run, rows)
+    assert (fitting["text"], other["given_text"]) == (rows[0]["text"], rows[1]["text"])
+    assert all(row["spans"] for row in predicted)
+    assert all(row["text"][s["start"] : s["end"]] == s["text"] for row in predicted for s in row["spans"])
+
+
+@pytest.mark.thorough
+def test_tune_ranks_trials_by_f1(backbone):
+    space, data = {"train.learning_rate": [0, 1e-2]}, {"train": ROWS, "eval": ROWS}
+    best = regraft.tune(task="tag", model=backbone("bert"), data=data, train={"epochs": 5}, space=space, trials=2)
+    assert (best["metric"], best["settings"]) == ("f1", {"train.learning_rate": 1e-2})
+
+
 def test_the_report_marks_entities_and_escapes_them_and_doctor_is_content(run, cli):
     page = (run / "report.html").read_text()
     assert '&lt;b&gt;<mark class="wrong">cow <small>&lt;i&gt;</small></mark>&lt;/b&gt;' in page and "<i>" not in page
@@ -87,7 +103,15 @@ def test_a_rare_span_that_cuts_a_word_is_counted(backbone, caplog):
     assert not model.subwords and "1 spans do not begin and end with a word, such as 'co'" in caplog.text
 
 
-@pytest.mark.parametrize(("rows", "given", "steps"), [(100, {}, 208), (2000, {}, 500), (100, {"epochs": 1}, 13)])
+def test_of_overlapping_spans_the_longest_is_trained_on_and_all_are_evaluated(backbone, caplog):
+    rows = [{"text": "in the barn", "spans": [[3, 6, "x"], [3, 11, "y"], [7, 11, "y"]]}]
+    model, _ = train(backbone("bert"), rows, task="tag", train__max_steps=20, train__learning_rate=1e-2)
+    metrics = regraft.evaluate(model, rows)
+    assert (metrics["precision"], metrics["recall"], metrics["f1/y"]) == pytest.approx((1, 1 / 3, 2 / 3))
+    assert "2 spans overlap another, such as 'the' as x" in caplog.text
+
+
+@pytest.mark.parametrize(("rows", "given", "steps"), [(100, {}, 325), (2000, {}, 750), (100, {"epochs": 1}, 13)])
 def test_few_rows_get_more_epochs(backbone, rows, given, steps):
     plan = regraft.train(
         task="tag", model=backbone("bert"), data={"train": tiny.entities(rows)}, train=given, dry_run=True

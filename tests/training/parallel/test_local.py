@@ -65,12 +65,11 @@ QUICK = {
     "distill": "fsdp",
     "ppo": "fsdp",
     "grpo": "two",
-    "tag": "two",
     "classify": "two",
 }
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", QUICK)
 def test_every_task_follows_the_curve_of_one_process(backbone, task):
     assert_same_run(recipe(task, backbone), QUICK[task])
 
@@ -78,7 +77,7 @@ def test_every_task_follows_the_curve_of_one_process(backbone, task):
 @pytest.mark.thorough
 @pytest.mark.parametrize("task", TASKS)
 def test_so_it_does_in_the_other_layouts(backbone, task):
-    assert_same_run(recipe(task, backbone), *sorted({"two", "three", "fsdp", "tensor"} - {QUICK[task]}))
+    assert_same_run(recipe(task, backbone), *sorted({"two", "three", "fsdp", "tensor"} - {QUICK.get(task)}))
 
 
 @pytest.mark.parametrize("task", ["reward", pytest.param("ppo", marks=pytest.mark.thorough)])

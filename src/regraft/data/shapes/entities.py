@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pydantic import Field
@@ -40,7 +40,7 @@ class Span(NamedTuple):
 class TaggedText(NamedTuple):
     text: str
     words: Sequence[Sequence[int]] | None = None  # Each word's start and end, if the row came as words.
-    spans: Sequence[Span] = ()  # In order, and without overlap.
+    spans: Sequence[Span] = ()  # In order. They may overlap.
     tags: Sequence[str] | None = None  # One for each word, as the row gave them.
 
 
@@ -114,12 +114,7 @@ def _text_with_spans(row: Mapping[str, Any], tag_names: Sequence[str]) -> Tagged
         entries = [dict(zip(entries, values, strict=False)) for values in zip(*entries.values(), strict=False)]
     if cells.is_blank(entries):
         raise BadRow("spans is missing. For a text with no entity, write []")
-    spans = sorted({_span(entry, text, tag_names) for entry in _list(entries, "spans")})
-    for first, second in pairwise(spans):
-        if second.start < first.end:
-            shown = " and ".join(f"{text[start:end]!r:.40} ({label})" for start, end, label in (first, second))
-            raise BadRow(f"the spans {shown} overlap, and a word can have only one tag")
-    return TaggedText(text, None, spans)
+    return TaggedText(text, None, sorted({_span(entry, text, tag_names) for entry in _list(entries, "spans")}))
 
 
 def _span(entry: Any, text: str, tag_names: Sequence[str]) -> Span:

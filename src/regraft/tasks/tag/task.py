@@ -26,9 +26,10 @@ from regraft.training.objective import Objective, PreviewItem, Stream, Update, s
 from regraft.training.recipe import Recipe
 from regraft.training.task import OpenedModel, RunData, Task
 
-MIN_EPOCHS, MIN_STEPS, MAX_EPOCHS = 4, 200, 50
+MIN_EPOCHS, EPOCH_SCALE = 3, 250  # The epochs are this scale over the square root of the number of windows.
 MAX_EVALUATIONS = 10
 SUBWORD_SHARE = 0.02  # If more of the spans cut a word, the model tags tokens and not words.
+HEAD_FACTORS = (20, 4)  # The last layer's learning rate over the backbone's, and over an adapter's.
 NARROW_WIDTH = 384  # A backbone of up to this width takes the whole learning rate, and a wider one less.
 
 
@@ -73,10 +74,11 @@ class TagTask(Task):
             weight * sum(len(model.encoder.windows(text.ids)) for _, text in tokenized(model, rows))
             for rows, _, weight in data.train.values()
         ]
-        train = recipe.train.with_defaults({"batch_size": 8 if sum(sizes) < 1000 else 16})
+        total = max(1, sum(sizes))
+        train = recipe.train.with_defaults({"batch_size": 8 if total < 1000 else 16})
         steps = max(1, sum(math.ceil(size / train.batch_size) for size in sizes))  # In an epoch.
         if not train.max_steps:
-            train = train.with_defaults({"epochs": min(MAX_EPOCHS, max(MIN_EPOCHS, math.ceil(MIN_STEPS / steps)))})
+            train = train.with_defaults({"epochs": max(MIN_EPOCHS, math.ceil(EPOCH_SCALE / math.sqrt(total)))})
         resolved = {"train.batch_size": train.batch_size, "train.epochs": train.epochs}
         if data.held_out and not train.eval_every and train.epochs > MAX_EVALUATIONS and not train.max_steps:
             resolved["train.eval_every"] = steps * math.ceil(train.epochs / MAX_EVALUATIONS)
@@ -85,7 +87,8 @@ class TagTask(Task):
     def stream(self, data: Examples, loss: LossSettings) -> Stream:
         windows, empty_rows = labelled_windows(self.model, data)
         self.dropped += empty_rows
-        return Stream(windows, TagObjective(self.model, self.user_loss(loss, ("logits", "labels"))))
+        head_rate = self.recipe.train.learning_rate * HEAD_FACTORS[self.recipe.adapter.rank is not None]
+        return Stream(windows, TagObjective(self.model, self.user_loss(loss, ("logits", "labels")), head_rate))
 
     def evaluator(self, data: Examples, loss: LossSettings) -> Evaluator:
         warn_of_unknown_labels(self.model, data)
@@ -105,8 +108,9 @@ def _extends(model: Tagger, names: list[str]) -> bool:
 
 
 class TagObjective(Objective):
-    def __init__(self, model: Tagger, function: UserLoss | None) -> None:
-        self.model, self.function = model, function
+    def __init__(self, model: Tagger, function: UserLoss | None, head_rate: float) -> None:
+        self.model, self.function, layers = model, function, model.label_layers
+        self.learning_rates = {f"{name}.": head_rate for name, module in model.named_modules() if module in layers}
 
     def preview(self, example: Tokens) -> list[PreviewItem]:
         tokenizer, labelled = self.model.backbone.tokenizer, zip(example.reads, example.labels, strict=True)

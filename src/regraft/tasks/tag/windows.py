@@ -23,17 +23,29 @@ def fits_words(span: Span, words: Sequence[Word]) -> bool:
     return bool(own) and words[own[0]].start >= span.start and words[own[-1]].end <= span.end
 
 
+def without_overlaps(spans: Sequence[Span]) -> list[Span]:
+    """A word can have only one tag, so of spans that overlap the longest stays."""
+    kept, taken = [], set[int]()
+    for span in sorted(spans, key=lambda span: span.start - span.end):
+        if taken.isdisjoint(characters := range(span.start, span.end)):
+            kept.append(span)
+            taken.update(characters)
+    return sorted(kept)
+
+
 def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[Tokens], int]:
     """The windows, and how many rows have none."""
     indices = {name: index for index, name in enumerate(model.labels)}
-    misfits: list[str] = []
+    misfits, overlaps = list[str](), list[str]()
     empty_rows = 0
 
     def windows() -> Iterator[Tokens]:
         nonlocal empty_rows
         for row, text in tokenized(model, rows):
-            misfits.extend(row.text[s.start : s.end] for s in row.spans if not fits_words(s, text.words))
-            names = iter(_token_labels(row.spans, text, model.scheme.is_plain))
+            spans = without_overlaps(row.spans)
+            overlaps.extend(f"{row.text[s.start : s.end]!r:.40} as {s.label}" for s in sorted({*row.spans} - {*spans}))
+            misfits.extend(row.text[s.start : s.end] for s in spans if not fits_words(s, text.words))
+            names = iter(_token_labels(spans, text, model.scheme.is_plain))
             has_labels = False
             for window in model.encoder.windows(text.ids):
                 if pairs := [(p, indices[n]) for p, n in zip(window.reads, names, strict=False) if n in indices]:
@@ -43,6 +55,9 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
             empty_rows += not has_labels
 
     store = Store(map(as_record, windows()), from_record)
+    if overlaps:
+        message = "%d spans overlap another, such as %s. A word has one tag, so only the longest is trained on."
+        log.warning(message, len(overlaps), overlaps[0])
     if misfits:
         unit = "token" if model.subwords else "word"
         log.warning(
