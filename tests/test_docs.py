@@ -41,6 +41,7 @@ def workplace(backbone, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     rows = {
         "stsb": tiny.scored_pairs(8),
+        "wnut17": tiny.entities(8),
         "preferences": tiny.preferences(8),
         "dolly": [{"instruction": row["query"], "response": row["positive"]} for row in tiny.triplets(4)],
         "sst2": [{"text": row["review"], "label": int(row["liked"])} for row in tiny.table(12)],
