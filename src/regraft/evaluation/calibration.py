@@ -64,13 +64,13 @@ def fit_label_thresholds(probabilities: Array, labels: Array, weights: Array | N
     cell_weights = np.broadcast_to(1.0 if weights is None else weights[:, None], labels.shape)
     thresholds, tp, fp = _counts_by_threshold(probabilities.ravel(), labels.ravel(), cell_weights.ravel())
     f1 = 2 * tp / (tp + fp + tp[0])
-    shared, fitted = _best(thresholds, f1, 0.5), []
-    for label_probabilities, is_positive in zip(probabilities.T, labels.T, strict=True):
-        thresholds, tp, fp = _counts_by_threshold(label_probabilities, is_positive, weights)
+    shared, positives = _best(thresholds, f1, 0.5), labels.sum(0)
+    fitted = np.full(len(positives), shared)
+    for label in np.flatnonzero(positives):
+        thresholds, tp, fp = _counts_by_threshold(probabilities[:, label], labels[:, label], weights)
         # Choosing more cells raises the micro F1 if the share of them that is right exceeds half of it.
-        fitted.append(_best(thresholds, tp - f1.max() / 2 * (tp + fp), shared))
-    positives = labels.sum(0)
-    return np.asarray(shared + (np.array(fitted) - shared) * positives / (positives + SHRINKAGE))
+        fitted[label] = _best(thresholds, tp - f1.max() / 2 * (tp + fp), shared)
+    return np.asarray(shared + (fitted - shared) * positives / (positives + SHRINKAGE))
 
 
 def _counts_by_threshold(probabilities: Array, labels: Array, weights: Array | None) -> tuple[Values, Values, Values]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from regraft.core.media import media_in
@@ -41,6 +41,13 @@ def marked_text(text: str, spans: Iterable[tuple[int, int, str]], wrong: Contain
             done = last
     pieces.append((text[done:stop] + (" …" if stop < len(text) else ""), None, False))
     return {"marked_text": [[piece[0].encode(errors="replace").decode(), *piece[1:]] for piece in pieces]}
+
+
+def contributions_plot(title: str, x: str, by_column: Mapping[str, Sequence[float]]) -> Plot:
+    """A strip of dots for each of the columns that contribute most."""
+    finite = {name: subsample(list(filter(math.isfinite, values))) for name, values in by_column.items()}
+    names = sorted(filter(finite.get, finite), key=lambda name: -sum(map(abs, finite[name])))[:MAX_CLASSES]
+    return {"title": title, "x": x, "strips": [[name, finite[name]] for name in names]}
 
 
 def subsample(values: list[Any]) -> list[Any]:

@@ -37,6 +37,8 @@ class Evaluation:
     groups: Sequence[int] | NDArray[Any] | None = None  # Duplicates share a number. By default, grouped by prompt.
     written: Sequence[int] = ()  # The examples for which the model wrote a reply. The report shows the first.
     shown: ByIndex | None = None  # An example's cells in the report, where those are not its inputs and results.
+    # Plots that are too slow for every evaluation. A run calls this as it ends, with the weights that it keeps.
+    final_plots: Callable[[], list[Plot]] | None = None
 
     @cached_property
     def group_ids(self) -> NDArray[np.int64]:

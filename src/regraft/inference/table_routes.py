@@ -21,6 +21,7 @@ class PredictBody(Body):
     dates: DateOrder | None = None
     probabilities: bool = False
     interval: float | None = None
+    explain: bool = False
     _parsed: list[Row] = PrivateAttr()
 
 
@@ -41,7 +42,7 @@ class Predictions(BatchedRoutes):
         body._parsed = self.model.read(body.rows, Spelling(body.decimal, body.dates))
 
     def read(self, body: PredictBody) -> tuple[Hashable, list[Any]]:
-        extras = Extras(body.probabilities, body.interval)
+        extras = Extras(body.probabilities, body.interval, body.explain)
         added_columns(self.model.schema, extras)  # Raises if the model cannot give them.
         return extras, body._parsed
 

@@ -33,6 +33,7 @@ class TablePredictOptions(DataOptions):
     interval: Share | None = Field(
         None, description="Add `<target>_low` and `_high`, which hold this share of the truths."
     )
+    explain: bool = Field(False, description="Add `<target>_base`, and `<target>_contributions` of the input columns.")
 
 
 def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[Evaluator, int]:
@@ -57,7 +58,7 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
             raise SettingsError("The baseline must predict the same targets, and be able to read the same rows.")
         prepared, truth = model.prepare(values, cached=True), GroundTruth(model.schema.targets, values, groups)
         truth.warn_of_unseen_classes()
-        evaluation = truth.evaluation(model.outputs(prepared), extras)
+        evaluation = truth.evaluation(model.outputs(prepared), extras, input_columns=model.schema.inputs)
         importances = importance(model, prepared, truth) if options.importance else {}
         return replace(evaluation, extra_metrics={**evaluation.extra_metrics, **importances})
 
@@ -65,7 +66,7 @@ def _evaluator(source: Any, options: TableEvalOptions, saved: Source) -> tuple[E
 
 
 def _predictor(options: TablePredictOptions, saved: Source) -> Predictor:
-    schema, extras = read_schema(saved), Extras(options.probabilities, options.interval)
+    schema, extras = read_schema(saved), Extras(options.probabilities, options.interval, options.explain)
     reader, columns = Reader([table_shape(schema.inputs)], options.data), added_columns(schema, extras)
     return ColumnPredictor(reader, columns, lambda model, rows: list(model.predict_rows(rows, extras).values()))
 

@@ -9,6 +9,7 @@ import numpy as np
 from regraft.report.history import Series
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 348, 10, 170
+NAMES_LEFT, MAX_NAME_LENGTH = 104, 18
 MAX_POINTS = 200
 Chart = dict[str, Any]
 
@@ -37,13 +38,26 @@ def histogram(title: str, values: Sequence[float], x: str) -> Chart:
     return chart | {"bars": bars}
 
 
-def _axes(title: str, x: str, y: str, points: Sequence[Any]) -> tuple[Chart, Callable[..., tuple[float, float]]]:
+def strips(title: str, named_values: Sequence[tuple[str, Sequence[float]]], x: str) -> Chart:
+    """A line of dots for each name, with the first at the top."""
+    chart, to_pixels = _axes(title, x, "", [(v, 0) for _, values in named_values for v in (0, *values)], NAMES_LEFT)
+    height, labels, dots = (BOTTOM - TOP) / len(named_values), [], []
+    for index, (name, values) in enumerate(named_values):
+        y = round(TOP + (index + 0.5) * height, 1)
+        labels.append((y, name if len(name) <= MAX_NAME_LENGTH else f"{name[: MAX_NAME_LENGTH - 1]}…"))
+        dots += [(to_pixels(value, 0)[0], round(y + place % 5 - 2, 1)) for place, value in enumerate(values)]
+    return chart | {"y_ticks": labels, "dots": dots, "left": NAMES_LEFT}
+
+
+def _axes(
+    title: str, x: str, y: str, points: Sequence[Any], left: int = LEFT
+) -> tuple[Chart, Callable[..., tuple[float, float]]]:
     """An empty chart whose axes span the points, and the function from a point to its pixel in that chart."""
     x_ticks, y_ticks = (_ticks([float(point[axis]) for point in points]) for axis in (0, 1))
 
     def to_pixels(x: float, y: float) -> tuple[float, float]:
-        left = np.interp(x, (x_ticks[0], x_ticks[-1]), (LEFT, RIGHT))
-        return round(float(left), 1), round(float(np.interp(y, (y_ticks[0], y_ticks[-1]), (BOTTOM, TOP))), 1)
+        across = np.interp(x, (x_ticks[0], x_ticks[-1]), (left, RIGHT))
+        return round(float(across), 1), round(float(np.interp(y, (y_ticks[0], y_ticks[-1]), (BOTTOM, TOP))), 1)
 
     chart: Chart = {"title": title, "x": x, "y": y}
     chart["x_ticks"] = [(to_pixels(tick, 0)[0], f"{tick:.5g}") for tick in x_ticks]

@@ -90,6 +90,8 @@ def _figures(run: History) -> list[charts.Chart]:
             figures.append(charts.scatter(plot["title"], plot["points"], plot["x"], plot["y"]))
         elif plot.get("values"):
             figures.append(charts.histogram(plot["title"], plot["values"], plot["x"]))
+        elif plot.get("strips"):
+            figures.append(charts.strips(plot["title"], plot["strips"], plot["x"]))
         elif plot.get("counts"):  # The template draws a confusion matrix as it is stored.
             figures.append(plot)
     if points := [(s["kl"], s["reward"]) for s in run.steps if None not in (s.get("kl"), s.get("reward"))]:

@@ -14,6 +14,7 @@ from regraft.core.run_files import RESAMPLED
 from regraft.core.signals import StopRequest, handle_stop_signals
 from regraft.data.media.output import convert_media, summary_of
 from regraft.evaluation.comparison import bootstrap_metrics, paired_differences
+from regraft.evaluation.plots import Plot
 from regraft.evaluation.result import AnyEvaluator, EvalResults, Metrics, signed_metric
 from regraft.evaluation.selection import Candidate, best_in_each_resample, bootstrap_candidate, without_optimism
 from regraft.training.callbacks import Callbacks
@@ -227,6 +228,8 @@ class Loop:
                 differences = self.world.on_main(partial(paired_differences, evaluations, first))
                 result["difference"] = _shift_differences(differences, kept.latest or {}, after)
         details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
+        if plots := self._final_plots(step):
+            details["pictures"] = [*details["pictures"], *hide_all(plots)]
         self.world.on_main(partial(self.run.finish, step, result, details))
         self.world.on_main(partial(self._prune, default=1))
         if progress.stopped:
@@ -241,6 +244,13 @@ class Loop:
             log.warning("The run ended worse than it began, by held-out %s.", self._best_metric)
         log.info("Saved step %d as %s.", step, self.run.model)
         return result
+
+    def _final_plots(self, step: int) -> list[Plot]:
+        evaluations = self._eval_results[step].evaluations.values() if step in self._eval_results else ()
+        makers = [evaluation.final_plots for evaluation in evaluations if evaluation.final_plots]
+        if makers and step != self.progress.step:
+            self.restore(step)
+        return [plot for make in makers for plot in self.stepper.within_memory(make)]
 
     def _final_metrics(self, kept: Progress) -> Metrics | None:
         """The kept step's metrics, less the optimism that comes of choosing it on the same examples."""

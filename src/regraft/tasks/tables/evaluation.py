@@ -18,12 +18,15 @@ from regraft.evaluation.calibration import WEAK_PRIOR
 from regraft.evaluation.result import Evaluation
 from regraft.evaluation.statistics import Counts, Values
 from regraft.tasks.tables import metrics
-from regraft.tasks.tables.columns.targets import ClassTarget, Extras, NumericTarget, SetTarget, Target
-from regraft.tasks.tables.columns.types import MAX_VALUES, Labelled, Row, labels_in
-from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, TabularModel, batch_slices
+from regraft.tasks.tables.columns import intervals
+from regraft.tasks.tables.columns.targets import ClassTarget, Extras, NumberTarget, NumericTarget, SetTarget, Target
+from regraft.tasks.tables.columns.types import MAX_VALUES, Column, Labelled, Row, labels_in
+from regraft.tasks.tables.explanation import explanation_plots
+from regraft.tasks.tables.model import NO_EXTRAS, PreparedRows, TabularModel, batch_slices, interval_columns
 from regraft.tasks.tables.reading import TIME, WEIGHT, display_row
 
 SHUFFLES = 5
+EXPLAINED_CELLS, EXPLAINED_ROWS = 800, (4, 60)  # In a report.
 MAX_CALIBRATION_CELLS = 1 << 22  # Rows times width. Above this, calibration uses a subsample.
 UNSEEN_LOSS = math.log(MAX_VALUES)  # The loss for a class not seen in training, the same for every model.
 
@@ -66,18 +69,31 @@ class GroundTruth:
             folds.append(CalibratedFold(np.flatnonzero(fold_ids == fold).tolist(), targets))
         return folds
 
-    def calibrate_forecasts(self, outputs: Sequence[Any], training: Sequence[Row]) -> None:
-        """With data.time, fit prediction intervals only on rows from the end of `training` on, and check for drift."""
-        if TIME not in training[0]:
-            return
-        times = np.array([row.get(TIME, -math.inf) for row in self.rows])
-        last_trained = max(row[TIME] for row in training)
-        for target, output, (labels, known) in zip(self.targets, outputs, self.encoded, strict=True):
-            if target.column.type == "number":
-                rows = [row for row in np.argsort(times, kind="stable") if known[row] and times[row] >= last_trained]
-                target.calibrate(output[rows], labels[rows], self.weights[rows])
-                errors = (output[rows] - labels[rows])[:, 0].double().numpy()
-                target.fit.drift = metrics.drift(errors) if rows else "no held-out row is later than the training rows"
+    def fit_intervals(
+        self,
+        inputs: Sequence[Column],
+        outputs: Sequence[Any],
+        training: Sequence[Row],
+        trained: tuple[Sequence[Row], Sequence[Any]] | None = None,
+    ) -> None:
+        """With data.time, only rows from the end of `training` on are used, and they are checked for drift.
+
+        `trained` are some training rows and their outputs, which shape the intervals if they outnumber these.
+        """
+        order, is_forecast = np.arange(len(self.rows)), TIME in training[0]
+        if is_forecast:
+            times = np.array([row.get(TIME, -math.inf) for row in self.rows])
+            order = np.argsort(times, kind="stable")
+            order = order[times[order] >= max(row[TIME] for row in training)]
+        for index, target in enumerate(self.targets):
+            if isinstance(target, NumberTarget):
+                rows = order[self.present[index][order]]
+                rows = rows[sample_indices(len(rows), intervals.MAX_ROWS)]
+                held_out = target.sample([self.rows[row] for row in rows], outputs[index][rows])
+                target.fit_intervals(inputs, held_out, trained and target.sample(trained[0], trained[1][index]))
+                if is_forecast:
+                    none_later = "no held-out row is later than the training rows"
+                    target.fit.drift = metrics.drift(held_out.predicted - held_out.truth) if len(rows) else none_later
 
     def losses(self, outputs: Sequence[Any], folds: Sequence[CalibratedFold] = ()) -> list[Values]:
         """For each target, each row's weighted loss, or zero where the target is missing."""
@@ -104,9 +120,12 @@ class GroundTruth:
         extras: Extras = NO_EXTRAS,
         folds: Sequence[CalibratedFold] = (),
         model_ids: NDArray[Any] | None = None,
+        input_columns: Sequence[Column] = (),
     ) -> Evaluation:
-        """Evaluate the outputs. `model_ids` says which model gave each row's, if there were several."""
+        """`model_ids` says which model gave each row's outputs, if there were several. Intervals read the inputs."""
         losses, (columns, choices) = self.losses(outputs, folds), self._predictions(outputs, extras, folds)
+        for target in self.targets:
+            columns |= interval_columns(target, input_columns, self.rows, columns, extras.interval)
         measures: list[tuple[str, list[int], Callable[[Counts], dict[str, Values]]]] = []
         figures, sizes = [], {}
         for target, output, values in zip(self.targets, outputs, self.values, strict=True):
@@ -120,19 +139,25 @@ class GroundTruth:
                 ids = {label: index for index, label in enumerate(dict.fromkeys([*target.names, *truth]))}
                 labels = np.array([ids[value] for value in truth])
                 row_models = np.zeros(len(rows)) if model_ids is None else model_ids[rows]
-                measure = partial(metrics.classification_metrics, target, labels, chosen, scores, row_models)
+                confidences = np.array(columns[f"{name}_probability"])[rows]
+                measure = partial(
+                    metrics.classification_metrics, target, labels, chosen, scores, confidences, row_models
+                )
                 figures.append(plots.confusion(name, truth, [target.names[index] for index in chosen]))
             elif isinstance(target, NumericTarget):
                 y_pred, y_true = (np.array(side, np.float64).reshape(len(rows), -1) for side in (predicted, truth))
-                margin = target.margin(extras.interval) if extras.interval and target.column.type == "number" else None
-                measure = partial(metrics.regression_metrics, y_pred, y_true, np.array(target.column.mean), margin)
+                has_interval = extras.interval and isinstance(target, NumberTarget)
+                ends = np.c_[columns[f"{name}_low"], columns[f"{name}_high"]][rows] if has_interval else None
+                measure = partial(metrics.regression_metrics, y_pred, y_true, np.array(target.column.mean), ends)
                 if target.column.type == "number":
                     figures.append(plots.scatter(name, "true", "predicted", zip(truth, predicted, strict=True)))
             else:
                 assert isinstance(target, SetTarget)
                 majority = list(compress(target.column.labels, np.array(target.fit.usual) > 0.5))
                 overlaps = (metrics.set_overlaps(sets, truth) for sets in (predicted, [majority] * len(rows)))
-                measure = partial(metrics.set_metrics, *overlaps)
+                probabilities = [columns[f"{name}_probability"][row] for row in rows]
+                confidences = metrics.set_confidences(predicted, probabilities, truth)
+                measure = partial(metrics.set_metrics, *overlaps, confidences)
             measures.append((name, rows, measure))
         row_losses = np.sum(losses, 0).tolist()
 
@@ -175,6 +200,18 @@ class GroundTruth:
                 if isinstance(target, ClassTarget):
                     choices[target.name][rows] = target.choices(batch).numpy()
         return columns, choices
+
+
+def sample_indices(size: int, count: int) -> list[int]:
+    """A fixed random choice of at most `count` indices below `size`, in order."""
+    return sorted(np.random.default_rng(0).permutation(size)[:count].tolist())
+
+
+def report_plots(model: TabularModel, rows: Sequence[Row]) -> list[plots.Plot]:
+    """The contributions to the predictions for some of the rows."""
+    count = int(np.clip(EXPLAINED_CELLS // len(model.schema.inputs), *EXPLAINED_ROWS))
+    prepared = model.prepare([rows[row] for row in sample_indices(len(rows), count)], cached=True)
+    return explanation_plots(model.schema, model.explain(prepared, model.outputs(prepared)))
 
 
 def importance(model: TabularModel, prepared: PreparedRows, truth: GroundTruth) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from regraft.evaluation.calibration import calibration_error
 from regraft.evaluation.statistics import Counts, Values, binary_metrics, divide, mean, mean_of_defined, roc_auc
 from regraft.tasks.tables.columns.targets import ClassTarget
 
@@ -19,9 +20,12 @@ LEVEL, MIN_COVERAGE = 0.9, 0.85
 
 
 def regression_metrics(
-    predicted: Values, truth: Values, baseline: Values, margin: float | None, counts: Counts
+    predicted: Values, truth: Values, baseline: Values, ends: Values | None, counts: Counts
 ) -> dict[str, Values]:
-    """Regression metrics, each a mean over the width. `predicted` and `truth` are [rows, width]."""
+    """Regression metrics, each a mean over the width. `predicted` and `truth` are [rows, width].
+
+    `ends` are those of each row's interval, [rows, 2].
+    """
 
     def row_mean(values: Any) -> Values:
         return divide(counts @ values, counts.sum(1, keepdims=True))
@@ -33,7 +37,7 @@ def regression_metrics(
         "baseline_rmse": np.sqrt(row_mean(np.square(truth - baseline))).mean(1),
         "mae": row_mean(np.abs(predicted - truth)).mean(1),
         "r2": np.where(variance == 0, mse == 0, 1 - divide(mse, variance)).mean(1),
-    } | ({} if margin is None else {"coverage": row_mean(1.0 * (np.abs(predicted - truth) <= margin))[:, 0]})
+    } | ({} if ends is None else {"coverage": mean(counts, (ends[:, 0] <= truth[:, 0]) & (truth[:, 0] <= ends[:, 1]))})
 
 
 def set_overlaps(predicted: Sequence[Any], truth: Sequence[Any]) -> Values:
@@ -41,16 +45,31 @@ def set_overlaps(predicted: Sequence[Any], truth: Sequence[Any]) -> Values:
     return np.array([(2 * len({*a} & {*b}), len(a) + len(b)) for a, b in zip(predicted, truth, strict=True)], float).T
 
 
-def set_metrics(overlaps: Values, baseline_overlaps: Values, counts: Counts) -> dict[str, Values]:
+def set_confidences(predicted: Sequence[Any], probabilities: Sequence[Any], truth: Sequence[Any]) -> Values:
+    """[3, predicted labels]: the row of each, its probability, and whether it is right."""
+    rows = enumerate(zip(predicted, probabilities, truth, strict=True))
+    cells = [(row, p, name in true) for row, (names, ps, true) in rows for name, p in zip(names, ps, strict=True)]
+    return np.array(cells, float).reshape(-1, 3).T
+
+
+def set_metrics(overlaps: Values, baseline_overlaps: Values, confidences: Values, counts: Counts) -> dict[str, Values]:
     models = {"": overlaps, "baseline_": baseline_overlaps}.items()
     f1 = {f"{prefix}f1": counts @ right / (counts @ total).clip(1e-300) for prefix, (right, total) in models}
-    return f1 | {f"{prefix}accuracy": mean(counts, right == total) for prefix, (right, total) in models}
+    accuracy = {f"{prefix}accuracy": mean(counts, right == total) for prefix, (right, total) in models}
+    rows, probabilities, is_right = confidences
+    return (
+        f1 | accuracy | {"calibration_error": calibration_error(counts[:, rows.astype(int)], probabilities, is_right)}
+    )
 
 
 def classification_metrics(
-    target: ClassTarget, truth: Any, predicted: Any, scores: Values, model_ids: Any, counts: Counts
+    target: ClassTarget, truth: Any, predicted: Any, scores: Values, confidences: Values, model_ids: Any, counts: Counts
 ) -> dict[str, Values]:
-    """Classification metrics. ROC AUC and F1 are macro averages, or for a binary target those of `true`."""
+    """Classification metrics. ROC AUC and F1 are macro averages, or for a binary target those of `true`.
+
+    `confidences` are the probabilities that `predict` gives: that of `true`, or of the predicted class.
+    """
+    outcomes = truth == (1 if target.column.type == "binary" else predicted)
     classes = [1] if target.column.type == "binary" else np.union1d(truth, predicted).tolist()
     scored = [index for index in classes if index < scores.shape[1] and np.isfinite(scores).all()]
     aucs = [_roc_auc_within_models(counts, truth == index, scores[:, index], model_ids) for index in scored]
@@ -61,6 +80,7 @@ def classification_metrics(
         "baseline_accuracy": mean(counts, truth == np.argmax(target.fit.usual)),
         "roc_auc": mean_of_defined(aucs or [counts[:, 0] * np.nan]),
         "f1": np.nan_to_num(mean_of_defined(f1s)),
+        "calibration_error": calibration_error(counts, confidences, outcomes),
     }
     if target.fit.threshold is None and target.fit.threshold_for is None:
         return metrics

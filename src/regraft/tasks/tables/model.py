@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -30,10 +31,12 @@ from regraft.models.loading.load_report import damage_message
 from regraft.models.loading.source import Source
 from regraft.models.model import FilesWriter, Floats, Model, without_truncation_warnings
 from regraft.models.settings import AdapterSettings, OpeningSettings
+from regraft.tasks.tables.columns.background import background_features
 from regraft.tasks.tables.columns.schema import Schema
-from regraft.tasks.tables.columns.targets import Extras, Target
-from regraft.tasks.tables.columns.types import Category, Features, MediaColumn, Row
+from regraft.tasks.tables.columns.targets import Extras, NumberTarget, Target
+from regraft.tasks.tables.columns.types import BACKGROUND_ROWS, Category, Column, Features, MediaColumn, Row
 from regraft.tasks.tables.ensemble.blend import Ensemble
+from regraft.tasks.tables.explanation import explain, explanation_columns
 from regraft.tasks.tables.media_encoders import SAVED_KEYS, MediaEncoders
 from regraft.tasks.tables.network.layers import COMBINERS, ColumnLayer, Vectors
 from regraft.tasks.tables.settings import CombinerSettings
@@ -137,17 +140,19 @@ class TabularModel(Model):
         dates: DateOrder | None = None,
         probabilities: bool = False,
         interval: float | None = None,
+        explain: bool = False,
     ) -> Any:
         """The data frame, or a frame of the list of dicts or the Dataset, with the predictions added.
 
         `decimal` and `dates` settle cells such as 1,234 and 03/04/2025, as the `data.*` keys of those names do.
         `probabilities` adds each class's. `interval`, such as 0.9, adds a low and a high end to each number.
+        `explain` adds a base, and each input column's contribution to the prediction or to its log-odds.
         """
         import pandas
 
         if isinstance(table, str | Path):
             raise DataError("predict takes a data frame or a list of dicts. For a file, use `regraft predict`.")
-        added_columns(self.schema, extras := Extras(probabilities, interval))
+        added_columns(self.schema, extras := Extras(probabilities, interval, explain))
         dataframe = table.to_pandas() if hasattr(table, "to_pandas") else pandas.DataFrame(table)
         with self.truncation_warning():
             rows = self.read(list(dataframe_rows(dataframe)), Spelling(decimal, dates), Path())
@@ -171,7 +176,35 @@ class TabularModel(Model):
 
     def predict_rows(self, rows: Sequence[Row], extras: Extras = NO_EXTRAS) -> dict[str, list[Any]]:
         """The columns that `predict` adds, by name."""
-        return predictions(self.schema.targets, self.outputs(self.prepare(rows)), extras)
+        outputs = self.outputs(prepared := self.prepare(rows))
+        columns = predictions(self.schema, rows, outputs, extras)
+        return columns | self.explain(prepared, outputs) if extras.explain else columns
+
+    def explain(self, prepared: PreparedRows, outputs: Sequence[Any]) -> dict[str, list[Any]]:
+        """Each target's base and contributions. `outputs` are those of the `prepared` rows."""
+        pairs = zip(self.schema.inputs, prepared.features.values(), strict=True)
+        background = {column.name: background_features(column, given.dense.shape[1]) for column, given in pairs}
+        features = {name: background[name].followed_by(prepared.features[name]) for name in background}
+
+        def mix_features(indices: NDArray[Any]) -> list[Any]:
+            mixed = {name: features[name].take(rows) for name, rows in zip(features, indices.T, strict=True)}
+            return self.outputs(PreparedRows(mixed, {}, {}, len(indices)))
+
+        def mix_vectors(indices: NDArray[Any]) -> list[Any]:
+            batches = (to_device(indices[rows].T.copy(), self.device) for rows in batch_slices(len(indices)))
+            return self.decode({n: vectors[n][rows] for n, rows in zip(vectors, b, strict=True)} for b in batches)
+
+        if self.ensemble:
+            return explain(self.schema, mix_features, outputs)
+        with self.inference():
+            first = self.encode(PreparedRows(background, {}, {}, BACKGROUND_ROWS), range(BACKGROUND_ROWS), [], {})
+            num_truncated, batches, vectors = self.num_truncated, list(self.encode_all(prepared)), {}
+            self.num_truncated = num_truncated  # `outputs` has counted them.
+            for name, start in first.items():
+                # A trained backbone's vector is zero in the background, as it is for a missing cell.
+                padding = batches[0][name].shape[1] - start.shape[1] if batches else 0
+                vectors[name] = torch.cat([nn.functional.pad(start, (0, padding)), *(batch[name] for batch in batches)])
+            return explain(self.schema, mix_vectors, outputs)
 
     def prepare(
         self, rows: Sequence[Row], cached: bool = False, fit: bool = False, deadline: float = math.inf
@@ -346,13 +379,24 @@ class TabularModel(Model):
         return nn.ModuleDict({"columns": self.columns, "combiner": self.combiner, "decoders": self.decoders})
 
 
-def predictions(targets: Sequence[Target], outputs: Sequence[Any], extras: Extras) -> dict[str, list[Any]]:
+def predictions(schema: Schema, rows: Sequence[Row], outputs: Sequence[Any], extras: Extras) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
-    for target, output in zip(targets, outputs, strict=True):
-        for rows in batch_slices(len(output)):
-            for suffix, values in target.predict(output[rows], extras).items():
+    for target, output in zip(schema.targets, outputs, strict=True):
+        for batch in batch_slices(len(output)):
+            for suffix, values in target.predict(output[batch], extras).items():
                 columns.setdefault(f"{target.name}_{suffix}", []).extend(values)
+        columns |= interval_columns(target, schema.inputs, rows, columns, extras.interval)
     return columns
+
+
+def interval_columns(
+    target: Target, inputs: Sequence[Column], rows: Sequence[Row], columns: Mapping[str, Any], level: float | None
+) -> dict[str, list[Any]]:
+    """The ends of the intervals around the predictions in `columns`, if the target is a number."""
+    if not (level and isinstance(target, NumberTarget)):
+        return {}
+    low, high = target.interval(inputs, rows, columns[f"{target.name}_prediction"], level).T.tolist()
+    return {f"{target.name}_low": low, f"{target.name}_high": high}
 
 
 def added_columns(schema: Schema, extras: Extras) -> list[str]:
@@ -362,7 +406,8 @@ def added_columns(schema: Schema, extras: Extras) -> list[str]:
         raise SettingsError("interval is a share between 0 and 1, such as 0.9, for a target that is a number.")
     if extras.probabilities and types <= {"number", "vector"}:
         raise SettingsError("probabilities is for a target that has classes. For a number, set interval=0.9.")
-    return list(predictions(schema.targets, [torch.empty(0, target.width) for target in schema.targets], extras))
+    columns = predictions(schema, [], [torch.empty(0, target.width) for target in schema.targets], extras)
+    return [*columns, *(explanation_columns(schema) if extras.explain else ())]
 
 
 def batch_slices(size: int) -> list[slice]:

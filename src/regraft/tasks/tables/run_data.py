@@ -89,6 +89,10 @@ def read_run_data(recipe: TabularRecipe, read: Callable[[Any, Any, str], RawTabl
         resolved, folds = recipe.for_ensemble(inputs), splits.get("folds", training, make)
     else:
         resolved, folds = recipe.for_network(inputs, len(training), "" in eval_sets), None
+        for target in schema.targets:
+            target.fit.log_link = (
+                isinstance(target.column, Number) and target.column.skewed and not recipe.loss.function
+            )
         for column in schema.inputs:
             if isinstance(column, Number) and not column.is_restored and (ramps := resolved["combiner"].ramps):
                 column.fit_ramps([row[column.name] for row in training if row[column.name] is not None], ramps)

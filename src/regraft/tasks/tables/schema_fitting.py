@@ -7,12 +7,16 @@ from itertools import product
 from statistics import fmean, mode
 from typing import Any, TypeVar
 
+import numpy as np
+from scipy import stats
+
 from regraft.core.errors import DataError, SettingsError
 from regraft.core.media import KINDS
 from regraft.core.progress import log
 from regraft.data.cells import BadRow, columns_named
 from regraft.data.shapes.entities import holds_tags
 from regraft.data.spelling import Spelling, Spellings
+from regraft.tasks.tables.columns.background import fit_background
 from regraft.tasks.tables.columns.inference import TypeGuess, fit_spelling, guess_type
 from regraft.tasks.tables.columns.leakage import missingness_leak, predicts_target
 from regraft.tasks.tables.columns.schema import Schema
@@ -24,22 +28,25 @@ from regraft.tasks.tables.columns.types import (
     Binary,
     Column,
     Labelled,
+    Number,
     Set,
     Standardised,
     Text,
     label,
     labels_in,
 )
-from regraft.tasks.tables.reading import RawTable
+from regraft.tasks.tables.reading import TIME, RawTable
 from regraft.tasks.tables.settings import Feature, InputFeature, OutputFeature
 
 F = TypeVar("F", bound=Feature)
 TARGET_GAP = 1000.0  # A target may have a few large values, so only a far wider gap makes an outlier.
+MIN_SKEWNESS = 1.0
+MIN_ROWS_AT_LIMIT, MIN_SHARE_AT_LIMIT = 5, 0.01
 TYPES_BY_SETTING = {
     "true_label": ("binary",),
     "separator": ("set",),
     "encoder": BACKBONE_TYPES,
-    "threshold": ("binary",),
+    "threshold": ("binary", "set"),
     "fill": ("number", "binary", "category", "set", "date", "vector", "text"),
     "width": ("category", "set", "text"),
     "loss": ("number", "vector"),
@@ -126,7 +133,7 @@ def fit_schema(
     held_out: list[dict[str, Any]],
 ) -> Schema:
     """Fits only on the training `rows`. Missing cells are filled in place, in the `held_out` rows too."""
-    for feature in inputs:
+    for index, feature in enumerate(inputs):
         name, column = feature.name, columns[feature.name]
         if feature.encoder and isinstance(column, Text):
             column.ngrams.longest = feature.encoder.ngrams or 0
@@ -139,6 +146,7 @@ def fit_schema(
         values = _present_values(name, rows)
         if not column.is_restored:
             column.fit(values, target=False)
+            column.background = fit_background(column, [row[name] for row in rows], seed=index)
     targets = [_fit_target(feature, columns[feature.name], rows) for feature in outputs]
     schema = Schema([columns[feature.name] for feature in inputs], targets)
     hint = "If it is not known when predicting, it is a leak: leave it out with data.unused."
@@ -215,8 +223,18 @@ def _fit_target(feature: OutputFeature, column: Column, rows: list[dict[str, Any
         if isinstance(column, Standardised):
             _check_outliers(feature, column, values)
         column.fit(values, target=True)
-    threshold_key = "threshold_for" if isinstance(feature.threshold, str) else "threshold"
-    fit = TargetFit.model_validate({"weight": feature.weight, "loss": feature.loss, threshold_key: feature.threshold})
+        if isinstance(column, Number):
+            numbers = np.array(values)
+            column.limits = _limits(numbers, may_grow=TIME in rows[0])
+            is_skewed = np.ptp(numbers) > 0 and stats.skew(column.standardised(values)[:, 0]) > MIN_SKEWNESS
+            column.skewed = bool(is_skewed and numbers.min() >= 0 and not feature.loss)
+    threshold = feature.threshold
+    if isinstance(column, Set):
+        if isinstance(threshold, str) and threshold != "f1":
+            raise SettingsError(f"The threshold of the set {column.name!r} is a probability or f1, not {threshold}.")
+        threshold = threshold or (None if feature.class_weights else "f1")
+    threshold_key = "threshold_for" if isinstance(threshold, str) else "threshold"
+    fit = TargetFit.model_validate({"weight": feature.weight, "loss": feature.loss, threshold_key: threshold})
     if isinstance(column, Binary | Labelled):
         counts = Counter(name for value in values for name in labels_in(value))
         names: list[Any] = [False, True] if isinstance(column, Binary) else column.labels
@@ -227,6 +245,19 @@ def _fit_target(feature: OutputFeature, column: Column, rows: list[dict[str, Any
         fit.usual = [counts[name] / len(values) for name in names]
         fit.class_weights = _class_weights(feature, column, names, fit.usual)
     return TARGETS[column.type](column, fit)
+
+
+def _limits(numbers: Any, may_grow: bool) -> tuple[float | None, float | None]:
+    """A target's range: zero if it has one sign, an end at which many rows lie, and the 1 or 100 of a share."""
+    least, greatest = float(numbers.min()), float(numbers.max())
+    low, high = 0.0 if least >= 0 else None, 0.0 if greatest <= 0 and least < 0 else None
+    if may_grow:
+        return low, high
+    many = max(MIN_ROWS_AT_LIMIT, MIN_SHARE_AT_LIMIT * len(numbers))
+    for whole in (1.0, 100.0):
+        if least >= 0 and greatest <= whole and (numbers > 0.9 * whole).sum() >= many:
+            high = whole
+    return least if (numbers == least).sum() >= many else low, greatest if (numbers == greatest).sum() >= many else high
 
 
 def _class_weights(feature: OutputFeature, column: Column, names: list[Any], rates: list[float]) -> list[float]:

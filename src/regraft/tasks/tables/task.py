@@ -1,6 +1,7 @@
 """`task=tabular`: predict some of a table's columns from the others."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from regraft.core.errors import SettingsError
 from regraft.core.media import KINDS
 from regraft.data.splits.stored import Splits
 from regraft.evaluation.calibration import STRONG_PRIOR, WEAK_PRIOR
+from regraft.evaluation.plots import Plot
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.models.adapters import lora as adapters
 from regraft.models.by_name import locate
@@ -20,7 +22,7 @@ from regraft.models.loading.source import Source
 from regraft.models.settings import AdapterSettings
 from regraft.tasks.tables.columns.types import BACKBONE_TYPES
 from regraft.tasks.tables.ensemble.objective import EnsembleObjective
-from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.evaluation import GroundTruth, report_plots
 from regraft.tasks.tables.media_encoders import SAVED_KEYS, MediaEncoders
 from regraft.tasks.tables.model import Blueprint, PreparedRows, TabularModel
 from regraft.tasks.tables.network.objective import NetworkObjective
@@ -115,9 +117,15 @@ class TabularTask(Task):
                 return truth.evaluation(outputs)
             prior = STRONG_PRIOR if self.recipe.combiner.regularized else WEAK_PRIOR
             truth.calibrate(outputs, prior)
-            truth.calibrate_forecasts(outputs, objective.truth.rows)
+            truth.fit_intervals(model.schema.inputs, outputs, objective.truth.rows, objective.training_sample())
             model.calibrated = True
-            return truth.evaluation(outputs, folds=truth.cross_fitted(outputs, data.folds, prior))
+
+            def final_plots() -> list[Plot]:
+                truth.calibrate(outputs, prior)  # A later step may have been evaluated since.
+                return report_plots(model, data.values)
+
+            evaluation = truth.evaluation(outputs, folds=truth.cross_fitted(outputs, data.folds, prior))
+            return replace(evaluation, final_plots=final_plots)
 
         if data.folds is not None:
             self.model.calibrate = evaluate

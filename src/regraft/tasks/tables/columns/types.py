@@ -37,6 +37,8 @@ MAX_VALUES = 10_000
 MAX_Z_SCORE = 100.0  # Features are clipped to this, so that one huge cell cannot overflow a network.
 OUTLIER_GAP = 10.0
 MAX_OUTLIERS = 0.05  # A share of the distinct values. More outliers than this are a second cluster.
+BACKGROUND_ROWS = 8
+SUMMARY_LABELS = 16
 RAMP_HEIGHT = 0.7  # In standard deviations.
 OUT_OF_RANGE_FACTOR = 5  # A value gets a warning if it is so many times as far from the mean as any in training.
 
@@ -50,6 +52,9 @@ class Features(NamedTuple):
     def take(self, rows: Sequence[int]) -> "Features":
         return Features(self.dense[rows], self.counts[rows] if self.counts.shape[1] else _no_counts(len(rows)))
 
+    def followed_by(self, other: "Features") -> "Features":
+        return Features(np.vstack([self.dense, other.dense]), sparse.vstack([self.counts, other.counts], "csr"))
+
 
 class Column(BaseModel):
     """A column's type. A value is what `read` makes of a cell: a JSON value, or None if the cell is missing."""
@@ -60,6 +65,7 @@ class Column(BaseModel):
     holds_text: bool = False  # If false, NA and the like mean missing.
     spelling: Spelling = Spelling()  # The training table's, used where a later table's is ambiguous.
     fill: Any = None  # The value that stands for a missing one.
+    background: list[Any] = []  # An input's values in the made-up rows that predictions are explained against.
     is_restored: bool = Field(False, exclude=True)  # From a saved model, and so fitted already.
 
     def read(self, cell: Any, spelling: Spelling | None = None, folder: Path | None = None) -> Any:
@@ -79,6 +85,10 @@ class Column(BaseModel):
     def features(self, values: Sequence[Any]) -> Features:
         """The values as features: by default, only a flag for missing."""
         return Features(np.array([value is None for value in values], np.float32)[:, None], _no_counts(len(values)))
+
+    def summary(self, values: Sequence[Any]) -> Floats:
+        """A few bounded features that need no backbone, from which an interval takes its width."""
+        return Column.features(self, values).dense
 
     def count_out_of_range(self, values: Sequence[Any]) -> int:
         """How many values lie far beyond the range of the training rows."""
@@ -151,6 +161,10 @@ class Standardised(Column):
         self._open_ended(numbers).clip(*self.bounds, out=self._open_ended(numbers))
         return Features(np.hstack([numbers, missing]), counts)
 
+    def summary(self, values: Sequence[Any]) -> Floats:
+        squashed = 2 * np.tanh(self.standardised(values)[:, :SUMMARY_LABELS] / 2)
+        return np.hstack([squashed, np.abs(squashed[:, :1]), super().summary(values)])
+
     def _matrix(self, values: Sequence[Any]) -> NDArray[np.float64]:
         return np.array([self.mean if value is None else self._numbers(value) for value in values], np.float64)
 
@@ -162,6 +176,8 @@ class Number(Standardised):
     type: Literal["number"] = "number"
     edges: list[float] = []  # The standardised edges of its ramps.
     currency: str | None = None  # The one sign that the training table's amounts had.
+    limits: tuple[float | None, float | None] = (None, None)  # A target's least and greatest possible values.
+    skewed: bool = False  # Whether it is a target that is never negative and has a long tail.
 
     def _read(self, cell: Any, spelling: Spelling) -> float:
         if self.currency and isinstance(cell, str) and currency_of(cell) not in (None, self.currency):
@@ -250,6 +266,9 @@ class Binary(Column):
         states = np.array([[truth is state for state in (True, False, None)] for truth in truths], np.float32)
         return Features(states.reshape(-1, 3), _no_counts(len(values)))
 
+    def summary(self, values: Sequence[Any]) -> Floats:
+        return self.features(values).dense
+
     def count_out_of_range(self, values: Sequence[Any]) -> int:
         return sum(isinstance(value, float) for value in values)
 
@@ -291,6 +310,10 @@ class Labelled(Column):
         unknown, missing = len(self.labels), len(self.labels) + 1
         ids = [[missing] if row is None else {self.label_ids.get(name, unknown) for name in row} for row in rows]
         return Features(np.empty((len(ids), 0), np.float32), count_matrix(ids, missing + 1))
+
+    def summary(self, values: Sequence[Any]) -> Floats:
+        counts = self.features(values).counts
+        return np.hstack([counts[:, :-2][:, :SUMMARY_LABELS].toarray(), counts[:, -2:].toarray()])
 
 
 class Category(Labelled):

@@ -14,6 +14,7 @@ from regraft.tasks.tables.columns.schema import Schema
 from regraft.tasks.tables.columns.types import Features
 from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors, member_inputs
 from regraft.tasks.tables.ensemble.linear import Linear, PlainLinear
+from regraft.tasks.tables.ensemble.log_scale import on_target_scale
 from regraft.tasks.tables.ensemble.member import CrossValidation, Member
 from regraft.tasks.tables.ensemble.mlp import Mlp
 from regraft.tasks.tables.ensemble.trees import StackedTrees, Trees
@@ -53,8 +54,8 @@ class Ensemble(nn.Module):
     def fold_outputs(self, index: int, name: str, fold: int, inputs: MemberInputs) -> Tensor:
         members = self.members[index]
         if isinstance(members[name], StackedTrees):
-            inputs = inputs._replace(stacked=members[BASE].outputs(fold, inputs))
-        return members[name].outputs(fold, inputs)
+            inputs = inputs._replace(stacked=on_target_scale(members[BASE], fold, inputs))
+        return on_target_scale(members[name], fold, inputs)
 
     def member_outputs(self, index: int, name: str, inputs: MemberInputs) -> Tensor:
         return torch.stack([self.fold_outputs(index, name, fold, inputs) for fold in range(self.num_folds)]).mean(0)

@@ -22,10 +22,10 @@ from regraft.tasks.tables.ensemble.fitting import EnsembleFitter
 from regraft.tasks.tables.ensemble.inputs import MemberInputs
 from regraft.tasks.tables.ensemble.scoring import EnsembleScorer, Holdout, format_leaderboard
 from regraft.tasks.tables.ensemble.trees import Trees, why_no_trees
-from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.evaluation import GroundTruth, report_plots
 from regraft.tasks.tables.model import TabularModel
 from regraft.tasks.tables.network.objective import preview
-from regraft.tasks.tables.reading import Rows
+from regraft.tasks.tables.reading import TIME, Rows
 from regraft.tasks.tables.text_encoders import OutOfTime
 from regraft.training.objective import Objective, PreviewItem, Update
 
@@ -66,7 +66,8 @@ class EnsembleObjective(Objective):
             self._fit_member(*FITTED_MEMBERS[step - 2 :])
         loss, scorer = torch.tensor(self.fitter.calibrate()), self._scorers[0]
         self._fit_nested()
-        scorer.truth.calibrate_forecasts(scorer.blends(), self.rows.values)
+        truth, blends = (scorer.truth, scorer.blends()) if TIME in self.rows.values[0] else self.fitter.scored_blends()
+        truth.fit_intervals(self.model.schema.inputs, blends, self.rows.values)
         self.ensemble.leaderboard = scorer.leaderboard()
         if step > len(FITTED_MEMBERS):
             table = format_leaderboard(self.ensemble.leaderboard)
@@ -99,7 +100,8 @@ class EnsembleObjective(Objective):
 
         def evaluate(model: TabularModel) -> Evaluation:
             self._fit_nested()
-            return scorer.evaluation()
+            plots = partial(report_plots, model, held_out.values) if scorer is self._scorers[0] else None
+            return replace(scorer.evaluation(), final_plots=plots)
 
         return evaluate
 

@@ -79,8 +79,8 @@ class Trees(Member):
 
     @cached_property
     def _boosters(self) -> dict[str, Any]:
-        booster = load_lightgbm().Booster
-        return {key: booster(model_str=text.numpy().tobytes().decode()) for key, text in self.tensors.items()}
+        booster, texts = load_lightgbm().Booster, {key: text for key, text in self.tensors.items() if "/" in key}
+        return {key: booster(model_str=text.numpy().tobytes().decode()) for key, text in texts.items()}
 
 
 class StackedTrees(Trees):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +12,14 @@ from regraft.core.tokens import Tokens
 from regraft.data.media.output import format_size
 from regraft.engine.devices import to_device
 from regraft.tasks.tables.columns.types import Row
-from regraft.tasks.tables.evaluation import GroundTruth
+from regraft.tasks.tables.evaluation import GroundTruth, sample_indices
 from regraft.tasks.tables.model import PreparedRows, TabularModel
 from regraft.tasks.tables.network.layers import Vectors
 from regraft.tasks.tables.reading import Rows
 from regraft.training.loss import UserLoss
 from regraft.training.objective import LastPart, Objective, PreviewItem, Update, micro_batch_losses
+
+SAMPLED_ROWS = 3000
 
 
 class StepRow(NamedTuple):
@@ -39,6 +41,15 @@ class NetworkObjective(Objective):
     def prepared(self) -> PreparedRows:
         """The encoded training rows. They are lazy, since a finished or dry run need not encode anything."""
         return self.model.prepare(self.truth.rows, cached=True, fit=True)
+
+    def training_sample(self) -> tuple[list[Row], list[Any]] | None:
+        """Some training rows and their outputs, for intervals. None if a trained backbone may know them by heart."""
+        has_number = any(target.column.type == "number" for target in self.truth.targets)
+        if not has_number or self.prepared.texts or self.prepared.media:
+            return None
+        rows = sample_indices(self.prepared.size, SAMPLED_ROWS)
+        features = {name: column.take(rows) for name, column in self.prepared.features.items()}
+        return [self.truth.rows[row] for row in rows], self.model.outputs(PreparedRows(features, {}, {}, len(rows)))
 
     def preview(self, example: int) -> list[PreviewItem]:
         return preview(self.model, self.truth.rows[example])
