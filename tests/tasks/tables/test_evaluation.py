@@ -76,6 +76,13 @@ def test_every_metric_is_scikit_learns(weight):
         "kind/f1": metrics.f1_score(*sides["kind"], average="macro", **weights),
         "tags/f1": metrics.f1_score(*sides["tags"], average="micro", **weights),
     }
+    chosen = predicted.explode(["tags_prediction", "tags_probability"]).dropna(subset="tags_prediction")
+    chosen["right"] = [name in tags for name, tags in zip(chosen["tags_prediction"], chosen["tags"], strict=True)]
+    outcomes = {"rare": (predicted, rows["rare"]), "kind": (predicted, rows["kind"] == predicted["kind_prediction"])}
+    for name, (table, outcome) in (outcomes | {"tags": (chosen, chosen["right"])}).items():
+        probability, counts = table[f"{name}_probability"].to_numpy(float), table[weight] if weight else 1 + 0 * outcome
+        gaps = np.histogram(probability, 15, (0, 1), weights=counts * (probability - outcome))[0]
+        expected[f"{name}/calibration_error"] = np.abs(gaps).sum() / counts.sum()
     not_in_sklearn = ("baseline", "count", "loss", "skipped")
     assert {k: v for k, v in reported.items() if not any(word in k for word in not_in_sklearn)} == pytest.approx(
         expected, abs=1e-6
@@ -152,3 +159,19 @@ def test_a_threshold_is_the_best_for_its_metric_on_the_held_out_rows():
     )
     with pytest.raises(SettingsError, match="threshold"):
         fit(noisy(40), [{"name": "kind", "threshold": "f1"}], "other")
+
+
+def test_a_set_gets_thresholds_that_find_a_label_which_is_never_likely():
+    rows, new = (noisy(count, seed) for count, seed in ((600, 0), (1000, 1)))
+    for table in (rows, new):
+        table["tags"] = [["odd"] if x > 0 and w < 1.2 else [] for x, w in zip(table["x"], table["w"], strict=True)]
+
+    def metrics_with(output, **keys):
+        settings = settings_for(rows, [{"name": "tags", "type": "set", **keys}], data__eval=new[:20])
+        model = regraft.train(output=output, callbacks=[lambda record: record["step"] >= 2], **settings)
+        return regraft.evaluate(model, new)
+
+    fitted, halved = metrics_with("fitted"), metrics_with("halved", threshold=0.5)
+    assert fitted["tags/f1"] > 0.5 > 0.3 > halved["tags/f1"] and fitted["tags/calibration_error"] < 0.1
+    with pytest.raises(SettingsError, match="a probability or f1"):
+        metrics_with("other", threshold="mcc")

@@ -316,3 +316,19 @@ def test_an_animation_in_a_table_is_its_first_frame():
     red.save("moving.gif", save_all=True, append_images=[blue])
     media = read_media("moving.gif", "image", "photo", Path(), first_frame=True)
     assert media.shape == (6, 4) and open_image(media).tobytes() == red.tobytes()
+
+
+@pytest.mark.parametrize("trainable", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_picture_has_its_contribution(trainable):
+    frame = album(20)
+    settings = {
+        "train.epochs": 12,
+        "train.eval_every": 100,
+        "train.learning_rate": 0.03,
+        "encoder.trainable": trainable,
+    }
+    model = regraft.train(task="tabular", model=vision("vit"), data={"train": frame}, output_features="red", **settings)
+    rows = model.predict(frame[:4], explain=True)
+    contributions = pd.DataFrame(rows["red_contributions"].tolist())
+    close(1 / (1 + np.exp(-rows["red_base"] - contributions.sum(axis=1))), rows["red_probability"])
+    assert ((contributions["photo"] > contributions["photo"].mean()) == rows["red"]).all()

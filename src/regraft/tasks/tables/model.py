@@ -202,7 +202,7 @@ class TabularModel(Model):
             self.num_truncated = num_truncated  # `outputs` has counted them.
             for name, start in first.items():
                 # A trained backbone's vector is zero in the background, as it is for a missing cell.
-                padding = batches[0][name].shape[1] - start.shape[1] if batches else 0
+                padding = self.column_encoders[name].width if name in prepared.texts or name in prepared.media else 0
                 vectors[name] = torch.cat([nn.functional.pad(start, (0, padding)), *(batch[name] for batch in batches)])
             return explain(self.schema, mix_vectors, outputs)
 

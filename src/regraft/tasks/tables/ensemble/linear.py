@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from regraft.tasks.tables.columns.targets import NumericTarget
+from regraft.tasks.tables.columns.targets import NumericTarget, SetTarget
 from regraft.tasks.tables.ensemble.inputs import MemberInputs, Tensors
 from regraft.tasks.tables.ensemble.member import CrossValidation, Member
 
@@ -19,6 +19,7 @@ PENALTIES = [10 ** (power / 2) for power in range(4, -4, -1)]
 NUMBERS_SCALE, RAMPS_SCALE, VECTORS_SCALE = 0.5, 0.4, 0.7
 HUBER_ITERATIONS = 5
 PLACEHOLDER_WEIGHT = 1e-3
+MAX_PLATT_CELLS = 1 << 19
 
 
 class Linear(Member):
@@ -41,8 +42,9 @@ class Linear(Member):
         for penalty in PENALTIES:
             with warnings.catch_warnings(action="ignore"):  # A fit that has not converged is judged by its loss.
                 weights = torch.from_numpy(np.stack([next(path) for path in paths])).float().contiguous()
-            outputs = torch.stack([_predict(fold_weights, dense, inputs.counts) for fold_weights in weights])
-            loss = cv.loss(outputs[cv.folds.clamp(min=0), torch.arange(len(dense))])
+            if isinstance(cv.target, SetTarget):
+                weights = _platt_scaled(weights, _out_of_fold(weights, dense, inputs.counts, cv), cv)
+            loss = cv.loss(_out_of_fold(weights, dense, inputs.counts, cv))
             # Under strong penalties the loss is nearly flat, so a slight rise does not end the search there.
             has_stalled = loss > best_loss * (1.002 if penalty > 1 else 0.9995)
             if loss < best_loss:
@@ -68,6 +70,34 @@ def _predict(weights: Tensor, dense: Tensor, counts: sparse.csr_array) -> Tensor
     return intercept + dense @ dense_weights + torch.from_numpy(counts @ sparse_weights.numpy())
 
 
+def _out_of_fold(weights: Tensor, dense: Tensor, counts: sparse.csr_array, cv: CrossValidation) -> Tensor:
+    outputs = torch.stack([_predict(fold_weights, dense, counts) for fold_weights in weights])
+    return outputs[cv.folds.clamp(min=0), torch.arange(len(dense))]
+
+
+def _label_odds(cv: CrossValidation) -> Any:
+    """The odds of each of a set's labels, which are never zero or infinite."""
+    positives = cv.weights @ cv.labels
+    return ((positives + 0.5) / (cv.weights.sum() - positives + 0.5)).double().numpy()
+
+
+def _platt_scaled(weights: Tensor, out_of_fold: Tensor, cv: CrossValidation) -> Tensor:
+    """Turns a set's balanced logits into log-odds, by three numbers that all labels share."""
+    from sklearn.linear_model import LogisticRegression
+
+    width, priors = cv.target.width, np.log(_label_odds(cv))
+    rows = np.flatnonzero(cv.weights * (cv.folds >= 0))
+    rows = rows[:: len(rows) * width // MAX_PLATT_CELLS + 1]
+    cells = np.column_stack([out_of_fold[rows].ravel(), np.tile(priors, len(rows))])
+    # Two empty cells make sure of both classes.
+    cells, labels = np.vstack([cells, np.zeros((2, 2))]), np.append(cv.labels[rows].ravel(), [0, 1])
+    cell_weights = np.append(cv.weights[rows].repeat_interleave(width), [PLACEHOLDER_WEIGHT] * 2)
+    model = LogisticRegression(solver="newton-cholesky").fit(cells, labels, cell_weights)
+    scaled = weights * float(model.coef_[0, 0])
+    scaled[:, 0] += torch.from_numpy(model.coef_[0, 1] * priors + model.intercept_).float()
+    return scaled
+
+
 def _ridge_path(matrix: Any, cv: CrossValidation, rows: Any) -> Iterator[Any]:
     """For each penalty, [1 + features, width], with the intercept first."""
     from sklearn.linear_model import Ridge
@@ -86,13 +116,17 @@ def _ridge_path(matrix: Any, cv: CrossValidation, rows: Any) -> Iterator[Any]:
 
 
 def _logistic_path(matrix: Any, cv: CrossValidation, rows: Any) -> Iterator[Any]:
-    """As `_ridge_path`. A set has one model for each label."""
+    """As `_ridge_path`. A set has one model for each label, whose positives weigh as much in all as its negatives.
+
+    Otherwise the penalty would hold a rare label back more than a common one.
+    """
     from sklearn.linear_model import LogisticRegression
 
     width, is_category = cv.target.width, cv.target.column.type == "category"
     every_class = np.arange(width)[:, None] if is_category else np.repeat([[0], [1]], width, 1)
     matrix, labels, weights = _training_set(matrix, cv, rows, every_class)
-    models = [LogisticRegression(solver="newton-cg", warm_start=True) for _ in labels.T]
+    balances = [{0: 1, 1: 1 / odds} for odds in _label_odds(cv)] if isinstance(cv.target, SetTarget) else [None]
+    models = [LogisticRegression(solver="newton-cg", warm_start=True, class_weight=balance) for balance in balances]
     for penalty in PENALTIES:
         for model, column in zip(models, labels.T, strict=True):
             model.set_params(C=1 / penalty).fit(matrix, column, weights)
