@@ -31,7 +31,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--domain", default="banking", choices=["banking", "hotels"])
-    parser.add_argument("--first-folds", type=int, nargs="+", default=[0, 6, 12])
+    parser.add_argument("--first-folds", type=int, nargs="+", default=[0])
     arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")

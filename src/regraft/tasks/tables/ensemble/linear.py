@@ -39,17 +39,19 @@ class Linear(Member):
         fit_path = _ridge_path if isinstance(cv.target, NumericTarget) else _logistic_path
         paths = [fit_path(matrix[rows], cv, rows) for rows in map(np.flatnonzero, cv.train_weights.numpy())]
         best, best_loss = {}, math.inf
+        is_set = isinstance(cv.target, SetTarget)
         for penalty in PENALTIES:
             with warnings.catch_warnings(action="ignore"):  # A fit that has not converged is judged by its loss.
                 weights = torch.from_numpy(np.stack([next(path) for path in paths])).float().contiguous()
-            if isinstance(cv.target, SetTarget):
+            if is_set:
                 weights = _platt_scaled(weights, _out_of_fold(weights, dense, inputs.counts, cv), cv)
             loss = cv.loss(_out_of_fold(weights, dense, inputs.counts, cv))
             # Under strong penalties the loss is nearly flat, so a slight rise does not end the search there.
             has_stalled = loss > best_loss * (1.002 if penalty > 1 else 0.9995)
             if loss < best_loss:
                 best, best_loss = {"weights": weights}, loss
-            if has_stalled or cv.is_overdue:
+            # Platt scaling undoes most of a strong penalty, so a set's loss may rise and then fall far lower.
+            if (has_stalled and not is_set) or cv.is_overdue:
                 break
         return best
 
