@@ -34,6 +34,7 @@ from regraft.models.text_model import TextModel
 
 Entity = dict[str, Any]  # `start`, `end`, `label`, `text` and `score`.
 CHUNK_SIZE = 256  # Texts that are tokenized at a time, and windows whose logits are padded to one length.
+MIN_WINDOW = 128
 BYTES_PER_CHARACTER = 256  # About what a text takes with its tokens, offsets and words.
 
 
@@ -49,6 +50,7 @@ class Tagger(TextModel):
     kind = "tag"
     card = "A token classifier", "token-classification", 'model.tag(["Ada Lovelace lived in London."])'
     settings_type = TaggerSettings
+    limits_its_tokenizer = False  # Other libraries would cut a text where we begin another window.
     check_inputs: Sequence[Any] = ("Ada Lovelace met Charles Babbage in London, in June 1833.", "Thank you!")
 
     settings: TaggerSettings
@@ -158,6 +160,13 @@ class Tagger(TextModel):
         self._name_labels(names, begins_with_b=True)
         if self.trained and (dropped := old.labels - new.labels):
             log.info("The data has no %s, so the model will no longer give that.", ", ".join(sorted(dropped)))
+
+    def fit_window(self, tokens: int) -> None:
+        """Make the windows just hold so many tokens. A model does badly on far longer ones than it learns on."""
+        needed = tokens * (1 + self.encoder.repeats) + sum(map(len, self.encoder.special_tokens))
+        earlier = recorded_settings(self.source, self.kind).get("max_length", 0)
+        self.encoder.max_length = min(max(needed, earlier, MIN_WINDOW), self.backbone.max_length(None, None))
+        self.settings = self.settings.updated({"max_length": self.encoder.max_length})
 
     def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         tokenized = self.tokenize([TaggedText(text) for text in inputs])

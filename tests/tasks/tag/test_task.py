@@ -97,6 +97,12 @@ def test_a_long_text_is_trained_on_and_tagged_in_windows_with_parts_of_words(bac
     assert [(entity["start"], entity["end"], entity["label"]) for entity in model.tag([text])[0]] == spans
 
 
+@pytest.mark.parametrize(("words", "window"), [(3, 128), (140, 142), (200, tiny.POSITIONS)])
+def test_a_window_is_as_long_as_the_longest_training_text(backbone, words, window):
+    rows = [{"tokens": ["the"] * words, "tags": ["B-x"] * words}]
+    assert train(backbone("bert"), rows, task="tag", train__max_steps=1)[0].max_length == window
+
+
 def test_a_rare_span_that_cuts_a_word_is_counted(backbone, caplog):
     rows = [{"text": "the cow", "spans": [[4, 7, "x"]]}] * 60 + [{"text": "the cow", "spans": [[4, 6, "x"]]}]
     model, _ = train(backbone("bert"), rows, task="tag", train__max_steps=1)

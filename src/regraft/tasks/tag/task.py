@@ -70,16 +70,19 @@ class TagTask(Task):
     def open_model(cls, recipe: Any, data: RunData, placement: Placement) -> OpenedModel:
         opened = super().open_model(recipe, data, placement)
         model: Any = opened.model
+        lengths = [[len(text.ids) for _, text in tokenized(model, rows)] for rows, _, _ in data.train.values()]
+        if not recipe.model.max_length:
+            model.fit_window(max(chain(*lengths)))
         sizes = [
-            weight * sum(len(model.encoder.windows(text.ids)) for _, text in tokenized(model, rows))
-            for rows, _, weight in data.train.values()
+            train_set.weight * sum(len(model.encoder.windows(range(length))) for length in set_lengths)
+            for train_set, set_lengths in zip(data.train.values(), lengths, strict=True)
         ]
         total = max(1, sum(sizes))
         train = recipe.train.with_defaults({"batch_size": 8 if total < 1000 else 16})
         steps = max(1, sum(math.ceil(size / train.batch_size) for size in sizes))  # In an epoch.
         if not train.max_steps:
             train = train.with_defaults({"epochs": max(MIN_EPOCHS, math.ceil(EPOCH_SCALE / math.sqrt(total)))})
-        resolved = {"train.batch_size": train.batch_size, "train.epochs": train.epochs}
+        resolved = {"model": model.settings, "train.batch_size": train.batch_size, "train.epochs": train.epochs}
         if data.held_out and not train.eval_every and train.epochs > MAX_EVALUATIONS and not train.max_steps:
             resolved["train.eval_every"] = steps * math.ceil(train.epochs / MAX_EVALUATIONS)
         return opened._replace(resolved=opened.resolved | resolved)
