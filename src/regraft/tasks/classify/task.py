@@ -118,7 +118,10 @@ class ClassifyTask(Task):
         if not (settings.pooling or media_kind_of(source)):
             settings = settings.updated({"pooling": default_pooling(source, settings, data.has_few_rows)})
         model: Any = Classifier(source, settings, placement)  # type: ignore[abstract]
-        if not (model.trained and model.label_set.covers(label_set)):
+        sample = _sample(data, recipe.train.seed)
+        if not (model.trained and _head_serves(model, label_set, sample)):
+            if model.trained:
+                log.info("The head of %s is for other labels, so a new one is made.", source.name)
             model.new_head(label_set)
         model.settings = model.settings.updated({"problem_type": label_set.problem_type})
         for name, (rows, loss, weight) in data.train.items():
@@ -131,7 +134,7 @@ class ClassifyTask(Task):
         is_contrastive = losses[0].name == "contrastive"
         if model.has_new_head or is_contrastive:
             model.freeze_head(output_layer=is_contrastive)
-        rows = list(_all_rows(data)) if is_contrastive else _sample(data, recipe.train.seed) * model.has_new_head
+        rows = list(_all_rows(data)) if is_contrastive else sample
         model.fitter = HeadFitter(model, rows, data.calibration, refits=is_contrastive)
 
         resolved = {"model": model.settings, "adapter": adapter} | ({"loss": losses[0]} if "" in data.train else {})
@@ -166,6 +169,14 @@ class ClassifyTask(Task):
 
 def _all_rows(data: RunData) -> Iterator[LabelledRow]:
     return (row for train_set in data.train.values() for row in train_set.data)
+
+
+def _head_serves(model: Classifier, label_set: LabelSet, sample: list[LabelledRow]) -> bool:
+    """Whether it has the rows' classes. For numbers, whether it predicts them better than their mean does."""
+    if not model.label_set.covers(label_set) or label_set.problem_type != REGRESSION:
+        return model.label_set.covers(label_set)
+    numbers = label_set.targets(sample)
+    return bool(np.square(model.logits([row.input for row in sample])[:, 0] - numbers).mean() < numbers.var())
 
 
 def _sample(data: ClassifyData, seed: int) -> list[LabelledRow]:
