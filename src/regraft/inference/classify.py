@@ -58,4 +58,4 @@ def _predictor(options: ClassifyPredictOptions, saved: Source) -> Predictor:
     return LabelPredictor(options, saved)
 
 
-CLASSIFIER = Kind(Classifier, _evaluator, _predictor, predict_options=ClassifyPredictOptions)
+CLASSIFIER = Kind(Classifier, _evaluator, _predictor, predict_options=ClassifyPredictOptions)  # type: ignore[type-abstract]

@@ -29,7 +29,7 @@ from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import grow_embeddings
 from regraft.models.model import Floats, as_list
 from regraft.models.pooling import choose_pooling, pool
-from regraft.models.settings import ScorerSettings
+from regraft.models.settings import PooledSettings
 from regraft.models.text_model import TextModel
 
 HEAD_FILE = "head.safetensors"
@@ -42,9 +42,9 @@ class Scorer(TextModel):
     onnx_output: ClassVar[str | None] = "score"
     pools_by_layer: ClassVar[bool] = False  # Whether a new head gets mean pooling in a form that transformers runs.
 
-    settings: ScorerSettings
+    settings: PooledSettings
 
-    def __init__(self, source: Source, settings: ScorerSettings, placement: Placement) -> None:
+    def __init__(self, source: Source, settings: PooledSettings, placement: Placement) -> None:
         super().__init__(source, settings, placement)
         saved = source.manifest.get("scorer", {})
         recorded = source.manifest["settings"] if saved else {}

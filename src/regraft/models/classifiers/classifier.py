@@ -54,7 +54,8 @@ class Classifier(Model):
         """Pick the subclass for what the model takes. `copy.copy` calls this with no arguments."""
         if source is not None and cls is Classifier:
             name = "media:MediaClassifier" if media_kind_of(source) else "text:TextClassifier"
-            return super().__new__(resolve_name(f"regraft.models.classifiers.{name}"))
+            subclass: type[Classifier] = resolve_name(f"regraft.models.classifiers.{name}")
+            return super().__new__(subclass)
         return super().__new__(cls)
 
     @property
@@ -121,7 +122,7 @@ class Classifier(Model):
         probabilities = self.to_probabilities(logits)
         chosen, classes = list(map(np.flatnonzero, self.is_chosen(probabilities))), self.label_set.classes
         columns: dict[str, list[Any]] = {
-            PREDICTION: [[classes[index] for index in indices] for indices in chosen],
+            PREDICTION: [[classes[index] for index in indices.tolist()] for indices in chosen],
             PROBABILITY: [row[indices].tolist() for row, indices in zip(probabilities, chosen, strict=True)],
         }
         if self.label_set.problem_type == SINGLE_LABEL:
@@ -155,7 +156,7 @@ class Classifier(Model):
         """Take the checkpoint's labels: as we saved them, or else as its config names them."""
         saved, config = self.source.manifest.get("classifier", {}), self.config
         names = [name for _, name in sorted(config.id2label.items())]
-        default = config.problem_type or (REGRESSION if len(names) == 1 else SINGLE_LABEL)
+        default: ProblemType = config.problem_type or (REGRESSION if len(names) == 1 else SINGLE_LABEL)
         label_set = LabelSet(**saved["labels"]) if saved else LabelSet(default, names)
         self.label_set = replace(label_set, problem_type=problem_type or label_set.problem_type)
         if self.label_set.problem_type == REGRESSION and len(names) > 1 and not self.placement.training:
@@ -172,7 +173,9 @@ class Classifier(Model):
     def with_labels(self, write: FilesWriter) -> FilesWriter:
         """`write`, with `logit_scale` folded into the output layer, and with the labels among its manifest entries."""
         layer, entries = self.output_layer, {"labels": asdict(self.label_set), "thresholds": self.thresholds}
-        scaled = {(layer, name): weight.detach() * self.logit_scale for name, weight in layer.named_parameters()}
+        scaled: sharding.Weights = {
+            (layer, name): weight.detach() * self.logit_scale for name, weight in layer.named_parameters()
+        }
 
         def write_scaled(draft: Path, final: Path) -> dict[str, Any]:
             with sharding.using_weights(scaled if self.logit_scale != 1 else {}):

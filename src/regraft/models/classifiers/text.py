@@ -74,7 +74,8 @@ class TextClassifier(Classifier, Scorer):
 
     def tokenize(self, items: Sequence[Any]) -> list[Tokens]:
         """A pair is joined as the tokenizer joins it, which is what transformers' pipeline does."""
-        texts, pairs = ([item for item in items if isinstance(item, kind)] for kind in (str, tuple))
+        texts = [item for item in items if isinstance(item, str)]
+        pairs = [item for item in items if isinstance(item, tuple)]
         of_texts = iter(self.encoder.encode(texts) if texts else ())
         of_pairs = iter(encode_pairs(self.encoder, pairs, "") if pairs else ())
 
