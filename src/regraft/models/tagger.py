@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from pydantic import Field
 from safetensors.torch import save_file
@@ -145,7 +146,7 @@ class Tagger(TextModel):
             rows = [path[list(window.reads)] for path, window in zip(hidden.paths, hidden.sequences, strict=True)]
             states = hidden.take(np.concatenate(rows))[:, 0]
             logits = head_logits(self.backbone.network, states[None])[0] if self.head is None else self.head(states)
-            return logits.split(list(map(len, rows)))
+            return torch.split(logits, list(map(len, rows)))
 
         counts = np.array([len(window.reads) for window in windows])
         padded = self.engine.map(windows, read, longest=int(counts.max()))

@@ -80,7 +80,7 @@ def _record(path: Path, layout: Layout, lines: list[Line], comments: list[str]) 
 
 
 def _find_layout(path: Path, sample: list[list[Line]]) -> Layout:
-    sentences = [words for lines in sample if (words := [line for _, line in lines if not line.startswith("#")])]
+    sentences = [kept for lines in sample if (kept := [line for _, line in lines if not line.startswith("#")])]
     has_tabs = any("\t" in line for line in chain(*sentences))
     tables = [[_split(line, has_tabs) for line in lines] for lines in sentences]
     widths = [len(row) for row in chain(*tables)] or [1]
