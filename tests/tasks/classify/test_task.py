@@ -177,11 +177,13 @@ def test_an_adapter_is_trained_on_with_other_classes_and_is_a_reward(backbone):
 
 @thorough
 def test_a_head_for_numbers_is_kept_only_on_its_own_scale(backbone):
-    first = classify(backbone("bert"), AMOUNTS, "first")
+    first = classify(backbone("bert"), AMOUNTS, "first", train__learning_rate=0)
     same = classify("first", AMOUNTS[1:], "same", train__learning_rate=0)
     np.testing.assert_allclose(same.predict(TEXTS), first.predict(TEXTS), rtol=1e-5)
     small = [row | {"label": row["label"] / 1000} for row in AMOUNTS]
-    assert regraft.evaluate(classify("first", small), small)["rmse"] < np.std([row["label"] for row in small])
+    assert regraft.evaluate(classify("first", small, train__learning_rate=0), small)["rmse"] < np.std(
+        [row["label"] for row in small]
+    )
 
 
 def test_the_metrics_are_scikit_learns(backbone):
