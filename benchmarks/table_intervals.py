@@ -44,8 +44,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--qualities", nargs="+", default=["best", "fast"], choices=["best", "fast"])
     arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
-    for name, quality, loss in product(TABLES, ("best", "fast"), (None, "squared")):
+    for loss, quality, name in product((None, "squared"), arguments.qualities, TABLES):
         result = measure(pd.read_csv(arguments.folder / TABLES[name]), quality, loss, arguments.seed)
         print(f"{name}, {quality}, {loss or 'default'}: {result}", flush=True)

@@ -32,6 +32,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--domain", default="banking", choices=["banking", "hotels"])
     parser.add_argument("--first-folds", type=int, nargs="+", default=[0])
+    parser.add_argument("--qualities", nargs="+", default=["best"], choices=["best", "fast"])
     arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")
@@ -42,7 +43,7 @@ if __name__ == "__main__":
     for first in arguments.first_folds:
         train = read(folder, range(first, first + TRAIN_FOLDS))
         test, scores = read(folder, range(first + TRAIN_FOLDS, first + FOLDS)), {}
-        for quality in ("best", "fast"):
+        for quality in arguments.qualities:
             # An ensemble's data.eval chooses nothing. It only spares the nested folds.
             data = {"train": train} | ({"eval": test[:20]} if quality == "best" else {})
             with tempfile.TemporaryDirectory() as output:
