@@ -229,7 +229,7 @@ class Loop:
                 result["difference"] = _shift_differences(differences, kept.latest or {}, after)
         details = kept.details | {"chosen": progress.selection.get("chosen")}  # `tune` chooses among runs with it.
         if plots := self._final_plots(step):
-            details["pictures"] = [*details["pictures"], *hide_all(plots)]
+            details["pictures"] = [*kept.details["pictures"], *hide_all(plots)]
         self.world.on_main(partial(self.run.finish, step, result, details))
         self.world.on_main(partial(self._prune, default=1))
         if progress.stopped:

@@ -154,10 +154,10 @@ class GroundTruth:
             else:
                 assert isinstance(target, SetTarget)
                 majority = list(compress(target.column.labels, np.array(target.fit.usual) > 0.5))
-                overlaps = (metrics.set_overlaps(sets, truth) for sets in (predicted, [majority] * len(rows)))
+                overlaps, baseline = (metrics.set_overlaps(sets, truth) for sets in (predicted, [majority] * len(rows)))
                 probabilities = [columns[f"{name}_probability"][row] for row in rows]
                 confidences = metrics.set_confidences(predicted, probabilities, truth)
-                measure = partial(metrics.set_metrics, *overlaps, confidences)
+                measure = partial(metrics.set_metrics, overlaps, baseline, confidences)
             measures.append((name, rows, measure))
         row_losses = np.sum(losses, 0).tolist()
 

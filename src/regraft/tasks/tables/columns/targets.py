@@ -83,7 +83,7 @@ class Target(ABC):
     def uncalibrated(self) -> Self:
         """A copy without calibration, to be calibrated on other rows."""
         threshold = None if self.fit.threshold_for else self.fit.threshold
-        unfitted = {"sharpness": 1.0, "threshold": threshold, "thresholds": []}
+        unfitted: dict[str, Any] = {"sharpness": 1.0, "threshold": threshold, "thresholds": []}
         return type(self)(self.column, self.fit.model_copy(update=unfitted))
 
     def prior_outputs(self) -> Tensor:

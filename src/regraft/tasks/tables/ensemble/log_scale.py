@@ -34,5 +34,5 @@ def on_target_scale(member: Member, fold: int, inputs: MemberInputs) -> Tensor:
     outputs = member.outputs(fold, inputs)
     if KEY not in member.tensors:
         return outputs
-    mean, deviation, ceiling, shift = member.tensors[KEY]
-    return (outputs * deviation + mean).exp().clamp(max=ceiling) + shift
+    mean, deviation, ceiling, shift = member.tensors[KEY].tolist()
+    return torch.exp(outputs * deviation + mean).clamp(max=ceiling).add(shift)
