@@ -27,6 +27,8 @@ def expected():
 def test_a_stored_run_opens_gives_its_outputs_and_trains_further(expected, run):
     seen = PROGRAM["observe"](run)
     for name, value in expected[run].items():
+        if run.startswith("tabular") and isinstance(value, dict):  # The one metric that the release did not give.
+            seen[name] = {key: metric for key, metric in seen[name].items() if not key.endswith("calibration_error")}
         is_text = isinstance(value, list) and isinstance(value[0], str)
         assert seen[name] == (value if is_text else pytest.approx(value, rel=1e-4, abs=1e-4)), name
 
