@@ -48,8 +48,9 @@ def search(
     options = request.options
     if bool(request.index) != (corpus is None):
         raise SettingsError(f"{USAGE} {name} is {'an' if request.index else 'no'} index.")
-    if request.index and options.language:
-        raise SettingsError("language has no effect on an index that is built. Give it to `regraft index`.")
+    for key in ("language", "data.passage_length") if request.index else ():
+        if options.is_given(key):
+            raise SettingsError(f"{key} has no effect on an index that is built. Give it to `regraft index`.")
     if not request.index:
         options.check_retriever(is_bm25_name(name))
         if options.where is not None:

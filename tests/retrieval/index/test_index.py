@@ -158,6 +158,7 @@ def test_the_command_and_the_server_give_the_same_results(backbone, cli):
             assert (status, answer["error"]["param"]) == (400, *body)
         regraft.index("index", [{"id": "only", "text": "owl"}], "index")
         assert [row["id"] for row in call(port, "/search", {"query": "owl"})[1]["results"]] == ["only"]
+    assert "no effect on an index" in cli("search", "index", "owl", "data.passage_length=9")[2]
     assert "is no index" in cli("search", corpus, "owl")[2]
     assert "cannot change the model of an index" in cli("search", "index", "owl", "model.pooling=cls")[2]
 
