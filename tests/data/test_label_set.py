@@ -21,6 +21,8 @@ def read(labels):
     ("labels", "problem_type", "classes", "targets"),
     [
         (["spam", "Ham ", "ham"], SINGLE_LABEL, ["Ham", "spam"], [1, 0, 0]),
+        (["a  b", "a b", "c"], SINGLE_LABEL, ["a b", "c"], [0, 0, 1]),
+        ("a b a;b []", MULTI_LABEL, ["a", "b"], [[1, 0], [0, 1], [1, 1], [0, 0]]),
         ([True, False], SINGLE_LABEL, [False, True], [1, 0]),
         ([10.0, 2, 2, 10], SINGLE_LABEL, [2, 10], [1, 0, 0, 1]),
         ("007 1 007 1", SINGLE_LABEL, ["1", "007"], [1, 0, 1, 0]),
@@ -43,6 +45,7 @@ def test_the_labels_say_what_is_predicted(labels, problem_type, classes, targets
     ("labels", "message"),
     [
         ([18, 25, 31, 64], "model.problem_type=regression if they are amounts"),
+        ("1.1 1.10 2.1", "one number, or else two codes"),
         (["a", "A"], "two classes or more"),
         ("0.5 1.5 unknown", "'unknown' is not a number"),
         (["a", None], "label is missing"),

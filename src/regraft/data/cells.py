@@ -23,6 +23,7 @@ class Cell(str):
     """Text from a CSV file or a spreadsheet, where numbers and lists can only be written as text."""
 
     number: float | None = None  # The number that it was read as, so that xlsx output gets the same one.
+    with_crlf: str | None = None  # The text as the file has it, if that has CRLF where this has LF.
 
 
 class ContinentalCell(Cell):

@@ -110,6 +110,13 @@ def _problem_type(distinct: list[LabelledRow], num_rows: int) -> ProblemType:
     others = [row.label for row in distinct if row.number is None]
     has_fractions = not all(float(number).is_integer() for number in numbers)
     if has_fractions and len(numbers) > len(others):
+        spellings: dict[float | None, str] = {}
+        for row in (row for row in distinct if row.number is not None):
+            if (first := spellings.setdefault(row.number, label_of(row.label))) != label_of(row.label):
+                raise DataError(
+                    f"The labels {first} and {row.label} are one number, or else two codes. Set "
+                    f"model.problem_type={REGRESSION} or model.problem_type={SINGLE_LABEL}."
+                )
         return REGRESSION
     if others:  # `billing, refund` is two labels if each also occurs alone.
         names = set(map(label_of, others))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from regraft.data.cells import rename_clashes
-from regraft.data.shapes.entities import TagReadingSettings, input_shapes, read_tagged
+from regraft.data.shapes.entities import TagReadingSettings, input_shapes, read_tagged, text_as_saved
 from regraft.data.shapes.reader import ParsedRow, Reader
 from regraft.evaluation.result import Evaluation, Evaluator
 from regraft.inference.kind import Kind, Predictor
@@ -47,7 +47,8 @@ class TagPredictor(Predictor):
                 added["tags"] = model.tags_of(example, added["spans"]) if example else None
                 if example and record.cells.get("text") not in (None, example.text):
                     added["text"] = example.text  # The row's own is not made of its tokens, so offsets are into this.
-            yield rename_clashes(record.cells, list(added)) | added
+            cells = {name: text_as_saved(cell) or cell for name, cell in record.cells.items()}
+            yield rename_clashes(cells, list(added)) | added
 
 
 TAGGER = Kind(Tagger, _evaluator, TagPredictor, TagOptions)

@@ -1,3 +1,7 @@
+import csv
+import json
+from pathlib import Path
+
 import datasets
 import pandas as pd
 import pytest
@@ -97,3 +101,15 @@ def test_a_bad_row_is_explained(row, message):
 def test_a_table_with_such_a_target_points_to_this_task(row):
     with pytest.raises(DataError, match="task=tag"):
         regraft.train(task="tabular", output_features=[list(row)[1]], data={"train": [row] * 30})
+
+
+def test_offsets_in_a_csv_cell_count_its_crlfs_or_are_refused():
+    def read_csv(span):
+        with Path("rows.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["text", "spans"], ["Hi,\r\nAda ran", json.dumps([span])]])
+        return read_tagged("rows.csv", TagReadingSettings(), "train")[0]
+
+    row = read_csv({"start": 5, "end": 8, "label": "PER", "text": "Ada"})
+    assert [row.text[start:end] for start, end, _ in row.spans] == ["Ada"]
+    with pytest.raises(DataError, match="one character or as two"):
+        read_csv({"start": 5, "end": 8, "label": "PER"})

@@ -253,3 +253,11 @@ def test_an_embedder_takes_labelled_texts(backbone):
     vectors = model.embed([row["text"] for row in ROWS], "query")
     nearest = (vectors @ vectors.T - 9 * np.eye(len(ROWS))).argmax(1)
     assert regraft.evaluate(model, ROWS)["accuracy"] == np.mean(nearest // 4 == np.arange(len(ROWS)) // 4)
+
+
+def test_a_classifier_of_pairs_refuses_single_texts(backbone):
+    classify(backbone("bert"), PAIRS)
+    model = regraft.load("run")
+    assert len(model.predict([("cat", "owl")])) == 1
+    with pytest.raises(regraft.DataError, match="trained on pairs"):
+        model.predict(("cat", "owl"))

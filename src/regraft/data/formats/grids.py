@@ -110,9 +110,14 @@ def _split_lines(path: Path, settings: FileSettings) -> Iterator[Line]:
             row_lines.append(line)
             yield line
 
+    def as_cell(text: str) -> Cell:
+        cell = (ContinentalCell if separator == ";" else Cell)(text.replace("\r\n", "\n"))
+        if len(cell) < len(text):
+            cell.with_crlf = text
+        return cell
+
     def unescape(cells: list[str]) -> list[str]:
-        cell_type = ContinentalCell if separator == ";" else Cell
-        return [cell_type(FORMULA_ESCAPE.sub("", cell).replace("\r\n", "\n")) for cell in cells]
+        return [as_cell(FORMULA_ESCAPE.sub("", cell)) for cell in cells]
 
     has_spaces = header.count(f"{separator} ") == header.count(separator) > 0  # Typed by hand, as in `a, b, c`.
     reader = csv.reader(tracked_lines(), delimiter=separator, skipinitialspace=has_spaces, strict=True)

@@ -97,7 +97,12 @@ def _words(row: Mapping[str, Any]) -> TaggedText:
 def _text(row: Mapping[str, Any]) -> TaggedText:
     if isinstance(row["text"], list):
         raise BadRow("text is a list. If it holds words, name its column with data.columns.tokens")
-    return TaggedText(cells.text(row["text"], "text", may_be_empty=True))
+    return TaggedText(text_as_saved(row["text"]) or cells.text(row["text"], "text", may_be_empty=True))
+
+
+def text_as_saved(cell: Any) -> str | None:
+    """A CSV's cell with its CRLFs, if it has any, since offsets count them."""
+    return cell.with_crlf if isinstance(cell, cells.Cell) else None
 
 
 def _words_with_tags(row: Mapping[str, Any], tag_names: Sequence[str]) -> TaggedText:
@@ -114,7 +119,15 @@ def _text_with_spans(row: Mapping[str, Any], tag_names: Sequence[str]) -> Tagged
         entries = [dict(zip(entries, values, strict=False)) for values in zip(*entries.values(), strict=False)]
     if cells.is_blank(entries):
         raise BadRow("spans is missing. For a text with no entity, write []")
-    return TaggedText(text, None, sorted({_span(entry, text, tag_names) for entry in _list(entries, "spans")}))
+    entries = _list(entries, "spans")
+    spans = sorted({_span(entry, text, tag_names) for entry in entries})
+    are_quoted = all(isinstance(entry, dict) and isinstance(entry.get("text"), str) for entry in entries)
+    if text_as_saved(row["text"]) and not are_quoted and any(span.end > text.index("\r\n") for span in spans):
+        raise BadRow(  # The file's line ends may have been changed since its spans were marked.
+            "the text has CRLF line ends, which the offsets may count as one character or as two. "
+            "Give each span its `text`, or save the rows as JSON Lines"
+        )
+    return TaggedText(text, None, spans)
 
 
 def _span(entry: Any, text: str, tag_names: Sequence[str]) -> Span:

@@ -40,12 +40,12 @@ class LabelledRow(NamedTuple):
 
 def _one_label(value: Any) -> Label:
     if cells.is_blank(value):
-        raise cells.BadRow("label is missing or empty")
+        raise cells.BadRow("label is missing or empty (where rows may have several, [] means none)")
     if not isinstance(value, Label):
         raise cells.BadRow(f"label must be a name, a number or a list of them, not {value!r:.60}")
     if isinstance(value, float) and cells.number(value, "label").is_integer():
         return int(value)
-    return value.strip() if isinstance(value, str) else value
+    return " ".join(value.split()) if isinstance(value, str) else value
 
 
 def _label_and_number(row: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -45,6 +45,7 @@ class Classifier(Model):
 
     label_set: LabelSet
     thresholds: list[float] | None  # With several labels, the least probability at which each is chosen.
+    reads_pairs: bool | None = None  # Whether it was trained on pairs of texts, if all its rows agreed.
     has_new_head = False
     logit_scale = 1.0  # Multiplies the network's logits. It is saved as part of the output layer's weights.
     # In training, this fits whatever follows from the weights. It is called once, before they are next used or saved.
@@ -161,7 +162,7 @@ class Classifier(Model):
         self.label_set = replace(label_set, problem_type=problem_type or label_set.problem_type)
         if self.label_set.problem_type == REGRESSION and len(names) > 1 and not self.placement.training:
             raise ModelError(f"{self.source.name} has {len(names)} outputs, and a regression here predicts one number.")
-        self.thresholds = saved.get("thresholds")
+        self.thresholds, self.reads_pairs = saved.get("thresholds"), saved.get("reads_pairs")
         self._name_labels()
 
     def _name_labels(self) -> None:
@@ -172,7 +173,8 @@ class Classifier(Model):
 
     def with_labels(self, write: FilesWriter) -> FilesWriter:
         """`write`, with `logit_scale` folded into the output layer, and with the labels among its manifest entries."""
-        layer, entries = self.output_layer, {"labels": asdict(self.label_set), "thresholds": self.thresholds}
+        layer = self.output_layer
+        entries = {"labels": asdict(self.label_set), "thresholds": self.thresholds, "reads_pairs": self.reads_pairs}
         scaled: sharding.Weights = {
             (layer, name): weight.detach() * self.logit_scale for name, weight in layer.named_parameters()
         }

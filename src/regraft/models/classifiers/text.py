@@ -21,7 +21,7 @@ from regraft.models.load_plan import Placement
 from regraft.models.loading import averaging
 from regraft.models.loading.network import head_names, load_config
 from regraft.models.loading.source import Source
-from regraft.models.model import FilesWriter, Floats
+from regraft.models.model import FilesWriter, Floats, as_list
 from regraft.models.scorer import Scorer, is_classifier
 from regraft.models.settings import AdapterSettings
 
@@ -95,6 +95,13 @@ class TextClassifier(Classifier, Scorer):
         return self.all_logits(self.tokenize(inputs))
 
     def logits(self, inputs: Iterable[Any]) -> Floats:
+        inputs = as_list(inputs, "predict")
+        if self.reads_pairs is not None and any(isinstance(x, tuple | list) != self.reads_pairs for x in inputs):
+            form = "pairs of texts, as in [(first, second)]" if self.reads_pairs else "single texts, and not pairs"
+            raise DataError(f"This classifier was trained on {form}.")
+        return self.check_outputs(inputs)
+
+    def check_outputs(self, inputs: Sequence[Any]) -> Floats:
         return self.check_finite(super().logits(inputs))
 
     def score(self, items: Iterable[Any]) -> Floats:

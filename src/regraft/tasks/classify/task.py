@@ -92,6 +92,8 @@ class ClassifyTask(Task):
         data = ClassifyData(*super().read_data(recipe, splits))
         sets = [train_set.data for train_set in data.train.values()]
         data.label_set = label_set = infer_label_set(_all_rows(data), recipe.model.problem_type)
+        kind = {SINGLE_LABEL: "one", MULTI_LABEL: "any"}.get(label_set.problem_type)
+        log.info("Predicting %s.", f"{kind} of {len(label_set.classes):,} classes" if kind else "a number")
         num_rows = sum(map(len, sets))
         class_rows = num_rows / len(label_set.classes)
         data.has_few_rows = class_rows < FEW_ROWS and label_set.problem_type != REGRESSION
@@ -118,6 +120,8 @@ class ClassifyTask(Task):
         if not (settings.pooling or media_kind_of(source)):
             settings = settings.updated({"pooling": default_pooling(source, settings, data.has_few_rows)})
         model: Any = Classifier(source, settings, placement)  # type: ignore[abstract]
+        forms = {rows[0].second is not None for rows, _, _ in data.train.values()}
+        model.reads_pairs = forms.pop() if len(forms) == 1 else None
         sample = _sample(data, recipe.train.seed)
         if not (model.trained and _head_serves(model, label_set, sample)):
             if model.trained:
