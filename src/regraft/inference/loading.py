@@ -24,6 +24,7 @@ from regraft.models.options import LoadOptions
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model, is_bm25_name
 from regraft.retrieval.index.index import Index
 from regraft.retrieval.index.manifest import Manifest, is_index
+from regraft.retrieval.pipeline import with_index
 from regraft.tasks.registry import TASKS, find_task
 from regraft.training.parallel.launch import launch
 from regraft.training.parallel.worker import T, Work
@@ -97,9 +98,7 @@ class ModelRequest:
         if isinstance(model, Embedder):  # Its limit and prompts decide how documents are cut.
             self.options = self.options.model_copy(update={"model": model.settings})
         if self.index and "corpus" in options_type.model_fields:
-            if self.options.corpus is not None:
-                raise SettingsError("corpus has no effect on an index, which has its own.")
-            self.options = self.options.for_index(manifest).updated({"corpus": str(self.index)})
+            self.options = with_index(self.options, self.index, manifest)
 
     def for_baseline(self, model: ModelLike) -> "ModelRequest":
         """The request for another model of the same kind, on the same device. `model.*` does not apply to it."""

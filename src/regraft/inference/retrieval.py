@@ -26,7 +26,7 @@ from regraft.retrieval.corpus import split_settings, stored_corpus, with_corpus_
 from regraft.retrieval.index.manifest import Manifest, is_index
 from regraft.retrieval.index.retriever import retriever_as_served
 from regraft.retrieval.passages import passages_for, reading_for_model
-from regraft.retrieval.pipeline import RetrieverOptions
+from regraft.retrieval.pipeline import RetrieverOptions, with_index
 from regraft.tasks.embed.evaluation import evaluate_retriever, evaluate_scored_pairs, is_scored
 from regraft.tasks.embed.labelled import evaluate_labelled, is_labelled, labelled_shape
 from regraft.tasks.embed.task import EVAL_SHAPES
@@ -114,10 +114,8 @@ def _embed_predictor(options: EmbedPredictOptions, model_source: Source) -> Pred
 
 def _rerank_evaluator(source: Any, options: RerankEvalOptions, model_source: Source) -> tuple[Evaluator, int]:
     if is_index(options.retriever):
-        if options.corpus is not None:
-            raise SettingsError("corpus has no effect on an index, which has its own.")
         manifest = Manifest.read(folder := Path(str(options.retriever)).expanduser().resolve())
-        options = options.for_index(manifest).updated({"corpus": str(folder), "retriever": manifest.model_in(folder)})
+        options = with_index(options, folder, manifest).updated({"retriever": manifest.model_in(folder)})
     settings = with_media_of(model_source, options.data)
     settings = passages_for(options.retriever, settings, trust_remote_code=options.model.trust_remote_code)
     data = _read_data(source, SHAPES, options, settings)

@@ -186,8 +186,7 @@ class Model(nn.Module, ABC):
             return self
         if any(not base.revision for base in self.bases()):
             check = manifest["check"]
-            drift = self.drift(check)
-            if drift > self.tolerance(check) * max(1.0, float(np.abs(check["outputs"]).max())):
+            if (drift := self.drift(check)) > self.allowed_drift(check):
                 raise ModelError(
                     f"The outputs of {self.source.name} differ by {drift:.1e} from those that it was saved with, so "
                     f"its base {self.bases()[0].name} has changed. Put back the files that it was trained on."
@@ -196,14 +195,20 @@ class Model(nn.Module, ABC):
 
     def runs_as_saved(self) -> bool:
         """Whether it has the settings that it was saved with. Only then should it give the saved outputs."""
+        return self.has_settings(self.source.manifest["settings"])
+
+    def has_settings(self, saved: Mapping[str, Any]) -> bool:
         settings = self.saved_settings()  # A later release may have more.
-        return all(settings.get(key) == value for key, value in self.source.manifest["settings"].items())
+        return all(settings.get(key) == value for key, value in saved.items())
 
     def tolerance(self, check: Mapping[str, Any]) -> float:
         """How far rounding can move the outputs from those in a manifest's `check`, relative to their size."""
         if any(backbone.quantize == "int8" for backbone in self.backbones):  # Its activations are rounded too.
             return max(TOLERANCES.values())
         return max(TOLERANCES[self.precision], TOLERANCES[check.get("precision", "fp32")])
+
+    def allowed_drift(self, check: Mapping[str, Any]) -> float:
+        return self.tolerance(check) * max(1.0, float(np.abs(check["outputs"]).max()))
 
     def drift(self, check: dict[str, Any]) -> float:
         """How far the outputs are from those in a manifest's `check`."""

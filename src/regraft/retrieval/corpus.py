@@ -1,6 +1,6 @@
 """Reads the documents to search and the queries to search for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
@@ -25,6 +25,7 @@ from regraft.data.store import Store
 from regraft.retrieval.index.manifest import is_index
 from regraft.retrieval.index.table import read_contents
 
+T = TypeVar("T")
 S = TypeVar("S", bound=ReadingSettings)
 CORPUS_ROLES = ("document", "title", "id", "image", "images", "audio", "audios")
 
@@ -40,6 +41,7 @@ class CorpusRow(NamedTuple):
     entry: Entry
     record: Record
     usage: ColumnUsage
+    is_from_file: bool
 
 
 def document_text(row: Mapping[str, Any]) -> Content:
@@ -123,12 +125,15 @@ def corpus_rows(source: Any, settings: ReadingSettings) -> Iterator[CorpusRow]:
     reader = Reader(with_media_columns(DOCUMENTS, "document", settings), settings)
     number = 0
     for row in reader.rows(source, "train"):
-        number += not is_from_file(row.record)
+        is_from_file = _is_from_file(row.record)
+        number += not is_from_file
         if row.example:
-            yield CorpusRow(Entry(row.example.id or str(number), row.example.text), row.record, reader.column_usage)
+            yield CorpusRow(
+                Entry(row.example.id or str(number), row.example.text), row.record, reader.column_usage, is_from_file
+            )
 
 
-def is_from_file(record: Record) -> bool:
+def _is_from_file(record: Record) -> bool:
     """Whether it is a passage of a document, or a picture of a folder, rather than a table's row."""
     return format_of(Path(record.location)) in DOCUMENT_READERS or bool(kind_of_file(record.location))
 
@@ -141,22 +146,24 @@ def _refuse_mistyped_paths(texts: Sequence[Any]) -> None:
         raise DataError(f"There is no file or folder {missing[0]:.200}.")
 
 
+def without_empty(rows: Iterable[T], content_of: Callable[[T], Content]) -> Iterator[T]:
+    """Leave out a corpus's empty documents, and refuse one that has no others."""
+    total = empty = 0
+    for row in rows:
+        total += 1
+        if is_empty(content_of(row)):
+            empty += 1
+        else:
+            yield row
+    if empty:
+        log.warning("Left out %d empty documents.", empty)
+    if empty == total:
+        raise DataError("The corpus has no document with any text.")
+
+
 def stored_corpus(source: Any, settings: ReadingSettings) -> Store[Entry]:
     """Read a corpus into a `Store`, without its empty documents."""
-
-    def non_empty() -> Iterator[Entry]:
-        empty = 0
-        for entry in read_corpus(source, settings):
-            if not is_empty(entry.text):
-                yield entry
-            else:
-                empty += 1
-        if empty:
-            log.warning("Left out %d empty documents.", empty)
-
-    if not (corpus := Store(non_empty(), Entry)):
-        raise DataError("The corpus has no document with any text.")
-    return corpus
+    return Store(without_empty(read_corpus(source, settings), lambda entry: entry.text), Entry)
 
 
 def with_corpus_ids(settings: S, corpus: Store[Entry]) -> S:

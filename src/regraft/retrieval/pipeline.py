@@ -85,6 +85,13 @@ class RetrieverOptions(HybridSettings, DataOptions):
             raise SettingsError("language is for BM25, so it has no effect without hybrid=true.")
 
 
+def with_index(options: Any, folder: Path, manifest: Manifest) -> Any:
+    """The options of `eval` or `mine`, with this index as their corpus."""
+    if options.corpus is not None:
+        raise SettingsError("corpus has no effect on an index, which has its own.")
+    return options.for_index(manifest).updated({"corpus": str(folder)})
+
+
 def make_retriever(
     model: Embedder | Bm25Model, corpus: Store[Any], options: RetrieverOptions, **embed_options: Any
 ) -> Retriever:

@@ -110,12 +110,12 @@ class Reader:
         shape, usage = self._choose_shape(table.name, all_columns, marked or unmarked), self.column_usage
         spellings = Spellings(sample_rows, Spelling(self.settings.decimal, self.settings.dates))
         usage.shape, usage.unused_title = shape.name, shape.unused_title
-        usage.record(all_columns, self._match_columns(shape, all_columns))
+        matches = self._match_columns(shape, all_columns)
+        usage.record(all_columns, matches)
         usage.record_message_keys(sample_rows)
         if self.settings.labels and "score" not in shape.numbers:
             raise DataError(f"data.labels has no effect on {shape.name}, which have no score.")
-        has_media = media.kinds(self._match_columns(shape, all_columns)) if shape.media_roles else set()
-        matches = self._match_columns(shape, all_columns)
+        has_media = media.kinds(matches) if shape.media_roles else set()
         class_names = {r: table.class_names[c] for r, names in matches.items() for c in names if c in table.class_names}
         of_table = {FOLDER: media.folder, HAS_MEDIA: has_media, CLASS_NAMES: class_names}
         columns: tuple[str, ...] | None = None

@@ -50,8 +50,8 @@ def facets(name: str, cell: Any) -> list[str]:
 def _forms(value: Any, as_cell: bool) -> list[str]:
     """A cell matches a value if they share a form.
 
-    Two texts must be the same text, since 01234 is not 1234, nor version 1.10 version 1.1. If either is a number, they
-    are compared as numbers, since a CSV and a command line have only texts.
+    Two texts must be the same text, which keeps codes such as 1.1 and 1.10 apart. If either is a number, they are
+    compared as numbers, since a CSV and a command line have only texts. `_one_of` adds the other spellings of amounts.
     """
     if isinstance(value, datetime) and value.time() == time():  # A spreadsheet's date.
         value = value.date()
@@ -192,7 +192,7 @@ def _range(name: str, bounds: Mapping[str, Any], column: Column) -> str:
     if not bounds or bounds.keys() - {"min", "max"}:
         raise SettingsError(f"{USAGE}.")
     if column.order is None:
-        reason = column.problem if column.problem else "it has no numbers or dates"
+        reason = column.problem or "it has no numbers or dates"
         raise SettingsError(f"where cannot take a range of {name}: {reason}.")
     conditions = []
     for side, bound in bounds.items():

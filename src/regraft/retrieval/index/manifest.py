@@ -21,7 +21,7 @@ from regraft.core.files import read_versioned, write_json
 
 FORMAT = 1
 MANIFEST, MODEL, LOCK = "regraft-index.json", "model", ".lock"
-DATA_FOLDER = re.compile(r"data-(?P<weights>[0-9a-f]{16}|bm25)-[0-9a-f]{8}")
+DATA_FOLDER = re.compile(r"data-([0-9a-f]{16}|bm25)-[0-9a-f]{8}")
 
 
 class Column(BaseModel):

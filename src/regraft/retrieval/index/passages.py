@@ -11,12 +11,12 @@ from regraft.core.media import Content, split_content
 from regraft.core.progress import log
 from regraft.data import cells
 from regraft.data.column_use import ALL_OTHERS
-from regraft.data.media.contents import is_empty, join_content
+from regraft.data.media.contents import join_content
 from regraft.data.settings import ReadingSettings
 from regraft.data.shapes.reader import SAMPLE_SIZE
 from regraft.data.spelling import Spelling
 from regraft.data.store import Store, text_hash
-from regraft.retrieval.corpus import CorpusRow, corpus_rows, is_from_file
+from regraft.retrieval.corpus import CorpusRow, corpus_rows, without_empty
 from regraft.retrieval.index.filters import ColumnReader, facets, leaves
 
 RESULT_COLUMNS = ("query", "query_id", "rank", "id", "score", "text", "image", "audio")
@@ -40,11 +40,8 @@ def read_passages(
     reader = ColumnReader([columns for _, columns in sample], Spelling(settings.decimal, settings.dates))
 
     def passages() -> Iterator[Passage]:
-        empty, id_hashes = 0, set[int]()
-        for (entry, record, usage), columns in chain(sample, rows):
-            if is_empty(entry.text):
-                empty += 1
-                continue
+        id_hashes = set[int]()
+        for (entry, record, usage, _), columns in without_empty(chain(sample, rows), lambda pair: pair[0].entry.text):
             # Several passages may share a `doc_id`.
             if text_hash(str(entry.id)) in id_hashes and {"id", "_id"} & set(map(cells.normal_name, usage.used)):
                 raise DataError(f"{record.location}: the id {entry.id!r:.80} is that of an earlier row too.")
@@ -56,11 +53,8 @@ def read_passages(
             stored = json.dumps(nonfinite_to_none(columns), ensure_ascii=False, default=str)
             content = join_content(media, _valid(text))
             yield Passage(_valid(str(entry.id)), content, _valid(stored), list(chain.from_iterable(found_by)))
-        if empty:
-            log.warning("Left out %d empty documents.", empty)
 
-    if not (store := Store(passages(), Passage)):
-        raise DataError("The corpus has no document with any text.")
+    store = Store(passages(), Passage)
     earlier = set(map(cells.normal_name, unused_before))  # Such a column may have left the corpus since.
     if unknown := unused - seen - earlier - {ALL_OTHERS}:
         raise DataError(
@@ -89,7 +83,7 @@ def _other_columns(row: CorpusRow, unused: set[str], seen: set[str]) -> dict[str
             return role == "title" or (role == "_id" and str(row.record.cells[name]).strip() != row.entry.id)
         return ALL_OTHERS not in unused
 
-    if is_from_file(row.record):
+    if row.is_from_file:
         file = str(row.entry.id)
         return without_unused({"file": file.rpartition("#")[0] if isinstance(row.entry.text, str) else file})
     kept = without_unused({name: cells.without_arrow_nulls(cell) for name, cell in row.record.cells.items()})

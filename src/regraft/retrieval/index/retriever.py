@@ -12,7 +12,7 @@ from regraft.models.embedders.embedder import Embedder
 from regraft.retrieval.bm25 import BM25_SOURCE, Bm25Model
 from regraft.retrieval.index.index import Index
 from regraft.retrieval.index.manifest import Manifest, is_index
-from regraft.retrieval.index.table import StoredVectors, read_contents
+from regraft.retrieval.index.table import StoredVectors, scan
 from regraft.retrieval.pipeline import RetrieverOptions, make_retriever
 from regraft.retrieval.search import Retriever, Scores
 
@@ -45,7 +45,7 @@ class IndexRetriever(Retriever):
     def __init__(self, index: Index, corpus: Store[Any], options: RetrieverOptions) -> None:
         self.index, self.corpus, self.options = index, corpus, options
         self._positions = indices_by_key(text_hash(document.text) for document in corpus)
-        indexed = {text_hash(content) for _, content in read_contents(index.folder)}
+        indexed = set(scan(index.snapshot.table, ["content_hash"]).to_arrow()["content_hash"].to_pylist())
         texts = (corpus[positions[0]].text for key, positions in self._positions.items() if key not in indexed)
         if missing := [text for text in texts if not is_empty(text)]:
             raise DataError(

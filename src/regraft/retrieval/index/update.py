@@ -149,10 +149,8 @@ def _computes_as(model: Embedder, copy: Path) -> bool:
     """Whether the model has the settings of this saved one, and gives the outputs that were saved with it."""
     if not (manifest := Source(str(copy)).manifest):
         return False
-    settings, check = json.loads(json.dumps(model.saved_settings())), manifest["check"]
-    if any(settings.get(key) != value for key, value in manifest["settings"].items()):
-        return False
-    return model.drift(check) <= model.tolerance(check) * max(1.0, float(torch.tensor(check["outputs"]).abs().max()))
+    check = manifest["check"]
+    return model.has_settings(manifest["settings"]) and model.drift(check) <= model.allowed_drift(check)
 
 
 class _Writer:
