@@ -42,12 +42,12 @@ class TagPredictor(Predictor):
         examples = [row.example for row in batch if row.example]
         entities = iter(saved.get(examples, lambda: model.find_entities(examples)))
         for shape, record, example in batch:
+            cells = {name: text_as_saved(cell) or cell for name, cell in record.cells.items()}
             added: dict[str, Any] = {"spans": next(entities) if example else None}
             if "tokens" in shape.required:
                 added["tags"] = model.tags_of(example, added["spans"]) if example else None
-                if example and record.cells.get("text") not in (None, example.text):
+                if example and cells.get("text") not in (None, example.text):
                     added["text"] = example.text  # The row's own is not made of its tokens, so offsets are into this.
-            cells = {name: text_as_saved(cell) or cell for name, cell in record.cells.items()}
             yield rename_clashes(cells, list(added)) | added
 
 

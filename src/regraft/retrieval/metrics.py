@@ -64,10 +64,7 @@ def evaluate_rankings(
     best: Callable[[int], Content],
 ) -> Evaluation:
     """Build an evaluation from each query's metrics. `inputs` and `best` give its inputs and top-ranked text."""
-    ranks = [
-        min(_relevant_ranks(ranked, gains), default=len(ranked) + 1 if ranked else DEPTH + 1)
-        for ranked, gains in judged
-    ]
+    ranks = [min(_relevant_ranks(ranked, gains), default=max(len(ranked), DEPTH) + 1) for ranked, gains in judged]
     plot = histogram("Where the first relevant document comes", "rank (20 for any later)", (min(r, 20) for r in ranks))
     evaluation = evaluation_of_means(rows, inputs, ranks, plot)
     return replace(evaluation, results=lambda i: {"rank": ranks[i], "first": best(i), **rows[i]})

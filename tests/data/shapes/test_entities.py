@@ -113,3 +113,10 @@ def test_offsets_in_a_csv_cell_count_its_crlfs_or_are_refused():
     assert [row.text[start:end] for start, end, _ in row.spans] == ["Ada"]
     with pytest.raises(DataError, match="one character or as two"):
         read_csv({"start": 5, "end": 8, "label": "PER"})
+
+
+def test_words_lie_in_a_csv_cell_as_it_was_saved():
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["text", "tokens", "tags"], ["Hi\r\nAda", "Hi Ada", "O B-PER"]])
+    row = read_tagged("rows.csv", TagReadingSettings(), "train")[0]
+    assert (row.text, row.spans) == ("Hi\r\nAda", [(4, 7, "PER")])

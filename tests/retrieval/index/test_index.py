@@ -261,3 +261,9 @@ def test_an_update_does_not_drop_the_documents_for_a_typo_or_a_data_file(cli):
     shutil.copy("faq.csv", "docs/train.csv")
     with pytest.raises(regraft.DataError, match="would all be dropped"):
         regraft.index("bm25", "docs", "index")
+
+
+def test_a_passage_that_is_not_found_ranks_past_the_depth_however_few_are():
+    regraft.index("bm25", ["cat", "owl"], "index")
+    regraft.evaluate("index", [{"query": "cat", "positive": "owl"}], "rows.jsonl")
+    assert json.loads(Path("rows.jsonl").read_text())["rank"] == 101

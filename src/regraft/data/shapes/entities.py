@@ -91,7 +91,7 @@ def _name(value: Any, role: str, names: Sequence[str]) -> str:
 
 def _words(row: Mapping[str, Any]) -> TaggedText:
     words = [cells.text(word, "a token", may_be_empty=True) for word in _per_word(row["tokens"], "tokens")]
-    return from_words(words, row["text"] if isinstance(row["text"], str) else None)
+    return from_words(words, (text_as_saved(row["text"]) or row["text"]) if isinstance(row["text"], str) else None)
 
 
 def _text(row: Mapping[str, Any]) -> TaggedText:
