@@ -16,7 +16,7 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from regraft.cli.precheck import precheck, precheck_recipe
-from regraft.core.errors import Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
+from regraft.core.errors import DataError, Interrupted, RegraftError, SettingsError, import_cleanly, require_extra
 from regraft.core.progress import is_first_process, is_verbose, log, printable, show_notices, to_stdout
 from regraft.core.settings import read_yaml
 from regraft.engine.cpu.allocator import tune_process
@@ -149,8 +149,14 @@ def index(
 ) -> None:
     """Build a search index. The same command again brings it up to date."""
     from regraft.commands import index as command
+    from regraft.retrieval.corpus import input_paths
 
-    sources = read_yaml(corpus, "CORPUS") if corpus.startswith("[") and not Path(corpus).exists() else corpus
+    sources: str | list[str] = corpus
+    if corpus.startswith("[") and not Path(corpus).exists():
+        sources = [str(source) for source in read_yaml(corpus, "CORPUS")]  # A folder may be called 2024.
+        # Only in Python may a list hold texts. Here a mistyped name would be indexed in place of its documents.
+        if missing := [source for source in sources if not input_paths(source)]:
+            raise DataError(f"There is no file or folder {missing[0]:.200}.")
     command.index(model, sources, output, assignments or [], overwrite)
 
 

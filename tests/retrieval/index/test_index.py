@@ -258,6 +258,10 @@ def test_an_update_does_not_drop_the_documents_for_a_typo_or_a_data_file(cli):
     for corpus in (["docs", "faq.cvs"], ["fqa.csv"]):
         with pytest.raises(regraft.DataError, match=f"no file or folder {corpus[-1]}"):
             regraft.index("bm25", corpus, "index")
+    for corpus, typo in (("[dcos]", "dcos"), ("[notes.txt]", "notes.txt"), ("[docs, my notes, old notes]", "my notes")):
+        code, _, message = cli("index", "bm25", corpus, "-o", "index")
+        assert code != 0 and f"no file or folder {typo}" in message
+    assert len(regraft.load("index").search("owl")) == 2
     shutil.copy("faq.csv", "docs/train.csv")
     with pytest.raises(regraft.DataError, match="would all be dropped"):
         regraft.index("bm25", "docs", "index")
