@@ -1,16 +1,19 @@
 """Entity F1 and step time of `task=tag`, beside transformers' recipe for token classification.
 
 The peer is its `Trainer` with a label on each word's first token. It runs with the defaults of `run_ner.py`, and again
-with our batch size, epochs and learning rate, which is the run whose steps compare with ours.
+with our batch size, epochs and learning rate, which is the run whose steps compare with ours. That run can
+be cut short by `--timed-steps`, and then has no F1.
 """
 
 import argparse
+import math
 import re
 import tempfile
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import transformers
 from seqeval.metrics.sequence_labeling import get_entities
 
@@ -63,6 +66,7 @@ def peer(
         per_device_train_batch_size=settings["batch_size"],
         num_train_epochs=settings["epochs"],
         learning_rate=settings["learning_rate"],
+        max_steps=settings.get("max_steps") or -1,
         seed=seed,
         use_cpu=True,
         save_strategy="no",
@@ -77,25 +81,31 @@ def peer(
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trained = trainer.train()
+    seconds = trained.metrics["train_runtime"] / trained.global_step
+    if settings.get("max_steps"):
+        return math.nan, seconds
     inputs, firsts = zip(*map(encode, test), strict=True)
     predicted = []
     for row, positions, best in zip(test, firsts, trainer.predict(inputs).predictions.argmax(2), strict=True):
         words = words_of(row)
         tags = [names[best[positions[word]]] if word in positions else "O" for word in range(len(words))]
         predicted.append({(words[first][0], words[last][1], label) for label, first, last in get_entities(tags)})
-    return f1(test, predicted), trained.metrics["train_runtime"] / trained.global_step
+    return f1(test, predicted), seconds
 
 
-def compare(name: str, rows: list[Any], test_rows: list[Any], seed: int, scratch: Path) -> dict[str, Any]:
+def compare(
+    name: str, rows: list[Any], test_rows: list[Any], seed: int, timed_steps: int | None, scratch: Path
+) -> dict[str, Any]:
     """Each side's F1 and seconds for a step."""
     train, test = (list(read_tagged(part, TagReadingSettings(), "train")) for part in (rows, test_rows))
     run = scratch / "run"
     model = regraft.train(task="tag", model=name, data={"train": rows}, train={"seed": seed}, output=run, device="cpu")
     predicted = [{(e["start"], e["end"], e["label"]) for e in entities} for entities in model.find_entities(test)]
+    our_settings = read_recipe(run / "recipe.yaml")["train"] | {"max_steps": timed_steps}
     return {
         "regraft": (f1(test, predicted), fmean(line["seconds"] for line in read_rows(run / "metrics.jsonl"))),
         "run_ner.py's defaults": peer(name, train, test, RUN_NER, seed, scratch),
-        "Trainer, our settings": peer(name, train, test, read_recipe(run / "recipe.yaml")["train"], seed, scratch),
+        "Trainer, our settings": peer(name, train, test, our_settings, seed, scratch),
     }
 
 
@@ -107,6 +117,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[100, 0], help="How many to train on; 0 for all.")
     parser.add_argument("--test-rows", type=int, help="Default: all.")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--timed-steps", type=int, help="Stop the Trainer with our settings after so many.")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     print("| Data | Rows | Side | F1 | Its deviation | Seconds a step |\n|---|---|---|---|---|---|")
@@ -116,10 +127,12 @@ def main() -> None:
             rows, results = shuffled_rows(arguments.data / name / "train.jsonl", count or None), []
             for seed in range(arguments.seeds):
                 with tempfile.TemporaryDirectory() as scratch:
-                    results.append(compare(arguments.model, rows, test_rows, seed, Path(scratch)))
+                    results.append(
+                        compare(arguments.model, rows, test_rows, seed, arguments.timed_steps, Path(scratch))
+                    )
             for side in results[0]:
                 scores, seconds = zip(*(result[side] for result in results), strict=True)
-                figures = fmean(scores), stdev(scores) if len(scores) > 1 else 0, fmean(seconds)
+                figures = fmean(scores), np.std(scores, ddof=int(len(scores) > 1)), fmean(seconds)
                 print(f"| {name} | {len(rows)} | {side} |", *(f"{figure:.3f} |" for figure in figures), flush=True)
 
 

@@ -8,7 +8,9 @@ ROUNDING = 1e-5
 
 
 def gradients_of(module):
-    return {name: weight.grad.clone() for name, weight in module.named_parameters() if weight.grad is not None}
+    return {
+        name: weight.grad.to_dense().clone() for name, weight in module.named_parameters() if weight.grad is not None
+    }
 
 
 def assert_same_gradients(found, expected, tolerance=1e-4):

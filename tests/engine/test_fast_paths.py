@@ -143,12 +143,11 @@ def test_the_gradient_of_dropped_attention_needs_no_mask():
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_sparse_lookups_leave_the_same_dense_gradients(backbone, kind):
+def test_sparse_lookups_leave_the_same_gradients(backbone, kind):
     model = regraft.load(backbone(kind, auto=AutoModelForCausalLM), max_tokens=24)
     with sparse_lookups([model.engine]), torch.profiler.profile() as profile:
         found = outputs_and_gradients(model)
     assert "aten::embedding_sparse_backward" in {event.key for event in profile.key_averages()}
-    assert not any(gradient.is_sparse for gradient in found[1].values())
     assert not model.backbone.network.get_input_embeddings().sparse
     assert_same(found, outputs_and_gradients(model))
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from regraft.core.errors import RunError, SettingsError, require_extra
+from regraft.engine.cpu.embedding import keeps_sparse_gradients
 from regraft.engine.parallel.world import World, is_sharded, local_shard, shard_like, wrap_shard
+from regraft.training.embedding_adamw import MOMENTS, EmbeddingAdamW
 from regraft.training.objective import LastPart, Update
 from regraft.training.parallel.reduction import Reducer
 from regraft.training.settings import TrainSettings
 
 GROWTH_TRACKER = "_growth_tracker"  # GradScaler's key for the count of finite updates since its scale changed.
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def lr_factor(settings: TrainSettings, step: int, steps: int) -> float:
@@ -73,7 +74,8 @@ class Optimizer:
             if settings.optimizer == "adamw8bit" or (settings.optimizer == "muon" and weight.ndim == 2)
         }
         self._add(settings.optimizer, matrices)
-        self._add("adamw", self.parameters.keys() - matrices)
+        self._add("embedding_adamw", tables.keys() if keeps_sparse_gradients(world) else set())
+        self._add("adamw", self.parameters.keys() - self._optimizers.keys())
 
     def accumulate(self, update: Update) -> dict[str, float]:
         """Leave the update's gradient, over all its parts and ranks, on the weights. Returns its metrics."""
@@ -96,7 +98,7 @@ class Optimizer:
         for name, weight in self.parameters.items():
             if weight.grad is not None:
                 gradient = self.world.local_rows(weight.grad) if name in self._row_sharded else weight.grad
-                self._shards[name].grad = local_shard(gradient).contiguous()
+                self._shards[name].grad = gradient if gradient.is_sparse else local_shard(gradient).contiguous()
         by_rank = self.world.all_gather([loss, *map(self._squared_norm, self.groups)])
         losses, *squares = zip(*by_rank, strict=True)
         norms = [math.sqrt(sum(square)) / self.scaler.get_scale() for square in squares]
@@ -127,7 +129,7 @@ class Optimizer:
             tensors[f"weight/{name}"] = wrap_shard(weight, self._shards[name].contiguous())
             for key, value in self._optimizers[name].state.get(self._shards[name], {}).items():
                 # bitsandbytes counts steps in an int, and all its weights share one `qmap` tensor.
-                state = wrap_shard(weight, value.contiguous()) if key in MOMENTS else torch.as_tensor(value)
+                state = wrap_shard(weight, value.to_dense().contiguous()) if key in MOMENTS else torch.as_tensor(value)
                 tensors[f"{key}/{name}"] = state.clone() if key.startswith("qmap") else state
         return {name: tensor if is_sharded(tensor) else tensor.contiguous() for name, tensor in tensors.items()}
 
@@ -177,7 +179,8 @@ class Optimizer:
             bitsandbytes = require_extra("bitsandbytes", "quantize")
             optimizer = bitsandbytes.optim.AdamW8bit(param_groups, 0, settings.betas, settings.epsilon)
         else:
-            optimizer = torch.optim.AdamW(param_groups, betas=settings.betas, eps=settings.epsilon, fused=True)
+            adamw = EmbeddingAdamW if kind == "embedding_adamw" else torch.optim.AdamW
+            optimizer = adamw(param_groups, betas=settings.betas, eps=settings.epsilon, fused=True)
         self._optimizers |= dict.fromkeys(names, optimizer)
 
     def _update_scale(self, finite: bool) -> None:
@@ -201,7 +204,8 @@ class Optimizer:
         by_replicas: dict[int, list[Tensor]] = defaultdict(list)
         for name in group.parameters:
             if (gradient := self._shards[name].grad) is not None and gradient.numel():
-                by_replicas[self.world.num_replicas(self._layouts[name])].append(gradient)
+                values = gradient.coalesce().values() if gradient.is_sparse else gradient
+                by_replicas[self.world.num_replicas(self._layouts[name])].append(values)
         norm = partial(torch.nn.utils.get_total_norm, foreach=self.world.device.type != "mps")
         return sum(float(norm(gradients)) ** 2 / replicas for replicas, gradients in by_replicas.items())
 
