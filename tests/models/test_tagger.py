@@ -124,10 +124,7 @@ def test_any_backbone_tags_by_what_follows_a_word_and_exports(backbone, kind):
 
 @pytest.mark.thorough
 def test_bert_base_ner_gives_the_pipelines_entities_and_reads_a_long_text():
-    model, text = (
-        regraft.load("dslim/bert-base-NER", max_length=128),
-        "Wolfgang Schäuble of Siemens flew to Ouagadougou. ",
-    )
+    model, text = regraft.load("dslim/bert-base-NER"), "Wolfgang Schäuble of Siemens flew to Ouagadougou. "
     plain = pipeline("token-classification", "dslim/bert-base-NER", aggregation_strategy="first")
     short, long = model.tag([text, text * 20])
     assert triples(short) == triples(plain(text), "entity_group")

@@ -82,7 +82,7 @@ def infer_label_set(rows: Iterable[LabelledRow], problem_type: ProblemType | Non
     cells: dict[str, LabelledRow] = {}  # A row for each distinct cell.
     num_rows = 0
     for row in rows:
-        cells.setdefault(repr(row.label), row._replace(content="", second=None))
+        cells.setdefault(repr(row.label), row._replace(content=f"{row.content!s:.40}", second=None))
         num_rows += 1
     distinct = list(cells.values())
     problem_type = problem_type or _problem_type(distinct, num_rows)
@@ -134,7 +134,10 @@ def _problem_type(distinct: list[LabelledRow], num_rows: int) -> ProblemType:
 
 def _number_of(row: LabelledRow) -> float:
     if row.number is None:
-        raise DataError(f"The label {row.label!r:.60} is not a number, and model.problem_type is {REGRESSION}.")
+        raise DataError(
+            f"The label {row.label!r:.60} is not a number, and model.problem_type is {REGRESSION}. "
+            f"Its row begins: {row.content!s:.40}"
+        )
     return row.number
 
 

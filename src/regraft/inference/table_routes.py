@@ -1,13 +1,13 @@
 """The HTTP route of table models."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from pydantic import Field, PrivateAttr
 
 from regraft.core.media import MediaKind
 from regraft.data.spelling import DateOrder, DecimalMark, Spelling
-from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput
+from regraft.serve.routes.base import Body, ColumnRoutes
 from regraft.tasks.tables.columns.targets import Extras
 from regraft.tasks.tables.columns.types import Row
 from regraft.tasks.tables.model import TabularModel, added_columns
@@ -25,7 +25,7 @@ class PredictBody(Body):
     _parsed: list[Row] = PrivateAttr()
 
 
-class Predictions(BatchedRoutes):
+class Predictions(ColumnRoutes):
     bodies = (PredictBody,)
     model: TabularModel
 
@@ -46,10 +46,7 @@ class Predictions(BatchedRoutes):
         added_columns(self.model.schema, extras)  # Raises if the model cannot give them.
         return extras, body._parsed
 
-    def compute(self, options: Extras, inputs: list[Any]) -> list[ModelOutput]:
+    def columns(self, options: Extras, inputs: list[Any]) -> dict[str, list[Any]]:
         columns = self.model.predict_rows(inputs, options)
         self.model.warn_of_truncation(self.model.num_truncated)
-        return [ModelOutput(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
-
-    def response(self, body: PredictBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
-        return {"predictions": [output.value for output in outputs], "model": self.name}
+        return columns

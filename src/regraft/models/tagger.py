@@ -35,7 +35,7 @@ from regraft.models.text_model import TextModel
 
 Entity = dict[str, Any]  # `start`, `end`, `label`, `text` and `score`.
 CHUNK_SIZE = 256  # Texts that are tokenized at a time, and windows whose logits are padded to one length.
-MIN_WINDOW = 128
+MIN_WINDOW = 128  # Also that of a tagger from elsewhere: most learn on sentences, and miss more in longer windows.
 BYTES_PER_CHARACTER = 256  # About what a text takes with its tokens, offsets and words.
 
 
@@ -85,7 +85,7 @@ class Tagger(TextModel):
             refuse_missing(source, self.backbone.untrained_head)
         self._name_labels(saved.get("labels") or self._published_labels(), saved.get("begins_with_b", False))
         self.subwords: bool = saved.get("subwords", False)  # Whether an entity may begin or end within a word.
-        max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length"))
+        max_length = self.backbone.max_length(settings.max_length, recorded.get("max_length", MIN_WINDOW))
         bidirectional = engine.decoder and not engine.causal
         self.settings = self._resolve_settings(settings, max_length=max_length, bidirectional=bidirectional)
         self.encoder = WordEncoder(self.backbone.tokenizer, max_length, repeats)

@@ -118,6 +118,20 @@ class BatchedRoutes(Routes, ABC):
     def response(self, body: Any, outputs: Sequence[ModelOutput]) -> dict[str, Any]: ...
 
 
+class ColumnRoutes(BatchedRoutes, ABC):
+    """The routes of a model that answers each input with the columns that `regraft predict` would add."""
+
+    @abstractmethod
+    def columns(self, options: Any, inputs: list[Any]) -> dict[str, list[Any]]: ...
+
+    def compute(self, options: Any, inputs: list[Any]) -> list[ModelOutput]:
+        columns = self.columns(options, inputs)
+        return [ModelOutput(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+    def response(self, body: Any, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
+        return {"predictions": [output.value for output in outputs], "model": self.name}
+
+
 class Scores(BatchedRoutes):
     bodies: tuple[type[Body], ...] = (ScoreBody,)
     model: Scorer

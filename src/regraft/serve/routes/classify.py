@@ -1,13 +1,13 @@
 """The HTTP route of classifiers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from regraft.core.media import MediaKind
 from regraft.models.classifiers.classifier import Classifier, media_kind_of
-from regraft.serve.routes.base import BatchedRoutes, Body, ModelOutput, as_list
+from regraft.serve.routes.base import Body, ColumnRoutes, as_list
 
 
 class ClassifyBody(Body):
@@ -19,7 +19,7 @@ class ClassifyBody(Body):
     probabilities: bool = False
 
 
-class Classifications(BatchedRoutes):
+class Classifications(ColumnRoutes):
     bodies = (ClassifyBody,)
     model: Classifier
 
@@ -34,9 +34,5 @@ class Classifications(BatchedRoutes):
     def read(self, body: ClassifyBody) -> tuple[Hashable, list[Any]]:
         return body.probabilities, body.input
 
-    def compute(self, options: bool, inputs: list[Any]) -> list[ModelOutput]:
-        columns = self.model.to_columns(self.model.logits(inputs), options)
-        return [ModelOutput(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
-
-    def response(self, body: ClassifyBody, outputs: Sequence[ModelOutput]) -> dict[str, Any]:
-        return {"predictions": [output.value for output in outputs], "model": self.name}
+    def columns(self, options: bool, inputs: list[Any]) -> dict[str, list[Any]]:
+        return self.model.to_columns(self.model.logits(inputs), options)

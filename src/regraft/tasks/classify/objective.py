@@ -15,7 +15,7 @@ from regraft.models.classifiers.text import TextClassifier
 from regraft.tasks.classify.fitting import HeadFitter
 from regraft.training.contrastive import ClassBatches, supervised_contrastive
 from regraft.training.loss import UserLoss
-from regraft.training.objective import LastPart, Objective, PreviewItem, Update
+from regraft.training.objective import LastPart, Objective, PreviewItem, Update, summed_update
 
 
 class ClassifyObjective(Objective):
@@ -49,13 +49,10 @@ class LogitObjective(ClassifyObjective):
             return [Update(len(rows), lambda: [self._sums(model(inputs), targets)])]
         sequences = model.tokenize(inputs)
 
-        def parts() -> Iterator[dict[str, Tensor]]:
-            *earlier, last = model.engine.split([[sequence] for sequence in sequences])
-            for indices in (*earlier, last):
-                sums = self._sums(model.all_logits([sequences[index] for index in indices]), targets[indices])
-                yield LastPart(sums, model.engine) if indices is last else sums
+        def sums(indices: list[int]) -> dict[str, Tensor]:
+            return self._sums(model.all_logits([sequences[index] for index in indices]), targets[indices])
 
-        return [Update(len(rows), parts)]
+        return [summed_update(model.engine, range(len(rows)), [[sequence] for sequence in sequences], sums, len(rows))]
 
     def _sums(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         logits = logits[:, 0] * self.model.logit_scale if self.is_regression else logits
