@@ -22,6 +22,7 @@ class Result(NamedTuple):
     seconds: list[float]  # Of each timed step.
     values: list[float]  # To hold against the other side's.
     flops: float = 0  # Needed by those steps: the matmuls with weights, without attention's or any replays.
+    bytes_read: float = 0  # Of the weights in those steps, for work that waits for memory.
 
 
 # From the data folder, a scratch folder and the number of steps. All works share the scratch folder's parent.
@@ -38,6 +39,7 @@ class Work(NamedTuple):
     prepare: Side | None = None  # Makes what all sides start from.
     gap: Callable[[float, float], float] = lambda ours, theirs: abs(ours - theirs) / max(1, abs(theirs))
     check: tuple[Side, Side] | None = None  # Ours and the peer's, for the values, where the timed steps give none.
+    compares_memory: bool = True  # Not if the peer works in a process of its own.
 
 
 def read_rows(path: Path, count: int | None = None) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean, quantiles
@@ -27,6 +28,7 @@ PEERS = {
     "sentence-transformers": ["sentence-transformers[train]==6.3.0", "onnxruntime", "onnx", "onnxscript"],
     "trl": ["trl==1.20.0", "peft"],
     "trl-ppo": ["trl==1.9.2", "peft"],  # The last with PPO.
+    "llama.cpp": ["gguf", "huggingface-hub", "safetensors"],  # These write its model.
     "ludwig": ["ludwig==0.17.10"],
 }
 
@@ -60,6 +62,13 @@ def ceiling() -> float:
     return 2 * 3072**3 / min(times)
 
 
+def bandwidth() -> float:
+    """Bytes a second, in the best of several sums over a gigabyte."""
+    import torch
+
+    return 1e9 / min(timeit.repeat(torch.ones(250_000_000).sum, number=1, repeat=8))
+
+
 def run_side(name: str, side: str, python: str, steps: int, arguments: argparse.Namespace) -> dict[str, Any]:
     options, started = ["--side", side, "--scratch", arguments.scratch, "--steps", str(steps)], time.time()
     done = subprocess.run([python, __file__, arguments.data, name, *options], capture_output=True, text=True)
@@ -67,11 +76,12 @@ def run_side(name: str, side: str, python: str, steps: int, arguments: argparse.
         sys.exit(f"{name}, {side} failed:\n{done.stderr[-3000:]}")
     result = dict(json.loads((arguments.scratch / "result.json").read_text()))
     if seconds := result.get("seconds"):
-        top = ceiling()
-        share = f"{result['flops'] / sum(seconds) / top:.0%} of " if result["flops"] else ""
+        needed, unit = (result["bytes_read"], "GB/s") if result["bytes_read"] else (result["flops"], "GFLOP/s")
+        top = bandwidth() if result["bytes_read"] else ceiling()
+        share = f"{needed / sum(seconds) / top:.0%} of " if needed else ""
         start = "".join(f"; step 1 began at {moment - started:.1f} s" for moment in result["began"][:1])
         spent = f"{fmean(seconds):.3g} s over {len(seconds)} steps, {result['peak'] / 1e9:.2f} GB"
-        print(f"  {side}: {spent}; {share}a ceiling of {top / 1e9:.0f} GFLOP/s{start}", flush=True)
+        print(f"  {side}: {spent}; {share}a ceiling of {top / 1e9:.0f} {unit}{start}", flush=True)
     return result
 
 
@@ -96,8 +106,8 @@ def compare(name: str, work: Work, arguments: argparse.Namespace) -> bool:
         name, "regraft", sys.executable, max(len(result["seconds"]) for result in peers.values()), arguments
     )
     for side, theirs in peers.items():
-        memory = f"in {ours['peak'] / theirs['peak']:.0%} of its memory"
-        print(f"  Beside {side}: {ratio(theirs['seconds'], ours['seconds'])} as fast, {memory}")
+        memory = f", in {ours['peak'] / theirs['peak']:.0%} of its memory" if work.compares_memory else ""
+        print(f"  Beside {side}: {ratio(theirs['seconds'], ours['seconds'])} as fast{memory}")
     if work.check:
         ours = run_side(name, "our check", sys.executable, 1, arguments)
         peers = {"": run_side(name, "their check", python, 1, arguments)}

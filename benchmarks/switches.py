@@ -24,7 +24,7 @@ def prefixes() -> None:
 
 def matmuls() -> None:
     _disable("models.backbone", "use_quick_lora", "use_onednn_matmuls")
-    _disable("generation.decoders.decoder", "can_prepack")
+    _disable("generation.decoders.decoder", "can_prepack", "has_kernels")
 
 
 def layers() -> None:

@@ -1,4 +1,15 @@
-from works import agents, architectures, embedding, inference, pictures, preferences, rollouts, table, token_models
+from works import (
+    agents,
+    architectures,
+    decoding,
+    embedding,
+    inference,
+    pictures,
+    preferences,
+    rollouts,
+    table,
+    token_models,
+)
 
 WORKS = (
     embedding.WORKS
@@ -10,4 +21,5 @@ WORKS = (
     | pictures.WORKS
     | table.WORKS
     | inference.WORKS
+    | decoding.WORKS
 )

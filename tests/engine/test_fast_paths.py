@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import regraft
 from regraft.core.tokens import Tokens
 from regraft.engine import attention, eager_attention, fast_paths
-from regraft.engine.cpu import dropout, linear, matmul, mlp, norms
+from regraft.engine.cpu import dropout, matmul, mlp, norms
 from regraft.engine.cpu.embedding import sparse_lookups
 from regraft.engine.cpu.lora import QuickLora
 from regraft.engine.cpu.token_rows import QuickTokenRows
@@ -152,20 +152,6 @@ def test_sparse_lookups_leave_the_same_gradients(backbone, kind):
     assert_same(found, outputs_and_gradients(model))
 
 
-def test_streamed_decoding_equals_plain_decoding_and_copies_no_weight(backbone, monkeypatch):
-    model, calls, original = regraft.load(backbone("qwen2", auto=AutoModelForCausalLM)), [], linear._apply_streamed
-    nudge(model)
-    monkeypatch.setattr(linear, "_apply_streamed", lambda *given: (calls.append(1), original(*given))[1])
-    monkeypatch.delattr(decoder, "fused_layers")
-    decoding, seeds = Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(6)]
-    found = model.complete(TEXTS, decoding, seeds)
-    assert calls and not any("forward" in vars(layer) for layer in model.modules())
-    monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
-    for completion, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
-        assert completion.sample.ids == plain.sample.ids
-        close(completion.sample.logprobs, plain.sample.logprobs)
-
-
 def test_the_quick_norm_rounds_alike_with_a_gradient_and_without():
     torch.manual_seed(0)
     norm, states = torch.nn.RMSNorm(576, eps=1e-6), torch.randn(64, 576)
@@ -217,7 +203,7 @@ def test_prepacked_decoding_equals_plain_decoding_and_leaves_nothing_behind(back
     decoding, seeds = Decoding(max_new_tokens=16, temperature=1), [(i,) for i in range(6)]
     found = model.complete(TEXTS, decoding, seeds)
     assert not any("forward" in vars(layer) for layer in model.modules())
-    monkeypatch.setattr(decoder, "BATCH_SIZES_TO_FUSE", ())
+    monkeypatch.setattr(decoder, "ROWS_TO_PREPACK", range(0))
     for completion, plain in zip(found, model.complete(TEXTS, decoding, seeds), strict=True):
         assert completion.sample.ids == plain.sample.ids
         close(completion.sample.logprobs, plain.sample.logprobs)

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from regraft.engine.cpu.linear import ROWS_TO_STREAM, can_prepack
+from regraft.engine.cpu.linear import can_prepack
 from regraft.engine.cpu.matmul import matmul, onednn_linear
 
 ALIGNMENT = 8  # grouped_mm takes rows of a multiple of 16 bytes.
 SLICE, ROWS_TO_SLICE = 32, range(2, 9)
 
 Linear = Callable[[Tensor], Tensor]
+
+ROWS_TO_STREAM = range(4, 49)  # For so many rows, oneDNN is quickest with the weight as its left operand.
 
 
 class Projection(NamedTuple):

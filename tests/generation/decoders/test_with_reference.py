@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.core.tokens import sequence_for_targets
-from regraft.generation.decoders import with_reference
+from regraft.generation.decoders import kernel_layers, with_reference
 from regraft.generation.settings import Decoding
 from regraft.models.settings import AdapterSettings
 
@@ -22,6 +22,7 @@ DECODING, SEEDS = Decoding(max_new_tokens=12, temperature=0.7), [(i,) for i in r
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     monkeypatch.setattr(with_reference, "count_weights", lambda layers: 1 << 30)
+    monkeypatch.setattr(kernel_layers, "MIN_WEIGHTS", 0)
 
 
 def adapted(backbone, model_type, experts=False, **adapter):

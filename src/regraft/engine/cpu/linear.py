@@ -1,9 +1,8 @@
 """Faster ways to apply linear layers on the CPU when no gradient is wanted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,6 @@ from regraft.engine.patching import replace_layer
 
 # 7-bit weights times 8-bit inputs cannot overflow the 16-bit accumulators of processors without VNNI.
 WEIGHT_LEVELS, INPUT_LEVELS = 63, 127
-
-ROWS_TO_STREAM = range(4, 49)  # The row counts that `streaming_weights` speeds up.
 
 Int8Matmul = Callable[[Tensor], Tensor]  # From [rows, inputs] in bytes, where 128 is zero, to [rows, outputs] in fp32.
 
@@ -47,25 +44,6 @@ def prepacked_linear(rows: int, weight: Tensor, bias: Tensor | None) -> Callable
     return lambda inputs: onednn_linear(inputs, packed, bias)
 
 
-@contextmanager
-def streaming_weights(layers: Sequence[Any]) -> Iterator[None]:
-    """Speed up matmuls of few rows with no copy: oneDNN repacks its right operand, so put the weight on the left."""
-    with ExitStack() as undo:
-        for layer in layers:
-            if isinstance(layer, nn.Linear):  # GPT-2's Conv1D is transposed already.
-                undo.enter_context(replace_layer(layer, partial(_apply_streamed, layer)))
-        yield
-
-
-def _apply_streamed(layer: Any, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) not in ROWS_TO_STREAM:
-        return torch.as_tensor(type(layer).forward(layer, inputs))
-    columns = onednn_linear(layer.weight, rows, None)  # MKL takes twice as long for 15 rows as for 16.
-    output: Tensor = columns.T.unflatten(0, inputs.shape[:-1]).contiguous()
-    return output if layer.bias is None else output.add_(layer.bias)
-
-
 @torch.no_grad()
 def use_int8(trunk: Trunk) -> None:
     """Quantize the linear layers. Each token has its own scale, so a result does not depend on its batch."""
@@ -78,15 +56,21 @@ def use_int8(trunk: Trunk) -> None:
         if weight is not None and "lora_" not in name and "pooler" not in name:
             scales = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LEVELS
             quantized = (weight / scales[:, None]).round().to(torch.int8).contiguous()
-            replace_layer(layer, partial(_apply_int8, make_matmul(quantized, scales), layer.bias))
+            replace_layer(layer, Int8Linear(make_matmul(quantized, scales), layer.bias))
 
 
-def _apply_int8(multiply: Int8Matmul, bias: Any, inputs: Tensor) -> Tensor:
-    absmax = torch.maximum(inputs.amax(-1, keepdim=True), -inputs.amin(-1, keepdim=True))
-    scales = absmax.clamp(min=1e-12) / INPUT_LEVELS
-    quantized = (inputs / scales).add_(128.5).to(torch.uint8)
-    output = multiply(quantized.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
-    return output.mul_(scales) if bias is None else torch.addcmul(bias, output, scales, out=output)
+class Int8Linear(NamedTuple):
+    """A linear layer's forward, with its inputs rounded to 8 bits too."""
+
+    multiply: Int8Matmul
+    bias: Tensor | None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        absmax = torch.maximum(inputs.amax(-1, keepdim=True), -inputs.amin(-1, keepdim=True))
+        scales = absmax.clamp(min=1e-12) / INPUT_LEVELS
+        quantized = (inputs / scales).add_(128.5).to(torch.uint8)
+        output = self.multiply(quantized.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
+        return output.mul_(scales) if self.bias is None else torch.addcmul(self.bias, output, scales, out=output)
 
 
 def _onednn_int8(weight: Tensor, scales: Tensor) -> Int8Matmul:

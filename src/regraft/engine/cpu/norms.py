@@ -47,7 +47,7 @@ def _self_test() -> bool:
     return torch.allclose(actual, expected, atol=1e-5)
 
 
-def _epsilon(norm: Any) -> float:
+def norm_epsilon(norm: Any) -> float:
     return float(getattr(norm, "variance_epsilon", None) or norm.eps)
 
 
@@ -57,7 +57,7 @@ class QuickNorm(nn.Module):
     def forward(self: Any, states: Tensor, *args: Any, **kwargs: Any) -> Any:
         is_fp32_cpu = states.is_cpu and states.dtype == self.weight.dtype == torch.float32
         if is_fp32_cpu and not (args or kwargs or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")):
-            return _rms_norm(states, self.weight + 1 if self.is_zero_centered else self.weight, _epsilon(self))
+            return _rms_norm(states, self.weight + 1 if self.is_zero_centered else self.weight, norm_epsilon(self))
         return super().forward(states, *args, **kwargs)
 
 
@@ -70,7 +70,7 @@ def use_quick_norms(network: nn.Module) -> None:
             if not isinstance(norm, QuickNorm) and norm.weight.is_cpu and len([*norm.parameters()]) == 1:
                 states = torch.linspace(-0.01, 0.03, len(norm.weight))[None, None]  # Small, so that epsilon matters.
                 for offset in (0, 1):
-                    expected = _rms_norm(states, norm.weight + offset, _epsilon(norm))
+                    expected = _rms_norm(states, norm.weight + offset, norm_epsilon(norm))
                     if torch.allclose(norm(states), expected) and works(_self_test):
                         replace_layer(norm, with_mixin(QuickNorm, norm.__class__))
                         norm.is_zero_centered = bool(offset)

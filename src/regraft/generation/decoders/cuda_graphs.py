@@ -49,13 +49,7 @@ class CudaGraphs:
 
     def _capture(self, inputs: Tensor, width: int) -> Tensor:
         """Capture the graph. This runs the step several times: each writes the same KV entries."""
-        states = [buffer.clone() for buffer in self._cache.state_buffers]
-
-        def rewind() -> None:
-            """Recurrent states would advance at each run."""
-            for buffer, state in zip(self._cache.state_buffers, states, strict=True):
-                buffer.copy_(state)
-
+        rewind = self._cache.snapshot_states()
         expected = self._decode(inputs, width)  # A warm-up, in which libraries initialise themselves.
         try:
             # A failed capture leaves torch's generator unusable, so look first for the syncs that would fail it.

@@ -11,18 +11,19 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from regraft.engine.cpu.linear import can_prepack, prepacked_linear, streaming_weights
+from regraft.engine.cpu.linear import can_prepack, prepacked_linear
 from regraft.engine.devices import free_memory
 from regraft.engine.fast_paths import is_plain
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.parallel.sharding import unsharded
 from regraft.generation.decoders.fused_linear import count_weights, fusable_layers, fused_layers, half_precision_linear
+from regraft.generation.decoders.kernel_layers import MAX_ROWS, has_kernels, kernel_layers
 from regraft.generation.sampling import SampleRequest, sample_tokens
 from regraft.models.adapters.experts import hold_experts
 
 CACHED_PER_TRAINED = 16  # A cached token takes far less memory than a trained one, so the token budget is multiplied.
 CACHE_GROWTH = 256  # The KV cache grows by this many tokens at a time, since most samples end long before their limit.
-MIN_STEPS_TO_FUSE, BATCH_SIZES_TO_FUSE = 16, range(4, 129)
+MIN_STEPS_TO_FUSE, ROWS_TO_PREPACK = 16, range(4, 129)
 FOLDED_SHARE = 0.4  # The share of the free memory that a half-precision copy of the weights may take.
 
 
@@ -51,6 +52,9 @@ class Decoder(ABC, Generic[SavedT]):
         world = self.engine.world
         self.needs_lockstep = world.fsdp and not self._resources.enter_context(unsharded(self.trunk.network, world))
         self._resources.enter_context(hold_experts(self.trunk.network, world))
+        if self.trunk.int8 and has_kernels(self.head):  # Before any prefill, since these round no activations.
+            self._has_tried_fusing = True
+            self._use_kernels()
 
     def close(self) -> None:
         self._resources.close()
@@ -83,7 +87,7 @@ class Decoder(ABC, Generic[SavedT]):
         logits = self._prefill(groups)
         self._logits.append(torch.stack([logits[i] for i, group in enumerate(groups) for _ in group]))
         is_long = max(row.max_new_tokens for row in self.rows) >= MIN_STEPS_TO_FUSE
-        if not self._has_tried_fusing and is_long and (self.trunk.autocast or len(self.rows) in BATCH_SIZES_TO_FUSE):
+        if not self._has_tried_fusing and is_long and (self.trunk.autocast or len(self.rows) < ROWS_TO_PREPACK.stop):
             self._fuse_layers()
 
     def step(self) -> None:
@@ -169,14 +173,17 @@ class Decoder(ABC, Generic[SavedT]):
             if 2 * count_weights(layers) < FOLDED_SHARE * free_memory(device):
                 make_linear = partial(half_precision_linear, half_dtype)
                 self._resources.enter_context(fused_layers(layers, make_linear, self._dummy_pass))
-        elif can_prepack(device):
-            # A copy of the weights is a tenth faster, and takes less memory than training will. LoRA needs one.
+        elif len(self.rows) <= MAX_ROWS and has_kernels(self.head):
+            self._use_kernels()
+        elif len(self.rows) in ROWS_TO_PREPACK and can_prepack(device):
+            # A copy of the weights takes less memory than training will. LoRA needs one.
             adapted = [layer for layer in layers if hasattr(layer, "base_layer")]
-            copied = adapted or (layers if self.engine.is_trained else [])
-            self._resources.enter_context(streaming_weights([layer for layer in layers if layer not in copied]))
-            if copied:
+            if copied := adapted or (layers if self.engine.is_trained else []):
                 make_linear = partial(prepacked_linear, len(self.rows))
                 self._resources.enter_context(fused_layers(copied, make_linear, self._dummy_pass))
+
+    def _use_kernels(self) -> None:
+        self._resources.enter_context(kernel_layers(self.head, fusable_layers(self.head)))
 
     def _dummy_pass(self) -> None:
         sequence = self.trunk.trial_sequences()[0]

@@ -31,8 +31,10 @@ def _plain_layers(module: nn.Module) -> list[Any]:
     """The ordinary linear layers, under vanilla LoRA or alone in fp32. Those inside any other adapter are left out."""
     if isinstance(module, QuickTokenRows):  # It calls its base layer, and then writes over a few outputs.
         return _plain_layers(module.base_layer)
-    if _base(module) is not module:
-        is_fusable = getattr(module, "is_vanilla", False) and plain_weight(_base(module), in_any_type=True) is not None
+    if base_of(module) is not module:
+        is_fusable = (
+            getattr(module, "is_vanilla", False) and plain_weight(base_of(module), in_any_type=True) is not None
+        )
         return [module] if is_fusable else []
     if plain_weight(module) is not None:
         return [module]
@@ -40,7 +42,7 @@ def _plain_layers(module: nn.Module) -> list[Any]:
 
 
 def count_weights(layers: Sequence[Any]) -> int:
-    return sum(_base(layer).weight.numel() for layer in layers)
+    return sum(base_of(layer).weight.numel() for layer in layers)
 
 
 def half_precision_linear(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -62,7 +64,7 @@ class _FusedLinear:
     """One matmul for layers that take the same input, such as the query, key and value projections."""
 
     def __init__(self, layers: list[Any], make_linear: MakeLinear) -> None:
-        weights, biases = list(map(_merged_weight, layers)), [_base(layer).bias for layer in layers]
+        weights, biases = list(map(merged_weight, layers)), [base_of(layer).bias for layer in layers]
         self._sizes = [len(weight) for weight in weights]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
         self._linear = make_linear(weight, None if biases[0] is None else torch.cat(biases))
@@ -84,14 +86,14 @@ def _group_by_input(layers: list[Any], trial_pass: Callable[[], Any]) -> list[li
         trial_pass()
     groups: dict[tuple[int, bool], list[Any]] = defaultdict(list)
     for layer in layers:
-        groups[id(inputs.get(layer, layer)), _base(layer).bias is None].append(layer)
+        groups[id(inputs.get(layer, layer)), base_of(layer).bias is None].append(layer)
     return list(groups.values())
 
 
-def _base(layer: Any) -> Any:
+def base_of(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
 
-def _merged_weight(layer: Any) -> Tensor:
-    weight = torch.as_tensor(plain_weight(_base(layer), in_any_type=True))
-    return weight if _base(layer) is layer else torch.as_tensor(layer.merged_weight(weight.float()))
+def merged_weight(layer: Any) -> Tensor:
+    weight = torch.as_tensor(plain_weight(base_of(layer), in_any_type=True))
+    return weight if base_of(layer) is layer else torch.as_tensor(layer.merged_weight(weight.float()))

@@ -3,7 +3,7 @@
 Layers are known by the order of their calls in a pass, since a looped model calls one module several times.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class KVCache:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.lengths = device, list[int]()
+        self.forks: list[tuple[int, int]] = []  # For each slot, its prompt: a number, and a length.
         self.slots = self.width = self.reallocations = 0
         self.layers: dict[int, list[Tensor]] = {}  # Keys and values: [slots, heads, width, size].
         self.shared_layers: dict[int, int] = {}  # The layers that attend to an earlier one's keys and values.
@@ -40,6 +41,21 @@ class KVCache:
     @property
     def state_buffers(self) -> list[Tensor]:
         return [buffer for state in self.states.values() for buffer in state.values()]
+
+    def snapshot_states(self) -> Callable[[], None]:
+        """A function that puts the recurrent states back as they are now, for a step that is to run again."""
+        copies = [buffer.clone() for buffer in self.state_buffers]
+
+        def rewind() -> None:
+            for buffer, copy in zip(self.state_buffers, copies, strict=True):
+                buffer.copy_(copy)
+
+        return rewind
+
+    def shared_prompts(self) -> Indices:
+        """[rows, 2]: for each row, the first slot that has its prompt, and that prompt's length."""
+        first_slots: dict[tuple[int, int], int] = {}
+        return np.array([(first_slots.setdefault(fork, slot), fork[1]) for slot, fork in enumerate(self.forks)])
 
     def reserve(self, lengths: Sequence[int], growth: int) -> None:
         """Add rows of these `lengths`. If any row then lacks room for a token, make room for `growth` more."""
@@ -80,9 +96,9 @@ class KVCache:
 
     def drop(self, slot: int) -> None:
         """Free a slot by moving the last row into it, which copies far less than closing the gap would."""
-        length = self.lengths.pop()
+        length, fork = self.lengths.pop(), self.forks.pop()
         if slot < len(self.lengths):
-            self.lengths[slot] = length
+            self.lengths[slot], self.forks[slot] = length, fork
             for buffer in (buffer for buffers in self.layers.values() for buffer in buffers):
                 buffer[slot, :, :length] = buffer[len(self.lengths), :, :length]
             for buffer in self.state_buffers:
@@ -102,22 +118,15 @@ class DecodeRow:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: AttentionOptions) -> Tensor:
         """Cache the new tokens and attend over the cache. query, key, value and the result: [rows, heads, size]."""
-        layer, shared = next(self._attention_layers), self.cache.shared_layers
-        keys, values = (
-            buffer[: len(query), :, : self.longest] for buffer in self.cache.layers[shared.get(layer, layer)]
-        )
-        if layer not in shared:
+        buffers, is_own = self._next_layer()
+        keys, values = (buffer[: len(query), :, : self.longest] for buffer in buffers)
+        if is_own:
             keys[self._slots, :, self.positions], values[self._slots, :, self.positions] = key, value
-        if mask.step_bias is None:
-            query_positions = self.positions.view(-1, 1, 1, 1)
-            key_positions = torch.arange(self.longest, device=self.device).view(1, 1, 1, -1)
-            allowed = mask.allows(query_positions, key_positions) & (key_positions <= query_positions)
-            mask.step_bias = torch.where(allowed, 0.0, -torch.inf)
         # The heads that share a KV head are treated as its queries, so the cache need not be repeated for them.
         grouped_query = query.unflatten(1, (key.shape[1], -1))
         if options.sinks is not None:
             options = options._replace(sinks=options.sinks.view(key.shape[1], -1, 1))
-        return dense_attention(grouped_query, keys, values, mask.step_bias, options).flatten(1, 2)
+        return dense_attention(grouped_query, keys, values, self._bias(mask), options).flatten(1, 2)
 
     def recur(self, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
         """Advance each row's state by its token. Each input and the result: [rows, ...]."""
@@ -128,6 +137,20 @@ class DecodeRow:
             if state is not before[kind]:  # Some kernels update it in place.
                 before[kind].copy_(state)
         return output[:, 0]
+
+    def _next_layer(self) -> tuple[list[Tensor], bool]:
+        """The next attention layer's keys and values, and whether they are its own and not an earlier layer's."""
+        layer, shared = next(self._attention_layers), self.cache.shared_layers
+        return self.cache.layers[shared.get(layer, layer)], layer not in shared
+
+    def _bias(self, mask: PackedMask) -> Tensor:
+        """[rows, 1, 1, width]"""
+        if mask.step_bias is None:
+            query_positions = self.positions.view(-1, 1, 1, 1)
+            key_positions = torch.arange(self.longest, device=self.device).view(1, 1, 1, -1)
+            allowed = mask.allows(query_positions, key_positions) & (key_positions <= query_positions)
+            mask.step_bias = torch.where(allowed, 0.0, -torch.inf)
+        return mask.step_bias
 
 
 class PrefillRow(PackedRow):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from regraft.engine.layout import micro_batches
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.media.splicing import MediaLayout
 from regraft.engine.passes import packed_media
+from regraft.generation.decoders.cpu_step import CpuStep
 from regraft.generation.decoders.cuda_graphs import UNCAPTURABLE, CudaGraphs
 from regraft.generation.decoders.decoder import Decoder
 from regraft.generation.decoders.kv_cache import DecodeRow, KVCache, PrefillRow, SavedKV
@@ -36,13 +38,20 @@ class PackedDecoder(Decoder[SavedKV]):
 
     def close(self) -> None:
         super().close()
-        self.cache, self._graphs = KVCache(self.trunk.device), None
+        self.cache, self._graphs, self._prefills = KVCache(self.trunk.device), None, count()
+        self._cpu_step: CpuStep | None = None
+
+    def _use_kernels(self) -> None:
+        super()._use_kernels()
+        self._cpu_step = CpuStep(self.head.network, self._decode_row, self.cache)
 
     def _prefill(self, groups: list[list[SampleRequest]]) -> dict[int, Tensor]:
         """Prefill the prompts as prefix trees, so that shared tokens are computed once."""
         first_slots = np.cumsum([len(self.cache.lengths), *map(len, groups)])
         requests = [request for group in groups for request in group]
         self.cache.reserve([request.length for request in requests], self._growth())
+        for group, number in zip(groups, self._prefills, strict=False):
+            self.cache.forks += [(number, request.length) for request in group]
         saved = {r.tokens: kv for r in requests if (kv := self._take_saved(r)) is not None}
         prompts, logits = [group[0].tokens for group in groups], dict[int, Tensor]()
         for indices in self._prefill_batches(prompts, saved):
@@ -63,6 +72,8 @@ class PackedDecoder(Decoder[SavedKV]):
         cache.lengths = [length + 1 for length in positions]
         self._announce_pass(len(ids))
         inputs = np.array([ids, positions, self._shifts_of(self.rows)])
+        if self._cpu_step:
+            return self._cpu_step(inputs)
         if self._graphs and self.head.network not in UNCAPTURABLE:
             return self._graphs(inputs)
         return self._decode(to_device(inputs, cache.device), max(cache.lengths))
@@ -99,8 +110,11 @@ class PackedDecoder(Decoder[SavedKV]):
 
     def _decode(self, inputs: Tensor, width: int) -> Tensor:
         """`inputs` is [3, rows]: each new token's id, its place in the cache, and its position less that place."""
+        return self._decode_row(inputs, DecodeRow(self.cache, inputs[1], width))
+
+    def _decode_row(self, inputs: Tensor, row: DecodeRow) -> Tensor:
         ids, places, shifts = inputs
-        return self._forward(ids, places + shifts, DecodeRow(self.cache, places, width), slice(None))
+        return self._forward(ids, places + shifts, row, slice(None))
 
     def _forward(
         self,

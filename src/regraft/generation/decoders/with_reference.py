@@ -14,23 +14,24 @@ from torch import Tensor
 
 from regraft.core.media import has_media
 from regraft.core.tokens import Tokens
-from regraft.engine.cpu.linear import ROWS_TO_STREAM, can_prepack, streaming_weights
 from regraft.engine.logits.logprobs import LanguageHead, vocab_logprobs
 from regraft.engine.media.splicing import MediaLayout
 from regraft.engine.patching import replace_layer
 from regraft.engine.recurrent.forks import Recurrence
-from regraft.generation.decoders.fused_linear import count_weights, fusable_layers
+from regraft.generation.decoders.fused_linear import base_of, count_weights, fusable_layers
+from regraft.generation.decoders.kernel_layers import has_kernels, kernel_layers
 from regraft.generation.decoders.kv_cache import DecodeRow, PrefillRow
 from regraft.generation.decoders.packed_decoder import PackedDecoder
 from regraft.generation.sampling import SampleRequest, sample_tokens
 
+ROWS = range(1, 25)
 MIN_MEAN_WEIGHTS = 6_000_000  # In a linear layer. With fewer, the added small operations cost more than is saved.
 
 
 def pays_to_score_reference(head: LanguageHead, requests: Sequence[SampleRequest]) -> bool:
     """Whether `ReferenceDecoder` is right for this model, and quicker for these requests than a second pass."""
     engine, trunk, world = head.engine, head.engine.trunk, head.engine.world
-    if engine.verdict.path != "packed" or trunk.autocast or world.sharded or not can_prepack(trunk.device):
+    if engine.verdict.path != "packed" or not has_kernels(head):
         return False
     if any(has_media(request.prompt.ids) for request in requests):
         return False
@@ -39,7 +40,7 @@ def pays_to_score_reference(head: LanguageHead, requests: Sequence[SampleRequest
     state_bytes = sum(layer.state_bytes for layer in trunk.recurrent_layers)
     longest = max((request.size + request.max_new_tokens for request in requests), default=0)
     cache_bytes = 2 * rows * (longest * engine.token_costs.kv_cache + state_bytes)
-    if 2 * rows not in ROWS_TO_STREAM or cache_bytes > 4 * weights or weights < MIN_MEAN_WEIGHTS * len(layers):
+    if rows not in ROWS or cache_bytes > 4 * weights or weights < MIN_MEAN_WEIGHTS * len(layers):
         return False
     adapted = [layer for layer in layers if hasattr(layer, "base_layer")]
     in_lora = {weight for layer in adapted for weight in layer.parameters()}
@@ -65,7 +66,7 @@ class ReferenceDecoder(PackedDecoder):
     def open(self) -> None:
         super().open()
         layers = fusable_layers(self.head)
-        self._resources.enter_context(streaming_weights([getattr(layer, "base_layer", layer) for layer in layers]))
+        self._resources.enter_context(kernel_layers(self.head, list(map(base_of, layers))))
         for layer in layers:
             if hasattr(layer, "base_layer"):
                 self._resources.enter_context(replace_layer(layer, partial(_adapt_first_half, layer)))

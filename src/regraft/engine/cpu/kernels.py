@@ -1,0 +1,176 @@
+"""Kernels for decoding on a CPU, which Numba compiles for the processor at first use and caches on disk.
+
+With few rows, BLAS spends more time on repacking a weight than on multiplying it. These read each weight once, where
+it lies, in fp32 or int8. All arrays are contiguous, and those that are multiplied have a multiple of 16 columns.
+Each kernel computes only the first `live[0]` rows, and gives zeros for the others.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+TILE_ROWS, TILE_COLUMNS = 4, 3  # Twelve sums and their operands fill AVX2's registers.
+# Only `prange` is parallel. Numba would also start threads to fill a slice.
+PARALLEL = {"setitem": False, "numpy": False, "comprehension": False, "reduction": False, "fusion": False}
+AHEAD = 6  # How many rows ahead of those in use the weights are prefetched.
+OPTIONS = {"cache": True, "nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _tile(_: Any, rows: Any, inputs: Any, weight: Any, row: Any, columns: Any, ahead: Any, stride: Any) -> Any:
+    """`inputs[row : row + rows] @ weight[columns].T`, as a flat tuple. `rows` is a constant.
+
+    It is in LLVM's IR, since LLVM vectorizes no loop that prefetches. Element k prefetches `ahead + k * stride`.
+    """
+    result = types.UniTuple(types.float32, rows.literal_value * TILE_COLUMNS)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        x, w = (context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (1, 2))
+        first_row, columns, ahead, stride = arguments[3:]
+        width, floats, int32 = builder.extract_value(x.shape, 1), ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+        index, fused = width.type, ["reassoc", "contract"]
+
+        def call(name: str, returns: Any, *operands: Any) -> Any:
+            kind = ir.FunctionType(returns, [operand.type for operand in operands])
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}")
+            return builder.call(function, operands, fastmath=[] if returns == ir.VoidType() else fused)
+
+        def load(array: Any, row: Any, k: Any) -> Any:
+            address = builder.gep(array.data, [builder.add(builder.mul(row, width), k)])
+            vector = ir.VectorType(address.type.pointee, LANES)
+            values = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+            return values if vector == floats else builder.sitofp(values, floats)
+
+        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(len(result))]
+        with cgutils.for_range_slice(builder, index(0), width, index(LANES)) as (k, _):
+            for offset in (k, builder.add(k, index(LANES // 2))):
+                address = builder.inttoptr(builder.add(ahead, builder.mul(offset, stride)), cgutils.voidptr_t)
+                call("prefetch.p0", ir.VoidType(), address, int32(0), int32(2), int32(1))  # Read data, into L2.
+            weights = [load(w, column, k) for column in cgutils.unpack_tuple(builder, columns)]
+            values = [load(x, builder.add(first_row, index(i)), k) for i in range(rows.literal_value)]
+            for total, operands in zip(sums, product(values, weights), strict=True):
+                builder.store(call(f"fmuladd.v{LANES}f32", floats, *operands, builder.load(total)), total)
+        reduce, zero = f"vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
+        return context.make_tuple(builder, result, [call(reduce, zero.type, zero, builder.load(s)) for s in sums])
+
+    return result(rows, inputs, weight, types.intp, columns, types.intp, types.intp), generate
+
+
+@njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def _matmul(inputs: Any, rows: int, weight: Any, start: int, stop: int, output: Any) -> None:
+    """Fill `output[:rows, start:stop]`. While a few weight rows are used for all inputs, the next are fetched."""
+    passes = rows // TILE_ROWS + rows % TILE_ROWS
+    stride = -(-TILE_COLUMNS * weight.itemsize // passes)
+    for first in range(start, stop, TILE_COLUMNS):
+        columns = first, min(first + 1, stop - 1), min(first + 2, stop - 1)
+        ahead, row = np.intp(weight.ctypes.data) + (first + AHEAD) * weight.strides[0], 0
+        while row < rows:
+            if row + TILE_ROWS <= rows:
+                tile = _tile(TILE_ROWS, inputs, weight, row, columns, ahead, stride)
+                for i in range(TILE_ROWS * TILE_COLUMNS):
+                    output[row + i // TILE_COLUMNS, columns[i % TILE_COLUMNS]] = tile[i]
+                row += TILE_ROWS
+            else:
+                line = _tile(1, inputs, weight, row, columns, ahead, stride)
+                output[row, columns[0]], output[row, columns[1]], output[row, columns[2]] = line
+                row += 1
+            ahead += stride * weight.shape[1]
+
+
+@njit(parallel=PARALLEL, **OPTIONS)  # type: ignore[untyped-decorator]
+def linear(live: Any, threads: int, inputs: Any, weight: Any, scales: Any, bias: Any, output: Any) -> None:
+    """`inputs @ weight.T * scales + bias`."""
+    share = -(-len(weight) // threads)
+    for thread in prange(threads):
+        start = min(np.intp(thread) * share, len(weight))
+        stop = min(start + share, len(weight))
+        _matmul(inputs, live[0], weight, start, stop, output)
+        output[live[0] :, start:stop] = 0
+        for row in range(live[0]):
+            part, scale, shift = output[row, start:stop], scales[start:stop], bias[start:stop]
+            for column in range(stop - start):
+                part[column] = part[column] * scale[column] + shift[column]
+
+
+@njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def rms_norm(live: Any, inputs: Any, weight: Any, epsilon: float, output: Any) -> None:
+    for row in range(live[0]):
+        squares = np.float32(0)
+        for column in range(len(weight)):
+            squares += inputs[row, column] * inputs[row, column]
+        scale = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
+        for column in range(len(weight)):
+            output[row, column] = inputs[row, column] * scale * weight[column]
+    output[live[0] :] = 0
+
+
+@njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def append(live: Any, positions: Any, key: Any, value: Any, keys: Any, values: Any) -> None:
+    """Write each row's key and value, [rows, KV heads, size], into the cache, [slots, KV heads, width, size]."""
+    for row in range(live[0]):
+        for head in range(key.shape[1]):
+            for i in range(key.shape[2]):
+                keys[row, head, positions[row], i] = key[row, head, i]
+            for i in range(value.shape[2]):
+                values[row, head, positions[row], i] = value[row, head, i]
+
+
+@njit(parallel=PARALLEL, **OPTIONS)  # type: ignore[untyped-decorator]
+def attention(
+    live: Any, positions: Any, prompts: Any, query: Any, keys: Any, values: Any, bias: Any, scale: float, output: Any
+) -> None:
+    """Attend over the cache. query and output: [rows, KV heads, their query heads, size]; bias: [rows, width].
+
+    A row of `prompts` has a slot, and how many tokens to read there in place of the row's own copy. A thread takes one
+    head's rows in turn, so a prompt comes from memory once for all its samples.
+    """
+    rows = live[0]
+    for job in prange(query.shape[1] * rows):
+        head, row = divmod(np.intp(job), rows)
+        slot, start, stop = prompts[row, 0], 0, positions[row] + 1
+        while start < stop - 1 and bias[row, start] < 0:  # Outside a sliding window.
+            start += 1
+        middle = max(start, prompts[row, 1])
+        weights = np.empty((query.shape[2], stop), np.float32)
+        _matmul(query[row, head], len(weights), keys[slot, head], start, middle, weights)
+        _matmul(query[row, head], len(weights), keys[row, head], middle, stop, weights)
+        for group in range(len(weights)):
+            _softmax(weights[group, start:], np.float32(scale), bias[row, start:stop])
+            output[row, head, group] = 0
+            _add_weighted(weights[group, start:middle], values[slot, head, start:middle], output[row, head, group])
+            _add_weighted(weights[group, middle:], values[row, head, middle:stop], output[row, head, group])
+    for row in range(rows, len(output)):
+        output[row].fill(0)
+
+
+@njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def _softmax(scores: Any, scale: Any, bias: Any) -> None:
+    highest, total = np.float32(-np.inf), np.float32(0)
+    for i in range(len(scores)):
+        scores[i] = scores[i] * scale + bias[i]
+        highest = max(highest, scores[i])
+    for i in range(len(scores)):
+        scores[i] = np.exp(scores[i] - highest)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
+
+
+@njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def _add_weighted(weights: Any, values: Any, output: Any) -> None:
+    """`output += weights @ values`, four rows at a time."""
+    whole = len(weights) // 4 * 4
+    for t in range(0, whole, 4):
+        (a, b, c, d), rows = (weights[t], weights[t + 1], weights[t + 2], weights[t + 3]), values[t : t + 4]
+        for i in range(len(output)):
+            output[i] += a * rows[0, i] + b * rows[1, i] + c * rows[2, i] + d * rows[3, i]
+    for t in range(whole, len(weights)):
+        for i in range(len(output)):
+            output[i] += weights[t] * values[t, i]

@@ -1,0 +1,120 @@
+"""Gives a model's linear layers and norms to our CPU kernels while it decodes."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from regraft.engine.cpu.linear import Int8Linear
+from regraft.engine.cpu.matmul import matmul
+from regraft.engine.cpu.norms import QuickNorm, norm_epsilon
+from regraft.engine.cpu.recording import launch
+from regraft.engine.fast_paths import works
+from regraft.engine.logits.logprobs import LanguageHead
+from regraft.engine.passes import text_part
+from regraft.engine.patching import replace_layer
+from regraft.generation.decoders.fused_linear import base_of, merged_weight
+
+MIN_WEIGHTS = 10_000_000  # A smaller model would gain less than it takes to import Numba.
+MAX_ROWS = 64  # With more, BLAS is as quick.
+WIDTH_MULTIPLE = 16
+_INT8_WEIGHTS = WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]]()  # An int8 model is never trained.
+
+
+def has_kernels(head: LanguageHead) -> bool:
+    """Only on Linux do Numba and torch share their threads. Two pools would wait for each other at every layer."""
+    trunk = head.engine.trunk
+    if sys.platform != "linux" or trunk.device.type != "cpu" or trunk.autocast or head.engine.world.sharded:
+        return False
+    return sum(weight.numel() for weight in head.network.parameters()) >= MIN_WEIGHTS and works(_try_kernels)
+
+
+def _try_kernels() -> bool:
+    import numba
+
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # This starts its pool, which sets OpenMP's number of threads.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    if numba.threading_layer() != "omp":
+        raise RuntimeError(f"Numba's threads are those of {numba.threading_layer()}, and not OpenMP's")
+    inputs, weight = torch.arange(80.0).view(5, 16), torch.arange(64.0).view(4, 16)
+    return torch.equal(KernelLinear(weight, weight.sum(1))(inputs), (inputs + 1) @ weight.T)
+
+
+@contextmanager
+def kernel_layers(head: LanguageHead, layers: Sequence[Any]) -> Iterator[None]:
+    """`layers` are plain linear layers, or LoRA's, which get a merged copy. Any in int8 are taken too."""
+    import numba
+
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    trunk, replacements = head.engine.trunk, dict[nn.Module, Callable[..., Tensor]]()
+    text_layers = list(text_part(trunk.network).modules())
+    if trunk.int8:  # The output layer, which is plain so far, is quantized too.
+        layers = [*layers, *(layer for layer in text_layers if isinstance(vars(layer).get("forward"), Int8Linear))]
+    for layer in layers:
+        base = base_of(layer)
+        is_transposed = not isinstance(base, nn.Linear)  # GPT-2's Conv1D.
+        weight = base.weight.T if is_transposed else base.weight
+        if weight.shape[1] % WIDTH_MULTIPLE:
+            continue
+        if trunk.int8 and layer is base:
+            if layer not in _INT8_WEIGHTS:
+                _INT8_WEIGHTS[layer] = _quantize(weight)
+            replacements[layer] = KernelLinear(_INT8_WEIGHTS[layer][0], base.bias, _INT8_WEIGHTS[layer][1])
+        elif not is_transposed or layer is not base or head.engine.is_trained:  # Inference alone is worth no copy.
+            replacements[layer] = KernelLinear(merged_weight(layer).contiguous(), base.bias)
+    replacements |= {norm: KernelNorm(norm) for norm in text_layers if isinstance(norm, QuickNorm)}
+    with ExitStack() as undo:
+        for layer, forward in replacements.items():
+            undo.enter_context(replace_layer(layer, forward))
+        yield
+
+
+def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    scales = weight.abs().amax(1).clamp(min=1e-12) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8).contiguous(), scales
+
+
+class KernelLinear:
+    """A linear layer's forward. An int8 weight has a scale for each output, and the inputs stay in fp32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> None:
+        from regraft.engine.cpu import kernels
+
+        self.weight, self.bias, self.scales, self._kernel = weight, bias, scales, kernels.linear
+        scales = weight.new_ones(len(weight)) if scales is None else scales
+        bias = torch.zeros_like(scales) if bias is None else bias
+        self._arrays = [tensor.detach().numpy() for tensor in (weight, scales, bias)]
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, self.weight.shape[1])
+        if 0 < len(rows) <= MAX_ROWS and rows.dtype == torch.float32:
+            output = rows.new_empty(len(rows), len(self.weight))
+            launch(self._kernel, len(rows), torch.get_num_threads(), rows.contiguous(), *self._arrays, output)
+        else:
+            weight = self.weight if self.scales is None else self.weight * self.scales[:, None]
+            output = matmul(rows, weight, self.bias)
+        return output.view(*inputs.shape[:-1], len(self.weight))
+
+
+class KernelNorm:
+    def __init__(self, norm: Any) -> None:
+        from regraft.engine.cpu import kernels
+
+        self._own_forward, self._kernel = partial(type(norm).forward, norm), kernels.rms_norm
+        self._weight = (norm.weight + norm.is_zero_centered).detach().float().numpy()
+        self._epsilon = norm_epsilon(norm)
+
+    def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or states.dtype != torch.float32 or states.shape[-1] != len(self._weight):
+            return self._own_forward(states, *args, **kwargs)
+        rows = states.reshape(-1, len(self._weight)).contiguous()
+        output = torch.empty_like(rows)
+        launch(self._kernel, len(rows), rows, self._weight, self._epsilon, output)
+        return output.view(states.shape)
