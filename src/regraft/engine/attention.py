@@ -65,6 +65,12 @@ class PackedRow:
         self.has_masked_tail = any(span.masked_tail for span in layout.spans)
         # A picture's tokens may attend both ways. The model's rule then has a table with a row for each span.
         self.has_media = bool((layout.ids < 0).any())
+        self.reads: Indices | None = None  # If set, sorted: the only tokens whose final states are needed.
+
+    @property
+    def queries(self) -> Indices:
+        """The tokens that attend, in the row's order."""
+        return np.arange(len(self.layout.ids))
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: "PackedMask", options: AttentionOptions
@@ -99,17 +105,22 @@ class PackedRow:
 
         The indices are None if the row is in the groups' order already.
         """
-        spans = self.layout.spans
+        spans, tokens = self.layout.spans, self.queries
         slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
+        ends = np.cumsum([span.new_tokens for span in spans])
+        bounds = np.searchsorted(tokens, [0, *ends])  # Of each span's queries.
+        active = np.flatnonzero(np.diff(bounds))
+        shapes = [(int(bounds[i + 1] - bounds[i]), len(spans[i].path)) for i in active]
         groups, queries, keys = [], [], []
-        outputs, offset = np.empty_like(self.layout.ids), 0
-        for members in group_by_size([(span.new_tokens, len(span.path)) for span in spans], slack, share=share):
-            new_tokens = np.array([spans[i].new_tokens for i in members])[:, None]
+        outputs, offset = np.empty_like(tokens), 0
+        for members in (active[group] for group in group_by_size(shapes, slack, share=share)):
+            new_tokens = np.diff(bounds)[members, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
             paths = np.concatenate([spans[i].path for i in members])
             starts = lengths.cumsum(0) - lengths
-            positions = np.minimum(lengths - new_tokens + np.arange(new_tokens.max()), lengths - 1)
-            queries.append(paths[starts + positions].ravel())
+            indices = bounds[members, None] + np.minimum(np.arange(new_tokens.max()), new_tokens - 1)
+            positions = tokens[indices] - ends[members, None] + lengths
+            queries.append(indices.ravel())
             keys.append(paths[starts + np.minimum(np.arange(lengths.max()), lengths - 1)].ravel())
             unpadded = np.flatnonzero(np.arange(new_tokens.max()) < new_tokens)
             outputs[queries[-1][unpadded]] = offset + unpadded
@@ -119,7 +130,7 @@ class PackedRow:
             no_padding = bool(visible.min() == longest)
             groups.append(
                 SpanGroup(
-                    self._put(np.array(members)),
+                    self._put(members),
                     self._put(positions),
                     self._put(visible),
                     longest,
@@ -128,7 +139,7 @@ class PackedRow:
                 )
             )
         gathers = np.concatenate(queries), np.concatenate(keys), outputs
-        in_order = all(np.array_equal(indices, np.arange(len(outputs))) for indices in gathers)
+        in_order = all(np.array_equal(indices, np.arange(len(self.layout.ids))) for indices in gathers)
         return groups, [None if in_order else self._put(indices) for indices in gathers]
 
     @cached_property

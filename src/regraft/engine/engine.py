@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -16,18 +16,20 @@ from torch.nn.utils.rnn import pad_sequence
 from regraft.core.errors import DataError, ModelError, OneWayError, RegraftError, SettingsError, summarize
 from regraft.core.media import has_media, media_runs
 from regraft.core.tokens import Tokens
-from regraft.engine import probe
+from regraft.engine import attention, probe
 from regraft.engine.budgets import Budgets, SequenceCost, TokenCosts, budgets_within, token_costs
 from regraft.engine.cpu.dropout import use_quick_dropout
 from regraft.engine.cpu.mlp import use_lean_mlps
 from regraft.engine.devices import default_max_tokens, free_memory, to_device
 from regraft.engine.encoder_decoder import EncoderDecoder, EncoderDecoderTrunk
+from regraft.engine.fast_paths import is_plain
 from regraft.engine.layout import Indices, distinct_tokens, group_by_branch, group_by_size, micro_batches, partition
 from regraft.engine.media.encoders import MediaEncoderDecoder, MediaTrunk
 from regraft.engine.media.trial import check_media
 from regraft.engine.parallel.sequence_parallel import run_sequence_parallel
 from regraft.engine.parallel.world import World
 from regraft.engine.passes import ForwardCall, Trunk, text_part
+from regraft.engine.probe_cache import ProbeCache
 from regraft.engine.replay import run_with_replay
 
 CPU_SLACK, ACCELERATOR_SLACK = 32, 2048  # The overhead of one more padded call, in tokens.
@@ -38,6 +40,7 @@ FEW_BUDGETS = 3
 CPU_PASS = 1024  # Enough tokens for a CPU's matmuls to run at full speed.
 MAX_TREE_RATIO = 1.5  # A prefix tree may take this many times its longest path in one call, even over budget.
 RANK_FILL = 0.85  # Fill the ranks' budgets only so far: shares are never quite even, and one over budget is replayed.
+MAX_READ_SHARE, MIN_UNREAD = 0.6, 64  # The last layer projects the tokens that are read twice, to skip the others.
 TRUNKS: dict[type, type[Trunk]] = {EncoderDecoder: EncoderDecoderTrunk, MediaEncoderDecoder: MediaTrunk}
 
 
@@ -69,18 +72,30 @@ class Engine:
         world: World | None = None,
         check_gradients: bool = True,
         generates: bool = False,
+        probes: ProbeCache | None = None,
     ) -> None:
         """`network` is a transformers model without a head, in evaluation mode."""
         self.trunk: Trunk = TRUNKS.get(type(network), Trunk)(network, autocast)
         self.world = world or World(self.trunk.device)
+        self.probes = probes or ProbeCache()
         self.is_prefix_lm = probe.is_prefix_lm(self.trunk)
         if self.is_prefix_lm and generates:  # With no token types, SDPA would take a whole text for the prefix.
             _set_causal(text_part(network), True)
-        self.decoder = self.causal = probe.is_causal(self.trunk)  # A decoder made bidirectional is not causal.
+        passed = self.probes.get("packed")
+        # A decoder that is made bidirectional is not causal.
+        self.decoder = self.causal = passed["decoder"] if passed else probe.is_causal(self.trunk)
         if bidirectional and self.decoder:
             self._make_bidirectional()
-        trial = probe.PathTrial(self.trunk, self.causal, check_gradients)
-        self.verdict, self.width = trial.choose_path(force_padded), trial.width
+        if passed:
+            self.trunk.set_attention(attention.NAME)
+            self.verdict, self.width = probe.Verdict(**passed["verdict"]), int(passed["width"])
+        else:
+            trial = probe.PathTrial(self.trunk, self.causal, check_gradients)
+            self.verdict, self.width = trial.choose_path(force_padded), trial.width
+            if self.verdict.path == "packed" and not self.trunk.recurrent_layers:  # Other trials set layers up too.
+                self.probes.put(
+                    "packed", {"decoder": self.decoder, "verdict": asdict(self.verdict), "width": self.width}
+                )
         if self.world.sequence_parallel:
             self._check_sequence_parallel()
         self.max_tokens = max_tokens or default_max_tokens(self.trunk.depth * self.width)
@@ -91,7 +106,7 @@ class Engine:
         self.padded_tokens = 0  # What that count would be if each call of `map` were one padded batch.
         self.maps_several_times = False  # Whether one loss may take the results of several calls of `map`.
         self.is_trained = False
-        self._random_in_training = True
+        self.is_random_in_training = True
         self._trained_sequences: list[Tokens] | None = None
 
     def size_budgets(self, reserved_bytes: int = 0) -> None:
@@ -130,7 +145,7 @@ class Engine:
             use_lean_mlps(network, enabled=not self.trunk.gradient_checkpointing)
         was_training = network.training
         network.train()
-        self._random_in_training = probe.is_random(self.trunk)
+        self.is_random_in_training = probe.is_random(self.trunk, self.probes)
         network.train(was_training)
 
     def split(self, examples: Sequence[Sequence[Tokens]]) -> list[list[int]]:
@@ -166,11 +181,13 @@ class Engine:
         layers: Sequence[int] | None = None,
         longest: int | None = None,
         routers: bool = False,
+        positions: Callable[[Tokens], Sequence[int]] | None = None,
     ) -> Tensor:
         """[sequences, ...]: what `read` makes of each sequence's hidden states after `layers` (default: the last).
 
         With `longest`, the results may differ in length, and are padded with zeros to that one.
         With `routers`, `read` gets an MoE's router logits instead of hidden states, with one layer for each router.
+        `positions` gives those of a sequence that `read` takes. The last layer may then leave the others out.
         The result is differentiable in the memory of one micro-batch: if there are several, they
         are replayed in the backward pass, with the RNG state that they first had.
         Every rank must ask for the same sequences. Each computes its share, and gets the whole result.
@@ -197,6 +214,9 @@ class Engine:
         local = partition(sequences, self.world.dp_size, self._shares_prefixes)[self.world.dp_rank]
         batches, budget = self._micro_batches([sequences[i] for i in local])
         calls = [call for batch in batches for call in self._plan_calls(sequences, [local[i] for i in batch], budget)]
+        if positions and list(layers or [self.trunk.depth]) == [self.trunk.depth]:
+            for members, call in calls:
+                self._mark_reads(call, [positions(sequences[i]) for i in members])
         num_calls, num_replayed = self._count_calls([call.size for _, call in calls], len(batches), budget)
         shortest = min(range(len(sequences)), key=lambda i: len(sequences[i]))
         results = []
@@ -285,6 +305,14 @@ class Engine:
             return count, 0
         return count, count - 1 if sum(call_sizes) <= FEW_BUDGETS * budget else count
 
+    def _mark_reads(self, call: ForwardCall, positions: list[Sequence[int]]) -> None:
+        """Tell a packed row which tokens are read, if that saves time. On a GPU it would add more launches."""
+        if self.verdict.path != "packed" or self.trunk.device.type != "cpu" or self.world.sharded or is_plain():
+            return
+        reads = np.unique(np.concatenate([path[list(at)] for path, at in zip(call.paths, positions, strict=True)]))
+        if 0 < len(reads) <= min(MAX_READ_SHARE * call.size, call.size - MIN_UNREAD) and self._can_skip_unread:
+            call.layout.reads = reads
+
     def _hidden_states(self, call: ForwardCall, layers: Sequence[int] | None) -> Tensor:
         run = partial(self.trunk.run, layers=layers)
         if layers and len(layers) == 1 and layers[0] < self.trunk.depth and self._can_stop_early:
@@ -353,11 +381,20 @@ class Engine:
 
     @property
     def _deterministic(self) -> bool:
-        return not (self.trunk.network.training and self._random_in_training)
+        return not (self.trunk.network.training and self.is_random_in_training)
 
     @property
     def _shares_prefixes(self) -> bool:
         return self.causal and self.verdict.path != "padded" and self._deterministic
+
+    @cached_property
+    def _can_skip_unread(self) -> bool:
+        modes = {module: module.training for module in self.trunk.network.modules()}
+        self.trunk.network.eval()
+        works = not self.world.sequence_parallel and probe.can_skip_unread(self.trunk, self.causal)
+        for module, is_training in modes.items():
+            module.training = is_training
+        return works
 
     @cached_property
     def _can_stop_early(self) -> bool:

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 from regraft.core.errors import summarize
 from regraft.core.tokens import Tokens
 from regraft.engine import attention
-from regraft.engine.passes import ForwardCall, Trunk, text_part
+from regraft.engine.last_layer import LastLayer
+from regraft.engine.passes import ForwardCall, Trunk, text_part, transformer_layers
+from regraft.engine.patching import replace_layer, with_mixin
+from regraft.engine.probe_cache import ProbeCache
 from regraft.engine.recurrent.forks import call_overhead
 from regraft.engine.recurrent.layers import pack_recurrent_layers
 from regraft.engine.unpadding import find_tokenwise_layers
@@ -61,13 +64,17 @@ def is_prefix_lm(trunk: Trunk) -> bool:
 
 
 @torch.no_grad()
-def is_random(trunk: Trunk) -> bool:
+def is_random(trunk: Trunk, probes: ProbeCache) -> bool:
     """Whether training mode adds noise, so that equal tokens must not share one computation."""
     # A tower's does not count, since all of a call's sequences share a picture's features anyway.
     if any(isinstance(module, nn.Dropout) and module.p for module in text_part(trunk.network).modules()):
         return True
-    call = _make_call(trunk, trunk.trial_sequences())
-    return not torch.equal(trunk.run(call), trunk.run(call))
+    if not probes.get("deterministic"):
+        call = _make_call(trunk, trunk.trial_sequences())
+        if not torch.equal(trunk.run(call), trunk.run(call)):
+            return True
+        probes.put("deterministic")
+    return False
 
 
 @torch.no_grad()
@@ -77,9 +84,27 @@ def can_stop_early(trunk: Trunk) -> bool:
     return early.shape == full.shape and _relative_error([early], [full]) <= _tolerance(trunk)
 
 
+@torch.no_grad()
+def can_skip_unread(trunk: Trunk, causal: bool) -> bool:
+    """Set the last layer up to compute only the tokens that are read, and check the states that it then gives."""
+    if (layers := transformer_layers(trunk.network, trunk.depth)) is None:
+        return False
+    if not isinstance(layers[-1], LastLayer):
+        replace_layer(layers[-1], with_mixin(LastLayer, layers[-1].__class__))
+    call = trunk.packed(trunk.trial_sequences(), causal)
+    expected, reads = trunk.run(call), np.arange(call.size)[::3]
+    call.layout.reads = reads
+    states = _attempt(lambda: trunk.run(call), "its last layer")
+    return isinstance(states, Tensor) and _relative_error([states[reads]], [expected[reads]]) <= _rounding(trunk)
+
+
+def _rounding(trunk: Trunk) -> float:
+    return max(1e-4, 8 * rounding_step(trunk))
+
+
 def agree(trunk: Trunk, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Whether rounding can explain how each sequence's states differ, in calls of other shapes."""
-    return _mean_error(actual, expected) <= max(1e-4, 8 * rounding_step(trunk))
+    return _mean_error(actual, expected) <= _rounding(trunk)
 
 
 def rounding_step(trunk: Trunk) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from regraft.core.errors import ModelError, RegraftError, SettingsError, summarize
+from regraft.core.files import file_state
 from regraft.core.media import MediaKind
 from regraft.core.progress import log
 from regraft.engine.cpu.linear import use_int8
@@ -24,6 +25,7 @@ from regraft.engine.media.picture_tower import PictureTower
 from regraft.engine.media.towers import Towers
 from regraft.engine.parallel import sharding
 from regraft.engine.passes import text_part
+from regraft.engine.probe_cache import ProbeCache
 from regraft.engine.replay import checkpointing_options
 from regraft.inputs.text import LENGTH_CAP
 from regraft.inputs.transcription.processor import SourceProcessor
@@ -45,6 +47,8 @@ from regraft.models.saving.card import without_paths
 from regraft.models.saving.source_files import copy_licences
 from regraft.models.saving.weights import castable_parameters, save_full_model
 from regraft.models.settings import AdapterSettings, ChatSettings, ModelSettings
+
+MIN_WEIGHTS_TO_CACHE_PROBES = 10_000_000  # A smaller model is probed in no time.
 
 
 class NetworkSpec(NamedTuple):
@@ -77,7 +81,7 @@ class Backbone(nn.Module):
 
     def _load(self, source: Source, settings: ModelSettings, placement: Placement, spec: NetworkSpec) -> None:
         self.source, self.placement, self.auto = source, placement, spec.auto
-        self.generates = spec.kind == "policy"
+        self.generates, self._settings = spec.kind == "policy", settings
         self.precision = placement.precision or default_precision(placement.device)
         check_cache_complete(source, spec.kind, not settings.tokenizer)
         self.tokenizer, self.tokenizer_source = find_tokenizer(source, settings)
@@ -334,6 +338,7 @@ class Backbone(nn.Module):
                 world=self.placement.world,
                 check_gradients=self.placement.training or self.placement.inspecting,
                 generates=self.generates,
+                probes=self._probe_cache(bidirectional),
             )
         except (RegraftError, torch.OutOfMemoryError):
             raise
@@ -359,6 +364,18 @@ class Backbone(nn.Module):
         if self.precision == "int8":  # After the probe, whose tolerances are for exact matmuls.
             use_int8(engine.trunk)
         return engine
+
+    def _probe_cache(self, bidirectional: bool) -> ProbeCache:
+        """Several processes must all make the same passes, and a model's remote code may change unseen."""
+        placement, settings, network = self.placement, self._settings, self.network
+        is_small = sum(weight.numel() for weight in network.parameters()) < MIN_WEIGHTS_TO_CACHE_PROBES
+        if is_small or placement.world.size > 1 or placement.inspecting or settings.trust_remote_code:
+            return ProbeCache()
+        sources = *self.source.lineage, self.tokenizer_source
+        files = [s.revision or [(p, file_state(p)) for p in sorted(Path(s.name).glob("*"))] for s in sources]
+        device = torch.cuda.get_device_name(placement.device) if placement.device.type == "cuda" else placement.device
+        how = device, self.precision, placement.force_padded, placement.training, bidirectional
+        return ProbeCache((files, settings, network, network.config, self.tokenizer.chat_template, how))
 
     def _use_fast_layers(self) -> None:
         experts.patch_experts(self.network)

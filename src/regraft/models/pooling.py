@@ -1,6 +1,6 @@
 """Pools the hidden states of a sequence's tokens into one vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.errors import SettingsError
+from regraft.core.tokens import Tokens
 from regraft.engine.devices import to_device
 from regraft.engine.engine import Engine, Hidden
 from regraft.engine.layout import Indices
@@ -78,6 +79,14 @@ def choose_pooling(name: str | None, engine: Engine) -> str:
 def pool(hidden: Hidden, name: str) -> Tensor:
     """The pooled states [sequences, layers, width]."""
     return torch.cat([POOLINGS[single](hidden) for single in name.split("+")], -1)
+
+
+def pooled_states(
+    engine: Engine, sequences: Sequence[Tokens], name: str, layers: Sequence[int] | None = None
+) -> Tensor:
+    """[sequences, layers, width]. Where one token is pooled, the last layer computes no other."""
+    positions = {"cls": lambda sequence: [sequence.start], "last": lambda sequence: [-1]}.get(name)
+    return engine.map(sequences, partial(pool, name=name), layers, positions=positions)
 
 
 def pool_padded(states: Tensor, mask: Tensor, name: str) -> Tensor:

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -28,7 +27,7 @@ from regraft.models.loading.network import head_names, load_config, refuse_missi
 from regraft.models.loading.source import Source
 from regraft.models.loading.vocabulary import grow_embeddings
 from regraft.models.model import Floats, as_list
-from regraft.models.pooling import choose_pooling, pool
+from regraft.models.pooling import choose_pooling, pooled_states
 from regraft.models.settings import PooledSettings
 from regraft.models.text_model import TextModel
 
@@ -125,7 +124,7 @@ class Scorer(TextModel):
             logits = torch.cat([engine.run_with_head(self.backbone.network, sequence).logits for sequence in sequences])
             return logits.float()
         sequences = list(map(self._scored_tokens, sequences))
-        return self._head_logits(engine.map(sequences, partial(pool, name=self.pooling))[:, 0])
+        return self._head_logits(pooled_states(engine, sequences, self.pooling)[:, 0])
 
     def finish(self, pooled: Tensor) -> Tensor:
         """The scores [sequences] from pooled states [sequences, width]."""
@@ -278,7 +277,7 @@ def native_pooling(network: Any, engine: Engine) -> str | None:
     expected = torch.cat([engine.run_with_head(network, sequence).logits for sequence in sequences]).float()
     errors = {}
     for name in ("last",) if engine.decoder else ("cls", "mean", "last"):
-        pooled = engine.map(sequences, partial(pool, name=name))[:, 0]
+        pooled = pooled_states(engine, sequences, name)[:, 0]
         try:
             errors[name] = float((native_logits(network, pooled) - expected).abs().max())
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):

@@ -125,6 +125,8 @@ class TextModel(Model):
     def check_savable(self, final: Path) -> None:
         if self.backbone.peft_model is not None:
             self.backbone.base.reference(final)
+        if self.engine.probes.get("savable"):
+            return
         with scratch_folder() as folder, quiet_transformers():
             try:
                 self.backbone.network.config.save_pretrained(folder)
@@ -135,6 +137,7 @@ class TextModel(Model):
                 if isinstance(error, RegraftError) or os_error_message(error):
                     raise
                 raise ModelError(f"{self.source.name} could not be saved after training: {summarize(error)}") from error
+        self.engine.probes.put("savable")
 
     def write_tokenizer(self, folder: Path, limit: int | None = None) -> None:
         tokenizer = self.backbone.tokenizer

@@ -187,6 +187,7 @@ def test_a_value_that_moved_past_value_clip_earns_no_lower_loss_and_no_gradient(
     stepper = Case(backbone, "ppo", loss | {"kl": 0, "lambda": 1.0}).stepper
     data, objective, _ = stepper.streams[""]
     update, bias = objective.updates([data[0], data[1]], 1)[0], objective.critic.head.bias
+    stepper.optimizer.accumulate(update)  # The first pass of the critic gives the old values.
     torch.nn.init.constant_(bias, 0.4)
     figures = stepper.optimizer.accumulate(update)
     returns = [score for score, completion in zip(SCORES, COMPLETIONS, strict=True) for _ in completion]

@@ -46,7 +46,8 @@ def map_reads(
         values = compute(hidden.take(rows)[:, 0], read_targets)
         return torch.split(values, [len(sequence.reads) for sequence in hidden.sequences])
 
-    return engine.map(sequences, read, longest=max(len(sequence.reads) for sequence in sequences))
+    longest = max(len(sequence.reads) for sequence in sequences)
+    return engine.map(sequences, read, longest=longest, positions=lambda sequence: sequence.reads)
 
 
 def reads_by_example(values: Tensor, examples: Sequence[Sequence[Tokens]]) -> Tensor:
@@ -63,6 +64,9 @@ class LanguageHead:
 
     def __init__(self, network: Any, engine: Engine) -> None:
         self.network, self.engine = network, engine
+        self._uses_forward = True
+        if engine.probes.get("logits"):
+            return
         sequence = engine.trunk.trial_sequences()[0]
         with torch.no_grad():
             with self._fp32_logits():
@@ -74,6 +78,7 @@ class LanguageHead:
                 with suppress(AttributeError, IndexError, TypeError):
                     error = (self.logits(states).log_softmax(-1) - expected).abs().max()
                     if error <= (0.5 if engine.trunk.int8 else 1e-3):
+                        engine.probes.put("logits", uses_forward)
                         return
         raise ModelError(f"The logits of a {network.config.model_type} model cannot be computed apart from its trunk.")
 

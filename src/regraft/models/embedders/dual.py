@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from itertools import product
 from typing import Any, NamedTuple, cast
 
@@ -24,7 +24,7 @@ from regraft.models.embedders.sentence_check import picture_input
 from regraft.models.embedders.settings import EmbedderSettings
 from regraft.models.load_plan import Placement
 from regraft.models.loading.source import Source
-from regraft.models.pooling import pool
+from regraft.models.pooling import pooled_states
 
 # The layers that may lie between the text tower's pooled state and its vector, in the order in which they would run.
 HEAD_LAYERS = ("text_model.pooler", "text_model.head", "text_projection")
@@ -67,7 +67,7 @@ class DualEncoder(Embedder):
         is_picture = np.array([isinstance(token, MediaToken) for token in tokens])
         parts = []
         if texts := [sequence for sequence in sequences if not has_media(sequence.ids)]:
-            parts.append(self._project(engine.map(texts, partial(pool, name=self.pooling)), self._head.layers))
+            parts.append(self._project(pooled_states(engine, texts, self.pooling), self._head.layers))
         if pictures := [token.media for token in tokens if isinstance(token, MediaToken)]:
             budget = engine.max_tokens if torch.is_grad_enabled() else engine.inference_max_tokens
             parts.append(cast(PictureTower, engine.trunk.towers).vectors(pictures, self.world, budget))

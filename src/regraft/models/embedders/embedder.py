@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar
@@ -51,7 +51,7 @@ from regraft.models.loading.network import load_config, remove_layers, trunk_cla
 from regraft.models.loading.source import Source
 from regraft.models.loading.tokenizer import make_lowercase
 from regraft.models.model import Floats, as_list, recorded_settings
-from regraft.models.pooling import choose_pooling, pool
+from regraft.models.pooling import choose_pooling, pooled_states
 from regraft.models.saving.check_media import check_media, check_row
 from regraft.models.text_model import TextModel
 
@@ -218,7 +218,7 @@ class Embedder(TextModel):
 
     def forward(self, sequences: Sequence[Tokens], layers: Sequence[int] | None = None) -> Tensor:
         """[sequences, layers, width], pooled after each of `layers`, or by default after the last layer."""
-        vectors: Tensor = self.stages(self.engine.map(sequences, partial(pool, name=self.pooling), layers))
+        vectors: Tensor = self.stages(pooled_states(self.engine, sequences, self.pooling, layers))
         return vectors[..., : self.settings.dimensions] if self.settings.dimensions else vectors
 
     def keep_layers(self, count: int) -> None:

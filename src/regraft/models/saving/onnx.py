@@ -4,7 +4,6 @@ import inspect
 import logging
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from regraft.core.errors import ModelError, require_extra, summarize
 from regraft.core.progress import log
 from regraft.core.tokens import Tokens
 from regraft.models.model import Floats
-from regraft.models.pooling import pool, pool_padded
+from regraft.models.pooling import pool_padded, pooled_states
 from regraft.models.saving.card import write_card
 from regraft.models.saving.folders import replacing, write_manifest
 from regraft.models.saving.onnx_inputs import encode
@@ -83,7 +82,7 @@ def export_onnx(model: Any, folder: Path, precision: str) -> None:
     if precision == "int8":
         batches.append(model.check_sequences(list(product(TOPICS, repeat=2)) if model.kind == "rerank" else TOPICS))
     with model.inference():
-        expected = [model.finish(engine.map(batch, partial(pool, name=pooling))[:, 0]).numpy() for batch in batches]
+        expected = [model.finish(pooled_states(engine, batch, pooling)[:, 0]).numpy() for batch in batches]
     with replacing(folder) as draft:
         draft.mkdir()
         prompts = write_tokenizer(model, draft)

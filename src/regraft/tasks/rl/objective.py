@@ -54,6 +54,7 @@ class RlObjective(Objective):
         self._drift_baseline: list[Any] | None = None  # A few first samples and their logprobs, as JSON values.
         self._agent_sets_limits = recipe.agent is not None
         self._warned_all_masked = False
+        self.step_metrics: dict[str, float] = {}  # They are logged after the first update, which may add to them.
         self._sampler_gaps: dict[int, Tensor] = {}  # |logprobs - sampler_logprobs|, by a rollout's index.
 
     @abstractmethod
@@ -87,6 +88,7 @@ class RlObjective(Objective):
                 target, horizon = self.loss.kl_target, self.loss.kl_horizon
                 self._next_kl_coefficient = losses.adapt_kl(self.kl_coefficient, kl, target, len(selected), horizon)
         metrics |= self.assign_advantages(rollouts)
+        self.step_metrics = metrics
         to_log = sampled[:: self.group_size][:SAMPLES_LOGGED]
         samples = [
             trajectory.as_record() | {"reward": scores["reward"], **notes} for trajectory, scores, notes in to_log

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -25,7 +26,7 @@ from regraft.tasks.dialogue.policy_task import check_takes_media, same_inputs
 from regraft.tasks.rl.critic import Critic
 from regraft.tasks.rl.losses import clipped_value_loss, generalized_advantages, kl_estimate, mean_and_std
 from regraft.tasks.rl.objective import RlObjective
-from regraft.tasks.rl.rollout import Rollout, forward_rollouts, with_outputs
+from regraft.tasks.rl.rollout import Rollout, forward_rollouts
 from regraft.tasks.rl.settings import RlLoss, RlRecipe
 from regraft.tasks.rl.task import RlTask
 from regraft.training.objective import Stream, micro_batch_losses
@@ -67,31 +68,42 @@ class PpoObjective(RlObjective):
     def __init__(self, critic: Critic, settings: CriticSettings, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.critic, self.warmup = critic, settings.warmup
+        self._needs_values = False
         self.learning_rates = {"critic.": settings.learning_rate or 0.0}
 
     def assign_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
+        """This is left to a first update that has all the rollouts, since its pass of the critic gives the values."""
+        self._needs_values = self.train.minibatches == 1 and not self.critic.engine.is_random_in_training
         rollouts = [rollout for rollout in rollouts if not rollout.is_masked]
+        if self._needs_values or not rollouts:
+            return {"explained_variance": math.nan}
         self.critic.eval()
-        for rollout, values in with_outputs(self.critic, rollouts):
-            rollout.old_values = values
+        with torch.no_grad():
+            self._set_returns(rollouts, forward_rollouts(self.critic, rollouts))
         self.critic.train()
-        if rollouts:
-            rewards = pad_sequence(list(map(self._token_rewards, rollouts)), batch_first=True)
-            values = pad_sequence([rollout.old_values for rollout in rollouts], batch_first=True)
-            advantages = generalized_advantages(rewards, values, self.loss.gamma, self.loss.lambda_)
-            for rollout, row in zip(rollouts, advantages, strict=True):
-                rollout.advantages = row[: len(rollout)]
-                rollout.returns = rollout.advantages + rollout.old_values
-        mean, std = mean_and_std([rollout.advantages for rollout in rollouts])
-        _, returns_std = mean_and_std([rollout.returns for rollout in rollouts])
-        for rollout in rollouts:
-            rollout.advantages = (rollout.advantages - mean) / math.sqrt(std**2 + 1e-8)
-        return {"explained_variance": 1 - (std / returns_std) ** 2 if returns_std else math.nan}
+        return self._normalize_advantages(rollouts)
 
     def minibatch_losses(self, rollouts: list[Rollout], step: int) -> Iterator[Mapping[str, Tensor]]:
+        yield from micro_batch_losses(self.critic.engine, rollouts, [r.sequences for r in rollouts], self._value_loss)
+        if self._needs_values and rollouts:
+            self._needs_values = False
+            self.step_metrics |= self._normalize_advantages(rollouts)
         if step > self.warmup:
             yield from super().minibatch_losses(rollouts, step)
-        yield from micro_batch_losses(self.critic.engine, rollouts, [r.sequences for r in rollouts], self._value_loss)
+
+    def _set_returns(self, rollouts: list[Rollout], values: Tensor) -> None:
+        """values: [rollouts, most tokens], padded with zeros."""
+        values, rewards = values.cpu(), pad_sequence(list(map(self._token_rewards, rollouts)), batch_first=True)
+        returns = values + generalized_advantages(rewards, values, self.loss.gamma, self.loss.lambda_)
+        for row, rollout in enumerate(rollouts):
+            rollout.old_values, rollout.returns = values[row, : len(rollout)], returns[row, : len(rollout)]
+
+    def _normalize_advantages(self, rollouts: list[Rollout]) -> dict[str, float]:
+        advantages = [rollout.returns - rollout.old_values for rollout in rollouts]
+        (mean, std), (_, returns_std) = mean_and_std(advantages), mean_and_std([r.returns for r in rollouts])
+        for rollout, row in zip(rollouts, advantages, strict=True):
+            rollout.advantages = (row - mean) / math.sqrt(std**2 + 1e-8)
+        return {"explained_variance": 1 - (std / returns_std) ** 2 if returns_std else math.nan}
 
     def _token_rewards(self, rollout: Rollout) -> Tensor:
         """Each token pays for its KL, and the last one earns the rollout's reward."""
@@ -102,6 +114,8 @@ class PpoObjective(RlObjective):
 
     def _value_loss(self, rollouts: list[Rollout]) -> dict[str, Tensor]:
         values = forward_rollouts(self.critic, rollouts)
+        if self._needs_values:
+            self._set_returns(rollouts, values.detach())
         old_values, returns = self.pad([r.old_values for r in rollouts]), self.pad([r.returns for r in rollouts])
         token_losses = clipped_value_loss(values, old_values, returns, self.loss.value_clip)
         loss = (token_losses * self.token_weights(rollouts)).sum()

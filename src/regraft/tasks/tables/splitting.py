@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from regraft.core.errors import DataError
 from regraft.data.splits.duplicates import connected_components
@@ -113,7 +112,7 @@ def stratified_folds(rows: RowList, groups: Ints, target: Column, seed: int) -> 
 
 def quantile_bins(values: Any, count: int) -> Ints:
     """Each value's quantile bin. Equal values share a bin."""
-    return np.asarray((rankdata(values, "min") - 1) * count // len(values), np.int64)
+    return np.asarray(np.searchsorted(np.sort(values), values) * count // len(values), np.int64)
 
 
 def sort_by_stratum(rows: RowList, clusters: Clusters, target: Column, random: np.random.Generator) -> Clusters:
