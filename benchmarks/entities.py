@@ -1,8 +1,7 @@
 """Entity F1 and step time of `task=tag`, beside transformers' recipe for token classification.
 
 The peer is its `Trainer` with a label on each word's first token. It runs with the defaults of `run_ner.py`, and again
-with our batch size, epochs and learning rate, which is the run whose steps compare with ours. That run can
-be cut short by `--timed-steps`, and then has no F1.
+with our batch size, epochs and learning rate, which is the run whose steps compare with ours.
 """
 
 import argparse
@@ -24,6 +23,7 @@ from regraft.data.shapes.entities import TaggedText, TagReadingSettings, read_ta
 from harness import MINILM, read_rows, shuffled_rows
 
 RUN_NER = {"batch_size": 8, "epochs": 3, "learning_rate": 5e-5}
+SIDES = ["regraft", "trainer", "run_ner"]
 Spans = set[tuple[int, int, str]]
 
 
@@ -93,20 +93,31 @@ def peer(
     return f1(test, predicted), seconds
 
 
-def compare(
-    name: str, rows: list[Any], test_rows: list[Any], seed: int, timed_steps: int | None, scratch: Path
-) -> dict[str, Any]:
+def ours(
+    name: str, rows: list[Any], test: list[TaggedText], settings: dict[str, Any], scratch: Path
+) -> tuple[float, float]:
+    """Its F1, and its seconds for a step."""
+    run = scratch / "run"
+    model = regraft.train(task="tag", model=name, data={"train": rows}, train=settings, output=run, device="cpu")
+    seconds = fmean(line["seconds"] for line in read_rows(run / "metrics.jsonl"))
+    if settings["max_steps"]:
+        return math.nan, seconds
+    predicted = [{(e["start"], e["end"], e["label"]) for e in entities} for entities in model.find_entities(test)]
+    return f1(test, predicted), seconds
+
+
+def compare(rows: list[Any], test_rows: list[Any], seed: int, scratch: Path, arguments: Any) -> dict[str, Any]:
     """Each side's F1 and seconds for a step."""
     train, test = (list(read_tagged(part, TagReadingSettings(), "train")) for part in (rows, test_rows))
-    run = scratch / "run"
-    model = regraft.train(task="tag", model=name, data={"train": rows}, train={"seed": seed}, output=run, device="cpu")
-    predicted = [{(e["start"], e["end"], e["label"]) for e in entities} for entities in model.find_entities(test)]
-    our_settings = read_recipe(run / "recipe.yaml")["train"] | {"max_steps": timed_steps}
-    return {
-        "regraft": (f1(test, predicted), fmean(line["seconds"] for line in read_rows(run / "metrics.jsonl"))),
-        "run_ner.py's defaults": peer(name, train, test, RUN_NER, seed, scratch),
-        "Trainer, our settings": peer(name, train, test, our_settings, seed, scratch),
-    }
+    name, steps, results = arguments.model, {"max_steps": arguments.timed_steps}, {}
+    if {"regraft", "trainer"} & set(arguments.sides):
+        results["regraft"] = ours(name, rows, test, {"seed": seed, **steps}, scratch)
+    if "trainer" in arguments.sides:
+        settings = read_recipe(scratch / "run/recipe.yaml")["train"]
+        results["Trainer, our settings"] = peer(name, train, test, settings, seed, scratch)
+    if "run_ner" in arguments.sides:
+        results["run_ner.py's defaults"] = peer(name, train, test, RUN_NER | steps, seed, scratch)
+    return results
 
 
 def main() -> None:
@@ -117,7 +128,8 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[100, 0], help="How many to train on; 0 for all.")
     parser.add_argument("--test-rows", type=int, help="Default: all.")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--timed-steps", type=int, help="Stop the Trainer with our settings after so many.")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="`trainer` runs regraft too.")
+    parser.add_argument("--timed-steps", type=int, help="Only time so many steps, and give no F1.")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     print("| Data | Rows | Side | F1 | Its deviation | Seconds a step |\n|---|---|---|---|---|---|")
@@ -127,9 +139,7 @@ def main() -> None:
             rows, results = shuffled_rows(arguments.data / name / "train.jsonl", count or None), []
             for seed in range(arguments.seeds):
                 with tempfile.TemporaryDirectory() as scratch:
-                    results.append(
-                        compare(arguments.model, rows, test_rows, seed, arguments.timed_steps, Path(scratch))
-                    )
+                    results.append(compare(rows, test_rows, seed, Path(scratch), arguments))
             for side in results[0]:
                 scores, seconds = zip(*(result[side] for result in results), strict=True)
                 figures = fmean(scores), np.std(scores, ddof=int(len(scores) > 1)), fmean(seconds)
