@@ -16,7 +16,7 @@ from regraft.models.classifiers.classifier import Classifier
 
 Array = NDArray[Any]
 # scikit-learn's C, for features that lie at a mean distance of 1 from their centre.
-INVERSE_PENALTIES = {SINGLE_LABEL: 3.0, MULTI_LABEL: 100.0, REGRESSION: 1.0}
+INVERSE_PENALTIES = {SINGLE_LABEL: 10.0, MULTI_LABEL: 100.0, REGRESSION: 1.0}
 FOLDS = 5
 CERTAIN = 10.0  # The logit of a label that every row has, and minus that of one that none has.
 

@@ -22,6 +22,7 @@ from regraft.evaluation.result import Evaluator, metric_key
 from regraft.models.by_name import locate
 from regraft.models.classifiers.classifier import Classifier, ClassifierSettings, media_kind_of
 from regraft.models.classifiers.text import TextClassifier, default_pooling
+from regraft.models.embedders.embedder import find_description
 from regraft.models.load_plan import Placement
 from regraft.tasks.classify.evaluation import check_labels, evaluate_classifier
 from regraft.tasks.classify.fitting import HeadFitter
@@ -37,6 +38,9 @@ CALIBRATION_SHARE, MAX_CALIBRATION_ROWS, MIN_ROWS, MIN_CLASS_ROWS, RARE = 0.1, 1
 # The least epochs, the most, and the steps that the epochs between those must give.
 SCHEDULES = {"contrastive": (5, 10, 20), "cross_entropy": (3, 10, 100), "mse": (3, 10, 100)}
 DEFAULT_SCALE = 10.0
+# A sentence embedder with few rows is tuned harder, and then moved back towards what it knew.
+EMBEDDER_DEFAULTS, EMBEDDER_SCHEDULE = {"batch_size": 64, "blend": 0.4}, (5, 10, 150)
+EMBEDDER_SCALE, EMBEDDER_RATE_FACTOR = 20.0, 3
 RATE_TIMES_WIDTH = 0.0384  # 1e-4 for MiniLM, and 5e-5 for BERT.
 MAIN_METRICS = {SINGLE_LABEL: "accuracy", MULTI_LABEL: "f1", REGRESSION: "rmse"}
 FIRST_FIT_ROWS, FIRST_FIT_CLASS_ROWS = 1024, 16  # These fit a new head that is then trained.
@@ -48,9 +52,9 @@ class ClassifyLoss(LossSettings):
         description="Default: `mse` for a number; `contrastive` for a new head with under 50 rows a class, "
         "except on pairs; else `cross_entropy`.",
     )
-    scale: PositiveFloat | None = Field(None, description="`contrastive`: multiplies a cosine. Default: 10.")
+    scale: PositiveFloat | None = Field(None, description="`contrastive`: multiplies a cosine. Default: 10 or 20.")
 
-    def for_labels(self, label_set: LabelSet, has_few_rows: bool) -> Self:
+    def for_labels(self, label_set: LabelSet, has_few_rows: bool, default_scale: float) -> Self:
         if self.function:
             return self
         is_regression = label_set.problem_type == REGRESSION
@@ -59,7 +63,7 @@ class ClassifyLoss(LossSettings):
             raise SettingsError(f"loss.name={name} does not suit model.problem_type={label_set.problem_type}.")
         if name != "contrastive" and self.scale:
             raise SettingsError(f"loss.scale has no effect with loss.name={name}.")
-        return self.updated({"name": name, "scale": (self.scale or DEFAULT_SCALE) if name == "contrastive" else None})
+        return self.updated({"name": name, "scale": (self.scale or default_scale) if name == "contrastive" else None})
 
 
 class ClassifyData(RunData):
@@ -128,8 +132,10 @@ class ClassifyTask(Task):
                 log.info("The head of %s is for other labels, so a new one is made.", source.name)
             model.new_head(label_set)
         model.settings = model.settings.updated({"problem_type": label_set.problem_type})
+        tunes_embedder = _tunes_embedder(recipe, data, model)
+        scale = EMBEDDER_SCALE if tunes_embedder else DEFAULT_SCALE
         for name, (rows, loss, weight) in data.train.items():
-            loss = cast(ClassifyLoss, loss).for_labels(label_set, data.has_few_rows and model.has_new_head)
+            loss = cast(ClassifyLoss, loss).for_labels(label_set, data.has_few_rows and model.has_new_head, scale)
             data.train[name] = TrainingSet(rows, loss, weight)
         losses = [cast(ClassifyLoss, train_set.loss) for train_set in data.train.values()]
         if len({loss.name == "contrastive" for loss in losses}) > 1:
@@ -142,11 +148,17 @@ class ClassifyTask(Task):
         model.fitter = HeadFitter(model, rows, data.calibration, refits=is_contrastive)
 
         resolved = {"model": model.settings, "adapter": adapter} | ({"loss": losses[0]} if "" in data.train else {})
-        if recipe.train.learning_rate is None:
-            resolved["train.learning_rate"] = cls.default_learning_rate(model, adapter.rank is not None)
-        if not (recipe.train.is_given("epochs") or recipe.train.max_steps):
-            least, most, steps = SCHEDULES[losses[0].name or "cross_entropy"]
-            batches = sum(math.ceil(len(rows) / recipe.train.batch_size) for rows, _, _ in data.train.values())
+        train, schedule = recipe.train, SCHEDULES[losses[0].name or "cross_entropy"]
+        rate = cls.default_learning_rate(model, adapter.rank is not None)
+        if tunes_embedder:
+            train, schedule = train.with_defaults(EMBEDDER_DEFAULTS), EMBEDDER_SCHEDULE
+            rate = float(f"{EMBEDDER_RATE_FACTOR * rate:.2g}")
+            resolved |= {f"train.{key}": getattr(train, key) for key in EMBEDDER_DEFAULTS}
+        if train.learning_rate is None:
+            resolved["train.learning_rate"] = rate
+        if not (recipe.train.is_given("epochs") or train.max_steps):
+            least, most, steps = schedule
+            batches = sum(math.ceil(len(rows) / train.batch_size) for rows, _, _ in data.train.values())
             resolved["train.epochs"] = min(max(least, math.ceil(steps / batches)), most)
         if isinstance(model, TextClassifier) and not model.engine.budgets:
             resolved["train.max_tokens"] = model.engine.max_tokens
@@ -173,6 +185,18 @@ class ClassifyTask(Task):
 
 def _all_rows(data: RunData) -> Iterator[LabelledRow]:
     return (row for train_set in data.train.values() for row in train_set.data)
+
+
+def _tunes_embedder(recipe: Any, data: ClassifyData, model: Classifier) -> bool:
+    """Whether a whole sentence embedder learns single labels contrastively, at the default rate."""
+    if recipe.train.learning_rate is not None or recipe.adapter.rank is not None or model.source.adapter:
+        return False
+    losses = [cast(ClassifyLoss, train_set.loss) for train_set in data.train.values()]
+    if any(loss.function or loss.name not in (None, "contrastive") for loss in losses):
+        return False
+    is_new = isinstance(model, TextClassifier) and model.has_new_head
+    is_few_shot = data.has_few_rows and data.label_set.problem_type == SINGLE_LABEL
+    return is_new and is_few_shot and bool(find_description(model.source)[0].settings.get("pooling"))
 
 
 def _head_serves(model: Classifier, label_set: LabelSet, sample: list[LabelledRow]) -> bool:

@@ -38,6 +38,11 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
     indices = {name: index for index, name in enumerate(model.labels)}
     misfits, overlaps = list[str](), list[str]()
     empty_rows = 0
+    # No reader takes a tag from WordPiece's later pieces, such as `##ing`, and training on them lowers the F1.
+    prefix, vocabulary = model.encoder.subword_prefix, model.backbone.tokenizer.get_vocab()
+    unread = (
+        {i for token, i in vocabulary.items() if token.startswith(prefix)} if prefix and not model.subwords else set()
+    )
 
     def windows() -> Iterator[Tokens]:
         nonlocal empty_rows
@@ -45,7 +50,9 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
             spans = without_overlaps(row.spans)
             overlaps.extend(f"{row.text[s.start : s.end]!r:.40} as {s.label}" for s in sorted({*row.spans} - {*spans}))
             misfits.extend(row.text[s.start : s.end] for s in spans if not fits_words(s, text.words))
-            names = iter(_token_labels(spans, text, model.scheme.is_plain))
+            labelled = zip(text.ids, _token_labels(spans, text, model.scheme.is_plain), strict=True)
+            firsts = {word.first for word in text.words}
+            names = (name if i in firsts or token not in unread else None for i, (token, name) in enumerate(labelled))
             has_labels = False
             for window in model.encoder.windows(text.ids):
                 if pairs := [(p, indices[n]) for p, n in zip(window.reads, names, strict=False) if n in indices]:
