@@ -129,3 +129,8 @@ def test_bert_base_ner_gives_the_pipelines_entities_and_reads_a_long_text():
     short, long = model.tag([text, text * 20])
     assert triples(short) == triples(plain(text), "entity_group")
     assert [entity["text"] for entity in long] == ["Wolfgang Schäuble", "Siemens", "Ouagadougou"] * 20
+
+
+def test_a_tagger_from_elsewhere_is_read_in_short_windows(backbone):
+    folder = backbone("bert", auto=AutoModelForTokenClassification, id2label={0: "O", 1: "B-x", 2: "I-x"})
+    assert (regraft.load(folder).max_length, regraft.load(folder, max_length=150).max_length) == (128, 150)

@@ -261,3 +261,21 @@ def test_a_classifier_of_pairs_refuses_single_texts(backbone):
     assert len(model.predict([("cat", "owl")])) == 1
     with pytest.raises(regraft.DataError, match="trained on pairs"):
         model.predict(("cat", "owl"))
+
+
+@pytest.mark.parametrize(
+    ("is_embedder", "settings", "expected"),
+    [
+        (True, {}, (64, 3e-4, 0.4, 20)),
+        (True, {"train.batch_size": 4, "loss.scale": 5}, (4, 3e-4, 0.4, 5)),
+        (True, {"train.learning_rate": 1e-5}, (32, 1e-5, 0, 10)),
+        (False, {}, (32, 1e-4, 0, 10)),
+    ],
+)
+def test_only_a_sentence_embedder_at_the_default_rate_is_blended_back(backbone, is_embedder, settings, expected):
+    if is_embedder:
+        regraft.load(backbone("bert"), task="embed").save("embedder")
+    model = "embedder" if is_embedder else backbone("bert")
+    regraft.train(task="classify", model=model, output="run", **{"data.train": ROWS, "train.max_steps": 1} | settings)
+    used, loss = recipe_of()["train"], recipe_of()["loss"]
+    assert (used["batch_size"], used["learning_rate"], used["blend"], loss["scale"]) == expected

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
 from seqeval.metrics import classification_report
-from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForTokenClassification, AutoTokenizer, BertTokenizer, pipeline
 
 import regraft
 
@@ -123,3 +125,17 @@ def test_few_rows_get_more_epochs(backbone, rows, given, steps):
         task="tag", model=backbone("bert"), data={"train": tiny.entities(rows)}, train=given, dry_run=True
     )
     assert f"{rows:,} examples, {steps} steps" in plan
+
+
+def test_wordpieces_later_pieces_have_no_loss():
+    folder = tiny.save(Path("model"), "bert", AutoModelForTokenClassification, id2label={0: "O", 1: "B-x", 2: "I-x"})
+    pieces = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "cow", "##s", "-"]
+    tokenizer = BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
+    tokenizer.save_pretrained(folder)
+    labels = torch.tensor([[-100, 0, -100, 1, -100, 2, 2, -100]])  # [CLS] the ##s cow ##s - cow [SEP]
+    plain = AutoModelForTokenClassification.from_pretrained(folder)
+    expected = plain(**tokenizer("thes cows-cow", return_tensors="pt"), labels=labels).loss.item()
+    loss, _ = first_update(
+        task="tag", model=folder, data={"train": [{"tokens": ["thes", "cows-cow"], "tags": ["O", "B-x"]}]}
+    )
+    assert loss == pytest.approx(expected, abs=1e-5)

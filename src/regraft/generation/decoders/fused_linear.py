@@ -4,7 +4,7 @@ With so few rows, repacking or casting a weight costs more than the matmul, so i
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,10 +21,14 @@ MakeLinear = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]  # Fr
 
 
 def fusable_layers(head: LanguageHead) -> list[Any]:
-    """The layers that decoding may fuse. Not those of towers, whose cached features must not depend on it."""
+    return outside_towers(head, _plain_layers(head.network))
+
+
+def outside_towers(head: LanguageHead, layers: Iterable[Any]) -> list[Any]:
+    """Decoding changes no layer of a tower, whose cached features must not depend on it."""
     towers = head.engine.trunk.towers
     in_towers = set(towers.modules) if towers else set()
-    return [layer for layer in _plain_layers(head.network) if layer not in in_towers]
+    return [layer for layer in layers if layer not in in_towers]
 
 
 def _plain_layers(module: nn.Module) -> list[Any]:

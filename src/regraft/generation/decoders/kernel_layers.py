@@ -18,7 +18,7 @@ from regraft.engine.fast_paths import works
 from regraft.engine.logits.logprobs import LanguageHead
 from regraft.engine.passes import text_part
 from regraft.engine.patching import replace_layer
-from regraft.generation.decoders.fused_linear import base_of, merged_weight
+from regraft.generation.decoders.fused_linear import base_of, merged_weight, outside_towers
 
 MIN_WEIGHTS = 10_000_000  # A smaller model would gain less than it takes to import Numba.
 MAX_ROWS = 64  # With more, BLAS is as quick.
@@ -54,7 +54,7 @@ def kernel_layers(head: LanguageHead, layers: Sequence[Any]) -> Iterator[None]:
 
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
     trunk, replacements = head.engine.trunk, dict[nn.Module, Callable[..., Tensor]]()
-    text_layers = list(text_part(trunk.network).modules())
+    text_layers = outside_towers(head, text_part(trunk.network).modules())
     if trunk.int8:  # The output layer, which is plain so far, is quantized too.
         layers = [*layers, *(layer for layer in text_layers if isinstance(vars(layer).get("forward"), Int8Linear))]
     for layer in layers:
