@@ -1,6 +1,6 @@
 """The coverage of 90% intervals in each fifth of the predictions, on skewed prices, with the defaults.
 
-Each model is also fitted with `loss: squared`, which keeps the target on its own scale.
+With `--squared`, each model is also fitted with `loss: squared`, which keeps the target on its own scale.
 """
 
 import argparse
@@ -43,10 +43,12 @@ def measure(table: pd.DataFrame, quality: str, loss: str | None, seed: int) -> s
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--squared", action="store_true")
     parser.add_argument("--qualities", nargs="+", default=["best", "fast"], choices=["best", "fast"])
     arguments = parser.parse_args()
     logging.getLogger("regraft").setLevel(logging.ERROR)
-    for loss, quality, name in product((None, "squared"), arguments.qualities, TABLES):
-        result = measure(pd.read_csv(arguments.folder / TABLES[name]), quality, loss, arguments.seed)
-        print(f"{name}, {quality}, {loss or 'default'}: {result}", flush=True)
+    losses = [None, "squared"] if arguments.squared else [None]
+    for loss, quality, seed, name in product(losses, arguments.qualities, arguments.seeds, TABLES):
+        result = measure(pd.read_csv(arguments.folder / TABLES[name]), quality, loss, seed)
+        print(f"{name}, {quality}, {loss or 'default'}, seed {seed}: {result}", flush=True)

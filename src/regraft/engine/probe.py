@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -87,7 +87,8 @@ def can_stop_early(trunk: Trunk) -> bool:
 @torch.no_grad()
 def can_skip_unread(trunk: Trunk, causal: bool) -> bool:
     """Set the last layer up to compute only the tokens that are read, and check the states that it then gives."""
-    if (layers := transformer_layers(trunk.network, trunk.depth)) is None:
+    layers: Any = transformer_layers(trunk.network, trunk.depth)
+    if layers is None:
         return False
     if not isinstance(layers[-1], LastLayer):
         replace_layer(layers[-1], with_mixin(LastLayer, layers[-1].__class__))

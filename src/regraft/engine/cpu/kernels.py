@@ -89,7 +89,7 @@ def linear(live: Any, threads: int, inputs: Any, weight: Any, scales: Any, bias:
     """`inputs @ weight.T * scales + bias`."""
     share = -(-len(weight) // threads)
     for thread in prange(threads):
-        start = min(np.intp(thread) * share, len(weight))
+        start = min(int(np.intp(thread)) * share, len(weight))
         stop = min(start + share, len(weight))
         _matmul(inputs, live[0], weight, start, stop, output)
         output[live[0] :, start:stop] = 0

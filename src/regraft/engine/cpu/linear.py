@@ -1,8 +1,9 @@
 """Faster ways to apply linear layers on the CPU when no gradient is wanted."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,8 @@ def use_int8(trunk: Trunk) -> None:
             replace_layer(layer, Int8Linear(make_matmul(quantized, scales), layer.bias))
 
 
-class Int8Linear(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Int8Linear:
     """A linear layer's forward, with its inputs rounded to 8 bits too."""
 
     multiply: Int8Matmul
