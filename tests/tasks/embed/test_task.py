@@ -78,7 +78,9 @@ def test_the_first_loss_sets_each_query_against_every_document(backbone):
 
 def test_a_prompt_is_applied_once_and_alike_everywhere(backbone, monkeypatch):
     seen, run = [], Engine.map
-    monkeypatch.setattr(Engine, "map", lambda self, batch, *rest: seen.append(batch) or run(self, batch, *rest))
+    monkeypatch.setattr(
+        Engine, "map", lambda self, batch, *rest, **named: seen.append(batch) or run(self, batch, *rest, **named)
+    )
     rows = [{"query": "cat", "positive": "dog", "negative": "owl"}]
     model, _ = train(backbone("bert"), rows, data__eval=rows, model__prompts__query="where: ")
     model.embed(["cat"], "query")
