@@ -6,6 +6,8 @@ from seqeval.metrics import classification_report
 from transformers import AutoModelForTokenClassification, AutoTokenizer, BertTokenizer, pipeline
 
 import regraft
+from regraft.commands.train import make_recipe, prepare
+from regraft.engine.parallel.world import World
 
 import tiny
 from runs import first_update, train
@@ -119,7 +121,7 @@ def test_of_overlapping_spans_the_longest_is_trained_on_and_all_are_evaluated(ba
     assert "2 spans overlap another, such as 'the' as x" in caplog.text
 
 
-@pytest.mark.parametrize(("rows", "given", "steps"), [(100, {}, 325), (2000, {}, 750), (100, {"epochs": 1}, 13)])
+@pytest.mark.parametrize(("rows", "given", "steps"), [(100, {}, 325), (2000, {}, 375), (100, {"epochs": 1}, 13)])
 def test_few_rows_get_more_epochs(backbone, rows, given, steps):
     plan = regraft.train(
         task="tag", model=backbone("bert"), data={"train": tiny.entities(rows)}, train=given, dry_run=True
@@ -127,15 +129,22 @@ def test_few_rows_get_more_epochs(backbone, rows, given, steps):
     assert f"{rows:,} examples, {steps} steps" in plan
 
 
-def test_wordpieces_later_pieces_have_no_loss():
+def test_with_wordpiece_only_a_words_first_token_has_a_loss():
     folder = tiny.save(Path("model"), "bert", AutoModelForTokenClassification, id2label={0: "O", 1: "B-x", 2: "I-x"})
     pieces = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "cow", "##s", "-"]
     tokenizer = BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
     tokenizer.save_pretrained(folder)
-    labels = torch.tensor([[-100, 0, -100, 1, -100, 2, 2, -100]])  # [CLS] the ##s cow ##s - cow [SEP]
+    labels = torch.tensor([[-100, 0, -100, 1, -100, -100, -100, -100]])  # [CLS] the ##s cow ##s - cow [SEP]
     plain = AutoModelForTokenClassification.from_pretrained(folder)
     expected = plain(**tokenizer("thes cows-cow", return_tensors="pt"), labels=labels).loss.item()
     loss, _ = first_update(
         task="tag", model=folder, data={"train": [{"tokens": ["thes", "cows-cow"], "tags": ["O", "B-x"]}]}
     )
     assert loss == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "epochs", "rate"), [(100, 25, 2e-4), (2000, 3, 1e-4)])
+def test_many_rows_take_fewer_epochs_at_a_lower_rate(backbone, rows, epochs, rate):
+    recipe = make_recipe(None, {"task": "tag", "model": backbone("bert"), "data": {"train": tiny.entities(rows)}})
+    settings = prepare(recipe, World(torch.device("cpu"))).settings
+    assert (settings.epochs, settings.learning_rate) == (epochs, rate)

@@ -27,6 +27,7 @@ from regraft.training.recipe import Recipe
 from regraft.training.task import OpenedModel, RunData, Task
 
 MIN_EPOCHS, EPOCH_SCALE = 3, 250  # The epochs are this scale over the square root of the number of windows.
+MANY_WINDOWS = 2000  # From so many, training takes the fewest epochs, and a whole model half the learning rate.
 MAX_EVALUATIONS = 10
 SUBWORD_SHARE = 0.02  # If more of the spans cut a word, the model tags tokens and not words.
 HEAD_FACTORS = (20, 4)  # The last layer's learning rate over the backbone's, and over an adapter's.
@@ -81,8 +82,11 @@ class TagTask(Task):
         train = recipe.train.with_defaults({"batch_size": 8 if total < 1000 else 16})
         steps = max(1, sum(math.ceil(size / train.batch_size) for size in sizes))  # In an epoch.
         if not train.max_steps:
-            train = train.with_defaults({"epochs": max(MIN_EPOCHS, math.ceil(EPOCH_SCALE / math.sqrt(total)))})
+            epochs = MIN_EPOCHS if total >= MANY_WINDOWS else math.ceil(EPOCH_SCALE / math.sqrt(total))
+            train = train.with_defaults({"epochs": epochs})
         resolved = {"model": model.settings, "train.batch_size": train.batch_size, "train.epochs": train.epochs}
+        if total >= MANY_WINDOWS and train.learning_rate is None and model.backbone.peft_model is None:
+            resolved["train.learning_rate"] = cls.default_learning_rate(model, adapted=False) / 2
         if data.held_out and not train.eval_every and train.epochs > MAX_EVALUATIONS and not train.max_steps:
             resolved["train.eval_every"] = steps * math.ceil(train.epochs / MAX_EVALUATIONS)
         return opened._replace(resolved=opened.resolved | resolved)

@@ -38,11 +38,8 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
     indices = {name: index for index, name in enumerate(model.labels)}
     misfits, overlaps = list[str](), list[str]()
     empty_rows = 0
-    # No reader takes a tag from WordPiece's later pieces, such as `##ing`, and training on them lowers the F1.
-    prefix, vocabulary = model.encoder.subword_prefix, model.backbone.tokenizer.get_vocab()
-    unread = (
-        {i for token, i in vocabulary.items() if token.startswith(prefix)} if prefix and not model.subwords else set()
-    )
+    # Other tokenizers do not tell transformers' pipeline where words begin, so it reads all their tokens.
+    trains_every_token = model.subwords or not model.encoder.subword_prefix
 
     def windows() -> Iterator[Tokens]:
         nonlocal empty_rows
@@ -50,9 +47,9 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
             spans = without_overlaps(row.spans)
             overlaps.extend(f"{row.text[s.start : s.end]!r:.40} as {s.label}" for s in sorted({*row.spans} - {*spans}))
             misfits.extend(row.text[s.start : s.end] for s in spans if not fits_words(s, text.words))
-            labelled = zip(text.ids, _token_labels(spans, text, model.scheme.is_plain), strict=True)
             firsts = {word.first for word in text.words}
-            names = (name if i in firsts or token not in unread else None for i, (token, name) in enumerate(labelled))
+            labelled = enumerate(_token_labels(spans, text, model.scheme.is_plain))
+            names = (name if trains_every_token or index in firsts else None for index, name in labelled)
             has_labels = False
             for window in model.encoder.windows(text.ids):
                 if pairs := [(p, indices[n]) for p, n in zip(window.reads, names, strict=False) if n in indices]:
@@ -75,7 +72,6 @@ def labelled_windows(model: Tagger, rows: Iterable[TaggedText]) -> tuple[Store[T
 
 
 def _token_labels(spans: Sequence[Span], text: TokenizedText, is_plain: bool) -> list[str]:
-    """Every token gets one, so that the model also works where a text's words are found in another way."""
     names, done = [OUTSIDE] * len(text.ids), 0
     for start, end, label in spans:
         if own := overlapping(text.words, start, end):
