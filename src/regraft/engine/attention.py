@@ -109,12 +109,13 @@ class PackedRow:
         slack, share = (CPU_SLACK, 0.0) if self.device.type == "cpu" else (ACCELERATOR_SLACK, 0.1)
         ends = np.cumsum([span.new_tokens for span in spans])
         bounds = np.searchsorted(tokens, [0, *ends])  # Of each span's queries.
-        active = np.flatnonzero(np.diff(bounds))
-        shapes = [(int(bounds[i + 1] - bounds[i]), len(spans[i].path)) for i in active]
+        counts = np.diff(bounds)
+        active = np.flatnonzero(counts)
+        shapes = [(int(counts[i]), len(spans[i].path)) for i in active]
         groups, queries, keys = [], [], []
         outputs, offset = np.empty_like(tokens), 0
         for members in (active[group] for group in group_by_size(shapes, slack, share=share)):
-            new_tokens = np.diff(bounds)[members, None]
+            new_tokens = counts[members, None]
             lengths = np.array([len(spans[i].path) for i in members])[:, None]
             paths = np.concatenate([spans[i].path for i in members])
             starts = lengths.cumsum(0) - lengths

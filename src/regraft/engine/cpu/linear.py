@@ -55,9 +55,13 @@ def use_int8(trunk: Trunk) -> None:
     for name, layer in text_part(trunk.network).named_modules():
         weight = plain_weight(layer)
         if weight is not None and "lora_" not in name and "pooler" not in name:
-            scales = weight.abs().amax(1).clamp(min=1e-12) / WEIGHT_LEVELS
-            quantized = (weight / scales[:, None]).round().to(torch.int8).contiguous()
-            replace_layer(layer, Int8Linear(make_matmul(quantized, scales), layer.bias))
+            replace_layer(layer, Int8Linear(make_matmul(*quantize_rows(weight, WEIGHT_LEVELS)), layer.bias))
+
+
+def quantize_rows(weight: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+    """The weight as integers from `-levels` to `levels`, and each row's scale."""
+    scales = weight.abs().amax(1).clamp(min=1e-12) / levels
+    return (weight / scales[:, None]).round_().to(torch.int8).contiguous(), scales
 
 
 @dataclass(frozen=True, eq=False)

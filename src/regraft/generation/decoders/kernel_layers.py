@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from regraft.engine.cpu.linear import Int8Linear
+from regraft.engine.cpu.linear import Int8Linear, quantize_rows
 from regraft.engine.cpu.matmul import matmul
 from regraft.engine.cpu.norms import QuickNorm, norm_epsilon
 from regraft.engine.cpu.recording import launch
@@ -65,7 +65,7 @@ def kernel_layers(head: LanguageHead, layers: Sequence[Any]) -> Iterator[None]:
             continue
         if trunk.int8 and layer is base:
             if layer not in _INT8_WEIGHTS:
-                _INT8_WEIGHTS[layer] = _quantize(weight)
+                _INT8_WEIGHTS[layer] = quantize_rows(weight, levels=127)
             replacements[layer] = KernelLinear(_INT8_WEIGHTS[layer][0], base.bias, _INT8_WEIGHTS[layer][1])
         elif not is_transposed or layer is not base or head.engine.is_trained:  # Inference alone is worth no copy.
             replacements[layer] = KernelLinear(merged_weight(layer).contiguous(), base.bias)
@@ -74,11 +74,6 @@ def kernel_layers(head: LanguageHead, layers: Sequence[Any]) -> Iterator[None]:
         for layer, forward in replacements.items():
             undo.enter_context(replace_layer(layer, forward))
         yield
-
-
-def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scales = weight.abs().amax(1).clamp(min=1e-12) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8).contiguous(), scales
 
 
 class KernelLinear:
